@@ -1,0 +1,1 @@
+"""Outlive for the OpenAI Agents SDK."""

@@ -1,0 +1,1 @@
+"""The suite that kills real processes to check what Outlive promises."""

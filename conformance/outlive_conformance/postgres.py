@@ -1,0 +1,95 @@
+"""A throwaway PostgreSQL server on loopback, and throwaway databases on any server."""
+
+import contextlib
+import os
+import pwd
+import secrets
+import shutil
+import socket
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Self
+
+from sqlalchemy import make_url
+
+
+def find_binaries() -> Path | None:
+    """The folder that holds `initdb`: on the PATH, or where Debian keeps it."""
+    if found := shutil.which("initdb"):
+        return Path(found).resolve().parent
+    installed = Path("/usr/lib/postgresql").glob("*/bin/initdb")
+    newest = max(installed, key=lambda path: float(path.parents[1].name), default=None)
+    return newest.parent if newest else None
+
+
+class Server:
+    """Runs from entering to leaving. Without `durable` it does not sync, which no kill can show."""
+
+    def __init__(self, binaries: Path, *, durable: bool = False) -> None:
+        self._binaries = binaries
+        self._durable = durable
+        self._folder = Path(tempfile.mkdtemp(prefix="outlive-postgres-"))
+        self._account: dict[str, Any] = {}
+        if os.geteuid() == 0:  # PostgreSQL refuses to run as root
+            nobody = pwd.getpwnam("nobody")
+            os.chown(self._folder, nobody.pw_uid, nobody.pw_gid)
+            self._account = {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            self.port: int = free.getsockname()[1]
+        self.url = f"postgresql://outlive@127.0.0.1:{self.port}/postgres"
+
+    def _run(self, program: str, *arguments: str) -> None:
+        command = [str(self._binaries / program), "-D", "data", *arguments]
+        done = subprocess.run(
+            command, cwd=self._folder, capture_output=True, text=True, **self._account
+        )
+        if done.returncode:
+            log = self._folder / "log"
+            tail = log.read_text()[-2000:] if log.exists() else ""
+            raise RuntimeError(f"{program} failed: {done.stderr}{tail}")
+
+    def start(self) -> None:
+        options = (
+            f"-p {self.port} -c listen_addresses=127.0.0.1 -c unix_socket_directories='' "
+            f"-c max_connections=300 -c fsync={'on' if self._durable else 'off'}"
+        )
+        self._run("pg_ctl", "start", "--wait", "-l", "log", "-o", options)
+
+    def stop(self) -> None:
+        """Stop as a crash would: with no goodbye to clients, and recovery on the next start."""
+        self._run("pg_ctl", "stop", "--wait", "-m", "immediate")
+
+    def __enter__(self) -> Self:
+        try:
+            self._run("initdb", "-U", "outlive", "-A", "trust", "-E", "UTF8", "--no-locale", "-N")
+            self.start()
+        except BaseException:
+            shutil.rmtree(self._folder)
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if (self._folder / "data" / "postmaster.pid").exists():
+            self.stop()
+        shutil.rmtree(self._folder)
+
+
+@contextlib.contextmanager
+def scratch_database(server_url: str) -> Iterator[str]:
+    """The URL of a new, empty database, which is dropped afterwards."""
+    import psycopg
+
+    name = f"outlive_test_{secrets.token_hex(6)}"
+    url = make_url(server_url.strip()).set(drivername="postgresql")
+
+    def execute(statement: str) -> None:
+        with psycopg.connect(url.render_as_string(hide_password=False), autocommit=True) as admin:
+            admin.execute(statement.encode())
+
+    execute(f"CREATE DATABASE {name}")
+    try:
+        yield url.set(database=name).render_as_string(hide_password=False)
+    finally:
+        execute(f"DROP DATABASE {name} WITH (FORCE)")

@@ -1,0 +1,79 @@
+"""Fixtures for every test: an empty database of each kind, and no traffic beyond loopback."""
+
+import os
+
+import pytest
+
+from outlive import Ledger
+from outlive_conformance import postgres
+
+os.environ.update(
+    OPENAI_AGENTS_DISABLE_TRACING="1",
+    LANGSMITH_TRACING="false",
+    LANGCHAIN_TRACING_V2="false",
+    NO_GCE_CHECK="true",
+)
+for name in ("OUTLIVE_URL", "OUTLIVE_KEYS"):
+    os.environ.pop(name, None)
+
+NO_POSTGRES = (
+    "PostgreSQL tests were SKIPPED: install the server (Debian: apt-get install postgresql), "
+    "or set OUTLIVE_TEST_POSTGRES to the URL of one that may create databases."
+)
+
+
+def has_postgres():
+    return bool(os.environ.get("OUTLIVE_TEST_POSTGRES") or postgres.find_binaries())
+
+
+def pytest_configure():
+    if os.environ.get("CI") == "true" and not has_postgres():
+        raise pytest.UsageError(f"With CI=true this is a failure. {NO_POSTGRES}")
+
+
+def pytest_terminal_summary(terminalreporter):
+    if not has_postgres():
+        terminalreporter.write_line(NO_POSTGRES, yellow=True, bold=True)
+
+
+@pytest.fixture(scope="session")
+def postgres_server():
+    """The URL of a server on which databases may be created."""
+    if given := os.environ.get("OUTLIVE_TEST_POSTGRES"):
+        yield given
+    elif binaries := postgres.find_binaries():
+        with postgres.Server(binaries) as server:
+            yield server.url
+    else:
+        pytest.skip(NO_POSTGRES)
+
+
+@pytest.fixture
+def own_postgres_server():
+    """A server for one test, which may stop and start it."""
+    if not (binaries := postgres.find_binaries()):
+        pytest.skip("This test restarts PostgreSQL, so it needs the server's binaries.")
+    with postgres.Server(binaries) as server:
+        yield server
+
+
+@pytest.fixture
+def postgres_url(postgres_server):
+    with postgres.scratch_database(postgres_server) as url:
+        yield url
+
+
+@pytest.fixture
+def sqlite_url(tmp_path):
+    return f"sqlite:///{tmp_path / 'outlive.db'}"
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def url(request):
+    return request.getfixturevalue(f"{request.param}_url")
+
+
+@pytest.fixture
+def ledger(url):
+    with Ledger(url) as ledger:
+        yield ledger

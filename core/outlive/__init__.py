@@ -1,0 +1,6 @@
+"""Agent state that outlives the process."""
+
+from outlive.errors import OutliveError
+from outlive.ledger import Ledger
+
+__all__ = ["Ledger", "OutliveError"]

@@ -1,0 +1,64 @@
+"""What the two databases implement: the open connections and threads of one process."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeAlias, TypeVar
+
+from outlive.db.schema import BUILD
+from outlive.db.tx import Tx
+from outlive.errors import SchemaMismatch
+from outlive.names import new_id
+
+T = TypeVar("T")
+Op: TypeAlias = Callable[[Tx], T]
+
+
+class Backend(ABC):
+    """Constructing one does no I/O; the first operation connects and brings the schema up."""
+
+    def __init__(self, threads: int) -> None:
+        self.owner = new_id()
+        """What this process signs its leases with."""
+        self.threads = ThreadPoolExecutor(threads, thread_name_prefix="outlive")
+
+    @abstractmethod
+    def read(self, op: Op[T], single: bool) -> T:
+        """Run `op` on one snapshot. With `single` it has one statement, so needs no transaction."""
+
+    @abstractmethod
+    def write(self, op: Op[T]) -> T:
+        """Run `op` in a transaction, and return once that is on disk."""
+
+    @abstractmethod
+    def submit(self, op: Op[T]) -> Future[T]:
+        """`write`, from another thread."""
+
+    @abstractmethod
+    def write_urgently(self, op: Op[T]) -> T:
+        """`write`, without waiting for a pooled connection."""
+
+    @abstractmethod
+    def migrate(self, op: Op[T]) -> T:
+        """Run `op` alone among migrations, whatever state the schema is in."""
+
+    @abstractmethod
+    def is_dead(self, owner: str) -> bool:
+        """Whether the process that signed with `owner` has provably ended."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    @abstractmethod
+    def before_fork(self) -> None: ...
+
+    @abstractmethod
+    def after_fork(self, in_child: bool) -> None: ...
+
+
+def check_build(oldest_build: int) -> None:
+    if oldest_build > BUILD:
+        raise SchemaMismatch(
+            f"The database needs Outlive schema {oldest_build} or later, and this build has "
+            f"{BUILD}. Upgrade Outlive in this process."
+        )

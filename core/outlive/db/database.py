@@ -1,0 +1,140 @@
+"""A database as one process holds it: opened on first use, and anew after a fork."""
+
+import asyncio
+import contextlib
+import os
+import threading
+import weakref
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from outlive.db.backend import Backend, Op
+from outlive.db.location import Location, SqliteFile
+from outlive.errors import ConfigurationError
+
+T = TypeVar("T")
+
+
+class Database:
+    def __init__(self, location: Location, *, lease: float, timeout: float) -> None:
+        self.location = location
+        self.lease = lease
+        self.timeout = timeout
+        self._make = _backend_for(location, lease, timeout)
+        self._backend: Backend | None = None
+        with _lock:
+            _databases.add(self)
+
+    @property
+    def backend(self) -> Backend:
+        backend = self._backend
+        if backend is None:
+            with _lock:
+                backend = self._backend = self._backend or self._make()
+        return backend
+
+    def is_same(self, other: "Database") -> bool:
+        return self is other or (self.location == other.location != SqliteFile(None))
+
+    def close(self) -> None:
+        """Finish pending writes and disconnect. A later operation connects again."""
+        with _lock:
+            backend, self._backend = self._backend, None
+        if backend is not None:
+            backend.close()
+
+
+def _backend_for(location: Location, lease: float, timeout: float) -> Callable[[], Backend]:
+    if isinstance(location, SqliteFile):
+        from outlive.db.sqlite import Sqlite
+
+        return lambda: Sqlite(location, timeout)
+    try:
+        from outlive.db.postgres import Postgres
+    except ImportError as error:
+        raise ConfigurationError(
+            f"PostgreSQL needs the psycopg driver ({error}). Install Outlive's `postgres` extra, "
+            'or run: pip install "psycopg[binary]"'
+        ) from None
+    return lambda: Postgres(location, timeout, lease)
+
+
+@dataclass(slots=True)
+class Read:
+    database: Database
+    op: Op[Any]
+    single: bool
+
+    def run(self) -> Any:
+        return self.database.backend.read(self.op, self.single)
+
+    async def arun(self) -> Any:
+        backend = self.database.backend
+        return await asyncio.wrap_future(backend.threads.submit(backend.read, self.op, self.single))
+
+
+@dataclass(slots=True)
+class Write:
+    database: Database
+    op: Op[Any]
+
+    def run(self) -> Any:
+        return self.database.backend.write(self.op)
+
+    async def arun(self) -> Any:
+        return await _outlast_cancellation(self.database.backend.submit(self.op))
+
+
+async def _outlast_cancellation(future: Future[T]) -> T:
+    """Await a write. A cancellation is raised once it has ended, so no later write overtakes it."""
+    loop = asyncio.get_running_loop()
+    ended = asyncio.Event()
+
+    def tell_loop(_: object) -> None:
+        with contextlib.suppress(RuntimeError):  # the loop has been closed
+            loop.call_soon_threadsafe(ended.set)
+
+    future.add_done_callback(tell_loop)
+    cancelled = None
+    while not ended.is_set():
+        try:
+            await ended.wait()
+        except asyncio.CancelledError as error:
+            cancelled = error
+    if cancelled is not None:
+        raise cancelled
+    return future.result()
+
+
+_lock = threading.RLock()
+_databases: weakref.WeakSet[Database] = weakref.WeakSet()
+_forking: list[Backend] = []
+_inherited: list[Backend] = []  # kept, so that no finalizer touches what the parent still uses
+
+
+def _before_fork() -> None:
+    _lock.acquire()
+    _forking[:] = [database._backend for database in _databases if database._backend]
+    for backend in _forking:
+        backend.before_fork()
+
+
+def _after_fork(in_child: bool) -> None:
+    for backend in _forking:
+        backend.after_fork(in_child)
+    if in_child:
+        _inherited.extend(_forking)
+        for database in _databases:
+            database._backend = None
+    _forking.clear()
+    # An RLock knows its owner by thread id, which the forking thread keeps in the child.
+    _lock.release()
+
+
+os.register_at_fork(
+    before=_before_fork,
+    after_in_parent=lambda: _after_fork(False),
+    after_in_child=lambda: _after_fork(True),
+)

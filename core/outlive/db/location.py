@@ -1,0 +1,141 @@
+"""Where a ledger's database is, from a path or URL as people type it."""
+
+import os
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeAlias
+from urllib.parse import unquote
+
+from sqlalchemy import URL, Engine, make_url
+from sqlalchemy.exc import ArgumentError
+
+from outlive.errors import ConfigurationError
+
+Target: TypeAlias = str | os.PathLike[str] | URL | Engine | None
+
+_SCHEME = re.compile(r"([A-Za-z][\w+.-]*)://")
+_NEAR_URL = re.compile(r"(?i)(jdbc:|outlive\+)?(postgres(ql)?|sqlite3?|mysql)(\+\w+)?(:|//)")
+_CREDENTIALS = re.compile(r"(?i)\b(password|host|dbname)\s*=|^[^/]*:.*@")
+_HINT = "Give a file path, sqlite:///path or postgresql://user:password@host/database."
+
+
+@dataclass(frozen=True)
+class SqliteFile:
+    path: Path | None
+    """None stands for `:memory:`: a database that goes when the ledger is closed."""
+
+    def __str__(self) -> str:
+        return str(self.path or ":memory:")
+
+
+@dataclass(frozen=True, repr=False)
+class PostgresServer:
+    url: URL
+    engine: Engine | None = field(default=None, compare=False)
+    """The user's engine, if it can make the connections: it may know more than its URL."""
+
+    def __str__(self) -> str:
+        # Query parameters can hold secrets too, so none is shown.
+        return self.url.set(drivername="postgresql", query={}).render_as_string()
+
+    __repr__ = __str__
+
+    def scrub(self, error: BaseException) -> str:
+        """The driver's message on one line, without any password that it may echo."""
+        text = " ".join(str(getattr(error, "orig", None) or error).split())
+        secrets = [v for name, v in self.url.query.items() if "password" in name.lower()]
+        for secret in (self.url.password, *secrets):
+            if isinstance(secret, str) and secret:
+                text = re.sub(rf"(?<!\w){re.escape(secret)}(?!\w)", "***", text)
+        return text
+
+
+Location: TypeAlias = SqliteFile | PostgresServer
+
+
+def locate(target: Target) -> Location:
+    if target is None:
+        target = os.environ.get("OUTLIVE_URL", "outlive.db")
+    engine: Any = getattr(target, "sync_engine", target)
+    if isinstance(engine, Engine):
+        return _from_url(engine.url, engine)
+    if isinstance(target, URL):
+        return _from_url(target)
+    if isinstance(target, os.PathLike):
+        return _from_path(os.fspath(target))
+    if not isinstance(target, str):
+        raise ConfigurationError(f"A {type(target).__name__} does not name a database. {_HINT}")
+    return _from_text(target)
+
+
+def _from_text(text: str) -> Location:
+    text = text.strip()
+    if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"":
+        text = text[1:-1].strip()
+    if not text:
+        raise ConfigurationError(f"The database URL (or $OUTLIVE_URL) is empty. {_HINT}")
+    # None of these messages repeats the text: it may hold a password.
+    scheme = _SCHEME.match(text)
+    if scheme is None:
+        if "://" in text or _NEAR_URL.match(text) or _CREDENTIALS.search(text):
+            raise ConfigurationError(f"The database URL is malformed. {_HINT}")
+        return _from_path(text)
+    name, rest = _database_name(scheme[1]), text[scheme.end() :]
+    if name == "sqlite":
+        return _from_sqlite_url(rest)
+    try:
+        url = make_url(f"postgresql://{rest}")
+    except (ArgumentError, ValueError):
+        url = None
+    if url is None or "@" in f"{url.host}{url.database}" or ("@" in rest and not url.username):
+        raise ConfigurationError(
+            "The PostgreSQL URL is malformed. Check the port, and write @ / ? # in a password "
+            f"as %40 %2F %3F %23. {_HINT}"
+        )
+    return _from_url(url)
+
+
+def _database_name(scheme: str) -> str:
+    name = scheme.lower().removeprefix("outlive+").partition("+")[0]
+    if name in ("sqlite", "sqlite3"):
+        return "sqlite"
+    if name in ("postgres", "postgresql"):
+        return "postgresql"
+    raise ConfigurationError(f"Outlive stores in SQLite or PostgreSQL, not {name}. {_HINT}")
+
+
+def _from_sqlite_url(rest: str) -> SqliteFile:
+    if rest and not rest.startswith("/"):
+        raise ConfigurationError(
+            "A SQLite URL has three slashes before a relative path and four before an absolute one."
+        )
+    path, _, options = rest[1:].partition("?")
+    if options:
+        raise ConfigurationError("A SQLite URL takes no options: Outlive sets its own.")
+    return _from_path(unquote(path) or ":memory:")
+
+
+def _from_url(url: URL, engine: Engine | None = None) -> Location:
+    if _database_name(url.drivername) == "sqlite":
+        return _from_path(url.database or ":memory:")
+    if engine is not None and (engine.dialect.driver != "psycopg" or engine.dialect.is_async):
+        engine = None
+    query = dict(url.query)
+    query.pop("prepared_statement_cache_size", None)  # this and `ssl` are asyncpg's
+    if ssl := query.pop("ssl", None):
+        query["sslmode"] = {"true": "require", "false": "disable"}.get(str(ssl).lower(), ssl)
+    return PostgresServer(url.set(drivername="postgresql+psycopg", query=query), engine)
+
+
+def _from_path(text: str) -> SqliteFile:
+    if text == ":memory:":
+        return SqliteFile(None)
+    if "\0" in text:
+        raise ConfigurationError("The database path contains NUL.")
+    path = Path(os.path.expanduser(text)).resolve()
+    if path.is_dir() or text.endswith("/"):
+        raise ConfigurationError(f"{path} is a folder. Name a file, such as {path / 'outlive.db'}.")
+    if not path.parent.is_dir():
+        raise ConfigurationError(f"The folder {path.parent} does not exist. Create it first.")
+    return SqliteFile(path)

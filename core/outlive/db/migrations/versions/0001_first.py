@@ -1,0 +1,13 @@
+"""The first schema."""
+
+from alembic import op
+
+from outlive.tables import metadata
+
+revision = "0001"
+down_revision = None
+additive = False
+
+
+def upgrade() -> None:
+    metadata.create_all(op.get_bind())

@@ -1,0 +1,276 @@
+"""PostgreSQL: pooled connections that ride out a restart and never leave a commit in doubt.
+
+Nothing outlives a transaction (no session settings, locks or LISTEN), so a pooler in transaction
+mode can sit in between.
+"""
+
+import functools
+import random
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+import psycopg
+from psycopg import errors, pq
+from sqlalchemy import Engine, NullPool, create_engine, exc
+from sqlalchemy.dialects.postgresql import psycopg as psycopg_dialect
+from sqlalchemy.pool import PoolProxiedConnection
+
+from outlive.db import migrations
+from outlive.db.backend import Backend, Op, check_build
+from outlive.db.location import PostgresServer
+from outlive.db.tx import Tx
+from outlive.errors import DatabaseError, DatabaseUnavailable, WriteInDoubt
+from outlive.names import digest, new_id
+
+T = TypeVar("T")
+
+_POOL = 8
+_CLOCK = "date_part('epoch', clock_timestamp())"
+_BEGIN = "BEGIN ISOLATION LEVEL READ COMMITTED"
+_NOTE_COMMIT = (
+    "INSERT INTO outlive_commits VALUES ('{writer}', {number}, " + _CLOCK + ") "
+    "ON CONFLICT (writer) DO UPDATE SET number = {update}, at = excluded.at"
+)
+_NETWORK_DEFAULTS = {
+    "connect_timeout": 10,
+    "keepalives_idle": 15,
+    "keepalives_interval": 5,
+    "keepalives_count": 3,
+    "tcp_user_timeout": 30_000,
+}
+
+
+class _PostgresTx(Tx):
+    dialect = psycopg_dialect.dialect(paramstyle="pyformat")  # type: ignore[no-untyped-call]
+
+    def _read_clock(self) -> float:
+        return float(self._cursor.execute(f"SELECT {_CLOCK}").fetchone()[0])
+
+    def lock(self, key: bytes) -> None:
+        number = int.from_bytes(key[:8], signed=True)
+        self._cursor.execute("SELECT pg_advisory_xact_lock(%s::bigint)", (number,))
+
+
+def _script(cursor: Any, statements: str) -> Any:
+    """Send statements without parameters in one round trip."""
+    return cursor.execute(statements, prepare=False, binary=False)
+
+
+class _Retry(Exception):
+    """The operation had no effect, and may well work next time."""
+
+
+class Postgres(Backend):
+    def __init__(self, location: PostgresServer, timeout: float, lease: float) -> None:
+        super().__init__(threads=_POOL)
+        self._location = location
+        self._timeout = timeout
+        options = {k: v for k, v in _NETWORK_DEFAULTS.items() if k not in location.url.query}
+        self._source = location.engine or create_engine(
+            location.url, poolclass=NullPool, connect_args=options
+        )
+        self._engine = self._pool(_POOL)
+        self._urgent = self._pool(1)
+        # The first keeps an owner that is frozen in a transaction from holding its run's row.
+        self._settings = (
+            f"SET LOCAL idle_in_transaction_session_timeout = {max(int(lease * 1000), 1000)};"
+            f"SET LOCAL lock_timeout = {int((timeout + lease) * 1000)}"
+        )
+        self._force_sync = ""
+        self._ready = False
+        self._opening = threading.Lock()
+
+    def _pool(self, size: int) -> Engine:
+        return create_engine(
+            "postgresql+psycopg://",
+            creator=self._connect,
+            isolation_level="AUTOCOMMIT",
+            pool_size=size,
+            max_overflow=size,
+            pool_timeout=self._timeout,
+            pool_use_lifo=True,
+            pool_reset_on_return=None,
+            use_native_hstore=False,
+        )
+
+    def _connect(self) -> psycopg.Connection[Any]:
+        link = self._source.raw_connection()
+        connection: Any = link.driver_connection
+        link.detach()
+        connection.rollback()
+        connection.autocommit = True
+        connection.row_factory = psycopg.rows.tuple_row
+        pid, sync = connection.execute(
+            "SELECT pg_backend_pid(), current_setting('synchronous_commit')", prepare=False
+        ).fetchone()
+        # A pooler greets its clients with a made-up process id, and mixes up prepared statements.
+        connection.prepare_threshold = 2 if pid == connection.info.backend_pid else None
+        if sync == "off":
+            self._force_sync = "SET LOCAL synchronous_commit = on;"
+        return connection  # type: ignore[no-any-return]
+
+    def _open(self) -> None:
+        with self._opening:
+            if self._ready:
+                return
+            # No patience yet: a wrong address should fail at once.
+            if not self._persist(self._engine, self._snapshot(migrations.is_current, False), 0):
+                self.migrate(migrations.upgrade)
+            self._ready = True
+
+    def migrate(self, op: Op[T]) -> T:
+        def attempt(link: PoolProxiedConnection, cursor: Any) -> T:
+            _script(cursor, f"{_BEGIN}; SET LOCAL idle_in_transaction_session_timeout = 60000")
+            tx = _PostgresTx(self._engine, link, cursor)
+            tx.lock(digest("migrations"))
+            result = op(tx)
+            _script(cursor, "COMMIT")
+            return result
+
+        return self._persist(self._engine, attempt, 0)
+
+    def read(self, op: Op[T], single: bool) -> T:
+        if not self._ready:
+            self._open()
+        return self._persist(self._engine, self._snapshot(op, single), self._timeout)
+
+    def _snapshot(self, op: Op[T], single: bool) -> Callable[[PoolProxiedConnection, Any], T]:
+        def attempt(link: PoolProxiedConnection, cursor: Any) -> T:
+            if not single:
+                _script(cursor, "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY")
+            result = op(_PostgresTx(self._engine, link, cursor))
+            if not single:
+                _script(cursor, "COMMIT")
+            return result
+
+        return attempt
+
+    def write(self, op: Op[T]) -> T:
+        return self._write(self._engine, op)
+
+    def write_urgently(self, op: Op[T]) -> T:
+        return self._write(self._urgent, op)
+
+    def submit(self, op: Op[T]) -> Future[T]:
+        return self.threads.submit(self.write, op)
+
+    def _write(self, engine: Engine, op: Op[T]) -> T:
+        if not self._ready:
+            self._open()
+        doubt: list[tuple[str, int, T]] = []
+        try:
+            attempt = functools.partial(self._transact, engine, op, doubt)
+            return self._persist(engine, attempt, self._timeout)
+        except DatabaseError as error:
+            if not doubt:
+                raise
+            raise WriteInDoubt(
+                f"The connection was lost during a commit, which may have been stored. {error}"
+            ) from None
+
+    def _transact(
+        self,
+        engine: Engine,
+        op: Op[T],
+        doubt: list[tuple[str, int, T]],
+        link: PoolProxiedConnection,
+        cursor: Any,
+    ) -> T:
+        if doubt:
+            writer, number, result = doubt[0]
+            # The row stays locked until the transaction in doubt has ended, so this waits for it.
+            ask = _NOTE_COMMIT.format(writer=writer, number=0, update="outlive_commits.number")
+            stored = _script(cursor, f"{ask} RETURNING number").fetchone()[0]
+            doubt.clear()
+            if stored == number:
+                return result
+        sweep = ""
+        if "writer" not in link.info:
+            link.info.update(writer=new_id(), number=0)
+            sweep = (
+                "DELETE FROM outlive_commits WHERE writer IN (SELECT writer FROM outlive_commits "
+                f"WHERE at < {_CLOCK} - 86400 FOR UPDATE SKIP LOCKED);"
+            )
+        link.info["number"] += 1
+        writer, number = link.info["writer"], link.info["number"]
+        note = _NOTE_COMMIT.format(writer=writer, number=number, update="excluded.number")
+        begun = _script(
+            cursor,
+            f"{_BEGIN};{self._settings};{self._force_sync}{sweep}{note} "
+            "RETURNING at, (SELECT oldest_build FROM outlive_meta)",
+        )
+        now, oldest_build = begun.set_result(-1).fetchone()
+        check_build(oldest_build)
+        result = op(_PostgresTx(engine, link, cursor, now))
+        if cursor.connection.pgconn.transaction_status != pq.TransactionStatus.INTRANS:
+            raise DatabaseError("A statement failed or ended the transaction; nothing was stored.")
+        doubt.append((writer, number, result))
+        try:
+            _script(cursor, "COMMIT")
+        except psycopg.Error:
+            if not cursor.connection.closed:
+                doubt.clear()
+            raise
+        return result
+
+    def _persist(
+        self, engine: Engine, attempt: Callable[[PoolProxiedConnection, Any], T], patience: float
+    ) -> T:
+        deadline = time.monotonic() + patience
+        pause = 0.005
+        while True:
+            try:
+                return self._once(engine, attempt)
+            except _Retry as retry:
+                if time.monotonic() >= deadline:
+                    raise DatabaseUnavailable(
+                        f"PostgreSQL at {self._location} is not available: {retry}"
+                    ) from None
+            time.sleep(pause * random.uniform(0.5, 1))
+            pause = min(pause * 2, 0.5)
+
+    def _once(self, engine: Engine, attempt: Callable[[PoolProxiedConnection, Any], T]) -> T:
+        try:
+            link = engine.raw_connection()
+        except (psycopg.Error, exc.DBAPIError, exc.TimeoutError) as error:
+            raise _Retry(self._location.scrub(error)) from None
+        connection: Any = link.driver_connection
+        try:
+            return attempt(link, connection.cursor(binary=True))
+        except (psycopg.Error, exc.DBAPIError) as error:
+            cause = getattr(error, "orig", error)
+            transient = errors.DeadlockDetected, errors.LockNotAvailable, errors.DiskFull
+            if connection.closed or isinstance(cause, transient):
+                raise _Retry(self._location.scrub(error)) from None
+            raise DatabaseError(f"PostgreSQL refused: {self._location.scrub(error)}") from error
+        finally:
+            self._release(link, connection)
+
+    @staticmethod
+    def _release(link: PoolProxiedConnection, connection: psycopg.Connection[Any]) -> None:
+        if connection.pgconn.transaction_status != pq.TransactionStatus.IDLE:
+            try:
+                connection.rollback()
+            except psycopg.Error:
+                if link.is_valid:
+                    link.invalidate()
+                return
+        link.close()
+
+    def is_dead(self, owner: str) -> bool:
+        return False
+
+    def close(self) -> None:
+        self.threads.shutdown()
+        self._engine.dispose()
+        self._urgent.dispose()
+
+    def before_fork(self) -> None:
+        """The child leaves these connections alone and makes its own."""
+
+    def after_fork(self, in_child: bool) -> None:
+        if in_child:
+            self._source.dispose(close=False)

@@ -1,0 +1,42 @@
+"""The metadata that every table joins, and the database layer's own tables.
+
+Columns are text, integers, doubles, booleans and bytes only, so that values pass to and from the
+drivers unconverted. Times are seconds since 1970 on the database's clock.
+"""
+
+from enum import StrEnum
+
+from sqlalchemy import BigInteger, CheckConstraint, Column, Double, Integer, MetaData, Table, Text
+
+BUILD = 1
+"""The newest schema revision that this code knows."""
+
+metadata = MetaData(
+    naming_convention={
+        "pk": "%(table_name)s_pk",
+        "ix": "%(table_name)s_%(column_0_N_name)s_ix",
+        "uq": "%(table_name)s_%(column_0_N_name)s_uq",
+        "ck": "%(table_name)s_%(constraint_name)s_ck",
+    }
+)
+
+meta = Table(
+    "outlive_meta",
+    metadata,
+    Column("id", Integer, primary_key=True, autoincrement=False),
+    Column("oldest_build", Integer, nullable=False),
+)
+
+# PostgreSQL only: each connection's latest write, read back when the reply to a COMMIT is lost.
+commits = Table(
+    "outlive_commits",
+    metadata,
+    Column("writer", Text, primary_key=True),
+    Column("number", BigInteger, nullable=False),
+    Column("at", Double, nullable=False),
+)
+
+
+def one_of(column: str, states: type[StrEnum]) -> CheckConstraint:
+    listed = ", ".join(f"'{state}'" for state in states)
+    return CheckConstraint(f"{column} IN ({listed})", name=column)

@@ -1,0 +1,275 @@
+"""SQLite: one writer thread that commits in groups, and readers on connections of their own."""
+
+import contextlib
+import queue
+import shutil
+import sqlite3
+import tempfile
+import threading
+import time
+import weakref
+from collections.abc import Iterator
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+from sqlalchemy import QueuePool, create_engine
+from sqlalchemy.dialects import sqlite
+from sqlalchemy.exc import DBAPIError
+
+from outlive.db import migrations
+from outlive.db.backend import Backend, Op, check_build
+from outlive.db.location import SqliteFile
+from outlive.db.locks import Locks
+from outlive.db.tx import Tx
+from outlive.errors import ConfigurationError, DatabaseError, DatabaseUnavailable, UsageError
+
+T = TypeVar("T")
+
+_MAX_GROUP = 128
+_IDLE_SECONDS = 5
+
+
+class _SqliteTx(Tx):
+    dialect = sqlite.dialect(paramstyle="named")
+
+    def _read_clock(self) -> float:
+        return time.time()
+
+    def lock(self, key: bytes) -> None:
+        """The one writer already excludes all others."""
+
+
+class _Write(NamedTuple):
+    op: Op[Any]
+    future: Future[Any]
+
+
+class Sqlite(Backend):
+    def __init__(self, location: SqliteFile, timeout: float) -> None:
+        if sqlite3.sqlite_version_info < (3, 35):
+            raise ConfigurationError(f"Outlive needs SQLite 3.35, not {sqlite3.sqlite_version}.")
+        super().__init__(threads=4)
+        self._path = location.path or Path(tempfile.mkdtemp(prefix="outlive-"), "outlive.db")
+        self._discard = weakref.finalize(self, shutil.rmtree, self._path.parent, True)
+        if location.path:
+            self._discard.detach()
+        self._timeout = timeout
+        self._engine = create_engine(
+            "sqlite://",
+            creator=self._connect,
+            poolclass=QueuePool,
+            max_overflow=-1,
+            pool_use_lifo=True,
+            pool_reset_on_return=None,
+        )
+        self._locks: Locks | None = None
+        self._ready = False
+        self._turn = threading.RLock()
+        self._queue: queue.SimpleQueue[_Write | None] = queue.SimpleQueue()
+        self._writer: threading.Thread | None = None
+        self._state = threading.Condition()
+        self._in_use = 0
+
+    def _connect(self) -> sqlite3.Connection:
+        connection = sqlite3.connect(
+            self._path,
+            timeout=self._timeout,
+            isolation_level=None,
+            check_same_thread=False,
+            cached_statements=512,
+        )
+        # NORMAL survives a killed process, but loses commits when the power goes.
+        connection.execute("PRAGMA synchronous=FULL")
+        connection.execute("PRAGMA fullfsync=ON")
+        return connection
+
+    @contextlib.contextmanager
+    def _connection(self) -> Iterator[tuple[Any, sqlite3.Cursor]]:
+        with self._state:
+            self._in_use += 1
+        try:
+            link = self._engine.raw_connection()
+            driver: Any = link.driver_connection
+            try:
+                yield link, driver.cursor()
+            finally:
+                if driver.in_transaction:
+                    driver.rollback()
+                link.close()
+        except (sqlite3.Error, DBAPIError) as error:
+            raise self._explain(error) from error
+        finally:
+            with self._state:
+                self._in_use -= 1
+                self._state.notify_all()
+
+    def _explain(self, error: Exception) -> Exception:
+        cause = getattr(error, "orig", error)
+        code = getattr(cause, "sqlite_errorcode", 0) & 0xFF
+        if code in (sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_CANTOPEN) and not self._ready:
+            return ConfigurationError(f"{self._path} cannot be opened as a ledger: {cause}.")
+        if code in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR):
+            return DatabaseUnavailable(f"{self._path}: {cause}. Clear that, then try again.")
+        return DatabaseError(f"{self._path}: {cause}.")
+
+    def _file_locks(self) -> Locks:
+        with self._state:
+            if self._locks is None:
+                try:
+                    self._locks = Locks(self._path, self.owner, self._timeout)
+                except OSError as error:
+                    raise ConfigurationError(
+                        f"Cannot write beside {self._path}: {error.strerror}."
+                    ) from error
+            return self._locks
+
+    def _open(self) -> None:
+        with self._turn:
+            if not self._ready:
+                if not self._snapshot(migrations.is_current, single=False):
+                    self.migrate(migrations.upgrade)
+                self._ready = True
+
+    def migrate(self, op: Op[T]) -> T:
+        with self._turn, self._file_locks(), self._connection() as (link, cursor):
+            self._enter_wal(cursor)
+            cursor.execute("BEGIN IMMEDIATE")
+            result = op(_SqliteTx(self._engine, link, cursor))
+            cursor.execute("COMMIT")
+            return result
+
+    def _enter_wal(self, cursor: sqlite3.Cursor) -> None:
+        deadline = time.monotonic() + self._timeout
+        while True:
+            try:
+                cursor.execute("PRAGMA journal_mode=WAL").fetchall()
+                return
+            except sqlite3.OperationalError as error:
+                # This pragma ignores the busy timeout.
+                busy = error.sqlite_errorcode & 0xFF == sqlite3.SQLITE_BUSY
+                if not busy or time.monotonic() > deadline:
+                    raise
+                time.sleep(0.01)
+
+    def read(self, op: Op[T], single: bool) -> T:
+        if not self._ready:
+            self._open()
+        return self._snapshot(op, single)
+
+    def _snapshot(self, op: Op[T], single: bool) -> T:
+        with self._connection() as (link, cursor):
+            if not single:
+                cursor.execute("BEGIN")
+            return op(_SqliteTx(self._engine, link, cursor))
+
+    def write(self, op: Op[T]) -> T:
+        return self.submit(op).result()
+
+    write_urgently = write
+
+    def submit(self, op: Op[T]) -> Future[T]:
+        if threading.current_thread() is self._writer:
+            raise UsageError("Inside a transactional effect, write through its connection only.")
+        future: Future[T] = Future()
+        with self._state:
+            self._queue.put(_Write(op, future))
+            if self._writer is None:
+                self._writer = threading.Thread(
+                    target=self._serve, name="outlive-writer", daemon=True
+                )
+                self._writer.start()
+        return future
+
+    def _serve(self) -> None:
+        while True:
+            group: list[_Write] = []
+            with contextlib.suppress(queue.Empty):
+                write = self._queue.get(timeout=_IDLE_SECONDS)
+                while write is not None:
+                    group.append(write)
+                    write = self._queue.get_nowait() if len(group) < _MAX_GROUP else None
+            if group:
+                self._settle(group)
+                continue
+            with self._state:
+                if self._queue.empty():
+                    self._writer = None
+                    return
+
+    def _settle(self, group: list[_Write]) -> None:
+        try:
+            if not self._ready:
+                self._open()
+            with self._turn, self._file_locks():
+                outcomes = self._commit_apart_on_failure(group)
+        except BaseException as error:
+            outcomes = [(None, error)] * len(group)
+        for write, (result, failure) in zip(group, outcomes, strict=True):
+            if failure is None:
+                write.future.set_result(result)
+            else:
+                write.future.set_exception(failure)
+
+    def _commit_apart_on_failure(
+        self, group: list[_Write]
+    ) -> list[tuple[Any, BaseException | None]]:
+        """A failure that takes the transaction with it, like a full disk, is one write's own."""
+        try:
+            return self._commit(group)
+        except BaseException as error:
+            code = getattr(error.__cause__, "sqlite_errorcode", 0) & 0xFF
+            if len(group) == 1 or code == sqlite3.SQLITE_BUSY:
+                return [(None, error)] * len(group)
+        return [self._commit_apart_on_failure([write])[0] for write in group]
+
+    def _commit(self, group: list[_Write]) -> list[tuple[Any, BaseException | None]]:
+        with self._connection() as (link, cursor):
+            cursor.execute("BEGIN IMMEDIATE")
+            check_build(cursor.execute("SELECT oldest_build FROM outlive_meta").fetchall()[0][0])
+            outcomes: list[tuple[Any, BaseException | None]] = []
+            for write in group:
+                tx = _SqliteTx(self._engine, link, cursor)
+                if len(group) == 1:
+                    outcomes.append((write.op(tx), None))
+                    break
+                cursor.execute("SAVEPOINT one_write")
+                try:
+                    outcomes.append((write.op(tx), None))
+                except sqlite3.Error:
+                    raise
+                except BaseException as error:
+                    cursor.execute("ROLLBACK TO one_write")
+                    outcomes.append((None, error))
+                cursor.execute("RELEASE one_write")
+            cursor.execute("COMMIT")
+            return outcomes
+
+    def is_dead(self, owner: str) -> bool:
+        return owner != self.owner and self._file_locks().is_dead(owner)
+
+    def close(self) -> None:
+        self.threads.shutdown()
+        while (writer := self._writer) is not None:
+            self._queue.put(None)
+            writer.join(0.05)
+        self._engine.dispose()
+        if self._locks is not None:
+            self._locks.close()
+            self._locks = None
+        self._discard()
+
+    def before_fork(self) -> None:
+        # A child that inherits an open connection believes that it holds the parent's file locks.
+        # The parent could then delete the log under it, so no connection is open during a fork.
+        self._state.acquire()
+        self._state.wait_for(lambda: self._in_use == 0, self._timeout)
+        self._engine.dispose()
+
+    def after_fork(self, in_child: bool) -> None:
+        if not in_child:
+            self._state.release()
+            return
+        self._discard.detach()
+        if self._locks is not None:
+            self._locks.close(inherited=True)

@@ -1,0 +1,48 @@
+"""Threads and their items.
+
+Any table whose rows go when their thread does names the column with the thread's key in
+`info={"thread": ...}`.
+"""
+
+from sqlalchemy import BigInteger, Column, Double, Index, LargeBinary, Table, Text
+
+from outlive.db import metadata
+
+threads = Table(
+    "outlive_threads",
+    metadata,
+    Column("key", LargeBinary, primary_key=True),
+    Column("tenant", Text, nullable=False),
+    Column("framework", Text, nullable=False),
+    Column("app", Text, nullable=False),
+    Column("app_key", LargeBinary, nullable=False),  # digest of the three columns above
+    Column("name", Text, nullable=False),
+    Column("user_id", Text),
+    Column("user_key", LargeBinary),
+    Column("revision", BigInteger, nullable=False),
+    Column("last_seq", BigInteger, nullable=False),
+    Column("created_at", Double, nullable=False),
+    Column("updated_at", Double, nullable=False),
+    Index(None, "app_key"),
+    Index(None, "user_key"),
+    info={"thread": "key"},
+)
+
+items = Table(
+    "outlive_items",
+    metadata,
+    Column("thread", LargeBinary, primary_key=True),
+    Column("seq", BigInteger, primary_key=True),
+    Column("ref", LargeBinary),  # digest of the writer's own id for the item, if it has one
+    Column("stamp", Double),  # the writer's own time, for filters and never for order
+    Column("payload", LargeBinary, nullable=False),
+    info={"thread": "thread"},
+)
+Index(
+    None,
+    items.c.thread,
+    items.c.ref,
+    unique=True,
+    sqlite_where=items.c.ref.is_not(None),
+    postgresql_where=items.c.ref.is_not(None),
+)

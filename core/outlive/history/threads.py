@@ -1,0 +1,99 @@
+"""The row that each thread's history hangs from. Whoever changes a thread locks it first."""
+
+import secrets
+from dataclasses import dataclass
+from functools import cached_property
+
+from outlive.db import Row, Tx
+from outlive.errors import OutliveError
+from outlive.history.tables import threads
+from outlive.names import check_name, check_optional_name, digest, user_key
+
+
+class ThreadOwnedByAnother(OutliveError):
+    """The thread belongs to another user or framework."""
+
+
+@dataclass(frozen=True)
+class ThreadRef:
+    tenant: str
+    framework: str
+    name: str
+    user: str | None = None
+    app: str | None = None
+    """Where a framework has apps, names are unique only within an app and a user."""
+
+    def __post_init__(self) -> None:
+        check_name(self.name, "The thread's id", empty=True)
+        check_optional_name(self.user, "The user's id")
+        check_optional_name(self.app, "The app's name")
+
+    @cached_property
+    def key(self) -> bytes:
+        within = () if self.app is None else (self.app, self.user)
+        return digest("thread", self.tenant, self.framework, self.name, *within)
+
+
+def app_key(tenant: str, framework: str, app: str | None = None) -> bytes:
+    return digest("app", tenant, framework, app)
+
+
+def create(tx: Tx, ref: ThreadRef) -> bool:
+    """Start an empty thread; False if it exists."""
+    return tx.insert(
+        threads,
+        "ignore",
+        key=ref.key,
+        tenant=ref.tenant,
+        framework=ref.framework,
+        app=ref.app or "",
+        app_key=app_key(ref.tenant, ref.framework, ref.app),
+        name=ref.name,
+        user_id=ref.user,
+        user_key=user_key(ref.tenant, ref.user),
+        # A random start keeps a handle on a deleted thread from matching its successor.
+        revision=secrets.randbits(60),
+        last_seq=0,
+        created_at=tx.now,
+        updated_at=tx.now,
+    )
+
+
+def lock(tx: Tx, ref: ThreadRef) -> Row | None:
+    """The thread's row, locked. A thread without a user becomes `ref.user`'s."""
+    row = tx.get(threads, key=ref.key, lock=True)
+    if row is None or ref.user is None or row.user_id == ref.user:
+        return row
+    check_user(ref, row.user_id)
+    return tx.change(threads, row, user_id=ref.user, user_key=user_key(ref.tenant, ref.user))
+
+
+def lock_or_create(tx: Tx, ref: ThreadRef) -> Row:
+    while (row := lock(tx, ref)) is None:
+        create(tx, ref)
+    return row
+
+
+def check_user(ref: ThreadRef, stored_user: str | None) -> None:
+    if None not in (ref.user, stored_user) and ref.user != stored_user:
+        raise ThreadOwnedByAnother(
+            f"Thread {ref.name!r} belongs to another user. Use a thread of this user's own."
+        )
+
+
+def advance(tx: Tx, row: Row, added: int = 0) -> Row:
+    """Note a change to a locked thread that takes `added` more sequence numbers."""
+    return tx.change(
+        threads, row, revision=row.revision + 1, last_seq=row.last_seq + added, updated_at=tx.now
+    )
+
+
+def delete(tx: Tx, key: bytes) -> bool:
+    """Remove a thread with everything that hangs from it; False if there was none."""
+    from outlive.tables import metadata
+
+    found = tx.get(threads, key=key, lock=True) is not None
+    for table in metadata.tables.values():
+        if column := table.info.get("thread"):
+            tx.delete(table, **{column: key})
+    return found

@@ -1,0 +1,46 @@
+"""The ids that users choose, and the digests by which rows are found."""
+
+import hashlib
+import json
+import secrets
+
+from outlive.errors import UsageError
+
+MAX_NAME = 1024
+MAX_TENANT = 128  # tenants stand in indexes as they are, and PostgreSQL bounds an index entry
+
+
+def check_name(value: object, what: str, *, limit: int = MAX_NAME, empty: bool = False) -> str:
+    """Return `value` if both databases can hold it as text; otherwise say what is wrong."""
+    if not isinstance(value, str):
+        raise UsageError(f"{what} must be a string, not {type(value).__name__}.")
+    if not value and not empty:
+        raise UsageError(f"{what} must not be empty.")
+    if len(value) > limit:
+        raise UsageError(f"{what} has {len(value)} characters; the limit is {limit}.")
+    if printable(value) != value:
+        raise UsageError(f"{what} must not contain NUL or a lone surrogate: {value[:80]!r}.")
+    return value
+
+
+def check_optional_name(value: object, what: str) -> str | None:
+    return None if value is None else check_name(value, what)
+
+
+def printable(text: str) -> str:
+    """`text` with what a text column refuses spelled out. For labels, never for data."""
+    return text.encode("utf-8", "backslashreplace").decode().replace("\0", "\\x00")
+
+
+def digest(*parts: str | int | None) -> bytes:
+    """A fixed-size key for `parts`. Stored rows are found by it, so it must never change."""
+    return hashlib.blake2b(json.dumps(parts).encode(), digest_size=20).digest()
+
+
+def user_key(tenant: str, user: str | None) -> bytes | None:
+    """What every table indexes a user's rows by."""
+    return None if user is None else digest("user", tenant, user)
+
+
+def new_id() -> str:
+    return secrets.token_hex(16)

@@ -1,0 +1,82 @@
+"""What the records that users read have in common."""
+
+import json
+from collections.abc import Callable, Iterable, Sequence
+from datetime import UTC, datetime, timedelta
+from enum import StrEnum
+from typing import Any, TypeVar, overload
+
+from pydantic import BaseModel, ConfigDict
+from sqlalchemy import ColumnElement, Select, literal, tuple_
+
+from outlive.db import Row, Tx
+from outlive.errors import UsageError
+
+T = TypeVar("T")
+E = TypeVar("E", bound=StrEnum)
+
+PAGE_SIZE = 100
+
+
+class Record(BaseModel):
+    """A snapshot of a row. It does not change when the row does."""
+
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+
+class Page(list[T]):
+    """One page of a list. Pass `cursor` as `after=` for the next; it is None on the last."""
+
+    def __init__(self, items: Iterable[T] = (), cursor: str | None = None) -> None:
+        super().__init__(items)
+        self.cursor = cursor
+
+
+def read_page(
+    tx: Tx,
+    query: Select[*tuple[Any, ...]],
+    order: Sequence[ColumnElement[Any]],
+    build: Callable[[Row], T],
+    *,
+    limit: int,
+    after: str | None,
+) -> Page[T]:
+    """A page of `query` by `order`: selected number or text columns that together are unique."""
+    if isinstance(limit, bool) or not isinstance(limit, int) or limit < 1:
+        raise UsageError(f"limit must be a positive whole number, not {limit!r}.")
+    if after is not None:
+        try:
+            last = [literal(v, c.type) for v, c in zip(json.loads(after), order, strict=True)]
+        except (TypeError, ValueError):
+            raise UsageError("after= takes the cursor of the page before.") from None
+        query = query.where(tuple_(*order) > tuple_(*last))
+    rows = tx.all(query.order_by(*order).limit(limit + 1))
+    cursor = None
+    if len(rows) > limit:
+        cursor = json.dumps([getattr(rows[limit - 1], column.name) for column in order])
+    return Page(map(build, rows[:limit]), cursor)
+
+
+@overload
+def moment(seconds: float) -> datetime: ...
+@overload
+def moment(seconds: None) -> None: ...
+def moment(seconds: float | None) -> datetime | None:
+    """A stored time as a datetime in UTC."""
+    return None if seconds is None else datetime.fromtimestamp(seconds, UTC)
+
+
+def seconds(span: timedelta | float, what: str) -> float:
+    """A span that a user gave as a timedelta or in seconds."""
+    value = span.total_seconds() if isinstance(span, timedelta) else span
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value < 1e11:
+        raise UsageError(f"{what} must be a timedelta or seconds, not negative: got {span!r}.")
+    return float(value)
+
+
+def member(kind: type[E], value: str, what: str) -> E:
+    """The member of `kind` that a user named."""
+    try:
+        return kind(value)
+    except ValueError:
+        raise UsageError(f"{what} must be one of {', '.join(kind)}; got {value!r}.") from None
