@@ -1,0 +1,88 @@
+"""The SDK's `Session`, kept in a ledger."""
+
+import json
+from typing import Any
+
+from agents import SessionSettings, TResponseInputItem
+from agents.memory.session_settings import coerce_session_settings, resolve_session_limit
+
+from outlive.errors import UsageError
+from outlive.history.transcripts import Transcript
+from outlive.ledger import LedgerLike, as_ledger
+from outlive_openai_agents.private import SessionHooks
+
+FRAMEWORK = "openai-agents"
+
+
+class OutliveSession(SessionHooks):
+    """One conversation's history. It is cheap to make, and holds no connection of its own.
+
+    A write that has begun ends before its caller's cancellation is raised.
+
+    Args:
+        session_id: The thread's id within the ledger's tenant.
+        ledger: A `Ledger`, or whatever `Ledger()` takes.
+        user: Whose thread it is. The first user to write owns it, and any other is refused.
+        session_settings: The SDK's settings: a default `limit` for `get_items`.
+    """
+
+    def __init__(
+        self,
+        session_id: str,
+        ledger: LedgerLike = None,
+        *,
+        user: str | None = None,
+        session_settings: SessionSettings | dict[str, Any] | None = None,
+    ) -> None:
+        self.ledger = as_ledger(ledger)
+        self.user = user
+        self.session_id = session_id
+        self.session_settings = coerce_session_settings(
+            SessionSettings() if session_settings is None else session_settings
+        )
+
+    @property
+    def session_id(self) -> str:
+        return self.transcript.ref.name
+
+    @session_id.setter
+    def session_id(self, value: str) -> None:
+        self.transcript = Transcript(self.ledger.store, FRAMEWORK, value, self.user)
+
+    async def get_items(self, limit: int | None = None) -> list[TResponseInputItem]:
+        """The newest `limit` items, oldest first. A limit of zero or less gives none."""
+        limit = resolve_session_limit(limit, self.session_settings)
+        self.report_window(limit)
+        return await self.transcript.read.aio(limit)
+
+    async def add_items(self, items: list[TResponseInputItem]) -> None:
+        """Append all of `items`, or none of them."""
+        await self.transcript.append.aio(self.storable(items))
+
+    async def clear_session(self) -> None:
+        """Remove every item. The thread still belongs to its user."""
+        await self.transcript.clear.aio()
+
+    def close(self) -> None:
+        """There is nothing to release: the connections are the ledger's, and others share them."""
+
+    def storable(self, items: list[TResponseInputItem]) -> list[object]:
+        """`items` as they will be read back."""
+        if isinstance(items, dict | str | bytes):
+            raise UsageError(f"items must be a list of items, not a {type(items).__name__}.")
+        return [_as_json(item) for item in items or () if item is not None]
+
+    def __repr__(self) -> str:
+        user = "" if self.user is None else f", user={self.user!r}"
+        return f"{type(self).__name__}({self.session_id!r}, {self.ledger!r}{user})"
+
+
+def _as_json(item: object) -> object:
+    """What JSON can hold comes back as JSON, as from the SDK's sessions: an enum as its value.
+
+    The ledger keeps the rest with its types, or names the place that it cannot store.
+    """
+    try:
+        return json.loads(json.dumps(item, ensure_ascii=False))
+    except (TypeError, ValueError, RecursionError):
+        return item

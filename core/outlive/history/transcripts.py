@@ -1,0 +1,192 @@
+"""A transcript: a thread whose history is a plain list of values."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from sqlalchemy import BigInteger, Text, bindparam, exists, select
+
+from outlive import values
+from outlive.db import Query, Store, Tx
+from outlive.errors import UsageError
+from outlive.flow import Flow, operation
+from outlive.history import tables, threads
+from outlive.history.threads import ThreadRef
+
+_items, _threads = tables.items.c, tables.threads.c
+_ALL = 2**62
+_BATCH = 256
+
+_key = bindparam("thread_key")
+_user = bindparam("user", type_=Text)
+_limit = bindparam("limit", type_=BigInteger)
+_count = bindparam("count", type_=BigInteger)
+_seq = bindparam("at_seq", type_=BigInteger)
+
+_rows = select(_items.seq, _items.payload).where(_items.thread == _key)
+_of_another_user = exists().where(_threads.key == _key, _threads.user_id != _user)
+_NEWEST = Query(_rows.where(~_of_another_user).order_by(_items.seq.desc()).limit(_limit))
+_OLDEST = Query(_rows.order_by(_items.seq).limit(_limit))
+_DELETE_FROM = Query(tables.items.delete().where(_items.thread == _key, _items.seq >= _seq))
+_DELETE_THROUGH = Query(tables.items.delete().where(_items.thread == _key, _items.seq <= _seq))
+_RESERVE = Query(
+    tables.threads.update()
+    .where(_threads.key == _key, _user.is_(None) | (_threads.user_id == _user))
+    .values(
+        revision=_threads.revision + 1,
+        last_seq=_threads.last_seq + _count,
+        updated_at=bindparam("now"),
+    )
+    .returning(_threads.last_seq)
+)
+
+
+class Tail(NamedTuple):
+    """The newest part of a transcript as it was read, oldest first."""
+
+    values: list[Any]
+    rows: list[tuple[int, bytes]]
+    complete: bool
+    """Whether nothing older exists."""
+
+
+class Transcript:
+    """Every change is one transaction. Sequence numbers are never used twice."""
+
+    def __init__(self, store: Store, framework: str, name: str, user: str | None = None) -> None:
+        self._store = store
+        self._ref = ThreadRef(store.tenant, framework, name, user)
+
+    @property
+    def ref(self) -> ThreadRef:
+        """The thread in the current tenant, which follows the run on an unscoped store."""
+        ref, tenant = self._ref, self._store.tenant
+        return ref if ref.tenant == tenant else ThreadRef(tenant, ref.framework, ref.name, ref.user)
+
+    def pack(self, batch: Sequence[object]) -> list[bytes]:
+        """`batch` as `append` takes it inside a transaction."""
+        return [self._store.pack(value, f"items[{i}]") for i, value in enumerate(batch)]
+
+    @operation
+    def append(self, batch: Sequence[object]) -> Flow[None]:
+        ref, payloads = self.ref, self.pack(batch)
+        if payloads:
+            yield from self._store.write(lambda tx: append(tx, ref, payloads))
+
+    @operation
+    def read(self, limit: int | None = None) -> Flow[list[Any]]:
+        """The newest `limit` values, oldest first; none for a limit below one."""
+        return self._unpack((yield from self._newest(_bounded(limit))))
+
+    @operation
+    def tail(self, limit: int) -> Flow[Tail]:
+        """Like `read`, with what `replace_tail` needs."""
+        limit = _bounded(limit)
+        rows = yield from self._newest(limit + 1)
+        complete = len(rows) <= limit
+        rows = rows if complete else rows[1:]
+        return Tail(self._unpack(rows), rows, complete)
+
+    @operation
+    def pop(self, check: Callable[[Any], None] | None = None) -> Flow[Any]:
+        """Remove and return the newest value, or None. It stays if unreadable or `check` raises."""
+        ref = self.ref
+
+        def op(tx: Tx) -> Any:
+            thread = threads.lock(tx, ref)
+            if thread is None or not (rows := _newest(tx, ref, 1)):
+                return None
+            [value] = self._unpack(rows)
+            if check is not None:
+                check(value)
+            tx.execute(_DELETE_FROM, thread_key=ref.key, at_seq=rows[0][0])
+            threads.advance(tx, thread)
+            return value
+
+        return (yield from self._store.write(op))
+
+    @operation
+    def replace(self, batch: Sequence[object]) -> Flow[None]:
+        """Put `batch` in the place of everything. The thread keeps its user."""
+        ref, payloads = self.ref, self.pack(batch)
+
+        def op(tx: Tx) -> None:
+            if (threads.lock_or_create if payloads else threads.lock)(tx, ref) is not None:
+                tx.delete(tables.items, thread=ref.key)
+                append(tx, ref, payloads)
+
+        yield from self._store.write(op)
+
+    @operation
+    def clear(self) -> Flow[None]:
+        return self.replace.flow([])
+
+    @operation
+    def replace_tail(
+        self,
+        tail: Tail,
+        start: int,
+        batch: Sequence[object],
+        *,
+        expired: Callable[[Any], bool] | None = None,
+    ) -> Flow[bool]:
+        """Put `batch` in the place of `tail.values[start:]`, if the transcript still ends so.
+
+        The oldest values go too, up to the first that is not `expired`.
+        """
+        ref, payloads, expected = self.ref, self.pack(batch), tail.rows[start:]
+
+        def op(tx: Tx) -> bool:
+            if threads.lock(tx, ref) is None or _newest(tx, ref, len(expected)) != expected:
+                return False
+            tx.execute(_DELETE_FROM, thread_key=ref.key, at_seq=expected[0][0])
+            if expired is not None:
+                self._drop_oldest(tx, ref, expired)
+            append(tx, ref, payloads)
+            return True
+
+        return bool(expected) and (yield from self._store.write(op))
+
+    def _drop_oldest(self, tx: Tx, ref: ThreadRef, expired: Callable[[Any], bool]) -> None:
+        while rows := tx.tuples(_OLDEST, thread_key=ref.key, limit=_BATCH):
+            for seq, payload in rows:
+                if not expired(self._store.unpack(payload)):
+                    tx.execute(_DELETE_THROUGH, thread_key=ref.key, at_seq=seq - 1)
+                    return
+            tx.execute(_DELETE_THROUGH, thread_key=ref.key, at_seq=rows[-1][0])
+
+    def _newest(self, limit: int) -> Flow[list[tuple[int, bytes]]]:
+        ref = self.ref
+        return self._store.read(lambda tx: _newest(tx, ref, limit), single=True)
+
+    def _unpack(self, rows: list[tuple[int, bytes]]) -> list[Any]:
+        unseal = self._store.unseal
+        # One array parses much faster than its elements do one by one.
+        joined = b",".join([unseal(payload) for _, payload in rows])
+        found: list[Any] = values.loads(b"[%b]" % joined)
+        return found
+
+
+def append(tx: Tx, ref: ThreadRef, payloads: Sequence[bytes]) -> None:
+    """Add packed values to a thread, which is started if need be and stays locked."""
+    reserve = {"thread_key": ref.key, "user": ref.user, "count": len(payloads), "now": tx.now}
+    while (last := tx.scalar(_RESERVE, **reserve)) is None:
+        threads.lock_or_create(tx, ref)
+    numbered = enumerate(payloads, last - len(payloads) + 1)
+    rows = [{"thread": ref.key, "seq": seq, "payload": payload} for seq, payload in numbered]
+    tx.insert_many(tables.items, rows)
+
+
+def _newest(tx: Tx, ref: ThreadRef, limit: int) -> list[tuple[int, bytes]]:
+    rows = tx.tuples(_NEWEST, thread_key=ref.key, user=ref.user, limit=limit)
+    # Another user's thread reads as empty. The second statement only finds the error to raise.
+    if not rows and ref.user is not None and (thread := tx.get(tables.threads, key=ref.key)):
+        threads.check_user(ref, thread.user_id)
+    return rows[::-1]
+
+
+def _bounded(limit: int | None) -> int:
+    if limit is None:
+        return _ALL
+    if not isinstance(limit, int):
+        raise UsageError(f"limit must be a whole number or None, not {limit!r}.")
+    return min(max(int(limit), 0), _ALL)
