@@ -2,13 +2,17 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint
+.PHONY: demo test upstream lint
 
 demo: $(VENV)/.installed
 	$(BIN)/outlive demo
 
 test: $(VENV)/.installed
 	$(BIN)/pytest -n auto $(ARGS)
+
+upstream: $(VENV)/.installed
+	@failed=0; for script in $(filter-out %/common.py %_plugin.py,$(wildcard conformance/upstream/*.py)); do \
+		$(BIN)/python $$script || failed=1; done; exit $$failed
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .
