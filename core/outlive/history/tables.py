@@ -8,6 +8,9 @@ from sqlalchemy import BigInteger, Column, Double, Index, LargeBinary, Table, Te
 
 from outlive.db import metadata
 
+# Sorts by code point on both databases, as Python does.
+_Name = Text().with_variant(Text(collation="C"), "postgresql")
+
 threads = Table(
     "outlive_threads",
     metadata,
@@ -16,13 +19,14 @@ threads = Table(
     Column("framework", Text, nullable=False),
     Column("app", Text, nullable=False),
     Column("app_key", LargeBinary, nullable=False),  # digest of the three columns above
-    Column("name", Text, nullable=False),
-    Column("user_id", Text),
+    Column("name", _Name, nullable=False),
+    Column("user_id", _Name),
     Column("user_key", LargeBinary),
     Column("revision", BigInteger, nullable=False),
     Column("last_seq", BigInteger, nullable=False),
     Column("created_at", Double, nullable=False),
     Column("updated_at", Double, nullable=False),
+    Column("stamp", Double, nullable=False),  # the writer's own time of its latest change
     Index(None, "app_key"),
     Index(None, "user_key"),
     info={"thread": "key"},
@@ -33,7 +37,7 @@ items = Table(
     metadata,
     Column("thread", LargeBinary, primary_key=True),
     Column("seq", BigInteger, primary_key=True),
-    Column("ref", LargeBinary),  # digest of the writer's own id for the item, if it has one
+    Column("ref", LargeBinary),  # digest of what makes the item the same item to its writer
     Column("stamp", Double),  # the writer's own time, for filters and never for order
     Column("payload", LargeBinary, nullable=False),
     info={"thread": "thread"},

@@ -1,8 +1,11 @@
 """The row that each thread's history hangs from. Whoever changes a thread locks it first."""
 
 import secrets
+from collections.abc import Container
 from dataclasses import dataclass
 from functools import cached_property
+
+from sqlalchemy import Table
 
 from outlive.db import Row, Tx
 from outlive.errors import OutliveError
@@ -25,8 +28,12 @@ class ThreadRef:
 
     def __post_init__(self) -> None:
         check_name(self.name, "The thread's id", empty=True)
-        check_optional_name(self.user, "The user's id")
-        check_optional_name(self.app, "The app's name")
+        if self.app is None:
+            check_optional_name(self.user, "The user's id")
+        else:
+            check_name(self.app, "The app's name", empty=True)
+            if self.user is not None:
+                check_name(self.user, "The user's id", empty=True)
 
     @cached_property
     def key(self) -> bytes:
@@ -38,7 +45,7 @@ def app_key(tenant: str, framework: str, app: str | None = None) -> bytes:
     return digest("app", tenant, framework, app)
 
 
-def create(tx: Tx, ref: ThreadRef) -> bool:
+def create(tx: Tx, ref: ThreadRef, stamp: float | None = None) -> bool:
     """Start an empty thread; False if it exists."""
     return tx.insert(
         threads,
@@ -56,6 +63,7 @@ def create(tx: Tx, ref: ThreadRef) -> bool:
         last_seq=0,
         created_at=tx.now,
         updated_at=tx.now,
+        stamp=tx.now if stamp is None else stamp,
     )
 
 
@@ -88,12 +96,12 @@ def advance(tx: Tx, row: Row, added: int = 0) -> Row:
     )
 
 
-def delete(tx: Tx, key: bytes) -> bool:
+def delete(tx: Tx, key: bytes, *, keep: Container[Table] = ()) -> bool:
     """Remove a thread with everything that hangs from it; False if there was none."""
     from outlive.tables import metadata
 
     found = tx.get(threads, key=key, lock=True) is not None
     for table in metadata.tables.values():
-        if column := table.info.get("thread"):
+        if (column := table.info.get("thread")) and table not in keep:
             tx.delete(table, **{column: key})
     return found

@@ -1,0 +1,118 @@
+"""The operations on one framework's sessions."""
+
+import hashlib
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from outlive.db import Store, Tx
+from outlive.errors import UnstorableValue
+from outlive.flow import Flow, operation
+from outlive.history import threads
+from outlive.history.artifacts.tables import artifacts
+from outlive.history.items import Item
+from outlive.history.sessions import appending, reading, state
+from outlive.history.sessions.model import (
+    Appended,
+    Entry,
+    Scope,
+    SessionExists,
+    State,
+    StoredSession,
+)
+from outlive.history.threads import ThreadRef
+from outlive.names import check_name
+from outlive.records import PAGE_SIZE, Page, read_page
+
+
+@dataclass(frozen=True)
+class Sessions:
+    store: Store
+    framework: str
+
+    def ref(self, app: str, user: str, name: str) -> ThreadRef:
+        """A session's thread, in the current tenant."""
+        return self._within(app, check_name(user, "The user's id", empty=True), name)
+
+    def _within(self, app: str, user: str | None, name: str = "") -> ThreadRef:
+        check_name(app, "The app's name", empty=True)
+        return ThreadRef(self.store.tenant, self.framework, name, user, app)
+
+    @operation
+    def create(self, ref: ThreadRef, initial: State, stamp: float) -> Flow[StoredSession]:
+        """Start a session, or raise `SessionExists` and change nothing."""
+        changes = state.to_rows(self.store, ref, initial, f"of session {ref.name!r}")
+
+        def op(tx: Tx) -> reading.Rows:
+            if not threads.create(tx, ref, stamp):
+                raise SessionExists(f"Session with id {ref.name} already exists.")
+            state.write(tx, changes)
+            return reading.load(tx, ref, 0, None)
+
+        created = reading.loaded(self.store, ref, (yield from self.store.write(op)))
+        assert created is not None
+        return created
+
+    @operation
+    def load(
+        self, ref: ThreadRef, *, last: int | None = None, since: float | None = None
+    ) -> Flow[StoredSession | None]:
+        """A session with the `last` of its items that are stamped `since` or later."""
+        rows = yield from self.store.read(
+            lambda tx: reading.load(tx, ref, last, since), single=True
+        )
+        return reading.loaded(self.store, ref, rows)
+
+    @operation
+    def append(self, ref: ThreadRef, revision: int, entries: Sequence[Entry]) -> Flow[Appended]:
+        """Store all the entries with their changes to state, or none of them.
+
+        Raises `SessionMissing`, or `SessionChanged` if the session is no longer at `revision`.
+        """
+        batch = [self._encode(ref, entry) for entry in entries]
+        return (yield from self.store.write(lambda tx: appending.append(tx, ref, revision, batch)))
+
+    def _encode(self, ref: ThreadRef, entry: Entry) -> appending.Encoded:
+        if not math.isfinite(entry.stamp):
+            raise UnstorableValue(f"{entry.what} has the timestamp {entry.stamp}. Give it a time.")
+        changes = state.to_rows(self.store, ref, entry.changes, f"in {entry.what}")
+        payload = self.store.seal(entry.content, entry.what)
+        same = hashlib.blake2b(entry.content, digest_size=20, key=ref.key).digest()
+        return appending.Encoded(Item(payload, same, float(entry.stamp)), changes)
+
+    @operation
+    def delete(self, ref: ThreadRef) -> Flow[bool]:
+        """Remove a session; False if there was none. Shared state and artifacts stay."""
+        return (
+            yield from self.store.write(lambda tx: threads.delete(tx, ref.key, keep=[artifacts]))
+        )
+
+    @operation
+    def user_state(self, app: str, user: str) -> Flow[dict[str, Any]]:
+        key = state.scope_key(self.ref(app, user, ""), Scope.USER)
+        rows = yield from self.store.read(
+            lambda tx: tx.tuples(reading.STATE, scope=key), single=True
+        )
+        found = state.decode(self.store, [(Scope.USER, row[1], row[2]) for row in rows])
+        return {name: value for (_, name), value in found.items()}
+
+    @operation
+    def list(
+        self,
+        app: str,
+        user: str | None = None,
+        *,
+        limit: int | None = PAGE_SIZE,
+        after: str | None = None,
+    ) -> Flow[Page[StoredSession]]:
+        """Sessions with their state and no items, oldest stamp first. `limit=None` gives all."""
+        within = self._within(app, user)
+        size = 2**62 if limit is None else limit
+
+        def op(tx: Tx) -> Page[StoredSession]:
+            query = reading.listing(within)
+            page = read_page(tx, query, reading.ORDER, lambda row: row, limit=size, after=after)
+            return Page(reading.with_state(tx, self.store, within, page), page.cursor)
+
+        return (yield from self.store.read(op))
