@@ -4,9 +4,11 @@
 """
 
 from collections.abc import Callable
+from typing import Any
 
-from agents import SQLiteSession, TResponseInputItem
+from agents import RunState, SQLiteSession, TResponseInputItem
 from agents.memory.session import _CompactionSnapshot
+from agents.run_state import _saved_run_states
 
 from outlive.history.transcripts import Transcript
 
@@ -68,3 +70,19 @@ class SessionHooks(SQLiteSession):
         own = next(cls for cls in type(self).__mro__ if SessionHooks in cls.__bases__)
         names = "get_items", "add_items", "clear_session"
         return any(getattr(type(self), name) is not getattr(own, name) for name in names)
+
+
+def context_of(state: RunState[Any, Any]) -> object:
+    """The application's context. No public name gives it, and `to_json` drops a mapping's type."""
+    return None if state._context is None else state._context.context
+
+
+def snapshot_without_context(state: RunState[Any, Any]) -> dict[str, Any]:
+    """`to_json` with the context left blank, also in the nested runs of agents used as tools.
+
+    A blank serializer is not enough: the SDK copies a mapping into each run without asking it.
+    """
+    snapshot = state.to_json(context_serializer=lambda _: {}, strict_context=True)
+    for saved in _saved_run_states(snapshot):
+        saved["context"]["context"] = {}
+    return snapshot

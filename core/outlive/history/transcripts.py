@@ -73,6 +73,19 @@ class Transcript:
             yield from self._store.write(lambda tx: append(tx, ref, payloads))
 
     @operation
+    def append_after(self, count: int, batch: Sequence[object]) -> Flow[bool]:
+        """Append only if exactly `count` values were ever added, removed ones included."""
+        ref, payloads = self.ref, self.pack(batch)
+
+        def op(tx: Tx) -> bool:
+            if threads.lock_or_create(tx, ref).last_seq != count:
+                return False
+            append(tx, ref, payloads)
+            return True
+
+        return (yield from self._store.write(op))
+
+    @operation
     def read(self, limit: int | None = None) -> Flow[list[Any]]:
         """The newest `limit` values, oldest first; none for a limit below one."""
         return self._unpack((yield from self._newest(_bounded(limit))))
