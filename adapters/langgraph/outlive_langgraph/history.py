@@ -1,0 +1,314 @@
+"""`OutliveSaver`: LangGraph's checkpointer, on a ledger."""
+
+import builtins
+import functools
+import secrets
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+from langchain_core.runnables import RunnableConfig
+from langgraph.checkpoint.base import (
+    WRITES_IDX_MAP,
+    BaseCheckpointSaver,
+    ChannelVersions,
+    Checkpoint,
+    CheckpointMetadata,
+    CheckpointTuple,
+    DeltaChannelHistory,
+    TranscriptConflictError,
+    get_checkpoint_metadata,
+)
+from langgraph.checkpoint.serde.base import SerializerProtocol
+
+from outlive.errors import UsageError
+from outlive.flow import Flow, arun, run
+from outlive.history.checkpoints import logs, reading, removing, writing
+from outlive.history.checkpoints.model import Address, LogConflict, Pointer
+from outlive.history.threads import ThreadRef
+from outlive.ledger import LedgerLike, as_ledger
+from outlive_langgraph import checkpoints
+from outlive_langgraph.checkpoints import FRAMEWORK, id_of, namespace_of, settings, thread_of
+from outlive_langgraph.encoding import Codec, Memo, memo_owner
+from outlive_langgraph.private import Transcript, TranscriptEntry, TranscriptRef, is_plumbing
+
+_PAGE = 32
+
+
+class TranscriptConflict(LogConflict, TranscriptConflictError):
+    """Another run appended to the transcript first. LangGraph answers this with a fork."""
+
+
+@dataclass
+class _Listing:
+    search: reading.Search
+    thread_id: object
+    filter: Mapping[str, Any]
+    left: float
+    after: reading.Hit | None = None
+
+
+class OutliveSaver(BaseCheckpointSaver[str]):
+    """Keeps a graph's checkpoints. One instance serves sync and async graphs, on any thread.
+
+    `configurable.user_id`, if given, names the thread's user; another user's call is refused.
+
+    Args:
+        ledger: A `Ledger`, or whatever `Ledger()` takes.
+        serde: The serializer. Every value, write and piece of metadata goes through it.
+    """
+
+    def __init__(
+        self, ledger: LedgerLike = None, *, serde: SerializerProtocol | None = None
+    ) -> None:
+        super().__init__(serde=serde)
+        self.ledger = as_ledger(ledger)
+        self._memo = Memo(memo_owner(self.serde))
+
+    def __repr__(self) -> str:
+        return f"OutliveSaver({self.ledger!r})"
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    def get_next_version(self, current: str | None, channel: None) -> str:
+        """As the stock savers write them, with a suffix that keeps two branches apart."""
+        number = 0 if current is None else int(str(current).partition(".")[0])
+        return f"{number + 1:032}.{secrets.token_hex(8)}"
+
+    def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
+        return run(self._get(config))
+
+    async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
+        return await arun(self._get(config))
+
+    def list(
+        self,
+        config: RunnableConfig | None,
+        *,
+        filter: dict[str, Any] | None = None,
+        before: RunnableConfig | None = None,
+        limit: int | None = None,
+    ) -> Iterator[CheckpointTuple]:
+        listing = self._listing(config, filter, before, limit)
+        while listing.left > 0:
+            yield from run(self._page(listing))
+
+    async def alist(
+        self,
+        config: RunnableConfig | None,
+        *,
+        filter: dict[str, Any] | None = None,
+        before: RunnableConfig | None = None,
+        limit: int | None = None,
+    ) -> AsyncIterator[CheckpointTuple]:
+        listing = self._listing(config, filter, before, limit)
+        while listing.left > 0:
+            for found in await arun(self._page(listing)):
+                yield found
+
+    def put(
+        self,
+        config: RunnableConfig,
+        checkpoint: Checkpoint,
+        metadata: CheckpointMetadata,
+        new_versions: ChannelVersions,
+    ) -> RunnableConfig:
+        return run(self._put(config, checkpoint, metadata, new_versions))
+
+    async def aput(
+        self,
+        config: RunnableConfig,
+        checkpoint: Checkpoint,
+        metadata: CheckpointMetadata,
+        new_versions: ChannelVersions,
+    ) -> RunnableConfig:
+        return await arun(self._put(config, checkpoint, metadata, new_versions))
+
+    def put_writes(
+        self,
+        config: RunnableConfig,
+        writes: Sequence[tuple[str, Any]],
+        task_id: str,
+        task_path: str = "",
+    ) -> None:
+        run(self._put_writes(config, writes, task_id, task_path))
+
+    async def aput_writes(
+        self,
+        config: RunnableConfig,
+        writes: Sequence[tuple[str, Any]],
+        task_id: str,
+        task_path: str = "",
+    ) -> None:
+        await arun(self._put_writes(config, writes, task_id, task_path))
+
+    def delete_thread(self, thread_id: str) -> None:
+        run(self._prune([thread_id], "delete"))
+
+    async def adelete_thread(self, thread_id: str) -> None:
+        await arun(self._prune([thread_id], "delete"))
+
+    def delete_for_runs(self, run_ids: Sequence[str]) -> None:
+        run(self._delete_runs(run_ids))
+
+    async def adelete_for_runs(self, run_ids: Sequence[str]) -> None:
+        await arun(self._delete_runs(run_ids))
+
+    def copy_thread(self, source_thread_id: str, target_thread_id: str) -> None:
+        run(self._copy(source_thread_id, target_thread_id))
+
+    async def acopy_thread(self, source_thread_id: str, target_thread_id: str) -> None:
+        await arun(self._copy(source_thread_id, target_thread_id))
+
+    def prune(self, thread_ids: Sequence[str], *, strategy: str = "keep_latest") -> None:
+        run(self._prune(thread_ids, strategy))
+
+    async def aprune(self, thread_ids: Sequence[str], *, strategy: str = "keep_latest") -> None:
+        await arun(self._prune(thread_ids, strategy))
+
+    def get_transcript(self, *, config: RunnableConfig, ref: TranscriptRef) -> Transcript:
+        return run(self._transcript(config, ref))
+
+    async def aget_transcript(self, *, config: RunnableConfig, ref: TranscriptRef) -> Transcript:
+        return await arun(self._transcript(config, ref))
+
+    def get_delta_channel_history(
+        self, *, config: RunnableConfig, channels: Sequence[str]
+    ) -> Mapping[str, DeltaChannelHistory]:
+        return run(self._deltas(config, channels))
+
+    async def aget_delta_channel_history(
+        self, *, config: RunnableConfig, channels: Sequence[str]
+    ) -> Mapping[str, DeltaChannelHistory]:
+        return await arun(self._deltas(config, channels))
+
+    def codec(self, thread: bytes) -> Codec:
+        """Made for each call, because `with_allowlist` gives a shallow copy another `serde`."""
+        memo, owner = self._memo, memo_owner(self.serde)
+        if memo.owner is not owner:
+            memo = self._memo = Memo(owner)
+        return Codec(self.ledger.store, self.serde, memo, thread)
+
+    def _thread(self, thread_id: object) -> ThreadRef:
+        return thread_of(self.ledger.tenant, {"configurable": {"thread_id": thread_id}})
+
+    def _get(self, config: RunnableConfig) -> Flow[CheckpointTuple | None]:
+        thread = thread_of(self.ledger.tenant, config)
+        store = self.ledger.store
+        found = yield from reading.get(store, thread, namespace_of(config), id_of(config))
+        if found is None:
+            return None
+        return checkpoints.to_tuple(self.codec(thread.key), settings(config)["thread_id"], found)
+
+    def _listing(
+        self,
+        config: RunnableConfig | None,
+        filter: dict[str, Any] | None,
+        before: RunnableConfig | None,
+        limit: int | None,
+    ) -> _Listing:
+        given, tenant = settings(config), self.ledger.tenant
+        thread = None if config is None or not given else thread_of(tenant, config)
+        search = reading.Search(
+            tenant, FRAMEWORK, thread, given.get("checkpoint_ns"), id_of(config), id_of(before)
+        )
+        left = float("inf") if limit is None else limit
+        return _Listing(search, given.get("thread_id"), filter or {}, left)
+
+    def _page(self, listing: _Listing) -> Flow[Iterator[CheckpointTuple]]:
+        store = self.ledger.store
+        size = _PAGE if listing.filter else int(min(_PAGE, listing.left))
+        hits = yield from reading.search(store, listing.search, listing.after, size)
+        wanted: builtins.list[reading.Hit] = []
+        for hit in hits:
+            if len(wanted) == listing.left:
+                break
+            listing.after = hit
+            metadata = self.codec(hit.thread).loads(hit.metadata) if listing.filter else {}
+            if all(metadata.get(key) == value for key, value in listing.filter.items()):
+                wanted.append(hit)
+        found = (yield from reading.load(store, wanted)) if wanted else []
+        listing.left = listing.left - len(found) if len(hits) == size else 0
+        return (
+            checkpoints.to_tuple(
+                self.codec(hit.thread),
+                hit.thread_name if listing.thread_id is None else listing.thread_id,
+                checkpoint,
+            )
+            for hit, checkpoint in found
+        )
+
+    def _put(
+        self,
+        config: RunnableConfig,
+        checkpoint: Checkpoint,
+        metadata: CheckpointMetadata,
+        new_versions: ChannelVersions,
+    ) -> Flow[RunnableConfig]:
+        thread = thread_of(self.ledger.tenant, config)
+        codec = self.codec(thread.key)
+        metadata = get_checkpoint_metadata(config, metadata)
+        draft = checkpoints.to_draft(codec, config, checkpoint, metadata, new_versions)
+        encode = functools.partial(checkpoints.encode_channel, codec, checkpoint)
+        try:
+            yield from writing.put(self.ledger.store, thread, draft, encode)
+        except LogConflict as conflict:
+            raise TranscriptConflict(*conflict.args) from None
+        return checkpoints.config_for(settings(config)["thread_id"], *draft.address)
+
+    def _put_writes(
+        self, config: RunnableConfig, writes: Sequence[tuple[str, Any]], task: str, path: str
+    ) -> Flow[None]:
+        thread = thread_of(self.ledger.tenant, config)
+        if (id := id_of(config)) is None:
+            raise UsageError("Writes belong to a checkpoint: the config needs a checkpoint_id.")
+        codec = self.codec(thread.key)
+        encoded = [
+            checkpoints.to_write(codec, path, str(task), WRITES_IDX_MAP.get(name, at), name, value)
+            for at, (name, value) in enumerate(writes)
+        ]
+        address = Address(namespace_of(config), id)
+        return writing.put_writes(self.ledger.store, thread, address, encoded)
+
+    def _prune(self, thread_ids: Sequence[str], strategy: str) -> Flow[None]:
+        threads = [self._thread(id) for id in _many(thread_ids, "thread_ids")]
+        if strategy == "keep_latest":
+            return removing.keep_latest(self.ledger.store, threads, _replayed)
+        if strategy == "delete":
+            return removing.delete(self.ledger.store, threads)
+        raise UsageError(f"strategy must be 'keep_latest' or 'delete', not {strategy!r}.")
+
+    def _delete_runs(self, run_ids: Sequence[str]) -> Flow[None]:
+        runs = [str(id) for id in _many(run_ids, "run_ids")]
+        return removing.delete_runs(self.ledger.store, runs, _replayed)
+
+    def _copy(self, source: str, target: str) -> Flow[None]:
+        return writing.copy(self.ledger.store, self._thread(source), self._thread(target))
+
+    def _transcript(self, config: RunnableConfig, ref: TranscriptRef) -> Flow[Transcript]:
+        thread = thread_of(self.ledger.tenant, config)
+        store = self.ledger.store
+        found, later = yield from logs.read(store, thread, namespace_of(config), Pointer(*ref))
+        values = self.codec(thread.key).join([entry.piece for entry in found])
+        entries = [TranscriptEntry(at + 1, found[at].label, v) for at, v in enumerate(values)]
+        return Transcript(ref.transcript_id, entries, later)
+
+    def _deltas(
+        self, config: RunnableConfig, channels: Sequence[str]
+    ) -> Flow[dict[str, DeltaChannelHistory]]:
+        thread = thread_of(self.ledger.tenant, config)
+        store, namespace = self.ledger.store, namespace_of(config)
+        found = yield from reading.replay(store, thread, namespace, id_of(config), channels)
+        codec = self.codec(thread.key)
+        return {name: checkpoints.to_history(codec, replay) for name, replay in found.items()}
+
+
+def _replayed(channel: str) -> bool:
+    return not is_plumbing(channel)
+
+
+def _many(ids: Sequence[str], what: str) -> Sequence[str]:
+    if isinstance(ids, str):  # each of its letters would be taken for an id
+        raise UsageError(f"{what} takes a list of ids, such as [{ids!r}].")
+    return ids

@@ -1,0 +1,178 @@
+"""Content, stored once for each thread and found by its digest.
+
+A list of pieces is named by a few roots. Every 32 digests in a row are put into a block, and every
+32 blocks into another, so the name of a growing list stays short and its blocks stay the same.
+A stored block's members are always stored too.
+"""
+
+import base64
+import functools
+import hashlib
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import Any, TypeAlias
+
+from sqlalchemy import ARRAY, Column, LargeBinary, any_, bindparam, select
+
+from outlive.db import Query, Store, Tx
+from outlive.errors import UnreadableValue
+from outlive.history.checkpoints.model import Piece, Value
+from outlive.history.checkpoints.tables import pieces
+
+Name: TypeAlias = list[str]
+"""How JSON names a value: its form, then a word for each part."""
+
+_FAN = 32
+_LEAF, _BLOCK = b"L", b"B"
+_SIZE = 17
+_INLINE = "="
+_INLINE_UP_TO = 64  # a row of its own would cost more than this
+_SEND_UNASKED = 16_384  # up to here, a redundant insert is cheaper than a look-up
+
+
+def make(store: Store, data: bytes, what: str) -> Piece:
+    return Piece(_digest(_LEAF, data), store.seal(data, what))
+
+
+def _digest(kind: bytes, data: bytes) -> bytes:
+    return kind + hashlib.blake2b(data, digest_size=_SIZE - 1).digest()
+
+
+def _split(joined: bytes) -> list[bytes]:
+    return [joined[at : at + _SIZE] for at in range(0, len(joined), _SIZE)]
+
+
+def roots(names: Iterable[Name]) -> Iterator[bytes]:
+    for name in names:
+        for word in name[1:]:
+            if not word.startswith(_INLINE):
+                yield from _split(base64.b64decode(word))
+
+
+class Lookup:
+    """Selects `columns` from a thread's rows whose `key` is one of many."""
+
+    def __init__(self, key: Column[bytes], *columns: Column[Any]) -> None:
+        self._select = select(*columns).where(key.table.c.thread == bindparam("thread"))
+        self._key = key
+        keys = bindparam("keys", type_=ARRAY(LargeBinary))
+        self._by_array = Query(self._select.where(key == any_(keys)))
+        self._by_list = functools.cache(self._build)
+
+    def _build(self, size: int) -> tuple[Query, list[str]]:
+        names = [f"k{i}" for i in range(size)]
+        return Query(self._select.where(self._key.in_([bindparam(n) for n in names]))), names
+
+    def __call__(self, tx: Tx, thread: bytes, keys: Collection[bytes]) -> list[tuple[Any, ...]]:
+        listed = list(keys)
+        if listed and tx.dialect.name == "postgresql":
+            return tx.tuples(self._by_array, thread=thread, keys=listed)
+        rows = []
+        for at in range(0, len(listed), 64):
+            some = listed[at : at + 64]
+            query, names = self._by_list(4 if len(some) <= 4 else 64)
+            some += some[:1] * (len(names) - len(some))
+            rows += tx.tuples(query, thread=thread, **dict(zip(names, some, strict=True)))
+        return rows
+
+
+_present = Lookup(pieces.c.digest, pieces.c.digest)
+_payloads = Lookup(pieces.c.digest, pieces.c.digest, pieces.c.payload)
+
+
+class Batch:
+    """The pieces of the values that one transaction stores."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._sealed: dict[bytes, bytes] = {}
+        self._blocks: dict[bytes, list[bytes]] = {}
+        self._roots: set[bytes] = set()
+
+    def add(self, value: Value) -> Name:
+        name = [value.form]
+        for part in value.parts:
+            if len(part) == 1 and len(part[0].sealed) <= _INLINE_UP_TO:
+                name.append(_INLINE + base64.b64encode(part[0].sealed).decode())
+            else:
+                name.append(self.extend([], part))
+        return name
+
+    def extend(self, stored: list[bytes], new: Sequence[Piece]) -> str:
+        """The word for pieces that are stored already, followed by new ones."""
+        self._sealed.update(new)
+        level = stored + [piece.digest for piece in new]
+        found: list[bytes] = []
+        while level:
+            whole = len(level) - len(level) % _FAN
+            found = level[whole:] + found
+            level = [self._block(level[at : at + _FAN]) for at in range(0, whole, _FAN)]
+        self._roots.update(found)
+        return base64.b64encode(b"".join(found)).decode()
+
+    def _block(self, members: list[bytes]) -> bytes:
+        digest = _digest(_BLOCK, b"".join(members))
+        self._blocks[digest] = members
+        return digest
+
+    def save(self, tx: Tx, thread: bytes, known: Iterable[bytes] = ()) -> None:
+        """Store what a locked thread lacks. It is known to have the digests in `known`."""
+        seen = set(known)
+        level = self._roots
+        rows = []
+        while level := level - seen:
+            seen |= level
+            if sum(len(self._sealed.get(d, b"")) for d in level) > _SEND_UNASKED or any(
+                d in self._blocks for d in level
+            ):
+                level -= {digest for (digest,) in _present(tx, thread, level)}
+            for digest in level:
+                if members := self._blocks.get(digest):
+                    rows.append((digest, self._store.seal(b"".join(members), "A list")))
+                elif digest in self._sealed:
+                    rows.append((digest, self._sealed[digest]))
+            level = {member for digest in level for member in self._blocks.get(digest, ())}
+        tx.insert_many(
+            pieces, [{"thread": thread, "digest": d, "payload": p} for d, p in rows], "ignore"
+        )
+
+
+class Content:
+    """The pieces that some names stand for, read with one query for each level of blocks."""
+
+    def __init__(
+        self, store: Store, tx: Tx, thread: bytes, names: Iterable[Name], *, leaves: bool = True
+    ) -> None:
+        self._store = store
+        self._sealed: dict[bytes, bytes] = {}
+        self._blocks: dict[bytes, list[bytes]] = {}
+        self.digests: set[bytes] = set()
+        level = set(roots(names))
+        while level := level - self.digests:
+            self.digests |= level
+            wanted = level if leaves else {d for d in level if d.startswith(_BLOCK)}
+            found = dict(_payloads(tx, thread, wanted))
+            if len(found) < len(wanted):
+                raise UnreadableValue(
+                    "Part of a checkpoint is missing from the database. Restore it from a backup."
+                )
+            self._sealed.update(found)
+            level = set()
+            for digest in found:
+                if digest.startswith(_BLOCK):
+                    self._blocks[digest] = _split(store.unseal(found[digest]))
+                    level.update(self._blocks[digest])
+
+    def value(self, name: Name) -> Value:
+        return Value(name[0], [self._part(word) for word in name[1:]])
+
+    def _part(self, word: str) -> list[Piece]:
+        if word.startswith(_INLINE):
+            sealed = base64.b64decode(word[1:])
+            return [Piece(_digest(_LEAF, self._store.unseal(sealed)), sealed)]
+        return [Piece(digest, self._sealed[digest]) for digest in self.leaves(word)]
+
+    def leaves(self, word: str) -> list[bytes]:
+        level = _split(base64.b64decode(word))
+        while level and level[0] in self._blocks:  # the deepest roots come first
+            level = [member for d in level for member in self._blocks.get(d) or (d,)]
+        return level

@@ -1,0 +1,218 @@
+"""Storing checkpoints and writes, and copying a thread's. Each call is one transaction."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from sqlalchemy import LargeBinary, Table, bindparam, select
+
+from outlive.db import Query, Row, Store, Tx
+from outlive.errors import UsageError
+from outlive.flow import Flow
+from outlive.history import threads
+from outlive.history.checkpoints import tables
+from outlive.history.checkpoints.logs import Logs
+from outlive.history.checkpoints.model import (
+    MAX_ID,
+    Address,
+    Append,
+    Draft,
+    Pointer,
+    ThreadDeleted,
+    Value,
+    Write,
+    space,
+)
+from outlive.history.checkpoints.pieces import Batch, roots
+from outlive.history.checkpoints.rows import Contents, StoredWrite
+from outlive.history.checkpoints.tables import checkpoints, tombstones
+from outlive.history.threads import ThreadRef
+from outlive.names import check_name, digest
+
+_c = checkpoints.c
+_OWN_AND_PARENT = Query(
+    select(_c.slot, _c.seq, _c.contents).where(
+        _c.thread == bindparam("thread"), _c.slot.in_([bindparam("own"), bindparam("parent")])
+    )
+)
+
+
+def run_key(tenant: str, run: str) -> bytes:
+    return digest("checkpoint run", tenant, run)
+
+
+class _Lacks(Exception):
+    """The parent does not have these channels' values, so the caller must encode them."""
+
+
+def put(
+    store: Store,
+    thread: ThreadRef,
+    draft: Draft,
+    encode: Callable[[str], Value],
+    imported: Sequence[Write] | None = None,
+) -> Flow[None]:
+    """Make `draft` the latest of its namespace. One that is stored again keeps its place.
+
+    `encode` gives the value of an unchanged channel. A checkpoint from another store brings its
+    writes in `imported`, and may follow a deletion.
+    """
+    while True:
+        try:
+            return (yield from store.write(_putting(store, thread, draft, imported)))
+        except _Lacks as lacks:
+            encoded = {channel: encode(channel) for channel in lacks.args}
+            draft = dataclasses.replace(draft, changed={**draft.changed, **encoded})
+
+
+def _putting(
+    store: Store, thread: ThreadRef, draft: Draft, imported: Sequence[Write] | None
+) -> Callable[[Tx], None]:
+    namespace, slot = draft.address.namespace, draft.address.slot
+    parent_slot = Address(namespace, draft.parent).slot if draft.parent else slot
+    batch = Batch(store)
+    names = {c: batch.add(v) for c, v in draft.changed.items() if isinstance(v, Value)}
+    moved = {c: v for c, v in draft.changed.items() if isinstance(v, Append)}
+    appends = {**moved, **draft.carried}
+    write_rows = _write_rows(store, thread, slot, imported or (), batch)
+    columns = {
+        "thread": thread.key,
+        "slot": slot,
+        "space": space(namespace),
+        "namespace": namespace,
+        "id": draft.address.id.encode(),
+        "parent": draft.parent,
+        "run_key": None if draft.run is None else run_key(thread.tenant, draft.run),
+        "metadata": store.seal(draft.metadata, "The checkpoint's metadata"),
+    }
+
+    def op(tx: Tx) -> None:
+        row = threads.lock_or_create(tx, thread)
+        found = tx.all(_OWN_AND_PARENT, thread=thread.key, own=slot, parent=parent_slot)
+        own = next((r for r in found if r.slot == slot), None)
+        above = next((r for r in found if r.slot != slot), None)
+        if not found and imported is None:
+            _refuse_if_deleted(tx, thread, row, draft)
+        parent = Contents.unpack(store, above.contents) if above else Contents()
+
+        contents = Contents(dict(draft.versions), dict(names), body=draft.body)
+        contents.pointers = {c: Pointer(append.log, append.head) for c, append in appends.items()}
+        for channel in draft.versions.keys() - draft.changed.keys() - appends.keys():
+            if parent.versions.get(channel) == draft.versions[channel]:
+                if channel in parent.names:
+                    contents.names[channel] = parent.names[channel]
+                elif channel in parent.pointers and channel not in draft.unchanged:
+                    contents.pointers[channel] = parent.pointers[channel]
+        if lacking := set(draft.unchanged) - contents.filled():
+            raise _Lacks(*lacking)
+
+        if appends:
+            logs = Logs(store, tx, thread.key, namespace)
+            if own:
+                logs.check_replay(appends, Contents.unpack(store, own.contents).pointers)
+            else:
+                logs.apply(moved, draft.carried, parent.pointers)
+        batch.save(tx, thread.key, roots(parent.names.values()))
+        seq = own.seq if own else row.last_seq + 1
+        tx.insert(checkpoints, "update", **columns, seq=seq, contents=contents.pack(store))
+        tx.insert_many(tables.writes, write_rows, "ignore")
+        threads.advance(tx, row, 0 if own else 1)
+
+    return op
+
+
+def put_writes(
+    store: Store,
+    thread: ThreadRef,
+    address: Address,
+    writes: Sequence[Write],
+    *,
+    overwrite: bool = True,
+) -> Flow[None]:
+    """Store the outputs of tasks that ran from a checkpoint, which need not be stored yet."""
+    batch, slot = Batch(store), address.slot
+    rows = _write_rows(store, thread, slot, writes, batch)
+
+    def op(tx: Tx) -> None:
+        if threads.lock_or_create(tx, thread).last_seq == 0 and slot in _buried(tx, thread):
+            raise _deleted(thread)
+        batch.save(tx, thread.key)
+        replaced = [row for row in rows if overwrite and row["position"] < 0]
+        tx.insert_many(tables.writes, replaced, "update")
+        kept = [row for row in rows if not overwrite or row["position"] >= 0]
+        tx.insert_many(tables.writes, kept, "ignore")
+
+    if rows:
+        yield from store.write(op)
+
+
+def _write_rows(
+    store: Store, thread: ThreadRef, slot: bytes, writes: Sequence[Write], batch: Batch
+) -> list[dict[str, Any]]:
+    return [
+        {
+            "thread": thread.key,
+            "slot": slot,
+            "task": check_name(write.task, "The task's id", limit=MAX_ID, empty=True),
+            "position": write.position,
+            "payload": StoredWrite(*write[:4], batch.add(write.value)).pack(store),
+        }
+        for write in writes
+    ]
+
+
+def _buried(tx: Tx, thread: ThreadRef) -> bytes:
+    """The slots that the thread had when it was last deleted, joined."""
+    tombstone = tx.get(tombstones, thread=thread.key)
+    return b"" if tombstone is None else bytes(tombstone.slots)
+
+
+def _refuse_if_deleted(tx: Tx, thread: ThreadRef, row: Row, draft: Draft) -> None:
+    """`draft`'s parent is not stored: tell a fresh start from the rest of a deleted history."""
+    empty = row.last_seq == 0
+    if draft.parent:
+        buried = _buried(tx, thread)
+        if buried and (empty or Address(draft.address.namespace, draft.parent).slot in buried):
+            raise _deleted(thread)
+    elif empty and draft.within:
+        buried = _buried(tx, thread)
+        if any(address.slot in buried for address in draft.within):
+            raise _deleted(thread)
+
+
+def _deleted(thread: ThreadRef) -> ThreadDeleted:
+    return ThreadDeleted(
+        f"Thread {thread.name!r} was deleted after this run had read it. Start a new run."
+    )
+
+
+def _copying(table: Table) -> Query:
+    others = [column for column in table.c if column.name != "thread"]
+    rows = select(bindparam("target", type_=LargeBinary), *others)
+    rows = rows.where(table.c.thread == bindparam("source"))
+    return Query(table.insert().from_select([table.c.thread, *others], rows))
+
+
+_COPIES = [_copying(table) for table in (checkpoints, tables.writes, tables.pieces, tables.logs)]
+_ANY = Query(select(_c.seq).where(_c.thread == bindparam("thread")).limit(1))
+
+
+def copy(store: Store, source: ThreadRef, target: ThreadRef) -> Flow[None]:
+    """Give a thread without checkpoints all of another's, and its user. They share nothing."""
+
+    def op(tx: Tx) -> None:
+        original = threads.lock(tx, source)
+        if original is None:
+            return
+        row = threads.lock_or_create(tx, dataclasses.replace(target, user=original.user_id))
+        if tx.scalar(_ANY, thread=target.key) is not None:
+            raise UsageError(
+                f"Thread {target.name!r} already has checkpoints. Delete it, or copy to a new id."
+            )
+        for table in (tables.writes, tables.pieces, tables.logs):
+            tx.delete(table, thread=target.key)
+        for statement in _COPIES:
+            tx.execute(statement, source=source.key, target=target.key)
+        threads.advance(tx, row, original.last_seq)
+
+    return store.write(op)
