@@ -79,6 +79,14 @@ def on_event_loop() -> bool:
     return True
 
 
+def for_future(fn: Callable[..., T], *args: Any) -> T:
+    """Call `fn`. An asyncio future cannot carry StopIteration, and would never finish."""
+    try:
+        return fn(*args)
+    except StopIteration as error:
+        raise RuntimeError("function raised StopIteration") from error
+
+
 @dataclass(slots=True)
 class _Sleep:
     seconds: float
@@ -109,7 +117,7 @@ class _Call:
 
     async def arun(self) -> Any:
         direct = self.inline or is_async(self.fn)
-        result = self.fn() if direct else await asyncio.to_thread(self.fn)
+        result = self.fn() if direct else await asyncio.to_thread(for_future, self.fn)
         return await result if inspect.isawaitable(result) else result
 
 

@@ -11,8 +11,9 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from outlive.db.backend import Backend, Op
-from outlive.db.location import Location, SqliteFile
+from outlive.db.location import Location, PostgresServer, SqliteFile
 from outlive.errors import ConfigurationError
+from outlive.flow import for_future
 
 T = TypeVar("T")
 
@@ -33,10 +34,23 @@ class Database:
         if backend is None:
             with _lock:
                 backend = self._backend = self._backend or self._make()
+                _backends.add(backend)
         return backend
 
     def is_same(self, other: "Database") -> bool:
-        return self is other or (self.location == other.location != SqliteFile(None))
+        mine, theirs = self.location, other.location
+        if isinstance(mine, PostgresServer) and isinstance(theirs, PostgresServer):
+            return mine.url == theirs.url
+        return self is other or (mine == theirs != SqliteFile(None))
+
+    def _start(self, submit: Callable[[Backend], Future[T]]) -> Future[T]:
+        while True:
+            backend = self.backend
+            try:
+                return submit(backend)
+            except RuntimeError:
+                if backend is self._backend:  # otherwise `close` has just stopped its threads
+                    raise
 
     def close(self) -> None:
         """Finish pending writes and disconnect. A later operation connects again."""
@@ -71,8 +85,10 @@ class Read:
         return self.database.backend.read(self.op, self.single)
 
     async def arun(self) -> Any:
-        backend = self.database.backend
-        return await asyncio.wrap_future(backend.threads.submit(backend.read, self.op, self.single))
+        def submit(backend: Backend) -> Future[Any]:
+            return backend.threads.submit(for_future, backend.read, self.op, self.single)
+
+        return await asyncio.wrap_future(self.database._start(submit))
 
 
 @dataclass(slots=True)
@@ -84,7 +100,7 @@ class Write:
         return self.database.backend.write(self.op)
 
     async def arun(self) -> Any:
-        return await _outlast_cancellation(self.database.backend.submit(self.op))
+        return await _outlast_cancellation(self.database._start(lambda to: to.submit(self.op)))
 
 
 async def _outlast_cancellation(future: Future[T]) -> T:
@@ -110,13 +126,14 @@ async def _outlast_cancellation(future: Future[T]) -> T:
 
 _lock = threading.RLock()
 _databases: weakref.WeakSet[Database] = weakref.WeakSet()
+_backends: weakref.WeakSet[Backend] = weakref.WeakSet()  # also those that are still closing
 _forking: list[Backend] = []
 _inherited: list[Backend] = []  # kept, so that no finalizer touches what the parent still uses
 
 
 def _before_fork() -> None:
     _lock.acquire()
-    _forking[:] = [database._backend for database in _databases if database._backend]
+    _forking[:] = _backends
     for backend in _forking:
         backend.before_fork()
 
@@ -126,6 +143,7 @@ def _after_fork(in_child: bool) -> None:
         backend.after_fork(in_child)
     if in_child:
         _inherited.extend(_forking)
+        _backends.clear()
         for database in _databases:
             database._backend = None
     _forking.clear()

@@ -2,7 +2,7 @@
 
 import os
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias
 from urllib.parse import unquote
@@ -15,8 +15,9 @@ from outlive.errors import ConfigurationError
 Target: TypeAlias = str | os.PathLike[str] | URL | Engine | None
 
 _SCHEME = re.compile(r"([A-Za-z][\w+.-]*)://")
-_NEAR_URL = re.compile(r"(?i)(jdbc:|outlive\+)?(postgres(ql)?|sqlite3?|mysql)(\+\w+)?(:|//)")
-_CREDENTIALS = re.compile(r"(?i)\b(password|host|dbname)\s*=|^[^/]*:.*@")
+_NEAR_URL = re.compile(r"(?i)(jdbc:|outlive\+)?(postgres(ql)?|sqlite3?|mysql|file)(\+\w+)?(:|//)")
+_PASSWORD = re.compile(r"(?i)\bpassword\s*=|^[^/]*:.*@")
+_KEYWORDS = re.compile(r"(?i)(^|[\s;])(host|dbname)\s*=")
 _HINT = "Give a file path, sqlite:///path or postgresql://user:password@host/database."
 
 
@@ -32,7 +33,7 @@ class SqliteFile:
 @dataclass(frozen=True, repr=False)
 class PostgresServer:
     url: URL
-    engine: Engine | None = field(default=None, compare=False)
+    engine: Engine | None = None
     """The user's engine, if it can make the connections: it may know more than its URL."""
 
     def __str__(self) -> str:
@@ -63,7 +64,10 @@ def locate(target: Target) -> Location:
     if isinstance(target, URL):
         return _from_url(target)
     if isinstance(target, os.PathLike):
-        return _from_path(os.fspath(target))
+        path = os.fsdecode(target)
+        if _NEAR_URL.match(path) or _PASSWORD.search(path):
+            raise ConfigurationError("A database URL was given as a path. Pass it as a string.")
+        return _from_path(path)
     if not isinstance(target, str):
         raise ConfigurationError(f"A {type(target).__name__} does not name a database. {_HINT}")
     return _from_text(target)
@@ -78,7 +82,12 @@ def _from_text(text: str) -> Location:
     # None of these messages repeats the text: it may hold a password.
     scheme = _SCHEME.match(text)
     if scheme is None:
-        if "://" in text or _NEAR_URL.match(text) or _CREDENTIALS.search(text):
+        if (
+            "://" in text
+            or _NEAR_URL.match(text)
+            or _PASSWORD.search(text)
+            or _KEYWORDS.search(text)
+        ):
             raise ConfigurationError(f"The database URL is malformed. {_HINT}")
         return _from_path(text)
     name, rest = _database_name(scheme[1]), text[scheme.end() :]
@@ -88,7 +97,8 @@ def _from_text(text: str) -> Location:
         url = make_url(f"postgresql://{rest}")
     except (ArgumentError, ValueError):
         url = None
-    if url is None or "@" in f"{url.host}{url.database}" or ("@" in rest and not url.username):
+    # After a bare @ in a password, the rest of it would be taken for the host, and shown.
+    if url is None or re.search(r":.*@.*@", rest) or "@" in f"{url.host}{url.database}":
         raise ConfigurationError(
             "The PostgreSQL URL is malformed. Check the port, and write @ / ? # in a password "
             f"as %40 %2F %3F %23. {_HINT}"
@@ -118,6 +128,8 @@ def _from_sqlite_url(rest: str) -> SqliteFile:
 
 def _from_url(url: URL, engine: Engine | None = None) -> Location:
     if _database_name(url.drivername) == "sqlite":
+        if "uri" in url.query:
+            raise ConfigurationError("Outlive does not open SQLite URIs. Give the file's path.")
         return _from_path(url.database or ":memory:")
     if engine is not None and (engine.dialect.driver != "psycopg" or engine.dialect.is_async):
         engine = None
@@ -133,8 +145,12 @@ def _from_path(text: str) -> SqliteFile:
         return SqliteFile(None)
     if "\0" in text:
         raise ConfigurationError("The database path contains NUL.")
-    path = Path(os.path.expanduser(text)).resolve()
-    if path.is_dir() or text.endswith("/"):
+    try:
+        path = Path(os.path.expanduser(text)).resolve()
+        is_folder = path.is_dir()
+    except (OSError, RuntimeError) as error:
+        raise ConfigurationError(f"The database path cannot be used: {error}.") from None
+    if is_folder or text.endswith("/"):
         raise ConfigurationError(f"{path} is a folder. Name a file, such as {path / 'outlive.db'}.")
     if not path.parent.is_dir():
         raise ConfigurationError(f"The folder {path.parent} does not exist. Create it first.")

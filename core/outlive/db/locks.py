@@ -8,6 +8,7 @@ import contextlib
 import fcntl
 import os
 import time
+import weakref
 from pathlib import Path
 
 from outlive.errors import DatabaseUnavailable
@@ -19,6 +20,11 @@ def _try_lock(descriptor: int, kind: int = fcntl.LOCK_EX) -> bool:
     except BlockingIOError:
         return False
     return True
+
+
+def _close_all(descriptors: list[int]) -> None:
+    for descriptor in descriptors:
+        os.close(descriptor)
 
 
 class Locks:
@@ -34,9 +40,16 @@ class Locks:
         self._folder = database.with_name(f"{database.name}-locks")
         self._folder.mkdir(exist_ok=True)
         self._mine = self._folder / f"{owner}.owner"
-        self._turn = os.open(self._folder / "write", os.O_RDWR | os.O_CREAT, 0o666)
-        self._next = os.open(self._folder / "next", os.O_RDWR | os.O_CREAT, 0o666)
-        self._alive: int | None = None
+        self._descriptors: list[int] = []
+        self._close = weakref.finalize(self, _close_all, self._descriptors)
+        self._close.atexit = False  # the writer thread may still be using them
+        self._turn = self._open(self._folder / "write")
+        self._next = self._open(self._folder / "next")
+        self._announced = False
+
+    def _open(self, path: Path) -> int:
+        self._descriptors.append(os.open(path, os.O_RDWR | os.O_CREAT, 0o666))
+        return self._descriptors[-1]
 
     def __enter__(self) -> None:
         deadline = time.monotonic() + self._timeout
@@ -52,11 +65,13 @@ class Locks:
         finally:
             if in_line:
                 fcntl.flock(self._next, fcntl.LOCK_UN)
-        if self._alive is None:
+        if not self._announced:
             try:
                 self._announce()
-            except BaseException:
+            except BaseException as error:
                 self.__exit__()
+                if isinstance(error, OSError):
+                    raise DatabaseUnavailable(f"Cannot write in {self._folder}: {error}") from error
                 raise
 
     def __exit__(self, *_: object) -> None:
@@ -78,8 +93,8 @@ class Locks:
             with contextlib.suppress(OSError):
                 if self.is_dead(path.stem) and time.time() - path.stat().st_mtime > 86400:
                     path.unlink()
-        self._alive = os.open(self._mine, os.O_RDWR | os.O_CREAT, 0o666)
-        fcntl.flock(self._alive, fcntl.LOCK_EX)
+        fcntl.flock(self._open(self._mine), fcntl.LOCK_EX)
+        self._announced = True
 
     def is_dead(self, owner: str) -> bool:
         try:
@@ -94,6 +109,4 @@ class Locks:
     def close(self, *, inherited: bool = False) -> None:
         if not inherited:
             self._mine.unlink(missing_ok=True)
-        for descriptor in (self._turn, self._next, self._alive):
-            if descriptor is not None:
-                os.close(descriptor)
+        self._close()

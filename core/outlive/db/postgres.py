@@ -22,7 +22,7 @@ from outlive.db import migrations
 from outlive.db.backend import Backend, Op, check_build
 from outlive.db.location import PostgresServer
 from outlive.db.tx import Tx
-from outlive.errors import DatabaseError, DatabaseUnavailable, WriteInDoubt
+from outlive.errors import ConfigurationError, DatabaseError, DatabaseUnavailable, WriteInDoubt
 from outlive.names import digest, new_id
 
 T = TypeVar("T")
@@ -33,6 +33,12 @@ _BEGIN = "BEGIN ISOLATION LEVEL READ COMMITTED"
 _NOTE_COMMIT = (
     "INSERT INTO outlive_commits VALUES ('{writer}', {number}, " + _CLOCK + ") "
     "ON CONFLICT (writer) DO UPDATE SET number = {update}, at = excluded.at"
+)
+_TRANSIENT = (
+    errors.DeadlockDetected,
+    errors.SerializationFailure,
+    errors.LockNotAvailable,
+    errors.DiskFull,
 )
 _NETWORK_DEFAULTS = {
     "connect_timeout": 10,
@@ -59,8 +65,24 @@ def _script(cursor: Any, statements: str) -> Any:
     return cursor.execute(statements, prepare=False, binary=False)
 
 
+def _milliseconds(seconds: float) -> int:
+    return min(max(int(seconds * 1000), 1000), 2**31 - 1)
+
+
+def _check_still_open(cursor: Any) -> None:
+    status = cursor.connection.pgconn.transaction_status
+    if status == pq.TransactionStatus.IDLE:
+        raise WriteInDoubt("A statement ended the ledger's transaction, which may be stored.")
+    if status != pq.TransactionStatus.INTRANS:
+        raise DatabaseError("A statement failed and its error was ignored; nothing was stored.")
+
+
 class _Retry(Exception):
     """The operation had no effect, and may well work next time."""
+
+
+class _Stale(Exception):
+    """A connection older than the operation was dead, which says nothing about the server now."""
 
 
 class Postgres(Backend):
@@ -69,15 +91,18 @@ class Postgres(Backend):
         self._location = location
         self._timeout = timeout
         options = {k: v for k, v in _NETWORK_DEFAULTS.items() if k not in location.url.query}
-        self._source = location.engine or create_engine(
-            location.url, poolclass=NullPool, connect_args=options
-        )
+        try:
+            self._source = location.engine or create_engine(
+                location.url, poolclass=NullPool, connect_args=options
+            )
+        except exc.ArgumentError as error:
+            raise ConfigurationError(f"{location}: {location.scrub(error)}") from None
         self._engine = self._pool(_POOL)
         self._urgent = self._pool(1)
         # The first keeps an owner that is frozen in a transaction from holding its run's row.
         self._settings = (
-            f"SET LOCAL idle_in_transaction_session_timeout = {max(int(lease * 1000), 1000)};"
-            f"SET LOCAL lock_timeout = {int((timeout + lease) * 1000)}"
+            f"SET LOCAL idle_in_transaction_session_timeout = {_milliseconds(lease)};"
+            f"SET LOCAL lock_timeout = {_milliseconds(timeout + lease)}"
         )
         self._force_sync = ""
         self._ready = False
@@ -97,17 +122,20 @@ class Postgres(Backend):
         )
 
     def _connect(self) -> psycopg.Connection[Any]:
-        link = self._source.raw_connection()
+        # A copy of the pool connects as the user's engine does, and takes nothing that it holds.
+        link = self._source.pool.recreate().connect()
         connection: Any = link.driver_connection
         link.detach()
         connection.rollback()
         connection.autocommit = True
         connection.row_factory = psycopg.rows.tuple_row
+        connection.cursor_factory = psycopg.Cursor
         pid, sync = connection.execute(
             "SELECT pg_backend_pid(), current_setting('synchronous_commit')", prepare=False
         ).fetchone()
         # A pooler greets its clients with a made-up process id, and mixes up prepared statements.
-        connection.prepare_threshold = 2 if pid == connection.info.backend_pid else None
+        prepare = pid == connection.info.backend_pid and connection.prepare_threshold is not None
+        connection.prepare_threshold = 2 if prepare else None
         if sync == "off":
             self._force_sync = "SET LOCAL synchronous_commit = on;"
         return connection  # type: ignore[no-any-return]
@@ -126,7 +154,8 @@ class Postgres(Backend):
             _script(cursor, f"{_BEGIN}; SET LOCAL idle_in_transaction_session_timeout = 60000")
             tx = _PostgresTx(self._engine, link, cursor)
             tx.lock(digest("migrations"))
-            result = op(tx)
+            result = tx.run(op)
+            _check_still_open(cursor)
             _script(cursor, "COMMIT")
             return result
 
@@ -204,46 +233,52 @@ class Postgres(Backend):
         )
         now, oldest_build = begun.set_result(-1).fetchone()
         check_build(oldest_build)
-        result = op(_PostgresTx(engine, link, cursor, now))
-        if cursor.connection.pgconn.transaction_status != pq.TransactionStatus.INTRANS:
-            raise DatabaseError("A statement failed or ended the transaction; nothing was stored.")
+        result = _PostgresTx(engine, link, cursor, now).run(op)
+        _check_still_open(cursor)
         doubt.append((writer, number, result))
         try:
             _script(cursor, "COMMIT")
         except psycopg.Error:
-            if not cursor.connection.closed:
-                doubt.clear()
+            if cursor.connection.pgconn.transaction_status == pq.TransactionStatus.IDLE:
+                doubt.clear()  # the server has answered, with a refusal
             raise
         return result
 
     def _persist(
         self, engine: Engine, attempt: Callable[[PoolProxiedConnection, Any], T], patience: float
     ) -> T:
-        deadline = time.monotonic() + patience
+        started = time.monotonic()
         pause = 0.005
         while True:
             try:
-                return self._once(engine, attempt)
+                return self._once(engine, attempt, started)
+            except _Stale:
+                continue
             except _Retry as retry:
-                if time.monotonic() >= deadline:
+                if time.monotonic() >= started + patience:
                     raise DatabaseUnavailable(
                         f"PostgreSQL at {self._location} is not available: {retry}"
                     ) from None
             time.sleep(pause * random.uniform(0.5, 1))
             pause = min(pause * 2, 0.5)
 
-    def _once(self, engine: Engine, attempt: Callable[[PoolProxiedConnection, Any], T]) -> T:
+    def _once(
+        self, engine: Engine, attempt: Callable[[PoolProxiedConnection, Any], T], started: float
+    ) -> T:
         try:
             link = engine.raw_connection()
         except (psycopg.Error, exc.DBAPIError, exc.TimeoutError) as error:
             raise _Retry(self._location.scrub(error)) from None
         connection: Any = link.driver_connection
+        since = link.info.setdefault("since", time.monotonic())
         try:
+            if connection.pgconn.transaction_status != pq.TransactionStatus.IDLE:
+                connection.rollback()  # its last user was interrupted while returning it
             return attempt(link, connection.cursor(binary=True))
         except (psycopg.Error, exc.DBAPIError) as error:
-            cause = getattr(error, "orig", error)
-            transient = errors.DeadlockDetected, errors.LockNotAvailable, errors.DiskFull
-            if connection.closed or isinstance(cause, transient):
+            if connection.closed and since < started:
+                raise _Stale from None
+            if connection.closed or isinstance(getattr(error, "orig", error), _TRANSIENT):
                 raise _Retry(self._location.scrub(error)) from None
             raise DatabaseError(f"PostgreSQL refused: {self._location.scrub(error)}") from error
         finally:
@@ -272,5 +307,4 @@ class Postgres(Backend):
         """The child leaves these connections alone and makes its own."""
 
     def after_fork(self, in_child: bool) -> None:
-        if in_child:
-            self._source.dispose(close=False)
+        """Nothing was held."""

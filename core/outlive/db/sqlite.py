@@ -13,7 +13,7 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from sqlalchemy import QueuePool, create_engine
+from sqlalchemy import QueuePool, create_engine, text
 from sqlalchemy.dialects import sqlite
 from sqlalchemy.exc import DBAPIError
 
@@ -22,7 +22,13 @@ from outlive.db.backend import Backend, Op, check_build
 from outlive.db.location import SqliteFile
 from outlive.db.locks import Locks
 from outlive.db.tx import Tx
-from outlive.errors import ConfigurationError, DatabaseError, DatabaseUnavailable, UsageError
+from outlive.errors import (
+    ConfigurationError,
+    DatabaseError,
+    DatabaseUnavailable,
+    UsageError,
+    WriteInDoubt,
+)
 
 T = TypeVar("T")
 
@@ -38,6 +44,16 @@ class _SqliteTx(Tx):
 
     def lock(self, key: bytes) -> None:
         """The one writer already excludes all others."""
+
+
+def _is_set_up(tx: Tx) -> bool:
+    # A restored backup has the schema, but may have left WAL mode.
+    return migrations.is_current(tx) and tx.scalar(text("PRAGMA journal_mode")) == "wal"
+
+
+def _check_still_open(cursor: sqlite3.Cursor) -> None:
+    if not cursor.connection.in_transaction:
+        raise WriteInDoubt("A statement ended the ledger's transaction, which may be stored.")
 
 
 class _Write(NamedTuple):
@@ -69,7 +85,8 @@ class Sqlite(Backend):
         self._queue: queue.SimpleQueue[_Write | None] = queue.SimpleQueue()
         self._writer: threading.Thread | None = None
         self._state = threading.Condition()
-        self._in_use = 0
+        self._users: list[int] = []  # a thread's id for each connection that is in use
+        self._forking = False
 
     def _connect(self) -> sqlite3.Connection:
         connection = sqlite3.connect(
@@ -86,12 +103,16 @@ class Sqlite(Backend):
 
     @contextlib.contextmanager
     def _connection(self) -> Iterator[tuple[Any, sqlite3.Cursor]]:
+        me = threading.get_ident()
         with self._state:
-            self._in_use += 1
+            self._state.wait_for(lambda: not self._forking or me in self._users)
+            self._users.append(me)
         try:
             link = self._engine.raw_connection()
             driver: Any = link.driver_connection
             try:
+                if driver.in_transaction:  # its last user was interrupted while returning it
+                    driver.rollback()
                 yield link, driver.cursor()
             finally:
                 if driver.in_transaction:
@@ -101,7 +122,7 @@ class Sqlite(Backend):
             raise self._explain(error) from error
         finally:
             with self._state:
-                self._in_use -= 1
+                self._users.remove(me)
                 self._state.notify_all()
 
     def _explain(self, error: Exception) -> Exception:
@@ -127,7 +148,7 @@ class Sqlite(Backend):
     def _open(self) -> None:
         with self._turn:
             if not self._ready:
-                if not self._snapshot(migrations.is_current, single=False):
+                if not self._snapshot(_is_set_up, single=False):
                     self.migrate(migrations.upgrade)
                 self._ready = True
 
@@ -135,7 +156,7 @@ class Sqlite(Backend):
         with self._turn, self._file_locks(), self._connection() as (link, cursor):
             self._enter_wal(cursor)
             cursor.execute("BEGIN IMMEDIATE")
-            result = op(_SqliteTx(self._engine, link, cursor))
+            result = _SqliteTx(self._engine, link, cursor).run(op)
             cursor.execute("COMMIT")
             return result
 
@@ -172,13 +193,13 @@ class Sqlite(Backend):
         if threading.current_thread() is self._writer:
             raise UsageError("Inside a transactional effect, write through its connection only.")
         future: Future[T] = Future()
+        future.set_running_or_notify_cancel()  # a queued write cannot be taken back
         with self._state:
-            self._queue.put(_Write(op, future))
             if self._writer is None:
-                self._writer = threading.Thread(
-                    target=self._serve, name="outlive-writer", daemon=True
-                )
-                self._writer.start()
+                writer = threading.Thread(target=self._serve, name="outlive-writer", daemon=True)
+                writer.start()
+                self._writer = writer
+            self._queue.put(_Write(op, future))
         return future
 
     def _serve(self) -> None:
@@ -219,7 +240,7 @@ class Sqlite(Backend):
             return self._commit(group)
         except BaseException as error:
             code = getattr(error.__cause__, "sqlite_errorcode", 0) & 0xFF
-            if len(group) == 1 or code == sqlite3.SQLITE_BUSY:
+            if len(group) == 1 or code == sqlite3.SQLITE_BUSY or isinstance(error, WriteInDoubt):
                 return [(None, error)] * len(group)
         return [self._commit_apart_on_failure([write])[0] for write in group]
 
@@ -231,16 +252,19 @@ class Sqlite(Backend):
             for write in group:
                 tx = _SqliteTx(self._engine, link, cursor)
                 if len(group) == 1:
-                    outcomes.append((write.op(tx), None))
+                    outcomes.append((tx.run(write.op), None))
+                    _check_still_open(cursor)
                     break
                 cursor.execute("SAVEPOINT one_write")
                 try:
-                    outcomes.append((write.op(tx), None))
-                except sqlite3.Error:
+                    outcomes.append((tx.run(write.op), None))
+                except (sqlite3.Error, DBAPIError):
                     raise
                 except BaseException as error:
+                    _check_still_open(cursor)
                     cursor.execute("ROLLBACK TO one_write")
                     outcomes.append((None, error))
+                _check_still_open(cursor)
                 cursor.execute("RELEASE one_write")
             cursor.execute("COMMIT")
             return outcomes
@@ -253,21 +277,25 @@ class Sqlite(Backend):
         while (writer := self._writer) is not None:
             self._queue.put(None)
             writer.join(0.05)
-        self._engine.dispose()
-        if self._locks is not None:
-            self._locks.close()
-            self._locks = None
-        self._discard()
+        with self._turn:  # a write that came too late for the loop above may hold the locks
+            self._engine.dispose()
+            locks, self._locks = self._locks, None
+            if locks is not None:
+                locks.close()
+            self._discard()
 
     def before_fork(self) -> None:
         # A child that inherits an open connection believes that it holds the parent's file locks.
         # The parent could then delete the log under it, so no connection is open during a fork.
         self._state.acquire()
-        self._state.wait_for(lambda: self._in_use == 0, self._timeout)
+        self._forking = True
+        self._state.wait_for(lambda: set(self._users) <= {threading.get_ident()}, self._timeout)
         self._engine.dispose()
 
     def after_fork(self, in_child: bool) -> None:
         if not in_child:
+            self._forking = False
+            self._state.notify_all()
             self._state.release()
             return
         self._discard.detach()

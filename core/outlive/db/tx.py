@@ -6,11 +6,15 @@ Statements are SQLAlchemy Core, compiled once for each dialect and sent straight
 import functools
 from collections import namedtuple
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 
 from sqlalchemy import ClauseElement, Connection, Engine, Table, bindparam, select
 from sqlalchemy.engine import Dialect
 from sqlalchemy.pool import PoolProxiedConnection
+
+from outlive.errors import UsageError
+
+T = TypeVar("T")
 
 Row: TypeAlias = Any
 """A named tuple with a field for each selected column."""
@@ -111,6 +115,25 @@ def _select(table: Table, where: tuple[str, ...], lock: bool) -> Query:
     return Query(statement.with_for_update() if lock else statement)
 
 
+class _Borrowed:
+    """A connection whose borrower cannot end its transaction, which other writes may share."""
+
+    def __init__(self, link: PoolProxiedConnection) -> None:
+        self._link = link
+        self.rolled_back = False
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._link, name)
+
+    def rollback(self) -> None:
+        self.rolled_back = True
+
+    def commit(self, **_: object) -> None:
+        """The transaction's owner commits, and closes."""
+
+    close = _close_special = commit
+
+
 class Tx:
     """What an operation gets. It may be run again after a rollback, so it changes nothing else.
 
@@ -127,6 +150,17 @@ class Tx:
         self._link = link
         self._cursor = cursor
         self._now = now
+        self._borrowed: Any = None
+
+    def run(self, op: Callable[["Tx"], T]) -> T:
+        """Call `op`, and fail if it asked for a rollback, so that the backend performs one."""
+        result = op(self)
+        if self._borrowed is not None and self._borrowed.rolled_back:
+            raise UsageError(
+                "The ledger's connection was rolled back or closed, so nothing was stored. "
+                "Leave it open, and raise an exception to undo a write."
+            )
+        return result
 
     @property
     def now(self) -> float:
@@ -143,8 +177,12 @@ class Tx:
         raise NotImplementedError
 
     def sqlalchemy(self) -> Connection:
-        """This transaction as a SQLAlchemy connection. Do not commit or close it."""
-        return Connection(self._engine, self._link)
+        """This transaction as a SQLAlchemy connection.
+
+        Its commit waits for the transaction's own. Rolling it back fails the whole write.
+        """
+        self._borrowed = self._borrowed or _Borrowed(self._link)
+        return Connection(self._engine, self._borrowed)
 
     def execute(self, query: Query | ClauseElement, /, **params: Any) -> int:
         """Run a statement and return how many rows it changed."""

@@ -5,6 +5,7 @@ builds working, and runs by itself on connecting. Any other runs only through `o
 makes its own number the oldest build that may write.
 """
 
+import os
 import threading
 from collections.abc import Callable
 from pathlib import Path
@@ -20,6 +21,14 @@ VERSION_TABLE = "outlive_schema_version"
 SCRIPTS = Path(__file__).parent
 
 _alembic = threading.Lock()  # Alembic keeps the running migration in module globals
+
+
+def _forget_other_threads() -> None:
+    global _alembic
+    _alembic = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_forget_other_threads)
 
 
 def revision(tx: Tx) -> int:
@@ -61,6 +70,9 @@ def upgrade(tx: Tx, before_breaking: Callable[[Tx], None] | None = None) -> list
                     f"The database has schema {current}, and this build needs {schema.BUILD}. "
                     "Stop the older processes, then run `outlive migrate`."
                 )
+            if tx.dialect.name == "postgresql":
+                # Every write reads this table first: those under way end, and new ones wait.
+                tx.execute(text(f"LOCK TABLE {schema.meta.name}"))
             before_breaking(tx)
 
         from alembic.runtime.migration import MigrationStep
