@@ -53,6 +53,12 @@ class OutliveSessionService(BaseSessionService):
         self.ledger = as_ledger(ledger)
         self.sessions = Sessions(self.ledger.store, FRAMEWORK)
 
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        # As in ADK's own services: a batch must not slip past an override of `append_event`.
+        if "append_event" in vars(cls) and cls.append_events is OutliveSessionService.append_events:
+            cls.append_events = BaseSessionService.append_events  # type: ignore[method-assign]
+
     async def create_session(
         self,
         *,
@@ -112,6 +118,8 @@ class OutliveSessionService(BaseSessionService):
         return await self.sessions.user_state.aio(app_name, user_id)
 
     async def append_event(self, session: Session, event: Event) -> Event:
+        if type(self).append_events is BaseSessionService.append_events:
+            return (await OutliveSessionService.append_events(self, session, [event]))[0]
         return (await self.append_events(session, [event]))[0]
 
     async def append_events(self, session: Session, events: list[Event]) -> list[Event]:
@@ -163,8 +171,7 @@ class OutliveSessionService(BaseSessionService):
         return [ref, self.sessions.ref(app_name, user_id, session_id.strip())]
 
     async def close(self) -> None:
-        """Disconnect the ledger. It connects again when anything uses it."""
-        await self.ledger.close.aio()
+        """Nothing is buffered, and the connections are the ledger's, which others may share."""
 
     async def __aenter__(self) -> Self:
         return self

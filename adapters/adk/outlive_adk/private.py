@@ -3,7 +3,7 @@
 from typing import Any
 
 from google.adk.artifacts import artifact_util
-from google.adk.sessions import Session, _session_util
+from google.adk.sessions import BaseSessionService, Session, _session_util
 from google.genai import types
 
 
@@ -18,6 +18,14 @@ def revision_of(session: Session) -> int | None:
 
 def set_revision(session: Session, revision: int) -> None:
     session._storage_update_marker = f"outlive:{revision}"
+
+
+def skip_table_setup(service: BaseSessionService, *, legacy: bool) -> None:
+    """Keep a `DatabaseSessionService` from adding indexes to a database that it only reads."""
+    from google.adk.sessions.migration import _schema_check_utils as schema
+
+    version = schema.SCHEMA_VERSION_0_PICKLE if legacy else schema.SCHEMA_VERSION_1_JSON
+    vars(service).update(_tables_created=True, _db_schema_version=version)
 
 
 def json_safe(state: dict[str, Any]) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from outlive.flow import Flow, operation
 from outlive.history import threads
 from outlive.history.artifacts.tables import artifacts
 from outlive.history.items import Item
-from outlive.history.sessions import appending, reading, state
+from outlive.history.sessions import adopting, appending, reading, state
 from outlive.history.sessions.model import (
     Appended,
     Entry,
@@ -80,6 +80,36 @@ class Sessions:
         payload = self.store.seal(entry.content, entry.what)
         same = hashlib.blake2b(entry.content, digest_size=20, key=ref.key).digest()
         return appending.Encoded(Item(payload, same, float(entry.stamp)), changes)
+
+    @operation
+    def adopt(
+        self, ref: ThreadRef, entries: Sequence[Entry], final: State, stamp: float
+    ) -> Flow[bool]:
+        """Copy what this store lacks of another store's session; False if it lacked nothing.
+
+        The state becomes `final`: the entries' changes are not made again, since shared state has
+        moved on. Raises `SessionChanged`, and copies nothing, if the two sides have parted.
+        """
+        batch = [self._encode(ref, entry._replace(changes={})).item for entry in entries]
+        rows = state.to_rows(self.store, ref, final, f"of session {ref.name!r}")
+
+        def op(tx: Tx) -> bool:
+            copied = adopting.adopt_items(tx, ref, batch, stamp)
+            return adopting.adopt_state(tx, self.store, rows) or copied
+
+        return (yield from self.store.write(op))
+
+    @operation
+    def adopt_shared(self, ref: ThreadRef, shared: State) -> Flow[bool]:
+        """`adopt`, for the state of `ref`'s app or user. The session need not exist."""
+        rows = state.to_rows(self.store, ref, shared, f"of app {ref.app!r}")
+        return (yield from self.store.write(lambda tx: adopting.adopt_state(tx, self.store, rows)))
+
+    @operation
+    def lacking(self, ref: ThreadRef, theirs: State) -> Flow[Sequence[str]]:
+        """The names in another store's state whose values have not been adopted."""
+        rows = state.to_rows(self.store, ref, theirs, f"of app {ref.app!r}")
+        return (yield from self.store.read(lambda tx: adopting.lacking_state(tx, self.store, rows)))
 
     @operation
     def delete(self, ref: ThreadRef) -> Flow[bool]:

@@ -14,8 +14,8 @@ from outlive.names import digest, user_key
 
 
 def _upsert(dialect: str) -> Any:
-    insert = dialect_insert(dialect, state).inline()
-    insert = insert.values({c.name: bindparam(c.name, type_=c.type) for c in state.c})
+    given = {c.name: bindparam(c.name, type_=c.type) for c in state.c if c.name != "adopted"}
+    insert = dialect_insert(dialect, state).inline().values(given)
     return insert.on_conflict_do_update(
         index_elements=list(state.primary_key), set_={"payload": insert.excluded.payload}
     )

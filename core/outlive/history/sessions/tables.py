@@ -12,6 +12,7 @@ state = Table(
     Column("tenant", Text, nullable=False),
     Column("user_key", LargeBinary),
     Column("position", BigInteger, nullable=False),  # keeps names in the order first set
+    Column("adopted", LargeBinary),  # digest of the value that an import last brought
     Column("payload", LargeBinary, nullable=False),
     Index(None, "user_key"),
     info={"thread": "scope"},

@@ -1,0 +1,42 @@
+"""Outlive's URI schemes for `adk web`, `adk api_server` and `adk run`."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+from outlive.ledger import Ledger, as_ledger
+from outlive_adk.artifacts import OutliveArtifactService
+from outlive_adk.history import OutliveSessionService
+
+T = TypeVar("T")
+
+# ADK matches a scheme exactly, and people keep the driver of the URL that they had.
+SCHEMES = (
+    "outlive+sqlite",
+    "outlive+sqlite+aiosqlite",
+    *(
+        f"outlive+{name}{driver}"
+        for name in ("postgresql", "postgres")
+        for driver in ("", "+asyncpg", "+psycopg", "+psycopg2")
+    ),
+)
+
+
+def register_services() -> None:
+    """Teach ADK's command line the `outlive+` URIs. Call it from the agents' `services.py`."""
+    # Imported here because it loads all of ADK's command line.
+    from google.adk.cli.service_registry import get_service_registry
+
+    registry = get_service_registry()
+    for scheme in SCHEMES:
+        registry.register_session_service(scheme, _factory(OutliveSessionService))
+        registry.register_artifact_service(scheme, _factory(OutliveArtifactService))
+
+
+def _factory(service: Callable[[Ledger], T]) -> Callable[..., T]:
+    def build(uri: str, **_: object) -> T:
+        ledger = as_ledger(uri)
+        # A wrong address should stop the command, not fail its first request.
+        OutliveSessionService(ledger).sessions.user_state("", "")
+        return service(ledger)
+
+    return build
