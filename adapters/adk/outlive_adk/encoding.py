@@ -38,6 +38,8 @@ def dump(model: BaseModel, kind: type[BaseModel], what: str) -> bytes:
         problem = error.errors()[0]
         place = "".join(f".{step}" for step in problem["loc"])
         raise UnstorableValue(f"{what}{place} cannot be stored: {problem['msg']}.") from None
+    except _REFUSALS as error:
+        raise UnstorableValue(f"{what} cannot be stored: {error}") from None
     return data
 
 

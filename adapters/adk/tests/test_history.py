@@ -276,6 +276,7 @@ def with_author(author):
             "event 'bad'.content.parts[0].function_response.response['value'][1]",
         ),
         (lambda: said("hi", id="bad", state={"loop": circular()}), "state_delta['loop']"),
+        (lambda: returned(10**5000, id="bad"), "event 'bad' cannot be stored"),
         (lambda: with_author(5), "event 'bad'.author"),
         (lambda: said("hi", id="bad", timestamp=math.nan), "event 'bad' has the timestamp"),
         (lambda: said("x" * 5000, id="bad"), "event 'bad' takes"),
