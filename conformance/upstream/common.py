@@ -58,6 +58,20 @@ def fetch_sdist(distribution: str) -> Path:
     return root
 
 
+def fetch_package(name: str, versions: str) -> Path:
+    """A folder with a version of `name` that the tests need and the environment does not have."""
+    root = DOWNLOADS / f"{name}-for-tests"
+    if not root.is_dir():
+        DOWNLOADS.mkdir(exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=DOWNLOADS) as folder:
+            target = Path(folder) / name
+            pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target"]
+            if subprocess.run([*pip, str(target), name + versions]).returncode:
+                sys.exit(f"{name}{versions} could not be fetched.")
+            target.rename(root)
+    return root
+
+
 def _is_plain(member: tarfile.TarInfo) -> bool:
     """Python before 3.11.4 has no extraction filter to keep members inside the folder."""
     path = Path(member.name)
@@ -97,12 +111,13 @@ def run_suite(
     plugin: str,
     left_out: Mapping[str, str],
     pytest_args: Sequence[str] = (),
+    packages: Sequence[Path] = (),
 ) -> int:
     """Run `tests` (paths under `root`) on each database, print the counts, give the exit status.
 
     `left_out` maps patterns of test ids, in which only `*` is special, to reasons. A pattern that
     matches nothing is a failure, and so is a run that passes nothing. The script's own arguments
-    go to pytest.
+    go to pytest. `packages` are folders from `fetch_package`, which come before the environment's.
     """
     lines, good = [], True
     for database, url in databases():
@@ -111,7 +126,7 @@ def run_suite(
             environment = {
                 **{name: v for name, v in os.environ.items() if not name.startswith("OUTLIVE_")},
                 **_OFFLINE,
-                "PYTHONPATH": str(HERE),
+                "PYTHONPATH": os.pathsep.join(map(str, [HERE, *packages])),
                 "OUTLIVE_UPSTREAM_URL": url,
                 "OUTLIVE_UPSTREAM_LEFT_OUT": json.dumps(list(left_out)),
                 "OUTLIVE_UPSTREAM_REPORT": str(report),
@@ -152,7 +167,8 @@ def pytest_collection_modifyitems(config: Any, items: list[Any]) -> None:
 
 def pytest_runtest_logreport(report: Any) -> None:
     if report.when == "call" or not report.passed:
-        _outcomes[report.nodeid] = report.outcome
+        # A plugin may keep a test that never touched Outlive from counting as passed.
+        _outcomes[report.nodeid] = dict(report.user_properties).get("counted_as", report.outcome)
 
 
 def pytest_sessionfinish() -> None:

@@ -35,11 +35,15 @@ class OutliveSession(SessionHooks):
         session_settings: SessionSettings | dict[str, Any] | None = None,
     ) -> None:
         self.ledger = as_ledger(ledger)
-        self.user = user
+        self._user = user
         self.session_id = session_id
         self.session_settings = coerce_session_settings(
             SessionSettings() if session_settings is None else session_settings
         )
+
+    @property
+    def user(self) -> str | None:
+        return self._user
 
     @property
     def session_id(self) -> str:
@@ -83,6 +87,14 @@ def _as_json(item: object) -> object:
     The ledger keeps the rest with its types, or names the place that it cannot store.
     """
     try:
-        return json.loads(json.dumps(item, ensure_ascii=False))
+        return item if _is_json(item) else json.loads(json.dumps(item, ensure_ascii=False))
     except (TypeError, ValueError, RecursionError):
         return item
+
+
+def _is_json(value: object) -> bool:
+    if type(value) is dict:
+        return all(type(key) is str and _is_json(item) for key, item in value.items())
+    if type(value) is list:
+        return all(map(_is_json, value))
+    return value is None or type(value) in (str, int, float, bool)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
-from agents import Agent, RunState
+from agents import Agent, RunContextWrapper, RunState
 
 from outlive import values
 from outlive.errors import UnreadableValue, UnstorableValue, UsageError
@@ -115,10 +115,11 @@ class RunStateSerializer:
         _, saved_context, snapshot = verified.payload.split(b"\n")
         if context is None:
             context = self._read_context(saved_context)
+        elif isinstance(context, RunContextWrapper):
+            context = context.context  # each run keeps a wrapper of its own, with its approvals
         state = await RunState.from_json(
             agent,
             json.loads(snapshot),
-            context_override=context,
             context_deserializer=lambda _: context,  # the runs of agents used as tools share it
             strict_context=True,
         )

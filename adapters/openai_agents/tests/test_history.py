@@ -88,6 +88,7 @@ async def test_awkward_values_and_a_long_id_come_back_as_from_the_stock_session(
         *say("a\0b", "\ud800", "🙂", '{"$":"bytes"}'),
         {"nan": math.nan, "big": 2**64 + 1, "zero": -0.0, "z": 1, "a": 1.0},
         {"$": "bytes", "v": "AA=="},
+        None,
         OrderedDict(role=Role.USER, content=("a", "b"), extra={1: 2}),
     ]
     session = OutliveSession(name, ledger)
@@ -95,6 +96,12 @@ async def test_awkward_values_and_a_long_id_come_back_as_from_the_stock_session(
         for store in (session, stock):
             await store.add_items(items)
         assert repr(await session.get_items()) == repr(await stock.get_items())
+
+
+async def test_values_that_the_stock_session_changes_or_refuses_come_back_exactly(ledger):
+    session, items = OutliveSession("t1", ledger), [*say("\ud83d\ude42"), {"data": b"\xff"}]
+    await session.add_items(items)
+    assert await session.get_items() == items
 
 
 @pytest.mark.parametrize("name", ["a\0", "\ud800", "x" * 1025, None, 7], ids=range(5))

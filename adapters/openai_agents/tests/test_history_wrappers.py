@@ -46,6 +46,7 @@ async def by_hand(session):
 async def by_a_run(session):
     agent = Agent(name="a", model=ScriptedModel([[assistant_message("Hi.")]]))
     await Runner.run(agent, "Hello", session=session)
+    return agent.model
 
 
 class Redacting(OutliveSession):
@@ -110,6 +111,15 @@ async def test_compaction_keeps_the_items_that_the_model_did_not_see(ledger):
     await session.add_items(OLD)
     await by_a_run(compacting(session))
     assert await session.get_items(100) == OLD[:10] + SUMMARY
+
+
+async def test_behind_a_wrapper_the_model_gets_no_output_whose_call_the_limit_cut_off(ledger):
+    session = OutliveSession("t1", ledger, session_settings={"limit": 2})
+    call = {"type": "function_call", "call_id": "c1", "name": "weather", "arguments": "{}"}
+    output = {"type": "function_call_output", "call_id": "c1", "output": "sunny"}
+    await session.add_items([call, output, OLD[0]])
+    model = await by_a_run(compacting(session))
+    assert model.last_call.input == [OLD[0], {"role": "user", "content": "Hello"}]
 
 
 async def test_compaction_gives_way_to_a_writer_that_came_between(ledger):

@@ -243,9 +243,11 @@ async def test_live_objects_are_left_out_and_put_back_by_the_application(local):
 
     await approve(shop.agent, await reader.loads(shop.agent, token, **ANN, claim="r"))
     assert shop.contexts == [{"name": "Ann", "db": db}]
-    shop = Shop()
-    await approve(shop.agent, await writer.loads(shop.agent, token, **ANN, claim="r", context=db))
-    assert shop.contexts == [db]
+    for given in (db, RunContextWrapper(db)):
+        shop = Shop()
+        state = await writer.loads(shop.agent, token, **ANN, claim="r", context=given)
+        await approve(shop.agent, state)
+        assert shop.contexts == [db]
 
 
 async def test_a_token_is_encrypted_by_default(local):
