@@ -17,6 +17,7 @@ from outlive.db import Store
 from outlive.errors import UnstorableValue
 from outlive.history.checkpoints import pieces
 from outlive.history.checkpoints.model import Piece, Value
+from outlive_langgraph.private import DeltaSnapshot
 
 # Exactly these classes are known to be nothing but their fields.
 _MESSAGES: dict[type, bytes] = {
@@ -36,6 +37,7 @@ _ONLY_PLAIN_TYPES = (
 _RUN_BYTES = 1024  # smaller elements share a piece, since each piece is a row
 _RUN_NUMBERS = 512
 _MEMO_BYTES = 24 * 2**20
+_set = object.__setattr__
 
 
 class Unserializable(UnstorableValue, TypeError):
@@ -114,6 +116,8 @@ class Codec:
     def encode(self, value: Any, what: str) -> Value:
         if type(value) is list:
             return Value("list", [self._cut(value, what)])
+        if type(value) is DeltaSnapshot and type(value.value) is list:
+            return Value("snapshot", [self._cut(value.value, what)])
         if type(value) in _MESSAGES:
             return Value("item", [[self.item(value, what)]])
         if type(value) is dict:
@@ -133,6 +137,8 @@ class Codec:
         first, *others = value.parts
         if value.form == "list":
             return self.join(first)
+        if value.form == "snapshot":
+            return DeltaSnapshot(self.join(first))
         if value.form == "item":
             return self.join(first)[0]
         whole = self.loads(self._store.unseal(first[0].sealed))
@@ -226,7 +232,8 @@ def _rebuild(kind: Any, packed: bytes) -> Any:
     """A message of its own for each reader, equal to what the stock serializer gave before."""
     fields = ormsgpack.unpackb(packed)
     message = kind.__new__(kind)
-    message.__setstate__(
-        {"__dict__": fields, "__pydantic_extra__": {}, "__pydantic_fields_set__": set(fields)}
-    )
+    _set(message, "__dict__", fields)
+    _set(message, "__pydantic_fields_set__", set(fields))
+    _set(message, "__pydantic_extra__", {})
+    _set(message, "__pydantic_private__", None)
     return message

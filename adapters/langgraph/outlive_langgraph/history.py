@@ -77,10 +77,10 @@ class OutliveSaver(BaseCheckpointSaver[str]):
         return f"{number + 1:032}.{secrets.token_hex(8)}"
 
     def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
-        return run(self._get(config))
+        return run(self._loading(config))
 
     async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
-        return await arun(self._get(config))
+        return await arun(self._loading(config))
 
     def list(
         self,
@@ -114,7 +114,7 @@ class OutliveSaver(BaseCheckpointSaver[str]):
         metadata: CheckpointMetadata,
         new_versions: ChannelVersions,
     ) -> RunnableConfig:
-        return run(self._put(config, checkpoint, metadata, new_versions))
+        return run(self._storing(config, checkpoint, metadata, new_versions))
 
     async def aput(
         self,
@@ -123,7 +123,7 @@ class OutliveSaver(BaseCheckpointSaver[str]):
         metadata: CheckpointMetadata,
         new_versions: ChannelVersions,
     ) -> RunnableConfig:
-        return await arun(self._put(config, checkpoint, metadata, new_versions))
+        return await arun(self._storing(config, checkpoint, metadata, new_versions))
 
     def put_writes(
         self,
@@ -132,7 +132,7 @@ class OutliveSaver(BaseCheckpointSaver[str]):
         task_id: str,
         task_path: str = "",
     ) -> None:
-        run(self._put_writes(config, writes, task_id, task_path))
+        run(self._storing_writes(config, writes, task_id, task_path))
 
     async def aput_writes(
         self,
@@ -141,31 +141,31 @@ class OutliveSaver(BaseCheckpointSaver[str]):
         task_id: str,
         task_path: str = "",
     ) -> None:
-        await arun(self._put_writes(config, writes, task_id, task_path))
+        await arun(self._storing_writes(config, writes, task_id, task_path))
 
     def delete_thread(self, thread_id: str) -> None:
-        run(self._prune([thread_id], "delete"))
+        run(self._pruning([thread_id], "delete"))
 
     async def adelete_thread(self, thread_id: str) -> None:
-        await arun(self._prune([thread_id], "delete"))
+        await arun(self._pruning([thread_id], "delete"))
 
     def delete_for_runs(self, run_ids: Sequence[str]) -> None:
-        run(self._delete_runs(run_ids))
+        run(self._deleting_runs(run_ids))
 
     async def adelete_for_runs(self, run_ids: Sequence[str]) -> None:
-        await arun(self._delete_runs(run_ids))
+        await arun(self._deleting_runs(run_ids))
 
     def copy_thread(self, source_thread_id: str, target_thread_id: str) -> None:
-        run(self._copy(source_thread_id, target_thread_id))
+        run(self._copying(source_thread_id, target_thread_id))
 
     async def acopy_thread(self, source_thread_id: str, target_thread_id: str) -> None:
-        await arun(self._copy(source_thread_id, target_thread_id))
+        await arun(self._copying(source_thread_id, target_thread_id))
 
     def prune(self, thread_ids: Sequence[str], *, strategy: str = "keep_latest") -> None:
-        run(self._prune(thread_ids, strategy))
+        run(self._pruning(thread_ids, strategy))
 
     async def aprune(self, thread_ids: Sequence[str], *, strategy: str = "keep_latest") -> None:
-        await arun(self._prune(thread_ids, strategy))
+        await arun(self._pruning(thread_ids, strategy))
 
     def get_transcript(self, *, config: RunnableConfig, ref: TranscriptRef) -> Transcript:
         return run(self._transcript(config, ref))
@@ -193,7 +193,7 @@ class OutliveSaver(BaseCheckpointSaver[str]):
     def _thread(self, thread_id: object) -> ThreadRef:
         return thread_of(self.ledger.tenant, {"configurable": {"thread_id": thread_id}})
 
-    def _get(self, config: RunnableConfig) -> Flow[CheckpointTuple | None]:
+    def _loading(self, config: RunnableConfig) -> Flow[CheckpointTuple | None]:
         thread = thread_of(self.ledger.tenant, config)
         store = self.ledger.store
         found = yield from reading.get(store, thread, namespace_of(config), id_of(config))
@@ -239,7 +239,7 @@ class OutliveSaver(BaseCheckpointSaver[str]):
             for hit, checkpoint in found
         )
 
-    def _put(
+    def _storing(
         self,
         config: RunnableConfig,
         checkpoint: Checkpoint,
@@ -257,7 +257,7 @@ class OutliveSaver(BaseCheckpointSaver[str]):
             raise TranscriptConflict(*conflict.args) from None
         return checkpoints.config_for(settings(config)["thread_id"], *draft.address)
 
-    def _put_writes(
+    def _storing_writes(
         self, config: RunnableConfig, writes: Sequence[tuple[str, Any]], task: str, path: str
     ) -> Flow[None]:
         thread = thread_of(self.ledger.tenant, config)
@@ -271,7 +271,7 @@ class OutliveSaver(BaseCheckpointSaver[str]):
         address = Address(namespace_of(config), id)
         return writing.put_writes(self.ledger.store, thread, address, encoded)
 
-    def _prune(self, thread_ids: Sequence[str], strategy: str) -> Flow[None]:
+    def _pruning(self, thread_ids: Sequence[str], strategy: str) -> Flow[None]:
         threads = [self._thread(id) for id in _many(thread_ids, "thread_ids")]
         if strategy == "keep_latest":
             return removing.keep_latest(self.ledger.store, threads, _replayed)
@@ -279,11 +279,11 @@ class OutliveSaver(BaseCheckpointSaver[str]):
             return removing.delete(self.ledger.store, threads)
         raise UsageError(f"strategy must be 'keep_latest' or 'delete', not {strategy!r}.")
 
-    def _delete_runs(self, run_ids: Sequence[str]) -> Flow[None]:
+    def _deleting_runs(self, run_ids: Sequence[str]) -> Flow[None]:
         runs = [str(id) for id in _many(run_ids, "run_ids")]
         return removing.delete_runs(self.ledger.store, runs, _replayed)
 
-    def _copy(self, source: str, target: str) -> Flow[None]:
+    def _copying(self, source: str, target: str) -> Flow[None]:
         return writing.copy(self.ledger.store, self._thread(source), self._thread(target))
 
     def _transcript(self, config: RunnableConfig, ref: TranscriptRef) -> Flow[Transcript]:

@@ -1,7 +1,7 @@
 """Logs: append-only lists that checkpoints point into. A fork shares its origin's pieces."""
 
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from outlive.db import Store, Tx
 from outlive.errors import UsageError
@@ -21,11 +21,14 @@ class Log(NamedTuple):
     """Two parts: the entries' pieces, and their labels."""
 
 
-def key(namespace: str, log: str) -> bytes:
+_EMPTY = Log(0, None, ["", "", ""])
+
+
+def _key(namespace: str, log: str) -> bytes:
     return digest(namespace, log)
 
 
-def unpack(store: Store, stored: bytes) -> Log:
+def _unpack(store: Store, stored: bytes) -> Log:
     length, fork, name = store.unpack(stored)
     return Log(length, fork and Pointer(*fork), name)
 
@@ -37,7 +40,7 @@ def read(
 
     def op(tx: Tx) -> tuple[list[Entry], bool]:
         view = Logs(store, tx, thread.key, namespace)
-        log = view.get(pointer.log) or Log(0, None, ["", "", ""])
+        log = view.get(pointer.log) or _EMPTY
         _require(0 <= pointer.head <= log.length, pointer.log, f"has no entry {pointer.head}")
         inherited = log.fork.head if log.fork else 0
         return view.entries(log)[: pointer.head], log.length > max(pointer.head, inherited)
@@ -57,8 +60,8 @@ class Logs:
         self._store, self._tx, self._thread, self._namespace = store, tx, thread, namespace
 
     def get(self, log: str) -> Log | None:
-        row = self._tx.get(logs, thread=self._thread, key=key(self._namespace, log))
-        return None if row is None else unpack(self._store, row.payload)
+        row = self._tx.get(logs, thread=self._thread, key=_key(self._namespace, log))
+        return None if row is None else _unpack(self._store, row.payload)
 
     def entries(self, log: Log) -> list[Entry]:
         found, labels = Content(self._store, self._tx, self._thread, [log.name]).value(log.name)[1]
@@ -120,20 +123,48 @@ class Logs:
         if own is not None and own.length > base:
             raise LogConflict(f"Transcript {name!r} already holds entry {base + 1}.")
 
-        before = start.name if start else ["", "", ""]
-        content = Content(self._store, self._tx, self._thread, [before], leaves=False)
-        labels = [
-            pieces.make(self._store, entry.label.encode("utf-8", "surrogatepass"), "A message id")
-            for entry in append.entries
-        ]
-        batch = Batch(self._store)
-        after = [
-            "",
-            batch.extend(content.leaves(before[1])[:base], [e.piece for e in append.entries]),
-            batch.extend(content.leaves(before[2])[:base], labels),
-        ]
-        batch.save(self._tx, self._thread, content.digests)
-        payload = self._store.pack([append.head, fork and list(fork), after], "A transcript")
-        self._tx.insert(
-            logs, "update", thread=self._thread, key=key(self._namespace, name), payload=payload
+        row = {"thread": self._thread, "key": _key(self._namespace, name)}
+        _save(
+            self._store, self._tx, row, (start or _EMPTY)._replace(fork=fork), base, append.entries
         )
+
+
+def trim(
+    store: Store, tx: Tx, thread: bytes, pointers: Iterable[tuple[str, Pointer]]
+) -> list[Name]:
+    """Drop the entries that none of these namespaces' pointers covers, and name the rest."""
+    heads: dict[bytes, int] = {}
+    for namespace, pointer in pointers:
+        its = _key(namespace, pointer.log)
+        heads[its] = max(heads.get(its, 0), pointer.head)
+    names = []
+    for row in tx.find(logs, thread=thread):
+        log, where = _unpack(store, row.payload), {"thread": thread, "key": row.key}
+        if row.key not in heads:
+            tx.delete(logs, **where)
+        elif heads[row.key] < log.length:
+            names.append(_save(store, tx, where, log, heads[row.key], ()))
+        else:
+            names.append(log.name)
+    return names
+
+
+def _save(
+    store: Store, tx: Tx, row: dict[str, Any], log: Log, keep: int, entries: Sequence[Entry]
+) -> Name:
+    """Store, as `row`, the first `keep` entries of `log` and then `entries`."""
+    content = Content(store, tx, row["thread"], [log.name], leaves=False)
+    labels = [
+        pieces.make(store, entry.label.encode("utf-8", "surrogatepass"), "A message's id")
+        for entry in entries
+    ]
+    batch = Batch(store)
+    name = [
+        "",
+        batch.extend(content.leaves(log.name[1])[:keep], [entry.piece for entry in entries]),
+        batch.extend(content.leaves(log.name[2])[:keep], labels),
+    ]
+    batch.save(tx, row["thread"], content.digests)
+    payload = store.pack([keep + len(entries), log.fork and list(log.fork), name], "A transcript")
+    tx.insert(logs, "update", **row, payload=payload)
+    return name

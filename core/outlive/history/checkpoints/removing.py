@@ -13,7 +13,7 @@ from outlive.db import Query, Row, Store, Tx
 from outlive.flow import Flow
 from outlive.history import tables as history
 from outlive.history import threads
-from outlive.history.checkpoints import logs, tables
+from outlive.history.checkpoints import logs
 from outlive.history.checkpoints.model import Address
 from outlive.history.checkpoints.pieces import Content
 from outlive.history.checkpoints.rows import Contents, StoredWrite
@@ -121,12 +121,8 @@ def _thin(
     live = [(row, contents[row.slot]) for row in rows if row.slot in contents]
     names = [name for _, its in live for name in its.names.values()]
     names += [write.name for some in written.values() for write in some]
-    pointed = {logs.key(row.namespace, p.log) for row, its in live for p in its.pointers.values()}
-    for log in tx.find(tables.logs, thread=thread):
-        if log.key in pointed:
-            names.append(logs.unpack(store, log.payload).name)
-        else:
-            tx.delete(tables.logs, thread=thread, key=log.key)
+    pointers = [(row.namespace, p) for row, its in live for p in its.pointers.values()]
+    names += logs.trim(store, tx, thread, pointers)
     used = Content(store, tx, thread, names, leaves=False).digests
     stored = tx.tuples(_DIGESTS, thread=thread)
     tx.many(_DROP_PIECE, [{"thread": thread, "d": d} for (d,) in stored if d not in used])
