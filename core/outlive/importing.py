@@ -63,10 +63,11 @@ class Source:
             if not self.columns(table):
                 raise SourceError(f"{self} has no table {table!r}, so it is not {store}.")
 
-    def distinct(self, table: str, *columns: str) -> list[tuple[Any, ...]]:
+    def distinct(self, table: str, *columns: str, **where: str) -> list[tuple[Any, ...]]:
         """The distinct values of `columns`, sorted, for stores that cannot list their threads."""
         wanted: list[sa.ColumnClause[Any]] = [sa.column(name) for name in columns]
         query = sa.select(*wanted).select_from(sa.table(table)).distinct().order_by(*wanted)
+        query = query.where(*(sa.column(name) == value for name, value in where.items()))
         with self._connect() as connection:
             return [tuple(row) for row in connection.execute(query)]
 
@@ -133,7 +134,8 @@ def find_importer(framework: str) -> type[Importer]:
     known = entry_points(group="outlive.importers")
     if framework not in known.names:
         names = ", ".join(sorted(known.names))
-        raise UsageError(f"The framework must be one of {names}; got {framework!r}.")
+        # Not repeated, since it may be a URL in the wrong place.
+        raise UsageError(f"The framework must be one of {names}; it comes before the source.")
     try:
         return known[framework].load()  # type: ignore[no-any-return]
     except ModuleNotFoundError as error:

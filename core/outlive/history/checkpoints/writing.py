@@ -122,12 +122,7 @@ def _putting(
 
 
 def put_writes(
-    store: Store,
-    thread: ThreadRef,
-    address: Address,
-    writes: Sequence[Write],
-    *,
-    overwrite: bool = True,
+    store: Store, thread: ThreadRef, address: Address, writes: Sequence[Write]
 ) -> Flow[None]:
     """Store the outputs of tasks that ran from a checkpoint, which need not be stored yet."""
     batch, slot = Batch(store), address.slot
@@ -137,10 +132,8 @@ def put_writes(
         if threads.lock_or_create(tx, thread).last_seq == 0 and slot in _buried(tx, thread):
             raise _deleted(thread)
         batch.save(tx, thread.key)
-        replaced = [row for row in rows if overwrite and row["position"] < 0]
-        tx.insert_many(tables.writes, replaced, "update")
-        kept = [row for row in rows if not overwrite or row["position"] >= 0]
-        tx.insert_many(tables.writes, kept, "ignore")
+        tx.insert_many(tables.writes, [row for row in rows if row["position"] < 0], "update")
+        tx.insert_many(tables.writes, [row for row in rows if row["position"] >= 0], "ignore")
 
     if rows:
         yield from store.write(op)

@@ -1,0 +1,27 @@
+"""LangGraph's own tests that take a checkpointer, with `OutliveSaver` as that checkpointer."""
+
+import sys
+
+import common
+
+LEFT_OUT: dict[str, str] = {}
+
+if __name__ == "__main__":
+    root = common.fetch_sdist("langgraph")
+    tests = [
+        f"tests/{path.name}"
+        for path in sorted(root.glob("tests/test_*.py"))
+        if "sync_checkpointer" in path.read_text() or path.name == "test_pregel_transcript.py"
+    ]
+    needed = {"pytest-mock": ">=3.14", "redis": ">=5", "syrupy": ">=4"}
+    status = common.run_suite(
+        "LangGraph",
+        root,
+        tests,
+        plugin="langgraph_plugin",
+        left_out=LEFT_OUT,
+        # Their async tests run under anyio, and most of their snapshots belong to other tests.
+        pytest_args=["-p", "no:asyncio", "-o", "addopts=", "--snapshot-warn-unused", "--tb=short"],
+        packages=[common.fetch_package(name, versions) for name, versions in needed.items()],
+    )
+    sys.exit(status)

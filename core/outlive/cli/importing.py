@@ -1,0 +1,62 @@
+"""`outlive import`: copy a stock store's threads into the ledger, and compare both sides."""
+
+import asyncio
+from typing import Annotated
+
+import typer
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
+
+from outlive.cli.options import Tenant, Url
+from outlive.errors import UsageError
+from outlive.importing import find_importer, import_threads
+from outlive.ledger import Ledger
+
+_PHASES = {"copy": "Copying", "compare": "Comparing"}
+
+
+def import_(
+    framework: Annotated[str, typer.Argument(help="adk, openai-agents or langgraph.")],
+    source: Annotated[str, typer.Argument(help="The stock store's file or database URL.")],
+    url: Url = None,
+    tenant: Tenant = "default",
+    option: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME=VALUE", help="A setting of the stock store. May be repeated."),
+    ] = None,
+) -> None:
+    """Copy a framework's stock store into the ledger, then compare both sides.
+
+    The source is left as it is. Running it again copies only what is missing.
+    """
+    if any("=" not in given for given in option or ()):
+        raise UsageError("--option takes NAME=VALUE.")
+    options = dict(given.split("=", 1) for given in option or ())
+    importer = find_importer(framework)
+    columns = "{task.description}", BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
+
+    with Ledger(url) as ledger, Progress(*columns, console=Console(stderr=True)) as bars:
+        tasks = {phase: bars.add_task(title, visible=False) for phase, title in _PHASES.items()}
+
+        def show(phase: str, done: int, total: int) -> None:
+            bars.update(tasks[phase], completed=done, total=total, visible=True)
+
+        work = import_threads(
+            importer, source, ledger.scoped(tenant), options=options, progress=show
+        )
+        try:
+            report = asyncio.run(work)
+        except KeyboardInterrupt:
+            bars.stop()
+            typer.echo("Interrupted. Run the same command again to copy the rest.", err=True)
+            raise typer.Exit(130) from None
+
+    for thread, problem in report.problems.items():
+        typer.echo(f"{thread!r}: {problem}", err=True)
+    matching = max(report.total - len(report.problems), 0)
+    typer.echo(
+        f"Copied {report.copied} of {report.total} to {ledger.store.database.location}. "
+        f"Compared both sides: {matching} match, {len(report.problems)} do not."
+    )
+    if report.problems:
+        raise typer.Exit(1)
