@@ -1,7 +1,128 @@
 """Agent state that outlives the process."""
 
-from outlive.errors import OutliveError
+from outlive.effects.current import CurrentEffect, current_effect
+from outlive.effects.errors import (
+    EffectError,
+    EffectFailed,
+    EffectWaiting,
+    InProgress,
+    IntentConflict,
+    NotApproved,
+    OutcomeUnknown,
+    Refused,
+    ResultUnavailable,
+    StaleVerdict,
+    TryAgain,
+    WaitFor,
+)
+from outlive.effects.model import Applied, Effect, EffectState, NotApplied, Transition
+from outlive.effects.policy import EffectPolicy
+from outlive.errors import (
+    ConfigurationError,
+    DatabaseError,
+    DatabaseUnavailable,
+    LeaseLost,
+    NotFound,
+    OutliveError,
+    SchemaMismatch,
+    UnreadableValue,
+    UnstorableValue,
+    UsageError,
+    WriteInDoubt,
+)
+from outlive.history.threads import ThreadOwnedByAnother
 from outlive.keys import generate_key
 from outlive.ledger import Ledger
+from outlive.plans.model import Plan, PlanError, PlanStep, PlanStepStatus
+from outlive.records import Page
+from outlive.runs.current import CurrentRun, current_run
+from outlive.runs.durable import Durable
+from outlive.runs.jobs import Job
+from outlive.runs.model import (
+    Caller,
+    NotRetryable,
+    ReplayDiverged,
+    Run,
+    RunConflict,
+    RunError,
+    RunNotCompleted,
+    RunReason,
+    RunStatus,
+    RunTimeout,
+    Step,
+    StepKind,
+    ThreadWaiting,
+    VersionMismatch,
+)
+from outlive.runs.streaming import RunStream
+from outlive.schedules.model import Schedule
+from outlive.waits.model import NoAnswer, Wait, WaitClosed, WaitKind, WaitStatus
+from outlive.worker.worker import Worker
 
-__all__ = ["Ledger", "OutliveError", "generate_key"]
+__all__ = [
+    "Applied",
+    "Caller",
+    "ConfigurationError",
+    "CurrentEffect",
+    "CurrentRun",
+    "DatabaseError",
+    "DatabaseUnavailable",
+    "Durable",
+    "Effect",
+    "EffectError",
+    "EffectFailed",
+    "EffectPolicy",
+    "EffectState",
+    "EffectWaiting",
+    "InProgress",
+    "IntentConflict",
+    "Job",
+    "LeaseLost",
+    "Ledger",
+    "NoAnswer",
+    "NotApplied",
+    "NotApproved",
+    "NotFound",
+    "NotRetryable",
+    "OutcomeUnknown",
+    "OutliveError",
+    "Page",
+    "Plan",
+    "PlanError",
+    "PlanStep",
+    "PlanStepStatus",
+    "Refused",
+    "ReplayDiverged",
+    "ResultUnavailable",
+    "Run",
+    "RunConflict",
+    "RunError",
+    "RunNotCompleted",
+    "RunReason",
+    "RunStatus",
+    "RunStream",
+    "RunTimeout",
+    "Schedule",
+    "SchemaMismatch",
+    "StaleVerdict",
+    "Step",
+    "StepKind",
+    "ThreadOwnedByAnother",
+    "ThreadWaiting",
+    "Transition",
+    "TryAgain",
+    "UnreadableValue",
+    "UnstorableValue",
+    "UsageError",
+    "VersionMismatch",
+    "Wait",
+    "WaitClosed",
+    "WaitFor",
+    "WaitKind",
+    "WaitStatus",
+    "Worker",
+    "WriteInDoubt",
+    "current_effect",
+    "current_run",
+    "generate_key",
+]

@@ -1,16 +1,30 @@
 """The ledger: one object through which every record is reached."""
 
 import copy
+from collections.abc import Callable
 from datetime import timedelta
-from typing import Self, TypeAlias
+from typing import Any, Self, TypeAlias, TypeVar, Unpack, overload
 
 from outlive.db import Store
 from outlive.db.database import Database
 from outlive.db.location import Location, SqliteFile, Target, locate
+from outlive.effects import decorator
+from outlive.effects.api import Effects
+from outlive.effects.intent import IntentLike
+from outlive.effects.policy import EffectOptions, EffectPolicy
 from outlive.errors import UsageError
 from outlive.flow import Flow, call, operation
+from outlive.keys import keyring
 from outlive.names import MAX_TENANT, check_name
 from outlive.records import seconds
+from outlive.runs.api import Runs
+from outlive.runs.durable import Durable, DurableSettings
+from outlive.runs.jobs import Job
+from outlive.schedules.api import Schedules
+from outlive.waits.api import Waits, send_signal
+from outlive.worker.worker import Worker
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 
 class Ledger:
@@ -39,7 +53,104 @@ class Ledger:
                 locate(database), lease=seconds(lease, "lease"), timeout=seconds(timeout, "timeout")
             )
         )
-        self.keys = keys
+        self.keys = keyring(keys)
+        self.declared: dict[str, EffectPolicy] = {}
+        """The effects that this process knows, by name, for workers to reconcile."""
+        self.workers: set[Worker] = set()
+        """The workers that run in this process."""
+
+    @property
+    def runs(self) -> Runs:
+        return Runs(self.store)
+
+    @property
+    def effects(self) -> Effects:
+        return Effects(self.store)
+
+    @property
+    def waits(self) -> Waits:
+        return Waits(self.store)
+
+    @property
+    def schedules(self) -> Schedules:
+        return Schedules(self.store)
+
+    @overload
+    def effect(
+        self, fn: F, /, *, intent: IntentLike | None = None, **options: Unpack[EffectOptions]
+    ) -> F: ...
+
+    @overload
+    def effect(
+        self, /, *, intent: IntentLike | None = None, **options: Unpack[EffectOptions]
+    ) -> Callable[[F], F]: ...
+
+    def effect(
+        self,
+        fn: Any = None,
+        /,
+        *,
+        intent: IntentLike | None = None,
+        **options: Unpack[EffectOptions],
+    ) -> Any:
+        """Guard a function that acts on the world, so that no crash or retry repeats the action.
+
+        The function keeps its signature and docstring. `EffectPolicy` describes the options.
+        """
+        if isinstance(fn, str):
+            raise UsageError(f"Give the intent by name: @ledger.effect(intent={fn!r}).")
+        policy = EffectPolicy(intent, **options)
+
+        def guard(fn: F) -> F:
+            guarded = decorator.decorate(lambda: self.store, policy, fn)
+            self.declared[decorator.effect_name(fn, policy)] = policy
+            return guarded
+
+        return guard if fn is None else guard(fn)
+
+    @overload
+    def job(
+        self,
+        fn: Callable[..., Any],
+        /,
+        *,
+        name: str | None = None,
+        **settings: Unpack[DurableSettings],
+    ) -> Job: ...
+
+    @overload
+    def job(
+        self, /, *, name: str | None = None, **settings: Unpack[DurableSettings]
+    ) -> Callable[[Callable[..., Any]], Job]: ...
+
+    def job(
+        self, fn: Any = None, /, *, name: str | None = None, **settings: Unpack[DurableSettings]
+    ) -> Any:
+        """Make a plain function durable. It has the calls that `durable(...)` gives an agent."""
+
+        def make(fn: Callable[..., Any]) -> Job:
+            return Job(fn, self, name, **settings)
+
+        return make if fn is None else make(fn)
+
+    def worker(
+        self,
+        *agents: Durable,
+        concurrency: int = 16,
+        grace: timedelta | float = 25,
+        poll: timedelta | float = 0.25,
+    ) -> Worker:
+        """A worker for these agents and jobs. `Worker` describes the options."""
+        return Worker(self, agents, concurrency=concurrency, grace=grace, poll=poll)
+
+    def nudge_workers(self) -> None:
+        for worker in tuple(self.workers):
+            worker.nudge()
+
+    @operation
+    def signal(self, event: str, payload: Any = None) -> Flow[int]:
+        """Wake the runs and effects that wait for `event`. Returns the signal's number."""
+        return send_signal(self.store, event, payload)
 
     @property
     def tenant(self) -> str:

@@ -63,7 +63,11 @@ class Store:
             fence.check(tx)
             return op(tx)
 
-        return _perform(Write(self.database, checked), fence)
+        return self.write_for(fence, checked)
+
+    def write_for(self, fence: Fence, op: Op[T]) -> Flow[T]:
+        """Like `write`, for an `op` that checks the claim itself."""
+        return _perform(Write(self.database, op), fence)
 
     def seal(self, data: bytes, what: str) -> bytes:
         """Put bytes in the envelope. `what` names their place in an error."""

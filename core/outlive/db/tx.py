@@ -222,7 +222,8 @@ class Tx:
         """The rows whose columns equal `where`, in no order."""
         return self.all(_select(table, tuple(where), lock), **_where(where))
 
-    def get(self, table: Table, /, *, lock: bool = False, **where: Any) -> Row | None:
+    def get(self, table: Table, /, *, lock: bool = False, **where: Any) -> Row:
+        """The one row whose columns equal `where`, or None."""
         rows = self.find(table, lock=lock, **where)
         return rows[0] if rows else None
 
@@ -245,9 +246,10 @@ class Tx:
         self.update(table, key, **values)
         return row._replace(**values)
 
-    def create(self, table: Table, /, **values: Any) -> Row:
-        """Insert a row, NULL where not given, and return it as `get` would."""
-        self.insert(table, **values)
+    def create(self, table: Table, /, on_conflict: OnConflict = "fail", **values: Any) -> Row:
+        """Insert a row, NULL where not given, and return it as `get` would; None if ignored."""
+        if not self.insert(table, on_conflict, **values):
+            return None
         return _row_type(tuple(table.c.keys()))._make(map(values.get, table.c.keys()))
 
     def delete(self, table: Table, /, **where: Any) -> int:

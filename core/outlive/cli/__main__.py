@@ -1,0 +1,3 @@
+from outlive.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""Effects: what an agent did to the world, one row for each intent."""

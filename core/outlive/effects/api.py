@@ -1,0 +1,134 @@
+"""`ledger.effects`: what was done to the world, and settling what is unknown."""
+
+from sqlalchemy import select
+
+from outlive import leases
+from outlive.db import Query, Row, Store, Tx
+from outlive.effects import states
+from outlive.effects.model import Applied, Effect, EffectState, NotApplied, Transition, Verdict
+from outlive.effects.tables import calls, effects, trail
+from outlive.errors import NotFound, UsageError
+from outlive.flow import Flow, operation
+from outlive.names import check_name
+from outlive.records import PAGE_SIZE, Page, member, moment, read_page
+from outlive.runs.tables import run_key
+
+_STARTED = Query(
+    select(effects.c.key, effects.c.owner, effects.c.due_at).where(
+        effects.c.due_at.is_not(None), effects.c.owner.is_not(None)
+    )
+)
+
+
+def doubt_orphans(store: Store) -> Flow[None]:
+    """Mark as unknown every effect, in any tenant, whose owner is gone."""
+
+    def find(tx: Tx) -> list[bytes]:
+        return [row.key for row in tx.all(_STARTED) if leases.owner_gone(tx, store.database, row)]
+
+    def mark(tx: Tx) -> None:
+        for key in sorted(orphans):
+            if (row := tx.get(effects, key=key, lock=True)) is not None:
+                states.doubt_if_orphaned(tx, store, row)
+
+    if orphans := (yield from store.read(find)):
+        yield from store.write(mark, fenced=False)
+
+
+class Effects:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+
+    @operation
+    def get(self, id: str) -> Flow[Effect]:
+        store, tenant = self._store, self._store.tenant
+        yield from doubt_orphans(store)
+        return states.view(store, (yield from store.read(lambda tx: _find(tx, tenant, id))))
+
+    @operation
+    def trail(self, effect: Effect | str) -> Flow[list[Transition]]:
+        """Every transition of the effect: when, who and why."""
+        store, tenant = self._store, self._store.tenant
+        effect_id = effect.id if isinstance(effect, Effect) else effect
+        rows = yield from store.read(
+            lambda tx: tx.find(trail, effect=_find(tx, tenant, effect_id).key)
+        )
+        return [
+            Transition(
+                state=row.state,
+                attempt=row.attempt,
+                at=moment(row.at),
+                by=row.actor,
+                why=row.why,
+                detail=store.unpack(row.detail, strict=False),
+            )
+            for row in sorted(rows, key=lambda row: row.seq)
+        ]
+
+    @operation
+    def resolve(
+        self, effect: Effect | str, verdict: Verdict, *, by: str, attempt: int | None = None
+    ) -> Flow[Effect]:
+        """Settle an unknown effect, and queue the runs that wait for it.
+
+        A verdict is about one attempt: that of the record given, or `attempt=` beside an id.
+        """
+        store, tenant = self._store, self._store.tenant
+        if not isinstance(verdict, Applied | NotApplied):
+            raise UsageError("The verdict must be Applied(result) or NotApplied().")
+        check_name(by, "by")
+        if isinstance(effect, Effect):
+            effect_id, about = effect.id, effect.attempt if attempt is None else attempt
+        elif attempt is None:
+            raise UsageError("Pass the Effect that you looked at, or its attempt= beside the id.")
+        else:
+            effect_id, about = effect, attempt
+        row = yield from store.write(
+            lambda tx: states.settle(
+                tx, store, _find(tx, tenant, effect_id).key, about, verdict, by
+            )
+        )
+        return states.view(store, row)
+
+    @operation
+    def list(
+        self,
+        *,
+        state: str | None = None,
+        name: str | None = None,
+        run_id: str | None = None,
+        flagged: bool | None = None,
+        limit: int = PAGE_SIZE,
+        after: str | None = None,
+    ) -> Flow[Page[Effect]]:
+        """Effects, oldest first. `run_id` gives those that the run met, whoever sent them."""
+        store, tenant = self._store, self._store.tenant
+        query = select(effects).where(effects.c.tenant == tenant)
+        if state is not None:
+            query = query.where(effects.c.state == member(EffectState, state, "state"))
+        if name is not None:
+            query = query.where(effects.c.name == check_name(name, "name"))
+        if run_id is not None:
+            met = select(calls.c.effect).where(calls.c.run == run_key(tenant, run_id))
+            query = query.where(effects.c.key.in_(met))
+        if flagged is not None:
+            query = query.where(effects.c.flagged == flagged)
+        order = [effects.c.created_at, effects.c.service_key]
+        yield from doubt_orphans(store)
+        return (
+            yield from store.read(
+                lambda tx: read_page(
+                    tx, query, order, lambda row: states.view(store, row), limit=limit, after=after
+                )
+            )
+        )
+
+
+def _find(tx: Tx, tenant: str, effect_id: str) -> Row:
+    try:
+        row = tx.get(effects, key=bytes.fromhex(effect_id), tenant=tenant)
+    except (TypeError, ValueError):
+        row = None
+    if row is None:
+        raise NotFound(f"Tenant {tenant!r} has no effect {effect_id!r}.")
+    return row

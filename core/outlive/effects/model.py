@@ -1,0 +1,82 @@
+from dataclasses import dataclass
+from datetime import datetime
+from enum import StrEnum
+from typing import Any, TypeAlias
+
+from outlive.records import Record
+from outlive.runs.model import Caller
+
+
+class EffectState(StrEnum):
+    STARTED = "started"
+    COMPLETED = "completed"
+    RETRYABLE = "retryable"
+    WAITING = "waiting"
+    FAILED = "failed"
+    UNKNOWN = "unknown"
+
+
+_S = EffectState
+
+# The three not-applied states lead to `completed` only when a late result disproves a verdict.
+TRANSITIONS: dict[EffectState, frozenset[EffectState]] = {
+    _S.STARTED: frozenset({_S.COMPLETED, _S.RETRYABLE, _S.FAILED, _S.WAITING, _S.UNKNOWN}),
+    _S.RETRYABLE: frozenset({_S.STARTED, _S.FAILED, _S.COMPLETED}),
+    _S.WAITING: frozenset({_S.STARTED, _S.FAILED, _S.COMPLETED}),
+    _S.FAILED: frozenset({_S.STARTED, _S.COMPLETED}),
+    _S.UNKNOWN: frozenset({_S.COMPLETED, _S.RETRYABLE, _S.STARTED}),
+    _S.COMPLETED: frozenset(),
+}
+
+
+class Effect(Record):
+    id: str
+    tenant: str
+    name: str
+    intent: str | None
+    """None if the effect is identified by its place in a run."""
+    args: dict[str, Any]
+    key: str
+    """What the tool hands the service."""
+    state: EffectState
+    attempt: int
+    result: Any
+    error: str | None
+    run: Caller
+    """Whose call it was. Outside a durable run its `id` is None."""
+    flagged: bool
+    """A late result contradicted a verdict, so the effect may have happened twice."""
+    removed: bool
+    """It was erased or pruned: done, with its arguments and result removed."""
+    created_at: datetime
+    updated_at: datetime
+
+    @property
+    def run_id(self) -> str | None:
+        return self.run.id
+
+
+class Transition(Record):
+    """One entry of an effect's trail."""
+
+    state: EffectState
+    attempt: int
+    at: datetime
+    by: str
+    why: str
+    detail: Any
+
+
+@dataclass(frozen=True)
+class Applied:
+    """The verdict that the effect happened. Callers get `result`."""
+
+    result: Any = None
+
+
+@dataclass(frozen=True)
+class NotApplied:
+    """The verdict that the effect did not happen, and that no request is still on its way."""
+
+
+Verdict: TypeAlias = Applied | NotApplied

@@ -1,0 +1,76 @@
+"""Asking the service, through `reconcile`, what became of an unknown effect."""
+
+import logging
+
+from outlive import flow
+from outlive.db import Row, Store, Tx
+from outlive.effects import states
+from outlive.effects.errors import StaleVerdict
+from outlive.effects.model import Applied, EffectState, NotApplied, Verdict
+from outlive.effects.policy import EffectPolicy
+from outlive.effects.tables import effects
+from outlive.errors import UnstorableValue
+from outlive.flow import Flow
+from outlive.records import seconds
+
+log = logging.getLogger("outlive")
+
+_LONGEST_PAUSE = 900
+
+
+def reconcile(store: Store, policy: EffectPolicy, row: Row, asked_at: float) -> Flow[Row]:
+    """Ask once about an unknown effect, and return its row as it is afterwards.
+
+    `asked_at` is the database's time from before the question: a "not applied" given while the
+    request could still be on its way does not count, however late it is stored.
+    """
+    verdict = yield from _ask(store, policy, row)
+    quiet_from = row.began_at + seconds(policy.settle_after, "settle_after")
+    too_early = isinstance(verdict, NotApplied) and asked_at < quiet_from
+    if isinstance(verdict, NotApplied) and (too_early or row.retried):
+        verdict = None
+
+    def store_answer(tx: Tx) -> Row:
+        if verdict is not None:
+            try:
+                spent = {"retried": True} if isinstance(verdict, NotApplied) else {}
+                return states.settle(tx, store, row.key, row.attempt, verdict, "reconcile", **spent)
+            except StaleVerdict:
+                pass
+            except UnstorableValue as error:
+                current, text = tx.get(effects, key=row.key), store.pack(str(error), "The error")
+                return states.complete(
+                    tx, current, "found applied", None, by="reconcile", error=text
+                )
+        current = tx.get(effects, key=row.key, lock=True)
+        if current.state != EffectState.UNKNOWN or current.attempt != row.attempt:
+            return current
+        due_at = quiet_from if too_early else next_check(tx.now, current)
+        return tx.change(effects, current, due_at=due_at)
+
+    return (yield from store.write(store_answer))
+
+
+def next_check(now: float, row: Row) -> float:
+    """The pause between questions doubles, since it is as long as the doubt is old."""
+    return now + min(max(now - float(row.updated_at), 1), _LONGEST_PAUSE)
+
+
+def _ask(store: Store, policy: EffectPolicy, row: Row) -> Flow[Verdict | None]:
+    ask = policy.reconcile
+    if ask is None or row.call is None:
+        return None
+    try:
+        effect = states.view(store, row, strict=True)
+        verdict = yield from flow.call(lambda: ask(effect), inline=flow.is_async(ask))
+    except Exception:
+        log.exception("reconcile failed for effect %s, which stays unknown", row.key.hex())
+        return None
+    if verdict is None or isinstance(verdict, Applied | NotApplied):
+        return verdict
+    log.error(
+        "reconcile for %s must return Applied(result), NotApplied() or None, not a %s",
+        row.name,
+        type(verdict).__name__,
+    )
+    return None

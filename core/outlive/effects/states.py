@@ -1,0 +1,161 @@
+"""The effect state machine on rows. Callers hold the lock on the effect's row."""
+
+import os
+import socket
+from typing import Any
+
+from outlive import leases
+from outlive.db import Row, Store, Tx
+from outlive.effects.errors import StaleVerdict
+from outlive.effects.model import TRANSITIONS, Applied, Effect, EffectState, Verdict
+from outlive.effects.tables import calls, effects, trail
+from outlive.names import printable
+from outlive.records import moment
+from outlive.runs import status as run_status
+from outlive.runs.model import Caller
+from outlive.runs.tables import runs
+
+
+def this_process() -> str:
+    return printable(f"{socket.gethostname()}:{os.getpid()}")
+
+
+def move(
+    tx: Tx,
+    row: Row,
+    state: EffectState,
+    why: str,
+    *,
+    by: str | None = None,
+    detail: bytes | None = None,
+    due_at: float | None = None,
+    owner: str | None = None,
+    **columns: Any,
+) -> Row:
+    if state not in TRANSITIONS[row.state]:
+        raise AssertionError(f"An effect cannot go from {row.state} to {state}.")
+    if state is not EffectState.STARTED:
+        columns["doubt"] = state is EffectState.UNKNOWN
+    columns.update(state=state, due_at=due_at, owner=owner, updated_at=tx.now)
+    row = note(tx, row, why, by=by, detail=detail, **columns)
+    if state not in (EffectState.STARTED, EffectState.UNKNOWN):
+        _wake_blocked_runs(tx, row)
+    return row
+
+
+def note(
+    tx: Tx,
+    row: Row,
+    why: str,
+    *,
+    by: str | None = None,
+    detail: bytes | None = None,
+    **columns: Any,
+) -> Row:
+    """Change the row and add the trail's entry for that."""
+    row = tx.change(effects, row, last_seq=row.last_seq + 1, **columns)
+    add_to_trail(tx, row, why, by, detail)
+    return row
+
+
+def add_to_trail(
+    tx: Tx, row: Row, why: str, by: str | None = None, detail: bytes | None = None
+) -> None:
+    tx.insert(
+        trail,
+        effect=row.key,
+        seq=row.last_seq,
+        state=row.state,
+        attempt=row.attempt,
+        at=tx.now,
+        actor=by or this_process(),
+        why=why,
+        detail=detail if row.call is not None else None,
+    )
+
+
+def _wake_blocked_runs(tx: Tx, row: Row) -> None:
+    for call in tx.find(calls, effect=row.key, blocked=True):
+        tx.change(calls, call, blocked=False)
+        run_status.wake(tx, tx.get(runs, key=call.run, lock=True))
+
+
+def doubt(tx: Tx, row: Row, why: str, **columns: Any) -> Row:
+    return move(tx, row, EffectState.UNKNOWN, why, due_at=tx.now, **columns)
+
+
+def doubt_if_orphaned(tx: Tx, store: Store, row: Row) -> Row:
+    if row.state == EffectState.STARTED and leases.owner_gone(tx, store.database, row):
+        return doubt(tx, row, "its owner is gone")
+    return row
+
+
+def owner_died(tx: Tx, store: Store, run: Row) -> None:
+    """The run is being taken from its owner, and so are the effects that it has in flight."""
+    for row in tx.find(effects, run=run.key, owner=run.owner, lock=True):
+        doubt(tx, row, "its owner is gone")
+
+
+def give_up_unsent(tx: Tx, run: bytes) -> None:
+    for row in tx.find(effects, run=run, lock=True):
+        if row.state in (EffectState.RETRYABLE, EffectState.WAITING):
+            move(tx, row, EffectState.FAILED, "its run was cancelled")
+
+
+def pack_result(store: Store, name: str, value: Any, changes: Any = None) -> bytes:
+    packed = {"value": value} if changes is None else {"value": value, "changes": changes}
+    return store.pack(packed, f"The result of {name}")
+
+
+def complete(tx: Tx, row: Row, why: str, result: bytes | None, **columns: Any) -> Row:
+    if row.call is None:  # a tombstone takes no content back
+        result, columns["error"] = None, None
+    return move(tx, row, EffectState.COMPLETED, why, result=result, **{"error": None, **columns})
+
+
+def settle(
+    tx: Tx, store: Store, key: bytes, attempt: int, verdict: Verdict, by: str, **columns: Any
+) -> Row:
+    """Apply a verdict about one attempt of an unknown effect."""
+    row = doubt_if_orphaned(tx, store, tx.get(effects, key=key, lock=True))
+    if row.state != EffectState.UNKNOWN or row.attempt != attempt:
+        raise StaleVerdict(
+            f"The verdict is about attempt {attempt} of {row.name}, which is now {row.state} at "
+            f"attempt {row.attempt}. Nothing was changed; look at the effect again.",
+            view(store, row),
+        )
+    if isinstance(verdict, Applied):
+        return complete(
+            tx, row, "found applied", pack_result(store, row.name, verdict.result), by=by
+        )
+    return move(
+        tx,
+        row,
+        EffectState.RETRYABLE,
+        "found not applied",
+        by=by,
+        cleared=attempt,
+        tries=0,
+        **columns,
+    )
+
+
+def view(store: Store, row: Row, *, strict: bool = False) -> Effect:
+    call = store.unpack(row.call, strict=strict) or {}
+    return Effect(
+        id=row.key.hex(),
+        tenant=row.tenant,
+        name=row.name,
+        intent=call.get("intent"),
+        args=call.get("args", {}),
+        key=row.service_key,
+        state=row.state,
+        attempt=row.attempt,
+        result=(store.unpack(row.result, strict=False) or {}).get("value"),
+        error=store.unpack(row.error),
+        run=Caller(tenant=row.tenant, thread=row.thread, user=row.user_id, id=row.run_id),
+        flagged=bool(row.flagged),
+        removed=row.call is None,
+        created_at=moment(row.created_at),
+        updated_at=moment(row.updated_at),
+    )

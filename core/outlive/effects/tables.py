@@ -1,0 +1,88 @@
+from sqlalchemy import (
+    BigInteger,
+    Boolean,
+    CheckConstraint,
+    Column,
+    Double,
+    Index,
+    Integer,
+    LargeBinary,
+    Table,
+    Text,
+)
+
+from outlive.db import metadata
+from outlive.db.schema import one_of
+from outlive.effects.model import EffectState
+
+effects = Table(
+    "outlive_effects",
+    metadata,
+    Column("key", LargeBinary, primary_key=True),
+    Column("tenant", Text, nullable=False),
+    Column("intent_key", LargeBinary, unique=True),  # NULL once `repeat_after` has freed the intent
+    Column("name", Text, nullable=False),
+    Column("call", LargeBinary),  # the intent's text and the arguments; NULL in a tombstone
+    Column("service_key", Text, nullable=False),
+    Column("run", LargeBinary),
+    Column("run_id", Text),
+    Column("thread", Text),
+    Column("turn", LargeBinary),  # the thread's key, if the effect has no declared intent
+    Column("user_id", Text),
+    Column("user_key", LargeBinary),
+    Column("state", Text, nullable=False),
+    Column("doubt", Boolean, nullable=False),  # an attempt may have been applied
+    Column("attempt", Integer, nullable=False),
+    Column("tries", Integer, nullable=False),  # attempts that count against the policy's limit
+    Column("cleared", Integer, nullable=False),  # the last attempt that a verdict found not applied
+    Column("retried", Boolean, nullable=False),  # the one retry on `reconcile`'s word is spent
+    Column("flagged", Boolean, nullable=False),
+    Column("owner", Text),
+    # By state: the lease's end, the next attempt, the event's deadline, or the next `reconcile`.
+    Column("due_at", Double),
+    Column("event", Text),
+    Column("signal_floor", BigInteger, nullable=False),
+    Column("result", LargeBinary),
+    Column("error", LargeBinary),
+    Column("first_at", Double, nullable=False),  # when the service first saw this key
+    Column("began_at", Double, nullable=False),
+    Column("created_at", Double, nullable=False),
+    Column("updated_at", Double, nullable=False),
+    Column("last_seq", Integer, nullable=False),
+    one_of("state", EffectState),
+    CheckConstraint("(state = 'started') = (owner IS NOT NULL)", name="owner"),
+    CheckConstraint("state = 'started' OR doubt = (state = 'unknown')", name="doubt"),
+    Index(None, "tenant", "state", "created_at"),
+)
+for _columns in (("run",), ("turn", "state"), ("due_at",), ("user_key",)):
+    _present = effects.c[_columns[0]].is_not(None)
+    Index(None, *effects.c[_columns], sqlite_where=_present, postgresql_where=_present)
+
+trail = Table(
+    "outlive_effect_trail",
+    metadata,
+    Column("effect", LargeBinary, primary_key=True),
+    Column("seq", Integer, primary_key=True),
+    Column("state", Text, nullable=False),
+    Column("attempt", Integer, nullable=False),
+    Column("at", Double, nullable=False),
+    Column("actor", Text, nullable=False),
+    Column("why", Text, nullable=False),
+    Column("detail", LargeBinary),
+)
+
+# Which call met which effect. Several calls, of several runs, can meet one.
+calls = Table(
+    "outlive_effect_calls",
+    metadata,
+    Column("key", LargeBinary, primary_key=True),
+    Column("effect", LargeBinary, nullable=False),
+    Column("run", LargeBinary),
+    Column("place", Text, nullable=False),
+    Column("tool_call", LargeBinary),  # digest of the thread and the model's id for the call
+    Column("blocked", Boolean, nullable=False),  # its run is parked until the effect is settled
+    Index(None, "effect"),
+    Index(None, "run"),
+    Index(None, "tool_call"),
+    info={"run": "run"},
+)

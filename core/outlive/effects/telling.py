@@ -1,0 +1,104 @@
+"""What is true of an effect, in words for a model or a person."""
+
+import json
+from collections.abc import Collection
+from enum import StrEnum
+from typing import Any
+
+from sqlalchemy import select
+
+from outlive import values
+from outlive.db import Row, Store, Tx
+from outlive.effects import states
+from outlive.effects.call import Call, tool_call_key
+from outlive.effects.errors import IntentConflict, OutcomeUnknown
+from outlive.effects.model import Effect, EffectState
+from outlive.effects.tables import calls, effects
+from outlive.flow import Flow
+from outlive.records import Record
+from outlive.runs.model import Caller
+from outlive.runs.tables import run_key
+
+
+def _brief(value: Any) -> str:
+    text = json.dumps(values.plain(value), ensure_ascii=False)
+    return text if len(text) <= 2000 else f"{text[:2000]}…"
+
+
+def describe(effect: Effect) -> str:
+    call = f"{effect.name}({_brief(effect.args)})" if effect.args else effect.name
+    if effect.state is EffectState.COMPLETED:
+        gone = effect.removed or effect.error
+        result = "its result is not available" if gone else f"it returned {_brief(effect.result)}"
+        return f"{call} was done; {result}."
+    if effect.state in (EffectState.UNKNOWN, EffectState.STARTED):
+        return (
+            f"The outcome of {call} is unknown: it was sent, and may or may not have happened. "
+            f"Do not retry it. It has to be checked and settled first (effect {effect.id})."
+        )
+    return f"{call} was not done. {effect.error or ''}".strip()
+
+
+def unknown(store: Store, row: Row, preface: str = "") -> OutcomeUnknown:
+    effect = states.view(store, row)
+    return OutcomeUnknown(preface + describe(effect), effect)
+
+
+def conflict(call: Call, row: Row) -> IntentConflict:
+    effect = states.view(call.store, row)
+    what = ", ".join(call.differences(effect.args)) if row.name == call.name else "its tool"
+    return IntentConflict(
+        f"Conflict: this call was not sent. An earlier call for {call.intent} differs in {what}. "
+        f"{describe(effect)}",
+        effect,
+    )
+
+
+class Truth(StrEnum):
+    DONE = "done"
+    NOT_RUN = "not run"
+    UNKNOWN = "unknown"
+
+
+class CallOutcome(Record):
+    """What became of a tool call that has no result in the transcript."""
+
+    truth: Truth
+    text: str
+    """The result to put there."""
+
+
+def call_outcomes(
+    store: Store, caller: Caller, call_ids: Collection[str], run_ids: Collection[str] = ()
+) -> Flow[dict[str, CallOutcome]]:
+    """For each of a thread's open calls, by id, what its effects show.
+
+    Models reuse ids, so give the runs that the calls belong to if they are known.
+    """
+    keys = {tool_call_key(caller, call_id): call_id for call_id in call_ids}
+    query = (
+        select(calls.c.tool_call, effects)
+        .join(effects, effects.c.key == calls.c.effect)
+        .where(calls.c.tool_call.in_(keys))
+        .order_by(effects.c.created_at)
+    )
+    if run_ids:
+        query = query.where(calls.c.run.in_([run_key(caller.tenant, id) for id in run_ids]))
+
+    def read(tx: Tx) -> dict[str, CallOutcome]:
+        met: dict[str, list[Effect]] = {call_id: [] for call_id in call_ids}
+        for row in tx.all(query):
+            met[keys[row.tool_call]].append(states.view(store, row))
+        return {call_id: _outcome(found) for call_id, found in met.items()}
+
+    return (yield from store.read(read, single=True)) if keys else {}
+
+
+def _outcome(met: list[Effect]) -> CallOutcome:
+    reached = {effect.state for effect in met}
+    if reached & {EffectState.UNKNOWN, EffectState.STARTED}:
+        truth = Truth.UNKNOWN
+    else:
+        truth = Truth.DONE if EffectState.COMPLETED in reached else Truth.NOT_RUN
+    told = " ".join(map(describe, met)) or "It was not run to its end, and sent no guarded effect."
+    return CallOutcome(truth=truth, text=f"This call was interrupted. {told}")

@@ -1,0 +1,68 @@
+"""What a guard must know about an agent framework, without core importing one.
+
+Each adapter offers `FrameworkHooks` under the entry-point group `outlive.frameworks`, named after
+a module of its framework. They are loaded once the application has imported that module.
+"""
+
+import functools
+import sys
+from collections.abc import Mapping
+from importlib import metadata
+from typing import Any
+
+
+class ContextWatch:
+    """Follows what one call of a tool does to the context that its framework injected."""
+
+    def paused(self) -> bool:
+        """Whether the tool, though it returned, only asked its framework for a pause."""
+        return False
+
+    def changes(self) -> Any:
+        """What the tool changed, as a storable value, or None."""
+        return None
+
+    def reapply(self, changes: Any) -> None:
+        """Make the changes again, for a call that is answered from the record."""
+
+
+class FrameworkHooks:
+    def injects(self, name: str, annotation: Any, value: Any) -> bool:
+        """Whether the framework, not the model, supplies this parameter."""
+        return False
+
+    def is_pause(self, error: BaseException) -> bool:
+        """Whether the framework raises this to pause, and will call the tool again."""
+        return False
+
+    def watch(self, injected: Mapping[str, Any]) -> ContextWatch | None:
+        """Called before the tool, with the arguments that were left out of the record."""
+        return None
+
+
+@functools.cache
+def _offered() -> tuple[metadata.EntryPoint, ...]:
+    return tuple(metadata.entry_points(group="outlive.frameworks"))
+
+
+@functools.cache
+def _load(name: str) -> FrameworkHooks:
+    entry = next(entry for entry in _offered() if entry.name == name)
+    try:
+        hooks: FrameworkHooks = entry.load()
+    except ModuleNotFoundError:
+        return FrameworkHooks()  # the application has a module of its own by that name
+    return hooks
+
+
+def active() -> list[FrameworkHooks]:
+    return [_load(entry.name) for entry in _offered() if entry.name in sys.modules]
+
+
+def is_pause(error: BaseException) -> bool:
+    return any(hooks.is_pause(error) for hooks in active())
+
+
+def watch(injected: Mapping[str, Any]) -> ContextWatch:
+    watches = (hooks.watch(injected) for hooks in active())
+    return next((found for found in watches if found is not None), ContextWatch())

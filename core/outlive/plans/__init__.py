@@ -1,0 +1,1 @@
+"""Plans: what a run was trying to do."""

@@ -1,0 +1,62 @@
+from enum import StrEnum
+from typing import Any
+
+from outlive.errors import UsageError
+from outlive.records import Record
+
+
+class PlanError(UsageError):
+    """The change does not fit the plan, which is as it was."""
+
+
+class PlanStepStatus(StrEnum):
+    PENDING = "pending"
+    STARTED = "started"
+    DONE = "done"
+    FAILED = "failed"
+    SKIPPED = "skipped"
+
+
+class PlanStep(Record, extra="forbid"):
+    id: str
+    description: str = ""
+    status: PlanStepStatus = PlanStepStatus.PENDING
+    depends_on: tuple[str, ...] = ()
+    requires: tuple[str, ...] = ()
+    """The names of inputs that the plan must have before this step starts."""
+    result: Any = None
+
+    @property
+    def finished(self) -> bool:
+        return self.status in (PlanStepStatus.DONE, PlanStepStatus.SKIPPED)
+
+
+class Plan(Record):
+    objective: str
+    steps: tuple[PlanStep, ...]
+    inputs: dict[str, Any]
+
+    @property
+    def remaining(self) -> tuple[PlanStep, ...]:
+        return tuple(step for step in self.steps if not step.finished)
+
+    def step(self, id: str) -> PlanStep:
+        for step in self.steps:
+            if step.id == id:
+                return step
+        known = ", ".join(step.id for step in self.steps)
+        raise PlanError(f"The plan has no step {id!r}. Its steps are: {known}.")
+
+    def describe(self) -> str:
+        """The plan as text for a model."""
+        lines = [f"Objective: {self.objective}"]
+        for step in self.steps:
+            notes = [
+                f"after {', '.join(step.depends_on)}" if step.depends_on else "",
+                f"needs {', '.join(step.requires)}" if step.requires else "",
+                f"result: {step.result}" if step.result is not None else "",
+            ]
+            aside = "".join(f" ({note})" for note in notes if note)
+            lines.append(f"- [{step.status}] {step.id}: {step.description}{aside}")
+        lines += [f"Input {name}: {value}" for name, value in self.inputs.items()]
+        return "\n".join(lines)

@@ -1,0 +1,1 @@
+"""Runs: where execution continues, and who owns it."""

@@ -1,0 +1,126 @@
+"""`ledger.runs`: looking at runs and steering them, from any process."""
+
+import builtins
+from collections import deque
+from collections.abc import AsyncIterator, Iterator
+from typing import Self
+
+from sqlalchemy import select
+
+from outlive import flow
+from outlive.db import Store, Tx
+from outlive.flow import Flow, operation
+from outlive.names import check_name, user_key
+from outlive.records import PAGE_SIZE, Page, member, read_page
+from outlive.runs import journal, turns
+from outlive.runs.model import ENDED, Run, RunStatus, Step, StepKind
+from outlive.runs.tables import runs, turn_key
+from outlive.runs.views import find, view
+
+
+class Following:
+    """A run's journal as it is committed, for `for` or `async for`.
+
+    It ends with the entry for the status in which the run has ended or is waiting.
+    """
+
+    def __init__(self, store: Store, run_id: str, after: int) -> None:
+        self._store, self._tenant, self._run_id, self._after = store, store.tenant, run_id, after
+        self._ready: deque[Step] = deque()
+        self._at_rest = False
+
+    def _read(self, tx: Tx) -> tuple[list[Step], int, bool]:
+        run = find(tx, self._tenant, self._run_id)
+        steps = journal.since(tx, self._store, run.key, self._after, PAGE_SIZE)
+        at_rest = run.status in ENDED or run.status == RunStatus.WAITING
+        return steps, steps[-1].seq if steps else self._after, at_rest and len(steps) < PAGE_SIZE
+
+    def _next(self) -> Flow[Step | None]:
+        pause = 0.0
+        while not self._ready and not self._at_rest:
+            yield from flow.sleep(pause)
+            steps, self._after, self._at_rest = yield from self._store.read(self._read)
+            self._ready.extend(step for step in steps if step.kind is not StepKind.NOTE)
+            pause = min(pause * 2 + 0.01, 0.25)
+        return self._ready.popleft() if self._ready else None
+
+    def __iter__(self) -> Iterator[Step]:
+        while (step := flow.run(self._next())) is not None:
+            yield step
+
+    async def __aiter__(self) -> AsyncIterator[Step]:
+        while (step := await flow.arun(self._next())) is not None:
+            yield step
+
+
+class _Follow:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+
+    def __call__(self, id: str, *, after: int = 0) -> Following:
+        """The run's committed steps after number `after`, and then its final status."""
+        return Following(self._store, id, int(after))
+
+    @property
+    def aio(self) -> Self:
+        return self
+
+
+class Runs:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self.follow = _Follow(store)
+
+    @operation
+    def get(self, id: str) -> Flow[Run]:
+        store, tenant = self._store, self._store.tenant
+        return store.read(lambda tx: view(tx, store, find(tx, tenant, id)))
+
+    @operation
+    def steps(self, id: str, *, after: int = 0, limit: int = 10_000) -> Flow[builtins.list[Step]]:
+        """The run's journal so far."""
+        store, tenant = self._store, self._store.tenant
+        return store.read(
+            lambda tx: journal.since(tx, store, find(tx, tenant, id).key, after, limit)
+        )
+
+    @operation
+    def cancel(self, id: str) -> Flow[Run]:
+        """Stop a run. An effect in flight finishes and is recorded. An ended run stays as it is."""
+        store, tenant = self._store, self._store.tenant
+        return store.write(lambda tx: view(tx, store, turns.cancel(tx, find(tx, tenant, id))))
+
+    @operation
+    def retry(self, id: str) -> Flow[Run]:
+        """Queue a failed run again, under its own id and with its record."""
+        store, tenant = self._store, self._store.tenant
+        return store.write(lambda tx: view(tx, store, turns.retry(tx, store, find(tx, tenant, id))))
+
+    @operation
+    def list(
+        self,
+        *,
+        status: str | None = None,
+        agent: str | None = None,
+        thread: str | None = None,
+        user: str | None = None,
+        limit: int = PAGE_SIZE,
+        after: str | None = None,
+    ) -> Flow[Page[Run]]:
+        """Runs, oldest first."""
+        store, tenant = self._store, self._store.tenant
+        query = select(runs).where(runs.c.tenant == tenant)
+        if status is not None:
+            query = query.where(runs.c.status == member(RunStatus, status, "status"))
+        if agent is not None:
+            query = query.where(runs.c.agent == check_name(agent, "agent"))
+        if thread is not None:
+            query = query.where(runs.c.turn == turn_key(tenant, check_name(thread, "thread")))
+        if user is not None:
+            query = query.where(runs.c.user_key == user_key(tenant, check_name(user, "user")))
+        order = [runs.c.created_at, runs.c.position, runs.c.id]
+        return store.read(
+            lambda tx: read_page(
+                tx, query, order, lambda row: view(tx, store, row), limit=limit, after=after
+            )
+        )

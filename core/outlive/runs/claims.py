@@ -1,0 +1,69 @@
+"""Taking ownership of a run. Each claim raises its attempt number, which fences earlier owners."""
+
+from dataclasses import dataclass
+
+from outlive import leases
+from outlive.db import Row, Store, Tx
+from outlive.effects import states as effects
+from outlive.effects.tables import calls
+from outlive.runs import journal, turns
+from outlive.runs.model import RunReason, RunStatus
+from outlive.runs.status import move
+from outlive.runs.tables import contents, runs
+from outlive.runs.views import pack_outcome
+
+DEATHS_BEFORE_ALONE = 2
+DEATHS_ALONE_BEFORE_FAILING = 3
+
+
+@dataclass(frozen=True)
+class Claim:
+    run: Row
+    content: Row
+    recorded: dict[bytes, Row]
+    effect_keys: frozenset[str]
+
+
+def is_due(tx: Tx, store: Store, run: Row) -> bool:
+    if run.status == RunStatus.RUNNING:
+        return leases.owner_gone(tx, store.database, run)
+    return run.due_at is not None and run.due_at <= tx.now
+
+
+def needs_isolation(run: Row) -> bool:
+    """Whether a due run may be what kills its processes, and so should have one to itself."""
+    return bool(run.deaths + (run.status == RunStatus.RUNNING) >= DEATHS_BEFORE_ALONE)
+
+
+def claim(tx: Tx, store: Store, run: Row) -> Claim | None:
+    """Own a due run whose row is locked. None if it has died so often that it is failed instead."""
+    alone = needs_isolation(run) and not leases.heartbeat(store.database).holds_any(runs)
+    if run.status == RunStatus.RUNNING:
+        effects.owner_died(tx, store, run)
+        deaths = {"deaths": run.deaths + 1, "deaths_alone": run.deaths_alone + bool(run.alone)}
+        if deaths["deaths_alone"] >= DEATHS_ALONE_BEFORE_FAILING:
+            error = (
+                f"Its process died {deaths['deaths']} times without progress, "
+                f"{deaths['deaths_alone']} of them while it ran alone. Mend the cause, then retry."
+            )
+            outcome = pack_outcome(store, error=error)
+            turn, run = turns.lock(tx, run)
+            turns.end(tx, turn, run, RunStatus.FAILED, RunReason.CRASH_LOOP, outcome, **deaths)
+            return None
+        run = move(tx, run, RunStatus.QUEUED, RunReason.CRASHED, due_at=tx.now, **deaths)
+    elif run.status == RunStatus.WAITING:
+        run = move(tx, run, RunStatus.QUEUED, due_at=tx.now)
+    run = move(
+        tx,
+        run,
+        RunStatus.RUNNING,
+        due_at=tx.now + store.database.lease,
+        owner=store.database.backend.owner,
+        attempt=run.attempt + 1,
+        alone=alone,
+    )
+    content = tx.get(contents, run=run.key)
+    if run.attempt == 1:
+        return Claim(run, content, {}, frozenset())
+    effect_keys = frozenset(link.place for link in tx.find(calls, run=run.key))
+    return Claim(run, content, journal.recorded(tx, run.key), effect_keys)

@@ -1,0 +1,58 @@
+"""`@ledger.job`: a plain function as a durable run, replayed from the top over its record."""
+
+import inspect
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Unpack
+
+from outlive import background, flow
+from outlive.errors import UsageError
+from outlive.runs.attempt import Attempt
+from outlive.runs.durable import Durable, DurableSettings
+from outlive.runs.execution import Finished
+from outlive.runs.places import Place, at
+
+if TYPE_CHECKING:
+    from outlive.ledger import Ledger
+
+
+class Job(Durable):
+    """The function takes the run's input, if there is one, and whatever `options` returns."""
+
+    framework = "job"
+
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        ledger: "Ledger",
+        name: str | None = None,
+        **settings: Unpack[DurableSettings],
+    ) -> None:
+        if not callable(fn) or inspect.isgeneratorfunction(fn) or inspect.isasyncgenfunction(fn):
+            raise UsageError('A job is a function that returns. Give options by name: name="...".')
+        super().__init__(ledger, name or fn.__name__, **settings)
+        self.policies.check_names(())
+        self.fn = fn
+        self.__doc__ = fn.__doc__
+        positional = inspect.Parameter.KEYWORD_ONLY
+        self._inputs = [p for p in inspect.signature(fn).parameters.values() if p.kind < positional]
+
+    def prepare_input(self, input: Any) -> Any:
+        if input is not None and not self._inputs:
+            raise UsageError(f"The job {self.name} takes no input.")
+        return input
+
+    async def execute(self, attempt: Attempt, options: dict[str, Any]) -> Finished:
+        first = self._inputs[0] if self._inputs else None
+        input = attempt.input
+        omit = first is None or first.name in options or first.default is not first.empty
+        args = () if input is None and omit else (input,)
+
+        def call() -> Any:
+            with at(Place("job", in_order=True)):
+                return self.fn(*args, **options)
+
+        output = None if flow.is_async(self.fn) else await background.in_thread(call)
+        if flow.is_async(self.fn) or inspect.isawaitable(output):
+            with at(Place("job", in_order=True)):
+                output = await (output or self.fn(*args, **options))
+        return Finished(output, output if isinstance(output, str) else None, stored=output)

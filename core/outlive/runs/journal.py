@@ -1,0 +1,111 @@
+"""A run's journal: what it recorded, and what happened to it, numbered without gaps."""
+
+from sqlalchemy import bindparam, func, select
+
+from outlive.db import Query, Row, Store, Tx
+from outlive.names import printable
+from outlive.records import moment
+from outlive.runs.model import PROGRESS, Step, StepKind
+from outlive.runs.tables import runs, steps
+
+_number = (
+    runs.update()
+    .where(runs.c.key == bindparam("run"), runs.c.owner.is_not(None))
+    .where(
+        runs.c.attempt
+        == func.coalesce(bindparam("claim", type_=runs.c.attempt.type), runs.c.attempt)
+    )
+    .values(last_seq=runs.c.last_seq + 1)
+    .returning(runs.c.last_seq, runs.c.attempt)
+)
+_NUMBER = Query(_number)
+_NUMBER_PROGRESS = Query(_number.values(deaths=0, deaths_alone=0))
+_SINCE = Query(
+    select(steps)
+    .where(steps.c.run == bindparam("run"), steps.c.seq > bindparam("after"))
+    .order_by(steps.c.seq)
+    .limit(bindparam("limit"))
+)
+_RECORDED = Query(
+    select(steps.c.key, steps.c.request, steps.c.kind, steps.c.name, steps.c.value)
+    .where(steps.c.run == bindparam("run"), steps.c.key.is_not(None))
+    .order_by(steps.c.seq.desc())
+)
+
+
+def note(
+    tx: Tx,
+    run: bytes,
+    kind: StepKind,
+    name: str,
+    *,
+    claim: int | None = None,
+    detail: str | None = None,
+    key: bytes | None = None,
+    request: bytes | None = None,
+    value: bytes | None = None,
+) -> bool:
+    """Add an entry to a running run, locking its row. False if attempt `claim` does not own it."""
+    numbered = tx.first(_NUMBER_PROGRESS if kind in PROGRESS else _NUMBER, run=run, claim=claim)
+    if numbered is not None:
+        add(tx, run, numbered, kind, name, detail, key, request, value)
+    return numbered is not None
+
+
+def add(
+    tx: Tx,
+    run: bytes,
+    numbered: Row,
+    kind: StepKind,
+    name: str,
+    detail: str | None,
+    key: bytes | None = None,
+    request: bytes | None = None,
+    value: bytes | None = None,
+) -> None:
+    """Add the entry for which the run's `last_seq` has just been raised."""
+    tx.insert(
+        steps,
+        run=run,
+        seq=numbered.last_seq,
+        key=key,
+        request=request,
+        kind=kind,
+        name=printable(name),
+        detail=detail,
+        value=value,
+        attempt=numbered.attempt,
+        at=tx.now,
+    )
+
+
+def recorded(tx: Tx, run: bytes) -> dict[bytes, Row]:
+    """The entries that a replay looks for, by key. The first in a place stands."""
+    return {row.key: row for row in tx.all(_RECORDED, run=run)}
+
+
+def since(tx: Tx, store: Store, run: bytes, after: int, limit: int) -> list[Step]:
+    return [
+        Step(
+            seq=row.seq,
+            kind=row.kind,
+            name=row.name,
+            detail=row.detail,
+            value=store.unpack(row.value, strict=False),
+            attempt=row.attempt,
+            at=moment(row.at),
+        )
+        for row in tx.all(_SINCE, run=run, after=after, limit=limit)
+    ]
+
+
+def forget_failures(tx: Tx, run: bytes) -> None:
+    """Let a failed run try again what failed last, instead of replaying the failure.
+
+    A job's error stands if the job got further after it: what it did then rests on that error.
+    """
+    mine = steps.c.run == run
+    progress = tx.scalar(select(func.max(steps.c.seq)).where(mine, steps.c.kind.in_(PROGRESS)))
+    last_errors = (steps.c.kind == StepKind.ERROR) & (steps.c.seq > (progress or 0))
+    failures = last_errors | (steps.c.kind == StepKind.REFUSAL)
+    tx.execute(steps.update().where(mine, failures).values(key=None))

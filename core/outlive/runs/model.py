@@ -1,0 +1,170 @@
+from datetime import datetime
+from enum import StrEnum
+from typing import Any, Self
+
+from outlive.errors import OutliveError
+from outlive.plans.model import Plan
+from outlive.records import Record
+from outlive.waits.model import Wait
+
+
+class RunStatus(StrEnum):
+    QUEUED = "queued"
+    RUNNING = "running"
+    WAITING = "waiting"
+    COMPLETED = "completed"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+
+
+ENDED = frozenset({RunStatus.COMPLETED, RunStatus.FAILED, RunStatus.CANCELLED})
+
+TRANSITIONS: dict[RunStatus, frozenset[RunStatus]] = {
+    RunStatus.QUEUED: frozenset({RunStatus.RUNNING, RunStatus.CANCELLED}),
+    RunStatus.RUNNING: ENDED | {RunStatus.WAITING, RunStatus.QUEUED},
+    RunStatus.WAITING: frozenset({RunStatus.QUEUED, RunStatus.CANCELLED}),
+    RunStatus.COMPLETED: frozenset(),
+    RunStatus.FAILED: frozenset({RunStatus.QUEUED}),
+    RunStatus.CANCELLED: frozenset(),
+}
+
+
+class RunReason(StrEnum):
+    # Waiting
+    APPROVAL = "approval"
+    QUESTION = "question"
+    EVENT = "event"
+    TIMER = "timer"
+    UNKNOWN = "unknown"
+    # Queued
+    CRASHED = "crashed"
+    HANDED_BACK = "handed_back"
+    RETRY = "retry"
+    UNSERVED = "unserved"
+    """It is due, and no live worker serves its agent at its version."""
+    # Ended
+    ERROR = "error"
+    DIVERGED = "diverged"
+    CRASH_LOOP = "crash_loop"
+    SUPERSEDED = "superseded"
+
+
+class StepKind(StrEnum):
+    STATUS = "status"
+    MODEL = "model"
+    TOOL = "tool"
+    STEP = "step"
+    EFFECT = "effect"
+    WAIT = "wait"
+    PLAN = "plan"
+    ERROR = "error"
+    """An exception that a job's step or effect raised, and raises again on replay."""
+    REFUSAL = "refusal"
+    """Likewise for an effect anywhere else."""
+    NOTE = "note"
+    """An adapter's own bookkeeping."""
+
+
+PROGRESS = frozenset({StepKind.MODEL, StepKind.TOOL, StepKind.STEP, StepKind.EFFECT, StepKind.PLAN})
+
+
+class Step(Record):
+    """One entry of a run's journal."""
+
+    seq: int
+    kind: StepKind
+    name: str
+    """The new status, or the name of the model, tool, step or effect."""
+    detail: str | None
+    """The reason for a status, or the id of an effect or a wait."""
+    value: Any
+    attempt: int
+    at: datetime
+
+
+class Caller(Record):
+    """On whose behalf a tool is called. It comes from the application, never from a model."""
+
+    tenant: str
+    thread: str | None = None
+    user: str | None = None
+    id: str | None = None
+    """The run's id, inside a durable run."""
+
+
+class Run(Record):
+    id: str
+    tenant: str
+    agent: str
+    version: str
+    thread: str
+    user: str | None
+    status: RunStatus
+    reason: RunReason | None
+    attempt: int
+    input: Any
+    data: Any
+    text: str | None
+    output: Any
+    error: str | None
+    waits: tuple[Wait, ...]
+    """The waits that are open."""
+    plan: Plan | None
+    removed: bool
+    """The run was erased or pruned: it is done, and its content is gone."""
+    created_at: datetime
+    updated_at: datetime
+
+    def raise_for_status(self) -> Self:
+        """Return the run if it completed, and raise `RunNotCompleted` otherwise."""
+        if self.status is RunStatus.COMPLETED:
+            return self
+        why = f" ({self.reason})" if self.reason else ""
+        raise RunNotCompleted(f"Run {self.id!r} is {self.status}{why}. {self.error or ''}", self)
+
+
+class RunError(OutliveError):
+    """An error about a run that exists. `run` is that run."""
+
+    def __init__(self, message: str, run: Run) -> None:
+        super().__init__(message.strip())
+        self.run = run
+
+
+class RunNotCompleted(RunError):
+    """From `raise_for_status`."""
+
+
+class RunConflict(RunError):
+    """The id belongs to a run with other input, or of another agent, thread or user."""
+
+
+class RunTimeout(RunError, TimeoutError):
+    """The run did not end within `timeout=`. It goes on."""
+
+
+class NotRetryable(RunError):
+    """The run has not failed, or its thread has moved on."""
+
+
+class VersionMismatch(RunError):
+    """The run was started by an agent or a version that this code does not serve."""
+
+
+class ThreadWaiting(RunError):
+    """The thread's current run waits for a person or an event, so a new message was refused."""
+
+    @property
+    def waits(self) -> tuple[Wait, ...]:
+        return self.run.waits
+
+
+class ReplayDiverged(OutliveError):
+    """A replay asked for something other than what the run's record has in that place."""
+
+
+class Halt(BaseException):
+    """Unwinds an attempt that cannot go on now. Let it pass.
+
+    It is no `Exception`, because frameworks turn those into text for the model.
+    """

@@ -1,0 +1,128 @@
+"""The tables of runs.
+
+Any table whose rows are a run's content names the column with the run's key in `info={"run": ...}`.
+"""
+
+from sqlalchemy import (
+    BigInteger,
+    Boolean,
+    CheckConstraint,
+    Column,
+    Double,
+    Index,
+    Integer,
+    LargeBinary,
+    Table,
+    Text,
+)
+
+from outlive.db import metadata
+from outlive.db.schema import one_of
+from outlive.names import check_name, digest
+from outlive.runs.model import RunStatus
+
+
+def run_key(tenant: str, run_id: str) -> bytes:
+    return digest("run", tenant, check_name(run_id, "run_id"))
+
+
+def turn_key(tenant: str, thread: str) -> bytes:
+    return digest("turn", tenant, thread)
+
+
+def agent_key(agent: str, version: str) -> bytes:
+    return digest("agent", agent, version)
+
+
+runs = Table(
+    "outlive_runs",
+    metadata,
+    Column("key", LargeBinary, primary_key=True),
+    Column("tenant", Text, nullable=False),
+    Column("id", Text, nullable=False),
+    Column("agent", Text, nullable=False),
+    Column("version", Text, nullable=False),
+    Column("agent_key", LargeBinary, nullable=False),
+    Column("thread", Text, nullable=False),
+    Column("turn", LargeBinary, nullable=False),
+    Column("position", BigInteger, nullable=False),  # among the runs of its thread
+    Column("user_id", Text),
+    Column("user_key", LargeBinary),
+    Column("request", LargeBinary),  # digest of what a repeat must match; NULL in a tombstone
+    Column("status", Text, nullable=False),
+    Column("reason", Text),
+    Column("attempt", Integer, nullable=False),
+    Column("owner", Text),
+    # When it may be claimed: a lease's end, a deadline, a retry. NULL while it is not its turn.
+    Column("due_at", Double),
+    Column("woken", Boolean, nullable=False),  # something that it may wait for came while it ran
+    Column("alone", Boolean, nullable=False),
+    Column("deaths", Integer, nullable=False),  # since its last progress
+    Column("deaths_alone", Integer, nullable=False),
+    Column("failures", Integer, nullable=False),
+    Column("last_seq", BigInteger, nullable=False),
+    Column("signal_floor", BigInteger, nullable=False),
+    Column("created_at", Double, nullable=False),
+    Column("updated_at", Double, nullable=False),
+    one_of("status", RunStatus),
+    CheckConstraint("(status = 'running') = (owner IS NOT NULL)", name="owner"),
+    Index(None, "turn", "position"),
+    Index(None, "tenant", "status", "created_at"),
+    Index(None, "tenant", "created_at"),
+)
+for _columns in (("agent_key", "due_at"), ("owner",), ("user_key",)):
+    _present = runs.c[_columns[-1]].is_not(None)
+    Index(None, *runs.c[_columns], sqlite_where=_present, postgresql_where=_present)
+
+# Apart from the run's row, which is rewritten at every step.
+contents = Table(
+    "outlive_run_contents",
+    metadata,
+    Column("run", LargeBinary, primary_key=True),
+    Column("input", LargeBinary, nullable=False),
+    Column("data", LargeBinary, nullable=False),
+    Column("outcome", LargeBinary),
+    info={"run": "run"},
+)
+
+steps = Table(
+    "outlive_steps",
+    metadata,
+    Column("run", LargeBinary, primary_key=True),
+    Column("seq", BigInteger, primary_key=True),
+    Column("key", LargeBinary),  # digest of its place, if a replay looks for it
+    Column("request", LargeBinary),  # digest of what was asked there
+    Column("kind", Text, nullable=False),
+    Column("name", Text, nullable=False),
+    Column("detail", Text),
+    Column("value", LargeBinary),
+    Column("attempt", Integer, nullable=False),
+    Column("at", Double, nullable=False),
+    info={"run": "run"},
+)
+
+# One row for each durable thread: whose it is, and which run has the turn.
+turns = Table(
+    "outlive_turns",
+    metadata,
+    Column("key", LargeBinary, primary_key=True),
+    Column("framework", Text, nullable=False),
+    Column("user_key", LargeBinary),
+    Column("holder", LargeBinary),
+    Column("last_position", BigInteger, nullable=False),
+)
+
+# One row for each agent and version that a live worker serves.
+workers = Table(
+    "outlive_workers",
+    metadata,
+    Column("key", LargeBinary, primary_key=True),
+    Column("worker", Text, nullable=False),
+    Column("agent", Text, nullable=False),
+    Column("version", Text, nullable=False),
+    Column("agent_key", LargeBinary, nullable=False),
+    Column("attempt", Integer, nullable=False),
+    Column("owner", Text, nullable=False),
+    Column("due_at", Double, nullable=False),
+    Column("started_at", Double, nullable=False),
+)

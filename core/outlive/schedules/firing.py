@@ -1,0 +1,50 @@
+"""Turning due occurrences into runs, once each, however many workers look."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from sqlalchemy import Select, select
+
+from outlive.db import Row, Store, Tx
+from outlive.history.threads import ThreadOwnedByAnother
+from outlive.names import digest
+from outlive.records import moment
+from outlive.runs import turns
+from outlive.runs.durable import Durable
+from outlive.runs.model import RunConflict
+from outlive.schedules.api import rule_of
+from outlive.schedules.tables import schedules
+
+log = logging.getLogger("outlive")
+
+
+def due(agents: Mapping[str, Durable], now: float) -> Select[*tuple[Any, ...]]:
+    mine = schedules.c.agent.in_(agents), schedules.c.due_at <= now
+    return select(schedules).where(*mine).order_by(schedules.c.due_at).limit(50)
+
+
+def fire(tx: Tx, store: Store, agents: Mapping[str, Durable]) -> None:
+    for row in tx.all(due(agents, tx.now).with_for_update(skip_locked=True)):
+        run_id = f"{row.name}@{moment(row.due_at).isoformat()}"
+        try:
+            turns.accept(tx, store, _request(row, run_id, agents[row.agent]), turns.OnWaiting.QUEUE)
+        except (ThreadOwnedByAnother, RunConflict) as error:
+            log.error("Schedule %r missed an occurrence: %s", row.name, error)
+            run_id = row.last_run_id
+        tx.change(schedules, row, due_at=rule_of(row).after(row.due_at, tx.now), last_run_id=run_id)
+
+
+def _request(row: Row, run_id: str, agent: Durable) -> turns.Request:
+    return turns.Request(
+        tenant=row.tenant,
+        id=run_id,
+        agent=agent.name,
+        version=agent.version,
+        framework=agent.framework,
+        thread=row.thread or run_id,
+        user=row.user_id,
+        digest=digest("occurrence", run_id),
+        input=row.input,
+        data=row.data,
+    )

@@ -1,0 +1,21 @@
+from datetime import datetime, timedelta
+from typing import Any
+
+from outlive.records import Record
+
+
+class Schedule(Record):
+    name: str
+    tenant: str
+    agent: str
+    cron: str | None
+    timezone: str | None
+    every: timedelta | None
+    at: datetime | None
+    input: Any
+    data: Any
+    thread: str | None
+    user: str | None
+    next_at: datetime | None
+    """None once a one-off time has passed."""
+    last_run_id: str | None

@@ -1,0 +1,25 @@
+from sqlalchemy import Column, Double, Index, LargeBinary, Table, Text
+
+from outlive.db import metadata
+
+schedules = Table(
+    "outlive_schedules",
+    metadata,
+    Column("key", LargeBinary, primary_key=True),
+    Column("tenant", Text, nullable=False),
+    Column("name", Text, nullable=False),
+    Column("agent", Text, nullable=False),
+    Column("cron", Text),
+    Column("timezone", Text),
+    Column("every", Double),
+    Column("at", Double),
+    Column("thread", Text),
+    Column("user_id", Text),
+    Column("user_key", LargeBinary),
+    Column("input", LargeBinary, nullable=False),
+    Column("data", LargeBinary, nullable=False),
+    Column("due_at", Double),
+    Column("last_run_id", Text),
+    Index(None, "due_at"),
+    Index(None, "tenant"),
+)

@@ -1,0 +1,1 @@
+"""Usage: what each run cost."""

@@ -1,0 +1,45 @@
+from sqlalchemy import BigInteger, Column, Double, Index, LargeBinary, Table, Text
+
+from outlive.db import Row, Tx, metadata
+from outlive.names import printable
+from outlive.usage.model import ModelUsage
+
+# Totals are always summed from these rows, so they cannot drift from them.
+usage = Table(
+    "outlive_usage",
+    metadata,
+    Column("key", LargeBinary, primary_key=True),
+    Column("tenant", Text, nullable=False),
+    Column("run_id", Text),
+    Column("run", LargeBinary),
+    Column("user_id", Text),
+    Column("user_key", LargeBinary),
+    Column("name", Text, nullable=False),
+    Column("model_calls", BigInteger, nullable=False),
+    Column("input_tokens", BigInteger, nullable=False),
+    Column("output_tokens", BigInteger, nullable=False),
+    Column("micros", BigInteger, nullable=False),  # a charge, in millionths of the user's unit
+    Column("created_at", Double, nullable=False),
+    Index(None, "tenant", "created_at"),
+    Index(None, "run"),
+    Index(None, "user_key"),
+)
+
+
+def count_model_call(tx: Tx, run: Row, key: bytes, used: ModelUsage) -> None:
+    tx.insert(
+        usage,
+        "ignore",
+        key=key,
+        tenant=run.tenant,
+        run_id=run.id,
+        run=run.key,
+        user_id=run.user_id,
+        user_key=run.user_key,
+        name=printable(used.model),
+        model_calls=1,
+        input_tokens=used.input_tokens,
+        output_tokens=used.output_tokens,
+        micros=0,
+        created_at=tx.now,
+    )

@@ -1,0 +1,1 @@
+"""Waits: whom or what a run is waiting for."""

@@ -1,0 +1,177 @@
+"""`ledger.waits`: reading waits and answering them, from any process."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from sqlalchemy import or_, select
+
+from outlive import values
+from outlive.db import Row, Store, Tx
+from outlive.errors import NotFound, UsageError
+from outlive.flow import Flow, operation
+from outlive.names import check_name
+from outlive.records import PAGE_SIZE, Page, member, read_page
+from outlive.runs import status as run_status
+from outlive.runs.tables import run_key, runs
+from outlive.waits import asking, signals
+from outlive.waits.model import Wait, WaitClosed, WaitKind, WaitStatus
+from outlive.waits.tables import waits
+
+
+class Waits:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+
+    @operation
+    def get(self, id: str) -> Flow[Wait]:
+        store, tenant = self._store, self._store.tenant
+        return (yield from store.read(lambda tx: asking.view(tx, store, _find(tx, tenant, id))))
+
+    @operation
+    def list(
+        self,
+        *,
+        status: str | None = None,
+        kind: str | None = None,
+        run_id: str | None = None,
+        limit: int = PAGE_SIZE,
+        after: str | None = None,
+    ) -> Flow[Page[Wait]]:
+        """Waits, oldest first."""
+        store, tenant = self._store, self._store.tenant
+        query = select(waits).where(waits.c.tenant == tenant)
+        if kind is not None:
+            query = query.where(waits.c.kind == member(WaitKind, kind, "kind"))
+        if run_id is not None:
+            query = query.where(waits.c.run == run_key(tenant, run_id))
+        wanted = None if status is None else member(WaitStatus, status, "status")
+
+        def read(tx: Tx) -> Page[Wait]:
+            return read_page(
+                tx,
+                query if wanted is None else query.where(has_status(wanted, tx.now)),
+                [waits.c.created_at, waits.c.id],
+                lambda row: asking.view(tx, store, row),
+                limit=limit,
+                after=after,
+            )
+
+        return (yield from store.read(read))
+
+    @operation
+    def approve(
+        self, id: str | Wait, *, by: str, args: Mapping[str, Any] | None = None
+    ) -> Flow[Wait]:
+        """Let the call go ahead. `args` replaces some of the arguments that were shown."""
+        return self._close(id, WaitStatus.APPROVED, by, lambda wait: _edited(wait, args))
+
+    @operation
+    def reject(self, id: str | Wait, *, by: str, reason: str | None = None) -> Flow[Wait]:
+        """Refuse an approval or a question. The agent is told, with the reason."""
+        return self._close(id, WaitStatus.REJECTED, by, lambda _: reason)
+
+    @operation
+    def answer(self, id: str | Wait, value: Any, *, by: str) -> Flow[Wait]:
+        return self._close(id, WaitStatus.ANSWERED, by, lambda _: value)
+
+    def _close(
+        self, id: str | Wait, status: WaitStatus, by: str, answer_to: Callable[[Wait], Any]
+    ) -> Flow[Wait]:
+        store, tenant = self._store, self._store.tenant
+        wait_id = id.id if isinstance(id, Wait) else id
+        check_name(by, "by")
+
+        def close(tx: Tx) -> Wait:
+            run = tx.get(runs, key=_find(tx, tenant, wait_id).run, lock=True)
+            row = _find(tx, tenant, wait_id)
+            wait = asking.view(tx, store, row)
+            if status not in _ANSWERS.get(wait.kind, ()):
+                raise UsageError(f"Wait {wait.id} is for {_HOW_TO_END[wait.kind]}.")
+            answer = answer_to(wait)
+            packed = store.pack(answer, "The answer")
+            if wait.status is not WaitStatus.OPEN:
+                same = status is WaitStatus.REJECTED or (
+                    values.canonical(answer) == values.canonical(wait.answer)
+                )
+                if wait.status is status and same:
+                    return wait
+                who = f" by {wait.answered_by}" if wait.answered_by else ""
+                raise WaitClosed(
+                    f"Wait {wait.id} is already {wait.status}{who}, so this answer was not taken.",
+                    wait,
+                )
+            row = tx.change(
+                waits, row, status=status, answer=packed, answered_by=by, answered_at=tx.now
+            )
+            run_status.wake(tx, run)
+            return asking.view(tx, store, row)
+
+        return (yield from store.write(close))
+
+
+_ANSWERS = {
+    WaitKind.APPROVAL: (WaitStatus.APPROVED, WaitStatus.REJECTED),
+    WaitKind.QUESTION: (WaitStatus.ANSWERED, WaitStatus.REJECTED),
+}
+_HOW_TO_END = {
+    WaitKind.APPROVAL: "an approval: approve or reject it",
+    WaitKind.QUESTION: "a question: answer or reject it",
+    WaitKind.EVENT: "an event: send that with `ledger.signal`",
+    WaitKind.TIMER: "a time: it ends by itself, or when its run is cancelled",
+}
+
+
+def has_status(status: WaitStatus, now: float) -> Any:
+    """A wait expires at its deadline, whether or not its run has noticed."""
+    is_open = waits.c.status == WaitStatus.OPEN
+    if status is WaitStatus.OPEN:
+        return is_open & or_(waits.c.deadline.is_(None), waits.c.deadline > now)
+    if status is WaitStatus.EXPIRED:
+        return (waits.c.status == status) | (is_open & (waits.c.deadline <= now))
+    return waits.c.status == status
+
+
+def _find(tx: Tx, tenant: str, wait_id: str) -> Row:
+    row = tx.get(waits, id=check_name(wait_id, "The wait's id"), tenant=tenant)
+    if row is None:
+        raise NotFound(f"Tenant {tenant!r} has no wait {wait_id!r}.")
+    return row
+
+
+def _edited(wait: Wait, edits: Mapping[str, Any] | None) -> dict[str, Any] | None:
+    if edits is None:
+        return wait.args
+    if not isinstance(edits, Mapping):
+        raise UsageError("args must map argument names to their new values.")
+    shown = wait.args or {}
+    for name, value in edits.items():
+        if name not in shown:
+            raise UsageError(f"{name!r} is not among the arguments shown: {', '.join(shown)}.")
+        kinds = {_json_kind(shown[name]), _json_kind(value)} - {type(None)}
+        if len(kinds) > 1:
+            raise UsageError(f"{name} was shown as {shown[name]!r}; {value!r} is of another type.")
+    return {**shown, **edits}
+
+
+def _json_kind(value: Any) -> type:
+    kind = type(values.plain(value))
+    return float if kind is int else kind
+
+
+def send_signal(store: Store, event: str, payload: Any) -> Flow[int]:
+    tenant = store.tenant
+    check_name(event, "The event's name")
+    packed = store.pack(payload, "The signal's payload")
+
+    def send(tx: Tx) -> int:
+        signal = signals.add(tx, tenant, event, packed)
+        listeners = tx.find(waits, listening=signal.event_key)
+        for listener in sorted(listeners, key=lambda row: row.run):
+            run = tx.get(runs, key=listener.run, lock=True)
+            row = tx.get(waits, id=listener.id, status=WaitStatus.OPEN)
+            if row is not None and not asking.is_overdue(tx, row):
+                asking.deliver(tx, row, signal)
+                run_status.wake(tx, run)
+        return int(signal.number)
+
+    return (yield from store.write(send))

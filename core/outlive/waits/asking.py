@@ -1,0 +1,132 @@
+"""A run's side of a wait: opening it, finding it again on replay, and withdrawing it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from outlive import values
+from outlive.db import Row, Store, Tx
+from outlive.names import digest, printable
+from outlive.records import moment
+from outlive.runs import journal
+from outlive.runs.model import StepKind
+from outlive.runs.tables import runs
+from outlive.waits import signals
+from outlive.waits.model import Wait, WaitKind, WaitStatus
+from outlive.waits.tables import waits
+
+DEFAULT_DEADLINE = 48 * 3600.0
+
+
+@dataclass(frozen=True)
+class Question:
+    key: str
+    """The place in the run that asks. It must be the same on every replay."""
+    kind: WaitKind
+    payload: Any = None
+    tool: str | None = None
+    args: dict[str, Any] | None = None
+    seconds: float | None = DEFAULT_DEADLINE
+    event: str | None = None
+    after_signal: int | None = None
+    """By default an event is the first that the run has not consumed since it was created."""
+
+    def id_in(self, run: bytes) -> str:
+        shown = values.canonical([self.kind, self.payload, self.tool, self.args, self.event])
+        return digest("wait", run.hex(), self.key, shown).hex()[:32]
+
+
+def ask(tx: Tx, store: Store, run_key: bytes, question: Question) -> Wait:
+    """The wait for `question`, opened if need be. The caller holds the lock on the run's row."""
+    shown = store.pack([question.payload, question.args], "What the wait shows")
+    wait_id = question.id_in(run_key)
+    row = tx.get(waits, id=wait_id)
+    if row is None or row.status == WaitStatus.WITHDRAWN:
+        row = _open(tx, tx.get(runs, key=run_key), wait_id, question, shown)
+    if row.status == WaitStatus.OPEN and is_overdue(tx, row):
+        row = tx.change(waits, row, status=WaitStatus.EXPIRED, listening=None)
+    return view(tx, store, row, strict=True)
+
+
+def _open(tx: Tx, run: Row, wait_id: str, question: Question, shown: bytes) -> Row:
+    slot = digest("slot", run.key.hex(), question.key)
+    earlier = tx.find(waits, run=run.key)
+    for other in earlier:
+        if other.id == wait_id:
+            tx.delete(waits, id=wait_id)
+        elif other.slot == slot and other.status == WaitStatus.OPEN:
+            tx.change(waits, other, status=WaitStatus.WITHDRAWN, listening=None)
+    event = question.event
+    row = tx.create(
+        waits,
+        id=wait_id,
+        slot=slot,
+        tenant=run.tenant,
+        run=run.key,
+        run_id=run.id,
+        kind=question.kind,
+        status=WaitStatus.OPEN,
+        tool=question.tool and printable(question.tool),
+        event=event,
+        listening=event and signals.event_key(run.tenant, event),
+        shown=shown,
+        deadline=None if question.seconds is None else tx.now + question.seconds,
+        created_at=tx.now,
+    )
+    journal.note(tx, run.key, StepKind.WAIT, question.kind, detail=wait_id)
+    if event is None:
+        return row
+    after = question.after_signal
+    if after is None:
+        consumed = [other.signal for other in earlier if other.event == event and other.signal]
+        after = max([run.signal_floor, *consumed])
+    signals.take_turn(tx, run.tenant)
+    signal = signals.first_after(tx, run.tenant, event, after)
+    return row if signal is None else deliver(tx, row, signal)
+
+
+def deliver(tx: Tx, row: Row, signal: Row) -> Row:
+    return tx.change(
+        waits,
+        row,
+        status=WaitStatus.ANSWERED,
+        listening=None,
+        signal=signal.number,
+        answer=signal.payload,
+        answered_at=tx.now,
+    )
+
+
+def withdraw_open(tx: Tx, run_key: bytes) -> None:
+    where = {"run": run_key, "status": WaitStatus.OPEN}
+    tx.update(waits, where, status=WaitStatus.WITHDRAWN, listening=None)
+
+
+def open_waits(tx: Tx, store: Store, run_key: bytes) -> tuple[Wait, ...]:
+    rows = tx.find(waits, run=run_key, status=WaitStatus.OPEN)
+    rows.sort(key=lambda row: (row.created_at, row.id))
+    return tuple(view(tx, store, row) for row in rows if not is_overdue(tx, row))
+
+
+def is_overdue(tx: Tx, row: Row) -> bool:
+    return row.deadline is not None and row.deadline <= tx.now
+
+
+def view(tx: Tx, store: Store, row: Row, *, strict: bool = False) -> Wait:
+    payload, args = store.unpack(row.shown, strict=strict)
+    expired = row.status == WaitStatus.OPEN and is_overdue(tx, row)
+    return Wait(
+        id=row.id,
+        tenant=row.tenant,
+        run_id=row.run_id,
+        kind=row.kind,
+        status=WaitStatus.EXPIRED if expired else row.status,
+        payload=payload,
+        tool=row.tool,
+        args=args,
+        event=row.event,
+        deadline=moment(row.deadline),
+        answer=store.unpack(row.answer, strict=strict),
+        answered_by=row.answered_by,
+        answered_at=moment(row.answered_at),
+        created_at=moment(row.created_at),
+    )

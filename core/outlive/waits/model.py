@@ -1,0 +1,67 @@
+from datetime import datetime
+from enum import StrEnum
+from typing import Any
+
+from outlive.errors import OutliveError
+from outlive.records import Record
+
+
+class WaitKind(StrEnum):
+    APPROVAL = "approval"
+    QUESTION = "question"
+    EVENT = "event"
+    TIMER = "timer"
+
+
+class WaitStatus(StrEnum):
+    OPEN = "open"
+    APPROVED = "approved"
+    REJECTED = "rejected"
+    ANSWERED = "answered"
+    EXPIRED = "expired"
+    WITHDRAWN = "withdrawn"
+    """Its run ended, or asks something else now."""
+
+
+class Wait(Record):
+    id: str
+    tenant: str
+    run_id: str
+    kind: WaitKind
+    status: WaitStatus
+    payload: Any
+    """What is shown to whoever answers."""
+    tool: str | None
+    args: dict[str, Any] | None
+    event: str | None
+    deadline: datetime | None
+    answer: Any
+    """A question's answer, an event's payload, an approval's arguments or a rejection's reason."""
+    answered_by: str | None
+    answered_at: datetime | None
+    created_at: datetime
+
+    @property
+    def refusal(self) -> str:
+        """What to tell a model when this wait was rejected or has expired."""
+        if self.status is WaitStatus.EXPIRED:
+            return (
+                "Nobody answered before the deadline, so this counts as rejected and was not done."
+            )
+        return f"This was rejected and was not done. {self.answer or ''}".strip()
+
+
+class WaitClosed(OutliveError):
+    """The wait has another answer, has expired or was withdrawn."""
+
+    def __init__(self, message: str, wait: Wait) -> None:
+        super().__init__(message)
+        self.wait = wait
+
+
+class NoAnswer(OutliveError):
+    """Raised inside a run whose question was rejected, or whose wait passed its deadline."""
+
+    def __init__(self, wait: Wait) -> None:
+        super().__init__(wait.refusal)
+        self.wait = wait

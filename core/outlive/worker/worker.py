@@ -1,0 +1,243 @@
+"""`ledger.worker(...)`: a loop that finds due work and keeps a bounded number of runs going."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import Callable, Mapping, Sequence
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any, Self, TypeVar
+
+from outlive import background, flow
+from outlive.db import Row, Store, Tx
+from outlive.effects import reconciling
+from outlive.effects.api import doubt_orphans
+from outlive.effects.policy import EffectPolicy
+from outlive.errors import DatabaseError, SchemaMismatch, UsageError
+from outlive.records import seconds
+from outlive.runs.claims import Claim
+from outlive.runs.durable import Durable
+from outlive.runs.execution import Execution, outside_any_run
+from outlive.runs.tables import agent_key
+from outlive.schedules import firing
+from outlive.worker import finding
+from outlive.worker.presence import Presence
+
+if TYPE_CHECKING:
+    from outlive.ledger import Ledger
+
+T = TypeVar("T")
+
+log = logging.getLogger("outlive")
+
+_SOON = 5
+"""`until_idle` waits for a retry or a timer that is due within a lease and this many seconds."""
+
+
+class Worker:
+    """Serves every tenant. Use it with `async with`, or await `run()`.
+
+    Args:
+        concurrency: How many runs it executes at once.
+        grace: How long stopping waits for the steps in hand.
+        poll: How often it looks for work when it has none.
+    """
+
+    def __init__(
+        self,
+        ledger: "Ledger",
+        agents: Sequence[Durable],
+        *,
+        concurrency: int,
+        grace: timedelta | float,
+        poll: timedelta | float,
+    ) -> None:
+        if not isinstance(concurrency, int) or concurrency < 1:
+            raise UsageError(f"concurrency must be 1 or more, not {concurrency!r}.")
+        self._ledger = ledger
+        self._store = Store(ledger.store.database)
+        self.agents = tuple(agents)
+        self._served = _by_key(ledger, agents)
+        self._by_name = {agent.name: agent for agent in agents}
+        self._concurrency = concurrency
+        self._grace, self._poll = seconds(grace, "grace"), seconds(poll, "poll")
+        self._presence = Presence(self._store, agents)
+        self._executions: dict[asyncio.Task[None], Execution] = {}
+        self._reconciling: set[asyncio.Task[Any]] = set()
+        self._task: asyncio.Task[None] | None = None
+        self._wake: Callable[[], object] = lambda: None
+        self._stopping = False
+
+    async def __aenter__(self) -> Self:
+        await self._start(until_idle=False)
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self.stop()
+        assert self._task is not None
+        await background.outcome(self._task)
+
+    async def run(self, *, until_idle: bool = False) -> None:
+        """Work until `stop` is called, or until nothing is left that can go on by itself."""
+        task = await self._start(until_idle)
+        try:
+            await asyncio.wait([task])
+        finally:
+            await self.__aexit__()
+
+    def stop(self) -> None:
+        """Take no more work, let the steps in hand finish, and hand the runs back."""
+        self._stopping = True
+        self.nudge()
+
+    def nudge(self) -> None:
+        """Look for work now. Any thread may call it."""
+        with contextlib.suppress(RuntimeError):  # the loop has been closed
+            self._wake()
+
+    async def _start(self, until_idle: bool) -> asyncio.Task[None]:
+        if self._task is not None and not self._task.done():
+            raise UsageError("This worker is already running.")
+        self._stopping = False
+        await self._announce()
+        self._task = background.spawn(self._work(until_idle), outside_any_run())
+        return self._task
+
+    async def _announce(self) -> None:
+        await flow.arun(self._presence.announce(lambda: not (self._task and self._task.done())))
+
+    async def _work(self, until_idle: bool) -> None:
+        woken, loop = asyncio.Event(), asyncio.get_running_loop()
+        self._wake = lambda: loop.call_soon_threadsafe(woken.set)
+        self._ledger.workers.add(self)
+        chores_at = 0.0
+        try:
+            while not self._stopping:
+                woken.clear()
+                try:
+                    if time.monotonic() >= chores_at:
+                        await self._chores()
+                        chores_at = time.monotonic() + self._poll
+                    await self._take_runs()
+                    if until_idle and await self._is_idle():
+                        break
+                except SchemaMismatch:
+                    log.error("The worker stops: the database needs a newer build of Outlive")
+                    raise
+                except DatabaseError as error:
+                    log.warning("The worker waits for the database: %s", error)
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(self._poll):
+                        await woken.wait()
+        finally:
+            self._ledger.workers.discard(self)
+            await self._drain()
+
+    async def _read(self, op: Callable[[Tx], T]) -> T:
+        return await flow.arun(self._store.read(op))
+
+    async def _write(self, op: Callable[[Tx], T]) -> T:
+        return await flow.arun(self._store.write(op))
+
+    async def _take_runs(self) -> None:
+        store, served = self._store, self._served.keys()
+        room = self._concurrency - len(self._executions)
+        if not room or any(e.attempt.row.alone for e in self._executions.values()):
+            return
+        if not await self._read(lambda tx: finding.any_due(tx, store, served)):
+            return
+        idle = not self._executions
+        taken = await self._write(lambda tx: finding.take(tx, store, served, room, idle))
+        for claim in taken:
+            self._execute(claim)
+
+    def _execute(self, claim: Claim) -> None:
+        agent = self._served[claim.run.agent_key]
+        execution = agent.execution(claim)
+
+        async def perform() -> None:
+            try:
+                ending = await execution.perform(agent.attempt)
+                if ending.error is not None:
+                    log.error("Run %s stopped with an error", claim.run.id, exc_info=ending.error)
+            finally:
+                del self._executions[task]
+                self.nudge()
+
+        task = execution.task = background.spawn(perform())
+        self._executions[task] = execution
+
+    def _reconcilers(self) -> dict[str, EffectPolicy]:
+        ledgers = [self._ledger, *(agent.ledger for agent in self.agents)]
+        return {n: p for ledger in ledgers for n, p in ledger.declared.items() if p.reconcile}
+
+    async def _chores(self) -> None:
+        if not self._presence.announced:
+            await self._announce()
+        await flow.arun(doubt_orphans(self._store))
+        policies, agents = self._reconcilers(), self._by_name
+
+        def look(tx: Tx) -> tuple[bool, bool]:
+            unknown = policies and finding.unknown_effects(tx, policies, 0, take=False)
+            return bool(tx.first(firing.due(agents, tx.now))), bool(unknown)
+
+        occurrences, unknown = await self._read(look)
+        if occurrences:
+            await self._write(lambda tx: firing.fire(tx, self._store, agents))
+        if unknown and len(self._reconciling) < self._concurrency:
+            rows, now = await self._write(
+                lambda tx: (finding.unknown_effects(tx, policies, 0, take=True), tx.now)
+            )
+            for row in rows:
+                task = background.spawn(self._reconcile(policies[row.name], row, now))
+                self._reconciling.add(task)
+                task.add_done_callback(self._reconciling.discard)
+
+    async def _reconcile(self, policy: EffectPolicy, row: Row, now: float) -> None:
+        await flow.arun(reconciling.reconcile(self._store, policy, row, now))
+        self.nudge()
+
+    async def _is_idle(self) -> bool:
+        if self._executions or self._reconciling:
+            return False
+        policies, horizon = self._reconcilers(), self._store.database.lease + _SOON
+
+        def pending(tx: Tx) -> bool:
+            unknown = finding.unknown_effects(tx, policies, _SOON, take=False)
+            return (
+                finding.any_pending(tx, self._served, horizon)
+                or tx.first(firing.due(self._by_name, tx.now)) is not None
+                or any(finding.is_unasked(row, policies[row.name]) for row in unknown)
+            )
+
+        return not await self._read(pending)
+
+    async def _drain(self) -> None:
+        for execution in self._executions.values():
+            execution.attempt.drain()
+        if busy := [*self._executions, *self._reconciling]:
+            await asyncio.wait(busy, timeout=self._grace)
+        for task in self._reconciling:
+            task.cancel()
+        for execution in self._executions.values():
+            execution.hand_back_now()
+        if self._executions:
+            await asyncio.wait(list(self._executions), timeout=self._store.database.timeout)
+        with contextlib.suppress(DatabaseError):
+            await flow.arun(self._presence.withdraw())
+
+
+def _by_key(ledger: "Ledger", agents: Sequence[Durable]) -> Mapping[bytes, Durable]:
+    served: dict[bytes, Durable] = {}
+    for agent in agents:
+        if not isinstance(agent, Durable):
+            raise UsageError(
+                "A worker serves what durable(...) or @ledger.job returns, "
+                f"not a {type(agent).__name__}."
+            )
+        if not agent.ledger.store.database.is_same(ledger.store.database):
+            raise UsageError(f"{agent.name} keeps its runs in {agent.ledger}, not in {ledger}.")
+        for version in agent.versions:
+            if served.setdefault(agent_key(agent.name, version), agent) is not agent:
+                raise UsageError(f"Two agents are named {agent.name!r} at version {version!r}.")
+    return served

@@ -1,0 +1,32 @@
+import pytest
+from sqlalchemy import Double
+
+from outlive import Ledger, flow
+from outlive.tables import metadata
+
+
+@pytest.fixture
+def sqlite_ledger(sqlite_url):
+    """For rules that do not depend on the database."""
+    with Ledger(sqlite_url) as ledger:
+        yield ledger
+
+
+@pytest.fixture
+def age(ledger):
+    """Move every stored time back, as if that many seconds had passed."""
+
+    def age(seconds):
+        def shift(tx):
+            for table in metadata.tables.values():
+                times = {
+                    column.name: column - seconds
+                    for column in table.c
+                    if isinstance(column.type, Double) and column.name.endswith(("at", "deadline"))
+                }
+                if times and table.name != "outlive_commits":
+                    tx.execute(table.update().values(times))
+
+        flow.run(ledger.store.write(shift, fenced=False))
+
+    return age
