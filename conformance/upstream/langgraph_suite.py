@@ -4,7 +4,14 @@ import sys
 
 import common
 
-LEFT_OUT: dict[str, str] = {}
+_FAILS_WITH_STOCK = "It fails with the stock savers too, on the installed langchain-core."
+LEFT_OUT = {
+    "*::test_weather_subgraph[*": _FAILS_WITH_STOCK,
+    "*test_pregel_async.py::test_imp_exception[*": _FAILS_WITH_STOCK,
+    "*-rollback_keeping_entries]": (
+        "It expects a deleted run's messages to stay. Its twin that expects them gone is run."
+    ),
+}
 
 if __name__ == "__main__":
     root = common.fetch_sdist("langgraph")

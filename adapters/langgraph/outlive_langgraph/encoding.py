@@ -16,6 +16,7 @@ from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from outlive.db import Store
 from outlive.errors import UnstorableValue
 from outlive.history.checkpoints import pieces
+from outlive.history.checkpoints.memo import Memo
 from outlive.history.checkpoints.model import Piece, Value
 from outlive_langgraph.private import DeltaSnapshot
 
@@ -36,38 +37,11 @@ _ONLY_PLAIN_TYPES = (
 )
 _RUN_BYTES = 1024  # smaller elements share a piece, since each piece is a row
 _RUN_NUMBERS = 512
-_MEMO_BYTES = 24 * 2**20
 _set = object.__setattr__
 
 
 class Unserializable(UnstorableValue, TypeError):
     """The serializer refused a value. It is a `TypeError` with the stock savers too."""
-
-
-class Memo:
-    """Recent results of one serializer, found by content, so that none can be out of date."""
-
-    def __init__(self, owner: object) -> None:
-        self.owner = owner
-        self._new: dict[object, tuple[Any, int]] = {}
-        self._old: dict[object, tuple[Any, int]] = {}
-        self._size = 0
-
-    def get(self, key: object) -> Any:
-        if found := self._new.get(key):
-            return found[0]
-        if found := self._old.get(key):
-            self.set(key, *found)
-            return found[0]
-        return None
-
-    def set(self, key: object, value: object, size: int) -> None:
-        if size > _MEMO_BYTES // 4:
-            return
-        if self._size > _MEMO_BYTES:
-            self._new, self._old, self._size = {}, self._new, 0
-        self._new[key] = value, size
-        self._size += size + 400  # the objects around the bytes
 
 
 def memo_owner(serde: SerializerProtocol) -> object:

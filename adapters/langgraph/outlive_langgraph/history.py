@@ -24,12 +24,13 @@ from langgraph.checkpoint.serde.base import SerializerProtocol
 from outlive.errors import UsageError
 from outlive.flow import Flow, arun, run
 from outlive.history.checkpoints import logs, reading, removing, writing
+from outlive.history.checkpoints.memo import Memo
 from outlive.history.checkpoints.model import Address, LogConflict, Pointer
 from outlive.history.threads import ThreadRef
 from outlive.ledger import LedgerLike, as_ledger
 from outlive_langgraph import checkpoints
 from outlive_langgraph.checkpoints import FRAMEWORK, id_of, namespace_of, settings, thread_of
-from outlive_langgraph.encoding import Codec, Memo, memo_owner
+from outlive_langgraph.encoding import Codec, memo_owner
 from outlive_langgraph.private import Transcript, TranscriptEntry, TranscriptRef, is_plumbing
 
 _PAGE = 32
@@ -63,7 +64,7 @@ class OutliveSaver(BaseCheckpointSaver[str]):
     ) -> None:
         super().__init__(serde=serde)
         self.ledger = as_ledger(ledger)
-        self._memo = Memo(memo_owner(self.serde))
+        self._memo = memo_owner(self.serde), Memo()
 
     def __repr__(self) -> str:
         return f"OutliveSaver({self.ledger!r})"
@@ -185,9 +186,9 @@ class OutliveSaver(BaseCheckpointSaver[str]):
 
     def codec(self, thread: bytes) -> Codec:
         """Made for each call, because `with_allowlist` gives a shallow copy another `serde`."""
-        memo, owner = self._memo, memo_owner(self.serde)
-        if memo.owner is not owner:
-            memo = self._memo = Memo(owner)
+        owner, memo = self._memo
+        if owner is not memo_owner(self.serde):
+            owner, memo = self._memo = memo_owner(self.serde), Memo()
         return Codec(self.ledger.store, self.serde, memo, thread)
 
     def _thread(self, thread_id: object) -> ThreadRef:
@@ -195,8 +196,8 @@ class OutliveSaver(BaseCheckpointSaver[str]):
 
     def _loading(self, config: RunnableConfig) -> Flow[CheckpointTuple | None]:
         thread = thread_of(self.ledger.tenant, config)
-        store = self.ledger.store
-        found = yield from reading.get(store, thread, namespace_of(config), id_of(config))
+        store, memo = self.ledger.store, self._memo[1]
+        found = yield from reading.get(store, thread, namespace_of(config), id_of(config), memo)
         if found is None:
             return None
         return checkpoints.to_tuple(self.codec(thread.key), settings(config)["thread_id"], found)

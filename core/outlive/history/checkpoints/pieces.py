@@ -15,6 +15,7 @@ from sqlalchemy import ARRAY, Column, LargeBinary, any_, bindparam, select
 
 from outlive.db import Query, Store, Tx
 from outlive.errors import UnreadableValue
+from outlive.history.checkpoints.memo import Memo
 from outlive.history.checkpoints.model import Piece, Value
 from outlive.history.checkpoints.tables import pieces
 
@@ -27,6 +28,10 @@ _SIZE = 17
 _INLINE = "="
 _INLINE_UP_TO = 64  # a row of its own would cost more than this
 _SEND_UNASKED = 16_384  # up to here, a redundant insert is cheaper than a look-up
+
+
+class MissingPiece(UnreadableValue):
+    """A checkpoint names content that the database does not hold."""
 
 
 def make(store: Store, data: bytes, what: str) -> Piece:
@@ -140,27 +145,42 @@ class Content:
     """The pieces that some names stand for, read with one query for each level of blocks."""
 
     def __init__(
-        self, store: Store, tx: Tx, thread: bytes, names: Iterable[Name], *, leaves: bool = True
+        self,
+        store: Store,
+        tx: Tx,
+        thread: bytes,
+        names: Iterable[Name],
+        *,
+        leaves: bool = True,
+        memo: Memo | None = None,
     ) -> None:
         self._store = store
-        self._sealed: dict[bytes, bytes] = {}
+        self._pieces: dict[bytes, Piece] = {}
         self._blocks: dict[bytes, list[bytes]] = {}
         self.digests: set[bytes] = set()
         level = set(roots(names))
         while level := level - self.digests:
             self.digests |= level
-            wanted = level if leaves else {d for d in level if d.startswith(_BLOCK)}
-            found = dict(_payloads(tx, thread, wanted))
-            if len(found) < len(wanted):
-                raise UnreadableValue(
-                    "Part of a checkpoint is missing from the database. Restore it from a backup."
-                )
-            self._sealed.update(found)
+            blocks = [digest for digest in level if digest[:1] == _BLOCK]
+            self._fetch(tx, thread, level if leaves else blocks, memo)
             level = set()
-            for digest in found:
-                if digest.startswith(_BLOCK):
-                    self._blocks[digest] = _split(store.unseal(found[digest]))
-                    level.update(self._blocks[digest])
+            for digest in blocks:
+                self._blocks[digest] = _split(store.unseal(self._pieces[digest].sealed))
+                level.update(self._blocks[digest])
+
+    def _fetch(self, tx: Tx, thread: bytes, wanted: Collection[bytes], memo: Memo | None) -> None:
+        if memo is not None:
+            self._pieces.update({d: piece for d in wanted if (piece := memo.get(d))})
+            wanted = [digest for digest in wanted if digest not in self._pieces]
+        rows = _payloads(tx, thread, wanted)
+        if len(rows) < len(wanted):
+            raise MissingPiece(
+                "Part of a checkpoint is missing from the database. Restore it from a backup."
+            )
+        for digest, sealed in rows:
+            piece = self._pieces[digest] = Piece(digest, sealed)
+            if memo is not None:
+                memo.set(digest, piece, len(sealed))
 
     def value(self, name: Name) -> Value:
         return Value(name[0], [self._part(word) for word in name[1:]])
@@ -169,7 +189,7 @@ class Content:
         if word.startswith(_INLINE):
             sealed = base64.b64decode(word[1:])
             return [Piece(_digest(_LEAF, self._store.unseal(sealed)), sealed)]
-        return [Piece(digest, self._sealed[digest]) for digest in self.leaves(word)]
+        return [self._pieces[digest] for digest in self.leaves(word)]
 
     def leaves(self, word: str) -> list[bytes]:
         level = _split(base64.b64decode(word))

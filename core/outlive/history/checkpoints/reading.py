@@ -10,8 +10,9 @@ from sqlalchemy import Integer, and_, bindparam, select, tuple_
 
 from outlive.db import Query, Row, Store, Tx
 from outlive.flow import Flow
+from outlive.history.checkpoints.memo import Memo
 from outlive.history.checkpoints.model import Address, Checkpoint, Pointer, Replay, space
-from outlive.history.checkpoints.pieces import Content, Lookup, Name
+from outlive.history.checkpoints.pieces import Content, Lookup, MissingPiece, Name
 from outlive.history.checkpoints.rows import Contents, StoredWrite
 from outlive.history.checkpoints.tables import checkpoints, writes
 from outlive.history.tables import threads
@@ -33,8 +34,13 @@ _BY_SLOT = Query(_WHOLE.where(_c.slot == bindparam("slot")))
 _LATEST = Query(_WHOLE.where(_c.slot == _LATEST_SLOT.limit(1).correlate(None).scalar_subquery()))
 
 
-def get(store: Store, thread: ThreadRef, namespace: str, id: str | None) -> Flow[Checkpoint | None]:
-    """The checkpoint with this id, or else the namespace's latest."""
+def get(
+    store: Store, thread: ThreadRef, namespace: str, id: str | None, memo: Memo
+) -> Flow[Checkpoint | None]:
+    """The checkpoint with this id, or else the namespace's latest.
+
+    Which pieces it holds is always read from the database; `memo` saves fetching known ones.
+    """
     query = _BY_SLOT if id else _LATEST
     where = {"slot": Address(namespace, id).slot} if id else {"space": space(namespace)}
 
@@ -43,12 +49,18 @@ def get(store: Store, thread: ThreadRef, namespace: str, id: str | None) -> Flow
         if not rows:
             return None
         check_user(thread, rows[0].user_id)
-        return _assemble(store, tx, thread.key, [rows])[0]
+        return _assemble(store, tx, thread.key, [rows], memo)[0]
 
-    return store.read(op)
+    try:
+        # Pieces never change, so a snapshot is needed only if some are removed meanwhile.
+        return (yield from store.read(op, single=True))
+    except MissingPiece:
+        return (yield from store.read(op))
 
 
-def _assemble(store: Store, tx: Tx, thread: bytes, found: list[list[Row]]) -> list[Checkpoint]:
+def _assemble(
+    store: Store, tx: Tx, thread: bytes, found: list[list[Row]], memo: Memo | None = None
+) -> list[Checkpoint]:
     """Checkpoints from their rows, of which each has one for each of its writes."""
     stored = [
         (
@@ -60,7 +72,7 @@ def _assemble(store: Store, tx: Tx, thread: bytes, found: list[list[Row]]) -> li
     ]
     names = [name for _, contents, _ in stored for name in contents.names.values()]
     names += [write.name for _, _, pending in stored for write in pending]
-    content = Content(store, tx, thread, names)
+    content = Content(store, tx, thread, names, memo=memo)
     return [
         Checkpoint(
             Address(row.namespace, row.id.decode()),

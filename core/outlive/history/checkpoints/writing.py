@@ -6,9 +6,10 @@ from typing import Any
 
 from sqlalchemy import LargeBinary, Table, bindparam, select
 
-from outlive.db import Query, Row, Store, Tx
+from outlive.db import Query, Store, Tx
 from outlive.errors import UsageError
 from outlive.flow import Flow
+from outlive.history import tables as history
 from outlive.history import threads
 from outlive.history.checkpoints import tables
 from outlive.history.checkpoints.logs import Logs
@@ -29,7 +30,15 @@ from outlive.history.checkpoints.tables import checkpoints, tombstones
 from outlive.history.threads import ThreadRef
 from outlive.names import check_name, digest
 
-_c = checkpoints.c
+_c, _t = checkpoints.c, history.threads.c
+_advance = (
+    history.threads.update()
+    .where(_t.key == bindparam("thread"))
+    .values(revision=_t.revision + 1, last_seq=_t.last_seq + 1, updated_at=bindparam("now"))
+    .returning(_t.last_seq)
+)
+_ADVANCE = Query(_advance)
+_ADVANCE_FOR_USER = Query(_advance.where(_t.user_id == bindparam("user")))
 _OWN_AND_PARENT = Query(
     select(_c.slot, _c.seq, _c.contents).where(
         _c.thread == bindparam("thread"), _c.slot.in_([bindparam("own"), bindparam("parent")])
@@ -87,12 +96,12 @@ def _putting(
     }
 
     def op(tx: Tx) -> None:
-        row = threads.lock_or_create(tx, thread)
+        seq = _take_seq(tx, thread)
         found = tx.all(_OWN_AND_PARENT, thread=thread.key, own=slot, parent=parent_slot)
         own = next((r for r in found if r.slot == slot), None)
         above = next((r for r in found if r.slot != slot), None)
         if not found and imported is None:
-            _refuse_if_deleted(tx, thread, row, draft)
+            _refuse_if_deleted(tx, thread, draft, empty=seq == 1)
         parent = Contents.unpack(store, above.contents) if above else Contents()
 
         contents = Contents(dict(draft.versions), dict(names), body=draft.body)
@@ -113,12 +122,18 @@ def _putting(
             else:
                 logs.apply(moved, draft.carried, parent.pointers)
         batch.save(tx, thread.key, roots(parent.names.values()))
-        seq = own.seq if own else row.last_seq + 1
+        seq = own.seq if own else seq
         tx.insert(checkpoints, "update", **columns, seq=seq, contents=contents.pack(store))
         tx.insert_many(tables.writes, write_rows, "ignore")
-        threads.advance(tx, row, 0 if own else 1)
 
     return op
+
+
+def _take_seq(tx: Tx, thread: ThreadRef) -> int:
+    """Lock the thread and advance it: in one statement, unless it is new or its user differs."""
+    query = _ADVANCE if thread.user is None else _ADVANCE_FOR_USER
+    seq: int | None = tx.scalar(query, thread=thread.key, user=thread.user, now=tx.now)
+    return seq or int(threads.advance(tx, threads.lock_or_create(tx, thread), 1).last_seq)
 
 
 def put_writes(
@@ -160,9 +175,8 @@ def _buried(tx: Tx, thread: ThreadRef) -> bytes:
     return b"" if tombstone is None else bytes(tombstone.slots)
 
 
-def _refuse_if_deleted(tx: Tx, thread: ThreadRef, row: Row, draft: Draft) -> None:
+def _refuse_if_deleted(tx: Tx, thread: ThreadRef, draft: Draft, *, empty: bool) -> None:
     """`draft`'s parent is not stored: tell a fresh start from the rest of a deleted history."""
-    empty = row.last_seq == 0
     if draft.parent:
         buried = _buried(tx, thread)
         if buried and (empty or Address(draft.address.namespace, draft.parent).slot in buried):

@@ -1,0 +1,33 @@
+"""A bounded memory of recent results."""
+
+from typing import Any
+
+_HALF = 32 * 2**20
+
+
+class Memo:
+    """Its keys are content or digests of content, so no entry can be out of date.
+
+    Threads may race on it; the worst outcome is that an entry is forgotten early.
+    """
+
+    def __init__(self) -> None:
+        self._new: dict[object, tuple[Any, int]] = {}
+        self._old: dict[object, tuple[Any, int]] = {}
+        self._size = 0
+
+    def get(self, key: object) -> Any:
+        if found := self._new.get(key):
+            return found[0]
+        if found := self._old.get(key):
+            self.set(key, *found)
+            return found[0]
+        return None
+
+    def set(self, key: object, value: object, size: int) -> None:
+        if size > _HALF // 4:
+            return
+        if self._size > _HALF:
+            self._new, self._old, self._size = {}, self._new, 0
+        self._new[key] = value, size
+        self._size += size + 300  # the objects around the bytes
