@@ -276,7 +276,7 @@ class OutliveSaver(BaseCheckpointSaver[str]):
         threads = [self._thread(id) for id in _many(thread_ids, "thread_ids")]
         if strategy == "keep_latest":
             return removing.keep_latest(self.ledger.store, threads, _replayed)
-        if strategy == "delete":
+        if strategy in ("delete", "delete_all"):  # the second is the LangGraph server's word
             return removing.delete(self.ledger.store, threads)
         raise UsageError(f"strategy must be 'keep_latest' or 'delete', not {strategy!r}.")
 

@@ -6,6 +6,7 @@ import os
 import pickle
 import random
 import signal
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Annotated, TypedDict
 
@@ -23,6 +24,7 @@ from langgraph.graph import START, MessagesState, StateGraph, add_messages
 from langgraph.types import Command, interrupt
 
 from outlive import Ledger
+from outlive.errors import UnreadableValue
 from outlive.history.checkpoints import tables
 from outlive.history.checkpoints.model import ThreadDeleted
 from outlive.history.threads import ThreadOwnedByAnother
@@ -272,6 +274,31 @@ def test_a_copy_goes_on_by_itself_after_its_source_is_deleted(ledger, schema):
 
     saver.delete_thread("copy")
     assert stored(ledger) == b""
+
+
+@pytest.mark.parametrize("schema", [MessagesState, Delta, Transcript])
+def test_pruning_beside_a_running_conversation_loses_nothing(ledger, schema):
+    def talk():
+        graph = chat(OutliveSaver(ledger), schema)
+        for turn in range(8):
+            say(graph, f"turn {turn} " + "padding " * 9)
+
+    with ThreadPoolExecutor(1) as pool:
+        talking = pool.submit(talk)
+        while not talking.done():
+            OutliveSaver(ledger).prune(["t"])
+            OutliveSaver(ledger).get(T)
+        talking.result()
+
+    assert len(texts(chat(OutliveSaver(ledger), schema))) == 16
+
+
+def test_a_missing_piece_is_an_error_and_never_a_shorter_conversation(ledger):
+    say(chat(OutliveSaver(ledger)), "one")
+    ledger.store.database.backend.write(lambda tx: tx.execute(tables.pieces.delete()))
+
+    with pytest.raises(UnreadableValue, match="missing from the database"):
+        OutliveSaver(ledger).get(T)
 
 
 @pytest.mark.parametrize("durability", ["sync", "async", "exit"])

@@ -94,6 +94,14 @@ def test_bad_arguments_are_refused_with_what_to_do(saver):
     assert ids(saver.list(None)) == ["2", "1"]
 
 
+@pytest.mark.parametrize("strategy", ["delete", "delete_all"])
+def test_pruning_deletes_by_the_librarys_word_and_by_the_servers(saver, strategy):
+    put(saver, a=1)
+    saver.prune(["t"], strategy=strategy)
+
+    assert saver.get(T) is None
+
+
 def test_the_latest_is_the_last_stored_even_if_its_clock_was_behind(saver):
     first = put(saver, id="5")
     behind = put(saver, first, id="3")
