@@ -88,6 +88,8 @@ class Worker:
     def stop(self) -> None:
         """Take no more work, let the steps in hand finish, and hand the runs back."""
         self._stopping = True
+        for execution in tuple(self._executions.values()):
+            execution.attempt.drain()
         self.nudge()
 
     def nudge(self) -> None:
