@@ -40,6 +40,7 @@ def read_page(
     *,
     limit: int,
     after: str | None,
+    newest_first: bool = False,
 ) -> Page[T]:
     """A page of `query` by `order`: selected number or text columns that together are unique."""
     if isinstance(limit, bool) or not isinstance(limit, int) or limit < 1:
@@ -49,8 +50,10 @@ def read_page(
             last = [literal(v, c.type) for v, c in zip(json.loads(after), order, strict=True)]
         except (TypeError, ValueError):
             raise UsageError("after= takes the cursor of the page before.") from None
-        query = query.where(tuple_(*order) > tuple_(*last))
-    rows = tx.all(query.order_by(*order).limit(limit + 1))
+        here, there = tuple_(*order), tuple_(*last)
+        query = query.where(here < there if newest_first else here > there)
+    sorting = [column.desc() for column in order] if newest_first else order
+    rows = tx.all(query.order_by(*sorting).limit(limit + 1))
     cursor = None
     if len(rows) > limit:
         cursor = json.dumps([getattr(rows[limit - 1], column.name) for column in order])

@@ -100,6 +100,7 @@ class Effects:
         flagged: bool | None = None,
         limit: int = PAGE_SIZE,
         after: str | None = None,
+        newest_first: bool = False,
     ) -> Flow[Page[Effect]]:
         """Effects, oldest first. `run_id` gives those that the run met, whoever sent them."""
         store, tenant = self._store, self._store.tenant
@@ -118,7 +119,13 @@ class Effects:
         return (
             yield from store.read(
                 lambda tx: read_page(
-                    tx, query, order, lambda row: states.view(store, row), limit=limit, after=after
+                    tx,
+                    query,
+                    order,
+                    lambda row: states.view(store, row),
+                    limit=limit,
+                    after=after,
+                    newest_first=newest_first,
                 )
             )
         )

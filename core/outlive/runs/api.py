@@ -106,6 +106,7 @@ class Runs:
         user: str | None = None,
         limit: int = PAGE_SIZE,
         after: str | None = None,
+        newest_first: bool = False,
     ) -> Flow[Page[Run]]:
         """Runs, oldest first."""
         store, tenant = self._store, self._store.tenant
@@ -121,6 +122,12 @@ class Runs:
         order = [runs.c.created_at, runs.c.position, runs.c.id]
         return store.read(
             lambda tx: read_page(
-                tx, query, order, lambda row: view(tx, store, row), limit=limit, after=after
+                tx,
+                query,
+                order,
+                lambda row: view(tx, store, row),
+                limit=limit,
+                after=after,
+                newest_first=newest_first,
             )
         )

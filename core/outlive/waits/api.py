@@ -36,6 +36,7 @@ class Waits:
         run_id: str | None = None,
         limit: int = PAGE_SIZE,
         after: str | None = None,
+        newest_first: bool = False,
     ) -> Flow[Page[Wait]]:
         """Waits, oldest first."""
         store, tenant = self._store, self._store.tenant
@@ -54,6 +55,7 @@ class Waits:
                 lambda row: asking.view(tx, store, row),
                 limit=limit,
                 after=after,
+                newest_first=newest_first,
             )
 
         return (yield from store.read(read))
