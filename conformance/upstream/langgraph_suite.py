@@ -4,7 +4,7 @@ import sys
 
 import common
 
-_FAILS_WITH_STOCK = "It fails with the stock savers too, on the installed langchain-core."
+_FAILS_WITH_STOCK = "It fails with the stock savers too, on the installed dependencies."
 LEFT_OUT = {
     "*::test_weather_subgraph[*": _FAILS_WITH_STOCK,
     "*test_pregel_async.py::test_imp_exception[*": _FAILS_WITH_STOCK,
