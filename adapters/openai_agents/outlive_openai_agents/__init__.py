@@ -1,6 +1,18 @@
 """Outlive for the OpenAI Agents SDK."""
 
+from outlive_openai_agents.durable import DurableAgent, durable
 from outlive_openai_agents.history import OutliveSession
+from outlive_openai_agents.mcp import MCPErrorResult
 from outlive_openai_agents.run_state import PendingApproval, RunStateSerializer
+from outlive_openai_agents.tools import failure_error_function, plan_tools
 
-__all__ = ["OutliveSession", "PendingApproval", "RunStateSerializer"]
+__all__ = [
+    "DurableAgent",
+    "MCPErrorResult",
+    "OutliveSession",
+    "PendingApproval",
+    "RunStateSerializer",
+    "durable",
+    "failure_error_function",
+    "plan_tools",
+]

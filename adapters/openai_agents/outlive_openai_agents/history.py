@@ -74,14 +74,14 @@ class OutliveSession(SessionHooks):
         """`items` as they will be read back."""
         if isinstance(items, dict | str | bytes):
             raise UsageError(f"items must be a list of items, not a {type(items).__name__}.")
-        return [_as_json(item) for item in items or () if item is not None]
+        return [as_json(item) for item in items or () if item is not None]
 
     def __repr__(self) -> str:
         user = "" if self.user is None else f", user={self.user!r}"
         return f"{type(self).__name__}({self.session_id!r}, {self.ledger!r}{user})"
 
 
-def _as_json(item: object) -> object:
+def as_json(item: object) -> object:
     """What JSON can hold comes back as JSON, as from the SDK's sessions: an enum as its value.
 
     The ledger keeps the rest with its types, or names the place that it cannot store.

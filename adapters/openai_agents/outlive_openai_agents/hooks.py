@@ -1,5 +1,20 @@
 """What the guard needs to know about this framework."""
 
-from outlive.adapter import FrameworkHooks
+from collections.abc import Mapping
+from typing import Any
 
-HOOKS = FrameworkHooks()
+from agents import RunContextWrapper
+
+from outlive.adapter import ContextWatch, FrameworkHooks
+from outlive_openai_agents.replay import current_watch
+
+
+class _Hooks(FrameworkHooks):
+    def injects(self, name: str, annotation: Any, value: Any) -> bool:
+        return isinstance(value, RunContextWrapper)
+
+    def watch(self, injected: Mapping[str, Any]) -> ContextWatch | None:
+        return current_watch()
+
+
+HOOKS = _Hooks()

@@ -3,14 +3,41 @@
 `tests/test_private.py` fails when one of them moves.
 """
 
-from collections.abc import Callable
-from typing import Any
+import contextlib
+import dataclasses
+import inspect
+import types
+import weakref
+from collections.abc import Awaitable, Callable, Iterator
+from typing import Any, TypeAlias
 
-from agents import RunState, SQLiteSession, TResponseInputItem
+from agents import (
+    Agent,
+    FunctionTool,
+    Handoff,
+    Model,
+    ModelRetryAdvice,
+    ModelRetryAdviceRequest,
+    ModelSettings,
+    RunConfig,
+    RunState,
+    SQLiteSession,
+    TResponseInputItem,
+)
+from agents.mcp.util import _mcp_invocation_tool, _MCPPolicyInvoker
 from agents.memory.session import _CompactionSnapshot
 from agents.run_state import _saved_run_states
+from agents.tool import (
+    _DEFAULT_FAILURE_HANDLED_ATTR,
+    _FailureHandlingFunctionToolInvoker,
+    _invoke_function_tool_with_metadata,
+)
+from agents.tool_context import ToolContext
+from agents.util._approvals import evaluate_function_tool_approval
 
 from outlive.history.transcripts import Transcript
+
+Invoke: TypeAlias = Callable[[ToolContext[Any], str], Awaitable[Any]]
 
 
 class SessionHooks(SQLiteSession):
@@ -86,3 +113,129 @@ def snapshot_without_context(state: RunState[Any, Any]) -> dict[str, Any]:
     for saved in _saved_run_states(snapshot):
         saved["context"]["context"] = {}
     return snapshot
+
+
+class ModelWrapper(Model):
+    """Passes on what the runner asks of a model besides its replies, some of it privately."""
+
+    def __init__(self, wrapped: Model) -> None:
+        self.wrapped = wrapped
+
+    def get_default_model_settings(self) -> ModelSettings | None:
+        return self.wrapped.get_default_model_settings()
+
+    def get_retry_advice(self, request: ModelRetryAdviceRequest) -> ModelRetryAdvice | None:
+        return self.wrapped.get_retry_advice(request)
+
+    async def close(self) -> None:
+        await self.wrapped.close()
+
+    def _get_request_settings(self, settings: ModelSettings, **request: Any) -> ModelSettings:
+        return self.wrapped._get_request_settings(settings, **request)
+
+    async def _cleanup_on_run_end(self, owner: object) -> None:
+        await self.wrapped._cleanup_on_run_end(owner)
+
+    def _supports_default_prompt_cache_key(self) -> bool:
+        supports = getattr(self.wrapped, "_supports_default_prompt_cache_key", None)
+        return bool(supports and supports())
+
+
+def _failure_handler(tool: FunctionTool) -> _FailureHandlingFunctionToolInvoker | None:
+    invoker: object = tool.on_invoke_tool
+    while isinstance(invoker, _MCPPolicyInvoker):
+        invoker = invoker._invoke
+    return invoker if isinstance(invoker, _FailureHandlingFunctionToolInvoker) else None
+
+
+def body_of(tool: FunctionTool) -> Invoke | None:
+    """The tool beneath the SDK's handler, which turns every exception into one generic text."""
+    handler = _failure_handler(tool)
+    return None if handler is None else handler._invoke_tool_impl
+
+
+def set_body(copied: FunctionTool, body: Invoke) -> None:
+    """A tool's copy has a handler of its own, so the original is left as it is."""
+    if (handler := _failure_handler(copied)) is None:
+        copied.on_invoke_tool = body
+    else:
+        handler._invoke_tool_impl = body
+
+
+async def invoke(tool: FunctionTool, context: ToolContext[Any], arguments: str) -> dict[str, Any]:
+    """A call's output, with the two things that the SDK notes on its context beside it."""
+    done = await _invoke_function_tool_with_metadata(
+        function_tool=tool, context=context, arguments=arguments
+    )
+    noted = {"failed": done.is_sdk_generated_error, "custom_data": context._custom_data}
+    return {"output": done.output} | {name: value for name, value in noted.items() if value}
+
+
+def deliver(context: ToolContext[Any], result: dict[str, Any]) -> Any:
+    """The reverse of `invoke`. A failure's text is not held to the tool's output schema."""
+    setattr(context, _DEFAULT_FAILURE_HANDLED_ATTR, result.get("failed", False))
+    context._custom_data = result.get("custom_data")
+    return result["output"]
+
+
+async def needs_approval(tool: FunctionTool, context: ToolContext[Any]) -> bool:
+    """The SDK's own rule, which also asks whenever validation would change the arguments."""
+    verdict = await evaluate_function_tool_approval(
+        tool, context, context.tool_arguments, context.tool_call_id
+    )
+    return verdict.outcome == "require_approval"
+
+
+def handoff_target(handoff: Handoff[Any, Any]) -> Agent[Any] | None:
+    """No public name gives it without running `on_handoff`."""
+    target = None if handoff._agent_ref is None else handoff._agent_ref()
+    return target if isinstance(target, Agent) else None
+
+
+def set_handoff_target(copied: Handoff[Any, Any], target: Agent[Any]) -> None:
+    copied._agent_ref = weakref.ref(target)
+
+
+class AgentTool:
+    """What `Agent.as_tool` was given. It keeps all of that in a closure."""
+
+    def __init__(self, tool: FunctionTool) -> None:
+        self._body: Any = inspect.unwrap(body_of(tool))  # type: ignore[arg-type]
+        self._cells = dict(
+            zip(self._body.__code__.co_freevars, self._body.__closure__, strict=True)
+        )
+        self.agent: Agent[Any] = self.given("self")
+
+    @classmethod
+    def of(cls, tool: FunctionTool) -> "AgentTool | None":
+        return cls(tool) if tool._is_agent_tool and body_of(tool) is not None else None
+
+    def given(self, name: str) -> Any:
+        return self._cells[name].cell_contents
+
+    def body(self, agent: Agent[Any], configure: Callable[[RunConfig], RunConfig]) -> Invoke:
+        """The same tool around another agent, whose run config goes through `configure`."""
+        resolve = self.given("resolve_run_config")
+        cells = self._cells | {
+            "self": types.CellType(agent),
+            "resolve_run_config": types.CellType(lambda parent: configure(resolve(parent))),
+        }
+        code, scope = self._body.__code__, self._body.__globals__
+        return types.FunctionType(code, scope, closure=tuple(cells.values()))
+
+
+def mcp_source(tool: FunctionTool) -> tuple[Any, Any] | None:
+    """The server and the definition that an MCP tool was made from."""
+    source: Any = tool._mcp_server_ref
+    return None if source is None else source.resolve()
+
+
+@contextlib.contextmanager
+def mcp_call_to(server: Any) -> Iterator[None]:
+    """A server checks that an approved tool has not changed only for a call that names it."""
+    call = _mcp_invocation_tool.get()
+    token = _mcp_invocation_tool.set(call and dataclasses.replace(call, server=server))
+    try:
+        yield
+    finally:
+        _mcp_invocation_tool.reset(token)

@@ -66,6 +66,11 @@ class Transcript:
         """`batch` as `append` takes it inside a transaction."""
         return [self._store.pack(value, f"items[{i}]") for i, value in enumerate(batch)]
 
+    def appending(self, batch: Sequence[object]) -> Callable[[Tx], None]:
+        """`append` as a part of someone else's transaction."""
+        ref, payloads = self.ref, self.pack(batch)
+        return lambda tx: append(tx, ref, payloads)
+
     @operation
     def append(self, batch: Sequence[object]) -> Flow[None]:
         ref, payloads = self.ref, self.pack(batch)
@@ -91,7 +96,7 @@ class Transcript:
         return self._unpack((yield from self._newest(_bounded(limit))))
 
     @operation
-    def tail(self, limit: int) -> Flow[Tail]:
+    def tail(self, limit: int | None) -> Flow[Tail]:
         """Like `read`, with what `replace_tail` needs."""
         limit = _bounded(limit)
         rows = yield from self._newest(limit + 1)

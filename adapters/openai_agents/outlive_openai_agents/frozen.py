@@ -1,0 +1,137 @@
+"""The session of a durable run: history as it was when the run began, plus the run's own items.
+
+A replay adds the same items again, and those that the thread already holds are skipped.
+"""
+
+import copy
+from collections import Counter
+from collections.abc import Callable, Iterable
+from typing import Any, NoReturn
+
+from agents import SessionSettings, TResponseInputItem
+
+from outlive import flow, values
+from outlive.adapter import Attempt, Durable, StepKind, call_outcomes
+from outlive.errors import UsageError
+from outlive.history.transcripts import Transcript
+from outlive_openai_agents.history import FRAMEWORK, as_json
+
+_START = "history"
+
+
+class FrozenSession:
+    session_settings: SessionSettings | None = None
+
+    def __init__(self, attempt: Attempt) -> None:
+        self.session_id = attempt.thread
+        self._attempt = attempt
+        self._transcript = Transcript(attempt.store, FRAMEWORK, attempt.thread, attempt.user)
+        self._start: dict[str, Any] = {}
+        self._items: list[Any] = []
+        self._unwritten: list[Any] = []
+        self._ahead: Counter[str] = Counter()
+        """What the thread holds of this run that the runner has yet to add."""
+        self._call_ids: set[str] = set()
+        self.ending = False
+        """The last reply called nothing, so its items can commit with the run's status."""
+
+    async def open(self) -> None:
+        attempt = self._attempt
+        thread = await self._transcript.tail.aio(None)
+        seqs = [seq for seq, _ in thread.rows]
+        if (found := attempt.recorded(_START)) is None:
+            closing = await self._closing(thread.values)
+            self._start = {"seq": max(seqs, default=0), "count": len(seqs), "closing": closing}
+        else:
+            self._start = found.value
+        count = sum(seq <= self._start["seq"] for seq in seqs)
+        if count != self._start["count"]:
+            attempt.diverged("its thread's history was rewritten after it began")
+        self._items = thread.values[:count]
+        self._ahead.update(map(_identity, thread.values[count:]))
+        self._add(self._start["closing"])
+
+    async def _closing(self, history: list[Any]) -> list[Any]:
+        """Outputs for the calls that an earlier run left open, saying what is true of each."""
+        if not (call_ids := _open_calls(history)):
+            return []
+        attempt = self._attempt
+        runs = [run.id for run in await Durable.unfinished_before(attempt)]
+        found = await flow.arun(call_outcomes(attempt.store, attempt.caller, call_ids, runs))
+        return [
+            {"type": "function_call_output", "call_id": call_id, "output": found[call_id].text}
+            for call_id in call_ids
+        ]
+
+    async def get_items(self, limit: int | None = None) -> list[TResponseInputItem]:
+        first = 0 if limit is None else max(len(self._items) - limit, 0)
+        return self._items[first:]
+
+    async def add_items(self, items: list[TResponseInputItem]) -> None:
+        if self._attempt.halted:
+            return
+        self._add(copy.deepcopy(as_json(item)) for item in items)
+        if not self.ending:
+            await self.flush()
+
+    async def pop_item(self) -> TResponseInputItem | None:
+        self._refuse()
+
+    async def clear_session(self) -> None:
+        self._refuse()
+
+    def _refuse(self) -> NoReturn:
+        raise UsageError("A durable run only adds to its thread's history.")
+
+    def _add(self, items: Iterable[Any]) -> None:
+        for item in items:
+            self._items.append(item)
+            if item.get("type") == "function_call":
+                self._call_ids.add(item["call_id"])
+            if self._ahead[identity := _identity(item)] > 0:
+                self._ahead[identity] -= 1
+            else:
+                self._unwritten.append(item)
+
+    async def flush(self) -> None:
+        attempt = self._attempt
+        if not attempt.has_record(_START):
+            await attempt.record.aio(
+                _START, self._start, kind=StepKind.NOTE, name=_START, also=self.writing()
+            )
+        elif (write := self.writing()) is not None:
+            await flow.arun(attempt.store.write(write))
+
+    def writing(self, reply: Iterable[Any] = ()) -> Callable[[Any], None] | None:
+        """Hand what is unwritten to a transaction.
+
+        The runner adds a reply only once its tools have ended. Given here, it is in the thread
+        before they start, so that the next run finds the calls if this one never ends.
+        """
+        early = [as_json(item) for item in reply if item.get("call_id") not in self._call_ids]
+        self._ahead.update(map(_identity, early))
+        items, self._unwritten = [*self._unwritten, *early], []
+        return self._transcript.appending(items) if items else None
+
+
+def _identity(item: Any) -> str:
+    """Equal for an item as the model gave it and as the runner stores it."""
+    if not isinstance(item, dict):
+        return values.canonical(item)
+    if "role" in item:
+        return values.canonical([item["role"], item.get("content")])
+    return values.canonical([item.get("type"), item.get("call_id")])
+
+
+def _open_calls(history: list[Any]) -> list[str]:
+    """Those since the last user message. An output for an older one would be out of place."""
+    answered, found = set(), []
+    for item in reversed(history):
+        if not isinstance(item, dict) or item.get("role") == "user":
+            break
+        if item.get("type") == "function_call_output":
+            answered.add(item["call_id"])
+        elif item.get("type") == "function_call" and item["call_id"] not in answered:
+            answered.add(item["call_id"])
+            found.append(item["call_id"])
+    return found[::-1]

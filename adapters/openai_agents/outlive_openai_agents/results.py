@@ -1,0 +1,71 @@
+"""A finished run's result as a stored value, and as the SDK's `RunResult` again."""
+
+from collections.abc import Callable
+from typing import Any
+
+from agents import (
+    Agent,
+    HandoffCallItem,
+    HandoffOutputItem,
+    ItemHelpers,
+    MessageOutputItem,
+    ReasoningItem,
+    RunContextWrapper,
+    RunItem,
+    RunResult,
+    ToolCallItem,
+    ToolCallOutputItem,
+    items,
+)
+from agents.result import RunResultBase
+from agents.usage import deserialize_usage, serialize_usage
+
+from outlive_openai_agents import replies
+from outlive_openai_agents.replay import storable
+
+_FROM_THE_MODEL = MessageOutputItem, ToolCallItem, HandoffCallItem, ReasoningItem
+
+
+def text_of(result: RunResultBase) -> str | None:
+    """A structured output's text is its JSON."""
+    output = result.final_output
+    if output is None or isinstance(output, str):
+        return output
+    last = result.new_items[-1] if result.new_items else None
+    if isinstance(last, MessageOutputItem):
+        return ItemHelpers.text_message_output(last)
+    return str(output)
+
+
+def dump(result: RunResultBase) -> dict[str, Any]:
+    return {
+        "final_output": storable(result.final_output),
+        "last_agent": result.last_agent.name,
+        "new_items": [_dump_item(item) for item in result.new_items],
+        "usage": serialize_usage(result.context_wrapper.usage),
+    }
+
+
+def _dump_item(item: RunItem) -> dict[str, Any]:
+    stored = {"class": type(item).__name__, "agent": item.agent.name}
+    if isinstance(item, HandoffOutputItem):
+        stored["target"] = item.target_agent.name
+    return stored | {"raw": replies.dump_item(item.raw_item)}
+
+
+def load(stored: dict[str, Any], input: Any, named: Callable[[str], Agent[Any]]) -> RunResult:
+    new_items = [_load_item(item, named) for item in stored["new_items"]]
+    context = RunContextWrapper(None, usage=deserialize_usage(stored["usage"]))
+    last_agent = named(stored["last_agent"])
+    return RunResult(
+        input, new_items, [], stored["final_output"], [], [], [], [], context, last_agent
+    )
+
+
+def _load_item(stored: dict[str, Any], named: Callable[[str], Agent[Any]]) -> Any:
+    cls, agent, raw = getattr(items, stored["class"]), named(stored["agent"]), stored["raw"]
+    if cls is HandoffOutputItem:
+        return HandoffOutputItem(agent, raw, agent, named(stored["target"]))
+    if cls is ToolCallOutputItem:
+        return ToolCallOutputItem(agent, raw, raw.get("output"))
+    return cls(agent, replies.load_items([raw])[0] if cls in _FROM_THE_MODEL else raw)

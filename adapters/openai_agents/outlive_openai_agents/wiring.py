@@ -1,0 +1,162 @@
+"""Copies of an agent, and of all that it can reach, whose models and tools are recorded."""
+
+import copy
+import dataclasses
+import warnings
+from typing import Any
+
+from agents import (
+    Agent,
+    FileSearchTool,
+    FunctionTool,
+    Handoff,
+    ImageGenerationTool,
+    RunConfig,
+    RunContextWrapper,
+    ShellTool,
+    Tool,
+    ToolSearchTool,
+    WebSearchTool,
+)
+from agents.run_config import ToolExecutionConfig
+from agents.tool import CodeInterpreterTool, HostedMCPTool, ProgrammaticToolCallingTool
+
+from outlive import values
+from outlive.adapter import ToolPolicies, policy_of
+from outlive.effects.policy import EffectPolicy
+from outlive.errors import UsageError
+from outlive_openai_agents import calls, guardrails, mcp, models, private
+from outlive_openai_agents.replay import require_scope
+
+_HARMLESS = FileSearchTool | WebSearchTool | ImageGenerationTool | ToolSearchTool
+_HOSTED = HostedMCPTool | CodeInterpreterTool | ProgrammaticToolCallingTool
+
+
+class Wiring:
+    def __init__(self, policies: ToolPolicies) -> None:
+        self._policies = policies
+        self.agents: dict[int, tuple[Agent[Any], Agent[Any]]] = {}
+        """Each original, by its id, with its copy."""
+
+    def agent(self, agent: Agent[Any]) -> Agent[Any]:
+        if (known := self.agents.get(id(agent))) is not None:
+            return known[1]
+        _check(agent)
+        wired = copy.copy(agent)
+        self.agents[id(agent)] = self.agents[id(wired)] = agent, wired
+        wired.model = models.recorded(agent.model)
+        wired.input_guardrails = [guardrails.for_input(each) for each in agent.input_guardrails]
+        wired.handoffs = [self._handoff(each) for each in agent.handoffs]
+        # The agent may add an approval rule to an MCP tool, so those wait until they are listed.
+        wired.tools = [each if _is_mcp(each) else self._tool(each) for each in agent.tools]
+        ready = {id(each): each for each in wired.tools if not _is_mcp(each)}
+        if isinstance(agent.output_type, type):
+            values.remember(agent.output_type)
+
+        async def get_all_tools(run_context: RunContextWrapper[Any]) -> list[Tool]:
+            require_scope().agent = wired.name
+            listed = await type(wired).get_all_tools(wired, run_context)
+            fork = self._fork()
+            return [each if id(each) in ready else fork._tool(each) for each in listed]
+
+        vars(wired)["get_all_tools"] = get_all_tools
+        return wired
+
+    def _fork(self) -> "Wiring":
+        """For what appears only during a run, and must not be kept beyond it."""
+        fork = Wiring(self._policies)
+        fork.agents = dict(self.agents)
+        return fork
+
+    def _handoff(self, handoff: Agent[Any] | Handoff[Any, Any]) -> Agent[Any] | Handoff[Any, Any]:
+        if not isinstance(handoff, Handoff):
+            return self.agent(handoff)
+        wired = copy.copy(handoff)
+        if (target := private.handoff_target(handoff)) is not None:
+            private.set_handoff_target(wired, self.agent(target))
+
+        async def invoke(context: RunContextWrapper[Any], arguments: str) -> Agent[Any]:
+            return self._fork().agent(await handoff.on_invoke_handoff(context, arguments))
+
+        wired.on_invoke_handoff = invoke
+        return wired
+
+    def _tool(self, tool: Tool) -> Tool:
+        if not isinstance(tool, FunctionTool):
+            _check_other_tool(tool)
+            return tool
+        if calls.is_recorded(tool):
+            return tool
+        nested = private.AgentTool.of(tool)
+        if nested is not None:
+            for option in ("session", "conversation_id", "previous_response_id"):
+                if nested.given(option) is not None:
+                    raise UsageError(
+                        f"The agent tool {tool.name} has {option}=, to which a replay would add "
+                        "its items again. Leave that out."
+                    )
+            body = nested.body(self.agent(nested.agent), configure)
+        else:
+            body = calls.plain_body(tool)
+        if (policy := self._policy(tool, runs_agent=nested is not None)) is not None:
+            body = calls.guarded(tool, mcp.effect_body(tool) or body, policy)
+        return calls.recorded(tool, body, runs_agent=nested is not None)
+
+    def _policy(self, tool: FunctionTool, *, runs_agent: bool) -> EffectPolicy | None:
+        fn, policies = getattr(tool, "__wrapped__", None), self._policies
+        names = tool.qualified_name, tool.name
+        named = next((n for n in names if n in policies.effects or n in policies.read_only), None)
+        if policy_of(fn) is not None:
+            return None
+        # An agent's own tools are guarded one by one, and Outlive's are safe to run again.
+        ours = str(getattr(fn, "__module__", "")).split(".")[0] in ("outlive", __package__)
+        if named is None and (runs_agent or ours):
+            return None
+        return policies.policy_for(named or tool.name, unhinted_mcp=mcp.is_unhinted(tool))
+
+
+def configure(config: RunConfig) -> RunConfig:
+    """The run config for the current scope's runner."""
+    scope = require_scope()
+    if config.sandbox is not None:
+        raise UsageError("A sandbox is not recorded, so a durable run cannot use one.")
+    wired = scope.config = copy.copy(config)
+    wired.model = models.recorded(config.model)
+    if not isinstance(config.model_provider, models.RecordedProvider):
+        wired.model_provider = models.RecordedProvider(config.model_provider)
+    wired.input_guardrails = [guardrails.for_input(each) for each in config.input_guardrails or ()]
+    if scope.replay.kept.names:
+        # One at a time, so that each change to the context belongs to one call.
+        execution = config.tool_execution or ToolExecutionConfig()
+        wired.tool_execution = dataclasses.replace(execution, max_function_tool_concurrency=1)
+    return wired
+
+
+def _is_mcp(tool: Tool) -> bool:
+    return isinstance(tool, FunctionTool) and private.mcp_source(tool) is not None
+
+
+def _check(agent: object) -> None:
+    if not isinstance(agent, Agent):
+        raise UsageError(
+            f"durable takes an agents.Agent, not a {type(agent).__name__}. Realtime and voice "
+            "sessions cannot be durable."
+        )
+    if any(cls.__module__.startswith("agents.sandbox") for cls in type(agent).__mro__):
+        raise UsageError(f"{agent.name} works in a sandbox, which a durable run cannot record.")
+    if "get_all_tools" in vars(agent):
+        raise UsageError(f"{agent.name} is wired to another durable(...). Give the original.")
+
+
+def _check_other_tool(tool: Tool) -> None:
+    if isinstance(tool, _HOSTED) or (isinstance(tool, ShellTool) and tool.executor is None):
+        warnings.warn(
+            f"{tool.name} runs at the model provider, where Outlive cannot guard it. If the "
+            "process dies before the model's reply is recorded, it runs again.",
+            stacklevel=2,
+        )
+    elif not isinstance(tool, _HARMLESS):
+        raise UsageError(
+            f"{tool.name} is a {type(tool).__name__}, which every replay would run again. In a "
+            "durable run, offer it as a function tool."
+        )
