@@ -50,7 +50,7 @@ def _load(name: str) -> FrameworkHooks:
     entry = next(entry for entry in _offered() if entry.name == name)
     try:
         hooks: FrameworkHooks = entry.load()
-    except ModuleNotFoundError:
+    except ImportError:
         return FrameworkHooks()  # the application has a module of its own by that name
     return hooks
 
