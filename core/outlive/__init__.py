@@ -30,11 +30,13 @@ from outlive.errors import (
     UsageError,
     WriteInDoubt,
 )
+from outlive.history.checkpoints.model import ThreadDeleted
 from outlive.history.threads import ThreadOwnedByAnother
 from outlive.keys import generate_key
 from outlive.ledger import Ledger
 from outlive.plans.model import Plan, PlanError, PlanStep, PlanStepStatus
 from outlive.records import Page
+from outlive.retention.model import Removed
 from outlive.runs.current import CurrentRun, current_run
 from outlive.runs.durable import Durable
 from outlive.runs.jobs import Job
@@ -56,6 +58,7 @@ from outlive.runs.model import (
 )
 from outlive.runs.streaming import RunStream
 from outlive.schedules.model import Schedule
+from outlive.usage.model import UsageEntry, UsageTotal
 from outlive.waits.model import NoAnswer, Wait, WaitClosed, WaitKind, WaitStatus
 from outlive.worker.worker import Worker
 
@@ -92,6 +95,7 @@ __all__ = [
     "PlanStep",
     "PlanStepStatus",
     "Refused",
+    "Removed",
     "ReplayDiverged",
     "ResultUnavailable",
     "Run",
@@ -107,13 +111,16 @@ __all__ = [
     "StaleVerdict",
     "Step",
     "StepKind",
+    "ThreadDeleted",
     "ThreadOwnedByAnother",
     "ThreadWaiting",
     "Transition",
     "TryAgain",
     "UnreadableValue",
     "UnstorableValue",
+    "UsageEntry",
     "UsageError",
+    "UsageTotal",
     "VersionMismatch",
     "Wait",
     "WaitClosed",

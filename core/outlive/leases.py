@@ -4,7 +4,6 @@ It has a thread and a connection of its own, so a blocked event loop or a busy p
 A leased table has the columns `key`, `attempt`, `owner` and `due_at`.
 """
 
-import logging
 import os
 import threading
 import time
@@ -17,8 +16,7 @@ from sqlalchemy import Table, select
 from outlive.db import Row, Tx
 from outlive.db.database import Database
 from outlive.errors import OutliveError
-
-log = logging.getLogger("outlive")
+from outlive.telemetry import log
 
 _BATCH = 500
 

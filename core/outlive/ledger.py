@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from datetime import timedelta
 from typing import Any, Self, TypeAlias, TypeVar, Unpack, overload
 
@@ -15,12 +16,17 @@ from outlive.effects.policy import EffectOptions, EffectPolicy
 from outlive.errors import UsageError
 from outlive.flow import Flow, call, operation
 from outlive.keys import keyring
-from outlive.names import MAX_TENANT, check_name
+from outlive.names import MAX_TENANT, check_keywords, check_name
 from outlive.records import seconds
+from outlive.retention import erasing, pruning
+from outlive.retention.model import Removed
 from outlive.runs.api import Runs
+from outlive.runs.current import CurrentRun
 from outlive.runs.durable import Durable, DurableSettings
 from outlive.runs.jobs import Job
 from outlive.schedules.api import Schedules
+from outlive.testing import StandInSettings, stand_in
+from outlive.usage.api import Usage
 from outlive.waits.api import Waits, send_signal
 from outlive.worker.worker import Worker
 
@@ -74,6 +80,10 @@ class Ledger:
     @property
     def schedules(self) -> Schedules:
         return Schedules(self.store)
+
+    @property
+    def usage(self) -> Usage:
+        return Usage(self.store)
 
     @overload
     def effect(
@@ -151,6 +161,28 @@ class Ledger:
     def signal(self, event: str, payload: Any = None) -> Flow[int]:
         """Wake the runs and effects that wait for `event`. Returns the signal's number."""
         return send_signal(self.store, event, payload)
+
+    @operation
+    def erase(self, *, user: str) -> Flow[Removed]:
+        """Cancel a user's runs, and remove all that this tenant has stored of them.
+
+        Tombstones without personal data stay, so that no run or effect can be repeated.
+        """
+        return erasing.erase(Store(self.store.database, self.tenant), user)
+
+    @operation
+    def prune(self, *, older_than: timedelta | float) -> Flow[Removed]:
+        """Remove this tenant's ended runs, settled effects and idle threads of this age.
+
+        Open runs, unsettled effects, tombstones, usage and memory that has not expired stay.
+        """
+        age = seconds(older_than, "older_than")
+        return pruning.prune(Store(self.store.database, self.tenant), age)
+
+    def testing(self, **settings: Unpack[StandInSettings]) -> AbstractContextManager[CurrentRun]:
+        """Within `with`, this ledger is an empty throwaway, and a stand-in run is current."""
+        check_keywords(settings, StandInSettings)
+        return stand_in([self.store.database], settings)
 
     @property
     def tenant(self) -> str:

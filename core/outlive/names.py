@@ -3,6 +3,7 @@
 import hashlib
 import json
 import secrets
+from collections.abc import Mapping
 
 from outlive.errors import UsageError
 
@@ -25,6 +26,14 @@ def check_name(value: object, what: str, *, limit: int = MAX_NAME, empty: bool =
 
 def check_optional_name(value: object, what: str) -> str | None:
     return None if value is None else check_name(value, what)
+
+
+def check_keywords(given: Mapping[str, object], allowed: type) -> None:
+    if unknown := sorted(given.keys() - allowed.__annotations__.keys()):
+        raise TypeError(
+            f"Unexpected keyword argument {unknown[0]!r}. These are taken: "
+            f"{', '.join(allowed.__annotations__)}."
+        )
 
 
 def printable(text: str) -> str:

@@ -7,7 +7,7 @@ from enum import StrEnum
 from typing import Any, TypeVar, overload
 
 from pydantic import BaseModel, ConfigDict
-from sqlalchemy import ColumnElement, Select, literal, tuple_
+from sqlalchemy import ColumnElement, LargeBinary, Select, literal, tuple_
 
 from outlive.db import Row, Tx
 from outlive.errors import UsageError
@@ -42,12 +42,15 @@ def read_page(
     after: str | None,
     newest_first: bool = False,
 ) -> Page[T]:
-    """A page of `query` by `order`: selected number or text columns that together are unique."""
+    """A page of `query` by `order`: selected columns that together are unique."""
     if isinstance(limit, bool) or not isinstance(limit, int) or limit < 1:
         raise UsageError(f"limit must be a positive whole number, not {limit!r}.")
     if after is not None:
         try:
-            last = [literal(v, c.type) for v, c in zip(json.loads(after), order, strict=True)]
+            last = [
+                literal(bytes.fromhex(value) if isinstance(c.type, LargeBinary) else value, c.type)
+                for value, c in zip(json.loads(after), order, strict=True)
+            ]
         except (TypeError, ValueError):
             raise UsageError("after= takes the cursor of the page before.") from None
         here, there = tuple_(*order), tuple_(*last)
@@ -56,7 +59,7 @@ def read_page(
     rows = tx.all(query.order_by(*sorting).limit(limit + 1))
     cursor = None
     if len(rows) > limit:
-        cursor = json.dumps([getattr(rows[limit - 1], column.name) for column in order])
+        cursor = json.dumps([getattr(rows[limit - 1], c.name) for c in order], default=bytes.hex)
     return Page(map(build, rows[:limit]), cursor)
 
 

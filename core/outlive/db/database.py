@@ -5,13 +5,14 @@ import contextlib
 import os
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from outlive.db.backend import Backend, Op
 from outlive.db.location import Location, PostgresServer, SqliteFile
+from outlive.db.tx import Tx
 from outlive.errors import ConfigurationError
 from outlive.flow import for_future
 
@@ -51,6 +52,15 @@ class Database:
             except RuntimeError:
                 if backend is self._backend:  # otherwise `close` has just stopped its threads
                     raise
+
+    @contextlib.contextmanager
+    def replaced_by(self, other: "Database") -> Iterator[None]:
+        """For a while, everything that holds this database reaches `other` instead."""
+        own, self.__dict__ = self.__dict__, other.__dict__
+        try:
+            yield
+        finally:
+            self.__dict__ = own
 
     def close(self) -> None:
         """Finish pending writes and disconnect. A later operation connects again."""
@@ -97,10 +107,20 @@ class Write:
     op: Op[Any]
 
     def run(self) -> Any:
-        return self.database.backend.write(self.op)
+        return self._announce(*self.database.backend.write(self._apply))
 
     async def arun(self) -> Any:
-        return await _outlast_cancellation(self.database._start(lambda to: to.submit(self.op)))
+        pending = self.database._start(lambda to: to.submit(self._apply))
+        return self._announce(*await _outlast_cancellation(pending))
+
+    def _apply(self, tx: Tx) -> tuple[Any, list[Callable[[], None]]]:
+        return self.op(tx), tx.once_committed
+
+    @staticmethod
+    def _announce(result: Any, callbacks: list[Callable[[], None]]) -> Any:
+        for callback in callbacks:
+            callback()
+        return result
 
 
 async def _outlast_cancellation(future: Future[T]) -> T:
@@ -129,6 +149,11 @@ _databases: weakref.WeakSet[Database] = weakref.WeakSet()
 _backends: weakref.WeakSet[Backend] = weakref.WeakSet()  # also those that are still closing
 _forking: list[Backend] = []
 _inherited: list[Backend] = []  # kept, so that no finalizer touches what the parent still uses
+
+
+def all_databases() -> list[Database]:
+    with _lock:
+        return list(_databases)
 
 
 def _before_fork() -> None:

@@ -151,6 +151,8 @@ class Tx:
         self._cursor = cursor
         self._now = now
         self._borrowed: Any = None
+        self.once_committed: list[Callable[[], None]] = []
+        """For logs and metrics, which must not report what was rolled back."""
 
     def run(self, op: Callable[["Tx"], T]) -> T:
         """Call `op`, and fail if it asked for a rollback, so that the backend performs one."""

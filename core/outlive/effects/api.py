@@ -105,6 +105,8 @@ class Effects:
         """Effects, oldest first. `run_id` gives those that the run met, whoever sent them."""
         store, tenant = self._store, self._store.tenant
         query = select(effects).where(effects.c.tenant == tenant)
+        # Of what was removed, only what still needs settling is listed.
+        query = query.where(effects.c.call.is_not(None) | effects.c.doubt)
         if state is not None:
             query = query.where(effects.c.state == member(EffectState, state, "state"))
         if name is not None:
@@ -113,7 +115,7 @@ class Effects:
             met = select(calls.c.effect).where(calls.c.run == run_key(tenant, run_id))
             query = query.where(effects.c.key.in_(met))
         if flagged is not None:
-            query = query.where(effects.c.flagged == flagged)
+            query = query.where(effects.c.flagged if flagged else ~effects.c.flagged)
         order = [effects.c.created_at, effects.c.service_key]
         yield from doubt_orphans(store)
         return (

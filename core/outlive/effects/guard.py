@@ -5,7 +5,7 @@ import time
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, NoReturn
 
-from outlive import background, flow, frameworks, leases
+from outlive import background, flow, frameworks, leases, telemetry
 from outlive.db import Row, Store, Tx
 from outlive.effects import approval, reconciling, starting, states, telling
 from outlive.effects.call import Call
@@ -128,8 +128,7 @@ class _Guard:
                 self._call = yield from approval.obtain(call, args)
             elif start.found is Found.SEND:
                 if sent is None:
-                    args = call.args if row.attempt == 1 else self._stored_args(row)
-                    sent = yield from send(call, row, self._body, args)
+                    sent = yield from self._send(row)
                 if sent.passes:
                     if sent.error is not None:
                         raise sent.error
@@ -157,8 +156,16 @@ class _Guard:
         )
         return start, None
 
+    def _send(self, row: Row) -> Flow[Sent]:
+        call = self._call
+        args = call.args if row.attempt == 1 else self._stored_args(row)
+        with telemetry.span("effect", effect=call.name, attempt=row.attempt) as span:
+            sent = yield from send(call, row, self._body, args)
+            span.set_attribute("outlive.state", str(sent.row.state))
+        return sent
+
     def _stored_args(self, row: Row) -> dict[str, Any]:
-        """The first call's arguments. Where this call's are equal, they have this framework's types."""
+        """The first call's arguments, in this call's types wherever the two must be equal."""
         call = self._call
         stored: dict[str, Any] = call.store.unpack(row.call, strict=False)["args"]
         free = set() if call.approved else set(call.policy.may_differ)
@@ -217,11 +224,11 @@ class _Guard:
                 yield from self._await_owner(row)
             case EffectState.UNKNOWN:
                 yield from self._settle(start)
-            case EffectState.RETRYABLE if row.call is not None:
+            case EffectState.RETRYABLE:
                 if call.attempt and row.due_at - start.now > _SHORT_PAUSE:
                     call.attempt.pause(RunReason.TIMER, row.due_at)
                 yield from flow.sleep(row.due_at - start.now)
-            case EffectState.WAITING if row.call is not None:
+            case EffectState.WAITING:
                 yield from self._await_event(start)
             case _:
                 self._fail(row)

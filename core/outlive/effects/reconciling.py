@@ -1,8 +1,6 @@
 """Asking the service, through `reconcile`, what became of an unknown effect."""
 
-import logging
-
-from outlive import flow
+from outlive import flow, telemetry
 from outlive.db import Row, Store, Tx
 from outlive.effects import states
 from outlive.effects.errors import StaleVerdict
@@ -12,8 +10,7 @@ from outlive.effects.tables import effects
 from outlive.errors import UnstorableValue
 from outlive.flow import Flow
 from outlive.records import seconds
-
-log = logging.getLogger("outlive")
+from outlive.telemetry import log
 
 _LONGEST_PAUSE = 900
 
@@ -63,8 +60,8 @@ def _ask(store: Store, policy: EffectPolicy, row: Row) -> Flow[Verdict | None]:
     try:
         effect = states.view(store, row, strict=True)
         verdict = yield from flow.call(lambda: ask(effect), inline=flow.is_async(ask))
-    except Exception:
-        log.exception("reconcile failed for effect %s, which stays unknown", row.key.hex())
+    except Exception as error:
+        telemetry.failure(f"reconcile for effect {row.key.hex()}, which stays unknown,", error)
         return None
     if verdict is None or isinstance(verdict, Applied | NotApplied):
         return verdict

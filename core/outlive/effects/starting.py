@@ -81,6 +81,8 @@ def _lock(tx: Tx, call: Call) -> tuple[Row | None, bool]:
     row = tx.get(effects, intent_key=call.intent_key, lock=True)
     if row is None:
         return None, False
+    if row.call is None and row.state in (EffectState.RETRYABLE, EffectState.WAITING):
+        return states.move(tx, row, EffectState.FAILED, "its arguments were removed"), False
     if (
         repeat_after is not None
         and row.state == EffectState.COMPLETED

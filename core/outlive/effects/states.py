@@ -2,9 +2,10 @@
 
 import os
 import socket
+from functools import partial
 from typing import Any
 
-from outlive import leases
+from outlive import leases, telemetry
 from outlive.db import Row, Store, Tx
 from outlive.effects.errors import StaleVerdict
 from outlive.effects.model import TRANSITIONS, Applied, Effect, EffectState, Verdict
@@ -38,7 +39,9 @@ def move(
         columns["doubt"] = state is EffectState.UNKNOWN
     columns.update(state=state, due_at=due_at, owner=owner, updated_at=tx.now)
     row = note(tx, row, why, by=by, detail=detail, **columns)
-    if state not in (EffectState.STARTED, EffectState.UNKNOWN):
+    if state is EffectState.UNKNOWN:
+        tx.once_committed.append(partial(telemetry.effect_unknown, row.name, row.key.hex(), why))
+    elif state is not EffectState.STARTED:
         _wake_blocked_runs(tx, row)
     return row
 

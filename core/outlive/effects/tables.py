@@ -9,6 +9,7 @@ from sqlalchemy import (
     LargeBinary,
     Table,
     Text,
+    true,
 )
 
 from outlive.db import metadata
@@ -57,6 +58,12 @@ effects = Table(
 for _columns in (("run",), ("turn", "state"), ("due_at",), ("user_key",)):
     _present = effects.c[_columns[0]].is_not(None)
     Index(None, *effects.c[_columns], sqlite_where=_present, postgresql_where=_present)
+Index(
+    None,
+    effects.c.tenant,
+    sqlite_where=effects.c.flagged == true(),
+    postgresql_where=effects.c.flagged,
+)
 
 trail = Table(
     "outlive_effect_trail",

@@ -110,7 +110,7 @@ class Runs:
     ) -> Flow[Page[Run]]:
         """Runs, oldest first."""
         store, tenant = self._store, self._store.tenant
-        query = select(runs).where(runs.c.tenant == tenant)
+        query = select(runs).where(runs.c.tenant == tenant, runs.c.request.is_not(None))
         if status is not None:
             query = query.where(runs.c.status == member(RunStatus, status, "status"))
         if agent is not None:

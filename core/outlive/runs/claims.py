@@ -1,8 +1,9 @@
 """Taking ownership of a run. Each claim raises its attempt number, which fences earlier owners."""
 
 from dataclasses import dataclass
+from functools import partial
 
-from outlive import leases
+from outlive import leases, telemetry
 from outlive.db import Row, Store, Tx
 from outlive.effects import states as effects
 from outlive.effects.tables import calls
@@ -38,7 +39,10 @@ def needs_isolation(run: Row) -> bool:
 def claim(tx: Tx, store: Store, run: Row) -> Claim | None:
     """Own a due run whose row is locked. None if it has died so often that it is failed instead."""
     alone = needs_isolation(run) and not leases.heartbeat(store.database).holds_any(runs)
-    if run.status == RunStatus.RUNNING:
+    recovered = run.status == RunStatus.RUNNING
+    waited = tx.now - (run.due_at or tx.now)
+    tx.once_committed.append(partial(telemetry.run_claimed, run.agent, run.id, waited, recovered))
+    if recovered:
         effects.owner_died(tx, store, run)
         deaths = {"deaths": run.deaths + 1, "deaths_alone": run.deaths_alone + bool(run.alone)}
         if deaths["deaths_alone"] >= DEATHS_ALONE_BEFORE_FAILING:

@@ -11,7 +11,14 @@ from outlive.db import Row, Store, Tx
 from outlive.effects.policy import EffectPolicy, ToolPolicies, names_of
 from outlive.errors import UsageError
 from outlive.flow import Flow
-from outlive.names import MAX_TENANT, check_name, check_optional_name, digest, new_id
+from outlive.names import (
+    MAX_TENANT,
+    check_keywords,
+    check_name,
+    check_optional_name,
+    digest,
+    new_id,
+)
 from outlive.records import member, seconds
 from outlive.runs import turns
 from outlive.runs.attempt import Attempt, current_attempt
@@ -66,7 +73,7 @@ class Durable(ABC):
     """The framework's keyword arguments that would break recovery, each with the reason."""
 
     def __init__(self, ledger: "Ledger", name: str, **settings: Unpack[DurableSettings]) -> None:
-        _check_keywords(settings, DurableSettings)
+        check_keywords(settings, DurableSettings)
         self.ledger = ledger
         self.name = check_name(name, "name")
         self.version = check_name(settings.get("version", "1"), "version")
@@ -232,7 +239,7 @@ class Durable(ABC):
         return tenant
 
     def _request(self, input: Any, to: Addressing) -> turns.Request:
-        _check_keywords(to, Addressing)
+        check_keywords(to, Addressing)
         run_id = check_optional_name(to.get("run_id"), "run_id") or self._new_run_id()
         thread = check_optional_name(to.get("thread"), "thread") or run_id
         user = check_optional_name(to.get("user"), "user")
@@ -308,14 +315,6 @@ class Durable(ABC):
         return run
 
     def _schedule(self, input: Any, name: str, when: schedules.Timing) -> Flow[Schedule]:
-        _check_keywords(when, schedules.Timing)
+        check_keywords(when, schedules.Timing)
         store = Store(self.ledger.store.database, self._tenant(when.get("tenant")))
         return schedules.declare(store, name, self.name, self.prepare_input(input), when)
-
-
-def _check_keywords(given: Mapping[str, Any], allowed: type) -> None:
-    if unknown := sorted(given.keys() - allowed.__annotations__.keys()):
-        raise TypeError(
-            f"Unexpected keyword argument {unknown[0]!r}. These are taken: "
-            f"{', '.join(allowed.__annotations__)}."
-        )

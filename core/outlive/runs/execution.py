@@ -3,12 +3,11 @@
 import asyncio
 import contextlib
 import contextvars
-import logging
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any
 
-from outlive import background, flow, leases
+from outlive import background, flow, leases, telemetry
 from outlive.db import Row, Tx
 from outlive.db.store import current_fence
 from outlive.effects.current import sending
@@ -20,8 +19,7 @@ from outlive.runs.model import ReplayDiverged, Run, RunReason, RunStatus
 from outlive.runs.status import move
 from outlive.runs.tables import runs
 from outlive.runs.views import pack_outcome, view
-
-log = logging.getLogger("outlive")
+from outlive.telemetry import log
 
 _REASONS = [
     RunReason.UNKNOWN,
@@ -105,6 +103,14 @@ class Execution:
         self._interrupt()
 
     async def perform(self, execute: Callable[[Attempt], Awaitable[Finished]]) -> Ending:
+        row = self.attempt.row
+        about = {"run": row.id, "agent": row.agent, "version": row.version, "attempt": row.attempt}
+        with telemetry.span("attempt", **about) as span:
+            ending = await self._perform(execute)
+            span.set_attribute("outlive.status", str(ending.run.status) if ending.run else "lost")
+        return ending
+
+    async def _perform(self, execute: Callable[[Attempt], Awaitable[Finished]]) -> Ending:
         async def work() -> Finished:
             with self.attempt.bind():
                 try:

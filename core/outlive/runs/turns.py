@@ -6,10 +6,12 @@ thread's row first and the run's second.
 
 from dataclasses import dataclass
 from enum import StrEnum
+from functools import partial
 from typing import Any
 
 from sqlalchemy import bindparam, select
 
+from outlive import telemetry
 from outlive.db import Query, Row, Store, Tx
 from outlive.effects import states as effects
 from outlive.history.threads import ThreadOwnedByAnother
@@ -35,6 +37,7 @@ _NEXT = Query(
     .limit(1)
     .with_for_update()
 )
+_ANY = Query(_later.limit(1))
 _MOVED_ON = Query(_later.where((runs.c.attempt > 0) | (runs.c.status == RunStatus.QUEUED)).limit(1))
 
 
@@ -71,7 +74,7 @@ def accept(tx: Tx, store: Store, request: Request, on_waiting: OnWaiting) -> Row
                 "user. Give a new message a new run_id.",
                 view(tx, store, existing),
             )
-        return existing
+        return existing._replace(id=request.id)  # a tombstone does not keep its id
     turn = _make_way(tx, store, _lock_thread(tx, request), on_waiting)
     turn = tx.change(turns, turn, holder=turn.holder or key, last_position=turn.last_position + 1)
     tx.insert(contents, run=key, input=request.input, data=request.data)
@@ -159,6 +162,7 @@ def end(
     if outcome is not None:
         tx.update(contents, {"run": run.key}, outcome=outcome)
     asking.withdraw_open(tx, run.key)
+    tx.once_committed.append(partial(telemetry.run_ended, run.agent, status))
     if status is RunStatus.CANCELLED:
         effects.give_up_unsent(tx, run.key)
     elif status is RunStatus.FAILED:
@@ -180,6 +184,10 @@ def unfinished_before(tx: Tx, run: Row) -> list[Row]:
         return []
     since = select(runs).where(*earlier, runs.c.position > floor, runs.c.attempt > 0)
     return tx.all(since.order_by(runs.c.position))
+
+
+def has_runs(tx: Tx, turn: bytes) -> bool:
+    return tx.first(_ANY, turn=turn, after=0) is not None
 
 
 def _successor(tx: Tx, turn: Row, run: Row) -> Row | None:

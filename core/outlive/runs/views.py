@@ -15,7 +15,7 @@ def find(tx: Tx, tenant: str, run_id: str) -> Row:
     row = tx.get(runs, key=run_key(tenant, run_id))
     if row is None:
         raise NotFound(f"Tenant {tenant!r} has no run {run_id!r}.")
-    return row
+    return row._replace(id=run_id)  # a tombstone does not keep its id
 
 
 def pack_outcome(

@@ -1,6 +1,5 @@
 """Turning due occurrences into runs, once each, however many workers look."""
 
-import logging
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,8 +14,7 @@ from outlive.runs.durable import Durable
 from outlive.runs.model import RunConflict
 from outlive.schedules.api import rule_of
 from outlive.schedules.tables import schedules
-
-log = logging.getLogger("outlive")
+from outlive.telemetry import log
 
 
 def due(agents: Mapping[str, Durable], now: float) -> Select[*tuple[Any, ...]]:

@@ -1,4 +1,8 @@
 from dataclasses import dataclass
+from datetime import datetime
+from decimal import Decimal
+
+from outlive.records import Record
 
 
 @dataclass(frozen=True)
@@ -8,3 +12,21 @@ class ModelUsage:
     model: str
     input_tokens: int = 0
     output_tokens: int = 0
+
+
+class UsageTotal(Record):
+    model_calls: int
+    input_tokens: int
+    output_tokens: int
+    amount: Decimal
+    """The sum of the application's charges, in its own unit."""
+
+
+class UsageEntry(UsageTotal):
+    """One recorded model call, or one charge."""
+
+    name: str
+    """The model, or what was charged for."""
+    run_id: str | None
+    user: str | None
+    at: datetime

@@ -2,13 +2,12 @@
 
 import asyncio
 import contextlib
-import logging
 import time
 from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
-from outlive import background, flow
+from outlive import background, flow, telemetry
 from outlive.db import Row, Store, Tx
 from outlive.effects import reconciling
 from outlive.effects.api import doubt_orphans
@@ -20,6 +19,7 @@ from outlive.runs.durable import Durable
 from outlive.runs.execution import Execution, outside_any_run
 from outlive.runs.tables import agent_key
 from outlive.schedules import firing
+from outlive.telemetry import log
 from outlive.worker import finding
 from outlive.worker.presence import Presence
 
@@ -28,7 +28,6 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-log = logging.getLogger("outlive")
 
 _SOON = 5
 """`until_idle` waits for a retry or a timer that is due within a lease and this many seconds."""
@@ -161,7 +160,7 @@ class Worker:
             try:
                 ending = await execution.perform(agent.attempt)
                 if ending.error is not None:
-                    log.error("Run %s stopped with an error", claim.run.id, exc_info=ending.error)
+                    telemetry.failure(f"Run {claim.run.id}", ending.error)
             finally:
                 del self._executions[task]
                 self.nudge()

@@ -1,0 +1,77 @@
+"""`ledger.erase`. It can be repeated, and finishes what an interrupted call began."""
+
+from sqlalchemy import select
+
+from outlive.db import Row, Store, Tx
+from outlive.effects import states
+from outlive.effects.model import EffectState
+from outlive.effects.tables import effects
+from outlive.flow import Flow
+from outlive.history.tables import threads
+from outlive.names import check_name, user_key
+from outlive.retention import tombstones
+from outlive.retention.model import Removed
+from outlive.runs import turns
+from outlive.runs.model import ENDED
+from outlive.runs.tables import runs
+from outlive.schedules.tables import schedules
+from outlive.usage.tables import usage
+
+
+def erase(store: Store, user: str) -> Flow[Removed]:
+    key = user_key(store.tenant, check_name(user, "user"))
+    assert key is not None
+    # Cancelling fences the owners, so nothing of the user's is written behind the erasure.
+    ended_schedules = yield from store.write(lambda tx: _stop_work(tx, key), fenced=False)
+    counts = {}
+    for name, table, remove in (
+        ("runs", runs, _erase_run),
+        ("effects", effects, _erase_effect),
+        ("threads", threads, lambda tx, row: tombstones.delete_thread(tx, row.key)),
+    ):
+        theirs = select(table.c.key).where(table.c.user_key == key)
+        counts[name] = yield from tombstones.in_batches(store, theirs, remove)
+    memories, other = yield from store.write(lambda tx: _erase_rest(tx, store, key), fenced=False)
+    other = {name: n for name, n in {**other, "schedules": ended_schedules}.items() if n}
+    return Removed(**counts, memories=memories, other=other)
+
+
+def _stop_work(tx: Tx, user: bytes) -> int:
+    ended_schedules = tx.delete(schedules, user_key=user)
+    open_runs = select(runs).where(runs.c.user_key == user, runs.c.status.not_in(ENDED))
+    for run in tx.all(open_runs.order_by(runs.c.turn, runs.c.position.desc())):
+        turns.cancel(tx, run)
+    return ended_schedules
+
+
+def _erase_run(tx: Tx, found: Row) -> bool:
+    run = turns.cancel(tx, tx.get(runs, key=found.key))
+    tombstones.bury_run(tx, run)
+    tombstones.drop_turn_if_unused(tx, run.turn)
+    return True
+
+
+def _erase_effect(tx: Tx, found: Row) -> bool:
+    effect = tx.get(effects, key=found.key, lock=True)
+    if effect is None:
+        return False
+    if effect.state in (EffectState.RETRYABLE, EffectState.WAITING):
+        effect = states.move(tx, effect, EffectState.FAILED, "its user was erased")
+    tombstones.bury_effect(tx, effect)
+    return True
+
+
+def _erase_rest(tx: Tx, store: Store, user: bytes) -> tuple[int, dict[str, int]]:
+    from outlive.memory import erasing as memory
+    from outlive.tables import metadata
+
+    memories = memory.erase(tx, store, user)
+    # The tenant's totals stay what they were.
+    tx.update(usage, {"user_key": user}, user_id=None, user_key=None, run_id=None, run=None)
+    # Whatever these three hold by now has arrived since the erasure began, and is whole.
+    done = (runs.name, effects.name, threads.name, "outlive_turns")
+    return memories, {
+        table.name.removeprefix("outlive_"): tx.delete(table, user_key=user)
+        for table in metadata.tables.values()
+        if "user_key" in table.c and table.name not in done
+    }

@@ -1,0 +1,13 @@
+from outlive.records import Record
+
+
+class Removed(Record):
+    """How many records an erasure or a pruning removed. Runs and effects leave tombstones."""
+
+    runs: int = 0
+    effects: int = 0
+    threads: int = 0
+    memories: int = 0
+    signals: int = 0
+    other: dict[str, int] = {}  # noqa: RUF012
+    """Rows of further kinds, such as schedules and user-scoped state and artifacts."""

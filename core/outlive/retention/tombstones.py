@@ -1,0 +1,68 @@
+"""What is left of a removed run or effect: a digest, a state, and nothing about anyone."""
+
+from collections.abc import Callable
+from typing import Any
+
+from sqlalchemy import Select
+
+from outlive.db import Row, Store, Tx
+from outlive.effects.tables import calls, effects, trail
+from outlive.flow import Flow
+from outlive.history import threads as history
+from outlive.history.checkpoints import removing as checkpoints
+from outlive.history.tables import threads
+from outlive.runs import turns
+from outlive.runs.tables import runs
+from outlive.runs.tables import turns as turn_rows
+
+BATCH = 100
+"""Records to a transaction, so that live writers never wait long."""
+
+
+def in_batches(
+    store: Store, query: Select[*tuple[Any, ...]], remove: Callable[[Tx, Row], bool]
+) -> Flow[int]:
+    """Call `remove` on every row of `query`, whose first column is a unique key. Counts True."""
+    key, removed, last = query.selected_columns[0], 0, None
+    while True:
+        rest = query if last is None else query.where(key > last)
+        batch = rest.order_by(key).limit(BATCH)
+        rows = yield from store.read(lambda tx, batch=batch: tx.all(batch), single=True)  # type: ignore[misc]
+        if not rows:
+            return removed
+        removed += yield from store.write(
+            lambda tx, rows=rows: sum(remove(tx, row) for row in rows),  # type: ignore[misc]
+            fenced=False,
+        )
+        last = rows[-1][0]
+
+
+def bury_run(tx: Tx, run: Row) -> None:
+    """Remove the content of a run that has ended. The caller holds `turns.lock`."""
+    from outlive.tables import metadata
+
+    for table in metadata.tables.values():
+        if column := table.info.get("run"):
+            tx.delete(table, **{column: run.key})
+    blank = {"id": "", "thread": "", "turn": b"", "user_id": None, "user_key": None}
+    tx.change(runs, run, request=None, **blank)
+
+
+def drop_turn_if_unused(tx: Tx, key: bytes) -> None:
+    if tx.get(turn_rows, key=key, lock=True) is not None and not turns.has_runs(tx, key):
+        tx.delete(turn_rows, key=key)
+
+
+def delete_thread(tx: Tx, key: bytes) -> bool:
+    """Delete a thread so that a checkpoint that is still on its way cannot bring it back."""
+    tx.get(threads, key=key, lock=True)
+    checkpoints.bury(tx, key)
+    return history.delete(tx, key)
+
+
+def bury_effect(tx: Tx, effect: Row) -> None:
+    """An unknown effect stays unknown, and a completed one goes on refusing its intent."""
+    gone = ("call", "result", "error", "run", "run_id", "thread", "turn", "user_id", "user_key")
+    tx.change(effects, effect, event=None, **dict.fromkeys(gone))
+    tx.delete(trail, effect=effect.key)
+    tx.execute(calls.delete().where(calls.c.effect == effect.key, calls.c.run.is_(None)))

@@ -1,0 +1,205 @@
+import asyncio
+import contextlib
+import threading
+from datetime import timedelta
+
+import pytest
+from sqlalchemy import select
+
+from outlive import (
+    NotApplied,
+    OutcomeUnknown,
+    ResultUnavailable,
+    ThreadOwnedByAnother,
+    current_run,
+    flow,
+)
+from outlive.history import items, threads
+from outlive.tables import metadata
+
+DAY = 86400
+
+
+def everything(ledger):
+    """Every stored value as text. The payloads here are too short to be compressed."""
+
+    def dump(tx):
+        return repr([tx.tuples(select(table)) for table in metadata.tables.values()])
+
+    return flow.run(ledger.store.read(dump))
+
+
+def say(ledger, thread, user):
+    store, ref = ledger.store, threads.ThreadRef(ledger.tenant, "test", thread, user)
+    item = items.Item(store.pack(f"{user} said", "item"))
+    flow.run(store.write(lambda tx: items.append(tx, threads.lock_or_create(tx, ref), [item])))
+
+
+class Shop:
+    def __init__(self, ledger):
+        self.sent = []
+
+        @ledger.effect(intent="refund:{order}")
+        def refund(order):
+            self.sent.append(order)
+            if order.endswith("lost"):
+                raise TimeoutError(f"no reply about {order}")
+            return f"receipt for {order}"
+
+        @ledger.job
+        def work(order):
+            run = current_run()
+            say(ledger, run.thread, run.user)
+            run.plan.set(f"help {run.user}", ["refund"])
+            ledger.usage.charge("support", 2)
+            result = refund(order)
+            return run.ask(f"anything else, {run.user}?") if order.endswith("asks") else result
+
+        self.refund, self.work = refund, work
+
+    def serve(self, user, kind, **to):
+        name = f"{user}-{kind}"
+        return self.work.run_sync(name, user=user, thread=name, run_id=name, data=user, **to)
+
+
+def test_erasure_removes_one_user_of_one_tenant_and_reports_it(ledger):
+    shop = Shop(ledger)
+    for user in ("zelda", "yorick"):
+        for kind in ("done", "lost", "asks"):
+            shop.serve(user, kind)
+        ledger.memory.remember(f"{user} likes tea", user=user, ref="drink")
+        ledger.memory.remember(f"{user} likes coffee", user=user, ref="drink")
+        shop.work.schedule_sync(user, name=f"{user}-daily", every=DAY, user=user)
+    assert "zelda" in everything(ledger)
+    total = ledger.usage.total()
+    assert ledger.scoped("acme").erase(user="zelda").runs == 0
+
+    removed = ledger.erase(user="zelda")
+
+    assert (removed.runs, removed.effects, removed.threads, removed.memories) == (3, 3, 3, 1)
+    assert removed.other == {"schedules": 1}
+    assert "zelda" not in everything(ledger)
+    assert [run.user for run in ledger.runs.list()] == ["yorick"] * 3
+    assert (len(ledger.memory.recall("coffee", user="yorick")), ledger.usage.total()) == (1, total)
+    assert ledger.erase(user="zelda") == type(removed)()
+
+
+def test_erasure_cannot_cause_a_repeat(ledger):
+    shop = Shop(ledger)
+    shop.serve("zelda", "done")
+    shop.serve("zelda", "lost")
+    ledger.erase(user="zelda")
+    again = shop.serve("zelda", "done")
+    assert (again.id, again.status, again.removed) == ("zelda-done", "completed", True)
+    assert shop.serve("zelda", "lost").status == "cancelled"
+    with pytest.raises(ResultUnavailable, match="was done"):
+        shop.refund("zelda-done")
+    with pytest.raises(OutcomeUnknown):
+        shop.refund("zelda-lost")
+    assert shop.sent == ["zelda-done", "zelda-lost"]
+
+    (unknown,) = ledger.effects.list()
+    ledger.effects.resolve(unknown, NotApplied(), by="ann")
+    with pytest.raises(OutcomeUnknown):
+        shop.refund("zelda-lost")
+    assert len(shop.sent) == 3
+
+
+async def test_a_run_in_flight_writes_nothing_behind_its_erasure(ledger):
+    entered, release = asyncio.Event(), asyncio.Event()
+
+    @ledger.effect
+    async def pay(name):
+        entered.set()
+        await release.wait()
+        return name
+
+    @ledger.job
+    async def work(name):
+        try:
+            await pay(name)
+        finally:
+            await ledger.memory.remember.aio(name, user=name)
+
+    caller = asyncio.create_task(work.run("zelda", user="zelda"))
+    await entered.wait()
+    await ledger.erase.aio(user="zelda")
+    release.set()
+    assert (await caller).status == "cancelled"
+    while "'started'" in everything(ledger):
+        await asyncio.sleep(0.01)
+    assert "zelda" not in everything(ledger)
+
+
+def test_pruning_keeps_what_is_open_unsettled_recent_or_learned(ledger, age):
+    shop = Shop(ledger)
+    for kind in ("done", "lost", "asks"):
+        shop.serve("old", kind)
+    ledger.memory.remember("likes tea", user="old")
+    age(40 * DAY)
+    shop.serve("new", "done")
+
+    removed = ledger.prune(older_than=timedelta(days=30))
+
+    assert (removed.runs, removed.effects, removed.threads) == (1, 1, 1)
+    assert "old-done" not in everything(ledger)
+    assert [run.id for run in ledger.runs.list()] == ["old-lost", "old-asks", "new-done"]
+    assert [effect.args["order"] for effect in ledger.effects.list()] == [
+        "old-lost",
+        "old-asks",
+        "new-done",
+    ]
+    assert (len(ledger.memory.recall("tea", user="old")), ledger.usage.total().amount) == (1, 8)
+    assert shop.serve("old", "done").removed
+    with pytest.raises(ResultUnavailable):
+        shop.refund("old-done")
+    assert len(shop.sent) == 4
+
+
+def test_a_thread_with_a_recent_run_keeps_its_history_and_its_user(ledger, age):
+    job = ledger.job(lambda: None, name="job")
+    job.run_sync(thread="t", user="ann")
+    say(ledger, "t", "ann")
+    age(40 * DAY)
+    job.run_sync(thread="t", user="ann")
+    removed = ledger.prune(older_than=30 * DAY)
+    assert (removed.runs, removed.threads) == (1, 0)
+    with pytest.raises(ThreadOwnedByAnother):
+        job.run_sync(thread="t", user="bob")
+
+
+def test_pruning_keeps_the_signals_that_an_open_run_may_consume(ledger, age):
+    job = ledger.job(lambda: current_run().wait_for("go"), name="job")
+    ledger.signal("go", "before")
+    job.enqueue_sync(run_id="r")
+    ledger.signal("go", "for the run")
+    ledger.signal("other")
+    age(40 * DAY)
+    assert ledger.prune(older_than=30 * DAY).signals == 1
+    assert job.resume_sync("r").output == "for the run"
+    assert (ledger.prune(older_than=30 * DAY).signals, ledger.signal("go")) == (1, 4)
+
+
+def test_pruning_in_batches_beside_live_traffic_repeats_and_loses_nothing(ledger, monkeypatch):
+    monkeypatch.setattr("outlive.retention.tombstones.BATCH", 3)
+    sent, stop = [], threading.Event()
+    pay = ledger.effect(intent="pay:{n}", name="pay")(lambda n: sent.append(n))
+
+    @ledger.job
+    def work(n):
+        with contextlib.suppress(ResultUnavailable):
+            pay(n % 10)
+
+    def keep_pruning():
+        while not stop.wait(0.02):
+            ledger.prune(older_than=0)
+
+    pruner = threading.Thread(target=keep_pruning)
+    pruner.start()
+    try:
+        statuses = {work.run_sync(n, thread="t", run_id=str(n)).status for n in range(25)}
+    finally:
+        stop.set()
+        pruner.join()
+    ledger.prune(older_than=0)
+    assert (statuses, sent, ledger.runs.list()) == ({"completed"}, list(range(10)), [])
