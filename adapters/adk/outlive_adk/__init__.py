@@ -1,7 +1,23 @@
 """Outlive for Google ADK."""
 
 from outlive_adk.artifacts import OutliveArtifactService
+from outlive_adk.durable import DurableAgent, ModelError, durable
+from outlive_adk.guarding import McpToolError
 from outlive_adk.history import OutliveSessionService
+from outlive_adk.plugin import OutlivePlugin
+from outlive_adk.recording import RunHalted
 from outlive_adk.services import register_services
+from outlive_adk.tools import plan_tools
 
-__all__ = ["OutliveArtifactService", "OutliveSessionService", "register_services"]
+__all__ = [
+    "DurableAgent",
+    "McpToolError",
+    "ModelError",
+    "OutliveArtifactService",
+    "OutlivePlugin",
+    "OutliveSessionService",
+    "RunHalted",
+    "durable",
+    "plan_tools",
+    "register_services",
+]

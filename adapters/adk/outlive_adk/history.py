@@ -49,6 +49,9 @@ class OutliveSessionService(BaseSessionService):
     `append_event` goes through `append_events`, so a subclass needs to override only that.
     """
 
+    hosted = False
+    """ADK's command line built it, so the runner that uses it is not the application's."""
+
     def __init__(self, ledger: LedgerLike = None) -> None:
         self.ledger = as_ledger(ledger)
         self.sessions = Sessions(self.ledger.store, FRAMEWORK)

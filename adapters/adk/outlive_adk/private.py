@@ -1,9 +1,21 @@
 """Every use of a name that ADK keeps private. `tests/test_private.py` fails when one moves."""
 
+import contextlib
+import copy
+from collections.abc import Awaitable, Callable, Iterator
 from typing import Any
 
+from google.adk.agents import Context, InvocationContext, LlmAgent
+from google.adk.agents._callback_metadata import CallbackType
 from google.adk.artifacts import artifact_util
+from google.adk.events import Event, _abort_events
 from google.adk.sessions import BaseSessionService, Session, _session_util
+from google.adk.tools import BaseTool
+from google.adk.tools._node_tool import NodeTool
+from google.adk.utils import _callback_pipeline, _sync_runner
+from google.adk.workflow import BaseNode, _base_node
+from google.adk.workflow._node_status import NodeStatus
+from google.adk.workflow.utils import _workflow_hitl_utils
 from google.genai import types
 
 
@@ -40,3 +52,70 @@ def is_tombstone(part: types.Part) -> bool:
 
 # How many references in a row ADK's own artifact services follow.
 REFERENCE_DEPTH = artifact_util._MAX_ARTIFACT_REFERENCE_DEPTH
+
+# How a workflow's checkpoint says that a node has finished.
+NODE_COMPLETED = NodeStatus.COMPLETED.value
+
+
+def invocation_of(context: Context) -> InvocationContext:
+    """The very object that ADK's flow reads. The public method gives a copy."""
+    return context._invocation_context
+
+
+def set_invocation(context: Context, invocation: InvocationContext) -> None:
+    context._invocation_context = invocation
+
+
+def running_context() -> Context | None:
+    """The context of the node or tool whose code is running. No plugin is told of a node."""
+    return _sync_runner._SYNC_CALLABLE_CONTEXT.get()
+
+
+def sync_calls_through(
+    run: Callable[[Callable[..., Any], dict[str, Any]], Awaitable[Any]] | None,
+) -> contextlib.AbstractContextManager[None]:
+    """Choose how sync tools and nodes are called. The public option offers only a small pool."""
+    return _sync_runner.use_sync_callable_runner(run)
+
+
+def nodes_under(root: BaseNode) -> Iterator[BaseNode]:
+    return _base_node._walk_static_nodes(root)
+
+
+def node_of(tool: object) -> BaseNode | None:
+    """The workflow or node that a tool runs."""
+    return tool.node if isinstance(tool, NodeTool) else None
+
+
+def is_abort(event: Event) -> bool:
+    return _abort_events.is_abort_event(event)
+
+
+def is_confirmation_of_node(call_id: str | None, path: str) -> bool:
+    """A node's confirmation looks like any other request for input, apart from its id."""
+    return call_id == _workflow_hitl_utils.confirmation_interrupt_id(path)
+
+
+async def before_tool_callbacks(
+    agent: LlmAgent, tool: BaseTool, args: dict[str, Any], context: Context
+) -> Any:
+    """Run an agent's callbacks as ADK does, which adapts to the names of their parameters."""
+    return await _callback_pipeline._run_callbacks(
+        agent.canonical_before_tool_callbacks,
+        _callback_pipeline._stop_on_non_none,
+        tool=tool,
+        args=args,
+        tool_context=context,
+        callback_type=CallbackType.BEFORE_TOOL,
+    )
+
+
+def sending_through(tool: BaseTool, send: Callable[[Callable[[], Any]], Any]) -> BaseTool:
+    """A copy of an MCP tool whose requests go through `send`.
+
+    Above this method ADK resends by itself, and turns errors into ordinary results.
+    """
+    call = getattr(tool, "_call_tool_on_session")  # noqa: B009
+    twin = copy.copy(tool)
+    vars(twin)["_call_tool_on_session"] = lambda *a, **k: send(lambda: call(*a, **k))
+    return twin

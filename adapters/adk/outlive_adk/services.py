@@ -28,8 +28,14 @@ def register_services() -> None:
 
     registry = get_service_registry()
     for scheme in SCHEMES:
-        registry.register_session_service(scheme, _factory(OutliveSessionService))
+        registry.register_session_service(scheme, _factory(_hosted_sessions))
         registry.register_artifact_service(scheme, _factory(OutliveArtifactService))
+
+
+def _hosted_sessions(ledger: Ledger) -> OutliveSessionService:
+    service = OutliveSessionService(ledger)
+    service.hosted = True
+    return service
 
 
 def _factory(service: Callable[[Ledger], T]) -> Callable[..., T]:

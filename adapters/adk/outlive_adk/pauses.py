@@ -1,0 +1,87 @@
+"""ADK's ways to pause, as waits."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from google.adk.events import Event
+from google.adk.tools.tool_confirmation import ToolConfirmation
+from google.genai import types
+
+from outlive import Wait, WaitKind, WaitStatus
+from outlive.adapter import Attempt
+from outlive.errors import UsageError
+from outlive_adk import private
+from outlive_adk.replay import REQUEST_INPUT
+
+
+async def decided(attempt: Attempt, key: str, kind: WaitKind, **shown: Any) -> Wait:
+    """The wait at `key`, once it is no longer open."""
+    wait = await attempt.ask.aio(key, kind, **shown)
+    if wait.status is WaitStatus.OPEN:
+        attempt.park([wait])
+    return wait
+
+
+def open_calls(events: Iterable[Event]) -> list[tuple[Event, types.FunctionCall]]:
+    """The calls that have no response, each with its event. Models reuse ids."""
+    found: list[tuple[Event, types.FunctionCall]] = []
+    for event in events:
+        for response in event.get_function_responses():
+            calls = [pair for pair in found if pair[1].id == response.id]
+            calls.sort(key=lambda pair: pair[0].branch == event.branch)
+            found = [pair for pair in found if not calls or pair is not calls[-1]]
+        found.extend((event, call) for call in event.get_function_calls())
+    return found
+
+
+def is_pause(event: Event, call: types.FunctionCall) -> bool:
+    return call.id in (event.long_running_tool_ids or ())
+
+
+async def answers(attempt: Attempt, events: list[Event]) -> types.Content | None:
+    """The message that continues an invocation which ADK has paused, or None if it has ended."""
+    parts, unanswered = [], []
+    for event, call in open_calls(events):
+        if not is_pause(event, call) or not (call.name or "").startswith("adk_"):
+            continue
+        key, shown = f"pause {event.id} {call.id}", call.args or {}
+        if private.is_confirmation_of_node(call.id, event.node_info.path):
+            about = shown["payload"]
+            wait = await attempt.ask.aio(
+                key,
+                WaitKind.APPROVAL,
+                payload={"hint": shown["message"], "payload": about.get("confirmation_payload")},
+                tool=about["tool_name"],
+                args=about["args"],
+            )
+            approved = wait.status is WaitStatus.APPROVED
+            if approved and wait.answer != wait.args:
+                attempt.stop(
+                    UsageError(
+                        f"The approval of {wait.tool} edited its arguments, but a workflow's node "
+                        "takes them from the graph. It was not run. Use "
+                        "@ledger.effect(approval=True) for approvals that may be edited."
+                    )
+                )
+            confirmation = ToolConfirmation(
+                confirmed=approved, payload=about.get("confirmation_payload")
+            )
+            response = confirmation.model_dump(mode="json")
+        else:
+            tool = None if call.name == REQUEST_INPUT else call.name
+            wait = await attempt.ask.aio(key, WaitKind.QUESTION, payload=shown, tool=tool)
+            response = as_response(wait)
+        if wait.status is WaitStatus.OPEN:
+            unanswered.append(wait)
+        answer = types.FunctionResponse(id=call.id, name=call.name, response=response)
+        parts.append(types.Part(function_response=answer))
+    if unanswered:
+        attempt.park(unanswered)
+    return types.Content(role="user", parts=parts) if parts else None
+
+
+def as_response(question: Wait) -> dict[str, Any]:
+    if question.status is not WaitStatus.ANSWERED:
+        return {"error": question.refusal}
+    answer = question.answer
+    return answer if isinstance(answer, dict) and answer else {"result": answer}

@@ -1,0 +1,8 @@
+"""Ready-made tools, to go in an agent's `tools=[...]`."""
+
+from google.adk.tools import FunctionTool
+
+from outlive.adapter import PLAN_TOOLS
+
+plan_tools = [FunctionTool(tool) for tool in PLAN_TOOLS]
+"""Let the model of a durable run keep a plan."""
