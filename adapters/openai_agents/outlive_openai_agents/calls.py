@@ -9,8 +9,8 @@ from agents import FunctionTool, ModelBehaviorError
 from agents.tool import invoke_function_tool
 from agents.tool_context import ToolContext
 
-from outlive import background, values
-from outlive.adapter import StepKind, aguard, current_attempt, current_place
+from outlive import background, flow, values
+from outlive.adapter import StepKind, Truth, aguard, call_outcomes, current_attempt, current_place
 from outlive.effects.errors import EffectError, Refused
 from outlive.effects.policy import EffectPolicy
 from outlive_openai_agents import approvals, guardrails, private
@@ -54,7 +54,10 @@ def recorded(tool: FunctionTool, body: Invoke, *, runs_agent: bool = False) -> F
         async def run() -> dict[str, Any]:
             with calling(replay, call), inside(nested, place):
                 given.append(await private.invoke(handled, context, call.arguments or arguments))
-            return given[0] | {"output": storable(given[0]["output"])}
+            result = given[0]
+            if place.raised and (runs_agent or place.met_effect):
+                result["output"] = await _with_its_effects(result["output"], scope, place)
+            return result | {"output": storable(result["output"])}
 
         async with call.halting():
             found = await replay.once(call.key, StepKind.TOOL, tool.qualified_name, run)
@@ -79,8 +82,20 @@ def _truthful(body: Invoke) -> Invoke:
             return await body(context, arguments)
         except EffectError as error:
             return private.deliver(context, {"output": str(error), "failed": True})
+        except Exception:
+            if isinstance(place := current_place.get(), CallPlace):
+                place.raised = True
+            raise
 
     return invoke
+
+
+async def _with_its_effects(failure: Any, scope: Scope, place: CallPlace) -> Any:
+    """A call can fail after an effect. Told only of the failure, a model would do it all again."""
+    attempt, call_ids = scope.replay.attempt, [place.call_id or ""]
+    reading = call_outcomes(attempt.store, attempt.caller, call_ids, [attempt.run_id])
+    [outcome] = (await flow.arun(reading)).values()
+    return failure if outcome.truth is Truth.NOT_RUN else f"{failure} {outcome.text}"
 
 
 def _patient(body: Invoke) -> Invoke:

@@ -108,7 +108,7 @@ class DurableAgent(Durable):
             for each in result.tool_input_guardrail_results
             if not isinstance(each.guardrail, Gate)
         ]
-        stored, also = results.dump(result), replay.session.writing()
+        stored, also = results.dump(result), replay.session.ending_turn()
         return Finished(result, results.text_of(result), stored, also)
 
     async def _run(self, scope: Scope, options: dict[str, Any]) -> RunResultBase:

@@ -32,7 +32,8 @@ class FrozenSession:
         self._ahead: Counter[str] = Counter()
         """What the thread holds of this run that the runner has yet to add."""
         self._call_ids: set[str] = set()
-        self.ending = False
+        self._expected: Counter[str] = Counter()
+        self._ending = False
         """The last reply called nothing, so its items can commit with the run's status."""
 
     async def open(self) -> None:
@@ -71,7 +72,7 @@ class FrozenSession:
         if self._attempt.halted:
             return
         self._add(copy.deepcopy(as_json(item)) for item in items)
-        if not self.ending:
+        if not self._ending:
             await self.flush()
 
     async def pop_item(self) -> TResponseInputItem | None:
@@ -88,7 +89,8 @@ class FrozenSession:
             self._items.append(item)
             if item.get("type") == "function_call":
                 self._call_ids.add(item["call_id"])
-            if self._ahead[identity := _identity(item)] > 0:
+            self._expected[identity := _identity(item)] -= 1
+            if self._ahead[identity] > 0:
                 self._ahead[identity] -= 1
             else:
                 self._unwritten.append(item)
@@ -97,21 +99,42 @@ class FrozenSession:
         attempt = self._attempt
         if not attempt.has_record(_START):
             await attempt.record.aio(
-                _START, self._start, kind=StepKind.NOTE, name=_START, also=self.writing()
+                _START, self._start, kind=StepKind.NOTE, name=_START, also=self._writing([])
             )
-        elif (write := self.writing()) is not None:
-            await flow.arun(attempt.store.write(write))
+        elif self._unwritten:
+            await flow.arun(attempt.store.write(self._writing([])))
 
-    def writing(self, reply: Iterable[Any] = ()) -> Callable[[Any], None] | None:
-        """Hand what is unwritten to a transaction.
+    def expect(self, reply: Iterable[Any], *, ending: bool) -> None:
+        """Note the latest reply, whose items the runner will add once its tools have ended."""
+        self._expected = Counter(_identity(as_json(item)) for item in reply)
+        self._ending = ending
 
-        The runner adds a reply only once its tools have ended. Given here, it is in the thread
-        before they start, so that the next run finds the calls if this one never ends.
+    def ending_turn(self, next_reply: Iterable[Any] = ()) -> Callable[[Any], None]:
+        """What to write with the next reply's record, or with the run's status.
+
+        A reply that is given here is in the thread before its tools start, so that the next run
+        finds the calls if this one never ends. What the runner left out of the last one, as a
+        handoff's filter does, is taken back.
         """
-        early = [as_json(item) for item in reply if item.get("call_id") not in self._call_ids]
+        dropped = self._expected & self._ahead
+        self._ahead -= dropped
+        self._expected = Counter()
+        early = [as_json(item) for item in next_reply if item.get("call_id") not in self._call_ids]
         self._ahead.update(map(_identity, early))
-        items, self._unwritten = [*self._unwritten, *early], []
-        return self._transcript.appending(items) if items else None
+        append = self._writing(early)
+        if not dropped:
+            return append
+        remove = self._transcript.removing(self._start["seq"], dropped, _identity)
+
+        def write(tx: Any) -> None:
+            remove(tx)
+            append(tx)
+
+        return write
+
+    def _writing(self, more: list[Any]) -> Callable[[Any], None]:
+        items, self._unwritten = [*self._unwritten, *more], []
+        return self._transcript.appending(items)
 
 
 def _identity(item: Any) -> str:

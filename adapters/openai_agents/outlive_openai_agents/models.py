@@ -102,7 +102,8 @@ class RecordedProvider(ModelProvider):
         self._provider = provider
 
     def get_model(self, model_name: str | None) -> Model:
-        return recorded(self._provider.get_model(model_name), model_name)
+        model: Model = recorded(self._provider.get_model(model_name), model_name)
+        return model
 
     async def aclose(self) -> None:
         await self._provider.aclose()
@@ -128,7 +129,8 @@ class _Turn:
 
     def __init__(self, scope: Scope, model: str, tools: list[Tool], handoffs: list[Handoff]):
         self._scope, self._model, self._attempt = scope, model, scope.replay.attempt
-        self._offered = {tool.name for tool in tools} | {each.tool_name for each in handoffs}
+        self._tools = {tool.name for tool in tools}
+        self._offered = self._tools | {each.tool_name for each in handoffs}
         self._key = f"{scope.name}/{scope.replies}"
         while self._attempt.has_record(discarded(self._key)):
             self._key += "+"
@@ -164,6 +166,7 @@ class _Turn:
         refused = scope.config is not None and scope.config.tool_not_found_behavior == "raise_error"
         acts = bool(called) and not (refused and called - self._offered)
         stored = {"agent": scope.agent, "tools": sorted(called & self._offered)}
+        early = reply.to_input_items() if acts and called & self._tools else []
         top = scope.outer_call_id is None
         if top:
             await session.flush()
@@ -173,7 +176,7 @@ class _Turn:
             kind=StepKind.MODEL,
             name=scope.agent,
             usage=ModelUsage(self._model, reply.usage.input_tokens, reply.usage.output_tokens),
-            also=session.writing(reply.to_input_items()) if top and acts else None,
+            also=session.ending_turn(early) if top else None,
         )
         scope.unused_reply = None if acts else self._key
 
@@ -186,4 +189,4 @@ class _Turn:
         scope.calls = {call.id: call for call in reversed(calls)}
         scope.replies += 1
         if scope.outer_call_id is None:
-            scope.replay.session.ending = not calls
+            scope.replay.session.expect(reply.to_input_items() if calls else (), ending=not calls)

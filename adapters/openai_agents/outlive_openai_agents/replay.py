@@ -59,7 +59,7 @@ class CallPlace(Place):
     def __init__(self, name: str, call_id: str, outer: "CallPlace | None" = None) -> None:
         super().__init__(name, call_id=call_id)
         self._outer = outer
-        self.met_effect = False
+        self.met_effect = self.raised = False
 
     def key(self, *what: str) -> str:
         place = self if what[:1] == ("effect",) else None

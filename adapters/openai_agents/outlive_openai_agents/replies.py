@@ -86,7 +86,7 @@ def as_stream(reply: ModelResponse, model: str) -> Iterator[TResponseStreamEvent
             blank = part.model_copy(update={"text": ""} if part.type == "output_text" else {})
             yield event(api.ResponseContentPartAddedEvent, "content_part.added", **here, part=blank)
             if part.type == "output_text":
-                text = {**here, "logprobs": []}
+                text: dict[str, Any] = {**here, "logprobs": []}
                 yield event(
                     api.ResponseTextDeltaEvent, "output_text.delta", **text, delta=part.text
                 )

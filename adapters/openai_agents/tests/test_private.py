@@ -1,13 +1,27 @@
 """Each test fails when the SDK moves a private name that `private.py` uses."""
 
+import copy
 import dataclasses
 import inspect
 
 import pytest
-from agents import Agent, OpenAIResponsesCompactionSession, Runner, SessionABC, SQLiteSession
+from agents import (
+    Agent,
+    Model,
+    OpenAIResponsesCompactionSession,
+    OpenAIResponsesModel,
+    Runner,
+    SessionABC,
+    SQLiteSession,
+    function_tool,
+    handoff,
+)
 from agents.extensions.memory import EncryptedSession
+from agents.mcp import MCPServerStdio, MCPUtil
 from agents.memory.session import _CompactionSnapshot
 from agents.testing import ScriptedModel, assistant_message
+from agents.tool_context import ToolContext
+from mcp.types import Tool
 
 from outlive_openai_agents import OutliveSession, private
 
@@ -51,3 +65,46 @@ async def test_the_context_is_found_in_a_state_and_left_out_of_its_snapshot():
     assert private.context_of(state) == context
     assert "'v2'" in str(state.to_json())
     assert "'v2'" not in str(private.snapshot_without_context(state))
+
+
+def test_a_wrapped_model_is_passed_everything_that_the_runner_may_ask():
+    asked = {name for name, value in vars(Model).items() if inspect.isfunction(value)}
+    asked = asked - {"get_response", "stream_response"} | {"_supports_default_prompt_cache_key"}
+    assert asked <= vars(private.ModelWrapper).keys()
+    assert all(hasattr(OpenAIResponsesModel, name) for name in asked)
+
+
+async def test_a_copied_tool_takes_another_body_beneath_its_failure_handler():
+    async def broken(context, arguments):
+        raise OSError
+
+    tool = function_tool(lambda: "Fine.", name_override="t")
+    private.set_body(copied := copy.copy(tool), broken)
+    context = ToolContext(None, tool_name="t", tool_call_id="c", tool_arguments="{}")
+    assert await private.invoke(tool, context, "{}") == {"output": "Fine."}
+    assert (await private.invoke(copied, context, "{}"))["failed"]
+
+    async def replayed(context, arguments):
+        return private.deliver(context, noted)
+
+    noted = {"output": "No.", "failed": True, "custom_data": {"k": 1}}
+    private.set_body(copied, replayed)
+    assert await private.invoke(copied, context, "{}") == noted
+
+
+def test_the_agents_behind_a_handoff_and_a_tool_are_found():
+    agent, session = Agent(name="a"), SQLiteSession("s")
+    assert private.handoff_target(handoff(agent)) is agent
+    found = private.AgentTool.of(
+        agent.as_tool("t", "", session=session, conversation_id="c", previous_response_id="p")
+    )
+    names = "session", "conversation_id", "previous_response_id"
+    assert [found.agent, *map(found.given, names)] == [agent, session, "c", "p"]
+    assert found.given("resolve_run_config")("the parent's") == "the parent's"
+
+
+def test_an_mcp_tool_knows_its_server_and_the_server_asks_whom_a_call_names():
+    server, definition = MCPServerStdio({"command": "unused"}), Tool(name="t", inputSchema={})
+    tool = MCPUtil.to_function_tool(definition, server, False)
+    assert private.mcp_source(tool) == (server, definition)
+    assert "invocation.server is not self" in inspect.getsource(server._approval_digest_for_call)

@@ -1,6 +1,7 @@
 """A transcript: a thread whose history is a plain list of values."""
 
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from sqlalchemy import BigInteger, Text, bindparam, exists, select
@@ -26,6 +27,7 @@ _rows = select(_items.seq, _items.payload).where(_items.thread == _key)
 _of_another_user = exists().where(_threads.key == _key, _threads.user_id != _user)
 _NEWEST = Query(_rows.where(~_of_another_user).order_by(_items.seq.desc()).limit(_limit))
 _OLDEST = Query(_rows.order_by(_items.seq).limit(_limit))
+_AFTER = Query(_rows.where(_items.seq > _seq).order_by(_items.seq.desc()))
 _DELETE_FROM = Query(tables.items.delete().where(_items.thread == _key, _items.seq >= _seq))
 _DELETE_THROUGH = Query(tables.items.delete().where(_items.thread == _key, _items.seq <= _seq))
 _RESERVE = Query(
@@ -69,7 +71,25 @@ class Transcript:
     def appending(self, batch: Sequence[object]) -> Callable[[Tx], None]:
         """`append` as a part of someone else's transaction."""
         ref, payloads = self.ref, self.pack(batch)
-        return lambda tx: append(tx, ref, payloads)
+        return lambda tx: append(tx, ref, payloads) if payloads else None
+
+    def removing(
+        self, after: int, counts: Mapping[str, int], name: Callable[[Any], str]
+    ) -> Callable[[Tx], None]:
+        """Likewise, remove that many of the newest values of each name, from past seq `after`."""
+        ref = self.ref
+
+        def op(tx: Tx) -> None:
+            if (thread := threads.lock(tx, ref)) is None:
+                return
+            left = Counter(counts)
+            for seq, payload in tx.tuples(_AFTER, thread_key=ref.key, at_seq=after):
+                left[found := name(self._store.unpack(payload))] -= 1
+                if left[found] >= 0:
+                    tx.delete(tables.items, thread=ref.key, seq=seq)
+            threads.advance(tx, thread)
+
+        return op
 
     @operation
     def append(self, batch: Sequence[object]) -> Flow[None]:

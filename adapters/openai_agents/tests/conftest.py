@@ -1,0 +1,104 @@
+"""A scripted model and a bank, whose calls are counted in a file that outlives a killed child."""
+
+import asyncio
+import os
+import signal
+import traceback
+import uuid
+import warnings
+
+import pytest
+from agents import Usage, function_tool
+from agents.testing import ModelStep, ScriptedModel, assistant_message, function_call
+
+from outlive import Ledger
+
+
+class World:
+    def __init__(self, path, url):
+        self.path, self.url, self.fatal = path, url, None
+        self.asked = []
+        path.write_text("")
+
+    @property
+    def events(self):
+        return self.path.read_text().splitlines()
+
+    def note(self, event):
+        with self.path.open("a") as file:
+            file.write(f"{event}\n")
+        if event == self.fatal:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    def model(self, name, *steps):
+        """A step is a text, or calls as (tool, arguments). Ids are new each time it is asked."""
+
+        def respond(call):
+            step = 0
+            for item in call.input:
+                if item.get("role") == "user":
+                    step = 0
+                elif item.get("call_id", "").startswith(f"{name}-"):
+                    step = int(item["call_id"].split("-")[1]) + 1
+            self.asked.append(call)
+            self.note(f"{name} {step}")
+            if isinstance(steps[step], str):
+                output = [assistant_message(steps[step])]
+            else:
+                output = [
+                    function_call(tool, args, call_id=f"{name}-{step}-{uuid.uuid4().hex}")
+                    for tool, args in steps[step]
+                ]
+            usage = Usage(requests=1, input_tokens=10, output_tokens=2, total_tokens=12)
+            return ModelStep(output=output, usage=usage)
+
+        return ScriptedModel([ModelStep.respond(respond)] * 12)
+
+    def heard(self):
+        """The tool results in the latest request to a model."""
+        items = self.asked[-1].input
+        return [item["output"] for item in items if item.get("type") == "function_call_output"]
+
+    def ledger(self):
+        return Ledger(self.url, lease=1)
+
+    def killed(self, at, work):
+        """Run `work(ledger)` in a child, which is killed as `at` is noted."""
+        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+            child = os.fork()
+        if child == 0:
+            try:
+                self.fatal = at
+                asyncio.run(work(self.ledger()))
+            except BaseException:
+                traceback.print_exc()
+            finally:
+                os._exit(1)
+        assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == -signal.SIGKILL
+
+
+@pytest.fixture
+def world(tmp_path, sqlite_url):
+    return World(tmp_path / "events", sqlite_url)
+
+
+@pytest.fixture
+def book(world):
+    """A ledger on SQLite, for rules that do not depend on the database."""
+    with world.ledger() as ledger:
+        yield ledger
+
+
+@pytest.fixture
+def refund(world):
+    """Makes the bank's tool, guarded by a ledger unless that is None."""
+
+    def make(ledger, policy=None, **tool_options):
+        def refund(order: str, cents: int) -> dict:
+            world.note(f"refund {order} {cents}")
+            return {"refunded": cents}
+
+        guarded = refund if ledger is None else ledger.effect(**policy or {})(refund)
+        return function_tool(guarded, **tool_options)
+
+    return make
