@@ -32,8 +32,10 @@ from outlive.errors import (
 )
 from outlive.history.checkpoints.model import ThreadDeleted
 from outlive.history.threads import ThreadOwnedByAnother
-from outlive.keys import generate_key
+from outlive.keys import WrongKey, generate_key
 from outlive.ledger import Ledger
+from outlive.memory.local import LocalEmbedder
+from outlive.memory.model import EmbeddingFailed, Memory, MemoryConflict
 from outlive.plans.model import Plan, PlanError, PlanStep, PlanStepStatus
 from outlive.records import Page
 from outlive.retention.model import Removed
@@ -77,11 +79,15 @@ __all__ = [
     "EffectPolicy",
     "EffectState",
     "EffectWaiting",
+    "EmbeddingFailed",
     "InProgress",
     "IntentConflict",
     "Job",
     "LeaseLost",
     "Ledger",
+    "LocalEmbedder",
+    "Memory",
+    "MemoryConflict",
     "NoAnswer",
     "NotApplied",
     "NotApproved",
@@ -129,6 +135,7 @@ __all__ = [
     "WaitStatus",
     "Worker",
     "WriteInDoubt",
+    "WrongKey",
     "current_effect",
     "current_run",
     "generate_key",

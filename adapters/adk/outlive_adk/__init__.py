@@ -4,6 +4,7 @@ from outlive_adk.artifacts import OutliveArtifactService
 from outlive_adk.durable import DurableAgent, ModelError, durable
 from outlive_adk.guarding import McpToolError
 from outlive_adk.history import OutliveSessionService
+from outlive_adk.memory import OutliveMemoryService, memory_tools
 from outlive_adk.plugin import OutlivePlugin
 from outlive_adk.recording import RunHalted
 from outlive_adk.services import register_services
@@ -14,10 +15,12 @@ __all__ = [
     "McpToolError",
     "ModelError",
     "OutliveArtifactService",
+    "OutliveMemoryService",
     "OutlivePlugin",
     "OutliveSessionService",
     "RunHalted",
     "durable",
+    "memory_tools",
     "plan_tools",
     "register_services",
 ]

@@ -6,6 +6,7 @@ from typing import TypeVar
 from outlive.ledger import Ledger, as_ledger
 from outlive_adk.artifacts import OutliveArtifactService
 from outlive_adk.history import OutliveSessionService
+from outlive_adk.memory import OutliveMemoryService
 
 T = TypeVar("T")
 
@@ -30,6 +31,7 @@ def register_services() -> None:
     for scheme in SCHEMES:
         registry.register_session_service(scheme, _factory(_hosted_sessions))
         registry.register_artifact_service(scheme, _factory(OutliveArtifactService))
+        registry.register_memory_service(scheme, _factory(OutliveMemoryService))
 
 
 def _hosted_sessions(ledger: Ledger) -> OutliveSessionService:

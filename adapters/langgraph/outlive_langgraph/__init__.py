@@ -1,5 +1,10 @@
 """Outlive for LangGraph."""
 
+from outlive_langgraph.durable import DurableGraph, durable
 from outlive_langgraph.history import OutliveSaver
+from outlive_langgraph.middleware import OutliveMiddleware
+from outlive_langgraph.tools import plan_tools
+from outlive_langgraph.memory import OutliveStore, memory_tools
+from outlive_langgraph.namespaces import memory_namespace
 
-__all__ = ["OutliveSaver"]
+__all__ = ["DurableGraph", "OutliveMiddleware", "OutliveSaver", "durable", "plan_tools", "OutliveStore", "memory_namespace", "memory_tools"]

@@ -3,6 +3,7 @@
 from outlive_openai_agents.durable import DurableAgent, durable
 from outlive_openai_agents.history import OutliveSession
 from outlive_openai_agents.mcp import MCPErrorResult
+from outlive_openai_agents.memory import memory_tools
 from outlive_openai_agents.run_state import PendingApproval, RunStateSerializer
 from outlive_openai_agents.tools import failure_error_function, plan_tools
 
@@ -14,5 +15,6 @@ __all__ = [
     "RunStateSerializer",
     "durable",
     "failure_error_function",
+    "memory_tools",
     "plan_tools",
 ]

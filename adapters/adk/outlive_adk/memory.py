@@ -1,0 +1,178 @@
+"""ADK's memory service, and the ready-made memory tools."""
+
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
+from datetime import datetime
+from typing import Any
+
+from google.adk.events import Event, get_active_events
+from google.adk.memory import BaseMemoryService
+from google.adk.memory.base_memory_service import SearchMemoryResponse
+from google.adk.memory.memory_entry import MemoryEntry
+from google.adk.sessions import Session
+from google.adk.tools import ToolContext
+from google.genai import types
+
+from outlive.errors import UsageError
+from outlive.flow import arun
+from outlive.ledger import LedgerLike, as_ledger
+from outlive.memory.conversations import Conversation, Turn
+from outlive.memory.drafts import Draft
+from outlive.memory.library import Change, Library
+from outlive.memory.model import MAX_SPACE, Found, Shelf, check_limit
+from outlive.memory.tools import RECALL_MEMORIES, STORE_MEMORY, MemoryTools, Toolkit
+from outlive.names import check_name, digest
+
+
+class OutliveMemoryService(BaseMemoryService):
+    """ADK's long-term memory, in the ledger.
+
+    Args:
+        space: Where memories are kept. By default each app has its own, `"adk:<app_name>"`. Give
+            `"default"` to share them with `ledger.memory`, the memory tools and other frameworks.
+        limit: How many memories a search returns.
+    """
+
+    def __init__(
+        self, ledger: LedgerLike = None, *, space: str | None = None, limit: int = 10
+    ) -> None:
+        self.ledger = as_ledger(ledger)
+        self.space = None if space is None else check_name(space, "space", limit=MAX_SPACE)
+        self.limit = check_limit(limit)
+        self._library = Library(self.ledger.store)
+
+    def _shelf(self, app_name: str, user_id: str) -> Shelf:
+        return self._library.shelf(self.space or f"adk:{app_name}", user_id)
+
+    async def add_session_to_memory(self, session: Session) -> None:
+        await self.add_events_to_memory(
+            app_name=session.app_name,
+            user_id=session.user_id,
+            events=session.events,
+            session_id=session.id,
+        )
+
+    async def add_events_to_memory(
+        self,
+        *,
+        app_name: str,
+        user_id: str,
+        events: Sequence[Event],
+        session_id: str | None = None,
+        custom_metadata: Mapping[str, object] | None = None,
+    ) -> None:
+        """`custom_metadata` is kept with each memory. Its `"ttl"` is a timedelta or seconds."""
+        session_id = session_id or None
+
+        def name(event: Event) -> str:
+            return digest("adk", app_name, session_id, event.id).hex()[:24]
+
+        def turn(event: Event) -> Turn:
+            when = datetime.fromtimestamp(event.timestamp).astimezone()
+            about = {"id": event.id, "author": event.author}
+            draft = _draft(event.content, name(event), event.id, when, about, custom_metadata)
+            return Turn(name(event), event.invocation_id, draft)
+
+        active = [event for event in get_active_events(list(events)) if not event.partial]
+        rewinds = (event.actions.rewind_before_invocation_id for event in events if event.actions)
+        conversation = Conversation(
+            name=digest(app_name, session_id).hex(),
+            thread=session_id,
+            turns=[turn(event) for event in active],
+            retracted=list({*map(name, events)} - {*map(name, active)}),
+            rewound_to=[invocation for invocation in rewinds if invocation],
+        )
+        await arun(self._library.take_in(self._shelf(app_name, user_id), conversation))
+
+    async def add_memory(
+        self,
+        *,
+        app_name: str,
+        user_id: str,
+        memories: Sequence[MemoryEntry],
+        custom_metadata: Mapping[str, object] | None = None,
+    ) -> None:
+        """An entry's `id` is its ref: adding that again replaces it."""
+        shelf, changes = self._shelf(app_name, user_id), []
+        for entry in memories:
+            when = None
+            with contextlib.suppress(ValueError):  # ADK allows a timestamp in any form
+                when = datetime.fromisoformat(entry.timestamp or "")
+            about = {"author": entry.author, "timestamp": entry.timestamp}
+            metadata = {**(custom_metadata or {}), **entry.custom_metadata}
+            draft = _draft(entry.content, entry.id or None, None, when, about, metadata)
+            if draft is None:
+                raise UsageError("A memory needs some text, or no search could find it.")
+            changes.append(Change.put(shelf, draft))
+        await arun(self._library.write(changes))
+
+    async def search_memory(
+        self, *, app_name: str, user_id: str, query: str
+    ) -> SearchMemoryResponse:
+        shelf = self._shelf(app_name, user_id)
+        best = await arun(self._library.search(shelf, query, limit=self.limit))
+        return SearchMemoryResponse(memories=[_entry(found) for found in best])
+
+    async def delete_memory(
+        self, *, app_name: str, user_id: str, memory_id: str | None = None
+    ) -> None:
+        """An event that is deleted stays out when its session is added again."""
+        if memory_id:
+            await arun(self._library.forget_named(self._shelf(app_name, user_id), memory_id))
+
+
+def _draft(
+    content: types.Content | None,
+    ref: str | None,
+    alias: str | None,
+    when: datetime | None,
+    about: dict[str, Any],
+    metadata: Mapping[str, Any] | None,
+) -> Draft | None:
+    parts = [part for part in (content and content.parts) or () if not part.thought]
+    text = " ".join(part.text for part in parts if part.text)
+    if content is None or not text.strip():
+        return None
+    dumped = [part.model_dump(exclude_none=True) for part in parts]
+    native = {**about, "role": content.role}
+    if dumped != [{"text": text}]:
+        native["parts"] = dumped
+    return Draft(
+        text,
+        ref=ref,
+        alias=alias,
+        happened_at=when,
+        metadata=metadata,
+        ttl=metadata.get("ttl") if metadata else None,
+        native={"adk": native},
+    )
+
+
+def _entry(found: Found) -> MemoryEntry:
+    memory, native = found.memory, found.native.get("adk", {})
+    when = (memory.happened_at or memory.updated_at).astimezone().replace(tzinfo=None)
+    parts = native.get("parts", [{"text": memory.text}])
+    return MemoryEntry(
+        id=native.get("id", found.name),
+        content=types.Content.model_validate({"role": native.get("role"), "parts": parts}),
+        author=native.get("author"),
+        timestamp=native.get("timestamp", when.isoformat()),
+        custom_metadata={str(key): value for key, value in memory.metadata.items()},
+    )
+
+
+def _tools(toolkit: Toolkit) -> list[Callable[..., Any]]:
+    async def store_memory(
+        text: str, tool_context: ToolContext, category: str = "", ref: str = ""
+    ) -> str:
+        user, thread = tool_context.user_id, tool_context.session.id
+        return await toolkit.store.aio(text, category, ref, tool_context, user, thread)
+
+    async def recall_memories(query: str, tool_context: ToolContext) -> str:
+        return await toolkit.recall.aio(query, tool_context, tool_context.user_id)
+
+    store_memory.__doc__, recall_memories.__doc__ = STORE_MEMORY, RECALL_MEMORIES
+    return [store_memory, recall_memories]
+
+
+memory_tools = MemoryTools(_tools)

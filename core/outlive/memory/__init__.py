@@ -1,0 +1,1 @@
+"""What an agent knows next week: memories by tenant, space and user, and the search for them."""

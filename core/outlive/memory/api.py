@@ -1,0 +1,270 @@
+"""`ledger.memory`."""
+
+import builtins
+import re
+from collections.abc import Iterable, Mapping
+from datetime import datetime, timedelta
+from typing import Any
+
+from sqlalchemy import select
+
+from outlive.db import Store, Tx
+from outlive.errors import NotFound, UsageError
+from outlive.flow import Flow, operation
+from outlive.memory import reading, reindexing
+from outlive.memory.drafts import Draft, MemoryFields, check_importance, found_in, memory_of
+from outlive.memory.library import Change, Library
+from outlive.memory.model import (
+    DEFAULT_IMPORTANCE,
+    DEFAULT_SPACE,
+    Found,
+    Memory,
+    Shelf,
+    check_limit,
+)
+from outlive.memory.tables import memories, shelves
+from outlive.names import check_name, check_optional_name
+from outlive.records import PAGE_SIZE, Page, read_page
+from outlive.runs.current import current_caller
+
+_ID = re.compile("[0-9a-f]{40}")
+
+
+def _draft(given: str | MemoryFields) -> Draft:
+    fields: Any = {"text": given} if isinstance(given, str) else given
+    known = MemoryFields.__annotations__.keys()
+    if not isinstance(fields, Mapping) or "text" not in fields or fields.keys() - known:
+        raise UsageError(
+            "Each memory of a batch is a text, or a dict with `text` and any of "
+            f"{', '.join(list(known)[1:])}; got {repr(given)[:200]}."
+        )
+    draft = Draft(**fields)
+    if not draft.text.strip():
+        raise UsageError("A memory's text must not be empty.")
+    if draft.ref == "":
+        raise UsageError("ref must not be empty.")
+    return draft
+
+
+class Memories:
+    """Inside a run, `user` is by default the run's. Anywhere else it must be given."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._library = Library(store)
+
+    @operation
+    def remember(
+        self,
+        text: str,
+        *,
+        user: str | None = None,
+        space: str = DEFAULT_SPACE,
+        ref: str | None = None,
+        category: str | None = None,
+        importance: float = DEFAULT_IMPORTANCE,
+        metadata: Mapping[str, Any] | None = None,
+        ttl: timedelta | float | None = None,
+        happened_at: datetime | None = None,
+        thread: str | None = None,
+        if_version: int | None = None,
+    ) -> Flow[Memory]:
+        """Store a memory.
+
+        Args:
+            ref: Your own name for it. Writing that again replaces the memory, and if the text has
+                changed, keeps the earlier version.
+            ttl: How long it lives. By default, for ever.
+            happened_at: The time that it tells of. Its date is searched along with the text.
+            thread: Where it was learned. By default the current run's thread.
+            if_version: Raise `MemoryConflict` unless the memory is at this version; 0 if it must
+                not exist yet.
+        """
+        fields = MemoryFields(
+            text=text,
+            ref=ref,
+            category=category,
+            importance=importance,
+            metadata=metadata,
+            ttl=ttl,
+            happened_at=happened_at,
+            if_version=if_version,
+        )
+        stored = yield from self.remember_many.flow([fields], user=user, space=space, thread=thread)
+        return stored[0]
+
+    @operation
+    def remember_many(
+        self,
+        batch: Iterable[str | MemoryFields],
+        *,
+        user: str | None = None,
+        space: str = DEFAULT_SPACE,
+        key: str | None = None,
+        thread: str | None = None,
+    ) -> Flow[builtins.list[Memory]]:
+        """Store all of these or none. A repeat with the same `key` returns the first answer."""
+        if isinstance(batch, str | Mapping) or not isinstance(batch, Iterable):
+            raise UsageError("remember_many takes a list of memories. For one, call remember.")
+        shelf, drafts = self._shelf(space, user), [_draft(one) for one in batch]
+        stamps = yield from self._library.write(
+            [Change.put(shelf, draft) for draft in drafts],
+            key=check_optional_name(key, "key"),
+            thread=check_optional_name(thread, "thread"),
+        )
+        return [memory_of(shelf, d.content, s) for d, s in zip(drafts, stamps, strict=True) if s]
+
+    @operation
+    def recall(
+        self,
+        query: str,
+        *,
+        user: str | None = None,
+        space: str = DEFAULT_SPACE,
+        limit: int = 10,
+        category: str | None = None,
+        min_importance: float = 0,
+        metadata: Mapping[str, Any] | None = None,
+    ) -> Flow[builtins.list[Memory]]:
+        """The memories that best match `query`, which is plain text, best first.
+
+        With `metadata`, only those that have each of its values.
+        """
+        if not isinstance(query, str):
+            raise UsageError(f"The query must be a string, not {type(query).__name__}.")
+        check_limit(limit)
+        if not isinstance(metadata, Mapping | None):
+            raise UsageError(f"metadata must be a dict, not {type(metadata).__name__}.")
+        check_optional_name(category, "category")
+        check_importance(min_importance, "min_importance")
+
+        def keep(found: Found) -> bool:
+            memory = found.memory
+            return (
+                category in (None, memory.category)
+                and memory.importance >= min_importance
+                and all(item in memory.metadata.items() for item in (metadata or {}).items())
+            )
+
+        shelf = self._shelf(space, user)
+        best = yield from self._library.search(shelf, query, limit=limit, keep=keep)
+        return [found.memory for found in best]
+
+    @operation
+    def get(
+        self,
+        id: str | None = None,
+        *,
+        ref: str | None = None,
+        user: str | None = None,
+        space: str | None = None,
+    ) -> Flow[Memory]:
+        """A memory by its id, or by its ref and user. Raises `NotFound`."""
+        where = yield from self._locate(id, ref, user, space)
+        found = None if where is None else (yield from self._library.get(*where))
+        if found is None:
+            raise NotFound(f"There is no memory {id or ref!r}.")
+        return found.memory
+
+    @operation
+    def versions(
+        self,
+        id: str | None = None,
+        *,
+        ref: str | None = None,
+        user: str | None = None,
+        space: str | None = None,
+    ) -> Flow[builtins.list[Memory]]:
+        """Each text that a memory has had, oldest first and ending with today's."""
+        store, where = self._store, (yield from self._locate(id, ref, user, space))
+        found = where and (yield from store.read(lambda tx: reading.history(tx, store, *where)))
+        if not found:
+            raise NotFound(f"There is no memory {id or ref!r}.")
+        return found
+
+    @operation
+    def list(
+        self,
+        *,
+        user: str | None = None,
+        space: str = DEFAULT_SPACE,
+        category: str | None = None,
+        limit: int = PAGE_SIZE,
+        after: str | None = None,
+    ) -> Flow[Page[Memory]]:
+        """A user's memories, oldest first. The turns of a conversation stay together."""
+        store, shelf = self._store, self._shelf(space, user)
+        number = select(shelves.c.id).where(shelves.c.key == shelf.key).scalar_subquery()
+        query = select(memories).where(memories.c.shelf == number)
+        if category is not None:
+            query = query.where(memories.c.category == check_name(category, "category"))
+
+        def read(tx: Tx) -> Page[Memory]:
+            return read_page(
+                tx,
+                query.where(reading.live_at(tx.now)),
+                [memories.c.slot],
+                lambda row: found_in(store, shelf, row).memory,
+                limit=limit,
+                after=after,
+            )
+
+        return store.read(read, single=True)
+
+    @operation
+    def forget(
+        self,
+        id: str | None = None,
+        *,
+        ref: str | None = None,
+        user: str | None = None,
+        space: str | None = None,
+    ) -> Flow[bool]:
+        """Remove a memory with its earlier versions. False if it was not there."""
+        where = yield from self._locate(id, ref, user, space)
+        if where is None:
+            return False
+        return (yield from self._library.write([Change(*where, None)]))[0] is not None
+
+    @operation
+    def unembedded(self, *, user: str | None = None) -> Flow[int]:
+        """How many of the tenant's memories, or one user's, lack a vector from this embedder."""
+        if self._library.embedder is None:
+            raise UsageError("This ledger has no embedder. Give it one: Ledger(embed=...).")
+        user = check_optional_name(user, "user")
+        return reindexing.count_unembedded(self._store, self._library.embedder, user)
+
+    @operation
+    def reindex(self, *, user: str | None = None, prune: bool = False) -> Flow[int]:
+        """Embed the memories that `unembedded` counts, and return how many that were.
+
+        It also brings the keyword index up to the installed stemmer. With `prune` it removes the
+        vectors of other embedders. It can be interrupted and called again.
+        """
+        user = check_optional_name(user, "user")
+        return reindexing.reindex(self._store, self._library.embedder, user, prune)
+
+    def _shelf(self, space: str, user: str | None) -> Shelf:
+        if user is None and (caller := current_caller()) is not None:
+            user = caller.user
+        if user is None:
+            raise UsageError("Say whose memory this is: pass user=, here or to the run.")
+        return self._library.shelf(space, user)
+
+    def _locate(
+        self, id: str | None, ref: str | None, user: str | None, space: str | None
+    ) -> Flow[tuple[Shelf, bytes] | None]:
+        if (id is None) == (ref is None) or not isinstance(id or ref, str):
+            raise UsageError("Name the memory by its id or by ref=: one of them, as a string.")
+        if ref is not None:
+            shelf = self._shelf(DEFAULT_SPACE if space is None else space, user)
+            return shelf, shelf.key_of(ref)
+        if id is None or not _ID.fullmatch(id):
+            return None
+        if user is None and (caller := current_caller()) is not None:
+            user = caller.user
+        key, tenant = bytes.fromhex(id), self._store.tenant
+        on = yield from self._store.read(lambda tx: reading.locate(tx, key))
+        if on and on.tenant == tenant and user in (None, on.user) and space in (None, on.space):
+            return on, key
+        return None

@@ -1,0 +1,62 @@
+"""Removing memories for good: all of a user's, or those whose lifetime has ended."""
+
+from collections import defaultdict
+
+from sqlalchemy import bindparam, func, select
+
+from outlive.db import Query, Store, Tx
+from outlive.flow import Flow
+from outlive.memory import reading
+from outlive.memory.tables import memories, postings, receipts, shelves, vectors, versions
+from outlive.memory.writing import Writer
+
+_OF_USER = Query(
+    select(shelves.c.id)
+    .where(shelves.c.user_key == bindparam("user"))
+    .order_by(shelves.c.key)  # as writers lock them
+    .with_for_update()
+)
+_COUNT = Query(select(func.count(memories.c.payload)).where(memories.c.shelf == bindparam("on")))
+_EXPIRED = Query(
+    select(memories.c.key, shelves.c.tenant, shelves.c.space, shelves.c.user_id)
+    .join_from(memories, shelves, memories.c.shelf == shelves.c.id)
+    .where(memories.c.expires_at <= bindparam("now"))
+    .order_by(memories.c.expires_at)
+    .limit(bindparam("limit"))
+)
+
+
+def erase(tx: Tx, store: Store, user_key: bytes) -> int:
+    """Remove a user's memories in every space, with all that derives from them, and count them."""
+    count = 0
+    for (shelf,) in tx.tuples(_OF_USER, user=user_key):
+        count += tx.scalar(_COUNT, on=shelf)
+        for table in (vectors, postings, versions, memories):
+            tx.delete(table, shelf=shelf)
+        tx.delete(shelves, id=shelf)
+    tx.delete(receipts, user_key=user_key)
+    return count
+
+
+def sweep(store: Store) -> Flow[int]:
+    """Remove all expired memories, in transactions short enough for live traffic."""
+    total = 0
+    while count := (yield from store.write(lambda tx: purge_expired(tx, 500))):
+        total += count
+    return total
+
+
+def purge_expired(tx: Tx, limit: int) -> int:
+    """Remove up to `limit` expired memories, of any tenant, and count them. No read shows them."""
+    keys = defaultdict(list)
+    for row in tx.all(_EXPIRED, now=tx.now, limit=limit):
+        keys[reading.shelf_of(row)].append(row.key)
+    count = 0
+    for shelf in sorted(keys, key=lambda shelf: shelf.key):
+        with Writer(tx, shelf) as writer:
+            writer.load(keys[shelf])
+            for row in map(writer.row, keys[shelf]):
+                if row is not None and row.payload is not None and not reading.is_live(tx, row):
+                    writer.forget(row)
+                    count += 1
+    return count

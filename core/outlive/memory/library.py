@@ -1,0 +1,248 @@
+"""Memory as adapters and `ledger.memory` use it: by shelf, with nothing taken for granted."""
+
+import contextlib
+import functools
+import hashlib
+import itertools
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from sqlalchemy import bindparam
+
+from outlive.db import Query, Row, Store, Tx
+from outlive.errors import DatabaseError
+from outlive.flow import Flow
+from outlive.memory import conversations, embedding, once, ranking, reading, vectors, words
+from outlive.memory.drafts import Draft, Stamp, found_in
+from outlive.memory.embedding import Embedder, Vector
+from outlive.memory.model import MAX_SPACE, EmbeddingFailed, Found, Shelf
+from outlive.memory.tables import memories, shelves
+from outlive.memory.writing import Source, Writer, alias_key
+from outlive.names import check_name, digest, printable
+from outlive.runs.current import current_caller
+
+log = logging.getLogger("outlive.memory")
+
+_SLIDE = Query(
+    memories.update()
+    .where(memories.c.key == bindparam("which"), memories.c.slides_by.is_not(None))
+    .where(memories.c.expires_at > bindparam("now"))
+    .values(expires_at=bindparam("now") + memories.c.slides_by)
+)
+
+
+class Change(NamedTuple):
+    shelf: Shelf
+    key: bytes
+    draft: Draft | None
+    """None forgets the memory."""
+
+    @classmethod
+    def put(cls, shelf: Shelf, draft: Draft) -> "Change":
+        return cls(shelf, shelf.key_of(draft.name), draft)
+
+
+class Shelves(NamedTuple):
+    """Several shelves: one user's or everyone's, whose space starts so, and that `test` accepts."""
+
+    user: str | None
+    space_start: str
+    test: Callable[[Shelf], bool]
+
+
+def _fingerprint(changes: Sequence[Change], *, whole: bool) -> bytes:
+    """Unless `whole`, a memory without a ref is known by its text: a replay's clock may differ."""
+    hashed = hashlib.blake2b(digest_size=20)
+    for shelf, key, draft in changes:
+        if draft is None:
+            hashed.update(digest("forget", key.hex()))
+        elif draft.ref is None and not whole:
+            hashed.update(digest("text", *shelf, draft.text))
+        else:
+            made_up = b"" if draft.ref is not None else draft.name.encode()
+            content = hashlib.blake2b(draft.encoded.replace(made_up, b"", 1)).hexdigest()
+            hashed.update(digest("put", *shelf, content, repr(draft.lifetime)))
+    return hashed.digest()
+
+
+def _source(thread: str | None) -> Source:
+    caller = current_caller()
+    return Source(caller.id, thread or caller.thread) if caller else Source(None, thread)
+
+
+class Library:
+    def __init__(self, store: Store, embedder: Embedder | None = None) -> None:
+        self.store = store
+        self.embedder = embedder or embedding.of_database.get(store.database)
+
+    def shelf(self, space: str, user: str | None) -> Shelf:
+        check_name(space, "space", limit=MAX_SPACE)
+        return Shelf(self.store.tenant, space, None if user is None else check_name(user, "user"))
+
+    # Writing
+
+    def write(
+        self, changes: Sequence[Change], *, key: str | None = None, thread: str | None = None
+    ) -> Flow[list[Stamp | None]]:
+        """Make all the changes or none. A memory that was not there to forget gives None."""
+        if not changes:
+            return []
+        store, first, source = self.store, changes[0].shelf, _source(thread)
+        receipt: once.Receipt | None
+        if key is not None:
+            request = _fingerprint(changes, whole=True)
+            receipt = once.Receipt(digest("batch", *first, key), first, None, request)
+        else:
+            named = all(c.draft is None or c.draft.ref is not None for c in changes)
+            about = functools.partial(_fingerprint, changes, whole=False)
+            receipt = once.in_run(first, about, idempotent=named)
+        keys: dict[Shelf, list[bytes]] = {}
+        for change in changes:
+            keys.setdefault(change.shelf, []).append(change.key)
+
+        def make(writer: Writer, key: bytes, draft: Draft | None) -> list[Any] | None:
+            if draft is not None:
+                return list(writer.put(store, key, draft, source))
+            row = writer.row(key)
+            return list(Stamp.of(row)) if writer.forget(row) else None
+
+        def write(tx: Tx) -> Any:
+            with contextlib.ExitStack() as stack:
+                in_order = sorted(keys, key=lambda shelf: shelf.key)  # or two batches deadlock
+                writers = {s: stack.enter_context(Writer(tx, s)) for s in in_order}
+
+                def make_all() -> list[list[Any] | None]:
+                    for shelf, writer in writers.items():
+                        writer.load(keys[shelf])
+                    return [make(writers[c.shelf], c.key, c.draft) for c in changes]
+
+                return once.once(tx, store, receipt, make_all)
+
+        stamps = [None if one is None else Stamp(*one) for one in (yield from store.write(write))]
+        pairs = zip(changes, stamps, strict=True)
+        yield from self._embed([bytes.fromhex(s.id) for c, s in pairs if s and c.draft])
+        return stamps
+
+    def take_in(self, shelf: Shelf, conversation: conversations.Conversation) -> Flow[None]:
+        """Store a conversation's turns. It may be taken in again as it grows."""
+        source = _source(conversation.thread and printable(conversation.thread))
+
+        def write(tx: Tx) -> None:
+            with Writer(tx, shelf) as writer:
+                conversations.take_in(writer, self.store, conversation, source)
+
+        yield from self.store.write(write)
+        yield from self._embed(conversation.keys(shelf))
+
+    def forget_named(self, shelf: Shelf, name: str) -> Flow[None]:
+        """Forget the memories that have this name or alias."""
+        alias = alias_key(shelf, name)
+        rows = yield from self.store.read(lambda tx: tx.find(memories, alias=alias), single=True)
+        keys = sorted({shelf.key_of(name), *(row.key for row in rows)})
+        yield from self.write([Change(shelf, key, None) for key in keys])
+
+    def slide(self, read: Sequence[Found]) -> Flow[None]:
+        """Start anew the lifetimes that reading extends."""
+        keys = sorted({bytes.fromhex(found.memory.id) for found in read if found.sliding})
+        if keys:
+            yield from self.store.write(
+                lambda tx: tx.many(_SLIDE, ({"which": key, "now": tx.now} for key in keys))
+            )
+
+    def _embed(self, keys: Sequence[bytes]) -> Flow[None]:
+        """After the commit, so that no embedder can lose a memory or hold up other writers."""
+        if self.embedder is None:
+            return
+        try:
+            for start in range(0, len(keys), 256):
+                yield from vectors.embed(self.store, self.embedder, keys[start : start + 256])
+        except (EmbeddingFailed, DatabaseError) as error:
+            log.warning("%s The memories are stored; reindex() will embed them.", error)
+
+    # Reading
+
+    def get(self, shelf: Shelf, key: bytes) -> Flow[Found | None]:
+        return self.store.read(lambda tx: reading.get(tx, self.store, shelf, key), single=True)
+
+    def shelves(self, which: Shelves) -> Flow[list[Shelf]]:
+        tenant = self.store.tenant
+        rows = yield from self.store.read(lambda tx: _rows(tx, tenant, which), single=True)
+        return [reading.shelf_of(row) for row in rows]
+
+    def search(
+        self,
+        where: Shelf | Shelves,
+        query: str,
+        *,
+        limit: int,
+        offset: int = 0,
+        keep: Callable[[Found], bool] | None = None,
+        pad: bool = False,
+        cosine: bool = False,
+    ) -> Flow[list[Found]]:
+        """The memories that `keep` accepts, best first.
+
+        Args:
+            pad: Those that do not match follow, in the order in which they were stored.
+            cosine: Score by similarity alone, provided that no match lacks its vector.
+        """
+        store, tenant, end = self.store, self.store.tenant, offset + limit
+        terms = words.query_terms(query)
+        meaning = yield from self._meaning(query)
+
+        def candidates(tx: Tx) -> Iterator[Found]:
+            rows = _rows(tx, tenant, where)
+            on = {row.id: reading.shelf_of(row) for row in rows}
+            scores = self._scores(tx, rows, terms, meaning, cosine)
+            for row, score in ranking.best_first(tx, scores, end):
+                yield found_in(store, on[row.shelf], row, score)
+            for number, shelf in on.items() if pad else ():
+                for row in reading.scan(tx, number, end):
+                    if (number, row.slot) not in scores:
+                        yield found_in(store, shelf, row)
+
+        def read(tx: Tx) -> list[Found]:
+            return list(itertools.islice(filter(keep, candidates(tx)), offset, end))
+
+        return (yield from store.read(read))
+
+    def _meaning(self, query: str) -> Flow[tuple[int, Vector] | None]:
+        if self.embedder is None or not query.strip():
+            return None
+        try:
+            number = yield from self.embedder.identify(self.store)
+            return number, (yield from self.embedder.query(query))
+        except EmbeddingFailed as error:
+            log.warning("%s Searching by keywords alone.", error)
+            return None
+
+    def _scores(
+        self,
+        tx: Tx,
+        on: Sequence[Row],
+        terms: list[int],
+        meaning: tuple[int, Vector] | None,
+        cosine: bool,
+    ) -> ranking.Scores:
+        keywords = ranking.by_keywords(tx, on, terms)
+        if meaning is None or self.embedder is None:
+            return keywords
+        similarity = vectors.similarity(tx, on, *meaning)
+        size = sum(shelf.size for shelf in on)
+        if len(similarity) < size and not self.embedder.warned:
+            self.embedder.warned = True
+            log.warning(
+                "Some memories have no vector from this embedder: it has changed, or it failed. "
+                "They are found by keywords alone until you call reindex()."
+            )
+        if cosine and (len(similarity) >= size or keywords.keys() <= similarity.keys()):
+            return similarity
+        return ranking.joined(keywords, similarity, size)
+
+
+def _rows(tx: Tx, tenant: str, where: Shelf | Shelves) -> list[Row]:
+    if isinstance(where, Shelf):
+        return tx.find(shelves, key=where.key)
+    rows = reading.shelves_in_use(tx, tenant, where.user, where.space_start)
+    return [row for row in rows if where.test(reading.shelf_of(row))]

@@ -1,0 +1,56 @@
+"""An embedder that runs in this process, through fastembed and ONNX Runtime."""
+
+import importlib.util
+import threading
+from typing import Any
+
+from outlive.errors import ConfigurationError
+
+DEFAULT_MODEL = "Xenova/all-MiniLM-L6-v2"
+
+_loading = threading.Lock()
+
+
+class LocalEmbedder:
+    """For `Ledger(embed=LocalEmbedder())`. The model is downloaded and loaded on first use.
+
+    Args:
+        model: Any model that fastembed knows. The default is small (90 MB) and English.
+        options: Passed to `fastembed.TextEmbedding`: `cache_dir`, `threads`, or
+            `specific_model_path` for a model in a folder of your own.
+    """
+
+    def __init__(self, model: str = DEFAULT_MODEL, **options: Any) -> None:
+        if importlib.util.find_spec("fastembed") is None:
+            raise ConfigurationError(
+                "The local embedder needs fastembed. Install Outlive's `embed` extra, or run: "
+                "pip install fastembed"
+            )
+        self.model = model
+        self._options = options
+        self._loaded: Any = None
+
+    def embed_documents(self, texts: list[str]) -> list[list[float]]:
+        return [vector.tolist() for vector in self._load().passage_embed(texts)]
+
+    def embed_query(self, text: str) -> list[float]:
+        (vector,) = self._load().query_embed(text)
+        return list(vector.tolist())
+
+    def _load(self) -> Any:
+        with _loading:
+            if self._loaded is None:
+                from fastembed import TextEmbedding
+                from fastembed.common.model_description import ModelSource, PoolingType
+
+                known = {model["model"] for model in TextEmbedding.list_supported_models()}
+                if self.model == DEFAULT_MODEL and self.model not in known:
+                    TextEmbedding.add_custom_model(
+                        DEFAULT_MODEL,
+                        pooling=PoolingType.MEAN,
+                        normalization=True,
+                        sources=ModelSource(hf=DEFAULT_MODEL),
+                        dim=384,
+                    )
+                self._loaded = TextEmbedding(self.model, **self._options)
+            return self._loaded

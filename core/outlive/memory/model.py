@@ -1,0 +1,71 @@
+from datetime import datetime
+from typing import Any, NamedTuple
+
+from outlive.errors import OutliveError, UsageError
+from outlive.names import digest
+from outlive.records import Record
+
+DEFAULT_SPACE = "default"
+DEFAULT_IMPORTANCE = 0.5
+MAX_SPACE = 4096
+
+
+def check_limit(limit: object) -> int:
+    if type(limit) is not int or limit < 1:
+        raise UsageError(f"limit must be a positive whole number, not {limit!r}.")
+    return limit
+
+
+class Memory(Record):
+    id: str
+    ref: str | None
+    text: str
+    user: str | None
+    space: str
+    category: str | None
+    importance: float
+    metadata: dict[str, Any]
+    run_id: str | None
+    """The run that wrote this version, and below, its thread."""
+    thread: str | None
+    version: int
+    happened_at: datetime | None
+    created_at: datetime
+    updated_at: datetime
+    expires_at: datetime | None
+    score: float | None = None
+    """Set by `recall`. Higher is better, and it compares only within one answer."""
+
+
+class Shelf(NamedTuple):
+    """The memories of one user in one space. Each is ranked against these alone."""
+
+    tenant: str
+    space: str
+    user: str | None
+
+    @property
+    def key(self) -> bytes:
+        return digest("shelf", *self)
+
+    def key_of(self, name: str) -> bytes:
+        return digest("memory", *self, name)
+
+
+class Found(NamedTuple):
+    """A memory, with what only an adapter needs."""
+
+    memory: Memory
+    name: str
+    """Its ref, or the name that it was given for lack of one."""
+    native: dict[str, Any]
+    """What a framework needs to give it back as it was, under that framework's name."""
+    sliding: bool
+
+
+class MemoryConflict(OutliveError):
+    """A write expected another version, or its key is another batch's. Nothing was stored."""
+
+
+class EmbeddingFailed(OutliveError):
+    """The embedder raised, or did not return one vector for each text."""

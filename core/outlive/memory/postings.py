@@ -1,0 +1,81 @@
+"""The keyword index: for each shelf and term, the memories that have it.
+
+It lives in plain tables because a term's rarity must be counted within one user's memories, at a
+cost that does not grow with anyone else's. FTS5 counts over the whole table, and PostgreSQL's
+ranking does not count at all.
+"""
+
+import struct
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+
+from sqlalchemy import bindparam, select
+
+from outlive.db import Query, Tx
+from outlive.memory.among import Among
+from outlive.memory.tables import postings
+
+# Memories share a row for each term in blocks, so reads fetch few rows and writes rewrite little.
+_BLOCK = 256
+_ENTRY = struct.Struct("<qHH")  # slot, the term's count, the memory's length
+_MOST = 2**16 - 1
+
+_on_shelf = select(postings.c.term, postings.c.entries).where(postings.c.shelf == bindparam("on"))
+_OF_TERMS = Among(_on_shelf, postings.c.term)
+_IN_BLOCK = Among(_on_shelf.where(postings.c.block == bindparam("block")), postings.c.term)
+_DELETE = Query(postings.delete().where(*(c == bindparam(c.name) for c in postings.primary_key)))
+
+Entry = tuple[int, int, int]
+
+
+def pack_terms(terms: Mapping[int, int]) -> bytes:
+    return struct.pack(f"<{len(terms)}q", *terms)
+
+
+def lookup(tx: Tx, shelf: int, terms: Iterable[int]) -> dict[int, list[Entry]]:
+    found: dict[int, list[Entry]] = defaultdict(list)
+    for term, entries in _OF_TERMS(tx, terms, on=shelf):
+        found[term] += _ENTRY.iter_unpack(entries)
+    return found
+
+
+class Changes:
+    """Changes to one shelf's index. Removals are applied before additions."""
+
+    def __init__(self, shelf: int, last_seq: int) -> None:
+        self._shelf = shelf
+        self._last_seq = last_seq
+        self._added: dict[int, dict[int, bytes]] = defaultdict(dict)
+        self._removed: dict[int, dict[int, set[int]]] = defaultdict(dict)
+
+    def add(self, seq: int, slot: int, terms: Mapping[int, int]) -> None:
+        block, length = self._added[seq // _BLOCK], min(sum(terms.values()), _MOST)
+        once = _ENTRY.pack(slot, 1, length)
+        for term, count in terms.items():
+            entry = once if count == 1 else _ENTRY.pack(slot, min(count, _MOST), length)
+            block[term] = block.get(term, b"") + entry
+
+    def remove(self, seq: int, slot: int, packed_terms: bytes) -> None:
+        block = self._removed[seq // _BLOCK]
+        for (term,) in struct.iter_unpack("<q", packed_terms):
+            block.setdefault(term, set()).add(slot)
+
+    def apply(self, tx: Tx) -> None:
+        filled, emptied = [], []
+        for block in self._added.keys() | self._removed.keys():
+            added, removed = self._added[block], self._removed[block]
+            terms = sorted(added.keys() | removed.keys())
+            is_new = self._last_seq == 0 or block > self._last_seq // _BLOCK
+            stored = {} if is_new else dict(_IN_BLOCK(tx, terms, on=self._shelf, block=block))
+            for term in terms:
+                entries = stored.get(term, b"")
+                if gone := removed.get(term):
+                    kept = (entry for entry in _ENTRY.iter_unpack(entries) if entry[0] not in gone)
+                    entries = b"".join(_ENTRY.pack(*entry) for entry in kept)
+                row = {"shelf": self._shelf, "term": term, "block": block}
+                if entries := entries + added.get(term, b""):
+                    filled.append({**row, "entries": entries})
+                else:
+                    emptied.append(row)
+        tx.insert_many(postings, filled, "update")
+        tx.many(_DELETE, emptied)

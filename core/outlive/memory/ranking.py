@@ -1,0 +1,84 @@
+"""Ranking: BM25F over a memory and its neighbouring turns, joined with any similarity."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import TypeAlias
+
+from outlive.db import Row, Tx
+from outlive.memory import postings, reading
+
+# Anserini's defaults for BM25, which suit short passages.
+_K1 = 0.9
+_B = 0.4
+# A turn is often unintelligible alone ("Yes, in May"). Its words count half with each step away.
+_NEARBY = ((0, 1.0), (-1, 0.5), (1, 0.5), (-2, 0.25), (2, 0.25))
+
+Scores: TypeAlias = dict[tuple[int, int], float]
+"""By shelf and slot."""
+
+
+def by_keywords(tx: Tx, shelves: Sequence[Row], terms: Sequence[int]) -> Scores:
+    """Scores for the memories that match, and for the slots around them, which may be empty."""
+    size, words = sum(shelf.size for shelf in shelves), sum(shelf.words for shelf in shelves)
+    if not size:
+        return {}
+    per_word = _B * size / words
+    found = {shelf.id: postings.lookup(tx, shelf.id, terms) for shelf in shelves}
+    have = {term: sum(len(one.get(term, ())) for one in found.values()) for term in terms}
+    scores: Scores = {}
+    for shelf in shelves:
+        nearby = _NEARBY if shelf.has_turns else _NEARBY[:1]
+        totals: dict[int, float] = defaultdict(float)
+        for term in terms:  # in one order, so that sums are rounded alike on every database
+            rarity = math.log(1 + (size - have[term] + 0.5) / (have[term] + 0.5)) * (_K1 + 1)
+            counts: dict[int, float] = defaultdict(float)
+            for slot, count, length in sorted(found[shelf.id].get(term, ())):
+                relative = count / (1 - _B + per_word * length)
+                for step, weight in nearby:
+                    counts[slot + step] += weight * relative
+            for slot, weighted in counts.items():
+                totals[slot] += rarity * weighted / (_K1 + weighted)
+        scores.update(((shelf.id, slot), total) for slot, total in totals.items())
+    return scores
+
+
+def _standardized(scores: Scores, size: int) -> tuple[Scores, float]:
+    """In deviations from the mean of `size` scores, of which those not given are 0; and that 0."""
+    mean = sum(scores.values()) / size
+    variance = sum(score * score for score in scores.values()) / size - mean * mean
+    spread = math.sqrt(variance) if variance > 1e-12 else 1
+    return {at: (score - mean) / spread for at, score in scores.items()}, -mean / spread
+
+
+def joined(keywords: Scores, similarity: Scores, size: int) -> Scores:
+    """The mean of both scores, standardized. A memory without a vector stands on its words."""
+    if not similarity:
+        return keywords
+    in_context: Scores = {}
+    for (shelf, slot), own in similarity.items():
+        near = [(w, similarity.get((shelf, slot + step))) for step, w in _NEARBY]
+        # A missing neighbour counts as the memory itself, so one that stands alone is unchanged.
+        in_context[shelf, slot] = sum(w * (own if s is None else s) for w, s in near)
+    meaning, _ = _standardized(in_context, len(in_context))
+    words, no_words = _standardized(keywords, max(size, len(keywords.keys() | meaning.keys())))
+    return words | {at: (score + words.get(at, no_words)) / 2 for at, score in meaning.items()}
+
+
+def best_first(tx: Tx, scores: Scores, expected: int) -> Iterator[tuple[Row, float]]:
+    """The live memories among `scores`, fetched as they are needed. Of equals, the newer leads."""
+    ranked = sorted(scores, key=lambda at: (scores[at], at), reverse=True)
+    start, step = 0, max(12, min(expected, 480))
+    while some := ranked[start : start + step]:
+        slots = defaultdict(list)
+        for shelf, slot in some:
+            slots[shelf].append(slot)
+        rows = {
+            (shelf, row.slot): row
+            for shelf in slots
+            for row in reading.BY_SLOT(tx, slots[shelf], on=shelf)
+        }
+        for at in some:
+            if at in rows and reading.is_live(tx, rows[at]):
+                yield rows[at], scores[at]
+        start, step = start + step, 48

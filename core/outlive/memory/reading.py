@@ -1,0 +1,97 @@
+"""Finding shelves, and reading memories other than by rank."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from sqlalchemy import ColumnElement, bindparam, exists, select
+
+from outlive.db import Query, Row, Store, Tx
+from outlive.memory.among import Among
+from outlive.memory.drafts import Stamp, found_in, memory_of
+from outlive.memory.model import Found, Memory, Shelf
+from outlive.memory.tables import SPACE_START, memories, shelves, versions
+from outlive.names import user_key
+
+_CHUNK = 200
+
+BY_KEY = Among(select(memories), memories.c.key)
+BY_SLOT = Among(select(memories).where(memories.c.shelf == bindparam("on")), memories.c.slot)
+_AFTER = Query(
+    select(memories)
+    .where(memories.c.shelf == bindparam("on"), memories.c.slot > bindparam("after"))
+    .order_by(memories.c.slot)
+    .limit(bindparam("limit"))
+)
+
+
+def live_at(now: Any) -> ColumnElement[bool]:
+    unexpired = memories.c.expires_at.is_(None) | (memories.c.expires_at > now)
+    return memories.c.payload.is_not(None) & unexpired
+
+
+def is_live(tx: Tx, row: Row) -> bool:
+    return row.payload is not None and (row.expires_at is None or row.expires_at > tx.now)
+
+
+_in_use = (
+    select(shelves)
+    .where(exists().where(memories.c.shelf == shelves.c.id, live_at(bindparam("now"))))
+    .order_by(shelves.c.id)
+)
+_OF_USER = Query(_in_use.where(shelves.c.user_key == bindparam("user")))
+_BY_SPACE = Query(
+    _in_use.where(
+        shelves.c.tenant == bindparam("tenant"),
+        shelves.c.space_start.between(bindparam("low"), bindparam("high")),
+    )
+)
+
+
+def shelf_of(row: Row) -> Shelf:
+    return Shelf(row.tenant, row.space, row.user_id)
+
+
+def shelves_in_use(tx: Tx, tenant: str, user: str | None, space_start: str) -> list[Row]:
+    """The shelves that hold a memory, oldest first: one user's, or if that is None, everyone's."""
+    if user is not None:
+        rows = tx.all(_OF_USER, user=user_key(tenant, user), now=tx.now)
+    else:
+        low = space_start[:SPACE_START]
+        high = low.ljust(SPACE_START, "\U0010ffff")
+        rows = tx.all(_BY_SPACE, tenant=tenant, low=low, high=high, now=tx.now)
+    return [row for row in rows if row.space.startswith(space_start)]
+
+
+def rows_after(tx: Tx, shelf: int, slot: int, limit: int) -> list[Row]:
+    return tx.all(_AFTER, on=shelf, after=slot, limit=limit)
+
+
+def scan(tx: Tx, shelf: int, expected: int = _CHUNK) -> Iterator[Row]:
+    """A shelf's memories in order, fetched as they are needed."""
+    after, limit = 0, max(1, min(expected, _CHUNK))
+    while True:
+        rows = rows_after(tx, shelf, after, limit)
+        yield from (row for row in rows if is_live(tx, row))
+        if len(rows) < limit:
+            return
+        after, limit = rows[-1].slot, _CHUNK
+
+
+def get(tx: Tx, store: Store, shelf: Shelf, key: bytes) -> Found | None:
+    row = tx.get(memories, key=key)
+    return found_in(store, shelf, row) if row is not None and is_live(tx, row) else None
+
+
+def locate(tx: Tx, key: bytes) -> Shelf | None:
+    """The shelf that the memory with this key is on."""
+    row = tx.get(memories, key=key)
+    return None if row is None else shelf_of(tx.get(shelves, id=row.shelf))
+
+
+def history(tx: Tx, store: Store, shelf: Shelf, key: bytes) -> list[Memory]:
+    row = tx.get(memories, key=key)
+    if row is None or not is_live(tx, row):
+        return []
+    earlier = sorted(tx.find(versions, shelf=row.shelf, slot=row.slot), key=lambda v: v.version)
+    rows = [*(row._replace(**version._asdict()) for version in earlier), row]
+    return [memory_of(shelf, store.unpack(one.payload), Stamp.of(one)) for one in rows]
