@@ -142,7 +142,7 @@ def test_pruning_keeps_what_is_open_unsettled_recent_or_learned(ledger, age):
     removed = ledger.prune(older_than=timedelta(days=30))
 
     assert (removed.runs, removed.effects, removed.threads) == (1, 1, 1)
-    assert "old-done" not in everything(ledger)
+    assert everything(ledger).count("old-done") == 1  # its usage still names the run
     assert [run.id for run in ledger.runs.list()] == ["old-lost", "old-asks", "new-done"]
     assert [effect.args["order"] for effect in ledger.effects.list()] == [
         "old-lost",
