@@ -1,7 +1,8 @@
 """The user's secret keys. They are never stored, and never shown in a message or a repr.
 
 A key is written `id:secret`, and a ring is a comma-separated list of keys. The first key writes and
-all of them read, so a key is rotated by putting the new one in front.
+all of them read, so a key is rotated by putting the new one in front. An encrypted database moves
+to the first key only on `ledger.reencrypt()`, so that every process can be given it beforehand.
 """
 
 import base64
@@ -11,7 +12,7 @@ import secrets
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TypeAlias
 
-from outlive.errors import ConfigurationError
+from outlive.errors import ConfigurationError, DatabaseError
 
 _BYTES = 32
 _ID = re.compile(r"[A-Za-z0-9_-]{1,32}")
@@ -24,6 +25,23 @@ class NoKey(ConfigurationError):
 
 class BadKey(ConfigurationError):
     """A key is not written as one."""
+
+
+class WrongKey(DatabaseError):
+    """The database is encrypted under a key that this process lacks. Nothing was changed."""
+
+    @classmethod
+    def lacking(cls, id: str, ring: "Keyring | None") -> "WrongKey":
+        if ring is None:
+            has = "no keys"
+        elif ring.get(id):
+            has = "another secret under that id"
+        else:
+            has = "only " + ", ".join(repr(key.id) for key in ring)
+        return cls(
+            f"The database is encrypted with key {id!r}, and this process has {has}. "
+            "Add that key to keys= or $OUTLIVE_KEYS."
+        )
 
 
 class Key:

@@ -6,7 +6,8 @@ from contextlib import AbstractContextManager
 from datetime import timedelta
 from typing import Any, Self, TypeAlias, TypeVar, Unpack, overload
 
-from outlive.db import Store
+from outlive.db import Store, rotation
+from outlive.db.cipher import Encryption
 from outlive.db.database import Database
 from outlive.db.location import Location, SqliteFile, Target, locate
 from outlive.effects import decorator
@@ -15,7 +16,9 @@ from outlive.effects.intent import IntentLike
 from outlive.effects.policy import EffectOptions, EffectPolicy
 from outlive.errors import UsageError
 from outlive.flow import Flow, call, operation
-from outlive.keys import keyring
+from outlive.keys import keyring, require_keyring
+from outlive.memory import embedding
+from outlive.memory.api import Memories
 from outlive.names import MAX_TENANT, check_keywords, check_name
 from outlive.records import seconds
 from outlive.retention import erasing, pruning
@@ -39,9 +42,13 @@ class Ledger:
     Args:
         database: A file path, a URL or a SQLAlchemy engine. By default `$OUTLIVE_URL`, else
             `./outlive.db`.
-        keys: The keys that sign and encrypt tokens. By default `$OUTLIVE_KEYS`.
+        keys: The keys for encryption and for tokens. By default `$OUTLIVE_KEYS`.
+        encrypt: Encrypt every payload from now on. The database remembers this, so other
+            processes encrypt too, and cannot write without the key.
         lease: How long after its last heartbeat a process counts as gone.
         timeout: How long an operation waits for a locked or restarting database.
+        embed: Makes recall hybrid. A function, sync or async, from a list of texts to a list of
+            vectors; a LangChain embeddings object; or `LocalEmbedder()`.
     """
 
     def __init__(
@@ -49,17 +56,26 @@ class Ledger:
         database: Target = None,
         *,
         keys: object = None,
+        encrypt: bool = False,
         lease: timedelta | float = 15,
         timeout: timedelta | float = 30,
+        embed: embedding.EmbedLike | None = None,
     ) -> None:
         if seconds(lease, "lease") == 0:
             raise UsageError("lease must be longer than zero.")
+        if not isinstance(encrypt, bool):
+            raise UsageError("encrypt must be True or False. Give the keys as keys=.")
+        self.keys = require_keyring(keys, "encrypt=True") if encrypt else keyring(keys)
         self.store = Store(
             Database(
-                locate(database), lease=seconds(lease, "lease"), timeout=seconds(timeout, "timeout")
+                locate(database),
+                lease=seconds(lease, "lease"),
+                timeout=seconds(timeout, "timeout"),
+                encryption=Encryption(self.keys, encrypt),
             )
         )
-        self.keys = keyring(keys)
+        if embed is not None:
+            embedding.of_database[self.store.database] = embedding.Embedder(embed)
         self.declared: dict[str, EffectPolicy] = {}
         """The effects that this process knows, by name, for workers to reconcile."""
         self.workers: set[Worker] = set()
@@ -76,6 +92,10 @@ class Ledger:
     @property
     def waits(self) -> Waits:
         return Waits(self.store)
+
+    @property
+    def memory(self) -> Memories:
+        return Memories(self.store)
 
     @property
     def schedules(self) -> Schedules:
@@ -183,6 +203,20 @@ class Ledger:
         """Within `with`, this ledger is an empty throwaway, and a stand-in run is current."""
         check_keywords(settings, StandInSettings)
         return stand_in([self.store.database], settings)
+
+    @operation
+    def reencrypt(self) -> Flow[int]:
+        """Encrypt every tenant's payloads with the first key, and return how many were rewritten.
+
+        It works beside live traffic, and turns encryption on if it was off. Give every process the
+        key first. If it is interrupted, call it again; once it returns, no other key is needed.
+        """
+        return rotation.reencrypt(self.store)
+
+    @operation
+    def key_usage(self) -> Flow[dict[str | None, int]]:
+        """How many payloads of all tenants are under each key's id. None counts the plain ones."""
+        return rotation.key_usage(self.store)
 
     @property
     def tenant(self) -> str:

@@ -1,7 +1,7 @@
 """The database layer: everything that differs between SQLite and PostgreSQL is in here."""
 
-from outlive.db.schema import metadata
+from outlive.db.schema import Payload, Secret, metadata
 from outlive.db.store import Store
 from outlive.db.tx import Query, Row, Tx
 
-__all__ = ["Query", "Row", "Store", "Tx", "metadata"]
+__all__ = ["Payload", "Query", "Row", "Secret", "Store", "Tx", "metadata"]

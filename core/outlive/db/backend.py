@@ -5,6 +5,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeAlias, TypeVar
 
+from outlive.db.cipher import Encryption
 from outlive.db.schema import BUILD
 from outlive.db.tx import Tx
 from outlive.errors import SchemaMismatch
@@ -17,7 +18,8 @@ Op: TypeAlias = Callable[[Tx], T]
 class Backend(ABC):
     """Constructing one does no I/O; the first operation connects and brings the schema up."""
 
-    def __init__(self, threads: int) -> None:
+    def __init__(self, threads: int, encryption: Encryption) -> None:
+        self.encryption = encryption
         self.owner = new_id()
         """What this process signs its leases with."""
         self.threads = ThreadPoolExecutor(threads, thread_name_prefix="outlive")

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from outlive.db.backend import Backend, Op
+from outlive.db.cipher import Encryption
 from outlive.db.location import Location, PostgresServer, SqliteFile
 from outlive.db.tx import Tx
 from outlive.errors import ConfigurationError
@@ -20,11 +21,19 @@ T = TypeVar("T")
 
 
 class Database:
-    def __init__(self, location: Location, *, lease: float, timeout: float) -> None:
+    def __init__(
+        self,
+        location: Location,
+        *,
+        lease: float,
+        timeout: float,
+        encryption: Encryption | None = None,
+    ) -> None:
+        self.encryption = encryption or Encryption()
         self.location = location
         self.lease = lease
         self.timeout = timeout
-        self._make = _backend_for(location, lease, timeout)
+        self._make = _backend_for(location, lease, timeout, self.encryption)
         self._backend: Backend | None = None
         with _lock:
             _databases.add(self)
@@ -70,11 +79,13 @@ class Database:
             backend.close()
 
 
-def _backend_for(location: Location, lease: float, timeout: float) -> Callable[[], Backend]:
+def _backend_for(
+    location: Location, lease: float, timeout: float, encryption: Encryption
+) -> Callable[[], Backend]:
     if isinstance(location, SqliteFile):
         from outlive.db.sqlite import Sqlite
 
-        return lambda: Sqlite(location, timeout)
+        return lambda: Sqlite(location, timeout, encryption)
     try:
         from outlive.db.postgres import Postgres
     except ImportError as error:
@@ -82,7 +93,7 @@ def _backend_for(location: Location, lease: float, timeout: float) -> Callable[[
             f"PostgreSQL needs the psycopg driver ({error}). Install Outlive's `postgres` extra, "
             'or run: pip install "psycopg[binary]"'
         ) from None
-    return lambda: Postgres(location, timeout, lease)
+    return lambda: Postgres(location, timeout, lease, encryption)
 
 
 @dataclass(slots=True)

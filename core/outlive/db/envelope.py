@@ -1,17 +1,24 @@
 """The envelope around every stored payload: one byte that names the encoding, then the content.
 
-Another encoding (a cipher, a pointer to content kept elsewhere) takes another byte and no new
-column. A build that meets a byte that it does not know refuses the value.
+Another encoding (a pointer to content kept elsewhere, say) takes another byte and no new column.
+A build that meets a byte that it does not know refuses the value.
+
+An encrypted envelope holds a plain one. Transactions put it on and take it off (see `cipher`), so
+`unseal` meets one only when that could not be done.
 """
 
 import zlib
 
 from outlive.errors import UnreadableValue, UnstorableValue
+from outlive.keys import Key, WrongKey
 
 MAX_BYTES = 128 * 2**20
 
 _RAW = b"\x01"
 _ZLIB = b"\x02"
+ENCRYPTED = b"\x03"  # then a `header`'s rest, a nonce, the ciphertext and its tag
+REFUSED = b"\x04"  # then an encrypted envelope that failed authentication
+LONGEST_HEADER = 40
 _COMPRESS_FROM = 4096  # below this, compressing costs more time than the smaller write saves
 
 
@@ -37,6 +44,30 @@ def unseal(stored: bytes) -> bytes:
             return zlib.decompress(memoryview(stored)[1:])
         except zlib.error as error:
             raise UnreadableValue(f"A stored value is damaged: {error}.") from error
+    if encoding == ENCRYPTED:
+        raise WrongKey.lacking(key_id(stored), None)
+    if encoding == REFUSED:
+        raise UnreadableValue(
+            "An encrypted value is damaged, or was moved here from another row. "
+            "Restore it from a backup, or delete its record."
+        )
     raise UnreadableValue(
         f"A stored value has encoding {encoding!r}, unknown to this build. Upgrade Outlive."
     )
+
+
+def header(key: Key) -> bytes:
+    """How an envelope that `key` encrypted starts: its fingerprint, its id's length, its id."""
+    return ENCRYPTED + bytes.fromhex(key.fingerprint) + bytes([len(key.id)]) + key.id.encode()
+
+
+def header_of(encrypted: bytes) -> bytes:
+    return encrypted[: 8 + int.from_bytes(encrypted[7:8])]
+
+
+def fingerprint(encrypted: bytes) -> str:
+    return encrypted[1:7].hex()
+
+
+def key_id(encrypted: bytes) -> str:
+    return header_of(encrypted)[8:LONGEST_HEADER].decode("ascii", "replace")

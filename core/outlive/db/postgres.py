@@ -18,8 +18,9 @@ from sqlalchemy import Engine, NullPool, create_engine, exc
 from sqlalchemy.dialects.postgresql import psycopg as psycopg_dialect
 from sqlalchemy.pool import PoolProxiedConnection
 
-from outlive.db import migrations
+from outlive.db import marking, migrations
 from outlive.db.backend import Backend, Op, check_build
+from outlive.db.cipher import Encryption
 from outlive.db.location import PostgresServer
 from outlive.db.tx import Tx
 from outlive.errors import ConfigurationError, DatabaseError, DatabaseUnavailable, WriteInDoubt
@@ -86,8 +87,10 @@ class _Stale(Exception):
 
 
 class Postgres(Backend):
-    def __init__(self, location: PostgresServer, timeout: float, lease: float) -> None:
-        super().__init__(threads=_POOL)
+    def __init__(
+        self, location: PostgresServer, timeout: float, lease: float, encryption: Encryption
+    ) -> None:
+        super().__init__(_POOL, encryption)
         self._location = location
         self._timeout = timeout
         options = {k: v for k, v in _NETWORK_DEFAULTS.items() if k not in location.url.query}
@@ -147,6 +150,9 @@ class Postgres(Backend):
             # No patience yet: a wrong address should fail at once.
             if not self._persist(self._engine, self._snapshot(migrations.is_current, False), 0):
                 self.migrate(migrations.upgrade)
+            marked = self._snapshot(marking.keys_in_use, True)
+            if self.encryption.wanted and not self._persist(self._engine, marked, 0):
+                marking.turn_on(self, self._timeout)
             self._ready = True
 
     def migrate(self, op: Op[T]) -> T:
@@ -170,7 +176,7 @@ class Postgres(Backend):
         def attempt(link: PoolProxiedConnection, cursor: Any) -> T:
             if not single:
                 _script(cursor, "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY")
-            result = op(_PostgresTx(self._engine, link, cursor))
+            result = op(_PostgresTx(self._engine, link, cursor, None, self.encryption))
             if not single:
                 _script(cursor, "COMMIT")
             return result
@@ -229,11 +235,13 @@ class Postgres(Backend):
         begun = _script(
             cursor,
             f"{_BEGIN};{self._settings};{self._force_sync}{sweep}{note} "
-            "RETURNING at, (SELECT oldest_build FROM outlive_meta)",
+            "RETURNING at, (SELECT oldest_build FROM outlive_meta), "
+            "(SELECT encryption FROM outlive_meta)",
         )
-        now, oldest_build = begun.set_result(-1).fetchone()
+        now, oldest_build, keys_in_use = begun.set_result(-1).fetchone()
         check_build(oldest_build)
-        result = _PostgresTx(engine, link, cursor, now).run(op)
+        cipher = self.encryption.writer(keys_in_use)
+        result = _PostgresTx(engine, link, cursor, now, self.encryption, cipher).run(op)
         _check_still_open(cursor)
         doubt.append((writer, number, result))
         try:

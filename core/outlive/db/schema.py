@@ -6,7 +6,17 @@ drivers unconverted. Times are seconds since 1970 on the database's clock.
 
 from enum import StrEnum
 
-from sqlalchemy import BigInteger, CheckConstraint, Column, Double, Integer, MetaData, Table, Text
+from sqlalchemy import (
+    BigInteger,
+    CheckConstraint,
+    Column,
+    Double,
+    Integer,
+    LargeBinary,
+    MetaData,
+    Table,
+    Text,
+)
 
 BUILD = 1
 """The newest schema revision that this code knows."""
@@ -20,11 +30,24 @@ metadata = MetaData(
     }
 )
 
+
+class Payload(LargeBinary):
+    """The type of a column that holds what `store.seal` or `store.pack` made.
+
+    In an encrypted database, transactions encrypt it for its row's primary key and decrypt it.
+    """
+
+
+class Secret(Payload):
+    """A payload that is encrypted in any database, so that writing one needs a key."""
+
+
 meta = Table(
     "outlive_meta",
     metadata,
     Column("id", Integer, primary_key=True, autoincrement=False),
     Column("oldest_build", Integer, nullable=False),
+    Column("encryption", Text),  # a `cipher.KeysInUse`; NULL while payloads are written plain
 )
 
 # PostgreSQL only: each connection's latest write, read back when the reply to a COMMIT is lost.

@@ -17,8 +17,9 @@ from sqlalchemy import QueuePool, create_engine, text
 from sqlalchemy.dialects import sqlite
 from sqlalchemy.exc import DBAPIError
 
-from outlive.db import migrations
+from outlive.db import marking, migrations
 from outlive.db.backend import Backend, Op, check_build
+from outlive.db.cipher import Encryption
 from outlive.db.location import SqliteFile
 from outlive.db.locks import Locks
 from outlive.db.tx import Tx
@@ -34,6 +35,7 @@ T = TypeVar("T")
 
 _MAX_GROUP = 128
 _IDLE_SECONDS = 5
+_META = "SELECT oldest_build, encryption FROM outlive_meta"
 
 
 class _SqliteTx(Tx):
@@ -62,10 +64,10 @@ class _Write(NamedTuple):
 
 
 class Sqlite(Backend):
-    def __init__(self, location: SqliteFile, timeout: float) -> None:
+    def __init__(self, location: SqliteFile, timeout: float, encryption: Encryption) -> None:
         if sqlite3.sqlite_version_info < (3, 35):
             raise ConfigurationError(f"Outlive needs SQLite 3.35, not {sqlite3.sqlite_version}.")
-        super().__init__(threads=4)
+        super().__init__(4, encryption)
         self._path = location.path or Path(tempfile.mkdtemp(prefix="outlive-"), "outlive.db")
         self._discard = weakref.finalize(self, shutil.rmtree, self._path.parent, True)
         if location.path:
@@ -150,6 +152,8 @@ class Sqlite(Backend):
             if not self._ready:
                 if not self._snapshot(_is_set_up, single=False):
                     self.migrate(migrations.upgrade)
+                if self.encryption.wanted and not self._snapshot(marking.keys_in_use, True):
+                    marking.turn_on(self, self._timeout)
                 self._ready = True
 
     def migrate(self, op: Op[T]) -> T:
@@ -182,7 +186,7 @@ class Sqlite(Backend):
         with self._connection() as (link, cursor):
             if not single:
                 cursor.execute("BEGIN")
-            return op(_SqliteTx(self._engine, link, cursor))
+            return op(_SqliteTx(self._engine, link, cursor, None, self.encryption))
 
     def write(self, op: Op[T]) -> T:
         return self.submit(op).result()
@@ -247,10 +251,12 @@ class Sqlite(Backend):
     def _commit(self, group: list[_Write]) -> list[tuple[Any, BaseException | None]]:
         with self._connection() as (link, cursor):
             cursor.execute("BEGIN IMMEDIATE")
-            check_build(cursor.execute("SELECT oldest_build FROM outlive_meta").fetchall()[0][0])
+            [(oldest_build, keys_in_use)] = cursor.execute(_META).fetchall()
+            check_build(oldest_build)
+            cipher = self.encryption.writer(keys_in_use)
             outcomes: list[tuple[Any, BaseException | None]] = []
             for write in group:
-                tx = _SqliteTx(self._engine, link, cursor)
+                tx = _SqliteTx(self._engine, link, cursor, None, self.encryption, cipher)
                 if len(group) == 1:
                     outcomes.append((tx.run(write.op), None))
                     _check_still_open(cursor)

@@ -12,6 +12,9 @@ from sqlalchemy import ClauseElement, Connection, Engine, Table, bindparam, sele
 from sqlalchemy.engine import Dialect
 from sqlalchemy.pool import PoolProxiedConnection
 
+from outlive.db import payloads
+from outlive.db.cipher import Cipher, Encryption
+from outlive.db.schema import Secret
 from outlive.errors import UsageError
 
 T = TypeVar("T")
@@ -25,6 +28,17 @@ OnConflict: TypeAlias = Literal["fail", "ignore", "update"]
 class _Compiled(NamedTuple):
     sql: str
     defaults: dict[str, Any]
+
+
+class _Payloads(NamedTuple):
+    written: list[payloads.Written]
+    selected: list[payloads.Selected]
+    widened: "Query"
+    """Also returns the primary keys that decrypting needs."""
+    repeatable: bool
+
+
+_NO_KEYS = Encryption()
 
 
 @functools.lru_cache(maxsize=1024)
@@ -41,7 +55,10 @@ class Query:
     def __init__(self, statement: ClauseElement | Callable[[str], ClauseElement]) -> None:
         self._statement = statement
         self._compiled: dict[str, _Compiled] = {}
+        self._built: dict[str, tuple[ClauseElement, dict[str, str]]] = {}
+        self._payloads: dict[str, _Payloads] = {}
         self.row_type: Any = None
+        self.stores_secrets = False
 
     def compiled(self, dialect: Dialect) -> _Compiled:
         found = self._compiled.get(dialect.name)
@@ -57,7 +74,21 @@ class Query:
             blanks = {name: None for bind, name in done.bind_names.items() if bind.required}
             expanded = done.construct_expanded_state({**defaults, **blanks})
             defaults = {k: v for k, v in expanded.parameters.items() if k not in blanks}
+            names = {bind.key: name for bind, name in done.bind_names.items()}
+            self._built[dialect.name] = statement, names
+            self.stores_secrets = any(isinstance(bind.type, Secret) for bind in done.bind_names)
             found = self._compiled[dialect.name] = _Compiled(expanded.statement, defaults)
+        return found
+
+    def payloads(self, dialect: Dialect) -> _Payloads:
+        found = self._payloads.get(dialect.name)
+        if found is None:
+            self.compiled(dialect)
+            statement, names = self._built[dialect.name]
+            widened, selected = payloads.selected(statement)
+            written, repeatable = payloads.written(statement, names), payloads.only_reads(statement)
+            found = _Payloads(written, selected, Query(widened), repeatable)
+            self._payloads[dialect.name] = found
         return found
 
 
@@ -139,13 +170,23 @@ class Tx:
 
     On SQLite writers take turns. On PostgreSQL they overlap, at READ COMMITTED: lock the row that
     a decision rests on (`get(..., lock=True)`).
+
+    It encrypts and decrypts `Payload` columns, so they pass in and out as plain envelopes.
     """
 
     dialect: Dialect
 
     def __init__(
-        self, engine: Engine, link: PoolProxiedConnection, cursor: Any, now: float | None = None
+        self,
+        engine: Engine,
+        link: PoolProxiedConnection,
+        cursor: Any,
+        now: float | None = None,
+        keys: Encryption = _NO_KEYS,
+        cipher: Cipher | None = None,
     ) -> None:
+        self._keys = keys
+        self._cipher = cipher
         self._engine = engine
         self._link = link
         self._cursor = cursor
@@ -171,6 +212,11 @@ class Tx:
             self._now = self._read_clock()
         return self._now
 
+    @property
+    def encrypts(self) -> bool:
+        """Whether this is a write to an encrypted database, where SQL cannot move a payload."""
+        return self._cipher is not None
+
     def _read_clock(self) -> float:
         raise NotImplementedError
 
@@ -188,13 +234,24 @@ class Tx:
 
     def execute(self, query: Query | ClauseElement, /, **params: Any) -> int:
         """Run a statement and return how many rows it changed."""
-        sql, defaults = _as_query(query).compiled(self.dialect)
-        self._cursor.execute(sql, {**defaults, **params} if defaults else params)
+        query = _as_query(query)
+        sql, defaults = query.compiled(self.dialect)
+        if defaults:
+            params = {**defaults, **params}
+        if self._cipher is not None or query.stores_secrets:
+            params = self._encrypted(query, params)
+        self._cursor.execute(sql, params)
         return int(self._cursor.rowcount)
+
+    def _encrypted(self, query: Query, params: dict[str, Any]) -> dict[str, Any]:
+        written = query.payloads(self.dialect).written
+        return payloads.encrypt(params, written, self._keys, self._cipher) if written else params
 
     def many(self, query: Query, rows: Iterable[Mapping[str, Any]]) -> None:
         sql, defaults = query.compiled(self.dialect)
         params = [{**defaults, **row} for row in rows]
+        if self._cipher is not None or query.stores_secrets:
+            params = [self._encrypted(query, row) for row in params]
         if len(params) == 1:
             self._cursor.execute(sql, params[0])
         elif params:
@@ -202,14 +259,31 @@ class Tx:
 
     def tuples(self, query: Query | ClauseElement, /, **params: Any) -> list[tuple[Any, ...]]:
         """The rows as bare tuples, for long results."""
+        if self._keys.ring is not None:
+            return self._decrypted(_as_query(query), params)
         self.execute(query, **params)
         return self._cursor.fetchall()  # type: ignore[no-any-return]
+
+    def _decrypted(self, query: Query, params: dict[str, Any]) -> list[tuple[Any, ...]]:
+        _, selected, widened, repeatable = query.payloads(self.dialect)
+        # Keys may be there for tokens alone. So until a ciphertext turns up, read as without them.
+        if not selected or (repeatable and not self._keys.expected):
+            self.execute(query, **params)
+            rows: list[tuple[Any, ...]] = self._cursor.fetchall()
+            if not selected or not payloads.any_encrypted(rows, selected):
+                return rows
+            self._keys.expected = True
+        self.execute(widened, **params)
+        return payloads.decrypt(self._cursor.fetchall(), selected, self._keys)
 
     def all(self, query: Query | ClauseElement, /, **params: Any) -> list[Row]:
         query = _as_query(query)
         rows = self.tuples(query, **params)
+        if not rows:
+            return rows
         if query.row_type is None:
-            query.row_type = _row_type(tuple(column[0] for column in self._cursor.description))
+            own = self._cursor.description[: len(rows[0])]
+            query.row_type = _row_type(tuple(column[0] for column in own))
         return list(map(query.row_type._make, rows))
 
     def first(self, query: Query | ClauseElement, /, **params: Any) -> Row | None:

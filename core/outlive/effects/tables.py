@@ -12,7 +12,7 @@ from sqlalchemy import (
     true,
 )
 
-from outlive.db import metadata
+from outlive.db import Payload, metadata
 from outlive.db.schema import one_of
 from outlive.effects.model import EffectState
 
@@ -23,7 +23,7 @@ effects = Table(
     Column("tenant", Text, nullable=False),
     Column("intent_key", LargeBinary, unique=True),  # NULL once `repeat_after` has freed the intent
     Column("name", Text, nullable=False),
-    Column("call", LargeBinary),  # the intent's text and the arguments; NULL in a tombstone
+    Column("call", Payload),  # the intent's text and the arguments; NULL in a tombstone
     Column("service_key", Text, nullable=False),
     Column("run", LargeBinary),
     Column("run_id", Text),
@@ -43,8 +43,8 @@ effects = Table(
     Column("due_at", Double),
     Column("event", Text),
     Column("signal_floor", BigInteger, nullable=False),
-    Column("result", LargeBinary),
-    Column("error", LargeBinary),
+    Column("result", Payload),
+    Column("error", Payload),
     Column("first_at", Double, nullable=False),  # when the service first saw this key
     Column("began_at", Double, nullable=False),
     Column("created_at", Double, nullable=False),
@@ -75,7 +75,7 @@ trail = Table(
     Column("at", Double, nullable=False),
     Column("actor", Text, nullable=False),
     Column("why", Text, nullable=False),
-    Column("detail", LargeBinary),
+    Column("detail", Payload),
 )
 
 # Which call met which effect. Several calls, of several runs, can meet one.

@@ -6,7 +6,7 @@ Any table whose rows go when their thread does names the column with the thread'
 
 from sqlalchemy import BigInteger, Column, Double, Index, LargeBinary, Table, Text
 
-from outlive.db import metadata
+from outlive.db import Payload, metadata
 
 # Sorts by code point on both databases, as Python does.
 _Name = Text().with_variant(Text(collation="C"), "postgresql")
@@ -39,7 +39,7 @@ items = Table(
     Column("seq", BigInteger, primary_key=True),
     Column("ref", LargeBinary),  # digest of what makes the item the same item to its writer
     Column("stamp", Double),  # the writer's own time, for filters and never for order
-    Column("payload", LargeBinary, nullable=False),
+    Column("payload", Payload, nullable=False),
     info={"thread": "thread"},
 )
 Index(

@@ -1,13 +1,13 @@
 from sqlalchemy import Column, LargeBinary, Table
 
-from outlive.db import Store, Tx, metadata
+from outlive.db import Payload, Store, Tx, metadata
 from outlive.plans.model import Plan
 
 plans = Table(
     "outlive_plans",
     metadata,
     Column("run", LargeBinary, primary_key=True),
-    Column("plan", LargeBinary, nullable=False),
+    Column("plan", Payload, nullable=False),
     info={"run": "run"},
 )
 

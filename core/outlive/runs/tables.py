@@ -16,7 +16,7 @@ from sqlalchemy import (
     Text,
 )
 
-from outlive.db import metadata
+from outlive.db import Payload, metadata
 from outlive.db.schema import one_of
 from outlive.names import check_name, digest
 from outlive.runs.model import RunStatus
@@ -79,9 +79,9 @@ contents = Table(
     "outlive_run_contents",
     metadata,
     Column("run", LargeBinary, primary_key=True),
-    Column("input", LargeBinary, nullable=False),
-    Column("data", LargeBinary, nullable=False),
-    Column("outcome", LargeBinary),
+    Column("input", Payload, nullable=False),
+    Column("data", Payload, nullable=False),
+    Column("outcome", Payload),
     info={"run": "run"},
 )
 
@@ -95,7 +95,7 @@ steps = Table(
     Column("kind", Text, nullable=False),
     Column("name", Text, nullable=False),
     Column("detail", Text),
-    Column("value", LargeBinary),
+    Column("value", Payload),
     Column("attempt", Integer, nullable=False),
     Column("at", Double, nullable=False),
     info={"run": "run"},

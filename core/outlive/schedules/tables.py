@@ -1,6 +1,6 @@
 from sqlalchemy import Column, Double, Index, LargeBinary, Table, Text
 
-from outlive.db import metadata
+from outlive.db import Payload, metadata
 
 schedules = Table(
     "outlive_schedules",
@@ -16,8 +16,8 @@ schedules = Table(
     Column("thread", Text),
     Column("user_id", Text),
     Column("user_key", LargeBinary),
-    Column("input", LargeBinary, nullable=False),
-    Column("data", LargeBinary, nullable=False),
+    Column("input", Payload, nullable=False),
+    Column("data", Payload, nullable=False),
     Column("due_at", Double),
     Column("last_run_id", Text),
     Index(None, "due_at"),

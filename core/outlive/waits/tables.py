@@ -1,6 +1,6 @@
 from sqlalchemy import BigInteger, Column, Double, Index, LargeBinary, Table, Text
 
-from outlive.db import metadata
+from outlive.db import Payload, metadata
 from outlive.db.schema import one_of
 from outlive.waits.model import WaitKind, WaitStatus
 
@@ -18,9 +18,9 @@ waits = Table(
     Column("event", Text),
     Column("listening", LargeBinary),  # the event's key, while the wait is open
     Column("signal", BigInteger),  # the number of the signal that answered
-    Column("shown", LargeBinary, nullable=False),
+    Column("shown", Payload, nullable=False),
     Column("deadline", Double),
-    Column("answer", LargeBinary),
+    Column("answer", Payload),
     Column("answered_by", Text),
     Column("answered_at", Double),
     Column("created_at", Double, nullable=False),
@@ -39,7 +39,7 @@ signals = Table(
     Column("number", BigInteger, primary_key=True),
     Column("event_key", LargeBinary, nullable=False),
     Column("event", Text, nullable=False),
-    Column("payload", LargeBinary, nullable=False),
+    Column("payload", Payload, nullable=False),
     Column("created_at", Double, nullable=False),
     Index(None, "event_key", "number"),
 )

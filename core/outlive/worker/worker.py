@@ -13,6 +13,7 @@ from outlive.effects import reconciling
 from outlive.effects.api import doubt_orphans
 from outlive.effects.policy import EffectPolicy
 from outlive.errors import DatabaseError, SchemaMismatch, UsageError
+from outlive.keys import WrongKey
 from outlive.records import seconds
 from outlive.runs.claims import Claim
 from outlive.runs.durable import Durable
@@ -124,6 +125,9 @@ class Worker:
                         break
                 except SchemaMismatch:
                     log.error("The worker stops: the database needs a newer build of Outlive")
+                    raise
+                except WrongKey as error:
+                    log.error("The worker stops: %s", error)
                     raise
                 except DatabaseError as error:
                     log.warning("The worker waits for the database: %s", error)

@@ -2,7 +2,7 @@
 
 from sqlalchemy import BigInteger, Column, Double, Index, LargeBinary, Table, Text
 
-from outlive.db import metadata
+from outlive.db import Payload, metadata
 
 artifacts = Table(
     "outlive_artifacts",
@@ -13,9 +13,9 @@ artifacts = Table(
     Column("tenant", Text, nullable=False),
     Column("user_key", LargeBinary, nullable=False),
     Column("created_at", Double, nullable=False),
-    Column("name", LargeBinary, nullable=False),
-    Column("details", LargeBinary, nullable=False),
-    Column("content", LargeBinary, nullable=False),  # last, so that a listing does not read it
+    Column("name", Payload, nullable=False),
+    Column("details", Payload, nullable=False),
+    Column("content", Payload, nullable=False),  # last, so that a listing does not read it
     Index(None, "user_key"),
     info={"thread": "scope"},
 )

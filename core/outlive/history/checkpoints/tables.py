@@ -2,7 +2,7 @@
 
 from sqlalchemy import BigInteger, Column, Index, Integer, LargeBinary, Table, Text
 
-from outlive.db import metadata
+from outlive.db import Payload, metadata
 
 checkpoints = Table(
     "outlive_checkpoints",
@@ -16,8 +16,8 @@ checkpoints = Table(
     Column("parent", Text),
     Column("run_key", LargeBinary),
     # NULL on a removed checkpoint that is kept only because a later one is replayed from it.
-    Column("metadata", LargeBinary),
-    Column("contents", LargeBinary, nullable=False),
+    Column("metadata", Payload),
+    Column("contents", Payload, nullable=False),
     Index(None, "thread", "space", "seq"),
     info={"thread": "thread"},
 )
@@ -36,7 +36,7 @@ writes = Table(
     Column("slot", LargeBinary, primary_key=True),
     Column("task", Text, primary_key=True),
     Column("position", Integer, primary_key=True, autoincrement=False),
-    Column("payload", LargeBinary, nullable=False),
+    Column("payload", Payload, nullable=False),
     info={"thread": "thread"},
 )
 
@@ -45,7 +45,7 @@ pieces = Table(
     metadata,
     Column("thread", LargeBinary, primary_key=True),
     Column("digest", LargeBinary, primary_key=True),
-    Column("payload", LargeBinary, nullable=False),
+    Column("payload", Payload, nullable=False),
     info={"thread": "thread"},
 )
 
@@ -54,7 +54,7 @@ logs = Table(
     metadata,
     Column("thread", LargeBinary, primary_key=True),
     Column("key", LargeBinary, primary_key=True),
-    Column("payload", LargeBinary, nullable=False),
+    Column("payload", Payload, nullable=False),
     info={"thread": "thread"},
 )
 

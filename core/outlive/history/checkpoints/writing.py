@@ -200,7 +200,9 @@ def _copying(table: Table) -> Query:
     return Query(table.insert().from_select([table.c.thread, *others], rows))
 
 
-_COPIES = [_copying(table) for table in (checkpoints, tables.writes, tables.pieces, tables.logs)]
+_COPIES = {
+    table: _copying(table) for table in (checkpoints, tables.writes, tables.pieces, tables.logs)
+}
 _ANY = Query(select(_c.seq).where(_c.thread == bindparam("thread")).limit(1))
 
 
@@ -218,8 +220,12 @@ def copy(store: Store, source: ThreadRef, target: ThreadRef) -> Flow[None]:
             )
         for table in (tables.writes, tables.pieces, tables.logs):
             tx.delete(table, thread=target.key)
-        for statement in _COPIES:
-            tx.execute(statement, source=source.key, target=target.key)
+        for table, statement in _COPIES.items():
+            if tx.encrypts:
+                rows = tx.find(table, thread=source.key)
+                tx.insert_many(table, [{**one._asdict(), "thread": target.key} for one in rows])
+            else:
+                tx.execute(statement, source=source.key, target=target.key)
         threads.advance(tx, row, original.last_seq)
 
     return store.write(op)

@@ -93,7 +93,7 @@ def _append_one(tx: Tx, ref: ThreadRef, held: int, item: Item) -> bool:
         "item_ref": item.ref,
         "item_stamp": item.stamp,
     }
-    if tx.dialect.name == "postgresql":
+    if tx.dialect.name == "postgresql" and not tx.encrypts:  # which needs the number first
         return tx.execute(_ADVANCE_AND_INSERT, item_payload=item.payload, **given) > 0
     advanced = tx.tuples(_ADVANCE, **given)
     return bool(advanced) and tx.insert(

@@ -44,7 +44,7 @@ def _load(since: bool) -> Query:
         return select(literal_column(str(kind)), *columns)
 
     key, no_stamp = bindparam("SESSION", type_=LargeBinary), cast(null(), Double)
-    tail = select(items.c.seq, items.c.payload).where(items.c.thread == key)
+    tail = select(items.c.thread, items.c.seq, items.c.payload).where(items.c.thread == key)
     if since:
         tail = tail.where(items.c.stamp >= bindparam("since"))
     tail = tail.order_by(items.c.seq.desc()).limit(bindparam("last", type_=BigInteger))

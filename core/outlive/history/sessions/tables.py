@@ -2,7 +2,7 @@
 
 from sqlalchemy import BigInteger, Column, Index, LargeBinary, Table, Text
 
-from outlive.db import metadata
+from outlive.db import Payload, metadata
 
 state = Table(
     "outlive_state",
@@ -13,7 +13,7 @@ state = Table(
     Column("user_key", LargeBinary),
     Column("position", BigInteger, nullable=False),  # keeps names in the order first set
     Column("adopted", LargeBinary),  # digest of the value that an import last brought
-    Column("payload", LargeBinary, nullable=False),
+    Column("payload", Payload, nullable=False),
     Index(None, "user_key"),
     info={"thread": "scope"},
 )

@@ -1,0 +1,112 @@
+"""AES-GCM for payloads, and the database's own record of the keys that it is encrypted with.
+
+Every write transaction reads that record first. So all processes encrypt with the same key, and
+one that could not read everything writes nothing.
+"""
+
+import functools
+import json
+import os
+from collections.abc import Callable, Iterable
+from typing import NamedTuple, Self
+
+from outlive.db import envelope
+from outlive.errors import DatabaseError
+from outlive.keys import Key, Keyring, NoKey, WrongKey
+
+_NONCE = 12
+
+
+class KeysInUse(NamedTuple):
+    epoch: int
+    """Rises whenever another key starts to write."""
+    ids: dict[str, str]
+    """By fingerprint, each key that a payload may be under. The first is the one that writes."""
+
+    @classmethod
+    def parse(cls, stored: str) -> Self:
+        return cls(*json.loads(stored))
+
+    def text(self) -> str:
+        return json.dumps(self)
+
+    @property
+    def writing(self) -> str:
+        return next(iter(self.ids))
+
+
+def place(column: bytes, row: Iterable[bytes | str | int]) -> bytes:
+    """The associated data for a column's name and a row's primary key. It must never change."""
+    for value in row:
+        part = value if isinstance(value, bytes) else str(value).encode()
+        column += b",%d:%b" % (len(part), part)
+    return column
+
+
+class Cipher:
+    """One key, as it encrypts payloads."""
+
+    def __init__(self, key: Key) -> None:
+        from cryptography.exceptions import InvalidTag
+        from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+
+        self.header = envelope.header(key)
+        self._aes = AESGCM(key.derive("payloads"))
+        self._failures = InvalidTag, ValueError  # the second is for a value cut short
+
+    def encrypt(self, sealed: bytes, place: bytes) -> bytes:
+        nonce = os.urandom(_NONCE)
+        return self.header + nonce + self._aes.encrypt(nonce, sealed, self.header + place)
+
+    def decrypt(self, stored: bytes, place: bytes) -> bytes:
+        """A refusal is left for `unseal` to raise, so that one bad row holds up no other."""
+        header = envelope.header_of(stored)
+        start = len(header) + _NONCE
+        try:
+            return self._aes.decrypt(stored[len(header) : start], stored[start:], header + place)
+        except self._failures:
+            return envelope.REFUSED + stored
+
+
+class Encryption:
+    """The keys that one ledger was given, and whether it asked for encryption."""
+
+    def __init__(self, ring: Keyring | None = None, wanted: bool = False) -> None:
+        self.ring = ring
+        self.wanted = wanted
+        self.expected = wanted
+        """Whether reads should expect encrypted payloads. If not, they are only slower at first."""
+        self.writer: Callable[[str | None], Cipher | None] = functools.lru_cache(4)(self._writer)
+        """What encrypts a write, given the database's record; raises if none may take place."""
+
+    @functools.cached_property
+    def _ciphers(self) -> dict[str, Cipher]:
+        # Reversed, so that a secret that is listed twice has its first id.
+        return {key.fingerprint: Cipher(key) for key in reversed([*(self.ring or ())])}
+
+    @property
+    def first(self) -> Cipher:
+        if self.ring is None:
+            raise NoKey("Secrets are always encrypted: pass keys=, or set $OUTLIVE_KEYS.")
+        return self._ciphers[self.ring.primary.fingerprint]
+
+    def _writer(self, record: str | None) -> Cipher | None:
+        if record is None:
+            if self.wanted:
+                raise DatabaseError(
+                    "The database is no longer marked as encrypted. Was an older backup restored? "
+                    "Start this process again."
+                )
+            return None
+        in_use = KeysInUse.parse(record)
+        for fingerprint, id in in_use.ids.items():
+            if fingerprint not in self._ciphers:
+                raise WrongKey.lacking(id, self.ring)
+        self.expected = True
+        return self._ciphers[in_use.writing]
+
+    def decrypt(self, stored: bytes, place: bytes) -> bytes:
+        cipher = self._ciphers.get(envelope.fingerprint(stored))
+        if cipher is None:
+            raise WrongKey.lacking(envelope.key_id(stored), self.ring)
+        return cipher.decrypt(stored, place)
