@@ -17,6 +17,11 @@ from outlive.history.transcripts import Transcript
 from outlive_openai_agents.history import FRAMEWORK, as_json
 
 _START = "history"
+_UNTRACED = (
+    "This call was interrupted, and its outcome is unknown: it may or may not have been run. "
+    "Check before repeating it."
+)
+"""For a call left by the application's own runner, where no effect is tied to its tool call."""
 
 
 class FrozenSession:
@@ -58,9 +63,12 @@ class FrozenSession:
             return []
         attempt = self._attempt
         runs = [run.id for run in await Durable.unfinished_before(attempt)]
-        found = await flow.arun(call_outcomes(attempt.store, attempt.caller, call_ids, runs))
+        told = dict.fromkeys(call_ids, _UNTRACED)
+        if runs:
+            found = await flow.arun(call_outcomes(attempt.store, attempt.caller, call_ids, runs))
+            told = {call_id: outcome.text for call_id, outcome in found.items()}
         return [
-            {"type": "function_call_output", "call_id": call_id, "output": found[call_id].text}
+            {"type": "function_call_output", "call_id": call_id, "output": told[call_id]}
             for call_id in call_ids
         ]
 

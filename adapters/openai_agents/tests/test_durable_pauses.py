@@ -173,7 +173,7 @@ async def test_a_call_left_at_a_pause_of_the_stock_runner_is_closed_once(world, 
     book.waits.approve(run.waits[0].id, by="ann")
     await support.resume(run.id)
     first, second = [item["output"] for item in await session.get_items() if "output" in item]
-    assert "not run" in first and second == "{'refunded': 500}"
+    assert "may or may not have been run" in first and second == "{'refunded': 500}"
 
 
 async def test_what_others_add_to_a_waiting_thread_is_kept_and_not_replayed(world, refund, book):

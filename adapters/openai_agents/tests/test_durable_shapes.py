@@ -5,6 +5,7 @@ import json
 import threading
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from unittest import mock
 
 import pytest
 from agents import (
@@ -29,6 +30,7 @@ from agents.extensions.handoff_filters import remove_all_tools
 from openai import AsyncOpenAI
 from pydantic import BaseModel
 
+from outlive.db.database import Write
 from outlive_openai_agents import OutliveSession, durable, plan_tools
 
 REFUND = ("refund", {"order": "17", "cents": 500})
@@ -223,6 +225,35 @@ def test_a_killed_run_repeats_only_the_request_in_flight(world, refund, make, st
 def test_a_killed_run_ends_the_same_on_postgres(world, refund, postgres_url):
     world.url = postgres_url
     check(world, refund, agent_as_a_tool, streamed_first=False)
+
+
+def test_a_kill_after_each_commit_outside_the_effect_changes_nothing(world, refund, tmp_path):
+    async def work(ledger):
+        perform = Write.arun
+
+        async def counted(write):
+            result = await perform(write)
+            world.note(f"commit {sum(event.startswith('commit') for event in world.events)}")
+            return result
+
+        shape = handoff_with_a_filter(world, refund(ledger))
+        with mock.patch.object(Write, "arun", counted):
+            run = await send(durable(shape.agent, ledger), shape.input, streamed=False)
+        assert run.text == "Done."
+        return without_ids(await OutliveSession("t", ledger).get_items())
+
+    with world.ledger() as ledger:
+        expected = asyncio.run(work(ledger))
+    commits = [event for event in world.events if event.startswith("commit")]
+    assert len(commits) >= 8
+    for commit in commits:
+        world.path.write_text("")
+        world.url = str(tmp_path / f"{commit}.db")
+        world.killed(commit, work)
+        with world.ledger() as ledger:
+            assert asyncio.run(work(ledger)) == expected
+        rest = [event for event in world.events if not event.startswith("commit")]
+        assert rest == ["front 0", "clock", "clerk 0", "refund 17 500", "clerk 1"]
 
 
 def test_a_replayed_stream_has_the_recorded_text_and_calls(world, refund):
