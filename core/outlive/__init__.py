@@ -60,11 +60,13 @@ from outlive.runs.model import (
 )
 from outlive.runs.streaming import RunStream
 from outlive.schedules.model import Schedule
+from outlive.settings.model import AgentSettings, StaleSettings
 from outlive.usage.model import UsageEntry, UsageTotal
 from outlive.waits.model import NoAnswer, Wait, WaitClosed, WaitKind, WaitStatus
 from outlive.worker.worker import Worker
 
 __all__ = [
+    "AgentSettings",
     "Applied",
     "Caller",
     "ConfigurationError",
@@ -114,6 +116,7 @@ __all__ = [
     "RunTimeout",
     "Schedule",
     "SchemaMismatch",
+    "StaleSettings",
     "StaleVerdict",
     "Step",
     "StepKind",

@@ -28,6 +28,7 @@ from outlive.runs.current import CurrentRun
 from outlive.runs.durable import Durable, DurableSettings
 from outlive.runs.jobs import Job
 from outlive.schedules.api import Schedules
+from outlive.settings.api import Settings
 from outlive.testing import StandInSettings, stand_in
 from outlive.usage.api import Usage
 from outlive.waits.api import Waits, send_signal
@@ -100,6 +101,10 @@ class Ledger:
     @property
     def schedules(self) -> Schedules:
         return Schedules(self.store)
+
+    @property
+    def settings(self) -> Settings:
+        return Settings(self.store)
 
     @property
     def usage(self) -> Usage:

@@ -22,6 +22,8 @@ from outlive.runs.claims import Claim
 from outlive.runs.model import Caller, Halt, ReplayDiverged, RunReason, StepKind
 from outlive.runs.places import Place, at, current_place
 from outlive.runs.tables import runs
+from outlive.settings import tables as settings
+from outlive.settings.model import AgentSettings
 from outlive.usage.model import ModelUsage
 from outlive.usage.tables import count_model_call
 from outlive.waits import asking
@@ -93,6 +95,7 @@ class Attempt:
         self.effect_keys = claim.effect_keys
         """The places at which earlier attempts called effects."""
         self._content = claim.content
+        self._settings = claim.settings
         self._recorded: dict[bytes, Any] = claim.recorded
         self._lock = threading.Lock()
 
@@ -108,6 +111,10 @@ class Attempt:
     @property
     def data(self) -> Any:
         return self.store.unpack(self._content.data)
+
+    @property
+    def settings(self) -> AgentSettings:
+        return settings.view(self.store, self.row.agent, self._settings)
 
     @contextlib.contextmanager
     def bind(self) -> Iterator[None]:

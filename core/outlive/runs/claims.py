@@ -12,6 +12,7 @@ from outlive.runs.model import RunReason, RunStatus
 from outlive.runs.status import move
 from outlive.runs.tables import contents, runs
 from outlive.runs.views import pack_outcome
+from outlive.settings import tables as settings
 
 DEATHS_BEFORE_ALONE = 2
 DEATHS_ALONE_BEFORE_FAILING = 3
@@ -23,6 +24,7 @@ class Claim:
     content: Row
     recorded: dict[bytes, Row]
     effect_keys: frozenset[str]
+    settings: Row
 
 
 def is_due(tx: Tx, store: Store, run: Row) -> bool:
@@ -57,6 +59,7 @@ def claim(tx: Tx, store: Store, run: Row) -> Claim | None:
         run = move(tx, run, RunStatus.QUEUED, RunReason.CRASHED, due_at=tx.now, **deaths)
     elif run.status == RunStatus.WAITING:
         run = move(tx, run, RunStatus.QUEUED, due_at=tx.now)
+    pinned = settings.find(tx, settings.settings_key(run.tenant, run.agent), run.settings_version)
     run = move(
         tx,
         run,
@@ -65,9 +68,10 @@ def claim(tx: Tx, store: Store, run: Row) -> Claim | None:
         owner=store.database.backend.owner,
         attempt=run.attempt + 1,
         alone=alone,
+        settings_version=pinned.version if pinned else 0,
     )
     content = tx.get(contents, run=run.key)
     if run.attempt == 1:
-        return Claim(run, content, {}, frozenset())
+        return Claim(run, content, {}, frozenset(), pinned)
     effect_keys = frozenset(link.place for link in tx.find(calls, run=run.key))
-    return Claim(run, content, journal.recorded(tx, run.key), effect_keys)
+    return Claim(run, content, journal.recorded(tx, run.key), effect_keys, pinned)

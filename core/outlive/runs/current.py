@@ -16,6 +16,7 @@ from outlive.runs import failures
 from outlive.runs.attempt import Attempt, current_attempt
 from outlive.runs.model import Caller, StepKind
 from outlive.runs.places import at
+from outlive.settings.model import AgentSettings
 from outlive.waits.asking import DEFAULT_DEADLINE
 from outlive.waits.model import NoAnswer, WaitKind, WaitStatus
 
@@ -43,6 +44,11 @@ class CurrentRun:
         """What was given as `data=`; an empty dict if nothing was."""
         data = self._attempt.data
         return {} if data is None else data
+
+    @functools.cached_property
+    def settings(self) -> AgentSettings:
+        """The agent's stored settings, as they were when this run first started."""
+        return self._attempt.settings
 
     @operation
     def step(self, name: str, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Flow[Any]:

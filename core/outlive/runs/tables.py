@@ -61,6 +61,7 @@ runs = Table(
     Column("deaths_alone", Integer, nullable=False),
     Column("failures", Integer, nullable=False),
     Column("last_seq", BigInteger, nullable=False),
+    Column("settings_version", Integer),  # fixed by its first claim
     Column("signal_floor", BigInteger, nullable=False),
     Column("created_at", Double, nullable=False),
     Column("updated_at", Double, nullable=False),

@@ -1,0 +1,1 @@
+"""Settings: versioned configuration for each agent, with encrypted secrets."""

@@ -1,0 +1,103 @@
+"""`ledger.settings`. A run reads its agent's through `run.settings` in `options(run)`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic import SecretStr
+from sqlalchemy import select
+
+from outlive.db import Row, Store, Tx
+from outlive.errors import NotFound, UsageError
+from outlive.flow import Flow, operation
+from outlive.names import check_name
+from outlive.records import PAGE_SIZE, Page, read_page
+from outlive.settings.model import AgentSettings, StaleSettings
+from outlive.settings.tables import find, settings, settings_key, view
+
+
+class Settings:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+
+    @operation
+    def get(self, agent: str, *, version: int | None = None) -> Flow[AgentSettings]:
+        """The latest settings, or those of `version`."""
+        key = settings_key(self._store.tenant, agent)
+        row = yield from self._store.read(lambda tx: find(tx, key, version), single=True)
+        if row is None and version:
+            raise NotFound(f"The settings of {agent!r} have no version {version}.")
+        return view(self._store, agent, row)
+
+    @operation
+    def update(
+        self,
+        agent: str,
+        values: Mapping[str, Any] | None = None,
+        *,
+        by: str,
+        secrets: Mapping[str, str | SecretStr | None] | None = None,
+        if_version: int | None = None,
+    ) -> Flow[AgentSettings]:
+        """Store a new version with these changes; None removes a name. Secrets need `keys=`.
+
+        An update that changes nothing makes no version.
+        """
+        store, key = self._store, settings_key(self._store.tenant, agent)
+        check_name(by, "by")
+        hidden = {
+            name: secret.get_secret_value() if isinstance(secret, SecretStr) else secret
+            for name, secret in _named(secrets, "secrets").items()
+        }
+        if not all(isinstance(secret, str | None) for secret in hidden.values()):
+            raise UsageError("A secret must be a string.")
+        changes = _named(values, "values"), hidden
+
+        def add(tx: Tx) -> Row:
+            tx.lock(key)
+            last = find(tx, key, None)
+            version = last.version if last else 0
+            if if_version not in (None, version):
+                raise StaleSettings(
+                    f"The settings of {agent!r} are at version {version}, not {if_version}. "
+                    "Read them again, then repeat the edit."
+                )
+            old = [store.unpack(p) or {} for p in (last and last.content, last and last.secrets)]
+            new = [
+                {name: value for name, value in {**before, **edit}.items() if value is not None}
+                for before, edit in zip(old, changes, strict=True)
+            ]
+            if new == old:
+                return last
+            return tx.create(
+                settings,
+                key=key,
+                version=version + 1,
+                content=store.pack(new[0], "The settings"),
+                secrets=store.pack(new[1], "The secrets") if new[1] else None,
+                actor=by,
+                created_at=tx.now,
+            )
+
+        return view(store, agent, (yield from store.write(add)))
+
+    @operation
+    def versions(
+        self, agent: str, *, limit: int = PAGE_SIZE, after: str | None = None
+    ) -> Flow[Page[AgentSettings]]:
+        """Every version, oldest first."""
+        store = self._store
+        query = select(settings).where(settings.c.key == settings_key(store.tenant, agent))
+        order = [settings.c.version]
+        return store.read(
+            lambda tx: read_page(
+                tx, query, order, lambda row: view(store, agent, row), limit=limit, after=after
+            )
+        )
+
+
+def _named(given: Mapping[str, Any] | None, what: str) -> Mapping[str, Any]:
+    if given is not None and not (
+        isinstance(given, Mapping) and all(isinstance(name, str) for name in given)
+    ):
+        raise UsageError(f"{what} must be a dict whose keys are strings.")
+    return given or {}

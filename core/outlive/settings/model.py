@@ -1,0 +1,32 @@
+from datetime import datetime
+from typing import Any
+
+from pydantic import SecretStr
+
+from outlive.errors import OutliveError
+from outlive.records import Record
+
+
+class AgentSettings(Record):
+    """One version of an agent's settings. `settings["model"]` reads a value."""
+
+    agent: str
+    version: int = 0
+    """0 if none were ever stored."""
+    values: dict[str, Any] = {}  # noqa: RUF012
+    secrets: dict[str, SecretStr] = {}  # noqa: RUF012
+    by: str | None = None
+    at: datetime | None = None
+
+    def __getitem__(self, name: str) -> Any:
+        return self.values[name]
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self.values.get(name, default)
+
+    def secret(self, name: str) -> str:
+        return self.secrets[name].get_secret_value()
+
+
+class StaleSettings(OutliveError):
+    """Someone else has edited the settings since the version that the caller saw."""

@@ -1,0 +1,51 @@
+from pydantic import SecretStr
+from sqlalchemy import Column, Double, Integer, LargeBinary, Table, Text, bindparam, select
+
+from outlive.db import Payload, Query, Row, Secret, Store, Tx, metadata
+from outlive.names import check_name, digest
+from outlive.records import moment
+from outlive.settings.model import AgentSettings
+
+# Versions are never changed or removed: a run that started with one may be resumed at any time.
+settings = Table(
+    "outlive_settings",
+    metadata,
+    Column("key", LargeBinary, primary_key=True),
+    Column("version", Integer, primary_key=True, autoincrement=False),
+    Column("content", Payload, nullable=False),
+    Column("secrets", Secret),
+    Column("actor", Text, nullable=False),
+    Column("created_at", Double, nullable=False),
+)
+
+_LATEST = Query(
+    select(settings)
+    .where(settings.c.key == bindparam("key"))
+    .order_by(settings.c.version.desc())
+    .limit(1)
+)
+
+
+def settings_key(tenant: str, agent: str) -> bytes:
+    return digest("settings", tenant, check_name(agent, "The agent's name"))
+
+
+def find(tx: Tx, key: bytes, version: int | None) -> Row:
+    """That version, or the latest; None if there is none."""
+    if version is None:
+        return tx.first(_LATEST, key=key)
+    return tx.get(settings, key=key, version=version) if version else None
+
+
+def view(store: Store, agent: str, row: Row) -> AgentSettings:
+    if row is None:
+        return AgentSettings(agent=agent)
+    secrets = store.unpack(row.secrets) or {}
+    return AgentSettings(
+        agent=agent,
+        version=row.version,
+        values=store.unpack(row.content),
+        secrets={name: SecretStr(secret) for name, secret in secrets.items()},
+        by=row.actor,
+        at=moment(row.created_at),
+    )
