@@ -2,9 +2,18 @@
 
 from outlive_langgraph.durable import DurableGraph, durable
 from outlive_langgraph.history import OutliveSaver
-from outlive_langgraph.middleware import OutliveMiddleware
-from outlive_langgraph.tools import plan_tools
 from outlive_langgraph.memory import OutliveStore, memory_tools
+from outlive_langgraph.middleware import OutliveMiddleware
 from outlive_langgraph.namespaces import memory_namespace
+from outlive_langgraph.tools import plan_tools
 
-__all__ = ["DurableGraph", "OutliveMiddleware", "OutliveSaver", "durable", "plan_tools", "OutliveStore", "memory_namespace", "memory_tools"]
+__all__ = [
+    "DurableGraph",
+    "OutliveMiddleware",
+    "OutliveSaver",
+    "OutliveStore",
+    "durable",
+    "memory_namespace",
+    "memory_tools",
+    "plan_tools",
+]
