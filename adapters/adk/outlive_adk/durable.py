@@ -11,21 +11,22 @@ from google.adk.apps import App, ResumabilityConfig
 from google.adk.events import Event
 from google.adk.runners import Runner
 from google.adk.sessions import InMemorySessionService, Session
-from google.adk.workflow import BaseNode
+from google.adk.workflow import BaseNode, Workflow
 from google.genai import types
 from pydantic_core import to_jsonable_python
 
 from outlive import Ledger, Run
 from outlive.adapter import Attempt, Durable, DurableSettings, Finished, LedgerLike, as_ledger
 from outlive.errors import OutliveError, UsageError
-from outlive_adk import pauses
+from outlive_adk import pauses, private
 from outlive_adk.artifacts import OutliveArtifactService
 from outlive_adk.guarding import ToolGuard, warn_of_unguarded
 from outlive_adk.history import FRAMEWORK, OutliveSessionService, SessionExists
 from outlive_adk.intercepting import Interceptor, outer_call
 from outlive_adk.leftovers import close_open_calls
+from outlive_adk.memory import OutliveMemoryService
 from outlive_adk.recording import Recorder
-from outlive_adk.replay import Replay
+from outlive_adk.replay import Replay, own_events, static_path
 
 ANONYMOUS = "user"
 """ADK needs a user id. This is the one that its command line gives."""
@@ -113,8 +114,10 @@ class DurableAgent(Durable):
         run_config = _run_config(options, streams=attempt.emit is not None)
         ledger = self.ledger.scoped(attempt.tenant)
         replay = await self._open(attempt, OutliveSessionService(ledger))
+        self._check_nodes(attempt, replay.own)
         services: dict[str, Any] = {
             "artifact_service": OutliveArtifactService(ledger),
+            "memory_service": OutliveMemoryService(ledger, space="default"),
             **{name: options[name] for name in _SERVICES if name in options},
         }
         session = replay.live
@@ -126,7 +129,7 @@ class DurableAgent(Durable):
         message: types.Content | None = _message(attempt.input)
         state_delta = options.get("state_delta")
         outer_call.set(None)
-        with recorder.bind(one_thread=run_config.tool_thread_pool_config is None):
+        with recorder.bind(run_config):
             while message is not None:
                 events = runner.run_async(
                     user_id=session.user_id,
@@ -146,6 +149,16 @@ class DurableAgent(Durable):
         if (last := _last_said(session.events[replay.start + 1 :])) and not _says(last):
             raise ModelError(f"{last.author} ended with {last.error_code}: {last.error_message}")
         return finished(replay.stored, replay.start)
+
+    def _check_nodes(self, attempt: Attempt, events: list[Event]) -> None:
+        """Places are named after nodes, so under a new name an effect would be sent again."""
+        nodes = {node.name: node for node in private.nodes_under(self.agent)}
+        for path in {static_path(event.node_info.path) for event in events} - {""}:
+            declared = True
+            for name in path.split("/"):
+                if declared and name not in nodes:
+                    attempt.diverged(f"it ran {name!r}, which the agent no longer has")
+                declared = declared and isinstance(nodes[name], Workflow)
 
     async def _open(self, attempt: Attempt, service: OutliveSessionService) -> Replay:
         host = _host_of(attempt.data)
@@ -192,9 +205,11 @@ class DurableAgent(Durable):
         session = await OutliveSessionService(self.ledger.scoped(run.tenant)).get_session(
             app_name=app_name, user_id=user_id, session_id=session_id
         )
-        events = session.events if session else []
+        if session is None:
+            return []
+        events = session.events
         start = next((i for i, event in enumerate(events) if event.id == first), len(events))
-        return events[start + 1 : start + 1 + count]
+        return own_events(session, start)[1 : 1 + count]
 
     async def close(self) -> None:
         """Close the agent's toolsets and plugins, as `Runner.close` does."""
@@ -217,7 +232,7 @@ def durable(
 
 
 def finished(session: Session, start: int) -> Finished:
-    message, *events = session.events[start:]
+    message, *events = own_events(session, start)
     stored = [session.app_name, session.user_id, session.id, message.id, len(events)]
     last = _last_said(events)
     return Finished(events, None if last is None else _says(last), stored)

@@ -107,8 +107,8 @@ async def _send_once(tool: BaseTool, args: dict[str, Any], context: Context) -> 
 
     async def send(request: Callable[[], Awaitable[Any]]) -> Any:
         nonlocal sent, failure
-        if failure is not None:
-            raise failure
+        if sent:
+            raise failure or McpToolError("The server's answer could not be read.")
         sent = True
         try:
             return await request()

@@ -45,13 +45,19 @@ class Interceptor(BasePlugin):
 
     async def before_agent_callback(self, *, agent: BaseAgent, callback_context: Context) -> None:
         if recorder := current_recorder():
-            recorder.enter_agent(callback_context)
+            recorder.lanes.enter_agent(callback_context)
+
+    async def on_agent_error_callback(
+        self, *, agent: BaseAgent, callback_context: Context, error: Exception
+    ) -> None:
+        if recorder := current_recorder():
+            recorder.replies.agent_raised(callback_context)
 
     async def on_event_callback(
         self, *, invocation_context: InvocationContext, event: Event
     ) -> Event | None:
         if recorder := current_recorder():
-            recorder.saw(event)
+            await recorder.saw(event)
         return None
 
     async def before_model_callback(
@@ -62,13 +68,13 @@ class Interceptor(BasePlugin):
         call: Callable[..., Awaitable[Any]] = self._call_outside_a_run
         if recorder is not None:
             agent = vars(invocation.agent).get(_STANDS_FOR, invocation.agent)
-            key = recorder.next_reply(invocation, agent.name)
-            call = functools.partial(recorder.call, key)
+            wanted = recorder.replies.next_reply(callback_context)
+            call = functools.partial(recorder.call, wanted)
 
             async def model(context: Any) -> Any:
                 invocation.agent = agent
                 real = await agent.canonical_model_async(context)
-                reply = functools.partial(recorder.reply, key, invocation.branch, real)
+                reply = functools.partial(recorder.replies.reply, wanted, real)
                 return SimpleNamespace(model=real.model, generate_content_async=reply)
 
             invocation.agent = agent.model_copy()
@@ -109,7 +115,7 @@ class Interceptor(BasePlugin):
     @contextlib.contextmanager
     def _acting(self, context: Context) -> Iterator[None]:
         if recorder := current_recorder():
-            with at(recorder.place_of(context)):
+            with at(recorder.lanes.place_of(context)):
                 yield
         elif current_attempt() is not None:
             yield  # a runner inside another run's step, whose place and caller hold

@@ -45,15 +45,8 @@ async def answers(attempt: Attempt, events: list[Event]) -> types.Content | None
         if not is_pause(event, call) or not (call.name or "").startswith("adk_"):
             continue
         key, shown = f"pause {event.id} {call.id}", call.args or {}
-        if private.is_confirmation_of_node(call.id, event.node_info.path):
-            about = shown["payload"]
-            wait = await attempt.ask.aio(
-                key,
-                WaitKind.APPROVAL,
-                payload={"hint": shown["message"], "payload": about.get("confirmation_payload")},
-                tool=about["tool_name"],
-                args=about["args"],
-            )
+        if (about := _confirmation(event, call)) is not None:
+            wait = await attempt.ask.aio(key, WaitKind.APPROVAL, **about)
             approved = wait.status is WaitStatus.APPROVED
             if approved and wait.answer != wait.args:
                 attempt.stop(
@@ -63,9 +56,7 @@ async def answers(attempt: Attempt, events: list[Event]) -> types.Content | None
                         "@ledger.effect(approval=True) for approvals that may be edited."
                     )
                 )
-            confirmation = ToolConfirmation(
-                confirmed=approved, payload=about.get("confirmation_payload")
-            )
+            confirmation = ToolConfirmation(confirmed=approved, payload=about["payload"]["payload"])
             response = confirmation.model_dump(mode="json")
         else:
             tool = None if call.name == REQUEST_INPUT else call.name
@@ -78,6 +69,21 @@ async def answers(attempt: Attempt, events: list[Event]) -> types.Content | None
     if unanswered:
         attempt.park(unanswered)
     return types.Content(role="user", parts=parts) if parts else None
+
+
+def _confirmation(event: Event, call: types.FunctionCall) -> dict[str, Any] | None:
+    """What to show an approver, if the call asks for a confirmation."""
+    shown = call.args or {}
+    if call.name == "adk_request_confirmation":
+        original, asked = shown["originalFunctionCall"], shown["toolConfirmation"]
+        tool, args = original["name"], original.get("args") or {}
+        hint, payload = asked.get("hint"), asked.get("payload")
+    elif private.is_confirmation_of_node(call.id, event.node_info.path):
+        tool, args = shown["payload"]["tool_name"], shown["payload"]["args"]
+        hint, payload = shown["message"], shown["payload"].get("confirmation_payload")
+    else:
+        return None
+    return {"tool": tool, "args": args, "payload": {"hint": hint, "payload": payload}}
 
 
 def as_response(question: Wait) -> dict[str, Any]:

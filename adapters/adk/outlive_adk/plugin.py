@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import functools
+import logging
 import sys
 from collections.abc import Collection, Mapping
 
@@ -36,6 +38,8 @@ from outlive_adk.intercepting import Interceptor, outer_call
 from outlive_adk.leftovers import close_open_calls
 from outlive_adk.recording import Recorder
 from outlive_adk.replay import Undo
+
+log = logging.getLogger("outlive")
 
 
 class _OutOfReach(Durable):
@@ -180,14 +184,13 @@ class OutlivePlugin(Interceptor):
             )
         attempt = execution.attempt
         hosted = self._hosted[id(session)] = _Hosted(execution, invocation)
-        if execution.task is not None:
+        if (task := execution.task) is not None:
             # No plugin is told of a cancellation.
-            execution.task.add_done_callback(lambda _: self._abandon(hosted))
+            task.add_done_callback(abandon := functools.partial(self._abandon, hosted))
+            hosted.bound.callback(task.remove_done_callback, abandon)
         hosted.bound.enter_context(attempt.bind())
         recorder = Recorder(attempt, self.guard, own_pauses=False, in_host=True)
-        config = invocation.run_config
-        pooled = config is not None and config.tool_thread_pool_config is not None
-        hosted.bound.enter_context(recorder.bind(one_thread=not pooled))
+        hosted.bound.enter_context(recorder.bind(invocation.run_config))
         if invocation.agent is None:
             invocation.resumability_config = ResumabilityConfig(is_resumable=True)
         await _refresh(service, session)  # the thread's earlier runs have had their turn
@@ -195,7 +198,7 @@ class OutlivePlugin(Interceptor):
         hosted.start = len(session.events)
         await attempt.record.aio(START, hosted.start, kind=StepKind.NOTE, name=START)
 
-    def _abandon(self, hosted: _Hosted) -> None:
+    def _abandon(self, hosted: _Hosted, _: object) -> None:
         if self._hosted.get(id(hosted.session)) is hosted:
             del self._hosted[id(hosted.session)]
             background.spawn(hosted.end(None))
@@ -206,7 +209,9 @@ class OutlivePlugin(Interceptor):
         invocation = invocation_context
         if hosted := self._hosted.get(id(invocation.session)):
             hosted.undo.begin(invocation.session.state)
-        elif outer_call.get() is None and self._service_for_runs(invocation) is not None:
+        elif outer_call.get() or invocation.live_request_queue is not None:
+            return None
+        elif self._service_for_runs(invocation) is not None:
             return await self._resume(invocation)
         return None
 
@@ -215,6 +220,11 @@ class OutlivePlugin(Interceptor):
         try:
             run = await self._host(invocation).resume(invocation.invocation_id)
         except NotFound:
+            log.warning(
+                "Invocation %s is not a run, so no worker will finish it. If a plugin that "
+                "changes messages comes before OutlivePlugin, put it after.",
+                invocation.invocation_id,
+            )
             return None
         invocation.end_invocation = True
         return types.ModelContent(run.text or f"The run is {run.status}.")

@@ -66,11 +66,13 @@ class Replay(BaseSessionService):
         message_id: str,
     ) -> None:
         self._attempt, self._service, self._message_id = attempt, service, message_id
-        self.stored, self.start = stored, start
         self._undo = Undo(attempt)
         self._begun = False
-        self.message, *later = stored.events[start:] or [None]
-        own = [event for event in later if event is not None]
+        events = own_events(stored, start)
+        start = start if events else len(stored.events)
+        self.stored, self.start = stored, start
+        self.message = events[0] if events else None
+        self.own = own = events[1:]
         self._finished, self._kept = _in_view(own)
         kept = {id(event) for event in self._kept}
         self._unmatched: dict[Hashable, deque[Event]] = defaultdict(deque)
@@ -83,12 +85,14 @@ class Replay(BaseSessionService):
                 self._unmatched[_shape(event)].append(event)
                 self._answered.update(_answers(event))
         state.update(self._undo.before)
+        ours = {id(event) for event in events}
+        self._theirs = [event for event in stored.events[start:] if id(event) not in ours]
         self.live = stored.model_copy(update={"state": state, "events": stored.events[:start]})
 
-    def expects_calls(self, branch: str | None) -> bool:
-        """Whether a stored reply on this branch has tool calls that the replay has not reached."""
+    def expects_calls(self, path: str, branch: str | None) -> bool:
+        """Whether a stored reply in this lane has tool calls that the replay has not reached."""
         return any(
-            event.branch == branch and _calls_tools(event)
+            (event.node_info.path, event.branch) == (path, branch) and _calls_tools(event)
             for events in self._unmatched.values()
             for event in events
         )
@@ -117,6 +121,8 @@ class Replay(BaseSessionService):
         else:
             _make_equal(event, self.message)
         await super().append_event(session, event)
+        for theirs in self._theirs:
+            session.state.update(copy.deepcopy(theirs.actions.state_delta))
         self._undo.begin(session.state)
         for kept in self._kept:
             await super().append_event(session, kept.model_copy(deep=True))
@@ -177,6 +183,15 @@ class Replay(BaseSessionService):
 
     async def get_user_state(self, **arguments: Any) -> dict[str, Any]:
         return await self._service.get_user_state(**arguments)
+
+
+def own_events(session: Session, start: int) -> list[Event]:
+    """The run's message and events. Others may have written to the session in between."""
+    since = session.events[start:]
+    message = next((e for e in since if e.author == "user" and e.content), None)
+    if message is None:
+        return []
+    return [e for e in since if e.invocation_id == message.invocation_id or e.actions.compaction]
 
 
 def static_path(path: str) -> str:

@@ -2,9 +2,16 @@
 
 import datetime as dt
 
+from google.adk.agents import Context, LlmAgent
+from google.adk.apps import App, ResumabilityConfig
 from google.adk.artifacts import artifact_util
+from google.adk.events import Event, _abort_events
+from google.adk.runners import InMemoryRunner
 from google.adk.sessions import Session, _session_write_buffer
 from google.adk.sessions.database_session_service import DatabaseSessionService
+from google.adk.tools import FunctionTool
+from google.adk.tools.mcp_tool import McpTool
+from google.adk.workflow import Workflow
 from google.genai import types
 
 from outlive_adk import private
@@ -34,3 +41,41 @@ async def test_the_stock_service_can_be_kept_from_creating_tables(tmp_path):
         private.skip_table_setup(stock, legacy=False)
         await stock.prepare_tables()
     assert not (tmp_path / "stock.db").exists()
+
+
+async def test_adk_still_shows_its_nodes_and_lets_their_sync_code_be_moved():
+    seen = []
+
+    def first(ctx: Context):
+        seen.append(private.running_context() is ctx)
+        invocation = private.invocation_of(ctx).model_copy()
+        private.set_invocation(ctx, invocation)
+        seen.append(private.invocation_of(ctx) is invocation)
+        return {}
+
+    def second():
+        raise AssertionError("It was not confirmed.")
+
+    async def run(function, arguments):
+        seen.append("moved")
+        return function(**arguments)
+
+    tool = FunctionTool(second, require_confirmation=True)
+    flow = Workflow(name="flow", edges=[("START", first, tool)])
+    resumable = ResumabilityConfig(is_resumable=True)
+    runner = InMemoryRunner(app=App(name="a", root_agent=flow, resumability_config=resumable))
+    with private.sync_calls_through(run):
+        events = await runner.run_debug("go", quiet=True)
+    assert seen == ["moved", True, True]
+    assert {"flow", "first", "second"} <= {node.name for node in private.nodes_under(flow)}
+    assert events[-1].actions.agent_state["nodes"]["first"]["status"] == private.NODE_COMPLETED
+    (asking,) = [event for event in events if event.get_function_calls()]
+    assert private.is_confirmation_of_node(asking.get_function_calls()[0].id, asking.node_info.path)
+
+
+async def test_adk_still_wraps_workflows_marks_aborts_and_sends_mcp_requests_in_one_place():
+    flow = Workflow(name="flow", description="A tool.", input_schema=types.Blob)
+    (tool,) = await LlmAgent(name="a", tools=[flow]).canonical_tools()
+    assert private.node_of(tool).name == "flow"
+    assert private.is_abort(Event(error_code=_abort_events._INVOCATION_ABORTED))
+    assert callable(McpTool._call_tool_on_session)

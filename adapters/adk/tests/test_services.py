@@ -5,6 +5,7 @@ import contextlib
 import multiprocessing
 import os
 import re
+import runpy
 import sys
 
 import google.adk.cli.fast_api  # noqa: F401
@@ -66,6 +67,15 @@ def adk(tmp_path):
     return command
 
 
+def client_of(output):
+    log = ""
+    while not (address := re.search(r"Uvicorn running on (\S+)", log)):
+        line = output.readline()
+        assert line, log
+        log += line
+    return httpx.Client(base_url=address[1], timeout=120, trust_env=False)
+
+
 async def stored(url, user):
     async with Ledger(url) as ledger:
         where = {"app_name": "notes", "user_id": user}
@@ -82,22 +92,88 @@ def test_adk_run_stores_in_the_ledger(adk, url):
 @pytest.mark.parametrize(("name", "database"), [("web", "sqlite"), ("api_server", "postgres")])
 def test_adks_servers_store_in_the_ledger(adk, request, name, database):
     url = request.getfixturevalue(f"{database}_url")
-    with adk(name, url, "--host=127.0.0.1", "--port=0", "--no-reload") as output:
-        log = ""
-        while not (address := re.search(r"Uvicorn running on (\S+)", log)):
-            line = output.readline()
-            assert line, log
-            log += line
-        with httpx.Client(base_url=address[1], timeout=120, trust_env=False) as client:
-            sessions = "/apps/notes/users/ann/sessions"
-            assert client.post(sessions, json={"session_id": "s1"}).status_code == 200
-            assert client.post(sessions, json={"session_id": "s1"}).status_code == 409
-            message = {"role": "user", "parts": [{"text": "eggs"}]}
-            run = {"appName": "notes", "userId": "ann", "sessionId": "s1"}
-            client.post("/run", json={**run, "newMessage": message}).raise_for_status()
-            assert "noted eggs" in client.get(f"{sessions}/s1").text
-            assert client.get(f"{sessions}/s1/artifacts").json() == ["user:note"]
+    options = "--host=127.0.0.1", "--port=0", "--no-reload"
+    with adk(name, url, *options) as output, client_of(output) as client:
+        sessions = "/apps/notes/users/ann/sessions"
+        assert client.post(sessions, json={"session_id": "s1"}).status_code == 200
+        assert client.post(sessions, json={"session_id": "s1"}).status_code == 409
+        message = {"role": "user", "parts": [{"text": "eggs"}]}
+        run = {"appName": "notes", "userId": "ann", "sessionId": "s1"}
+        client.post("/run", json={**run, "newMessage": message}).raise_for_status()
+        assert "noted eggs" in client.get(f"{sessions}/s1").text
+        assert client.get(f"{sessions}/s1/artifacts").json() == ["user:note"]
     assert asyncio.run(stored(url, "ann")) == ({"said": "eggs"}, "eggs")
+
+
+SHOP = """
+import os, signal
+from google.adk.agents import Agent
+from google.adk.apps import App
+from google.adk.models import BaseLlm, LlmResponse
+from google.genai import types
+from outlive import Applied, Ledger
+from outlive_adk import OutlivePlugin, durable
+
+ledger = Ledger(lease=1)
+
+def note(line):
+    with open(os.path.join(os.path.dirname(__file__), "log"), "a") as log:
+        print(line, file=log)
+
+@ledger.effect(reconcile=lambda effect: Applied({"paid": True}))
+def pay() -> dict:
+    note("paid")
+    os.kill(os.getpid(), signal.SIGKILL)
+
+class Model(BaseLlm):
+    async def generate_content_async(self, llm_request, stream=False):
+        note("asked")
+        part = types.Part(text=f"heard {len(llm_request.contents)}")
+        if len(llm_request.contents) == 1:
+            part = types.Part.from_function_call(name="pay", args={})
+        yield LlmResponse(content=types.ModelContent([part]))
+
+clerk = Agent(name="clerk", model=Model(model="m"), tools=[pay])
+app = App(name="notes", root_agent=clerk, plugins=PLUGINS)
+support = durable(app, ledger)
+"""
+
+
+@pytest.mark.parametrize(("database", "path"), [("sqlite", "/run"), ("postgres", "/run_sse")])
+def test_a_worker_finishes_what_a_killed_api_server_began(
+    adk, request, tmp_path, monkeypatch, database, path
+):
+    url = request.getfixturevalue(f"{database}_url")
+    monkeypatch.setenv("OUTLIVE_URL", url)
+    options, plugins = ["--host=127.0.0.1", "--port=0"], "[OutlivePlugin(ledger)]"
+    if database == "sqlite":
+        options, plugins = [*options, "--extra_plugins=outlive_adk.OutlivePlugin"], "[]"
+    (tmp_path / "notes" / "agent.py").write_text(SHOP.replace("PLUGINS", plugins))
+
+    async def finish(ledger, agent):
+        (run,) = await ledger.runs.list.aio()
+        async with ledger.worker(agent):
+            async for _ in ledger.runs.follow(run.id):
+                pass
+
+    def say(client, text):
+        message = {"role": "user", "parts": [{"text": text}]}
+        run = {"appName": "notes", "userId": "ann", "sessionId": "s1", "newMessage": message}
+        return client.post(path, json=run).raise_for_status().text
+
+    with adk("api_server", url, *options, "--no-reload") as output, client_of(output) as client:
+        client.post("/apps/notes/users/ann/sessions", json={"session_id": "s1"})
+        with pytest.raises(httpx.TransportError):
+            say(client, "pay")
+    with adk("api_server", url, *options, "--no-reload") as output, client_of(output) as client:
+        module = runpy.run_path(str(tmp_path / "notes" / "agent.py"))
+        with module["ledger"] as ledger:
+            asyncio.run(finish(ledger, module["support"]))
+            assert [run.text for run in ledger.runs.list()] == ["heard 3"]
+            assert "heard 5" in say(client, "thanks")
+            assert [run.status for run in ledger.runs.list()] == ["completed"] * 2
+        assert len(client.get("/apps/notes/users/ann/sessions/s1").json()["events"]) == 6
+    assert (tmp_path / "notes" / "log").read_text().split() == ["asked", "paid", "asked", "asked"]
 
 
 def test_a_uri_that_cannot_be_opened_stops_the_server_from_starting(adk, tmp_path):

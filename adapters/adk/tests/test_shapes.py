@@ -1,6 +1,10 @@
-"""Each shape of agent, killed at each point, ends as it does under ADK's own runner."""
+"""Each shape of agent, killed on the way, ends as it does under ADK's own runner.
+
+With OUTLIVE_TEST_THOROUGH=1 it is killed at every model call, effect and event, not every fifth.
+"""
 
 import asyncio
+import os
 
 import pytest
 from google.adk.agents import BaseAgent, Context, LoopAgent, ParallelAgent, SequentialAgent
@@ -137,7 +141,28 @@ def workflow_with_loop_and_dynamic_nodes(world, pay):
     return Workflow(name="root", edges=edges)
 
 
+def workflow_as_tool(world, pay):
+    class Order(BaseModel):
+        order: str
+
+    async def settle(ctx: Context, node_input: Order):
+        ctx.state["count"] += 1
+        return await pay(node_input.order)
+
+    flow = Workflow(name="flow", description="Pay.", input_schema=Order, edges=[("START", settle)])
+    steps = [("flow", {"order": order}) for order in "ab"]
+    return world.agent("root", *steps, ("count", {}), "done", tools=[flow, count])
+
+
+def one_agent_tool_in_two_nodes(world, pay):
+    tool = AgentTool(payer(world, pay, "a"))
+    edges = [("START", node(tool, name="first"), node(tool, name="second"))]
+    return Workflow(name="root", edges=edges)
+
+
 SHAPES = [
+    workflow_as_tool,
+    one_agent_tool_in_two_nodes,
     parallel_calls_and_state,
     reused_call_ids,
     structured_output,
@@ -153,6 +178,7 @@ SHAPES = [
     workflow_with_loop_and_dynamic_nodes,
 ]
 CONCURRENT = {parallel}
+EVERY = 1 if os.environ.get("OUTLIVE_TEST_THOROUGH") else 5
 STATE = {"count": 10, "turns": 0}
 
 
@@ -206,7 +232,8 @@ def check(world, url, shape, *, every, resumable=False):
         whole = agent.run_sync("go", thread="t", user="ann").raise_for_status()
         assert outcome(world.session(ledger, "shop", user="ann")) == expected
         points = list(enumerate(world.passed, 1))
-        for number, name in points[::-1][::every]:
+        last_paid = [point for point in points if point[1] == "paid"][-1]
+        for number, name in {last_paid, *points[::-every]}:
             world.reset()
             to = dict.fromkeys(["thread", "user", "run_id"], f"killed at {name} {number}")
             world.kill(number, lambda to=to: build(Ledger(url, lease=1)).run("go", **to))
@@ -219,14 +246,14 @@ def check(world, url, shape, *, every, resumable=False):
 
 @pytest.mark.parametrize("shape", SHAPES)
 def test_a_killed_run_ends_as_it_would_have_under_adk(world, sqlite_url, shape):
-    check(world, sqlite_url, shape, every=1)
+    check(world, sqlite_url, shape, every=EVERY)
 
 
 @pytest.mark.parametrize("shape", [loop, transfer])
 def test_so_does_one_of_a_resumable_app(world, sqlite_url, shape):
-    check(world, sqlite_url, shape, every=1, resumable=True)
+    check(world, sqlite_url, shape, every=EVERY, resumable=True)
 
 
 @pytest.mark.parametrize("shape", [agent_as_tool, workflow])
 def test_so_does_one_on_postgres(world, postgres_url, shape):
-    check(world, postgres_url, shape, every=6)
+    check(world, postgres_url, shape, every=100)

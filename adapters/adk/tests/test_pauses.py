@@ -1,0 +1,164 @@
+import asyncio
+
+import pytest
+from google.adk.agents import Context, ParallelAgent
+from google.adk.events import RequestInput
+from google.adk.tools import AgentTool, FunctionTool, LongRunningFunctionTool, ToolContext
+from google.adk.workflow import Workflow
+
+from outlive import Ledger, UsageError
+from outlive_adk import durable
+
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning")
+
+PAY = "pay", {"order": "a"}
+
+
+def confirming(world, ledger, name="shop", step=PAY):
+    tool = FunctionTool(world.pay(ledger), require_confirmation=True)
+    return world.agent(name, step, repr, tools=[tool])
+
+
+def test_an_edited_approval_is_carried_out_once_across_a_kill(world, ledger, url):
+    agent = durable(confirming(world, ledger), ledger)
+    run = agent.run_sync("go", thread="t", run_id="r")
+    (wait,) = run.waits
+    assert (run.reason, wait.tool, wait.args) == ("approval", *PAY)
+    assert agent.resume_sync("r").waits == (wait,) and not world.noted("paid")
+    ledger.waits.approve(wait.id, by="ann", args={"order": "b"})
+
+    def again():
+        own = Ledger(url, lease=1)
+        return durable(confirming(world, own), own).resume("r")
+
+    world.kill("paid", again)
+    assert agent.resume_sync("r").text == "[[{'paid': 'b'}]]"
+    assert world.noted("paid") == ["b"] and len(ledger.waits.list()) == 1
+    assert len(world.session(ledger, "shop").events) == 4
+
+
+def test_parallel_calls_ask_at_once_and_each_gets_its_own_answer(world, lite):
+    agent = durable(confirming(world, lite, step=[PAY, ("pay", {"order": "b"})]), lite)
+    run = agent.run_sync("go")
+    waits = {wait.args["order"]: wait.id for wait in run.waits}
+    lite.waits.approve(waits["b"], by="ann")
+    assert [wait.id for wait in agent.resume_sync(run.id).waits] == [waits["a"]]
+    lite.waits.reject(waits["a"], by="ann", reason="Too much.")
+    text = agent.resume_sync(run.id).text
+    assert text == "[[{'error': 'This was rejected and was not done. Too much.'}, {'paid': 'b'}]]"
+    assert world.noted("paid") == ["b"]
+
+
+def test_a_confirmation_inside_an_agent_tool_is_a_wait_too(world, lite):
+    tool = AgentTool(confirming(world, lite, "clerk"))
+    agent = durable(world.agent("shop", ("clerk", {"request": "go"}), repr, tools=[tool]), lite)
+    run = agent.run_sync("go")
+    lite.waits.approve(run.waits[0].id, by="ann")
+    assert "'paid': 'a'" in agent.resume_sync(run.id).text
+    assert world.noted("reply") == ["shop", "clerk", "clerk", "shop"]
+
+
+def test_a_pause_in_one_branch_lets_the_step_of_another_finish(world, lite):
+    async def slow() -> str:
+        world.note("slow", "began")
+        while not await lite.waits.list.aio():
+            await asyncio.sleep(0.01)
+        await asyncio.sleep(0.05)
+        return "finished"
+
+    branches = [world.agent("b", ("slow", {}), repr, tools=[slow]), confirming(world, lite, "a")]
+    agent = durable(ParallelAgent(name="shop", sub_agents=branches), lite)
+    run = agent.run_sync("go")
+    lite.waits.approve(run.waits[0].id, by="ann")
+    agent.resume_sync(run.id).raise_for_status()
+    assert (world.noted("slow"), world.noted("paid")) == (["began"], ["a"])
+
+
+def test_a_tool_that_asks_for_confirmation_itself_is_not_asked_for_it_again(world, lite):
+    @lite.effect()
+    def pay(order: str, tool_context: ToolContext):
+        world.note("entered", bool(tool_context.tool_confirmation))
+        if not tool_context.tool_confirmation:
+            return tool_context.request_confirmation(hint="Sure?", payload={"fee": 3})
+        return tool_context.tool_confirmation.payload
+
+    agent = durable(world.agent("shop", PAY, repr, tools=[pay]), lite)
+    run = agent.run_sync("go")
+    assert run.waits[0].payload == {"hint": "Sure?", "payload": {"fee": 3}}
+    lite.waits.approve(run.waits[0].id, by="ann")
+    assert agent.resume_sync(run.id).text == "[[{'fee': 3}]]"
+    assert world.noted("entered") == [False, True]
+
+
+def test_the_answer_to_a_long_running_tool_is_its_result(world, lite):
+    def ticket(topic: str, tool_context: ToolContext):
+        world.note("ticket", topic)
+        tool_context.state["ticket"] = 7
+        return {"ticket": 7}
+
+    tools = [LongRunningFunctionTool(ticket)]
+    agent = durable(world.agent("shop", ("ticket", {"topic": "x"}), repr, tools=tools), lite)
+    run = agent.run_sync("go", thread="t")
+    (wait,) = run.waits
+    assert (wait.kind, wait.payload, wait.args) == ("question", {"ticket": 7}, {"topic": "x"})
+    lite.waits.answer(wait.id, {"status": "closed"}, by="ann")
+    assert agent.resume_sync(run.id).text == "[[{'status': 'closed'}]]"
+    assert world.noted("ticket") == ["x"] and world.session(lite, "shop").state == {"ticket": 7}
+
+
+def test_a_workflow_asks_each_question_once_across_a_kill(world, lite, sqlite_url):
+    def build(ledger):
+        pay = world.pay(ledger)
+
+        def which():
+            world.note("asked", "which")
+            yield RequestInput(message="Which order?")
+
+        async def settle(ctx: Context, node_input: str):
+            return await pay(node_input)
+
+        def happy():
+            world.note("asked", "happy")
+            yield RequestInput(message="Happy?")
+
+        def end(node_input: str):
+            return f"happy: {node_input}"
+
+        return durable(Workflow(name="shop", edges=[("START", which, settle, happy, end)]), ledger)
+
+    agent = build(lite)
+    (wait,) = agent.run_sync("go", run_id="r").waits
+    assert wait.payload["message"] == "Which order?"
+    lite.waits.answer(wait.id, "a", by="ann")
+    world.kill("paid", lambda: build(Ledger(sqlite_url)).resume("r"))
+    lite.waits.answer(agent.resume_sync("r").waits[0].id, "yes", by="ann")
+    assert agent.resume_sync("r").text == "happy: yes"
+    assert (world.noted("asked"), world.noted("paid")) == (["which", "happy"], ["a"])
+
+
+@pytest.mark.parametrize("decision", ["approve", "reject", "edit"])
+def test_a_workflows_tool_node_runs_only_as_approved(world, lite, decision):
+    def order():
+        return {"order": "a"}
+
+    tool = FunctionTool(world.pay(lite), require_confirmation=True)
+    agent = durable(Workflow(name="shop", edges=[("START", order, tool)]), lite)
+    (wait,) = agent.run_sync("go", run_id="r").waits
+    assert (wait.kind, wait.tool, wait.args) == ("approval", *PAY)
+    if decision == "edit":
+        lite.waits.approve(wait.id, by="ann", args={"order": "b"})
+        with pytest.raises(UsageError, match="edited its arguments"):
+            agent.resume_sync("r")
+    else:
+        getattr(lite.waits, decision)(wait.id, by="ann")
+        agent.resume_sync("r").raise_for_status()
+    assert world.noted("paid") == ["a"] * (decision == "approve")
+
+
+def test_a_superseded_pause_is_closed_in_the_transcript(world, lite):
+    agent = durable(confirming(world, lite), lite, on_waiting="supersede")
+    agent.run_sync("first", thread="t")
+    agent.run_sync("second", thread="t")
+    said = [what for _, what in world.said(world.session(lite, "shop").events)]
+    assert said[:2] == ["first", PAY] and said[3:] == ["second", PAY]
+    assert "not run" in said[2]["error"] and not world.noted("paid")
