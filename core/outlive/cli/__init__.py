@@ -1,11 +1,16 @@
 """The `outlive` command."""
 
 import sys
+from collections.abc import Sequence
 from importlib import metadata
 
 import typer
 
+from outlive.cli import effects, keys, memory, output, retention, runs, schedules, upkeep, waits
+from outlive.cli.console import console
 from outlive.cli.importing import import_
+from outlive.cli.status import status
+from outlive.cli.usage import usage
 from outlive.cli.worker import worker
 from outlive.errors import OutliveError
 
@@ -18,16 +23,24 @@ def build_app() -> typer.Typer:
         add_completion=False,
         pretty_exceptions_enable=False,
     )
-    app.command("worker")(worker)
-    app.command("import")(import_)
+    for command in (status, worker, console):
+        app.command(rich_help_panel="Every day")(command)
+    for command_of_records in (waits.signal, usage):
+        app.command(rich_help_panel="Records")(command_of_records)
+    for group in (runs, effects, waits, schedules, memory):
+        app.add_typer(group.app, name=group.__name__.rpartition(".")[2], rich_help_panel="Records")
+    for chore in (upkeep.doctor, upkeep.migrate, upkeep.backup, retention.prune, retention.erase):
+        app.command(rich_help_panel="Upkeep")(chore)
+    app.command("import", rich_help_panel="Upkeep")(import_)
+    app.add_typer(keys.app, name="keys", rich_help_panel="Upkeep")
     for entry in metadata.entry_points(group="outlive.commands"):
         app.command(entry.name)(entry.load())
     return app
 
 
-def main() -> None:
+def main(arguments: Sequence[str] | None = None) -> None:
     try:
-        build_app()()
+        build_app()(arguments, prog_name="outlive")
     except OutliveError as error:
-        typer.echo(f"outlive: {error}", err=True)
+        output.say(f"outlive: {error}", err=True)
         sys.exit(1)

@@ -1,0 +1,164 @@
+"""`outlive effects`."""
+
+from typing import Annotated
+
+import typer
+
+from outlive.cli import output
+from outlive.cli.options import (
+    After,
+    AsJson,
+    By,
+    Limit,
+    OldestFirst,
+    RunFilter,
+    Tenant,
+    Url,
+    existing_ledger,
+    operator,
+)
+from outlive.effects.model import Applied, Effect, EffectState, NotApplied
+from outlive.errors import UsageError
+from outlive.operating import steering
+from outlive.operating.showing import ago, brief, parse_json, stamp
+from outlive.operating.steering import SHORT_ID
+
+app = typer.Typer(
+    help="See what was done to the world, and settle what is unknown.", no_args_is_help=True
+)
+
+EffectId = Annotated[
+    str, typer.Argument(metavar="EFFECT", help=f"Its id, or the first {SHORT_ID} characters.")
+]
+
+
+def _state(effect: Effect) -> output.Cell:
+    return output.state(effect.state, "flagged" if effect.flagged else None)
+
+
+@app.command("list")
+def list_(
+    state: Annotated[EffectState | None, typer.Option(help="Only those in this state.")] = None,
+    name: Annotated[str | None, typer.Option(help="Only those with this name.")] = None,
+    run_id: RunFilter = None,
+    flagged: Annotated[
+        bool, typer.Option("--flagged", help="Only those whose verdict was contradicted.")
+    ] = False,
+    limit: Limit = 50,
+    after: After = None,
+    oldest_first: OldestFirst = False,
+    url: Url = None,
+    tenant: Tenant = "default",
+    as_json: AsJson = False,
+) -> None:
+    """List effects, newest first."""
+    with existing_ledger(url, tenant) as ledger:
+        page = ledger.effects.list(
+            state=state,
+            name=name,
+            run_id=run_id,
+            flagged=flagged or None,
+            limit=limit,
+            after=after,
+            newest_first=not oldest_first,
+        )
+        output.listing(
+            ledger,
+            page,
+            as_json,
+            "effects",
+            ("effect", "name", "state", "attempt", "intent", "run", "changed"),
+            lambda effect: (
+                effect.id[:SHORT_ID],
+                effect.name,
+                _state(effect),
+                effect.attempt,
+                effect.intent and brief(effect.intent, 40),
+                effect.run_id,
+                ago(effect.updated_at),
+            ),
+        )
+
+
+@app.command()
+def show(
+    id: EffectId, url: Url = None, tenant: Tenant = "default", as_json: AsJson = False
+) -> None:
+    """Show an effect, the key that the service was given, and every transition."""
+    with existing_ledger(url, tenant) as ledger:
+        effect = steering.find_effect(ledger, id)
+        trail = ledger.effects.trail(effect)
+    if as_json:
+        output.emit({**dict(effect), "trail": trail})
+        return
+    _print(effect)
+    output.heading("Trail")
+    output.table(
+        ("at", "attempt", "state", "by", "why", "detail"),
+        [
+            (stamp(t.at), t.attempt, output.state(t.state), t.by, t.why, output.block(t.detail))
+            for t in trail
+        ],
+    )
+
+
+def _print(effect: Effect) -> None:
+    output.fields(
+        {
+            "Effect": effect.id,
+            "Name": effect.name,
+            "State": _state(effect),
+            "Attempt": effect.attempt,
+            "Intent": effect.intent,
+            "Arguments": "erased or pruned" if effect.removed else output.block(effect.args),
+            "Key": effect.key,
+            "Run": effect.run_id,
+            "User": effect.run.user,
+            "Result": output.block(effect.result),
+            "Error": output.block(effect.error),
+        }
+    )
+
+
+@app.command()
+def resolve(
+    id: EffectId,
+    applied: Annotated[bool, typer.Option("--applied", help="It happened.")] = False,
+    not_applied: Annotated[
+        bool, typer.Option("--not-applied", help="It did not happen, so it will be sent again.")
+    ] = False,
+    result: Annotated[
+        str | None, typer.Option(metavar="JSON", help="With --applied: what the tool returns.")
+    ] = None,
+    attempt: Annotated[
+        int | None,
+        typer.Option(help="The attempt that you looked into. Without it, you are asked."),
+    ] = None,
+    by: By = None,
+    url: Url = None,
+    tenant: Tenant = "default",
+) -> None:
+    """Settle an unknown effect after asking the service, and queue the runs that wait for it."""
+    if applied == not_applied:
+        raise UsageError("Give one verdict: --applied or --not-applied.")
+    if not_applied and result is not None:
+        raise UsageError("--result goes with --applied.")
+    verdict = Applied(parse_json(result, "--result")) if applied else NotApplied()
+    with existing_ledger(url, tenant) as ledger:
+        effect = steering.find_effect(ledger, id)
+        if attempt is None and effect.state is EffectState.UNKNOWN:
+            _print(effect)
+            claim = "happened" if applied else "did not happen, so that it is sent again"
+            question = f"Record that attempt {effect.attempt} {claim}?"
+            output.confirm(question, instead=f"--attempt {effect.attempt}")
+        effect = ledger.effects.resolve(effect, verdict, by=operator(by), attempt=attempt)
+    output.say(f"Effect {effect.id[:SHORT_ID]} ({effect.name}) is ", _state(effect), ".")
+
+
+@app.command()
+def acknowledge(id: EffectId, by: By = None, url: Url = None, tenant: Tenant = "default") -> None:
+    """Take the flag off an effect that you have looked into."""
+    with existing_ledger(url, tenant) as ledger:
+        effect = steering.find_effect(ledger, id)
+        steering.acknowledge(ledger, effect, by=operator(by))
+    output.say(f"Effect {effect.id[:SHORT_ID]} ({effect.name}) is no longer flagged.")

@@ -1,0 +1,107 @@
+"""Whatever commands print passes through here, so that stored text cannot steer a terminal."""
+
+import json
+import shlex
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import typer
+from rich.console import Console, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from outlive.errors import UsageError
+from outlive.ledger import Ledger
+from outlive.operating import showing
+from outlive.operating.overview import concerns
+from outlive.records import Page
+
+T = TypeVar("T")
+
+Cell = Text | str | int | None
+
+_COLOURS = {"good": "green", "busy": "cyan", "held": "yellow", "bad": "bold red", "plain": ""}
+
+
+def text(value: Cell, style: str = "") -> Text:
+    """One line of plain text. A string that is given to Rich as it is would be read as markup."""
+    if isinstance(value, Text):
+        return value
+    line = "" if value is None else showing.visible(str(value))
+    return Text(line.replace("\n", "\\n"), style)
+
+
+def block(value: Any) -> Text | None:
+    """A stored value in full, on as many lines as it takes."""
+    return None if value is None else Text(showing.in_full(value))
+
+
+def state(name: str | None, reason: str | None = None) -> Text:
+    shown = text(name, _COLOURS[showing.tone(name)])
+    return Text.assemble(shown, " (", state(reason), ")") if reason else shown
+
+
+def show(renderable: RenderableType = "", *, err: bool = False) -> None:
+    stream = sys.stderr if err else sys.stdout
+    # Into a pipe, a row stays on one line.
+    console = Console(file=stream, width=None if stream.isatty() else 1000, highlight=False)
+    with console.capture() as captured:
+        console.print(renderable, soft_wrap=isinstance(renderable, Text))
+    print("\n".join(line.rstrip() for line in captured.get().splitlines()), file=stream, flush=True)
+
+
+def say(*parts: Cell, err: bool = False) -> None:
+    show(Text.assemble(*map(text, parts)), err=err)
+
+
+def heading(title: str) -> None:
+    show()
+    say(text(title, "bold"))
+
+
+def table(columns: Sequence[str], rows: Iterable[Sequence[Cell]], *, header: bool = True) -> None:
+    made = Table(box=None, pad_edge=False, header_style="dim", show_header=header)
+    for column in columns:
+        made.add_column(column.upper(), overflow="fold")
+    for row in rows:
+        made.add_row(*map(text, row))
+    show(made)
+
+
+def fields(named: Mapping[str, Cell]) -> None:
+    rows = [(text(name, "dim"), value) for name, value in named.items() if value is not None]
+    table(("", ""), rows, header=False)
+
+
+def emit(value: Any) -> None:
+    """JSON in ASCII, which is exact and holds no character that a terminal would act on."""
+    print(json.dumps(showing.jsonable(value), indent=2))
+
+
+def listing(
+    ledger: Ledger,
+    page: Page[T],
+    as_json: bool,
+    what: str,
+    columns: Sequence[str],
+    row: Callable[[T], Sequence[Cell]],
+) -> None:
+    if as_json:
+        emit({"items": page, "cursor": page.cursor})
+        return
+    if page:
+        table(columns, map(row, page))
+    else:
+        say(f"No {what} match in tenant {ledger.tenant}.")
+    if page.cursor is not None:
+        say(f"There are more: add --after {shlex.quote(page.cursor)}", err=True)
+    elsewhere = [one for one in concerns(ledger, every_tenant=True) if one.tenant != ledger.tenant]
+    if elsewhere:
+        say("Other tenants have work that needs a person: see `outlive status`.", err=True)
+
+
+def confirm(question: str, instead: str = "--yes") -> None:
+    if not sys.stdin.isatty():
+        raise UsageError(f"Nothing was changed: there is no terminal to ask at. Pass {instead}.")
+    typer.confirm(showing.visible(question), abort=True, err=True)

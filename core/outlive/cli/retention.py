@@ -1,0 +1,61 @@
+"""`outlive erase` and `outlive prune`."""
+
+from typing import Annotated
+
+import typer
+
+from outlive.cli import output
+from outlive.cli.options import AsJson, Tenant, Url, Yes, existing_ledger
+from outlive.errors import UsageError
+from outlive.operating.overview import tenants
+from outlive.operating.showing import parse_span, span
+from outlive.retention.model import Removed
+
+
+def _describe(removed: Removed) -> str:
+    counts = removed.model_dump(exclude={"other"}) | removed.other
+    return ", ".join(f"{name} {count}" for name, count in counts.items() if count) or "nothing"
+
+
+def erase(
+    user: Annotated[str, typer.Option(help="Whose data.")],
+    yes: Yes = False,
+    url: Url = None,
+    tenant: Tenant = "default",
+    as_json: AsJson = False,
+) -> None:
+    """Cancel a user's runs, and remove all that a tenant has stored of them."""
+    with existing_ledger(url, tenant) as ledger:
+        if not yes:
+            output.confirm(f"Erase {user} from tenant {tenant}? This cannot be undone.")
+        removed = ledger.erase(user=user)
+    if as_json:
+        output.emit(removed)
+    else:
+        output.say(f"Removed of {user} in tenant {tenant}: {_describe(removed)}.")
+
+
+def prune(
+    older_than: Annotated[str, typer.Option(metavar="SPAN", help="An age, such as 90d.")],
+    yes: Yes = False,
+    url: Url = None,
+    tenant: Annotated[str | None, typer.Option(help="By default, the default tenant.")] = None,
+    all_tenants: Annotated[bool, typer.Option("--all-tenants", help="One after another.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Remove old runs, effects and threads. Open work, tombstones and memory stay."""
+    age = parse_span(older_than, "--older-than")
+    if all_tenants and tenant is not None:
+        raise UsageError("Give --tenant or --all-tenants, not both.")
+    removed = {}
+    with existing_ledger(url) as ledger:
+        names = tenants(ledger) if all_tenants else [ledger.tenant if tenant is None else tenant]
+        if not yes:
+            scope = "every tenant" if all_tenants else f"tenant {names[0]}"
+            output.confirm(f"Prune what is older than {span(age)} in {scope}?")
+        for name in names:
+            removed[name] = ledger.scoped(name).prune(older_than=age)
+            if not as_json:
+                output.say(f"Removed in tenant {name}: {_describe(removed[name])}.")
+    if as_json:
+        output.emit(removed)

@@ -1,0 +1,81 @@
+"""`outlive status`: what is there, and what needs a person."""
+
+import shlex
+from typing import Annotated
+
+import typer
+
+from outlive.cli import output
+from outlive.cli.options import AsJson, Url, existing_ledger
+from outlive.operating.overview import Concern, Overview, Trouble, overview
+from outlive.operating.showing import ago, parse_span
+
+NEEDS_A_PERSON = 3
+
+_NEXT = {
+    Trouble.UNKNOWN: "effects list --state unknown",
+    Trouble.FLAGGED: "effects list --flagged",
+    Trouble.APPROVAL: "waits list --kind approval",
+    Trouble.QUESTION: "waits list --kind question",
+    Trouble.DEAD: "runs list --status running",
+    Trouble.FAILED: "runs list --status failed",
+}
+
+
+def status(
+    check: Annotated[
+        bool, typer.Option("--check", help=f"Exit with {NEEDS_A_PERSON} if a person is needed.")
+    ] = False,
+    older_than: Annotated[
+        str, typer.Option(metavar="SPAN", help="Let --check pass what is younger, such as 5m.")
+    ] = "0s",
+    ignore: Annotated[
+        list[Trouble] | None, typer.Option(help="Let --check pass this kind. May be repeated.")
+    ] = None,
+    url: Url = None,
+    tenant: Annotated[str | None, typer.Option(help="Only this tenant. By default all.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Count runs, effects and waits by state, and say what needs a person."""
+    grace = parse_span(older_than, "--older-than")
+    with existing_ledger(url, tenant) as ledger:
+        found = overview(ledger)
+    if as_json:
+        output.emit(found)
+    else:
+        scope = "all tenants" if tenant is None else f"tenant {tenant}"
+        output.say(output.text(f"{ledger.store.database.location}, {scope}", "dim"))
+        _print(found)
+    alarms = [one for one in found.concerns if one.kind not in (ignore or ())]
+    if check and any(not grace or found.at - one.since >= grace for one in alarms):
+        raise typer.Exit(NEEDS_A_PERSON)
+
+
+def _print(found: Overview) -> None:
+    output.show()
+    rows: list[tuple[output.Cell, ...]] = []
+    for title, counts in (("Runs", found.runs), ("Effects", found.effects), ("Waits", found.waits)):
+        rows += [
+            ("" if place else title, output.state(state), count.count, ago(count.oldest))
+            for place, (state, count) in enumerate(counts.items())
+        ] or [(title, "none")]
+    output.table(("", "state", "count", "oldest"), rows)
+
+    output.heading("Live workers" if found.workers else "No worker is alive.")
+    for worker in found.workers:
+        serves = ", ".join(worker.serves)
+        output.say(f"  {worker.name}, started {ago(worker.started_at)}, serves {serves}")
+
+    output.heading("Needs a person" if found.concerns else "Nothing needs a person.")
+    for concern in found.concerns:
+        where = "" if concern.tenant == "default" else f", in tenant {concern.tenant}"
+        said = f": {concern.describe()}{where}; since {ago(concern.since)}"
+        output.say("  ", output.state(concern.kind), said)
+        output.say(output.text(f"    {_next_command(concern)}", "dim"))
+
+
+def _next_command(concern: Concern) -> str:
+    if concern.kind is Trouble.UNSERVED:
+        return "outlive worker MODULE:OBJECT"
+    tenant = "" if concern.tenant == "default" else f" --tenant {shlex.quote(concern.tenant)}"
+    return f"outlive {_NEXT[concern.kind]}{tenant}"

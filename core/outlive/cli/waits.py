@@ -1,0 +1,173 @@
+"""`outlive waits` and `outlive signal`."""
+
+from typing import Annotated
+
+import typer
+
+from outlive.cli import output
+from outlive.cli.options import (
+    After,
+    AsJson,
+    By,
+    Limit,
+    OldestFirst,
+    RunFilter,
+    Tenant,
+    Url,
+    existing_ledger,
+    operator,
+)
+from outlive.errors import UsageError
+from outlive.operating.showing import ago, brief, parse_json, stamp
+from outlive.operating.steering import SHORT_ID, find_wait
+from outlive.waits.model import Wait, WaitKind, WaitStatus
+
+app = typer.Typer(help="Approve calls and answer questions.", no_args_is_help=True)
+
+WaitId = Annotated[
+    str, typer.Argument(metavar="WAIT", help=f"Its id, or the first {SHORT_ID} characters.")
+]
+
+
+@app.command("list")
+def list_(
+    status: Annotated[WaitStatus | None, typer.Option(help="Instead of the open ones.")] = None,
+    every: Annotated[bool, typer.Option("--all", help="Whatever their status.")] = False,
+    kind: Annotated[WaitKind | None, typer.Option(help="Only those of this kind.")] = None,
+    run_id: RunFilter = None,
+    limit: Limit = 50,
+    after: After = None,
+    oldest_first: OldestFirst = False,
+    url: Url = None,
+    tenant: Tenant = "default",
+    as_json: AsJson = False,
+) -> None:
+    """List open waits, newest first."""
+    if every and status is not None:
+        raise UsageError("Give --all or --status, not both.")
+    wanted = None if every else status or WaitStatus.OPEN
+    with existing_ledger(url, tenant) as ledger:
+        page = ledger.waits.list(
+            status=wanted,
+            kind=kind,
+            run_id=run_id,
+            limit=limit,
+            after=after,
+            newest_first=not oldest_first,
+        )
+        output.listing(
+            ledger,
+            page,
+            as_json,
+            "waits" if wanted is None else f"{wanted} waits",
+            ("wait", "kind", "status", "run", "deadline", "about"),
+            lambda wait: (
+                wait.id[:SHORT_ID],
+                wait.kind,
+                output.state(wait.status),
+                wait.run_id,
+                ago(wait.deadline) if wait.status is WaitStatus.OPEN else None,
+                _about(wait),
+            ),
+        )
+
+
+def _about(wait: Wait) -> str:
+    shown = wait.payload if wait.args is None else wait.args
+    return f"{wait.tool or wait.event or ''} {'' if shown is None else brief(shown)}".strip()
+
+
+@app.command()
+def show(id: WaitId, url: Url = None, tenant: Tenant = "default", as_json: AsJson = False) -> None:
+    """Show in full what a wait asks."""
+    with existing_ledger(url, tenant) as ledger:
+        wait = find_wait(ledger, id)
+    if as_json:
+        output.emit(wait)
+        return
+    output.fields(
+        {
+            "Wait": wait.id,
+            "Kind": wait.kind,
+            "Status": output.state(wait.status),
+            "Run": wait.run_id,
+            "Tool": wait.tool,
+            "Arguments": output.block(wait.args),
+            "Event": wait.event,
+            "Asks": output.block(wait.payload),
+            "Deadline": wait.deadline and f"{stamp(wait.deadline)}, {ago(wait.deadline)}",
+            "Answer": output.block(wait.answer),
+            "Answered by": wait.answered_by,
+        }
+    )
+
+
+def _report(wait: Wait) -> None:
+    output.say(
+        f"Wait {wait.id[:SHORT_ID]} of run {wait.run_id} is ",
+        output.state(wait.status),
+        f" by {wait.answered_by}.",
+    )
+
+
+@app.command()
+def approve(
+    id: WaitId,
+    args: Annotated[
+        str | None,
+        typer.Option(metavar="JSON", help='Arguments to change, such as {"cents": 500}.'),
+    ] = None,
+    by: By = None,
+    url: Url = None,
+    tenant: Tenant = "default",
+) -> None:
+    """Let a call go ahead."""
+    edits = parse_json(args, "--args")
+    with existing_ledger(url, tenant) as ledger:
+        _report(ledger.waits.approve(find_wait(ledger, id), by=operator(by), args=edits))
+
+
+@app.command()
+def reject(
+    id: WaitId,
+    reason: Annotated[str | None, typer.Option(help="What the agent is told.")] = None,
+    by: By = None,
+    url: Url = None,
+    tenant: Tenant = "default",
+) -> None:
+    """Refuse a call or a question."""
+    with existing_ledger(url, tenant) as ledger:
+        _report(ledger.waits.reject(find_wait(ledger, id), by=operator(by), reason=reason))
+
+
+@app.command()
+def answer(
+    id: WaitId,
+    text: Annotated[str | None, typer.Argument(help="The answer, as a string.")] = None,
+    value: Annotated[
+        str | None, typer.Option(metavar="JSON", help="The answer, if it is not a string.")
+    ] = None,
+    by: By = None,
+    url: Url = None,
+    tenant: Tenant = "default",
+) -> None:
+    """Answer a question."""
+    if (text is None) == (value is None):
+        raise UsageError("Give one answer: as text, or as JSON with --value.")
+    given = parse_json(value, "--value") if text is None else text
+    with existing_ledger(url, tenant) as ledger:
+        _report(ledger.waits.answer(find_wait(ledger, id), given, by=operator(by)))
+
+
+def signal(
+    event: Annotated[str, typer.Argument(help="The event's name.")],
+    payload: Annotated[
+        str | None, typer.Option(metavar="JSON", help="What the waiting runs receive.")
+    ] = None,
+    url: Url = None,
+    tenant: Tenant = "default",
+) -> None:
+    """Wake the runs and effects that wait for an event."""
+    value = parse_json(payload, "--payload")
+    with existing_ledger(url, tenant) as ledger:
+        output.say(f"Sent {event} as signal {ledger.signal(event, value)}.")

@@ -1,0 +1,1 @@
+"""Operating a ledger: what the command line and the console share."""

@@ -1,0 +1,201 @@
+"""Checks of a ledger's connection, schema, database settings, keys and integrity."""
+
+import shutil
+import sqlite3
+import time
+from collections.abc import Callable, Iterator
+from enum import StrEnum
+from pathlib import Path
+from typing import Any
+
+from sqlalchemy import Select, exists, func, inspect, select, text
+
+from outlive import flow
+from outlive.db import Tx, marking, schema
+from outlive.db.location import SqliteFile
+from outlive.effects.tables import calls, effects, trail
+from outlive.errors import OutliveError
+from outlive.ledger import Ledger
+from outlive.operating.opening import stored_revision
+from outlive.records import Record
+from outlive.runs.model import ENDED, RunStatus
+from outlive.runs.tables import contents, runs, turns
+from outlive.waits.model import WaitStatus
+from outlive.waits.tables import waits
+
+_LITTLE_SPACE = 256 * 2**20
+
+
+class Level(StrEnum):
+    OK = "ok"
+    WARNING = "warning"
+    FAILED = "failed"
+
+
+class Finding(Record):
+    check: str
+    level: Level
+    text: str
+
+
+_Findings = Iterator[tuple[Level, str]]
+
+
+def examine(ledger: Ledger) -> list[Finding]:
+    """Run the checks. It migrates and mends nothing."""
+    checks: dict[str, Callable[[Ledger], _Findings]] = {
+        "connection": _connection,
+        "schema": _schema,
+        "settings": _settings,
+        "integrity": _integrity,
+        "keys": _keys,
+    }
+    findings = []
+    for name, check in checks.items():
+        try:
+            for level, said in check(ledger):
+                findings.append(Finding(check=name, level=level, text=said))
+        except OutliveError as error:
+            findings.append(Finding(check=name, level=Level.FAILED, text=str(error)))
+        if name in ("connection", "schema") and any(f.level is Level.FAILED for f in findings):
+            break  # the other checks rest on these
+    return findings
+
+
+def _read(ledger: Ledger, op: Callable[[Tx], Any]) -> Any:
+    return flow.run(ledger.store.read(op))
+
+
+def _connection(ledger: Ledger) -> _Findings:
+    stored_revision(ledger)
+    yield Level.OK, str(ledger.store.database.location)
+
+
+def _schema(ledger: Ledger) -> _Findings:
+    from outlive.tables import metadata
+
+    revision = stored_revision(ledger)
+    if revision < schema.BUILD:
+        behind = f"The database has schema {revision}, and this build has {schema.BUILD}."
+        yield Level.FAILED, f"{behind} Run `outlive migrate`."
+        return
+
+    def stored_columns(tx: Tx) -> dict[str, set[str]]:
+        names = list(metadata.tables)
+        found = inspect(tx.sqlalchemy()).get_multi_columns(filter_names=names)
+        return {table: {c["name"] for c in columns} for (_, table), columns in found.items()}
+
+    stored = _read(ledger, stored_columns)
+    missing = [name for name in metadata.tables if name not in stored] + [
+        f"{name}.{column.name}"
+        for name, columns in stored.items()
+        for column in metadata.tables[name].c
+        if column.name not in columns
+    ]
+    if missing:
+        yield Level.FAILED, f"These are missing: {', '.join(missing)}. Restore a backup."
+    else:
+        yield Level.OK, f"Revision {revision}, with every table and column."
+
+
+def _settings(ledger: Ledger) -> _Findings:
+    location = ledger.store.database.location
+    if isinstance(location, SqliteFile):
+        yield Level.OK, f"SQLite {sqlite3.sqlite_version}, in WAL mode and synced at each commit."
+        if location.path is not None:
+            yield from _file_settings(location.path)
+    else:
+        yield from _read(ledger, lambda tx: list(_server_settings(tx)))
+
+
+def _file_settings(path: Path) -> _Findings:
+    if path.stat().st_mode & 0o004:
+        yield Level.WARNING, f"Every user of this machine may read the file: chmod o-r {path}*"
+    if (free := shutil.disk_usage(path.parent).free) < _LITTLE_SPACE:
+        yield Level.WARNING, f"The disk has only {free // 2**20} MB free."
+
+
+def _server_settings(tx: Tx) -> _Findings:
+    def setting(name: str) -> str:
+        return str(tx.scalar(text("SELECT current_setting(:name)"), name=name))
+
+    unsafe = [name for name in ("fsync", "full_page_writes") if setting(name) != "on"]
+    for name in unsafe:
+        yield Level.FAILED, f"{name} is off, so a power cut can lose or damage what was committed."
+    if tx.scalar(text("SELECT pg_is_in_recovery()")):
+        yield Level.FAILED, "This server is a standby. Point the ledger at the primary."
+    elif not unsafe:
+        yield Level.OK, f"PostgreSQL {setting('server_version')}, synced at each commit."
+    if (skew := abs(tx.now - time.time())) > 60:
+        yield Level.WARNING, f"Its clock is {skew:.0f} s from this machine's, so ages will be off."
+
+
+def _broken_rules() -> dict[str, Select[Any]]:
+    is_open = runs.c.status.not_in(sorted(ENDED))
+    holder = runs.alias()
+    has_holder = exists().where(
+        turns.c.key == runs.c.turn,
+        holder.c.key == turns.c.holder,
+        holder.c.status.not_in(sorted(ENDED)),
+    )
+    has_turn = exists().where(turns.c.key == runs.c.turn, turns.c.holder == runs.c.key)
+    asks = exists().where(waits.c.run == runs.c.key, waits.c.status == WaitStatus.OPEN)
+    blocked = exists().where(calls.c.run == runs.c.key, calls.c.blocked)
+    never_due = select(runs.c.id).where(runs.c.due_at.is_(None))
+    return {
+        "Open runs without their input": select(runs.c.id).where(
+            is_open, ~exists().where(contents.c.run == runs.c.key)
+        ),
+        "Open runs on a thread where none has the turn": select(runs.c.id).where(
+            is_open, ~has_holder
+        ),
+        "Queued runs that have the turn but are never due": never_due.where(
+            runs.c.status == RunStatus.QUEUED, has_turn
+        ),
+        "Waiting runs that wait for nothing": never_due.where(
+            runs.c.status == RunStatus.WAITING, ~asks, ~blocked
+        ),
+        "Effects whose trail does not end in their state": select(effects.c.key).where(
+            effects.c.call.is_not(None),
+            ~exists().where(
+                trail.c.effect == effects.c.key,
+                trail.c.seq == effects.c.last_seq,
+                trail.c.state == effects.c.state,
+            ),
+        ),
+    }
+
+
+def _integrity(ledger: Ledger) -> _Findings:
+    def faults(tx: Tx) -> Iterator[str]:
+        if tx.dialect.name == "sqlite":
+            for (verdict,) in tx.tuples(text("PRAGMA integrity_check(5)")):
+                if verdict != "ok":
+                    yield f"The file is damaged: {verdict}. Restore a backup."
+        for rule, query in _broken_rules().items():
+            if count := tx.scalar(select(func.count()).select_from(query.subquery())):
+                first = tx.scalar(query.limit(1))
+                example = first if isinstance(first, str) else first.hex()
+                yield f"{rule}: {count}, such as {example}."
+
+    found = _read(ledger, lambda tx: list(faults(tx)))
+    yield from ((Level.FAILED, fault) for fault in found)
+    if not found:
+        yield Level.OK, "No run is stranded, and every effect agrees with its trail."
+
+
+def _keys(ledger: Ledger) -> _Findings:
+    if (in_use := _read(ledger, marking.keys_in_use)) is not None:
+        # Raises as a write would. Unlike the counts, it tells another secret under the same id.
+        ledger.store.database.encryption.writer(in_use.text())
+    used = ledger.key_usage()
+    held = {key.id for key in ledger.keys or ()}
+    lacking = {id: count for id, count in used.items() if id is not None and id not in held}
+    for id, count in lacking.items():
+        yield Level.FAILED, f"{count} stored values need key {id}, which $OUTLIVE_KEYS lacks."
+    if not lacking:
+        plain = used.get(None, 0)
+        yield (
+            Level.OK,
+            f"{sum(used.values()) - plain} stored values are encrypted, {plain} are not.",
+        )

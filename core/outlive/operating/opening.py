@@ -1,0 +1,87 @@
+"""Opening a ledger that must be there already, and bringing its schema up on request."""
+
+import contextlib
+import sqlite3
+from collections.abc import Iterator
+from pathlib import Path
+
+from sqlalchemy import select
+
+from outlive import leases
+from outlive.db import Tx, migrations
+from outlive.db.location import SqliteFile
+from outlive.effects.tables import effects
+from outlive.errors import ConfigurationError, DatabaseError, OutliveError
+from outlive.ledger import Ledger
+from outlive.records import Record
+from outlive.runs.tables import runs, workers
+
+
+class NoLedger(ConfigurationError):
+    """The path or URL leads to no database that Outlive has used."""
+
+
+class StillInUse(OutliveError):
+    """Processes of an older build hold leases, so a breaking revision was not applied."""
+
+
+class Migration(Record):
+    before: int
+    """0 if the ledger is new."""
+    after: int
+
+
+@contextlib.contextmanager
+def connect(path: Path) -> Iterator[sqlite3.Connection]:
+    """A bare connection that neither creates the file nor sets it up."""
+    try:
+        uri = f"{path.as_uri()}?mode=rw"
+        with contextlib.closing(sqlite3.connect(uri, uri=True, timeout=30)) as connection:
+            yield connection
+    except sqlite3.Error as error:
+        raise DatabaseError(f"{path}: {error}.") from None
+
+
+def stored_revision(ledger: Ledger) -> int:
+    """The schema's revision, found without creating or migrating anything."""
+    database = ledger.store.database
+    location, revision = database.location, 0
+    if not isinstance(location, SqliteFile):
+        revision = database.backend.migrate(migrations.revision)
+    elif location.path is not None and location.path.exists():
+        with connect(location.path) as connection:
+            table = migrations.VERSION_TABLE
+            if connection.execute("SELECT 1 FROM sqlite_master WHERE name = ?", [table]).fetchall():
+                (number,) = connection.execute(f"SELECT max(version_num) FROM {table}").fetchone()
+                revision = int(number or 0)
+    if not revision:
+        raise NoLedger(
+            f"There is no ledger at {location}. Check --url or $OUTLIVE_URL; "
+            "`outlive migrate` makes a new one."
+        )
+    return revision
+
+
+def migrate(ledger: Ledger) -> Migration:
+    """Apply every missing revision, unless one would shut out a process that is at work."""
+    database = ledger.store.database
+
+    def refuse_while_leased(tx: Tx) -> None:
+        # This build cannot have connected, so every lease is an older build's.
+        held = []
+        for name, table in (("runs", runs), ("effects", effects), ("workers", workers)):
+            owned = tx.all(select(table.c.owner, table.c.due_at).where(table.c.owner.is_not(None)))
+            if live := sum(not leases.owner_gone(tx, database, row) for row in owned):
+                held.append(f"{name}: {live}")
+        if held:
+            raise StillInUse(
+                f"Older processes still hold leases ({', '.join(held)}), and this migration "
+                "would shut them out. Nothing was changed. Stop them, then try again."
+            )
+
+    def upgrade(tx: Tx) -> Migration:
+        before = migrations.revision(tx)
+        migrations.upgrade(tx, refuse_while_leased)
+        return Migration(before=before, after=migrations.revision(tx))
+
+    return database.backend.migrate(upgrade)

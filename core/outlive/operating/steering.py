@@ -1,0 +1,68 @@
+"""An operator's actions. Unlike the library's calls, they fail when they did not do as asked."""
+
+import re
+
+from sqlalchemy import Column, select
+
+from outlive import flow
+from outlive.db import Tx
+from outlive.effects import states
+from outlive.effects.model import Effect
+from outlive.effects.tables import effects
+from outlive.errors import UsageError
+from outlive.ledger import Ledger
+from outlive.names import check_name
+from outlive.runs.model import ENDED, NotRetryable, Run, RunError, RunStatus
+from outlive.waits.model import Wait
+from outlive.waits.tables import waits
+
+SHORT_ID = 12
+"""How much of an effect's or a wait's id is shown, and is enough to name it."""
+
+
+def find_effect(ledger: Ledger, id: str) -> Effect:
+    if re.fullmatch(rf"[0-9a-f]{{{SHORT_ID},39}}", id):
+        low, high = (bytes.fromhex(id.ljust(40, digit)) for digit in "0f")
+        id = _only(ledger, effects.c.key, low, high) or id
+    return ledger.effects.get(id)
+
+
+def find_wait(ledger: Ledger, id: str) -> Wait:
+    if re.fullmatch(rf"[0-9a-f]{{{SHORT_ID},31}}", id):
+        id = _only(ledger, waits.c.id, id.ljust(32, "0"), id.ljust(32, "f")) or id
+    return ledger.waits.get(id)
+
+
+def _only(ledger: Ledger, column: Column[object], low: object, high: object) -> str | None:
+    query = select(column).where(column.between(low, high), column.table.c.tenant == ledger.tenant)
+    rows = flow.run(ledger.store.read(lambda tx: tx.tuples(query.limit(2))))
+    if len(rows) > 1:
+        raise UsageError("Several ids start like that. Give the whole id, which --json shows.")
+    return next((key if isinstance(key, str) else key.hex() for (key,) in rows), None)
+
+
+def cancel(ledger: Ledger, run_id: str) -> Run:
+    run = ledger.runs.cancel(run_id)
+    if run.status is not RunStatus.CANCELLED:
+        raise RunError(f"Run {run.id!r} has already {run.status}, so it was not cancelled.", run)
+    return run
+
+
+def retry(ledger: Ledger, run_id: str) -> Run:
+    run = ledger.runs.get(run_id)
+    if run.status not in ENDED:
+        raise NotRetryable(f"Run {run.id!r} is {run.status}; only a failed run is retried.", run)
+    return ledger.runs.retry(run_id)
+
+
+def acknowledge(ledger: Ledger, effect: Effect, *, by: str) -> None:
+    """Take the flag off an effect that a person has looked into. Its trail keeps both."""
+    check_name(by, "by")
+
+    def clear(tx: Tx) -> None:
+        row = tx.get(effects, key=bytes.fromhex(effect.id), lock=True)
+        if not row.flagged:
+            raise UsageError(f"Effect {effect.id} is not flagged.")
+        states.note(tx, row, "flag acknowledged", by=by, flagged=False)
+
+    flow.run(ledger.store.write(clear))

@@ -1,0 +1,201 @@
+"""A run's journal, its effects' trails and its waits, as one story."""
+
+import heapq
+from collections.abc import Iterator
+from datetime import datetime
+from typing import Any, NamedTuple
+
+from sqlalchemy import select
+
+from outlive import flow, leases
+from outlive.db import Store, Tx
+from outlive.effects import api as effects_api
+from outlive.effects import states
+from outlive.effects.model import Effect, EffectState, Transition
+from outlive.effects.tables import calls, effects
+from outlive.ledger import Ledger
+from outlive.records import Record, moment
+from outlive.runs import journal, views
+from outlive.runs.model import Run, RunReason, RunStatus, Step, StepKind
+from outlive.waits import asking
+from outlive.waits.model import Wait
+from outlive.waits.tables import waits
+
+CRASHED = "crashed"
+_EVERY_STEP = 2**31 - 1
+
+
+class Entry(Record):
+    at: datetime
+    kind: str
+    """A `StepKind`, `input` or `crash`."""
+    name: str
+    state: str | None = None
+    note: str | None = None
+    value: Any = None
+    id: str | None = None
+    """Of the effect or the wait."""
+
+
+class Stretch(Record):
+    """One attempt, or the time before, between or after attempts."""
+
+    attempt: int | None
+    outcome: str | None
+    """Of an attempt: `crashed`, or the status that it left the run in."""
+    entries: tuple[Entry, ...]
+
+
+class Timeline(Record):
+    run: Run
+    dead: bool
+    """Its process is gone, and no other has taken it over yet."""
+    stretches: tuple[Stretch, ...]
+    effects: tuple[Effect, ...]
+    waits: tuple[Wait, ...]
+
+
+class _Snapshot(NamedTuple):
+    now: datetime
+    run: Run
+    dead: bool
+    steps: list[Step]
+    effects: list[Effect]
+    waits: dict[str, Wait]
+
+
+def _read(tx: Tx, store: Store, tenant: str, run_id: str) -> _Snapshot:
+    row = views.find(tx, tenant, run_id)
+    met = effects.c.key.in_(select(calls.c.effect).where(calls.c.run == row.key))
+    effect_rows = tx.all(select(effects).where(met).order_by(effects.c.created_at))
+    wait_rows = sorted(tx.find(waits, run=row.key), key=lambda found: found.created_at)
+    return _Snapshot(
+        now=moment(tx.now),
+        run=views.view(tx, store, row),
+        dead=row.status == RunStatus.RUNNING and leases.owner_gone(tx, store.database, row),
+        steps=journal.since(tx, store, row.key, 0, _EVERY_STEP),
+        effects=[states.view(store, found) for found in effect_rows],
+        waits={found.id: asking.view(tx, store, found) for found in wait_rows},
+    )
+
+
+def timeline(ledger: Ledger, run_id: str) -> Timeline:
+    store, tenant = ledger.store, ledger.tenant
+    flow.run(effects_api.doubt_orphans(store))
+    now, run, dead, steps, its_effects, its_waits = flow.run(
+        store.read(lambda tx: _read(tx, store, tenant, run_id))
+    )
+    beside = [
+        _of_transition(run, effect, transition)
+        for effect in its_effects
+        for transition in ledger.effects.trail(effect)
+    ]
+    beside += [
+        _of_answer(wait, wait.answered_at) for wait in its_waits.values() if wait.answered_at
+    ]
+    beside.sort(key=lambda entry: entry.at)
+    # The journal keeps its own order whatever the clock did. At the same instant an answer or a
+    # verdict comes first, because the change of status follows from it.
+    entries = [
+        Entry(at=run.created_at, kind="input", name=run.user or "", value=run.input),
+        *heapq.merge(beside, _of_steps(steps, its_waits), key=lambda entry: entry.at),
+    ]
+    if dead:
+        entries.append(_crash(now, "no other has taken over yet"))
+    return Timeline(
+        run=run,
+        dead=dead,
+        stretches=tuple(_stretches(entries)),
+        effects=tuple(its_effects),
+        waits=tuple(its_waits.values()),
+    )
+
+
+def _crash(at: datetime, note: str) -> Entry:
+    return Entry(at=at, kind="crash", name="The process died", state=CRASHED, note=note)
+
+
+def _of_steps(steps: list[Step], its_waits: dict[str, Wait]) -> Iterator[Entry]:
+    for step in steps:
+        if step.kind is StepKind.STATUS:
+            if step.detail in (RunReason.CRASHED, RunReason.CRASH_LOOP):
+                yield _crash(step.at, "noticed at this time")
+            if step.detail != RunReason.CRASHED:
+                error = step.value and step.value.get("error")
+                yield Entry(
+                    at=step.at,
+                    kind="status",
+                    name="",
+                    state=step.name,
+                    note=step.detail,
+                    value=error,
+                )
+        elif step.kind is StepKind.WAIT and (wait := its_waits.get(step.detail or "")):
+            shown = wait.payload if wait.args is None else wait.args
+            yield Entry(
+                at=step.at,
+                kind="wait",
+                name=_subject(wait),
+                state=wait.kind,
+                value=shown,
+                id=wait.id,
+            )
+        elif step.kind not in (StepKind.NOTE, StepKind.EFFECT):  # an effect's trail tells more
+            state = "error" if step.kind in (StepKind.ERROR, StepKind.REFUSAL) else None
+            yield Entry(at=step.at, kind=step.kind, name=step.name, state=state, value=step.value)
+
+
+def _subject(wait: Wait) -> str:
+    return wait.tool or wait.event or ""
+
+
+def _of_answer(wait: Wait, at: datetime) -> Entry:
+    return Entry(
+        at=at,
+        kind="wait",
+        name=_subject(wait),
+        state=wait.status,
+        note=wait.answered_by and f"by {wait.answered_by}",
+        value=wait.answer,
+        id=wait.id,
+    )
+
+
+def _of_transition(run: Run, effect: Effect, transition: Transition) -> Entry:
+    value = transition.detail
+    if value is None and transition.state is EffectState.STARTED:
+        value = effect.args
+    elif value is None and transition.state is EffectState.COMPLETED:
+        value = effect.result
+    note = f"{transition.why}, by {transition.by}"
+    if transition.at < run.created_at:
+        note += ", before this run"
+    return Entry(
+        at=transition.at,
+        kind="effect",
+        name=effect.name,
+        state=transition.state,
+        note=note,
+        value=value,
+        id=effect.id,
+    )
+
+
+def _stretches(entries: list[Entry]) -> Iterator[Stretch]:
+    attempt, running = 0, False
+    gathered: list[Entry] = []
+    for entry in entries:
+        if entry.kind == "status" and entry.state == RunStatus.RUNNING:
+            if gathered:
+                yield Stretch(attempt=None, outcome=None, entries=tuple(gathered))
+            attempt, running, gathered = attempt + 1, True, []
+            gathered.append(entry)
+            continue
+        gathered.append(entry)
+        if running and entry.kind in ("status", "crash"):
+            yield Stretch(attempt=attempt, outcome=entry.state, entries=tuple(gathered))
+            running, gathered = False, []
+    if running:
+        yield Stretch(attempt=attempt, outcome=RunStatus.RUNNING, entries=tuple(gathered))
+    elif gathered:
+        yield Stretch(attempt=None, outcome=None, entries=tuple(gathered))
