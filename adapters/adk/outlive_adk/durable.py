@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any, ClassVar, Unpack
 
 from google.adk.agents import BaseAgent, InvocationContext, RunConfig
-from google.adk.agents.run_config import StreamingMode
+from google.adk.agents.run_config import StreamingMode  # type: ignore[attr-defined]
 from google.adk.apps import App, ResumabilityConfig
 from google.adk.events import Event
 from google.adk.runners import Runner
@@ -81,7 +81,6 @@ class DurableAgent(Durable):
             )
         app = agent if isinstance(agent, App) else App(name="app", root_agent=agent)
         super().__init__(ledger, agent.name if name is None else name, **_inherit(app, settings))
-        self.app_name = app.name if app is agent else self.name
         assert app.root_agent is not None
         self.agent: BaseNode = app.root_agent
         self.guard = ToolGuard(ledger.store, self.policies)
@@ -92,6 +91,8 @@ class DurableAgent(Durable):
         if not isinstance(self.agent, BaseAgent):
             # A workflow's checkpoints say which of its nodes have finished.
             wiring["resumability_config"] = ResumabilityConfig(is_resumable=True)
+        if app is not agent:
+            wiring["name"] = self.name
         self.app = app.model_copy(update=wiring)
 
     def prepare_input(self, input: Any) -> Any:
@@ -162,7 +163,7 @@ class DurableAgent(Durable):
 
     async def _open(self, attempt: Attempt, service: OutliveSessionService) -> Replay:
         host = _host_of(attempt.data)
-        app_name, session_id = host or (self.app_name, attempt.thread)
+        app_name, session_id = host or (self.app.name, attempt.thread)
         key = {"app_name": app_name, "user_id": attempt.user or ANONYMOUS, "session_id": session_id}
         session = await service.get_session(**key, config=None)
         if session is None:

@@ -6,7 +6,8 @@ from typing import Any
 
 from google.adk.agents import Context
 from google.adk.agents.readonly_context import ReadonlyContext
-from google.adk.tools import AgentTool, BaseTool
+from google.adk.tools.agent_tool import AgentTool
+from google.adk.tools.base_tool import BaseTool
 from google.adk.tools.base_toolset import BaseToolset
 from google.adk.workflow import BaseNode
 

@@ -14,10 +14,11 @@ from typing import Any
 
 from google.adk.agents import BaseAgent, Context, InvocationContext, LlmAgent
 from google.adk.events import Event
-from google.adk.models import LlmRequest
+from google.adk.models.llm_request import LlmRequest
 from google.adk.plugins import BasePlugin, PluginManager
 from google.adk.sessions import Session
-from google.adk.tools import AgentTool, BaseTool
+from google.adk.tools.agent_tool import AgentTool
+from google.adk.tools.base_tool import BaseTool
 from google.adk.workflow import BaseNode
 
 from outlive import EffectError
@@ -67,7 +68,7 @@ class Interceptor(BasePlugin):
         invocation, recorder = private.invocation_of(callback_context), current_recorder()
         call: Callable[..., Awaitable[Any]] = self._call_outside_a_run
         if recorder is not None:
-            agent = vars(invocation.agent).get(_STANDS_FOR, invocation.agent)
+            agent: Any = vars(invocation.agent).get(_STANDS_FOR, invocation.agent)
             wanted = recorder.replies.next_reply(callback_context)
             call = functools.partial(recorder.call, wanted)
 

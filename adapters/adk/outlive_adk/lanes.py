@@ -125,7 +125,7 @@ class Lanes:
         if context is not None and not hasattr(context.node, "sub_agents"):
             return self.place_of(context)
         # A callback, or the code of a custom agent.
-        lane = *self.lane(context and context.node_path, None), _branch.get()
+        lane = *self.lane(context.node_path if context else None, None), _branch.get()
         return self._places.setdefault(lane, Place(digest("agent", *lane).hex()))
 
     @contextlib.asynccontextmanager

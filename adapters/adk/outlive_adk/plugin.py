@@ -277,7 +277,7 @@ async def _refresh(service: OutliveSessionService, session: Session) -> None:
     fresh = await service.get_session(
         app_name=session.app_name, user_id=session.user_id, session_id=session.id
     )
-    revision = fresh and private.revision_of(fresh)
+    revision = private.revision_of(fresh) if fresh else None
     if fresh is not None and revision is not None and revision != private.revision_of(session):
         session.events[:] = fresh.events
         session.state.update(fresh.state)

@@ -10,8 +10,8 @@ from google.adk.agents._callback_metadata import CallbackType
 from google.adk.artifacts import artifact_util
 from google.adk.events import Event, _abort_events
 from google.adk.sessions import BaseSessionService, Session, _session_util
-from google.adk.tools import BaseTool
 from google.adk.tools._node_tool import NodeTool
+from google.adk.tools.base_tool import BaseTool
 from google.adk.utils import _callback_pipeline, _sync_runner
 from google.adk.workflow import BaseNode, _base_node
 from google.adk.workflow._node_status import NodeStatus

@@ -8,7 +8,7 @@ from typing import Any
 
 from google.adk.agents import Context, RunConfig
 from google.adk.events import Event
-from google.adk.tools import BaseTool
+from google.adk.tools.base_tool import BaseTool
 from google.adk.tools.tool_confirmation import ToolConfirmation
 
 from outlive import EffectError, WaitKind, WaitStatus

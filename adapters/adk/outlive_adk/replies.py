@@ -8,7 +8,9 @@ from typing import Any
 
 from google.adk.agents import Context
 from google.adk.events import Event, EventActions
-from google.adk.models import BaseLlm, LlmRequest, LlmResponse
+from google.adk.models.base_llm import BaseLlm
+from google.adk.models.llm_request import LlmRequest
+from google.adk.models.llm_response import LlmResponse
 
 from outlive.adapter import (
     CurrentRun,

@@ -1,6 +1,6 @@
 """Ready-made tools, to go in an agent's `tools=[...]`."""
 
-from google.adk.tools import FunctionTool
+from google.adk.tools.function_tool import FunctionTool
 
 from outlive.adapter import PLAN_TOOLS
 
