@@ -1,0 +1,151 @@
+"""`outlive conformance`. Every `outlive` command loads this module, so it imports the suite late."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from outlive import UsageError
+
+if TYPE_CHECKING:
+    from outlive_conformance.report import Report
+
+Names = list[str] | None
+
+
+def conformance(
+    framework: Annotated[
+        Names,
+        typer.Option(
+            help="adk, openai-agents, langgraph, or your harness as module:Class. Repeat it for "
+            "several. By default all that are installed."
+        ),
+    ] = None,
+    url: Annotated[
+        Names,
+        typer.Option(
+            help="Your database. The suite works in schemas of its own, or in a folder beside a "
+            "SQLite file, and removes them. By default it uses throwaway databases."
+        ),
+    ] = None,
+    backend: Annotated[
+        Names,
+        typer.Option(
+            help="sqlite, postgres, the controls stock and memory, or your harness's own."
+        ),
+    ] = None,
+    scenario: Annotated[Names, typer.Option(help="Only these scenarios. See --list.")] = None,
+    case: Annotated[Names, typer.Option(help="Replay a case, as a failure names it.")] = None,
+    controls: Annotated[
+        bool, typer.Option("--controls", help="Also measure the in-memory and stock backends.")
+    ] = False,
+    sweep: Annotated[
+        bool,
+        typer.Option(
+            "--sweep", help="Also kill at every crash point, and again during some recoveries."
+        ),
+    ] = False,
+    sample: Annotated[
+        float, typer.Option(min=0, max=1, help="The share of crash points that a sweep tries.")
+    ] = 1,
+    seed: Annotated[int, typer.Option(help="Chooses a sweep's sample and second kills.")] = 0,
+    jobs: Annotated[int | None, typer.Option(min=1, help="How many cases to run at once.")] = None,
+    json: Annotated[Path | None, typer.Option(dir_okay=False, help="Write JSON here.")] = None,
+    junit: Annotated[Path | None, typer.Option(dir_okay=False, help="Write JUnit here.")] = None,
+    markdown: Annotated[
+        Path | None, typer.Option(dir_okay=False, help="Write Markdown here.")
+    ] = None,
+    list_: Annotated[bool, typer.Option("--list", help="Name the scenarios, and stop.")] = False,
+) -> None:
+    """Kill real agents mid-run, recover them, and check Outlive's promises."""
+    from outlive_conformance import harnesses
+    from outlive_conformance.progress import progress
+    from outlive_conformance.report import Report
+    from outlive_conformance.scenario import CONTROLS, Case, Cell, everything
+    from outlive_conformance.suite import Suite, cells
+
+    if list_:
+        for name, one in everything().items():
+            typer.echo(f"{name:20} {' '.join(one.promises):9} {one.claim}")
+        return
+    for path in filter(None, (json, junit, markdown)):
+        if not path.parent.is_dir():
+            raise UsageError(f"The folder {path.parent} does not exist. Create it first.")
+    frameworks = list(dict.fromkeys(map(harnesses.check, framework or harnesses.installed())))
+    if not frameworks:
+        raise UsageError(f"No framework is installed. Run: {harnesses.install_command('all')}")
+    backends = [*(CONTROLS if controls else ()), *(backend or _ledgers(url or []))]
+    backends = list(dict.fromkeys(backends))
+    _check_backends(frameworks, backends)
+
+    work: list[Cell | tuple[Cell, Case]] = []
+    for chosen in map(Case.parse, case or ()):
+        work += [(cell, chosen) for cell in cells(frameworks, backends, [chosen.scenario])]
+    if scenario or not case:
+        work += cells(frameworks, backends, dict.fromkeys(scenario) if scenario else None)
+    results = []
+    with Suite(*url or (), jobs=jobs, thorough=sweep or bool(case)) as suite, progress() as shown:
+        for result in suite.run(work, sweep=sweep, seed=seed, sample=sample, planned=shown.plan):
+            results.append(result)
+            shown.advance(result)
+
+    report = Report(results, frameworks, backends)
+    for target, render in ((json, report.json), (junit, report.junit), (markdown, report.markdown)):
+        if target is not None:
+            target.write_text(render(), encoding="utf-8")
+    _print(report, url or [], details=bool(case))
+    if not report.passed:
+        raise typer.Exit(1)
+
+
+def _ledgers(urls: list[str]) -> Iterator[str]:
+    import importlib.util
+    import os
+
+    from outlive.db.location import SqliteFile, locate
+    from outlive_conformance import postgres
+
+    if urls:
+        yield from ("sqlite" if isinstance(locate(u), SqliteFile) else "postgres" for u in urls)
+        return
+    yield "sqlite"
+    has_server = os.environ.get("OUTLIVE_TEST_POSTGRES") or postgres.find_binaries()
+    if os.environ.get("CI") == "true" or (has_server and importlib.util.find_spec("psycopg")):
+        yield "postgres"
+    else:
+        typer.echo(
+            "PostgreSQL is SKIPPED: it needs the `postgres` extra, and its server's binaries or "
+            "--url.",
+            err=True,
+        )
+
+
+def _check_backends(frameworks: list[str], backends: list[str]) -> None:
+    from outlive_conformance import harnesses
+    from outlive_conformance.scenario import CONTROLS, LEDGERS
+
+    known = (*LEDGERS, *CONTROLS)
+    for name in backends:
+        if name not in known and set(frameworks) <= harnesses.KNOWN.keys():
+            raise UsageError(f"There is no backend {name!r}. There are: {', '.join(known)}.")
+    if "stock" in backends and not all(map(harnesses.has_stock, frameworks)):
+        raise UsageError(f"A stock backend is missing. Run: {harnesses.install_command('demo')}")
+
+
+def _print(report: "Report", urls: list[str], *, details: bool) -> None:
+    from rich.console import Console
+
+    from outlive.db.location import locate
+
+    Console().print(*report.tables())
+    where = [part for url in urls for part in ("--url", str(locate(url)))]  # without passwords
+    for result in report.results if details else report.failures:
+        if result.status == "failed":
+            typer.echo(f"{result.explain(*where)}\n{result.output if details else ''}")
+    for result in report.toothless:
+        typer.echo(
+            f"The in-memory control lost nothing, so this case proves nothing: {result.case}"
+        )
+        typer.echo(f"  Replay: {result.replay()}")
+    typer.echo(report.summary())

@@ -1,0 +1,61 @@
+"""A harness for each framework. None is imported until it is used."""
+
+import os
+import pkgutil
+import sys
+from importlib import metadata
+from typing import NamedTuple
+
+from outlive import UsageError
+from outlive_conformance.protocol import Harness
+
+
+class _Known(NamedTuple):
+    harness: str
+    needs: tuple[str, ...]
+    stock_needs: tuple[str, ...]
+
+
+KNOWN = {
+    "adk": _Known("adk:Adk", ("google-adk",), ("aiosqlite", "greenlet")),
+    "openai-agents": _Known("openai_agents:OpenAiAgents", ("openai-agents",), ()),
+    "langgraph": _Known(
+        "langgraph:LangGraph", ("langgraph", "langchain"), ("langgraph-checkpoint-sqlite",)
+    ),
+}
+
+
+def has(*distributions: str) -> bool:
+    return all(any(metadata.distributions(name=name)) for name in distributions)
+
+
+def installed() -> list[str]:
+    return [name for name, known in KNOWN.items() if has(*known.needs)]
+
+
+def has_stock(framework: str) -> bool:
+    return framework not in KNOWN or has(*KNOWN[framework].stock_needs)
+
+
+def install_command(extra: str) -> str:
+    return f'pip install "outlive[{extra}]"'
+
+
+def check(framework: str) -> str:
+    if framework in KNOWN and framework not in installed():
+        raise UsageError(f"{framework} is not installed. Run: {install_command(framework)}")
+    if framework not in KNOWN and ":" not in framework:
+        raise UsageError(
+            f"There is no framework {framework!r}. Name one of {', '.join(KNOWN)}, or a harness "
+            "of your own as module:Class."
+        )
+    return framework
+
+
+def load(framework: str) -> Harness:
+    if framework in KNOWN:
+        framework = f"{__name__}.{KNOWN[framework].harness}"
+    else:
+        sys.path.insert(0, os.getcwd())
+    harness: Harness = pkgutil.resolve_name(framework)()
+    return harness

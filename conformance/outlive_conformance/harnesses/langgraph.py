@@ -1,0 +1,126 @@
+"""LangGraph: LangChain's `create_agent`. Its stock backend is `AsyncSqliteSaver`, synchronous."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Iterable
+from pathlib import Path
+from typing import Any, Self
+
+from langchain.agents import create_agent
+from langchain.agents.middleware import HumanInTheLoopMiddleware
+from langchain_core.language_models import BaseChatModel
+from langchain_core.messages import AIMessage, BaseMessage
+from langchain_core.outputs import ChatGeneration, ChatResult
+from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.types import Command
+
+import outlive_langgraph
+from outlive import Durable, Ledger
+from outlive_conformance.protocol import (
+    Blueprint,
+    Call,
+    Envelope,
+    Message,
+    Native,
+    NotApplicable,
+    Outcome,
+)
+
+
+class _Model(BaseChatModel):
+    ask: Any
+
+    @property
+    def _llm_type(self) -> str:
+        return "scripted"
+
+    def bind_tools(self, *_: Any, **__: Any) -> Self:
+        return self
+
+    def _generate(self, messages: list[BaseMessage], *_: Any, **__: Any) -> ChatResult:
+        return asyncio.run(self._agenerate(messages))
+
+    async def _agenerate(self, messages: list[BaseMessage], *_: Any, **__: Any) -> ChatResult:
+        reply = await self.ask(_messages(messages))
+        calls = [{"id": call.id, "name": call.tool, "args": call.args} for call in reply.calls]
+        return ChatResult(
+            generations=[ChatGeneration(message=AIMessage(reply.text, tool_calls=calls))]
+        )
+
+
+def _messages(messages: Iterable[BaseMessage]) -> list[Message]:
+    roles: dict[str, Any] = {"human": "user", "ai": "model", "tool": "tool"}
+    return [
+        Message(
+            roles.get(message.type, "system"),
+            str(message.text),
+            tuple(Call(c["id"], c["name"], c["args"]) for c in getattr(message, "tool_calls", ())),
+            getattr(message, "tool_call_id", None),
+        )
+        for message in messages
+    ]
+
+
+def _graph(blueprint: Blueprint, checkpointer: Any = None) -> Any:
+    tools: list[Any] = list(blueprint.tools)
+    tools += outlive_langgraph.plan_tools if blueprint.plan else []
+    tools += outlive_langgraph.memory_tools if blueprint.memory else []
+    gated: dict[str, Any] = dict.fromkeys(blueprint.needs_approval, True)
+    middleware: list[Any] = [HumanInTheLoopMiddleware(gated)] if gated else []
+    model = _Model(ask=blueprint.model)
+    return create_agent(model, tools, middleware=middleware, checkpointer=checkpointer)
+
+
+def _config(thread: str, user: str) -> dict[str, Any]:
+    return {"configurable": {"thread_id": thread, "user_id": user}}
+
+
+async def _history(graph: Any, thread: str, user: str) -> list[Message]:
+    return _messages((await graph.aget_state(_config(thread, user))).values.get("messages", ()))
+
+
+class LangGraph:
+    def durable(self, blueprint: Blueprint, ledger: Ledger, **settings: Any) -> Durable:
+        return outlive_langgraph.durable(_graph(blueprint), ledger, name=blueprint.name, **settings)
+
+    async def history(self, agent: Any, thread: str, user: str) -> list[Message]:
+        return await _history(agent.graph, thread, user)
+
+    @contextlib.asynccontextmanager
+    async def native(
+        self, blueprint: Blueprint, backend: str, folder: Path
+    ) -> AsyncIterator[Native]:
+        if backend == "memory":
+            yield _Native(_graph(blueprint, InMemorySaver()))
+        elif backend == "stock":
+            from langgraph.checkpoint.sqlite.aio import AsyncSqliteSaver
+
+            async with AsyncSqliteSaver.from_conn_string(str(folder / "langgraph.db")) as saver:
+                yield _Native(_graph(blueprint, saver))
+        else:
+            raise NotApplicable(f"LangGraph has no backend {backend!r}.")
+
+
+class _Native:
+    def __init__(self, graph: Any) -> None:
+        self._graph = graph
+
+    async def send(self, message: Envelope) -> Outcome:
+        return await self._run(message, {"messages": [("user", message.text)]})
+
+    async def resume(self, message: Envelope) -> Outcome:
+        return await self._run(message, None)
+
+    async def decide(self, message: Envelope, approved: bool) -> Outcome:
+        decision = {"type": "approve" if approved else "reject"}
+        return await self._run(message, Command(resume={"decisions": [decision]}))
+
+    async def history(self, thread: str, user: str) -> list[Message]:
+        return await _history(self._graph, thread, user)
+
+    async def _run(self, message: Envelope, input: Any) -> Outcome:
+        config = _config(message.thread, message.user) | {"metadata": {"run_id": message.run_id}}
+        state = await self._graph.ainvoke(input, config, durability="sync")
+        if "__interrupt__" in state:
+            return Outcome("waiting", "approval")
+        return Outcome("completed", text=str(state["messages"][-1].text))

@@ -1,0 +1,139 @@
+"""The OpenAI Agents SDK: an `Agent`. Its stock backend is `SQLiteSession`, with saved states."""
+
+import contextlib
+import json
+from collections.abc import AsyncIterator, Iterable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from agents import (
+    Agent,
+    Model,
+    ModelResponse,
+    Runner,
+    RunState,
+    SQLiteSession,
+    Usage,
+    function_tool,
+)
+from agents.testing import assistant_message, function_call
+
+import outlive_openai_agents
+from outlive import Durable, Ledger
+from outlive_conformance.protocol import (
+    Blueprint,
+    Call,
+    Envelope,
+    Message,
+    Native,
+    NotApplicable,
+    Outcome,
+)
+
+
+class _Model(Model):
+    def __init__(self, blueprint: Blueprint) -> None:
+        self._ask = blueprint.model
+
+    async def get_response(
+        self, system_instructions: str | None, input: Any, *_: Any, **__: Any
+    ) -> ModelResponse:
+        items = [{"role": "user", "content": input}] if isinstance(input, str) else input
+        reply = await self._ask([Message("system", system_instructions or ""), *_messages(items)])
+        calls = [function_call(c.tool, c.args, call_id=c.id) for c in reply.calls]
+        output = calls or [assistant_message(reply.text)]
+        return ModelResponse(output=output, usage=Usage(requests=1), response_id=None)
+
+    def stream_response(self, *_: Any, **__: Any) -> Any:
+        raise NotApplicable("The scripted model does not stream.")
+
+
+def _text(content: Any) -> str:
+    return content if isinstance(content, str) else "".join(p.get("text", "") for p in content)
+
+
+def _messages(items: Iterable[Any]) -> list[Message]:
+    roles: dict[str, Any] = {"user": "user", "assistant": "model"}
+    messages: list[Message] = []
+    for item in items:
+        if item.get("type") == "function_call":
+            call = Call(item["call_id"], item["name"], json.loads(item["arguments"]))
+            reply = messages.pop() if messages and messages[-1].calls else Message("model")
+            messages.append(replace(reply, calls=(*reply.calls, call)))
+        elif item.get("type") == "function_call_output":
+            messages.append(Message("tool", _text(item["output"]), answers=item["call_id"]))
+        elif "role" in item:
+            messages.append(Message(roles.get(item["role"], "system"), _text(item["content"])))
+    return messages
+
+
+def _agent(blueprint: Blueprint) -> Agent[Any]:
+    tools: list[Any] = [
+        function_tool(tool, needs_approval=tool.__name__ in blueprint.needs_approval)
+        for tool in blueprint.tools
+    ]
+    tools += outlive_openai_agents.plan_tools if blueprint.plan else []
+    tools += outlive_openai_agents.memory_tools if blueprint.memory else []
+    return Agent(name=blueprint.name, model=_Model(blueprint), tools=tools)
+
+
+class OpenAiAgents:
+    def durable(self, blueprint: Blueprint, ledger: Ledger, **settings: Any) -> Durable:
+        agent = _agent(blueprint)
+        return outlive_openai_agents.durable(agent, ledger, name=blueprint.name, **settings)
+
+    async def history(self, agent: Any, thread: str, user: str) -> list[Message]:
+        session = outlive_openai_agents.OutliveSession(thread, agent.ledger, user=user)
+        return _messages(await session.get_items())
+
+    @contextlib.asynccontextmanager
+    async def native(
+        self, blueprint: Blueprint, backend: str, folder: Path
+    ) -> AsyncIterator[Native]:
+        if backend not in ("memory", "stock"):
+            raise NotApplicable(f"The OpenAI Agents SDK has no backend {backend!r}.")
+        native = _Native(_agent(blueprint), folder if backend == "stock" else None)
+        yield native
+        for session in native.sessions.values():
+            session.close()
+
+
+class _Native:
+    def __init__(self, agent: Agent[Any], folder: Path | None) -> None:
+        self._agent, self._folder = agent, folder
+        self.sessions: dict[str, SQLiteSession] = {}
+        self._paused: dict[str, str] = {}
+
+    def _session(self, thread: str) -> SQLiteSession:
+        if thread not in self.sessions:
+            path = self._folder / "openai.db" if self._folder else ":memory:"
+            self.sessions[thread] = SQLiteSession(thread, path)
+        return self.sessions[thread]
+
+    async def send(self, message: Envelope) -> Outcome:
+        return await self._run(message, message.text)
+
+    async def resume(self, message: Envelope) -> Outcome:
+        """The SDK resumes only a run that paused. Any other is sent again."""
+        return await self.send(message)
+
+    async def decide(self, message: Envelope, approved: bool) -> Outcome:
+        id = message.run_id
+        saved = (self._folder / f"{id}.json").read_text() if self._folder else self._paused[id]
+        state = await RunState.from_string(self._agent, saved)
+        for asked in state.get_interruptions():
+            (state.approve if approved else state.reject)(asked)
+        return await self._run(message, state)
+
+    async def history(self, thread: str, user: str) -> list[Message]:
+        return _messages(await self._session(thread).get_items())
+
+    async def _run(self, message: Envelope, input: Any) -> Outcome:
+        result = await Runner.run(self._agent, input, session=self._session(message.thread))
+        if not result.interruptions:
+            return Outcome("completed", text=result.final_output)
+        self._paused[message.run_id] = saved = result.to_state().to_string()
+        if self._folder:
+            (self._folder / f"{message.run_id}.json").write_text(saved)
+        return Outcome("waiting", "approval")

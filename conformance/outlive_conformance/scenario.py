@@ -1,0 +1,113 @@
+"""Scenarios, and the cases that they are run as."""
+
+import importlib
+import pkgutil
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self, TypeVar
+
+from outlive import UsageError
+from outlive_conformance import scenarios
+from outlive_conformance.points import Point
+
+F = TypeVar("F", bound=Callable[..., None])
+
+LEDGERS = ("sqlite", "postgres")
+CONTROLS = ("memory", "stock")
+
+
+@dataclass(frozen=True)
+class Scenario:
+    name: str
+    promises: tuple[str, ...]
+    play: Callable[..., None]
+    variants: Mapping[str, Mapping[str, Any]]
+    fixed: Mapping[str, Sequence[str]]
+    sweep: bool
+    native: bool
+
+    @property
+    def claim(self) -> str:
+        return (self.play.__doc__ or "").strip().splitlines()[0]
+
+
+@dataclass(frozen=True)
+class Case:
+    """Written like `refund-once/resume/after-effect-1+before-commit-2`."""
+
+    scenario: str
+    variant: str
+    kills: tuple[Point, ...] = ()
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        name, variant, kills = (*text.split("/", 2), "", "")[:3]
+        variants = find(name).variants
+        if variant not in variants:
+            raise UsageError(f"{name} has no variant {variant!r}. It has: {', '.join(variants)}.")
+        return cls(name, variant, tuple(map(Point.parse, kills.split("+") if kills else ())))
+
+    def __str__(self) -> str:
+        return f"{self.scenario}/{self.variant}/{'+'.join(map(str, self.kills))}".rstrip("/")
+
+
+@dataclass(frozen=True)
+class Cell:
+    """One scenario on one framework and one backend."""
+
+    scenario: str
+    framework: str
+    backend: str
+
+    def cases(self) -> Iterator[Case]:
+        """The fixed ones."""
+        scenario = find(self.scenario)
+        for variant in scenario.variants:
+            for kills in scenario.fixed.get(variant, [""]):
+                yield Case.parse(f"{scenario.name}/{variant}/{kills}")
+
+    def __str__(self) -> str:
+        return f"{self.scenario}-{self.framework}-{self.backend}"
+
+
+_registered: dict[str, Scenario] = {}
+
+
+def scenario(
+    *promises: str,
+    variants: Mapping[str, Mapping[str, Any]] | None = None,
+    kills: Sequence[str] | Mapping[str, Sequence[str]] = (),
+    sweep: bool = False,
+    native: bool = False,
+) -> Callable[[F], F]:
+    """Register `play(stage, **variant)` under its own name. Its docstring is what it shows.
+
+    Args:
+        promises: Those that it checks, such as "P2".
+        variants: Keyword arguments for `play`, by name.
+        kills: The crash points of the fixed cases, for all variants or for each. Each must be
+            reached. An empty string stands for a case with no kill.
+        sweep: It recovers from a kill at any point, so a sweep tries them all.
+        native: It needs no ledger, so it also runs on the controls.
+    """
+    named = variants or {"plain": {}}
+    fixed = kills if isinstance(kills, Mapping) else dict.fromkeys(named, kills or [""])
+
+    def register(play: F) -> F:
+        name = play.__name__.replace("_", "-")
+        _registered[name] = Scenario(name, promises, play, named, fixed, sweep, native)
+        return play
+
+    return register
+
+
+def everything() -> dict[str, Scenario]:
+    for module in pkgutil.iter_modules(scenarios.__path__):
+        importlib.import_module(f"{scenarios.__name__}.{module.name}")
+    return _registered
+
+
+def find(name: str) -> Scenario:
+    if name not in _registered and name not in everything():
+        raise UsageError(f"There is no scenario {name!r}. There are: {', '.join(_registered)}.")
+    return _registered[name]

@@ -1,0 +1,268 @@
+"""Running cases: many at a time, so that their waits for leases overlap."""
+
+import contextlib
+import os
+import random
+import shlex
+import tempfile
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from outlive import ConfigurationError
+from outlive.db.location import PostgresServer, SqliteFile, locate
+from outlive_conformance import harnesses, postgres
+from outlive_conformance.child import Agent
+from outlive_conformance.databases import Files, Schemas, Sites
+from outlive_conformance.nursery import Nursery
+from outlive_conformance.points import Point, points_of
+from outlive_conformance.protocol import NotApplicable
+from outlive_conformance.scenario import LEDGERS, Case, Cell, everything, find
+from outlive_conformance.script import ask, refund
+from outlive_conformance.stage import Stage
+
+_SECOND_KILLS = 0.3
+"""The share of a sweep's kills that are tried again with another kill during the recovery."""
+
+
+@dataclass(frozen=True)
+class Result:
+    cell: Cell
+    case: Case
+    status: Literal["passed", "failed", "not applicable"]
+    problems: tuple[str, ...] = ()
+    kills: int = 0
+    refunds: int = 0
+    model_calls: int = 0
+    seconds: float = 0
+    output: str = ""
+    """For a failure, what the processes printed."""
+    next_points: tuple[Point, ...] = field(default=(), repr=False)
+    """The crash points that were passed after the last kill."""
+
+    def replay(self, *more: str) -> str:
+        where = "--framework", self.cell.framework, "--backend", self.cell.backend
+        return shlex.join(["outlive", "conformance", *where, "--case", str(self.case), *more])
+
+    def explain(self, *more: str) -> str:
+        problems = "".join(f"\n  - {problem}" for problem in self.problems)
+        where = f"{self.case} on {self.cell.framework}, {self.cell.backend}"
+        return f"{where}:{problems}\n  Replay: {self.replay(*more)}"
+
+
+def cells(
+    frameworks: Iterable[str] | None = None,
+    backends: Iterable[str] = LEDGERS,
+    scenarios: Iterable[str] | None = None,
+) -> list[Cell]:
+    """By default every scenario, on every installed framework and both databases."""
+    frameworks = list(harnesses.installed() if frameworks is None else frameworks)
+    backends = list(backends)
+    return [
+        Cell(find(name).name, framework, backend)
+        for name in (everything() if scenarios is None else scenarios)
+        for framework in frameworks
+        for backend in backends
+    ]
+
+
+class Suite:
+    """Holds the warm parents and the databases, from entering to leaving.
+
+    Args:
+        urls: A PostgreSQL database to make schemas in, and a SQLite path to make a folder beside.
+            By default $OUTLIVE_TEST_POSTGRES or a throwaway server, and a temporary folder.
+        jobs: How many cases run at once.
+        thorough: End each case with the database's own integrity check.
+    """
+
+    def __init__(self, *urls: str, jobs: int | None = None, thorough: bool = False) -> None:
+        places = [locate(url) for url in urls]
+        self._server = next((p for p in places if isinstance(p, PostgresServer)), None)
+        self._beside = next((p.path for p in places if isinstance(p, SqliteFile)), None)
+        self._jobs = jobs or min(3 * (os.cpu_count() or 1), 8)
+        self._thorough = thorough
+        self._stack = contextlib.ExitStack()
+        self._made: dict[object, Any] = {}
+        self._making: dict[object, threading.Lock] = {}
+
+    def __enter__(self) -> Self:
+        beside = self._beside and self._beside.parent
+        folder = tempfile.TemporaryDirectory(prefix="outlive-conformance-", dir=beside)
+        self._folder = Path(self._stack.enter_context(folder))
+        self._pool = ThreadPoolExecutor(self._jobs)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self._stack:
+            self._pool.shutdown(cancel_futures=True)
+
+    def _once(self, key: object, make: Callable[[], Any]) -> Any:
+        with self._making.setdefault(key, threading.Lock()):
+            if key not in self._made:
+                self._made[key] = make()
+            return self._made[key]
+
+    def sites(self, backend: str) -> Sites:
+        def make() -> Sites:
+            sites = Files(self._folder) if backend == "sqlite" else Schemas(self._postgres().url)
+            self._stack.callback(sites.close)
+            return sites
+
+        made: Sites = self._once(("sites", backend), make)
+        return made
+
+    def _postgres(self) -> PostgresServer:
+        if self._server is not None:
+            return self._server
+        url = os.environ.get("OUTLIVE_TEST_POSTGRES")
+        if not url and (binaries := postgres.find_binaries()):
+            url = self._stack.enter_context(postgres.Server(binaries)).url
+        if not url or not isinstance(server := locate(url), PostgresServer):
+            raise ConfigurationError("There is no PostgreSQL. Install its server, or give --url.")
+        return server
+
+    def nursery(self, framework: str, backend: str) -> Nursery:
+        def start() -> Nursery:
+            return self._stack.enter_context(contextlib.closing(Nursery(framework)))
+
+        def rehearse() -> None:
+            message = ask("Rehearse a refund", refund("0"))
+            with self.stage(framework, backend) as stage:
+                stage.model.scripts[message.text] = message
+                nursery.rehearse(stage.brief(Agent()), message)
+
+        nursery: Nursery = self._once(("nursery", framework), start)
+        self._once(("rehearsal", framework, backend), rehearse)
+        return nursery
+
+    @contextlib.contextmanager
+    def stage(
+        self,
+        framework: str,
+        backend: str,
+        kills: Sequence[Point] = (),
+        setup: Sequence[Callable[[], object]] = (),
+        sites: Sites | None = None,
+    ) -> Iterator[Stage]:
+        """`setup` are importable functions that each child calls before it builds its agent."""
+        with contextlib.ExitStack() as stack:
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=self._folder)))
+            site = None
+            if backend in LEDGERS:
+                site = stack.enter_context((sites or self.sites(backend)).lend(folder))
+            stage = Stage(
+                framework, backend, site, folder, lambda f: self.nursery(f, backend), kills, setup
+            )
+            yield stack.enter_context(contextlib.closing(stage))
+
+    def play(
+        self,
+        cell: Cell,
+        case: Case,
+        *,
+        exact: bool = True,
+        setup: Sequence[Callable[[], object]] = (),
+    ) -> Result:
+        """Run one case. With `exact`, a crash point that is never reached fails it."""
+        scenario = find(case.scenario)
+        if cell.backend not in LEDGERS and not scenario.native:
+            return Result(cell, case, "not applicable", ("It needs a ledger.",))
+        self.nursery(cell.framework, cell.backend)
+        began = time.monotonic()
+        with self.stage(cell.framework, cell.backend, case.kills, setup) as stage:
+            try:
+                scenario.play(stage, **scenario.variants[case.variant])
+                stage.expect(not (exact and stage.doomed), "A crash point was never reached.")
+            except NotApplicable as reason:
+                return Result(cell, case, "not applicable", (str(reason),))
+            except Exception as error:
+                stage.problems.append("".join(traceback.format_exception(error)).strip())
+            if self._thorough and stage.site is not None:
+                stage.problems += [f"Integrity check: {fault}" for fault in stage.site.faults()]
+            return _result(cell, case, stage, time.monotonic() - began)
+
+    def run(
+        self,
+        work: Iterable[Cell | tuple[Cell, Case]],
+        *,
+        sweep: bool = False,
+        seed: int = 0,
+        sample: float = 1,
+        planned: Callable[[int], object] = lambda count: None,
+    ) -> Iterator[Result]:
+        """Run each cell's fixed cases, or the one case given with it, and yield as they end.
+
+        A sweep adds a clean run of each variant, then a case for each point that it passed (or a
+        `sample` of them), then second kills. `planned` hears how many cases there are so far.
+        """
+        running: dict[Future[Result], bool] = {}
+        count = 0
+
+        def submit(cell: Cell, case: Case, swept: bool) -> None:
+            nonlocal count
+            running[self._pool.submit(self.play, cell, case, exact=not swept)] = swept
+            count += 1
+
+        for item in work:
+            cell, cases = (item, item.cases()) if isinstance(item, Cell) else (item[0], item[1:])
+            for case in cases:
+                submit(cell, case, False)
+            if sweep and cell.backend in LEDGERS and find(cell.scenario).sweep:
+                for variant in find(cell.scenario).variants:
+                    submit(cell, Case(cell.scenario, variant), True)
+        try:
+            while running:
+                planned(count)
+                for future in wait(running, return_when=FIRST_COMPLETED).done:
+                    result = future.result()
+                    if running.pop(future):
+                        for case in _further(result, seed, sample):
+                            submit(result.cell, case, True)
+                    yield result
+        finally:
+            for future in running:
+                future.cancel()
+
+    def check(self, cell: Cell) -> list[Result]:
+        """Run a cell's fixed cases for a test, and raise `AssertionError` if any fails."""
+        results = list(self.run([cell]))
+        if failed := [result for result in results if result.status == "failed"]:
+            raise AssertionError("\n".join(f"{r.explain()}\n{r.output}" for r in failed))
+        return results
+
+
+def _result(cell: Cell, case: Case, stage: Stage, seconds: float) -> Result:
+    events = stage.service.events
+    last = max((i for i, e in enumerate(events) if any(e is d for d in stage.deaths)), default=-1)
+    printed = {n: process.output for n, process in stage.processes.items() if stage.problems}
+    return Result(
+        cell,
+        case,
+        "failed" if stage.problems else "passed",
+        tuple(stage.problems),
+        len(stage.deaths),
+        len(stage.bank.refunds),
+        len(stage.model.calls),
+        seconds,
+        "".join(f"Process {n} printed:\n{text[-6000:]}\n" for n, text in printed.items() if text),
+        tuple(points_of(events[last + 1 :])),
+    )
+
+
+def _further(result: Result, seed: int, sample: float) -> list[Case]:
+    """The cases that a sweep derives from one that it has run."""
+    case, points = result.case, list(result.next_points)
+    dice = random.Random(f"{seed} {result.cell} {case}")
+    if not case.kills:
+        chosen = [point for point in points if dice.random() < sample]
+    elif result.kills == len(case.kills) == 1 and points and dice.random() < _SECOND_KILLS:
+        chosen = [dice.choice(points)]
+    else:
+        chosen = []
+    return [replace(case, kills=(*case.kills, point)) for point in chosen]
