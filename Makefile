@@ -2,13 +2,16 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test upstream lint
+.PHONY: demo test sweep upstream lint
 
 demo: $(VENV)/.installed
 	$(BIN)/outlive demo
 
 test: $(VENV)/.installed
 	$(BIN)/pytest -n auto $(ARGS)
+
+sweep: $(VENV)/.installed
+	$(BIN)/outlive conformance --sweep --controls $(ARGS)
 
 upstream: $(VENV)/.installed
 	@failed=0; for script in $(filter-out %/common.py %_plugin.py,$(wildcard conformance/upstream/*.py)); do \

@@ -1,5 +1,6 @@
-"""`outlive conformance`. Every `outlive` command loads this module, so it imports the suite late."""
+"""`outlive conformance`. Every command loads this module, so it imports the suite late."""
 
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -100,9 +101,6 @@ def conformance(
 
 
 def _ledgers(urls: list[str]) -> Iterator[str]:
-    import importlib.util
-    import os
-
     from outlive.db.location import SqliteFile, locate
     from outlive_conformance import postgres
 
@@ -110,8 +108,7 @@ def _ledgers(urls: list[str]) -> Iterator[str]:
         yield from ("sqlite" if isinstance(locate(u), SqliteFile) else "postgres" for u in urls)
         return
     yield "sqlite"
-    has_server = os.environ.get("OUTLIVE_TEST_POSTGRES") or postgres.find_binaries()
-    if os.environ.get("CI") == "true" or (has_server and importlib.util.find_spec("psycopg")):
+    if os.environ.get("CI") == "true" or postgres.is_available():
         yield "postgres"
     else:
         typer.echo(

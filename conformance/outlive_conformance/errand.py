@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple, TypeAlias
 
 from outlive import Effect, Ledger, NotFound, Step, StepKind
@@ -112,7 +113,7 @@ class Errand:
     def _expect_no_reply_twice(self) -> None:
         """A reply counts as recorded once it is in the journal, or has been acted on."""
         calls = self.model_calls
-        again = [b for a, b in zip(calls, calls[1:], strict=False) if b.round < a.round]
+        again = [b for a, b in pairwise(calls) if b.round < a.round]
         for left in self._left:
             recorded = sum(step.kind is StepKind.MODEL for step in left.steps)
             again += [c for c in calls if c.process > left.process and c.round < recorded]

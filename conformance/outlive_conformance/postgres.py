@@ -1,6 +1,7 @@
 """A throwaway PostgreSQL server on loopback, and throwaway databases on any server."""
 
 import contextlib
+import importlib.util
 import os
 import pwd
 import secrets
@@ -93,3 +94,22 @@ def scratch_database(server_url: str) -> Iterator[str]:
         yield url.set(database=name).render_as_string(hide_password=False)
     finally:
         execute(f"DROP DATABASE {name} WITH (FORCE)")
+
+
+def is_available() -> bool:
+    """Whether `throwaway_database` has a driver and a server."""
+    has_server = os.environ.get("OUTLIVE_TEST_POSTGRES") or find_binaries()
+    return bool(has_server and importlib.util.find_spec("psycopg"))
+
+
+@contextlib.contextmanager
+def throwaway_database() -> Iterator[str]:
+    """An empty database on $OUTLIVE_TEST_POSTGRES, or else on a server of its own."""
+    if given := os.environ.get("OUTLIVE_TEST_POSTGRES"):
+        with scratch_database(given) as url:
+            yield url
+    elif binaries := find_binaries():
+        with Server(binaries) as server:
+            yield server.url
+    else:
+        raise FileNotFoundError("PostgreSQL's initdb was not found.")

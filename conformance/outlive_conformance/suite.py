@@ -14,6 +14,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, Self
 
+from sqlalchemy import URL, make_url
+
 from outlive import ConfigurationError
 from outlive.db.location import PostgresServer, SqliteFile, locate
 from outlive_conformance import harnesses, postgres
@@ -110,22 +112,21 @@ class Suite:
 
     def sites(self, backend: str) -> Sites:
         def make() -> Sites:
-            sites = Files(self._folder) if backend == "sqlite" else Schemas(self._postgres().url)
+            sites = Files(self._folder) if backend == "sqlite" else Schemas(self._postgres())
             self._stack.callback(sites.close)
             return sites
 
         made: Sites = self._once(("sites", backend), make)
         return made
 
-    def _postgres(self) -> PostgresServer:
+    def _postgres(self) -> URL:
         if self._server is not None:
-            return self._server
-        url = os.environ.get("OUTLIVE_TEST_POSTGRES")
-        if not url and (binaries := postgres.find_binaries()):
-            url = self._stack.enter_context(postgres.Server(binaries)).url
-        if not url or not isinstance(server := locate(url), PostgresServer):
-            raise ConfigurationError("There is no PostgreSQL. Install its server, or give --url.")
-        return server
+            return self._server.url
+        if not postgres.is_available():
+            raise ConfigurationError(
+                "PostgreSQL needs the `postgres` extra, and either its server's binaries or --url."
+            )
+        return make_url(self._stack.enter_context(postgres.throwaway_database()))
 
     def nursery(self, framework: str, backend: str) -> Nursery:
         def start() -> Nursery:

@@ -1,0 +1,144 @@
+"""`outlive conformance` and `outlive demo`. The manual's harness stands in, as it loads quickly."""
+
+import json
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+from xml.etree import ElementTree
+
+import psycopg
+import pytest
+from typer.testing import CliRunner
+
+from outlive import Ledger, UsageError
+from outlive.cli import build_app
+from outlive_conformance import harnesses
+from outlive_conformance.databases import File
+from outlive_conformance.points import Point
+from outlive_conformance.scenario import Case, Cell
+
+LOOP = "loop_harness:Loop"
+
+
+@pytest.fixture(autouse=True)
+def examples(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "docs" / "examples")
+
+
+def outlive(*arguments):
+    return CliRunner().invoke(build_app(), list(map(str, arguments)), catch_exceptions=False)
+
+
+def test_the_demo_counts_two_refunds_on_each_stock_backend_and_one_on_outlive():
+    result = outlive("demo")
+    assert result.exit_code == 0
+    assert re.findall(r"refunds made +(\d) +(\d)", result.output) == [("2", "1")] * 3
+    assert result.output.count("refund:17, receipt-0001") == 3
+
+
+def test_the_demo_names_the_command_that_installs_a_missing_framework(monkeypatch):
+    monkeypatch.setattr(harnesses, "has", lambda *names: False)
+    with pytest.raises(UsageError, match=r'pip install "outlive\[demo\]"'):
+        outlive("demo")
+    with pytest.raises(UsageError, match=r'pip install "outlive\[adk\]"'):
+        outlive("demo", "--framework", "adk")
+
+
+def test_other_commands_do_not_load_the_suite():
+    code = "import sys, outlive.cli; outlive.cli.build_app(); print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert {name for name in loaded if name.startswith("outlive_conformance.")} == {
+        "outlive_conformance.cli",
+        "outlive_conformance.demo",
+    }
+
+
+def test_a_failure_is_reported_in_every_format_and_its_command_replays_it(tmp_path):
+    files = {name: tmp_path / name for name in ("json", "junit", "markdown")}
+    result = outlive(
+        *("conformance", "--framework", LOOP, "--scenario", "parallel-calls"),
+        *("--backend", "sqlite", "--backend", "file"),
+        *(part for name, path in files.items() for part in (f"--{name}", path)),
+    )
+    assert result.exit_code == 1
+    assert re.search(r"parallel-calls +P2 P4 +pass 2 +FAIL 2/2", result.output)
+    assert "| parallel-calls | P2 P4 | pass 2 | FAIL 2/2 |" in files["markdown"].read_text()
+    cases = json.loads(files["json"].read_text())["cases"]
+    assert {(c["backend"], c["status"], c["refunds"]) for c in cases} == {
+        ("sqlite", "passed", 2),
+        ("file", "failed", 3),
+    }
+    counts = ElementTree.parse(files["junit"]).find("testsuite").attrib
+    assert (counts["tests"], counts["failures"]) == ("4", "2")
+
+    replayed = outlive(*shlex.split(re.search("Replay: outlive (.*)", result.output)[1]))
+    assert replayed.exit_code == 1
+    assert "Order 17 was refunded 2 times." in replayed.output
+    assert "0 passed, 1 failed, 1 kills" in replayed.output
+
+
+def test_a_users_database_is_left_as_it_was(url, tmp_path):
+    def everything_there():
+        if url.startswith("sqlite"):
+            return {path: path.is_file() and path.read_bytes() for path in tmp_path.rglob("*")}
+        with psycopg.connect(url) as connection:
+            return connection.execute(
+                "SELECT nspname FROM pg_namespace UNION SELECT extname FROM pg_extension "
+                "UNION SELECT t::text FROM outlive_runs AS t ORDER BY 1"
+            ).fetchall()
+
+    with Ledger(url) as ledger:
+        ledger.job(lambda: None, name="support").enqueue_sync(run_id="r1")
+    before = everything_there()
+    case = "refund-once/resume/after-effect-1"
+    result = outlive("conformance", "--framework", LOOP, "--url", url, "--case", case)
+    assert (result.exit_code, "1 passed, 0 failed, 1 kills" in result.output) == (0, True)
+    assert everything_there() == before
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--framework", "crew"], "There is no framework 'crew'"),
+        (["--framework", "no_such_module:Harness", "--backend", "sqlite"], "did not load"),
+        (["--backend", "mysql"], "There is no backend 'mysql'"),
+        (["--scenario", "refund"], "There is no scenario 'refund'"),
+        (["--case", "refund-once/twice"], "has no variant 'twice'"),
+        (["--case", "refund-once/resume/during-effect-1"], "is no crash point"),
+        (["--json", "no/such/folder.json"], "does not exist"),
+    ],
+)
+def test_bad_arguments_are_explained(arguments, message):
+    with pytest.raises(UsageError, match=message):
+        outlive("conformance", *arguments)
+
+
+def test_a_sweep_kills_on_both_sides_of_every_commit_effect_and_model_call(suite):
+    results = list(suite.run([Cell("undeclared-intent", LOOP, "sqlite")], sweep=True))
+    assert [result.explain() for result in results if result.status != "passed"] == []
+    # The claim, 3 replies, 2 effects that start and end, 2 tool results, and the run's end.
+    counts = {"commit": 11, "effect": 2, "model": 3}
+    assert {r.case.kills[0] for r in results if r.kills == 1} == {
+        Point(when, what, number + 1)
+        for when in ("before", "after")
+        for what, count in counts.items()
+        for number in range(count)
+    }
+    assert any(result.kills == 2 for result in results)
+
+
+def test_a_crash_point_that_is_never_reached_fails_its_case(suite):
+    case = Case.parse("refund-once/resume/after-effect-2")
+    result = suite.play(Cell(case.scenario, LOOP, "sqlite"), case)
+    assert result.problems == ("A crash point was never reached.",)
+
+
+def test_the_integrity_check_finds_a_damaged_file(tmp_path):
+    site = File(tmp_path / "outlive.db")
+    with Ledger(site.url) as ledger:
+        ledger.job(lambda: None, name="job").enqueue_sync(run_id="needle-1")
+    assert site.faults() == []
+    site.path.write_bytes(site.path.read_bytes().replace(b"needle-1", b"needle-2", 1))
+    assert site.faults()
