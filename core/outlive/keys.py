@@ -28,7 +28,7 @@ class BadKey(ConfigurationError):
 
 
 class WrongKey(DatabaseError):
-    """The database is encrypted under a key that this process lacks. Nothing was changed."""
+    """Stored data is encrypted under a key that this process lacks. Nothing was changed."""
 
     @classmethod
     def lacking(cls, id: str, ring: "Keyring | None") -> "WrongKey":
@@ -39,7 +39,7 @@ class WrongKey(DatabaseError):
         else:
             has = "only " + ", ".join(repr(key.id) for key in ring)
         return cls(
-            f"The database is encrypted with key {id!r}, and this process has {has}. "
+            f"Stored data is encrypted with key {id!r}, and this process has {has}. "
             "Add that key to keys= or $OUTLIVE_KEYS."
         )
 

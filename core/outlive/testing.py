@@ -9,6 +9,7 @@ from typing import Any, NoReturn, TypedDict
 
 from outlive import flow
 from outlive.db import Store, Tx
+from outlive.db.cipher import Encryption
 from outlive.db.database import Database
 from outlive.db.location import SqliteFile
 from outlive.errors import UsageError
@@ -69,7 +70,9 @@ class _StandIn(Attempt):
 def stand_in(databases: Iterable[Database], settings: StandInSettings) -> Iterator[CurrentRun]:
     with tempfile.TemporaryDirectory(prefix="outlive-") as folder, contextlib.ExitStack() as stack:
         redirected = list(databases)
-        throwaway = Database(SqliteFile(Path(folder, "test.db")), lease=_FOR_EVER, timeout=30)
+        keys = Encryption(redirected[0].encryption.ring if redirected else None)
+        file = SqliteFile(Path(folder, "test.db"))
+        throwaway = Database(file, lease=_FOR_EVER, timeout=30, encryption=keys)
         stack.callback(throwaway.close)
         for database in redirected:
             stack.enter_context(database.replaced_by(throwaway))

@@ -29,6 +29,7 @@ from outlive.db import envelope
 from outlive.db.cipher import Cipher, Encryption, place
 from outlive.db.schema import Payload, Secret
 from outlive.errors import UsageError
+from outlive.keys import WrongKey
 
 
 class Written(NamedTuple):
@@ -45,6 +46,7 @@ class Selected(NamedTuple):
     position: int
     row: slice
     """Where its primary key is, after the statement's own columns."""
+    secret: bool
 
 
 def _name(column: Column[bytes]) -> bytes:
@@ -141,7 +143,8 @@ def selected(statement: Any) -> tuple[Any, list[Selected]]:
             if isinstance(expression.type, Payload):
                 column, key = _source(part, expression)
                 start = len(own) + len(added)
-                found.append(Selected(_name(column), position, slice(start, start + len(key))))
+                row, secret = slice(start, start + len(key)), isinstance(column.type, Secret)
+                found.append(Selected(_name(column), position, row, secret))
                 added += [(part, value) for value in key]
 
     def widen(part: Any) -> Any:
@@ -183,17 +186,26 @@ def any_encrypted(rows: list[tuple[Any, ...]], payloads: list[Selected]) -> bool
 
 
 def decrypt(
-    rows: list[tuple[Any, ...]], payloads: list[Selected], keys: Encryption
+    rows: list[tuple[Any, ...]], payloads: list[Selected], keys: Encryption, has_all_keys: bool
 ) -> list[tuple[Any, ...]]:
-    """The rows of a widened statement, as the statement itself gives them in a plain database."""
+    """The rows of a widened statement, as the statement itself gives them in a plain database.
+
+    To one who has all the database's keys, a payload that names another is a damaged one. Only a
+    secret can be older than that record.
+    """
     width = payloads[0].row.start
     plain = []
     for row in rows:
         values = list(row[:width])
-        for name, position, key in payloads:
+        for name, position, key, secret in payloads:
             stored = row[position]
             # In a union, the key is NULL in the rows of the other parts.
             if stored and stored[:1] == envelope.ENCRYPTED and row[key.start] is not None:
-                values[position] = keys.decrypt(stored, place(name, row[key]))
+                try:
+                    values[position] = keys.decrypt(stored, place(name, row[key]))
+                except WrongKey:
+                    if secret or not has_all_keys:
+                        raise
+                    values[position] = envelope.REFUSED + stored
         plain.append(tuple(values))
     return plain

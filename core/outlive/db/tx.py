@@ -274,7 +274,7 @@ class Tx:
                 return rows
             self._keys.expected = True
         self.execute(widened, **params)
-        return payloads.decrypt(self._cursor.fetchall(), selected, self._keys)
+        return payloads.decrypt(self._cursor.fetchall(), selected, self._keys, self.encrypts)
 
     def all(self, query: Query | ClauseElement, /, **params: Any) -> list[Row]:
         query = _as_query(query)

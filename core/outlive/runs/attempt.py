@@ -15,6 +15,7 @@ from outlive.db import Query, Store, Tx
 from outlive.db.store import current_fence
 from outlive.errors import LeaseLost, OutliveError, UnreadableValue, UsageError
 from outlive.flow import Flow, call, operation
+from outlive.keys import WrongKey
 from outlive.names import digest
 from outlive.records import seconds
 from outlive.runs import journal
@@ -114,7 +115,11 @@ class Attempt:
 
     @property
     def settings(self) -> AgentSettings:
-        return settings.view(self.store, self.row.agent, self._settings)
+        try:
+            return settings.view(self.store, self.row.agent, self._settings)
+        except WrongKey as error:
+            self.lose(error)  # the run is left to a process that has the key
+            raise
 
     @contextlib.contextmanager
     def bind(self) -> Iterator[None]:

@@ -12,7 +12,7 @@ from outlive.db import Row, Tx
 from outlive.db.store import current_fence
 from outlive.effects.current import sending
 from outlive.effects.policy import backoff
-from outlive.errors import DatabaseError, LeaseLost, UnstorableValue
+from outlive.errors import DatabaseError, LeaseLost, UnreadableValue, UnstorableValue
 from outlive.runs import failures, turns
 from outlive.runs.attempt import Attempt
 from outlive.runs.model import ReplayDiverged, Run, RunReason, RunStatus
@@ -164,13 +164,19 @@ class Execution:
         elif result is not None:
             outcome = pack_outcome(store, error=failures.describe(result))
 
-        def commit(tx: Tx) -> Run | None:
+        def commit(tx: Tx) -> Run | UnreadableValue | None:
             turn, run = turns.lock(tx, attempt.row)
             if run.status != RunStatus.RUNNING or run.attempt != attempt.number:
                 return None
-            return view(tx, store, self._end(tx, turn, run, result, outcome))
+            ended = self._end(tx, turn, run, result, outcome)
+            try:
+                return view(tx, store, ended)
+            except UnreadableValue as error:  # a damaged payload must not undo the ending
+                return error
 
         run = await flow.arun(store.write(commit, fenced=False))
+        if isinstance(run, UnreadableValue):
+            return Ending(None, run)
         if run is None or attempt.lost is not None:
             return Ending(run, None if isinstance(attempt.lost, LeaseLost) else attempt.lost)
         if isinstance(result, Finished):
