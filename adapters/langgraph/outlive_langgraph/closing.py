@@ -1,19 +1,20 @@
 """What a thread's transcript lacks after an abnormal end, and must have before the next message."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from langchain_core.messages import AIMessage, ToolCall, ToolMessage, convert_to_messages
+from langchain_core.messages import AIMessage, BaseMessage, ToolCall, ToolMessage
 from langchain_core.runnables import RunnableConfig
 from langgraph.channels import LastValue
 from langgraph.checkpoint.base import CheckpointTuple
 from langgraph.prebuilt import ToolNode
+from langgraph.pregel import Pregel
+from langgraph.types import StateSnapshot
 
 from outlive import Run
 from outlive.adapter import Attempt, Truth, call_outcomes
 from outlive.flow import arun
 from outlive_langgraph import private
-from outlive_langgraph.checkpoints import namespace_of
 from outlive_langgraph.wiring import Graph
 
 
@@ -36,6 +37,14 @@ def open_calls(messages: Any) -> list[ToolCall]:
     return []
 
 
+def as_list(messages: Any) -> list[Any]:
+    return messages if isinstance(messages, list) else [] if messages is None else [messages]
+
+
+def _messages(value: Any) -> list[BaseMessage]:
+    return [message for message in as_list(value) if isinstance(message, BaseMessage)]
+
+
 async def missing_messages(
     attempt: Attempt,
     graph: Graph,
@@ -43,60 +52,79 @@ async def missing_messages(
     head: CheckpointTuple | None,
     earlier: Sequence[Run],
 ) -> list[Any]:
-    """Results for the open tool calls, then the messages of runs that never got to store theirs."""
+    """Results for the open tool calls, then the messages of runs that never got to store theirs.
+
+    Args:
+        attempt: The first of the thread's next run.
+        graph: The run's.
+        config: Names the thread and the saver.
+        head: The checkpoint that the run starts from.
+        earlier: The thread's runs since the last that completed.
+    """
     key = transcript_key(graph)
     if key is None or isinstance(graph.channels[key], LastValue):
         return []
+    begun = await _how_many_began(config, earlier)
+    inputs = (run.input.get(key) for run in earlier[begun:] if isinstance(run.input, Mapping))
+    unseen = [message for given in inputs for message in as_list(given)]
     if head is None:
-        return _unseen_input(earlier, key)
+        return unseen
     messages = head.checkpoint["channel_values"].get(key)
-    if not isinstance(messages, list) and (earlier or head.pending_writes or _goes_on(head)):
+    if not isinstance(messages, list) and _goes_on(head):
         at_head = {**config["configurable"], **head.config["configurable"]}
         messages = (await graph.aget_state({"configurable": at_head})).values.get(key)
-    results = await _results(attempt, open_calls(messages), head, key, earlier)
-    ids, last = [run.id for run in earlier], head.metadata.get("run_id")
-    if last in ids:
-        earlier = earlier[ids.index(last) + (head.metadata.get("source") != "input") :]
-    elif head.metadata.get("source") == "update" or not last:
-        earlier = ()  # written by other code since, so it is not known what they stored
-    return [*results, *_unseen_input(earlier, key)]
+    # Models reuse call ids, so only the run that made these calls is asked about them.
+    is_theirs = begun and head.metadata.get("run_id") in [run.id for run in earlier]
+    run_ids = [earlier[begun - 1].id] if is_theirs else []
+    # New input makes LangGraph drop the writes of the calls that did finish.
+    written = (value for _, channel, value in head.pending_writes or () if channel == key)
+    finished = [message for many in written for message in as_list(many)]
+    results = await _results(attempt, open_calls(messages), finished, run_ids)
+    if run_ids and not results:
+        state = await graph.aget_state(config, subgraphs=True)
+        known = {message.id for message in _messages(messages)}
+        for said in _in_subgraphs(graph, state, key, known):
+            results += [*said, *await _results(attempt, open_calls(said), [], run_ids)]
+    return [*results, *unseen]
+
+
+async def _how_many_began(config: RunnableConfig, runs: Sequence[Run]) -> int:
+    """Up to the last that got its input into the state, along with that of those before it."""
+    saver = config["configurable"][private.CHECKPOINTER]
+    for count in range(len(runs), 0, -1):
+        async for last in saver.alist(config, filter={"run_id": runs[count - 1].id}, limit=1):
+            if last.metadata.get("source") != "input":
+                return count
+    return 0
 
 
 def _goes_on(head: CheckpointTuple) -> bool:
-    return not namespace_of(head.config) and any(
-        private.is_plumbing(channel) and value != []
-        for channel, value in head.checkpoint["channel_values"].items()
-    )
+    values = head.checkpoint["channel_values"]
+    return any(private.is_plumbing(channel) and values[channel] != [] for channel in values)
 
 
-def _unseen_input(runs: Sequence[Run], key: str) -> list[Any]:
-    inputs = (run.input.get(key) for run in runs if isinstance(run.input, Mapping))
-    return [message for given in inputs for message in as_list(given)]
-
-
-def as_list(messages: Any) -> list[Any]:
-    return messages if isinstance(messages, list) else [] if messages is None else [messages]
+def _in_subgraphs(
+    graph: Graph, state: StateSnapshot, key: str, known: set[str | None]
+) -> Iterator[list[BaseMessage]]:
+    """What unfinished subgraphs that share the transcript would have added to it."""
+    for task in state.tasks:
+        inner = graph.nodes[task.name].bound
+        if isinstance(inner, Pregel) and isinstance(task.state, StateSnapshot):
+            messages = _messages(task.state.values.get(key))
+            if any(message.id in known for message in messages if message.id):
+                said = [message for message in messages if message.id not in known]
+                yield said
+                yield from _in_subgraphs(inner, task.state, key, known | {m.id for m in said})
 
 
 async def _results(
-    attempt: Attempt, calls: list[ToolCall], head: CheckpointTuple, key: str, runs: Sequence[Run]
-) -> list[ToolMessage]:
-    if not calls:
-        return []
-    # New input makes LangGraph drop the writes of the calls that did finish.
-    written = (as_list(value) for _, channel, value in head.pending_writes or () if channel == key)
-    finished = {
-        message.tool_call_id: message
-        for messages in written
-        for message in convert_to_messages(messages)
-        if isinstance(message, ToolMessage)
-    }
+    attempt: Attempt, calls: list[ToolCall], finished: list[Any], run_ids: list[str]
+) -> list[BaseMessage]:
+    kept = {m.tool_call_id: m for m in finished if isinstance(m, ToolMessage)}
     ids = [call["id"] or "" for call in calls]
-    last = head.metadata.get("run_id")
-    run_ids = [run.id for run in runs if run.id == last]
     outcomes = await arun(call_outcomes(attempt.store, attempt.caller, ids, run_ids))
     return [
-        finished.get(id)
+        kept.get(id)
         or ToolMessage(
             outcomes[id].text,
             tool_call_id=id,

@@ -26,9 +26,11 @@ from outlive.adapter import (
 )
 from outlive.errors import UsageError
 from outlive.flow import arun
-from outlive_langgraph import closing, private, scopes, wiring
+from outlive.runs.attempt import inside_effect
+from outlive_langgraph import closing, guarding, private, scopes, wiring
 from outlive_langgraph.checkpoints import FRAMEWORK, id_of, settings
 from outlive_langgraph.history import OutliveSaver
+from outlive_langgraph.memory import OutliveStore
 from outlive_langgraph.pauses import Pauses, has_breakpoints
 from outlive_langgraph.recording import Recorder
 from outlive_langgraph.run_saver import RunSaver, for_tenant
@@ -74,6 +76,8 @@ class DurableGraph(Durable):
         self.graph = wired.graph(graph)
         self.policies.check_names(wired.tools)
         self.graph.checkpointer = self.saver = _saver_for(graph, ledger)
+        if graph.store is None:
+            self.graph.store = OutliveStore(ledger)
         self.has_breakpoints = has_breakpoints(self.graph)
 
     def prepare_input(self, input: Any) -> Any:
@@ -97,6 +101,13 @@ class DurableGraph(Durable):
         return await _output(self.graph, saver, run.thread, run.output)
 
 
+class _Control(RunControl):
+    @property
+    def drain_requested(self) -> bool:
+        """A graph that an effect's body invokes is left to finish, or the effect is unknown."""
+        return super().drain_requested and not inside_effect.get()
+
+
 class _Invocation:
     """One attempt's calls of the graph."""
 
@@ -106,8 +117,8 @@ class _Invocation:
         self._pauses = Pauses(attempt)
         places = scopes.Scopes(attempt, self._saver, agent.policies, self._pauses.answer)
         self._recorder = Recorder(attempt, self._saver, places)
-        self._control = RunControl()
-        given: RunnableConfig = options.pop("config", None) or {}
+        self._control = _Control()
+        given: RunnableConfig = options.pop("config", None) or RunnableConfig()
         self._fork = id_of(given)
         self._thread = {"thread_id": attempt.thread, private.CHECKPOINTER: self._saver}
         if attempt.user is not None:
@@ -122,6 +133,7 @@ class _Invocation:
     async def finish(self) -> Finished:
         attempt, pauses = self._attempt, self._pauses
         attempt.locate, attempt.on_drain = scopes.locate, self._control.request_drain
+        guarding.policies_of_run.set((self._agent.policies,))
         wiring.refusals.set(pauses.refusals)
         try:
             input, fork = await self._starting_point()
@@ -251,7 +263,7 @@ class _Invocation:
 
 def _name_of(graph: Graph) -> str:
     """An `@entrypoint` is named by its one node."""
-    return next(iter(graph.nodes)) if len(graph.nodes) == 1 else graph.name
+    return next(iter(graph.nodes)) if len(graph.nodes) == 1 else graph.get_name()
 
 
 def _saver_for(graph: Graph, ledger: Ledger) -> OutliveSaver:

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 from langchain_core.messages import ToolCall, ToolMessage
@@ -17,6 +18,9 @@ from outlive_langgraph.hooks import HOOKS
 
 TOLD = (EffectError, NoAnswer)
 """These are a call's result, in words for the model, and no failure of the run."""
+
+policies_of_run: ContextVar[tuple[ToolPolicies, ...]] = ContextVar("outlive_policies", default=())
+"""They also hold for an agent that a function invokes, once its middleware reaches a tool."""
 
 _MARK = "_outlive_guard"
 _MCP_CLIENTS = ("langchain.mcp.", "langchain_mcp_adapters.")
@@ -60,7 +64,9 @@ def guarded(request: ToolCallRequest, store: Store, policies: ToolPolicies) -> T
         return request
     tool, layers = vars(request.tool).get(_MARK, (request.tool, ()))
     layers = (*layers, policies)
-    call = _Call(store, tool, request.tool_call, policy_for(tool, layers))
+    call = _Call(
+        store, tool, request.tool_call, policy_for(tool, (*layers, *policies_of_run.get()))
+    )
     twin = private.with_body(tool, call.run, call.arun)
     vars(twin)[_MARK] = tool, layers
     return request.override(tool=twin)

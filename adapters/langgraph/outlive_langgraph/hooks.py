@@ -13,7 +13,6 @@ _INJECTED_VALUES = (
     ("langchain_core.callbacks.base", "BaseCallbackManager"),
     ("langchain_core.callbacks.manager", "BaseRunManager"),
 )
-_PAUSES = (("langgraph.errors", "GraphInterrupt"), ("langgraph.errors", "GraphDrained"))
 
 
 def _loaded(*names: tuple[str, str]) -> tuple[type, ...]:
@@ -43,7 +42,7 @@ class Hooks(FrameworkHooks):
         return name == "writer" and getattr(value, "__module__", "").startswith("langgraph.")
 
     def is_pause(self, error: BaseException) -> bool:
-        return isinstance(error, _loaded(*_PAUSES))
+        return isinstance(error, _loaded(("langgraph.errors", "GraphInterrupt")))
 
 
 HOOKS = Hooks()

@@ -16,6 +16,7 @@ from langchain_core.tools import BaseTool
 # Keys of a task's config, and of its writes. A run's saver has to set or recognise them.
 from langgraph._internal._constants import CONFIG_KEY_CHECKPOINTER as CHECKPOINTER
 from langgraph._internal._constants import CONFIG_KEY_DURABILITY as DURABILITY
+from langgraph._internal._constants import CONFIG_KEY_NODE_ERROR as _NODE_ERROR
 from langgraph._internal._constants import CONFIG_KEY_RESUMING as RESUMING
 from langgraph._internal._constants import CONFIG_KEY_SCRATCHPAD as _SCRATCHPAD
 from langgraph._internal._constants import ERROR, NULL_TASK_ID, RETURN
@@ -89,6 +90,16 @@ def starting_prompts() -> list[list[BaseMessage]]:
         return list(found["messages"])
     found = _caller(model.stream, model.astream)
     return [found["messages"]] if found else []
+
+
+def is_functional(task: RunnableConfig) -> bool:
+    """Whether this is a `@task`, whose result goes into the checkpoint of its caller."""
+    return task["metadata"]["langgraph_path"][-1] is True
+
+
+def error_to_handle(task: RunnableConfig) -> BaseException | None:
+    """For a node's error handler, what the node raised."""
+    return getattr(task["configurable"].get(_NODE_ERROR), "error", None)
 
 
 class _NoAnswers(list[Any]):

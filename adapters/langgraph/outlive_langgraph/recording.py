@@ -14,7 +14,7 @@ from langgraph.prebuilt.tool_node import ToolInvocationError
 
 from outlive.adapter import Attempt, CurrentRun, Halt, ModelUsage, StepKind
 from outlive.flow import Flow, arun, on_event_loop, run
-from outlive_langgraph import guarding
+from outlive_langgraph import guarding, private
 from outlive_langgraph.checkpoints import config_for
 from outlive_langgraph.run_saver import Entry, RunSaver, Until
 from outlive_langgraph.scopes import Scope, Scopes, Task, current_scope, locate
@@ -66,7 +66,8 @@ class Recorder(GraphCallbackHandler):
         if (scope := self._scopes.tasks.get(run_id)) is None:
             return
         task = scope.task
-        if self._attempt.lost or self._attempt.fault:
+        handles_halt = isinstance(private.error_to_handle(task.config), Halt)
+        if self._attempt.lost or self._attempt.fault or handles_halt:
             raise Halt
         self._running.add(task)
         task.ended.add_done_callback(lambda _: self._running.discard(task))
@@ -89,7 +90,7 @@ class Recorder(GraphCallbackHandler):
         if not (hidden or task.tool_calls or saver.has_entries(task.id)):
             saver.journal(task.id, Entry(f"task {task.id}", StepKind.STEP, task.name))
         try:
-            if task.config["metadata"]["langgraph_path"][-1] is True:
+            if private.is_functional(task.config):
                 address = config_for(self._attempt.thread, task.namespace, task.checkpoint_id)
                 address["configurable"]["user_id"] = self._attempt.user
                 yield from saver.store_result(address, task.id, outputs)

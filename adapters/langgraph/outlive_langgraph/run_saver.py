@@ -138,7 +138,7 @@ class RunSaver(OutliveSaver):
         yield from self._storing_writes(config, [(private.RETURN, result)], task_id, "")
         self._progress.returned.add(task_id)
 
-    def aput_writes(  # type: ignore[override]
+    def aput_writes(
         self,
         config: RunnableConfig,
         writes: Sequence[tuple[str, Any]],

@@ -128,17 +128,20 @@ class Scopes(BaseCallbackHandler):
         task_id = own.rpartition(":")[2]
         if parent is not None and parent.task.id == task_id:
             return
-        checkpointed = (
-            self._saver.keeps(namespace)
-            and given.get(private.DURABILITY) != "exit"
-            and (parent is None or parent.task.checkpointed)
-        )
+        checkpoint_id = given["checkpoint_map"][namespace]
+        checkpointed = parent is None or parent.task.checkpointed
+        if parent is not None and private.is_functional(config):
+            namespace = parent.task.namespace
+        elif not self._saver.keeps(namespace) or given.get(private.DURABILITY) == "exit":
+            checkpointed = False
+        if given.get(private.DURABILITY) == "sync":
+            # Each task waits for its own checkpoint, and this breaks a subgraph that has none.
+            given[private.DURABILITY] = "async"
         if task_id not in self._names:
             # A graph without checkpoints starts over with new ids, so its tasks are counted.
             outer = None if checkpointed else locate()
             path = str(about["langgraph_path"])
             self._names[task_id] = outer.key("node", name, path) if outer else task_id
-        checkpoint_id = given["checkpoint_map"][namespace]
         calls = calls_in(inputs)
         task = Task(task_id, name, config, parent, calls, checkpointed, namespace, checkpoint_id)
         place = Place(self._names[task_id], call_id=parent.place.call_id if parent else None)

@@ -179,9 +179,10 @@ async def _in_turn(
 async def _record(attempt: Attempt, node: Scope, entry: Entry, result: Any, calls: int) -> None:
     saver = node.task.config["configurable"].get(private.CHECKPOINTER)
     if calls == 1 and node.task.checkpointed and isinstance(saver, RunSaver):
-        return saver.journal(node.task.id, entry)
+        saver.journal(node.task.id, entry)
+        return
     # The node's writes wait for its slowest call. A `Command` may hold the whole state.
     if isinstance(result, ToolMessage):
         with contextlib.suppress(UnstorableValue):
             await arun(dataclasses.replace(entry, value=result).record(attempt))
-    return await arun(entry.record(attempt))
+    await arun(entry.record(attempt))

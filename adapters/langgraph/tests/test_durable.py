@@ -13,12 +13,13 @@ from langchain.agents.structured_output import ToolStrategy
 from langchain.tools import ToolRuntime
 from langchain_core.messages import HumanMessage, ToolMessage
 from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.func import entrypoint
 from langgraph.graph import MessagesState, StateGraph
-from langgraph.runtime import get_runtime
 from langgraph.types import Command
 from pydantic import BaseModel
 
 from outlive import Applied, EffectPolicy, ReplayDiverged, UsageError
+from outlive.adapter import current_attempt
 from outlive_langgraph import OutliveSaver, durable, plan_tools
 
 REFUND = [("refund", {"order": "17"})]
@@ -265,14 +266,18 @@ async def test_a_stream_gives_langgraphs_events_and_then_the_run(world):
 async def test_a_draining_worker_finishes_the_step_and_hands_the_run_back(world):
     started = asyncio.Event()
 
+    @entrypoint()
+    async def send(order):
+        world.note("sent")
+        return "done"
+
     @world.ledger.effect
     async def refund(order: str) -> str:
         """Refund."""
         started.set()
-        while not get_runtime().drain_requested:
+        while not current_attempt().draining:
             await asyncio.sleep(0)
-        world.note("sent")
-        return "done"
+        return await send.ainvoke(order)
 
     agent = support(world, REFUND, tools=[refund])
     await agent.enqueue("go", run_id="r")
