@@ -2,7 +2,7 @@
 
 import json
 import os
-import sys
+import signal
 
 from agents import Agent, function_tool
 from agents.testing import ModelStep, ScriptedModel, assistant_message, function_call
@@ -10,7 +10,9 @@ from agents.testing import ModelStep, ScriptedModel, assistant_message, function
 from outlive import Ledger, current_effect
 from outlive_openai_agents import durable
 
-ledger = Ledger(lease=2)
+DOOMED = __name__ == "__main__"
+
+ledger = Ledger(lease=1 if DOOMED else 15)
 
 
 def tell_bank(**request):
@@ -24,9 +26,8 @@ def tell_bank(**request):
 def refund(order: str, cents: int) -> str:
     """Refund an order."""
     tell_bank(refund=order, cents=cents, key=current_effect().key)
-    if __name__ == "__main__":
-        print("The bank has the refund", flush=True)
-        sys.stdin.readline()
+    if DOOMED:
+        os.kill(os.getpid(), signal.SIGKILL)
     return "the bank's receipt"
 
 
@@ -52,6 +53,6 @@ def respond(call):
 model = ScriptedModel([ModelStep.respond(respond)] * 4)
 support = durable(Agent(name="support", model=model, tools=[refund, credit]), ledger)
 
-if __name__ == "__main__":
+if DOOMED:
     support.run_sync("Make up for my late parcel", thread="t2", user="bob", run_id="msg-4710")
     support.run_sync("Refund order 17", thread="t1", user="ann", run_id="msg-4711")

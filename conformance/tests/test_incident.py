@@ -1,20 +1,25 @@
 """An agent is killed mid-refund while another of its calls awaits approval, and a person mends it.
 
-The agent, the worker, the command and the console are each a process of their own.
+The agent, the worker and the console are each a process of their own.
 """
 
 import contextlib
+import io
 import json
 import os
+import runpy
 import shutil
 import signal
 import subprocess
 import sys
+import traceback
+import warnings
 from pathlib import Path
 
 import pytest
 
 from outlive import Ledger
+from outlive.cli import main
 
 APP = Path(__file__).with_name("incident_app.py")
 OUTLIVE = [sys.executable, "-m", "outlive.cli"]
@@ -34,31 +39,35 @@ OFF_THE_NETWORK = [
 
 
 class Incident:
-    def __init__(self, ledger, url, folder, processes):
-        self.ledger, self._bank, self._processes = ledger, folder / "bank", processes
-        self._environment = {**os.environ, "OUTLIVE_URL": url, "BANK": str(self._bank)}
+    def __init__(self, ledger, bank, processes):
+        self.ledger, self._bank, self._processes = ledger, bank, processes
 
-    def start(self, *command):
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-        process = subprocess.Popen(command, env=self._environment, text=True, **pipes)
+    def start(self, *arguments):
+        process = subprocess.Popen([*OUTLIVE, *arguments], stdout=subprocess.PIPE, text=True)
         self._processes.enter_context(process)
         self._processes.callback(process.kill)
         return process
 
     def outlive(self, *arguments, code=0):
-        process = self.start(*OUTLIVE, *arguments)
-        printed, _ = process.communicate()
-        assert process.returncode == code, printed
-        return printed
+        with contextlib.redirect_stdout(io.StringIO()) as out, pytest.raises(SystemExit) as ended:
+            main(arguments)
+        assert ended.value.code == code, out.getvalue()
+        return out.getvalue()
 
     def kill_the_agent_mid_refund(self):
-        agent = self.start(sys.executable, APP)
-        assert agent.stdout.readline() == "The bank has the refund\n"
-        agent.kill()
-        assert agent.wait() == -signal.SIGKILL
+        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+            agent = os.fork()
+        if agent == 0:
+            try:
+                runpy.run_path(str(APP), run_name="__main__")
+            except BaseException:
+                traceback.print_exc()
+            finally:
+                os._exit(1)
+        assert os.waitstatus_to_exitcode(os.waitpid(agent, 0)[1]) == -signal.SIGKILL
 
     def start_a_worker(self):
-        self.start(*OUTLIVE, "worker", f"{APP}:support")
+        self.start("worker", f"{APP}:support")
         run = self.at_rest(REFUND)
         assert (run.status, run.reason) == ("waiting", "unknown")
 
@@ -77,9 +86,13 @@ class Incident:
 
 
 @pytest.fixture
-def incident(url, tmp_path):
+def incident(url, tmp_path, monkeypatch):
+    monkeypatch.setenv("OUTLIVE_URL", url)
+    monkeypatch.setenv("BANK", str(tmp_path / "bank"))
     with Ledger(url) as ledger, contextlib.ExitStack() as processes:
-        yield Incident(ledger, url, tmp_path, processes)
+        incident = Incident(ledger, tmp_path / "bank", processes)
+        incident.kill_the_agent_mid_refund()
+        yield incident
 
 
 @pytest.fixture
@@ -98,7 +111,6 @@ def page():
 
 @pytest.mark.parametrize("url", ["postgres"], indirect=True)
 def test_the_incident_is_mended_from_the_command_line(incident):
-    incident.kill_the_agent_mid_refund()
     incident.start_a_worker()
     status = incident.outlive("status", "--check", code=3)
     assert "1 effect of refund with an unknown outcome" in status
@@ -117,15 +129,14 @@ def test_the_incident_is_mended_from_the_command_line(incident):
 
     incident.check_that_both_runs_finish_and_money_moves_once()
     story = incident.outlive("runs", "show", REFUND)
-    told = ["Refund order 17", " model ", "started", "unknown", "The process died", "by olga"]
+    told = ["Refund order 17", "→ refund", "started", "unknown", "The process died", "by olga"]
     assert sorted(told, key=story.index) == told
     assert "Nothing needs a person" in incident.outlive("status", "--check")
 
 
 @pytest.mark.parametrize("url", ["sqlite"], indirect=True)
-def test_the_incident_is_mended_in_the_browser(page, incident):
-    incident.kill_the_agent_mid_refund()
-    console = incident.start(*OUTLIVE, "console", "--port", "0", "--by", "olga")
+def test_the_incident_is_mended_in_the_browser(incident, page):
+    console = incident.start("console", "--port", "0", "--by", "olga")
     link = console.stdout.readline().split()[-1]
     home, asked, complaints = link.partition("?")[0], [], []
     assert page.goto(home).status == 403

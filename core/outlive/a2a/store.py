@@ -50,7 +50,9 @@ class OutliveTaskStore(TaskStore):
         return digest("a2a task", self._scope(context).hex(), task_id)
 
     def _task(self, row: Row) -> Task:
-        return Task.FromString(self.ledger.store.unseal(row.task))
+        task = Task()
+        task.ParseFromString(self.ledger.store.unseal(row.task))
+        return task
 
     async def save(self, task: Task, context: ServerCallContext) -> None:
         store, tenant, status = self.ledger.store, self.ledger.tenant, task.status

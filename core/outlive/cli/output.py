@@ -62,10 +62,13 @@ def heading(title: str) -> None:
 
 def table(columns: Sequence[str], rows: Iterable[Sequence[Cell]], *, header: bool = True) -> None:
     made = Table(box=None, pad_edge=False, header_style="dim", show_header=header)
-    for column in columns:
-        made.add_column(column.upper(), overflow="fold")
-    for row in rows:
-        made.add_row(*map(text, row))
+    cells = [list(map(text, row)) for row in rows]
+    for place, column in enumerate(columns):
+        # The first column holds an id, which has to stay in one piece to be copied.
+        whole = place == 0 and all(len(row[0]) <= 40 for row in cells)
+        made.add_column(column.upper(), overflow="fold", no_wrap=whole)
+    for row in cells:
+        made.add_row(*row)
     show(made)
 
 

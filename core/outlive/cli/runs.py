@@ -109,11 +109,13 @@ def _print(story: Timeline, full: bool) -> None:
 def _describe(entry: Entry, full: bool) -> Text:
     short = entry.id and entry.id[:SHORT_ID]
     parts = [output.text(entry.name), output.text(short, "dim"), output.state(entry.state)]
+    if entry.kind == "crash":
+        parts = [output.text(entry.name, "bold red")]
     parts.append(output.text(entry.note and f"({entry.note})", "dim"))
     line = Text(" ").join(part for part in parts if part)
     if entry.value is None:
         return line
-    value = output.block(entry.value) if full else output.text(brief(entry.value))
+    value = output.block(entry.value) if full else output.text(brief(entry.gist or entry.value))
     return Text("\n" if full else ": ").join(part for part in (line, value) if part)
 
 

@@ -95,7 +95,7 @@ def show(id: WaitId, url: Url = None, tenant: Tenant = "default", as_json: AsJso
             "Arguments": output.block(wait.args),
             "Event": wait.event,
             "Asks": output.block(wait.payload),
-            "Deadline": wait.deadline and f"{stamp(wait.deadline)}, {ago(wait.deadline)}",
+            "Deadline": f"{stamp(wait.deadline)}, {ago(wait.deadline)}" if wait.deadline else None,
             "Answer": output.block(wait.answer),
             "Answered by": wait.answered_by,
         }

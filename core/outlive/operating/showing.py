@@ -92,7 +92,7 @@ def span(length: timedelta) -> str:
     left = abs(length.total_seconds())
     if left < 1:
         return f"{int(left * 1000)}ms"
-    parts = []
+    parts: list[str] = []
     for unit in "dhms":
         count, left = divmod(left, _UNITS[unit])
         if count or parts:

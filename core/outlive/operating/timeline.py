@@ -1,6 +1,8 @@
 """A run's journal, its effects' trails and its waits, as one story."""
 
+import contextlib
 import heapq
+import json
 from collections.abc import Iterator
 from datetime import datetime
 from typing import Any, NamedTuple
@@ -33,6 +35,8 @@ class Entry(Record):
     state: str | None = None
     note: str | None = None
     value: Any = None
+    gist: str | None = None
+    """Where the value is long and in a framework's own form: what it comes to."""
     id: str | None = None
     """Of the effect or the wait."""
 
@@ -140,9 +144,38 @@ def _of_steps(steps: list[Step], its_waits: dict[str, Wait]) -> Iterator[Entry]:
                 value=shown,
                 id=wait.id,
             )
+        elif step.kind is StepKind.MODEL:
+            gist = " ".join(_said(step.value)) or None
+            yield Entry(at=step.at, kind=step.kind, name=step.name, value=step.value, gist=gist)
+        elif step.kind is StepKind.PLAN and isinstance(step.value, str):
+            yield Entry(at=step.at, kind=step.kind, name=step.value, state=step.name)
+        elif step.kind is StepKind.PLAN:
+            objective = step.value[0] if isinstance(step.value, list) else None
+            yield Entry(
+                at=step.at, kind=step.kind, name=step.name, value=step.value, gist=objective
+            )
         elif step.kind not in (StepKind.NOTE, StepKind.EFFECT):  # an effect's trail tells more
             state = "error" if step.kind in (StepKind.ERROR, StepKind.REFUSAL) else None
             yield Entry(at=step.at, kind=step.kind, name=step.name, state=state, value=step.value)
+
+
+def _said(reply: Any) -> Iterator[str]:
+    """The words and the calls in a model's reply. Every framework has these fields somewhere."""
+    if isinstance(reply, str) and reply.startswith("{"):
+        with contextlib.suppress(ValueError, RecursionError):
+            reply = json.loads(reply)
+    if isinstance(reply, list):
+        for part in reply:
+            yield from _said(part)
+    elif isinstance(reply, dict):
+        if "name" in reply and ("args" in reply or "arguments" in reply):
+            yield f"→ {reply['name']}"
+            return
+        for field, part in reply.items():
+            if field == "text" and isinstance(part, str):
+                yield from part.split()
+            else:
+                yield from _said(part)
 
 
 def _subject(wait: Wait) -> str:

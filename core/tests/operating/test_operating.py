@@ -11,7 +11,17 @@ from decimal import Decimal
 import pytest
 from sqlalchemy import text
 
-from outlive import Applied, DatabaseError, Ledger, UsageError, current_run, flow, generate_key
+from outlive import (
+    Applied,
+    DatabaseError,
+    Ledger,
+    StepKind,
+    UsageError,
+    current_run,
+    flow,
+    generate_key,
+)
+from outlive.adapter import current_attempt
 from outlive.db import backend, migrations, schema
 from outlive.effects.tables import effects, trail
 from outlive.operating import showing, steering
@@ -144,7 +154,7 @@ def test_a_timeline_tells_a_crash_a_verdict_and_the_attempts_in_order(ledger, sh
         (1, "crashed", ["running", "plan", "step", "started", "unknown", "crashed"]),
         (2, "waiting", ["running", "waiting"]),
         (None, None, ["completed", "queued"]),
-        (3, "completed", ["running", "plan", "completed"]),
+        (3, "completed", ["running", "done", "completed"]),
     ]
     verdict = stretches[3].entries[0]
     assert (verdict.note, verdict.value) == ("found applied, by ann", "re_1")
@@ -164,6 +174,22 @@ def test_a_timeline_has_each_wait_with_its_answer_and_each_failure(sqlite_ledger
         ("answered", "M"),
         ("failed", "RuntimeError: M"),
     ]
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        {"text": "On it.", "tool_calls": [{"name": "refund", "args": {"text": "no"}}]},
+        {"output": [{"content": [{"text": "On it."}]}, {"name": "refund", "arguments": "{}"}]},
+        ['{"parts": [{"text": "On it."}, {"function_call": {"name": "refund", "args": {}}}]}'],
+    ],
+)
+def test_a_timeline_has_the_gist_of_a_reply_in_any_frameworks_form(sqlite_ledger, reply):
+    def think():
+        current_attempt().record("reply", reply, kind=StepKind.MODEL, name="model")
+
+    sqlite_ledger.job(think).run_sync(run_id="r")
+    assert timeline(sqlite_ledger, "r").stretches[1].entries[1].gist == "On it. → refund"
 
 
 def test_the_start_of_an_id_names_a_record_only_if_it_is_the_only_one(ledger, shop):
@@ -237,7 +263,7 @@ def test_doctor_names_a_key_that_is_missing(sqlite_url):
             assert "spring" in failures(ledger)[0]
 
 
-def test_looking_for_a_ledger_leaves_another_database_as_it_was(ledger):
+def test_looking_for_a_ledger_does_not_make_one(ledger):
     for _ in range(2):
         with pytest.raises(NoLedger):
             stored_revision(ledger)
