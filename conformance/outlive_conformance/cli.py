@@ -140,9 +140,6 @@ def _print(report: "Report", urls: list[str], *, details: bool) -> None:
     for result in report.results if details else report.failures:
         if result.status == "failed":
             typer.echo(f"{result.explain(*where)}\n{result.output if details else ''}")
-    for result in report.toothless:
-        typer.echo(
-            f"The in-memory control lost nothing, so this case proves nothing: {result.case}"
-        )
-        typer.echo(f"  Replay: {result.replay()}")
+    for cell in report.toothless:
+        typer.echo(f"{cell.scenario} shows nothing on {cell.framework}: it passes in memory too.")
     typer.echo(report.summary())

@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 from rich import box
 from rich.table import Table
 
-from outlive_conformance.scenario import CONTROLS, everything, find
+from outlive_conformance.scenario import CONTROLS, Cell, everything, find
 from outlive_conformance.suite import Result
 
 _STYLES = {"pass": "green", "FAIL": "bold red", "fail": "yellow", "-": "dim"}
@@ -31,9 +31,12 @@ class Report:
         return [r for r in self.results if r.status == "failed" and r.cell.backend not in CONTROLS]
 
     @property
-    def toothless(self) -> list[Result]:
-        """Cases that the in-memory control passed, though each ends the process that held it."""
-        return [r for r in self.results if r.cell.backend == "memory" and r.status == "passed"]
+    def toothless(self) -> list[Cell]:
+        """Where the in-memory control passed a whole scenario, which therefore shows nothing."""
+        in_memory = [r for r in self.results if r.cell.backend == "memory"]
+        passed = {(r.cell, r.case) for r in in_memory if r.status == "passed"}
+        cells = dict.fromkeys(r.cell for r in in_memory)
+        return [cell for cell in cells if all((cell, case) in passed for case in cell.cases())]
 
     @property
     def passed(self) -> bool:
@@ -116,7 +119,7 @@ class Report:
         """A control that fails is shown as skipped, with what was measured."""
         root = ElementTree.Element("testsuites")
         suite = ElementTree.SubElement(root, "testsuite", name="outlive conformance")
-        failures = {id(r) for r in (*self.failures, *self.toothless)}
+        failures = {id(r) for r in self.failures}
         for r in self.results:
             group = f"{r.cell.framework}.{r.cell.backend}"
             case = ElementTree.SubElement(

@@ -10,12 +10,14 @@ from xml.etree import ElementTree
 
 import psycopg
 import pytest
+from sqlalchemy import make_url
 from typer.testing import CliRunner
 
 from outlive import Ledger, UsageError
 from outlive.cli import build_app
+from outlive.runs.tables import agent_key
 from outlive_conformance import harnesses
-from outlive_conformance.databases import File
+from outlive_conformance.databases import File, Schema
 from outlive_conformance.points import Point
 from outlive_conformance.scenario import Case, Cell
 
@@ -138,7 +140,22 @@ def test_a_crash_point_that_is_never_reached_fails_its_case(suite):
 def test_the_integrity_check_finds_a_damaged_file(tmp_path):
     site = File(tmp_path / "outlive.db")
     with Ledger(site.url) as ledger:
-        ledger.job(lambda: None, name="job").enqueue_sync(run_id="needle-1")
+        ledger.job(lambda: None, name="job").enqueue_sync(run_id="r1")
     assert site.faults() == []
-    site.path.write_bytes(site.path.read_bytes().replace(b"needle-1", b"needle-2", 1))
+    indexed = agent_key("job", "1")
+    site.path.write_bytes(site.path.read_bytes().replace(indexed, indexed[::-1], 1))
+    assert site.faults()
+
+
+def test_the_integrity_check_finds_a_damaged_index_on_postgres(postgres_url):
+    site = Schema(make_url(postgres_url))
+    site.create()
+    with psycopg.connect(postgres_url, autocommit=True, options=f"-csearch_path={site.name}") as db:
+        if db.info.parameter_status("is_superuser") != "on":
+            pytest.skip("amcheck needs a superuser.")
+        define = "CREATE OR REPLACE FUNCTION f(n int) RETURNS int IMMUTABLE LANGUAGE sql RETURN {}"
+        db.execute(define.format("n"))
+        db.execute("CREATE TABLE t AS SELECT 1 AS n; CREATE INDEX ON t (f(n))")
+        assert site.faults() == []
+        db.execute(define.format("-n"))
     assert site.faults()

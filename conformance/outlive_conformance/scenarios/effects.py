@@ -27,16 +27,8 @@ MOMENTS = ["before-effect-1", "after-effect-1", "after-record-1", "after-model-2
 BETWEEN = ["before-effect-2"]
 
 # Each way to settle meets every moment, and the two ways to restart share them out.
-_SETTLING = {
-    **RESTARTS,
-    **{f"parallel-{name}": {**how, "message": TWO} for name, how in RESTARTS.items()},
-}
-_SETTLING_KILLS = {
-    "resume": MOMENTS[:3],
-    "resend": MOMENTS[1::2],
-    "parallel-resume": BETWEEN,
-    "parallel-resend": [],
-}
+_SETTLING = {**RESTARTS, "parallel": {"restart": child.resume, "message": TWO}}
+_SETTLING_KILLS = {"resume": MOMENTS[::2], "resend": MOMENTS[1::2], "parallel": BETWEEN}
 
 
 def _one_after_the_other(stage: Stage) -> None:

@@ -1,5 +1,6 @@
 """A run has one owner at a time."""
 
+from outlive import leases
 from outlive_conformance import child
 from outlive_conformance.child import Agent
 from outlive_conformance.errand import Errand, expect_refunds, kill_first_attempt, race
@@ -12,6 +13,11 @@ ONE = ask("Refund order 17", refund("17"))
 
 _EVIDENCE = {"outlive_effects", "outlive_effect_trail"}
 _HOUSEKEEPING = {"outlive_commits"}
+
+
+def _lose_heartbeat(app: child.App) -> None:
+    """A heartbeat that woke first would stop the run, and leave the fence on its writes untried."""
+    vars(leases.heartbeat(app.ledger.store.database))["hold"] = lambda lease: lease
 
 
 @scenario("P2", "P4", kills=["before-effect-1"], native=True)
@@ -40,6 +46,8 @@ def frozen_owner(stage: Stage, at: str, late_result: bool = False) -> None:
     if "commit" in at and stage.backend == "sqlite":
         raise NotApplicable("On SQLite, a process frozen inside a write holds up the others.")
     sleeper = stage.start(Agent(), lease=SHORT_LEASE)
+    if not late_result:
+        sleeper.call(_lose_heartbeat)
     trap = stage.trap(at, sleeper)
     sleeper.begin(child.send, ONE)
     trap.wait()

@@ -46,12 +46,11 @@ def plan_goes_on(stage: Stage) -> None:
     stage.expect(stored and not stored.remaining, f"The plan is not done: {stored}")
     changes = sum(step.kind == "plan" for step in stage.ledger.runs.steps(message.run_id))
     stage.expect(changes == 3, f"The plan was changed {changes} times, not 3.")
-    first = errand.model_calls[0].process
+    planners = [call.process for call in errand.model_calls if call.round > 0]
     for call in errand.model_calls:
-        if call.process != first and call.round >= 3:
-            earlier = [c for c in errand.model_calls if c.process < call.process and c.round >= 1]
+        if planners and call.process > planners[0]:
             shown = any(_OBJECTIVE in m.text for m in call.shown if m.role != "tool")
-            stage.expect(shown or not earlier, "The resumed model was not shown the stored plan.")
+            stage.expect(shown, "The resumed model was not shown the stored plan.")
 
 
 @scenario("P4")
