@@ -3,8 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from agents import RunContextWrapper, Tool, function_tool
+from agents import RunContextWrapper, Tool, default_tool_error_function, function_tool
 
+from outlive.errors import UsageError
 from outlive.memory.tools import RECALL_MEMORIES, STORE_MEMORY, MemoryTools, Toolkit
 
 
@@ -13,6 +14,12 @@ def _user_of(context: Any) -> Any:
     if isinstance(context, Mapping):
         return context.get("user_id")
     return getattr(context, "user_id", None)
+
+
+def _on_failure(run: RunContextWrapper[Any], error: Exception) -> str:
+    if isinstance(error, UsageError):  # a missing user or ledger is nothing that a model can mend
+        raise error
+    return default_tool_error_function(run, error)
 
 
 def _tools(toolkit: Toolkit) -> list[Tool]:
@@ -25,7 +32,8 @@ def _tools(toolkit: Toolkit) -> list[Tool]:
         return await toolkit.recall.aio(query, run.context, _user_of(run.context))
 
     store_memory.__doc__, recall_memories.__doc__ = STORE_MEMORY, RECALL_MEMORIES
-    return [function_tool(store_memory), function_tool(recall_memories)]
+    wrap = function_tool(failure_error_function=_on_failure)
+    return [wrap(store_memory), wrap(recall_memories)]
 
 
 memory_tools = MemoryTools(_tools)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Required, TypedDict
 
 from outlive import values
 from outlive.db import Row, Store
-from outlive.errors import UsageError
+from outlive.errors import UnreadableValue, UsageError
 from outlive.memory import words
 from outlive.memory.model import DEFAULT_IMPORTANCE, Found, Memory, Shelf
 from outlive.names import check_optional_name, new_id
@@ -144,8 +144,16 @@ def memory_of(
     )
 
 
-def found_in(store: Store, shelf: Shelf, row: Row, score: float | None = None) -> Found:
-    content = store.unpack(row.payload)
+def found_in(
+    store: Store, shelf: Shelf, row: Row, score: float | None = None, *, strict: bool = False
+) -> Found:
+    """Unless `strict`, an object whose class is gone comes as a dict, and fails no whole search."""
+    try:
+        content = store.unpack(row.payload)
+    except UnreadableValue:
+        if strict:
+            raise
+        content = store.unpack(row.payload, strict=False)
     return Found(
         memory_of(shelf, content, Stamp.of(row), score),
         content.get("ref", content.get("name")),

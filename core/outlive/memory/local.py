@@ -1,10 +1,10 @@
 """An embedder that runs in this process, through fastembed and ONNX Runtime."""
 
-import importlib.util
+import importlib
 import threading
 from typing import Any
 
-from outlive.errors import ConfigurationError
+from outlive.extras import needs_extra
 
 DEFAULT_MODEL = "Xenova/all-MiniLM-L6-v2"
 
@@ -21,11 +21,8 @@ class LocalEmbedder:
     """
 
     def __init__(self, model: str = DEFAULT_MODEL, **options: Any) -> None:
-        if importlib.util.find_spec("fastembed") is None:
-            raise ConfigurationError(
-                "The local embedder needs fastembed. Install Outlive's `embed` extra, or run: "
-                "pip install fastembed"
-            )
+        with needs_extra("embed"):
+            importlib.import_module("fastembed")
         self.model = model
         self._options = options
         self._loaded: Any = None

@@ -9,7 +9,7 @@ import struct
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
-from sqlalchemy import bindparam, select
+from sqlalchemy import bindparam, select, text
 
 from outlive.db import Query, Tx
 from outlive.memory.among import Among
@@ -24,6 +24,13 @@ _on_shelf = select(postings.c.term, postings.c.entries).where(postings.c.shelf =
 _OF_TERMS = Among(_on_shelf, postings.c.term)
 _IN_BLOCK = Among(_on_shelf.where(postings.c.block == bindparam("block")), postings.c.term)
 _DELETE = Query(postings.delete().where(*(c == bindparam(c.name) for c in postings.primary_key)))
+_SAVE_ARRAYS = Query(
+    text(
+        f"INSERT INTO {postings.name} (shelf, block, term, entries) SELECT :shelf, :block, * "
+        "FROM unnest(CAST(:terms AS bigint[]), CAST(:entries AS bytea[])) "
+        "ON CONFLICT (shelf, term, block) DO UPDATE SET entries = excluded.entries"
+    )
+)
 
 Entry = tuple[int, int, int]
 
@@ -61,21 +68,23 @@ class Changes:
             block.setdefault(term, set()).add(slot)
 
     def apply(self, tx: Tx) -> None:
-        filled, emptied = [], []
         for block in self._added.keys() | self._removed.keys():
             added, removed = self._added[block], self._removed[block]
             terms = sorted(added.keys() | removed.keys())
             is_new = self._last_seq == 0 or block > self._last_seq // _BLOCK
             stored = {} if is_new else dict(_IN_BLOCK(tx, terms, on=self._shelf, block=block))
-            for term in terms:
-                entries = stored.get(term, b"")
-                if gone := removed.get(term):
-                    kept = (entry for entry in _ENTRY.iter_unpack(entries) if entry[0] not in gone)
-                    entries = b"".join(_ENTRY.pack(*entry) for entry in kept)
-                row = {"shelf": self._shelf, "term": term, "block": block}
-                if entries := entries + added.get(term, b""):
-                    filled.append({**row, "entries": entries})
-                else:
-                    emptied.append(row)
-        tx.insert_many(postings, filled, "update")
-        tx.many(_DELETE, emptied)
+            for term, gone in removed.items():
+                entries = _ENTRY.iter_unpack(stored.get(term, b""))
+                stored[term] = b"".join(_ENTRY.pack(*one) for one in entries if one[0] not in gone)
+            now = {term: stored.get(term, b"") + added.get(term, b"") for term in terms}
+            where = {"shelf": self._shelf, "block": block}
+            tx.many(_DELETE, ({**where, "term": term} for term in terms if not now[term]))
+            _save(tx, where, {term: entries for term, entries in now.items() if entries})
+
+
+def _save(tx: Tx, where: dict[str, int], entries: dict[int, bytes]) -> None:
+    if tx.dialect.name == "sqlite":
+        rows = [{**where, "term": term, "entries": value} for term, value in entries.items()]
+        tx.insert_many(postings, rows, "update")
+    elif entries:
+        tx.execute(_SAVE_ARRAYS, **where, terms=list(entries), entries=list(entries.values()))

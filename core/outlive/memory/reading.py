@@ -10,7 +10,7 @@ from outlive.memory.among import Among
 from outlive.memory.drafts import Stamp, found_in, memory_of
 from outlive.memory.model import Found, Memory, Shelf
 from outlive.memory.tables import SPACE_START, memories, shelves, versions
-from outlive.names import user_key
+from outlive.names import printable, user_key
 
 _CHUNK = 200
 
@@ -42,7 +42,8 @@ _OF_USER = Query(_in_use.where(shelves.c.user_key == bindparam("user")))
 _BY_SPACE = Query(
     _in_use.where(
         shelves.c.tenant == bindparam("tenant"),
-        shelves.c.space_start.between(bindparam("low"), bindparam("high")),
+        shelves.c.space_start >= bindparam("low"),
+        shelves.c.space_start <= bindparam("high"),
     )
 )
 
@@ -56,7 +57,7 @@ def shelves_in_use(tx: Tx, tenant: str, user: str | None, space_start: str) -> l
     if user is not None:
         rows = tx.all(_OF_USER, user=user_key(tenant, user), now=tx.now)
     else:
-        low = space_start[:SPACE_START]
+        low = printable(space_start)[:SPACE_START]
         high = low.ljust(SPACE_START, "\U0010ffff")
         rows = tx.all(_BY_SPACE, tenant=tenant, low=low, high=high, now=tx.now)
     return [row for row in rows if row.space.startswith(space_start)]
@@ -79,7 +80,9 @@ def scan(tx: Tx, shelf: int, expected: int = _CHUNK) -> Iterator[Row]:
 
 def get(tx: Tx, store: Store, shelf: Shelf, key: bytes) -> Found | None:
     row = tx.get(memories, key=key)
-    return found_in(store, shelf, row) if row is not None and is_live(tx, row) else None
+    if row is None or not is_live(tx, row):
+        return None
+    return found_in(store, shelf, row, strict=True)
 
 
 def locate(tx: Tx, key: bytes) -> Shelf | None:
