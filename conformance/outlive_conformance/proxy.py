@@ -49,7 +49,7 @@ class Proxy:
     def drop_commit(self, *, skip: int = 0, then_refuse: bool = False) -> threading.Event:
         """After `skip` commits, break a connection before the server gets its commit.
 
-        The event is set once that has happened.
+        The event is set once that has happened. `then_refuse` breaks all the others too.
         """
         return self._arm(skip, False, then_refuse)
 
@@ -96,7 +96,9 @@ class Proxy:
                         muted.set()
                         server.sendall(b"Q\0\0\0\x0bCOMMIT\0")
                         replies.join()
-                    self.refusing |= fault.then_refuse
+                    if fault.then_refuse:
+                        self.refusing = True
+                        self.cut()
                     fault.struck.set()
             finally:
                 with self._lock:
@@ -108,7 +110,7 @@ class Proxy:
         """Pass the client's messages on, up to a commit that is to go wrong."""
         read_only = False
         for message in _messages(client):
-            query = message[5:].upper().strip(b"\0; ") if message[:1] == b"Q" else b""
+            query = _query(message)
             if query.startswith(b"BEGIN"):
                 read_only = b"READ ONLY" in query
             elif query == b"COMMIT" and not read_only:
@@ -118,6 +120,12 @@ class Proxy:
                         return self._fault
             server.sendall(message)
         return None
+
+
+def _query(message: bytes) -> bytes:
+    """The text of a statement that is sent whole, or to be parsed under a name."""
+    at = {b"Q": 0, b"P": 1}.get(message[:1])
+    return b"" if at is None else message[5:].split(b"\0")[at].upper().strip(b"; ")
 
 
 def _messages(client: socket.socket) -> Iterator[bytes]:

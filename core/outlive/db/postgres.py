@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 
 import psycopg
 from psycopg import errors, pq
-from sqlalchemy import Engine, NullPool, create_engine, exc
+from sqlalchemy import Connection, Engine, NullPool, create_engine, exc
 from sqlalchemy.dialects.postgresql import psycopg as psycopg_dialect
 from sqlalchemy.pool import PoolProxiedConnection
 
@@ -22,6 +22,7 @@ from outlive.db import marking, migrations
 from outlive.db.backend import Backend, Op, check_build
 from outlive.db.cipher import Encryption
 from outlive.db.location import PostgresServer
+from outlive.db.pipeline import Pipeline
 from outlive.db.tx import Tx
 from outlive.errors import ConfigurationError, DatabaseError, DatabaseUnavailable, WriteInDoubt
 from outlive.names import digest, new_id
@@ -32,8 +33,16 @@ _POOL = 8
 _CLOCK = "date_part('epoch', clock_timestamp())"
 _BEGIN = "BEGIN ISOLATION LEVEL READ COMMITTED"
 _NOTE_COMMIT = (
-    "INSERT INTO outlive_commits VALUES ('{writer}', {number}, " + _CLOCK + ") "
-    "ON CONFLICT (writer) DO UPDATE SET number = {update}, at = excluded.at"
+    f"INSERT INTO outlive_commits VALUES (%(writer)s, %(number)s::bigint, {_CLOCK}) "
+    "ON CONFLICT (writer) DO UPDATE SET at = excluded.at"
+)
+_START_WRITE = (
+    f"{_NOTE_COMMIT}, number = excluded.number "
+    "RETURNING at, (SELECT oldest_build FROM outlive_meta), (SELECT encryption FROM outlive_meta)"
+)
+_SWEEP = (
+    "DELETE FROM outlive_commits WHERE writer IN (SELECT writer FROM outlive_commits "
+    f"WHERE at < {_CLOCK} - 86400 FOR UPDATE SKIP LOCKED)"
 )
 _TRANSIENT = (
     errors.DeadlockDetected,
@@ -54,24 +63,28 @@ class _PostgresTx(Tx):
     dialect = psycopg_dialect.dialect(paramstyle="pyformat")  # type: ignore[no-untyped-call]
 
     def _read_clock(self) -> float:
-        return float(self._cursor.execute(f"SELECT {_CLOCK}").fetchone()[0])
+        return float(self._cursor.execute(f"SELECT {_CLOCK}").fetchall()[0][0])
 
     def lock(self, key: bytes) -> None:
         number = int.from_bytes(key[:8], signed=True)
-        self._cursor.execute("SELECT pg_advisory_xact_lock(%s::bigint)", (number,))
+        self._cursor.execute("SELECT pg_advisory_xact_lock(%(key)s::bigint)", {"key": number})
 
+    def sqlalchemy(self) -> Connection:
+        self._cursor.flush()
+        return super().sqlalchemy()
 
-def _script(cursor: Any, statements: str) -> Any:
-    """Send statements without parameters in one round trip."""
-    return cursor.execute(statements, prepare=False, binary=False)
+    def _write_rows(self, sql: str, params: list[dict[str, Any]]) -> None:
+        self._cursor.executemany(sql, params)
+        if self._borrowed is not None:  # its statements must not overtake these
+            self._cursor.flush()
 
 
 def _milliseconds(seconds: float) -> int:
     return min(max(int(seconds * 1000), 1000), 2**31 - 1)
 
 
-def _check_still_open(cursor: Any) -> None:
-    status = cursor.connection.pgconn.transaction_status
+def _check_still_open(cursor: Pipeline) -> None:
+    status = cursor.status
     if status == pq.TransactionStatus.IDLE:
         raise WriteInDoubt("A statement ended the ledger's transaction, which may be stored.")
     if status != pq.TransactionStatus.INTRANS:
@@ -104,10 +117,10 @@ class Postgres(Backend):
         self._urgent = self._pool(1)
         # The first keeps an owner that is frozen in a transaction from holding its run's row.
         self._settings = (
-            f"SET LOCAL idle_in_transaction_session_timeout = {_milliseconds(lease)};"
-            f"SET LOCAL lock_timeout = {_milliseconds(timeout + lease)}"
+            f"SELECT set_config('idle_in_transaction_session_timeout', '{_milliseconds(lease)}', "
+            f"true), set_config('lock_timeout', '{_milliseconds(timeout + lease)}', true)"
         )
-        self._force_sync = ""
+        self._force_sync = False
         self._ready = False
         self._opening = threading.Lock()
 
@@ -133,15 +146,18 @@ class Postgres(Backend):
         connection.autocommit = True
         connection.row_factory = psycopg.rows.tuple_row
         connection.cursor_factory = psycopg.Cursor
-        pid, sync = connection.execute(
+        return connection  # type: ignore[no-any-return]
+
+    def _pipeline(self, connection: psycopg.Connection[Any]) -> Pipeline:
+        [(pid, sync)] = connection.execute(
             "SELECT pg_backend_pid(), current_setting('synchronous_commit')", prepare=False
-        ).fetchone()
+        )
+        self._force_sync |= sync == "off"
         # A pooler greets its clients with a made-up process id, and mixes up prepared statements.
         prepare = pid == connection.info.backend_pid and connection.prepare_threshold is not None
-        connection.prepare_threshold = 2 if prepare else None
-        if sync == "off":
-            self._force_sync = "SET LOCAL synchronous_commit = on;"
-        return connection  # type: ignore[no-any-return]
+        # Otherwise psycopg would deallocate the pipeline's statements with its own, at a rollback.
+        connection.prepare_threshold = None
+        return Pipeline(connection, prepare=prepare)
 
     def _open(self) -> None:
         with self._opening:
@@ -157,12 +173,13 @@ class Postgres(Backend):
 
     def migrate(self, op: Op[T]) -> T:
         def attempt(link: PoolProxiedConnection, cursor: Any) -> T:
-            _script(cursor, f"{_BEGIN}; SET LOCAL idle_in_transaction_session_timeout = 60000")
+            cursor.queue(_BEGIN)
+            cursor.queue("SET LOCAL idle_in_transaction_session_timeout = 60000")
             tx = _PostgresTx(self._engine, link, cursor)
             tx.lock(digest("migrations"))
             result = tx.run(op)
             _check_still_open(cursor)
-            _script(cursor, "COMMIT")
+            cursor.execute("COMMIT")
             return result
 
         return self._persist(self._engine, attempt, 0)
@@ -175,10 +192,11 @@ class Postgres(Backend):
     def _snapshot(self, op: Op[T], single: bool) -> Callable[[PoolProxiedConnection, Any], T]:
         def attempt(link: PoolProxiedConnection, cursor: Any) -> T:
             if not single:
-                _script(cursor, "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY")
+                cursor.queue("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY")
             result = op(_PostgresTx(self._engine, link, cursor, None, self.encryption))
             if not single:
-                _script(cursor, "COMMIT")
+                cursor.queue("COMMIT")
+            cursor.flush()
             return result
 
         return attempt
@@ -212,42 +230,36 @@ class Postgres(Backend):
         op: Op[T],
         doubt: list[tuple[str, int, T]],
         link: PoolProxiedConnection,
-        cursor: Any,
+        cursor: Pipeline,
     ) -> T:
         if doubt:
             writer, number, result = doubt[0]
             # The row stays locked until the transaction in doubt has ended, so this waits for it.
-            ask = _NOTE_COMMIT.format(writer=writer, number=0, update="outlive_commits.number")
-            stored = _script(cursor, f"{ask} RETURNING number").fetchone()[0]
+            ask = {"writer": writer, "number": 0}
+            [(stored,)] = cursor.execute(f"{_NOTE_COMMIT} RETURNING number", ask).fetchall()
             doubt.clear()
             if stored == number:
                 return result
-        sweep = ""
+        cursor.queue(_BEGIN)
+        cursor.queue(self._settings)
+        if self._force_sync:
+            cursor.queue("SET LOCAL synchronous_commit = on")
         if "writer" not in link.info:
             link.info.update(writer=new_id(), number=0)
-            sweep = (
-                "DELETE FROM outlive_commits WHERE writer IN (SELECT writer FROM outlive_commits "
-                f"WHERE at < {_CLOCK} - 86400 FOR UPDATE SKIP LOCKED);"
-            )
+            cursor.queue(_SWEEP)
         link.info["number"] += 1
         writer, number = link.info["writer"], link.info["number"]
-        note = _NOTE_COMMIT.format(writer=writer, number=number, update="excluded.number")
-        begun = _script(
-            cursor,
-            f"{_BEGIN};{self._settings};{self._force_sync}{sweep}{note} "
-            "RETURNING at, (SELECT oldest_build FROM outlive_meta), "
-            "(SELECT encryption FROM outlive_meta)",
-        )
-        now, oldest_build, keys_in_use = begun.set_result(-1).fetchone()
+        cursor.execute(_START_WRITE, {"writer": writer, "number": number})
+        [(now, oldest_build, keys_in_use)] = cursor.fetchall()
         check_build(oldest_build)
         cipher = self.encryption.writer(keys_in_use)
         result = _PostgresTx(engine, link, cursor, now, self.encryption, cipher).run(op)
         _check_still_open(cursor)
         doubt.append((writer, number, result))
         try:
-            _script(cursor, "COMMIT")
+            cursor.execute("COMMIT")
         except psycopg.Error:
-            if cursor.connection.pgconn.transaction_status == pq.TransactionStatus.IDLE:
+            if cursor.status in (pq.TransactionStatus.IDLE, pq.TransactionStatus.INERROR):
                 doubt.clear()  # the server has answered, with a refusal
             raise
         return result
@@ -282,7 +294,10 @@ class Postgres(Backend):
         try:
             if connection.pgconn.transaction_status != pq.TransactionStatus.IDLE:
                 connection.rollback()  # its last user was interrupted while returning it
-            return attempt(link, connection.cursor(binary=True))
+            if "pipeline" not in link.info:
+                link.info["pipeline"] = self._pipeline(connection)
+            link.info["pipeline"].discard()
+            return attempt(link, link.info["pipeline"])
         except (psycopg.Error, exc.DBAPIError) as error:
             if connection.closed and since < started:
                 raise _Stale from None
@@ -300,7 +315,11 @@ class Postgres(Backend):
             except psycopg.Error:
                 if link.is_valid:
                     link.invalidate()
-                return
+                return None
+        if (pipeline := link.info.get("pipeline")) is not None:
+            pipeline.discard()
+            if pipeline.is_worn:
+                return link.invalidate()
         link.close()
 
     def is_dead(self, owner: str) -> bool:

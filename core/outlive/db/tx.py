@@ -171,6 +171,10 @@ class Tx:
     On SQLite writers take turns. On PostgreSQL they overlap, at READ COMMITTED: lock the row that
     a decision rests on (`get(..., lock=True)`).
 
+    A write that reports nothing (`many`, `insert_many`, `change`, and `insert` or `create` unless
+    they may be ignored) can be held back, in order, until the next statement or the commit. Its
+    failure is then raised there.
+
     It encrypts and decrypts `Payload` columns, so they pass in and out as plain envelopes.
     """
 
@@ -252,6 +256,9 @@ class Tx:
         params = [{**defaults, **row} for row in rows]
         if self._cipher is not None or query.stores_secrets:
             params = [self._encrypted(query, row) for row in params]
+        self._write_rows(sql, params)
+
+    def _write_rows(self, sql: str, params: list[dict[str, Any]]) -> None:
         if len(params) == 1:
             self._cursor.execute(sql, params[0])
         elif params:
@@ -305,7 +312,11 @@ class Tx:
 
     def insert(self, table: Table, /, on_conflict: OnConflict = "fail", **values: Any) -> bool:
         """Insert a row; False if it was ignored."""
-        return self.execute(_insert(table, tuple(values), on_conflict), **values) > 0
+        query = _insert(table, tuple(values), on_conflict)
+        if on_conflict == "ignore":
+            return self.execute(query, **values) > 0
+        self.many(query, [values])
+        return True
 
     def insert_many(
         self, table: Table, rows: list[dict[str, Any]], on_conflict: OnConflict = "fail"
@@ -319,7 +330,7 @@ class Tx:
     def change(self, table: Table, row: Row, /, **values: Any) -> Row:
         """Update the row that `get` returned, and return it as it is now."""
         key = {name: getattr(row, name) for name in _primary_key(table)}
-        self.update(table, key, **values)
+        self.many(_update(table, tuple(key), tuple(values)), [_where(key) | values])
         return row._replace(**values)
 
     def create(self, table: Table, /, on_conflict: OnConflict = "fail", **values: Any) -> Row:

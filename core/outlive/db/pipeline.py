@@ -1,0 +1,180 @@
+"""A PostgreSQL connection's statements, sent in as few round trips as their results allow.
+
+A statement whose result nobody reads travels with the next one whose result is read, in order.
+psycopg's own pipeline mode costs more time in Python than it saves, so this drives libpq's.
+"""
+
+import contextlib
+import functools
+import re
+import select
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import psycopg
+from psycopg import adapt, errors, pq
+
+from outlive.names import new_id
+
+_PLACEHOLDER = re.compile(r"%\((\w+)\)s|%%")
+_PREPARE_AT = 3  # uses of a statement; one that was built for a single call is not worth it
+_MOST_STATEMENTS = 1000
+_NO_VALUES: Mapping[str, Any] = {}
+
+_Statement = tuple[bytes, tuple[int, ...]]
+"""Its text, and the types of its values."""
+
+
+@functools.lru_cache(maxsize=1024)
+def _numbered(sql: str, encoding: str) -> tuple[bytes, tuple[str, ...]]:
+    """`sql` with `$1` for `%(name)s`, and the names in the order of their numbers."""
+    numbers: dict[str, str] = {}
+
+    def number(found: re.Match[str]) -> str:
+        return numbers.setdefault(found[1], f"${len(numbers) + 1}") if found[1] else "%"
+
+    return _PLACEHOLDER.sub(number, sql).encode(encoding), tuple(numbers)
+
+
+class Pipeline:
+    """What a transaction needs of a cursor. A failure is raised by the call that sends it."""
+
+    def __init__(self, connection: psycopg.Connection[Any], *, prepare: bool) -> None:
+        self._connection = connection
+        self._pgconn = connection.pgconn
+        self._encoding = connection.info.encoding
+        self._adapter = adapt.Transformer(connection)
+        self._may_prepare = prepare
+        self._uses: Counter[_Statement] = Counter()
+        self._prepared: dict[_Statement, bytes] = {}
+        self._named = 0
+        self._queued: list[tuple[_Statement, Any, Any]] = []
+        self._result: Any = None
+
+    @property
+    def status(self) -> int:
+        """The transaction's, as of the last round trip."""
+        return self._pgconn.transaction_status
+
+    @property
+    def is_worn(self) -> bool:
+        """Whether the server holds so many prepared statements that it is time to reconnect."""
+        return self._named > _MOST_STATEMENTS
+
+    def queue(self, sql: str, params: Mapping[str, Any] = _NO_VALUES) -> None:
+        text, names = _numbered(sql, self._encoding)
+        adapter = self._adapter
+        values = adapter.dump_sequence(
+            [params[name] for name in names], [adapt.PyFormat.AUTO] * len(names)
+        )
+        self._queued.append(((text, adapter.types or ()), values, adapter.formats))
+
+    def executemany(self, sql: str, rows: Iterable[Mapping[str, Any]]) -> None:
+        for params in rows:
+            self.queue(sql, params)
+
+    def execute(self, sql: str, params: Mapping[str, Any] = _NO_VALUES) -> "Pipeline":
+        self.queue(sql, params)
+        self.flush()
+        return self
+
+    def discard(self) -> None:
+        """Forget what was not sent, and the last result."""
+        self._queued, self._result = [], None
+
+    @property
+    def rowcount(self) -> int:
+        count = self._result.command_tuples
+        return -1 if count is None else int(count)
+
+    @property
+    def description(self) -> list[tuple[str]]:
+        result = self._result
+        return [(result.fname(at).decode(self._encoding),) for at in range(result.nfields)]
+
+    def fetchall(self) -> list[tuple[Any, ...]]:
+        if not (count := self._result.ntuples):
+            return []
+        self._adapter.set_pgresult(self._result)
+        try:
+            return self._adapter.load_rows(0, count, tuple)
+        finally:
+            self._adapter.set_pgresult(None, set_loaders=False)
+
+    def flush(self) -> None:
+        if not self._queued:
+            return
+        queued, self._queued = self._queued, []
+        new: dict[_Statement, bytes] = {}
+        try:
+            self._pgconn.enter_pipeline_mode()
+            for statement, values, formats in queued:
+                self._send(statement, values, formats, new)
+            self._pgconn.pipeline_sync()
+            results = self._receive()
+            self._pgconn.exit_pipeline_mode()
+        except BaseException as error:
+            # Cut off in the middle of an exchange, the connection is of no more use.
+            if not isinstance(error, psycopg.Error):
+                with contextlib.suppress(psycopg.Error):
+                    self._connection.cancel_safe(timeout=5)
+            self._connection.close()
+            raise
+        if failure := self._failure(results):
+            # What was prepared may be the cause: a table has changed, or it was deallocated.
+            if isinstance(failure, errors.InvalidSqlStatementName | errors.FeatureNotSupported):
+                self._prepared.clear()
+            raise failure
+        self._prepared.update(new)
+        self._result = results[-1]
+
+    def _send(
+        self, statement: _Statement, values: Any, formats: Any, new: dict[_Statement, bytes]
+    ) -> None:
+        text, types = statement
+        name = self._prepared.get(statement) or new.get(statement)
+        if name is None and self._is_worth_preparing(statement):
+            self._named += 1
+            name = new[statement] = f"outlive_{new_id()}".encode()
+            self._pgconn.send_prepare(name, text, types)
+        if name is None:
+            self._pgconn.send_query_params(text, values, types, formats, pq.Format.BINARY)
+        else:
+            self._pgconn.send_query_prepared(name, values, formats, pq.Format.BINARY)
+
+    def _is_worth_preparing(self, statement: _Statement) -> bool:
+        # These have no plan to save, and a proxy or a log should be able to read them.
+        if not self._may_prepare or statement[0].startswith((b"BEGIN", b"COMMIT")):
+            return False
+        if len(self._uses) > _MOST_STATEMENTS:
+            self._uses.clear()
+        self._uses[statement] += 1
+        return self._uses[statement] >= _PREPARE_AT
+
+    def _receive(self) -> list[Any]:
+        """A result for each statement. Unlike a wait inside libpq, `poll` lets Ctrl-C through."""
+        pgconn, socket, waiting = self._pgconn, self._pgconn.socket, select.poll()
+        results: list[Any] = []
+        try:
+            while pgconn.status == pq.ConnStatus.OK:
+                if pgconn.is_busy():
+                    unsent = pgconn.flush()
+                    if unsent or pgconn.is_busy():  # sending may have read the replies too
+                        waiting.register(socket, select.POLLIN | (select.POLLOUT if unsent else 0))
+                        waiting.poll()
+                        pgconn.consume_input()
+                elif (result := pgconn.get_result()) is not None:
+                    if result.status == pq.ExecStatus.PIPELINE_SYNC:
+                        return results
+                    results.append(result)
+        except psycopg.OperationalError as error:
+            raise self._failure(results) or error from None
+        raise self._failure(results) or psycopg.OperationalError("the connection is lost")
+
+    def _failure(self, results: list[Any]) -> psycopg.Error | None:
+        """The first failure. The server has skipped the statements after it."""
+        for result in results:
+            if result.status == pq.ExecStatus.FATAL_ERROR:
+                return errors.error_from_result(result, encoding=self._encoding)
+        return None

@@ -1,0 +1,95 @@
+"""Writes that PostgreSQL gets together with the next statement, or with the commit."""
+
+import pytest
+from sqlalchemy import Column, Integer, LargeBinary, MetaData, Table, func, literal, select, text
+
+from outlive import Ledger, flow
+from outlive.db import Query, pipeline
+from outlive.errors import DatabaseError, WriteInDoubt
+from outlive_conformance.proxy import Proxy
+
+notes = Table(
+    "notes",
+    MetaData(),
+    Column("number", Integer, primary_key=True, autoincrement=False),
+    Column("body", LargeBinary),
+)
+PREPARED = text("SELECT count(*) FROM pg_prepared_statements")
+
+
+def write(ledger, op):
+    return flow.run(ledger.store.write(op))
+
+
+def numbers(ledger):
+    return sorted(row.number for row in flow.run(ledger.store.read(lambda tx: tx.find(notes))))
+
+
+@pytest.fixture
+def proxy(postgres_url):
+    with Proxy(postgres_url) as proxy:
+        yield proxy
+
+
+@pytest.fixture
+def ledger(proxy):
+    with Ledger(proxy.url) as ledger:
+        write(ledger, lambda tx: notes.create(tx.sqlalchemy()))
+        yield ledger
+
+
+def test_later_statements_see_held_writes_also_on_the_lent_connection(ledger):
+    count = select(func.count()).select_from(notes)
+
+    def op(tx):
+        tx.insert(notes, number=1)
+        seen = [tx.scalar(count)]
+        tx.insert(notes, number=2)
+        lent = tx.sqlalchemy()
+        seen.append(lent.scalar(count))
+        tx.insert(notes, number=3)
+        return [*seen, lent.scalar(count)]
+
+    assert write(ledger, op) == [1, 2, 3]
+
+
+def test_a_held_write_that_fails_or_is_abandoned_stores_nothing_and_is_not_in_doubt(ledger):
+    for _ in range(5):  # from the third time on, the statement is a prepared one
+        with pytest.raises(DatabaseError, match="duplicate key") as caught:
+            write(ledger, lambda tx: [tx.insert(notes, number=n) for n in (1, 1, 2)])
+        assert not isinstance(caught.value, WriteInDoubt)
+        with pytest.raises(ZeroDivisionError):
+            write(ledger, lambda tx: (tx.insert(notes, number=3), 1 / 0))
+    write(ledger, lambda tx: tx.insert(notes, number=4))
+    assert numbers(ledger) == [4]
+
+
+@pytest.mark.parametrize(("fault", "runs"), [("drop_commit_reply", 1), ("drop_commit", 2)])
+def test_writes_that_travel_with_a_lost_commit_are_stored_once(ledger, proxy, fault, runs):
+    calls = []
+    struck = getattr(proxy, fault)()
+    write(ledger, lambda tx: calls.append(tx.insert(notes, number=len(calls))))
+    assert struck.is_set()
+    assert numbers(ledger) == [runs - 1]
+
+
+def test_a_batch_larger_than_the_sockets_buffers_goes_through(ledger):
+    rows = [{"number": n, "body": bytes(2**22 if n % 5000 == 0 else 1)} for n in range(15_000)]
+    write(ledger, lambda tx: tx.insert_many(notes, rows))
+    stored = flow.run(ledger.store.read(lambda tx: tx.find(notes)))
+    assert sorted(stored) == [tuple(row.values()) for row in rows]
+
+
+def test_prepared_statements_outlive_a_rollback_and_do_not_pile_up(ledger, monkeypatch):
+    def use(tx, label):
+        query = Query(select(literal("100%").label(label), text("7 % 4")))
+        assert [tuple(tx.first(query)) for _ in range(4)] == [("100%", 3)] * 4
+        return tx.scalar(PREPARED)
+
+    before = write(ledger, lambda tx: use(tx, "first"))
+    with pytest.raises(ZeroDivisionError):
+        write(ledger, lambda tx: 1 / 0)
+    assert write(ledger, lambda tx: use(tx, "first")) >= before > 0
+    monkeypatch.setattr(pipeline, "_MOST_STATEMENTS", 20)
+    held = [write(ledger, lambda tx, n=n: use(tx, f"n{n}")) for n in range(40)]
+    assert max(held) <= 22
