@@ -5,12 +5,15 @@ drivers unconverted. Times are seconds since 1970 on the database's clock.
 """
 
 from enum import StrEnum
+from typing import Any
 
 from sqlalchemy import (
     BigInteger,
     CheckConstraint,
     Column,
+    ColumnElement,
     Double,
+    Index,
     Integer,
     LargeBinary,
     MetaData,
@@ -58,6 +61,15 @@ commits = Table(
     Column("number", BigInteger, nullable=False),
     Column("at", Double, nullable=False),
 )
+
+
+def partial_index(*columns: Column[Any], where: ColumnElement[bool], unique: bool = False) -> None:
+    """Index the rows for which `where` holds.
+
+    `outlive.tables` hands the condition to the dialects. Naming them here would import them both,
+    which takes half as long as importing the rest of Outlive.
+    """
+    Index(None, *columns, unique=unique, info={"where": where})
 
 
 def one_of(column: str, states: type[StrEnum]) -> CheckConstraint:

@@ -13,7 +13,7 @@ from sqlalchemy import (
 )
 
 from outlive.db import Payload, metadata
-from outlive.db.schema import one_of
+from outlive.db.schema import one_of, partial_index
 from outlive.effects.model import EffectState
 
 effects = Table(
@@ -56,14 +56,8 @@ effects = Table(
     Index(None, "tenant", "state", "created_at"),
 )
 for _columns in (("run",), ("turn", "state"), ("due_at",), ("user_key",)):
-    _present = effects.c[_columns[0]].is_not(None)
-    Index(None, *effects.c[_columns], sqlite_where=_present, postgresql_where=_present)
-Index(
-    None,
-    effects.c.tenant,
-    sqlite_where=effects.c.flagged == true(),
-    postgresql_where=effects.c.flagged,
-)
+    partial_index(*effects.c[_columns], where=effects.c[_columns[0]].is_not(None))
+partial_index(effects.c.tenant, where=effects.c.flagged == true())
 
 trail = Table(
     "outlive_effect_trail",

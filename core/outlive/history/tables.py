@@ -7,6 +7,7 @@ Any table whose rows go when their thread does names the column with the thread'
 from sqlalchemy import BigInteger, Column, Double, Index, LargeBinary, Table, Text
 
 from outlive.db import Payload, metadata
+from outlive.db.schema import partial_index
 
 # Sorts by code point on both databases, as Python does.
 _Name = Text().with_variant(Text(collation="C"), "postgresql")
@@ -42,11 +43,4 @@ items = Table(
     Column("payload", Payload, nullable=False),
     info={"thread": "thread"},
 )
-Index(
-    None,
-    items.c.thread,
-    items.c.ref,
-    unique=True,
-    sqlite_where=items.c.ref.is_not(None),
-    postgresql_where=items.c.ref.is_not(None),
-)
+partial_index(items.c.thread, items.c.ref, where=items.c.ref.is_not(None), unique=True)

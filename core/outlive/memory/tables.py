@@ -15,6 +15,7 @@ from sqlalchemy import (
 )
 
 from outlive.db import Payload, metadata
+from outlive.db.schema import partial_index
 
 SPACE_START = 200
 
@@ -64,7 +65,7 @@ memories = Table(
     info={"shelf": "shelf"},
 )
 for _column in (memories.c.conversation, memories.c.alias, memories.c.expires_at):
-    Index(None, _column, sqlite_where=_column.is_not(None), postgresql_where=_column.is_not(None))
+    partial_index(_column, where=_column.is_not(None))
 
 versions = Table(
     "outlive_memory_versions",

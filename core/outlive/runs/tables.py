@@ -17,7 +17,7 @@ from sqlalchemy import (
 )
 
 from outlive.db import Payload, metadata
-from outlive.db.schema import one_of
+from outlive.db.schema import one_of, partial_index
 from outlive.names import check_name, digest
 from outlive.runs.model import RunStatus
 
@@ -72,8 +72,7 @@ runs = Table(
     Index(None, "tenant", "created_at"),
 )
 for _columns in (("agent_key", "due_at"), ("owner",), ("user_key",)):
-    _present = runs.c[_columns[-1]].is_not(None)
-    Index(None, *runs.c[_columns], sqlite_where=_present, postgresql_where=_present)
+    partial_index(*runs.c[_columns], where=runs.c[_columns[-1]].is_not(None))
 
 # Apart from the run's row, which is rewritten at every step.
 contents = Table(

@@ -3,6 +3,7 @@
 from sqlalchemy import BigInteger, Column, Index, Integer, LargeBinary, Table, Text
 
 from outlive.db import Payload, metadata
+from outlive.db.schema import partial_index
 
 checkpoints = Table(
     "outlive_checkpoints",
@@ -21,12 +22,7 @@ checkpoints = Table(
     Index(None, "thread", "space", "seq"),
     info={"thread": "thread"},
 )
-Index(
-    None,
-    checkpoints.c.run_key,
-    sqlite_where=checkpoints.c.run_key.is_not(None),
-    postgresql_where=checkpoints.c.run_key.is_not(None),
-)
+partial_index(checkpoints.c.run_key, where=checkpoints.c.run_key.is_not(None))
 
 # A write can arrive before its checkpoint, so nothing may take it for an orphan.
 writes = Table(
