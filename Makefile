@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test sweep upstream lint
+.PHONY: bench demo test sweep upstream lint
 
 demo: $(VENV)/.installed
 	$(BIN)/outlive demo
@@ -16,6 +16,10 @@ sweep: $(VENV)/.installed
 upstream: $(VENV)/.installed
 	@failed=0; for script in $(filter-out %/common.py %_plugin.py,$(wildcard conformance/upstream/*.py)); do \
 		$(BIN)/python $$script || failed=1; done; exit $$failed
+
+bench: $(VENV)/.installed
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --editable '.[bench]'
+	$(BIN)/python conformance/benchmarks $(ARGS)
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .

@@ -1,0 +1,99 @@
+"""Steps, jobs and effects, against DBOS. Each step and effect returns 1 KB."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+
+from bare import Bare
+from dbos import DBOS
+from harness import BARE, OUTLIVE, Bench, Clock, Contender, check, new_name, text
+
+from outlive import current_run
+
+STEPS, JOBS = 200, 50
+RESULT = text()
+
+
+async def produce() -> str:
+    return RESULT
+
+
+def produce_sync() -> str:
+    return RESULT
+
+
+dbos_step = DBOS.step()(produce)
+dbos_step_sync = DBOS.step()(produce_sync)
+
+
+@DBOS.workflow()
+async def workflow(steps: int) -> str:
+    for _ in range(steps):
+        result = await dbos_step()
+    return result
+
+
+@DBOS.workflow()
+def workflow_sync(steps: int) -> str:
+    for _ in range(steps):
+        result = dbos_step_sync()
+    return result
+
+
+async def recorded(steps: int) -> str:
+    for _ in range(steps):
+        result = await current_run().step.aio("produce", produce)
+    return result
+
+
+def recorded_sync(steps: int) -> str:
+    for _ in range(steps):
+        result = current_run().step("produce", produce_sync)
+    return result
+
+
+def timed(start: Callable[[int], Awaitable[str]], runs: int, steps: int) -> Contender:
+    async def work(clock: Clock) -> None:
+        with clock(runs * steps):
+            for _ in range(runs):
+                result = await start(steps)
+        check(result == RESULT, "the step's result")
+
+    return work
+
+
+async def measure(bench: Bench) -> None:
+    ledger, database = bench.ledger(), bench.empty()
+    url = f"sqlite:///{database}" if bench.on_sqlite else database
+    DBOS(config={"name": "bench", "system_database_url": url, "log_level": "ERROR"})
+    await asyncio.to_thread(DBOS.launch)
+    bench.callback(DBOS.destroy)
+
+    @ledger.effect(intent="send:{name}")
+    async def send(name: str) -> str:
+        return RESULT
+
+    async def guarded(steps: int) -> str:
+        for _ in range(steps):
+            result = await send(new_name())
+        return result
+
+    def job(fn: Callable[[int], object]) -> Callable[[int], Awaitable[str]]:
+        durable = ledger.job(fn)
+
+        async def start(steps: int) -> str:
+            return (await durable.run(steps)).output
+
+        return start
+
+    async def workflow_in_thread(steps: int) -> str:
+        return await asyncio.to_thread(workflow_sync, steps)
+
+    bare = Bare(bench)
+    for row, ours, theirs, shape, commits, goals in [
+        ("a recorded step", recorded, workflow, (1, STEPS), 1, (3, 1.2)),
+        ("a one-step job", recorded, workflow, (JOBS, 1), 3, (3, 1.5)),
+        ("a guarded effect", guarded, workflow, (1, STEPS), 2, (1.5, 0.8)),
+        ("a step in a sync function", recorded_sync, workflow_in_thread, (1, STEPS), 1, None),
+    ]:
+        contenders = {OUTLIVE: timed(job(ours), *shape), "DBOS": timed(theirs, *shape)}
+        await bench.compare(row, contenders | {BARE: bare.commits(commits)}, goals)
