@@ -59,7 +59,7 @@ def test_encryption_needs_a_key(sqlite_url):
         ledger.scoped("acme").reencrypt()
 
 
-def test_a_value_that_an_earlier_build_stored_can_be_decrypted():
+def test_the_stored_format_does_not_change():
     stored = bytes.fromhex(
         "03b745cde15b78016bdb56fdc114b5c890ae9d202686af95d7e1188e3d915ae1e234d9dd0b0bec064a830f985f"
     )

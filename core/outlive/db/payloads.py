@@ -59,7 +59,7 @@ def columns(table: Table) -> list[Column[bytes]]:
 
 def written(statement: Any, parameters: Mapping[str, str]) -> list[Written]:
     """The payloads that `statement` stores. `parameters` has each bind's name by its key."""
-    found = []
+    found: list[Written] = []
     for part in visitors.iterate(statement):
         if isinstance(part, Insert | Update) and isinstance(part.table, Table):
             found += _written(part, part.table, parameters)
