@@ -222,7 +222,8 @@ class _Survey:
         for row in self._abandoned(runs, runs.c.agent, runs.c.version):
             yield Trouble.DEAD, row.tenant, _versioned(row), 1, min(row.due_at, now)
 
-        due = runs.c.due_at <= now, runs.c.owner.is_(None), *self._within(runs)
+        unowned = runs.c.status.in_([RunStatus.QUEUED, RunStatus.WAITING])
+        due = unowned, runs.c.due_at <= now, *self._by_index(runs)
         served = {row.agent_key for row in self._workers}
         for row in self._groups(runs, ["agent_key", "agent", "version"], "due_at", *due):
             if row.agent_key not in served:

@@ -52,6 +52,8 @@ def test_every_page_keeps_stored_text_as_text_and_its_links_under_the_mount(clie
     shop.ask.run_sync(HOSTILE)
     shop.ask.run_sync(tenant=HOSTILE)
     shop.echo.run_sync(HOSTILE * 20)
+    shop.refund.run_sync("18", user="erased")
+    ledger.erase(user="erased")
     shop.echo.schedule_sync(HOSTILE, name=HOSTILE, every=60)
     ledger.memory.remember(HOSTILE, user="ann", ref=HOSTILE)
 
