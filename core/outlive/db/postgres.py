@@ -315,12 +315,14 @@ class Postgres(Backend):
             except psycopg.Error:
                 if link.is_valid:
                     link.invalidate()
-                return None
-        if (pipeline := link.info.get("pipeline")) is not None:
+                return
+        pipeline = link.info.get("pipeline")
+        if pipeline is not None:
             pipeline.discard()
-            if pipeline.is_worn:
-                return link.invalidate()
-        link.close()
+        if pipeline is not None and pipeline.is_worn:
+            link.invalidate()
+        else:
+            link.close()
 
     def is_dead(self, owner: str) -> bool:
         return False
