@@ -11,8 +11,8 @@ if TYPE_CHECKING:
     from outlive_conformance.suite import Suite
 
 _STORY = """\
-A support agent is asked to refund order 17. Its process is killed (SIGKILL) just
-after the bank commits the refund. A new process then picks the run up.
+A support agent is asked to refund order 17. Its process is killed (SIGKILL)
+just after the bank commits the refund. A new process then picks the run up.
 
 The frameworks are real. The bank and the model are scripted, and count requests
 outside the killed process. Asked again, the model rewords its arguments and
