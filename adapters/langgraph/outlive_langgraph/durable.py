@@ -125,7 +125,7 @@ class _Invocation:
             self._thread["user_id"] = attempt.user
         _check_config(given, attempt)
         self._config = merge_configs(
-            given, {"configurable": self._thread, "callbacks": [places, self._recorder]}
+            given, {"configurable": self._thread, "callbacks": [self._recorder]}
         )
         self._config["configurable"].pop("checkpoint_id", None)
         self._options = options

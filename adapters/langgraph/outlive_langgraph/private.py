@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import inspect
 import sys
 from collections.abc import Callable, Mapping
 from types import FrameType
@@ -69,7 +70,12 @@ def _caller(*functions: Callable[..., Any]) -> Mapping[str, Any]:
     return frame.f_locals if frame is not None and found else {}
 
 
-_GO_BETWEENS = ("outlive_langgraph.", "langchain_core.callbacks.")
+_GO_BETWEENS = ("outlive_langgraph.", "outlive.flow", "langchain_core.callbacks.")
+
+
+def is_awaited() -> bool:
+    """In a property that gives a callback: whether the manager that asks for it is async."""
+    return bool(sys._getframe(2).f_code.co_flags & inspect.CO_COROUTINE)
 
 
 def starting_task() -> RunnableConfig | None:

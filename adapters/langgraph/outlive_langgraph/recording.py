@@ -21,7 +21,7 @@ from outlive_langgraph.scopes import Scope, Scopes, Task, current_scope, locate
 
 
 def _hook(method: Callable[..., Flow[None]]) -> Any:
-    """A callback that is async on an event loop and blocks elsewhere, as one run needs both."""
+    """A callback that is async for async code and blocks for sync code. One run has both."""
 
     def form(self: object) -> Callable[..., Any]:
         async def awaited(*args: Any, **kwargs: Any) -> None:
@@ -30,7 +30,7 @@ def _hook(method: Callable[..., Flow[None]]) -> Any:
         def blocking(*args: Any, **kwargs: Any) -> None:
             run(method(self, *args, **kwargs))
 
-        return awaited if on_event_loop() else blocking
+        return awaited if private.is_awaited() else blocking
 
     return property(functools.wraps(method)(form))
 
@@ -49,6 +49,8 @@ def tool_entry(name: str, tool: str, result: Any) -> Entry:
 
 
 class Recorder(GraphCallbackHandler):
+    """A run's one callback handler. LangChain does not keep two in their order."""
+
     run_inline = True
     raise_error = True
 
@@ -62,7 +64,8 @@ class Recorder(GraphCallbackHandler):
         self.interrupted = self.interrupted or current_scope() is None
 
     @_hook
-    def on_chain_start(self, *args: Any, run_id: UUID, **kwargs: Any) -> Flow[None]:
+    def on_chain_start(self, _: Any, inputs: Any, *, run_id: UUID, **kwargs: Any) -> Flow[None]:
+        self._scopes.chain_starts(run_id, inputs)
         if (scope := self._scopes.tasks.get(run_id)) is None:
             return
         task = scope.task
@@ -113,7 +116,9 @@ class Recorder(GraphCallbackHandler):
                 if (other.checkpoint_id, other.parent) == (task.checkpoint_id, task.parent):
                     yield Until(other.ended)
 
-    def on_tool_start(self, *args: Any, **kwargs: Any) -> None:
+    def on_tool_start(self, *args: Any, run_id: UUID, **kwargs: Any) -> None:
+        about = map(kwargs.get, ("metadata", "inputs", "tool_call_id"))
+        self._scopes.tool_starts(run_id, *about)
         # A sibling's pause stops nothing here, so that a person sees a step's questions at once.
         if not self._attempt.pauses:
             self._attempt.proceed()
@@ -133,13 +138,13 @@ class Recorder(GraphCallbackHandler):
     def on_chat_model_start(
         self, *args: Any, run_id: UUID, metadata: dict[str, Any] | None = None, **kwargs: Any
     ) -> Flow[None]:
-        prompts = self._scopes.prompts.pop(run_id, ())
         self._attempt.proceed()
         _warn_of_provider_tools(kwargs.get("invocation_params") or {})
         scope, about = current_scope(), metadata or {}
         # The reply to a step or an effect is kept by that, whatever becomes of the task.
         task = scope.task if scope is not None and locate() is scope.place else None
         self._models[run_id] = task, about.get("ls_model_name") or about.get("ls_provider", "model")
+        prompts = private.starting_prompts() if scope is not None and scope.tool is None else []
         if prompts and (briefing := (yield from CurrentRun(self._attempt).plan.briefing.flow())):
             for prompt in prompts:
                 others = (at for at, m in enumerate(prompt) if not isinstance(m, SystemMessage))

@@ -76,7 +76,7 @@ class _Progress:
     entries: dict[str, list[Entry]] = dataclasses.field(default_factory=lambda: defaultdict(list))
     returned: set[str] = dataclasses.field(default_factory=set)
     on_writes: dict[str, Future[None]] = dataclasses.field(default_factory=dict)
-    journalling: set[Future[None]] = dataclasses.field(default_factory=set)
+    journalling: dict[Future[None], str] = dataclasses.field(default_factory=dict)
     head: str | None = None
     read_ahead: list[CheckpointTuple | None] = dataclasses.field(default_factory=list)
     failure: BaseException | None = None
@@ -184,8 +184,9 @@ class RunSaver(OutliveSaver):
         new_versions: ChannelVersions,
     ) -> Flow[RunnableConfig]:
         # A checkpoint that overtook a task's writes would leave their entries out for good.
-        for written in list(self._progress.journalling):
-            yield Until(written)
+        for written, namespace in list(self._progress.journalling.items()):
+            if namespace == namespace_of(config):
+                yield Until(written)
         marked: CheckpointMetadata = {**metadata, "run_id": self._attempt.run_id}
         stored = yield from self._failing(
             super()._storing(config, checkpoint, marked, new_versions)
@@ -202,11 +203,11 @@ class RunSaver(OutliveSaver):
         if attempt.halted and any(channel == private.ERROR for channel, _ in writes):
             return  # The task did not fail. Stored, this would send it to its error handler.
         written = Future[None]()
-        self._progress.journalling.add(written)
+        self._progress.journalling[written] = namespace_of(config)
         try:
             yield from self._failing(self._with_entries(config, writes, task, path))
         finally:
-            self._progress.journalling.discard(written)
+            del self._progress.journalling[written]
             written.set_result(None)
 
     def _with_entries(

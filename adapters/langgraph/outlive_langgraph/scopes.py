@@ -10,8 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 from uuid import UUID
 
-from langchain_core.callbacks import BaseCallbackHandler
-from langchain_core.messages import AIMessage, BaseMessage, ToolCall
+from langchain_core.messages import AIMessage, ToolCall
 from langchain_core.runnables import RunnableConfig
 from langchain_core.runnables.config import var_child_runnable_config
 from langchain_core.tools import BaseTool
@@ -99,11 +98,8 @@ def calls_in(input: Any, key: str = "messages") -> list[ToolCall]:
     return next((m.tool_calls for m in reversed(input) if isinstance(m, AIMessage)), [])
 
 
-class Scopes(BaseCallbackHandler):
-    """Runs in the frame of whatever starts, and never waits. `Recorder` follows it."""
-
-    run_inline = True
-    raise_error = True
+class Scopes:
+    """`Recorder` calls it first thing, still in the frame of whatever starts."""
 
     def __init__(
         self,
@@ -117,9 +113,8 @@ class Scopes(BaseCallbackHandler):
         self.tasks: dict[UUID, Scope] = {}
         self.tools: dict[UUID, tuple[Scope, bool]] = {}
         """Each with whether only its `ToolNode`'s own error handling stands around it."""
-        self.prompts: dict[UUID, list[list[BaseMessage]]] = {}
 
-    def on_chain_start(self, serialized: Any, inputs: Any, *, run_id: UUID, **kwargs: Any) -> None:
+    def chain_starts(self, run_id: UUID, inputs: Any) -> None:
         if (config := private.starting_task()) is None:
             return
         given, about = config["configurable"], config["metadata"]
@@ -149,16 +144,12 @@ class Scopes(BaseCallbackHandler):
         self.tasks[run_id] = given[_KEY] = scope
         private.take_over_task(config, self._answer, _count)
 
-    def on_tool_start(
+    def tool_starts(
         self,
-        serialized: Any,
-        input_str: str,
-        *,
         run_id: UUID,
-        metadata: dict[str, Any] | None = None,
-        inputs: dict[str, Any] | None = None,
-        tool_call_id: str | None = None,
-        **kwargs: Any,
+        metadata: dict[str, Any] | None,
+        inputs: dict[str, Any] | None,
+        tool_call_id: str | None,
     ) -> None:
         (tool, config), parent = private.starting_tool(), current_scope()
         if tool is None:
@@ -179,11 +170,6 @@ class Scopes(BaseCallbackHandler):
         config["configurable"] = {**config.get("configurable", {}), _KEY: scope}
         by_node = tool_call_id and (metadata or {}).get("lc_tool_call_id") == tool_call_id
         self.tools[run_id] = scope, bool(by_node) and not wrapped
-
-    def on_chat_model_start(self, *args: Any, run_id: UUID, **kwargs: Any) -> None:
-        scope = current_scope()
-        if self._attempt.number > 1 and scope is not None and scope.tool is None:
-            self.prompts[run_id] = private.starting_prompts()
 
     def _check_unguarded(self, tool: BaseTool) -> None:
         if inside_effect.get() or guarding.policy_for(tool, [self._policies]) is None:

@@ -1,5 +1,6 @@
 """Graphs of every shape, each with a crash or a retry in it."""
 
+import asyncio
 import operator
 import threading
 import uuid
@@ -16,6 +17,7 @@ from langgraph.types import Command, RetryPolicy, Send
 from pydantic import BaseModel
 
 from outlive import ReplayDiverged, current_run
+from outlive.adapter import current_attempt
 from outlive_langgraph import OutliveSaver, durable, plan_tools
 
 REFUND = [("refund", {"order": "17"})]
@@ -193,6 +195,23 @@ def test_a_run_that_parks_is_not_sent_to_the_nodes_error_handler(world):
     assert len(world.seen("other")) == 1
 
 
+def test_a_node_that_parks_the_run_lets_its_siblings_finish(world):
+    async def slow(_):
+        world.note("began")
+        while current_run().attempt == 1 and not current_attempt().halted:
+            await asyncio.sleep(0)
+        for _ in range(20):
+            await world.ledger.waits.list.aio()
+
+    builder = StateGraph(Orders).add_edge(START, "ask").add_edge(START, "slow").add_node(slow)
+    builder.add_node("ask", lambda _: {"done": [current_run().ask("Which?")]})
+    agent = durable(builder.compile(), world.ledger)
+    world.ledger.waits.answer(agent.run_sync({"orders": []}, run_id="r").waits[0], "17", by="ann")
+
+    assert agent.resume_sync("r").output["done"] == ["17"]
+    assert len(world.seen("began")) == 1
+
+
 def test_sends_to_a_subgraph_each_refund_once_across_a_kill(either_world):
     world, refund = either_world, either_world.refund()
     recorded = threading.Barrier(3)
@@ -330,6 +349,24 @@ def test_no_task_starts_before_its_checkpoint_is_stored(world):
 
     assert durable(first, world.ledger).run_sync(1, thread="t").output is True
     assert durable(second, world.ledger).run_sync(1, thread="t").output == 1
+
+
+@pytest.mark.parametrize("form", ["node", "invoke", "invoke on the loop"])
+def test_no_node_of_a_subgraph_starts_before_its_checkpoint_is_stored(world, form):
+    def check(state, config):
+        at = {"thread_id": "t", "checkpoint_ns": config["configurable"]["checkpoint_ns"]}
+        at["checkpoint_ns"] = at["checkpoint_ns"].rpartition("|")[0]
+        stored = OutliveSaver(world.ledger).get_tuple({"configurable": at})
+        world.note("behind", config["metadata"]["langgraph_step"] - stored.metadata["step"])
+
+    async def blocking(state):
+        return inner.invoke(state)
+
+    inner = chain(check, check, check)
+    node = {"node": inner, "invoke": lambda s: inner.invoke(s), "invoke on the loop": blocking}
+    durable(chain(node[form]), world.ledger).run_sync({"orders": []}, thread="t")
+
+    assert world.seen("behind") == [1, 1, 1]
 
 
 @pytest.mark.parametrize("input", [None, "another way"])
