@@ -50,7 +50,7 @@ class Scripted(BaseLlm):
         usage = types.GenerateContentResponseUsageMetadata(
             prompt_token_count=10, candidates_token_count=2
         )
-        yield LlmResponse(content=types.ModelContent(parts), usage_metadata=usage)
+        yield LlmResponse(content=types.Content(role="model", parts=parts), usage_metadata=usage)
 
 
 class World:

@@ -6,6 +6,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from google.adk.agents import LlmAgent, RunConfig
 from google.adk.apps import App
+from google.adk.apps.app import EventsCompactionConfig
+from google.adk.apps.llm_event_summarizer import LlmEventSummarizer
 from google.adk.events import Event
 from google.adk.models import BaseLlm, Gemini, LlmResponse
 from google.adk.tools import FunctionTool, ToolContext, google_search, load_memory
@@ -229,6 +231,55 @@ def test_a_draining_worker_hands_the_run_back_after_the_step_in_hand(world, lite
 
     assert asyncio.run(drain()).text == "[[{'result': 'finished'}]]"
     assert world.noted("slow") == [True]
+
+
+def test_the_agent_that_took_over_has_the_next_turn_also_after_a_kill(world, lite, sqlite_url):
+    def build(ledger):
+        clerk = world.agent("clerk", PAY, "paid", tools=[world.pay(ledger)])
+        step = "transfer_to_agent", {"agent_name": "clerk"}
+        return durable(world.agent("shop", step, sub_agents=[clerk]), ledger)
+
+    build(lite).run_sync("one", thread="t")
+    world.kill("paid", lambda: build(Ledger(sqlite_url)).run("two", thread="t", run_id="r"))
+    world.kill("model clerk 1", lambda: build(Ledger(sqlite_url)).resume("r"))
+    assert [event.author for event in build(lite).resume_sync("r").output] == ["clerk"] * 3
+    assert (world.noted("paid"), world.noted("reply")) == (["a"] * 2, ["shop"] + ["clerk"] * 4)
+
+
+def test_a_delegated_task_goes_on_in_the_next_run_also_after_a_kill(world, lite, sqlite_url):
+    def build(ledger):
+        def ask_or_pay(heard):
+            return PAY if "order a" in repr(world.requests[-1].contents) else "Which order?"
+
+        steps = ask_or_pay, ("finish_task", {"result": "paid"}), "bye"
+        clerk = world.agent("clerk", *steps, tools=[world.pay(ledger)], mode="task")
+        root = world.agent("shop", ("clerk", {"request": "pay"}), "done", sub_agents=[clerk])
+        return durable(root, ledger)
+
+    assert build(lite).run_sync("pay", thread="t").text == "Which order?"
+    world.kill("paid", lambda: build(Ledger(sqlite_url)).run("order a", thread="t", run_id="r"))
+    assert build(lite).resume_sync("r").text == "done"
+    said = world.said(world.session(lite, "shop").events)
+    assert world.noted("paid") == ["a"] and len(set(map(repr, said))) == len(said)
+
+
+def test_a_run_continues_on_a_compacted_session(world, lite, sqlite_url):
+    def build(ledger):
+        summarizer = LlmEventSummarizer(world.agent("summary", "So far, so good.").model)
+        every_turn = EventsCompactionConfig(
+            compaction_interval=1, overlap_size=0, summarizer=summarizer
+        )
+        root = world.agent("shop", PAY, "paid", tools=[world.pay(ledger)])
+        return durable(
+            App(name="shop", root_agent=root, events_compaction_config=every_turn), ledger
+        )
+
+    build(lite).run_sync("one", thread="t")
+    world.kill("paid", lambda: build(Ledger(sqlite_url)).run("two", thread="t", run_id="r"))
+    assert build(lite).resume_sync("r").text == "paid"
+    assert "So far" in repr(world.requests[-2].contents) and world.noted("paid") == ["a"] * 2
+    events = world.session(lite, "shop").events
+    assert [bool(event.actions.compaction) for event in events] == ([False] * 4 + [True]) * 2
 
 
 def test_a_renamed_agent_stops_before_any_effect(world, lite, sqlite_url):
