@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from outlive import UsageError
+from outlive.extras import install_command
 
 if TYPE_CHECKING:
     from outlive_conformance.report import Report
@@ -75,7 +76,7 @@ def conformance(
             raise UsageError(f"The folder {path.parent} does not exist. Create it first.")
     frameworks = list(dict.fromkeys(map(harnesses.check, framework or harnesses.installed())))
     if not frameworks:
-        raise UsageError(f"No framework is installed. Run: {harnesses.install_command('all')}")
+        raise UsageError(f"No framework is installed. Run: {install_command('all')}")
     backends = [*(CONTROLS if controls else ()), *(backend or _ledgers(url or []))]
     backends = list(dict.fromkeys(backends))
     _check_backends(frameworks, backends)
@@ -127,7 +128,7 @@ def _check_backends(frameworks: list[str], backends: list[str]) -> None:
         if name not in known and set(frameworks) <= harnesses.KNOWN.keys():
             raise UsageError(f"There is no backend {name!r}. There are: {', '.join(known)}.")
     if "stock" in backends and not all(map(harnesses.has_stock, frameworks)):
-        raise UsageError(f"A stock backend is missing. Run: {harnesses.install_command('demo')}")
+        raise UsageError(f"A stock backend is missing. Run: {install_command('demo')}")
 
 
 def _print(report: "Report", urls: list[str], *, details: bool) -> None:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated, NamedTuple
 import typer
 
 from outlive import UsageError
+from outlive.extras import install_command
 
 if TYPE_CHECKING:
     from outlive_conformance.suite import Suite
@@ -44,7 +45,7 @@ def demo(
 
     frameworks = list(dict.fromkeys(map(harnesses.check, framework or harnesses.installed())))
     if not frameworks:
-        raise UsageError(f"No framework is installed. Run: {harnesses.install_command('demo')}")
+        raise UsageError(f"No framework is installed. Run: {install_command('demo')}")
     console, once = Console(highlight=False), True
     console.print(_STORY)
     with Suite() as suite, ThreadPoolExecutor(2 * len(frameworks)) as pool:
@@ -71,10 +72,10 @@ def demo(
             once &= (sides["sqlite"].refunds, sides["sqlite"].outcome) == (1, "completed")
     for name in frameworks:
         if not harnesses.has_stock(name):
-            typer.echo(f"For {name}'s stock backend, run: {harnesses.install_command('demo')}")
+            typer.echo(f"For {name}'s stock backend, run: {install_command('demo')}")
     for name in () if framework else harnesses.KNOWN:
         if name not in frameworks:
-            typer.echo(f"{name} is not installed. To add it: {harnesses.install_command(name)}")
+            typer.echo(f"{name} is not installed. To add it: {install_command(name)}")
     if not once:
         raise typer.Exit(1)
 

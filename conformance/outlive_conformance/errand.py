@@ -47,10 +47,12 @@ class Errand:
         while True:
             self.process = self.stage.start(self.agent)
             try:
-                self.outcome = self.process.call(command, self.message, *args)
-                return self.outcome
+                outcome: Outcome = self.process.call(command, self.message, *args)
             except Killed:
                 self.process.end()
+            else:
+                self.outcome = outcome
+                return outcome
             command = restart if self._survived() else first
 
     def _survived(self) -> bool:
@@ -126,6 +128,10 @@ class Errand:
 
     def _expect_nothing_lost(self) -> None:
         expect, steps = self.stage.expect, self._steps()
+        probed = any(event.what == "commit" for event in self.stage.service.events)
+        expect(
+            probed, "The suite saw no commit, so it cannot kill at one. Its probes need mending."
+        )
         for left in self._left:
             kept = {(step.seq, step.kind) for step in steps}
             lost = [step for step in left.steps if (step.seq, step.kind) not in kept]
@@ -171,7 +177,7 @@ def expect_refunds(stage: Stage, order: str, count: int = 1) -> None:
 def expect_answered(stage: Stage, said: Sequence[Message]) -> None:
     """Each tool call has one result, and each result a call."""
     calls = Counter(call.id for message in said for call in message.calls)
-    results = Counter(message.answers for message in said if message.role == "tool")
+    results = Counter(str(message.answers) for message in said if message.role == "tool")
     stage.expect(not calls - results, "The history has a tool call with no result.")
     stage.expect(not results - calls, "The history has a result twice, or with no call.")
 

@@ -18,6 +18,9 @@ from outlive_conformance.points import MOVES_EFFECT, Event
 from outlive_conformance.protocol import Call, Message
 from outlive_conformance.script import Model
 
+NO_ANSWER = 0
+"""The status of a `ServiceError` that reaches the caller as a `TimeoutError`."""
+
 
 class ServiceError(Exception):
     """Raised by a hook, it is the reply: the caller gets it too, with the same status."""
@@ -193,9 +196,12 @@ def _value(line: bytes) -> Any:
         raise ConnectionError("The service hung up.")
     reply = json.loads(line)
     if "error" in reply:
+        if reply["error"][0] == NO_ANSWER:
+            raise TimeoutError("The service did not answer in time.")
         raise ServiceError(*reply["error"])
     return reply["value"]
 
 
 def _message(fields: dict[str, Any]) -> Message:
-    return Message(**fields | {"calls": tuple(Call(**call) for call in fields["calls"])})
+    calls = tuple(Call(**call) for call in fields["calls"])
+    return Message(fields["role"], fields["text"], calls, fields["answers"])

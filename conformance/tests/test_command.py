@@ -15,11 +15,12 @@ from typer.testing import CliRunner
 
 from outlive import Ledger, UsageError
 from outlive.cli import build_app
+from outlive.extras import install_command
 from outlive.runs.tables import agent_key
-from outlive_conformance import harnesses
+from outlive_conformance import harnesses, postgres
 from outlive_conformance.databases import File, Schema
 from outlive_conformance.points import Point
-from outlive_conformance.scenario import Case, Cell
+from outlive_conformance.scenario import LEDGERS, Case, Cell
 
 LOOP = "loop_harness:Loop"
 
@@ -42,9 +43,9 @@ def test_the_demo_counts_two_refunds_on_each_stock_backend_and_one_on_outlive():
 
 def test_the_demo_names_the_command_that_installs_a_missing_framework(monkeypatch):
     monkeypatch.setattr(harnesses, "has", lambda *names: False)
-    with pytest.raises(UsageError, match=r'pip install "outlive\[demo\]"'):
+    with pytest.raises(UsageError, match=re.escape(install_command("demo"))):
         outlive("demo")
-    with pytest.raises(UsageError, match=r'pip install "outlive\[adk\]"'):
+    with pytest.raises(UsageError, match=re.escape(install_command("adk"))):
         outlive("demo", "--framework", "adk")
 
 
@@ -129,6 +130,14 @@ def test_a_sweep_kills_on_both_sides_of_every_commit_effect_and_model_call(suite
         for number in range(count)
     }
     assert any(result.kills == 2 for result in results)
+
+
+def test_both_databases_report_the_same_crash_points(suite):
+    if not postgres.is_available():
+        pytest.skip("There is no PostgreSQL.")
+    case = Case.parse("undeclared-intent/plain")
+    on_sqlite, on_postgres = (suite.play(Cell(case.scenario, LOOP, db), case) for db in LEDGERS)
+    assert on_postgres.next_points == on_sqlite.next_points != ()
 
 
 def test_a_crash_point_that_is_never_reached_fails_its_case(suite):

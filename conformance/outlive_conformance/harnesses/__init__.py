@@ -7,6 +7,7 @@ from importlib import metadata
 from typing import NamedTuple
 
 from outlive import UsageError
+from outlive.extras import install_command
 from outlive_conformance.protocol import Harness
 
 
@@ -35,10 +36,6 @@ def installed() -> list[str]:
 
 def has_stock(framework: str) -> bool:
     return framework not in KNOWN or has(*KNOWN[framework].stock_needs)
-
-
-def install_command(extra: str) -> str:
-    return f'pip install "outlive[{extra}]"'
 
 
 def check(framework: str) -> str:

@@ -1,5 +1,7 @@
 """A refund is made once, however its run is killed, restarted or repeated."""
 
+from typing import Any
+
 from outlive import Applied, NotApplied
 from outlive_conformance import child, harnesses
 from outlive_conformance.child import Agent
@@ -27,7 +29,10 @@ MOMENTS = ["before-effect-1", "after-effect-1", "after-record-1", "after-model-2
 BETWEEN = ["before-effect-2"]
 
 # Each way to settle meets every moment, and the two ways to restart share them out.
-_SETTLING = {**RESTARTS, "parallel": {"restart": child.resume, "message": TWO}}
+_SETTLING: dict[str, dict[str, Any]] = {
+    **RESTARTS,
+    "parallel": {"restart": child.resume, "message": TWO},
+}
 _SETTLING_KILLS = {"resume": MOMENTS[::2], "resend": MOMENTS[1::2], "parallel": BETWEEN}
 
 

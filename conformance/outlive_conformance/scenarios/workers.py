@@ -15,6 +15,10 @@ from outlive_conformance.stage import LONG_LEASE, Stage
 _OBJECTIVE = "Make good both orders"
 
 
+def _step(order: str) -> dict[str, object]:
+    return {"id": order, "description": f"Refund order {order}", "depends_on": []}
+
+
 def _done(step: str) -> Use:
     return "update_plan_step", {"step_id": step, "status": "done", "result": "refunded"}
 
@@ -36,7 +40,7 @@ def _expect_all_finished(stage: Stage, messages: list[Ask]) -> None:
 @scenario("P4", "P6", kills=["before-model-4"], sweep=True)
 def plan_goes_on(stage: Stage) -> None:
     """Killed between plan steps, a worker alone finishes the run from the recorded step."""
-    steps = [{"id": n, "description": f"Refund order {n}", "depends_on": []} for n in ("17", "18")]
+    steps = [_step("17"), _step("18")]
     plan = "set_plan", {"objective": _OBJECTIVE, "steps": steps}
     message = ask("Refund both", plan, refund("17"), _done("17"), refund("18"), _done("18"))
     errand = Errand(stage, Agent(plan=True, intent=False), message)
