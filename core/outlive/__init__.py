@@ -7,6 +7,7 @@ from outlive.effects.errors import (
     EffectWaiting,
     InProgress,
     IntentConflict,
+    McpToolError,
     NotApproved,
     OutcomeUnknown,
     Refused,
@@ -30,6 +31,7 @@ from outlive.errors import (
     UsageError,
     WriteInDoubt,
 )
+from outlive.extras import MissingExtra
 from outlive.history.checkpoints.model import ThreadDeleted
 from outlive.history.threads import ThreadOwnedByAnother
 from outlive.keys import WrongKey, generate_key
@@ -88,8 +90,10 @@ __all__ = [
     "LeaseLost",
     "Ledger",
     "LocalEmbedder",
+    "McpToolError",
     "Memory",
     "MemoryConflict",
+    "MissingExtra",
     "NoAnswer",
     "NotApplied",
     "NotApproved",

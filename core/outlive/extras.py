@@ -23,11 +23,11 @@ def needs_extra(extra: str) -> Iterator[None]:
         if (error.name or "outlive").partition(".")[0] == "outlive":
             raise
         raise MissingExtra(
-            f"This needs Outlive's `{extra}` extra ({error}). Install it: {_command(extra)}"
+            f"This needs Outlive's `{extra}` extra ({error}). Install it: {install_command(extra)}"
         ) from None
 
 
-def _command(extra: str) -> str:
+def install_command(extra: str) -> str:
     """Outlive is not on PyPI, so this names the place that it was installed from."""
     try:
         origin = json.loads(metadata.distribution("outlive").read_text("direct_url.json") or "{}")

@@ -15,8 +15,8 @@ from outlive.tokens import (
     Tokens,
     UnsignedToken,
     UsedToken,
-    WrongKey,
     WrongThread,
+    WrongTokenKey,
     WrongUser,
     WrongVersion,
     operations,
@@ -70,9 +70,9 @@ def test_an_old_key_reads_for_as_long_as_it_is_on_the_ring():
     old_token, new_token = issue(make()), issue(make(keys=[new, KEY]))
     assert make(keys=[new, KEY]).verify(old_token, **ANN).payload == PAYLOAD
     assert make(keys=new).verify(new_token, **ANN).payload == PAYLOAD
-    with pytest.raises(WrongKey, match="'k1', which is not among"):
+    with pytest.raises(WrongTokenKey, match="'k1', which is not among"):
         make(keys=new).verify(old_token, **ANN)
-    with pytest.raises(WrongKey, match="'k1', which has another secret"):
+    with pytest.raises(WrongTokenKey, match="'k1', which has another secret"):
         make(keys=generate_key("k1")).verify(old_token, **ANN)
 
 

@@ -2,7 +2,6 @@
 
 from outlive_adk.artifacts import OutliveArtifactService
 from outlive_adk.durable import DurableAgent, ModelError, durable
-from outlive_adk.guarding import McpToolError
 from outlive_adk.history import OutliveSessionService
 from outlive_adk.lanes import RunHalted
 from outlive_adk.memory import OutliveMemoryService, memory_tools
@@ -12,7 +11,6 @@ from outlive_adk.tools import plan_tools
 
 __all__ = [
     "DurableAgent",
-    "McpToolError",
     "ModelError",
     "OutliveArtifactService",
     "OutliveMemoryService",

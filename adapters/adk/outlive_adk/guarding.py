@@ -11,10 +11,9 @@ from google.adk.tools.base_tool import BaseTool
 from google.adk.tools.base_toolset import BaseToolset
 from google.adk.workflow import BaseNode
 
-from outlive import EffectPolicy, Refused
+from outlive import EffectPolicy, McpToolError, Refused
 from outlive.adapter import PLAN_TOOLS, ToolPolicies, aguard, policy_of
 from outlive.db import Store
-from outlive.errors import OutliveError
 from outlive_adk import private
 
 log = logging.getLogger("outlive")
@@ -32,13 +31,6 @@ _STEERING = frozenset(
         "transfer_to_agent",
     }
 )
-
-
-class McpToolError(OutliveError):
-    """An MCP server answered that its tool failed, which does not say that nothing was applied.
-
-    For a server where it does, put this class in the policy's `fail_on=` or `retry_on=`.
-    """
 
 
 class ToolGuard:

@@ -7,8 +7,8 @@ import pytest
 from google.adk.tools.mcp_tool import McpToolset, StdioConnectionParams
 from mcp import StdioServerParameters
 
-from outlive import EffectPolicy, UsageError
-from outlive_adk import McpToolError, durable
+from outlive import EffectPolicy, McpToolError, UsageError
+from outlive_adk import durable
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 

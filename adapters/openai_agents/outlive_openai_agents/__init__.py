@@ -2,14 +2,12 @@
 
 from outlive_openai_agents.durable import DurableAgent, durable
 from outlive_openai_agents.history import OutliveSession
-from outlive_openai_agents.mcp import MCPErrorResult
 from outlive_openai_agents.memory import memory_tools
 from outlive_openai_agents.run_state import PendingApproval, RunStateSerializer
 from outlive_openai_agents.tools import failure_error_function, plan_tools
 
 __all__ = [
     "DurableAgent",
-    "MCPErrorResult",
     "OutliveSession",
     "PendingApproval",
     "RunStateSerializer",

@@ -6,16 +6,10 @@ from agents import FunctionTool
 from agents.mcp import MCPUtil
 from agents.tool_context import ToolContext
 
-from outlive.errors import OutliveError, UsageError
+from outlive import McpToolError
+from outlive.errors import UsageError
 from outlive_openai_agents import private
 from outlive_openai_agents.private import Invoke
-
-
-class MCPErrorResult(OutliveError):
-    """A guarded MCP tool answered with an error. It may have acted first, so that is unknown.
-
-    For a server whose errors always mean that nothing was done, list this in `fail_on=`.
-    """
 
 
 def is_unhinted(tool: FunctionTool) -> bool:
@@ -46,7 +40,7 @@ def effect_body(tool: FunctionTool) -> Invoke | None:
         output = await body(context, arguments)
         result = watched.result.model_dump(by_alias=True)
         if result.get("isError"):
-            raise MCPErrorResult(" ".join(part.get("text", "") for part in result["content"]))
+            raise McpToolError(" ".join(part.get("text", "") for part in result["content"]))
         return output
 
     return invoke

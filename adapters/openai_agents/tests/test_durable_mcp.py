@@ -8,9 +8,9 @@ import pytest
 from agents import Agent
 from agents.mcp import MCPServerStdio
 
-from outlive import EffectPolicy
+from outlive import EffectPolicy, McpToolError
 from outlive.errors import UsageError
-from outlive_openai_agents import MCPErrorResult, durable
+from outlive_openai_agents import durable
 
 
 def mail(world):
@@ -57,7 +57,7 @@ async def test_policies_errors_approvals_and_resends_on_one_server(world, book):
 
         assert (await support("nobody").run("Hi")).status == "waiting"
         assert len(list(book.effects.list(state="unknown"))) == 1
-        await support("nobody", EffectPolicy(fail_on=MCPErrorResult)).run("Hi")
+        await support("nobody", EffectPolicy(fail_on=McpToolError)).run("Hi")
         assert "was not done" in world.heard()[0]
 
         asking = support("bob", mcp_config={"tool_needs_approval": True})

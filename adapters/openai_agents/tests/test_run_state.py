@@ -22,8 +22,8 @@ from outlive.tokens import (
     ExpiredToken,
     UnsignedToken,
     UsedToken,
-    WrongKey,
     WrongThread,
+    WrongTokenKey,
     WrongUser,
     WrongVersion,
 )
@@ -122,7 +122,7 @@ async def test_each_refusal_has_its_own_error_and_leaves_the_token_unspent(local
     token = serializer.dumps(state, **ANN)
     for error, reader, sent, asked in [
         (UnsignedToken, serializer, state.to_string(), {}),
-        (WrongKey, RunStateSerializer(local, keys=generate_key()), token, {}),
+        (WrongTokenKey, RunStateSerializer(local, keys=generate_key()), token, {}),
         (WrongUser, serializer, token, {"user": "bob"}),
         (WrongUser, RunStateSerializer(local.scoped("acme")), token, {}),
         (WrongThread, serializer, token, {"session_id": "t2"}),

@@ -29,6 +29,13 @@ class WaitFor(OutliveError):
         self.timeout = seconds(timeout, "timeout")
 
 
+class McpToolError(OutliveError):
+    """A guarded MCP tool answered with an error. It may have acted first, so that is unknown.
+
+    For a server whose errors always mean that nothing was done, list this in `fail_on=`.
+    """
+
+
 class EffectError(OutliveError):
     """A guarded call gave no result. The message is written for a model as well as a person."""
 

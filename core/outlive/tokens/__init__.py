@@ -6,8 +6,8 @@ from outlive.tokens.errors import (
     TokenRefused,
     UnsignedToken,
     UsedToken,
-    WrongKey,
     WrongThread,
+    WrongTokenKey,
     WrongUser,
     WrongVersion,
 )
@@ -21,8 +21,8 @@ __all__ = [
     "Tokens",
     "UnsignedToken",
     "UsedToken",
-    "WrongKey",
     "WrongThread",
+    "WrongTokenKey",
     "WrongUser",
     "WrongVersion",
 ]

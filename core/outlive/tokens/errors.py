@@ -15,7 +15,7 @@ class AlteredToken(TokenRefused):
     """It was changed or cut after it was signed."""
 
 
-class WrongKey(TokenRefused):
+class WrongTokenKey(TokenRefused):
     """The key that signed it is not on the ring."""
 
 

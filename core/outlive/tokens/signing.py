@@ -11,7 +11,7 @@ import re
 from typing import TYPE_CHECKING
 
 from outlive.keys import Key, Keyring
-from outlive.tokens.errors import AlteredToken, UnsignedToken, WrongKey, WrongVersion
+from outlive.tokens.errors import AlteredToken, UnsignedToken, WrongTokenKey, WrongVersion
 
 if TYPE_CHECKING:
     from cryptography.fernet import Fernet
@@ -51,7 +51,7 @@ def verify(token: object, ring: Keyring) -> bytes:
     if key is not None and key.fingerprint == fingerprint:
         raise AlteredToken(_ALTERED)
     state = "is not among the keys" if key is None else "has another secret here"
-    raise WrongKey(
+    raise WrongTokenKey(
         f"The token was signed with key {key_id!r}, which {state}. Keep an old key in keys= or "
         "$OUTLIVE_KEYS, after the new one, until its tokens have expired."
     )
