@@ -27,8 +27,8 @@ def transcript_key(graph: Graph) -> str | None:
 
 def open_calls(messages: Any) -> list[ToolCall]:
     """The calls of the last reply that have no result."""
-    answered = set()
-    for message in reversed(messages if isinstance(messages, list) else ()):
+    answered: set[str] = set()
+    for message in reversed(as_list(messages)):
         if isinstance(message, AIMessage):
             return [call for call in message.tool_calls if call["id"] not in answered]
         if not isinstance(message, ToolMessage):
