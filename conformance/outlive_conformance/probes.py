@@ -1,6 +1,7 @@
 """Crash points around commits, put into a child's database drivers. Outlive knows nothing of it."""
 
 import functools
+import importlib
 import re
 import sqlite3
 import sys
@@ -71,3 +72,18 @@ def install(report: Report) -> None:
     if psycopg := sys.modules.get("psycopg"):
         psycopg.Cursor.execute = probed(psycopg.Cursor.execute)
         psycopg.Cursor.executemany = probed(psycopg.Cursor.executemany)
+
+        # Outlive's own statements pass psycopg's cursors by. All are queued, and a commit is sent.
+        pipeline = importlib.import_module("outlive.db.pipeline").Pipeline
+        queue, send = pipeline.queue, pipeline.execute
+
+        def queued(self: Any, sql: str, *args: Any) -> None:
+            if not _COMMIT.search(sql):
+                watch(self._connection, sql, lambda: None)
+            queue(self, sql, *args)
+
+        def sent(self: Any, sql: str, *args: Any) -> Any:
+            run = functools.partial(send, self, sql, *args)
+            return watch(self._connection, sql, run) if _COMMIT.search(sql) else run()
+
+        pipeline.queue, pipeline.execute = queued, sent
