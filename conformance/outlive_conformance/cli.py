@@ -135,6 +135,7 @@ def _print(report: "Report", urls: list[str], *, details: bool) -> None:
     from rich.console import Console
 
     from outlive.db.location import locate
+    from outlive_conformance.servers import SKIPPED
 
     Console().print(*report.tables())
     where = [part for url in urls for part in ("--url", str(locate(url)))]  # without passwords
@@ -143,4 +144,6 @@ def _print(report: "Report", urls: list[str], *, details: bool) -> None:
             typer.echo(f"{result.explain(*where)}\n{result.output if details else ''}")
     for cell in report.toothless:
         typer.echo(f"{cell.scenario} shows nothing on {cell.framework}: it passes in memory too.")
+    for reason in sorted({p for r in report.results for p in r.problems if p.startswith(SKIPPED)}):
+        typer.echo(reason, err=True)
     typer.echo(report.summary())

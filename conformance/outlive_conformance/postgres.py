@@ -25,6 +25,15 @@ def find_binaries() -> Path | None:
     return newest.parent if newest else None
 
 
+def unprivileged(folder: Path) -> dict[str, Any]:
+    """`subprocess`'s options for a server that refuses to run as root. It is given the folder."""
+    if os.geteuid() != 0:
+        return {}
+    nobody = pwd.getpwnam("nobody")
+    os.chown(folder, nobody.pw_uid, nobody.pw_gid)
+    return {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
+
+
 class Server:
     """Runs from entering to leaving. Without `durable` it does not sync, which no kill can show."""
 
@@ -32,11 +41,7 @@ class Server:
         self._binaries = binaries
         self._durable = durable
         self._folder = Path(tempfile.mkdtemp(prefix="outlive-postgres-"))
-        self._account: dict[str, Any] = {}
-        if os.geteuid() == 0:  # PostgreSQL refuses to run as root
-            nobody = pwd.getpwnam("nobody")
-            os.chown(self._folder, nobody.pw_uid, nobody.pw_gid)
-            self._account = {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
+        self._account = unprivileged(self._folder)
         with socket.create_server(("127.0.0.1", 0)) as free:
             self.port: int = free.getsockname()[1]
         self.url = f"postgresql://outlive@127.0.0.1:{self.port}/postgres"

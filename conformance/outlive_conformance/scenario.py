@@ -23,8 +23,9 @@ class Scenario:
     play: Callable[..., None]
     variants: Mapping[str, Mapping[str, Any]]
     fixed: Mapping[str, Sequence[str]]
-    sweep: bool
+    sweep: bool | str
     native: bool
+    fault: bool
 
     @property
     def claim(self) -> str:
@@ -77,8 +78,9 @@ def scenario(
     *promises: str,
     variants: Mapping[str, Mapping[str, Any]] | None = None,
     kills: Sequence[str] | Mapping[str, Sequence[str]] = (),
-    sweep: bool = False,
+    sweep: bool | str = False,
     native: bool = False,
+    fault: bool = False,
 ) -> Callable[[F], F]:
     """Register `play(stage, **variant)` under its own name. Its docstring is what it shows.
 
@@ -87,15 +89,17 @@ def scenario(
         variants: Keyword arguments for `play`, by name.
         kills: The crash points of the fixed cases, for all variants or for each. Each must be
             reached. An empty string stands for a case with no kill.
-        sweep: It recovers from a kill at any point, so a sweep tries them all.
+        sweep: It recovers from a kill at any point, so a sweep tries them all. Or the one kind of
+            point to try, such as "before-commit".
         native: It needs no ledger, so it also runs on the controls.
+        fault: It is about a fault other than a kill. On PostgreSQL it gets a server of its own.
     """
     named = variants or {"plain": {}}
     fixed = kills if isinstance(kills, Mapping) else dict.fromkeys(named, kills or [""])
 
     def register(play: F) -> F:
         name = play.__name__.replace("_", "-")
-        _registered[name] = Scenario(name, promises, play, named, fixed, sweep, native)
+        _registered[name] = Scenario(name, promises, play, named, fixed, sweep, native, fault)
         return play
 
     return register

@@ -9,7 +9,7 @@ from typing import Any
 from sqlalchemy import Double, select
 
 from outlive import DatabaseUnavailable, Ledger, flow
-from outlive.db import Tx
+from outlive.db import Store, Tx
 from outlive.tables import metadata
 from outlive_conformance.child import Agent, Brief
 from outlive_conformance.databases import Site
@@ -22,6 +22,22 @@ from outlive_conformance.service import Service
 SHORT_LEASE = 0.5
 """For a process that is going to die or freeze. Until it does, it must have no rival."""
 LONG_LEASE = 600
+
+
+def let_pass(store: Store, seconds: float) -> None:
+    """Move every stored time back, as if nothing had run for that long."""
+
+    def shift(tx: Tx) -> None:
+        for table in metadata.tables.values():
+            times = {
+                column.name: column - seconds
+                for column in table.c
+                if isinstance(column.type, Double) and column.name.endswith(("at", "deadline"))
+            }
+            if times and table.name != "outlive_commits":
+                tx.execute(table.update().values(times))
+
+    flow.run(store.write(shift))
 
 
 class Stage:
@@ -40,6 +56,8 @@ class Stage:
         """Where the case's processes are killed. Each point is counted from the kill before it."""
         self.deaths: list[Event] = []
         """Where processes have been killed."""
+        self.strike: Callable[[Event], None] = self.kill_at
+        """What happens at those points. A scenario may put another fault in the kill's place."""
         self.problems: list[str] = []
         self.processes: dict[int, Process] = {}
         self.service = Service(self._observe)
@@ -105,7 +123,7 @@ class Stage:
     def _observe(self, event: Event) -> None:
         if self._pending and self._pending[0].ends_at(event):
             del self._pending[0]
-            self.kill_at(event)
+            self.strike(event)
 
     def trap(self, point: str, process: Process | None = None) -> Trap:
         trap = Trap(Point.parse(point), process.number if process else None)
@@ -132,19 +150,7 @@ class Stage:
                 process.freeze()
 
     def let_pass(self, seconds: float) -> None:
-        """Move every stored time back, as if nothing had run for that long."""
-
-        def shift(tx: Tx) -> None:
-            for table in metadata.tables.values():
-                times = {
-                    column.name: column - seconds
-                    for column in table.c
-                    if isinstance(column.type, Double) and column.name.endswith(("at", "deadline"))
-                }
-                if times and table.name != "outlive_commits":
-                    tx.execute(table.update().values(times))
-
-        flow.run(self.ledger.store.write(shift))
+        let_pass(self.ledger.store, seconds)
 
     def rows(self) -> dict[str, list[str]]:
         """All that the ledger holds, by table."""

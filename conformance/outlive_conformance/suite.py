@@ -26,6 +26,7 @@ from outlive_conformance.points import Point, points_of
 from outlive_conformance.protocol import NotApplicable
 from outlive_conformance.scenario import LEDGERS, Case, Cell, everything, find
 from outlive_conformance.script import ask, refund
+from outlive_conformance.servers import Missing, OwnServers
 from outlive_conformance.stage import Stage
 
 _SECOND_KILLS = 0.3
@@ -119,6 +120,15 @@ class Suite:
         made: Sites = self._once(("sites", backend), make)
         return made
 
+    def own_servers(self) -> Sites:
+        """For cases that may do a server harm. None of them is ever the one in `urls`."""
+
+        def make() -> Sites:
+            return self._stack.enter_context(contextlib.closing(OwnServers()))
+
+        made: Sites = self._once("own servers", make)
+        return made
+
     def _postgres(self) -> URL:
         if self._server is not None:
             return self._server.url
@@ -174,9 +184,13 @@ class Suite:
         scenario = find(case.scenario)
         if cell.backend not in LEDGERS and not scenario.native:
             return Result(cell, case, "not applicable", ("It needs a ledger.",))
+        try:
+            sites = self.own_servers() if scenario.fault and cell.backend == "postgres" else None
+        except Missing as reason:
+            return Result(cell, case, "not applicable", (str(reason),))
         self.nursery(cell.framework, cell.backend)
         began = time.monotonic()
-        with self.stage(cell.framework, cell.backend, case.kills, setup) as stage:
+        with self.stage(cell.framework, cell.backend, case.kills, setup, sites) as stage:
             try:
                 scenario.play(stage, **scenario.variants[case.variant])
                 stage.expect(not (exact and stage.doomed), "A crash point was never reached.")
@@ -261,6 +275,8 @@ def _further(result: Result, seed: int, sample: float) -> list[Case]:
     case, points = result.case, list(result.next_points)
     dice = random.Random(f"{seed} {result.cell} {case}")
     if not case.kills:
+        if isinstance(kind := find(case.scenario).sweep, str):
+            points = [point for point in points if f"{point.when}-{point.what}" == kind]
         chosen = [point for point in points if dice.random() < sample]
     elif result.kills == len(case.kills) == 1 and points and dice.random() < _SECOND_KILLS:
         chosen = [dice.choice(points)]

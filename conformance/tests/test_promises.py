@@ -3,13 +3,14 @@
 import pytest
 
 from outlive_conformance import harnesses, postgres
-from outlive_conformance.scenario import Case, Cell
+from outlive_conformance.scenario import Case, Cell, everything
 from outlive_conformance.suite import cells
 
 FRAMEWORKS = list(harnesses.KNOWN)
+SCENARIOS = [name for name, one in everything().items() if not one.fault]  # see test_faults.py
 
 
-@pytest.mark.parametrize("cell", cells(FRAMEWORKS), ids=str)
+@pytest.mark.parametrize("cell", cells(FRAMEWORKS, scenarios=SCENARIOS), ids=str)
 def test_the_promise_holds(suite, cell):
     if cell.backend == "postgres" and not postgres.is_available():
         pytest.skip("There is no PostgreSQL.")

@@ -4,7 +4,7 @@ from typing import Literal
 
 from outlive_conformance import child
 from outlive_conformance.child import Agent
-from outlive_conformance.errand import Errand, race, results_shown
+from outlive_conformance.errand import Errand, expect_refunds, race, results_shown
 from outlive_conformance.protocol import NotApplicable
 from outlive_conformance.scenario import scenario
 from outlive_conformance.script import ask, refund
@@ -58,6 +58,21 @@ def approved_twice(stage: Stage, asker: Asker) -> None:
     _expect_asked_once(stage, "approved")
     sent = [request.cents for request in stage.bank.requests]
     stage.expect(sent == [300], f"300 cents were approved, and the bank was sent {sent}.")
+
+
+@scenario("P2", "P5", variants=ASKERS)
+def approval_is_spent(stage: Stage, asker: Asker) -> None:
+    """An approval covers one call: the same call again is asked about again."""
+    twice = ask("Refund order 17 twice", refund("17"), refund("17"))
+    errand = Errand(stage, Agent(approval=asker, intent=False), twice)
+    errand.drive()
+    outcome = errand.drive(child.decide, child.decide, True)
+    expect_refunds(stage, "17")
+    if stage.expect(outcome.reason == "approval", f"Nobody was asked again. The run is {outcome}."):
+        [second] = stage.ledger.waits.list(status="open")
+        stage.ledger.waits.reject(second, by="bea")
+        errand.drive(child.resume)
+        errand.expect_finished()
 
 
 @scenario("P5", variants=ASKERS, sweep=True)

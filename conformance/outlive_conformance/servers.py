@@ -1,0 +1,114 @@
+"""Servers that are the suite's alone, so that a case may crash one or put a pooler before it."""
+
+import contextlib
+import os
+import shutil
+import socket
+import subprocess
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from sqlalchemy import make_url
+
+from outlive_conformance import postgres
+from outlive_conformance.databases import Schema, Site
+from outlive_conformance.points import PATIENCE
+from outlive_conformance.protocol import NotApplicable
+
+SKIPPED = "Some cases were SKIPPED"
+
+
+class Missing(NotApplicable):
+    """A case is skipped for want of a program."""
+
+
+class OwnServer(Schema):
+    """An empty ledger on a server that nothing else uses."""
+
+    def __init__(self, server: postgres.Server) -> None:
+        super().__init__(make_url(server.url))
+        self.server = server
+
+    def execute(self, statements: str) -> None:
+        with self._connect() as connection:
+            connection.execute(statements)
+
+
+class OwnServers:
+    """As many as there are cases at one time. Each is emptied and lent again."""
+
+    def __init__(self) -> None:
+        if (binaries := postgres.find_binaries()) is None:
+            raise Missing(f"{SKIPPED}: they need PostgreSQL's server binaries, to run their own.")
+        self._binaries = binaries
+        self._free: list[OwnServer] = []
+        self._stack = contextlib.ExitStack()
+
+    @contextlib.contextmanager
+    def lend(self, folder: Path) -> Iterator[Site]:
+        try:
+            site = self._free.pop()
+        except IndexError:
+            site = OwnServer(self._stack.enter_context(postgres.Server(self._binaries)))
+            site.create()
+        yield site
+        site.empty()
+        self._free.append(site)
+
+    def close(self) -> None:
+        self._stack.close()
+
+
+def find_pgbouncer() -> str:
+    if found := shutil.which("pgbouncer") or shutil.which("pgbouncer", path="/usr/sbin"):
+        return found
+    lacking = f"{SKIPPED}: they need PgBouncer (Debian: apt-get install pgbouncer)."
+    if os.environ.get("CI") == "true":
+        raise FileNotFoundError(f"With CI=true this is a failure. {lacking}")
+    raise Missing(lacking)
+
+
+# So few server connections, used in turn, that each transaction of a client lands on another.
+_PGBOUNCER = """
+[databases]
+{url.database} = host={url.host} port={url.port} user={url.username} connect_query='{prelude}'
+[pgbouncer]
+listen_addr = 127.0.0.1
+listen_port = {port}
+unix_socket_dir =
+auth_type = any
+pool_mode = transaction
+default_pool_size = 3
+min_pool_size = 3
+server_round_robin = 1
+log_connections = 0
+log_disconnections = 0
+"""
+
+
+@contextlib.contextmanager
+def pgbouncer(server_url: str, schema: str = "public") -> Iterator[str]:
+    """The URL of a PgBouncer in transaction mode, in front of a server that asks no password."""
+    program, url = find_pgbouncer(), make_url(server_url)
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    with tempfile.TemporaryDirectory(prefix="outlive-pgbouncer-") as folder:
+        settings, log = Path(folder, "pgbouncer.ini"), Path(folder, "log")
+        prelude = f"SET search_path = {schema}"
+        settings.write_text(_PGBOUNCER.format(url=url, port=port, prelude=prelude))
+        settings.chmod(0o644)
+        account = postgres.unprivileged(Path(folder))
+        with log.open("w") as output:
+            pooler = subprocess.Popen([program, settings], stderr=output, **account)
+        try:
+            deadline = time.monotonic() + PATIENCE
+            while "process up" not in log.read_text():
+                if pooler.poll() is not None or time.monotonic() > deadline:
+                    raise RuntimeError(f"PgBouncer did not start: {log.read_text()}")
+                time.sleep(0.01)
+            yield url.set(host="127.0.0.1", port=port, query={}).render_as_string()
+        finally:
+            pooler.kill()
+            pooler.wait()

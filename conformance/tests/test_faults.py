@@ -1,0 +1,90 @@
+"""The faults other than a kill, each on one framework. `make sweep` tries them on all."""
+
+import itertools
+import shutil
+
+import psycopg
+import pytest
+
+from outlive import Ledger
+from outlive_conformance import harnesses, postgres, servers
+from outlive_conformance.scenario import LEDGERS, Case, Cell, everything
+from outlive_conformance.suite import Suite
+
+FAULTS = [name for name, one in everything().items() if one.fault]
+ONLY_ON = {
+    **dict.fromkeys(("server-crash", "connections-cut", "commit-reply-lost"), ("postgres",)),
+    "behind-pooler": ("postgres",),
+    **dict.fromkeys(("locked-file", "service-times-out", "service-throttles"), ("sqlite",)),
+}
+TURNS = itertools.cycle(harnesses.KNOWN)
+SAMPLE = [
+    Cell(name, framework, backend)
+    for name, framework in zip(FAULTS, TURNS, strict=False)
+    for backend in ONLY_ON.get(name, LEDGERS)
+]
+
+
+@pytest.mark.parametrize("cell", SAMPLE, ids=str)
+def test_nothing_is_lost_or_repeated(suite, cell):
+    results = suite.check(cell)
+    if not any(result.status == "passed" for result in results):
+        pytest.skip(results[0].problems[0])
+
+
+def test_the_reply_to_any_commit_of_a_run_can_be_lost(suite):
+    if not postgres.find_binaries():
+        pytest.skip("It needs PostgreSQL's server binaries.")
+    cell, clean = Cell("commit-reply-lost", "openai-agents", "postgres"), "commit-reply-lost/brief"
+    passed = suite.play(cell, Case.parse(clean)).next_points
+    cases = [Case.parse(f"{clean}/{p}") for p in passed if str(p).startswith("before-commit")]
+    assert len(cases) >= 6
+    results = suite.run((cell, case) for case in cases)
+    assert [result.explain() for result in results if result.status != "passed"] == []
+
+
+def test_a_users_server_is_not_the_one_that_is_crashed(own_postgres_server):
+    with (
+        psycopg.connect(own_postgres_server.url) as theirs,
+        Suite(own_postgres_server.url) as suite,
+        suite.own_servers().lend(None) as site,
+    ):
+        site.server.stop()
+        assert theirs.execute("SELECT 1").fetchone() == (1,)
+        site.server.start()
+
+
+def test_a_ledger_is_set_up_through_pgbouncer_and_leaves_nothing_in_its_sessions(suite):
+    try:
+        servers.find_pgbouncer()
+        own = suite.own_servers()
+    except servers.Missing as reason:
+        pytest.skip(str(reason))
+    with (
+        own.lend(None) as site,
+        postgres.scratch_database(site.server.url) as direct,
+        servers.pgbouncer(direct) as url,
+        Ledger(url) as ledger,
+        psycopg.connect(url, autocommit=True, prepare_threshold=None) as other,
+    ):
+        for number in range(8):
+            ledger.memory.remember(f"Likes tea number {number}", user="ann")
+        assert len(ledger.memory.recall("tea", user="ann")) == 8
+        sessions = {other.execute(LEFT_IN_A_SESSION).fetchone() for _ in range(8)}
+    assert len({pid for pid, *_ in sessions}) > 1
+    assert {tuple(left) for _, *left in sessions} == {(0, 0, "0", "0")}
+
+
+LEFT_IN_A_SESSION = """
+SELECT pg_backend_pid(), (SELECT count(*) FROM pg_prepared_statements),
+    (SELECT count(*) FROM pg_locks WHERE locktype = 'advisory'),
+    current_setting('lock_timeout'), current_setting('idle_in_transaction_session_timeout')
+"""
+
+
+@pytest.mark.parametrize(("ci", "error"), [("", servers.Missing), ("true", FileNotFoundError)])
+def test_without_pgbouncer_its_cases_are_skipped_except_in_ci(monkeypatch, ci, error):
+    monkeypatch.setenv("CI", ci)
+    monkeypatch.setattr(shutil, "which", lambda *args, **kwargs: None)
+    with pytest.raises(error, match="apt-get install pgbouncer"):
+        servers.find_pgbouncer()
