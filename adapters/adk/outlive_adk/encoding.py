@@ -3,6 +3,7 @@
 Pydantic's JSON turns NaN into null and refuses or mangles a lone surrogate. Those are put back.
 """
 
+import contextlib
 import json
 import math
 import re
@@ -10,8 +11,9 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from google.adk.sessions.state import State as AdkState
+from google.genai import types
 from pydantic import BaseModel, ValidationError
-from pydantic_core import to_jsonable_python
+from pydantic_core import from_json, to_jsonable_python
 
 from outlive.errors import UnreadableValue, UnstorableValue, UsageError
 from outlive.history.sessions import Scope, State
@@ -23,6 +25,8 @@ _PREFIXES = {Scope.APP: AdkState.APP_PREFIX, Scope.USER: AdkState.USER_PREFIX, S
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _REPLACEMENT = "\ufffd".encode()
 _REFUSALS = (ValueError, TypeError, RecursionError)
+_STARTS_WITH_TEXT = b'{"content":{"parts":[{"text":'
+_set = object.__setattr__
 
 
 def dump(model: BaseModel, kind: type[BaseModel], what: str) -> bytes:
@@ -67,11 +71,37 @@ def load(data: bytes, kind: type[M]) -> M:
 
 
 def _load(data: bytes, kind: type[M]) -> M:
+    if data.startswith(_STARTS_WITH_TEXT):
+        with contextlib.suppress(ValueError):
+            fields = from_json(data)
+            return kind.model_validate(fields | {"content": _if_only_text(fields["content"])})
     try:
         return kind.model_validate_json(data)
     except ValidationError:
         # The faster parser takes no lone surrogate and no deep nesting.
         return kind.model_validate(json.loads(data.decode("utf-8", "surrogatepass")))
+
+
+def _if_only_text(content: dict[str, Any]) -> types.Content | dict[str, Any]:
+    """Check and build a plain message here: google-genai's validators take most of a load."""
+    if content.keys() - {"parts", "role"} or type(content.get("role", "")) is not str:
+        return content
+    parts = []
+    for part in content["parts"]:
+        if type(part) is not dict or len(part) > 1 or type(part.get("text")) is not str:
+            return content
+        parts.append(_build(types.Part, part))
+    return _build(types.Content, content | {"parts": parts})
+
+
+def _build(kind: type[M], fields: dict[str, Any]) -> M:
+    """`model_construct`, which is slow, for a model whose defaults are all None."""
+    model = kind.__new__(kind)
+    _set(model, "__dict__", dict.fromkeys(kind.__pydantic_fields__) | fields)
+    _set(model, "__pydantic_fields_set__", set(fields))
+    _set(model, "__pydantic_extra__", None)
+    _set(model, "__pydantic_private__", None)
+    return model
 
 
 def _restore(exact: Any, plain: Any) -> Any:
