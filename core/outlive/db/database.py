@@ -10,6 +10,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from outlive.db import waking
 from outlive.db.backend import Backend, Op
 from outlive.db.cipher import Encryption
 from outlive.db.location import Location, PostgresServer, SqliteFile
@@ -138,12 +139,7 @@ async def _outlast_cancellation(future: Future[T]) -> T:
     """Await a write. A cancellation is raised once it has ended, so no later write overtakes it."""
     loop = asyncio.get_running_loop()
     ended = asyncio.Event()
-
-    def tell_loop(_: object) -> None:
-        with contextlib.suppress(RuntimeError):  # the loop has been closed
-            loop.call_soon_threadsafe(ended.set)
-
-    future.add_done_callback(tell_loop)
+    future.add_done_callback(lambda _: waking.call_soon(loop, ended.set))
     cancelled = None
     while not ended.is_set():
         try:

@@ -17,7 +17,7 @@ from sqlalchemy import QueuePool, create_engine, text
 from sqlalchemy.dialects import sqlite
 from sqlalchemy.exc import DBAPIError
 
-from outlive.db import marking, migrations
+from outlive.db import marking, migrations, waking
 from outlive.db.backend import Backend, Op, check_build
 from outlive.db.cipher import Encryption
 from outlive.db.location import SqliteFile
@@ -81,6 +81,7 @@ class Sqlite(Backend):
             pool_use_lifo=True,
             pool_reset_on_return=None,
         )
+        self._idle: list[Any] = []  # kept out of the pool, whose bookkeeping outweighs a read
         self._locks: Locks | None = None
         self._ready = False
         self._turn = threading.RLock()
@@ -109,8 +110,9 @@ class Sqlite(Backend):
         with self._state:
             self._state.wait_for(lambda: not self._forking or me in self._users)
             self._users.append(me)
+            link = self._idle.pop() if self._idle else None
         try:
-            link = self._engine.raw_connection()
+            link = link or self._engine.raw_connection()
             driver: Any = link.driver_connection
             try:
                 if driver.in_transaction:  # its last user was interrupted while returning it
@@ -119,7 +121,7 @@ class Sqlite(Backend):
             finally:
                 if driver.in_transaction:
                     driver.rollback()
-                link.close()
+                self._idle.append(link)
         except (sqlite3.Error, DBAPIError) as error:
             raise self._explain(error) from error
         finally:
@@ -230,11 +232,12 @@ class Sqlite(Backend):
                 outcomes = self._commit_apart_on_failure(group)
         except BaseException as error:
             outcomes = [(None, error)] * len(group)
-        for write, (result, failure) in zip(group, outcomes, strict=True):
-            if failure is None:
-                write.future.set_result(result)
-            else:
-                write.future.set_exception(failure)
+        with waking.together():
+            for write, (result, failure) in zip(group, outcomes, strict=True):
+                if failure is None:
+                    write.future.set_result(result)
+                else:
+                    write.future.set_exception(failure)
 
     def _commit_apart_on_failure(
         self, group: list[_Write]
@@ -284,11 +287,17 @@ class Sqlite(Backend):
             self._queue.put(None)
             writer.join(0.05)
         with self._turn:  # a write that came too late for the loop above may hold the locks
-            self._engine.dispose()
+            self._disconnect()
             locks, self._locks = self._locks, None
             if locks is not None:
                 locks.close()
             self._discard()
+
+    def _disconnect(self) -> None:
+        with self._state:
+            while self._idle:
+                self._idle.pop().close()
+        self._engine.dispose()
 
     def before_fork(self) -> None:
         # A child that inherits an open connection believes that it holds the parent's file locks.
@@ -296,7 +305,7 @@ class Sqlite(Backend):
         self._state.acquire()
         self._forking = True
         self._state.wait_for(lambda: set(self._users) <= {threading.get_ident()}, self._timeout)
-        self._engine.dispose()
+        self._disconnect()
 
     def after_fork(self, in_child: bool) -> None:
         if not in_child:
