@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import gc
 import importlib
 import itertools
@@ -22,16 +23,20 @@ from outlive_conformance import postgres
 DATABASES = ("sqlite", "postgres")
 OUTLIVE, BARE = "Outlive", "bare driver"
 
-_random = random.Random(0)
-_WORDS = [
-    "".join(_random.choices("etaoinshrdlucmfwyp", k=_random.randint(2, 9))) for _ in range(3000)
-]
 _numbers = itertools.count()
 
 
+@functools.cache
+def _corpus() -> str:
+    pick = random.Random(0)
+    words = ["".join(pick.choices("etaoinshrdlucmfwyp", k=pick.randint(2, 9))) for _ in range(3000)]
+    return " ".join(pick.choices(words, k=400_000))
+
+
 def text() -> str:
-    """1 KB of words, new each time."""
-    return " ".join(_random.choices(_WORDS, k=220))[:1024]
+    """1 KB of words, new each time, and quick enough to make while the clock runs."""
+    start = next(_numbers) * 1031 % (len(_corpus()) - 1024)
+    return _corpus()[start : start + 1024]
 
 
 def new_name() -> str:
