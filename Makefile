@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: bench demo test sweep upstream lint
+.PHONY: bench demo test sweep soak upstream installs api release-databases lint
 
 demo: $(VENV)/.installed
 	$(BIN)/outlive demo
@@ -13,6 +13,9 @@ test: $(VENV)/.installed
 sweep: $(VENV)/.installed
 	$(BIN)/outlive conformance --sweep --controls $(ARGS)
 
+soak: $(VENV)/.installed
+	$(BIN)/python -m outlive_conformance.soak $(ARGS)
+
 upstream: $(VENV)/.installed
 	@failed=0; for script in $(filter-out %/common.py %_plugin.py,$(wildcard conformance/upstream/*.py)); do \
 		$(BIN)/python $$script || failed=1; done; exit $$failed
@@ -20,6 +23,15 @@ upstream: $(VENV)/.installed
 bench: $(VENV)/.installed
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --editable '.[bench]'
 	$(BIN)/python conformance/benchmarks $(ARGS)
+
+installs: $(VENV)/.installed
+	$(BIN)/python conformance/installs.py $(ARGS)
+
+api: $(VENV)/.installed
+	$(BIN)/python conformance/tests/support/public_api.py
+
+release-databases: $(VENV)/.installed
+	$(BIN)/python conformance/tests/support/release.py
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .

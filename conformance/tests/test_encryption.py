@@ -1,201 +1,18 @@
 """A search of an encrypted database's files, or of its dump, finds nothing that was stored."""
 
-import base64
 import contextlib
 import re
 import sqlite3
 import subprocess
-import zlib
-from datetime import UTC, datetime
 from pathlib import Path
 
 import pytest
-from a2a.helpers import new_task_from_user_message, new_text_message
-from a2a.server.context import ServerCallContext
-from a2a.types import a2a_pb2
-from google.adk.events import Event, EventActions
-from google.genai import types
-from langchain_core.messages import AIMessage, HumanMessage
-from langgraph.checkpoint.base import empty_checkpoint
-from langgraph.graph import START, MessagesState, StateGraph
-from sqlalchemy import func, select
+from every_record import fill, found_in, read
 
-from outlive import Applied, Ledger, OutcomeUnknown, current_run, flow, generate_key
-from outlive.a2a import OutliveTaskStore
-from outlive.db import payloads
-from outlive.tables import metadata
-from outlive_adk import OutliveArtifactService, OutliveMemoryService, OutliveSessionService
+from outlive import Ledger, generate_key
 from outlive_conformance import postgres
-from outlive_langgraph import OutliveSaver, OutliveStore
-from outlive_langgraph.private import TranscriptEntry, TranscriptWrite
-from outlive_openai_agents import OutliveSession
 
 OLD, NEW = generate_key("old"), generate_key("new")
-MARKER = re.compile(rb"XQ_[a-z_]+_QX")
-
-
-class Markers(set):
-    def __call__(self, name):
-        self.add(marker := f"XQ_{name}_QX")
-        return marker
-
-
-async def fill_core(ledger, mark):
-    @ledger.effect(intent="refund:{order}", approval=True)
-    def refund(order, note):
-        return mark("effect_result")
-
-    @ledger.effect(intent="mail:{to}")
-    def mail(to):
-        raise TimeoutError(mark("effect_error"))
-
-    @ledger.job
-    def work(order):
-        run = current_run()
-        run.plan.set(mark("plan"), ["refund"])
-        run.step("look", lambda: mark("compressed_step") + " " * 5000)
-        run.ask(mark("question"))
-        run.wait_for("paid")
-        refund(mark("intent"), mark("argument"))
-        return mark("output")
-
-    @ledger.job
-    def fail(_):
-        raise ValueError(mark("run_error"))
-
-    run = await work.run(mark("input"), data=mark("data"), run_id="r")
-    ledger.waits.answer(run.waits[0], mark("answer"), by="ann")
-    await work.resume("r")
-    ledger.signal("paid", mark("signal"))
-    run = await work.resume("r")
-    ledger.waits.approve(run.waits[0], by="ann", args={"note": mark("edit")})
-    assert (await work.resume("r")).status == "completed"
-
-    for to in ("ann", "bob"):
-        with pytest.raises(OutcomeUnknown):
-            mail(to)
-    unknown, _ = ledger.effects.list(state="unknown")
-    ledger.effects.resolve(unknown, Applied(mark("verdict")), by="ann")
-    long_ago = datetime(2020, 1, 1, tzinfo=UTC)
-    await fail.schedule(mark("scheduled"), name="once", at=long_ago, data=mark("schedule_data"))
-    await ledger.worker(fail, poll=0.01).run(until_idle=True)
-
-    ledger.memory.remember(mark("old_memory"), user="ann", ref="m")
-    ledger.memory.remember(mark("memory"), user="ann", ref="m", metadata={"k": mark("metadata")})
-    ledger.memory.remember_many([mark("batch")], user="ann", key="batch")
-    ledger.settings.update("work", {"k": mark("setting")}, secrets={"k": mark("secret")}, by="ann")
-    tasks = OutliveTaskStore(ledger)
-    task = new_task_from_user_message(new_text_message(mark("task"), role=a2a_pb2.Role.ROLE_USER))
-    await tasks.save(task, ServerCallContext())
-
-    async def read(ledger):
-        runs, effects = ledger.runs.list(), ledger.effects.list()
-        return [
-            *[runs, effects, ledger.waits.list(), ledger.schedules.list()],
-            *(ledger.runs.steps(run.id) for run in runs),
-            *(ledger.effects.trail(effect) for effect in effects),
-            ledger.settings.get("work").values,
-            ledger.settings.get("work").secrets["k"].get_secret_value(),
-            ledger.memory.list(user="ann"),
-            ledger.memory.versions(ref="m", user="ann"),
-            await OutliveTaskStore(ledger).get(task.id, ServerCallContext()),
-        ]
-
-    return read
-
-
-async def fill_adk(ledger, mark):
-    sessions, ann = OutliveSessionService(ledger), {"app_name": "app", "user_id": "ann"}
-    state = {"app:a": mark("app_state"), "user:u": mark("user_state"), mark("state_name"): 1}
-    session = await sessions.create_session(**ann, session_id="s", state=state)
-    event = Event(
-        author="user",
-        content=types.UserContent(mark("adk_message")),
-        actions=EventActions(state_delta={"s": mark("session_state")}),
-    )
-    await sessions.append_event(session, event)
-    await OutliveMemoryService(ledger).add_session_to_memory(session)
-    file = {**ann, "session_id": "s", "filename": mark("file_name")}
-    await OutliveArtifactService(ledger).save_artifact(
-        **file, artifact=types.Part(text=mark("file")), custom_metadata={"k": mark("file_details")}
-    )
-
-    async def read(ledger):
-        artifacts = OutliveArtifactService(ledger)
-        return [
-            await OutliveSessionService(ledger).get_session(**ann, session_id="s"),
-            await OutliveSessionService(ledger).list_sessions(**ann),
-            await artifacts.list_artifact_keys(**ann, session_id="s"),
-            await artifacts.load_artifact(**file),
-            await artifacts.list_artifact_versions(**file),
-        ]
-
-    return read
-
-
-async def fill_openai_agents(ledger, mark):
-    await OutliveSession("s", ledger).add_items([{"role": "user", "content": mark("item")}])
-    return lambda ledger: OutliveSession("s", ledger).get_items()
-
-
-async def fill_langgraph(ledger, mark):
-    def thread(name):
-        return {"configurable": {"thread_id": name, "checkpoint_ns": ""}}
-
-    saver, graph = OutliveSaver(ledger), StateGraph(MessagesState)
-    graph.add_node("reply", lambda _: {"messages": [AIMessage(mark("reply"))]})
-    graph.add_edge(START, "reply").compile(checkpointer=saver).invoke(
-        {"messages": [HumanMessage(mark("graph_message"))]},
-        {**thread("t"), "metadata": {"k": mark("checkpoint_metadata")}},
-    )
-    saver.copy_thread("t", "copy")
-    entries = [TranscriptEntry(1, "id", mark("transcript") + " " * 99)]
-    values = {"log": TranscriptWrite("log", 0, 1, entries), "short": mark("inline")}
-    versions = dict.fromkeys(values, saver.get_next_version(None, None))
-    checkpoint = {**empty_checkpoint(), "channel_values": values, "channel_versions": versions}
-    saver.put(thread("u"), checkpoint, {}, versions)
-    OutliveStore(ledger).put(("notes",), "k", {"text": mark("store")})
-
-    async def read(ledger):
-        saver = OutliveSaver(ledger)
-        values = saver.get(thread("u"))["channel_values"]
-        return [
-            list(saver.list(thread("copy"))),
-            values,
-            saver.get_transcript(config=thread("u"), ref=values["log"]),
-            OutliveStore(ledger).get(("notes",), "k"),
-        ]
-
-    return read
-
-
-async def fill(ledger):
-    """The markers that were stored, and a function that reads them back through a ledger."""
-    markers = Markers()
-    fillers = (fill_core, fill_adk, fill_openai_agents, fill_langgraph)
-    readers = [await filler(ledger, markers) for filler in fillers]
-
-    async def read(ledger):
-        return found_in(repr([await reader(ledger) for reader in readers]).encode())
-
-    def unused(tx):
-        declared = [c for table in metadata.sorted_tables for c in payloads.columns(table)]
-        return [str(column) for column in declared if not tx.scalar(select(func.count(column)))]
-
-    assert flow.run(ledger.store.read(unused)) == [], "Store something in these too."
-    return markers, read
-
-
-def found_in(data):
-    """The markers in `data`, also beneath zlib and base64."""
-    found = {marker.decode() for marker in MARKER.findall(data)}
-    for start in re.finditer(rb"\x78\x01", data):
-        with contextlib.suppress(zlib.error):
-            found |= found_in(zlib.decompressobj().decompress(data[start.start() :][:4096]))
-    for word in re.findall(rb'"=([\w+/]+=*)"', data):
-        with contextlib.suppress(ValueError):
-            found |= found_in(base64.b64decode(word))
-    return found
 
 
 def search(url):
@@ -214,7 +31,7 @@ def search(url):
 
 async def test_a_search_of_an_encrypted_database_finds_nothing(url):
     with Ledger(url, keys=OLD, encrypt=True) as ledger:
-        markers, read = await fill(ledger)
+        markers = await fill(ledger)
         assert await read(ledger) == markers
         assert search(url) == set()
         (count,) = ledger.key_usage().values()
@@ -228,7 +45,7 @@ async def test_a_search_of_an_encrypted_database_finds_nothing(url):
 
 async def test_the_same_search_finds_everything_until_a_plain_database_is_encrypted(url):
     with Ledger(url, keys=OLD) as ledger:
-        markers, read = await fill(ledger)
+        markers = await fill(ledger)
         assert search(url) == markers - {"XQ_secret_QX"}
         assert ledger.key_usage() == {"old": 1, None: ledger.reencrypt()}
         assert await read(ledger) == markers
