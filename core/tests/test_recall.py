@@ -232,7 +232,7 @@ def scores(ledger):
 
 
 def test_similarity_is_the_same_without_numpy(url, monkeypatch):
-    pytest.importorskip("numpy")
+    assert vectors._numpy()
     with Ledger(url, embed=noisy) as ledger:
         ledger.memory.remember_many(FACTS, user="ann")
         expected = scores(ledger)

@@ -121,7 +121,7 @@ async def test_with_an_index_scores_are_those_of_langgraphs_own_store(ledger, fi
 
 
 def test_an_indexed_store_finds_a_memory_that_was_stored_without_a_vector(world):
-    pytest.importorskip("numpy")
+
     index = {"dims": 8, "embed": DeterministicFakeEmbedding(size=8)}
     store, mine = OutliveStore(world.ledger, index=index), memory_namespace("ann")
     for n in range(5):

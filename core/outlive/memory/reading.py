@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from sqlalchemy import ColumnElement, bindparam, exists, select
+from sqlalchemy import ColumnElement, and_, bindparam, exists, select
 
 from outlive.db import Query, Row, Store, Tx
 from outlive.memory.among import Among
@@ -26,7 +26,7 @@ _AFTER = Query(
 
 def live_at(now: Any) -> ColumnElement[bool]:
     unexpired = memories.c.expires_at.is_(None) | (memories.c.expires_at > now)
-    return memories.c.payload.is_not(None) & unexpired
+    return and_(memories.c.payload.is_not(None), unexpired)
 
 
 def is_live(tx: Tx, row: Row) -> bool:

@@ -72,7 +72,7 @@ class Toolkit:
 
     def _whose(self, context: Any, user: Any) -> tuple[Memories, str]:
         attempt, caller = current_attempt(), current_caller()
-        store = self._store or (attempt and attempt.store)
+        store = self._store or (attempt.store if attempt else None)
         if store is None:
             raise UsageError(
                 "Outside a durable run, memory tools need a ledger: memory_tools(ledger)."
