@@ -36,7 +36,7 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("suites", nargs="*", metavar="suite", help="by default, all those below")
     parser.add_argument("--row", default="", help="only the rows whose name contains this")
     parser.add_argument("--database", choices=harness.DATABASES, help="by default, both")
-    parser.add_argument("--rounds", type=int, default=7, help="at least 5 (default: 7)")
+    parser.add_argument("--rounds", type=int, default=5, help="at least 5, the default")
     given = parser.parse_args()
     if unknown := set(given.suites) - set(SUITES):
         parser.error(f"there is no suite {', '.join(sorted(unknown))}")

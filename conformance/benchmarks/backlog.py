@@ -11,6 +11,8 @@ from harness import Bench, Clock, check, each, text
 
 from outlive import Job, current_run
 
+WAITING, RUNS = 10_000, 20_000
+
 
 async def task(waits: bool) -> None:
     if waits:
@@ -19,8 +21,8 @@ async def task(waits: bool) -> None:
 
 
 async def enqueue(job: Job, count: int, *, waits: bool = False) -> str:
-    for _ in range(count // 100):
-        runs = await asyncio.gather(*(job.enqueue(waits) for _ in range(100)))
+    for left in range(count, 0, -100):
+        runs = await asyncio.gather(*(job.enqueue(waits) for _ in range(min(left, 100))))
     return runs[-1].id
 
 
@@ -38,7 +40,7 @@ async def reach(job: Job, run_id: str, status: str) -> None:
 
 async def waiting(bench: Bench, row: str) -> None:
     jobs = {}
-    for count in (0, 1000, 10_000):
+    for count in (0, WAITING // 10, WAITING):
         job = jobs[f"{count:,} waiting"] = bench.ledger().job(task)
         if count:
             last = await enqueue(job, count, waits=True)
@@ -54,20 +56,21 @@ async def waiting(bench: Bench, row: str) -> None:
         bench.say(row, f"{name}: {threads} threads, {tasks} tasks, {files} files and sockets")
     found = await bench.race(each(drain, jobs))
     none, *_, most = found.values()
-    bench.say(row, f"a run costs {most / none:.2f} times as much beside 10,000", found)
+    bench.say(row, f"a run costs {most / none:.2f} times as much beside {WAITING:,}", found)
 
 
 async def memory(bench: Bench, row: str) -> None:
     job = bench.ledger().job(task)
     async with job.ledger.worker(job):
-        for done in range(1000, 20_001, 1000):
-            await reach(job, await enqueue(job, 1000), "completed")
-            if done in (2000, 20_000):
+        for done in range(RUNS // 10, RUNS + 1, RUNS // 10):
+            await reach(job, await enqueue(job, RUNS // 10), "completed")
+            if done in (RUNS // 10, RUNS):
                 gc.collect()
                 peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
                 megabytes = peak / (2**20 if sys.platform == "darwin" else 2**10)
                 blocks = f"{sys.getallocatedblocks():,} live blocks"
                 bench.say(row, f"after {done:,} runs, a peak of {megabytes:.1f} MB and {blocks}")
+    job.ledger.close()
 
 
 async def measure(bench: Bench) -> None:

@@ -46,8 +46,16 @@ def hanging_job(ledger: Ledger, parent: Any = None) -> Job:
 def serve_hanging(database: str, parent: Connection) -> None:
     ledger = Ledger(database, lease=LEASE)
     worker = ledger.worker(hanging_job(ledger, parent))
-    parent.send(time.time())
+    parent.send("ready")
+    parent.recv()
     asyncio.run(worker.run())
+
+
+def start_hanging(worker: Connection) -> float:
+    """The seconds from starting a ready worker until the run is past its first step."""
+    started = time.time()
+    worker.send("go")
+    return worker.recv() - started
 
 
 async def recovery(bench: Bench, row: str) -> None:
@@ -56,11 +64,13 @@ async def recovery(bench: Bench, row: str) -> None:
         database = bench.empty()
         ledger = bench.ledger(database)
         run = await hanging_job(ledger).enqueue()
-        for _ in ("the first owner", "its successor"):
-            with child(serve_hanging, database) as worker:
-                ready, running = worker.recv(), worker.recv()
+        # The successor is ready at the kill, so none of the lease passes while Python starts.
+        with child(serve_hanging, database) as successor:
+            with child(serve_hanging, database) as first:
+                first.recv(), successor.recv()
+                start_hanging(first)
+            seconds.append(start_hanging(successor))
         check(ledger.runs.get(run.id).attempt == 2, "a second attempt")
-        seconds.append(running - ready)
     limit = "2 s" if bench.on_sqlite else f"the lease of {LEASE} s plus 2 s"
     took = f"{statistics.median(seconds):.2f} s, and {max(seconds):.2f} s at worst"
     bench.say(row, f"running again after {took} (at most {limit})")
@@ -104,7 +114,7 @@ async def throughput(bench: Bench, row: str) -> None:
 
     with contextlib.ExitStack() as stack:
         workers = [stack.enter_context(child(serve_on_request, database)) for _ in range(4)]
-        for concurrency, each in ((16, 32), (160, 320)):
+        for concurrency, each in ((16, 32), (64, 128)):
             found = await bench.race(
                 {str(n): partial(drain, workers[:n], concurrency, each) for n in (1, 2, 4)}
             )

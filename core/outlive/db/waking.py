@@ -28,7 +28,8 @@ def together() -> Iterator[None]:
 
     Woken one by one, the writers of a group come back one by one, and no longer share a commit.
     """
-    _held.calls = held = {}
+    held: dict[asyncio.AbstractEventLoop, _Calls] = {}
+    _held.calls = held
     try:
         yield
     finally:
