@@ -1,5 +1,6 @@
 """Ledgers with one safeguard taken out, to show that the suite notices. Pass one as `setup`."""
 
+import time
 from typing import Any
 from unittest.mock import patch
 
@@ -67,6 +68,23 @@ def key_from_all_arguments() -> None:
     """An effect is identified by everything that the model wrote."""
     key = property(lambda call: digest("arguments", call.name, values.canonical(call.args)))
     _replace(Call, "intent_key", key)
+
+
+def lost_reply_is_a_rollback() -> None:
+    """A commit that PostgreSQL did not confirm is made again."""
+    from outlive.db.postgres import Postgres
+
+    transact = Postgres._transact
+
+    def forget(self: Postgres, engine: Any, op: Any, doubt: Any, *connection: Any) -> Any:
+        return transact(self, engine, op, [], *connection)
+
+    _replace(Postgres, "_transact", forget)
+
+
+def each_process_has_its_own_clock() -> None:
+    """A lease is judged by the clock of whoever looks at it."""
+    _replace(Tx, "now", property(lambda tx: time.time()))
 
 
 def approval_usable_twice() -> None:

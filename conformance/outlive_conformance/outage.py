@@ -59,7 +59,7 @@ def ride_out(stage: Stage, fault: Fault, url: str | None = None) -> None:
     finally:
         if ending.ident is not None:
             ending.join()
-    stage.expect(stage.doomed or fault.has_struck(), "The fault never struck.")
+    stage.expect(ending.ident is None or fault.has_struck(), "The fault never struck.")
     _expect_acknowledged_kept(stage)
     errand.expect_finished()
     attempts = stage.ledger.runs.get(ONE.run_id).attempt
@@ -88,9 +88,14 @@ def outlast(stage: Stage, fault: Fault, url: str | None = None) -> None:
         victim.call(_let_go)
     finally:
         stage.service.hooks.remove(watch)
-        if begun.is_set():
-            fault.end()
-    stage.expect(stage.doomed or fault.has_struck(), "The fault never struck.")
+        with stage.service.changed:  # which `strike` holds until the fault has wholly begun
+            if begun.is_set():
+                fault.end()
+    if not begun.is_set():  # a sweep's clean run, whose points are those of this one message
+        errand.process, errand.outcome = victim, outcome
+        errand.expect_finished()
+        return
+    stage.expect(fault.has_struck(), "The fault never struck.")
     if outcome.status == "completed":
         stage.expect(not too_late, "The run wrote on, as if there were no fault.")
     else:

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from sqlalchemy import make_url
 
+from outlive import DatabaseUnavailable
 from outlive_conformance import postgres
 from outlive_conformance.databases import Schema, Site
 from outlive_conformance.points import PATIENCE
@@ -30,6 +31,12 @@ class OwnServer(Schema):
     def __init__(self, server: postgres.Server) -> None:
         super().__init__(make_url(server.url))
         self.server = server
+
+    def faults(self) -> list[str]:
+        try:
+            return super().faults()
+        except DatabaseUnavailable as error:
+            return [str(error)]
 
     def execute(self, statements: str) -> None:
         with self._connect() as connection:
@@ -54,8 +61,9 @@ class OwnServers:
             site = OwnServer(self._stack.enter_context(postgres.Server(self._binaries)))
             site.create()
         yield site
-        site.empty()
-        self._free.append(site)
+        with contextlib.suppress(DatabaseUnavailable):  # a case that failed has left it down
+            site.empty()
+            self._free.append(site)
 
     def close(self) -> None:
         self._stack.close()
@@ -83,6 +91,7 @@ pool_mode = transaction
 default_pool_size = 3
 min_pool_size = 3
 server_round_robin = 1
+server_login_retry = 0.2
 log_connections = 0
 log_disconnections = 0
 """

@@ -14,7 +14,14 @@ CAUGHT = [
     (broken.doubt_is_forgotten, "doubt-is-sticky/plain", TWICE),
     (broken.key_from_all_arguments, "sent-again/plain/after-effect-1", TWICE),
     (broken.approval_usable_twice, "approval-is-spent/effect", TWICE),
+    (
+        broken.lost_reply_is_a_rollback,
+        "commit-reply-lost/brief/before-commit-2",
+        "The history has the message 2 times.",
+    ),
+    (broken.each_process_has_its_own_clock, "skewed-clocks/plain", "A fast clock ended"),
 ]
+ON_POSTGRES = {"commit-reply-lost", "skewed-clocks"}
 
 
 @pytest.mark.parametrize(
@@ -22,8 +29,12 @@ CAUGHT = [
 )
 def test_a_broken_ledger_fails_a_case_that_a_sound_one_passes(suite, breakage, name, violation):
     case = Case.parse(name)
-    cell = Cell(case.scenario, "openai-agents", "sqlite")
-    assert suite.play(cell, case).status == "passed"
+    backend = "postgres" if case.scenario in ON_POSTGRES else "sqlite"
+    cell = Cell(case.scenario, "openai-agents", backend)
+    sound = suite.play(cell, case)
+    if sound.status == "not applicable":
+        pytest.skip(sound.problems[0])
+    assert sound.problems == ()
     problems = suite.play(cell, case, setup=[breakage]).problems
     assert any(problem.startswith(violation) for problem in problems), problems
     assert not any("Traceback" in problem or "raised" in problem for problem in problems), problems

@@ -19,17 +19,29 @@ from outlive_conformance.stage import Stage
 
 Meet = Callable[..., None]
 
-LENGTHS = {"brief": {"meet": ride_out}, "long": {"meet": outlast}}
+LENGTHS: dict[str, dict[str, object]] = {"brief": {"meet": ride_out}, "long": {"meet": outlast}}
+_ALSO_POOLED = {**LENGTHS, "behind-pooler": {"meet": ride_out, "pooled": True}}
 _ROUND_THE_EFFECT = {"brief": ["before-record-1"], "long": ["after-effect-1"]}
 
 
+def _reach(url: str, schema: str, pooled: bool) -> contextlib.AbstractContextManager[str]:
+    return pgbouncer(url, schema) if pooled else contextlib.nullcontext(url)
+
+
 @scenario(
-    "P1", "P2", "P4", variants=LENGTHS, kills=_ROUND_THE_EFFECT, sweep="before-commit", fault=True
+    "P1",
+    "P2",
+    "P4",
+    variants=_ALSO_POOLED,
+    kills={**_ROUND_THE_EFFECT, "behind-pooler": ["before-record-1"]},
+    sweep="before-commit",
+    fault=True,
 )
-def server_crash(stage: Stage, meet: Meet) -> None:
+def server_crash(stage: Stage, meet: Meet, pooled: bool = False) -> None:
     """PostgreSQL is stopped in immediate mode under a run, and started again."""
-    server = own_server(stage).server
-    meet(stage, Fault(server.stop, server.start))
+    site = own_server(stage)
+    with _reach(site.url, site.name, pooled) as url:
+        meet(stage, Fault(site.server.stop, site.server.start), url)
 
 
 @scenario(
@@ -50,7 +62,7 @@ def connections_cut(stage: Stage, meet: Meet) -> None:
     "P1",
     "P2",
     "P4",
-    variants={**LENGTHS, "behind-pooler": {"meet": ride_out, "pooled": True}},
+    variants=_ALSO_POOLED,
     kills=["before-commit-1", "before-record-1"],
     sweep="before-commit",
     fault=True,
@@ -58,9 +70,7 @@ def connections_cut(stage: Stage, meet: Meet) -> None:
 def commit_reply_lost(stage: Stage, meet: Meet, pooled: bool = False) -> None:
     """PostgreSQL commits, and the connection breaks before its reply arrives."""
     site, armed = own_server(stage), list[threading.Event]()
-    with contextlib.ExitStack() as stack:
-        proxy = stack.enter_context(Proxy(site.url))
-        url = stack.enter_context(pgbouncer(proxy.url, site.name)) if pooled else proxy.url
+    with Proxy(site.url) as proxy, _reach(proxy.url, site.name, pooled) as url:
         fault = Fault(
             lambda: armed.append(proxy.drop_commit_reply(then_refuse=meet is outlast)),
             lambda: setattr(proxy, "refusing", False),
