@@ -177,8 +177,10 @@ class Execution:
         run = await flow.arun(store.write(commit, fenced=False))
         if isinstance(run, UnreadableValue):
             return Ending(None, run)
-        if run is None or attempt.lost is not None:
-            return Ending(run, None if isinstance(attempt.lost, LeaseLost) else attempt.lost)
+        # A heartbeat just after the commit finds the lease gone, which takes nothing from it.
+        lost = None if isinstance(attempt.lost, LeaseLost) else attempt.lost
+        if run is None or lost is not None:
+            return Ending(run, lost)
         if isinstance(result, Finished):
             return Ending(run.model_copy(update={"output": result.output}))
         if result is not None and run.status is RunStatus.QUEUED:
