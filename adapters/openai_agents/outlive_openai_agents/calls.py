@@ -109,9 +109,15 @@ def _patient(body: Invoke) -> Invoke:
         try:
             return await background.outcome(task)
         except asyncio.CancelledError:
-            if isinstance(place, CallPlace) and place.met_effect and attempt and not attempt.halted:
+            if not isinstance(place, CallPlace) or attempt is None or attempt.halted:
+                task.cancel()
+                raise
+            if place.met_effect:
                 return await task
+            # An agent's effects have places of their own. They are looked up once it has stopped.
+            place.raised = True
             task.cancel()
+            await asyncio.wait([task])
             raise
 
     return invoke

@@ -8,12 +8,14 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
 
-from agents import SessionSettings, TResponseInputItem
+from agents import ItemHelpers, SessionSettings, TResponseInputItem
 
 from outlive import flow, values
 from outlive.adapter import Attempt, Durable, StepKind, call_outcomes
 from outlive.errors import UsageError
 from outlive.history.transcripts import Transcript
+from outlive.runs.api import Runs
+from outlive.runs.model import Run
 from outlive_openai_agents.history import FRAMEWORK, as_json
 
 _START = "history"
@@ -58,12 +60,23 @@ class FrozenSession:
         self._add(self._start["closing"])
 
     async def _closing(self, history: list[Any]) -> list[Any]:
-        """Outputs for the calls that an earlier run left open, saying what is true of each."""
-        if not (call_ids := _open_calls(history)):
-            return []
-        attempt = self._attempt
-        runs = [run.id for run in await Durable.unfinished_before(attempt)]
-        told = dict.fromkeys(call_ids, _UNTRACED)
+        """What earlier runs left out: the outputs of open calls, and messages never added."""
+        runs, unheard = await Durable.unfinished_before(self._attempt), list[Any]()
+        # A run that wrote to the thread began by adding the messages of all before it.
+        while runs and not await self._has_written(runs[-1]):
+            items = ItemHelpers.input_to_new_input_list(runs.pop().input)
+            unheard[:0] = [item for item in items if "role" in item]
+        return [*await self._outputs(_open_calls(history), [run.id for run in runs]), *unheard]
+
+    async def _has_written(self, run: Run) -> bool:
+        if run.removed:
+            return True
+        steps = await Runs(self._attempt.store).steps.aio(run.id)
+        return any(step.kind is StepKind.NOTE and step.name == _START for step in steps)
+
+    async def _outputs(self, call_ids: list[str], runs: list[str]) -> list[Any]:
+        """What is true of each of these calls, which `runs` left open."""
+        attempt, told = self._attempt, dict.fromkeys(call_ids, _UNTRACED)
         if runs:
             found = await flow.arun(call_outcomes(attempt.store, attempt.caller, call_ids, runs))
             told = {call_id: outcome.text for call_id, outcome in found.items()}

@@ -33,15 +33,17 @@ _HOSTED = HostedMCPTool | CodeInterpreterTool | ProgrammaticToolCallingTool
 
 
 class Wiring:
-    def __init__(self, policies: ToolPolicies) -> None:
+    def __init__(self, policies: ToolPolicies, *, in_run: bool = False) -> None:
         self._policies = policies
+        self._in_run = in_run
+        """Only then may an agent come with wired tools: a handoff can clone one of the copies."""
         self.agents: dict[int, tuple[Agent[Any], Agent[Any]]] = {}
         """Each original, by its id, with its copy."""
 
     def agent(self, agent: Agent[Any]) -> Agent[Any]:
         if (known := self.agents.get(id(agent))) is not None:
             return known[1]
-        _check(agent)
+        _check(agent, in_run=self._in_run)
         wired = copy.copy(agent)
         self.agents[id(agent)] = self.agents[id(wired)] = agent, wired
         wired.model = models.recorded(agent.model)
@@ -64,7 +66,7 @@ class Wiring:
 
     def _fork(self) -> "Wiring":
         """For what appears only during a run, and must not be kept beyond it."""
-        fork = Wiring(self._policies)
+        fork = Wiring(self._policies, in_run=True)
         fork.agents = dict(self.agents)
         return fork
 
@@ -136,7 +138,7 @@ def _is_mcp(tool: Tool) -> bool:
     return isinstance(tool, FunctionTool) and private.mcp_source(tool) is not None
 
 
-def _check(agent: object) -> None:
+def _check(agent: object, *, in_run: bool) -> None:
     if not isinstance(agent, Agent):
         raise UsageError(
             f"durable takes an agents.Agent, not a {type(agent).__name__}. Realtime and voice "
@@ -144,7 +146,8 @@ def _check(agent: object) -> None:
         )
     if any(cls.__module__.startswith("agents.sandbox") for cls in type(agent).__mro__):
         raise UsageError(f"{agent.name} works in a sandbox, which a durable run cannot record.")
-    if "get_all_tools" in vars(agent):
+    tools = (tool for tool in agent.tools if isinstance(tool, FunctionTool))
+    if "get_all_tools" in vars(agent) or (not in_run and any(map(calls.is_recorded, tools))):
         raise UsageError(f"{agent.name} is wired to another durable(...). Give the original.")
 
 

@@ -354,3 +354,77 @@ async def test_what_cannot_be_durable_is_refused_or_warned_about(world, refund, 
     for bad in None, 7, ["Hi"]:
         with pytest.raises(UsageError, match="list of input items"):
             await durable(agent, book).run(bad)
+
+
+def said(world):
+    return [item["content"] for item in world.asked[-1].input if item.get("role") == "user"]
+
+
+@pytest.mark.parametrize("dies_at", ["starting", "clerk 0"])
+async def test_the_message_of_a_killed_and_cancelled_run_is_in_the_thread_once(world, dies_at):
+    def send(ledger, text):
+        agent = Agent(name="clerk", model=world.model("clerk", "Done."))
+        support = durable(agent, ledger, options=lambda run: world.note("starting"))
+        return support.run(text, thread="t", run_id=text)
+
+    for text, at in ("One", "starting"), ("Two", dies_at):
+        world.killed(at, lambda ledger, text=text: send(ledger, text))
+        with world.ledger() as ledger:
+            ledger.runs.cancel(text)
+    with world.ledger() as ledger:
+        await send(ledger, "Three")
+        await send(ledger, "Four")
+    assert said(world) == ["One", "Two", "Three", "Four"]
+
+
+async def test_the_message_of_a_run_whose_options_failed_is_in_the_thread(world, book):
+    def options(run):
+        if run.id == "r":
+            raise RuntimeError("No pool")
+
+    agent = Agent(name="clerk", model=world.model("clerk", "Done."))
+    support = durable(agent, book, options=options)
+    items = [{"type": "function_call"}, {"role": "user", "content": "Hi"}]
+    with pytest.raises(RuntimeError, match="No pool"):
+        await support.run(items, thread="t", run_id="r")
+    await support.run("Hello?", thread="t")
+    assert [item["content"] for item in world.asked[-1].input] == ["Hi", "Hello?"]
+
+
+async def test_an_agent_tool_that_times_out_after_an_effect_tells_the_model_of_it(world, book):
+    @function_tool
+    @book.effect()
+    async def refund(order: str, cents: int):
+        return "Refunded."
+
+    async def hang(call):
+        # Ends the outer tool's time now, however long it took to get here.
+        loop = asyncio.get_running_loop()
+        loop.time = lambda real=loop.time: real() + 3600
+        await asyncio.Event().wait()
+
+    inner = ScriptedModel([[function_call(*call(), call_id="c")], ModelStep.respond(hang)])
+    ask = Agent(name="inner", model=inner, tools=[refund]).as_tool("ask", "")
+    ask.timeout_seconds = 600
+    await durable(clerk(world, [ask], [("ask", {"input": "Go"})]), book).run("Hi")
+    [heard] = world.heard()
+    assert "timed out" in heard and 'was done; it returned "Refunded."' in heard
+
+
+def test_a_clone_of_the_wired_copy_is_refused_since_its_policies_are_set(world, refund, book):
+    wired = durable(clerk(world, [refund(None)]), book).agent
+    with pytest.raises(UsageError, match="Give the original"):
+        durable(wired.clone(), book, strict=True)
+
+
+@pytest.mark.parametrize("together", [False, True])
+async def test_an_approval_does_not_cover_another_call_with_its_id(world, refund, book, together):
+    first, second = (function_call(*call(cents), call_id="same") for cents in (500, 900))
+    replies = [[first, second]] if together else [[first], [second]]
+    model = ScriptedModel([*replies, [assistant_message("Done.")]])
+    support = durable(Agent(name="a", model=model, tools=[refund(book, needs_approval=True)]), book)
+    with pytest.raises(ModelBehaviorError):
+        run = await support.run("Hi")
+        book.waits.approve(run.waits[0].id, by="bob")
+        await support.resume(run.id)
+    assert world.events == ([] if together else ["refund 17 500"])
