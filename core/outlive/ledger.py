@@ -13,7 +13,7 @@ from outlive.db.location import Location, SqliteFile, Target, locate
 from outlive.effects import decorator
 from outlive.effects.api import Effects
 from outlive.effects.intent import IntentLike
-from outlive.effects.policy import EffectOptions, EffectPolicy
+from outlive.effects.policy import Declared, EffectOptions, EffectPolicy
 from outlive.errors import UsageError
 from outlive.flow import Flow, call, operation
 from outlive.keys import keyring, require_keyring
@@ -77,7 +77,7 @@ class Ledger:
         )
         if embed is not None:
             embedding.of_database[self.store.database] = embedding.Embedder(embed)
-        self.declared: dict[str, EffectPolicy] = {}
+        self.declared = Declared()
         """The effects that this process knows, by name, for workers to reconcile."""
         self.workers: set[Worker] = set()
         """The workers that run in this process."""

@@ -48,7 +48,7 @@ class _StandIn(Attempt):
         self._answers = deque(settings.get("answers", ()))
 
     @operation
-    def ask(self, key: str, kind: WaitKind, /, **question: Any) -> Flow[Wait]:
+    def ask(self, key: str, kind: WaitKind, /, **question: Any) -> Flow[Wait]:  # type: ignore[override]
         if kind is WaitKind.TIMER:
             question["timeout"] = 0
         wait, waits = (yield from super().ask.flow(key, kind, **question)), Waits(self.store)

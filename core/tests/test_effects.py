@@ -431,3 +431,46 @@ def test_lists_come_in_pages(ledger):
     assert second.cursor is None
     with pytest.raises(UsageError, match="unknown"):
         ledger.effects.list(state="unkown")
+
+
+def test_a_body_that_changes_its_arguments_is_resent_the_stored_ones(ledger):
+    seen = []
+
+    @ledger.effect(intent="order:{id}", backoff=0)
+    def order(id, request):
+        seen.append(dict(request))
+        request["key"] = current_effect().key
+        raise TryAgain if len(seen) == 1 else TimeoutError
+
+    with pytest.raises(OutcomeUnknown):
+        order("17", {"cents": 5})
+    assert seen == [{"cents": 5}] * 2
+
+
+async def test_a_task_that_a_body_left_behind_is_guarded_like_any_caller(ledger):
+    sent, left, returned = [], [], asyncio.Event()
+
+    async def later(order):
+        await returned.wait()
+        return await pay(order)
+
+    @ledger.effect(intent="pay:{order}")
+    async def pay(order):
+        sent.append(order)
+        if not left:
+            left.append(asyncio.create_task(later(order)))
+        return len(sent)
+
+    await pay("17")
+    returned.set()
+    assert (await left[0], sent) == (1, ["17"])
+
+
+def test_an_intent_that_failed_for_one_user_tells_the_next_nothing_of_that(ledger):
+    refund = Bank(Refused("ann's card is blocked")).guarded(ledger)
+    with acting_for(Caller(tenant="default", user="ann")), pytest.raises(EffectFailed):
+        refund("17")
+    with acting_for(Caller(tenant="default", user="bob")):
+        refund("17")
+    (effect,) = ledger.effects.list()
+    assert "ann's" not in repr(ledger.effects.trail(effect))

@@ -203,3 +203,13 @@ def test_pruning_in_batches_beside_live_traffic_repeats_and_loses_nothing(ledger
         pruner.join()
     ledger.prune(older_than=0)
     assert (statuses, sent, ledger.runs.list()) == ({"completed"}, list(range(10)), [])
+
+
+def test_erasure_frees_a_thread_whose_runs_were_pruned_before(ledger, age):
+    job = ledger.job(lambda: None, name="job")
+    job.framework = "one with a transcript"
+    job.run_sync(thread="t", user="zelda")
+    age(2 * DAY)
+    assert ledger.prune(older_than=DAY).runs == 1
+    ledger.erase(user="zelda")
+    assert job.run_sync(thread="t", user="yorick").status == "completed"

@@ -21,14 +21,17 @@ from outlive import (
     RunNotCompleted,
     RunTimeout,
     ThreadOwnedByAnother,
+    TryAgain,
     UnstorableValue,
     UsageError,
     VersionMismatch,
     current_effect,
     current_run,
     flow,
+    leases,
 )
 from outlive.adapter import ToolPolicies, guard
+from outlive.runs.tables import runs
 
 
 class Gate:
@@ -477,3 +480,99 @@ def test_a_transactional_effect_commits_with_its_record_or_leaves_nothing(ledger
 def test_outside_a_run_there_is_no_current_run():
     with pytest.raises(UsageError, match="no current run"):
         current_run()
+
+
+@pytest.mark.parametrize("first", [["b"], ["a", "b"]])
+async def test_effects_in_concurrent_tasks_are_not_sent_again_in_another_order(ledger, first):
+    sent, orders, fail = [], iter([first, ["c", "a", "b"]]), fail_once()
+
+    @ledger.effect
+    async def pay(order):
+        sent.append(order)
+
+    @ledger.job
+    async def work():
+        await asyncio.gather(*map(pay, next(orders)))
+        fail()
+
+    with pytest.raises(RuntimeError):
+        await work.run(run_id="r")
+    with pytest.raises(ReplayDiverged):
+        await work.resume("r")
+    assert [sent.count(order) for order in first] == [1] * len(first)
+
+
+def test_a_refused_call_whose_second_try_was_done_is_not_sent_on_resume(ledger):
+    sent, refuse, fail = [], fail_once(Refused()), fail_once()
+
+    @ledger.effect
+    def pay(order):
+        refuse()
+        sent.append(order)
+
+    def node():
+        try:
+            pay("17")
+        except EffectFailed:
+            pay("17")
+        fail()
+
+    work = ledger.job(lambda: current_run().step("node", node), name="work")
+    with pytest.raises(RuntimeError):
+        work.run_sync(run_id="r")
+    assert (work.resume_sync("r").status, sent) == ("completed", ["17"])
+
+
+def test_a_plain_exception_is_replayed_with_its_own_text(ledger):
+    broken, fail = fail_once(Exception("no such file")), fail_once()
+
+    @ledger.job
+    def work():
+        try:
+            current_run().step("read", broken)
+        except Exception as error:
+            text = current_run().step("report", str.upper, str(error))
+        fail()
+        return text
+
+    with pytest.raises(RuntimeError):
+        work.run_sync(run_id="r")
+    assert work.resume_sync("r").output == "NO SUCH FILE"
+
+
+def test_a_run_cannot_wait_for_a_run_behind_it_on_its_own_thread(ledger):
+    child = ledger.job(lambda: None, name="child")
+    parent = ledger.job(lambda: child.run_sync(thread="t", timeout=1), name="parent")
+    with pytest.raises(UsageError, match="enqueue"):
+        parent.run_sync(thread="t")
+    assert len(ledger.runs.list()) == 1
+
+
+def test_an_effect_that_was_not_applied_after_its_run_was_cancelled_frees_its_intent(ledger):
+    @ledger.effect(intent="pay:17")
+    def pay(cents):
+        if cents == 500:
+            elsewhere = threading.Thread(target=ledger.runs.cancel, args=["r"])
+            elsewhere.start()
+            elsewhere.join()
+            raise TryAgain
+        return cents
+
+    assert ledger.job(pay, name="job").run_sync(500, run_id="r").status == "cancelled"
+    assert pay(400) == 400
+
+
+@pytest.mark.parametrize("write", ["step", "charge"])
+def test_a_run_whose_writes_keep_the_heartbeat_off_its_row_keeps_its_lease(
+    ledger, age, write, monkeypatch
+):
+    monkeypatch.setattr(leases, "_renew", lambda *_: [])
+
+    @ledger.job
+    def work():
+        for _ in range(2):
+            age(10)
+            current_run().step("step", int) if write == "step" else ledger.usage.charge("sms", 1)
+        return flow.run(ledger.store.read(lambda tx: tx.get(runs, id="r").due_at > tx.now))
+
+    assert work.run_sync(run_id="r").output is True

@@ -41,3 +41,9 @@ def test_outside_a_run_a_charge_is_identified_by_its_key(ledger):
         with pytest.raises(UsageError):
             ledger.usage.charge("seat", amount, key=key)
     assert ledger.usage.total().amount == 9
+
+
+def test_a_key_that_charged_one_user_does_not_pass_for_anothers_charge(sqlite_ledger):
+    sqlite_ledger.usage.charge("seat", 9, key="january", user="ann")
+    with pytest.raises(UsageError, match="another charge"):
+        sqlite_ledger.usage.charge("seat", 9, key="january", user="bob")

@@ -4,12 +4,14 @@ import os
 import signal
 import subprocess
 import sys
+from datetime import UTC, datetime, timedelta
 
 import pytest
 
 from outlive import (
     Applied,
     Ledger,
+    NotApplied,
     OutcomeUnknown,
     SchemaMismatch,
     UsageError,
@@ -17,6 +19,7 @@ from outlive import (
     flow,
 )
 from outlive.db.schema import BUILD, meta
+from outlive.worker import finding
 
 FORK = multiprocessing.get_context("fork")
 
@@ -224,6 +227,7 @@ def test_a_worker_refuses_what_it_cannot_serve(sqlite_ledger, tmp_path):
 
 APP = """
 import sys
+from datetime import UTC, datetime, timedelta
 from outlive import Ledger, current_run
 ledger = Ledger()
 
@@ -252,3 +256,53 @@ def test_the_command_drains_on_sigterm(ledger, url, tmp_path):
         assert worker.communicate("\n")[0] == ""
     assert (worker.returncode, ledger.runs.get("r").status) == (0, "queued")
     assert [effect.state for effect in ledger.effects.list()] == ["completed"]
+
+
+@pytest.mark.parametrize("intents", [("card:{order}", "wire:{order}"), (None, None)])
+async def test_a_worker_does_not_ask_one_effects_reconcile_about_its_namesake(
+    sqlite_ledger, intents, caplog
+):
+    ledger, sent = sqlite_ledger, []
+
+    class Card:
+        @ledger.effect(intent=intents[0])
+        def refund(self, order):
+            sent.append(order)
+            raise TimeoutError
+
+    class Wire:
+        @ledger.effect(intent=intents[1], reconcile=lambda _: NotApplied(), settle_after=0)
+        def refund(self, order): ...
+
+    job = ledger.job(lambda: Card().refund("17"), name="job")
+    await job.run()
+    await ledger.worker(job, poll=0.01).run(until_idle=True)
+    assert sent == ["17"]
+    assert "name=" in caplog.text
+
+
+async def test_a_worker_that_breaks_says_so_at_once(sqlite_ledger, monkeypatch, caplog):
+    monkeypatch.setattr(finding, "any_due", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        await sqlite_ledger.worker().run()
+    assert "ZeroDivisionError" in caplog.text
+
+
+async def test_an_agent_of_a_scoped_ledger_is_given_no_other_tenants_work(ledger, age):
+    acme, asked = ledger.scoped("acme"), []
+
+    @ledger.effect(intent="pay", reconcile=asked.append)
+    def pay():
+        raise TimeoutError
+
+    anyones = ledger.job(pay, name="job")
+    await anyones.run(tenant="beta")
+    await anyones.enqueue(tenant="beta")
+    await anyones.schedule(name="once", tenant="beta", at=datetime.now(UTC) - timedelta(days=1))
+    acmes = acme.job(lambda: acme.tenant, name="job")
+    await acmes.enqueue(run_id="own")
+    asked.clear()
+    age(100)
+    await acme.worker(acmes, poll=0.01).run(until_idle=True)
+    assert (acme.runs.get("own").output, asked) == ("acme", [])
+    assert [run.status for run in ledger.scoped("beta").runs.list()] == ["waiting", "queued"]

@@ -1,5 +1,6 @@
 """One call of an effect: who makes it, with what, and how its row is found."""
 
+import contextlib
 import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -7,8 +8,8 @@ from typing import Any, Self
 
 from outlive import values
 from outlive.db import Store
-from outlive.effects.policy import EffectPolicy
-from outlive.errors import UsageError
+from outlive.effects.policy import DEFAULT_POLICY, EffectPolicy
+from outlive.errors import UnstorableValue, UsageError
 from outlive.names import digest
 from outlive.runs.attempt import Attempt, current_attempt
 from outlive.runs.current import current_caller
@@ -29,6 +30,8 @@ class Call:
     place: Place | None = None
     key: str | None = None
     """Its place in the run, the same on every replay."""
+    request: bytes | None = None
+    """Without an intent, what it asks in its tool, node or job, at whichever position."""
     in_order: bool = False
     approved: bool = False
 
@@ -63,12 +66,14 @@ class Call:
         """Take the next position in the current place. Do it in the caller's own task."""
         place = place or (current_place.get() if self.attempt is None else self.attempt.locate())
         if self.attempt is not None and place is not None:
-            key = (
-                place.position("effect")
-                if self.intent is None
-                else place.key("effect", self.intent)
+            if self.intent is None:
+                key, request = place.position("effect"), self._request_in(place)
+                self.attempt.unmet.get(request, set()).discard(key)
+            else:
+                key, request = place.key("effect", self.intent), None
+            return dataclasses.replace(
+                self, place=place, key=key, request=request, in_order=place.in_order
             )
-            return dataclasses.replace(self, place=place, key=key, in_order=place.in_order)
         if self.intent is None:
             raise UsageError(
                 f"{self.name} has no intent, and is not called from a tool, node or job of a "
@@ -81,6 +86,18 @@ class Call:
                 "can wait for. Nothing was sent."
             )
         return dataclasses.replace(self, place=place)
+
+    def _request_in(self, place: Place) -> bytes:
+        try:
+            fixed = values.canonical(
+                {k: v for k, v in self.args.items() if k not in self.policy.may_differ}
+            )
+        except UnstorableValue:
+            self.pack()  # its error names the argument
+            raise
+        # A guard that gives way to the tool's own asks the same as that one, a position earlier.
+        gives_way = self.policy is DEFAULT_POLICY
+        return digest("request", place.name, self.name, gives_way, fixed)
 
     @property
     def intent_key(self) -> bytes:
@@ -105,6 +122,15 @@ class Call:
         return self.store.pack(
             {"intent": self.intent, "args": self.args}, f"The call of {self.name}"
         )
+
+    def restored(self, packed: bytes) -> Self:
+        """The call as `pack` gave it, whatever a body has done to its arguments since."""
+        args = self.store.unpack(packed, strict=False)["args"]
+        for name, value in self.args.items():
+            with contextlib.suppress(UnstorableValue):
+                if values.canonical(value) == values.canonical(args[name]):
+                    args[name] = value
+        return dataclasses.replace(self, args=args)
 
     def differences(self, stored: Mapping[str, Any]) -> list[str]:
         """The arguments in which this call may not differ from an earlier one, but does."""

@@ -39,6 +39,8 @@ class Sending:
     connection: Connection | None = None
     handed_over: bool = False
     """A guard inside the body has taken this one's place."""
+    ended: bool = False
+    """A task that the body started still has this object in its context."""
 
 
 sending: ContextVar[Sending | None] = ContextVar("outlive_sending", default=None)

@@ -25,7 +25,7 @@ from outlive.effects.starting import Found, Start
 from outlive.effects.tables import calls, effects, trail
 from outlive.errors import UnreadableValue, UsageError
 from outlive.flow import Flow
-from outlive.runs import failures
+from outlive.runs import failures, journal
 from outlive.runs.model import RunReason, StepKind
 from outlive.waits.model import WaitKind, WaitStatus
 
@@ -66,13 +66,14 @@ class _Guard:
         self._body = body
         self._outer = sending.get()
         self._takes_over = self._redundant = False
-        if self._outer is not None and not self._outer.handed_over:
+        if self._outer is not None and not (self._outer.handed_over or self._outer.ended):
             self._relate_to(self._outer, call)
         if self._takes_over and self._outer is not None:
             call = call.placed(self._outer.call.place)
         elif not self._redundant:
             call = call.placed()
         self._call = call
+        self._refusals = call.place.refusals if call.place and not call.in_order else []
         self._sends = 0
         self._cause: BaseException | None = None
         self._asked_about: set[int] = set()
@@ -103,8 +104,12 @@ class _Guard:
             yield from _withdraw(self._outer)
         if attempt is None or call.key is None:
             return (yield from self._pursue())
+        if caught := tuple(self._refusals):
+            yield from call.store.write(lambda tx: journal.mark_caught(tx, attempt.key, caught))
+            self._refusals.clear()
         request = ["effect", call.name]
         if (refusal := attempt.recorded(call.key, request=request)) is not None:
+            self._refusals.append(call.key)
             raise failures.thaw(refusal.value)
         with attempt.effect_in_flight():
             try:
@@ -115,6 +120,7 @@ class _Guard:
                 yield from attempt.record.flow(
                     call.key, failures.freeze(error), kind=kind, name=call.name, request=request
                 )
+                self._refusals.append(call.key)
                 raise
 
     def _pursue(self) -> Flow[Any]:
@@ -159,9 +165,12 @@ class _Guard:
     def _send(self, row: Row) -> Flow[Sent]:
         call = self._call
         args = call.args if row.attempt == 1 else self._stored_args(row)
+        before = row.call if row.attempt == 1 else call.pack()
         with telemetry.span("effect", effect=call.name, attempt=row.attempt) as span:
             sent = yield from send(call, row, self._body, args)
             span.set_attribute("outlive.state", str(sent.row.state))
+        if not sent.passes:
+            self._call = call.restored(before)
         return sent
 
     def _stored_args(self, row: Row) -> dict[str, Any]:
@@ -193,6 +202,11 @@ class _Guard:
         if start.found is Found.OTHER_USER:
             raise IntentConflict("Conflict: this call was not sent. The action is another user's.")
         if call.intent is None and call.attempt is not None:
+            if start.found is Found.OUT_OF_ORDER:
+                call.attempt.diverged(
+                    f"{call.name} was called with these arguments at another position (an effect "
+                    "in concurrent tasks needs an intent)"
+                )
             call.attempt.diverged(
                 f"{call.name} stands where {start.row.name} was called with other arguments"
             )

@@ -11,7 +11,8 @@ from outlive.effects.model import EffectState
 from outlive.effects.tables import effects
 from outlive.errors import UnstorableValue
 from outlive.runs import failures, journal
-from outlive.runs.model import StepKind
+from outlive.runs.model import RunStatus, StepKind
+from outlive.runs.tables import runs
 
 
 @dataclass(frozen=True)
@@ -79,6 +80,9 @@ def record(tx: Tx, call: Call, started: Row, outcome: Outcome) -> Row:
         return states.doubt(
             tx, row, f"{outcome.why}, but an earlier attempt is in doubt", **columns
         )
+    # Cancelling locks the run's effects, so it has either committed or will see this outcome.
+    if call.attempt and tx.get(runs, key=call.attempt.key).status == RunStatus.CANCELLED:
+        return states.move(tx, row, EffectState.FAILED, "its run was cancelled", **columns)
     if not outcome.counts:
         columns["tries"] = row.tries - 1
     elif outcome.state is EffectState.RETRYABLE and row.tries >= call.policy.attempts:

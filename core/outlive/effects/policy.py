@@ -12,6 +12,7 @@ from outlive.effects.model import Effect, Verdict
 from outlive.errors import UsageError
 from outlive.names import check_optional_name
 from outlive.records import seconds
+from outlive.telemetry import log
 
 Reconcile: TypeAlias = Callable[[Effect], Verdict | Awaitable[Verdict | None] | None]
 Errors: TypeAlias = type[BaseException] | Iterable[type[BaseException]]
@@ -119,6 +120,45 @@ def _error_types(given: Any, option: str) -> tuple[type[BaseException], ...]:
     if not all(isinstance(kind, type) and issubclass(kind, BaseException) for kind in types):
         raise UsageError(f"{option} takes exception classes, not {given!r}.")
     return types
+
+
+class Declared:
+    """The effects that a process knows. A worker has only a row's name to find its `reconcile`."""
+
+    def __init__(self) -> None:
+        self._by_name: dict[str, dict[object, EffectPolicy]] = {}
+
+    def __setitem__(self, name: str, policy: EffectPolicy) -> None:
+        # An effect that is declared again, as a factory does, replaces itself.
+        identity = _origin(policy.intent or policy.reconcile)
+        namesakes = self._by_name.setdefault(name, {})
+        is_new, namesakes[identity] = identity not in namesakes, policy
+        if is_new and not _agree(list(namesakes.values())):
+            log.warning(
+                "Different effects are named %r, so workers cannot reconcile them. "
+                "Give each its own name=.",
+                name,
+            )
+
+    @staticmethod
+    def reconcilers(sources: Iterable["Declared"]) -> dict[str, EffectPolicy]:
+        """A namesake's `reconcile` would say "not applied", so a name in dispute is left out."""
+        merged: dict[str, dict[object, EffectPolicy]] = {}
+        for source in sources:
+            for name, namesakes in list(source._by_name.items()):
+                merged.setdefault(name, {}).update(namesakes)
+        found = {name: list(namesakes.values()) for name, namesakes in merged.items()}
+        return {name: p[-1] for name, p in found.items() if p and p[-1].reconcile and _agree(p)}
+
+
+def _origin(given: object) -> object:
+    """What stays the same when the code that makes a template or a function runs again."""
+    given = getattr(given, "func", given)
+    return given if isinstance(given, str) else getattr(given, "__code__", type(given))
+
+
+def _agree(policies: list[EffectPolicy]) -> bool:
+    return all(policy.reconcile == policies[0].reconcile for policy in policies)
 
 
 class ToolPolicies:

@@ -42,6 +42,7 @@ def _inside(now: Sending) -> Iterator[None]:
         with at(call.place and call.place.within(call.key or call.intent_key.hex())):
             yield
     finally:
+        now.ended = True
         sending.reset(tokens[0])
         inside_effect.reset(tokens[1])
 

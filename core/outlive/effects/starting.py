@@ -10,7 +10,7 @@ from outlive.db import Query, Row, Tx
 from outlive.effects import states
 from outlive.effects.call import Call
 from outlive.effects.model import EffectState
-from outlive.effects.tables import calls, effects
+from outlive.effects.tables import calls, effects, trail
 from outlive.names import new_id, user_key
 from outlive.waits import signals
 
@@ -33,6 +33,8 @@ class Found(Enum):
     OTHER_USER = auto()
     TOOL_IN_DOUBT = auto()
     """The row is an earlier call of this tool on this thread."""
+    OUT_OF_ORDER = auto()
+    """An earlier attempt made this call at another position."""
 
 
 class Start(NamedTuple):
@@ -65,6 +67,7 @@ def link(tx: Tx, call: Call, row: Row, *, blocked: bool) -> None:
             effect=row.key,
             run=call.attempt and call.attempt.key,
             place=call.key or "",
+            request=call.request,
             tool_call=call.tool_call,
             blocked=blocked,
         )
@@ -98,6 +101,8 @@ def _start_afresh(
 ) -> tuple[Found | None, Row | None]:
     if call.intent is None and (earlier := _earlier_call_in_doubt(tx, call)):
         return Found.TOOL_IN_DOUBT, earlier
+    if failed is None and call.attempt and call.request and call.attempt.unmet.get(call.request):
+        return Found.OUT_OF_ORDER, None
     if call.policy.approval and not call.approved:
         return Found.NEEDS_APPROVAL, None
     columns = {
@@ -113,6 +118,9 @@ def _start_afresh(
         "first_at": tx.now,
     }
     if failed is not None:
+        if failed.user_key != columns["user_key"]:
+            # Erasing the earlier user would no longer find this row.
+            tx.update(trail, {"effect": failed.key}, detail=None)
         columns.update(attempt=failed.attempt + 1, error=None)
         return Found.SEND, states.move(tx, failed, EffectState.STARTED, "called anew", **columns)
     columns.update(

@@ -80,6 +80,7 @@ calls = Table(
     Column("effect", LargeBinary, nullable=False),
     Column("run", LargeBinary),
     Column("place", Text, nullable=False),
+    Column("request", LargeBinary),  # without an intent: digest of what was asked, and by what code
     Column("tool_call", LargeBinary),  # digest of the thread and the model's id for the call
     Column("blocked", Boolean, nullable=False),  # its run is parked until the effect is settled
     Index(None, "effect"),

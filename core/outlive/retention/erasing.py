@@ -14,6 +14,7 @@ from outlive.retention.model import Removed
 from outlive.runs import turns
 from outlive.runs.model import ENDED
 from outlive.runs.tables import runs
+from outlive.runs.tables import turns as turn_rows
 from outlive.schedules.tables import schedules
 from outlive.usage.tables import usage
 
@@ -68,8 +69,11 @@ def _erase_rest(tx: Tx, store: Store, user: bytes) -> tuple[int, dict[str, int]]
     memories = memory.erase(tx, store, user)
     # The tenant's totals stay what they were.
     tx.update(usage, {"user_key": user}, user_id=None, user_key=None, run_id=None, run=None)
-    # Whatever these three hold by now has arrived since the erasure began, and is whole.
-    done = (runs.name, effects.name, threads.name, "outlive_turns")
+    # Pruning keeps a thread its user's after its last run has gone.
+    for turn in tx.find(turn_rows, user_key=user):
+        tombstones.drop_turn_if_unused(tx, turn.key)
+    # Whatever these four hold by now has arrived since the erasure began, and is whole.
+    done = (runs.name, effects.name, threads.name, turn_rows.name)
     return memories, {
         table.name.removeprefix("outlive_"): tx.delete(table, user_key=user)
         for table in metadata.tables.values()

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, NoReturn
 from sqlalchemy import bindparam, select
 
 from outlive import values
-from outlive.db import Query, Store, Tx
+from outlive.db import Query, Row, Store, Tx
 from outlive.db.store import current_fence
 from outlive.errors import LeaseLost, OutliveError, UnreadableValue, UsageError
 from outlive.flow import Flow, call, operation
@@ -32,7 +32,7 @@ from outlive.waits.model import Wait, WaitKind
 
 # Under a lock: with a plain read, a stale write could still commit after a takeover.
 _FENCE = Query(
-    select(runs.c.attempt)
+    select(runs.c.attempt, runs.c.due_at)
     .where(runs.c.key == bindparam("run"), runs.c.owner.is_not(None))
     .with_for_update()
 )
@@ -95,6 +95,8 @@ class Attempt:
         self.effects_in_flight = 0
         self.effect_keys = claim.effect_keys
         """The places at which earlier attempts called effects."""
+        self.unmet = claim.unmet
+        """By request, the places of earlier effects without an intent that are yet to replay."""
         self._content = claim.content
         self._settings = claim.settings
         self._recorded: dict[bytes, Any] = claim.recorded
@@ -183,8 +185,15 @@ class Attempt:
     def check(self, tx: Tx) -> None:
         if self.lost is not None:
             raise type(self.lost)(*self.lost.args)
-        if tx.scalar(_FENCE, run=self.key) != self.number:
+        self._keep_lease(tx, tx.first(_FENCE, run=self.key))
+
+    def _keep_lease(self, tx: Tx, locked: Row | None) -> None:
+        if locked is None or locked.attempt != self.number:
             raise self.lease_lost()
+        # The heartbeat skips a locked row, and a busy run's row is hardly ever free.
+        lease = self.store.database.lease
+        if locked.due_at < tx.now + lease / 2:
+            tx.update(runs, {"key": self.key}, due_at=tx.now + lease)
 
     def lease_lost(self) -> LeaseLost:
         return LeaseLost(
@@ -250,7 +259,7 @@ class Attempt:
         def write(tx: Tx) -> Any:
             if self.lost is not None:
                 self.check(tx)
-            if not journal.note(
+            locked = journal.note(
                 tx,
                 self.key,
                 kind,
@@ -259,8 +268,8 @@ class Attempt:
                 key=place,
                 request=entry.request,
                 value=packed,
-            ):
-                raise self.lease_lost()
+            )
+            self._keep_lease(tx, locked)
             if usage is not None:
                 count_model_call(tx, self.row, digest("usage", self.key.hex(), key), usage)
             return also(tx) if also else None

@@ -1,12 +1,16 @@
 """Taking ownership of a run. Each claim raises its attempt number, which fences earlier owners."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
+from sqlalchemy import bindparam, select
+
 from outlive import leases, telemetry
-from outlive.db import Row, Store, Tx
+from outlive.db import Query, Row, Store, Tx
 from outlive.effects import states as effects
+from outlive.effects.model import EffectState
 from outlive.effects.tables import calls
+from outlive.effects.tables import effects as effect_rows
 from outlive.runs import journal, turns
 from outlive.runs.model import RunReason, RunStatus
 from outlive.runs.status import move
@@ -17,6 +21,12 @@ from outlive.settings import tables as settings
 DEATHS_BEFORE_ALONE = 2
 DEATHS_ALONE_BEFORE_FAILING = 3
 
+_LINKS = Query(
+    select(calls.c.place, calls.c.request, effect_rows.c.state)
+    .join(effect_rows, effect_rows.c.key == calls.c.effect)
+    .where(calls.c.run == bindparam("run"))
+)
+
 
 @dataclass(frozen=True)
 class Claim:
@@ -25,6 +35,7 @@ class Claim:
     recorded: dict[bytes, Row]
     effect_keys: frozenset[str]
     settings: Row
+    unmet: dict[bytes, set[str]] = field(default_factory=dict)
 
 
 def is_due(tx: Tx, store: Store, run: Row) -> bool:
@@ -73,5 +84,10 @@ def claim(tx: Tx, store: Store, run: Row) -> Claim | None:
     content = tx.get(contents, run=run.key)
     if run.attempt == 1:
         return Claim(run, content, {}, frozenset(), pinned)
-    effect_keys = frozenset(link.place for link in tx.find(calls, run=run.key))
-    return Claim(run, content, journal.recorded(tx, run.key), effect_keys, pinned)
+    links = tx.all(_LINKS, run=run.key)
+    unmet: dict[bytes, set[str]] = {}
+    for link in links:
+        if link.request is not None and link.state != EffectState.FAILED:
+            unmet.setdefault(link.request, set()).add(link.place)
+    effect_keys = frozenset(link.place for link in links)
+    return Claim(run, content, journal.recorded(tx, run.key), effect_keys, pinned, unmet)

@@ -26,7 +26,7 @@ from outlive.runs.claims import Claim
 from outlive.runs.current import CurrentRun
 from outlive.runs.driving import Driver
 from outlive.runs.execution import Execution, Finished, Retries, outside_any_run
-from outlive.runs.model import NotRetryable, Run, RunStatus
+from outlive.runs.model import ENDED, NotRetryable, Run, RunStatus
 from outlive.runs.streaming import RunStream
 from outlive.runs.turns import OnWaiting
 from outlive.runs.views import find, view
@@ -267,11 +267,18 @@ class Durable(ABC):
 
     def _accepting(self, request: turns.Request) -> Callable[[Tx], Row]:
         store, parent = self.ledger.store, current_attempt()
+        if parent is not None and not parent.store.database.is_same(store.database):
+            parent = None
 
         def accept(tx: Tx) -> Row:
-            if parent is not None and parent.store.database.is_same(store.database):
+            if parent is not None:
                 parent.check(tx)
             run = turns.accept(tx, store, request, self._on_waiting)
+            if parent is not None and run.turn == parent.row.turn and run.status not in ENDED:
+                raise UsageError(
+                    f"The calling run has the turn on thread {request.thread!r}, so it would wait "
+                    "for ever. Use another thread, or enqueue."
+                )
             try:
                 return self._revive(tx, run)
             except NotRetryable:

@@ -18,8 +18,9 @@ def describe(error: BaseException) -> str:
 
 def freeze(error: Exception) -> dict[str, Any]:
     """Its classes, arguments, and those attributes that can be stored."""
+    classes = type(error).__mro__[:-3] or (Exception,)
     return {
-        "classes": [[cls.__module__, cls.__qualname__] for cls in type(error).__mro__[:-3]],
+        "classes": [[cls.__module__, cls.__qualname__] for cls in classes],
         "args": error.args if _storable(error.args) else (str(error),),
         "attributes": {name: value for name, value in vars(error).items() if _storable(value)},
         "text": describe(error),

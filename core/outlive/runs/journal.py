@@ -1,9 +1,11 @@
 """A run's journal: what it recorded, and what happened to it, numbered without gaps."""
 
+from collections.abc import Iterable
+
 from sqlalchemy import bindparam, func, select
 
 from outlive.db import Query, Row, Store, Tx
-from outlive.names import printable
+from outlive.names import digest, printable
 from outlive.records import moment
 from outlive.runs.model import PROGRESS, Step, StepKind
 from outlive.runs.tables import runs, steps
@@ -16,7 +18,7 @@ _number = (
         == func.coalesce(bindparam("claim", type_=runs.c.attempt.type), runs.c.attempt)
     )
     .values(last_seq=runs.c.last_seq + 1)
-    .returning(runs.c.last_seq, runs.c.attempt)
+    .returning(runs.c.last_seq, runs.c.attempt, runs.c.due_at)
 )
 _NUMBER = Query(_number)
 _NUMBER_PROGRESS = Query(_number.values(deaths=0, deaths_alone=0))
@@ -44,12 +46,12 @@ def note(
     key: bytes | None = None,
     request: bytes | None = None,
     value: bytes | None = None,
-) -> bool:
-    """Add an entry to a running run, locking its row. False if attempt `claim` does not own it."""
+) -> Row | None:
+    """Add an entry to a running run, locking its row. None if attempt `claim` does not own it."""
     numbered = tx.first(_NUMBER_PROGRESS if kind in PROGRESS else _NUMBER, run=run, claim=claim)
     if numbered is not None:
         add(tx, run, numbered, kind, name, detail, key, request, value)
-    return numbered is not None
+    return numbered
 
 
 def add(
@@ -97,6 +99,12 @@ def since(tx: Tx, store: Store, run: bytes, after: int, limit: int) -> list[Step
         )
         for row in tx.all(_SINCE, run=run, after=after, limit=limit)
     ]
+
+
+def mark_caught(tx: Tx, run: bytes, keys: Iterable[str]) -> None:
+    """Code went on from these refusals to another effect, so they stand as a job's errors do."""
+    for key in keys:
+        tx.update(steps, {"run": run, "key": digest(key)}, kind=StepKind.ERROR)
 
 
 def forget_failures(tx: Tx, run: bytes) -> None:

@@ -60,7 +60,7 @@ class StepKind(StrEnum):
     ERROR = "error"
     """An exception that a job's step or effect raised, and raises again on replay."""
     REFUSAL = "refusal"
-    """Likewise for an effect anywhere else."""
+    """Likewise for an effect anywhere else, until its caller goes on to another effect."""
     NOTE = "note"
     """An adapter's own bookkeeping."""
 

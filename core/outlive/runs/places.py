@@ -35,10 +35,16 @@ class Place:
         self.call_id = call_id
         self._ordered = _executor() if in_order else None
         self._counts: dict[tuple[str, ...], Iterator[int]] = {}
+        self._refusals: dict[object, list[str]] = {}
 
     @property
     def in_order(self) -> bool:
         return self._ordered is not None and self._ordered is _executor()
+
+    @property
+    def refusals(self) -> list[str]:
+        """The keys of the effects that have just raised to the calling task or thread."""
+        return self._refusals.setdefault(_executor(), [])
 
     def key(self, *what: str) -> str:
         """A key for the next thing of this description that happens here."""

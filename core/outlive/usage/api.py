@@ -68,7 +68,7 @@ class Usage:
             return tx.get(usage, key=row_key)
 
         row = yield from self._store.write(add)
-        if (row.name, row.micros) != (name, micros):
+        if (row.name, row.micros) != (name, micros) or len({row.user_id, user} - {None}) > 1:
             raise UsageError(f"The key {key!r} belongs to another charge. Nothing was added.")
         return _entry(row)
 

@@ -1,6 +1,7 @@
 """What a worker looks for in the database. Runs that wait, or wait their turn, cost it nothing."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Mapping
+from typing import TypeAlias
 
 from sqlalchemy import bindparam, select
 
@@ -19,14 +20,28 @@ _due = (
     .order_by(runs.c.due_at)
     .limit(bindparam("limit"))
 )
-_DUE = Query(_due)
-_TAKE = Query(_due.with_for_update(skip_locked=True))
+_own = _due.where(runs.c.tenant == bindparam("tenant"))
+_DUE = Query(_due), Query(_own)
+_TAKE = Query(_due.with_for_update(skip_locked=True)), Query(_own.with_for_update(skip_locked=True))
 _OWNERS = Query(select(runs.c.owner).where(runs.c.owner.is_not(None)).distinct())
 
+Served: TypeAlias = Mapping[bytes, str | None]
+"""By agent key, the one tenant that the agent's ledger sees, or None if it sees all."""
 
-def any_due(tx: Tx, store: Store, served: Collection[bytes]) -> bool:
-    due = (tx.first(_DUE, agent_key=key, now=tx.now, limit=1) for key in served)
-    return any(due) or bool(_dead_owners(tx, store))
+
+def _find(
+    tx: Tx, queries: tuple[Query, Query], served: Served, now: float, limit: int
+) -> Iterator[Row]:
+    anyones, own = queries
+    for key, tenant in served.items():
+        if tenant is None:
+            yield from tx.all(anyones, agent_key=key, now=now, limit=limit)
+        else:
+            yield from tx.all(own, agent_key=key, now=now, limit=limit, tenant=tenant)
+
+
+def any_due(tx: Tx, store: Store, served: Served) -> bool:
+    return any_pending(tx, served, 0) or bool(_dead_owners(tx, store))
 
 
 def _dead_owners(tx: Tx, store: Store) -> list[str]:
@@ -35,7 +50,7 @@ def _dead_owners(tx: Tx, store: Store) -> list[str]:
     return [owner for (owner,) in tx.tuples(_OWNERS) if store.database.backend.is_dead(owner)]
 
 
-def take(tx: Tx, store: Store, served: Collection[bytes], room: int, idle: bool) -> list[Claim]:
+def take(tx: Tx, store: Store, served: Served, room: int, idle: bool) -> list[Claim]:
     """Claim up to `room` due runs, longest due first.
 
     Nothing behind a run that must execute alone is taken, so that the worker empties for it.
@@ -44,7 +59,7 @@ def take(tx: Tx, store: Store, served: Collection[bytes], room: int, idle: bool)
         tx.execute(
             runs.update().where(runs.c.owner == owner, runs.c.due_at > tx.now).values(due_at=tx.now)
         )
-    due = [row for key in served for row in tx.all(_TAKE, agent_key=key, now=tx.now, limit=room)]
+    due = list(_find(tx, _TAKE, served, tx.now, room))
     taken: list[Claim] = []
     for run in sorted(due, key=lambda row: row.due_at)[:room]:
         alone = claims.needs_isolation(run)
@@ -57,12 +72,14 @@ def take(tx: Tx, store: Store, served: Collection[bytes], room: int, idle: bool)
     return taken
 
 
-def any_pending(tx: Tx, served: Collection[bytes], horizon: float) -> bool:
+def any_pending(tx: Tx, served: Served, horizon: float) -> bool:
     """Whether a run is owned, due, or due within `horizon` seconds."""
-    return any(tx.first(_DUE, agent_key=key, now=tx.now + horizon, limit=1) for key in served)
+    return any(_find(tx, _DUE, served, tx.now + horizon, 1))
 
 
-def unknown_effects(tx: Tx, names: Collection[str], horizon: float, *, take: bool) -> list[Row]:
+def unknown_effects(
+    tx: Tx, names: Collection[str], served: Served, horizon: float, *, take: bool
+) -> list[Row]:
     """The unknown effects that are due for `reconcile`. Taking them keeps other workers off."""
     query = (
         select(effects)
@@ -71,6 +88,8 @@ def unknown_effects(tx: Tx, names: Collection[str], horizon: float, *, take: boo
         .order_by(effects.c.due_at)
         .limit(8)
     )
+    if served and None not in served.values():
+        query = query.where(effects.c.tenant.in_(set(served.values())))
     if not take:
         return tx.all(query)
     return [

@@ -11,7 +11,7 @@ from outlive import background, flow, telemetry
 from outlive.db import Row, Store, Tx
 from outlive.effects import reconciling
 from outlive.effects.api import doubt_orphans
-from outlive.effects.policy import EffectPolicy
+from outlive.effects.policy import Declared, EffectPolicy
 from outlive.errors import DatabaseError, SchemaMismatch, UsageError
 from outlive.keys import WrongKey
 from outlive.records import seconds
@@ -35,7 +35,7 @@ _SOON = 5
 
 
 class Worker:
-    """Serves every tenant. Use it with `async with`, or await `run()`.
+    """Serves every tenant that its agents see. Use it with `async with`, or await `run()`.
 
     Args:
         concurrency: How many runs it executes at once.
@@ -58,6 +58,7 @@ class Worker:
         self._store = Store(ledger.store.database)
         self.agents = tuple(agents)
         self._served = _by_key(ledger, agents)
+        self._scopes = {key: agent.ledger.store.own_tenant for key, agent in self._served.items()}
         self._by_name = {agent.name: agent for agent in agents}
         self._concurrency = concurrency
         self._grace, self._poll = seconds(grace, "grace"), seconds(poll, "poll")
@@ -131,6 +132,10 @@ class Worker:
                     raise
                 except DatabaseError as error:
                     log.warning("The worker waits for the database: %s", error)
+                except Exception as error:
+                    # Under `async with`, nobody sees it raised until the application exits.
+                    telemetry.failure("The worker, which stops,", error)
+                    raise
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(self._poll):
                         await woken.wait()
@@ -145,7 +150,7 @@ class Worker:
         return await flow.arun(self._store.write(op))
 
     async def _take_runs(self) -> None:
-        store, served = self._store, self._served.keys()
+        store, served = self._store, self._scopes
         room = self._concurrency - len(self._executions)
         if not room or any(e.attempt.row.alone for e in self._executions.values()):
             return
@@ -174,16 +179,16 @@ class Worker:
 
     def _reconcilers(self) -> dict[str, EffectPolicy]:
         ledgers = [self._ledger, *(agent.ledger for agent in self.agents)]
-        return {n: p for ledger in ledgers for n, p in ledger.declared.items() if p.reconcile}
+        return Declared.reconcilers(ledger.declared for ledger in ledgers)
 
     async def _chores(self) -> None:
         if not self._presence.announced:
             await self._announce()
         await flow.arun(doubt_orphans(self._store))
-        policies, agents = self._reconcilers(), self._by_name
+        policies, agents, scopes = self._reconcilers(), self._by_name, self._scopes
 
         def look(tx: Tx) -> tuple[bool, bool]:
-            unknown = policies and finding.unknown_effects(tx, policies, 0, take=False)
+            unknown = policies and finding.unknown_effects(tx, policies, scopes, 0, take=False)
             return bool(tx.first(firing.due(agents, tx.now))), bool(unknown)
 
         occurrences, unknown = await self._read(look)
@@ -191,7 +196,7 @@ class Worker:
             await self._write(lambda tx: firing.fire(tx, self._store, agents))
         if unknown and len(self._reconciling) < self._concurrency:
             rows, now = await self._write(
-                lambda tx: (finding.unknown_effects(tx, policies, 0, take=True), tx.now)
+                lambda tx: (finding.unknown_effects(tx, policies, scopes, 0, take=True), tx.now)
             )
             for row in rows:
                 task = background.spawn(self._reconcile(policies[row.name], row, now))
@@ -208,9 +213,9 @@ class Worker:
         policies, horizon = self._reconcilers(), self._store.database.lease + _SOON
 
         def pending(tx: Tx) -> bool:
-            unknown = finding.unknown_effects(tx, policies, _SOON, take=False)
+            unknown = finding.unknown_effects(tx, policies, self._scopes, _SOON, take=False)
             return (
-                finding.any_pending(tx, self._served, horizon)
+                finding.any_pending(tx, self._scopes, horizon)
                 or tx.first(firing.due(self._by_name, tx.now)) is not None
                 or any(finding.is_unasked(row, policies[row.name]) for row in unknown)
             )
