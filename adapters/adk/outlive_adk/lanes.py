@@ -17,10 +17,9 @@ from outlive.adapter import (
     Place,
     current_place,
 )
-from outlive.errors import OutliveError
+from outlive.errors import OutliveError, UsageError
 from outlive.names import digest
 from outlive_adk import private
-from outlive_adk.replay import static_path
 
 
 class RunHalted(OutliveError):
@@ -37,6 +36,13 @@ class Call:
     place: Place | None = None
     inner_state: dict[str, Any] = field(default_factory=dict)
     """What agents and nodes inside it wrote, in events of their own."""
+    nodes: dict[str, Context] = field(default_factory=dict)
+    """The nodes that it ran itself, by `name_of`."""
+
+    def name_of(self, node: str) -> str:
+        """A call that is answered from the record shifts the numbers of later calls' nodes."""
+        name, _, run_id = node.partition("@")
+        return name if run_id.isdigit() or run_id == self.context.function_call_id else node
 
 
 current_call: contextvars.ContextVar[Call | None] = contextvars.ContextVar(
@@ -94,10 +100,9 @@ class Lanes:
         scope = "" if place is None else place.name
         if call is None:
             return scope, path or "", branch or ""
-        # A call that is answered from the record shifts the numbers of later calls' nodes.
         inside = (path or "").removeprefix(call.context.node_path)
         first, _, rest = inside.lstrip("/").partition("/")
-        return scope, f"{static_path(first)}/{rest}", branch or ""
+        return scope, f"{call.name_of(first)}/{rest}", branch or ""
 
     def enter_agent(self, context: Context) -> None:
         _branch.set(context.branch or "")
@@ -110,11 +115,27 @@ class Lanes:
                 call_id = context.function_call_id or ""
                 place = Place(self.next_key("resumed", *lane, call_id), call_id=call_id)
             else:
-                outer = current_call.get()
+                if (outer := current_call.get()) is not None:
+                    self._refuse_twins(outer, context)
                 call_id_outside = outer.place.call_id if outer and outer.place else None
                 place = Place(digest("node", *lane).hex(), call_id=call_id_outside)
             self._places[context] = place
         return self._places[context]
+
+    def _refuse_twins(self, call: Call, context: Context) -> None:
+        """Two runs of a node would share a place, and the second's effects count as done."""
+        while context.parent_ctx is not call.context:
+            if context.parent_ctx is None:
+                return
+            context = context.parent_ctx
+        name = call.name_of(context.node_path.rpartition("/")[2])
+        if call.nodes.setdefault(name, context) is not context and context.attempt_count == 1:
+            self.attempt.stop(
+                UsageError(
+                    f"One tool call runs the node {name!r} twice, and a replay could not tell the "
+                    "two apart. Give each run_node its own run_id=, such as 'order-17'."
+                )
+            )
 
     def _locate(self) -> Place | None:
         place, call, context = current_place.get(), current_call.get(), private.running_context()

@@ -75,6 +75,7 @@ class Replay(BaseSessionService):
         self.own = own = events[1:]
         self._finished, self._kept = _in_view(own)
         kept = {id(event) for event in self._kept}
+        self._callers = {static_path(e.node_info.path) for e in own if _calls_tools(e)}
         self._unmatched: dict[Hashable, deque[Event]] = defaultdict(deque)
         self._answered: Counter[Hashable] = Counter()
         state = copy.deepcopy(stored.state)
@@ -82,7 +83,7 @@ class Replay(BaseSessionService):
             for key in event.actions.state_delta:
                 state.pop(key, None)
             if id(event) not in kept:
-                self._unmatched[_shape(event)].append(event)
+                self._unmatched[_shape(event, self._callers)].append(event)
                 self._answered.update(_answers(event))
         state.update(self._undo.before)
         ours = {id(event) for event in events}
@@ -102,7 +103,7 @@ class Replay(BaseSessionService):
             return event
         if not self._begun:
             return await self._begin(session, event)
-        if alike := self._unmatched.get(_shape(event)):
+        if alike := self._unmatched.get(_shape(event, self._callers)):
             _make_equal(event, earlier := alike.popleft())
             self._answered.subtract(_answers(earlier))
         elif self._is_new(event):
@@ -199,13 +200,22 @@ def static_path(path: str) -> str:
     return re.sub(r"@[^/]*", "", path)
 
 
-def _shape(event: Event) -> Hashable:
+def _lasting_path(path: str, callers: set[str]) -> str:
+    """Numbers tell apart runs of one node, but shift under an agent whose calls are replayed."""
+    names = path.split("/")
+    return "/".join(
+        static_path(name) if static_path("/".join(names[:depth])) in callers else name
+        for depth, name in enumerate(names)
+    )
+
+
+def _shape(event: Event, callers: set[str]) -> Hashable:
     """What an event keeps on replay, though ids, clocks and callbacks give other values."""
     actions = event.actions
     return (
         event.author,
         event.branch,
-        static_path(event.node_info.path),
+        _lasting_path(event.node_info.path, callers),
         tuple(call.name for call in event.get_function_calls()),
         tuple(response.name for response in event.get_function_responses()),
         event.content is None,
