@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import weakref
 from collections.abc import Mapping
 from typing import Any, ClassVar, Unpack
 
@@ -11,22 +12,23 @@ from google.adk.apps import App, ResumabilityConfig
 from google.adk.events import Event
 from google.adk.runners import Runner
 from google.adk.sessions import InMemorySessionService, Session
-from google.adk.workflow import BaseNode, Workflow
+from google.adk.workflow import BaseNode
 from google.genai import types
 from pydantic_core import to_jsonable_python
 
 from outlive import Ledger, Run
 from outlive.adapter import Attempt, Durable, DurableSettings, Finished, LedgerLike, as_ledger
 from outlive.errors import OutliveError, UsageError
-from outlive_adk import pauses, private
+from outlive_adk import pauses
 from outlive_adk.artifacts import OutliveArtifactService
 from outlive_adk.guarding import ToolGuard, warn_of_unguarded
 from outlive_adk.history import FRAMEWORK, OutliveSessionService, SessionExists
 from outlive_adk.intercepting import Interceptor, outer_call
+from outlive_adk.layout import Layout
 from outlive_adk.leftovers import close_open_calls
 from outlive_adk.memory import OutliveMemoryService
 from outlive_adk.recording import Recorder
-from outlive_adk.replay import Replay, own_events, static_path
+from outlive_adk.replay import Replay, own_events
 
 ANONYMOUS = "user"
 """ADK needs a user id. This is the one that its command line gives."""
@@ -39,6 +41,8 @@ START = "start"
 
 _SERVICES = ("artifact_service", "memory_service", "credential_service")
 _OPTIONS = ("run_config", "state_delta", *_SERVICES)
+
+_declared: "weakref.WeakSet[DurableAgent]" = weakref.WeakSet()
 
 
 class ModelError(OutliveError):
@@ -83,6 +87,7 @@ class DurableAgent(Durable):
         super().__init__(ledger, agent.name if name is None else name, **_inherit(app, settings))
         assert app.root_agent is not None
         self.agent: BaseNode = app.root_agent
+        self.layout = Layout(self.agent)
         self.guard = ToolGuard(ledger.store, self.policies)
         self.guard.check_known_names(self.agent)
         warn_of_unguarded(self.agent)
@@ -115,7 +120,7 @@ class DurableAgent(Durable):
         run_config = _run_config(options, streams=attempt.emit is not None)
         ledger = self.ledger.scoped(attempt.tenant)
         replay = await self._open(attempt, OutliveSessionService(ledger))
-        self._check_nodes(attempt, replay.own)
+        await self.layout.check(attempt, replay.own)
         services: dict[str, Any] = {
             "artifact_service": OutliveArtifactService(ledger),
             "memory_service": OutliveMemoryService(ledger, space="default"),
@@ -150,16 +155,6 @@ class DurableAgent(Durable):
         if (last := _last_said(session.events[replay.start + 1 :])) and not _says(last):
             raise ModelError(f"{last.author} ended with {last.error_code}: {last.error_message}")
         return finished(replay.stored, replay.start)
-
-    def _check_nodes(self, attempt: Attempt, events: list[Event]) -> None:
-        """Places are named after nodes, so under a new name an effect would be sent again."""
-        nodes = {node.name: node for node in private.nodes_under(self.agent)}
-        for path in {static_path(event.node_info.path) for event in events} - {""}:
-            declared = True
-            for name in path.split("/"):
-                if declared and name not in nodes:
-                    attempt.diverged(f"it ran {name!r}, which the agent no longer has")
-                declared = declared and isinstance(nodes[name], Workflow)
 
     async def _open(self, attempt: Attempt, service: OutliveSessionService) -> Replay:
         host = _host_of(attempt.data)
@@ -229,7 +224,19 @@ def durable(
     `options(run)` may return `run_config`, `state_delta`, and a runner's `artifact_service`,
     `memory_service` and `credential_service`.
     """
-    return DurableAgent(agent, as_ledger(ledger), name, **settings)
+    made = DurableAgent(agent, as_ledger(ledger), name, **settings)
+    _declared.add(made)
+    return made
+
+
+def declared_workflow(ledger: Ledger, name: str, version: str) -> BaseNode | None:
+    """The workflow with which a worker in this process would continue such a run."""
+    for made in _declared:
+        serves = (made.name, made.version) == (name, version)
+        same = serves and made.ledger.store.database.is_same(ledger.store.database)
+        if same and not isinstance(made.agent, BaseAgent):
+            return made.agent
+    return None
 
 
 def finished(session: Session, start: int) -> Finished:

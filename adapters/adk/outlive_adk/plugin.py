@@ -31,7 +31,7 @@ from outlive.adapter import (
 from outlive.errors import NotFound, UsageError
 from outlive.names import check_name, digest
 from outlive_adk import private
-from outlive_adk.durable import HOST, START, DurableAgent, finished
+from outlive_adk.durable import HOST, START, DurableAgent, declared_workflow, finished
 from outlive_adk.guarding import ToolGuard
 from outlive_adk.history import FRAMEWORK, OutliveSessionService
 from outlive_adk.intercepting import Interceptor, outer_call
@@ -43,12 +43,15 @@ log = logging.getLogger("outlive")
 
 
 class _OutOfReach(Durable):
-    """Registers the runs of a workflow, which ADK does not show to a plugin."""
+    """Registers the runs of a workflow that has no `durable` here. ADK shows a plugin none."""
 
     framework = FRAMEWORK
 
     async def execute(self, attempt: Attempt, options: dict[str, object]) -> Finished:
-        raise UsageError("The run was interrupted, and its session went on before a worker came.")
+        raise UsageError(
+            "The run was interrupted, and its session went on before a worker came. To have such "
+            f"runs finished first, call durable(app, ledger, name={self.name!r}) in agent.py."
+        )
 
 
 class _Hosted:
@@ -126,7 +129,11 @@ class OutlivePlugin(Interceptor):
         return service
 
     def _host(self, invocation: InvocationContext) -> Durable:
-        root = invocation.agent.root_agent if isinstance(invocation.agent, BaseAgent) else None
+        root = (
+            invocation.agent.root_agent
+            if isinstance(invocation.agent, BaseAgent)
+            else declared_workflow(self.ledger, invocation.app_name, self._version)
+        )
         key = invocation.app_name, id(root)
         if key not in self._hosts:
             settings: DurableSettings = {
@@ -195,6 +202,8 @@ class OutlivePlugin(Interceptor):
             invocation.resumability_config = ResumabilityConfig(is_resumable=True)
         await _refresh(service, session)  # the thread's earlier runs have had their turn
         await DurableAgent.close_leftovers(attempt, service, session, message)
+        if isinstance(host, DurableAgent):
+            await host.layout.check(attempt)
         hosted.start = len(session.events)
         await attempt.record.aio(START, hosted.start, kind=StepKind.NOTE, name=START)
 

@@ -82,6 +82,10 @@ def nodes_under(root: BaseNode) -> Iterator[BaseNode]:
     return _base_node._walk_static_nodes(root)
 
 
+def children_of(node: BaseNode) -> Iterator[BaseNode]:
+    return node._iter_static_children()
+
+
 def node_of(tool: object) -> BaseNode | None:
     """The workflow or node that a tool runs."""
     return tool.node if isinstance(tool, NodeTool) else None

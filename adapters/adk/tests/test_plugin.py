@@ -164,6 +164,22 @@ def test_without_a_worker_the_next_message_finishes_the_dead_run_first(world, li
     assert [run.status for run in lite.runs.list()] == ["completed"] * 2
 
 
+@pytest.mark.parametrize("declared", [True, False])
+def test_it_finishes_a_dead_workflow_only_if_durable_has_named_it(
+    world, lite, sqlite_url, declared
+):
+    world.kill("paid", lambda: send(hosted(world, Ledger(sqlite_url), in_workflow=True)))
+    (dead,) = lite.runs.list()
+    app = hosted(world, lite, in_workflow=True)
+    kept = durable(app, lite, name="shop" if declared else "another")
+    answer, dead = text(app, "again"), kept.ledger.runs.get(dead.id)
+    if declared:
+        assert dead.text == answer == "[[{'paid': 'a'}]]" and world.noted("paid") == ["a", "a"]
+    else:
+        assert dead.status == "failed" and "call durable(" in dead.error
+        assert "is unknown" in answer and world.noted("paid") == ["a"]
+
+
 def test_adks_resume_of_a_hosts_run_continues_that_run(world, lite, sqlite_url):
     world.kill("paid", lambda: send(hosted(world, Ledger(sqlite_url))))
     (run,) = lite.runs.list()

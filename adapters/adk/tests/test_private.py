@@ -68,6 +68,7 @@ async def test_adk_still_shows_its_nodes_and_lets_their_sync_code_be_moved():
         events = await runner.run_debug("go", quiet=True)
     assert seen == ["moved", True, True]
     assert {"flow", "first", "second"} <= {node.name for node in private.nodes_under(flow)}
+    assert [node.name for node in private.children_of(flow)] == ["first", "second"]
     assert events[-1].actions.agent_state["nodes"]["first"]["status"] == private.NODE_COMPLETED
     (asking,) = [event for event in events if event.get_function_calls()]
     assert private.is_confirmation_of_node(asking.get_function_calls()[0].id, asking.node_info.path)
