@@ -1,0 +1,3 @@
+from outlive_adk import register_services
+
+register_services()
