@@ -23,6 +23,7 @@ from outlive.db import Store
 from outlive.db.cipher import Encryption
 from outlive.db.database import Database, all_databases
 from outlive.db.location import SqliteFile
+from outlive.keys import keyring
 from outlive_conformance import probes
 from outlive_conformance.databases import Files
 from outlive_conformance.points import PATIENCE
@@ -92,7 +93,7 @@ class CrashTest:
                             let_pass(store, self._downtime)
                             _, result = self._fork(recover or start, None)
                         _finish(check(result))
-                    except (Exception, *_pytest_failure()) as error:
+                    except _failures() as error:
                         failures[point] = error
         if failures:
             lines = "".join(f"\n  {at}: {_gist(error)}" for at, error in failures.items())
@@ -112,7 +113,7 @@ class CrashTest:
             file = SqliteFile(Path(stack.enter_context(files.lend(folder)).url))
             stack.enter_context(patch("outlive.ledger.locate", lambda target: file))
             theirs = all_databases()
-            keys = next((d.encryption.ring for d in theirs if d.encryption.ring), None)
+            keys = next((d.encryption.ring for d in theirs if d.encryption.ring), keyring(None))
             database = Database(file, lease=LONG_LEASE, timeout=30, encryption=Encryption(keys))
             stack.callback(database.close)
             for one in theirs:
@@ -248,9 +249,10 @@ def _flush() -> None:
     sys.stderr.flush()
 
 
-def _pytest_failure() -> tuple[type[BaseException], ...]:
+def _failures() -> tuple[type[BaseException], ...]:
     """What `pytest.fail` raises is no `Exception`."""
-    return (sys.modules["pytest"].fail.Exception,) if "pytest" in sys.modules else ()
+    pytest = sys.modules.get("pytest")
+    return (Exception, pytest.fail.Exception) if pytest else (Exception,)
 
 
 def _gist(error: BaseException) -> str:
