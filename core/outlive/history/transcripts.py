@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from sqlalchemy import BigInteger, Text, bindparam, exists, select
+from sqlalchemy import BigInteger, LargeBinary, Text, bindparam, exists, select
 
 from outlive import values
 from outlive.db import Query, Store, Tx
@@ -17,7 +17,7 @@ _items, _threads = tables.items.c, tables.threads.c
 _ALL = 2**62
 _BATCH = 256
 
-_key = bindparam("thread_key")
+_key = bindparam("thread_key", type_=LargeBinary)
 _user = bindparam("user", type_=Text)
 _limit = bindparam("limit", type_=BigInteger)
 _count = bindparam("count", type_=BigInteger)

@@ -44,7 +44,9 @@ class Driver:
         self._agent, self._store, self._find, self._emit = agent, store, find, emit
         self._deadline = None if timeout is None else time.monotonic() + timeout
         self._key = b""
-        self._fresh = True
+        self.accepted = False
+        self.answered = asyncio.Event()
+        """Set once the run has been accepted or refused."""
 
     async def outcome(self) -> Run:
         while isinstance(found := await self.own(), Claim):
@@ -63,8 +65,11 @@ class Driver:
         step: Claim | Run | _Due | _Busy = _Due()
         while True:
             if isinstance(step, _Due):
-                step = await flow.arun(self._store.write(self._claim, fenced=False))
-                self._fresh = False
+                try:
+                    step = await flow.arun(self._store.write(self._claim, fenced=False))
+                    self.accepted = True
+                finally:
+                    self.answered.set()
             elif isinstance(step, _Busy):
                 await self._check_deadline()
                 await asyncio.sleep(pause)
@@ -91,7 +96,7 @@ class Driver:
         return found if isinstance(found, Run | _Busy) else _Due()
 
     def _claim(self, tx: Tx) -> Claim | Run | _Due | _Busy:
-        run = self._find(tx) if self._fresh else tx.get(runs, key=self._key)
+        run = tx.get(runs, key=self._key) if self.accepted else self._find(tx)
         self._key = run.key
         target = self._next(tx, run)
         if isinstance(target, Run | _Busy):
@@ -117,7 +122,8 @@ class Driver:
             return run
         if run.status == RunStatus.WAITING:
             # Continuing is how settling an unknown effect is tried again.
-            return run if self._fresh and run.reason == RunReason.UNKNOWN else view(tx, store, run)
+            settles = not self.accepted and run.reason == RunReason.UNKNOWN
+            return run if settles else view(tx, store, run)
         if run.due_at is not None:
             return _Busy()
         holder = tx.get(runs, key=tx.get(turns, key=run.turn).holder)

@@ -162,9 +162,8 @@ class Durable(ABC):
         """Like `run`, giving the framework's own events on the way."""
         request = self._request(input, to)
         accept = self._accepting(request)
-        return RunStream(
-            request.id, lambda emit: self._driver(request.tenant, accept, timeout, emit).outcome()
-        )
+        driver = functools.partial(self._driver, request.tenant, accept, timeout)
+        return RunStream(request.id, driver)
 
     async def enqueue(self, input: Any = None, **to: Unpack[Addressing]) -> Run:
         """Commit a run for a worker to do, and return at once."""

@@ -14,7 +14,8 @@ from sqlalchemy import bindparam, select
 from outlive import telemetry
 from outlive.db import Query, Row, Store, Tx
 from outlive.effects import states as effects
-from outlive.history.threads import ThreadOwnedByAnother
+from outlive.history.tables import threads
+from outlive.history.threads import ThreadOwnedByAnother, ThreadRef
 from outlive.names import user_key
 from outlive.runs import journal
 from outlive.runs.model import (
@@ -115,8 +116,13 @@ def _lock_thread(tx: Tx, request: Request) -> Row:
             turns, "ignore", key=key, framework=request.framework, user_key=user, last_position=0
         )
         turn = tx.get(turns, key=key, lock=True)
-    if turn.framework != request.framework or turn.user_key != user:
-        whose = "another user" if turn.user_key != user else f"{turn.framework} runs"
+    owner = turn.user_key
+    if turn.last_position == 0 and request.framework != "job":
+        # Its history can be older than its first durable run.
+        said = tx.get(threads, key=ThreadRef(request.tenant, request.framework, request.thread).key)
+        owner = (said and said.user_key) or owner
+    if turn.framework != request.framework or owner != user:
+        whose = "another user" if owner != user else f"{turn.framework} runs"
         raise ThreadOwnedByAnother(
             f"Thread {request.thread!r} belongs to {whose}. Use another thread."
         )

@@ -41,7 +41,6 @@ async def refuse(request: Request, error: Exception) -> JSONResponse:
 app = FastAPI(lifespan=lifespan, exception_handlers=dict.fromkeys(STATUS, refuse))
 
 Who = Annotated[Login, Depends(log_in)]
-Begun = tuple[ServerSentEvent, AsyncIterator[ServerSentEvent]]
 
 
 class Message(BaseModel):
@@ -63,31 +62,23 @@ def outcome(run: Run) -> ServerSentEvent:
     return ServerSentEvent(event="outcome", data={"status": run.status, "text": run.text})
 
 
-async def relay(stream: RunStream) -> AsyncIterator[ServerSentEvent]:
+async def accept(id: str, message: Message, who: Who) -> RunStream:
+    """Commits the message, or refuses it, before the response begins."""
+    thread, run_id = own(who, message.thread), own(who, id)
+    return await support.stream(
+        message.text, tenant=who.tenant, user=who.user, thread=thread, run_id=run_id
+    ).start()
+
+
+@app.put("/messages/{id}", response_class=EventSourceResponse)
+async def send(stream: Annotated[RunStream, Depends(accept)]) -> AsyncIterator[ServerSentEvent]:
+    """The reply as it is written. The run goes on if the browser leaves."""
     async for event in stream:
         if event.type == "agent_updated_stream_event":
             yield ServerSentEvent(event="agent", data=event.new_agent.name)
         elif event.type == "raw_response_event" and event.data.type == "response.output_text.delta":
             yield ServerSentEvent(event="text", data=event.data.delta)
     yield outcome(stream.run)
-
-
-async def accept(id: str, message: Message, who: Who) -> Begun:
-    """A refusal comes in place of the first event, so take that before the response begins."""
-    thread, run_id = own(who, message.thread), own(who, id)
-    events = relay(
-        support.stream(message.text, tenant=who.tenant, user=who.user, thread=thread, run_id=run_id)
-    )
-    return await anext(events), events
-
-
-@app.put("/messages/{id}", response_class=EventSourceResponse)
-async def send(begun: Annotated[Begun, Depends(accept)]) -> AsyncIterator[ServerSentEvent]:
-    """The reply as it is written. The run goes on if the browser leaves."""
-    first, rest = begun
-    yield first
-    async for event in rest:
-        yield event
 
 
 async def find(id: str, who: Who) -> Run:
