@@ -1,3 +1,5 @@
+import multiprocessing
+
 import pytest
 from sqlalchemy import Double
 
@@ -30,3 +32,18 @@ def age(ledger):
         flow.run(ledger.store.write(shift, fenced=False))
 
     return age
+
+
+@pytest.fixture
+def spawn():
+    children = []
+
+    def spawn(target):
+        children.append(multiprocessing.get_context("fork").Process(target=target))
+        children[-1].start()
+        return children[-1]
+
+    yield spawn
+    for child in children:
+        child.kill()
+        child.join()

@@ -9,6 +9,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from notes_table import note, notes, sql, write
 from sqlalchemy import text
 from sqlalchemy.orm import Session
 
@@ -22,38 +23,6 @@ from outlive.errors import (
 )
 
 fork = multiprocessing.get_context("fork")
-
-
-def write(ledger, op):
-    return flow.run(ledger.store.write(op))
-
-
-def sql(statement):
-    return lambda tx: tx.execute(text(statement))
-
-
-def note(number):
-    return sql(f"INSERT INTO notes VALUES ({number})")
-
-
-def notes(ledger):
-    query = text("SELECT number FROM notes ORDER BY number")
-    return [row.number for row in flow.run(ledger.store.read(lambda tx: tx.all(query)))]
-
-
-@pytest.fixture
-def spawn():
-    children = []
-
-    def spawn(target):
-        children.append(fork.Process(target=target))
-        children[-1].start()
-        return children[-1]
-
-    yield spawn
-    for child in children:
-        child.kill()
-        child.join()
 
 
 def exit_code(child):

@@ -4,9 +4,10 @@ import threading
 
 import psycopg
 import pytest
+from notes_table import note, notes, sql, write
 from sqlalchemy import StaticPool, create_engine, event, make_url, text
 
-from outlive import Ledger, flow
+from outlive import Ledger
 from outlive.errors import (
     DatabaseError,
     DatabaseUnavailable,
@@ -14,24 +15,6 @@ from outlive.errors import (
 )
 from outlive.ledger import as_ledger
 from outlive_conformance.proxy import Proxy
-
-
-def write(ledger, op):
-    return flow.run(ledger.store.write(op))
-
-
-def sql(statement):
-    return lambda tx: tx.execute(text(statement))
-
-
-def note(number):
-    return sql(f"INSERT INTO notes VALUES ({number})")
-
-
-def notes(ledger):
-    query = text("SELECT number FROM notes ORDER BY number")
-    return [row.number for row in flow.run(ledger.store.read(lambda tx: tx.all(query)))]
-
 
 CREATE = sql("CREATE TABLE notes (number INTEGER)")
 
