@@ -101,7 +101,8 @@ async def _send_once(tool: BaseTool, args: dict[str, Any], context: Context) -> 
     async def send(request: Callable[[], Awaitable[Any]]) -> Any:
         nonlocal sent, failure
         if sent:
-            raise failure or McpToolError("The server's answer could not be read.")
+            # Not an McpToolError, which a policy may take to mean that nothing was applied.
+            raise failure or ConnectionError("The server's answer could not be read.")
         sent = True
         try:
             return await request()
