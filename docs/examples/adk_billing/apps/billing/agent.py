@@ -10,8 +10,8 @@ import httpx
 from google.adk.agents import LlmAgent
 from google.adk.apps import App
 from google.adk.models import BaseLlm
-from google.adk.tools import ToolContext
 from google.adk.tools.mcp_tool import McpToolset, StdioConnectionParams
+from google.adk.tools.tool_context import ToolContext
 from mcp import StdioServerParameters
 
 from outlive import EffectPolicy, Ledger, current_effect
