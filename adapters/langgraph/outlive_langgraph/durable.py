@@ -37,6 +37,7 @@ from outlive_langgraph.run_saver import RunSaver, for_tenant
 from outlive_langgraph.wiring import Graph, Wiring
 
 _STREAM_OPTIONS = ("stream_mode", "subgraphs", "version", "output_keys")
+_UNSEEN_PAUSE = "unseen pause"
 
 
 def durable(
@@ -79,6 +80,7 @@ class DurableGraph(Durable):
         if graph.store is None:
             self.graph.store = OutliveStore(ledger)
         self.has_breakpoints = has_breakpoints(self.graph)
+        _warn_of_remote_graphs(graph)
 
     def prepare_input(self, input: Any) -> Any:
         if isinstance(input, Command) and input.resume is not None:
@@ -114,18 +116,19 @@ class _Invocation:
     def __init__(self, agent: DurableGraph, attempt: Attempt, options: dict[str, Any]) -> None:
         self._agent, self._graph, self._attempt = agent, agent.graph, attempt
         self._saver = RunSaver(agent.saver, attempt)
-        self._pauses = Pauses(attempt)
+        given: RunnableConfig = options.pop("config", None) or RunnableConfig()
+        self._fork = id_of(given)
+        self._pauses = Pauses(attempt, self._fork)
         places = scopes.Scopes(attempt, self._saver, agent.policies, self._pauses.answer)
         self._recorder = Recorder(attempt, self._saver, places)
         self._control = _Control()
-        given: RunnableConfig = options.pop("config", None) or RunnableConfig()
-        self._fork = id_of(given)
         self._thread = {"thread_id": attempt.thread, private.CHECKPOINTER: self._saver}
         if attempt.user is not None:
             self._thread["user_id"] = attempt.user
         _check_config(given, attempt)
         self._config = merge_configs(
-            given, {"configurable": self._thread, "callbacks": [self._recorder]}
+            given,
+            {"configurable": {**self._thread, scopes.OWN: True}, "callbacks": [self._recorder]},
         )
         self._config["configurable"].pop("checkpoint_id", None)
         self._options = options
@@ -179,10 +182,9 @@ class _Invocation:
         if head is not None:
             await self._pass_breakpoints(head, head)
         if len(self._pauses.passed) == passed:
-            raise UsageError(
-                "The graph paused, but neither in interrupt() nor at a breakpoint that durable() "
-                "can see, so nobody can be asked. Call interrupt() there instead."
-            )
+            # Otherwise a retry would continue the graph, which is all it takes to pass the pause.
+            await self._attempt.record.aio(_UNSEEN_PAUSE, None, name="pause")
+            raise _nobody_to_ask()
 
     async def _pass_breakpoints(self, last: str, head: str) -> bool:
         if not self._agent.has_breakpoints:
@@ -192,10 +194,20 @@ class _Invocation:
     async def _starting_point(self) -> tuple[Any, str | None]:
         """The input and the checkpoint to start from, or neither if the run has begun."""
         attempt, saver = self._attempt, self._saver
+        if attempt.has_record(_UNSEEN_PAUSE):
+            raise _nobody_to_ask()
         head = await saver.aget_tuple(self._at())
         if attempt.number > 1 and head is not None and await self._has_begun(head):
             return None, None
-        input = attempt.input
+        input, fork = await self._first_input(head)
+        # Without new input the graph goes on from where it stands, which may be a breakpoint.
+        goes_on = self._agent.has_breakpoints and (input is None or isinstance(input, Command))
+        if goes_on and (start := await saver.aget_tuple(self._at(fork))) is not None:
+            await self._pass_breakpoints(start.checkpoint["id"], start.checkpoint["id"])
+        return input, fork
+
+    async def _first_input(self, head: CheckpointTuple | None) -> tuple[Any, str | None]:
+        attempt, saver, input = self._attempt, self._saver, self._attempt.input
         if self._fork is not None:
             head = await saver.aget_tuple(self._at(self._fork))
             if head is None:
@@ -220,6 +232,9 @@ class _Invocation:
     async def _has_begun(self, head: CheckpointTuple) -> bool:
         run_id, head_id = self._attempt.run_id, head.checkpoint["id"]
         if head.metadata.get("run_id") == run_id:
+            waiting = private.next_nodes(head.checkpoint["channel_values"])
+            if gone := waiting.difference(self._graph.nodes):
+                self._attempt.diverged(f"the graph no longer has its next node, {min(gone)!r}")
             await self._pass_breakpoints(head_id, head_id)
             return True
         own = [
@@ -259,6 +274,24 @@ class _Invocation:
         )
         self._fork = self._fork and id_of(updated)
         return input
+
+
+def _nobody_to_ask() -> UsageError:
+    return UsageError(
+        "The graph paused, but neither in interrupt() nor at a breakpoint that durable() can see, "
+        "so nobody can be asked. Call interrupt() there instead, and start a new run."
+    )
+
+
+def _warn_of_remote_graphs(graph: Graph) -> None:
+    for name, inner in graph.get_subgraphs(recurse=True):
+        if not isinstance(inner, Pregel):
+            warnings.warn(
+                f"Node {name!r} runs a {type(inner).__name__} elsewhere, so Outlive cannot guard "
+                "its tools: after a crash it is invoked again. If it changes anything, invoke it "
+                "inside a @ledger.effect.",
+                stacklevel=4,
+            )
 
 
 def _name_of(graph: Graph) -> str:

@@ -10,7 +10,7 @@ from langchain_core.tools import BaseTool
 from langgraph.prebuilt.tool_node import ToolCallRequest
 from langgraph.types import Command
 
-from outlive import EffectError, EffectPolicy, NoAnswer
+from outlive import EffectError, EffectPolicy, McpToolError, NoAnswer
 from outlive.adapter import ToolPolicies, aguard, guard, policy_of
 from outlive.db import Store
 from outlive_langgraph import private
@@ -90,8 +90,16 @@ class _Call:
             return self._telling(error)
 
     async def arun(self, body: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        async def send(*args: Any, **kwargs: Any) -> Any:
+            try:
+                return await body(*args, **kwargs)
+            except Exception as error:
+                if self.policy is not None and private.is_mcp_error_result(error):
+                    raise McpToolError(str(error)) from error
+                raise
+
         try:
-            return self._addressed(await self._through(aguard, body, args, kwargs))
+            return self._addressed(await self._through(aguard, send, args, kwargs))
         except TOLD as error:
             return self._telling(error)
 

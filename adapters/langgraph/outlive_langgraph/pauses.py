@@ -32,8 +32,8 @@ class _Declined(NoAnswer, Refused):
 class Pauses:
     """Answers each `interrupt()` from the wait that has its place and shows its value."""
 
-    def __init__(self, attempt: Attempt) -> None:
-        self._attempt = attempt
+    def __init__(self, attempt: Attempt, fork: str | None) -> None:
+        self._attempt, self._fork = attempt, fork
         self.open: list[Wait] = []
         self.passed: set[str] = set()
         self.refusals: dict[str, str] = {}
@@ -107,15 +107,17 @@ class Pauses:
         state = await graph.aget_state(config, subgraphs=True)
         found = [one async for one in _breakpoints(graph, state, config)]
         for checkpoint, payload, only_tools in found:
-            key = f"breakpoint {checkpoint}"
+            is_root = checkpoint == id_of(state.config)
+            # A fork is asked about before LangGraph copies its checkpoint under a new id.
+            is_copy = is_root and (state.metadata or {}).get("source") == "fork"
+            key = f"breakpoint {self._fork if is_copy and self._fork else checkpoint}"
             self.passed.add(key)
             wait = await self._attempt.ask.aio(key, WaitKind.APPROVAL, payload=payload)
             if wait.status is WaitStatus.OPEN:
                 self.open.append(wait)
             elif wait.status is not WaitStatus.APPROVED:
-                if not only_tools:
+                if not only_tools or head == self._fork:
                     raise NoAnswer(wait)
-                is_root = checkpoint == id_of(state.config)
                 self.refusals[head if is_root else checkpoint] = wait.refusal
         if self.open:
             self._attempt.park(self.open)
@@ -152,8 +154,13 @@ def _among(state: StateSnapshot, nodes: str | Collection[str]) -> list[str]:
     return sorted(names if nodes == "*" else names.intersection(nodes))
 
 
-async def _breakpoints(graph: Graph, state: StateSnapshot, config: RunnableConfig) -> Any:
-    """For each graph that stands at one: its checkpoint, what to show, and if only tools wait."""
+async def _breakpoints(
+    graph: Graph, state: StateSnapshot, config: RunnableConfig, *, wired: bool = True
+) -> Any:
+    """For each graph that stands at one: its checkpoint, what to show, and if only tools wait.
+
+    Only the tools of a wired graph count, since any other `ToolNode` would not heed a refusal.
+    """
     before, after = _among(state, graph.interrupt_before_nodes), []
     source = (state.metadata or {}).get("source")
     if graph.interrupt_after_nodes and state.parent_config and source == "loop":
@@ -168,9 +175,10 @@ async def _breakpoints(graph: Graph, state: StateSnapshot, config: RunnableConfi
         payload: dict[str, Any] = {"before": before, "after": after}
         if tools:
             payload["tool_calls"] = calls_in(state.values, private.messages_key(tools[0]))
-        yield id_of(state.config), payload, bool(tools) and len(tools) == len(nodes)
+        yield id_of(state.config), payload, wired and bool(tools) and len(tools) == len(nodes)
     for task in state.tasks:
-        inner = next(iter(graph.nodes[task.name].subgraphs), None)
+        node = graph.nodes[task.name]
+        inner, reached = next(iter(node.subgraphs), None), wired and isinstance(node.bound, Pregel)
         if isinstance(task.state, StateSnapshot) and isinstance(inner, Pregel):
-            async for found in _breakpoints(inner, task.state, config):
+            async for found in _breakpoints(inner, task.state, config, wired=reached):
                 yield found

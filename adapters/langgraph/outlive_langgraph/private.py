@@ -56,6 +56,13 @@ def is_plumbing(channel: str) -> bool:
     return channel.startswith(("branch:", "join:", "__start__", "__pregel_"))
 
 
+def next_nodes(channel_values: Mapping[str, Any]) -> set[str]:
+    """The nodes that a checkpoint triggers. LangGraph skips those that the graph does not have."""
+    edges = (name.partition("branch:to:") for name in channel_values)
+    sent = {send.node for send in channel_values.get("__pregel_tasks", ())}
+    return sent | {node for before, _, node in edges if not before}
+
+
 # Callbacks are the one hook that reaches every task, tool and model of a compiled graph, also
 # those that a function calls. They are given a description of what starts, not the thing itself,
 # which is therefore read from the frame that called them.
@@ -151,6 +158,12 @@ def lacks_async_form(error: NotImplementedError) -> bool:
     return str(error).startswith("Asynchronous implementation of awrap_")
 
 
+def is_mcp_error_result(error: Exception) -> bool:
+    """`langchain.mcp` raises one type for the server's answer and, with a cause, for a timeout."""
+    kind = getattr(sys.modules.get("langchain.mcp.tools"), "_MCPToolError", ())
+    return isinstance(error, kind) and error.__cause__ is None
+
+
 class Wrappers(NamedTuple):
     wrap: Any
     awrap: Any
@@ -174,7 +187,6 @@ def with_wrappers(node: ToolNode, wrappers: Wrappers) -> ToolNode:
         twin._handle_tool_errors = False
         for name in ("_execute_tool_sync", "_execute_tool_async"):
             setattr(twin, name, getattr(node, name))
-    return twin
     return twin
 
 

@@ -23,6 +23,9 @@ from outlive_langgraph import guarding, private
 from outlive_langgraph.checkpoints import settings
 from outlive_langgraph.run_saver import RunSaver
 
+OWN = "__outlive_own"
+"""In a run's config. LangGraph drops it for a graph that is invoked with a thread of its own."""
+
 _KEY = "__outlive_scope"
 _PER_CALL = 10**6
 """How many subgraphs and tasks one tool call can start."""
@@ -124,7 +127,7 @@ class Scopes:
         if parent is not None and parent.task.id == task_id:
             return
         checkpoint_id = given["checkpoint_map"][namespace]
-        checkpointed = parent is None or parent.task.checkpointed
+        checkpointed = OWN in given and (parent is None or parent.task.checkpointed)
         if parent is not None and private.is_functional(config):
             namespace = parent.task.namespace
         elif not self._saver.keeps(namespace) or given.get(private.DURABILITY) == "exit":
@@ -142,7 +145,8 @@ class Scopes:
         place = Place(self._names[task_id], call_id=parent.place.call_id if parent else None)
         scope = Scope(task, place, parent.tool if parent else None)
         self.tasks[run_id] = given[_KEY] = scope
-        private.take_over_task(config, self._answer, _count)
+        if OWN in given:
+            private.take_over_task(config, self._answer, _count)
 
     def tool_starts(
         self,

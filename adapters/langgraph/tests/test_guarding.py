@@ -13,8 +13,9 @@ from langchain_core.tools import BaseTool, InjectedToolCallId, Tool, ToolExcepti
 from langgraph.func import entrypoint
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.prebuilt import InjectedState, ToolNode
+from langgraph.pregel.remote import RemoteGraph
 
-from outlive import EffectPolicy, UsageError
+from outlive import EffectPolicy, McpToolError, UsageError
 from outlive_langgraph import OutliveMiddleware, OutliveSaver, durable
 
 MAIL = [("mail", {"to": "ann", "text": "Hi"})]
@@ -152,7 +153,7 @@ def test_what_langgraph_injects_is_neither_stored_nor_compared(world):
 
 
 SERVER = """
-import sys
+import os, sys
 from mcp.server.mcpserver import MCPServer
 from mcp.types import ToolAnnotations
 
@@ -164,6 +165,8 @@ def mail(to: str, text: str) -> str:
         print(text, file=log)
     if text == "fail":
         raise ConnectionError("The relay went away.")
+    if text == "die":
+        os._exit(1)
     return "sent"
 
 @server.tool(annotations=ToolAnnotations(read_only_hint=True))
@@ -203,6 +206,10 @@ async def test_mcp_tools_on_a_stdio_server_are_effects_unless_hinted_read_only(w
         failing = agent([("mail", {"to": "ann", "text": "fail"})])
         assert (await durable(failing, world.ledger).run("go")).reason == "unknown"
 
+        trusting = {"mail": EffectPolicy(fail_on=McpToolError)}
+        refused = await durable(failing, world.ledger, effects=trusting).run("go")
+        assert refused.status == "completed" and "Error executing tool mail" in refused.text
+
         def inside_a_function(inner):
             async def call(_):
                 return (await inner.ainvoke(GO))["messages"][-1].text
@@ -214,5 +221,33 @@ async def test_mcp_tools_on_a_stdio_server_are_effects_unless_hinted_read_only(w
         guarded = agent(MAIL, middleware=[OutliveMiddleware(world.ledger)])
         assert (await inside_a_function(guarded).run(1)).text == "Told: sent"
 
-    assert log.read_text().split() == ["Hi", "fail", "Hi"]
-    assert len(await world.ledger.effects.list.aio()) == 3
+        # A lost connection is no answer from the server, though LangChain reports it like one.
+        dying = agent([("mail", {"to": "ann", "text": "die"})])
+        assert (await durable(dying, world.ledger, effects=trusting).run("go")).reason == "unknown"
+
+    assert log.read_text().split() == ["Hi", "fail", "fail", "Hi", "die"]
+    states = sorted(effect.state for effect in await world.ledger.effects.list.aio())
+    assert states == ["completed", "completed", "failed", "unknown", "unknown"]
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_a_remote_graph_gives_a_warning(world, nested):
+    graph = RemoteGraph("billing", client=object(), sync_client=object())
+    for name in ["far", "near"][: 1 + nested]:
+        graph = StateGraph(MessagesState).add_node(name, graph).add_edge(START, name).compile()
+
+    with pytest.warns(UserWarning, match="far' runs a RemoteGraph"):
+        durable(graph, world.ledger)
+
+
+@pytest.mark.parametrize("saver", [False, True])
+def test_an_agent_that_a_node_invokes_on_a_thread_of_its_own_sends_once(world, saver):
+    saver = OutliveSaver(world.ledger) if saver else None
+    model = world.model([("refund", {"order": "17"})])
+    inner = create_agent(model, [world.refund()], checkpointer=saver)
+    graph = entrypoint()(lambda _: inner.invoke(GO, config("other"))["messages"][-1].text)
+    agent = durable(graph, world.ledger)
+    world.crash("after", lambda: agent.run_sync(1, run_id="r"))
+
+    assert agent.resume_sync("r").text == "Told: refunded 500 on 17"
+    assert world.seen("sent") == [["17", 500]]

@@ -1,16 +1,20 @@
 """LangGraph's own ways to pause, as waits."""
 
+import contextlib
+import sqlite3
+
 import pytest
 from langchain.agents import create_agent
 from langchain.agents.middleware import HumanInTheLoopMiddleware
 from langgraph.callbacks import GraphCallbackHandler
+from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.errors import GraphInterrupt
 from langgraph.func import entrypoint, task
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.prebuilt import ToolNode
-from langgraph.types import interrupt
+from langgraph.types import Command, Send, interrupt
 
-from outlive import NoAnswer, UsageError
+from outlive import NoAnswer, ReplayDiverged, UsageError
 from outlive_langgraph import durable
 
 REFUND = [("refund", {"order": "17", "cents": 500})]
@@ -223,3 +227,130 @@ def test_a_pause_that_asks_nobody_is_an_error_and_no_completed_run(world):
 
     with pytest.raises(UsageError, match="nobody can be asked"):
         durable(stop, world.ledger).run_sync(1)
+
+
+def one_node(fn, **settings):
+    return StateGraph(MessagesState).add_node("n", fn).add_edge(START, "n").compile(**settings)
+
+
+def test_a_retry_does_not_pass_a_breakpoint_that_nobody_could_be_asked_about(world):
+    def build_and_invoke(state):
+        agent = create_agent(world.model(REFUND), [world.refund()], interrupt_before=["tools"])
+        return agent.invoke(state)
+
+    agent = durable(one_node(build_and_invoke), world.ledger)
+
+    for _ in range(2):
+        with pytest.raises(UsageError, match="nobody can be asked"):
+            agent.run_sync("go", run_id="r")
+    assert world.seen("sent") == []
+
+
+def test_a_rejected_breakpoint_holds_in_an_agent_that_a_function_invokes(world):
+    inner = create_agent(world.model(REFUND), [world.refund()], interrupt_before=["tools"])
+
+    def invoke(state):
+        return inner.invoke(state)
+
+    agent = durable(one_node(invoke), world.ledger)
+    world.ledger.waits.reject(agent.run_sync("go", run_id="r").waits[0], by="ann")
+
+    with pytest.raises(NoAnswer):
+        agent.resume_sync("r")
+    assert world.seen("sent") == []
+
+
+def forking(graph, world):
+    return durable(graph, world.ledger, options=lambda run: {"config": {"configurable": run.data}})
+
+
+@pytest.mark.parametrize("fork", [False, True])
+@pytest.mark.parametrize("input", [None, Command(update={"messages": ["again"]})])
+def test_a_run_that_starts_at_a_breakpoint_asks_once(world, fork, input):
+    refund = world.refund()
+    agent = forking(one_node(lambda _: {"messages": [refund("17")]}, interrupt_before=["n"]), world)
+    world.ledger.runs.cancel(agent.run_sync("go", thread="t", data={}).id)
+    head = agent.graph.get_state(THREAD).config["configurable"]
+    data = {"checkpoint_id": head["checkpoint_id"]} if fork else {}
+
+    run = agent.run_sync(input, thread="t", run_id="r", data=data)
+    assert (run.reason, world.seen("sent")) == ("approval", [])
+    world.ledger.waits.approve(run.waits[0], by="ann")
+    world.crash("after", lambda: agent.resume_sync("r"))
+
+    assert agent.resume_sync("r").status == "completed"
+    assert len(world.seen("sent")) == 1
+
+
+def test_a_rejected_fork_from_a_breakpoint_before_tools_sends_nothing(world):
+    graph = create_agent(world.model(REFUND), [world.refund()], interrupt_before=["tools"])
+    agent = forking(graph, world)
+    world.ledger.runs.cancel(agent.run_sync("go", thread="t", data={}).id)
+    data = {"checkpoint_id": agent.graph.get_state(THREAD).config["configurable"]["checkpoint_id"]}
+    run = agent.run_sync(None, thread="t", data=data)
+    world.ledger.waits.reject(run.waits[0], by="ann")
+
+    with pytest.raises(NoAnswer):
+        agent.resume_sync(run.id)
+    assert world.seen("sent") == []
+
+
+def test_a_graph_on_a_thread_of_its_own_is_answered_by_the_function_that_invokes_it(world):
+    inner = entrypoint(checkpointer=InMemorySaver())(lambda _: interrupt("Colour?"))
+
+    @entrypoint()
+    def outer(_):
+        inner.invoke(1, THREAD)
+        return inner.invoke(Command(resume="red"), THREAD)
+
+    assert durable(outer, world.ledger).run_sync(1).output == "red"
+    assert not world.ledger.waits.list()
+
+
+@pytest.mark.parametrize("route", [str, lambda name: Send(name, {})], ids=["edge", "send"])
+def test_a_run_whose_next_node_was_renamed_stops_and_goes_on_with_the_old_code(world, route):
+    def agent(name):
+        builder = StateGraph(MessagesState).add_node(name, lambda _: {"messages": interrupt("?")})
+        graph = builder.add_conditional_edges(START, lambda _: route(name)).compile()
+        return durable(graph, world.ledger, name="shop")
+
+    world.ledger.waits.answer(agent("old").run_sync("go", run_id="r").waits[0], "yes", by="ann")
+
+    with pytest.raises(ReplayDiverged, match="next node, 'old'"):
+        agent("new").resume_sync("r")
+    assert agent("old").resume_sync("r").output["messages"][-1].content == "yes"
+
+
+def after_its_deadline(world, agent):
+    assert agent.run_sync("go", run_id="r").status == "waiting"
+    path = world.url.removeprefix("sqlite:///")
+    with contextlib.closing(sqlite3.connect(path)) as database, database:
+        database.execute("UPDATE outlive_waits SET deadline = deadline - 48 * 3600 - 1")
+        database.execute("UPDATE outlive_runs SET due_at = due_at - 48 * 3600 - 1")
+    return agent.resume_sync("r")
+
+
+@pytest.mark.parametrize("pause", ["interrupt", "batched", "per_call", "breakpoint"])
+def test_the_model_is_told_of_a_pause_that_expired(world, pause):
+    if pause == "interrupt":
+        graph = create_agent(world.model([("ask", {"question": "sure?"})]), [ask])
+        agent = durable(graph, world.ledger)
+    elif pause == "breakpoint":
+        graph = create_agent(world.model(REFUND), [world.refund()], interrupt_before=["tools"])
+        agent = durable(graph, world.ledger)
+    else:
+        agent = reviewed(world, pause, REFUND)
+
+    run = after_its_deadline(world, agent)
+
+    (wait,) = world.ledger.waits.list()
+    assert (wait.status, world.seen("sent")) == ("expired", [])
+    assert wait.refusal in run.text
+
+
+def test_a_question_that_expires_in_a_node_raises_there(world):
+    agent = durable(one_node(lambda _: world.note("sent", interrupt("Sure?"))), world.ledger)
+
+    with pytest.raises(NoAnswer):
+        after_its_deadline(world, agent)
+    assert (world.ledger.runs.get("r").status, world.seen("sent")) == ("failed", [])
