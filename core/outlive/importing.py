@@ -19,6 +19,7 @@ from sqlalchemy.exc import DBAPIError
 
 from outlive.db.location import Location, PostgresServer, SqliteFile, locate
 from outlive.errors import ConfigurationError, DatabaseError, OutliveError, UsageError
+from outlive.extras import install_command, needs_extra
 from outlive.ledger import Ledger
 
 
@@ -87,7 +88,7 @@ class Source:
                 yield connection
         except ImportError:
             raise ConfigurationError(
-                "Reading PostgreSQL needs its driver: pip install 'outlive[postgres]'"
+                f"Reading PostgreSQL needs its driver: {install_command('postgres')}"
             ) from None
         except DBAPIError as error:
             raise SourceError(f"{self} cannot be read. {self.explain(error)}") from None
@@ -136,12 +137,8 @@ def find_importer(framework: str) -> type[Importer]:
         names = ", ".join(sorted(known.names))
         # Not repeated, since it may be a URL in the wrong place.
         raise UsageError(f"The framework must be one of {names}; it comes before the source.")
-    try:
+    with needs_extra(framework):
         return known[framework].load()  # type: ignore[no-any-return]
-    except ModuleNotFoundError as error:
-        raise ConfigurationError(
-            f"Importing from {framework} needs {error.name}: pip install 'outlive[{framework}]'"
-        ) from error
 
 
 async def import_threads(

@@ -275,5 +275,5 @@ def test_a_missing_package_is_named_with_its_install_command(
 
     monkeypatch.delitem(sys.modules, "outlive_langgraph.importing")
     monkeypatch.setitem(sys.modules, "langgraph.checkpoint.base", None)
-    with pytest.raises(ConfigurationError, match=r"pip install 'outlive\[langgraph\]'"):
+    with pytest.raises(ConfigurationError, match=r"pip install .*\[langgraph\]"):
         outlive_import(where, sqlite_url)

@@ -15,7 +15,7 @@ from outlive.db.backend import Backend, Op
 from outlive.db.cipher import Encryption
 from outlive.db.location import Location, PostgresServer, SqliteFile
 from outlive.db.tx import Tx
-from outlive.errors import ConfigurationError
+from outlive.extras import MissingExtra, install_command
 from outlive.flow import for_future
 
 T = TypeVar("T")
@@ -90,9 +90,9 @@ def _backend_for(
     try:
         from outlive.db.postgres import Postgres
     except ImportError as error:
-        raise ConfigurationError(
-            f"PostgreSQL needs the psycopg driver ({error}). Install Outlive's `postgres` extra, "
-            'or run: pip install "psycopg[binary]"'
+        raise MissingExtra(
+            f"PostgreSQL needs the psycopg driver ({error}), from Outlive's `postgres` extra. "
+            f"Install it: {install_command('postgres')}"
         ) from None
     return lambda: Postgres(location, timeout, lease, encryption)
 

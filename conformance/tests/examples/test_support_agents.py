@@ -2,11 +2,15 @@ import subprocess
 import sys
 from pathlib import Path
 
-EXAMPLE = Path(__file__).parents[3] / "docs/examples/support_openai_agents.py"
+import pytest
+
+EXAMPLES = Path(__file__).parents[3] / "docs" / "examples"
 
 
-def test_the_support_agent_refunds_once_after_approval_and_leaves_nothing_behind(tmp_path):
-    done = subprocess.run([sys.executable, EXAMPLE], cwd=tmp_path, capture_output=True, text=True)
+@pytest.mark.parametrize("framework", ["adk", "openai_agents", "langgraph"])
+def test_the_support_agent_refunds_once_and_leaves_nothing_behind(framework, tmp_path):
+    example = EXAMPLES / f"support_{framework}.py"
+    done = subprocess.run([sys.executable, example], cwd=tmp_path, capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
     assert done.stdout.splitlines() == [
         "run: waiting",

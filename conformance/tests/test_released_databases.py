@@ -1,0 +1,75 @@
+"""What a released build stored opens, whole, in this one."""
+
+import gzip
+import json
+from decimal import Decimal
+from pathlib import Path
+
+import every_record
+import psycopg
+import pytest
+from agents import Runner
+from agents.testing import assistant_message
+from alembic.autogenerate import compare_metadata
+from alembic.runtime.migration import MigrationContext
+from released_agents import KEYS, Customer, Shop, token_agent
+
+from outlive import Ledger, OutliveError, flow
+from outlive.db import migrations
+from outlive.db.schema import BUILD
+from outlive.tables import metadata
+from outlive_openai_agents import RunStateSerializer
+
+RELEASES = sorted(path for path in (Path(__file__).parent / "released").iterdir() if path.is_dir())
+
+
+def test_this_schema_has_released_databases():
+    assert int(RELEASES[-1].name) == BUILD, "Run `make release-databases`."
+
+
+@pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
+async def test_a_released_database_opens_whole_and_its_runs_finish(release, url):
+    kind = "sqlite" if url.startswith("sqlite") else "postgres"
+    content = gzip.decompress((release / f"{kind}.gz").read_bytes())
+    facts = json.loads((release / f"{kind}.json").read_text())
+    if kind == "sqlite":
+        Path(url.removeprefix("sqlite:///")).write_bytes(content)
+    else:
+        with psycopg.connect(url) as connection:
+            connection.execute(content)
+
+    with Ledger(url, keys=KEYS) as ledger:
+        ledger.store.database.backend.migrate(lambda tx: migrations.upgrade(tx, lambda _: None))
+        assert flow.run(ledger.store.write(differences_from_the_declared_schema)) == []
+        assert await every_record.read(ledger) == set(facts["markers"])
+        assert ledger.memory.recall("XQ_memory_QX", user="ann")[0].ref == "m"
+        assert ledger.scoped("gone").runs.get("erased").removed
+        assert ledger.usage.total().amount == Decimal("9.99")
+        await finish_the_waiting_runs(ledger)
+        await spend_the_token(ledger, facts["tokens"])
+
+
+def differences_from_the_declared_schema(tx):
+    options = {"version_table": migrations.VERSION_TABLE}
+    return compare_metadata(MigrationContext.configure(tx.sqlalchemy(), opts=options), metadata)
+
+
+async def finish_the_waiting_runs(ledger):
+    shop = Shop(ledger)
+    for framework, agent in shop.agents.items():
+        (wait,) = ledger.runs.get(framework).waits
+        ledger.waits.approve(wait, by="bob")
+        shop.done.clear()
+        run = await agent.run("Refund order 17", thread=framework, user="ann", run_id=framework)
+        assert (run.status, shop.done) == ("completed", ["refund 500", "model"]), framework
+        assert "charged" in run.text
+
+
+async def spend_the_token(ledger, tokens):
+    serializer, agent = RunStateSerializer(ledger), token_agent([assistant_message("Closed.")])
+    with pytest.raises(OutliveError, match="already"):
+        await serializer.loads(agent, tokens["spent"], session_id="spent", user="ann")
+    state = await serializer.loads(agent, tokens["fresh"], session_id="fresh", user="ann")
+    state.approve(*state.get_interruptions())
+    result = await Runner.run(agent, state)
+    assert (result.final_output, result.context_wrapper.context) == ("Closed.", Customer("Ann"))
