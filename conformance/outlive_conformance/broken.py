@@ -35,13 +35,14 @@ def no_fencing() -> None:
     """A write is taken from whoever once owned the run."""
     numbering = runs.update().values(last_seq=runs.c.last_seq + 1)
 
-    def note(tx: Tx, run: bytes, kind: Any, name: str, claim: Any = None, **entry: Any) -> bool:
+    def note(tx: Tx, run: bytes, kind: Any, name: str, claim: Any = None, **entry: Any) -> Row:
         tx.execute(numbering.where(runs.c.key == run))
-        journal.add(tx, run, tx.get(runs, key=run), kind, name, **{"detail": None, **entry})
-        return True
+        numbered = tx.get(runs, key=run)
+        journal.add(tx, run, numbered, kind, name, **{"detail": None, **entry})
+        return numbered
 
     _replace(journal, "note", note)
-    _replace(Attempt, "check", lambda self, tx: None)
+    _replace(Attempt, "_keep_lease", lambda self, tx, locked: None)
 
 
 def unknown_is_retryable() -> None:

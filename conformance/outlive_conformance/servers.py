@@ -78,7 +78,7 @@ def find_pgbouncer() -> str:
     raise Missing(lacking)
 
 
-# So few server connections, used in turn, that each transaction of a client lands on another.
+# Few server connections, used in turn, so that clients share them and change between them.
 _PGBOUNCER = """
 [databases]
 {url.database} = host={url.host} port={url.port} user={url.username} connect_query='{prelude}'
@@ -89,7 +89,6 @@ unix_socket_dir =
 auth_type = any
 pool_mode = transaction
 default_pool_size = 3
-min_pool_size = 3
 server_round_robin = 1
 server_login_retry = 0.2
 log_connections = 0

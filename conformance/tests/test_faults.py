@@ -1,5 +1,6 @@
 """The faults other than a kill, each on one framework. `make sweep` tries them on all."""
 
+import contextlib
 import itertools
 import shutil
 
@@ -65,14 +66,21 @@ def test_a_ledger_is_set_up_through_pgbouncer_and_leaves_nothing_in_its_sessions
         postgres.scratch_database(site.server.url) as direct,
         servers.pgbouncer(direct) as url,
         Ledger(url) as ledger,
-        psycopg.connect(url, autocommit=True, prepare_threshold=None) as other,
     ):
+        before = every_session(url)
         for number in range(8):
             ledger.memory.remember(f"Likes tea number {number}", user="ann")
         assert len(ledger.memory.recall("tea", user="ann")) == 8
-        sessions = {other.execute(LEFT_IN_A_SESSION).fetchone() for _ in range(8)}
-    assert len({pid for pid, *_ in sessions}) > 1
-    assert {tuple(left) for _, *left in sessions} == {(0, 0, "0", "0")}
+        assert every_session(url) == before
+    assert list(before.values()) == [[0, 0, "0", "0"]] * 3
+
+
+def every_session(url):
+    """Three open transactions hold all of the pooler's server connections."""
+    with contextlib.ExitStack() as stack:
+        clients = [stack.enter_context(psycopg.connect(url)) for _ in range(3)]
+        rows = [client.execute(LEFT_IN_A_SESSION).fetchone() for client in clients]
+    return {pid: left for pid, *left in rows}
 
 
 LEFT_IN_A_SESSION = """
