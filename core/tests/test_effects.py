@@ -3,6 +3,7 @@
 import asyncio
 import inspect
 import threading
+import time
 from dataclasses import dataclass
 from datetime import timedelta
 from decimal import Decimal
@@ -16,6 +17,7 @@ from outlive import (
     EffectWaiting,
     InProgress,
     IntentConflict,
+    Ledger,
     NotApplied,
     NotFound,
     OutcomeUnknown,
@@ -29,6 +31,7 @@ from outlive import (
     current_effect,
 )
 from outlive.adapter import Caller, acting_for
+from outlive.effects import starting
 
 
 class Bank:
@@ -474,3 +477,23 @@ def test_an_intent_that_failed_for_one_user_tells_the_next_nothing_of_that(ledge
         refund("17")
     (effect,) = ledger.effects.list()
     assert "ann's" not in repr(ledger.effects.trail(effect))
+
+
+def test_a_start_that_is_confirmed_after_its_lease_is_not_sent(url, monkeypatch):
+    bank, start = Bank(), starting.start
+
+    def meanwhile():
+        monkeypatch.undo()
+        while not (unknown := other.effects.list(state="unknown")):
+            time.sleep(0.01)
+        other.effects.resolve(unknown[0], NotApplied(), by="ann")
+        bank.guarded(other)("17")
+
+    def slow_to_confirm(tx, *args, **kwargs):
+        tx.once_committed.append(meanwhile)
+        return start(tx, *args, **kwargs)
+
+    with Ledger(url, lease=0.1) as ledger, Ledger(url) as other:
+        monkeypatch.setattr(starting, "start", slow_to_confirm)
+        assert bank.guarded(ledger)("17") == {"receipt": 1}
+    assert len(bank.requests) == 1

@@ -157,9 +157,14 @@ class _Guard:
         packed, may_resend = call.pack(), self._sends < call.policy.attempts
         if call.policy.transactional:
             return (yield from transact(call, packed, self._body))
+        asked_at = time.monotonic()
         start = yield from call.store.write(
             lambda tx: starting.start(tx, call, packed, may_resend=may_resend)
         )
+        # An outage can hold back the commit's reply until someone else has settled the effect.
+        late = start.found is Found.SEND and time.monotonic() - asked_at > call.store.database.lease
+        if late and not (yield from call.store.read(lambda tx: starting.stands(tx, start.row))):
+            return (yield from self._start())
         return start, None
 
     def _send(self, row: Row) -> Flow[Sent]:

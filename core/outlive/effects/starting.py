@@ -58,6 +58,12 @@ def start(tx: Tx, call: Call, packed: bytes, *, may_resend: bool) -> Start:
         return Start(found, row, tx.now)
 
 
+def stands(tx: Tx, started: Row) -> bool:
+    """Whether the attempt that made `started` is still the one in flight."""
+    row = tx.get(effects, key=started.key)
+    return row is not None and (row.state, row.attempt) == (EffectState.STARTED, started.attempt)
+
+
 def link(tx: Tx, call: Call, row: Row, *, blocked: bool) -> None:
     if (key := call.link_key) is not None:
         tx.insert(
