@@ -25,7 +25,12 @@ from outlive_adk.guarding import ToolGuard, warn_of_unguarded
 from outlive_adk.history import FRAMEWORK, OutliveSessionService, SessionExists
 from outlive_adk.intercepting import Interceptor, outer_call
 from outlive_adk.layout import Layout
-from outlive_adk.leftovers import close_open_calls
+from outlive_adk.leftovers import (
+    add_unstored_messages,
+    close_open_calls,
+    message_id_of,
+    note_stored,
+)
 from outlive_adk.memory import OutliveMemoryService
 from outlive_adk.recording import Recorder
 from outlive_adk.replay import Replay, own_events
@@ -121,6 +126,16 @@ class DurableAgent(Durable):
         ledger = self.ledger.scoped(attempt.tenant)
         replay = await self._open(attempt, OutliveSessionService(ledger))
         await self.layout.check(attempt, replay.own)
+        try:
+            return await self._invoke(attempt, options, replay, run_config)
+        except Exception:
+            await note_stored(attempt, replay.stored)
+            raise
+
+    async def _invoke(
+        self, attempt: Attempt, options: dict[str, Any], replay: Replay, run_config: RunConfig
+    ) -> Finished:
+        ledger = self.ledger.scoped(attempt.tenant)
         services: dict[str, Any] = {
             "artifact_service": OutliveArtifactService(ledger),
             "memory_service": OutliveMemoryService(ledger, space="default"),
@@ -166,13 +181,14 @@ class DurableAgent(Durable):
                 session = await service.create_session(**key, state=None)
             except SessionExists:
                 return await self._open(attempt, service)
-        message_id = f"run-{attempt.key.hex()[:32]}"
+        message_id = message_id_of(attempt.tenant, attempt.run_id)
         if (recorded := attempt.recorded(START)) is not None:
             start = recorded.value
         else:
             start = next((i for i, e in enumerate(session.events) if e.id == message_id), None)
         if start is None:
-            await self.close_leftovers(attempt, service, session, _message(attempt.input))
+            sent = await self.close_leftovers(attempt, service, session, _message(attempt.input))
+            await add_unstored_messages(attempt.store, service, session, sent, self.app.plugins)
             start = len(session.events)
         return Replay(attempt, service, session, start, message_id)
 
@@ -183,9 +199,10 @@ class DurableAgent(Durable):
         service: OutliveSessionService,
         session: Session,
         message: types.Content,
-    ) -> None:
+    ) -> list[tuple[Run, types.Content]]:
+        """Answer open calls, and return this agent's unfinished runs with their messages."""
         if any(part.function_response for part in message.parts or ()):
-            return
+            return []
         unfinished = await cls.unfinished_before(attempt)
         await close_open_calls(
             attempt.store,
@@ -195,6 +212,9 @@ class DurableAgent(Durable):
             run_ids=[run.id for run in unfinished],
             pauses_too=bool(unfinished),
         )
+        # Another agent on this thread has a session of its own.
+        ours = [run for run in unfinished if run.agent == attempt.row.agent and not run.removed]
+        return [(run, _message(run.input)) for run in ours]
 
     async def load_output(self, run: Run) -> list[Event]:
         app_name, user_id, session_id, first, count = run.output

@@ -35,7 +35,7 @@ from outlive_adk.durable import HOST, START, DurableAgent, declared_workflow, fi
 from outlive_adk.guarding import ToolGuard
 from outlive_adk.history import FRAMEWORK, OutliveSessionService
 from outlive_adk.intercepting import Interceptor, outer_call
-from outlive_adk.leftovers import close_open_calls
+from outlive_adk.leftovers import add_unstored_messages, close_open_calls
 from outlive_adk.recording import Recorder
 from outlive_adk.replay import Undo
 
@@ -201,7 +201,9 @@ class OutlivePlugin(Interceptor):
         if invocation.agent is None:
             invocation.resumability_config = ResumabilityConfig(is_resumable=True)
         await _refresh(service, session)  # the thread's earlier runs have had their turn
-        await DurableAgent.close_leftovers(attempt, service, session, message)
+        plugins = invocation.plugin_manager.plugins
+        sent = await DurableAgent.close_leftovers(attempt, service, session, message)
+        await add_unstored_messages(attempt.store, service, session, sent, plugins)
         if isinstance(host, DurableAgent):
             await host.layout.check(attempt)
         hosted.start = len(session.events)
