@@ -19,6 +19,8 @@ from outlive import Ledger
 from outlive.db import Store
 from outlive_conformance import harnesses
 from outlive_conformance.protocol import Blueprint, Message
+from outlive_langgraph import OutliveSaver
+from outlive_openai_agents import OutliveSession
 
 
 class Chat:
@@ -106,17 +108,26 @@ def test_each_message_is_there_once_wherever_the_run_that_adds_them_is_killed(ch
     assert writes > 1
 
 
-def test_a_message_that_went_with_its_deleted_adk_session_does_not_come_back(sqlite_url):
+DELETE = {
+    "adk": lambda ledger: outlive_adk.OutliveSessionService(ledger).delete_session(
+        app_name="clerk", user_id="ann", session_id="t"
+    ),
+    "openai-agents": lambda ledger: OutliveSession("t", ledger).clear_session(),
+    "langgraph": lambda ledger: OutliveSaver(ledger).adelete_thread("t"),
+}
+
+
+@pytest.mark.parametrize("framework", harnesses.KNOWN)
+def test_a_message_that_went_with_its_deleted_thread_does_not_come_back(framework, sqlite_url):
     async def down(shown):
         raise RuntimeError("No model")
 
-    chat = Chat("adk", sqlite_url)
+    chat = Chat(framework, sqlite_url)
     with Ledger(sqlite_url) as ledger:
         agent = chat.harness.durable(Blueprint("clerk", down, []), ledger)
         with pytest.raises(RuntimeError, match="No model"):
             asyncio.run(agent.run("One", thread="t", user="ann"))
-        sessions = outlive_adk.OutliveSessionService(ledger)
-        asyncio.run(sessions.delete_session(app_name="clerk", user_id="ann", session_id="t"))
+        asyncio.run(DELETE[framework](ledger))
     chat.send("Two")
     assert chat.shown == ["Two"]
 

@@ -12,10 +12,14 @@ from langgraph.pregel import Pregel
 from langgraph.types import StateSnapshot
 
 from outlive import Run
-from outlive.adapter import Attempt, Truth, call_outcomes
+from outlive.adapter import Attempt, StepKind, Truth, call_outcomes
 from outlive.flow import arun
+from outlive.runs.api import Runs
 from outlive_langgraph import private
 from outlive_langgraph.wiring import Graph
+
+_BEGAN = "began"
+_IN_A_NODE = (StepKind.MODEL, StepKind.TOOL, StepKind.EFFECT, StepKind.WAIT)
 
 
 def transcript_key(graph: Graph) -> str | None:
@@ -64,7 +68,7 @@ async def missing_messages(
     key = transcript_key(graph)
     if key is None or isinstance(graph.channels[key], LastValue):
         return []
-    begun = await _how_many_began(config, earlier)
+    begun = await _how_many_began(attempt, config, earlier)
     inputs = (run.input.get(key) for run in earlier[begun:] if isinstance(run.input, Mapping))
     unseen = [message for given in inputs for message in as_list(given)]
     if head is None:
@@ -88,13 +92,26 @@ async def missing_messages(
     return [*results, *unseen]
 
 
-async def _how_many_began(config: RunnableConfig, runs: Sequence[Run]) -> int:
-    """Up to the last that got its input into the state, along with that of those before it."""
+async def note_failure(attempt: Attempt, config: RunnableConfig) -> None:
+    """Its checkpoints may be deleted later, and its message must not come back then."""
+    if await _is_in_state(config, attempt.run_id):
+        await attempt.record.aio(_BEGAN, None, kind=StepKind.NOTE, name=_BEGAN)
+
+
+async def _is_in_state(config: RunnableConfig, run_id: str) -> bool:
     saver = config["configurable"][private.CHECKPOINTER]
-    for count in range(len(runs), 0, -1):
-        async for last in saver.alist(config, filter={"run_id": runs[count - 1].id}, limit=1):
-            if last.metadata.get("source") != "input":
-                return count
+    last = [one async for one in saver.alist(config, filter={"run_id": run_id}, limit=1)]
+    return any(one.metadata.get("source") != "input" for one in last)
+
+
+async def _how_many_began(attempt: Attempt, config: RunnableConfig, runs: Sequence[Run]) -> int:
+    """Up to the last that got its input into the state, along with that of those before it."""
+    for count, run in reversed(list(enumerate(runs, 1))):
+        if await _is_in_state(config, run.id):
+            return count
+        steps = await Runs(attempt.store).steps.aio(run.id)
+        if any(step.kind in _IN_A_NODE or step.name == _BEGAN for step in steps):
+            return count
     return 0
 
 

@@ -150,6 +150,10 @@ class _Invocation:
             raise
         except Halt:
             attempt.park(pauses.open)
+        except Exception:
+            if not attempt.halted:
+                await closing.note_failure(attempt, self._at())
+            raise
         finally:
             if not attempt.lost:
                 await arun(self._saver.journal_the_rest())
