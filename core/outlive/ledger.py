@@ -4,7 +4,7 @@ import copy
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from datetime import timedelta
-from typing import Any, Self, TypeAlias, TypeVar, Unpack, overload
+from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypeVar, Unpack, overload
 
 from outlive.db import Store, rotation
 from outlive.db.cipher import Encryption
@@ -18,7 +18,6 @@ from outlive.errors import UsageError
 from outlive.flow import Flow, call, operation
 from outlive.keys import keyring, require_keyring
 from outlive.memory import embedding
-from outlive.memory.api import Memories
 from outlive.names import MAX_TENANT, check_keywords, check_name
 from outlive.records import seconds
 from outlive.retention import erasing, pruning
@@ -33,6 +32,9 @@ from outlive.testing import StandInSettings, stand_in
 from outlive.usage.api import Usage
 from outlive.waits.api import Waits, send_signal
 from outlive.worker.worker import Worker
+
+if TYPE_CHECKING:
+    from outlive.memory.api import Memories
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -95,7 +97,9 @@ class Ledger:
         return Waits(self.store)
 
     @property
-    def memory(self) -> Memories:
+    def memory(self) -> "Memories":
+        from outlive.memory.api import Memories  # a tenth of the time of importing Outlive
+
         return Memories(self.store)
 
     @property
