@@ -4,9 +4,10 @@ import asyncio
 from typing import Any
 
 from bare import Bare
-from harness import BARE, OUTLIVE, Bench, Clock, check, each, new_name, text
+from harness import BARE, IN_MEMORY, OUTLIVE, Bench, Clock, check, each, new_name, text
 from langchain_core.messages import AIMessage, HumanMessage
 from langgraph.checkpoint.base import BaseCheckpointSaver
+from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.checkpoint.sqlite.aio import AsyncSqliteSaver
 from langgraph.graph import START, MessagesState, StateGraph
 
@@ -88,10 +89,11 @@ async def measure(bench: Bench) -> None:
     bare = Bare(bench)
     warm = {name: lambda saver=saver: saver for name, (saver, _) in savers.items()}
     cold = warm | {OUTLIVE: lambda: OutliveSaver(ledger)}
+    ceiling = graphs | {IN_MEMORY: chatbot(InMemorySaver())}
     for row, contenders, floor, goals in [
         ("load the head, warm", each(load, warm), bare.load(2 * TURNS), (1, 1.2)),
         ("load the head, cold", each(load, cold), bare.load(2 * TURNS), (1, 1.2)),
         ("a turn of a 100-turn chat", each(long_chat, graphs), bare.commits(COMMITS), (1.3, 1.6)),
-        ("32 threads at once", each(many_chats, graphs), bare.grouped(32, COMMITS), (1.5, 1.5)),
+        ("32 threads at once", each(many_chats, ceiling), bare.grouped(32, COMMITS), (1.5, 1.5)),
     ]:
         await bench.compare(row, contenders | {BARE: floor}, goals)

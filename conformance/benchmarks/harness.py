@@ -21,7 +21,7 @@ from outlive import Ledger
 from outlive_conformance import postgres
 
 DATABASES = ("sqlite", "postgres")
-OUTLIVE, BARE = "Outlive", "bare driver"
+OUTLIVE, BARE, IN_MEMORY = "Outlive", "bare driver", "in memory"
 
 _numbers = itertools.count()
 
@@ -131,7 +131,7 @@ class Bench(contextlib.AsyncExitStack):
         self, row: str, found: Mapping[str, float], goals: tuple[float, float] | None
     ) -> None:
         """Outlive against the best of the others. `goals` are for SQLite and PostgreSQL."""
-        best = min((name for name in found if name not in (OUTLIVE, BARE)), key=found.__getitem__)
+        best = min(found.keys() - {OUTLIVE, BARE, IN_MEMORY}, key=found.__getitem__)
         ratio = found[best] / found[OUTLIVE]
         line = f"{ratio:.2f}x{self.verdict(ratio, goals)}"
         if BARE in found:
