@@ -2,13 +2,16 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: bench demo test sweep soak upstream installs api release-databases lint
+.PHONY: bench demo test test-slow sweep soak upstream installs api release-databases lint
 
 demo: $(VENV)/.installed
 	$(BIN)/outlive demo
 
 test: $(VENV)/.installed
-	$(BIN)/pytest -n auto $(ARGS)
+	$(BIN)/pytest -n auto -m 'not slow' $(ARGS)
+
+test-slow: $(VENV)/.installed
+	$(BIN)/pytest -n auto -m slow $(ARGS)
 
 sweep: $(VENV)/.installed
 	$(BIN)/outlive conformance --sweep --controls $(ARGS)

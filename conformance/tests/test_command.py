@@ -22,6 +22,8 @@ from outlive_conformance.databases import File, Schema
 from outlive_conformance.points import Point
 from outlive_conformance.scenario import LEDGERS, Case, Cell
 
+pytestmark = pytest.mark.slow
+
 LOOP = "loop_harness:Loop"
 
 

@@ -21,6 +21,8 @@ import pytest
 from outlive import Ledger
 from outlive.cli import main
 
+pytestmark = pytest.mark.slow
+
 APP = Path(__file__).with_name("incident_app.py")
 OUTLIVE = [sys.executable, "-m", "outlive.cli"]
 REFUND, CREDIT = "msg-4711", "msg-4710"

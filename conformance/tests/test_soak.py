@@ -4,6 +4,8 @@ from outlive import UsageError
 from outlive_conformance import postgres
 from outlive_conformance.soak import Load, soak
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_small_soak_finishes_every_run_with_one_request_each(suite):
     if not postgres.find_binaries():

@@ -11,6 +11,8 @@ from outlive import Applied, Ledger, NotApplied, UsageError, current_effect
 from outlive_conformance.testing import CrashTest
 from outlive_langgraph import durable
 
+pytestmark = pytest.mark.slow
+
 
 class FakeBank:
     def __init__(self):

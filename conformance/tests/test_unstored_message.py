@@ -22,6 +22,8 @@ from outlive_conformance.protocol import Blueprint, Message
 from outlive_langgraph import OutliveSaver
 from outlive_openai_agents import OutliveSession
 
+pytestmark = pytest.mark.slow
+
 
 class Chat:
     def __init__(self, framework, url):

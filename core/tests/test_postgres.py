@@ -63,6 +63,7 @@ def test_a_lost_reply_from_a_server_that_stays_away_is_reported_as_doubt(ledger,
         with pytest.raises(DatabaseUnavailable) as caught:
             write(impatient, note(2))
     assert not isinstance(caught.value, WriteInDoubt)
+    proxy.refusing = False
     assert notes(ledger) == [1]
 
 
@@ -71,6 +72,7 @@ def test_a_commit_that_the_server_refuses_is_not_in_doubt(ledger):
     with pytest.raises(DatabaseError, match="duplicate key") as caught:
         write(ledger, lambda tx: (note(1)(tx), note(1)(tx)))
     assert not isinstance(caught.value, WriteInDoubt)
+    proxy.refusing = False
 
 
 def test_a_write_that_ignores_a_failed_statement_is_not_acknowledged(ledger):

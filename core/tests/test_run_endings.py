@@ -1,5 +1,6 @@
 """A heartbeat that comes just after a run has ended finds its lease gone."""
 
+import asyncio
 import threading
 
 import pytest
@@ -36,3 +37,30 @@ async def test_a_late_heartbeat_does_not_hide_the_error_of_a_run(sqlite_url, lat
 
         with pytest.raises(RuntimeError, match="429"):
             await job.run()
+
+
+async def test_a_run_that_was_lost_returns_only_once_its_effect_has_reported(sqlite_url):
+    """A process that exits as soon as `run` returns must not take the evidence with it."""
+    entered, interrupted, release = asyncio.Event(), asyncio.Event(), asyncio.Event()
+    async with Ledger(sqlite_url, lease=0.4) as ledger:
+
+        @ledger.effect
+        async def pay():
+            entered.set()
+            await release.wait()
+
+        @ledger.job
+        async def work():
+            try:
+                await pay()
+            finally:
+                interrupted.set()
+
+        caller = asyncio.create_task(work.run(run_id="r"))
+        await entered.wait()
+        await ledger.runs.cancel.aio("r")
+        await interrupted.wait()
+        returned, _ = await asyncio.wait([caller], timeout=0.3)
+        release.set()
+        assert (bool(returned), (await caller).status) == (False, "cancelled")
+        assert [effect.state for effect in ledger.effects.list()] == ["completed"]

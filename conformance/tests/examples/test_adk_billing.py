@@ -18,6 +18,8 @@ import pytest
 
 from outlive import Ledger
 
+pytestmark = pytest.mark.slow
+
 EXAMPLE = Path(__file__).parents[3] / "docs/examples/adk_billing"
 
 

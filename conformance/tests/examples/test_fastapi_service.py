@@ -13,6 +13,8 @@ import httpx
 import psycopg
 import pytest
 
+pytestmark = pytest.mark.slow
+
 EXAMPLE = Path(__file__).parents[3] / "docs/examples/fastapi_service"
 REFUND = {"thread": "t1", "text": "Refund order 17"}
 SERVE = "-m gunicorn app:app --preload --workers 2 --worker-class uvicorn_worker.UvicornWorker"

@@ -136,9 +136,9 @@ class Execution:
         """Record how the attempt ended, and give up the lease. None hands the run back."""
         attempt = self.attempt
         try:
-            # Siblings of a call that halted or raised are shielded; let them report first.
+            # Effects are shielded, and the process may exit once this returns: let them report.
             await asyncio.sleep(0)
-            while attempt.effects_in_flight and self._patient and not attempt.lost:
+            while attempt.effects_in_flight and self._patient:
                 await asyncio.sleep(0.005)
             if isinstance(attempt.lost, LeaseLost):
                 return Ending(None)

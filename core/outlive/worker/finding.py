@@ -100,4 +100,4 @@ def unknown_effects(
 
 def is_unasked(row: Row, policy: EffectPolicy) -> bool:
     """Whether `reconcile` has yet to be asked about an effect at a time when its answer counts."""
-    return bool(row.due_at <= max(row.updated_at, row.began_at + policy.span("settle_after")))
+    return bool(row.due_at in (row.updated_at, row.began_at + policy.span("settle_after")))
