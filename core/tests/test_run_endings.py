@@ -1,4 +1,4 @@
-"""A heartbeat that comes just after a run has ended finds its lease gone."""
+"""How the ending of a run reaches its caller, when a heartbeat or an effect is still under way."""
 
 import asyncio
 import threading

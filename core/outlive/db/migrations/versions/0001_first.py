@@ -9,7 +9,7 @@ revision = "0001"
 down_revision = None
 additive = False
 
-BYTES, TEXT, DOUBLE = sa.LargeBinary(), sa.Text(), sa.Double()
+BYTES, TEXT, DOUBLE = sa.LargeBinary(), sa.Text(), sa.Double[float]()
 BIGINT, INTEGER, BOOLEAN = sa.BigInteger(), sa.Integer(), sa.Boolean()
 
 
