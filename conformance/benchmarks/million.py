@@ -37,7 +37,7 @@ class Filled:
             await current_run().step.aio("step", text)
 
         self.send, self.job, self.sent, self.size = send, job, 0, size
-        self.threads = [Transcript(ledger.store, "bench", f"t{n}") for n in range(USED)]
+        self.threads = [Transcript(ledger._store, "bench", f"t{n}") for n in range(USED)]
 
     async def fill(self) -> None:
         size = self.size

@@ -112,7 +112,7 @@ class _Soak:
 
     def _statuses(self) -> Counter[str]:
         counted = select(runs.c.status, func.count()).group_by(runs.c.status)
-        rows = flow.run(self._stage.ledger.store.read(lambda tx: tx.tuples(counted)))
+        rows = flow.run(self._stage.ledger._store.read(lambda tx: tx.tuples(counted)))
         return Counter(dict(rows))
 
     def _be_the_operator(self) -> None:
@@ -124,7 +124,7 @@ class _Soak:
             quiet = effects.c.began_at < tx.now - _SETTLE_AFTER
             return [key for (key,) in tx.tuples(query.where(quiet))]
 
-        for key in flow.run(ledger.store.read(parked)):
+        for key in flow.run(ledger._store.read(parked)):
             effect = ledger.effects.get(key.hex())
             found = self._stage.bank.find(effect.key)
             try:
@@ -180,7 +180,7 @@ class _Soak:
             done = select(effects.c.service_key).where(effects.c.state == "completed")
             return {key for (key,) in tx.tuples(done)}
 
-        agree = flow.run(stage.ledger.store.read(read)) == {r.key for r in stage.bank.refunds}
+        agree = flow.run(stage.ledger._store.read(read)) == {r.key for r in stage.bank.refunds}
         stage.expect(agree, "The ledger and the bank disagree about which refunds were made.")
         for made in stage.bank.refunds:
             run = stage.ledger.runs.get(f"r{made.order_id}")

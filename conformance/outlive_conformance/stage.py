@@ -150,7 +150,7 @@ class Stage:
                 process.freeze()
 
     def let_pass(self, seconds: float) -> None:
-        let_pass(self.ledger.store, seconds)
+        let_pass(self.ledger._store, seconds)
 
     def rows(self) -> dict[str, list[str]]:
         """All that the ledger holds, by table."""
@@ -159,7 +159,7 @@ class Stage:
             tables = metadata.tables.items()
             return {name: sorted(map(repr, tx.tuples(select(table)))) for name, table in tables}
 
-        return flow.run(self.ledger.store.read(read))
+        return flow.run(self.ledger._store.read(read))
 
     def close(self) -> None:
         for process in self.processes.values():

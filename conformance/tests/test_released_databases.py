@@ -39,8 +39,8 @@ async def test_a_released_database_opens_whole_and_its_runs_finish(release, url)
             connection.execute(content)
 
     with Ledger(url, keys=KEYS) as ledger:
-        ledger.store.database.backend.migrate(lambda tx: migrations.upgrade(tx, lambda _: None))
-        assert flow.run(ledger.store.write(differences_from_the_declared_schema)) == []
+        ledger._store.database.backend.migrate(lambda tx: migrations.upgrade(tx, lambda _: None))
+        assert flow.run(ledger._store.write(differences_from_the_declared_schema)) == []
         assert await every_record.read(ledger) == set(facts["markers"])
         assert ledger.memory.recall("XQ_memory_QX", user="ann")[0].ref == "m"
         assert ledger.scoped("gone").runs.get("erased").removed

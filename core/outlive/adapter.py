@@ -11,6 +11,7 @@ from outlive.runs.attempt import Attempt, current_attempt
 from outlive.runs.current import CurrentRun, acting_for, current_caller
 from outlive.runs.durable import Durable, DurableSettings
 from outlive.runs.execution import Execution, Finished
+from outlive.runs.leftovers import unfinished_before
 from outlive.runs.model import Caller, Halt, StepKind
 from outlive.runs.places import Place, at, current_place
 from outlive.usage.model import ModelUsage
@@ -44,4 +45,5 @@ __all__ = [
     "current_place",
     "guard",
     "policy_of",
+    "unfinished_before",
 ]

@@ -11,6 +11,7 @@ from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from outlive.errors import UsageError
+from outlive.flow import for_future
 
 T = TypeVar("T")
 
@@ -47,9 +48,7 @@ async def in_thread(fn: Callable[[], T]) -> T:
 
     def work() -> None:
         try:
-            future.set_result(fn())
-        except StopIteration as error:  # a future cannot carry it
-            future.set_exception(RuntimeError(f"The function raised {error!r}."))
+            future.set_result(for_future(fn))
         except BaseException as error:
             future.set_exception(error)
 

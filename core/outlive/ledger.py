@@ -68,51 +68,51 @@ class Ledger:
             raise UsageError("lease must be longer than zero.")
         if not isinstance(encrypt, bool):
             raise UsageError("encrypt must be True or False. Give the keys as keys=.")
-        self.keys = require_keyring(keys, "encrypt=True") if encrypt else keyring(keys)
-        self.store = Store(
+        self._keys = require_keyring(keys, "encrypt=True") if encrypt else keyring(keys)
+        self._store = Store(
             Database(
                 locate(database),
                 lease=seconds(lease, "lease"),
                 timeout=seconds(timeout, "timeout"),
-                encryption=Encryption(self.keys, encrypt),
+                encryption=Encryption(self._keys, encrypt),
             )
         )
         if embed is not None:
-            embedding.of_database[self.store.database] = embedding.Embedder(embed)
-        self.declared = Declared()
+            embedding.of_database[self._store.database] = embedding.Embedder(embed)
+        self._declared = Declared()
         """The effects that this process knows, by name, for workers to reconcile."""
-        self.workers: set[Worker] = set()
+        self._workers: set[Worker] = set()
         """The workers that run in this process."""
 
     @property
     def runs(self) -> Runs:
-        return Runs(self.store)
+        return Runs(self._store)
 
     @property
     def effects(self) -> Effects:
-        return Effects(self.store)
+        return Effects(self._store)
 
     @property
     def waits(self) -> Waits:
-        return Waits(self.store)
+        return Waits(self._store)
 
     @property
     def memory(self) -> "Memories":
         from outlive.memory.api import Memories  # a tenth of the time of importing Outlive
 
-        return Memories(self.store)
+        return Memories(self._store)
 
     @property
     def schedules(self) -> Schedules:
-        return Schedules(self.store)
+        return Schedules(self._store)
 
     @property
     def settings(self) -> Settings:
-        return Settings(self.store)
+        return Settings(self._store)
 
     @property
     def usage(self) -> Usage:
-        return Usage(self.store)
+        return Usage(self._store)
 
     @overload
     def effect(
@@ -141,8 +141,8 @@ class Ledger:
         policy = EffectPolicy(intent, **options)
 
         def guard(fn: F) -> F:
-            guarded = decorator.decorate(lambda: self.store, policy, fn)
-            self.declared[decorator.effect_name(fn, policy)] = policy
+            guarded = decorator.decorate(lambda: self._store, policy, fn)
+            self._declared[decorator.effect_name(fn, policy)] = policy
             return guarded
 
         return guard if fn is None else guard(fn)
@@ -182,14 +182,14 @@ class Ledger:
         """A worker for these agents and jobs. `Worker` describes the options."""
         return Worker(self, agents, concurrency=concurrency, grace=grace, poll=poll)
 
-    def nudge_workers(self) -> None:
-        for worker in tuple(self.workers):
+    def _nudge_workers(self) -> None:
+        for worker in tuple(self._workers):
             worker.nudge()
 
     @operation
     def signal(self, event: str, payload: Any = None) -> Flow[int]:
         """Wake the runs and effects that wait for `event`. Returns the signal's number."""
-        return send_signal(self.store, event, payload)
+        return send_signal(self._store, event, payload)
 
     @operation
     def erase(self, *, user: str) -> Flow[Removed]:
@@ -197,7 +197,7 @@ class Ledger:
 
         Tombstones without personal data stay, so that no run or effect can be repeated.
         """
-        return erasing.erase(Store(self.store.database, self.tenant), user)
+        return erasing.erase(Store(self._store.database, self.tenant), user)
 
     @operation
     def prune(self, *, older_than: timedelta | float) -> Flow[Removed]:
@@ -206,12 +206,12 @@ class Ledger:
         Open runs, unsettled effects, tombstones, usage and memory that has not expired stay.
         """
         age = seconds(older_than, "older_than")
-        return pruning.prune(Store(self.store.database, self.tenant), age)
+        return pruning.prune(Store(self._store.database, self.tenant), age)
 
     def testing(self, **settings: Unpack[StandInSettings]) -> AbstractContextManager[CurrentRun]:
         """Within `with`, this ledger is an empty throwaway, and a stand-in run is current."""
         check_keywords(settings, StandInSettings)
-        return stand_in([self.store.database], settings)
+        return stand_in([self._store.database], settings)
 
     @operation
     def reencrypt(self) -> Flow[int]:
@@ -220,28 +220,28 @@ class Ledger:
         It works beside live traffic, and turns encryption on if it was off. Give every process the
         key first. If it is interrupted, call it again; once it returns, no other key is needed.
         """
-        return rotation.reencrypt(self.store)
+        return rotation.reencrypt(self._store)
 
     @operation
     def key_usage(self) -> Flow[dict[str | None, int]]:
         """How many payloads of all tenants are under each key's id. None counts the plain ones."""
-        return rotation.key_usage(self.store)
+        return rotation.key_usage(self._store)
 
     @property
     def tenant(self) -> str:
         """The tenant of this view. Inside a run, a ledger that was not scoped has the run's."""
-        return self.store.tenant
+        return self._store.tenant
 
     def scoped(self, tenant: str) -> Self:
         """A view that sees one tenant only. It shares this ledger's connections."""
         view = copy.copy(self)
-        view.store = Store(self.store.database, check_name(tenant, "tenant", limit=MAX_TENANT))
+        view._store = Store(self._store.database, check_name(tenant, "tenant", limit=MAX_TENANT))
         return view
 
     @operation
     def close(self) -> Flow[None]:
         """Finish pending writes and disconnect. A later call connects again."""
-        yield from call(self.store.database.close)
+        yield from call(self._store.database.close)
 
     def __enter__(self) -> Self:
         return self
@@ -260,8 +260,8 @@ class Ledger:
         return self
 
     def __repr__(self) -> str:
-        scope = f".scoped({self.store.own_tenant!r})" if self.store.own_tenant else ""
-        return f"Ledger({str(self.store.database.location)!r}){scope}"
+        scope = f".scoped({self._store.own_tenant!r})" if self._store.own_tenant else ""
+        return f"Ledger({str(self._store.database.location)!r}){scope}"
 
 
 LedgerLike: TypeAlias = Ledger | Target

@@ -29,7 +29,7 @@ def age(ledger):
                 if times and table.name != "outlive_commits":
                     tx.execute(table.update().values(times))
 
-        flow.run(ledger.store.write(shift, fenced=False))
+        flow.run(ledger._store.write(shift, fenced=False))
 
     return age
 

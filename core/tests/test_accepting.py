@@ -30,7 +30,7 @@ def test_a_run_cannot_take_a_thread_whose_history_is_another_users(ledger, stran
     agent = ledger.job(lambda: None, name="agent")
     agent.framework = "some-framework"
     anns = threads.ThreadRef("default", agent.framework, "t", "ann")
-    flow.run(ledger.store.write(lambda tx: threads.create(tx, anns)))
+    flow.run(ledger._store.write(lambda tx: threads.create(tx, anns)))
     with pytest.raises(ThreadOwnedByAnother):
         agent.run_sync(thread="t", user=stranger)
     assert agent.run_sync(thread="t", user="ann").status == "completed"

@@ -80,7 +80,11 @@ def rolls_back(tx):
     ],
 )
 def test_a_failing_write_stores_nothing_and_spares_its_neighbours(ledger, fail, error):
-    submit, entered, go = ledger.store.database.backend.submit, threading.Event(), threading.Event()
+    submit, entered, go = (
+        ledger._store.database.backend.submit,
+        threading.Event(),
+        threading.Event(),
+    )
     submit(lambda tx: (entered.set(), go.wait()))  # on SQLite the next three queue up as one group
     entered.wait()
     before, failing, after = map(submit, [note(1), lambda tx: (note(99)(tx), fail(tx)), note(2)])
@@ -91,7 +95,11 @@ def test_a_failing_write_stores_nothing_and_spares_its_neighbours(ledger, fail, 
 
 
 def test_a_write_that_commits_by_itself_doubles_nothing(ledger):
-    submit, entered, go = ledger.store.database.backend.submit, threading.Event(), threading.Event()
+    submit, entered, go = (
+        ledger._store.database.backend.submit,
+        threading.Event(),
+        threading.Event(),
+    )
     submit(lambda tx: (entered.set(), go.wait()))
     entered.wait()
     before, rogue = map(submit, [note(1), lambda tx: (note(2)(tx), sql("COMMIT")(tx))])
@@ -103,7 +111,7 @@ def test_a_write_that_commits_by_itself_doubles_nothing(ledger):
 
 def test_a_process_killed_as_a_write_is_acknowledged_has_stored_it(ledger, spawn):
     def die_at_the_first_acknowledgement():
-        submit, go = ledger.store.database.backend.submit, threading.Event()
+        submit, go = ledger._store.database.backend.submit, threading.Event()
         first = submit(lambda tx: (go.wait(), note(1)(tx)))
         first.add_done_callback(lambda _: os.kill(os.getpid(), signal.SIGKILL))
         submit(note(2))
@@ -126,7 +134,7 @@ def test_a_process_killed_inside_a_write_leaves_none_of_it(ledger, spawn):
 
 async def test_a_cancelled_write_is_stored_before_the_cancellation_is_raised(ledger):
     entered, go = threading.Event(), threading.Event()
-    slow = ledger.store.write(lambda tx: (entered.set(), go.wait(), note(1)(tx)))
+    slow = ledger._store.write(lambda tx: (entered.set(), go.wait(), note(1)(tx)))
     task = asyncio.create_task(flow.arun(slow))
     await asyncio.to_thread(entered.wait)
     for _ in range(5):
@@ -142,8 +150,8 @@ async def test_a_cancelled_write_is_stored_before_the_cancellation_is_raised(led
 
 def hammer(ledger, numbers):
     async def write_together():
-        await asyncio.gather(*(flow.arun(ledger.store.write(note(n))) for n in numbers[1:]))
-        return await flow.arun(ledger.store.read(lambda tx: tx.now))
+        await asyncio.gather(*(flow.arun(ledger._store.write(note(n))) for n in numbers[1:]))
+        return await flow.arun(ledger._store.read(lambda tx: tx.now))
 
     write(ledger, note(numbers[0]))
     asyncio.run(write_together())
@@ -163,18 +171,18 @@ def test_closing_while_others_write_loses_and_fails_nothing(ledger):
 
 
 async def test_a_read_that_meets_a_backend_just_closed_gets_a_new_one(ledger, monkeypatch):
-    threads = ledger.store.database.backend.threads
+    threads = ledger._store.database.backend.threads
     submit = threads.submit
     monkeypatch.setattr(threads, "submit", lambda *call: (ledger.close(), submit(*call)))
-    assert await flow.arun(ledger.store.read(lambda tx: tx.scalar(text("SELECT 7")))) == 7
+    assert await flow.arun(ledger._store.read(lambda tx: tx.scalar(text("SELECT 7")))) == 7
 
 
 def test_forking_while_others_write_leaves_parent_and_children_working(ledger, spawn):
-    owner = ledger.store.database.backend.owner
+    owner = ledger._store.database.backend.owner
 
     def child():
         write(ledger, note(-1))
-        assert ledger.store.database.backend.owner != owner
+        assert ledger._store.database.backend.owner != owner
         ledger.close()
 
     with ThreadPoolExecutor(2) as threads:
@@ -192,7 +200,7 @@ def test_a_read_sees_one_snapshot(ledger):
         write(ledger, note(1))
         return before, tx.scalar(count)
 
-    assert flow.run(ledger.store.read(count_twice)) == (0, 0)
+    assert flow.run(ledger._store.read(count_twice)) == (0, 0)
 
 
 def test_a_value_of_64_megabytes_comes_back(ledger):
@@ -200,13 +208,13 @@ def test_a_value_of_64_megabytes_comes_back(ledger):
     stored = b"\x01" + value  # as `seal` leaves it, after seconds of trying to compress it
     write(ledger, sql("CREATE TABLE blobs (content BYTEA)"))
     write(ledger, lambda tx: tx.execute(text("INSERT INTO blobs VALUES (:blob)"), blob=stored))
-    read = ledger.store.read(lambda tx: tx.scalar(text("SELECT content FROM blobs")))
-    same = ledger.store.unseal(flow.run(read)) == value
+    read = ledger._store.read(lambda tx: tx.scalar(text("SELECT content FROM blobs")))
+    same = ledger._store.unseal(flow.run(read)) == value
     assert same
 
 
 def test_the_limit_on_a_value_is_above_64_megabytes_and_its_error_names_the_place():
-    store = Ledger(":memory:").store
+    store = Ledger(":memory:")._store
     same = store.unpack(store.pack("a" * 64 * 2**20, "result")) == "a" * 64 * 2**20
     assert same
     with pytest.raises(UnstorableValue, match=r"item 3 takes .* the limit"):

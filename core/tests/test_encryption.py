@@ -36,16 +36,16 @@ def connect(url):
 
 
 def chat(ledger, name="t"):
-    return Transcript(ledger.store, "test", name)
+    return Transcript(ledger._store, "test", name)
 
 
 def raw(ledger, op):
     """Run `op` on the bytes as they are stored."""
-    return ledger.store.database.backend.migrate(op)
+    return ledger._store.database.backend.migrate(op)
 
 
 def write(ledger, op):
-    return flow.run(ledger.store.write(op))
+    return flow.run(ledger._store.write(op))
 
 
 def test_encryption_needs_a_key(sqlite_url):
@@ -124,7 +124,7 @@ async def test_a_process_without_the_key_changes_and_sends_nothing(connect):
             (wrong.runs.get, "r"),  # which is lenient with values that it cannot rebuild
             (wrong.runs.cancel, "r"),
             (partial(wrong.erase, user="ann"),),
-            *([(wrong.reencrypt,)] if wrong.keys else []),
+            *([(wrong.reencrypt,)] if wrong._keys else []),
         ]:
             with pytest.raises(WrongKey, match=has):
                 attempt(*args)
@@ -270,7 +270,7 @@ def test_rotation_rewrites_the_rest_and_reports_a_damaged_value(connect):
 def test_rotation_under_live_writes_loses_none(connect, monkeypatch):
     monkeypatch.setattr(rotation, "BATCH_ROWS", 4)
     live, stop = connect(OLD, NEW, encrypt=True), threading.Event()
-    store, rows = live.store, [bytes([n]) for n in range(8)]
+    store, rows = live._store, [bytes([n]) for n in range(8)]
     zero = store.pack(0, "")
     write(live, lambda tx: [tx.insert(contents, run=row, input=zero, data=zero) for row in rows])
 
@@ -314,7 +314,7 @@ def test_rotation_waits_for_a_write_that_began_under_the_old_key(postgres_url):
         began.set()
         while not (rotated.done() or tx.scalar(waiting)):
             pass
-        tx.insert(items, thread=b"t", seq=1, payload=live.store.pack("late", ""))
+        tx.insert(items, thread=b"t", seq=1, payload=live._store.pack("late", ""))
 
     with (
         Ledger(postgres_url, keys=[OLD, NEW], encrypt=True) as live,
@@ -339,7 +339,7 @@ notes = Table(
 def test_a_secret_is_encrypted_in_a_plain_database(connect):
     keyless, keyed = connect(), connect(OLD)
     write(keyless, lambda tx: notes.create(tx.sqlalchemy()))
-    value = keyed.store.pack("hunter2", "")
+    value = keyed._store.pack("hunter2", "")
     with pytest.raises(NoKey):
         write(keyless, lambda tx: tx.insert(notes, id="a", secret=value))
     write(keyless, lambda tx: tx.insert(notes, id="b", secret=None))
@@ -348,7 +348,7 @@ def test_a_secret_is_encrypted_in_a_plain_database(connect):
     stored = write(keyless, lambda tx: tx.get(notes, id="a"))
     assert (stored.body, b"hunter2" in stored.secret) == (value, False)
     with pytest.raises(WrongKey):
-        keyless.store.unpack(stored.secret, strict=False)
+        keyless._store.unpack(stored.secret, strict=False)
     assert write(connect(OLD), lambda tx: tx.get(notes, id="a")).secret == value
     assert write(keyed, marking.keys_in_use) is None
 
@@ -370,7 +370,7 @@ async def test_a_run_whose_secrets_a_process_cannot_read_is_left_to_one_that_can
 def test_a_statement_is_encrypted_if_it_shows_the_row_and_otherwise_refused(connect):
     ledger, c = connect(OLD, encrypt=True), notes.c
     write(ledger, lambda tx: notes.create(tx.sqlalchemy()))
-    value = ledger.store.pack("text", "")
+    value = ledger._store.pack("text", "")
 
     def upsert(by, body):
         return lambda dialect: (

@@ -82,7 +82,7 @@ async def test_no_async_call_does_io_on_the_event_loop(url, watch):
             await current_run().step.aio("think", str)
             return await send("mail"), await current_run().wait_for.aio("go")
 
-        transcript = Transcript(ledger.store, "test", "t")
+        transcript = Transcript(ledger._store, "test", "t")
         await asyncio.gather(*(transcript.append.aio([n]) for n in range(10)))
         assert len(await transcript.read.aio()) == 10
         await ledger.memory.remember.aio("Likes tea", user="ann")

@@ -23,7 +23,7 @@ def home(tmp_path, monkeypatch):
 
 def connect(ledger):
     with ledger:
-        return ledger.store.database.backend.write(lambda tx: tx.dialect.name)
+        return ledger._store.database.backend.write(lambda tx: tx.dialect.name)
 
 
 def shown(caught):
@@ -130,7 +130,7 @@ def test_a_failed_connection_gives_the_cause_and_no_password(form, cause, caplog
             connect(ledger)
     assert address in str(caught.value)
     assert (
-        SECRET not in f"{shown(caught)} {caplog.text} {ledger} {ledger.store.database.location!r}"
+        SECRET not in f"{shown(caught)} {caplog.text} {ledger} {ledger._store.database.location!r}"
     )
 
 

@@ -31,7 +31,7 @@ def rows(ledger):
     """How many rows each of memory's tables has, where it has any."""
     tables = [t for name, t in metadata.tables.items() if "memor" in name]
     counts = flow.run(
-        ledger.store.read(
+        ledger._store.read(
             lambda tx: {t.name: tx.scalar(select(func.count()).select_from(t)) for t in tables}
         )
     )
@@ -174,7 +174,7 @@ def test_an_expired_memory_is_gone_before_it_is_purged(ledger, age):
         memory.get(brief.id)
 
     def purge(limit):
-        return flow.run(ledger.store.write(lambda tx: erasing.purge_expired(tx, limit)))
+        return flow.run(ledger._store.write(lambda tx: erasing.purge_expired(tx, limit)))
 
     assert [purge(1), purge(5), purge(5)] == [1, 1, 0]
     age(7 * 86400)

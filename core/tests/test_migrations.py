@@ -26,12 +26,12 @@ NEXT = schema.BUILD + 1
 
 
 def write(ledger, op):
-    return flow.run(ledger.store.write(op))
+    return flow.run(ledger._store.write(op))
 
 
 def tables(ledger):
     """Whatever state the schema is in."""
-    return ledger.store.database.backend.migrate(
+    return ledger._store.database.backend.migrate(
         lambda tx: inspect(tx.sqlalchemy()).get_table_names()
     )
 
@@ -83,14 +83,14 @@ def test_a_breaking_revision_waits_to_be_asked_and_then_shuts_older_builds_out(
         with pytest.raises(SchemaMismatch, match="outlive migrate"):
             write(newer, migrations.revision)
         assert "outlive_novelty" not in tables(newer)
-        migrate = newer.store.database.backend.migrate
+        migrate = newer._store.database.backend.migrate
         assert migrate(lambda tx: migrations.upgrade(tx, lambda _: None)) == [f"{NEXT:04}"]
         assert write(newer, migrations.revision) == NEXT
     with pytest.raises(SchemaMismatch, match="Upgrade Outlive"):
         write(ledger, migrations.revision)  # on the connection that was already open
     ledger.close()
     with pytest.raises(SchemaMismatch, match="Upgrade Outlive"):
-        flow.run(ledger.store.read(migrations.revision))
+        flow.run(ledger._store.read(migrations.revision))
 
 
 def test_a_revision_that_fails_leaves_nothing(ledger, url, newer_build):
@@ -103,5 +103,5 @@ def test_a_revision_that_fails_leaves_nothing(ledger, url, newer_build):
 
 def test_alembic_commits_nothing_by_itself(ledger):
     with pytest.raises(ZeroDivisionError):
-        ledger.store.database.backend.migrate(lambda tx: (migrations.upgrade(tx), 1 / 0))
+        ledger._store.database.backend.migrate(lambda tx: (migrations.upgrade(tx), 1 / 0))
     assert tables(ledger) == []

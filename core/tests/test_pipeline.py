@@ -18,11 +18,11 @@ PREPARED = text("SELECT count(*) FROM pg_prepared_statements")
 
 
 def write(ledger, op):
-    return flow.run(ledger.store.write(op))
+    return flow.run(ledger._store.write(op))
 
 
 def numbers(ledger):
-    return sorted(row.number for row in flow.run(ledger.store.read(lambda tx: tx.find(notes))))
+    return sorted(row.number for row in flow.run(ledger._store.read(lambda tx: tx.find(notes))))
 
 
 @pytest.fixture
@@ -76,7 +76,7 @@ def test_writes_that_travel_with_a_lost_commit_are_stored_once(ledger, proxy, fa
 def test_a_batch_larger_than_the_sockets_buffers_goes_through(ledger):
     rows = [{"number": n, "body": bytes(2**22 if n % 5000 == 0 else 1)} for n in range(15_000)]
     write(ledger, lambda tx: tx.insert_many(notes, rows))
-    stored = flow.run(ledger.store.read(lambda tx: tx.find(notes)))
+    stored = flow.run(ledger._store.read(lambda tx: tx.find(notes)))
     assert sorted(stored) == [tuple(row.values()) for row in rows]
 
 

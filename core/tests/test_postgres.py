@@ -35,7 +35,7 @@ def ledger(proxy):
 def fill_pool(ledger):
     together = threading.Barrier(8, timeout=60)
     for future in [
-        ledger.store.database.backend.submit(lambda _: together.wait()) for _ in "12345678"
+        ledger._store.database.backend.submit(lambda _: together.wait()) for _ in "12345678"
     ]:
         future.result()
 
@@ -101,10 +101,10 @@ def test_writes_ride_out_a_crash_of_the_server(own_postgres_server):
     with Ledger(server.url, timeout=120) as ledger:
         write(ledger, CREATE)
         fill_pool(ledger)
-        writes = [ledger.store.database.backend.submit(note(n)) for n in range(300)]
+        writes = [ledger._store.database.backend.submit(note(n)) for n in range(300)]
         writes[20].result()
         server.stop()
-        writes.append(ledger.store.database.backend.submit(note(300)))
+        writes.append(ledger._store.database.backend.submit(note(300)))
         server.start()
         assert [future.result() for future in writes] == [1] * 301
         assert notes(ledger) == list(range(301))
@@ -122,7 +122,7 @@ def test_a_deadlock_is_retried(ledger):
             tx.lock(second)
             note(1)(tx)
 
-        return ledger.store.database.backend.submit(op)
+        return ledger._store.database.backend.submit(op)
 
     for future in [crossing(b"a", b"b"), crossing(b"b", b"a")]:
         future.result()
@@ -132,7 +132,7 @@ def test_a_deadlock_is_retried(ledger):
 def test_a_writer_frozen_past_its_lease_loses_its_locks(ledger, proxy):
     holding, wake = threading.Event(), threading.Event()
     with Ledger(proxy.url, lease=1) as frozen:
-        late = frozen.store.database.backend.submit(
+        late = frozen._store.database.backend.submit(
             lambda tx: (tx.lock(b"run"), note(1)(tx), holding.set(), wake.wait())
         )
         holding.wait()
@@ -175,7 +175,7 @@ def test_ctrl_c_before_the_rollback_does_not_let_the_next_write_commit_half(ledg
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(ledger.store.database.backend, "_release", interrupted)
+        patch.setattr(ledger._store.database.backend, "_release", interrupted)
         write(ledger, lambda tx: (note(1)(tx), 1 / 0))
     write(ledger, note(2))
     assert notes(ledger) == [2]

@@ -250,7 +250,7 @@ def test_pgvector_compares_in_the_server_once_it_is_there(postgres_url, monkeypa
             ).rowcount:
                 pytest.skip("This PostgreSQL server does not have pgvector installed.")
             admin.execute('CREATE SCHEMA "Add-ons"; CREATE EXTENSION vector SCHEMA "Add-ons"')
-        assert flow.run(ledger.store.read(vectors.pgvector_schema)) == '"Add-ons"'
+        assert flow.run(ledger._store.read(vectors.pgvector_schema)) == '"Add-ons"'
         monkeypatch.delattr(vectors, "_products")
         assert scores(ledger) == pytest.approx(expected, abs=1e-5)
 

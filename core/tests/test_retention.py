@@ -26,11 +26,11 @@ def everything(ledger):
     def dump(tx):
         return repr([tx.tuples(select(table)) for table in metadata.tables.values()])
 
-    return flow.run(ledger.store.read(dump))
+    return flow.run(ledger._store.read(dump))
 
 
 def say(ledger, thread, user):
-    store, ref = ledger.store, threads.ThreadRef(ledger.tenant, "test", thread, user)
+    store, ref = ledger._store, threads.ThreadRef(ledger.tenant, "test", thread, user)
     item = items.Item(store.pack(f"{user} said", "item"))
     flow.run(store.write(lambda tx: items.append(tx, threads.lock_or_create(tx, ref), [item])))
 

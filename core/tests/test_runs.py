@@ -272,7 +272,7 @@ def test_a_guard_that_knows_nothing_gives_way_to_the_tools_own(ledger):
     sent = []
     pay = lost_reply(ledger, sent, intent="pay", reconcile=lambda effect: Applied("found"))
     policy = ToolPolicies(strict=True).policy_for("pay")
-    work = ledger.job(lambda: guard(ledger.store, policy, "pay", {}, lambda _: pay()), name="work")
+    work = ledger.job(lambda: guard(ledger._store, policy, "pay", {}, lambda _: pay()), name="work")
     assert [work.run_sync().output for _ in range(2)] == ["found", "found"]
     assert ([effect.intent for effect in ledger.effects.list()], len(sent)) == (["pay"], 1)
 
@@ -408,7 +408,7 @@ def test_a_database_error_inside_a_run_does_not_fail_it(ledger):
     def work():
         if broken:
             statement = broken.pop()
-            flow.run(ledger.store.write(lambda tx: tx.execute(statement)))
+            flow.run(ledger._store.write(lambda tx: tx.execute(statement)))
         return "done"
 
     with pytest.raises(Exception, match="no_such_table"):
@@ -457,7 +457,9 @@ async def test_follow_gives_committed_steps_and_then_the_final_status(ledger):
 
 @pytest.mark.parametrize("fails", [False, True])
 def test_a_transactional_effect_commits_with_its_record_or_leaves_nothing(ledger, fails):
-    flow.run(ledger.store.write(lambda tx: tx.execute(text("CREATE TABLE credits (n int unique)"))))
+    flow.run(
+        ledger._store.write(lambda tx: tx.execute(text("CREATE TABLE credits (n int unique)")))
+    )
 
     @ledger.effect(intent="credit", transactional=True)
     def credit():
@@ -472,7 +474,7 @@ def test_a_transactional_effect_commits_with_its_record_or_leaves_nothing(ledger
                 work.run_sync(run_id=run_id)
         else:
             assert work.run_sync(run_id=run_id).output == "credited"
-    rows = flow.run(ledger.store.read(lambda tx: tx.tuples(text("SELECT n FROM credits"))))
+    rows = flow.run(ledger._store.read(lambda tx: tx.tuples(text("SELECT n FROM credits"))))
     assert (len(rows), len(ledger.effects.list())) == ((0, 0) if fails else (2, 1))
     assert ledger.runs.get("a").status == ("failed" if fails else "completed")
 
@@ -573,6 +575,6 @@ def test_a_run_whose_writes_keep_the_heartbeat_off_its_row_keeps_its_lease(
         for _ in range(2):
             age(10)
             current_run().step("step", int) if write == "step" else ledger.usage.charge("sms", 1)
-        return flow.run(ledger.store.read(lambda tx: tx.get(runs, id="r").due_at > tx.now))
+        return flow.run(ledger._store.read(lambda tx: tx.get(runs, id="r").due_at > tx.now))
 
     assert work.run_sync(run_id="r").output is True

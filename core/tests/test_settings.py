@@ -48,6 +48,6 @@ def test_secrets_are_encrypted_even_in_a_plain_database(ledger, url):
         job = keyed.job(lambda: len(current_run().settings.secret("token")), name="a")
         assert job.run_sync().output == 7
     raw = text("SELECT * FROM outlive_settings")
-    dump = repr(flow.run(ledger.store.read(lambda tx: tx.tuples(raw))))
+    dump = repr(flow.run(ledger._store.read(lambda tx: tx.tuples(raw))))
     assert "small" in dump
     assert "hunter2" not in dump + repr(stored) + stored.model_dump_json()

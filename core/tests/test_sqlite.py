@@ -53,7 +53,11 @@ def test_a_restored_backup_gets_its_write_ahead_log_back(ledger, path):
 
 
 def test_waiting_writes_share_a_commit_and_none_is_acknowledged_before_it(ledger):
-    submit, entered, go = ledger.store.database.backend.submit, threading.Event(), threading.Event()
+    submit, entered, go = (
+        ledger._store.database.backend.submit,
+        threading.Event(),
+        threading.Event(),
+    )
     submit(lambda tx: (entered.set(), go.wait()))
     entered.wait()
     first = submit(note(1))
@@ -94,7 +98,7 @@ def test_a_full_disk_fails_only_the_write_that_does_not_fit(ledger, spawn):
 
     def fill():
         resource.setrlimit(resource.RLIMIT_FSIZE, (2**20, resource.RLIM_INFINITY))
-        submit, go = ledger.store.database.backend.submit, threading.Event()
+        submit, go = ledger._store.database.backend.submit, threading.Event()
         submit(lambda tx: go.wait())
         before, failing, after = map(submit, [note(1), too_big, note(2)])
         go.set()
@@ -112,10 +116,10 @@ def test_an_owner_is_dead_only_once_its_process_is(ledger, spawn):
 
     def own():
         write(ledger, note(1))
-        owners.put(ledger.store.database.backend.owner)
+        owners.put(ledger._store.database.backend.owner)
         signal.pause()
 
-    child, is_dead = spawn(own), ledger.store.database.backend.is_dead
+    child, is_dead = spawn(own), ledger._store.database.backend.is_dead
     owner = owners.get()
     assert not is_dead(owner)
     assert not is_dead("never-seen")

@@ -29,7 +29,7 @@ ANN = {"thread": "t1", "user": "ann"}
 
 
 def make(ledger=None, keys=KEY, kind="test", **options):
-    return Tokens((ledger or Ledger(":memory:")).store, keyring(keys), kind, **options)
+    return Tokens((ledger or Ledger(":memory:"))._store, keyring(keys), kind, **options)
 
 
 def issue(tokens, once="pause", **changes):
@@ -139,7 +139,7 @@ def test_threads_and_tenants_spend_their_own_ids_and_store_no_name(ledger):
         tokens = make(view)
         token = tokens.verify(issue(tokens, thread=thread), thread=thread, user="ann")
         tokens.spend(token, "request-1")
-    rows = ledger.store.database.backend.read(lambda tx: tx.find(spent), True)
+    rows = ledger._store.database.backend.read(lambda tx: tx.find(spent), True)
     assert [(len(row.key), len(row.claim)) for row in rows] == [(20, 20)] * 3
 
 

@@ -186,9 +186,11 @@ async def test_a_worker_stops_when_the_database_needs_a_newer_build(ledger):
     with pytest.raises(SchemaMismatch):
         async with ledger.worker(job, poll=0.01):
             await job.schedule(name="often", every=0.5)
-            raise_floor = ledger.store.write(lambda tx: tx.update(meta, {}, oldest_build=BUILD + 1))
+            raise_floor = ledger._store.write(
+                lambda tx: tx.update(meta, {}, oldest_build=BUILD + 1)
+            )
             await flow.arun(raise_floor)
-            while ledger.workers:
+            while ledger._workers:
                 await asyncio.sleep(0.01)
 
 

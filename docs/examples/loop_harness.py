@@ -44,9 +44,9 @@ class DurableLoop(Durable):
         self.blueprint = blueprint
 
     def transcript(self, thread, user):
-        return Transcript(self.ledger.store, self.framework, thread, user)
+        return Transcript(self.ledger._store, self.framework, thread, user)
 
-    async def execute(self, attempt, options):
+    async def _execute(self, attempt, options):
         async def step(key, kind, work):
             if (recorded := attempt.recorded(key)) is not None:
                 return revive(recorded.value)

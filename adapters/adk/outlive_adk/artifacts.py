@@ -26,7 +26,7 @@ class OutliveArtifactService(BaseArtifactService):
 
     def __init__(self, ledger: LedgerLike = None) -> None:
         self.ledger = as_ledger(ledger)
-        self.artifacts = Artifacts(self.ledger.store, FRAMEWORK)
+        self.artifacts = Artifacts(self.ledger._store, FRAMEWORK)
 
     async def save_artifact(
         self,

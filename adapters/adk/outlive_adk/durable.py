@@ -17,7 +17,15 @@ from google.genai import types
 from pydantic_core import to_jsonable_python
 
 from outlive import Ledger, Run
-from outlive.adapter import Attempt, Durable, DurableSettings, Finished, LedgerLike, as_ledger
+from outlive.adapter import (
+    Attempt,
+    Durable,
+    DurableSettings,
+    Finished,
+    LedgerLike,
+    as_ledger,
+    unfinished_before,
+)
 from outlive.errors import OutliveError, UsageError
 from outlive_adk import pauses
 from outlive_adk.artifacts import OutliveArtifactService
@@ -67,7 +75,7 @@ class DurableAgent(Durable):
     """What `durable` returns. `run.output` is the list of the run's events."""
 
     framework = FRAMEWORK
-    refused_options: ClassVar[Mapping[str, str]] = {
+    _refused_options: ClassVar[Mapping[str, str]] = {
         "session_service": "the run's history has to be in its ledger.",
         "session_id": "the session is the run's thread=.",
         "user_id": "the user is the run's user=.",
@@ -93,7 +101,7 @@ class DurableAgent(Durable):
         assert app.root_agent is not None
         self.agent: BaseNode = app.root_agent
         self.layout = Layout(self.agent)
-        self.guard = ToolGuard(ledger.store, self.policies)
+        self.guard = ToolGuard(ledger._store, self._policies)
         self.guard.check_known_names(self.agent)
         warn_of_unguarded(self.agent)
         theirs = [plugin for plugin in app.plugins if not isinstance(plugin, Interceptor)]
@@ -105,7 +113,7 @@ class DurableAgent(Durable):
             wiring["name"] = self.name
         self.app = app.model_copy(update=wiring)
 
-    def prepare_input(self, input: Any) -> Any:
+    def _prepare_input(self, input: Any) -> Any:
         if isinstance(input, str) and input:
             return input
         try:
@@ -121,7 +129,7 @@ class DurableAgent(Durable):
             raise UsageError("A user's message cannot hold a function call.")
         return message
 
-    async def execute(self, attempt: Attempt, options: dict[str, Any]) -> Finished:
+    async def _execute(self, attempt: Attempt, options: dict[str, Any]) -> Finished:
         run_config = _run_config(options, streams=attempt.emit is not None)
         ledger = self.ledger.scoped(attempt.tenant)
         replay = await self._open(attempt, OutliveSessionService(ledger))
@@ -203,7 +211,7 @@ class DurableAgent(Durable):
         """Answer open calls, and return this agent's unfinished runs with their messages."""
         if any(part.function_response for part in message.parts or ()):
             return []
-        unfinished = await cls.unfinished_before(attempt)
+        unfinished = await unfinished_before(attempt)
         await close_open_calls(
             attempt.store,
             attempt.caller,
@@ -216,7 +224,7 @@ class DurableAgent(Durable):
         ours = [run for run in unfinished if run.agent == attempt.row.agent and not run.removed]
         return [(run, _message(run.input)) for run in ours]
 
-    async def load_output(self, run: Run) -> list[Event]:
+    async def _load_output(self, run: Run) -> list[Event]:
         app_name, user_id, session_id, first, count = run.output
         session = await OutliveSessionService(self.ledger.scoped(run.tenant)).get_session(
             app_name=app_name, user_id=user_id, session_id=session_id
@@ -253,7 +261,7 @@ def declared_workflow(ledger: Ledger, name: str, version: str) -> BaseNode | Non
     """The workflow with which a worker in this process would continue such a run."""
     for made in _declared:
         serves = (made.name, made.version) == (name, version)
-        same = serves and made.ledger.store.database.is_same(ledger.store.database)
+        same = serves and made.ledger._store.database.is_same(ledger._store.database)
         if same and not isinstance(made.agent, BaseAgent):
             return made.agent
     return None

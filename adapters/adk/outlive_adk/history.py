@@ -54,7 +54,7 @@ class OutliveSessionService(BaseSessionService):
 
     def __init__(self, ledger: LedgerLike = None) -> None:
         self.ledger = as_ledger(ledger)
-        self.sessions = Sessions(self.ledger.store, FRAMEWORK)
+        self.sessions = Sessions(self.ledger._store, FRAMEWORK)
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)

@@ -39,7 +39,7 @@ class OutliveMemoryService(BaseMemoryService):
         self.ledger = as_ledger(ledger)
         self.space = None if space is None else check_name(space, "space", limit=MAX_SPACE)
         self.limit = check_limit(limit)
-        self._library = Library(self.ledger.store)
+        self._library = Library(self.ledger._store)
 
     def _shelf(self, app_name: str, user_id: str) -> Shelf:
         return self._library.shelf(self.space or f"adk:{app_name}", user_id)

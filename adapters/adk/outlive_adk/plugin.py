@@ -47,7 +47,7 @@ class _OutOfReach(Durable):
 
     framework = FRAMEWORK
 
-    async def execute(self, attempt: Attempt, options: dict[str, object]) -> Finished:
+    async def _execute(self, attempt: Attempt, options: dict[str, object]) -> Finished:
         raise UsageError(
             "The run was interrupted, and its session went on before a worker came. To have such "
             f"runs finished first, call durable(app, ledger, name={self.name!r}) in agent.py."
@@ -102,9 +102,9 @@ class OutlivePlugin(Interceptor):
     ) -> None:
         self.ledger = as_ledger(ledger)
         policies = ToolPolicies(effects, strict=strict, read_only=read_only)
-        super().__init__(name, ToolGuard(self.ledger.store, policies))
+        super().__init__(name, ToolGuard(self.ledger._store, policies))
         for tool, policy in policies.effects.items():
-            self.ledger.declared[policy.name or tool] = policy
+            self.ledger._declared[policy.name or tool] = policy
         self._runs, self._version = runs, check_name(version, "version")
         self._hosted: dict[int, _Hosted] = {}
         self._hosts: dict[tuple[str, int], Durable] = {}
@@ -119,7 +119,7 @@ class OutlivePlugin(Interceptor):
             return None
         if not (self._runs or service.hosted):
             return None
-        theirs, ours = service.ledger.store, self.ledger.store
+        theirs, ours = service.ledger._store, self.ledger._store
         if not theirs.database.is_same(ours.database) or theirs.tenant != ours.tenant:
             raise UsageError(
                 f"OutlivePlugin has the ledger at {ours.database.location}, and the sessions are "
@@ -163,7 +163,7 @@ class OutlivePlugin(Interceptor):
         if (service := self._service_for_runs(invocation)) is not None:
             await self._adopt(invocation, service, user_message)
         elif not any(part.function_response for part in user_message.parts or ()):
-            store, caller = self.ledger.store, self.caller(session)
+            store, caller = self.ledger._store, self.caller(session)
             await close_open_calls(store, caller, invocation.session_service, session)
 
     async def _adopt(
@@ -176,7 +176,7 @@ class OutlivePlugin(Interceptor):
 
         async def adopt(thread: str) -> Execution | Run:
             data = {HOST: [session.app_name, session.id]}
-            return await host.adopt(
+            return await host._adopt(
                 message, thread=thread, user=session.user_id, run_id=run_id, data=data
             )
 
@@ -261,7 +261,7 @@ class OutlivePlugin(Interceptor):
     async def _correct(self, session: Session, event: Event) -> None:
         """ADK answers a cancelled call with "aborted", though its effect goes on."""
         responses = {response.id or "": response for response in event.get_function_responses()}
-        found = call_outcomes(self.ledger.store, self.caller(session), responses)
+        found = call_outcomes(self.ledger._store, self.caller(session), responses)
         for call_id, outcome in (await flow.arun(found)).items():
             if outcome.truth is not Truth.NOT_RUN:
                 key = "result" if outcome.truth is Truth.DONE else "error"

@@ -23,6 +23,7 @@ from outlive.adapter import (
     Halt,
     LedgerLike,
     as_ledger,
+    unfinished_before,
 )
 from outlive.errors import UsageError
 from outlive.flow import arun
@@ -60,7 +61,7 @@ def durable(
 
 class DurableGraph(Durable):
     framework = FRAMEWORK
-    refused_options: ClassVar[Mapping[str, str]] = {
+    _refused_options: ClassVar[Mapping[str, str]] = {
         "input": "a run's input is the one that was committed.",
         "durability": "each checkpoint has to be stored before the next step starts.",
         "checkpoint_during": "each checkpoint has to be stored before the next step starts.",
@@ -73,16 +74,16 @@ class DurableGraph(Durable):
         self, graph: Graph, ledger: Ledger, name: str | None, **settings: Unpack[DurableSettings]
     ) -> None:
         super().__init__(ledger, name or _name_of(graph), **settings)
-        wired = Wiring(ledger.store, self.policies)
+        wired = Wiring(ledger._store, self._policies)
         self.graph = wired.graph(graph)
-        self.policies.check_names(wired.tools)
+        self._policies.check_names(wired.tools)
         self.graph.checkpointer = self.saver = _saver_for(graph, ledger)
         if graph.store is None:
             self.graph.store = OutliveStore(ledger)
         self.has_breakpoints = has_breakpoints(self.graph)
         _warn_of_remote_graphs(graph)
 
-    def prepare_input(self, input: Any) -> Any:
+    def _prepare_input(self, input: Any) -> Any:
         if isinstance(input, Command) and input.resume is not None:
             raise UsageError(
                 "A durable run is not resumed with a Command. Answer its wait with "
@@ -93,12 +94,12 @@ class DurableGraph(Durable):
             return {key: [{"role": "user", "content": input}]}
         return input
 
-    async def execute(self, attempt: Attempt, options: dict[str, Any]) -> Finished:
+    async def _execute(self, attempt: Attempt, options: dict[str, Any]) -> Finished:
         # A run that another graph's node starts is no subgraph of that one.
         var_child_runnable_config.set(None)
         return await _Invocation(self, attempt, options).finish()
 
-    async def load_output(self, run: Run) -> Any:
+    async def _load_output(self, run: Run) -> Any:
         saver = for_tenant(self.saver, run.tenant)
         return await _output(self.graph, saver, run.thread, run.output)
 
@@ -119,7 +120,7 @@ class _Invocation:
         given: RunnableConfig = options.pop("config", None) or RunnableConfig()
         self._fork = id_of(given)
         self._pauses = Pauses(attempt, self._fork)
-        places = scopes.Scopes(attempt, self._saver, agent.policies, self._pauses.answer)
+        places = scopes.Scopes(attempt, self._saver, agent._policies, self._pauses.answer)
         self._recorder = Recorder(attempt, self._saver, places)
         self._control = _Control()
         self._thread = {"thread_id": attempt.thread, private.CHECKPOINTER: self._saver}
@@ -136,7 +137,7 @@ class _Invocation:
     async def finish(self) -> Finished:
         attempt, pauses = self._attempt, self._pauses
         attempt.locate, attempt.on_drain = scopes.locate, self._control.request_drain
-        guarding.policies_of_run.set((self._agent.policies,))
+        guarding.policies_of_run.set((self._agent._policies,))
         wiring.refusals.set(pauses.refusals)
         try:
             input, fork = await self._starting_point()
@@ -222,7 +223,7 @@ class _Invocation:
             tasks = {write[0] for write in (head and head.pending_writes) or ()}
             is_stored = attempt.number > 1 and not self._fork and private.NULL_TASK_ID in tasks
             return None if is_stored else input, self._fork
-        earlier = [] if self._fork else await Durable.unfinished_before(attempt)
+        earlier = [] if self._fork else await unfinished_before(attempt)
         missing = []
         if input is not None or earlier:
             missing = await closing.missing_messages(
@@ -307,8 +308,8 @@ def _saver_for(graph: Graph, ledger: Ledger) -> OutliveSaver:
     own = graph.checkpointer
     if not isinstance(own, BaseCheckpointSaver):
         return OutliveSaver(ledger)
-    kept = isinstance(own, OutliveSaver) and own.ledger.store.database.is_same(
-        ledger.store.database
+    kept = isinstance(own, OutliveSaver) and own.ledger._store.database.is_same(
+        ledger._store.database
     )
     if not kept and not isinstance(own, InMemorySaver):
         warnings.warn(

@@ -48,7 +48,7 @@ class Importer:
         self._source = source
         self._stock = stock
         self._saver = OutliveSaver(ledger, serde=stock.serde)
-        self._store = ledger.store
+        self._store = ledger._store
         self._writes = _writes_table(source)
         self._thread = ThreadPoolExecutor(1)
 

@@ -64,7 +64,7 @@ class OutliveStore(BaseStore):
             embed = ensure_embeddings(embed)
         self._cosine = embed is not None
         embedder = None if embed is None else Embedder(embed, self.index_config.get("dims"))
-        self._library = Library(self.ledger.store, embedder)
+        self._library = Library(self.ledger._store, embedder)
 
     def batch(self, ops: Iterable[Op]) -> list[Result]:
         return flow.run(self._batch(list(ops)))
@@ -75,13 +75,13 @@ class OutliveStore(BaseStore):
     @operation
     def sweep_ttl(self) -> Flow[int]:
         """Free the room that expired items take, and count them."""
-        return erasing.sweep(self.ledger.store)
+        return erasing.sweep(self.ledger._store)
 
     @operation
     def reindex(self, *, user: str | None = None, prune: bool = False) -> Flow[int]:
         """As `ledger.memory.reindex`, with this store's embedder."""
         user = check_optional_name(user, "user")
-        return reindexing.reindex(self.ledger.store, self._library.embedder, user, prune)
+        return reindexing.reindex(self.ledger._store, self._library.embedder, user, prune)
 
     def _batch(self, ops: list[Op]) -> Flow[list[Result]]:
         """Reads come first, as in LangGraph's stores. Then the writes are committed together."""

@@ -49,7 +49,7 @@ class OutliveMiddleware(AgentMiddleware[Any, Any, Any]):
         self.policies = ToolPolicies(effects, strict=strict, read_only=read_only)
         self._offered: frozenset[str] = frozenset()
         for tool, policy in self.policies.effects.items():
-            self.ledger.declared[policy.name or tool] = policy
+            self.ledger._declared[policy.name or tool] = policy
 
     def guard(self, node: ToolNode) -> ToolNode:
         """A copy of a `ToolNode` whose calls go through this middleware."""
@@ -84,7 +84,7 @@ class OutliveMiddleware(AgentMiddleware[Any, Any, Any]):
     def _guarding(self, request: ToolCallRequest) -> Iterator[ToolCallRequest]:
         tools = [*request.runtime.tools, request.tool]
         self.policies.check_names(self._offered | {tool.name for tool in tools if tool})
-        guarded = guarding.guarded(request, self.ledger.store, self.policies)
+        guarded = guarding.guarded(request, self.ledger._store, self.policies)
         if current_attempt() is not None:
             yield guarded
             return

@@ -218,7 +218,7 @@ class RunSaver(OutliveSaver):
             yield from entry.record(attempt)
         saver = for_tenant(self, attempt.tenant)
         if entries and not attempt.has_record(entries[-1].key):
-            saver.ledger.store = _Journalling(
+            saver.ledger._store = _Journalling(
                 attempt.store.database, attempt.tenant, attempt=attempt, entry=entries[-1]
             )
         yield from OutliveSaver._storing_writes(saver, config, writes, task, path)

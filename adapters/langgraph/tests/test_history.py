@@ -97,7 +97,7 @@ def stored(ledger):
     def op(tx):
         return [row for table in TABLES for row in tx.tuples(sa.select(table))]
 
-    rows = ledger.store.database.backend.read(op, False)
+    rows = ledger._store.database.backend.read(op, False)
     return b"".join(value for row in rows for value in row if isinstance(value, bytes))
 
 
@@ -295,7 +295,7 @@ def test_pruning_beside_a_running_conversation_loses_nothing(ledger, schema):
 
 def test_a_missing_piece_is_an_error_and_never_a_shorter_conversation(ledger):
     say(chat(OutliveSaver(ledger)), "one")
-    ledger.store.database.backend.write(lambda tx: tx.execute(tables.pieces.delete()))
+    ledger._store.database.backend.write(lambda tx: tx.execute(tables.pieces.delete()))
 
     with pytest.raises(UnreadableValue, match="missing from the database"):
         OutliveSaver(ledger).get(T)

@@ -67,7 +67,7 @@ def test_awkward_values_come_back_whole_or_nothing_is_stored(ledger):
 def test_a_lifetime_is_in_minutes_and_reading_renews_it(ledger):
     def minutes_pass(minutes):
         earlier = text(f"UPDATE outlive_memories SET expires_at = expires_at - {minutes * 60}")
-        flow.run(ledger.store.write(lambda tx: tx.execute(earlier)))
+        flow.run(ledger._store.write(lambda tx: tx.execute(earlier)))
 
     store, mine = OutliveStore(ledger, ttl={"default_ttl": 10}), memory_namespace("ann")
     for key in ("got", "searched", "peeked"):

@@ -40,7 +40,7 @@ _AT_THE_PROVIDER = "history that the provider keeps cannot be replayed. Use thre
 
 class DurableAgent(Durable):
     framework = FRAMEWORK
-    refused_options: ClassVar[Mapping[str, str]] = {
+    _refused_options: ClassVar[Mapping[str, str]] = {
         "starting_agent": "a replay starts with the agent that was given to durable.",
         "input": "the input is committed with the run.",
         "session": "history is kept in the ledger, under the run's thread.",
@@ -59,16 +59,16 @@ class DurableAgent(Durable):
     ) -> None:
         own_name = getattr(agent, "name", "agent")
         super().__init__(as_ledger(ledger), own_name if name is None else name, **settings)
-        wiring = Wiring(self.policies)
+        wiring = Wiring(self._policies)
         self.agent = wiring.agent(agent)
         """The wired copy."""
         self._agents = list({id(pair[0]): pair for pair in wiring.agents.values()}.values())
         self._keep = names_of(keep)
-        self._names_checked = not (self.policies.effects or self.policies.read_only)
+        self._names_checked = not (self._policies.effects or self._policies.read_only)
         if not any(_lists_tools_late(original) for original, _ in self._agents):
             self._check_names([])
 
-    def prepare_input(self, input: Any) -> Any:
+    def _prepare_input(self, input: Any) -> Any:
         if isinstance(input, str):
             return input
         if isinstance(input, list | tuple):
@@ -80,7 +80,7 @@ class DurableAgent(Durable):
             "To continue a run, use resume(run_id)."
         )
 
-    async def execute(self, attempt: Attempt, options: dict[str, Any]) -> Finished:
+    async def _execute(self, attempt: Attempt, options: dict[str, Any]) -> Finished:
         context = options.get("context")
         if not self._names_checked:
             await self._check_listed_names(context)
@@ -126,7 +126,7 @@ class DurableAgent(Durable):
             if isinstance(given, dict) and "model_provider" not in given:
                 await config.model_provider.aclose()
 
-    async def load_output(self, run: Run) -> Any:
+    async def _load_output(self, run: Run) -> Any:
         if run.output is None:
             return None
         named = {wired.name: wired for _, wired in reversed(self._agents)}
@@ -140,7 +140,7 @@ class DurableAgent(Durable):
     def _check_names(self, listed: Iterable[Tool]) -> None:
         tools = [*listed, *(tool for original, _ in self._agents for tool in original.tools)]
         functions = [tool for tool in tools if isinstance(tool, FunctionTool)]
-        self.policies.check_names(
+        self._policies.check_names(
             {n for tool in functions for n in (tool.name, tool.qualified_name)}
         )
         self._names_checked = True

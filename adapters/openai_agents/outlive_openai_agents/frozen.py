@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 from agents import ItemHelpers, SessionSettings, TResponseInputItem
 
 from outlive import flow, values
-from outlive.adapter import Attempt, Durable, StepKind, call_outcomes
+from outlive.adapter import Attempt, StepKind, call_outcomes, unfinished_before
 from outlive.errors import UsageError
 from outlive.history.transcripts import Transcript
 from outlive.runs.api import Runs
@@ -61,7 +61,7 @@ class FrozenSession:
 
     async def _closing(self, history: list[Any]) -> list[Any]:
         """What earlier runs left out: the outputs of open calls, and messages never added."""
-        runs, unheard = await Durable.unfinished_before(self._attempt), list[Any]()
+        runs, unheard = await unfinished_before(self._attempt), list[Any]()
         # A run that wrote to the thread began by adding the messages of all before it.
         while runs and not await self._has_written(runs[-1]):
             items = ItemHelpers.input_to_new_input_list(runs.pop().input)

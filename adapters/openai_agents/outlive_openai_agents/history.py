@@ -51,7 +51,7 @@ class OutliveSession(SessionHooks):
 
     @session_id.setter
     def session_id(self, value: str) -> None:
-        self.transcript = Transcript(self.ledger.store, FRAMEWORK, value, self.user)
+        self.transcript = Transcript(self.ledger._store, FRAMEWORK, value, self.user)
 
     async def get_items(self, limit: int | None = None) -> list[TResponseInputItem]:
         """The newest `limit` items, oldest first. A limit of zero or less gives none."""

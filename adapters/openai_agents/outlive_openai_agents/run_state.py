@@ -52,8 +52,8 @@ class RunStateSerializer:
     ) -> None:
         self.ledger = as_ledger(ledger)
         self._tokens = Tokens(
-            self.ledger.store,
-            require_keyring(self.ledger.keys if keys is None else keys, "RunStateSerializer"),
+            self.ledger._store,
+            require_keyring(self.ledger._keys if keys is None else keys, "RunStateSerializer"),
             "openai-agents run state",
             version=version,
             expires_in=expires_in,

@@ -310,7 +310,7 @@ async def test_what_a_run_stores_does_not_grow_with_its_thread(world, refund, bo
     support, sizes = durable(clerk(world, [refund(book)]), book), []
     for _ in range(4):
         await support.run("Hi", thread="t")
-        rows = await flow.arun(book.store.read(lambda tx: tx.find(journal)))
+        rows = await flow.arun(book._store.read(lambda tx: tx.find(journal)))
         sizes.append(sum(len(row.value or b"") for row in rows))
     assert len(world.asked[-1].input) == 15
     assert sizes[3] - sizes[2] < 1.1 * sizes[0]

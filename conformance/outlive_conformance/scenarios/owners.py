@@ -17,7 +17,7 @@ _HOUSEKEEPING = {"outlive_commits"}
 
 def _lose_heartbeat(app: child.App) -> None:
     """A heartbeat that woke first would stop the run, and leave the fence on its writes untried."""
-    vars(leases.heartbeat(app.ledger.store.database))["hold"] = lambda lease: lease
+    vars(leases.heartbeat(app.ledger._store.database))["hold"] = lambda lease: lease
 
 
 @scenario("P2", "P4", kills=["before-effect-1"], native=True)

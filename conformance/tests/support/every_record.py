@@ -178,7 +178,7 @@ async def fill(ledger):
         declared = [c for table in metadata.sorted_tables for c in payloads.columns(table)]
         return [str(column) for column in declared if not tx.scalar(select(func.count(column)))]
 
-    assert flow.run(ledger.store.read(unused)) == [], "Store something in these too."
+    assert flow.run(ledger._store.read(unused)) == [], "Store something in these too."
     return markers
 
 

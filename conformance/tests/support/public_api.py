@@ -27,20 +27,6 @@ MODULES = [
     "outlive_conformance.testing",
 ]
 
-FOR_ADAPTERS = {
-    *("store", "declared", "workers", "nudge_workers", "framework", "refused_options", "policies"),
-    *(
-        "prepare_input",
-        "execute",
-        "load_output",
-        "serves",
-        "execution",
-        "adopt",
-        "unfinished_before",
-    ),
-}
-"""Members through which Outlive's own packages talk. The reference says that they may change."""
-
 
 def ours(thing):
     return getattr(thing, "__module__", "").startswith("outlive")
@@ -86,7 +72,7 @@ def members(name, cls):
         yield from (f"{name}.{field} field" for field in fields if not field.startswith("_"))
     for key, value in found.items():
         hidden = key.startswith(("_", "model_")) and key != "__init__"
-        if hidden or key in FOR_ADAPTERS or (key == "attempt" and callable(value)):
+        if hidden:
             continue
         if isinstance(value, flow.operation):
             yield f"{name}.{key}.aio async function"

@@ -39,7 +39,7 @@ async def fill(ledger):
         assert run.reason == "approval"
     # The approvals must still be open whenever the test runs.
     later = waits.update().values(deadline=waits.c.deadline + CENTURY.total_seconds())
-    flow.run(ledger.store.write(lambda tx: tx.execute(later)))
+    flow.run(ledger._store.write(lambda tx: tx.execute(later)))
 
     serializer, tokens = RunStateSerializer(ledger, expires_in=CENTURY), {}
     for name in ("fresh", "spent"):

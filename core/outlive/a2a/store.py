@@ -51,11 +51,11 @@ class OutliveTaskStore(TaskStore):
 
     def _task(self, row: Row) -> Task:
         task = Task()
-        task.ParseFromString(self.ledger.store.unseal(row.task))
+        task.ParseFromString(self.ledger._store.unseal(row.task))
         return task
 
     async def save(self, task: Task, context: ServerCallContext) -> None:
-        store, tenant, status = self.ledger.store, self.ledger.tenant, task.status
+        store, tenant, status = self.ledger._store, self.ledger.tenant, task.status
         try:
             check_name(task.id, "The task's id")
         except UsageError as error:
@@ -82,13 +82,13 @@ class OutliveTaskStore(TaskStore):
     async def get(self, task_id: str, context: ServerCallContext) -> Task | None:
         key = self._key(task_id, context)
         row = await flow.arun(
-            self.ledger.store.read(lambda tx: tx.get(tasks, key=key), single=True)
+            self.ledger._store.read(lambda tx: tx.get(tasks, key=key), single=True)
         )
         return None if row is None else self._task(row)
 
     async def delete(self, task_id: str, context: ServerCallContext) -> None:
         key = self._key(task_id, context)
-        await flow.arun(self.ledger.store.write(lambda tx: tx.delete(tasks, key=key)))
+        await flow.arun(self.ledger._store.write(lambda tx: tx.delete(tasks, key=key)))
 
     async def list(self, params: ListTasksRequest, context: ServerCallContext) -> ListTasksResponse:
         size = params.page_size or DEFAULT_LIST_TASKS_PAGE_SIZE
@@ -107,7 +107,7 @@ class OutliveTaskStore(TaskStore):
             page = page.where(tuple_(*_ORDER) < _position_of(params.page_token))
         count = select(func.count()).select_from(tasks).where(*matching)
         rows, total = await flow.arun(
-            self.ledger.store.read(lambda tx: (tx.all(page), tx.scalar(count)))
+            self.ledger._store.read(lambda tx: (tx.all(page), tx.scalar(count)))
         )
         return ListTasksResponse(
             tasks=map(self._task, rows[:size]),

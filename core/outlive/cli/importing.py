@@ -55,7 +55,7 @@ def import_(
         typer.echo(f"{thread!r}: {problem}", err=True)
     matching = max(report.total - len(report.problems), 0)
     typer.echo(
-        f"Copied {report.copied} of {report.total} to {ledger.store.database.location}. "
+        f"Copied {report.copied} of {report.total} to {ledger._store.database.location}. "
         f"Compared both sides: {matching} match, {len(report.problems)} do not."
     )
     if report.problems:

@@ -23,7 +23,7 @@ def generate(
 def list_(url: Url = None, as_json: AsJson = False) -> None:
     """Count stored values by the key that they are encrypted with."""
     with existing_ledger(url) as ledger:
-        used, held = ledger.key_usage(), [key.id for key in ledger.keys or ()]
+        used, held = ledger.key_usage(), [key.id for key in ledger._keys or ()]
     ids = list(dict.fromkeys([*held, *used]))
     if as_json:
         output.emit([{"id": id, "values": used.get(id, 0), "held": id in held} for id in ids])
@@ -42,7 +42,7 @@ def list_(url: Url = None, as_json: AsJson = False) -> None:
 def rotate(yes: Yes = False, url: Url = None) -> None:
     """Rewrite every stored value under the first key of $OUTLIVE_KEYS, beside live traffic."""
     with existing_ledger(url) as ledger:
-        first = require_keyring(ledger.keys, "Rotation").primary.id
+        first = require_keyring(ledger._keys, "Rotation").primary.id
         if not yes:
             output.confirm(f"Encrypt everything with key {first}? Does every process have it?")
         output.say(f"Rewrote {ledger.reencrypt()} values. All are now under key {first}.")

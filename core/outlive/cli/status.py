@@ -44,7 +44,7 @@ def status(
         output.emit(found)
     else:
         scope = "all tenants" if tenant is None else f"tenant {tenant}"
-        output.say(output.text(f"{ledger.store.database.location}, {scope}", "dim"))
+        output.say(output.text(f"{ledger._store.database.location}, {scope}", "dim"))
         _print(found)
     alarms = [one for one in found.concerns if one.kind not in (ignore or ())]
     if check and any(not grace or found.at - one.since >= grace for one in alarms):

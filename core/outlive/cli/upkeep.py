@@ -29,7 +29,7 @@ def doctor(url: Url = None, as_json: AsJson = False) -> None:
 def migrate(url: Url = None) -> None:
     """Make a ledger, or bring its schema up to this build."""
     with Ledger(url) as ledger:
-        done, where = opening.migrate(ledger), ledger.store.database.location
+        done, where = opening.migrate(ledger), ledger._store.database.location
     if not done.before:
         output.say(f"Made a new ledger at {where}, with schema {done.after}.")
     elif done.before == done.after:

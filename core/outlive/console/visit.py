@@ -47,7 +47,7 @@ class Visit:
 
     @property
     def only_tenant(self) -> str | None:
-        return self.served.store.own_tenant
+        return self.served._store.own_tenant
 
     @property
     def tenant(self) -> str:

@@ -118,5 +118,5 @@ class MemoryTools(list[T], Generic[T]):
         if user is not None and not callable(user):
             raise UsageError("user= takes a function that finds the user in the tool's context.")
         check_limit(limit)
-        store = None if ledger is None else as_ledger(ledger).store
+        store = None if ledger is None else as_ledger(ledger)._store
         return self._wrap(Toolkit(store, check_name(space, "space", limit=MAX_SPACE), limit, user))

@@ -12,7 +12,7 @@ from outlive.operating.opening import connect
 
 def back_up(ledger: Ledger, destination: Path) -> int:
     """Write one checked snapshot to a new file, and return its size. Writers are not held up."""
-    location = ledger.store.database.location
+    location = ledger._store.database.location
     if not isinstance(location, SqliteFile) or location.path is None:
         raise UsageError("Only a SQLite file is backed up this way. For PostgreSQL use pg_dump.")
     if os.path.lexists(destination):

@@ -63,12 +63,12 @@ def examine(ledger: Ledger) -> list[Finding]:
 
 
 def _read(ledger: Ledger, op: Callable[[Tx], Any]) -> Any:
-    return flow.run(ledger.store.read(op))
+    return flow.run(ledger._store.read(op))
 
 
 def _connection(ledger: Ledger) -> _Findings:
     stored_revision(ledger)
-    yield Level.OK, str(ledger.store.database.location)
+    yield Level.OK, str(ledger._store.database.location)
 
 
 def _schema(ledger: Ledger) -> _Findings:
@@ -99,7 +99,7 @@ def _schema(ledger: Ledger) -> _Findings:
 
 
 def _settings(ledger: Ledger) -> _Findings:
-    location = ledger.store.database.location
+    location = ledger._store.database.location
     if isinstance(location, SqliteFile):
         yield Level.OK, f"SQLite {sqlite3.sqlite_version}, in WAL mode and synced at each commit."
         if location.path is not None:
@@ -187,9 +187,9 @@ def _integrity(ledger: Ledger) -> _Findings:
 def _keys(ledger: Ledger) -> _Findings:
     if (in_use := _read(ledger, marking.keys_in_use)) is not None:
         # Raises as a write would. Unlike the counts, it tells another secret under the same id.
-        ledger.store.database.encryption.writer(in_use.text())
+        ledger._store.database.encryption.writer(in_use.text())
     used = ledger.key_usage()
-    held = {key.id for key in ledger.keys or ()}
+    held = {key.id for key in ledger._keys or ()}
     lacking = {id: count for id, count in used.items() if id is not None and id not in held}
     for id, count in lacking.items():
         yield Level.FAILED, f"{count} stored values need key {id}, which $OUTLIVE_KEYS lacks."

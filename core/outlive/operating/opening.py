@@ -44,7 +44,7 @@ def connect(path: Path) -> Iterator[sqlite3.Connection]:
 
 def stored_revision(ledger: Ledger) -> int:
     """The schema's revision, found without creating or migrating anything."""
-    database = ledger.store.database
+    database = ledger._store.database
     location, revision = database.location, 0
     if not isinstance(location, SqliteFile):
         revision = database.backend.migrate(migrations.revision)
@@ -64,7 +64,7 @@ def stored_revision(ledger: Ledger) -> int:
 
 def migrate(ledger: Ledger) -> Migration:
     """Apply every missing revision, unless one would shut out a process that is at work."""
-    database = ledger.store.database
+    database = ledger._store.database
 
     def refuse_while_leased(tx: Tx) -> None:
         # This build cannot have connected, so every lease is an older build's.

@@ -83,17 +83,17 @@ class Overview(Record):
 
 def overview(ledger: Ledger) -> Overview:
     """Of every tenant, unless the ledger is scoped."""
-    return flow.run(ledger.store.read(lambda tx: _Survey(tx, ledger.store).overview()))
+    return flow.run(ledger._store.read(lambda tx: _Survey(tx, ledger._store).overview()))
 
 
 def concerns(ledger: Ledger, *, every_tenant: bool = False) -> tuple[Concern, ...]:
     """The overview without its counts, which have to read every row."""
-    store = Store(ledger.store.database) if every_tenant else ledger.store
+    store = Store(ledger._store.database) if every_tenant else ledger._store
     return flow.run(store.read(lambda tx: _Survey(tx, store).concerns()))
 
 
 def live_workers(ledger: Ledger) -> list[LiveWorker]:
-    return flow.run(ledger.store.read(lambda tx: list(_Survey(tx, ledger.store).live_workers())))
+    return flow.run(ledger._store.read(lambda tx: list(_Survey(tx, ledger._store).live_workers())))
 
 
 def tenants(ledger: Ledger) -> list[str]:
@@ -101,12 +101,12 @@ def tenants(ledger: Ledger) -> list[str]:
     from outlive.tables import metadata
 
     names = union(*(select(t.c.tenant) for t in metadata.tables.values() if "tenant" in t.c))
-    return sorted(name for (name,) in flow.run(ledger.store.read(lambda tx: tx.tuples(names))))
+    return sorted(name for (name,) in flow.run(ledger._store.read(lambda tx: tx.tuples(names))))
 
 
 def dead_runs(ledger: Ledger) -> set[str]:
     """The ids of the tenant's runs that are stored as running, but whose process is gone."""
-    store, tenant = ledger.store, ledger.tenant
+    store, tenant = ledger._store, ledger.tenant
     running = select(runs.c.id, runs.c.owner, runs.c.due_at).where(
         runs.c.tenant == tenant, runs.c.status == RunStatus.RUNNING
     )

@@ -35,7 +35,7 @@ def find_wait(ledger: Ledger, id: str) -> Wait:
 
 def _only(ledger: Ledger, column: Column[object], low: object, high: object) -> str | None:
     query = select(column).where(column.between(low, high), column.table.c.tenant == ledger.tenant)
-    rows = flow.run(ledger.store.read(lambda tx: tx.tuples(query.limit(2))))
+    rows = flow.run(ledger._store.read(lambda tx: tx.tuples(query.limit(2))))
     if len(rows) > 1:
         raise UsageError("Several ids start like that. Give the whole id, which --json shows.")
     return next((key if isinstance(key, str) else key.hex() for (key,) in rows), None)
@@ -65,4 +65,4 @@ def acknowledge(ledger: Ledger, effect: Effect, *, by: str) -> None:
             raise UsageError(f"Effect {effect.id} is not flagged.")
         states.note(tx, row, "flag acknowledged", by=by, flagged=False)
 
-    flow.run(ledger.store.write(clear))
+    flow.run(ledger._store.write(clear))

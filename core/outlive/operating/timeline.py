@@ -84,7 +84,7 @@ def _read(tx: Tx, store: Store, tenant: str, run_id: str) -> _Snapshot:
 
 
 def timeline(ledger: Ledger, run_id: str) -> Timeline:
-    store, tenant = ledger.store, ledger.tenant
+    store, tenant = ledger._store, ledger.tenant
     flow.run(effects_api.doubt_orphans(store))
     now, run, dead, steps, its_effects, its_waits = flow.run(
         store.read(lambda tx: _read(tx, store, tenant, run_id))

@@ -58,10 +58,10 @@ class _Entry(NamedTuple):
 
 
 class Attempt:
-    """Adapters get one in `Durable.execute`. Its methods may be called from any thread.
+    """Adapters get one in `Durable._execute`. Its methods may be called from any thread.
 
     Once it is halted (parked, drained, diverged or lost), the run's fate is decided, whatever the
-    framework then does with the `Halt` and whatever `execute` returns or raises.
+    framework then does with the `Halt` and whatever `_execute` returns or raises.
     """
 
     def __init__(
@@ -108,7 +108,7 @@ class Attempt:
 
     @property
     def input(self) -> Any:
-        """A fresh copy of what `Durable.prepare_input` returned."""
+        """A fresh copy of what `Durable._prepare_input` returned."""
         return self.store.unpack(self._content.input)
 
     @property

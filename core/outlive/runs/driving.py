@@ -50,14 +50,14 @@ class Driver:
 
     async def outcome(self) -> Run:
         while isinstance(found := await self.own(), Claim):
-            ending = await self._agent.execution(found, self._emit).perform(self._agent.attempt)
+            ending = await self._agent._execution(found, self._emit).perform(self._agent._attempt)
             if ending.error is not None:
                 raise ending.error
             if ending.run is not None and ending.run.status is not RunStatus.QUEUED:
                 return ending.run
         if found.status is not RunStatus.COMPLETED or found.removed:
             return found
-        return found.model_copy(update={"output": await self._agent.load_output(found)})
+        return found.model_copy(update={"output": await self._agent._load_output(found)})
 
     async def own(self) -> Claim | Run:
         """The claim on the run, or the run itself if there is nothing for this caller to do."""
@@ -78,7 +78,7 @@ class Driver:
             elif isinstance(step, Run) or step.run.key == self._key:
                 return step
             else:
-                ending = await self._agent.execution(step).perform(self._agent.attempt)
+                ending = await self._agent._execution(step).perform(self._agent._attempt)
                 if ending.error is not None and ending.run is None:
                     raise ending.error
                 step = _Due()
@@ -111,7 +111,7 @@ class Driver:
         store = self._store
         if run.status in ENDED:
             return view(tx, store, run)
-        if not self._agent.serves(run):
+        if not self._agent._serves(run):
             raise VersionMismatch(
                 f"Run {run.id!r} belongs to {run.agent!r} at version {run.version!r}, and this is "
                 f"{self._agent.name!r} at {self._agent.version!r}. Continue it with that code, or "
@@ -132,7 +132,7 @@ class Driver:
         if not claims.is_due(tx, store, holder):
             return view(tx, store, run) if holder.status == RunStatus.WAITING else _Busy()
         overdue = tx.now - holder.due_at
-        if not self._agent.serves(holder):
+        if not self._agent._serves(holder):
             return view(tx, store, run) if overdue > store.database.lease else _Busy()
         unstarted = holder.attempt == 0 and overdue < _OWN_CALLER_FIRST
         return _Busy() if unstarted else holder

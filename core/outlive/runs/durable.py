@@ -69,7 +69,7 @@ class Addressing(TypedDict, total=False):
 
 class Durable(ABC):
     framework: ClassVar[str]
-    refused_options: ClassVar[Mapping[str, str]] = {}
+    _refused_options: ClassVar[Mapping[str, str]] = {}
     """The framework's keyword arguments that would break recovery, each with the reason."""
 
     def __init__(self, ledger: "Ledger", name: str, **settings: Unpack[DurableSettings]) -> None:
@@ -79,13 +79,13 @@ class Durable(ABC):
         self.version = check_name(settings.get("version", "1"), "version")
         accepted = names_of(settings.get("accepts", ()))
         self.versions = frozenset({self.version, *(check_name(v, "accepts") for v in accepted)})
-        self.policies = ToolPolicies(
+        self._policies = ToolPolicies(
             settings.get("effects"),
             strict=settings.get("strict", False),
             read_only=settings.get("read_only", ()),
         )
-        for tool, policy in self.policies.effects.items():
-            ledger.declared[policy.name or tool] = policy
+        for tool, policy in self._policies.effects.items():
+            ledger._declared[policy.name or tool] = policy
         self._options = settings.get("options")
         if self._options is not None and not callable(self._options):
             raise UsageError(
@@ -102,15 +102,15 @@ class Durable(ABC):
 
     # What an adapter supplies
 
-    def prepare_input(self, input: Any) -> Any:
+    def _prepare_input(self, input: Any) -> Any:
         """Check the input, and return it as a storable value that is equal for equal input."""
         return input
 
     @abstractmethod
-    async def execute(self, attempt: Attempt, options: dict[str, Any]) -> Finished:
+    async def _execute(self, attempt: Attempt, options: dict[str, Any]) -> Finished:
         """Start or continue the run in the framework. `attempt` is bound while it runs."""
 
-    async def load_output(self, run: Run) -> Any:
+    async def _load_output(self, run: Run) -> Any:
         """The framework's result for a completed run, whose `output` is `Finished.stored`."""
         return run.output
 
@@ -188,15 +188,15 @@ class Durable(ABC):
 
     # What workers and hosts call
 
-    def serves(self, run: Row) -> bool:
+    def _serves(self, run: Row) -> bool:
         return run.agent == self.name and run.version in self.versions
 
-    def execution(self, claim: Claim, emit: Callable[[Any], None] | None = None) -> Execution:
+    def _execution(self, claim: Claim, emit: Callable[[Any], None] | None = None) -> Execution:
         report = self._on_unknown == "report"
-        attempt = Attempt(self.ledger.store, claim, report_unknown=report, emit=emit)
+        attempt = Attempt(self.ledger._store, claim, report_unknown=report, emit=emit)
         return Execution(attempt, self._retries)
 
-    async def attempt(self, attempt: Attempt) -> Finished:
+    async def _attempt(self, attempt: Attempt) -> Finished:
         options: Any = {}
         if self._options is not None:
             build = functools.partial(self._options, CurrentRun(attempt))
@@ -204,35 +204,23 @@ class Durable(ABC):
         if not isinstance(options, Mapping | None):
             raise UsageError(f"options(run) must return a dict, not a {type(options).__name__}.")
         for name in options or ():
-            if name in self.refused_options:
-                raise UsageError(f"options(run) may not set {name}: {self.refused_options[name]}")
-        return await self.execute(attempt, dict(options or {}))
+            if name in self._refused_options:
+                raise UsageError(f"options(run) may not set {name}: {self._refused_options[name]}")
+        return await self._execute(attempt, dict(options or {}))
 
-    async def adopt(self, input: Any, **to: Unpack[Addressing]) -> Execution | Run:
+    async def _adopt(self, input: Any, **to: Unpack[Addressing]) -> Execution | Run:
         """Own a run that a host executes itself, and ends with `Execution.conclude`.
 
         If there is nothing to execute, the run is returned instead.
         """
         request = self._request(input, to)
         found = await self._driver(request.tenant, self._accepting(request), None).own()
-        return self.execution(found) if isinstance(found, Claim) else found
-
-    @staticmethod
-    async def unfinished_before(attempt: Attempt) -> list[Run]:
-        """The thread's earlier runs that may have left tool calls open, oldest first."""
-        if attempt.row.position == 1:
-            return []
-        store = attempt.store
-        return await flow.arun(
-            store.read(
-                lambda tx: [view(tx, store, r) for r in turns.unfinished_before(tx, attempt.row)]
-            )
-        )
+        return self._execution(found) if isinstance(found, Claim) else found
 
     def _tenant(self, tenant: str | None) -> str:
         if tenant is None:
             return self.ledger.tenant
-        own = self.ledger.store.own_tenant
+        own = self.ledger._store.own_tenant
         if own not in (None, check_name(tenant, "tenant", limit=MAX_TENANT)):
             raise UsageError(f"This agent's ledger sees only tenant {own!r}, not {tenant!r}.")
         return tenant
@@ -242,7 +230,7 @@ class Durable(ABC):
         run_id = check_optional_name(to.get("run_id"), "run_id") or self._new_run_id()
         thread = check_optional_name(to.get("thread"), "thread") or run_id
         user = check_optional_name(to.get("user"), "user")
-        prepared, store = self.prepare_input(input), self.ledger.store
+        prepared, store = self._prepare_input(input), self.ledger._store
         return turns.Request(
             tenant=self._tenant(to.get("tenant")),
             id=run_id,
@@ -265,7 +253,7 @@ class Durable(ABC):
         return digest(parent.key.hex(), place.key("run", self.name)).hex()[:32]
 
     def _accepting(self, request: turns.Request) -> Callable[[Tx], Row]:
-        store, parent = self.ledger.store, current_attempt()
+        store, parent = self.ledger._store, current_attempt()
         if parent is not None and not parent.store.database.is_same(store.database):
             parent = None
 
@@ -286,8 +274,8 @@ class Durable(ABC):
         return accept
 
     def _revive(self, tx: Tx, run: Row) -> Row:
-        failed = run.status == RunStatus.FAILED and self.serves(run)
-        return turns.retry(tx, self.ledger.store, run) if failed else run
+        failed = run.status == RunStatus.FAILED and self._serves(run)
+        return turns.retry(tx, self.ledger._store, run) if failed else run
 
     def _resuming(
         self, run_id: str, tenant: str | None, timeout: timedelta | float | None
@@ -303,7 +291,7 @@ class Durable(ABC):
         emit: Callable[[Any], None] | None = None,
     ) -> Driver:
         bound = None if timeout is None else seconds(timeout, "timeout")
-        return Driver(self, Store(self.ledger.store.database, tenant), find, bound, emit)
+        return Driver(self, Store(self.ledger._store.database, tenant), find, bound, emit)
 
     @staticmethod
     async def _drive(driver: Driver) -> Run:
@@ -313,14 +301,14 @@ class Durable(ABC):
         return background.block_on(self._drive(driver))
 
     def _enqueue(self, input: Any, to: Addressing) -> Flow[Run]:
-        request, store = self._request(input, to), self.ledger.store
+        request, store = self._request(input, to), self.ledger._store
         run = yield from store.write(
             lambda tx: view(tx, store, turns.accept(tx, store, request, OnWaiting.QUEUE))
         )
-        self.ledger.nudge_workers()
+        self.ledger._nudge_workers()
         return run
 
     def _schedule(self, input: Any, name: str, when: schedules.Timing) -> Flow[Schedule]:
         check_keywords(when, schedules.Timing)
-        store = Store(self.ledger.store.database, self._tenant(when.get("tenant")))
-        return schedules.declare(store, name, self.name, self.prepare_input(input), when)
+        store = Store(self.ledger._store.database, self._tenant(when.get("tenant")))
+        return schedules.declare(store, name, self.name, self._prepare_input(input), when)

@@ -39,7 +39,7 @@ class Finished:
     """The framework's own result."""
     text: str | None
     stored: Any
-    """What `Durable.load_output` makes the result from. It must not grow with the thread."""
+    """What `Durable._load_output` makes the result from. It must not grow with the thread."""
     also: Callable[[Tx], Any] | None = None
     """Runs in the transaction that completes the run."""
 

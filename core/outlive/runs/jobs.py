@@ -30,18 +30,18 @@ class Job(Durable):
         if not callable(fn) or inspect.isgeneratorfunction(fn) or inspect.isasyncgenfunction(fn):
             raise UsageError('A job is a function that returns. Give options by name: name="...".')
         super().__init__(ledger, name or fn.__name__, **settings)
-        self.policies.check_names(())
+        self._policies.check_names(())
         self.fn = fn
         self.__doc__ = fn.__doc__
         positional = inspect.Parameter.KEYWORD_ONLY
         self._inputs = [p for p in inspect.signature(fn).parameters.values() if p.kind < positional]
 
-    def prepare_input(self, input: Any) -> Any:
+    def _prepare_input(self, input: Any) -> Any:
         if input is not None and not self._inputs:
             raise UsageError(f"The job {self.name} takes no input.")
         return input
 
-    async def execute(self, attempt: Attempt, options: dict[str, Any]) -> Finished:
+    async def _execute(self, attempt: Attempt, options: dict[str, Any]) -> Finished:
         first = self._inputs[0] if self._inputs else None
         input = attempt.input
         omit = first is None or first.name in options or first.default is not first.empty

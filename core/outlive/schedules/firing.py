@@ -20,7 +20,7 @@ from outlive.telemetry import log
 def due(agents: Mapping[str, Durable], now: float) -> Select[*tuple[Any, ...]]:
     mine = [schedules.c.agent.in_(agents), schedules.c.due_at <= now]
     for name, agent in agents.items():
-        if (tenant := agent.ledger.store.own_tenant) is not None:
+        if (tenant := agent.ledger._store.own_tenant) is not None:
             mine.append((schedules.c.agent != name) | (schedules.c.tenant == tenant))
     return select(schedules).where(*mine).order_by(schedules.c.due_at).limit(50)
 

@@ -55,10 +55,10 @@ class Worker:
         if not isinstance(concurrency, int) or concurrency < 1:
             raise UsageError(f"concurrency must be 1 or more, not {concurrency!r}.")
         self._ledger = ledger
-        self._store = Store(ledger.store.database)
+        self._store = Store(ledger._store.database)
         self.agents = tuple(agents)
         self._served = _by_key(ledger, agents)
-        self._scopes = {key: agent.ledger.store.own_tenant for key, agent in self._served.items()}
+        self._scopes = {key: agent.ledger._store.own_tenant for key, agent in self._served.items()}
         self._by_name = {agent.name: agent for agent in agents}
         self._concurrency = concurrency
         self._grace, self._poll = seconds(grace, "grace"), seconds(poll, "poll")
@@ -112,7 +112,7 @@ class Worker:
     async def _work(self, until_idle: bool) -> None:
         woken, loop = asyncio.Event(), asyncio.get_running_loop()
         self._wake = lambda: loop.call_soon_threadsafe(woken.set)
-        self._ledger.workers.add(self)
+        self._ledger._workers.add(self)
         chores_at = 0.0
         try:
             while not self._stopping:
@@ -140,7 +140,7 @@ class Worker:
                     async with asyncio.timeout(self._poll):
                         await woken.wait()
         finally:
-            self._ledger.workers.discard(self)
+            self._ledger._workers.discard(self)
             await self._drain()
 
     async def _read(self, op: Callable[[Tx], T]) -> T:
@@ -163,11 +163,11 @@ class Worker:
 
     def _execute(self, claim: Claim) -> None:
         agent = self._served[claim.run.agent_key]
-        execution = agent.execution(claim)
+        execution = agent._execution(claim)
 
         async def perform() -> None:
             try:
-                ending = await execution.perform(agent.attempt)
+                ending = await execution.perform(agent._attempt)
                 if ending.error is not None:
                     telemetry.failure(f"Run {claim.run.id}", ending.error)
             finally:
@@ -179,7 +179,7 @@ class Worker:
 
     def _reconcilers(self) -> dict[str, EffectPolicy]:
         ledgers = [self._ledger, *(agent.ledger for agent in self.agents)]
-        return Declared.reconcilers(ledger.declared for ledger in ledgers)
+        return Declared.reconcilers(ledger._declared for ledger in ledgers)
 
     async def _chores(self) -> None:
         if not self._presence.announced:
@@ -245,7 +245,7 @@ def _by_key(ledger: "Ledger", agents: Sequence[Durable]) -> Mapping[bytes, Durab
                 "A worker serves what durable(...) or @ledger.job returns, "
                 f"not a {type(agent).__name__}."
             )
-        if not agent.ledger.store.database.is_same(ledger.store.database):
+        if not agent.ledger._store.database.is_same(ledger._store.database):
             raise UsageError(f"{agent.name} keeps its runs in {agent.ledger}, not in {ledger}.")
         for version in agent.versions:
             if served.setdefault(agent_key(agent.name, version), agent) is not agent:

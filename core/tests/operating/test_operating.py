@@ -35,7 +35,7 @@ from outlive.waits.tables import waits
 
 
 def write(ledger, statement):
-    return flow.run(ledger.store.write(lambda tx: tx.execute(statement)))
+    return flow.run(ledger._store.write(lambda tx: tx.execute(statement)))
 
 
 def troubles(ledger):
@@ -249,7 +249,7 @@ def test_doctor_finds_a_damaged_file(tmp_path):
 
 def test_doctor_fails_a_server_exactly_if_it_does_not_sync(postgres_url):
     with Ledger(postgres_url) as ledger:
-        syncs = flow.run(ledger.store.read(lambda tx: tx.scalar(text("SHOW fsync")))) == "on"
+        syncs = flow.run(ledger._store.read(lambda tx: tx.scalar(text("SHOW fsync")))) == "on"
         assert any("fsync is off" in found.text for found in examine(ledger)) != syncs
 
 

@@ -6,7 +6,7 @@ from outlive import flow
 
 
 def write(ledger, op):
-    return flow.run(ledger.store.write(op))
+    return flow.run(ledger._store.write(op))
 
 
 def sql(statement):
@@ -19,4 +19,4 @@ def note(number):
 
 def notes(ledger):
     query = text("SELECT number FROM notes ORDER BY number")
-    return [row.number for row in flow.run(ledger.store.read(lambda tx: tx.all(query)))]
+    return [row.number for row in flow.run(ledger._store.read(lambda tx: tx.all(query)))]
