@@ -83,8 +83,11 @@ class Server:
 
 
 @contextlib.contextmanager
-def scratch_database(server_url: str) -> Iterator[str]:
-    """The URL of a new, empty database, which is dropped afterwards."""
+def scratch_database(server_url: str, copy_of: str | None = None) -> Iterator[str]:
+    """The URL of a new database, which is dropped afterwards.
+
+    It is empty, or a copy of the one at the URL `copy_of`, to which nothing may be connected.
+    """
     import psycopg
 
     name = f"outlive_test_{secrets.token_hex(6)}"
@@ -94,7 +97,8 @@ def scratch_database(server_url: str) -> Iterator[str]:
         with psycopg.connect(url.render_as_string(hide_password=False), autocommit=True) as admin:
             admin.execute(statement.encode())
 
-    execute(f"CREATE DATABASE {name}")
+    template = f" TEMPLATE {make_url(copy_of).database}" if copy_of else ""
+    execute(f"CREATE DATABASE {name}{template}")
     try:
         yield url.set(database=name).render_as_string(hide_password=False)
     finally:
