@@ -1,5 +1,7 @@
 """Everything that an adapter needs to give a framework durable runs and guarded tools."""
 
+from outlive.effects import mcp
+from outlive.effects.declaring import declare_tools
 from outlive.effects.decorator import policy_of
 from outlive.effects.guard import aguard, guard
 from outlive.effects.policy import ToolPolicies
@@ -11,10 +13,13 @@ from outlive.runs.attempt import Attempt, current_attempt
 from outlive.runs.current import CurrentRun, acting_for, current_caller
 from outlive.runs.durable import Durable, DurableSettings
 from outlive.runs.execution import Execution, Finished
-from outlive.runs.leftovers import unfinished_before
+from outlive.runs.hosting import adopt
+from outlive.runs.leftovers import Unfinished, note_stored, split_unstored, unfinished_before
 from outlive.runs.model import Caller, Halt, StepKind
 from outlive.runs.places import Place, at, current_place
+from outlive.runs.storing import is_storable, storable
 from outlive.usage.model import ModelUsage
+from outlive.waits.deferring import DeferredWaits
 
 __all__ = [
     "PLAN_TOOLS",
@@ -23,6 +28,7 @@ __all__ = [
     "Caller",
     "ContextWatch",
     "CurrentRun",
+    "DeferredWaits",
     "Durable",
     "DurableSettings",
     "Execution",
@@ -35,7 +41,9 @@ __all__ = [
     "StepKind",
     "ToolPolicies",
     "Truth",
+    "Unfinished",
     "acting_for",
+    "adopt",
     "aguard",
     "as_ledger",
     "at",
@@ -43,7 +51,13 @@ __all__ = [
     "current_attempt",
     "current_caller",
     "current_place",
+    "declare_tools",
     "guard",
+    "is_storable",
+    "mcp",
+    "note_stored",
     "policy_of",
+    "split_unstored",
+    "storable",
     "unfinished_before",
 ]

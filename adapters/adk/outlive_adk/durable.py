@@ -24,7 +24,6 @@ from outlive.adapter import (
     Finished,
     LedgerLike,
     as_ledger,
-    unfinished_before,
 )
 from outlive.errors import OutliveError, UsageError
 from outlive_adk import pauses
@@ -33,13 +32,9 @@ from outlive_adk.guarding import ToolGuard, warn_of_unguarded
 from outlive_adk.history import FRAMEWORK, OutliveSessionService, SessionExists
 from outlive_adk.intercepting import Interceptor, outer_call
 from outlive_adk.layout import Layout
-from outlive_adk.leftovers import (
-    add_unstored_messages,
-    close_open_calls,
-    message_id_of,
-    note_stored,
-)
+from outlive_adk.leftovers import close_leftovers, note_failure
 from outlive_adk.memory import OutliveMemoryService
+from outlive_adk.messages import checked, message_id_of, to_message
 from outlive_adk.recording import Recorder
 from outlive_adk.replay import Replay, own_events
 
@@ -114,20 +109,7 @@ class DurableAgent(Durable):
         self.app = app.model_copy(update=wiring)
 
     def _prepare_input(self, input: Any) -> Any:
-        if isinstance(input, str) and input:
-            return input
-        try:
-            message = _message(input)
-        except (TypeError, ValueError):
-            message = None
-        if message is None or not message.parts or input == "":
-            raise UsageError(
-                "The input must be a string that is not empty, or a types.Content or its parts, "
-                f"not {input!r:.80}."
-            )
-        if any(part.function_call for part in message.parts):
-            raise UsageError("A user's message cannot hold a function call.")
-        return message
+        return checked(input)
 
     async def _execute(self, attempt: Attempt, options: dict[str, Any]) -> Finished:
         run_config = _run_config(options, streams=attempt.emit is not None)
@@ -137,7 +119,8 @@ class DurableAgent(Durable):
         try:
             return await self._invoke(attempt, options, replay, run_config)
         except Exception:
-            await note_stored(attempt, replay.stored)
+            if not attempt.halted:
+                await note_failure(attempt, replay.stored)
             raise
 
     async def _invoke(
@@ -155,7 +138,7 @@ class DurableAgent(Durable):
         recorder = Recorder(
             attempt, self.guard, own_pauses=own_pauses, expects_calls=replay.expects_calls
         )
-        message: types.Content | None = _message(attempt.input)
+        message: types.Content | None = to_message(attempt.input)
         state_delta = options.get("state_delta")
         outer_call.set(None)
         with recorder.bind(run_config):
@@ -195,34 +178,9 @@ class DurableAgent(Durable):
         else:
             start = next((i for i, e in enumerate(session.events) if e.id == message_id), None)
         if start is None:
-            sent = await self.close_leftovers(attempt, service, session, _message(attempt.input))
-            await add_unstored_messages(attempt.store, service, session, sent, self.app.plugins)
+            await close_leftovers(attempt, service, session, self.app.plugins)
             start = len(session.events)
         return Replay(attempt, service, session, start, message_id)
-
-    @classmethod
-    async def close_leftovers(
-        cls,
-        attempt: Attempt,
-        service: OutliveSessionService,
-        session: Session,
-        message: types.Content,
-    ) -> list[tuple[Run, types.Content]]:
-        """Answer open calls, and return this agent's unfinished runs with their messages."""
-        if any(part.function_response for part in message.parts or ()):
-            return []
-        unfinished = await unfinished_before(attempt)
-        await close_open_calls(
-            attempt.store,
-            attempt.caller,
-            service,
-            session,
-            run_ids=[run.id for run in unfinished],
-            pauses_too=bool(unfinished),
-        )
-        # Another agent on this thread has a session of its own.
-        ours = [run for run in unfinished if run.agent == attempt.row.agent and not run.removed]
-        return [(run, _message(run.input)) for run in ours]
 
     async def _load_output(self, run: Run) -> list[Event]:
         app_name, user_id, session_id, first, count = run.output
@@ -290,13 +248,6 @@ def _last_said(events: list[Event]) -> Event | None:
 
 def _host_of(data: Any) -> list[str] | None:
     return data.get(HOST) if isinstance(data, dict) else None
-
-
-def _message(input: Any) -> types.Content:
-    if isinstance(input, dict) and "parts" in input:
-        input = types.Content.model_validate(input)
-    parts = input.parts if isinstance(input, types.Content) else types.UserContent(input).parts
-    return types.Content(role="user", parts=parts)
 
 
 def _inherit(app: App, settings: DurableSettings) -> DurableSettings:

@@ -11,8 +11,8 @@ from google.adk.tools.base_tool import BaseTool
 from google.adk.tools.base_toolset import BaseToolset
 from google.adk.workflow import BaseNode
 
-from outlive import EffectPolicy, McpToolError, Refused
-from outlive.adapter import PLAN_TOOLS, ToolPolicies, aguard, policy_of
+from outlive import EffectPolicy, Refused
+from outlive.adapter import PLAN_TOOLS, ToolPolicies, aguard, mcp, policy_of
 from outlive.db import Store
 from outlive_adk import private
 
@@ -46,9 +46,8 @@ class ToolGuard:
             return None
         if _is_exempt(tool) and tool.name not in self.policies.effects:
             return None
-        mcp = getattr(tool, "raw_mcp_tool", None)
-        hints = mcp.annotations.model_dump(by_alias=True) if mcp and mcp.annotations else {}
-        unhinted = mcp is not None and not hints.get("readOnlyHint")
+        definition = getattr(tool, "raw_mcp_tool", None)
+        unhinted = definition is not None and not mcp.is_read_only(definition.annotations)
         return self.policies.policy_for(tool.name, unhinted_mcp=unhinted)
 
     async def call(self, tool: BaseTool, args: dict[str, Any], context: Context) -> Any:
@@ -123,8 +122,8 @@ async def _send_once(tool: BaseTool, args: dict[str, Any], context: Context) -> 
     actions = context.actions
     if not (sent or actions.requested_auth_configs or actions.requested_tool_confirmations):
         raise Refused(f"The request was not sent: {result}")
-    if isinstance(result, dict) and result.get("isError"):
-        raise McpToolError(" ".join(part.get("text", "") for part in result.get("content", ())))
+    if isinstance(result, dict):
+        mcp.raise_if_error(result)
     return result
 
 

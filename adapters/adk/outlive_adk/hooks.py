@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING, Any
 from pydantic_core import to_jsonable_python
 
 from outlive import values
-from outlive.adapter import ContextWatch, FrameworkHooks
-from outlive.errors import UnstorableValue
+from outlive.adapter import ContextWatch, FrameworkHooks, is_storable
 
 if TYPE_CHECKING:
     from google.adk.agents import Context
@@ -23,14 +22,6 @@ def _is_a(value: object, module: str, name: str) -> bool:
 
 def _is_context(value: object) -> bool:
     return _is_a(value, "google.adk.agents.context", "Context")
-
-
-def is_storable(value: object) -> bool:
-    try:
-        values.dumps(value)
-    except UnstorableValue:
-        return False
-    return True
 
 
 def storable(value: Any) -> Any:

@@ -7,15 +7,41 @@ from google.adk.plugins import BasePlugin
 from google.adk.sessions import BaseSessionService, Session
 from google.genai import types
 
-from outlive import Run, flow
-from outlive.adapter import Attempt, Caller, StepKind, Truth, call_outcomes
+from outlive.adapter import (
+    Attempt,
+    Caller,
+    StepKind,
+    Truth,
+    Unfinished,
+    call_outcomes,
+    note_stored,
+    split_unstored,
+    unfinished_before,
+)
 from outlive.db import Store
-from outlive.runs.api import Runs
-from outlive.runs.tables import run_key
 from outlive_adk.intercepting import Interceptor
+from outlive_adk.messages import message_id_of, to_message
 from outlive_adk.pauses import is_pause, open_calls
 
-_STORED = "message"
+
+async def close_leftovers(
+    attempt: Attempt,
+    service: BaseSessionService,
+    session: Session,
+    plugins: Iterable[BasePlugin],
+) -> None:
+    """Mend the session before a run's message is added, unless that answers a pause."""
+    if any(part.function_response for part in to_message(attempt.input).parts or ()):
+        return
+    unfinished = await unfinished_before(attempt)
+    run_ids = [run.id for run in unfinished]
+    await close_open_calls(
+        attempt.store, attempt.caller, service, session, run_ids=run_ids, pauses_too=bool(run_ids)
+    )
+    # Another agent on this thread has a session of its own.
+    ours = [run for run in unfinished if run.agent == attempt.row.agent]
+    if ours and not any(map(_screens_messages, plugins)):
+        await _add_unstored(attempt.tenant, ours, service, session)
 
 
 async def close_open_calls(
@@ -57,7 +83,7 @@ async def close_open_calls(
         for outer in ids
     }
     asked = {*ids, *(one for some in inner.values() for one in some)}
-    outcomes = await flow.arun(call_outcomes(store, caller, asked, run_ids))
+    outcomes = await call_outcomes(store, caller, asked, run_ids)
     closing: dict[str, Event] = {}
     for event, call in reversed(found):
         own = outcomes[call.id or ""]
@@ -83,47 +109,31 @@ async def close_open_calls(
         await service.append_events(session, list(closing.values()))
 
 
-def message_id_of(tenant: str, run_id: str) -> str:
-    """The id of the event that holds a run's message, unless a host's runner stored it."""
-    return f"run-{run_key(tenant, run_id).hex()[:32]}"
-
-
-async def note_stored(attempt: Attempt, session: Session) -> None:
-    """For a run that fails, perhaps before any step: its session may be deleted to be rid of it."""
+async def note_failure(attempt: Attempt, session: Session) -> None:
     id = message_id_of(attempt.tenant, attempt.run_id)
-    needed = not attempt.halted and not attempt.has_record(_STORED)
-    if needed and any(event.id == id for event in session.events):
-        await attempt.record.aio(_STORED, None, kind=StepKind.NOTE, name=_STORED)
+    if any(event.id == id for event in session.events):
+        await note_stored(attempt)
 
 
-async def add_unstored_messages(
-    store: Store,
-    service: BaseSessionService,
-    session: Session,
-    sent: Sequence[tuple[Run, types.Content]],
-    plugins: Iterable[BasePlugin],
+async def _add_unstored(
+    tenant: str, runs: Sequence[Unfinished], service: BaseSessionService, session: Session
 ) -> None:
-    """Add the messages of the runs that ended before ADK had stored them. `sent` is in order."""
-    if not sent or any(map(_screens_messages, plugins)):
-        return
     present = {event.id for event in session.events}
+    _, unstored = await split_unstored(
+        runs, lambda run: message_id_of(tenant, run.id) in present or _has_begun(run)
+    )
     missing: list[Event] = []
-    for run, message in reversed(sent):
-        id = message_id_of(run.tenant, run.id)
-        if id in present or await _has_begun(store, run):
-            break  # Those before it were added first.
-        if parts := [part for part in message.parts or () if not part.function_response]:
-            content = types.Content(role="user", parts=parts)
-            missing.insert(0, Event(id=id, invocation_id=id, author="user", content=content))
+    for run in unstored:
+        if parts := [p for p in to_message(run.input).parts or () if not p.function_response]:
+            id, content = message_id_of(tenant, run.id), types.Content(role="user", parts=parts)
+            missing.append(Event(id=id, invocation_id=id, author="user", content=content))
     if missing:
         await service.append_events(session, missing)
 
 
-async def _has_begun(store: Store, run: Run) -> bool:
+def _has_begun(run: Unfinished) -> bool:
     """Then a message that is not under its id was stored by a host, or has been deleted."""
-    steps = await Runs(store).steps.aio(run.id)
-    own = (step for step in steps if step.kind is not StepKind.STATUS)
-    return any((step.kind, step.name) != (StepKind.NOTE, "layout") for step in own)
+    return any(kind is not StepKind.STATUS for kind, _ in run.journal - {(StepKind.NOTE, "layout")})
 
 
 def _screens_messages(plugin: BasePlugin) -> bool:

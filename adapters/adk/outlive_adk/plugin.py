@@ -13,7 +13,7 @@ from google.adk.events import Event
 from google.adk.sessions import Session
 from google.genai import types
 
-from outlive import EffectPolicy, Run, ThreadOwnedByAnother, background, flow
+from outlive import EffectPolicy, Run, background
 from outlive.adapter import (
     Attempt,
     Durable,
@@ -22,11 +22,12 @@ from outlive.adapter import (
     Finished,
     LedgerLike,
     StepKind,
-    ToolPolicies,
     Truth,
+    adopt,
     as_ledger,
     call_outcomes,
     current_attempt,
+    declare_tools,
 )
 from outlive.errors import NotFound, UsageError
 from outlive.names import check_name, digest
@@ -35,7 +36,7 @@ from outlive_adk.durable import HOST, START, DurableAgent, declared_workflow, fi
 from outlive_adk.guarding import ToolGuard
 from outlive_adk.history import FRAMEWORK, OutliveSessionService
 from outlive_adk.intercepting import Interceptor, outer_call
-from outlive_adk.leftovers import add_unstored_messages, close_open_calls
+from outlive_adk.leftovers import close_leftovers, close_open_calls
 from outlive_adk.recording import Recorder
 from outlive_adk.replay import Undo
 
@@ -101,10 +102,8 @@ class OutlivePlugin(Interceptor):
         name: str = "outlive",
     ) -> None:
         self.ledger = as_ledger(ledger)
-        policies = ToolPolicies(effects, strict=strict, read_only=read_only)
+        policies = declare_tools(self.ledger, effects, strict=strict, read_only=read_only)
         super().__init__(name, ToolGuard(self.ledger._store, policies))
-        for tool, policy in policies.effects.items():
-            self.ledger._declared[policy.name or tool] = policy
         self._runs, self._version = runs, check_name(version, "version")
         self._hosted: dict[int, _Hosted] = {}
         self._hosts: dict[tuple[str, int], Durable] = {}
@@ -173,17 +172,15 @@ class OutlivePlugin(Interceptor):
         run_id = invocation.invocation_id
         if any(event.invocation_id == run_id for event in session.events):
             run_id = f"{run_id}:{len(session.events)}"
-
-        async def adopt(thread: str) -> Execution | Run:
-            data = {HOST: [session.app_name, session.id]}
-            return await host._adopt(
-                message, thread=thread, user=session.user_id, run_id=run_id, data=data
-            )
-
-        try:
-            execution = await adopt(session.id)
-        except ThreadOwnedByAnother:  # ADK lets two users have sessions of one name
-            execution = await adopt(digest(session.app_name, session.user_id, session.id).hex())
+        execution = await adopt(
+            host,
+            message,
+            thread=session.id,
+            otherwise=digest(session.app_name, session.user_id, session.id).hex(),
+            user=session.user_id,
+            run_id=run_id,
+            data={HOST: [session.app_name, session.id]},
+        )
         if isinstance(execution, Run):
             raise UsageError(
                 f"This message is run {execution.id!r}, which is {execution.status}, so it is not "
@@ -201,9 +198,7 @@ class OutlivePlugin(Interceptor):
         if invocation.agent is None:
             invocation.resumability_config = ResumabilityConfig(is_resumable=True)
         await _refresh(service, session)  # the thread's earlier runs have had their turn
-        plugins = invocation.plugin_manager.plugins
-        sent = await DurableAgent.close_leftovers(attempt, service, session, message)
-        await add_unstored_messages(attempt.store, service, session, sent, plugins)
+        await close_leftovers(attempt, service, session, invocation.plugin_manager.plugins)
         if isinstance(host, DurableAgent):
             await host.layout.check(attempt)
         hosted.start = len(session.events)
@@ -261,8 +256,8 @@ class OutlivePlugin(Interceptor):
     async def _correct(self, session: Session, event: Event) -> None:
         """ADK answers a cancelled call with "aborted", though its effect goes on."""
         responses = {response.id or "": response for response in event.get_function_responses()}
-        found = call_outcomes(self.ledger._store, self.caller(session), responses)
-        for call_id, outcome in (await flow.arun(found)).items():
+        found = await call_outcomes(self.ledger._store, self.caller(session), responses)
+        for call_id, outcome in found.items():
             if outcome.truth is not Truth.NOT_RUN:
                 key = "result" if outcome.truth is Truth.DONE else "error"
                 responses[call_id].response = {key: outcome.text}

@@ -227,3 +227,29 @@ def test_two_users_of_a_host_may_give_their_sessions_one_name(world, lite):
     app = hosted(world, lite)
     assert text(app, user="ann") == text(app, user="bob")
     assert [run.status for run in lite.runs.list()] == ["completed"] * 2
+
+
+def test_two_apps_of_a_host_may_give_one_users_sessions_one_name(world, lite):
+    shop = hosted(world, lite, approval=True)
+    desk = app_of(world.agent("desk", "Hello"), lite, runs=True).model_copy(update={"name": "desk"})
+    with pytest.raises(RunHalted):
+        text(shop)
+
+    assert text(desk) == text(desk, "again") == "Hello"
+
+    waiting, first, second = lite.runs.list()
+    assert (waiting.status, waiting.thread) == ("waiting", "t")
+    assert first.thread == second.thread != "t"
+
+
+def test_a_session_keeps_its_thread_when_its_namesake_is_erased(world, lite):
+    app = hosted(world, lite, approval=True)
+    for user in ("ann", "bob"):
+        with pytest.raises(RunHalted):
+            text(app, user=user)
+    lite.erase(user="ann")
+
+    with pytest.raises(RunHalted):
+        text(app, "again", user="bob")
+
+    assert [run.reason for run in lite.runs.list(user="bob")] == ["superseded", "approval"]

@@ -1,5 +1,6 @@
 """What a thread's transcript lacks after an abnormal end, and must have before the next message."""
 
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -11,14 +12,23 @@ from langgraph.prebuilt import ToolNode
 from langgraph.pregel import Pregel
 from langgraph.types import StateSnapshot
 
-from outlive import Run
-from outlive.adapter import Attempt, StepKind, Truth, call_outcomes
-from outlive.flow import arun
-from outlive.runs.api import Runs
+from outlive.adapter import (
+    Attempt,
+    StepKind,
+    Truth,
+    Unfinished,
+    call_outcomes,
+    note_stored,
+    split_unstored,
+    unfinished_before,
+)
 from outlive_langgraph import private
+from outlive_langgraph.checkpoints import id_of
 from outlive_langgraph.wiring import Graph
 
-_BEGAN = "began"
+_ADDED_BY = "outlive_added_by"
+"""In the metadata of a checkpoint that only adds what was missing: the run that added it."""
+
 _IN_A_NODE = (StepKind.MODEL, StepKind.TOOL, StepKind.EFFECT, StepKind.WAIT)
 
 
@@ -49,28 +59,45 @@ def _messages(value: Any) -> list[BaseMessage]:
     return [message for message in as_list(value) if isinstance(message, BaseMessage)]
 
 
+def _takes(graph: Graph, key: str) -> bool:
+    """Whether the graph's input may write to this channel."""
+    if builder := getattr(graph, "builder", None):
+        return key in builder.schemas[builder.input_schema]
+    return not isinstance(graph.input_channels, str) and key in graph.input_channels
+
+
+async def unfinished(attempt: Attempt, config: RunnableConfig) -> list[Unfinished]:
+    """The thread's earlier runs that this one has yet to close up after."""
+    earlier = await unfinished_before(attempt)
+    if earlier and attempt.number > 1 and await latest(config, {_ADDED_BY: attempt.run_id}):
+        return []
+    return earlier
+
+
 async def missing_messages(
     attempt: Attempt,
     graph: Graph,
     config: RunnableConfig,
     head: CheckpointTuple | None,
-    earlier: Sequence[Run],
+    earlier: Sequence[Unfinished],
 ) -> list[Any]:
     """Results for the open tool calls, then the messages of runs that never got to store theirs.
 
     Args:
-        attempt: The first of the thread's next run.
+        attempt: Of the thread's next run, which has not begun.
         graph: The run's.
         config: Names the thread and the saver.
         head: The checkpoint that the run starts from.
-        earlier: The thread's runs since the last that completed.
+        earlier: What `unfinished` gave.
     """
     key = transcript_key(graph)
     if key is None or isinstance(graph.channels[key], LastValue):
         return []
-    begun = await _how_many_began(attempt, config, earlier)
-    inputs = (run.input.get(key) for run in earlier[begun:] if isinstance(run.input, Mapping))
-    unseen = [message for given in inputs for message in as_list(given)]
+    begun, unstored = await split_unstored(earlier, functools.partial(_has_stored, config))
+    inputs = [
+        run.input for run in unstored if isinstance(run.input, Mapping) and _takes(graph, key)
+    ]
+    unseen = [message for given in inputs for message in as_list(given.get(key))]
     if head is None:
         return unseen
     messages = head.checkpoint["channel_values"].get(key)
@@ -79,7 +106,7 @@ async def missing_messages(
         messages = (await graph.aget_state({"configurable": at_head})).values.get(key)
     # Models reuse call ids, so only the run that made these calls is asked about them.
     is_theirs = begun and head.metadata.get("run_id") in [run.id for run in earlier]
-    run_ids = [earlier[begun - 1].id] if is_theirs else []
+    run_ids = [begun[-1].id] if is_theirs else []
     # New input makes LangGraph drop the writes of the calls that did finish.
     written = (value for _, channel, value in head.pending_writes or () if channel == key)
     finished = [message for many in written for message in as_list(many)]
@@ -92,27 +119,46 @@ async def missing_messages(
     return [*results, *unseen]
 
 
+def with_input(graph: Graph, missing: list[Any], input: Any) -> Mapping[str, Any] | None:
+    """The input with `missing` before its own messages, if the graph can take it so."""
+    key = transcript_key(graph)
+    if key is None or not (isinstance(input, Mapping) and _takes(graph, key)):
+        return None
+    return {**input, key: [*missing, *as_list(input.get(key))]}
+
+
+async def add_alone(
+    attempt: Attempt, graph: Graph, config: RunnableConfig, missing: list[Any]
+) -> str | None:
+    """Add `missing` in a checkpoint of its own, and return the id of that."""
+    pending = (await graph.aget_state(config)).tasks
+    updated = await graph.aupdate_state(
+        {**config, "metadata": {_ADDED_BY: attempt.run_id}},
+        {transcript_key(graph): missing},
+        as_node=pending[0].name if pending else None,
+    )
+    return id_of(updated)
+
+
 async def note_failure(attempt: Attempt, config: RunnableConfig) -> None:
-    """Its checkpoints may be deleted later, and its message must not come back then."""
     if await _is_in_state(config, attempt.run_id):
-        await attempt.record.aio(_BEGAN, None, kind=StepKind.NOTE, name=_BEGAN)
+        await note_stored(attempt)
+
+
+async def _has_stored(config: RunnableConfig, run: Unfinished) -> bool:
+    return any(kind in _IN_A_NODE for kind, _ in run.journal) or await _is_in_state(config, run.id)
 
 
 async def _is_in_state(config: RunnableConfig, run_id: str) -> bool:
+    last = await latest(config, {"run_id": run_id})
+    if last is not None and last.metadata.get("source") != "input":
+        return True
+    return await latest(config, {_ADDED_BY: run_id}) is not None
+
+
+async def latest(config: RunnableConfig, filter: dict[str, Any]) -> CheckpointTuple | None:
     saver = config["configurable"][private.CHECKPOINTER]
-    last = [one async for one in saver.alist(config, filter={"run_id": run_id}, limit=1)]
-    return any(one.metadata.get("source") != "input" for one in last)
-
-
-async def _how_many_began(attempt: Attempt, config: RunnableConfig, runs: Sequence[Run]) -> int:
-    """Up to the last that got its input into the state, along with that of those before it."""
-    for count, run in reversed(list(enumerate(runs, 1))):
-        if await _is_in_state(config, run.id):
-            return count
-        steps = await Runs(attempt.store).steps.aio(run.id)
-        if any(step.kind in _IN_A_NODE or step.name == _BEGAN for step in steps):
-            return count
-    return 0
+    return next(iter([one async for one in saver.alist(config, filter=filter, limit=1)]), None)
 
 
 def _goes_on(head: CheckpointTuple) -> bool:
@@ -139,7 +185,7 @@ async def _results(
 ) -> list[BaseMessage]:
     kept = {m.tool_call_id: m for m in finished if isinstance(m, ToolMessage)}
     ids = [call["id"] or "" for call in calls]
-    outcomes = await arun(call_outcomes(attempt.store, attempt.caller, ids, run_ids))
+    outcomes = await call_outcomes(attempt.store, attempt.caller, ids, run_ids)
     return [
         kept.get(id)
         or ToolMessage(

@@ -23,7 +23,6 @@ from outlive.adapter import (
     Halt,
     LedgerLike,
     as_ledger,
-    unfinished_before,
 )
 from outlive.errors import UsageError
 from outlive.flow import arun
@@ -140,6 +139,7 @@ class _Invocation:
         guarding.policies_of_run.set((self._agent._policies,))
         wiring.refusals.set(pauses.refusals)
         try:
+            await pauses.load()
             input, fork = await self._starting_point()
             output = await self._invoke(input, fork)
             while self._recorder.interrupted:
@@ -150,7 +150,9 @@ class _Invocation:
             attempt.proceed()
             raise
         except Halt:
-            attempt.park(pauses.open)
+            if not (attempt.lost or attempt.fault):
+                await pauses.park_if_open()
+            raise
         except Exception:
             if not attempt.halted:
                 await closing.note_failure(attempt, self._at())
@@ -181,8 +183,7 @@ class _Invocation:
         return None
 
     async def _pass_pause(self) -> None:
-        if self._pauses.open:
-            self._attempt.park(self._pauses.open)
+        await self._pauses.park_if_open()
         head, passed = self._saver.head, len(self._pauses.passed)
         if head is not None:
             await self._pass_breakpoints(head, head)
@@ -223,7 +224,7 @@ class _Invocation:
             tasks = {write[0] for write in (head and head.pending_writes) or ()}
             is_stored = attempt.number > 1 and not self._fork and private.NULL_TASK_ID in tasks
             return None if is_stored else input, self._fork
-        earlier = [] if self._fork else await unfinished_before(attempt)
+        earlier = [] if self._fork else await closing.unfinished(attempt, self._at())
         missing = []
         if input is not None or earlier:
             missing = await closing.missing_messages(
@@ -242,12 +243,9 @@ class _Invocation:
                 self._attempt.diverged(f"the graph no longer has its next node, {min(gone)!r}")
             await self._pass_breakpoints(head_id, head_id)
             return True
-        own = [
-            one async for one in self._saver.alist(self._at(), filter={"run_id": run_id}, limit=1)
-        ]
-        if not own:
+        if (own := await closing.latest(self._at(), {"run_id": run_id})) is None:
             return False
-        last = own[0].checkpoint["id"]
+        last = own.checkpoint["id"]
         # Under a new checkpoint, a task that had begun would not find its effects.
         if not (
             await self._only_edited(head, last) and await self._pass_breakpoints(last, head_id)
@@ -264,20 +262,15 @@ class _Invocation:
 
     async def _after(self, missing: list[Any], input: Any) -> Any:
         """Put `missing` before the input, in one checkpoint with it if the graph allows that."""
-        graph, key = self._graph, closing.transcript_key(self._graph)
-        builder = getattr(graph, "builder", None)
-        taken = builder.schemas[builder.input_schema] if builder else ()
-        if isinstance(input, Mapping) and key in taken:
-            return {**input, key: [*missing, *closing.as_list(input.get(key))]}
+        if (together := closing.with_input(self._graph, missing, input)) is not None:
+            return together
+        # Not through the run's saver, whose checkpoints say that the graph has taken its input.
         config = self._at(self._fork)
         config["configurable"][private.CHECKPOINTER] = for_tenant(
             self._agent.saver, self._attempt.tenant
         )
-        pending = (await graph.aget_state(config)).tasks
-        updated = await graph.aupdate_state(
-            config, {key: missing}, as_node=pending[0].name if pending else None
-        )
-        self._fork = self._fork and id_of(updated)
+        added = await closing.add_alone(self._attempt, self._graph, config, missing)
+        self._fork = self._fork and added
         return input
 
 

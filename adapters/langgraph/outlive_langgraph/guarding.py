@@ -11,7 +11,7 @@ from langgraph.prebuilt.tool_node import ToolCallRequest
 from langgraph.types import Command
 
 from outlive import EffectError, EffectPolicy, McpToolError, NoAnswer
-from outlive.adapter import ToolPolicies, aguard, guard, policy_of
+from outlive.adapter import ToolPolicies, aguard, guard, mcp, policy_of
 from outlive.db import Store
 from outlive_langgraph import private
 from outlive_langgraph.hooks import HOOKS
@@ -37,7 +37,7 @@ def is_unhinted_mcp(tool: BaseTool) -> bool:
     if "mcp" not in metadata and not any(name.startswith(_MCP_CLIENTS) for name in modules):
         return False
     hints = metadata.get("mcp", {}).get("tool", {}).get("annotations", metadata)
-    return not (hints.get("read_only_hint") or hints.get("readOnlyHint"))
+    return not mcp.is_read_only(hints)
 
 
 def policy_for(tool: BaseTool, layers: Sequence[ToolPolicies]) -> EffectPolicy | None:
@@ -49,8 +49,8 @@ def policy_for(tool: BaseTool, layers: Sequence[ToolPolicies]) -> EffectPolicy |
             return layer.effects[tool.name]
     if any(tool.name in layer.read_only for layer in layers):
         return None
-    mcp = is_unhinted_mcp(tool)
-    assumed = (layer.policy_for(tool.name, unhinted_mcp=mcp) for layer in layers)
+    unhinted = is_unhinted_mcp(tool)
+    assumed = (layer.policy_for(tool.name, unhinted_mcp=unhinted) for layer in layers)
     return next(filter(None, assumed), None)
 
 

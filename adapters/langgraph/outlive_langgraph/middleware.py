@@ -14,11 +14,11 @@ from outlive.adapter import (
     Caller,
     LedgerLike,
     Place,
-    ToolPolicies,
     acting_for,
     as_ledger,
     at,
     current_attempt,
+    declare_tools,
 )
 from outlive_langgraph import guarding, wiring
 from outlive_langgraph.checkpoints import settings, text
@@ -46,14 +46,12 @@ class OutliveMiddleware(AgentMiddleware[Any, Any, Any]):
     ) -> None:
         super().__init__()
         self.ledger = as_ledger(ledger)
-        self.policies = ToolPolicies(effects, strict=strict, read_only=read_only)
+        self._policies = declare_tools(self.ledger, effects, strict=strict, read_only=read_only)
         self._offered: frozenset[str] = frozenset()
-        for tool, policy in self.policies.effects.items():
-            self.ledger._declared[policy.name or tool] = policy
 
     def guard(self, node: ToolNode) -> ToolNode:
         """A copy of a `ToolNode` whose calls go through this middleware."""
-        self.policies.check_names(node.tools_by_name)
+        self._policies.check_names(node.tools_by_name)
         return wiring.with_innermost(node, self.wrap_tool_call, self.awrap_tool_call)
 
     def wrap_model_call(self, request: ModelRequest[Any], handler: Callable[..., Any]) -> Any:
@@ -83,8 +81,8 @@ class OutliveMiddleware(AgentMiddleware[Any, Any, Any]):
     @contextlib.contextmanager
     def _guarding(self, request: ToolCallRequest) -> Iterator[ToolCallRequest]:
         tools = [*request.runtime.tools, request.tool]
-        self.policies.check_names(self._offered | {tool.name for tool in tools if tool})
-        guarded = guarding.guarded(request, self.ledger._store, self.policies)
+        self._policies.check_names(self._offered | {tool.name for tool in tools if tool})
+        guarded = guarding.guarded(request, self.ledger._store, self._policies)
         if current_attempt() is not None:
             yield guarded
             return

@@ -12,7 +12,7 @@ from langgraph.types import StateSnapshot
 from pydantic import TypeAdapter, ValidationError
 
 from outlive import NoAnswer, Refused, Wait, WaitKind, WaitStatus, values
-from outlive.adapter import Attempt
+from outlive.adapter import Attempt, DeferredWaits
 from outlive_langgraph import private
 from outlive_langgraph.checkpoints import id_of
 from outlive_langgraph.scopes import calls_in, current_scope
@@ -34,9 +34,18 @@ class Pauses:
 
     def __init__(self, attempt: Attempt, fork: str | None) -> None:
         self._attempt, self._fork = attempt, fork
-        self.open: list[Wait] = []
+        self._waits = DeferredWaits(attempt)
         self.passed: set[str] = set()
         self.refusals: dict[str, str] = {}
+
+    async def load(self) -> None:
+        """`interrupt()` cannot be awaited, so its answers have to be at hand."""
+        await self._waits.load()
+
+    async def park_if_open(self) -> None:
+        """Call once the graph has stopped."""
+        if asked := await self._waits.open():
+            self._attempt.park(asked)
 
     def answer(self, value: Any, schema: Any) -> Any:
         """What `interrupt(value)` returns, or None for as long as it has to interrupt."""
@@ -56,9 +65,7 @@ class Pauses:
     def _asking(self, key: str, kind: WaitKind, **shown: Any) -> Iterator[Wait]:
         """The closed waits at `key`. Going on past one asks again."""
         for number in itertools.count():
-            wait = self._attempt.ask(f"{key} {number}", kind, **shown)
-            if wait.status is WaitStatus.OPEN:
-                self.open.append(wait)
+            if (wait := self._waits.ask(f"{key} {number}", kind, **shown)) is None:
                 return
             yield wait
             log.warning("The graph cannot take the answer to wait %s, so it asks again", wait.id)
@@ -112,15 +119,12 @@ class Pauses:
             is_copy = is_root and (state.metadata or {}).get("source") == "fork"
             key = f"breakpoint {self._fork if is_copy and self._fork else checkpoint}"
             self.passed.add(key)
-            wait = await self._attempt.ask.aio(key, WaitKind.APPROVAL, payload=payload)
-            if wait.status is WaitStatus.OPEN:
-                self.open.append(wait)
-            elif wait.status is not WaitStatus.APPROVED:
+            wait = self._waits.ask(key, WaitKind.APPROVAL, payload=payload)
+            if wait is not None and wait.status is not WaitStatus.APPROVED:
                 if not only_tools or head == self._fork:
                     raise NoAnswer(wait)
                 self.refusals[head if is_root else checkpoint] = wait.refusal
-        if self.open:
-            self._attempt.park(self.open)
+        await self.park_if_open()
         return bool(found)
 
 

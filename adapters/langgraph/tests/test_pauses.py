@@ -60,6 +60,39 @@ def test_an_answer_is_not_given_to_a_question_that_has_changed(world):
     assert agent.resume_sync("r").output is False
 
 
+def test_an_answer_that_comes_while_the_run_is_asking_again_is_not_missed(world):
+    def size(state):
+        for wait in world.ledger.waits.list(status="open"):
+            world.ledger.waits.answer(wait, "large", by="bob")
+        return {"messages": [interrupt("Size?")]}
+
+    builder = StateGraph(MessagesState).add_node(size).add_edge(START, "size")
+    builder.add_node("colour", lambda _: {"messages": [interrupt("Colour?")]})
+    agent = durable(builder.add_edge(START, "colour").compile(), world.ledger)
+    waits = {wait.payload: wait for wait in agent.run_sync("go", run_id="r").waits}
+    world.ledger.waits.answer(waits["Colour?"], "red", by="ann")
+
+    run = agent.resume_sync("r")
+
+    assert [message.content for message in run.output["messages"]] == ["go", "red", "large"]
+
+
+def test_a_question_shows_what_was_asked_though_the_node_changes_it_afterwards(world):
+    @entrypoint()
+    def settle(_):
+        asked = {"cents": 500}
+        try:
+            return interrupt(asked)
+        finally:
+            asked.clear()
+
+    agent = durable(settle, world.ledger)
+    (wait,) = agent.run_sync(1, run_id="r").waits
+    world.ledger.waits.answer(wait, "yes", by="ann")
+
+    assert (wait.payload, agent.resume_sync("r").output) == ({"cents": 500}, "yes")
+
+
 def test_questions_in_a_row_are_not_asked_again_after_a_kill(world):
     refund = world.refund()
 

@@ -9,8 +9,16 @@ from agents import FunctionTool, ModelBehaviorError
 from agents.tool import invoke_function_tool
 from agents.tool_context import ToolContext
 
-from outlive import background, flow, values
-from outlive.adapter import StepKind, Truth, aguard, call_outcomes, current_attempt, current_place
+from outlive import background, values
+from outlive.adapter import (
+    StepKind,
+    Truth,
+    aguard,
+    call_outcomes,
+    current_attempt,
+    current_place,
+    storable,
+)
 from outlive.effects.errors import EffectError, Refused
 from outlive.effects.policy import EffectPolicy
 from outlive_openai_agents import approvals, guardrails, private
@@ -21,7 +29,6 @@ from outlive_openai_agents.replay import (
     calling,
     inside,
     require_scope,
-    storable,
 )
 
 
@@ -93,8 +100,8 @@ def _truthful(body: Invoke) -> Invoke:
 async def _with_its_effects(failure: Any, scope: Scope, place: CallPlace) -> Any:
     """A call can fail after an effect. Told only of the failure, a model would do it all again."""
     attempt, call_ids = scope.replay.attempt, [place.call_id or ""]
-    reading = call_outcomes(attempt.store, attempt.caller, call_ids, [attempt.run_id])
-    [outcome] = (await flow.arun(reading)).values()
+    found = await call_outcomes(attempt.store, attempt.caller, call_ids, [attempt.run_id])
+    [outcome] = found.values()
     return failure if outcome.truth is Truth.NOT_RUN else f"{failure} {outcome.text}"
 
 

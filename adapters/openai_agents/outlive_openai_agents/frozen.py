@@ -11,11 +11,16 @@ from typing import Any, NoReturn
 from agents import ItemHelpers, SessionSettings, TResponseInputItem
 
 from outlive import flow, values
-from outlive.adapter import Attempt, StepKind, call_outcomes, unfinished_before
+from outlive.adapter import (
+    Attempt,
+    StepKind,
+    Unfinished,
+    call_outcomes,
+    split_unstored,
+    unfinished_before,
+)
 from outlive.errors import UsageError
 from outlive.history.transcripts import Transcript
-from outlive.runs.api import Runs
-from outlive.runs.model import Run
 from outlive_openai_agents.history import FRAMEWORK, as_json
 
 _START = "history"
@@ -61,24 +66,18 @@ class FrozenSession:
 
     async def _closing(self, history: list[Any]) -> list[Any]:
         """What earlier runs left out: the outputs of open calls, and messages never added."""
-        runs, unheard = await unfinished_before(self._attempt), list[Any]()
-        # A run that wrote to the thread began by adding the messages of all before it.
-        while runs and not await self._has_written(runs[-1]):
-            items = ItemHelpers.input_to_new_input_list(runs.pop().input)
-            unheard[:0] = [item for item in items if "role" in item]
-        return [*await self._outputs(_open_calls(history), [run.id for run in runs]), *unheard]
-
-    async def _has_written(self, run: Run) -> bool:
-        if run.removed:
-            return True
-        steps = await Runs(self._attempt.store).steps.aio(run.id)
-        return any(step.kind is StepKind.NOTE and step.name == _START for step in steps)
+        begun, unstored = await split_unstored(await unfinished_before(self._attempt), _has_written)
+        items = [
+            item for run in unstored for item in ItemHelpers.input_to_new_input_list(run.input)
+        ]
+        outputs = await self._outputs(_open_calls(history), [run.id for run in begun])
+        return [*outputs, *(item for item in items if "role" in item)]
 
     async def _outputs(self, call_ids: list[str], runs: list[str]) -> list[Any]:
         """What is true of each of these calls, which `runs` left open."""
         attempt, told = self._attempt, dict.fromkeys(call_ids, _UNTRACED)
         if runs:
-            found = await flow.arun(call_outcomes(attempt.store, attempt.caller, call_ids, runs))
+            found = await call_outcomes(attempt.store, attempt.caller, call_ids, runs)
             told = {call_id: outcome.text for call_id, outcome in found.items()}
         return [
             {"type": "function_call_output", "call_id": call_id, "output": told[call_id]}
@@ -156,6 +155,10 @@ class FrozenSession:
     def _writing(self, more: list[Any]) -> Callable[[Any], None]:
         items, self._unwritten = [*self._unwritten, *more], []
         return self._transcript.appending(items)
+
+
+def _has_written(run: Unfinished) -> bool:
+    return (StepKind.NOTE, _START) in run.journal
 
 
 def _identity(item: Any) -> str:

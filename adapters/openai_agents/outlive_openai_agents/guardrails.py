@@ -14,8 +14,8 @@ from agents import (
     ToolOutputGuardrail,
 )
 
-from outlive.adapter import StepKind
-from outlive_openai_agents.replay import current_scope, inside, require_scope, storable
+from outlive.adapter import StepKind, storable
+from outlive_openai_agents.replay import current_scope, inside, require_scope
 
 
 class _Blocking(InputGuardrail[Any]):

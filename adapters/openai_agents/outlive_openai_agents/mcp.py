@@ -6,7 +6,7 @@ from agents import FunctionTool
 from agents.mcp import MCPUtil
 from agents.tool_context import ToolContext
 
-from outlive import McpToolError
+from outlive.adapter import mcp
 from outlive.errors import UsageError
 from outlive_openai_agents import private
 from outlive_openai_agents.private import Invoke
@@ -14,10 +14,7 @@ from outlive_openai_agents.private import Invoke
 
 def is_unhinted(tool: FunctionTool) -> bool:
     """Whether it is an MCP tool that does not say that it only reads."""
-    if private.mcp_source(tool) is None:
-        return False
-    hints = tool.mcp_annotations
-    return hints is None or hints.model_dump(by_alias=True).get("readOnlyHint") is not True
+    return private.mcp_source(tool) is not None and not mcp.is_read_only(tool.mcp_annotations)
 
 
 def effect_body(tool: FunctionTool) -> Invoke | None:
@@ -38,9 +35,7 @@ def effect_body(tool: FunctionTool) -> Invoke | None:
         body = private.body_of(same)
         assert body is not None
         output = await body(context, arguments)
-        result = watched.result.model_dump(by_alias=True)
-        if result.get("isError"):
-            raise McpToolError(" ".join(part.get("text", "") for part in result["content"]))
+        mcp.raise_if_error(watched.result.model_dump(by_alias=True))
         return output
 
     return invoke

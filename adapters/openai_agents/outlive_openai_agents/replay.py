@@ -9,9 +9,8 @@ from typing import Any
 
 from agents import RunConfig
 
-from outlive import values
 from outlive.adapter import Attempt, ContextWatch, Halt, Place, StepKind, at, current_attempt
-from outlive.errors import UnstorableValue, UsageError
+from outlive.errors import UsageError
 from outlive.waits.model import Wait
 from outlive_openai_agents.context import Kept, Watch
 from outlive_openai_agents.frozen import FrozenSession
@@ -162,11 +161,3 @@ def current_watch() -> ContextWatch | None:
     if not replay.kept.names or replay.attempt is not current_attempt():
         return None
     return Watch(replay.kept, f"{replay.attempt.key.hex()} {call.key}")
-
-
-def storable(value: Any, otherwise: Callable[[Any], Any] = str) -> Any:
-    try:
-        values.dumps(value)
-    except UnstorableValue:
-        return otherwise(value)
-    return value

@@ -20,8 +20,8 @@ from agents import (
 from agents.result import RunResultBase
 from agents.usage import deserialize_usage, serialize_usage
 
+from outlive.adapter import storable
 from outlive_openai_agents import replies
-from outlive_openai_agents.replay import storable
 
 _FROM_THE_MODEL = MessageOutputItem, ToolCallItem, HandoffCallItem, ReasoningItem
 

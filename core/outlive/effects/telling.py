@@ -7,14 +7,13 @@ from typing import Any
 
 from sqlalchemy import select
 
-from outlive import values
+from outlive import flow, values
 from outlive.db import Row, Store, Tx
 from outlive.effects import states
 from outlive.effects.call import Call, tool_call_key
 from outlive.effects.errors import IntentConflict, OutcomeUnknown
 from outlive.effects.model import Effect, EffectState
 from outlive.effects.tables import calls, effects
-from outlive.flow import Flow
 from outlive.records import Record
 from outlive.runs.model import Caller
 from outlive.runs.tables import run_key
@@ -68,9 +67,9 @@ class CallOutcome(Record):
     """The result to put there."""
 
 
-def call_outcomes(
+async def call_outcomes(
     store: Store, caller: Caller, call_ids: Collection[str], run_ids: Collection[str] = ()
-) -> Flow[dict[str, CallOutcome]]:
+) -> dict[str, CallOutcome]:
     """For each of a thread's open calls, by id, what its effects show.
 
     Models reuse ids, so give the runs that the calls belong to if they are known.
@@ -91,7 +90,7 @@ def call_outcomes(
             met[keys[row.tool_call]].append(states.view(store, row))
         return {call_id: _outcome(found) for call_id, found in met.items()}
 
-    return (yield from store.read(read, single=True)) if keys else {}
+    return await flow.arun(store.read(read, single=True)) if keys else {}
 
 
 def _outcome(met: list[Effect]) -> CallOutcome:

@@ -1,0 +1,68 @@
+"""Async code that uses the adapter never waits for the database on the event loop's thread."""
+
+import pytest
+from google.adk.apps import App
+from google.adk.runners import Runner
+from google.adk.tools import FunctionTool
+from google.genai import types
+from loop_watch import blocking_calls
+
+from outlive import EffectPolicy
+from outlive_adk import (
+    OutliveArtifactService,
+    OutliveMemoryService,
+    OutlivePlugin,
+    OutliveSessionService,
+    durable,
+    memory_tools,
+)
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+CALLS = [("pay", {"order": "a"}), ("mail", {}), ("store_memory", {"text": "Likes tea"})]
+MAIL = {"mail": EffectPolicy("mail")}
+
+
+def mail() -> str:
+    """Send a mail."""
+    return "sent"
+
+
+async def test_a_durable_turn_with_effects_and_an_approval(world, lite):
+    tools = [FunctionTool(world.pay(lite), require_confirmation=True), mail, *memory_tools]
+    agent = durable(world.agent("shop", CALLS, "Done", tools=tools), lite, effects=MAIL)
+
+    with blocking_calls() as seen:
+        run = await agent.run("go", user="ann", run_id="r")
+        await lite.waits.approve.aio(run.waits[0], by="ann")
+        texts = [(await agent.resume("r")).text for _ in range(2)]
+
+    assert (seen, texts) == (set(), ["Done"] * 2)
+    assert len(await lite.effects.list.aio(state="completed")) == 2
+
+
+@pytest.mark.parametrize("runs", [False, True])
+async def test_the_services_and_the_plugin(world, lite, runs):
+    sessions, memory = OutliveSessionService(lite), OutliveMemoryService(lite)
+    artifacts = OutliveArtifactService(lite)
+    tools = [world.pay(lite, intent="pay:{order}"), mail, *memory_tools(lite)]
+    root = world.agent("shop", CALLS, "Done", tools=tools)
+    app = App(name="shop", root_agent=root, plugins=[OutlivePlugin(lite, effects=MAIL, runs=runs)])
+    user = {"app_name": "shop", "user_id": "ann"}
+    file = {**user, "session_id": "t", "filename": "note"}
+
+    with blocking_calls() as seen:
+        runner = Runner(app=app, session_service=sessions)
+        await runner.run_debug("go", user_id="ann", session_id="t", quiet=True)
+        await memory.add_session_to_memory(await sessions.get_session(**user, session_id="t"))
+        assert (await memory.search_memory(**user, query="done")).memories
+        await artifacts.save_artifact(**file, artifact=types.Part(text="Milk"))
+        assert await artifacts.load_artifact(**file)
+        assert await artifacts.list_artifact_versions(**file)
+        await artifacts.delete_artifact(**file)
+        assert (await sessions.list_sessions(**user)).sessions
+        assert await sessions.get_user_state(**user) == {}
+        await sessions.delete_session(**user, session_id="t")
+
+    assert seen == set()
+    assert len(await lite.effects.list.aio(state="completed")) == 2
