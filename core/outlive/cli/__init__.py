@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Sequence
 from importlib import metadata
+from typing import Annotated
 
 import typer
 
@@ -12,13 +13,27 @@ from outlive.cli.importing import import_
 from outlive.cli.status import status
 from outlive.cli.usage import usage
 from outlive.cli.worker import worker
-from outlive.errors import OutliveError
+from outlive.errors import NotFound, OutliveError
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        output.say(f"outlive {metadata.version('outlive')}")
+        raise typer.Exit
+
+
+def _global_options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """Agent state that outlives the process."""
 
 
 def build_app() -> typer.Typer:
     # Tracebacks with local variables would show URLs and keys.
     app = typer.Typer(
-        help="Agent state that outlives the process.",
+        callback=_global_options,
         no_args_is_help=True,
         add_completion=False,
         pretty_exceptions_enable=False,
@@ -42,5 +57,6 @@ def main(arguments: Sequence[str] | None = None) -> None:
     try:
         build_app()(arguments, prog_name="outlive")
     except OutliveError as error:
-        output.say(f"outlive: {error}", err=True)
+        hint = " `list` shows the ids; another tenant's need --tenant."
+        output.say(f"outlive: {error}", hint if isinstance(error, NotFound) else "", err=True)
         sys.exit(1)

@@ -7,6 +7,7 @@ import typer
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 
+from outlive.cli import output
 from outlive.cli.options import Tenant, Url
 from outlive.errors import UsageError
 from outlive.importing import find_importer, import_threads
@@ -48,13 +49,13 @@ def import_(
             report = asyncio.run(work)
         except KeyboardInterrupt:
             bars.stop()
-            typer.echo("Interrupted. Run the same command again to copy the rest.", err=True)
+            output.say("Interrupted. Run the same command again to copy the rest.", err=True)
             raise typer.Exit(130) from None
 
     for thread, problem in report.problems.items():
-        typer.echo(f"{thread!r}: {problem}", err=True)
+        output.say(f"{thread!r}: {problem}", err=True)
     matching = max(report.total - len(report.problems), 0)
-    typer.echo(
+    output.say(
         f"Copied {report.copied} of {report.total} to {ledger._store.database.location}. "
         f"Compared both sides: {matching} match, {len(report.problems)} do not."
     )

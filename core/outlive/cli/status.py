@@ -7,8 +7,10 @@ import typer
 
 from outlive.cli import output
 from outlive.cli.options import AsJson, Url, existing_ledger
+from outlive.db.location import SqliteFile
+from outlive.ledger import Ledger
 from outlive.operating.overview import Concern, Overview, Trouble, overview
-from outlive.operating.showing import ago, parse_span
+from outlive.operating.showing import ago, parse_span, span
 
 NEEDS_A_PERSON = 3
 
@@ -45,13 +47,21 @@ def status(
     else:
         scope = "all tenants" if tenant is None else f"tenant {tenant}"
         output.say(output.text(f"{ledger._store.database.location}, {scope}", "dim"))
-        _print(found)
+        _print(found, _url_option(url, ledger))
     alarms = [one for one in found.concerns if one.kind not in (ignore or ())]
     if check and any(not grace or found.at - one.since >= grace for one in alarms):
         raise typer.Exit(NEEDS_A_PERSON)
 
 
-def _print(found: Overview) -> None:
+def _url_option(url: str | None, ledger: Ledger) -> str:
+    """What a suggested command needs to open the same ledger. A server's URL may hold a secret."""
+    if url is None:
+        return ""
+    is_file = isinstance(ledger._store.database.location, SqliteFile)
+    return f" --url {shlex.quote(url) if is_file else 'URL'}"
+
+
+def _print(found: Overview, url_option: str) -> None:
     output.show()
     rows: list[tuple[output.Cell, ...]] = []
     for title, counts in (("Runs", found.runs), ("Effects", found.effects), ("Waits", found.waits)):
@@ -69,13 +79,13 @@ def _print(found: Overview) -> None:
     output.heading("Needs a person" if found.concerns else "Nothing needs a person.")
     for concern in found.concerns:
         where = "" if concern.tenant == "default" else f", in tenant {concern.tenant}"
-        said = f": {concern.describe()}{where}; since {ago(concern.since)}"
+        said = f": {concern.describe()}{where}; for {span(found.at - concern.since)}"
         output.say("  ", output.state(concern.kind), said)
-        output.say(output.text(f"    {_next_command(concern)}", "dim"))
+        output.say(output.text(f"    {_next_command(concern, url_option)}", "dim"))
 
 
-def _next_command(concern: Concern) -> str:
+def _next_command(concern: Concern, url_option: str) -> str:
     if concern.kind is Trouble.UNSERVED:
         return "outlive worker MODULE:OBJECT"
     tenant = "" if concern.tenant == "default" else f" --tenant {shlex.quote(concern.tenant)}"
-    return f"outlive {_NEXT[concern.kind]}{tenant}"
+    return f"outlive {_NEXT[concern.kind]}{tenant}{url_option}"

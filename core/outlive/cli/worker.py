@@ -1,18 +1,17 @@
 """`outlive worker`. The library handles no signals; this command does."""
 
 import asyncio
-import importlib
 import logging
 import os
 import signal
 import sys
-from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
-from outlive.errors import UsageError
-from outlive.runs.durable import Durable
+from outlive.cli import output
+from outlive.cli.targets import load
+from outlive.operating.showing import visible
 from outlive.worker.worker import Worker
 
 
@@ -21,7 +20,8 @@ def worker(
         list[str],
         typer.Argument(
             metavar="MODULE:OBJECT...",
-            help="Durable agents or jobs, or lists of them. A bare module stands for all of its.",
+            help="Durable agents or jobs, or lists of them. A module or a .py file alone stands "
+            "for all that it holds.",
         ),
     ],
     concurrency: Annotated[int, typer.Option(help="How many runs to execute at once.")] = 16,
@@ -30,20 +30,41 @@ def worker(
         bool, typer.Option("--until-idle", help="Stop when nothing is left to do.")
     ] = False,
 ) -> None:
-    """Take over dead runs, start queued and scheduled ones, and reconcile unknown effects."""
+    """Take over dead runs, start queued and scheduled ones, and reconcile unknown effects.
+
+    There is no --url: the ledger is the one that the agents were made with.
+    """
     sys.path.insert(0, os.getcwd())
-    agents = list(dict.fromkeys(agent for target in targets for agent in _load(target)))
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
+    agents = list(dict.fromkeys(agent for target in targets for agent in load(target)))
+    _log_to_the_terminal()
     made = agents[0].ledger.worker(*agents, concurrency=concurrency, grace=grace)
     served = ", ".join(f"{agent.name} (version {agent.version})" for agent in agents)
     asyncio.run(_work(made, until_idle, f"Serving {served} from {agents[0].ledger}"))
+
+
+class _Escaping(logging.Formatter):
+    """Log lines quote run ids, which a client may have chosen."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        return visible(super().format(record))
+
+
+def _log_to_the_terminal() -> None:
+    """Unless the application has set up logging itself."""
+    if logging.root.handlers:
+        return
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Escaping("%(asctime)s %(levelname)s %(name)s: %(message)s"))
+    logging.root.addHandler(handler)
+    if not (own := logging.getLogger("outlive")).level:
+        own.setLevel(logging.INFO)
 
 
 async def _work(made: Worker, until_idle: bool, greeting: str) -> None:
     loop = asyncio.get_running_loop()
 
     def drain() -> None:
-        typer.echo("Finishing the steps in hand. A second signal ends the process.", err=True)
+        output.say("Finishing the steps in hand. A second signal ends the process.", err=True)
         made.stop()
         for number in (signal.SIGTERM, signal.SIGINT):
             loop.remove_signal_handler(number)
@@ -51,32 +72,5 @@ async def _work(made: Worker, until_idle: bool, greeting: str) -> None:
 
     for number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(number, drain)
-    typer.echo(greeting, err=True)
+    output.say(greeting, err=True)
     await made.run(until_idle=until_idle)
-
-
-def _load(target: str) -> list[Durable]:
-    name, _, attribute = target.partition(":")
-    if name.endswith(".py"):
-        sys.path.insert(0, str(Path(name).resolve().parent))
-        name = Path(name).stem
-    if not name or name.startswith("."):
-        raise UsageError(f"{target!r} names no module. Write it like my_app:support.")
-    try:
-        found: Any = importlib.import_module(name)
-    except ModuleNotFoundError as error:
-        if not f"{name}.".startswith(f"{error.name}."):
-            raise
-        raise UsageError(f"There is no module {name!r} in {os.getcwd()} or on the path.") from None
-    offered = {key: value for key, value in vars(found).items() if isinstance(value, Durable)}
-    for part in filter(None, attribute.split(".")):
-        found = getattr(found, part, None)
-    if not attribute:
-        found = list(offered.values())
-    agents = list(found) if isinstance(found, list | tuple) else [found]
-    if not agents or not all(isinstance(agent, Durable) for agent in agents):
-        raise UsageError(
-            f"{target} is not what durable(...) or @ledger.job returns. "
-            f"The module has: {', '.join(offered) or 'nothing of that kind'}."
-        )
-    return agents

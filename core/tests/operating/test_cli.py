@@ -7,12 +7,14 @@ import shlex
 import sqlite3
 import subprocess
 import sys
+from importlib import metadata
 from typing import NamedTuple
 
 import pytest
 
 from outlive import Ledger, NotApplied, generate_key
-from outlive.cli import main
+from outlive.cli import importing, main
+from outlive.importing import Report
 
 HOSTILE = "[red]x[/red] \x1b]0;title\x07 \x9b2J \r \u202e :smile: \ud800"
 
@@ -96,6 +98,33 @@ def test_check_fails_only_while_a_person_is_needed(outlive, shop, age):
         assert outlive(f"status --check {lenient}").code == 0
     age(7200)
     assert outlive("status --check --older-than 1h").code == 3
+
+
+def test_the_command_that_status_suggests_opens_the_same_ledger(outlive, shop, url, monkeypatch):
+    shop.refund.run_sync("17")
+    monkeypatch.delenv("OUTLIVE_URL")
+    suggested = outlive(f"status --url {url}").out.splitlines()[-1]
+    assert "pay_back" in outlive(suggested.strip().removeprefix("outlive ")).out
+
+
+def test_an_id_that_is_not_found_says_where_ids_are_listed(outlive, shop):
+    shop.credit.run_sync(5, run_id="r")
+    assert "`list`" in outlive("waits approve r").err
+
+
+def test_the_version_is_the_installed_one(outlive):
+    assert outlive("--version")[:2] == (0, f"outlive {metadata.version('outlive')}\n")
+
+
+def test_what_an_import_reports_of_its_source_stays_text(outlive, monkeypatch):
+    async def report(*_, **__):
+        return Report(total=1, problems={HOSTILE: HOSTILE})
+
+    monkeypatch.setattr(importing, "find_importer", lambda framework: None)
+    monkeypatch.setattr(importing, "import_threads", report)
+    code, _, err = outlive("import langgraph stock.db")
+    assert (code, err.count("[red]x[/red]")) == (1, 2)
+    assert err.replace("\n", "").isprintable()
 
 
 def test_an_empty_list_says_that_another_tenant_needs_a_person(outlive, shop):
