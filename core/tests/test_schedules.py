@@ -4,7 +4,9 @@ from zoneinfo import ZoneInfo
 
 import pytest
 
-from outlive import Ledger, UsageError, current_run
+from outlive import Ledger, ThreadOwnedByAnother, UsageError, current_run, flow
+from outlive.history import threads
+from outlive.schedules.tables import schedules
 from outlive.schedules.timing import Rule
 
 BERLIN = ZoneInfo("Europe/Berlin")
@@ -41,6 +43,31 @@ async def test_a_one_off_time_runs_once_even_if_it_is_declared_again(ledger):
     assert [(run.thread, run.status) for run in ledger.runs.list()] == [("t", "completed")]
     assert [schedule.next_at for schedule in ledger.schedules.list()] == [None]
     assert (ledger.schedules.delete("once"), ledger.schedules.delete("once")) == (True, False)
+
+
+async def test_an_occurrence_that_is_refused_does_not_give_its_user_the_thread(ledger):
+    job = ledger.job(lambda: None, name="job")
+    job.framework = "chat"
+    anns = threads.ThreadRef(ledger.tenant, "chat", "t", "ann")
+    await flow.arun(ledger._store.write(lambda tx: threads.lock_or_create(tx, anns)))
+    await job.schedule(name="once", at=datetime(2020, 1, 1, tzinfo=UTC), thread="t", user="bob")
+    await ledger.worker(job).run(until_idle=True)
+    await job.run(thread="t", user="ann")
+    with pytest.raises(ThreadOwnedByAnother):
+        await job.run(thread="t", user="bob")
+    assert len(ledger.runs.list(user="ann")) == 1
+
+
+async def test_a_time_zone_that_a_worker_lacks_does_not_stop_it(ledger, age, caplog):
+    job = ledger.job(lambda: None, name="job")
+    await job.schedule(name="abroad", cron="@daily")
+    await flow.arun(ledger._store.write(lambda tx: tx.update(schedules, {}, timezone="No/Where")))
+    await job.schedule(name="here", cron="@daily")
+    age(86400)
+    await ledger.worker(job).run(until_idle=True)
+    assert [run.id.partition("@")[0] for run in ledger.runs.list()] == ["here"]
+    assert ledger.schedules.get("abroad").next_at < datetime.now(UTC) + timedelta(minutes=2)
+    assert "No/Where" in caplog.text
 
 
 @pytest.mark.parametrize("first_day", [(2026, 3, 28), (2026, 10, 24)], ids=["forward", "back"])

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from typing import Any
+from zoneinfo import ZoneInfoNotFoundError
 
 from sqlalchemy import Select, select
 
@@ -12,6 +13,8 @@ from outlive.records import moment
 from outlive.runs import turns
 from outlive.runs.durable import Durable
 from outlive.runs.model import RunConflict
+from outlive.runs.tables import turn_key
+from outlive.runs.tables import turns as turn_rows
 from outlive.schedules.api import rule_of
 from outlive.schedules.tables import schedules
 from outlive.telemetry import log
@@ -27,13 +30,22 @@ def due(agents: Mapping[str, Durable], now: float) -> Select[*tuple[Any, ...]]:
 
 def fire(tx: Tx, store: Store, agents: Mapping[str, Durable]) -> None:
     for row in tx.all(due(agents, tx.now).with_for_update(skip_locked=True)):
-        run_id = f"{row.name}@{moment(row.due_at).isoformat()}"
         try:
-            turns.accept(tx, store, _request(row, run_id, agents[row.agent]), turns.OnWaiting.QUEUE)
+            following = rule_of(row).after(row.due_at, tx.now)
+        except ZoneInfoNotFoundError as error:
+            log.error("Schedule %r is put off for a minute: %s. Install tzdata.", row.name, error)
+            tx.change(schedules, row, due_at=tx.now + 60)
+            continue
+        run_id = f"{row.name}@{moment(row.due_at).isoformat()}"
+        request = _request(row, run_id, agents[row.agent])
+        try:
+            turns.accept(tx, store, request, turns.OnWaiting.QUEUE)
         except (ThreadOwnedByAnother, RunConflict) as error:
             log.error("Schedule %r missed an occurrence: %s", row.name, error)
             run_id = row.last_run_id
-        tx.change(schedules, row, due_at=rule_of(row).after(row.due_at, tx.now), last_run_id=run_id)
+            # No rollback undoes the row that `accept` made, which would give this user the thread.
+            tx.delete(turn_rows, key=turn_key(row.tenant, request.thread), last_position=0)
+        tx.change(schedules, row, due_at=following, last_run_id=run_id)
 
 
 def _request(row: Row, run_id: str, agent: Durable) -> turns.Request:
