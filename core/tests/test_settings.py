@@ -51,3 +51,8 @@ def test_secrets_are_encrypted_even_in_a_plain_database(ledger, url):
     dump = repr(flow.run(ledger._store.read(lambda tx: tx.tuples(raw))))
     assert "small" in dump
     assert "hunter2" not in dump + repr(stored) + stored.model_dump_json()
+
+
+def test_a_value_that_only_python_takes_for_equal_is_a_change(sqlite_ledger):
+    sqlite_ledger.settings.update("support", {"limit": True}, by="ann")
+    assert sqlite_ledger.settings.update("support", {"limit": 1}, by="ann").version == 2

@@ -13,6 +13,7 @@ from outlive.names import check_name
 from outlive.records import PAGE_SIZE, Page, read_page
 from outlive.settings.model import AgentSettings, StaleSettings
 from outlive.settings.tables import find, settings, settings_key, view
+from outlive.values import canonical
 
 
 class Settings:
@@ -66,7 +67,7 @@ class Settings:
                 {name: value for name, value in {**before, **edit}.items() if value is not None}
                 for before, edit in zip(old, changes, strict=True)
             ]
-            if new == old:
+            if new == old and canonical(new) == canonical(old):  # to Python, True equals 1
                 return last
             return tx.create(
                 settings,
