@@ -4,7 +4,8 @@ import random
 from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass
 from datetime import timedelta
-from functools import cached_property
+from functools import cached_property, partial
+from types import FunctionType
 from typing import Any, TypeAlias, TypedDict
 
 from outlive.effects.intent import Intent, IntentLike
@@ -64,7 +65,9 @@ class EffectPolicy:
             object.__setattr__(self, option, names_of(getattr(self, option)))
         for option in ("retry_on", "fail_on"):
             object.__setattr__(self, option, _error_types(getattr(self, option), option))
-        for option in ("settle_after", "idempotent_for", "repeat_after", "backoff", "patience"):
+        for option in ("settle_after", "backoff"):
+            seconds(getattr(self, option), option)
+        for option in ("idempotent_for", "repeat_after", "patience"):
             self.span(option)
         if not isinstance(self.attempts, int) or self.attempts < 1:
             raise UsageError(f"attempts must be 1 or more, not {self.attempts!r}.")
@@ -74,6 +77,9 @@ class EffectPolicy:
             raise UsageError("repeat_after needs an intent to repeat.")
         if self.approval is not False and not isinstance(self.approval, bool | timedelta):
             raise UsageError("approval must be True, False or a timedelta for its deadline.")
+        if isinstance(self.approval, timedelta) and self.approval <= timedelta(0):
+            # A zero timedelta is false, and the effect would go out with nobody asked.
+            raise UsageError("approval's deadline must be longer than zero.")
 
     @cached_property
     def parsed_intent(self) -> Intent | None:
@@ -126,39 +132,56 @@ class Declared:
     """The effects that a process knows. A worker has only a row's name to find its `reconcile`."""
 
     def __init__(self) -> None:
-        self._by_name: dict[str, dict[object, EffectPolicy]] = {}
+        self._by_name: dict[str, EffectPolicy] = {}
+        self._disputed: set[str] = set()
 
     def __setitem__(self, name: str, policy: EffectPolicy) -> None:
-        # An effect that is declared again, as a factory does, replaces itself.
-        identity = _origin(policy.intent or policy.reconcile)
-        namesakes = self._by_name.setdefault(name, {})
-        is_new, namesakes[identity] = identity not in namesakes, policy
-        if is_new and not _agree(list(namesakes.values())):
+        first = self._by_name.setdefault(name, policy)
+        if name not in self._disputed and not _ask_alike(first, policy):
+            self._disputed.add(name)
             log.warning(
-                "Different effects are named %r, so workers cannot reconcile them. "
-                "Give each its own name=.",
+                "Effects named %r differ in their reconcile, so workers leave it to the run that "
+                "waits, or to the next call. Give each its own name=, or all the same reconcile.",
                 name,
             )
 
     @staticmethod
-    def reconcilers(sources: Iterable["Declared"]) -> dict[str, EffectPolicy]:
-        """A namesake's `reconcile` would say "not applied", so a name in dispute is left out."""
-        merged: dict[str, dict[object, EffectPolicy]] = {}
+    def reconcilers(sources: Iterable["Declared"]) -> dict[str, EffectPolicy | None]:
+        """None for a name in dispute, since a namesake's `reconcile` would say "not applied"."""
+        known: dict[str, EffectPolicy] = {}
+        disputed: set[str] = set()
         for source in sources:
-            for name, namesakes in list(source._by_name.items()):
-                merged.setdefault(name, {}).update(namesakes)
-        found = {name: list(namesakes.values()) for name, namesakes in merged.items()}
-        return {name: p[-1] for name, p in found.items() if p and p[-1].reconcile and _agree(p)}
+            for name, policy in list(source._by_name.items()):
+                if name in source._disputed or not _ask_alike(known.get(name, policy), policy):
+                    disputed.add(name)
+                known[name] = policy
+        return {name: p for name, p in known.items() if p.reconcile} | dict.fromkeys(disputed)
 
 
-def _origin(given: object) -> object:
-    """What stays the same when the code that makes a template or a function runs again."""
-    given = getattr(given, "func", given)
-    return given if isinstance(given, str) else getattr(given, "__code__", type(given))
+def _ask_alike(one: EffectPolicy, other: EffectPolicy) -> bool:
+    if one is other or one.reconcile is other.reconcile is None:
+        return True
+    same = _makings(one.reconcile) == _makings(other.reconcile)
+    return same and one.span("settle_after") == other.span("settle_after")
 
 
-def _agree(policies: list[EffectPolicy]) -> bool:
-    return all(policy.reconcile == policies[0].reconcile for policy in policies)
+def _makings(fn: object) -> list[object]:
+    """Equal for the functions that a factory makes over the very same objects.
+
+    One that closes over another client may well be asking another account.
+    """
+    if isinstance(fn, partial):
+        keywords = [(name, id(value)) for name, value in fn.keywords.items()]
+        return [_makings(fn.func), *map(id, fn.args), *keywords]
+    if not isinstance(fn, FunctionType):
+        return [fn]
+    held = [*(fn.__defaults__ or ()), *(fn.__kwdefaults__ or {}).values()]
+    for cell in fn.__closure__ or ():
+        try:
+            held.append(cell.cell_contents)
+        except ValueError:  # not assigned yet
+            held.append(cell)
+    return [id(fn.__code__), *map(id, held)]
 
 
 class ToolPolicies:

@@ -1,11 +1,16 @@
 """Asking the service, through `reconcile`, what became of an unknown effect."""
 
-from outlive import flow, telemetry
+import asyncio
+import inspect
+import os
+import time
+
+from outlive import background, flow, telemetry
 from outlive.db import Row, Store, Tx
 from outlive.effects import states
 from outlive.effects.errors import StaleVerdict
-from outlive.effects.model import Applied, EffectState, NotApplied, Verdict
-from outlive.effects.policy import EffectPolicy
+from outlive.effects.model import Applied, Effect, EffectState, NotApplied, Verdict
+from outlive.effects.policy import EffectPolicy, Reconcile
 from outlive.effects.tables import effects
 from outlive.errors import UnstorableValue
 from outlive.flow import Flow
@@ -13,6 +18,10 @@ from outlive.records import seconds
 from outlive.telemetry import log
 
 _LONGEST_PAUSE = 900
+LONGEST_ANSWER = 60
+"""After this many seconds, async code takes `reconcile`'s silence for "can't tell"."""
+MOST_HANGING = 16
+"""A thread cannot be stopped, so a `reconcile` that has left this many is not asked for now."""
 
 
 def reconcile(store: Store, policy: EffectPolicy, row: Row, asked_at: float) -> Flow[Row]:
@@ -53,13 +62,49 @@ def next_check(now: float, row: Row) -> float:
     return now + min(max(now - float(row.updated_at), 1), _LONGEST_PAUSE)
 
 
+class _Question:
+    """One call of `reconcile`, as a step of a flow."""
+
+    def __init__(self, ask: Reconcile, effect: Effect) -> None:
+        self._ask, self._effect = ask, effect
+        self._overdue_at = time.monotonic() + LONGEST_ANSWER
+
+    def run(self) -> object:
+        return flow.run(flow.call(lambda: self._ask(self._effect)))
+
+    async def arun(self) -> object:
+        async with asyncio.timeout(LONGEST_ANSWER):
+            answer = self._ask(self._effect) if flow.is_async(self._ask) else await self._aside()
+            return await answer if inspect.isawaitable(answer) else answer
+
+    async def _aside(self) -> object:
+        """Not in the loop's pool: runs need that, and the process cannot exit until it is idle."""
+        name, now = self._effect.name, time.monotonic()
+        hanging = sum(q._effect.name == name and q._overdue_at <= now for q in tuple(_on_threads))
+        if hanging >= MOST_HANGING:
+            raise TimeoutError(f"{hanging} earlier calls of it have not returned.")
+
+        def ask() -> object:
+            try:
+                return self._ask(self._effect)
+            finally:
+                _on_threads.discard(self)
+
+        _on_threads.add(self)
+        return await background.in_thread(ask)
+
+
+_on_threads: set[_Question] = set()
+os.register_at_fork(after_in_child=_on_threads.clear)
+
+
 def _ask(store: Store, policy: EffectPolicy, row: Row) -> Flow[Verdict | None]:
     ask = policy.reconcile
     if ask is None or row.call is None:
         return None
     try:
         effect = states.view(store, row, strict=True)
-        verdict = yield from flow.call(lambda: ask(effect), inline=flow.is_async(ask))
+        verdict = yield _Question(ask, effect)
     except Exception as error:
         telemetry.failure(f"reconcile for effect {row.key.hex()}, which stays unknown,", error)
         return None

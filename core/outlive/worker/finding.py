@@ -9,9 +9,11 @@ from outlive.db import Query, Row, Store, Tx
 from outlive.effects import reconciling
 from outlive.effects.model import EffectState
 from outlive.effects.policy import EffectPolicy
-from outlive.effects.tables import effects
+from outlive.effects.tables import calls, effects
 from outlive.runs import claims
+from outlive.runs import status as run_status
 from outlive.runs.claims import Claim
+from outlive.runs.model import RunReason
 from outlive.runs.tables import runs
 
 _due = (
@@ -78,7 +80,13 @@ def any_pending(tx: Tx, served: Served, horizon: float) -> bool:
 
 
 def unknown_effects(
-    tx: Tx, names: Collection[str], served: Served, horizon: float, *, take: bool
+    tx: Tx,
+    names: Collection[str],
+    tenants: Collection[str | None],
+    horizon: float = 0,
+    *,
+    besides: Collection[bytes] = (),
+    take: bool = False,
 ) -> list[Row]:
     """The unknown effects that are due for `reconcile`. Taking them keeps other workers off."""
     query = (
@@ -88,8 +96,10 @@ def unknown_effects(
         .order_by(effects.c.due_at)
         .limit(8)
     )
-    if served and None not in served.values():
-        query = query.where(effects.c.tenant.in_(set(served.values())))
+    if None not in tenants:
+        query = query.where(effects.c.tenant.in_(tenants))
+    if besides:
+        query = query.where(effects.c.key.not_in(besides))
     if not take:
         return tx.all(query)
     return [
@@ -98,6 +108,17 @@ def unknown_effects(
     ]
 
 
-def is_unasked(row: Row, policy: EffectPolicy) -> bool:
+def wake_parked(tx: Tx, effect: Row, served: Served) -> None:
+    """Continue the runs that wait for an unknown effect, each of which asks its own `reconcile`."""
+    for call in tx.find(calls, effect=effect.key, blocked=True):
+        run = tx.get(runs, key=call.run, lock=True)
+        # Queued with nobody to serve it, a run would hold up its thread.
+        is_served = run.agent_key in served and served[run.agent_key] in (None, run.tenant)
+        if is_served and run.reason == RunReason.UNKNOWN:
+            run_status.wake(tx, run)
+
+
+def is_unasked(row: Row, policy: EffectPolicy | None) -> bool:
     """Whether `reconcile` has yet to be asked about an effect at a time when its answer counts."""
-    return bool(row.due_at in (row.updated_at, row.began_at + policy.span("settle_after")))
+    quiet_from = policy and row.began_at + policy.span("settle_after")
+    return bool(row.due_at in (row.updated_at, quiet_from))

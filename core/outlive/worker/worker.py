@@ -3,9 +3,10 @@
 import asyncio
 import contextlib
 import time
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from typing import TYPE_CHECKING, Self, TypeVar
 
 from outlive import background, flow, telemetry
 from outlive.db import Row, Store, Tx
@@ -59,12 +60,13 @@ class Worker:
         self.agents = tuple(agents)
         self._served = _by_key(ledger, agents)
         self._scopes = {key: agent.ledger._store.own_tenant for key, agent in self._served.items()}
+        self._tenants = set(self._scopes.values()) or {ledger._store.own_tenant}
         self._by_name = {agent.name: agent for agent in agents}
         self._concurrency = concurrency
         self._grace, self._poll = seconds(grace, "grace"), seconds(poll, "poll")
         self._presence = Presence(self._store, agents)
         self._executions: dict[asyncio.Task[None], Execution] = {}
-        self._reconciling: set[asyncio.Task[Any]] = set()
+        self._reconciling: dict[asyncio.Task[None], Row] = {}
         self._task: asyncio.Task[None] | None = None
         self._wake: Callable[[], object] = lambda: None
         self._stopping = False
@@ -177,7 +179,7 @@ class Worker:
         task = execution.task = background.spawn(perform())
         self._executions[task] = execution
 
-    def _reconcilers(self) -> dict[str, EffectPolicy]:
+    def _reconcilers(self) -> dict[str, EffectPolicy | None]:
         ledgers = [self._ledger, *(agent.ledger for agent in self.agents)]
         return Declared.reconcilers(ledger._declared for ledger in ledgers)
 
@@ -185,26 +187,33 @@ class Worker:
         if not self._presence.announced:
             await self._announce()
         await flow.arun(doubt_orphans(self._store))
-        policies, agents, scopes = self._reconcilers(), self._by_name, self._scopes
+        policies, agents = self._reconcilers(), self._by_name
+        # Each name has its own allowance, so that one silent service holds up no other.
+        asking = Counter(row.name for row in self._reconciling.values())
+        names = [name for name in policies if asking[name] < self._concurrency]
+        in_hand = [row.key for row in self._reconciling.values()]
+
+        def find(tx: Tx, take: bool) -> list[Row]:
+            return finding.unknown_effects(tx, names, self._tenants, besides=in_hand, take=take)
 
         def look(tx: Tx) -> tuple[bool, bool]:
-            unknown = policies and finding.unknown_effects(tx, policies, scopes, 0, take=False)
-            return bool(tx.first(firing.due(agents, tx.now))), bool(unknown)
+            return bool(tx.first(firing.due(agents, tx.now))), bool(names and find(tx, take=False))
 
         occurrences, unknown = await self._read(look)
         if occurrences:
             await self._write(lambda tx: firing.fire(tx, self._store, agents))
-        if unknown and len(self._reconciling) < self._concurrency:
-            rows, now = await self._write(
-                lambda tx: (finding.unknown_effects(tx, policies, scopes, 0, take=True), tx.now)
-            )
+        if unknown:
+            rows, now = await self._write(lambda tx: (find(tx, take=True), tx.now))
             for row in rows:
                 task = background.spawn(self._reconcile(policies[row.name], row, now))
-                self._reconciling.add(task)
-                task.add_done_callback(self._reconciling.discard)
+                self._reconciling[task] = row
+                task.add_done_callback(self._reconciling.pop)
 
-    async def _reconcile(self, policy: EffectPolicy, row: Row, now: float) -> None:
-        await flow.arun(reconciling.reconcile(self._store, policy, row, now))
+    async def _reconcile(self, policy: EffectPolicy | None, row: Row, now: float) -> None:
+        if policy is None:
+            await self._write(lambda tx: finding.wake_parked(tx, row, self._scopes))
+        else:
+            await flow.arun(reconciling.reconcile(self._store, policy, row, now))
         self.nudge()
 
     async def _is_idle(self) -> bool:
@@ -213,7 +222,7 @@ class Worker:
         policies, horizon = self._reconcilers(), self._store.database.lease + _SOON
 
         def pending(tx: Tx) -> bool:
-            unknown = finding.unknown_effects(tx, policies, self._scopes, _SOON, take=False)
+            unknown = finding.unknown_effects(tx, policies, self._tenants, _SOON)
             return (
                 finding.any_pending(tx, self._scopes, horizon)
                 or tx.first(firing.due(self._by_name, tx.now)) is not None
@@ -225,10 +234,10 @@ class Worker:
     async def _drain(self) -> None:
         for execution in self._executions.values():
             execution.attempt.drain()
+        for task in self._reconciling:
+            task.cancel()  # it only asks, and the next worker asks again
         if busy := [*self._executions, *self._reconciling]:
             await asyncio.wait(busy, timeout=self._grace)
-        for task in self._reconciling:
-            task.cancel()
         for execution in self._executions.values():
             execution.hand_back_now()
         if self._executions:
