@@ -178,6 +178,15 @@ def test_self_and_ignored_arguments_are_neither_stored_nor_compared(ledger):
     assert ledger.effects.list()[0].args == {"order": "17", "express": True}
 
 
+def test_a_parameter_named_cls_is_compared_unless_it_is_a_class(sqlite_ledger):
+    book = sqlite_ledger.effect(intent="book:{flight}", name="book")(lambda cls, flight: None)
+    book("economy", "LH1")
+    with pytest.raises(IntentConflict, match="cls"):
+        book("first", "LH1")
+    book(Decimal, "LH2")
+    assert sqlite_ledger.effects.list()[1].args == {"flight": "LH2"}
+
+
 class Receipt(BaseModel):
     amount: Decimal
 

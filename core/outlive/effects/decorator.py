@@ -67,8 +67,7 @@ class _Parameters:
         self._signature = inspect.signature(fn)
         listed = self._signature.parameters.values()
         self._rest = next((p.name for p in listed if p.kind is p.VAR_KEYWORD), None)
-        first = next(iter(self._signature.parameters), None)
-        self._receiver = first if first in ("self", "cls") else None
+        self._first = next(iter(self._signature.parameters), None)
 
     def check(self, policy: EffectPolicy, name: str) -> None:
         names, intent = list(self._signature.parameters), policy.parsed_intent
@@ -99,6 +98,10 @@ class _Parameters:
                 values.remember(cls)
         return found
 
+    def _is_receiver(self, name: str, value: object) -> bool:
+        is_class = name == "cls" and isinstance(value, type)
+        return name == self._first and (name == "self" or is_class)
+
     def split(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[dict[str, Any], Callable[[dict[str, Any]], Any], dict[str, Any]]:
@@ -112,7 +115,7 @@ class _Parameters:
         injected = {
             name: value
             for name, value in given.items()
-            if name == self._receiver
+            if self._is_receiver(name, value)
             or any(hook.injects(name, annotations.get(name), value) for hook in hooks)
         }
 
