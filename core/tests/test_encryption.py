@@ -11,7 +11,7 @@ from sqlalchemy import Column, LargeBinary, MetaData, Table, Text, func, select
 from outlive import Ledger, UnreadableValue, UsageError, WrongKey, current_run, flow, generate_key
 from outlive.db import Payload, Query, Secret, marking, payloads, rotation
 from outlive.db.cipher import Encryption, place
-from outlive.db.tx import dialect_insert
+from outlive.db.query import dialect_insert
 from outlive.history.tables import items
 from outlive.history.transcripts import Transcript
 from outlive.keys import NoKey, keyring
@@ -408,7 +408,8 @@ def test_a_statement_is_encrypted_if_it_shows_the_row_and_otherwise_refused(conn
     ]:
         with pytest.raises(UsageError, match="by this statement"):
             write(ledger, lambda tx, statement=statement: tx.tuples(Query(statement)))
-    assert write(ledger, lambda tx: tx.update(notes, {"name": "n"}, body=None)) == 1
+    clearing = notes.update().where(c.name == "n").values(body=None)
+    assert write(ledger, lambda tx: tx.execute(clearing)) == 1
 
 
 def test_every_prebuilt_statement_can_be_decrypted():

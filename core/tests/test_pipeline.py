@@ -1,9 +1,11 @@
-"""Writes that PostgreSQL gets together with the next statement, or with the commit."""
+"""Statements that PostgreSQL gets together with the next statement, or with the commit."""
+
+import contextlib
 
 import pytest
 from sqlalchemy import Column, Integer, LargeBinary, MetaData, Table, func, literal, select, text
 
-from outlive import Ledger, flow
+from outlive import Ledger, SchemaMismatch, WrongKey, current_run, flow, generate_key, leases
 from outlive.db import Query, pipeline
 from outlive.errors import DatabaseError, WriteInDoubt
 from outlive_conformance.proxy import Proxy
@@ -93,3 +95,77 @@ def test_prepared_statements_outlive_a_rollback_and_do_not_pile_up(ledger, monke
     monkeypatch.setattr(pipeline, "_MOST_STATEMENTS", 20)
     held = [write(ledger, lambda tx, n=n: use(tx, f"n{n}")) for n in range(40)]
     assert max(held) <= 22
+
+
+def test_a_read_that_can_wait_sees_its_own_point_in_the_transaction(ledger):
+    def op(tx):
+        before = tx.get_soon(notes, number=1)
+        tx.insert(notes, number=1, body=b"first")
+        after = tx.get_soon(notes, number=1)
+        tx.update(notes, {"number": 1}, body=b"second")
+        found = [tx.get(notes, number=1).body, after().body, before()]
+        tx.delete(notes, number=1)
+        return found
+
+    for _ in range(5):  # preparing a statement adds a result of its own
+        assert write(ledger, op) == [b"second", b"first", None]
+
+
+def refuse(row):
+    raise LookupError("refused")
+
+
+def swallow_the_refusal(tx):
+    with contextlib.suppress(LookupError):
+        tx.get(notes, number=1)
+
+
+@pytest.mark.parametrize(
+    "then",
+    [lambda tx: None, lambda tx: tx.insert(notes, number=1), swallow_the_refusal],
+    ids=["nothing is read", "a later statement fails", "the operation catches it"],
+)
+def test_a_held_check_that_fails_is_the_error_and_nothing_is_stored(ledger, then):
+    def op(tx):
+        tx.expect(refuse, Query(select(notes)))
+        tx.insert(notes, number=1)
+        then(tx)
+
+    with pytest.raises(LookupError, match="refused"):
+        write(ledger, op)
+    assert numbers(ledger) == []
+
+
+@pytest.mark.parametrize("change", ["oldest_build", "encryption"])
+def test_the_server_runs_nothing_of_a_write_that_this_process_may_no_longer_make(
+    ledger, postgres_url, change
+):
+    write(ledger, lambda tx: tx.execute(text("CREATE SEQUENCE witness")))
+    if change == "encryption":
+        with Ledger(postgres_url, keys=generate_key(), encrypt=True) as other:
+            other.signal("encrypted")
+    else:
+        write(ledger, lambda tx: tx.execute(text("UPDATE outlive_meta SET oldest_build = 999")))
+    with pytest.raises(WrongKey if change == "encryption" else SchemaMismatch):
+        write(ledger, lambda tx: tx.scalar(text("SELECT nextval('witness')")))
+    was_called = text("SELECT is_called FROM witness")  # which no rollback undoes
+    assert flow.run(ledger._store.read(lambda tx: tx.scalar(was_called))) is False
+
+
+def test_a_step_takes_two_round_trips_and_an_effect_six(ledger, monkeypatch):
+    trips, receive = [], pipeline.Pipeline._receive
+    monkeypatch.setattr(leases.Heartbeat, "_renew", lambda *_: None)
+    monkeypatch.setattr(
+        pipeline.Pipeline, "_receive", lambda self: trips.append(1) or receive(self)
+    )
+    send = ledger.effect(intent="send", name="send")(lambda: "sent")
+
+    @ledger.job
+    def job():
+        marks = [len(trips)]
+        for work in (lambda: current_run().step("one", int), send):
+            work()
+            marks.append(len(trips))
+        return [marks[1] - marks[0], marks[2] - marks[1]]
+
+    assert job.run_sync().output == [2, 6]

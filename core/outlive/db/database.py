@@ -1,6 +1,5 @@
 """A database as one process holds it: opened on first use, and anew after a fork."""
 
-import asyncio
 import contextlib
 import os
 import threading
@@ -16,7 +15,6 @@ from outlive.db.cipher import Encryption
 from outlive.db.location import Location, PostgresServer, SqliteFile
 from outlive.db.tx import Tx
 from outlive.extras import MissingExtra, install_command
-from outlive.flow import for_future
 
 T = TypeVar("T")
 
@@ -108,9 +106,9 @@ class Read:
 
     async def arun(self) -> Any:
         def submit(backend: Backend) -> Future[Any]:
-            return backend.threads.submit(for_future, backend.read, self.op, self.single)
+            return backend.threads.submit(backend.read, self.op, self.single)
 
-        return await asyncio.wrap_future(self.database._start(submit))
+        return await waking.result(self.database._start(submit), outlast_cancellation=False)
 
 
 @dataclass(slots=True)
@@ -123,7 +121,8 @@ class Write:
 
     async def arun(self) -> Any:
         pending = self.database._start(lambda to: to.submit(self._apply))
-        return self._announce(*await _outlast_cancellation(pending))
+        # A cancellation waits for the write's end, so that no later write overtakes it.
+        return self._announce(*await waking.result(pending, outlast_cancellation=True))
 
     def _apply(self, tx: Tx) -> tuple[Any, list[Callable[[], None]]]:
         return self.op(tx), tx.once_committed
@@ -133,22 +132,6 @@ class Write:
         for callback in callbacks:
             callback()
         return result
-
-
-async def _outlast_cancellation(future: Future[T]) -> T:
-    """Await a write. A cancellation is raised once it has ended, so no later write overtakes it."""
-    loop = asyncio.get_running_loop()
-    ended = asyncio.Event()
-    future.add_done_callback(lambda _: waking.call_soon(loop, ended.set))
-    cancelled = None
-    while not ended.is_set():
-        try:
-            await ended.wait()
-        except asyncio.CancelledError as error:
-            cancelled = error
-    if cancelled is not None:
-        raise cancelled
-    return future.result()
 
 
 _lock = threading.RLock()

@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING
 from sqlalchemy import select, text
 
 from outlive.db.cipher import KeysInUse
+from outlive.db.query import Query
 from outlive.db.schema import commits, meta
-from outlive.db.tx import Query, Tx
+from outlive.db.tx import Tx
 from outlive.errors import DatabaseUnavailable
 
 if TYPE_CHECKING:

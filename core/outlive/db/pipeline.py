@@ -1,6 +1,6 @@
 """A PostgreSQL connection's statements, sent in as few round trips as their results allow.
 
-A statement whose result nobody reads travels with the next one whose result is read, in order.
+A statement whose result can wait travels with the next one whose result is needed, in order.
 psycopg's own pipeline mode costs more time in Python than it saves, so this drives libpq's.
 """
 
@@ -9,7 +9,7 @@ import functools
 import re
 import select
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import psycopg
@@ -20,6 +20,7 @@ from outlive.names import new_id
 _PLACEHOLDER = re.compile(r"%\((\w+)\)s|%%")
 _PREPARE_AT = 3  # uses of a statement; one that was built for a single call is not worth it
 _MOST_STATEMENTS = 1000
+_SUCCEEDED = (pq.ExecStatus.TUPLES_OK, pq.ExecStatus.COMMAND_OK)
 _NO_VALUES: Mapping[str, Any] = {}
 
 _Statement = tuple[bytes, tuple[int, ...]]
@@ -49,7 +50,7 @@ class Pipeline:
         self._uses: Counter[_Statement] = Counter()
         self._prepared: dict[_Statement, bytes] = {}
         self._named = 0
-        self._queued: list[tuple[_Statement, Any, Any]] = []
+        self._queued: list[tuple[_Statement, Any, Any, Callable[[], None] | None]] = []
         self._result: Any = None
 
     @property
@@ -62,13 +63,24 @@ class Pipeline:
         """Whether the server holds so many prepared statements that it is time to reconnect."""
         return self._named > _MOST_STATEMENTS
 
-    def queue(self, sql: str, params: Mapping[str, Any] = _NO_VALUES) -> None:
+    @property
+    def has_readers(self) -> bool:
+        """Whether a statement that was not sent has someone waiting for its result."""
+        return any(reader for *_, reader in self._queued)
+
+    def queue(
+        self,
+        sql: str,
+        params: Mapping[str, Any] = _NO_VALUES,
+        reader: Callable[[], None] | None = None,
+    ) -> None:
+        """`reader` is called by the flush, while the statement's result is the current one."""
         text, names = _numbered(sql, self._encoding)
         adapter = self._adapter
         values = adapter.dump_sequence(
             [params[name] for name in names], [adapt.PyFormat.AUTO] * len(names)
         )
-        self._queued.append(((text, adapter.types or ()), values, adapter.formats))
+        self._queued.append(((text, adapter.types or ()), values, adapter.formats, reader))
 
     def executemany(self, sql: str, rows: Iterable[Mapping[str, Any]]) -> None:
         for params in rows:
@@ -107,10 +119,13 @@ class Pipeline:
             return
         queued, self._queued = self._queued, []
         new: dict[_Statement, bytes] = {}
+        readers: list[tuple[int, Callable[[], None]]] = []
         try:
             self._pgconn.enter_pipeline_mode()
-            for statement, values, formats in queued:
+            for at, (statement, values, formats, reader) in enumerate(queued):
                 self._send(statement, values, formats, new)
+                if reader is not None:
+                    readers.append((at + len(new), reader))  # preparing has a result too
             self._pgconn.pipeline_sync()
             results = self._receive()
             self._pgconn.exit_pipeline_mode()
@@ -125,8 +140,15 @@ class Pipeline:
             # What was prepared may be the cause: a table has changed, or it was deallocated.
             if isinstance(failure, errors.InvalidSqlStatementName | errors.FeatureNotSupported):
                 self._prepared.clear()
+        else:
+            self._prepared.update(new)
+        # Readers come first: what one of them raises may be why a later statement failed.
+        for at, reader in readers:
+            self._result = results[at]
+            if self._result.status in _SUCCEEDED:
+                reader()
+        if failure:
             raise failure
-        self._prepared.update(new)
         self._result = results[-1]
 
     def _send(

@@ -14,35 +14,26 @@ from typing import Any, TypeVar
 
 import psycopg
 from psycopg import errors, pq
-from sqlalchemy import Connection, Engine, NullPool, create_engine, exc
-from sqlalchemy.dialects.postgresql import psycopg as psycopg_dialect
+from sqlalchemy import Engine, NullPool, create_engine, exc
 from sqlalchemy.pool import PoolProxiedConnection
 
 from outlive.db import marking, migrations
-from outlive.db.backend import Backend, Op, check_build
+from outlive.db.backend import Backend, Op
 from outlive.db.cipher import Encryption
 from outlive.db.location import PostgresServer
 from outlive.db.pipeline import Pipeline
-from outlive.db.tx import Tx
+from outlive.db.postgres_tx import LAST_COMMIT, PostgresTx, was_not_plain
+from outlive.db.query import POSTGRES_CLOCK
 from outlive.errors import ConfigurationError, DatabaseError, DatabaseUnavailable, WriteInDoubt
 from outlive.names import digest, new_id
 
 T = TypeVar("T")
 
 _POOL = 8
-_CLOCK = "date_part('epoch', clock_timestamp())"
 _BEGIN = "BEGIN ISOLATION LEVEL READ COMMITTED"
-_NOTE_COMMIT = (
-    f"INSERT INTO outlive_commits VALUES (%(writer)s, %(number)s::bigint, {_CLOCK}) "
-    "ON CONFLICT (writer) DO UPDATE SET at = excluded.at"
-)
-_START_WRITE = (
-    f"{_NOTE_COMMIT}, number = excluded.number "
-    "RETURNING at, (SELECT oldest_build FROM outlive_meta), (SELECT encryption FROM outlive_meta)"
-)
 _SWEEP = (
     "DELETE FROM outlive_commits WHERE writer IN (SELECT writer FROM outlive_commits "
-    f"WHERE at < {_CLOCK} - 86400 FOR UPDATE SKIP LOCKED)"
+    f"WHERE at < {POSTGRES_CLOCK} - 86400 FOR UPDATE SKIP LOCKED)"
 )
 _TRANSIENT = (
     errors.DeadlockDetected,
@@ -59,36 +50,8 @@ _NETWORK_DEFAULTS = {
 }
 
 
-class _PostgresTx(Tx):
-    dialect = psycopg_dialect.dialect(paramstyle="pyformat")  # type: ignore[no-untyped-call]
-
-    def _read_clock(self) -> float:
-        return float(self._cursor.execute(f"SELECT {_CLOCK}").fetchall()[0][0])
-
-    def lock(self, key: bytes) -> None:
-        number = int.from_bytes(key[:8], signed=True)
-        self._cursor.execute("SELECT pg_advisory_xact_lock(%(key)s::bigint)", {"key": number})
-
-    def sqlalchemy(self) -> Connection:
-        self._cursor.flush()
-        return super().sqlalchemy()
-
-    def _write_rows(self, sql: str, params: list[dict[str, Any]]) -> None:
-        self._cursor.executemany(sql, params)
-        if self._borrowed is not None:  # its statements must not overtake these
-            self._cursor.flush()
-
-
 def _milliseconds(seconds: float) -> int:
     return min(max(int(seconds * 1000), 1000), 2**31 - 1)
-
-
-def _check_still_open(cursor: Pipeline) -> None:
-    status = cursor.status
-    if status == pq.TransactionStatus.IDLE:
-        raise WriteInDoubt("A statement ended the ledger's transaction, which may be stored.")
-    if status != pq.TransactionStatus.INTRANS:
-        raise DatabaseError("A statement failed and its error was ignored; nothing was stored.")
 
 
 class _Retry(Exception):
@@ -96,7 +59,7 @@ class _Retry(Exception):
 
 
 class _Stale(Exception):
-    """A connection older than the operation was dead, which says nothing about the server now."""
+    """What was known before the operation no longer holds: a connection, or how to write."""
 
 
 class Postgres(Backend):
@@ -121,6 +84,7 @@ class Postgres(Backend):
             f"true), set_config('lock_timeout', '{_milliseconds(timeout + lease)}', true)"
         )
         self._force_sync = False
+        self._was_plain = False  # at the last write
         self._ready = False
         self._opening = threading.Lock()
 
@@ -175,10 +139,11 @@ class Postgres(Backend):
         def attempt(link: PoolProxiedConnection, cursor: Any) -> T:
             cursor.queue(_BEGIN)
             cursor.queue("SET LOCAL idle_in_transaction_session_timeout = 60000")
-            tx = _PostgresTx(self._engine, link, cursor)
+            tx = PostgresTx(self._engine, link, cursor)
             tx.lock(digest("migrations"))
+            cursor.flush()
             result = tx.run(op)
-            _check_still_open(cursor)
+            tx.check_before_commit()
             cursor.execute("COMMIT")
             return result
 
@@ -193,7 +158,7 @@ class Postgres(Backend):
         def attempt(link: PoolProxiedConnection, cursor: Any) -> T:
             if not single:
                 cursor.queue("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY")
-            result = op(_PostgresTx(self._engine, link, cursor, None, self.encryption))
+            result = op(PostgresTx(self._engine, link, cursor, None, self.encryption))
             if not single:
                 cursor.queue("COMMIT")
             cursor.flush()
@@ -234,9 +199,7 @@ class Postgres(Backend):
     ) -> T:
         if doubt:
             writer, number, result = doubt[0]
-            # The row stays locked until the transaction in doubt has ended, so this waits for it.
-            ask = {"writer": writer, "number": 0}
-            [(stored,)] = cursor.execute(f"{_NOTE_COMMIT} RETURNING number", ask).fetchall()
+            [(stored,)] = cursor.execute(LAST_COMMIT, {"writer": writer}).fetchall()
             doubt.clear()
             if stored == number:
                 return result
@@ -249,12 +212,14 @@ class Postgres(Backend):
             cursor.queue(_SWEEP)
         link.info["number"] += 1
         writer, number = link.info["writer"], link.info["number"]
-        cursor.execute(_START_WRITE, {"writer": writer, "number": number})
-        [(now, oldest_build, keys_in_use)] = cursor.fetchall()
-        check_build(oldest_build)
-        cipher = self.encryption.writer(keys_in_use)
-        result = _PostgresTx(engine, link, cursor, now, self.encryption, cipher).run(op)
-        _check_still_open(cursor)
+        tx = PostgresTx(engine, link, cursor, None, self.encryption)
+        if self._was_plain:
+            tx.start_if_plain(writer, number)
+        else:
+            tx.start(writer, number)
+            self._was_plain = not tx.encrypts
+        result = tx.run(op)
+        tx.check_before_commit()
         doubt.append((writer, number, result))
         try:
             cursor.execute("COMMIT")
@@ -299,6 +264,9 @@ class Postgres(Backend):
             link.info["pipeline"].discard()
             return attempt(link, link.info["pipeline"])
         except (psycopg.Error, exc.DBAPIError) as error:
+            if was_not_plain(error):
+                self._was_plain = False
+                raise _Stale from None
             if connection.closed and since < started:
                 raise _Stale from None
             if connection.closed or isinstance(getattr(error, "orig", error), _TRANSIENT):

@@ -9,8 +9,9 @@ from sqlalchemy import Column, LargeBinary, bindparam, func, select, tuple_
 
 from outlive.db import envelope, marking, payloads
 from outlive.db.cipher import KeysInUse
+from outlive.db.query import Query
 from outlive.db.store import Store
-from outlive.db.tx import Query, Tx
+from outlive.db.tx import Tx
 from outlive.errors import UnreadableValue, UsageError
 from outlive.flow import Flow, call
 from outlive.keys import Key, Keyring, NoKey

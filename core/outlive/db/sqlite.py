@@ -22,6 +22,7 @@ from outlive.db.backend import Backend, Op, check_build
 from outlive.db.cipher import Encryption
 from outlive.db.location import SqliteFile
 from outlive.db.locks import Locks
+from outlive.db.query import SQLITE_CLOCK
 from outlive.db.tx import Tx
 from outlive.errors import (
     ConfigurationError,
@@ -102,13 +103,15 @@ class Sqlite(Backend):
         # NORMAL survives a killed process, but loses commits when the power goes.
         connection.execute("PRAGMA synchronous=FULL")
         connection.execute("PRAGMA fullfsync=ON")
+        connection.create_function(SQLITE_CLOCK, 0, time.time)
         return connection
 
     @contextlib.contextmanager
     def _connection(self) -> Iterator[tuple[Any, sqlite3.Cursor]]:
         me = threading.get_ident()
         with self._state:
-            self._state.wait_for(lambda: not self._forking or me in self._users)
+            while self._forking and me not in self._users:
+                self._state.wait()
             self._users.append(me)
             link = self._idle.pop() if self._idle else None
         try:
@@ -127,7 +130,8 @@ class Sqlite(Backend):
         finally:
             with self._state:
                 self._users.remove(me)
-                self._state.notify_all()
+                if self._forking:
+                    self._state.notify_all()
 
     def _explain(self, error: Exception) -> Exception:
         cause = getattr(error, "orig", error)

@@ -22,7 +22,7 @@ class Fence(Protocol):
     def store(self) -> "Store": ...
 
     def check(self, tx: Tx) -> None:
-        """Lock the run's row, and raise `LeaseLost` unless the claim still holds."""
+        """Lock the run's row, and fail the transaction with `LeaseLost` unless the claim holds."""
 
     def lose(self, error: OutliveError) -> None:
         """End the attempt. A framework may swallow the error, but cannot undo this."""

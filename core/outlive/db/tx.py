@@ -1,20 +1,25 @@
-"""A transaction, as the operations see it.
-
-Statements are SQLAlchemy Core, compiled once for each dialect and sent straight to the driver.
-"""
+"""A transaction, as the operations see it."""
 
 import functools
-from collections import namedtuple
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
-from sqlalchemy import ClauseElement, Connection, Engine, Table, bindparam, select
+from sqlalchemy import ClauseElement, Connection, Engine, Table
 from sqlalchemy.engine import Dialect
 from sqlalchemy.pool import PoolProxiedConnection
 
 from outlive.db import payloads
 from outlive.db.cipher import Cipher, Encryption
-from outlive.db.schema import Secret
+from outlive.db.query import (
+    OnConflict,
+    Query,
+    deleting,
+    inserting,
+    row_type,
+    selecting,
+    updating,
+    where_params,
+)
 from outlive.errors import UsageError
 
 T = TypeVar("T")
@@ -22,128 +27,7 @@ T = TypeVar("T")
 Row: TypeAlias = Any
 """A named tuple with a field for each selected column."""
 
-OnConflict: TypeAlias = Literal["fail", "ignore", "update"]
-
-
-class _Compiled(NamedTuple):
-    sql: str
-    defaults: dict[str, Any]
-
-
-class _Payloads(NamedTuple):
-    written: list[payloads.Written]
-    selected: list[payloads.Selected]
-    widened: "Query"
-    """Also returns the primary keys that decrypting needs."""
-    repeatable: bool
-
-
 _NO_KEYS = Encryption()
-
-
-@functools.lru_cache(maxsize=1024)
-def _row_type(names: tuple[str, ...]) -> Any:
-    return namedtuple("Row", names, rename=True)
-
-
-class Query:
-    """A statement that is compiled once. Build it at import, with `bindparam` for its values.
-
-    A function in place of the statement is given the dialect's name, and is called on first use.
-    """
-
-    def __init__(self, statement: ClauseElement | Callable[[str], ClauseElement]) -> None:
-        self._statement = statement
-        self._compiled: dict[str, _Compiled] = {}
-        self._built: dict[str, tuple[ClauseElement, dict[str, str]]] = {}
-        self._payloads: dict[str, _Payloads] = {}
-        self.row_type: Any = None
-        self.stores_secrets = False
-
-    def compiled(self, dialect: Dialect) -> _Compiled:
-        found = self._compiled.get(dialect.name)
-        if found is None:
-            given = self._statement
-            statement = given if isinstance(given, ClauseElement) else given(dialect.name)
-            done: Any = statement.compile(dialect=dialect)
-            defaults = {
-                name: bind.effective_value
-                for bind, name in done.bind_names.items()
-                if not bind.required
-            }
-            blanks = {name: None for bind, name in done.bind_names.items() if bind.required}
-            expanded = done.construct_expanded_state({**defaults, **blanks})
-            defaults = {k: v for k, v in expanded.parameters.items() if k not in blanks}
-            names = {bind.key: name for bind, name in done.bind_names.items()}
-            self._built[dialect.name] = statement, names
-            self.stores_secrets = any(isinstance(bind.type, Secret) for bind in done.bind_names)
-            found = self._compiled[dialect.name] = _Compiled(expanded.statement, defaults)
-        return found
-
-    def payloads(self, dialect: Dialect) -> _Payloads:
-        found = self._payloads.get(dialect.name)
-        if found is None:
-            self.compiled(dialect)
-            statement, names = self._built[dialect.name]
-            widened, selected = payloads.selected(statement)
-            written, repeatable = payloads.written(statement, names), payloads.only_reads(statement)
-            found = _Payloads(written, selected, Query(widened), repeatable)
-            self._payloads[dialect.name] = found
-        return found
-
-
-def dialect_insert(dialect: str, table: Table) -> Any:
-    """An INSERT that has `on_conflict_do_nothing` and `on_conflict_do_update`."""
-    if dialect == "sqlite":
-        from sqlalchemy.dialects import sqlite
-
-        return sqlite.insert(table)
-    from sqlalchemy.dialects import postgresql
-
-    return postgresql.insert(table)
-
-
-def _binds(table: Table, names: Iterable[str], prefix: str = "") -> dict[str, Any]:
-    return {name: bindparam(prefix + name, type_=table.c[name].type) for name in names}
-
-
-def _matching(table: Table, names: Iterable[str]) -> list[Any]:
-    return [table.c[name] == bind for name, bind in _binds(table, names, "where_").items()]
-
-
-def _where(values: Mapping[str, Any]) -> dict[str, Any]:
-    return {f"where_{name}": value for name, value in values.items()}
-
-
-@functools.cache
-def _insert(table: Table, names: tuple[str, ...], on_conflict: OnConflict) -> Query:
-    def build(dialect: str) -> Any:
-        statement = dialect_insert(dialect, table).inline().values(_binds(table, names))
-        if on_conflict == "ignore":
-            return statement.on_conflict_do_nothing()
-        if on_conflict == "update":
-            key = table.primary_key.columns
-            changes = {name: statement.excluded[name] for name in names if name not in key}
-            return statement.on_conflict_do_update(index_elements=list(key), set_=changes)
-        return statement
-
-    return Query(build)
-
-
-@functools.cache
-def _update(table: Table, where: tuple[str, ...], names: tuple[str, ...]) -> Query:
-    return Query(table.update().where(*_matching(table, where)).values(_binds(table, names)))
-
-
-@functools.cache
-def _delete(table: Table, where: tuple[str, ...]) -> Query:
-    return Query(table.delete().where(*_matching(table, where)))
-
-
-@functools.cache
-def _select(table: Table, where: tuple[str, ...], lock: bool) -> Query:
-    statement = select(table).where(*_matching(table, where))
-    return Query(statement.with_for_update() if lock else statement)
 
 
 class _Borrowed:
@@ -171,9 +55,10 @@ class Tx:
     On SQLite writers take turns. On PostgreSQL they overlap, at READ COMMITTED: lock the row that
     a decision rests on (`get(..., lock=True)`).
 
-    A write that reports nothing (`many`, `insert_many`, `change`, and `insert` or `create` unless
-    they may be ignored) can be held back, in order, until the next statement or the commit. Its
-    failure is then raised there.
+    A statement can be held back, in order, until a result is needed or the commit is due, and its
+    failure is then raised there. That goes for `expect`, for the `_soon` reads, and for writes that
+    report nothing: `many`, `insert_many`, `update`, `change`, and `insert` or `create` unless they
+    may be ignored.
 
     It encrypts and decrypts `Payload` columns, so they pass in and out as plain envelopes.
     """
@@ -238,14 +123,16 @@ class Tx:
 
     def execute(self, query: Query | ClauseElement, /, **params: Any) -> int:
         """Run a statement and return how many rows it changed."""
-        query = _as_query(query)
+        self._cursor.execute(*self._bound(_as_query(query), params))
+        return int(self._cursor.rowcount)
+
+    def _bound(self, query: Query, params: dict[str, Any]) -> tuple[str, dict[str, Any]]:
         sql, defaults = query.compiled(self.dialect)
         if defaults:
             params = {**defaults, **params}
         if self._cipher is not None or query.stores_secrets:
             params = self._encrypted(query, params)
-        self._cursor.execute(sql, params)
-        return int(self._cursor.rowcount)
+        return sql, params
 
     def _encrypted(self, query: Query, params: dict[str, Any]) -> dict[str, Any]:
         written = query.payloads(self.dialect).written
@@ -285,17 +172,44 @@ class Tx:
 
     def all(self, query: Query | ClauseElement, /, **params: Any) -> list[Row]:
         query = _as_query(query)
-        rows = self.tuples(query, **params)
+        return self._named(query, self.tuples(query, **params))
+
+    def _named(self, query: Query, rows: list[tuple[Any, ...]]) -> list[Row]:
         if not rows:
             return rows
         if query.row_type is None:
             own = self._cursor.description[: len(rows[0])]
-            query.row_type = _row_type(tuple(column[0] for column in own))
+            query.row_type = row_type(tuple(column[0] for column in own))
         return list(map(query.row_type._make, rows))
 
     def first(self, query: Query | ClauseElement, /, **params: Any) -> Row | None:
         rows = self.all(query, **params)
         return rows[0] if rows else None
+
+    def expect(self, check: Callable[[Row | None], object], query: Query, /, **params: Any) -> None:
+        """Give `check` the first row, before any later result is read and before the commit.
+
+        If it raises, the transaction fails. It may write, but its writes can come after later ones.
+        """
+        check(self.first(query, **params))
+
+    def _settle(self) -> None:
+        """Send what was held back."""
+
+    def first_soon(self, query: Query, /, **params: Any) -> Callable[[], Row]:
+        """`first`, at this point in the transaction, with no round trip of its own."""
+        found: list[Row] = []
+        self.expect(found.append, query, **params)
+
+        def result() -> Row:
+            if not found:
+                self._settle()
+            return found[0]
+
+        return result
+
+    def get_soon(self, table: Table, /, *, lock: bool = False, **where: Any) -> Callable[[], Row]:
+        return self.first_soon(selecting(table, tuple(where), lock), **where_params(where))
 
     def scalar(self, query: Query | ClauseElement, /, **params: Any) -> Any:
         rows = self.tuples(query, **params)
@@ -303,7 +217,7 @@ class Tx:
 
     def find(self, table: Table, /, *, lock: bool = False, **where: Any) -> list[Row]:
         """The rows whose columns equal `where`, in no order."""
-        return self.all(_select(table, tuple(where), lock), **_where(where))
+        return self.all(selecting(table, tuple(where), lock), **where_params(where))
 
     def get(self, table: Table, /, *, lock: bool = False, **where: Any) -> Row:
         """The one row whose columns equal `where`, or None."""
@@ -312,7 +226,7 @@ class Tx:
 
     def insert(self, table: Table, /, on_conflict: OnConflict = "fail", **values: Any) -> bool:
         """Insert a row; False if it was ignored."""
-        query = _insert(table, tuple(values), on_conflict)
+        query = inserting(table, tuple(values), on_conflict)
         if on_conflict == "ignore":
             return self.execute(query, **values) > 0
         self.many(query, [values])
@@ -322,25 +236,24 @@ class Tx:
         self, table: Table, rows: list[dict[str, Any]], on_conflict: OnConflict = "fail"
     ) -> None:
         if rows:
-            self.many(_insert(table, tuple(rows[0]), on_conflict), rows)
+            self.many(inserting(table, tuple(rows[0]), on_conflict), rows)
 
-    def update(self, table: Table, where: Mapping[str, Any], /, **values: Any) -> int:
-        return self.execute(_update(table, tuple(where), tuple(values)), **_where(where), **values)
+    def update(self, table: Table, where: Mapping[str, Any], /, **values: Any) -> None:
+        self.many(updating(table, tuple(where), tuple(values)), [where_params(where) | values])
 
     def change(self, table: Table, row: Row, /, **values: Any) -> Row:
         """Update the row that `get` returned, and return it as it is now."""
-        key = {name: getattr(row, name) for name in _primary_key(table)}
-        self.many(_update(table, tuple(key), tuple(values)), [_where(key) | values])
+        self.update(table, {name: getattr(row, name) for name in _primary_key(table)}, **values)
         return row._replace(**values)
 
     def create(self, table: Table, /, on_conflict: OnConflict = "fail", **values: Any) -> Row:
         """Insert a row, NULL where not given, and return it as `get` would; None if ignored."""
         if not self.insert(table, on_conflict, **values):
             return None
-        return _row_type(tuple(table.c.keys()))._make(map(values.get, table.c.keys()))
+        return row_type(tuple(table.c.keys()))._make(map(values.get, table.c.keys()))
 
     def delete(self, table: Table, /, **where: Any) -> int:
-        return self.execute(_delete(table, tuple(where)), **_where(where))
+        return self.execute(deleting(table, tuple(where)), **where_params(where))
 
 
 @functools.cache

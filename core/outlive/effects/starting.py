@@ -45,10 +45,11 @@ class Start(NamedTuple):
 
 def start(tx: Tx, call: Call, packed: bytes, *, may_resend: bool) -> Start:
     """`may_resend` is whether this call has attempts left for an unknown effect."""
+    floor = signals.latest_soon(tx, call.caller.tenant)
     while True:
         row, linked = _lock(tx, call)
         if row is None or row.state == EffectState.FAILED:
-            found, row = _start_afresh(tx, call, packed, row)
+            found, row = _start_afresh(tx, call, packed, row, floor())
             if found is None:
                 continue  # another caller has just made the row
         else:
@@ -103,7 +104,7 @@ def _lock(tx: Tx, call: Call) -> tuple[Row | None, bool]:
 
 
 def _start_afresh(
-    tx: Tx, call: Call, packed: bytes, failed: Row | None
+    tx: Tx, call: Call, packed: bytes, failed: Row | None, signal_floor: int
 ) -> tuple[Found | None, Row | None]:
     if call.intent is None and (earlier := _earlier_call_in_doubt(tx, call)):
         return Found.TOOL_IN_DOUBT, earlier
@@ -112,7 +113,7 @@ def _start_afresh(
     if call.policy.approval and not call.approved:
         return Found.NEEDS_APPROVAL, None
     columns = {
-        **_attempt_columns(tx, call),
+        **_attempt_columns(tx, call, signal_floor),
         "name": call.name,
         "call": packed,
         "service_key": f"outlive-{new_id()}",
@@ -175,7 +176,9 @@ def _meet(tx: Tx, call: Call, row: Row, may_resend: bool) -> tuple[Found, Row]:
         return Found.HELD, row
     if call.policy.approval and not call.approved:
         return Found.NEEDS_APPROVAL, row
-    columns = {**_attempt_columns(tx, call), "attempt": row.attempt + 1, "tries": row.tries + 1}
+    # Read under the effect's lock, so that it covers the signal that this attempt answers.
+    columns = _attempt_columns(tx, call, signals.latest(tx, call.caller.tenant))
+    columns.update(attempt=row.attempt + 1, tries=row.tries + 1)
     return Found.SEND, states.move(tx, row, EffectState.STARTED, why, **columns)
 
 
@@ -196,13 +199,13 @@ def key_is_enforced(call: Call, row: Row, now: float) -> bool:
     return window is not None and row.call is not None and now < row.first_at + window
 
 
-def _attempt_columns(tx: Tx, call: Call) -> dict[str, Any]:
+def _attempt_columns(tx: Tx, call: Call, signal_floor: int) -> dict[str, Any]:
     database = call.store.database
     return {
         "owner": database.backend.owner,
         "due_at": tx.now + database.lease,
         "began_at": tx.now,
-        "signal_floor": signals.latest(tx, call.caller.tenant),
+        "signal_floor": signal_floor,
         "run": call.attempt and call.attempt.key,
         "run_id": call.caller.id,
         "thread": call.caller.thread,

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from sqlalchemy import BigInteger, LargeBinary, Text, bindparam, exists, select
 
 from outlive import values
-from outlive.db import Query, Store, Tx
+from outlive.db import Clock, Query, Store, Tx
 from outlive.errors import UsageError
 from outlive.flow import Flow, operation
 from outlive.history import tables, threads
@@ -36,7 +36,7 @@ _RESERVE = Query(
     .values(
         revision=_threads.revision + 1,
         last_seq=_threads.last_seq + _count,
-        updated_at=bindparam("now"),
+        updated_at=Clock(),
     )
     .returning(_threads.last_seq)
 )
@@ -206,7 +206,7 @@ class Transcript:
 
 def append(tx: Tx, ref: ThreadRef, payloads: Sequence[bytes]) -> None:
     """Add packed values to a thread, which is started if need be and stays locked."""
-    reserve = {"thread_key": ref.key, "user": ref.user, "count": len(payloads), "now": tx.now}
+    reserve = {"thread_key": ref.key, "user": ref.user, "count": len(payloads)}
     while (last := tx.scalar(_RESERVE, **reserve)) is None:
         threads.lock_or_create(tx, ref)
     numbered = enumerate(payloads, last - len(payloads) + 1)

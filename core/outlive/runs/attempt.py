@@ -185,7 +185,7 @@ class Attempt:
     def check(self, tx: Tx) -> None:
         if self.lost is not None:
             raise type(self.lost)(*self.lost.args)
-        self._keep_lease(tx, tx.first(_FENCE, run=self.key))
+        tx.expect(lambda locked: self._keep_lease(tx, locked), _FENCE, run=self.key)
 
     def _keep_lease(self, tx: Tx, locked: Row | None) -> None:
         if locked is None or locked.attempt != self.number:
@@ -193,7 +193,7 @@ class Attempt:
         # The heartbeat skips a locked row, and a busy run's row is hardly ever free.
         lease = self.store.database.lease
         if locked.due_at < tx.now + lease / 2:
-            tx.update(runs, {"key": self.key}, due_at=tx.now + lease)
+            tx.update(runs, {"key": self.key, "owner": self.row.owner}, due_at=tx.now + lease)
 
     def lease_lost(self) -> LeaseLost:
         return LeaseLost(
@@ -259,7 +259,7 @@ class Attempt:
         def write(tx: Tx) -> Any:
             if self.lost is not None:
                 self.check(tx)
-            locked = journal.note(
+            journal.note(
                 tx,
                 self.key,
                 kind,
@@ -268,8 +268,8 @@ class Attempt:
                 key=place,
                 request=entry.request,
                 value=packed,
+                check=lambda locked: self._keep_lease(tx, locked),
             )
-            self._keep_lease(tx, locked)
             if usage is not None:
                 count_model_call(tx, self.row, digest("usage", self.key.hex(), key), usage)
             return also(tx) if also else None

@@ -70,6 +70,7 @@ def claim(tx: Tx, store: Store, run: Row) -> Claim | None:
         run = move(tx, run, RunStatus.QUEUED, RunReason.CRASHED, due_at=tx.now, **deaths)
     elif run.status == RunStatus.WAITING:
         run = move(tx, run, RunStatus.QUEUED, due_at=tx.now)
+    content = tx.get_soon(contents, run=run.key)
     pinned = settings.find(tx, settings.settings_key(run.tenant, run.agent), run.settings_version)
     run = move(
         tx,
@@ -81,13 +82,12 @@ def claim(tx: Tx, store: Store, run: Row) -> Claim | None:
         alone=alone,
         settings_version=pinned.version if pinned else 0,
     )
-    content = tx.get(contents, run=run.key)
     if run.attempt == 1:
-        return Claim(run, content, {}, frozenset(), pinned)
+        return Claim(run, content(), {}, frozenset(), pinned)
     links = tx.all(_LINKS, run=run.key)
     unmet: dict[bytes, set[str]] = {}
     for link in links:
         if link.request is not None and link.state != EffectState.FAILED:
             unmet.setdefault(link.request, set()).add(link.place)
     effect_keys = frozenset(link.place for link in links)
-    return Claim(run, content, journal.recorded(tx, run.key), effect_keys, pinned, unmet)
+    return Claim(run, content(), journal.recorded(tx, run.key), effect_keys, pinned, unmet)

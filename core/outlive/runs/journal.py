@@ -1,6 +1,6 @@
 """A run's journal: what it recorded, and what happened to it, numbered without gaps."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from sqlalchemy import bindparam, func, select
 
@@ -46,12 +46,19 @@ def note(
     key: bytes | None = None,
     request: bytes | None = None,
     value: bytes | None = None,
-) -> Row | None:
-    """Add an entry to a running run, locking its row. None if attempt `claim` does not own it."""
-    numbered = tx.first(_NUMBER_PROGRESS if kind in PROGRESS else _NUMBER, run=run, claim=claim)
-    if numbered is not None:
-        add(tx, run, numbered, kind, name, detail, key, request, value)
-    return numbered
+    check: Callable[[Row | None], None] = lambda _: None,
+) -> None:
+    """Add an entry to a running run, locking its row, unless attempt `claim` does not own it.
+
+    `check` gets that row, or None, as in `tx.expect`.
+    """
+
+    def enter(numbered: Row | None) -> None:
+        check(numbered)
+        if numbered is not None:
+            add(tx, run, numbered, kind, name, detail, key, request, value)
+
+    tx.expect(enter, _NUMBER_PROGRESS if kind in PROGRESS else _NUMBER, run=run, claim=claim)
 
 
 def add(

@@ -68,6 +68,7 @@ def accept(tx: Tx, store: Store, request: Request, on_waiting: OnWaiting) -> Row
     """Commit a run's input, or find the run that has this id."""
     key = run_key(request.tenant, request.id)
     tx.lock(key)
+    signal_floor = signals.latest_soon(tx, request.tenant)
     if (existing := tx.get(runs, key=key)) is not None:
         if existing.request not in (None, request.digest):
             raise RunConflict(
@@ -102,7 +103,7 @@ def accept(tx: Tx, store: Store, request: Request, on_waiting: OnWaiting) -> Row
         deaths_alone=0,
         failures=0,
         last_seq=0,
-        signal_floor=signals.latest(tx, request.tenant),
+        signal_floor=signal_floor(),
         created_at=tx.now,
         updated_at=tx.now,
     )
@@ -110,11 +111,10 @@ def accept(tx: Tx, store: Store, request: Request, on_waiting: OnWaiting) -> Row
 
 def _lock_thread(tx: Tx, request: Request) -> Row:
     key, user = turn_key(request.tenant, request.thread), user_key(request.tenant, request.user)
+    new = {"key": key, "framework": request.framework, "user_key": user, "last_position": 0}
     turn = None
     while turn is None:
-        tx.insert(
-            turns, "ignore", key=key, framework=request.framework, user_key=user, last_position=0
-        )
+        tx.insert_many(turns, [new], "ignore")
         turn = tx.get(turns, key=key, lock=True)
     owner = turn.user_key
     if turn.last_position == 0 and request.framework != "job":
@@ -151,7 +151,9 @@ def _make_way(tx: Tx, store: Store, turn: Row, on_waiting: OnWaiting) -> Row:
 
 def lock(tx: Tx, run: Row) -> tuple[Row, Row]:
     """Lock a run's thread and then the run, and return both as they are now."""
-    return tx.get(turns, key=run.turn, lock=True), tx.get(runs, key=run.key, lock=True)
+    turn = tx.get_soon(turns, key=run.turn, lock=True)
+    locked = tx.get(runs, key=run.key, lock=True)
+    return turn(), locked
 
 
 def end(

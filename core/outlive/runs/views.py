@@ -25,7 +25,8 @@ def pack_outcome(
 
 
 def view(tx: Tx, store: Store, row: Row) -> Run:
-    content = tx.get(contents, run=row.key)
+    soon = tx.get_soon(contents, run=row.key)
+    plan, content = plans.load(tx, store, row.key), soon()
     outcome = (content and store.unpack(content.outcome, strict=False)) or {}
     return Run(
         id=row.id,
@@ -43,7 +44,7 @@ def view(tx: Tx, store: Store, row: Row) -> Run:
         output=outcome.get("output"),
         error=outcome.get("error"),
         waits=asking.open_waits(tx, store, row.key) if row.status == RunStatus.WAITING else (),
-        plan=plans.load(tx, store, row.key),
+        plan=plan,
         removed=row.request is None,
         created_at=moment(row.created_at),
         updated_at=moment(row.updated_at),

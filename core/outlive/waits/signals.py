@@ -1,5 +1,7 @@
 """Named events, numbered in the order of their commits within a tenant."""
 
+from collections.abc import Callable
+
 from sqlalchemy import bindparam, func, select
 
 from outlive.db import Query, Row, Tx
@@ -20,7 +22,12 @@ def event_key(tenant: str, event: str) -> bytes:
 
 
 def latest(tx: Tx, tenant: str) -> int:
-    return int(tx.scalar(_LATEST, tenant=tenant) or 0)
+    return latest_soon(tx, tenant)()
+
+
+def latest_soon(tx: Tx, tenant: str) -> Callable[[], int]:
+    row = tx.first_soon(_LATEST, tenant=tenant)
+    return lambda: int(row()[0] or 0)
 
 
 def take_turn(tx: Tx, tenant: str) -> None:

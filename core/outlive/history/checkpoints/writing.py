@@ -6,7 +6,7 @@ from typing import Any
 
 from sqlalchemy import LargeBinary, Table, bindparam, select
 
-from outlive.db import Query, Store, Tx
+from outlive.db import Clock, Query, Row, Store, Tx
 from outlive.errors import UsageError
 from outlive.flow import Flow
 from outlive.history import tables as history
@@ -34,7 +34,7 @@ _c, _t = checkpoints.c, history.threads.c
 _advance = (
     history.threads.update()
     .where(_t.key == bindparam("thread"))
-    .values(revision=_t.revision + 1, last_seq=_t.last_seq + 1, updated_at=bindparam("now"))
+    .values(revision=_t.revision + 1, last_seq=_t.last_seq + 1, updated_at=Clock())
     .returning(_t.last_seq)
 )
 _ADVANCE = Query(_advance)
@@ -96,8 +96,7 @@ def _putting(
     }
 
     def op(tx: Tx) -> None:
-        seq = _take_seq(tx, thread)
-        found = tx.all(_OWN_AND_PARENT, thread=thread.key, own=slot, parent=parent_slot)
+        seq, found = _take_seq(tx, thread, slot, parent_slot)
         own = next((r for r in found if r.slot == slot), None)
         above = next((r for r in found if r.slot != slot), None)
         if not found and imported is None:
@@ -129,11 +128,15 @@ def _putting(
     return op
 
 
-def _take_seq(tx: Tx, thread: ThreadRef) -> int:
-    """Lock the thread and advance it: in one statement, unless it is new or its user differs."""
+def _take_seq(tx: Tx, thread: ThreadRef, own: bytes, parent: bytes) -> tuple[int, list[Row]]:
+    """Lock the thread, advance it, and read the checkpoints in these slots under that lock."""
     query = _ADVANCE if thread.user is None else _ADVANCE_FOR_USER
-    seq: int | None = tx.scalar(query, thread=thread.key, user=thread.user, now=tx.now)
-    return seq or int(threads.advance(tx, threads.lock_or_create(tx, thread), 1).last_seq)
+    soon = tx.first_soon(query, thread=thread.key, user=thread.user)
+    found = tx.all(_OWN_AND_PARENT, thread=thread.key, own=own, parent=parent)
+    if (advanced := soon()) is None:  # the thread is new, or its user differs
+        advanced = threads.advance(tx, threads.lock_or_create(tx, thread), 1)
+        found = tx.all(_OWN_AND_PARENT, thread=thread.key, own=own, parent=parent)
+    return advanced.last_seq, found
 
 
 def put_writes(

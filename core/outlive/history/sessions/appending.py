@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import Double, LargeBinary, bindparam, exists, select
 
-from outlive.db import Query, Tx
+from outlive.db import Clock, Query, Tx
 from outlive.history import items, tables, threads
 from outlive.history.items import Item
 from outlive.history.sessions import state
@@ -30,7 +30,7 @@ _advance = (
     .values(
         revision=_thread.revision + 1,
         last_seq=_thread.last_seq + 1,
-        updated_at=bindparam("now"),
+        updated_at=Clock(),
         stamp=bindparam("item_stamp", type_=Double),
     )
     .returning(_thread.key, _thread.last_seq, _thread.stamp)
@@ -89,7 +89,6 @@ def _append_one(tx: Tx, ref: ThreadRef, held: int, item: Item) -> bool:
     given = {
         "thread_key": ref.key,
         "held": held,
-        "now": tx.now,
         "item_ref": item.ref,
         "item_stamp": item.stamp,
     }

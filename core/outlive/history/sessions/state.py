@@ -6,7 +6,7 @@ from typing import Any
 from sqlalchemy import bindparam
 
 from outlive.db import Query, Store, Tx
-from outlive.db.tx import dialect_insert
+from outlive.db.query import dialect_insert
 from outlive.history.sessions.model import Scope, State
 from outlive.history.sessions.tables import state
 from outlive.history.threads import ThreadRef, app_key
