@@ -1,13 +1,10 @@
-"""The README's code runs as it stands, and the manual's links lead somewhere."""
+"""The manual's first programs run as they stand, and its links lead somewhere."""
 
 import re
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from agents import Agent, function_tool
-from google.adk.agents import LlmAgent
-from langchain.agents import create_agent
 
 from outlive_conformance.harnesses import adk, langgraph, openai_agents
 from outlive_conformance.protocol import Blueprint, Call, Message
@@ -28,21 +25,49 @@ MODELS = {
 }
 
 
+def programs(page):
+    return re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+
+
 @pytest.mark.parametrize("package", MODELS)
 def test_the_readmes_code_refunds_once_however_often_it_runs(
     package, tmp_path, monkeypatch, capsys
 ):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    blocks = programs(ROOT / "README.md")
     program = "".join(b for b in blocks if f"from {package} " in b or "from outlive_" not in b)
     refunds = []
     bank = SimpleNamespace(refund=lambda *args: refunds.append(args) or {"receipt": 1})
-    given = {fn.__name__: fn for fn in (LlmAgent, Agent, function_tool, create_agent)}
     monkeypatch.chdir(tmp_path)
     for _ in range(2):
-        scope = {**given, "bank": bank, "model": MODELS[package](), "__name__": "readme"}
+        scope = {"bank": bank, "model": MODELS[package](), "__name__": "__main__"}
         exec(program, scope)
         scope["ledger"].close()
     assert (capsys.readouterr().out, refunds) == ("completed Refunded.\n" * 2, [("17", 500)])
+
+
+# What gives each page's agent the scripted model, and what its first example then prints.
+PAGES = {
+    "adk": ('model="gemini-2.5-flash", tools=', "Refunding 500 cents", "Refunded."),
+    "openai-agents": ("tools=", "Refunding 500 cents", "Refunded."),
+    "langgraph": (None, "Refunding order 17", "{'order_id': '17', 'receipt': 'r-881'}"),
+}
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_a_frameworks_page_begins_with_a_whole_program_that_refunds_once(
+    page, tmp_path, monkeypatch, capsys
+):
+    real_model, refunding, answer = PAGES[page]
+    program = programs(ROOT / "docs" / f"{page}.md")[0]
+    if real_model:
+        assert program.count(real_model) == 1
+        program = program.replace(real_model, "model=model, tools=")
+    monkeypatch.chdir(tmp_path)
+    for _ in range(2):
+        scope = {"model": MODELS[f"outlive_{page.replace('-', '_')}"](), "__name__": "__main__"}
+        exec(program, scope)
+        scope["ledger"].close()
+    assert capsys.readouterr().out.splitlines() == [refunding, answer, answer]
 
 
 def anchors(page):
