@@ -1,14 +1,15 @@
 """Outlive for Google ADK."""
 
-from outlive.extras import needs_extra
+from outlive.adapter import needs_extra
 
 with needs_extra("adk"):
     from outlive_adk.artifacts import OutliveArtifactService
-    from outlive_adk.durable import DurableAgent, ModelError, durable
+    from outlive_adk.durable import DurableAgent, durable
     from outlive_adk.history import OutliveSessionService
-    from outlive_adk.lanes import RunHalted
     from outlive_adk.memory import OutliveMemoryService, memory_tools
+    from outlive_adk.places import RunHalted
     from outlive_adk.plugin import OutlivePlugin
+    from outlive_adk.results import ModelError
     from outlive_adk.services import register_services
     from outlive_adk.tools import plan_tools
 

@@ -8,9 +8,9 @@ from google.adk.errors.input_validation_error import InputValidationError
 from google.adk.platform import time as platform_time
 from google.genai import types
 
-from outlive.errors import OutliveError
+from outlive import OutliveError
+from outlive.adapter import LedgerLike, as_ledger
 from outlive.history.artifacts import Artifacts, Folder, Version
-from outlive.ledger import LedgerLike, as_ledger
 from outlive_adk import encoding, private
 from outlive_adk.history import FRAMEWORK
 
@@ -26,7 +26,7 @@ class OutliveArtifactService(BaseArtifactService):
 
     def __init__(self, ledger: LedgerLike = None) -> None:
         self.ledger = as_ledger(ledger)
-        self.artifacts = Artifacts(self.ledger._store, FRAMEWORK)
+        self._artifacts = Artifacts(self.ledger._store, FRAMEWORK)
 
     async def save_artifact(
         self,
@@ -54,7 +54,7 @@ class OutliveArtifactService(BaseArtifactService):
             "mime_type": mime_type,
             "create_time": platform_time.get_time(),
         }
-        return await self.artifacts.save.aio(folder, name, content, details)
+        return await self._artifacts.save.aio(folder, name, content, details)
 
     async def load_artifact(
         self,
@@ -68,7 +68,7 @@ class OutliveArtifactService(BaseArtifactService):
         depth = private.REFERENCE_DEPTH
         while True:
             folder, name = _locate(app_name, user_id, session_id, filename)
-            found = await self.artifacts.get.aio(folder, name, version)
+            found = await self._artifacts.get.aio(folder, name, version)
             if found is None or found.content is None:
                 return None
             head, _, data = found.content.partition(b"\n")
@@ -90,24 +90,26 @@ class OutliveArtifactService(BaseArtifactService):
         self, *, app_name: str, user_id: str, session_id: str | None = None
     ) -> list[str]:
         folders = {_folder(app_name, user_id, None), _folder(app_name, user_id, session_id)}
-        return await self.artifacts.names.aio(*folders)
+        return await self._artifacts.names.aio(*folders)
 
     async def delete_artifact(
         self, *, app_name: str, user_id: str, filename: str, session_id: str | None = None
     ) -> None:
-        await self.artifacts.delete.aio(*_locate(app_name, user_id, session_id, filename))
+        await self._artifacts.delete.aio(*_locate(app_name, user_id, session_id, filename))
 
     async def list_versions(
         self, *, app_name: str, user_id: str, filename: str, session_id: str | None = None
     ) -> list[int]:
-        found = await self.artifacts.versions.aio(*_locate(app_name, user_id, session_id, filename))
+        found = await self._artifacts.versions.aio(
+            *_locate(app_name, user_id, session_id, filename)
+        )
         return [version.number for version in found]
 
     async def list_artifact_versions(
         self, *, app_name: str, user_id: str, filename: str, session_id: str | None = None
     ) -> list[ArtifactVersion]:
         folder, name = _locate(app_name, user_id, session_id, filename)
-        found = await self.artifacts.versions.aio(folder, name)
+        found = await self._artifacts.versions.aio(folder, name)
         return [_describe(folder, name, version) for version in found]
 
     async def get_artifact_version(
@@ -120,7 +122,7 @@ class OutliveArtifactService(BaseArtifactService):
         version: int | None = None,
     ) -> ArtifactVersion | None:
         folder, name = _locate(app_name, user_id, session_id, filename)
-        found = await self.artifacts.get.aio(folder, name, version, content=False)
+        found = await self._artifacts.get.aio(folder, name, version, content=False)
         return None if found is None else _describe(folder, name, found)
 
 

@@ -12,8 +12,7 @@ from google.adk.tools.base_toolset import BaseToolset
 from google.adk.workflow import BaseNode
 
 from outlive import EffectPolicy, Refused
-from outlive.adapter import PLAN_TOOLS, ToolPolicies, aguard, mcp, policy_of
-from outlive.db import Store
+from outlive.adapter import PLAN_TOOLS, Store, ToolPolicies, aguard, mcp, policy_of
 from outlive_adk import private
 
 log = logging.getLogger("outlive")

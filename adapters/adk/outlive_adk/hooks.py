@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic_core import to_jsonable_python
 
-from outlive import values
-from outlive.adapter import ContextWatch, FrameworkHooks, is_storable
+from outlive.adapter import ContextWatch, FrameworkHooks, is_storable, values
 
 if TYPE_CHECKING:
     from google.adk.agents import Context

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple, Self
 from google.adk.sessions import BaseSessionService, Session
 from google.adk.sessions.base_session_service import GetSessionConfig
 
+from outlive import Ledger
+from outlive.adapter import ImportConflict, Source, SourceError
 from outlive.history.sessions import Scope, SessionChanged, State
 from outlive.history.threads import ThreadRef
-from outlive.importing import ImportConflict, Source, SourceError
-from outlive.ledger import Ledger
 from outlive_adk import encoding, private
 from outlive_adk.history import OutliveSessionService, to_entry
 

@@ -8,10 +8,11 @@ from google.adk.events import Event
 from google.adk.tools.agent_tool import AgentTool
 from google.adk.workflow import BaseNode, Workflow
 
-from outlive.adapter import Attempt, StepKind
+from outlive import StepKind
+from outlive.adapter import Attempt
 from outlive_adk import private
 from outlive_adk.guarding import tools_under
-from outlive_adk.replay import static_path
+from outlive_adk.run_history import static_path
 
 
 class Layout:

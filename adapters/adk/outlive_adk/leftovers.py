@@ -7,10 +7,10 @@ from google.adk.plugins import BasePlugin
 from google.adk.sessions import BaseSessionService, Session
 from google.genai import types
 
+from outlive import Caller, StepKind
 from outlive.adapter import (
     Attempt,
-    Caller,
-    StepKind,
+    Store,
     Truth,
     Unfinished,
     call_outcomes,
@@ -18,10 +18,9 @@ from outlive.adapter import (
     split_unstored,
     unfinished_before,
 )
-from outlive.db import Store
-from outlive_adk.intercepting import Interceptor
 from outlive_adk.messages import message_id_of, to_message
 from outlive_adk.pauses import is_pause, open_calls
+from outlive_adk.wiring import Interceptor
 
 
 async def close_leftovers(
@@ -89,9 +88,8 @@ async def close_open_calls(
         own = outcomes[call.id or ""]
         within = [outcomes[one] for one in inner[call.id or ""]]
         told = [one.text for one in (own, *within) if one.truth is not Truth.NOT_RUN] or [own.text]
-        key = "result" if own.truth is Truth.DONE else "error"
         response = types.FunctionResponse(
-            id=call.id, name=call.name, response={key: " ".join(told)}
+            id=call.id, name=call.name, response=_response(own.truth, " ".join(told))
         )
         answer = closing.setdefault(
             event.id,
@@ -107,6 +105,18 @@ async def close_open_calls(
         answer.content.parts.insert(0, types.Part(function_response=response))
     if closing:
         await service.append_events(session, list(closing.values()))
+
+
+async def correct_aborted(store: Store, caller: Caller, event: Event) -> None:
+    """ADK answers a cancelled call with "aborted", though its effect goes on."""
+    responses = {response.id or "": response for response in event.get_function_responses()}
+    for call_id, outcome in (await call_outcomes(store, caller, responses)).items():
+        if outcome.truth is not Truth.NOT_RUN:
+            responses[call_id].response = _response(outcome.truth, outcome.text)
+
+
+def _response(truth: Truth, text: str) -> dict[str, str]:
+    return {"result" if truth is Truth.DONE else "error": text}
 
 
 async def note_failure(attempt: Attempt, session: Session) -> None:

@@ -13,15 +13,23 @@ from google.adk.sessions import Session
 from google.adk.tools.tool_context import ToolContext
 from google.genai import types
 
-from outlive.errors import UsageError
-from outlive.flow import arun
-from outlive.ledger import LedgerLike, as_ledger
-from outlive.memory.conversations import Conversation, Turn
-from outlive.memory.drafts import Draft
-from outlive.memory.library import Change, Library
-from outlive.memory.model import MAX_SPACE, Found, Shelf, check_limit
-from outlive.memory.tools import RECALL_MEMORIES, STORE_MEMORY, MemoryTools, Toolkit
-from outlive.names import check_name, digest
+from outlive import UsageError
+from outlive.adapter import LedgerLike, as_ledger, check_name, digest, flow
+from outlive.adapter.memory import (
+    MAX_SPACE,
+    RECALL_MEMORIES,
+    STORE_MEMORY,
+    Change,
+    Conversation,
+    Draft,
+    Found,
+    Library,
+    MemoryTools,
+    Shelf,
+    Toolkit,
+    Turn,
+    check_limit,
+)
 
 
 class OutliveMemoryService(BaseMemoryService):
@@ -82,7 +90,7 @@ class OutliveMemoryService(BaseMemoryService):
             retracted=list({*map(name, events)} - {*map(name, active)}),
             rewound_to=[invocation for invocation in rewinds if invocation],
         )
-        await arun(self._library.take_in(self._shelf(app_name, user_id), conversation))
+        await flow.arun(self._library.take_in(self._shelf(app_name, user_id), conversation))
 
     async def add_memory(
         self,
@@ -104,13 +112,13 @@ class OutliveMemoryService(BaseMemoryService):
             if draft is None:
                 raise UsageError("A memory needs some text, or no search could find it.")
             changes.append(Change.put(shelf, draft))
-        await arun(self._library.write(changes))
+        await flow.arun(self._library.write(changes))
 
     async def search_memory(
         self, *, app_name: str, user_id: str, query: str
     ) -> SearchMemoryResponse:
         shelf = self._shelf(app_name, user_id)
-        best = await arun(self._library.search(shelf, query, limit=self.limit))
+        best = await flow.arun(self._library.search(shelf, query, limit=self.limit))
         return SearchMemoryResponse(memories=[_entry(found) for found in best])
 
     async def delete_memory(
@@ -118,7 +126,7 @@ class OutliveMemoryService(BaseMemoryService):
     ) -> None:
         """An event that is deleted stays out when its session is added again."""
         if memory_id:
-            await arun(self._library.forget_named(self._shelf(app_name, user_id), memory_id))
+            await flow.arun(self._library.forget_named(self._shelf(app_name, user_id), memory_id))
 
 
 def _draft(

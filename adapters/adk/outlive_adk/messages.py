@@ -4,11 +4,11 @@ from typing import Any
 
 from google.genai import types
 
-from outlive.errors import UsageError
-from outlive.runs.tables import run_key
+from outlive import UsageError
+from outlive.adapter import run_key
 
 
-def checked(input: Any) -> str | types.Content:
+def prepare(input: Any) -> str | types.Content:
     if isinstance(input, str) and input:
         return input
     try:

@@ -7,11 +7,10 @@ from google.adk.events import Event
 from google.adk.tools.tool_confirmation import ToolConfirmation
 from google.genai import types
 
-from outlive import Wait, WaitKind, WaitStatus
+from outlive import UsageError, Wait, WaitKind, WaitStatus
 from outlive.adapter import Attempt
-from outlive.errors import UsageError
 from outlive_adk import private
-from outlive_adk.replay import REQUEST_INPUT
+from outlive_adk.run_history import REQUEST_INPUT
 
 
 async def decided(attempt: Attempt, key: str, kind: WaitKind, **shown: Any) -> Wait:

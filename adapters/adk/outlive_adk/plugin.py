@@ -1,81 +1,18 @@
 """`OutlivePlugin`: guarded tools under ADK's own runner, and runs under ADK's own servers."""
 
-import asyncio
-import contextlib
-import functools
-import logging
-import sys
 from collections.abc import Collection, Mapping
 
-from google.adk.agents import BaseAgent, InvocationContext
-from google.adk.apps import App, ResumabilityConfig
+from google.adk.agents import InvocationContext
 from google.adk.events import Event
-from google.adk.sessions import Session
 from google.genai import types
 
-from outlive import EffectPolicy, Run, background
-from outlive.adapter import (
-    Attempt,
-    Durable,
-    DurableSettings,
-    Execution,
-    Finished,
-    LedgerLike,
-    StepKind,
-    Truth,
-    adopt,
-    as_ledger,
-    call_outcomes,
-    current_attempt,
-    declare_tools,
-)
-from outlive.errors import NotFound, UsageError
-from outlive.names import check_name, digest
+from outlive import EffectPolicy
+from outlive.adapter import LedgerLike, as_ledger, check_name, declare_tools
 from outlive_adk import private
-from outlive_adk.durable import HOST, START, DurableAgent, declared_workflow, finished
 from outlive_adk.guarding import ToolGuard
-from outlive_adk.history import FRAMEWORK, OutliveSessionService
-from outlive_adk.intercepting import Interceptor, outer_call
-from outlive_adk.leftovers import close_leftovers, close_open_calls
-from outlive_adk.recording import Recorder
-from outlive_adk.replay import Undo
-
-log = logging.getLogger("outlive")
-
-
-class _OutOfReach(Durable):
-    """Registers the runs of a workflow that has no `durable` here. ADK shows a plugin none."""
-
-    framework = FRAMEWORK
-
-    async def _execute(self, attempt: Attempt, options: dict[str, object]) -> Finished:
-        raise UsageError(
-            "The run was interrupted, and its session went on before a worker came. To have such "
-            f"runs finished first, call durable(app, ledger, name={self.name!r}) in agent.py."
-        )
-
-
-class _Hosted:
-    """A run whose attempt is an invocation of the host's runner."""
-
-    def __init__(self, execution: Execution, invocation: InvocationContext) -> None:
-        self.execution = execution
-        self.session = invocation.session
-        self.start = 0
-        self.undo = Undo(execution.attempt)
-        self.bound = contextlib.ExitStack()
-        self.ended = False
-
-    async def end(self, result: Finished | Exception | None) -> None:
-        """None hands the run back, for a worker to finish."""
-        if not self.ended:
-            self.ended = True
-            await background.outcome(background.spawn(self.execution.conclude(result)))
-
-    def unbind(self) -> None:
-        # A generator that is collected, not closed, is finished in another context.
-        with contextlib.suppress(ValueError):
-            self.bound.close()
+from outlive_adk.hosting import Hosts
+from outlive_adk.leftovers import close_open_calls, correct_aborted
+from outlive_adk.wiring import Interceptor, outer_call
 
 
 class OutlivePlugin(Interceptor):
@@ -104,54 +41,7 @@ class OutlivePlugin(Interceptor):
         self.ledger = as_ledger(ledger)
         policies = declare_tools(self.ledger, effects, strict=strict, read_only=read_only)
         super().__init__(name, ToolGuard(self.ledger._store, policies))
-        self._runs, self._version = runs, check_name(version, "version")
-        self._hosted: dict[int, _Hosted] = {}
-        self._hosts: dict[tuple[str, int], Durable] = {}
-
-    def _service_for_runs(self, invocation: InvocationContext) -> OutliveSessionService | None:
-        service = invocation.session_service
-        if self._runs is False or current_attempt() is not None:
-            return None
-        if not isinstance(service, OutliveSessionService):
-            if self._runs:
-                raise UsageError("OutlivePlugin(runs=True) needs an OutliveSessionService.")
-            return None
-        if not (self._runs or service.hosted):
-            return None
-        theirs, ours = service.ledger._store, self.ledger._store
-        if not theirs.database.is_same(ours.database) or theirs.tenant != ours.tenant:
-            raise UsageError(
-                f"OutlivePlugin has the ledger at {ours.database.location}, and the sessions are "
-                f"at {theirs.database.location}. Give both one ledger and tenant (with "
-                "--extra_plugins, through $OUTLIVE_URL), or pass runs=False."
-            )
-        return service
-
-    def _host(self, invocation: InvocationContext) -> Durable:
-        root = (
-            invocation.agent.root_agent
-            if isinstance(invocation.agent, BaseAgent)
-            else declared_workflow(self.ledger, invocation.app_name, self._version)
-        )
-        key = invocation.app_name, id(root)
-        if key not in self._hosts:
-            settings: DurableSettings = {
-                "version": self._version,
-                "on_unknown": "report",
-                "on_waiting": "supersede",
-            }
-            if root is None:
-                self._hosts[key] = _OutOfReach(self.ledger, invocation.app_name, **settings)
-            else:
-                app = App(
-                    name="app",
-                    root_agent=root,
-                    plugins=invocation.plugin_manager.plugins,
-                    resumability_config=invocation.resumability_config,
-                    events_compaction_config=invocation.events_compaction_config,
-                )
-                self._hosts[key] = DurableAgent(app, self.ledger, invocation.app_name, **settings)
-        return self._hosts[key]
+        self._hosts = Hosts(self.ledger, self._guard, runs, check_name(version, "version"))
 
     async def on_user_message_callback(
         self, *, invocation_context: InvocationContext, user_message: types.Content
@@ -159,132 +49,34 @@ class OutlivePlugin(Interceptor):
         invocation, session = invocation_context, invocation_context.session
         if outer_call.get() is not None:
             return
-        if (service := self._service_for_runs(invocation)) is not None:
-            await self._adopt(invocation, service, user_message)
+        if (service := self._hosts.service_for(invocation)) is not None:
+            await self._hosts.adopt(invocation, service, user_message)
         elif not any(part.function_response for part in user_message.parts or ()):
-            store, caller = self.ledger._store, self.caller(session)
+            store, caller = self.ledger._store, self._caller(session)
             await close_open_calls(store, caller, invocation.session_service, session)
-
-    async def _adopt(
-        self, invocation: InvocationContext, service: OutliveSessionService, message: types.Content
-    ) -> None:
-        session, host = invocation.session, self._host(invocation)
-        run_id = invocation.invocation_id
-        if any(event.invocation_id == run_id for event in session.events):
-            run_id = f"{run_id}:{len(session.events)}"
-        execution = await adopt(
-            host,
-            message,
-            thread=session.id,
-            otherwise=digest(session.app_name, session.user_id, session.id).hex(),
-            user=session.user_id,
-            run_id=run_id,
-            data={HOST: [session.app_name, session.id]},
-        )
-        if isinstance(execution, Run):
-            raise UsageError(
-                f"This message is run {execution.id!r}, which is {execution.status}, so it is not "
-                "carried out here. Ask the ledger for its outcome."
-            )
-        attempt = execution.attempt
-        hosted = self._hosted[id(session)] = _Hosted(execution, invocation)
-        if (task := execution.task) is not None:
-            # No plugin is told of a cancellation.
-            task.add_done_callback(abandon := functools.partial(self._abandon, hosted))
-            hosted.bound.callback(task.remove_done_callback, abandon)
-        hosted.bound.enter_context(attempt.bind())
-        recorder = Recorder(attempt, self.guard, own_pauses=False, in_host=True)
-        hosted.bound.enter_context(recorder.bind(invocation.run_config))
-        if invocation.agent is None:
-            invocation.resumability_config = ResumabilityConfig(is_resumable=True)
-        await _refresh(service, session)  # the thread's earlier runs have had their turn
-        await close_leftovers(attempt, service, session, invocation.plugin_manager.plugins)
-        if isinstance(host, DurableAgent):
-            await host.layout.check(attempt)
-        hosted.start = len(session.events)
-        await attempt.record.aio(START, hosted.start, kind=StepKind.NOTE, name=START)
-
-    def _abandon(self, hosted: _Hosted, _: object) -> None:
-        if self._hosted.get(id(hosted.session)) is hosted:
-            del self._hosted[id(hosted.session)]
-            background.spawn(hosted.end(None))
 
     async def before_run_callback(
         self, *, invocation_context: InvocationContext
     ) -> types.Content | None:
-        invocation = invocation_context
-        if hosted := self._hosted.get(id(invocation.session)):
-            hosted.undo.begin(invocation.session.state)
-        elif outer_call.get() or invocation.live_request_queue is not None:
-            return None
-        elif self._service_for_runs(invocation) is not None:
-            return await self._resume(invocation)
-        return None
-
-    async def _resume(self, invocation: InvocationContext) -> types.Content | None:
-        """ADK's resume by invocation id must not run beside the run's own."""
-        try:
-            run = await self._host(invocation).resume(invocation.invocation_id)
-        except NotFound:
-            log.warning(
-                "Invocation %s is not a run, so no worker will finish it. If a plugin that "
-                "changes messages comes before OutlivePlugin, put it after.",
-                invocation.invocation_id,
-            )
-            return None
-        invocation.end_invocation = True
-        return types.ModelContent(run.text or f"The run is {run.status}.")
+        return await self._hosts.begin(invocation_context)
 
     async def on_event_callback(
         self, *, invocation_context: InvocationContext, event: Event
     ) -> Event | None:
-        invocation = invocation_context
+        invocation, session = invocation_context, invocation_context.session
         await super().on_event_callback(invocation_context=invocation, event=event)
-        hosted = self._hosted.get(id(invocation.session))
-        if hosted is None:
-            if invocation.end_invocation and event.author == "model":
-                event.partial = True  # the answer of a resumed run, which is stored already
-            elif private.is_abort(event) and outer_call.get() is None:
-                await self._correct(invocation.session, event)
-        elif private.is_abort(event) or hosted.ended or hosted.execution.attempt.halted:
-            event.partial = True  # shown, but not stored: a worker will write what is true
-            await hosted.end(None)
-        elif not event.partial:
-            await hosted.undo.cover(event)
+        if (
+            not await self._hosts.saw(invocation, event)
+            and private.is_abort(event)
+            and outer_call.get() is None
+        ):
+            await correct_aborted(self.ledger._store, self._caller(session), event)
         return None
 
-    async def _correct(self, session: Session, event: Event) -> None:
-        """ADK answers a cancelled call with "aborted", though its effect goes on."""
-        responses = {response.id or "": response for response in event.get_function_responses()}
-        found = await call_outcomes(self.ledger._store, self.caller(session), responses)
-        for call_id, outcome in found.items():
-            if outcome.truth is not Truth.NOT_RUN:
-                key = "result" if outcome.truth is Truth.DONE else "error"
-                responses[call_id].response = {key: outcome.text}
-
     async def after_run_callback(self, *, invocation_context: InvocationContext) -> None:
-        session = invocation_context.session
-        if hosted := self._hosted.pop(id(session), None):
-            left = isinstance(sys.exception(), GeneratorExit | asyncio.CancelledError)
-            hosted.unbind()
-            early = left or invocation_context.is_aborted
-            await hosted.end(None if early else finished(session, hosted.start))
+        await self._hosts.end(invocation_context)
 
     async def on_run_error_callback(
         self, *, invocation_context: InvocationContext, error: Exception
     ) -> None:
-        if hosted := self._hosted.pop(id(invocation_context.session), None):
-            hosted.unbind()
-            await hosted.end(error)
-
-
-async def _refresh(service: OutliveSessionService, session: Session) -> None:
-    """In place, because the runner holds this object."""
-    fresh = await service.get_session(
-        app_name=session.app_name, user_id=session.user_id, session_id=session.id
-    )
-    revision = private.revision_of(fresh) if fresh else None
-    if fresh is not None and revision is not None and revision != private.revision_of(session):
-        session.events[:] = fresh.events
-        session.state.update(fresh.state)
-        private.set_revision(session, revision)
+        await self._hosts.end(invocation_context, error)

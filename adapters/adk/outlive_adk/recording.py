@@ -11,19 +11,12 @@ from google.adk.events import Event
 from google.adk.tools.base_tool import BaseTool
 from google.adk.tools.tool_confirmation import ToolConfirmation
 
-from outlive import EffectError, WaitKind, WaitStatus
-from outlive.adapter import (
-    Attempt,
-    Halt,
-    Place,
-    StepKind,
-    at,
-    current_attempt,
-)
+from outlive import EffectError, StepKind, WaitKind, WaitStatus
+from outlive.adapter import Attempt, Halt, Place, at, current_attempt
 from outlive_adk import pauses
 from outlive_adk.guarding import ToolGuard
 from outlive_adk.hooks import ActionsWatch, storable
-from outlive_adk.lanes import Call, Lanes, current_call
+from outlive_adk.places import Call, Lanes, current_call
 from outlive_adk.replies import Replies, Reply
 
 _recorder: contextvars.ContextVar["Recorder | None"] = contextvars.ContextVar(

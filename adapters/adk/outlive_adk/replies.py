@@ -12,15 +12,10 @@ from google.adk.models.base_llm import BaseLlm
 from google.adk.models.llm_request import LlmRequest
 from google.adk.models.llm_response import LlmResponse
 
-from outlive.adapter import (
-    CurrentRun,
-    ModelUsage,
-    StepKind,
-    current_place,
-)
-from outlive.names import digest
+from outlive import CurrentRun, StepKind
+from outlive.adapter import ModelUsage, current_place, digest
 from outlive_adk import encoding, private
-from outlive_adk.lanes import Lanes
+from outlive_adk.places import Lanes
 
 
 @dataclass(eq=False)

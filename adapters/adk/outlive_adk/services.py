@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from typing import TypeVar
 
-from outlive.ledger import Ledger, as_ledger
+from outlive import Ledger
+from outlive.adapter import as_ledger
 from outlive_adk.artifacts import OutliveArtifactService
 from outlive_adk.history import OutliveSessionService
 from outlive_adk.memory import OutliveMemoryService

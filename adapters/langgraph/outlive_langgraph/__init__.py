@@ -1,6 +1,6 @@
 """Outlive for LangGraph."""
 
-from outlive.extras import needs_extra
+from outlive.adapter import needs_extra
 
 with needs_extra("langgraph"):
     from outlive_langgraph.durable import DurableGraph, durable

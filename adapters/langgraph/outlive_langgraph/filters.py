@@ -6,7 +6,7 @@ from typing import Any
 
 from langgraph.store.base import MatchCondition
 
-from outlive.errors import UsageError
+from outlive import UsageError
 
 Test = Callable[[Any], bool]
 

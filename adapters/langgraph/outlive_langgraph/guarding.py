@@ -11,8 +11,7 @@ from langgraph.prebuilt.tool_node import ToolCallRequest
 from langgraph.types import Command
 
 from outlive import EffectError, EffectPolicy, McpToolError, NoAnswer
-from outlive.adapter import ToolPolicies, aguard, guard, mcp, policy_of
-from outlive.db import Store
+from outlive.adapter import Store, ToolPolicies, aguard, guard, mcp, policy_of
 from outlive_langgraph import private
 from outlive_langgraph.hooks import HOOKS
 

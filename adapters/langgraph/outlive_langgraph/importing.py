@@ -20,13 +20,11 @@ from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from langgraph.checkpoint.serde.types import RESUME
 
-from outlive.errors import ConfigurationError, UsageError
-from outlive.flow import run
+from outlive import ConfigurationError, Ledger, UsageError
+from outlive.adapter import ImportConflict, Source, SourceError, flow
 from outlive.history.checkpoints import reading, writing
 from outlive.history.checkpoints.model import Address
 from outlive.history.threads import ThreadOwnedByAnother, ThreadRef
-from outlive.importing import ImportConflict, Source, SourceError
-from outlive.ledger import Ledger
 from outlive_langgraph import checkpoints
 from outlive_langgraph.checkpoints import FRAMEWORK, config_for, id_of
 from outlive_langgraph.history import OutliveSaver
@@ -70,7 +68,7 @@ class Importer:
     async def copy(self, name: str, /) -> bool:
         thread = ThreadRef(self._store.tenant, FRAMEWORK, name)
         theirs, places = self._addresses(name), self._places(name)
-        ours = await self._aside(run, reading.inventory(self._store, thread))
+        ours = await self._aside(flow.run, reading.inventory(self._store, thread))
         missing = [address for address in theirs if address not in ours]
         if list(ours) != theirs[: len(ours)]:
             if not missing:
@@ -95,7 +93,7 @@ class Importer:
     async def compare(self, name: str, /) -> str | None:
         thread = ThreadRef(self._store.tenant, FRAMEWORK, name)
         theirs = self._addresses(name)
-        ours = await self._aside(run, reading.inventory(self._store, thread))
+        ours = await self._aside(flow.run, reading.inventory(self._store, thread))
         if missing := set(theirs) - set(ours):
             return f"the ledger lacks {len(missing)} of its {len(theirs)} checkpoints"
         heads = {address.namespace: address for address in theirs}.values()
@@ -150,7 +148,7 @@ class Importer:
             for place, (_, _, value) in zip(places, pending, strict=True)
         ]
         if exists:
-            run(writing.put_writes(self._store, thread, address, writes))
+            flow.run(writing.put_writes(self._store, thread, address, writes))
             return
         checkpoint = found.checkpoint
         parent = config_for(thread.name, address.namespace, id_of(found.parent_config) or "")
@@ -161,9 +159,9 @@ class Importer:
         # The stock savers copy `configurable.user_id` into the metadata.
         user = checkpoints.text(dict(found.metadata).get("user_id")) or None
         try:
-            run(writing.put(self._store, replace(thread, user=user), draft, encode, writes))
+            flow.run(writing.put(self._store, replace(thread, user=user), draft, encode, writes))
         except ThreadOwnedByAnother:  # several users shared the thread; it stays the first's
-            run(writing.put(self._store, thread, draft, encode, writes))
+            flow.run(writing.put(self._store, thread, draft, encode, writes))
 
     def _lead(self, name: str, head: Address) -> Literal["source", "ledger", "both"] | None:
         """Which side holds answers to interrupts that the other does not."""

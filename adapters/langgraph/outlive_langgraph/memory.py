@@ -24,17 +24,23 @@ from langgraph.store.base import (
     validate_op_namespace,
 )
 
-from outlive import flow
-from outlive.errors import UsageError
-from outlive.flow import Flow, operation
-from outlive.ledger import LedgerLike, as_ledger
-from outlive.memory import erasing, reindexing
-from outlive.memory.drafts import Draft, check_importance
-from outlive.memory.embedding import Embedder
-from outlive.memory.library import Change, Library
-from outlive.memory.model import Found, Shelf
-from outlive.memory.tools import RECALL_MEMORIES, STORE_MEMORY, MemoryTools, Toolkit
-from outlive.names import check_optional_name
+from outlive import UsageError
+from outlive.adapter import Flow, LedgerLike, as_ledger, check_optional_name, flow
+from outlive.adapter.memory import (
+    RECALL_MEMORIES,
+    STORE_MEMORY,
+    Change,
+    Draft,
+    Embedder,
+    Found,
+    Library,
+    MemoryTools,
+    Shelf,
+    Toolkit,
+    check_importance,
+    erasing,
+    reindexing,
+)
 from outlive_langgraph import filters, namespaces
 
 
@@ -72,12 +78,12 @@ class OutliveStore(BaseStore):
     async def abatch(self, ops: Iterable[Op]) -> list[Result]:
         return await flow.arun(self._batch(list(ops)))
 
-    @operation
+    @flow.operation
     def sweep_ttl(self) -> Flow[int]:
         """Free the room that expired items take, and count them."""
         return erasing.sweep(self.ledger._store)
 
-    @operation
+    @flow.operation
     def reindex(self, *, user: str | None = None, prune: bool = False) -> Flow[int]:
         """As `ledger.memory.reindex`, with this store's embedder."""
         user = check_optional_name(user, "user")

@@ -9,9 +9,8 @@ from langchain_core.tools import BaseTool
 from langgraph.prebuilt import ToolNode
 from langgraph.prebuilt.tool_node import ToolCallRequest
 
-from outlive import EffectPolicy
+from outlive import Caller, EffectPolicy
 from outlive.adapter import (
-    Caller,
     LedgerLike,
     Place,
     acting_for,

@@ -7,9 +7,8 @@ other namespace is a space of its own, which belongs to a user only if it starts
 import re
 from collections.abc import Callable
 
-from outlive.memory.library import Shelves
-from outlive.memory.model import DEFAULT_SPACE, Shelf
-from outlive.names import check_name
+from outlive.adapter import check_name
+from outlive.adapter.memory import DEFAULT_SPACE, Shelf, Shelves
 
 Namespace = tuple[str, ...]
 

@@ -11,11 +11,11 @@ from langgraph.pregel import Pregel
 from langgraph.types import StateSnapshot
 from pydantic import TypeAdapter, ValidationError
 
-from outlive import NoAnswer, Refused, Wait, WaitKind, WaitStatus, values
-from outlive.adapter import Attempt, DeferredWaits
+from outlive import NoAnswer, Refused, Wait, WaitKind, WaitStatus
+from outlive.adapter import Attempt, DeferredWaits, values
 from outlive_langgraph import private
 from outlive_langgraph.checkpoints import id_of
-from outlive_langgraph.scopes import calls_in, current_scope
+from outlive_langgraph.places import calls_in, current_scope
 from outlive_langgraph.wiring import Graph
 
 log = logging.getLogger("outlive")

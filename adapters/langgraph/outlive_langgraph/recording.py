@@ -12,12 +12,12 @@ from langgraph.callbacks import GraphCallbackHandler, GraphInterruptEvent
 from langgraph.constants import TAG_HIDDEN
 from langgraph.prebuilt.tool_node import ToolInvocationError
 
-from outlive.adapter import Attempt, CurrentRun, Halt, ModelUsage, StepKind
-from outlive.flow import Flow, arun, on_event_loop, run
+from outlive import CurrentRun, StepKind
+from outlive.adapter import Attempt, Flow, Halt, ModelUsage, flow
 from outlive_langgraph import guarding, private
 from outlive_langgraph.checkpoints import config_for
-from outlive_langgraph.run_saver import Entry, RunSaver, Until
-from outlive_langgraph.scopes import Scope, Scopes, Task, current_scope, locate
+from outlive_langgraph.places import Scope, Scopes, Task, current_scope, locate
+from outlive_langgraph.run_history import Entry, RunSaver, Until
 
 
 def _hook(method: Callable[..., Flow[None]]) -> Any:
@@ -25,10 +25,10 @@ def _hook(method: Callable[..., Flow[None]]) -> Any:
 
     def form(self: object) -> Callable[..., Any]:
         async def awaited(*args: Any, **kwargs: Any) -> None:
-            await arun(method(self, *args, **kwargs))
+            await flow.arun(method(self, *args, **kwargs))
 
         def blocking(*args: Any, **kwargs: Any) -> None:
-            run(method(self, *args, **kwargs))
+            flow.run(method(self, *args, **kwargs))
 
         return awaited if private.is_awaited() else blocking
 
@@ -97,7 +97,7 @@ class Recorder(GraphCallbackHandler):
                 address = config_for(self._attempt.thread, task.namespace, task.checkpoint_id)
                 address["configurable"]["user_id"] = self._attempt.user
                 yield from saver.store_result(address, task.id, outputs)
-            elif on_event_loop():
+            elif flow.on_event_loop():
                 return saver.on_writes(task.id, task.ended)
         except BaseException:
             task.ended.set_result(None)

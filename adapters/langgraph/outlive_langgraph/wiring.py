@@ -17,16 +17,22 @@ from langgraph.prebuilt import ToolNode
 from langgraph.prebuilt.tool_node import ToolCallRequest
 from langgraph.pregel import Pregel
 
-from outlive.adapter import Attempt, Place, ToolPolicies, at, current_attempt
-from outlive.background import in_thread
-from outlive.db import Store
-from outlive.errors import UnstorableValue
-from outlive.flow import arun
+from outlive import UnstorableValue
+from outlive.adapter import (
+    Attempt,
+    Place,
+    Store,
+    ToolPolicies,
+    at,
+    background,
+    current_attempt,
+    flow,
+)
 from outlive_langgraph import guarding, private
+from outlive_langgraph.places import Scope, call_name, calls_in, current_scope, position_in_node
 from outlive_langgraph.private import RunnableCallable, Wrappers
 from outlive_langgraph.recording import tool_entry
-from outlive_langgraph.run_saver import Entry, RunSaver, Until
-from outlive_langgraph.scopes import Scope, call_name, calls_in, current_scope, position_in_node
+from outlive_langgraph.run_history import Entry, RunSaver, Until
 
 Graph: TypeAlias = Pregel[Any, Any, Any, Any]
 Handler: TypeAlias = Callable[[ToolCallRequest], Awaitable[Any]]
@@ -116,7 +122,7 @@ def with_innermost(node: ToolNode, last: Callable[..., Any], alast: Callable[...
 
 
 def _threaded(fn: Callable[..., Any]) -> Callable[..., Awaitable[Any]]:
-    return lambda *args, **kwargs: in_thread(functools.partial(fn, *args, **kwargs))
+    return lambda *args, **kwargs: background.in_thread(functools.partial(fn, *args, **kwargs))
 
 
 def _off_the_loop(node: RunnableCallable) -> RunnableCallable:
@@ -184,5 +190,5 @@ async def _record(attempt: Attempt, node: Scope, entry: Entry, result: Any, call
     # The node's writes wait for its slowest call. A `Command` may hold the whole state.
     if isinstance(result, ToolMessage):
         with contextlib.suppress(UnstorableValue):
-            await arun(dataclasses.replace(entry, value=result).record(attempt))
-    await arun(entry.record(attempt))
+            await flow.arun(dataclasses.replace(entry, value=result).record(attempt))
+    await flow.arun(entry.record(attempt))

@@ -1,6 +1,6 @@
 """Outlive for the OpenAI Agents SDK."""
 
-from outlive.extras import needs_extra
+from outlive.adapter import needs_extra
 
 with needs_extra("openai-agents"):
     from outlive_openai_agents.durable import DurableAgent, durable

@@ -3,9 +3,8 @@
 from collections.abc import Collection, Mapping, MutableMapping
 from typing import Any
 
-from outlive import values
-from outlive.adapter import Attempt, ContextWatch
-from outlive.errors import OutliveError, UsageError
+from outlive import OutliveError, UsageError
+from outlive.adapter import Attempt, ContextWatch, values
 
 
 class Kept:

@@ -14,8 +14,9 @@ from agents import (
     ToolOutputGuardrail,
 )
 
-from outlive.adapter import StepKind, storable
-from outlive_openai_agents.replay import current_scope, inside, require_scope
+from outlive import StepKind
+from outlive.adapter import storable
+from outlive_openai_agents.places import current_scope, inside, require_scope
 
 
 class _Blocking(InputGuardrail[Any]):

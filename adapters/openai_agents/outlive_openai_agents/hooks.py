@@ -6,7 +6,7 @@ from typing import Any
 from agents import RunContextWrapper
 
 from outlive.adapter import ContextWatch, FrameworkHooks
-from outlive_openai_agents.replay import current_watch
+from outlive_openai_agents.places import current_watch
 
 
 class _Hooks(FrameworkHooks):

@@ -7,9 +7,8 @@ from typing import Self, TypeAlias
 
 from agents import SQLiteSession, TResponseInputItem
 
-from outlive.errors import ConfigurationError
-from outlive.importing import ImportConflict, Source, SourceError
-from outlive.ledger import Ledger
+from outlive import ConfigurationError, Ledger
+from outlive.adapter import ImportConflict, Source, SourceError
 from outlive_openai_agents.history import OutliveSession
 
 _Items: TypeAlias = list[TResponseInputItem]

@@ -5,8 +5,8 @@ from typing import Any
 
 from agents import RunContextWrapper, Tool, default_tool_error_function, function_tool
 
-from outlive.errors import UsageError
-from outlive.memory.tools import RECALL_MEMORIES, STORE_MEMORY, MemoryTools, Toolkit
+from outlive import UsageError
+from outlive.adapter.memory import RECALL_MEMORIES, STORE_MEMORY, MemoryTools, Toolkit
 
 
 def _user_of(context: Any) -> Any:

@@ -21,7 +21,7 @@ from agents.result import RunResultBase
 from agents.usage import deserialize_usage, serialize_usage
 
 from outlive.adapter import storable
-from outlive_openai_agents import replies
+from outlive_openai_agents import encoding
 
 _FROM_THE_MODEL = MessageOutputItem, ToolCallItem, HandoffCallItem, ReasoningItem
 
@@ -50,7 +50,7 @@ def _dump_item(item: RunItem) -> dict[str, Any]:
     stored = {"class": type(item).__name__, "agent": item.agent.name}
     if isinstance(item, HandoffOutputItem):
         stored["target"] = item.target_agent.name
-    return stored | {"raw": replies.dump_item(item.raw_item)}
+    return stored | {"raw": encoding.dump_item(item.raw_item)}
 
 
 def load(stored: dict[str, Any], input: Any, named: Callable[[str], Agent[Any]]) -> RunResult:
@@ -68,4 +68,4 @@ def _load_item(stored: dict[str, Any], named: Callable[[str], Agent[Any]]) -> An
         return HandoffOutputItem(agent, raw, agent, named(stored["target"]))
     if cls is ToolCallOutputItem:
         return ToolCallOutputItem(agent, raw, raw.get("output"))
-    return cls(agent, replies.load_items([raw])[0] if cls in _FROM_THE_MODEL else raw)
+    return cls(agent, encoding.load_items([raw])[0] if cls in _FROM_THE_MODEL else raw)

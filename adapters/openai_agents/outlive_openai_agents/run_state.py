@@ -7,11 +7,8 @@ from typing import Any
 
 from agents import Agent, RunContextWrapper, RunState
 
-from outlive import values
-from outlive.errors import UnreadableValue, UnstorableValue, UsageError
-from outlive.keys import Keys, require_keyring
-from outlive.ledger import LedgerLike, as_ledger
-from outlive.records import Record
+from outlive import UnreadableValue, UnstorableValue, UsageError
+from outlive.adapter import Keys, LedgerLike, Record, as_ledger, require_keyring, values
 from outlive.tokens import Tokens
 from outlive.tokens.operations import LIFETIME
 from outlive_openai_agents import private

@@ -4,9 +4,8 @@ from typing import Any
 
 from agents import RunContextWrapper, Tool, default_tool_error_function, function_tool
 
+from outlive import DatabaseError, EffectError
 from outlive.adapter import PLAN_TOOLS
-from outlive.effects.errors import EffectError
-from outlive.errors import DatabaseError
 
 plan_tools: list[Tool] = [function_tool(fn) for fn in PLAN_TOOLS]
 

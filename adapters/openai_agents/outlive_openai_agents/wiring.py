@@ -21,12 +21,10 @@ from agents import (
 from agents.run_config import ToolExecutionConfig
 from agents.tool import CodeInterpreterTool, HostedMCPTool, ProgrammaticToolCallingTool
 
-from outlive import values
-from outlive.adapter import ToolPolicies, policy_of
-from outlive.effects.policy import EffectPolicy
-from outlive.errors import UsageError
-from outlive_openai_agents import calls, guardrails, mcp, models, private
-from outlive_openai_agents.replay import require_scope
+from outlive import UsageError
+from outlive.adapter import ToolPolicies, values
+from outlive_openai_agents import guarding, guardrails, private, recording, replies
+from outlive_openai_agents.places import require_scope
 
 _HARMLESS = FileSearchTool | WebSearchTool | ImageGenerationTool | ToolSearchTool
 _HOSTED = HostedMCPTool | CodeInterpreterTool | ProgrammaticToolCallingTool
@@ -46,7 +44,7 @@ class Wiring:
         _check(agent, in_run=self._in_run)
         wired = copy.copy(agent)
         self.agents[id(agent)] = self.agents[id(wired)] = agent, wired
-        wired.model = models.recorded(agent.model)
+        wired.model = replies.recorded(agent.model)
         wired.input_guardrails = [guardrails.for_input(each) for each in agent.input_guardrails]
         wired.handoffs = [self._handoff(each) for each in agent.handoffs]
         # The agent may add an approval rule to an MCP tool, so those wait until they are listed.
@@ -87,7 +85,7 @@ class Wiring:
         if not isinstance(tool, FunctionTool):
             _check_other_tool(tool)
             return tool
-        if calls.is_recorded(tool):
+        if recording.is_recorded(tool):
             return tool
         nested = private.AgentTool.of(tool)
         if nested is not None:
@@ -99,22 +97,11 @@ class Wiring:
                     )
             body = nested.body(self.agent(nested.agent), configure)
         else:
-            body = calls.plain_body(tool)
-        if (policy := self._policy(tool, runs_agent=nested is not None)) is not None:
-            body = calls.guarded(tool, mcp.effect_body(tool) or body, policy)
-        return calls.recorded(tool, body, runs_agent=nested is not None)
-
-    def _policy(self, tool: FunctionTool, *, runs_agent: bool) -> EffectPolicy | None:
-        fn, policies = getattr(tool, "__wrapped__", None), self._policies
-        names = tool.qualified_name, tool.name
-        named = next((n for n in names if n in policies.effects or n in policies.read_only), None)
-        if policy_of(fn) is not None:
-            return None
-        # An agent's own tools are guarded one by one, and Outlive's are safe to run again.
-        ours = str(getattr(fn, "__module__", "")).split(".")[0] in ("outlive", __package__)
-        if named is None and (runs_agent or ours):
-            return None
-        return policies.policy_for(named or tool.name, unhinted_mcp=mcp.is_unhinted(tool))
+            body = recording.plain_body(tool)
+        runs_agent = nested is not None
+        if (policy := guarding.policy_for(tool, self._policies, runs_agent=runs_agent)) is not None:
+            body = guarding.guarded(tool, body, policy)
+        return recording.recorded(tool, body, runs_agent=runs_agent)
 
 
 def configure(config: RunConfig) -> RunConfig:
@@ -123,9 +110,9 @@ def configure(config: RunConfig) -> RunConfig:
     if config.sandbox is not None:
         raise UsageError("A sandbox is not recorded, so a durable run cannot use one.")
     wired = scope.config = copy.copy(config)
-    wired.model = models.recorded(config.model)
-    if not isinstance(config.model_provider, models.RecordedProvider):
-        wired.model_provider = models.RecordedProvider(config.model_provider)
+    wired.model = replies.recorded(config.model)
+    if not isinstance(config.model_provider, replies.RecordedProvider):
+        wired.model_provider = replies.RecordedProvider(config.model_provider)
     wired.input_guardrails = [guardrails.for_input(each) for each in config.input_guardrails or ()]
     if scope.replay.kept.names:
         # One at a time, so that each change to the context belongs to one call.
@@ -147,7 +134,7 @@ def _check(agent: object, *, in_run: bool) -> None:
     if any(cls.__module__.startswith("agents.sandbox") for cls in type(agent).__mro__):
         raise UsageError(f"{agent.name} works in a sandbox, which a durable run cannot record.")
     tools = (tool for tool in agent.tools if isinstance(tool, FunctionTool))
-    if "get_all_tools" in vars(agent) or (not in_run and any(map(calls.is_recorded, tools))):
+    if "get_all_tools" in vars(agent) or (not in_run and any(map(recording.is_recorded, tools))):
         raise UsageError(f"{agent.name} is wired to another durable(...). Give the original.")
 
 

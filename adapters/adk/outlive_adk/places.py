@@ -10,15 +10,8 @@ from typing import Any
 
 from google.adk.agents import Context
 
-from outlive import background
-from outlive.adapter import (
-    Attempt,
-    Halt,
-    Place,
-    current_place,
-)
-from outlive.errors import OutliveError, UsageError
-from outlive.names import digest
+from outlive import OutliveError, UsageError
+from outlive.adapter import Attempt, Halt, Place, background, current_place, digest
 from outlive_adk import private
 
 

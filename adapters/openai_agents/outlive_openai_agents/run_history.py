@@ -8,30 +8,16 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
 
-from agents import ItemHelpers, SessionSettings, TResponseInputItem
+from agents import SessionSettings, TResponseInputItem
 
-from outlive import flow, values
-from outlive.adapter import (
-    Attempt,
-    StepKind,
-    Unfinished,
-    call_outcomes,
-    split_unstored,
-    unfinished_before,
-)
-from outlive.errors import UsageError
+from outlive import StepKind, UsageError
+from outlive.adapter import Attempt, flow, values
 from outlive.history.transcripts import Transcript
 from outlive_openai_agents.history import FRAMEWORK, as_json
-
-_START = "history"
-_UNTRACED = (
-    "This call was interrupted, and its outcome is unknown: it may or may not have been run. "
-    "Check before repeating it."
-)
-"""For a call left by the application's own runner, where no effect is tied to its tool call."""
+from outlive_openai_agents.leftovers import START, missing_items
 
 
-class FrozenSession:
+class RunSession:
     session_settings: SessionSettings | None = None
 
     def __init__(self, attempt: Attempt) -> None:
@@ -52,8 +38,8 @@ class FrozenSession:
         attempt = self._attempt
         thread = await self._transcript.tail.aio(None)
         seqs = [seq for seq, _ in thread.rows]
-        if (found := attempt.recorded(_START)) is None:
-            closing = await self._closing(thread.values)
+        if (found := attempt.recorded(START)) is None:
+            closing = await missing_items(attempt, thread.values)
             self._start = {"seq": max(seqs, default=0), "count": len(seqs), "closing": closing}
         else:
             self._start = found.value
@@ -63,26 +49,6 @@ class FrozenSession:
         self._items = thread.values[:count]
         self._ahead.update(map(_identity, thread.values[count:]))
         self._add(self._start["closing"])
-
-    async def _closing(self, history: list[Any]) -> list[Any]:
-        """What earlier runs left out: the outputs of open calls, and messages never added."""
-        begun, unstored = await split_unstored(await unfinished_before(self._attempt), _has_written)
-        items = [
-            item for run in unstored for item in ItemHelpers.input_to_new_input_list(run.input)
-        ]
-        outputs = await self._outputs(_open_calls(history), [run.id for run in begun])
-        return [*outputs, *(item for item in items if "role" in item)]
-
-    async def _outputs(self, call_ids: list[str], runs: list[str]) -> list[Any]:
-        """What is true of each of these calls, which `runs` left open."""
-        attempt, told = self._attempt, dict.fromkeys(call_ids, _UNTRACED)
-        if runs:
-            found = await call_outcomes(attempt.store, attempt.caller, call_ids, runs)
-            told = {call_id: outcome.text for call_id, outcome in found.items()}
-        return [
-            {"type": "function_call_output", "call_id": call_id, "output": told[call_id]}
-            for call_id in call_ids
-        ]
 
     async def get_items(self, limit: int | None = None) -> list[TResponseInputItem]:
         first = 0 if limit is None else max(len(self._items) - limit, 0)
@@ -117,9 +83,9 @@ class FrozenSession:
 
     async def flush(self) -> None:
         attempt = self._attempt
-        if not attempt.has_record(_START):
+        if not attempt.has_record(START):
             await attempt.record.aio(
-                _START, self._start, kind=StepKind.NOTE, name=_START, also=self._writing([])
+                START, self._start, kind=StepKind.NOTE, name=START, also=self._writing([])
             )
         elif self._unwritten:
             await flow.arun(attempt.store.write(self._writing([])))
@@ -157,10 +123,6 @@ class FrozenSession:
         return self._transcript.appending(items)
 
 
-def _has_written(run: Unfinished) -> bool:
-    return (StepKind.NOTE, _START) in run.journal
-
-
 def _identity(item: Any) -> str:
     """Equal for an item as the model gave it and as the runner stores it."""
     if not isinstance(item, dict):
@@ -168,17 +130,3 @@ def _identity(item: Any) -> str:
     if "role" in item:
         return values.canonical([item["role"], item.get("content")])
     return values.canonical([item.get("type"), item.get("call_id")])
-
-
-def _open_calls(history: list[Any]) -> list[str]:
-    """Those since the last user message. An output for an older one would be out of place."""
-    answered, found = set(), []
-    for item in reversed(history):
-        if not isinstance(item, dict) or item.get("role") == "user":
-            break
-        if item.get("type") == "function_call_output":
-            answered.add(item["call_id"])
-        elif item.get("type") == "function_call" and item["call_id"] not in answered:
-            answered.add(item["call_id"])
-            found.append(item["call_id"])
-    return found[::-1]

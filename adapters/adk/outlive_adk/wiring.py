@@ -21,9 +21,8 @@ from google.adk.tools.agent_tool import AgentTool
 from google.adk.tools.base_tool import BaseTool
 from google.adk.workflow import BaseNode
 
-from outlive import EffectError
-from outlive.adapter import Caller, Place, acting_for, at, current_attempt
-from outlive.errors import UsageError
+from outlive import Caller, EffectError, UsageError
+from outlive.adapter import Place, acting_for, at, current_attempt
 from outlive_adk import private
 from outlive_adk.guarding import ToolGuard
 from outlive_adk.recording import current_recorder
@@ -39,10 +38,10 @@ outer_call: contextvars.ContextVar[Context | None] = contextvars.ContextVar(
 class Interceptor(BasePlugin):
     def __init__(self, name: str, guard: ToolGuard) -> None:
         super().__init__(name)
-        self.guard = guard
+        self._guard = guard
 
-    def caller(self, session: Session) -> Caller:
-        return Caller(tenant=self.guard.store.tenant, thread=session.id, user=session.user_id)
+    def _caller(self, session: Session) -> Caller:
+        return Caller(tenant=self._guard.store.tenant, thread=session.id, user=session.user_id)
 
     async def before_agent_callback(self, *, agent: BaseAgent, callback_context: Context) -> None:
         if recorder := current_recorder():
@@ -125,7 +124,7 @@ class Interceptor(BasePlugin):
             outer = outer_call.get() or context
             known = context if outer.session is context.session else outer
             place = Place("tool", call_id=known.function_call_id)
-            with acting_for(self.caller(outer.session)), at(place):
+            with acting_for(self._caller(outer.session)), at(place):
                 yield
 
     async def _call_outside_a_run(
@@ -133,7 +132,7 @@ class Interceptor(BasePlugin):
     ) -> Any:
         try:
             with self._acting(context):
-                return await self.guard.call(tool, args, context)
+                return await self._guard.call(tool, args, context)
         except EffectError as error:
             return {"error": str(error)}
 
@@ -145,7 +144,7 @@ class Interceptor(BasePlugin):
             return None
         await self._check_names(tool_context)
         _for_this_task(self._acting(tool_context))
-        if self.guard.policy(tool) is None:
+        if self._guard.policy(tool) is None:
             return None
         confirmation = tool_context.tool_confirmation
         if not (confirmation and confirmation.confirmed) and (
@@ -155,7 +154,7 @@ class Interceptor(BasePlugin):
         result = await self._remaining_callbacks(tool, tool_args, tool_context)
         if result is None:
             try:
-                result = await self.guard.call(tool, tool_args, tool_context)
+                result = await self._guard.call(tool, tool_args, tool_context)
             except EffectError as error:
                 if tool_context.node is not None:
                     raise
@@ -199,7 +198,7 @@ class Interceptor(BasePlugin):
         if root is None:
             return
         try:
-            await self.guard.check_names(getattr(root, "root_agent", root), context)
+            await self._guard.check_names(getattr(root, "root_agent", root), context)
         except UsageError as error:
             if recorder := current_recorder():
                 recorder.attempt.stop(error)

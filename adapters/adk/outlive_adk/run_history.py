@@ -18,8 +18,8 @@ from google.adk.events import Event
 from google.adk.sessions import BaseSessionService, Session, State
 from google.adk.sessions.base_session_service import GetSessionConfig, ListSessionsResponse
 
-from outlive import values
-from outlive.adapter import Attempt, StepKind
+from outlive import StepKind
+from outlive.adapter import Attempt, values
 from outlive_adk import private
 from outlive_adk.history import OutliveSessionService
 from outlive_adk.hooks import storable
@@ -54,7 +54,7 @@ class Undo:
             await self._attempt.record.aio(key, old, kind=StepKind.NOTE, name="state")
 
 
-class Replay(BaseSessionService):
+class RunSessionService(BaseSessionService):
     """The session service of one attempt. `start` is where the run's message is, or will be."""
 
     def __init__(

@@ -1,39 +1,35 @@
-"""A tool whose calls have a place, are guarded where a policy says so, and are recorded."""
+"""A tool whose calls have a place, and are answered from the record or recorded."""
 
 import asyncio
 import copy
-import json
 from typing import Any
 
-from agents import FunctionTool, ModelBehaviorError
+from agents import FunctionTool
 from agents.tool import invoke_function_tool
 from agents.tool_context import ToolContext
 
-from outlive import background, values
+from outlive import EffectError, StepKind
 from outlive.adapter import (
-    StepKind,
     Truth,
-    aguard,
+    background,
     call_outcomes,
     current_attempt,
     current_place,
     storable,
 )
-from outlive.effects.errors import EffectError, Refused
-from outlive.effects.policy import EffectPolicy
-from outlive_openai_agents import approvals, guardrails, private
-from outlive_openai_agents.private import Invoke
-from outlive_openai_agents.replay import (
+from outlive_openai_agents import guardrails, pauses, private
+from outlive_openai_agents.places import (
     CallPlace,
     Scope,
     calling,
     inside,
     require_scope,
 )
+from outlive_openai_agents.private import Invoke
 
 
 def is_recorded(tool: FunctionTool) -> bool:
-    return any(isinstance(each, approvals.Gate) for each in tool.tool_input_guardrails or ())
+    return any(isinstance(each, pauses.Gate) for each in tool.tool_input_guardrails or ())
 
 
 def plain_body(tool: FunctionTool) -> Invoke:
@@ -74,7 +70,7 @@ def recorded(tool: FunctionTool, body: Invoke, *, runs_agent: bool = False) -> F
     outer.needs_approval, outer.timeout_seconds = False, None
     before, after = tool.tool_input_guardrails or (), tool.tool_output_guardrails or ()
     outer.tool_input_guardrails = [
-        approvals.gate(tool),
+        pauses.gate(tool),
         *(guardrails.for_tool(each, position) for position, each in enumerate(before)),
     ]
     outer.tool_output_guardrails = [
@@ -126,41 +122,5 @@ def _patient(body: Invoke) -> Invoke:
             task.cancel()
             await asyncio.wait([task])
             raise
-
-    return invoke
-
-
-def guarded(tool: FunctionTool, body: Invoke, policy: EffectPolicy) -> Invoke:
-    """`body` as an effect. The tool's timeout ends an attempt, whose outcome is then unknown."""
-    name, required = policy.name or tool.qualified_name, tool.params_json_schema.get("required", ())
-    defaults = {
-        parameter: schema["default"]
-        for parameter, schema in tool.params_json_schema.get("properties", {}).items()
-        if isinstance(schema, dict) and "default" in schema
-    }
-
-    async def invoke(context: ToolContext[Any], arguments: str) -> Any:
-        invalid = f"Invalid JSON input for tool {context.tool_name}"
-        given = approvals.parsed(arguments)
-        if given is None or any(each not in given and each not in defaults for each in required):
-            raise ModelBehaviorError(invalid)
-
-        async def send(args: dict[str, Any]) -> Any:
-            # A default counts for the intent, but is the tool's own to fill in.
-            sent = {k: v for k, v in args.items() if k in given or v != defaults.get(k, ...)}
-            ignored = {k: v for k, v in given.items() if k in policy.ignore}
-            same = values.canonical(sent | ignored) == values.canonical(given)
-            text = arguments if same else json.dumps(values.plain(sent | ignored))
-            try:
-                async with asyncio.timeout(tool.timeout_seconds):
-                    return storable(await body(context, text))
-            except ModelBehaviorError as error:
-                if str(error).startswith(invalid):  # raised before the function was called
-                    raise Refused("Its arguments are invalid.") from error
-                raise
-
-        attempt = current_attempt()
-        assert attempt is not None
-        return await aguard(attempt.store, policy, name, defaults | given, send)
 
     return invoke

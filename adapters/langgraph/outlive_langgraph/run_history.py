@@ -17,9 +17,8 @@ from langgraph.checkpoint.base import (
     CheckpointTuple,
 )
 
-from outlive.adapter import Attempt, ModelUsage, StepKind
-from outlive.db import Store, Tx
-from outlive.flow import Flow, arun
+from outlive import StepKind
+from outlive.adapter import Attempt, Flow, ModelUsage, Store, Tx, flow
 from outlive_langgraph import private
 from outlive_langgraph.checkpoints import namespace_of, settings
 from outlive_langgraph.history import OutliveSaver
@@ -147,7 +146,7 @@ class RunSaver(OutliveSaver):
     ) -> Coroutine[Any, Any, None]:
         if (future := self._progress.on_writes.pop(task_id, None)) is not None:
             future.set_result(None)
-        return arun(self._storing_writes(config, writes, task_id, task_path))
+        return flow.arun(self._storing_writes(config, writes, task_id, task_path))
 
     def _saw(self, config: RunnableConfig, checkpoint_id: str) -> None:
         if not namespace_of(config):
@@ -223,10 +222,10 @@ class RunSaver(OutliveSaver):
             )
         yield from OutliveSaver._storing_writes(saver, config, writes, task, path)
 
-    def _failing(self, flow: Flow[T]) -> Flow[T]:
+    def _failing(self, writing: Flow[T]) -> Flow[T]:
         """After a failed write no later checkpoint comes, so nobody may wait for one."""
         try:
-            return (yield from flow)
+            return (yield from writing)
         except Exception as error:
             self._progress.failure = error
             for checkpoint_id in list(self._progress.checkpoints):

@@ -15,13 +15,11 @@ from langchain_core.runnables import RunnableConfig
 from langchain_core.runnables.config import var_child_runnable_config
 from langchain_core.tools import BaseTool
 
-from outlive.adapter import Attempt, Place, ToolPolicies, current_place
-from outlive.errors import UsageError
-from outlive.names import digest
-from outlive.runs.attempt import inside_effect
+from outlive import UsageError
+from outlive.adapter import Attempt, Place, ToolPolicies, current_place, digest, inside_effect
 from outlive_langgraph import guarding, private
 from outlive_langgraph.checkpoints import settings
-from outlive_langgraph.run_saver import RunSaver
+from outlive_langgraph.run_history import RunSaver
 
 OWN = "__outlive_own"
 """In a run's config. LangGraph drops it for a graph that is invoked with a thread of its own."""

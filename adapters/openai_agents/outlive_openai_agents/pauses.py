@@ -11,11 +11,10 @@ from typing import Any
 from agents import FunctionTool, ToolGuardrailFunctionOutput, ToolInputGuardrail
 from agents.tool_context import ToolContext
 
-from outlive import values
-from outlive.adapter import Halt, StepKind
-from outlive.waits.model import WaitKind, WaitStatus
+from outlive import StepKind, WaitKind, WaitStatus
+from outlive.adapter import Halt, values
 from outlive_openai_agents import private
-from outlive_openai_agents.replay import Call, Scope, inside, require_scope
+from outlive_openai_agents.places import Call, Scope, inside, require_scope
 
 
 class Gate(ToolInputGuardrail[Any]):

@@ -1,15 +1,23 @@
-"""Everything that an adapter needs to give a framework durable runs and guarded tools."""
+"""What an adapter needs of core beyond the public API, to give durable runs and guarded tools."""
 
+from outlive import background, flow, values
+from outlive.db import Store, Tx
 from outlive.effects import mcp
 from outlive.effects.declaring import declare_tools
 from outlive.effects.decorator import policy_of
 from outlive.effects.guard import aguard, guard
-from outlive.effects.policy import ToolPolicies
+from outlive.effects.policy import ToolPolicies, names_of
 from outlive.effects.telling import CallOutcome, Truth, call_outcomes
+from outlive.extras import needs_extra
+from outlive.flow import Flow
 from outlive.frameworks import ContextWatch, FrameworkHooks
+from outlive.importing import ImportConflict, Source, SourceError
+from outlive.keys import Keys, require_keyring
 from outlive.ledger import LedgerLike, as_ledger
+from outlive.names import check_name, check_optional_name, digest
 from outlive.plans.tools import PLAN_TOOLS
-from outlive.runs.attempt import Attempt, current_attempt
+from outlive.records import Record
+from outlive.runs.attempt import Attempt, current_attempt, inside_effect
 from outlive.runs.current import CurrentRun, acting_for, current_caller
 from outlive.runs.durable import Durable, DurableSettings
 from outlive.runs.execution import Execution, Finished
@@ -18,6 +26,7 @@ from outlive.runs.leftovers import Unfinished, note_stored, split_unstored, unfi
 from outlive.runs.model import Caller, Halt, StepKind
 from outlive.runs.places import Place, at, current_place
 from outlive.runs.storing import is_storable, storable
+from outlive.runs.tables import run_key
 from outlive.usage.model import ModelUsage
 from outlive.waits.deferring import DeferredWaits
 
@@ -33,31 +42,50 @@ __all__ = [
     "DurableSettings",
     "Execution",
     "Finished",
+    "Flow",
     "FrameworkHooks",
     "Halt",
+    "ImportConflict",
+    "Keys",
     "LedgerLike",
     "ModelUsage",
     "Place",
+    "Record",
+    "Source",
+    "SourceError",
     "StepKind",
+    "Store",
     "ToolPolicies",
     "Truth",
+    "Tx",
     "Unfinished",
     "acting_for",
     "adopt",
     "aguard",
     "as_ledger",
     "at",
+    "background",
     "call_outcomes",
+    "check_name",
+    "check_optional_name",
     "current_attempt",
     "current_caller",
     "current_place",
     "declare_tools",
+    "digest",
+    "flow",
     "guard",
+    "inside_effect",
     "is_storable",
     "mcp",
+    "names_of",
+    "needs_extra",
     "note_stored",
     "policy_of",
+    "require_keyring",
+    "run_key",
     "split_unstored",
     "storable",
     "unfinished_before",
+    "values",
 ]

@@ -8,13 +8,12 @@ from langchain_core.messages import AIMessage, BaseMessage, ToolCall, ToolMessag
 from langchain_core.runnables import RunnableConfig
 from langgraph.channels import LastValue
 from langgraph.checkpoint.base import CheckpointTuple
-from langgraph.prebuilt import ToolNode
 from langgraph.pregel import Pregel
 from langgraph.types import StateSnapshot
 
+from outlive import StepKind
 from outlive.adapter import (
     Attempt,
-    StepKind,
     Truth,
     Unfinished,
     call_outcomes,
@@ -24,19 +23,13 @@ from outlive.adapter import (
 )
 from outlive_langgraph import private
 from outlive_langgraph.checkpoints import id_of
+from outlive_langgraph.messages import as_list, takes, transcript_key
 from outlive_langgraph.wiring import Graph
 
 _ADDED_BY = "outlive_added_by"
 """In the metadata of a checkpoint that only adds what was missing: the run that added it."""
 
 _IN_A_NODE = (StepKind.MODEL, StepKind.TOOL, StepKind.EFFECT, StepKind.WAIT)
-
-
-def transcript_key(graph: Graph) -> str | None:
-    """The channel that holds the graph's messages."""
-    nodes = (node.bound for node in graph.nodes.values())
-    keys = [private.messages_key(node) for node in nodes if isinstance(node, ToolNode)]
-    return next((key for key in (*keys, "messages") if key in graph.channels), None)
 
 
 def open_calls(messages: Any) -> list[ToolCall]:
@@ -51,19 +44,8 @@ def open_calls(messages: Any) -> list[ToolCall]:
     return []
 
 
-def as_list(messages: Any) -> list[Any]:
-    return messages if isinstance(messages, list) else [] if messages is None else [messages]
-
-
 def _messages(value: Any) -> list[BaseMessage]:
     return [message for message in as_list(value) if isinstance(message, BaseMessage)]
-
-
-def _takes(graph: Graph, key: str) -> bool:
-    """Whether the graph's input may write to this channel."""
-    if builder := getattr(graph, "builder", None):
-        return key in builder.schemas[builder.input_schema]
-    return not isinstance(graph.input_channels, str) and key in graph.input_channels
 
 
 async def unfinished(attempt: Attempt, config: RunnableConfig) -> list[Unfinished]:
@@ -94,9 +76,7 @@ async def missing_messages(
     if key is None or isinstance(graph.channels[key], LastValue):
         return []
     begun, unstored = await split_unstored(earlier, functools.partial(_has_stored, config))
-    inputs = [
-        run.input for run in unstored if isinstance(run.input, Mapping) and _takes(graph, key)
-    ]
+    inputs = [run.input for run in unstored if isinstance(run.input, Mapping) and takes(graph, key)]
     unseen = [message for given in inputs for message in as_list(given.get(key))]
     if head is None:
         return unseen
@@ -122,7 +102,7 @@ async def missing_messages(
 def with_input(graph: Graph, missing: list[Any], input: Any) -> Mapping[str, Any] | None:
     """The input with `missing` before its own messages, if the graph can take it so."""
     key = transcript_key(graph)
-    if key is None or not (isinstance(input, Mapping) and _takes(graph, key)):
+    if key is None or not (isinstance(input, Mapping) and takes(graph, key)):
         return None
     return {**input, key: [*missing, *as_list(input.get(key))]}
 

@@ -9,17 +9,16 @@ from typing import Any
 
 from agents import RunConfig
 
-from outlive.adapter import Attempt, ContextWatch, Halt, Place, StepKind, at, current_attempt
-from outlive.errors import UsageError
-from outlive.waits.model import Wait
+from outlive import StepKind, UsageError, Wait
+from outlive.adapter import Attempt, ContextWatch, Halt, Place, at, current_attempt
 from outlive_openai_agents.context import Kept, Watch
-from outlive_openai_agents.frozen import FrozenSession
+from outlive_openai_agents.run_history import RunSession
 
 
 @dataclass
 class Replay:
     attempt: Attempt
-    session: FrozenSession
+    session: RunSession
     kept: Kept
     open_waits: list[Wait] = field(default_factory=list)
     """The run parks on these once every call beside them has got as far as it can."""

@@ -1,0 +1,97 @@
+"""A model's reply as a stored value, and as the stream that would have brought it."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from agents import ModelResponse, Usage
+from agents.items import TResponseStreamEvent
+from agents.usage import deserialize_usage, serialize_usage
+from openai.types import responses as api
+from pydantic import BaseModel
+
+
+def dump_item(item: Any) -> Any:
+    if not isinstance(item, BaseModel):
+        return item
+    return item.model_dump(mode="json", by_alias=True, exclude_unset=True, warnings=False)
+
+
+def load_items(items: Iterable[Any]) -> list[Any]:
+    """Without validation, as the client reads them: providers stray from the schema."""
+    return api.Response.construct(output=list(items)).output
+
+
+def dump(reply: ModelResponse) -> dict[str, Any]:
+    return {
+        "output": [dump_item(item) for item in reply.output],
+        "usage": serialize_usage(reply.usage),
+        "response_id": reply.response_id,
+        "request_id": reply.request_id,
+    }
+
+
+def load(stored: dict[str, Any]) -> ModelResponse:
+    reply = ModelResponse([], deserialize_usage(stored["usage"]), stored["response_id"])
+    reply.output, reply.request_id = load_items(stored["output"]), stored["request_id"]
+    return reply
+
+
+def of_stream(response: api.Response, items_done: list[Any]) -> ModelResponse:
+    usage, used = Usage(requests=1), response.usage
+    if used is not None:
+        usage = Usage(
+            requests=1,
+            input_tokens=used.input_tokens,
+            input_tokens_details=used.input_tokens_details,
+            output_tokens=used.output_tokens,
+            output_tokens_details=used.output_tokens_details,
+            total_tokens=used.total_tokens,
+        )
+    return ModelResponse(response.output or items_done, usage, response.id)
+
+
+def as_stream(reply: ModelResponse, model: str) -> Iterator[TResponseStreamEvent]:
+    """Each text arrives as one delta."""
+    numbers, used = itertools.count(), reply.usage
+    head: dict[str, Any] = {"id": reply.response_id, "object": "response", "model": model}
+    usage = api.ResponseUsage.construct(
+        input_tokens=used.input_tokens,
+        input_tokens_details=used.input_tokens_details,
+        output_tokens=used.output_tokens,
+        output_tokens_details=used.output_tokens_details,
+        total_tokens=used.total_tokens,
+    )
+
+    def event(cls: Any, kind: str, **fields: Any) -> Any:
+        made = cls.construct(type=f"response.{kind}", sequence_number=next(numbers))
+        return made.model_copy(update=fields)
+
+    begun = api.Response.construct(**head, status="in_progress", output=[])
+    yield event(api.ResponseCreatedEvent, "created", response=begun)
+    for index, item in enumerate(reply.output):
+        whole = {"output_index": index, "item": item}
+        within = {"output_index": index, "item_id": getattr(item, "id", None)}
+        empty: dict[str, Any] = {}
+        if item.type in ("message", "function_call"):
+            empty = {"content": []} if item.type == "message" else {"arguments": ""}
+        opened = {**whole, "item": item.model_copy(update=empty)}
+        yield event(api.ResponseOutputItemAddedEvent, "output_item.added", **opened)
+        if item.type == "function_call":
+            kind = "function_call_arguments.delta"
+            cls = api.ResponseFunctionCallArgumentsDeltaEvent
+            yield event(cls, kind, **within, delta=item.arguments)
+        for position, part in enumerate(item.content if item.type == "message" else ()):
+            here = {**within, "content_index": position}
+            blank = part.model_copy(update={"text": ""} if part.type == "output_text" else {})
+            yield event(api.ResponseContentPartAddedEvent, "content_part.added", **here, part=blank)
+            if part.type == "output_text":
+                text: dict[str, Any] = {**here, "logprobs": []}
+                yield event(
+                    api.ResponseTextDeltaEvent, "output_text.delta", **text, delta=part.text
+                )
+                yield event(api.ResponseTextDoneEvent, "output_text.done", **text, text=part.text)
+            yield event(api.ResponseContentPartDoneEvent, "content_part.done", **here, part=part)
+        yield event(api.ResponseOutputItemDoneEvent, "output_item.done", **whole)
+    ended = begun.model_copy(update={"status": "completed", "output": reply.output, "usage": usage})
+    yield event(api.ResponseCompletedEvent, "completed", response=ended)

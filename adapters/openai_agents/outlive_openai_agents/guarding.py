@@ -1,0 +1,111 @@
+"""Which of the SDK's tools are effects, and one call of a tool under its policy."""
+
+import asyncio
+import json
+from typing import Any
+
+from agents import FunctionTool, ModelBehaviorError
+from agents.mcp import MCPUtil
+from agents.tool_context import ToolContext
+
+from outlive import EffectPolicy, Refused, UsageError
+from outlive.adapter import ToolPolicies, aguard, current_attempt, mcp, policy_of, storable, values
+from outlive_openai_agents import pauses, private
+from outlive_openai_agents.private import Invoke
+
+
+def policy_for(
+    tool: FunctionTool, policies: ToolPolicies, *, runs_agent: bool
+) -> EffectPolicy | None:
+    fn = getattr(tool, "__wrapped__", None)
+    names = tool.qualified_name, tool.name
+    named = next((n for n in names if n in policies.effects or n in policies.read_only), None)
+    if policy_of(fn) is not None:
+        return None
+    # An agent's own tools are guarded one by one, and Outlive's are safe to run again.
+    ours = str(getattr(fn, "__module__", "")).split(".")[0] in ("outlive", __package__)
+    if named is None and (runs_agent or ours):
+        return None
+    return policies.policy_for(named or tool.name, unhinted_mcp=_is_unhinted_mcp(tool))
+
+
+def guarded(tool: FunctionTool, body: Invoke, policy: EffectPolicy) -> Invoke:
+    """`body` as an effect. The tool's timeout ends an attempt, whose outcome is then unknown."""
+    body = _mcp_body(tool) or body
+    name, required = policy.name or tool.qualified_name, tool.params_json_schema.get("required", ())
+    defaults = {
+        parameter: schema["default"]
+        for parameter, schema in tool.params_json_schema.get("properties", {}).items()
+        if isinstance(schema, dict) and "default" in schema
+    }
+
+    async def invoke(context: ToolContext[Any], arguments: str) -> Any:
+        invalid = f"Invalid JSON input for tool {context.tool_name}"
+        given = pauses.parsed(arguments)
+        if given is None or any(each not in given and each not in defaults for each in required):
+            raise ModelBehaviorError(invalid)
+
+        async def send(args: dict[str, Any]) -> Any:
+            # A default counts for the intent, but is the tool's own to fill in.
+            sent = {k: v for k, v in args.items() if k in given or v != defaults.get(k, ...)}
+            ignored = {k: v for k, v in given.items() if k in policy.ignore}
+            same = values.canonical(sent | ignored) == values.canonical(given)
+            text = arguments if same else json.dumps(values.plain(sent | ignored))
+            try:
+                async with asyncio.timeout(tool.timeout_seconds):
+                    return storable(await body(context, text))
+            except ModelBehaviorError as error:
+                if str(error).startswith(invalid):  # raised before the function was called
+                    raise Refused("Its arguments are invalid.") from error
+                raise
+
+        attempt = current_attempt()
+        assert attempt is not None
+        return await aguard(attempt.store, policy, name, defaults | given, send)
+
+    return invoke
+
+
+def _is_unhinted_mcp(tool: FunctionTool) -> bool:
+    """Whether it is an MCP tool that does not say that it only reads."""
+    return private.mcp_source(tool) is not None and not mcp.is_read_only(tool.mcp_annotations)
+
+
+def _mcp_body(tool: FunctionTool) -> Invoke | None:
+    """Sends once, and takes an error result for the error that it is."""
+    if (source := private.mcp_source(tool)) is None:
+        return None
+    server, definition = source
+    if getattr(server, "max_retry_attempts", 0):
+        raise UsageError(
+            f"The MCP client would resend {tool.name}, which is an effect. Give its server "
+            "max_retry_attempts=0, or list the tool in read_only= if it changes nothing."
+        )
+
+    async def invoke(context: ToolContext[Any], arguments: str) -> Any:
+        watched: Any = _Watched(server)
+        same = MCPUtil.to_function_tool(
+            definition, watched, False, context.agent, tool_name_override=tool.name
+        )
+        body = private.body_of(same)
+        assert body is not None
+        output = await body(context, arguments)
+        mcp.raise_if_error(watched.result.model_dump(by_alias=True))
+        return output
+
+    return invoke
+
+
+class _Watched:
+    """A server, and its last result: the SDK drops the flag that marks one as an error."""
+
+    def __init__(self, server: Any) -> None:
+        self._server = server
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._server, name)
+
+    async def call_tool(self, *args: Any, **kwargs: Any) -> Any:
+        with private.mcp_call_to(self._server):
+            self.result = await self._server.call_tool(*args, **kwargs)
+        return self.result

@@ -1,0 +1,84 @@
+"""One attempt's call of the SDK's runner, from the top of the run."""
+
+from collections.abc import Collection
+from typing import Any
+
+from agents import (
+    Agent,
+    ModelBehaviorError,
+    RunConfig,
+    RunContextWrapper,
+    Runner,
+)
+from agents.result import RunResultBase
+
+from outlive import StepKind, UsageError
+from outlive.adapter import Attempt, Finished
+from outlive_openai_agents import replies, results
+from outlive_openai_agents.context import Kept
+from outlive_openai_agents.pauses import Gate
+from outlive_openai_agents.places import Replay, Scope, inside
+from outlive_openai_agents.run_history import RunSession
+from outlive_openai_agents.wiring import configure
+
+
+class Invocation:
+    def __init__(
+        self, agent: Agent[Any], keep: Collection[str], attempt: Attempt, options: dict[str, Any]
+    ) -> None:
+        self._agent, self._attempt, self._options = agent, attempt, options
+        context = options.get("context")
+        own = context.context if isinstance(context, RunContextWrapper) else context
+        self._replay = Replay(attempt, RunSession(attempt), Kept(attempt, own, keep))
+        self._scope = Scope(self._replay, "run")
+
+    async def finish(self) -> Finished:
+        attempt, replay = self._attempt, self._replay
+        await replay.session.open()
+        try:
+            with inside(self._scope, self._scope.place):
+                result = await self._invoke()
+        except Exception as error:
+            if not attempt.halted and not replay.open_waits:
+                await self._note_failure(error)
+            raise
+        finally:
+            if replay.open_waits:
+                attempt.park(replay.open_waits)
+        if getattr(result, "interruptions", None):
+            raise UsageError(
+                "A tool that runs at the provider asked for an approval, which a durable run "
+                "cannot wait for. Give it on_approval_request=, or run the MCP server from here."
+            )
+        result.tool_input_guardrail_results[:] = [
+            each
+            for each in result.tool_input_guardrail_results
+            if not isinstance(each.guardrail, Gate)
+        ]
+        stored, also = results.dump(result), replay.session.ending_turn()
+        return Finished(result, results.text_of(result), stored, also)
+
+    async def _invoke(self) -> RunResultBase:
+        attempt, given = self._attempt, self._options.get("run_config") or {}
+        config = configure(RunConfig(**given) if isinstance(given, dict) else given)
+        options: dict[str, Any] = self._options | {
+            "run_config": config,
+            "session": self._replay.session,
+        }
+        try:
+            if attempt.emit is None:
+                return await Runner.run(self._agent, attempt.input, **options)
+            result = Runner.run_streamed(self._agent, attempt.input, **options)
+            async for event in result.stream_events():
+                attempt.emit(event)
+            return result
+        finally:
+            if isinstance(given, dict) and "model_provider" not in given:
+                await config.model_provider.aclose()
+
+    async def _note_failure(self, error: Exception) -> None:
+        await self._replay.session.flush()
+        if isinstance(error, ModelBehaviorError) and self._scope.unused_reply is not None:
+            # Nothing rests on the malformed reply, and replaying it would fail every retry.
+            key = replies.discarded(self._scope.unused_reply)
+            await self._attempt.record.aio(key, None, kind=StepKind.NOTE, name="discarded reply")
