@@ -156,6 +156,34 @@ def test_pruning_keeps_what_is_open_unsettled_recent_or_learned(ledger, age):
     assert len(shop.sent) == 4
 
 
+@pytest.mark.parametrize("start", ["run", "enqueue", "resume"])
+def test_pruning_keeps_a_run_whose_outcome_an_open_or_failed_run_will_ask_for(ledger, age, start):
+    quote = ledger.job(lambda: 500, name="quote")
+    quote.enqueue_sync(run_id="earlier")
+
+    @ledger.job
+    def parent():
+        child = {
+            "run": quote.run_sync,
+            "enqueue": quote.enqueue_sync,
+            "resume": lambda: quote.resume_sync("earlier"),
+        }[start]()
+        if current_run().wait_for("go") and current_run().attempt == 2:
+            raise RuntimeError
+        return child.output
+
+    parent.run_sync(run_id="r")
+    asyncio.run(ledger.worker(quote).run(until_idle=True))
+    age(2 * DAY)
+    assert ledger.prune(older_than=DAY).runs == (start != "resume")
+    ledger.signal("go", True)
+    with pytest.raises(RuntimeError):
+        parent.resume_sync("r")
+    assert ledger.prune(older_than=DAY).runs == 0
+    assert parent.resume_sync("r").output == 500
+    assert ledger.prune(older_than=DAY).runs == 1
+
+
 def test_a_thread_with_a_recent_run_keeps_its_history_and_its_user(ledger, age):
     job = ledger.job(lambda: None, name="job")
     job.run_sync(thread="t", user="ann")

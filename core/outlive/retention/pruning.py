@@ -10,14 +10,15 @@ from outlive.flow import Flow
 from outlive.history.tables import threads
 from outlive.retention import tombstones
 from outlive.retention.model import Removed
-from outlive.runs import turns
-from outlive.runs.model import ENDED, RunStatus
-from outlive.runs.tables import runs, turn_key
+from outlive.runs import journal, turns
+from outlive.runs.model import ENDED, RunStatus, StepKind
+from outlive.runs.tables import runs, steps, turn_key
 from outlive.runs.tables import turns as turn_rows
 from outlive.waits import signals
 from outlive.waits.tables import signals as signal_rows
 
 _SETTLED = (EffectState.COMPLETED, EffectState.FAILED)
+_MAY_GO_ON = [status for status in RunStatus if status not in ENDED] + [RunStatus.FAILED]
 
 
 def prune(store: Store, age: float) -> Flow[Removed]:
@@ -25,9 +26,13 @@ def prune(store: Store, age: float) -> Flow[Removed]:
 
     tenant = store.tenant
     cutoff = (yield from store.read(lambda tx: tx.now, single=True)) - age
+    # A child that a run starts from here on ends after the cutoff.
+    needed = yield from store.read(_needed_children, single=True)
     # Each record is looked at again under its lock, since it may have come back to life.
 
     def prune_run(tx: Tx, found: Row) -> bool:
+        if found.key.hex() in needed:
+            return False
         _, run = turns.lock(tx, found)
         if run.status not in ENDED or run.updated_at >= cutoff or _has_unsettled_effect(tx, run):
             return False
@@ -85,6 +90,15 @@ def prune(store: Store, age: float) -> Flow[Removed]:
     )
 
 
+def _needed_children(tx: Tx) -> set[str]:
+    """The runs whose outcome a replay of another run, of any tenant, may ask for."""
+    parents = select(runs.c.key).where(runs.c.status.in_(_MAY_GO_ON))
+    notes = select(steps.c.detail).where(
+        steps.c.run.in_(parents), steps.c.kind == StepKind.NOTE, steps.c.name == journal.CHILD
+    )
+    return {child for (child,) in tx.tuples(notes)}
+
+
 def _has_unsettled_effect(tx: Tx, run: Row) -> bool:
     """Whoever settles it will want to see what the run was doing."""
     return any(effect.state not in _SETTLED for effect in tx.find(effects, run=run.key))
@@ -98,10 +112,9 @@ def _has_history(tx: Tx, run: Row) -> bool:
 
 def _prune_signals(store: Store, tenant: str, cutoff: float) -> Flow[int]:
     def needed_after(tx: Tx) -> int:
-        may_wait = [status for status in RunStatus if status not in ENDED] + [RunStatus.FAILED]
         floors = (
             select(func.min(runs.c.signal_floor)).where(
-                runs.c.tenant == tenant, runs.c.status.in_(may_wait), runs.c.request.is_not(None)
+                runs.c.tenant == tenant, runs.c.status.in_(_MAY_GO_ON), runs.c.request.is_not(None)
             ),
             select(func.min(effects.c.signal_floor)).where(
                 effects.c.tenant == tenant,

@@ -219,6 +219,12 @@ class Attempt:
     def has_record(self, key: str) -> bool:
         return digest(key) in self._recorded
 
+    def note_child(self, tx: Tx, run: bytes) -> None:
+        """A replay will ask for that run's outcome again, so pruning must keep it."""
+        if not self.has_record(run.hex()):
+            about: dict[str, Any] = {"detail": run.hex(), "key": digest(run.hex())}
+            journal.note(tx, self.key, StepKind.NOTE, journal.CHILD, claim=self.number, **about)
+
     def recorded(self, key: str, *, request: Any = None) -> Recorded | None:
         """A fresh copy of what was recorded under `key`.
 

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeAlias, TypedDict, 
 
 from outlive import background, flow, values
 from outlive.db import Row, Store, Tx
-from outlive.effects.policy import EffectPolicy, ToolPolicies, names_of
+from outlive.effects.declaring import declare_tools
+from outlive.effects.policy import EffectPolicy, names_of
 from outlive.errors import UsageError
 from outlive.flow import Flow
 from outlive.names import (
@@ -28,6 +29,7 @@ from outlive.runs.driving import Driver
 from outlive.runs.execution import Execution, Finished, Retries, outside_any_run
 from outlive.runs.model import ENDED, NotRetryable, Run, RunStatus
 from outlive.runs.streaming import RunStream
+from outlive.runs.tables import run_key
 from outlive.runs.turns import OnWaiting
 from outlive.runs.views import find, view
 from outlive.schedules import api as schedules
@@ -79,13 +81,12 @@ class Durable(ABC):
         self.version = check_name(settings.get("version", "1"), "version")
         accepted = names_of(settings.get("accepts", ()))
         self.versions = frozenset({self.version, *(check_name(v, "accepts") for v in accepted)})
-        self._policies = ToolPolicies(
+        self._policies = declare_tools(
+            ledger,
             settings.get("effects"),
             strict=settings.get("strict", False),
             read_only=settings.get("read_only", ()),
         )
-        for tool, policy in self._policies.effects.items():
-            ledger._declared[policy.name or tool] = policy
         self._options = settings.get("options")
         if self._options is not None and not callable(self._options):
             raise UsageError(
@@ -208,15 +209,6 @@ class Durable(ABC):
                 raise UsageError(f"options(run) may not set {name}: {self._refused_options[name]}")
         return await self._execute(attempt, dict(options or {}))
 
-    async def _adopt(self, input: Any, **to: Unpack[Addressing]) -> Execution | Run:
-        """Own a run that a host executes itself, and ends with `Execution.conclude`.
-
-        If there is nothing to execute, the run is returned instead.
-        """
-        request = self._request(input, to)
-        found = await self._driver(request.tenant, self._accepting(request), None).own()
-        return self._execution(found) if isinstance(found, Claim) else found
-
     def _tenant(self, tenant: str | None) -> str:
         if tenant is None:
             return self.ledger.tenant
@@ -252,14 +244,18 @@ class Durable(ABC):
             return new_id()
         return digest(parent.key.hex(), place.key("run", self.name)).hex()[:32]
 
+    def _parent(self) -> Attempt | None:
+        """The calling run, if it is kept in the same database."""
+        parent, database = current_attempt(), self.ledger._store.database
+        return parent if parent is not None and parent.store.database.is_same(database) else None
+
     def _accepting(self, request: turns.Request) -> Callable[[Tx], Row]:
-        store, parent = self.ledger._store, current_attempt()
-        if parent is not None and not parent.store.database.is_same(store.database):
-            parent = None
+        store, parent = self.ledger._store, self._parent()
 
         def accept(tx: Tx) -> Row:
             if parent is not None:
                 parent.check(tx)
+                parent.note_child(tx, run_key(request.tenant, request.id))
             run = turns.accept(tx, store, request, self._on_waiting)
             if parent is not None and run.turn == parent.row.turn and run.status not in ENDED:
                 raise UsageError(
@@ -280,8 +276,14 @@ class Durable(ABC):
     def _resuming(
         self, run_id: str, tenant: str | None, timeout: timedelta | float | None
     ) -> Driver:
-        tenant = self._tenant(tenant)
-        return self._driver(tenant, lambda tx: self._revive(tx, find(tx, tenant, run_id)), timeout)
+        tenant, parent = self._tenant(tenant), self._parent()
+
+        def revive(tx: Tx) -> Row:
+            if parent is not None:
+                parent.note_child(tx, run_key(tenant, run_id))
+            return self._revive(tx, find(tx, tenant, run_id))
+
+        return self._driver(tenant, revive, timeout)
 
     def _driver(
         self,
@@ -301,10 +303,14 @@ class Durable(ABC):
         return background.block_on(self._drive(driver))
 
     def _enqueue(self, input: Any, to: Addressing) -> Flow[Run]:
-        request, store = self._request(input, to), self.ledger._store
-        run = yield from store.write(
-            lambda tx: view(tx, store, turns.accept(tx, store, request, OnWaiting.QUEUE))
-        )
+        request, store, parent = self._request(input, to), self.ledger._store, self._parent()
+
+        def accept(tx: Tx) -> Run:
+            if parent is not None:
+                parent.note_child(tx, run_key(request.tenant, request.id))
+            return view(tx, store, turns.accept(tx, store, request, OnWaiting.QUEUE))
+
+        run = yield from store.write(accept)
         self.ledger._nudge_workers()
         return run
 

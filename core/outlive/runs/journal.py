@@ -10,6 +10,9 @@ from outlive.records import moment
 from outlive.runs.model import PROGRESS, Step, StepKind
 from outlive.runs.tables import runs, steps
 
+CHILD = "child run"
+"""The name of a note whose detail is the key of a run that this one started or asked for."""
+
 _number = (
     runs.update()
     .where(runs.c.key == bindparam("run"), runs.c.owner.is_not(None))
