@@ -19,6 +19,7 @@ from outlive import (
     flow,
 )
 from outlive.db.schema import BUILD, meta
+from outlive.operating.overview import concerns
 from outlive.worker import finding
 
 FORK = multiprocessing.get_context("fork")
@@ -308,3 +309,22 @@ async def test_an_agent_of_a_scoped_ledger_is_given_no_other_tenants_work(ledger
     await acme.worker(acmes, poll=0.01).run(until_idle=True)
     assert (acme.runs.get("own").output, asked) == ("acme", [])
     assert [run.status for run in ledger.scoped("beta").runs.list()] == ["waiting", "queued"]
+
+
+async def test_work_is_unserved_while_the_only_worker_keeps_to_another_tenant(ledger):
+    entered, release = asyncio.Event(), asyncio.Event()
+
+    async def work():
+        entered.set()
+        await release.wait()
+
+    anyones, acme = ledger.job(work), ledger.scoped("acme")
+    await anyones.enqueue(tenant="acme")
+    async with acme.worker(acme.job(work), concurrency=1):
+        await entered.wait()
+        runs = [await anyones.enqueue(tenant=tenant) for tenant in ("acme", "beta")]
+        await anyones.schedule(name="once", tenant="beta", at=datetime(2020, 1, 1, tzinfo=UTC))
+        found = [(one.kind, one.tenant, one.name) for one in concerns(ledger)]
+        release.set()
+    assert [run.reason for run in runs] == [None, "unserved"]
+    assert found == [("unserved", "beta", "work"), ("unserved", "beta", "work (version 1)")]

@@ -14,7 +14,7 @@ from outlive.effects.tables import effects
 from outlive.ledger import Ledger
 from outlive.records import Record, moment
 from outlive.runs.model import RunStatus
-from outlive.runs.tables import runs, workers
+from outlive.runs.tables import runs, serves_tenant, workers
 from outlive.schedules.tables import schedules
 from outlive.waits.api import has_status
 from outlive.waits.model import WaitKind, WaitStatus
@@ -203,6 +203,10 @@ class _Survey:
         totals = func.count().label("total"), func.min(table.c[since]).label("since")
         return self._tx.all(select(*columns, *totals).where(*where).group_by(*columns))
 
+    def _versions_served(self, work: Row) -> set[str]:
+        own = (worker for worker in self._workers if worker.agent == work.agent)
+        return {worker.version for worker in own if serves_tenant(worker, work.tenant)}
+
     def _troubles(self) -> Iterator[tuple[Trouble, str, str | None, int, float]]:
         now = self._tx.now
         unknown = [effects.c.state == EffectState.UNKNOWN, *self._by_index(effects)]
@@ -224,13 +228,12 @@ class _Survey:
 
         unowned = runs.c.status.in_([RunStatus.QUEUED, RunStatus.WAITING])
         due = unowned, runs.c.due_at <= now, *self._by_index(runs)
-        served = {row.agent_key for row in self._workers}
-        for row in self._groups(runs, ["agent_key", "agent", "version"], "due_at", *due):
-            if row.agent_key not in served:
+        for row in self._groups(runs, ["agent", "version"], "due_at", *due):
+            if row.version not in self._versions_served(row):
                 yield Trouble.UNSERVED, row.tenant, _versioned(row), row.total, row.since
         overdue = schedules.c.due_at <= now, *self._within(schedules)
         for row in self._groups(schedules, ["agent"], "due_at", *overdue):
-            if all(worker.agent != row.agent for worker in self._workers):
+            if not self._versions_served(row):
                 yield Trouble.UNSERVED, row.tenant, row.agent, row.total, row.since
 
         failed = runs.c.status == RunStatus.FAILED, runs.c.updated_at > now - _FAILURES_MATTER_FOR

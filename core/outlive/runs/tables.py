@@ -16,7 +16,7 @@ from sqlalchemy import (
     Text,
 )
 
-from outlive.db import Payload, metadata
+from outlive.db import Payload, Row, metadata
 from outlive.db.schema import one_of, partial_index
 from outlive.names import check_name, digest
 from outlive.runs.model import RunStatus
@@ -30,8 +30,13 @@ def turn_key(tenant: str, thread: str) -> bytes:
     return digest("turn", tenant, thread)
 
 
-def agent_key(agent: str, version: str) -> bytes:
-    return digest("agent", agent, version)
+def agent_key(agent: str, version: str, only_tenant: str | None = None) -> bytes:
+    """`only_tenant` is for the entry of a worker whose agent sees no other."""
+    return digest("agent", agent, version, *([] if only_tenant is None else [only_tenant]))
+
+
+def serves_tenant(worker: Row, tenant: str) -> bool:
+    return worker.agent_key in [agent_key(worker.agent, worker.version, t) for t in (None, tenant)]
 
 
 runs = Table(

@@ -7,7 +7,7 @@ from outlive.errors import NotFound
 from outlive.plans import tables as plans
 from outlive.records import moment
 from outlive.runs.model import Run, RunReason, RunStatus
-from outlive.runs.tables import contents, run_key, runs, workers
+from outlive.runs.tables import contents, run_key, runs, serves_tenant, workers
 from outlive.waits import asking
 
 
@@ -54,4 +54,5 @@ def view(tx: Tx, store: Store, row: Row) -> Run:
 def _is_unserved(tx: Tx, row: Row) -> bool:
     if row.status != RunStatus.QUEUED or row.due_at is None or row.due_at > tx.now:
         return False
-    return all(worker.due_at <= tx.now for worker in tx.find(workers, agent_key=row.agent_key))
+    known = tx.find(workers, agent=row.agent, version=row.version)
+    return not any(worker.due_at > tx.now and serves_tenant(worker, row.tenant) for worker in known)

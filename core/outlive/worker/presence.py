@@ -18,7 +18,7 @@ class Presence:
         self._store = store
         self._id = new_id()
         self._serves = {
-            digest(self._id, agent.name, version): (agent.name, version)
+            digest(self._id, agent.name, version): (agent, version)
             for agent in agents
             for version in agent.versions
         }
@@ -36,9 +36,9 @@ class Presence:
                     "update",
                     key=key,
                     worker=f"{this_process()}/{self._id[:6]}",
-                    agent=agent,
+                    agent=agent.name,
                     version=version,
-                    agent_key=agent_key(agent, version),
+                    agent_key=agent_key(agent.name, version, agent.ledger._store.own_tenant),
                     attempt=0,
                     owner=database.backend.owner,
                     due_at=tx.now + database.lease,
