@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from outlive import Ledger
+from outlive import Ledger, NotApplied, current_effect
 from outlive.runs.execution import Execution
 
 
@@ -64,3 +64,20 @@ async def test_a_run_that_was_lost_returns_only_once_its_effect_has_reported(sql
         release.set()
         assert (bool(returned), (await caller).status) == (False, "cancelled")
         assert [effect.state for effect in ledger.effects.list()] == ["completed"]
+
+
+@pytest.mark.parametrize(("cents", "keys"), [(500, 2), (5000, 1)])
+def test_an_effect_found_not_applied_after_its_run_ended_holds_no_intent(ledger, cents, keys):
+    sent = []
+
+    @ledger.effect(intent="refund:{order}")
+    def refund(order, cents):
+        sent.append((cents, current_effect().key))
+        if len(sent) == 1:
+            raise TimeoutError
+
+    job = ledger.job(lambda cents: refund("17", cents), name="job")
+    ledger.runs.cancel(job.run_sync(5000).id)
+    ledger.effects.resolve(ledger.effects.list()[0], NotApplied(), by="ann")
+    job.run_sync(cents)
+    assert ([amount for amount, _ in sent], len({key for _, key in sent})) == ([5000, cents], keys)

@@ -12,6 +12,8 @@ from outlive.effects.call import Call
 from outlive.effects.model import EffectState
 from outlive.effects.tables import calls, effects, trail
 from outlive.names import new_id, user_key
+from outlive.runs.model import RunStatus
+from outlive.runs.tables import runs
 from outlive.waits import signals
 
 _IN_DOUBT = Query(
@@ -93,6 +95,9 @@ def _lock(tx: Tx, call: Call) -> tuple[Row | None, bool]:
         return None, False
     if row.call is None and row.state in (EffectState.RETRYABLE, EffectState.WAITING):
         return states.move(tx, row, EffectState.FAILED, "its arguments were removed"), False
+    if row.state == EffectState.RETRYABLE and _is_displaced(tx, call, row):
+        why = "its run has ended, and a call with other arguments came"
+        return states.move(tx, row, EffectState.FAILED, why), False
     if (
         repeat_after is not None
         and row.state == EffectState.COMPLETED
@@ -101,6 +106,18 @@ def _lock(tx: Tx, call: Call) -> tuple[Row | None, bool]:
         tx.change(effects, row, intent_key=None)
         return None, False
     return states.doubt_if_orphaned(tx, call.store, row), False
+
+
+def _is_displaced(tx: Tx, call: Call, unsent: Row) -> bool:
+    """Nobody will resend it, so it must not refuse other arguments for ever.
+
+    A call with the same ones resends it instead, which keeps the service's key.
+    """
+    if unsent.run is None or (call.attempt is not None and call.attempt.key == unsent.run):
+        return False
+    if tx.get(runs, key=unsent.run).status not in (RunStatus.CANCELLED, RunStatus.COMPLETED):
+        return False
+    return bool(call.differences(call.store.unpack(unsent.call, strict=False)["args"]))
 
 
 def _start_afresh(
