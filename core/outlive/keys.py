@@ -6,6 +6,7 @@ to the first key only on `ledger.reencrypt()`, so that every process can be give
 """
 
 import base64
+import codecs
 import os
 import re
 import secrets
@@ -16,7 +17,7 @@ from outlive.errors import ConfigurationError, DatabaseError
 
 _BYTES = 32
 _ID = re.compile(r"[A-Za-z0-9_-]{1,32}")
-_GENERATE = 'Make one with: python -c "from outlive import generate_key; print(generate_key())"'
+_GENERATE = "Make one with `outlive keys generate`, or generate_key()."
 
 
 class NoKey(ConfigurationError):
@@ -127,7 +128,7 @@ def require_keyring(given: object, needed_for: str) -> Keyring:
 
 def _entries(given: object) -> Iterator[tuple[object, str]]:
     if isinstance(given, Mapping):
-        yield from ((id, _text(secret).strip()) for id, secret in given.items())
+        yield from ((id, _text(secret)) for id, secret in given.items())
         return
     for text in given if isinstance(given, list | tuple) else [given]:
         for entry in _text(text).replace(",", " ").split():
@@ -136,14 +137,16 @@ def _entries(given: object) -> Iterator[tuple[object, str]]:
 
 
 def _text(value: object) -> str:
+    """Without the byte order mark of a file saved on Windows, or the quotes of an env file."""
     if isinstance(value, bytes):
-        return value.decode("latin-1")
+        wide = value.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        value = value.decode("utf-16" if wide else "utf-8", errors="replace")
     if not isinstance(value, str):
         raise BadKey(
             "keys= takes a string, a list of strings or a mapping of ids to secrets, "
             f"not {type(value).__name__}."
         )
-    return value
+    return value.removeprefix("\ufeff").strip().strip("\"'")
 
 
 def _key(id: object, text: str, place: str) -> Key:

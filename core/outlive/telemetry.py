@@ -54,6 +54,10 @@ def run_claimed(agent: str, run_id: str, waited: float, recovered: bool) -> None
         _instruments().recoveries.add(1, {"outlive.agent": agent})
 
 
+def attempt_ended(agent: str, run_id: str, status: str, reason: str | None) -> None:
+    log.info("Run %s of %s is %s%s", run_id, agent, status, f" ({reason})" if reason else "")
+
+
 def run_ended(agent: str, status: str) -> None:
     _instruments().ended.add(1, {"outlive.agent": agent, "outlive.status": str(status)})
 

@@ -1,10 +1,11 @@
 """What is decided before a run starts."""
 
 import asyncio
+import functools
 
 import pytest
 
-from outlive import RunConflict, ThreadOwnedByAnother, flow
+from outlive import RunConflict, ThreadOwnedByAnother, UsageError, flow
 from outlive.adapter import current_attempt
 from outlive.history import threads
 
@@ -34,3 +35,14 @@ def test_a_run_cannot_take_a_thread_whose_history_is_another_users(ledger, stran
     with pytest.raises(ThreadOwnedByAnother):
         agent.run_sync(thread="t", user=stranger)
     assert agent.run_sync(thread="t", user="ann").status == "completed"
+
+
+def test_a_job_that_no_input_could_call_is_refused_when_it_is_declared(sqlite_ledger):
+    def pay(month, name, *, bank, dry=False): ...
+
+    with pytest.raises(UsageError, match=r"one input.*name, bank"):
+        sqlite_ledger.job(pay)
+    job = sqlite_ledger.job(pay, options=lambda run: {"name": "ann", "bank": "b"})
+    supplied = functools.wraps(pay)(lambda month: pay(month, "ann", bank="b"))
+    for each in (job, sqlite_ledger.job(supplied)):
+        assert each.run_sync("May").status == "completed"

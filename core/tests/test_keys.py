@@ -19,10 +19,14 @@ OTHER = base64.b64encode(bytes(range(224, 256))).decode()
         f"new:{SECRET},old:{OTHER}",
         f" new:{SECRET.rstrip('=')} ,\n old:{OTHER},\n",
         f"new:{SECRET},old:{OTHER}".encode(),
+        f"\ufeffnew:{SECRET}\r\nold:{OTHER}\r\n",
+        f"new:{SECRET}\r\nold:{OTHER}\r\n".encode("utf-8-sig"),
+        f"new:{SECRET}\r\nold:{OTHER}\r\n".encode("utf-16"),
+        f'"new:{SECRET},old:{OTHER}"',
         [f"new:{SECRET}", f"old:{OTHER}"],
         {"new": SECRET, "old": OTHER.encode()},
     ],
-    ids=["text", "untidy", "bytes", "list", "mapping"],
+    ids=["text", "untidy", "bytes", "bom", "bom-bytes", "utf-16", "quoted", "list", "mapping"],
 )
 def test_the_first_key_writes_and_all_are_found_by_id(given):
     ring = keyring(given)

@@ -69,7 +69,7 @@ def locate(target: Target) -> Location:
             raise ConfigurationError("A database URL was given as a path. Pass it as a string.")
         return _from_path(path)
     if not isinstance(target, str):
-        raise ConfigurationError(f"A {type(target).__name__} does not name a database. {_HINT}")
+        raise ConfigurationError(f"This {type(target).__name__} does not name a database. {_HINT}")
     return _from_text(target)
 
 

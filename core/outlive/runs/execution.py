@@ -108,6 +108,8 @@ class Execution:
         with telemetry.span("attempt", **about) as span:
             ending = await self._perform(execute)
             span.set_attribute("outlive.status", str(ending.run.status) if ending.run else "lost")
+        if ending.run:
+            telemetry.attempt_ended(row.agent, row.id, ending.run.status, ending.run.reason)
         return ending
 
     async def _perform(self, execute: Callable[[Attempt], Awaitable[Finished]]) -> Ending:

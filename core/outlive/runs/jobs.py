@@ -15,6 +15,15 @@ if TYPE_CHECKING:
     from outlive.ledger import Ledger
 
 
+def _required_beside_the_input(fn: Callable[..., Any]) -> list[str]:
+    # Not of what a decorator wraps, since the decorator may supply some.
+    parameters = list(inspect.signature(fn, follow_wrapped=False).parameters.values())
+    if parameters and parameters[0].kind < inspect.Parameter.KEYWORD_ONLY:
+        del parameters[0]
+    named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    return [p.name for p in named if p.default is p.empty]
+
+
 class Job(Durable):
     """The function takes the run's input, if there is one, and whatever `options` returns."""
 
@@ -35,6 +44,12 @@ class Job(Durable):
         self.__doc__ = fn.__doc__
         positional = inspect.Parameter.KEYWORD_ONLY
         self._inputs = [p for p in inspect.signature(fn).parameters.values() if p.kind < positional]
+        unfilled = _required_beside_the_input(fn)
+        if unfilled and self._options is None:
+            raise UsageError(
+                f"A job gets one input, so {self.name} would lack {', '.join(unfilled)}. Take a "
+                "dict or a dataclass, or give them through options=."
+            )
 
     def _prepare_input(self, input: Any) -> Any:
         if input is not None and not self._inputs:

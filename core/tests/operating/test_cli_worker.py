@@ -60,4 +60,5 @@ def test_stored_text_in_the_workers_log_stays_text(folder):
     assert done.returncode == 0
     assert r"Serving work\x1b[2J (version 1)" in done.stderr
     assert r"Run r\x1b]0;x\x07\u202e raised AssertionError" in done.stderr
+    assert r"\u202e of work\x1b[2J is completed" in done.stderr
     assert done.stderr.replace("\n", "").isprintable()
