@@ -26,8 +26,21 @@ def doctor(url: Url = None, as_json: AsJson = False) -> None:
         raise typer.Exit(1)
 
 
-def migrate(url: Url = None) -> None:
-    """Make a ledger, or bring its schema up to this build."""
+def migrate(
+    url: Url = None,
+    source: Annotated[
+        str | None,
+        typer.Option(
+            "--from",
+            metavar="FILE",
+            help="Move this SQLite ledger into the empty PostgreSQL one, and shut the file.",
+        ),
+    ] = None,
+) -> None:
+    """Make a ledger, bring its schema up to this build, or move one to PostgreSQL."""
+    if source is not None:
+        _move(source, url)
+        return
     with Ledger(url) as ledger:
         done, where = opening.migrate(ledger), ledger._store.database.location
     if not done.before:
@@ -36,6 +49,14 @@ def migrate(url: Url = None) -> None:
         output.say(f"{where} already has schema {done.after}.")
     else:
         output.say(f"Migrated {where} from schema {done.before} to {done.after}.")
+
+
+def _move(source: str, url: str | None) -> None:
+    from outlive.operating.moving import move_to_postgres  # which loads both SQL dialects
+
+    with Ledger(source) as old, Ledger(url) as new:
+        rows, where = move_to_postgres(old, new), new._store.database.location
+    output.say(f"Moved {rows:,} rows to {where}. Nothing can write to {source} any more.")
 
 
 def backup(

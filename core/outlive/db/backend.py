@@ -6,7 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeAlias, TypeVar
 
 from outlive.db.cipher import Encryption
-from outlive.db.schema import BUILD
+from outlive.db.schema import BUILD, MOVED
 from outlive.db.tx import Tx
 from outlive.errors import SchemaMismatch
 from outlive.names import new_id
@@ -59,6 +59,11 @@ class Backend(ABC):
 
 
 def check_build(oldest_build: int) -> None:
+    if oldest_build == MOVED:
+        raise SchemaMismatch(
+            "This ledger has moved to PostgreSQL: give this process its new URL. "
+            "If `outlive migrate --from` was interrupted, run it again."
+        )
     if oldest_build > BUILD:
         raise SchemaMismatch(
             f"The database needs Outlive schema {oldest_build} or later, and this build has "

@@ -24,6 +24,9 @@ from sqlalchemy import (
 BUILD = 1
 """The newest schema revision that this code knows."""
 
+MOVED = 2**31 - 1
+"""As `oldest_build`, it shuts every build out of a SQLite file whose records went to PostgreSQL."""
+
 metadata = MetaData(
     naming_convention={
         "pk": "%(table_name)s_pk",

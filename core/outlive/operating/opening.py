@@ -9,6 +9,7 @@ from sqlalchemy import select
 
 from outlive import leases
 from outlive.db import Tx, migrations
+from outlive.db.database import Database
 from outlive.db.location import SqliteFile
 from outlive.effects.tables import effects
 from outlive.errors import ConfigurationError, DatabaseError, OutliveError
@@ -62,20 +63,25 @@ def stored_revision(ledger: Ledger) -> int:
     return revision
 
 
+def live_leases(tx: Tx, database: Database) -> str:
+    """How many runs, effects and workers' places a live process holds; empty if none."""
+    held = []
+    for name, table in (("runs", runs), ("effects", effects), ("workers", workers)):
+        owned = tx.all(select(table.c.owner, table.c.due_at).where(table.c.owner.is_not(None)))
+        if live := sum(not leases.owner_gone(tx, database, row) for row in owned):
+            held.append(f"{name}: {live}")
+    return ", ".join(held)
+
+
 def migrate(ledger: Ledger) -> Migration:
     """Apply every missing revision, unless one would shut out a process that is at work."""
     database = ledger._store.database
 
     def refuse_while_leased(tx: Tx) -> None:
         # This build cannot have connected, so every lease is an older build's.
-        held = []
-        for name, table in (("runs", runs), ("effects", effects), ("workers", workers)):
-            owned = tx.all(select(table.c.owner, table.c.due_at).where(table.c.owner.is_not(None)))
-            if live := sum(not leases.owner_gone(tx, database, row) for row in owned):
-                held.append(f"{name}: {live}")
-        if held:
+        if held := live_leases(tx, database):
             raise StillInUse(
-                f"Older processes still hold leases ({', '.join(held)}), and this migration "
+                f"Older processes still hold leases ({held}), and this migration "
                 "would shut them out. Nothing was changed. Stop them, then try again."
             )
 
