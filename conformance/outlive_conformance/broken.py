@@ -1,19 +1,24 @@
 """Ledgers with one safeguard taken out, to show that the suite notices. Pass one as `setup`."""
 
+import secrets
 import time
 from typing import Any
 from unittest.mock import patch
 
 from outlive import values
-from outlive.db import Row, Tx
+from outlive.db import Row, Tx, backend
 from outlive.effects import guard, outcomes, sending, states
 from outlive.effects.call import Call
 from outlive.effects.model import EffectState
 from outlive.effects.tables import effects
 from outlive.names import digest
+from outlive.retention import tombstones
 from outlive.runs import journal
+from outlive.runs.api import Following
 from outlive.runs.attempt import Attempt
+from outlive.runs.durable import Durable
 from outlive.runs.tables import runs
+from outlive.waits import signals
 from outlive.waits.asking import Question
 
 
@@ -35,11 +40,11 @@ def no_fencing() -> None:
     """A write is taken from whoever once owned the run."""
     numbering = runs.update().values(last_seq=runs.c.last_seq + 1)
 
-    def note(tx: Tx, run: bytes, kind: Any, name: str, claim: Any = None, **entry: Any) -> Row:
+    def note(tx: Tx, run: bytes, kind: Any, name: str, **entry: Any) -> None:
         tx.execute(numbering.where(runs.c.key == run))
         numbered = tx.get(runs, key=run)
+        entry = {field: value for field, value in entry.items() if field not in ("claim", "check")}
         journal.add(tx, run, numbered, kind, name, **{"detail": None, **entry})
-        return numbered
 
     _replace(journal, "note", note)
     _replace(Attempt, "_keep_lease", lambda self, tx, locked: None)
@@ -95,3 +100,69 @@ def approval_usable_twice() -> None:
         return digest("wait", run.hex(), question.tool).hex()[:32]
 
     _replace(Question, "id_in", id_in)
+
+
+def any_signal_wakes() -> None:
+    """A wait takes the first signal of its name, however old or used."""
+    first_after = signals.first_after
+    _replace(signals, "first_after", lambda tx, tenant, event, _: first_after(tx, tenant, event, 0))
+
+
+def signals_are_not_kept() -> None:
+    """A signal reaches only the waits that are open when it is sent."""
+    _replace(signals, "first_after", lambda *_: None)
+
+
+def timers_begin_anew() -> None:
+    """A replay does not find the wait that it opened before."""
+    _replace(Question, "id_in", lambda question, run: secrets.token_hex(16))
+
+
+def streams_start_afresh() -> None:
+    """A streamed attempt does not look at the run's record, so that it has all events to show."""
+    begin = Attempt.__init__
+
+    def forget(self: Attempt, *args: Any, **kwargs: Any) -> None:
+        begin(self, *args, **kwargs)
+        if self.emit is not None:
+            _replace(self, "recorded", lambda key, **_: None)
+
+    _replace(Attempt, "__init__", forget)
+
+
+def followers_leave_early() -> None:
+    """Having caught up with a run is taken for its end."""
+    read = Following._read
+    _replace(Following, "_read", lambda self, tx: (*read(self, tx)[:2], True))
+
+
+def no_tombstone_for_an_effect() -> None:
+    """A removed effect is deleted outright."""
+    bury = tombstones.bury_effect
+
+    def delete(tx: Tx, effect: Row) -> None:
+        bury(tx, effect)
+        tx.delete(effects, key=effect.key)
+
+    _replace(tombstones, "bury_effect", delete)
+
+
+def no_tombstone_for_a_run() -> None:
+    """A removed run is deleted outright."""
+    bury = tombstones.bury_run
+
+    def delete(tx: Tx, run: Row) -> None:
+        bury(tx, run)
+        tx.delete(runs, key=run.key)
+
+    _replace(tombstones, "bury_run", delete)
+
+
+def any_version_is_served() -> None:
+    """A run is continued by whatever code has its agent's name."""
+    _replace(Durable, "_serves", lambda self, run: run.agent == self.name)
+
+
+def any_build_may_write() -> None:
+    """The oldest build that the database admits is not heeded."""
+    _replace(backend, "BUILD", float("inf"))

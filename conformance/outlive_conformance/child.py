@@ -15,7 +15,17 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, Literal
 
-from outlive import Applied, Durable, Effect, Ledger, NotApplied, Run, current_effect
+from outlive import (
+    Applied,
+    Durable,
+    Effect,
+    Ledger,
+    NotApplied,
+    Run,
+    WaitFor,
+    current_effect,
+    current_run,
+)
 from outlive.cli.worker import worker as worker_command
 from outlive_conformance.protocol import (
     Blueprint,
@@ -26,9 +36,13 @@ from outlive_conformance.protocol import (
     NotApplicable,
     Outcome,
 )
-from outlive_conformance.service import Client
+from outlive_conformance.service import Client, ServiceError
 
 REJECTION = "Too late for a refund."
+PARCEL = "parcel-returned"
+"""The event that a refund may have to wait for."""
+NOT_YET = 425
+"""The status with which the bank asks for that."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +55,8 @@ class Agent:
     approval: Literal["effect", "framework"] | None = None
     plan: bool = False
     memory: bool = False
+    waits: bool = False
+    """It also has the tools `await_parcel` and `sleep`."""
     policy: Mapping[str, Any] = field(default_factory=dict)
     """More options for `@ledger.effect`."""
     settings: Mapping[str, Any] = field(default_factory=dict)
@@ -66,6 +82,17 @@ class Brief:
         return self.folder / f"process-{self.number}.log"
 
 
+def await_parcel() -> str:
+    """Wait until a parcel has come back."""
+    return str(current_run().wait_for(PARCEL))
+
+
+def sleep(hours: int) -> str:
+    """Wait for some hours."""
+    current_run().sleep(hours * 3600)
+    return "Awake."
+
+
 class App:
     ledger: Ledger
     durable: Durable
@@ -73,15 +100,19 @@ class App:
     def __init__(self, harness: Harness, brief: Brief, client: Client) -> None:
         self.harness, self.brief, self.client = harness, brief, client
         self.native: Native | None = None
+        self.streamed: list[str] = []
 
     async def open(self, stack: contextlib.AsyncExitStack) -> None:
         brief, agent = self.brief, self.brief.agent
         if brief.url is not None:
             self.ledger = await stack.enter_async_context(Ledger(brief.url, **brief.ledger_options))
+        tools = [self._refund_tool()]
+        if agent.waits:
+            tools += [await_parcel, sleep]
         blueprint = Blueprint(
             "support",
             self.client.ask_model,
-            [self._refund_tool()],
+            tools,
             frozenset({"refund"} if agent.approval == "framework" else ()),
             agent.plan,
             agent.memory,
@@ -98,9 +129,14 @@ class App:
         def refund(order_id: str, cents: int, note: str) -> dict[str, str]:
             """Refund an order."""
             key = current_effect().key if guarded else None
-            return dict(
-                client.request("refund", order_id=order_id, cents=cents, note=note, key=key)
-            )
+            try:
+                return dict(
+                    client.request("refund", order_id=order_id, cents=cents, note=note, key=key)
+                )
+            except ServiceError as error:
+                if error.status == NOT_YET:
+                    raise WaitFor(PARCEL) from None
+                raise
 
         def find_refund(effect: Effect) -> Applied | NotApplied:
             found = client.request("find", key=effect.key)
@@ -177,6 +213,17 @@ async def send(app: App, message: Envelope) -> Outcome:
     if app.native:
         return await _outcome(app.native.send(message))
     return await _outcome(app.durable.run(message.text, **_address(message)))
+
+
+async def stream(app: App, message: Envelope) -> Outcome:
+    """Like `send`. It keeps the framework's events, as text, in `app.streamed`."""
+
+    async def read() -> Run:
+        events = app.durable.stream(message.text, **_address(message))
+        app.streamed = [repr(event) async for event in events]
+        return events.run
+
+    return await _outcome(read())
 
 
 async def resume(app: App, message: Envelope) -> Outcome:

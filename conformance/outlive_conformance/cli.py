@@ -1,6 +1,9 @@
 """`outlive conformance`. Every command loads this module, so it imports the suite late."""
 
+import contextlib
 import os
+import signal
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -61,6 +64,7 @@ def conformance(
     list_: Annotated[bool, typer.Option("--list", help="Name the scenarios, and stop.")] = False,
 ) -> None:
     """Kill real agents mid-run, recover them, and check Outlive's promises."""
+    from outlive.db.location import locate
     from outlive_conformance import harnesses
     from outlive_conformance.progress import progress
     from outlive_conformance.report import Report
@@ -74,6 +78,10 @@ def conformance(
     for path in filter(None, (json, junit, markdown)):
         if not path.parent.is_dir():
             raise UsageError(f"The folder {path.parent} does not exist. Create it first.")
+        if not os.access(path if path.exists() else path.parent, os.W_OK):
+            raise UsageError(f"{path} cannot be written. Name another file.")
+    if sample != 1 and not sweep:
+        raise UsageError("--sample is a share of a sweep. Add --sweep.")
     frameworks = list(dict.fromkeys(map(harnesses.check, framework or harnesses.installed())))
     if not frameworks:
         raise UsageError(f"No framework is installed. Run: {install_command('all')}")
@@ -87,18 +95,30 @@ def conformance(
     if scenario or not case:
         work += cells(frameworks, backends, dict.fromkeys(scenario) if scenario else None)
     results = []
-    with Suite(*url or (), jobs=jobs, thorough=sweep or bool(case)) as suite, progress() as shown:
+    suite = Suite(*url or (), jobs=jobs, thorough=sweep or bool(case))
+    with sigterm_as_interrupt(), suite, progress() as shown:
         for result in suite.run(work, sweep=sweep, seed=seed, sample=sample, planned=shown.plan):
             results.append(result)
             shown.advance(result)
 
-    report = Report(results, frameworks, backends)
+    where = [part for one in url or () for part in ("--url", str(locate(one)))]  # no passwords
+    report = Report(results, frameworks, backends, *where)
+    _print(report, details=bool(case))
     for target, render in ((json, report.json), (junit, report.junit), (markdown, report.markdown)):
         if target is not None:
             target.write_text(render(), encoding="utf-8")
-    _print(report, url or [], details=bool(case))
     if not report.passed:
         raise typer.Exit(1)
+
+
+@contextlib.contextmanager
+def sigterm_as_interrupt() -> Iterator[None]:
+    """So that a job that is cancelled still drops its schemas and stops its servers."""
+    with contextlib.ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            usual = signal.signal(signal.SIGTERM, signal.default_int_handler)
+            stack.callback(signal.signal, signal.SIGTERM, usual)
+        yield
 
 
 def _ledgers(urls: list[str]) -> Iterator[str]:
@@ -109,7 +129,7 @@ def _ledgers(urls: list[str]) -> Iterator[str]:
         yield from ("sqlite" if isinstance(locate(u), SqliteFile) else "postgres" for u in urls)
         return
     yield "sqlite"
-    if os.environ.get("CI") == "true" or postgres.is_available():
+    if postgres.is_available():
         yield "postgres"
     else:
         typer.echo(
@@ -131,19 +151,13 @@ def _check_backends(frameworks: list[str], backends: list[str]) -> None:
         raise UsageError(f"A stock backend is missing. Run: {install_command('demo')}")
 
 
-def _print(report: "Report", urls: list[str], *, details: bool) -> None:
+def _print(report: "Report", *, details: bool) -> None:
     from rich.console import Console
 
-    from outlive.db.location import locate
-    from outlive_conformance.servers import SKIPPED
-
     Console().print(*report.tables())
-    where = [part for url in urls for part in ("--url", str(locate(url)))]  # without passwords
     for result in report.results if details else report.failures:
         if result.status == "failed":
-            typer.echo(f"{result.explain(*where)}\n{result.output if details else ''}")
+            typer.echo(f"{result.explain(*report.where)}\n{result.output if details else ''}")
     for cell in report.toothless:
         typer.echo(f"{cell.scenario} shows nothing on {cell.framework}: it passes in memory too.")
-    for reason in sorted({p for r in report.results for p in r.problems if p.startswith(SKIPPED)}):
-        typer.echo(reason, err=True)
     typer.echo(report.summary())

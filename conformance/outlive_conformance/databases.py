@@ -11,6 +11,7 @@ from typing import Any, Protocol
 from sqlalchemy import URL
 
 from outlive import DatabaseUnavailable, Ledger
+from outlive_conformance.points import PATIENCE
 
 
 class Site(Protocol):
@@ -20,6 +21,9 @@ class Site(Protocol):
 
     def faults(self) -> list[str]:
         """What the database's own integrity check finds."""
+
+    def execute(self, statements: str) -> None:
+        """Run SQL behind the ledger's back."""
 
 
 class Sites(Protocol):
@@ -41,6 +45,10 @@ class File:
         with contextlib.closing(sqlite3.connect(self.path)) as connection:
             found = connection.execute("PRAGMA integrity_check").fetchall()
         return [line for (line,) in found if line != "ok"]
+
+    def execute(self, statements: str) -> None:
+        with contextlib.closing(sqlite3.connect(self.path, PATIENCE)) as connection:
+            connection.executescript(statements)
 
 
 class Files:
@@ -102,9 +110,12 @@ class Schema:
                 if not connection.execute(f"SELECT 1 FROM {table} LIMIT 1").fetchone()
             ]
 
-    def empty(self) -> None:
+    def execute(self, statements: str) -> None:
         with self._connect() as connection:
-            connection.execute(";".join(f"DELETE FROM {table}" for table in self._used))
+            connection.execute(statements)
+
+    def empty(self) -> None:
+        self.execute(";".join(f"DELETE FROM {table}" for table in self._used))
 
     def faults(self) -> list[str]:
         """amcheck's findings. Where that cannot be had, every row is read instead."""
@@ -123,8 +134,7 @@ class Schema:
                 return [str(error)]
 
     def drop(self) -> None:
-        with self._connect() as connection:
-            connection.execute(f"DROP SCHEMA IF EXISTS {self.name} CASCADE")
+        self.execute(f"DROP SCHEMA IF EXISTS {self.name} CASCADE")
 
 
 _OURS = "SELECT oid FROM pg_class WHERE relnamespace = current_schema()::regnamespace"

@@ -158,8 +158,10 @@ class Errand:
                 ended.update(event.writes)
             elif event is not death:
                 begun.update(event.writes)
-        doubted = any(t.state == "unknown" for e in effects.list() for t in effects.trail(e))
-        if begun[STARTS_EFFECT] <= ended[MOVES_EFFECT]:
+        states = {step.state.value for effect in effects.list() for step in effects.trail(effect)}
+        doubted = "unknown" in states
+        # An effect that has waited starts again by an update, which looks like its end.
+        if begun[STARTS_EFFECT] <= ended[MOVES_EFFECT] and "waiting" not in states:
             self.stage.expect(not doubted, "A kill outside any effect's span left one unknown.")
         if sum(event.is_at("before", "effect") for event in passed) > begun[MOVES_EFFECT]:
             self.stage.expect(doubted, "An effect that never reported back was never unknown.")

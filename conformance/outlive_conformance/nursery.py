@@ -23,9 +23,10 @@ from outlive_conformance import child, harnesses, probes
 from outlive_conformance.child import Brief
 from outlive_conformance.points import PATIENCE
 from outlive_conformance.protocol import Envelope, Harness
+from outlive_conformance.scenario import everything
 from outlive_conformance.service import Client
 
-_OFFLINE = {
+OFFLINE = {
     "OPENAI_AGENTS_DISABLE_TRACING": "1",
     "LANGSMITH_TRACING": "false",
     "LANGCHAIN_TRACING_V2": "false",
@@ -40,7 +41,7 @@ class Nursery:
         with theirs:
             self._parent = subprocess.Popen(
                 [sys.executable, "-m", __name__, framework, str(theirs.fileno())],
-                env={**inherited, **_OFFLINE, "PYTHONPATH": os.pathsep.join(sys.path)},
+                env={**inherited, **OFFLINE, "PYTHONPATH": os.pathsep.join(sys.path)},
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,  # Ctrl-C is the suite's to handle
@@ -80,10 +81,12 @@ class Nursery:
 def _serve(framework: str, link: Connection, children: set[int]) -> None:
     harness: Harness | Exception
     gc.disable()  # imports make little garbage, and collecting it takes a third of their time
+    everything()  # or each child would import the module of each command that it is given
     try:
         harness = harnesses.load(framework)
-    except Exception:
-        harness = UsageError(f"The harness {framework} did not load.\n{traceback.format_exc()}")
+    except Exception as error:
+        traceback.print_exc(limit=-1)
+        harness = UsageError(f"The harness {framework} did not load: {error!r}")
     while True:
         op, *args = link.recv()
         handle = recv_handle(link) if op == "fork" else -1

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from outlive import NotFound
 from outlive_conformance import child
 from outlive_conformance.child import Agent
+from outlive_conformance.databases import Schema
 from outlive_conformance.errand import Errand
 from outlive_conformance.points import PATIENCE, Event
 from outlive_conformance.protocol import NotApplicable
 from outlive_conformance.script import ask, refund
-from outlive_conformance.servers import OwnServer
 from outlive_conformance.stage import LONG_LEASE, Stage
 
 ONE = ask("Refund order 17", refund("17"))
@@ -29,8 +29,8 @@ class Fault:
     """For one that `begin` only prepares."""
 
 
-def own_server(stage: Stage) -> OwnServer:
-    if not isinstance(stage.site, OwnServer):
+def on_postgres(stage: Stage) -> Schema:
+    if not isinstance(stage.site, Schema):
         raise NotApplicable("It is about PostgreSQL.")
     return stage.site
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import Counter
 from collections.abc import Iterable
 from xml.etree import ElementTree
 
@@ -11,13 +12,15 @@ from rich.table import Table
 from outlive_conformance.scenario import CONTROLS, Cell, everything, find
 from outlive_conformance.suite import Result
 
-_STYLES = {"pass": "green", "FAIL": "bold red", "fail": "yellow", "-": "dim"}
+_STYLES = {"pass": "green", "FAIL": "bold red", "fail": "yellow", "skip": "yellow", "-": "dim"}
 
 
 class Report:
     def __init__(
-        self, results: Iterable[Result], frameworks: list[str], backends: list[str]
+        self, results: Iterable[Result], frameworks: list[str], backends: list[str], *where: str
     ) -> None:
+        """`where` are the options that a replay needs, to reach the same databases."""
+        self.where = where
         names = list(everything())
         self.results = sorted(
             results, key=lambda r: (names.index(r.cell.scenario), str(r.cell), str(r.case))
@@ -40,10 +43,11 @@ class Report:
 
     @property
     def passed(self) -> bool:
-        return not self.failures and not self.toothless
+        applies = any(r.status != "not applicable" for r in self.results)
+        return applies and not self.failures and not self.toothless
 
     def summary(self) -> str:
-        ran = [r for r in self.results if r.status != "not applicable"]
+        ran = [r for r in self.results if r.status in ("passed", "failed")]
         judged = [r for r in ran if r.cell.backend not in CONTROLS]
         controls = [r for r in ran if r.cell.backend in CONTROLS]
         lines = []
@@ -56,7 +60,14 @@ class Report:
                 lines.append(
                     f"{name}: {len(group) - failed} passed, {failed} failed, {kills} kills."
                 )
-        return "\n".join(lines) or "No case applies to these frameworks and backends."
+        skipped = Counter(r.problems[0] for r in self.results if r.status == "skipped")
+        lines += [f"SKIPPED: {count}. {reason}" for reason, count in skipped.items()]
+        for backend in self._backends:
+            there = [r for r in self.results if r.cell.backend == backend]
+            if all(r.status == "not applicable" for r in there):
+                reasons = dict.fromkeys(r.problems[0] for r in there)
+                lines.append(" ".join([f"No case applies to {backend}.", *reasons]))
+        return "\n".join(lines)
 
     def _verdict(self, scenario: str, framework: str, backend: str) -> str:
         where = scenario, framework, backend
@@ -68,6 +79,8 @@ class Report:
         ]
         if failed := found.count("failed"):
             return f"{'fail' if backend in CONTROLS else 'FAIL'} {failed}/{len(found)}"
+        if skipped := found.count("skipped"):
+            return f"skip {skipped}/{len(found)}"
         return f"pass {len(found)}" if found else "-"
 
     def _rows(self, framework: str) -> list[list[str]]:
@@ -93,7 +106,7 @@ class Report:
             rows = [head, ["---"] * len(head), *self._rows(framework)]
             blocks.append("\n".join(f"| {' | '.join(row)} |" for row in rows))
         blocks.append(self.summary().replace("\n", " "))
-        blocks += [f"```\n{failure.explain()}\n```" for failure in self.failures]
+        blocks += [f"```\n{failure.explain(*self.where)}\n```" for failure in self.failures]
         return "\n\n".join(blocks) + "\n"
 
     def json(self) -> str:
@@ -109,7 +122,7 @@ class Report:
                 "refunds": r.refunds,
                 "model_calls": r.model_calls,
                 "seconds": round(r.seconds, 3),
-                "replay": r.replay(),
+                "replay": r.replay(*self.where),
             }
             for r in self.results
         ]
@@ -128,7 +141,7 @@ class Report:
             message = _printable(" ".join(r.problems))
             if id(r) in failures:
                 failure = ElementTree.SubElement(case, "failure", message=message)
-                failure.text = _printable(f"{r.explain()}\n{r.output}")
+                failure.text = _printable(f"{r.explain(*self.where)}\n{r.output}")
             elif r.status != "passed":
                 ElementTree.SubElement(case, "skipped", message=message)
         for attribute, tag in (("tests", "."), ("failures", "failure"), ("skipped", "skipped")):

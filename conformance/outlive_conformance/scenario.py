@@ -26,6 +26,7 @@ class Scenario:
     sweep: bool | str
     native: bool
     fault: bool
+    stops_server: bool
 
     @property
     def claim(self) -> str:
@@ -45,7 +46,10 @@ class Case:
         name, variant, kills = (*text.split("/", 2), "", "")[:3]
         variants = find(name).variants
         if variant not in variants:
-            raise UsageError(f"{name} has no variant {variant!r}. It has: {', '.join(variants)}.")
+            raise UsageError(
+                f"{name} has no variant {variant!r}. It has: {', '.join(variants)}. Write a case "
+                f"like {name}/{next(iter(variants))}/after-effect-1."
+            )
         return cls(name, variant, tuple(map(Point.parse, kills.split("+") if kills else ())))
 
     def __str__(self) -> str:
@@ -81,6 +85,7 @@ def scenario(
     sweep: bool | str = False,
     native: bool = False,
     fault: bool = False,
+    stops_server: bool = False,
 ) -> Callable[[F], F]:
     """Register `play(stage, **variant)` under its own name. Its docstring is what it shows.
 
@@ -92,14 +97,17 @@ def scenario(
         sweep: It recovers from a kill at any point, so a sweep tries them all. Or the one kind of
             point to try, such as "before-commit".
         native: It needs no ledger, so it also runs on the controls.
-        fault: It is about a fault other than a kill. On PostgreSQL it gets a server of its own.
+        fault: It is about a fault other than a kill. On PostgreSQL it gets the suite's own server.
+        stops_server: It gets one that no other case is using.
     """
     named = variants or {"plain": {}}
     fixed = kills if isinstance(kills, Mapping) else dict.fromkeys(named, kills or [""])
 
     def register(play: F) -> F:
         name = play.__name__.replace("_", "-")
-        _registered[name] = Scenario(name, promises, play, named, fixed, sweep, native, fault)
+        _registered[name] = Scenario(
+            name, promises, play, named, fixed, sweep, native, fault, stops_server
+        )
         return play
 
     return register

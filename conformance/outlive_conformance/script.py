@@ -9,6 +9,9 @@ from outlive_conformance.protocol import Call, Envelope, Message
 Use: TypeAlias = tuple[str, dict[str, Any]]
 """A tool's name and its arguments."""
 
+FINISHED = "Finished."
+"""How the model's last reply begins. The tools' results follow."""
+
 
 @dataclass(frozen=True)
 class Ask(Envelope):
@@ -73,7 +76,7 @@ class Model:
             )
             reply = Message("model", calls=calls)
         else:
-            reply = Message("model", " ".join(["Finished.", *results.values()]))
+            reply = Message("model", " ".join([FINISHED, *results.values()]))
         self.calls.append(ModelCall(process, script.text, round, tuple(shown), reply))
         return reply
 

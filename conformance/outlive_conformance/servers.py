@@ -1,7 +1,6 @@
 """Servers that are the suite's alone, so that a case may crash one or put a pooler before it."""
 
 import contextlib
-import os
 import shutil
 import socket
 import subprocess
@@ -14,15 +13,26 @@ from sqlalchemy import make_url
 
 from outlive import DatabaseUnavailable
 from outlive_conformance import postgres
-from outlive_conformance.databases import Schema, Site
+from outlive_conformance.databases import Schema, Schemas, Site, Sites
 from outlive_conformance.points import PATIENCE
 from outlive_conformance.protocol import NotApplicable
-
-SKIPPED = "Some cases were SKIPPED"
 
 
 class Missing(NotApplicable):
     """A case is skipped for want of a program."""
+
+
+def _binaries() -> Path:
+    if binaries := postgres.find_binaries():
+        return binaries
+    raise Missing("PostgreSQL's server binaries are missing (Debian: apt-get install postgresql).")
+
+
+@contextlib.contextmanager
+def shared_server() -> Iterator[Sites]:
+    """Schemas for cases that may harm their connections and tables, and leave the server up."""
+    with postgres.Server(_binaries()) as server:
+        yield Schemas(make_url(server.url))
 
 
 class OwnServer(Schema):
@@ -38,18 +48,12 @@ class OwnServer(Schema):
         except DatabaseUnavailable as error:
             return [str(error)]
 
-    def execute(self, statements: str) -> None:
-        with self._connect() as connection:
-            connection.execute(statements)
-
 
 class OwnServers:
     """As many as there are cases at one time. Each is emptied and lent again."""
 
     def __init__(self) -> None:
-        if (binaries := postgres.find_binaries()) is None:
-            raise Missing(f"{SKIPPED}: they need PostgreSQL's server binaries, to run their own.")
-        self._binaries = binaries
+        self._binaries = _binaries()
         self._free: list[OwnServer] = []
         self._stack = contextlib.ExitStack()
 
@@ -72,10 +76,7 @@ class OwnServers:
 def find_pgbouncer() -> str:
     if found := shutil.which("pgbouncer") or shutil.which("pgbouncer", path="/usr/sbin"):
         return found
-    lacking = f"{SKIPPED}: they need PgBouncer (Debian: apt-get install pgbouncer)."
-    if os.environ.get("CI") == "true":
-        raise FileNotFoundError(f"With CI=true this is a failure. {lacking}")
-    raise Missing(lacking)
+    raise Missing("PgBouncer is missing (Debian: apt-get install pgbouncer).")
 
 
 # Few server connections, used in turn, so that clients share them and change between them.

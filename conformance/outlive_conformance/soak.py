@@ -19,6 +19,7 @@ from outlive.effects.tables import effects, trail
 from outlive.runs.tables import runs
 from outlive_conformance import child, harnesses
 from outlive_conformance.child import Agent
+from outlive_conformance.cli import sigterm_as_interrupt
 from outlive_conformance.outage import expect_intact
 from outlive_conformance.points import PATIENCE
 from outlive_conformance.process import Killed, Process
@@ -32,6 +33,8 @@ from outlive_conformance.suite import Suite
 _LEASE = 3
 _SETTLE_AFTER = 10
 """Longer than the restart, through which a living worker loses its leases and may yet send."""
+_STUCK_AFTER = PATIENCE
+"""Seconds without a run that ends, after which the rest count as stranded."""
 _BATCH = 100
 
 
@@ -149,7 +152,7 @@ class _Soak:
                 progressed = time.monotonic()
                 if ended * 10 // load.runs > tally.finished * 10 // load.runs:
                     say(f"{ended} of {load.runs} runs, {tally.kills} kills")
-            elif time.monotonic() > progressed + PATIENCE:
+            elif time.monotonic() > progressed + _STUCK_AFTER:
                 break
             else:
                 continue  # kills that outpace all progress are a crash loop, which fails its runs
@@ -220,7 +223,7 @@ def main(
     """Drain a queue of refunds while workers are killed at random, and count the requests."""
     try:
         frameworks = list(dict.fromkeys(map(harnesses.check, framework or harnesses.installed())))
-        with Suite() as suite:
+        with sigterm_as_interrupt(), Suite() as suite:
             load = Load(frameworks, backend, workers, runs, kill_every, seed)
             tally = soak(suite, load, lambda line: typer.echo(line, err=True))
     except (OutliveError, NotApplicable) as error:

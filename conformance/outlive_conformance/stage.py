@@ -56,6 +56,8 @@ class Stage:
         """Where the case's processes are killed. Each point is counted from the kill before it."""
         self.deaths: list[Event] = []
         """Where processes have been killed."""
+        self.spared: set[int] = set()
+        """The processes that have no crash points."""
         self.strike: Callable[[Event], None] = self.kill_at
         """What happens at those points. A scenario may put another fault in the kill's place."""
         self.problems: list[str] = []
@@ -99,11 +101,20 @@ class Stage:
         *,
         framework: str | None = None,
         url: str | None = None,
+        spared: bool = False,
         **ledger_options: Any,
     ) -> Process:
-        """Fork a process that holds the agent. `url` is another way to the same ledger."""
+        """Fork a process that holds the agent.
+
+        `url` is another way to the same ledger. A `spared` process has no crash points: it sets a
+        scene whose own points other scenarios sweep.
+        """
         self.bank.enforces_keys = agent.settle == "keys"
+        if spared:
+            ledger_options.setdefault("lease", LONG_LEASE)
         brief = self.brief(agent, url, **ledger_options)
+        if spared:
+            self.spared.add(brief.number)
         process = Process(self._nursery(framework or self.framework), brief, self.service)
         self.processes[process.number] = process
         return process
@@ -121,6 +132,8 @@ class Stage:
                 self.processes[event.process].kill()
 
     def _observe(self, event: Event) -> None:
+        if event.process in self.spared:
+            return
         if self._pending and self._pending[0].ends_at(event):
             del self._pending[0]
             self.strike(event)

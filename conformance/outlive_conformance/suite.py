@@ -1,6 +1,7 @@
 """Running cases: many at a time, so that their waits for leases overlap."""
 
 import contextlib
+import logging
 import os
 import random
 import shlex
@@ -8,6 +9,7 @@ import tempfile
 import threading
 import time
 import traceback
+import unittest
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field, replace
@@ -16,7 +18,7 @@ from typing import Any, Literal, Self
 
 from sqlalchemy import URL, make_url
 
-from outlive import ConfigurationError
+from outlive import ConfigurationError, UsageError
 from outlive.db.location import PostgresServer, SqliteFile, locate
 from outlive_conformance import harnesses, postgres
 from outlive_conformance.child import Agent
@@ -24,9 +26,9 @@ from outlive_conformance.databases import Files, Schemas, Sites
 from outlive_conformance.nursery import Nursery
 from outlive_conformance.points import Point, points_of
 from outlive_conformance.protocol import NotApplicable
-from outlive_conformance.scenario import LEDGERS, Case, Cell, everything, find
+from outlive_conformance.scenario import LEDGERS, Case, Cell, Scenario, everything, find
 from outlive_conformance.script import ask, refund
-from outlive_conformance.servers import Missing, OwnServers
+from outlive_conformance.servers import Missing, OwnServers, shared_server
 from outlive_conformance.stage import Stage
 
 _SECOND_KILLS = 0.3
@@ -37,7 +39,8 @@ _SECOND_KILLS = 0.3
 class Result:
     cell: Cell
     case: Case
-    status: Literal["passed", "failed", "not applicable"]
+    status: Literal["passed", "failed", "skipped", "not applicable"]
+    """A case is skipped if it applies, and a program that it needs is missing."""
     problems: tuple[str, ...] = ()
     kills: int = 0
     refunds: int = 0
@@ -86,6 +89,8 @@ class Suite:
 
     def __init__(self, *urls: str, jobs: int | None = None, thorough: bool = False) -> None:
         places = [locate(url) for url in urls]
+        if len(set(map(type, places))) < len(places):
+            raise UsageError("Give at most one SQLite path and one PostgreSQL URL.")
         self._server = next((p for p in places if isinstance(p, PostgresServer)), None)
         self._beside = next((p.path for p in places if isinstance(p, SqliteFile)), None)
         self._jobs = jobs or min(3 * (os.cpu_count() or 1), 8)
@@ -98,6 +103,10 @@ class Suite:
         beside = self._beside and self._beside.parent
         folder = tempfile.TemporaryDirectory(prefix="outlive-conformance-", dir=beside)
         self._folder = Path(self._stack.enter_context(folder))
+        # The suite's own look at a ledger meets the unknown effects that it has caused.
+        log, quiet = logging.getLogger("outlive"), logging.NullHandler()
+        log.addHandler(quiet)
+        self._stack.callback(log.removeHandler, quiet)
         self._pool = ThreadPoolExecutor(self._jobs)
         return self
 
@@ -121,12 +130,20 @@ class Suite:
         return made
 
     def own_servers(self) -> Sites:
-        """For cases that may do a server harm. None of them is ever the one in `urls`."""
+        """For cases that stop a server. None of them is ever the one in `urls`."""
 
         def make() -> Sites:
             return self._stack.enter_context(contextlib.closing(OwnServers()))
 
         made: Sites = self._once("own servers", make)
+        return made
+
+    def _sites_for(self, scenario: Scenario, backend: str) -> Sites | None:
+        if backend != "postgres" or not scenario.fault:
+            return None
+        if scenario.stops_server:
+            return self.own_servers()
+        made: Sites = self._once("shared", lambda: self._stack.enter_context(shared_server()))
         return made
 
     def _postgres(self) -> URL:
@@ -185,15 +202,17 @@ class Suite:
         if cell.backend not in LEDGERS and not scenario.native:
             return Result(cell, case, "not applicable", ("It needs a ledger.",))
         try:
-            sites = self.own_servers() if scenario.fault and cell.backend == "postgres" else None
+            sites = self._sites_for(scenario, cell.backend)
         except Missing as reason:
-            return Result(cell, case, "not applicable", (str(reason),))
+            return Result(cell, case, "skipped", (str(reason),))
         self.nursery(cell.framework, cell.backend)
         began = time.monotonic()
         with self.stage(cell.framework, cell.backend, case.kills, setup, sites) as stage:
             try:
                 scenario.play(stage, **scenario.variants[case.variant])
                 stage.expect(not (exact and stage.doomed), "A crash point was never reached.")
+            except Missing as reason:
+                return Result(cell, case, "skipped", (str(reason),))
             except NotApplicable as reason:
                 return Result(cell, case, "not applicable", (str(reason),))
             except Exception as error:
@@ -244,16 +263,24 @@ class Suite:
             for future in running:
                 future.cancel()
 
-    def check(self, cell: Cell) -> list[Result]:
-        """Run a cell's fixed cases for a test, and raise `AssertionError` if any fails."""
-        results = list(self.run([cell]))
+    def check(self, *cells: Cell) -> list[Result]:
+        """Run the cells' fixed cases for a test, and raise `AssertionError` if any fails.
+
+        Otherwise the test is skipped if a case was, or if none applies.
+        """
+        __tracebackhide__ = True
+        results = list(self.run(cells))
         if failed := [result for result in results if result.status == "failed"]:
             raise AssertionError("\n".join(f"{r.explain()}\n{r.output}" for r in failed))
+        skipped = [result for result in results if result.status == "skipped"]
+        if skipped or not any(result.status == "passed" for result in results):
+            reasons = {reason for result in skipped or results for reason in result.problems}
+            raise unittest.SkipTest(" ".join(sorted(reasons)))
         return results
 
 
 def _result(cell: Cell, case: Case, stage: Stage, seconds: float) -> Result:
-    events = stage.service.events
+    events = [event for event in stage.service.events if event.process not in stage.spared]
     last = max((i for i, e in enumerate(events) if any(e is d for d in stage.deaths)), default=-1)
     printed = {n: process.output for n, process in stage.processes.items() if stage.problems}
     return Result(

@@ -3,7 +3,7 @@
 import pytest
 
 from outlive_conformance import broken
-from outlive_conformance.scenario import Case, Cell
+from outlive_conformance.scenario import Case, Cell, find
 
 TWICE = "Order 17 was refunded 2 times."
 CAUGHT = [
@@ -20,6 +20,17 @@ CAUGHT = [
         "The history has the message 2 times.",
     ),
     (broken.each_process_has_its_own_clock, "skewed-clocks/plain", "A fast clock ended"),
+    (broken.any_signal_wakes, "woken-by-signal/in-effect", "The run does not wait"),
+    (broken.any_signal_wakes, "signalled-while-dead/plain/after-model-1", "The run does not wait"),
+    (broken.signals_are_not_kept, "signalled-while-dead/plain/after-model-1", "The run did not"),
+    (broken.timers_begin_anew, "woken-by-timer/plain", "The run did not finish: waiting (timer)"),
+    (broken.streams_start_afresh, "streamed/plain/after-effect-1", "A recorded model reply was"),
+    (broken.followers_leave_early, "streamed/plain/after-effect-1", "The follower saw"),
+    (broken.no_tombstone_for_an_effect, "removed/pruned", TWICE),
+    (broken.no_tombstone_for_an_effect, "erased-in-doubt/plain/after-effect-1", TWICE),
+    (broken.no_tombstone_for_a_run, "removed/erased/after-commit-2", "The removed run was run"),
+    (broken.any_version_is_served, "other-version/plain/after-effect-1", "Another version took"),
+    (broken.any_build_may_write, "newer-schema/in-model-call", "The old build wrote or sent"),
 ]
 ON_POSTGRES = {"commit-reply-lost", "skewed-clocks"}
 
@@ -31,10 +42,11 @@ def test_a_broken_ledger_fails_a_case_that_a_sound_one_passes(suite, breakage, n
     case = Case.parse(name)
     backend = "postgres" if case.scenario in ON_POSTGRES else "sqlite"
     cell = Cell(case.scenario, "openai-agents", backend)
-    sound = suite.play(cell, case)
-    if sound.status == "not applicable":
-        pytest.skip(sound.problems[0])
-    assert sound.problems == ()
+    if find(case.scenario).fault or case not in cell.cases():  # or test_promises.py plays it
+        sound = suite.play(cell, case)
+        if sound.status == "skipped":
+            pytest.skip(sound.problems[0])
+        assert sound.status == "passed", sound.explain()
     problems = suite.play(cell, case, setup=[breakage]).problems
     assert any(problem.startswith(violation) for problem in problems), problems
     assert not any("Traceback" in problem or "raised" in problem for problem in problems), problems

@@ -20,16 +20,18 @@ from outlive.runs.tables import agent_key
 from outlive_conformance import harnesses, postgres
 from outlive_conformance.databases import File, Schema
 from outlive_conformance.points import Point
-from outlive_conformance.scenario import LEDGERS, Case, Cell
+from outlive_conformance.scenario import LEDGERS, Case, Cell, everything
+from outlive_conformance.suite import cells
 
 pytestmark = pytest.mark.slow
 
 LOOP = "loop_harness:Loop"
+EXAMPLES = Path(__file__).parents[2] / "docs" / "examples"
 
 
 @pytest.fixture(autouse=True)
 def examples(monkeypatch):
-    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "docs" / "examples")
+    monkeypatch.syspath_prepend(EXAMPLES)
 
 
 def outlive(*arguments):
@@ -113,11 +115,42 @@ def test_a_users_database_is_left_as_it_was(url, tmp_path):
         (["--case", "refund-once/twice"], "has no variant 'twice'"),
         (["--case", "refund-once/resume/during-effect-1"], "is no crash point"),
         (["--json", "no/such/folder.json"], "does not exist"),
+        (["--sample", "0.5"], "Add --sweep"),
+        (["--url", "a.db", "--url", "b.db"], "at most one SQLite path"),
     ],
 )
 def test_bad_arguments_are_explained(arguments, message):
     with pytest.raises(UsageError, match=message):
         outlive("conformance", *arguments)
+
+
+def test_a_misspelt_backend_of_a_harness_is_no_pass():
+    result = outlive("conformance", "--framework", LOOP, "--backend=fiel", "--scenario=sent-again")
+    assert result.exit_code == 1
+    assert "No case applies to fiel. The loop has no backend 'fiel'." in result.output
+
+
+def test_a_command_that_is_terminated_removes_its_schemas(postgres_url):
+    command = [sys.executable, "-m", "outlive.cli", "conformance", "--sweep", "--jobs=1"]
+    command += ["--framework", LOOP, "--scenario=refund-once", "--url", postgres_url]
+    made = "SELECT 1 FROM pg_tables WHERE schemaname LIKE 'outlive_conformance%'"
+    with (
+        psycopg.connect(postgres_url, autocommit=True) as theirs,
+        subprocess.Popen(command, cwd=EXAMPLES) as process,
+    ):
+        while not theirs.execute(made).fetchone():
+            with pytest.raises(subprocess.TimeoutExpired):
+                process.wait(0.05)
+        process.terminate()
+        assert process.wait() != 0
+        assert not theirs.execute(made).fetchone()
+
+
+def test_the_manuals_harness_fails_only_the_scenario_that_the_manual_names(suite):
+    chosen = cells([LOOP], ["sqlite"], [n for n, one in everything().items() if not one.fault])
+    results = list(suite.run(chosen))
+    assert {r.cell.scenario for r in results if r.status == "failed"} == {"unknown-is-told"}
+    assert len({r.cell.scenario for r in results if r.status == "passed"}) > 20
 
 
 def test_a_sweep_kills_on_both_sides_of_every_commit_effect_and_model_call(suite):

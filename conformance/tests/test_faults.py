@@ -2,13 +2,16 @@
 
 import contextlib
 import itertools
+import os
 import shutil
+import unittest
 
 import psycopg
 import pytest
 
 from outlive import Ledger
 from outlive_conformance import harnesses, postgres, servers
+from outlive_conformance.report import Report
 from outlive_conformance.scenario import LEDGERS, Case, Cell, everything
 from outlive_conformance.suite import Suite
 
@@ -26,11 +29,10 @@ SAMPLE = [
 ]
 
 
-@pytest.mark.parametrize("cell", SAMPLE, ids=str)
-def test_nothing_is_lost_or_repeated(suite, cell):
-    results = suite.check(cell)
-    if not any(result.status == "passed" for result in results):
-        pytest.skip(results[0].problems[0])
+def test_nothing_is_lost_or_repeated(suite):
+    """All at once, since most of a fault is waiting."""
+    passed = {result.cell for result in suite.check(*SAMPLE) if result.status == "passed"}
+    assert passed == set(SAMPLE)
 
 
 def test_the_reply_to_any_commit_of_a_run_can_be_lost(suite):
@@ -60,7 +62,8 @@ def test_a_ledger_is_set_up_through_pgbouncer_and_leaves_nothing_in_its_sessions
         servers.find_pgbouncer()
         own = suite.own_servers()
     except servers.Missing as reason:
-        pytest.skip(str(reason))
+        # This keeps a machine without PgBouncer from passing the project's CI on skips.
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(str(reason))
     with (
         own.lend(None) as site,
         postgres.scratch_database(site.server.url) as direct,
@@ -90,9 +93,16 @@ SELECT pg_backend_pid(), (SELECT count(*) FROM pg_prepared_statements),
 """
 
 
-@pytest.mark.parametrize(("ci", "error"), [("", servers.Missing), ("true", FileNotFoundError)])
-def test_without_pgbouncer_its_cases_are_skipped_except_in_ci(monkeypatch, ci, error):
-    monkeypatch.setenv("CI", ci)
-    monkeypatch.setattr(shutil, "which", lambda *args, **kwargs: None)
-    with pytest.raises(error, match="apt-get install pgbouncer"):
-        servers.find_pgbouncer()
+def test_without_pgbouncer_its_cases_are_visibly_skipped_also_in_a_users_ci(suite, monkeypatch):
+    if not postgres.find_binaries():
+        pytest.skip("It needs PostgreSQL's server binaries.")
+    which = shutil.which
+    monkeypatch.setenv("CI", "true")
+    monkeypatch.setattr(shutil, "which", lambda n, **kw: n != "pgbouncer" and which(n, **kw))
+    cell = Cell("behind-pooler", "openai-agents", "postgres")
+    report = Report(suite.run([cell]), [cell.framework], [cell.backend])
+    assert report.passed
+    assert "| behind-pooler | P1 P2 P4 | skip 3/3 |" in report.markdown()
+    assert report.summary().startswith("SKIPPED: 3. PgBouncer is missing")
+    with pytest.raises(unittest.SkipTest, match="apt-get install pgbouncer"):
+        suite.check(cell)

@@ -3,20 +3,19 @@
 import pytest
 
 from outlive_conformance import harnesses, postgres
-from outlive_conformance.scenario import Case, Cell, everything
+from outlive_conformance.scenario import LEDGERS, Case, Cell, everything
 from outlive_conformance.suite import cells
 
 FRAMEWORKS = list(harnesses.KNOWN)
 SCENARIOS = [name for name, one in everything().items() if not one.fault]  # see test_faults.py
 
 
-@pytest.mark.parametrize("cell", cells(FRAMEWORKS, scenarios=SCENARIOS), ids=str)
-def test_the_promise_holds(suite, cell):
-    if cell.backend == "postgres" and not postgres.is_available():
-        pytest.skip("There is no PostgreSQL.")
-    results = suite.check(cell)
-    if not any(result.status == "passed" for result in results):
-        pytest.skip(results[0].problems[0])
+@pytest.mark.parametrize("scenario", SCENARIOS)
+def test_the_promise_holds(suite, scenario):
+    """All its cells at once, so that their waits for leases overlap."""
+    chosen = cells(FRAMEWORKS, LEDGERS if postgres.is_available() else ["sqlite"], [scenario])
+    passed = {result.cell for result in suite.check(*chosen) if result.status == "passed"}
+    assert passed == set(chosen)
 
 
 @pytest.mark.parametrize("framework", FRAMEWORKS)

@@ -8,6 +8,7 @@ import contextlib
 import json
 from dataclasses import asdict
 
+from outlive import EffectError
 from outlive.adapter import Durable, Finished, Place, StepKind, at
 from outlive.history.transcripts import Transcript
 from outlive_conformance.protocol import Call, Message, NotApplicable, Outcome
@@ -18,7 +19,10 @@ async def loop(blueprint, said, step):
     tools = {tool.__name__: tool for tool in blueprint.tools}
 
     async def use(call):
-        result = await asyncio.to_thread(tools[call.tool], **call.args)
+        try:
+            result = await asyncio.to_thread(tools[call.tool], **call.args)
+        except EffectError as error:  # a conflict, say, in words for the model
+            result = str(error)
         return Message("tool", json.dumps(result), answers=call.id)
 
     while True:
@@ -54,6 +58,8 @@ class DurableLoop(Durable):
             with at(Place(key)):
                 message = await work()
             await attempt.record.aio(key, asdict(message), kind=kind)
+            if attempt.emit:  # someone streams this attempt
+                attempt.emit(message)
             return message
 
         transcript = self.transcript(attempt.thread, attempt.user)

@@ -18,6 +18,7 @@ from agents import (
     function_tool,
 )
 from agents.testing import assistant_message, function_call
+from openai.types.responses import Response, ResponseCompletedEvent
 
 import outlive_openai_agents
 from outlive import Durable, Ledger
@@ -45,8 +46,12 @@ class _Model(Model):
         output = calls or [assistant_message(reply.text)]
         return ModelResponse(output=output, usage=Usage(requests=1), response_id=None)
 
-    def stream_response(self, *_: Any, **__: Any) -> Any:
-        raise NotApplicable("The scripted model does not stream.")
+    async def stream_response(self, *args: Any, **kwargs: Any) -> AsyncIterator[Any]:
+        output = (await self.get_response(*args, **kwargs)).output
+        response = Response.construct(id="scripted", status="completed", output=output)
+        yield ResponseCompletedEvent(
+            type="response.completed", sequence_number=0, response=response
+        )
 
 
 def _text(content: Any) -> str:

@@ -18,6 +18,8 @@ ASKERS = {"effect": {"asker": "effect"}, "framework": {"asker": "framework"}}
 
 def _asked(stage: Stage, asker: Asker) -> Errand:
     """A run that waits for its approval, and whose process is gone."""
+    if stage.site is None and asker == "effect":
+        raise NotApplicable("It needs a ledger.")
     errand = Errand(stage, Agent(approval=asker), ONE)
     outcome = errand.drive()
     errand.process.end()
@@ -39,8 +41,6 @@ def _expect_asked_once(stage: Stage, status: str) -> None:
 @scenario("P2", "P5", variants=ASKERS, kills=["after-effect-1"], sweep=True, native=True)
 def approved(stage: Stage, asker: Asker) -> None:
     """Asked before a restart, approved after it, killed after the refund: nobody is asked again."""
-    if stage.site is None and asker == "effect":
-        raise NotApplicable("It needs a ledger.")
     errand = _asked(stage, asker)
     errand.drive(child.decide, child.decide, True)
     errand.expect_finished()
@@ -75,15 +75,16 @@ def approval_is_spent(stage: Stage, asker: Asker) -> None:
         errand.expect_finished()
 
 
-@scenario("P5", variants=ASKERS, sweep=True)
+@scenario("P5", variants=ASKERS, sweep=True, native=True)
 def rejected(stage: Stage, asker: Asker) -> None:
     """A rejected call is not sent, and the model is told why."""
     errand = _asked(stage, asker)
     errand.drive(child.decide, child.decide, False)
     errand.expect_finished(refunds=0)
     _expect_asked_once(stage, "rejected")
-    told = results_shown(errand.model_calls[-1])
-    stage.expect(told and child.REJECTION in told[-1], f"The model was told: {told}")
+    if stage.site is not None:  # `Native.decide` carries no reason
+        told = results_shown(errand.model_calls[-1])
+        stage.expect(told and child.REJECTION in told[-1], f"The model was told: {told}")
 
 
 @scenario("P5", variants=ASKERS)

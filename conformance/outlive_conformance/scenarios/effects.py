@@ -73,7 +73,7 @@ def parallel_calls(stage: Stage, restart: Command) -> None:
     errand.expect_finished()
 
 
-@scenario("P2", "P4", kills=["after-effect-2"], sweep=True)
+@scenario("P2", "P4", kills=["after-effect-2"], sweep=True, native=True)
 def undeclared_intent(stage: Stage) -> None:
     """With no declared intent, each call's place in the run keeps it from being sent twice."""
     message = ask("Refund order 17, then 18", refund("17"), refund("18"))

@@ -10,11 +10,11 @@ from collections.abc import Callable, Iterator
 
 from outlive.tables import metadata
 from outlive_conformance.databases import File
-from outlive_conformance.outage import Fault, outlast, own_server, ride_out
+from outlive_conformance.outage import Fault, on_postgres, outlast, ride_out
 from outlive_conformance.protocol import NotApplicable
 from outlive_conformance.proxy import Proxy
 from outlive_conformance.scenario import scenario
-from outlive_conformance.servers import pgbouncer
+from outlive_conformance.servers import OwnServer, pgbouncer
 from outlive_conformance.stage import Stage
 
 Meet = Callable[..., None]
@@ -36,10 +36,12 @@ def _reach(url: str, schema: str, pooled: bool) -> contextlib.AbstractContextMan
     kills={**_ROUND_THE_EFFECT, "behind-pooler": ["before-record-1"]},
     sweep="before-commit",
     fault=True,
+    stops_server=True,
 )
 def server_crash(stage: Stage, meet: Meet, pooled: bool = False) -> None:
     """PostgreSQL is stopped in immediate mode under a run, and started again."""
-    site = own_server(stage)
+    site = on_postgres(stage)
+    assert isinstance(site, OwnServer)
     with _reach(site.url, site.name, pooled) as url:
         meet(stage, Fault(site.server.stop, site.server.start), url)
 
@@ -49,7 +51,7 @@ def server_crash(stage: Stage, meet: Meet, pooled: bool = False) -> None:
 )
 def connections_cut(stage: Stage, meet: Meet) -> None:
     """Every connection to PostgreSQL is cut under a run, and new ones are refused for a time."""
-    with Proxy(own_server(stage).url) as proxy:
+    with Proxy(on_postgres(stage).url) as proxy:
 
         def cut() -> None:
             proxy.refusing = True
@@ -69,7 +71,7 @@ def connections_cut(stage: Stage, meet: Meet) -> None:
 )
 def commit_reply_lost(stage: Stage, meet: Meet, pooled: bool = False) -> None:
     """PostgreSQL commits, and the connection breaks before its reply arrives."""
-    site, armed = own_server(stage), list[threading.Event]()
+    site, armed = on_postgres(stage), list[threading.Event]()
     with Proxy(site.url) as proxy, _reach(proxy.url, site.name, pooled) as url:
         fault = Fault(
             lambda: armed.append(proxy.drop_commit_reply(then_refuse=meet is outlast)),
@@ -120,7 +122,7 @@ _ON_TABLE = "CREATE TRIGGER full_disk AFTER INSERT OR UPDATE ON {} EXECUTE FUNCT
 @contextlib.contextmanager
 def _full_server(stage: Stage) -> Iterator[Fault]:
     """Triggers give the server's own error, in the middle of a transaction."""
-    site = own_server(stage)
+    site = on_postgres(stage)
     tables = metadata.tables.keys() - {"outlive_commits"}
     site.execute(_FULL_DISK + "".join(map(_ON_TABLE.format, tables)))
     try:

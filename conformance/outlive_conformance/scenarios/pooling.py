@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from outlive_conformance import child
-from outlive_conformance.outage import expect_intact, own_server
+from outlive_conformance.outage import expect_intact, on_postgres
 from outlive_conformance.scenario import scenario
 from outlive_conformance.scenarios import effects, owners
 from outlive_conformance.servers import pgbouncer
@@ -16,6 +16,7 @@ from outlive_conformance.stage import Stage
 class _Pooled:
     url: str
     faults: Callable[[], list[str]]
+    execute: Callable[[str], None]
 
 
 @scenario(
@@ -32,8 +33,8 @@ class _Pooled:
 )
 def behind_pooler(stage: Stage, play: Callable[[Stage], None]) -> None:
     """Behind PgBouncer in transaction mode, a killed, contested or frozen run refunds once."""
-    site = own_server(stage)
+    site = on_postgres(stage)
     with pgbouncer(site.url, site.name) as url:
-        stage.site = _Pooled(url, site.faults)
+        stage.site = _Pooled(url, site.faults, site.execute)
         play(stage)
         expect_intact(stage)
