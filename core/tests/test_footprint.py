@@ -3,10 +3,9 @@
 import asyncio
 import subprocess
 import sys
-import threading
-from types import BuiltinFunctionType
 
 import pytest
+from loop_watch import Watch
 
 from outlive import Ledger, current_run
 from outlive.history.transcripts import Transcript
@@ -25,37 +24,6 @@ def test_importing_outlive_loads_no_framework_and_nothing_else_that_is_slow():
     loaded = set(subprocess.check_output([sys.executable, "-c", program], text=True).split())
     assert "outlive.ledger" in loaded
     assert loaded & UNWANTED == set()
-
-
-class Watch:
-    """Notes each call on this thread that reaches a database, takes a file lock, sleeps or joins.
-
-    A wait for another thread's result counts too.
-    """
-
-    BUILT_IN = frozenset({"sleep", "flock", "fsync", "connect"})
-    WAITS = frozenset({threading.Condition.wait.__code__, threading.Thread.join.__code__})
-
-    def __init__(self):
-        self.seen = set()
-
-    def __call__(self, frame, event, called):
-        if event == "c_call" and isinstance(called, BuiltinFunctionType):
-            in_sqlite = type(called.__self__).__module__ == "sqlite3"
-            if in_sqlite or called.__name__ in self.BUILT_IN:
-                self.seen.add(called.__qualname__)
-        elif event == "call":
-            module = frame.f_globals.get("__name__", "")
-            if module in ("psycopg.connection", "psycopg.cursor", "outlive.db.pipeline"):
-                if frame.f_code.co_name in ("connect", "execute", "flush", "rollback", "close"):
-                    self.seen.add(frame.f_code.co_qualname)
-            elif frame.f_code in self.WAITS and not self._is_instant(frame):
-                self.seen.add(frame.f_code.co_qualname)
-
-    @staticmethod
-    def _is_instant(wait):
-        starts_a_thread = wait.f_back.f_back.f_code is threading.Thread.start.__code__
-        return starts_a_thread or wait.f_locals["timeout"] == 0
 
 
 @pytest.fixture

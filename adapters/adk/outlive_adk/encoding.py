@@ -15,7 +15,7 @@ from google.genai import types
 from pydantic import BaseModel, ValidationError
 from pydantic_core import from_json, to_jsonable_python
 
-from outlive.errors import UnreadableValue, UnstorableValue, UsageError
+from outlive import UnreadableValue, UnstorableValue, UsageError
 from outlive.history.sessions import Scope, State
 from outlive_adk import private
 

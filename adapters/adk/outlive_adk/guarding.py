@@ -12,7 +12,7 @@ from google.adk.tools.base_toolset import BaseToolset
 from google.adk.workflow import BaseNode
 
 from outlive import EffectPolicy, Refused
-from outlive.adapter import PLAN_TOOLS, Store, ToolPolicies, aguard, mcp, policy_of
+from outlive.adapter import PLAN_TOOLS, Store, ToolPolicies, aguard, check_unpacked, mcp, policy_of
 from outlive_adk import private
 
 log = logging.getLogger("outlive")
@@ -66,6 +66,8 @@ class ToolGuard:
     def check_known_names(self, root: BaseNode) -> None:
         """Check the policies' names now, unless a toolset would have to be asked."""
         tools = list(tools_under(root))
+        for tool in tools:
+            check_unpacked(tool)
         if not self._checked and not any(isinstance(tool, BaseToolset) for tool in tools):
             self.policies.check_names({_name_of(tool) for tool in tools})
             self._checked = True

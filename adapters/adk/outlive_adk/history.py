@@ -14,12 +14,11 @@ from google.adk.platform import uuid as platform_uuid
 from google.adk.sessions import BaseSessionService, Session, State
 from google.adk.sessions.base_session_service import GetSessionConfig, ListSessionsResponse
 
-from outlive.errors import OutliveError
+from outlive import OutliveError, Page
+from outlive.adapter import PAGE_SIZE, LedgerLike, as_ledger
 from outlive.history import sessions
 from outlive.history.sessions import Entry, Sessions, StoredSession
 from outlive.history.threads import ThreadRef
-from outlive.ledger import LedgerLike, as_ledger
-from outlive.records import PAGE_SIZE, Page
 from outlive_adk import encoding, private
 
 T = TypeVar("T")
@@ -49,12 +48,12 @@ class OutliveSessionService(BaseSessionService):
     `append_event` goes through `append_events`, so a subclass needs to override only that.
     """
 
-    hosted = False
+    _hosted = False
     """ADK's command line built it, so the runner that uses it is not the application's."""
 
     def __init__(self, ledger: LedgerLike = None) -> None:
         self.ledger = as_ledger(ledger)
-        self.sessions = Sessions(self.ledger._store, FRAMEWORK)
+        self._sessions = Sessions(self.ledger._store, FRAMEWORK)
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -70,11 +69,11 @@ class OutliveSessionService(BaseSessionService):
         state: dict[str, Any] | None = None,
         session_id: str | None = None,
     ) -> Session:
-        given = self.sessions.ref(app_name, user_id, session_id or "").name.strip()
-        ref = self.sessions.ref(app_name, user_id, given or platform_uuid.new_uuid())
+        given = self._sessions.ref(app_name, user_id, session_id or "").name.strip()
+        ref = self._sessions.ref(app_name, user_id, given or platform_uuid.new_uuid())
         initial = encoding.to_scoped(state or {}, "state")
         try:
-            stored = await self.sessions.create.aio(ref, initial, platform_time.get_time())
+            stored = await self._sessions.create.aio(ref, initial, platform_time.get_time())
         except sessions.SessionExists as error:
             raise SessionExists(str(error)) from None
         return to_session(app_name, stored)
@@ -90,14 +89,14 @@ class OutliveSessionService(BaseSessionService):
         last = config.num_recent_events if config else None
         since = config.after_timestamp if config else None
         for ref in self._spellings(app_name, user_id, session_id):
-            if stored := await self.sessions.load.aio(ref, last=last, since=since):
+            if stored := await self._sessions.load.aio(ref, last=last, since=since):
                 return to_session(app_name, stored)
         return None
 
     async def list_sessions(
         self, *, app_name: str, user_id: str | None = None
     ) -> ListSessionsResponse:
-        found = await self.sessions.list.aio(app_name, user_id, limit=None)
+        found = await self._sessions.list.aio(app_name, user_id, limit=None)
         return ListSessionsResponse(sessions=[to_session(app_name, one) for one in found])
 
     async def list_sessions_page(
@@ -109,16 +108,16 @@ class OutliveSessionService(BaseSessionService):
         after: str | None = None,
     ) -> Page[Session]:
         """`list_sessions` a page at a time. Pass the page's `cursor` as `after=` for the next."""
-        page = await self.sessions.list.aio(app_name, user_id, limit=limit, after=after)
+        page = await self._sessions.list.aio(app_name, user_id, limit=limit, after=after)
         return Page((to_session(app_name, one) for one in page), page.cursor)
 
     async def delete_session(self, *, app_name: str, user_id: str, session_id: str) -> None:
         for ref in self._spellings(app_name, user_id, session_id):
-            if await self.sessions.delete.aio(ref):
+            if await self._sessions.delete.aio(ref):
                 return
 
     async def get_user_state(self, *, app_name: str, user_id: str) -> dict[str, Any]:
-        return await self.sessions.user_state.aio(app_name, user_id)
+        return await self._sessions.user_state.aio(app_name, user_id)
 
     async def append_event(self, session: Session, event: Event) -> Event:
         if type(self).append_events is BaseSessionService.append_events:
@@ -136,12 +135,12 @@ class OutliveSessionService(BaseSessionService):
         return events
 
     async def _store(self, session: Session, events: list[Event], entries: list[Entry]) -> None:
-        ref = self.sessions.ref(session.app_name, session.user_id, session.id)
+        ref = self._sessions.ref(session.app_name, session.user_id, session.id)
         held = private.revision_of(session)
         if held is None:
             held = await self._infer_revision(ref, session)
         try:
-            appended = await self.sessions.append.aio(ref, held, entries)
+            appended = await self._sessions.append.aio(ref, held, entries)
         except sessions.SessionMissing as error:
             raise SessionNotFound(str(error)) from None
         except sessions.SessionChanged as error:
@@ -154,7 +153,7 @@ class OutliveSessionService(BaseSessionService):
 
     async def _infer_revision(self, ref: ThreadRef, session: Session) -> int:
         """The revision of a handle that was built by hand or from JSON; -1 if it is behind."""
-        stored = await self.sessions.load.aio(ref, last=1)
+        stored = await self._sessions.load.aio(ref, last=1)
         if stored is None:
             return -1
         if not stored.items:
@@ -168,10 +167,10 @@ class OutliveSessionService(BaseSessionService):
 
     def _spellings(self, app_name: str, user_id: str, session_id: str) -> list[ThreadRef]:
         """A new session's id is trimmed, but an imported one keeps its spaces."""
-        ref = self.sessions.ref(app_name, user_id, session_id)
+        ref = self._sessions.ref(app_name, user_id, session_id)
         if session_id == session_id.strip():
             return [ref]
-        return [ref, self.sessions.ref(app_name, user_id, session_id.strip())]
+        return [ref, self._sessions.ref(app_name, user_id, session_id.strip())]
 
     async def close(self) -> None:
         """Nothing is buffered, and the connections are the ledger's, which others may share."""

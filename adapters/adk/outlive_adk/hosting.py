@@ -89,7 +89,7 @@ class Hosts:
             if self._runs:
                 raise UsageError("OutlivePlugin(runs=True) needs an OutliveSessionService.")
             return None
-        if not (self._runs or service.hosted):
+        if not (self._runs or service._hosted):
             return None
         theirs, ours = service.ledger._store, self._ledger._store
         if not theirs.database.is_same(ours.database) or theirs.tenant != ours.tenant:

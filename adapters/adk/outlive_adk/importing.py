@@ -78,7 +78,7 @@ class Importer:
         return shared + sessions
 
     async def copy(self, unit: Unit, /) -> bool:
-        sessions, ref = self._service.sessions, self._ref(unit)
+        sessions, ref = self._service._sessions, self._ref(unit)
         try:
             if unit.scope is not Scope.SESSION:
                 shared = await self._shared_state(unit)
@@ -98,7 +98,7 @@ class Importer:
             state = _state_in(Scope.SESSION, theirs)
         else:
             state = await self._shared_state(unit)
-        lacking = await self._service.sessions.lacking.aio(self._ref(unit), state)
+        lacking = await self._service._sessions.lacking.aio(self._ref(unit), state)
         return f"The state differs in {', '.join(map(repr, lacking))}." if lacking else None
 
     async def _compare_events(self, theirs: Session) -> str | None:
@@ -115,7 +115,7 @@ class Importer:
         return None
 
     def _ref(self, unit: Unit) -> ThreadRef:
-        return self._service.sessions.ref(unit.app, unit.user, unit.session)
+        return self._service._sessions.ref(unit.app, unit.user, unit.session)
 
     async def _session(self, unit: Unit, config: GetSessionConfig | None = None) -> Session:
         session = await self._stock.get_session(

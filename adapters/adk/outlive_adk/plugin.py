@@ -65,11 +65,8 @@ class OutlivePlugin(Interceptor):
     ) -> Event | None:
         invocation, session = invocation_context, invocation_context.session
         await super().on_event_callback(invocation_context=invocation, event=event)
-        if (
-            not await self._hosts.saw(invocation, event)
-            and private.is_abort(event)
-            and outer_call.get() is None
-        ):
+        is_a_runs = await self._hosts.saw(invocation, event)
+        if not is_a_runs and private.is_abort(event) and outer_call.get() is None:
             await correct_aborted(self.ledger._store, self._caller(session), event)
         return None
 

@@ -37,7 +37,7 @@ def register_services() -> None:
 
 def _hosted_sessions(ledger: Ledger) -> OutliveSessionService:
     service = OutliveSessionService(ledger)
-    service.hosted = True
+    service._hosted = True
     return service
 
 
@@ -45,7 +45,7 @@ def _factory(service: Callable[[Ledger], T]) -> Callable[..., T]:
     def build(uri: str, **_: object) -> T:
         ledger = as_ledger(uri)
         # A wrong address should stop the command, not fail its first request.
-        OutliveSessionService(ledger).sessions.user_state("", "")
+        OutliveSessionService(ledger)._sessions.user_state("", "")
         return service(ledger)
 
     return build

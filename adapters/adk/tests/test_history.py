@@ -325,7 +325,7 @@ async def test_every_field_of_an_event_is_kept(service, session):
 async def test_listing_ten_thousand_sessions_takes_a_few_statements_and_has_pages(
     service, monkeypatch
 ):
-    refs = [service.sessions.ref("shop", "ann", f"{n:05}") for n in range(10_000)]
+    refs = [service._sessions.ref("shop", "ann", f"{n:05}") for n in range(10_000)]
     store = service.ledger._store
     store.database.backend.write(lambda tx: [threads.create(tx, ref, 1.0) for ref in refs])
     await service.create_session(**S1, state={"own": 1, "user:tier": "gold"})

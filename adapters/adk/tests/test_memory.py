@@ -183,3 +183,8 @@ async def test_outside_a_run_the_tools_take_the_user_from_the_session(lite, worl
     assert "green tea" in events[-1].content.parts[0].text
     assert [memory.thread for memory in lite.memory.list(user="ann")] == ["s1"]
     assert lite.memory.list(user="bob") == []
+
+
+def test_the_memory_tools_given_as_one_tool_are_refused_with_the_way_out(world, lite):
+    with pytest.raises(UsageError, match=r"\*memory_tools"):
+        durable(world.agent("clerk", tools=[memory_tools]), lite)

@@ -12,7 +12,7 @@ from langgraph.checkpoint.base import (
     PendingWrite,
 )
 
-from outlive.errors import UsageError
+from outlive import UsageError
 from outlive.history.checkpoints import model
 from outlive.history.checkpoints.model import Address, Append, Draft, Entry, Pointer, Value, Write
 from outlive.history.threads import ThreadRef

@@ -95,7 +95,13 @@ def _warn_of_remote_graphs(graph: Graph) -> None:
 
 def _name_of(graph: Graph) -> str:
     """An `@entrypoint` is named by its one node."""
-    return next(iter(graph.nodes)) if len(graph.nodes) == 1 else graph.get_name()
+    name = next(iter(graph.nodes)) if len(graph.nodes) == 1 else graph.get_name()
+    if name == "LangGraph":
+        raise UsageError(
+            "This graph has no name of its own, so a worker could not tell its runs from another "
+            'graph\'s. Give it one, as in durable(graph, ledger, name="support").'
+        )
+    return name
 
 
 def _saver_for(graph: Graph, ledger: Ledger) -> OutliveSaver:

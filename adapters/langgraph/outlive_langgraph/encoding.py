@@ -13,8 +13,8 @@ from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 
-from outlive.db import Store
-from outlive.errors import UnstorableValue
+from outlive import UnstorableValue
+from outlive.adapter import Store
 from outlive.history.checkpoints import pieces
 from outlive.history.checkpoints.memo import Memo
 from outlive.history.checkpoints.model import Piece, Value

@@ -21,13 +21,12 @@ from langgraph.checkpoint.base import (
 )
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
-from outlive.errors import UsageError
-from outlive.flow import Flow, arun, run
+from outlive import UsageError
+from outlive.adapter import Flow, LedgerLike, as_ledger, flow
 from outlive.history.checkpoints import logs, reading, removing, writing
 from outlive.history.checkpoints.memo import Memo
 from outlive.history.checkpoints.model import Address, LogConflict, Pointer
 from outlive.history.threads import ThreadRef
-from outlive.ledger import LedgerLike, as_ledger
 from outlive_langgraph import checkpoints
 from outlive_langgraph.checkpoints import FRAMEWORK, id_of, namespace_of, settings, thread_of
 from outlive_langgraph.encoding import Codec, memo_owner
@@ -78,10 +77,10 @@ class OutliveSaver(BaseCheckpointSaver[str]):
         return f"{number + 1:032}.{secrets.token_hex(8)}"
 
     def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
-        return run(self._loading(config))
+        return flow.run(self._loading(config))
 
     async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
-        return await arun(self._loading(config))
+        return await flow.arun(self._loading(config))
 
     def list(
         self,
@@ -93,7 +92,7 @@ class OutliveSaver(BaseCheckpointSaver[str]):
     ) -> Iterator[CheckpointTuple]:
         listing = self._listing(config, filter, before, limit)
         while listing.left > 0:
-            yield from run(self._page(listing))
+            yield from flow.run(self._page(listing))
 
     async def alist(
         self,
@@ -105,7 +104,7 @@ class OutliveSaver(BaseCheckpointSaver[str]):
     ) -> AsyncIterator[CheckpointTuple]:
         listing = self._listing(config, filter, before, limit)
         while listing.left > 0:
-            for found in await arun(self._page(listing)):
+            for found in await flow.arun(self._page(listing)):
                 yield found
 
     def put(
@@ -115,7 +114,7 @@ class OutliveSaver(BaseCheckpointSaver[str]):
         metadata: CheckpointMetadata,
         new_versions: ChannelVersions,
     ) -> RunnableConfig:
-        return run(self._storing(config, checkpoint, metadata, new_versions))
+        return flow.run(self._storing(config, checkpoint, metadata, new_versions))
 
     async def aput(
         self,
@@ -124,7 +123,7 @@ class OutliveSaver(BaseCheckpointSaver[str]):
         metadata: CheckpointMetadata,
         new_versions: ChannelVersions,
     ) -> RunnableConfig:
-        return await arun(self._storing(config, checkpoint, metadata, new_versions))
+        return await flow.arun(self._storing(config, checkpoint, metadata, new_versions))
 
     def put_writes(
         self,
@@ -133,7 +132,7 @@ class OutliveSaver(BaseCheckpointSaver[str]):
         task_id: str,
         task_path: str = "",
     ) -> None:
-        run(self._storing_writes(config, writes, task_id, task_path))
+        flow.run(self._storing_writes(config, writes, task_id, task_path))
 
     async def aput_writes(
         self,
@@ -142,49 +141,49 @@ class OutliveSaver(BaseCheckpointSaver[str]):
         task_id: str,
         task_path: str = "",
     ) -> None:
-        await arun(self._storing_writes(config, writes, task_id, task_path))
+        await flow.arun(self._storing_writes(config, writes, task_id, task_path))
 
     def delete_thread(self, thread_id: str) -> None:
-        run(self._pruning([thread_id], "delete"))
+        flow.run(self._pruning([thread_id], "delete"))
 
     async def adelete_thread(self, thread_id: str) -> None:
-        await arun(self._pruning([thread_id], "delete"))
+        await flow.arun(self._pruning([thread_id], "delete"))
 
     def delete_for_runs(self, run_ids: Sequence[str]) -> None:
-        run(self._deleting_runs(run_ids))
+        flow.run(self._deleting_runs(run_ids))
 
     async def adelete_for_runs(self, run_ids: Sequence[str]) -> None:
-        await arun(self._deleting_runs(run_ids))
+        await flow.arun(self._deleting_runs(run_ids))
 
     def copy_thread(self, source_thread_id: str, target_thread_id: str) -> None:
-        run(self._copying(source_thread_id, target_thread_id))
+        flow.run(self._copying(source_thread_id, target_thread_id))
 
     async def acopy_thread(self, source_thread_id: str, target_thread_id: str) -> None:
-        await arun(self._copying(source_thread_id, target_thread_id))
+        await flow.arun(self._copying(source_thread_id, target_thread_id))
 
     def prune(self, thread_ids: Sequence[str], *, strategy: str = "keep_latest") -> None:
-        run(self._pruning(thread_ids, strategy))
+        flow.run(self._pruning(thread_ids, strategy))
 
     async def aprune(self, thread_ids: Sequence[str], *, strategy: str = "keep_latest") -> None:
-        await arun(self._pruning(thread_ids, strategy))
+        await flow.arun(self._pruning(thread_ids, strategy))
 
     def get_transcript(self, *, config: RunnableConfig, ref: TranscriptRef) -> Transcript:
-        return run(self._transcript(config, ref))
+        return flow.run(self._transcript(config, ref))
 
     async def aget_transcript(self, *, config: RunnableConfig, ref: TranscriptRef) -> Transcript:
-        return await arun(self._transcript(config, ref))
+        return await flow.arun(self._transcript(config, ref))
 
     def get_delta_channel_history(
         self, *, config: RunnableConfig, channels: Sequence[str]
     ) -> Mapping[str, DeltaChannelHistory]:
-        return run(self._deltas(config, channels))
+        return flow.run(self._deltas(config, channels))
 
     async def aget_delta_channel_history(
         self, *, config: RunnableConfig, channels: Sequence[str]
     ) -> Mapping[str, DeltaChannelHistory]:
-        return await arun(self._deltas(config, channels))
+        return await flow.arun(self._deltas(config, channels))
 
-    def codec(self, thread: bytes) -> Codec:
+    def _codec(self, thread: bytes) -> Codec:
         """Made for each call, because `with_allowlist` gives a shallow copy another `serde`."""
         owner, memo = self._memo
         if owner is not memo_owner(self.serde):
@@ -200,7 +199,7 @@ class OutliveSaver(BaseCheckpointSaver[str]):
         found = yield from reading.get(store, thread, namespace_of(config), id_of(config), memo)
         if found is None:
             return None
-        return checkpoints.to_tuple(self.codec(thread.key), settings(config)["thread_id"], found)
+        return checkpoints.to_tuple(self._codec(thread.key), settings(config)["thread_id"], found)
 
     def _listing(
         self,
@@ -226,14 +225,14 @@ class OutliveSaver(BaseCheckpointSaver[str]):
             if len(wanted) == listing.left:
                 break
             listing.after = hit
-            metadata = self.codec(hit.thread).loads(hit.metadata) if listing.filter else {}
+            metadata = self._codec(hit.thread).loads(hit.metadata) if listing.filter else {}
             if all(metadata.get(key) == value for key, value in listing.filter.items()):
                 wanted.append(hit)
         found = (yield from reading.load(store, wanted)) if wanted else []
         listing.left = listing.left - len(found) if len(hits) == size else 0
         return (
             checkpoints.to_tuple(
-                self.codec(hit.thread),
+                self._codec(hit.thread),
                 hit.thread_name if listing.thread_id is None else listing.thread_id,
                 checkpoint,
             )
@@ -248,7 +247,7 @@ class OutliveSaver(BaseCheckpointSaver[str]):
         new_versions: ChannelVersions,
     ) -> Flow[RunnableConfig]:
         thread = thread_of(self.ledger.tenant, config)
-        codec = self.codec(thread.key)
+        codec = self._codec(thread.key)
         metadata = get_checkpoint_metadata(config, metadata)
         draft = checkpoints.to_draft(codec, config, checkpoint, metadata, new_versions)
         encode = functools.partial(checkpoints.encode_channel, codec, checkpoint)
@@ -264,7 +263,7 @@ class OutliveSaver(BaseCheckpointSaver[str]):
         thread = thread_of(self.ledger.tenant, config)
         if (id := id_of(config)) is None:
             raise UsageError("Writes belong to a checkpoint: the config needs a checkpoint_id.")
-        codec = self.codec(thread.key)
+        codec = self._codec(thread.key)
         encoded = [
             checkpoints.to_write(codec, path, str(task), WRITES_IDX_MAP.get(name, at), name, value)
             for at, (name, value) in enumerate(writes)
@@ -291,7 +290,7 @@ class OutliveSaver(BaseCheckpointSaver[str]):
         thread = thread_of(self.ledger.tenant, config)
         store = self.ledger._store
         found, later = yield from logs.read(store, thread, namespace_of(config), Pointer(*ref))
-        values = self.codec(thread.key).join([entry.piece for entry in found])
+        values = self._codec(thread.key).join([entry.piece for entry in found])
         entries = [TranscriptEntry(at + 1, found[at].label, v) for at, v in enumerate(values)]
         return Transcript(ref.transcript_id, entries, later)
 
@@ -301,7 +300,7 @@ class OutliveSaver(BaseCheckpointSaver[str]):
         thread = thread_of(self.ledger.tenant, config)
         store, namespace = self.ledger._store, namespace_of(config)
         found = yield from reading.replay(store, thread, namespace, id_of(config), channels)
-        codec = self.codec(thread.key)
+        codec = self._codec(thread.key)
         return {name: checkpoints.to_history(codec, replay) for name, replay in found.items()}
 
 

@@ -139,7 +139,7 @@ class Importer:
         return found
 
     def _copy(self, thread: ThreadRef, address: Address, places: _Places, exists: bool) -> None:
-        found, codec = self._read(thread.name, address), self._saver.codec(thread.key)
+        found, codec = self._read(thread.name, address), self._saver._codec(thread.key)
         pending = found.pending_writes or []
         if [(task, name) for _, task, _, name in places] != [write[:2] for write in pending]:
             raise SourceError("It is still being written to. Import again once it has stopped.")

@@ -79,7 +79,9 @@ def test_the_graph_that_was_given_is_left_as_it_is(world):
     graph = create_agent(world.model(REFUND), [world.refund()], checkpointer=InMemorySaver())
     before = dict(vars(graph)), {name: dict(vars(n.bound)) for name, n in graph.nodes.items()}
 
-    durable(graph, world.ledger, strict=True).run_sync("go", thread="t").raise_for_status()
+    durable(graph, world.ledger, name="app", strict=True).run_sync(
+        "go", thread="t"
+    ).raise_for_status()
 
     assert (vars(graph), {name: vars(n.bound) for name, n in graph.nodes.items()}) == before
     assert graph.get_state(THREAD).values == {}
@@ -301,11 +303,22 @@ def test_options_that_would_break_recovery_are_refused_by_name(world, options, n
 
 def test_what_durable_cannot_take_is_refused_with_the_way_out(world):
     with pytest.raises(UsageError, match="compile"):
-        durable(StateGraph(MessagesState), world.ledger)
+        durable(StateGraph(MessagesState), world.ledger, name="app")
     with pytest.raises(UsageError, match="names refnud, but the tools are: refund"):
         support(world, settings={"effects": {"refnud": EffectPolicy()}})
     with pytest.raises(UsageError, match=r"ledger\.waits"):
         support(world).run_sync(Command(resume="yes"))
+
+
+def test_a_graph_needs_a_name_of_its_own_since_workers_find_its_runs_by_that(world):
+    @entrypoint()
+    def settle(_):
+        pass
+
+    assert durable(settle, world.ledger).name == "settle"
+    assert durable(create_agent(world.model(), name="clerk"), world.ledger).name == "clerk"
+    with pytest.raises(UsageError, match="name="):
+        durable(create_agent(world.model()), world.ledger)
 
 
 @pytest.fixture
@@ -344,7 +357,7 @@ def test_an_agent_on_the_real_openai_client_survives_a_kill(world, openai_server
     from langchain_openai import ChatOpenAI
 
     model = ChatOpenAI(model="scripted", base_url=openai_server, api_key="none", max_retries=0)
-    agent = durable(create_agent(model, [world.refund()]), world.ledger)
+    agent = durable(create_agent(model, [world.refund()]), world.ledger, name="app")
     world.crash("after", lambda: agent.run_sync("go", run_id="r"))
 
     assert agent.resume_sync("r").text == "refunded 500 on 17"
@@ -361,4 +374,4 @@ def test_a_tool_that_the_provider_runs_is_warned_about(world, openai_server):
     graph = create_agent(model, [world.refund(), {"type": "code_interpreter"}])
 
     with pytest.warns(UserWarning, match="provider runs the tool 'code_interpreter'"):
-        durable(graph, world.ledger).run_sync("go")
+        durable(graph, world.ledger, name="app").run_sync("go")

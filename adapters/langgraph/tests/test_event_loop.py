@@ -25,7 +25,7 @@ async def test_a_durable_turn_with_effects_and_interrupts(world):
     review = HumanInTheLoopMiddleware({"refund": True})
     tools = [world.refund(), mail, ask, *memory_tools]
     graph = create_agent(world.model(CALLS, [("ask", {})]), tools, middleware=[review])
-    agent, waits = durable(graph, world.ledger, effects=MAIL), world.ledger.waits
+    agent, waits = durable(graph, world.ledger, name="app", effects=MAIL), world.ledger.waits
 
     with blocking_calls() as seen:
         run = await agent.run("go", user="ann", run_id="r")

@@ -89,7 +89,7 @@ def test_the_middleware_inside_a_strict_run_makes_one_effect(world):
     middleware = OutliveMiddleware(world.ledger, effects=ONCE)
     graph = create_agent(world.model(MAIL), [mail_tool(world)], middleware=[middleware])
 
-    durable(graph, world.ledger, strict=True).run_sync("go", user="bob")
+    durable(graph, world.ledger, name="app", strict=True).run_sync("go", user="bob")
 
     assert [effect.intent for effect in world.ledger.effects.list()] == ["mail:bob:ann"]
 
@@ -103,7 +103,7 @@ def test_strict_guards_every_tool_but_the_read_only_and_invalid_calls(world):
     calls = [("shout", {"text": "hi"}), ("look", {"text": "x"}), ("mail", {"to": "ann"})]
     graph = create_agent(world.model(calls), tools)
 
-    run = durable(graph, world.ledger, strict=True, read_only=["look"]).run_sync("go")
+    run = durable(graph, world.ledger, name="app", strict=True, read_only=["look"]).run_sync("go")
 
     assert "text: Field required" in run.text
     assert [(e.name, e.result) for e in world.ledger.effects.list()] == [("shout", "HI")]
@@ -113,7 +113,7 @@ def test_strict_reaches_an_agent_inside_a_function_through_its_middleware_or_war
     def run(*middleware):
         inner = create_agent(world.model(MAIL), [mail_tool(world)], middleware=middleware)
         graph = entrypoint()(lambda _: inner.invoke(GO))
-        durable(graph, world.ledger, strict=True).run_sync(1)
+        durable(graph, world.ledger, name="app", strict=True).run_sync(1)
         return [effect.name for effect in world.ledger.effects.list()]
 
     with pytest.warns(UserWarning, match="cannot guard it"):
@@ -130,7 +130,7 @@ def test_an_error_that_a_guarded_tool_turns_into_text_is_still_unknown(world):
     mail.handle_tool_error = True
     graph = create_agent(world.model(MAIL), [mail])
 
-    assert durable(graph, world.ledger, strict=True).run_sync("go").reason == "unknown"
+    assert durable(graph, world.ledger, name="app", strict=True).run_sync("go").reason == "unknown"
 
 
 def test_what_langgraph_injects_is_neither_stored_nor_compared(world):
@@ -199,22 +199,22 @@ async def test_mcp_tools_on_a_stdio_server_are_effects_unless_hinted_read_only(w
             return result
 
         lossy = agent([("look", {})], MAIL, middleware=[lose_the_first_result])
-        run = await durable(lossy, world.ledger, retries=1, backoff=0).run("go")
+        run = await durable(lossy, world.ledger, name="app", retries=1, backoff=0).run("go")
         assert (run.attempt, run.text) == (2, "Told: sent")
         assert [effect.name for effect in await world.ledger.effects.list.aio()] == ["mail"]
 
         failing = agent([("mail", {"to": "ann", "text": "fail"})])
-        assert (await durable(failing, world.ledger).run("go")).reason == "unknown"
+        assert (await durable(failing, world.ledger, name="app").run("go")).reason == "unknown"
 
         trusting = {"mail": EffectPolicy(fail_on=McpToolError)}
-        refused = await durable(failing, world.ledger, effects=trusting).run("go")
+        refused = await durable(failing, world.ledger, name="app", effects=trusting).run("go")
         assert refused.status == "completed" and "Error executing tool mail" in refused.text
 
         def inside_a_function(inner):
             async def call(_):
                 return (await inner.ainvoke(GO))["messages"][-1].text
 
-            return durable(entrypoint()(call), world.ledger)
+            return durable(entrypoint()(call), world.ledger, name="app")
 
         with pytest.raises(UsageError, match="Give that agent an OutliveMiddleware"):
             await inside_a_function(agent(MAIL)).run(1)
@@ -223,7 +223,9 @@ async def test_mcp_tools_on_a_stdio_server_are_effects_unless_hinted_read_only(w
 
         # A lost connection is no answer from the server, though LangChain reports it like one.
         dying = agent([("mail", {"to": "ann", "text": "die"})])
-        assert (await durable(dying, world.ledger, effects=trusting).run("go")).reason == "unknown"
+        assert (
+            await durable(dying, world.ledger, name="app", effects=trusting).run("go")
+        ).reason == "unknown"
 
     assert log.read_text().split() == ["Hi", "fail", "fail", "Hi", "die"]
     states = sorted(effect.state for effect in await world.ledger.effects.list.aio())
@@ -237,7 +239,7 @@ def test_a_remote_graph_gives_a_warning(world, nested):
         graph = StateGraph(MessagesState).add_node(name, graph).add_edge(START, name).compile()
 
     with pytest.warns(UserWarning, match="far' runs a RemoteGraph"):
-        durable(graph, world.ledger)
+        durable(graph, world.ledger, name="app")
 
 
 @pytest.mark.parametrize("saver", [False, True])
@@ -246,7 +248,7 @@ def test_an_agent_that_a_node_invokes_on_a_thread_of_its_own_sends_once(world, s
     model = world.model([("refund", {"order": "17"})])
     inner = create_agent(model, [world.refund()], checkpointer=saver)
     graph = entrypoint()(lambda _: inner.invoke(GO, config("other"))["messages"][-1].text)
-    agent = durable(graph, world.ledger)
+    agent = durable(graph, world.ledger, name="app")
     world.crash("after", lambda: agent.run_sync(1, run_id="r"))
 
     assert agent.resume_sync("r").text == "Told: refunded 500 on 17"

@@ -18,7 +18,9 @@ class Chat(BaseModel):
 def chat(world, *, compiled=None, **schemas):
     builder = StateGraph(Chat, **schemas).add_node("reply", lambda _: {"messages": ["Hi"]})
     graph = builder.add_edge(START, "reply").compile(**compiled or {})
-    return durable(graph, world.ledger, options=lambda run: 1 / run.data.get("n", 1) and {})
+    return durable(
+        graph, world.ledger, name="app", options=lambda run: 1 / run.data.get("n", 1) and {}
+    )
 
 
 def fail_early(agent, message):

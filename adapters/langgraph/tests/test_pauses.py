@@ -36,7 +36,7 @@ def test_two_tools_in_one_node_get_their_own_answers_in_either_order(either_worl
     model = world.model([("ask", {"question": "colour?"}), ("ask", {"question": "size?"})])
     builder = StateGraph(MessagesState).add_edge(START, "model").add_edge("model", "tools")
     builder.add_node("model", lambda state: {"messages": [model.invoke(state["messages"])]})
-    agent = durable(builder.add_node(ToolNode([ask])).compile(), world.ledger)
+    agent = durable(builder.add_node(ToolNode([ask])).compile(), world.ledger, name="app")
 
     run = agent.run_sync("go", run_id="r")
     waits = {wait.payload: wait for wait in run.waits}
@@ -50,7 +50,9 @@ def test_two_tools_in_one_node_get_their_own_answers_in_either_order(either_worl
 
 def test_an_answer_is_not_given_to_a_question_that_has_changed(world):
     amounts = iter([5, 900, 900])
-    agent = durable(entrypoint()(lambda _: interrupt(f"Refund {next(amounts)}?")), world.ledger)
+    agent = durable(
+        entrypoint()(lambda _: interrupt(f"Refund {next(amounts)}?")), world.ledger, name="app"
+    )
     world.ledger.waits.answer(agent.run_sync(1, run_id="r").waits[0], "yes", by="ann")
 
     (wait,) = agent.resume_sync("r").waits
@@ -68,7 +70,7 @@ def test_an_answer_that_comes_while_the_run_is_asking_again_is_not_missed(world)
 
     builder = StateGraph(MessagesState).add_node(size).add_edge(START, "size")
     builder.add_node("colour", lambda _: {"messages": [interrupt("Colour?")]})
-    agent = durable(builder.add_edge(START, "colour").compile(), world.ledger)
+    agent = durable(builder.add_edge(START, "colour").compile(), world.ledger, name="app")
     waits = {wait.payload: wait for wait in agent.run_sync("go", run_id="r").waits}
     world.ledger.waits.answer(waits["Colour?"], "red", by="ann")
 
@@ -86,7 +88,7 @@ def test_a_question_shows_what_was_asked_though_the_node_changes_it_afterwards(w
         finally:
             asked.clear()
 
-    agent = durable(settle, world.ledger)
+    agent = durable(settle, world.ledger, name="app")
     (wait,) = agent.run_sync(1, run_id="r").waits
     world.ledger.waits.answer(wait, "yes", by="ann")
 
@@ -104,7 +106,7 @@ def test_questions_in_a_row_are_not_asked_again_after_a_kill(world):
     def settle(_):
         return refund(interrupt("Which?"), amount().result()) + interrupt("More?")
 
-    agent = durable(settle, world.ledger)
+    agent = durable(settle, world.ledger, name="app")
     run = agent.run_sync(1, run_id="r")
     for answer in ("17", "a lot"):
         world.ledger.waits.answer(run.waits[0], answer, by="ann")
@@ -126,7 +128,7 @@ def test_a_question_inside_an_effect_leaves_nothing_unknown(world, answer):
         world.note("sent", interrupt("Sure?"))
         return "done"
 
-    agent = durable(create_agent(world.model(REFUND), [refund]), world.ledger)
+    agent = durable(create_agent(world.model(REFUND), [refund]), world.ledger, name="app")
     (wait,) = agent.run_sync("go", run_id="r").waits
     if answer:
         world.ledger.waits.answer(wait, answer, by="ann")
@@ -141,7 +143,7 @@ def test_a_question_inside_an_effect_leaves_nothing_unknown(world, answer):
 def reviewed(world, mode, calls, config=True):
     review = HumanInTheLoopMiddleware({"refund": config}, interrupt_mode=mode)
     graph = create_agent(world.model(calls), [world.refund()], middleware=[review])
-    return durable(graph, world.ledger)
+    return durable(graph, world.ledger, name="app")
 
 
 @modes
@@ -181,14 +183,16 @@ def test_parallel_effects_that_need_approval_are_shown_together(world):
     calls = [("refund", {"order": n}) for n in "123"]
     graph = create_agent(world.model(calls), [world.refund(approval=True)])
 
-    assert len(durable(graph, world.ledger).run_sync("go").waits) == 3
+    assert len(durable(graph, world.ledger, name="app").run_sync("go").waits) == 3
 
 
 def test_a_message_that_supersedes_a_question_closes_its_call(world):
     def reply(messages):
         return "Fine" if messages[-1].content == "stop" else [("ask", {"question": "sure?"})]
 
-    agent = durable(create_agent(world.model(reply), [ask]), world.ledger, on_waiting="supersede")
+    agent = durable(
+        create_agent(world.model(reply), [ask]), world.ledger, name="app", on_waiting="supersede"
+    )
     agent.run_sync("go", thread="t")
 
     run = agent.run_sync("stop", thread="t")
@@ -207,7 +211,9 @@ def test_a_breakpoint_holds_even_if_the_process_dies_on_reaching_it(world, where
     graph = create_agent(world.model(REFUND), [world.refund()], **where)
     if nested:
         graph = StateGraph(MessagesState).add_node("in", graph).add_edge(START, "in").compile()
-    agent = durable(graph, world.ledger, options=lambda run: {"config": {"callbacks": [Dying()]}})
+    agent = durable(
+        graph, world.ledger, name="app", options=lambda run: {"config": {"callbacks": [Dying()]}}
+    )
     world.crash("stopped", lambda: agent.run_sync("go", run_id="r"))
 
     run = agent.resume_sync("r")
@@ -223,7 +229,7 @@ def test_a_breakpoint_holds_even_if_the_process_dies_on_reaching_it(world, where
 
 def test_a_rejected_breakpoint_before_tools_is_told_to_the_model(world):
     graph = create_agent(world.model(REFUND), [world.refund()], interrupt_before=["tools"])
-    agent = durable(graph, world.ledger)
+    agent = durable(graph, world.ledger, name="app")
     world.ledger.waits.reject(agent.run_sync("go", run_id="r").waits[0], by="ann", reason="No.")
 
     assert agent.resume_sync("r").text == "Told: This was rejected and was not done. No."
@@ -231,7 +237,9 @@ def test_a_rejected_breakpoint_before_tools_is_told_to_the_model(world):
 
 
 def test_a_rejected_breakpoint_anywhere_else_fails_the_run(world):
-    agent = durable(create_agent(world.model("Hi"), interrupt_before=["model"]), world.ledger)
+    agent = durable(
+        create_agent(world.model("Hi"), interrupt_before=["model"]), world.ledger, name="app"
+    )
     world.ledger.waits.reject(agent.run_sync("go", run_id="r").waits[0], by="ann")
 
     with pytest.raises(NoAnswer):
@@ -241,7 +249,7 @@ def test_a_rejected_breakpoint_anywhere_else_fails_the_run(world):
 
 def test_state_that_is_edited_at_a_breakpoint_is_what_the_run_goes_on_with(world):
     graph = create_agent(world.model(REFUND), [world.refund()], interrupt_before=["tools"])
-    agent = durable(graph, world.ledger)
+    agent = durable(graph, world.ledger, name="app")
     run = agent.run_sync("go", thread="t", run_id="r")
     reply = agent.graph.get_state(THREAD).values["messages"][-1].model_copy(deep=True)
     reply.tool_calls[0]["args"]["cents"] = 100
@@ -259,7 +267,7 @@ def test_a_pause_that_asks_nobody_is_an_error_and_no_completed_run(world):
         raise GraphInterrupt
 
     with pytest.raises(UsageError, match="nobody can be asked"):
-        durable(stop, world.ledger).run_sync(1)
+        durable(stop, world.ledger, name="app").run_sync(1)
 
 
 def one_node(fn, **settings):
@@ -271,7 +279,7 @@ def test_a_retry_does_not_pass_a_breakpoint_that_nobody_could_be_asked_about(wor
         agent = create_agent(world.model(REFUND), [world.refund()], interrupt_before=["tools"])
         return agent.invoke(state)
 
-    agent = durable(one_node(build_and_invoke), world.ledger)
+    agent = durable(one_node(build_and_invoke), world.ledger, name="app")
 
     for _ in range(2):
         with pytest.raises(UsageError, match="nobody can be asked"):
@@ -285,7 +293,7 @@ def test_a_rejected_breakpoint_holds_in_an_agent_that_a_function_invokes(world):
     def invoke(state):
         return inner.invoke(state)
 
-    agent = durable(one_node(invoke), world.ledger)
+    agent = durable(one_node(invoke), world.ledger, name="app")
     world.ledger.waits.reject(agent.run_sync("go", run_id="r").waits[0], by="ann")
 
     with pytest.raises(NoAnswer):
@@ -294,7 +302,9 @@ def test_a_rejected_breakpoint_holds_in_an_agent_that_a_function_invokes(world):
 
 
 def forking(graph, world):
-    return durable(graph, world.ledger, options=lambda run: {"config": {"configurable": run.data}})
+    return durable(
+        graph, world.ledger, name="app", options=lambda run: {"config": {"configurable": run.data}}
+    )
 
 
 @pytest.mark.parametrize("fork", [False, True])
@@ -336,7 +346,7 @@ def test_a_graph_on_a_thread_of_its_own_is_answered_by_the_function_that_invokes
         inner.invoke(1, THREAD)
         return inner.invoke(Command(resume="red"), THREAD)
 
-    assert durable(outer, world.ledger).run_sync(1).output == "red"
+    assert durable(outer, world.ledger, name="app").run_sync(1).output == "red"
     assert not world.ledger.waits.list()
 
 
@@ -367,10 +377,10 @@ def after_its_deadline(world, agent):
 def test_the_model_is_told_of_a_pause_that_expired(world, pause):
     if pause == "interrupt":
         graph = create_agent(world.model([("ask", {"question": "sure?"})]), [ask])
-        agent = durable(graph, world.ledger)
+        agent = durable(graph, world.ledger, name="app")
     elif pause == "breakpoint":
         graph = create_agent(world.model(REFUND), [world.refund()], interrupt_before=["tools"])
-        agent = durable(graph, world.ledger)
+        agent = durable(graph, world.ledger, name="app")
     else:
         agent = reviewed(world, pause, REFUND)
 
@@ -382,7 +392,9 @@ def test_the_model_is_told_of_a_pause_that_expired(world, pause):
 
 
 def test_a_question_that_expires_in_a_node_raises_there(world):
-    agent = durable(one_node(lambda _: world.note("sent", interrupt("Sure?"))), world.ledger)
+    agent = durable(
+        one_node(lambda _: world.note("sent", interrupt("Sure?"))), world.ledger, name="app"
+    )
 
     with pytest.raises(NoAnswer):
         after_its_deadline(world, agent)

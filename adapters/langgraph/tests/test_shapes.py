@@ -53,7 +53,10 @@ def test_parallel_calls_that_share_an_id_and_arguments_are_two_effects(either_wo
     world = either_world
     graph = tool_loop(world.model(REFUND * 2, call_id="same"), ToolNode([world.refund()]))
 
-    assert results(durable(graph, world.ledger).run_sync("go")) == ["refunded 500 on 17"] * 2
+    assert (
+        results(durable(graph, world.ledger, name="app").run_sync("go"))
+        == ["refunded 500 on 17"] * 2
+    )
     assert len(world.seen("sent")) == 2
 
 
@@ -71,7 +74,7 @@ def test_a_finished_call_of_a_tool_node_is_not_run_again_for_its_slower_sibling(
         return send(order)
 
     model = world.model([*REFUND, ("look", {})])
-    agent = durable(tool_loop(model, ToolNode([refund, look])), world.ledger)
+    agent = durable(tool_loop(model, ToolNode([refund, look])), world.ledger, name="app")
     world.crash("after", lambda: agent.run_sync("go", run_id="r"))
 
     assert results(agent.resume_sync("r")) == ["refunded 500 on 17", "looked"]
@@ -82,9 +85,9 @@ def test_a_tool_node_that_handles_every_error_still_tells_a_conflict_in_its_word
     node = ToolNode([world.refund(intent="refund:{order}")], handle_tool_errors="Something broke")
     model = world.model(REFUND, [("refund", {"order": "17", "cents": 9})])
 
-    assert results(durable(tool_loop(model, node), world.ledger).run_sync("go"))[1].startswith(
-        "Conflict"
-    )
+    assert results(durable(tool_loop(model, node), world.ledger, name="app").run_sync("go"))[
+        1
+    ].startswith("Conflict")
 
 
 def test_an_error_that_the_tool_node_was_not_told_to_handle_fails_the_run(world):
@@ -95,13 +98,15 @@ def test_an_error_that_the_tool_node_was_not_told_to_handle_fails_the_run(world)
     graph = tool_loop(world.model(REFUND), ToolNode([refund], handle_tool_errors=(ValueError,)))
 
     with pytest.raises(KeyError):
-        durable(graph, world.ledger).run_sync("go")
+        durable(graph, world.ledger, name="app").run_sync("go")
 
 
 def test_a_hand_written_model_node_is_shown_the_plan_on_resume(world):
     plan = {"objective": "Refund", "steps": [{"id": "pay", "description": "Pay it back"}]}
     model = world.model([("set_plan", plan)], REFUND)
-    agent = durable(tool_loop(model, ToolNode([*plan_tools, world.refund()])), world.ledger)
+    agent = durable(
+        tool_loop(model, ToolNode([*plan_tools, world.refund()])), world.ledger, name="app"
+    )
     world.crash("after", lambda: agent.run_sync("go", run_id="r"))
 
     messages = agent.resume_sync("r").output["messages"]
@@ -123,7 +128,7 @@ def test_a_node_replays_its_steps_and_effects_over_custom_state(world):
         cents = current_run().step("decide", lambda: uuid.uuid4().int % 10**9)
         return {"receipt": refund(claim.order, cents)}
 
-    agent = durable(chain(settle, state=Claim), world.ledger)
+    agent = durable(chain(settle, state=Claim), world.ledger, name="app")
     world.crash("after", lambda: agent.run_sync(Claim(order="17"), run_id="r"))
 
     output = agent.resume_sync("r").output
@@ -142,7 +147,7 @@ def test_a_node_that_acts_on_an_unrecorded_choice_stops_the_replay(world, as_too
         call = {"type": "tool_call", "name": "refund", "args": args, "id": uuid.uuid4().hex}
         tool(refund).invoke(call) if as_tool else refund(**args)
 
-    agent = durable(chain(settle), world.ledger)
+    agent = durable(chain(settle), world.ledger, name="app")
     world.crash("after", lambda: agent.run_sync({"orders": []}, run_id="r"))
 
     with pytest.raises(ReplayDiverged):
@@ -156,7 +161,7 @@ def test_a_node_in_a_loop_makes_a_new_effect_each_time_round(world):
     def again(state):
         return Command(update={"done": [refund("17")]}, goto=[] if state["done"] else "n0")
 
-    durable(chain(again), world.ledger).run_sync({"orders": []})
+    durable(chain(again), world.ledger, name="app").run_sync({"orders": []})
 
     assert len(world.seen("sent")) == 2
 
@@ -175,7 +180,7 @@ def test_a_retry_policy_repeats_no_effect(world, through):
         if len(world.seen("tried")) == 1:
             raise ConnectionError
 
-    durable(chain(flaky, retry_policy=AT_ONCE), world.ledger).run_sync({"orders": []})
+    durable(chain(flaky, retry_policy=AT_ONCE), world.ledger, name="app").run_sync({"orders": []})
 
     assert (len(world.seen("tried")), len(world.seen("sent"))) == (2, 1)
 
@@ -187,7 +192,7 @@ def test_a_run_that_parks_is_not_sent_to_the_nodes_error_handler(world):
         "pay", lambda _: {"done": [refund("17")]}, error_handler=lambda _: {"done": ["handled"]}
     )
     builder.add_node("other", lambda _: world.note("other"))
-    agent = durable(builder.compile(), world.ledger)
+    agent = durable(builder.compile(), world.ledger, name="app")
     run = agent.run_sync({"orders": []})
     world.ledger.waits.approve(run.waits[0], by="ann")
 
@@ -205,7 +210,7 @@ def test_a_node_that_parks_the_run_lets_its_siblings_finish(world):
 
     builder = StateGraph(Orders).add_edge(START, "ask").add_edge(START, "slow").add_node(slow)
     builder.add_node("ask", lambda _: {"done": [current_run().ask("Which?")]})
-    agent = durable(builder.compile(), world.ledger)
+    agent = durable(builder.compile(), world.ledger, name="app")
     world.ledger.waits.answer(agent.run_sync({"orders": []}, run_id="r").waits[0], "17", by="ann")
 
     assert agent.resume_sync("r").output["done"] == ["17"]
@@ -228,7 +233,7 @@ def test_sends_to_a_subgraph_each_refund_once_across_a_kill(either_world):
     builder.add_conditional_edges(
         START, lambda state: [Send("each", {"orders": [order]}) for order in state["orders"]]
     )
-    agent = durable(builder.compile(), world.ledger)
+    agent = durable(builder.compile(), world.ledger, name="app")
     world.crash("all paid", lambda: agent.run_sync({"orders": ["1", "1", "2"]}, run_id="r"))
 
     assert len(agent.resume_sync("r").output["done"]) == 3
@@ -242,7 +247,7 @@ class Done(TypedDict):
 def test_a_subgraph_without_checkpoints_replays_its_effects(world):
     refund = world.refund()
     inner = chain(lambda _: {"done": [refund("17")]}, checkpointer=False)
-    agent = durable(chain(inner), world.ledger)
+    agent = durable(chain(inner), world.ledger, name="app")
     world.crash("after", lambda: agent.run_sync({"orders": []}, run_id="r"))
 
     assert agent.resume_sync("r").output["done"] == ["refunded 500 on 17"]
@@ -256,7 +261,7 @@ def test_a_subgraph_with_its_own_state_takes_the_input_that_a_kill_kept_from_it(
         world.note("calling")
         world.note("kept", inner.invoke({"orders": state["orders"]})["done"])
 
-    agent = durable(chain(call), world.ledger)
+    agent = durable(chain(call), world.ledger, name="app")
     agent.run_sync({"orders": ["1"]}, thread="t")
     world.crash("calling", lambda: agent.run_sync({"orders": ["2"]}, thread="t", run_id="r"))
     agent.resume_sync("r")
@@ -272,7 +277,7 @@ def delegating(world, helper, *orders):
         return helper.invoke({"messages": [("user", order)]})["messages"][-1].text
 
     model = world.model([("delegate", {"order": order}) for order in orders], name="outer")
-    return durable(tool_loop(model, ToolNode([delegate])), world.ledger)
+    return durable(tool_loop(model, ToolNode([delegate])), world.ledger, name="app")
 
 
 def test_agents_as_parallel_tools_each_go_on_from_their_own_checkpoints(world):
@@ -303,7 +308,7 @@ def test_a_tool_hands_off_to_another_agent_across_a_kill(world):
     builder = StateGraph(MessagesState).add_edge(START, "triage")
     builder.add_node("triage", create_agent(world.model([("transfer", {})], name="t"), [transfer]))
     builder.add_node("refunds", create_agent(world.model(REFUND), [world.refund()]))
-    agent = durable(builder.compile(), world.ledger)
+    agent = durable(builder.compile(), world.ledger, name="app")
     world.crash("after", lambda: agent.run_sync("go", run_id="r"))
 
     assert agent.resume_sync("r").text == "Told: refunded 500 on 17"
@@ -347,8 +352,8 @@ def test_no_task_starts_before_its_checkpoint_is_stored(world):
     def second(_):
         return OutliveSaver(world.ledger).get_tuple(THREAD).metadata["step"]
 
-    assert durable(first, world.ledger).run_sync(1, thread="t").output is True
-    assert durable(second, world.ledger).run_sync(1, thread="t").output == 1
+    assert durable(first, world.ledger, name="app").run_sync(1, thread="t").output is True
+    assert durable(second, world.ledger, name="app").run_sync(1, thread="t").output == 1
 
 
 @pytest.mark.parametrize("form", ["node", "invoke", "invoke on the loop"])
@@ -364,7 +369,7 @@ def test_no_node_of_a_subgraph_starts_before_its_checkpoint_is_stored(world, for
 
     inner = chain(check, check, check)
     node = {"node": inner, "invoke": lambda s: inner.invoke(s), "invoke on the loop": blocking}
-    durable(chain(node[form]), world.ledger).run_sync({"orders": []}, thread="t")
+    durable(chain(node[form]), world.ledger, name="app").run_sync({"orders": []}, thread="t")
 
     assert world.seen("behind") == [1, 1, 1]
 
@@ -375,7 +380,7 @@ def test_a_fork_from_an_earlier_checkpoint_survives_a_kill(world, input):
         return {"config": {"configurable": run.data}}
 
     graph = create_agent(world.model(REFUND), [world.refund()])
-    agent = durable(graph, world.ledger, options=options)
+    agent = durable(graph, world.ledger, name="app", options=options)
     agent.run_sync("go", thread="t")
     early = next(s for s in agent.graph.get_state_history(THREAD) if s.metadata["step"] == 0)
     data = {"checkpoint_id": early.config["configurable"]["checkpoint_id"]}
@@ -388,7 +393,7 @@ def test_a_fork_from_an_earlier_checkpoint_survives_a_kill(world, input):
 
 
 def test_a_call_that_a_plain_invoke_left_open_is_closed_before_the_next_message(world):
-    agent = durable(create_agent(world.model("Hello"), [world.refund()]), world.ledger)
+    agent = durable(create_agent(world.model("Hello"), [world.refund()]), world.ledger, name="app")
     call = AIMessage("", tool_calls=[{"name": "refund", "args": {"order": "1"}, "id": "c"}])
     agent.graph.update_state(THREAD, {"messages": [("user", "go"), call]}, as_node="model")
 
@@ -400,7 +405,7 @@ def test_a_call_that_a_plain_invoke_left_open_is_closed_before_the_next_message(
 
 def test_a_command_as_input_is_applied_once(world):
     refund = world.refund()
-    agent = durable(chain(lambda _: None, lambda s: refund("1") and None), world.ledger)
+    agent = durable(chain(lambda _: None, lambda s: refund("1") and None), world.ledger, name="app")
     agent.run_sync({"orders": []}, thread="t")
     jump = Command(update={"done": ["noted"]}, goto="n1")
     world.crash("after", lambda: agent.run_sync(jump, thread="t", run_id="r"))
@@ -414,7 +419,7 @@ def test_the_next_message_finds_what_an_unfinished_subgraph_did(world):
         return "Hello" if messages[-1].content == "again" else REFUND
 
     inner = create_agent(world.model(reply), [world.refund()])
-    agent = durable(chain(inner, state=MessagesState), world.ledger)
+    agent = durable(chain(inner, state=MessagesState), world.ledger, name="app")
     world.crash("sent", lambda: agent.run_sync("go", thread="t", run_id="r"))
     agent.resume_sync("r")
 
@@ -440,7 +445,7 @@ def test_open_calls_are_closed_in_a_graph_whose_input_has_no_messages(world):
         return {"messages": [asked, model.invoke([*state["messages"], asked])]}
 
     graph = builder.add_node(ask).add_conditional_edges("ask", tools_condition).compile()
-    agent = durable(graph, world.ledger)
+    agent = durable(graph, world.ledger, name="app")
     world.crash("sent", lambda: agent.run_sync({"question": "go"}, thread="t", run_id="r"))
     agent.resume_sync("r")
 
@@ -453,7 +458,9 @@ def test_a_graph_without_a_store_gets_the_ledgers_memory_for_the_runs_tenant(wor
     def note(state, runtime):
         runtime.store.put(("memories", "ann"), "drink", {"text": "Likes green tea"})
 
-    durable(chain(note), world.ledger).run_sync({"orders": []}, user="ann", tenant="acme")
+    durable(chain(note), world.ledger, name="app").run_sync(
+        {"orders": []}, user="ann", tenant="acme"
+    )
 
     assert len(world.ledger.scoped("acme").memory.recall("tea", user="ann")) == 1
     assert len(world.ledger.memory.recall("tea", user="ann")) == 0

@@ -6,9 +6,9 @@ from typing import Any
 from agents import SessionSettings, TResponseInputItem
 from agents.memory.session_settings import coerce_session_settings, resolve_session_limit
 
-from outlive.errors import UsageError
+from outlive import UsageError
+from outlive.adapter import LedgerLike, as_ledger
 from outlive.history.transcripts import Transcript
-from outlive.ledger import LedgerLike, as_ledger
 from outlive_openai_agents.private import SessionHooks
 
 FRAMEWORK = "openai-agents"
@@ -47,30 +47,30 @@ class OutliveSession(SessionHooks):
 
     @property
     def session_id(self) -> str:
-        return self.transcript.ref.name
+        return self._transcript.ref.name
 
     @session_id.setter
     def session_id(self, value: str) -> None:
-        self.transcript = Transcript(self.ledger._store, FRAMEWORK, value, self.user)
+        self._transcript = Transcript(self.ledger._store, FRAMEWORK, value, self.user)
 
     async def get_items(self, limit: int | None = None) -> list[TResponseInputItem]:
         """The newest `limit` items, oldest first. A limit of zero or less gives none."""
         limit = resolve_session_limit(limit, self.session_settings)
-        self.report_window(limit)
-        return await self.transcript.read.aio(limit)
+        self._report_window(limit)
+        return await self._transcript.read.aio(limit)
 
     async def add_items(self, items: list[TResponseInputItem]) -> None:
         """Append all of `items`, or none of them."""
-        await self.transcript.append.aio(self.storable(items))
+        await self._transcript.append.aio(self._storable(items))
 
     async def clear_session(self) -> None:
         """Remove every item. The thread still belongs to its user."""
-        await self.transcript.clear.aio()
+        await self._transcript.clear.aio()
 
     def close(self) -> None:
         """There is nothing to release: the connections are the ledger's, and others share them."""
 
-    def storable(self, items: list[TResponseInputItem]) -> list[object]:
+    def _storable(self, items: list[TResponseInputItem]) -> list[object]:
         """`items` as they will be read back."""
         if isinstance(items, dict | str | bytes):
             raise UsageError(f"items must be a list of items, not a {type(items).__name__}.")

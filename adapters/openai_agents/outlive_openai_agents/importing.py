@@ -57,7 +57,7 @@ class Importer:
             raise ImportConflict(f"The ledger already has this session, and {difference}.")
         if len(ours) >= len(theirs):
             return False
-        if not await session.transcript.append_after.aio(len(ours), theirs[len(ours) :]):
+        if not await session._transcript.append_after.aio(len(ours), theirs[len(ours) :]):
             raise ImportConflict("The ledger's session has been changed since it was imported.")
         return True
 

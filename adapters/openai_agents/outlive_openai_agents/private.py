@@ -48,7 +48,7 @@ class SessionHooks(SQLiteSession):
     key erases the whole history.
     """
 
-    transcript: Transcript
+    _transcript: Transcript
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -56,10 +56,10 @@ class SessionHooks(SQLiteSession):
             # The runner trusts a reported window only from the method that is named here.
             cls._windowed_get_items = cls.get_items
 
-    def storable(self, items: list[TResponseInputItem]) -> list[object]:
+    def _storable(self, items: list[TResponseInputItem]) -> list[object]:
         raise NotImplementedError
 
-    def report_window(self, limit: int | None) -> None:
+    def _report_window(self, limit: int | None) -> None:
         """Tell the runner that history was cut, so it drops outputs whose calls were cut off."""
         if (window := self._take_history_window()) is not None:
             window.limit = limit
@@ -67,14 +67,14 @@ class SessionHooks(SQLiteSession):
     async def _pop_item_with_validation(
         self, validate: Callable[[TResponseInputItem], None] | None = None
     ) -> TResponseInputItem | None:
-        item: TResponseInputItem | None = await self.transcript.pop.aio(validate)
+        item: TResponseInputItem | None = await self._transcript.pop.aio(validate)
         return item
 
     async def _atomic_replace_items(self, items: list[TResponseInputItem]) -> bool:
         """Without this, manual compaction clears and then adds, and a kill between loses all."""
         if self._is_customised():
             return False
-        await self.transcript.replace.aio(self.storable(items))
+        await self._transcript.replace.aio(self._storable(items))
         return True
 
     async def _get_compaction_snapshot(
@@ -83,11 +83,11 @@ class SessionHooks(SQLiteSession):
         """Lets automatic compaction swap the newest items, unless another writer came between."""
         if self._is_customised():
             return None
-        tail = await self.transcript.tail.aio(limit)
+        tail = await self._transcript.tail.aio(limit)
 
         async def replace_suffix(start: int, items: list[TResponseInputItem]) -> bool:
-            return await self.transcript.replace_tail.aio(
-                tail, start, self.storable(items), expired=prune_prefix
+            return await self._transcript.replace_tail.aio(
+                tail, start, self._storable(items), expired=prune_prefix
             )
 
         return _CompactionSnapshot(tail.values, tail.complete, replace_suffix)

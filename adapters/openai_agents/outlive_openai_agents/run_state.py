@@ -8,9 +8,16 @@ from typing import Any
 from agents import Agent, RunContextWrapper, RunState
 
 from outlive import UnreadableValue, UnstorableValue, UsageError
-from outlive.adapter import Keys, LedgerLike, Record, as_ledger, require_keyring, values
+from outlive.adapter import (
+    TOKEN_LIFETIME,
+    Keys,
+    LedgerLike,
+    Record,
+    as_ledger,
+    require_keyring,
+    values,
+)
 from outlive.tokens import Tokens
-from outlive.tokens.operations import LIFETIME
 from outlive_openai_agents import private
 
 
@@ -42,7 +49,7 @@ class RunStateSerializer:
         *,
         keys: Keys = None,
         version: str = "1",
-        expires_in: timedelta | float = LIFETIME,
+        expires_in: timedelta | float = TOKEN_LIFETIME,
         encrypt: bool = True,
         context_serializer: Callable[[Any], object] | None = None,
         context_deserializer: Callable[[Any], object] | None = None,

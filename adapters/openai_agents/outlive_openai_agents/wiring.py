@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import inspect
 import warnings
 from typing import Any
 
@@ -22,7 +23,7 @@ from agents.run_config import ToolExecutionConfig
 from agents.tool import CodeInterpreterTool, HostedMCPTool, ProgrammaticToolCallingTool
 
 from outlive import UsageError
-from outlive.adapter import ToolPolicies, values
+from outlive.adapter import ToolPolicies, check_unpacked, values
 from outlive_openai_agents import guarding, guardrails, private, recording, replies
 from outlive_openai_agents.places import require_scope
 
@@ -139,6 +140,9 @@ def _check(agent: object, *, in_run: bool) -> None:
 
 
 def _check_other_tool(tool: Tool) -> None:
+    check_unpacked(tool)
+    if inspect.isroutine(tool):
+        raise UsageError(f"{tool.__name__} is a function. Give function_tool({tool.__name__}).")
     if isinstance(tool, _HOSTED) or (isinstance(tool, ShellTool) and tool.executor is None):
         warnings.warn(
             f"{tool.name} runs at the model provider, where Outlive cannot guard it. If the "

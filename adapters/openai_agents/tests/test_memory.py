@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 from agents import Agent, Runner
 
-from outlive import Ledger
+from outlive import Ledger, UsageError
 from outlive_openai_agents import durable, memory_tools
 
 STORE = [("store_memory", {"text": "Prefers green tea", "category": "preference", "ref": ""})]
@@ -72,3 +72,13 @@ async def test_without_a_user_or_a_ledger_the_tools_say_what_is_missing(world, b
     for tools, missing in [(memory_tools(book), "know the user"), (memory_tools, "need a ledger")]:
         with pytest.raises(Exception, match=missing):
             await Runner.run(agent(world, tools, STORE), "I like tea")
+
+
+def test_what_is_no_tool_is_refused_with_the_way_out(book):
+    def refund():
+        pass
+
+    with pytest.raises(UsageError, match=r"function_tool\(refund\)"):
+        durable(Agent("clerk", tools=[refund]), book)
+    with pytest.raises(UsageError, match=r"\*memory_tools"):
+        durable(Agent("clerk", tools=[memory_tools]), book)

@@ -3,11 +3,11 @@
 from outlive import background, flow, values
 from outlive.db import Store, Tx
 from outlive.effects import mcp
-from outlive.effects.declaring import declare_tools
+from outlive.effects.declaring import check_unpacked, declare_tools
 from outlive.effects.decorator import policy_of
 from outlive.effects.guard import aguard, guard
 from outlive.effects.policy import ToolPolicies, names_of
-from outlive.effects.telling import CallOutcome, Truth, call_outcomes
+from outlive.effects.telling import Truth, call_outcomes
 from outlive.extras import needs_extra
 from outlive.flow import Flow
 from outlive.frameworks import ContextWatch, FrameworkHooks
@@ -16,9 +16,9 @@ from outlive.keys import Keys, require_keyring
 from outlive.ledger import LedgerLike, as_ledger
 from outlive.names import check_name, check_optional_name, digest
 from outlive.plans.tools import PLAN_TOOLS
-from outlive.records import Record
+from outlive.records import PAGE_SIZE, Record
 from outlive.runs.attempt import Attempt, current_attempt, inside_effect
-from outlive.runs.current import CurrentRun, acting_for, current_caller
+from outlive.runs.current import CurrentRun, acting_for
 from outlive.runs.durable import Durable, DurableSettings
 from outlive.runs.execution import Execution, Finished
 from outlive.runs.hosting import adopt
@@ -27,13 +27,15 @@ from outlive.runs.model import Caller, Halt, StepKind
 from outlive.runs.places import Place, at, current_place
 from outlive.runs.storing import is_storable, storable
 from outlive.runs.tables import run_key
+from outlive.tokens.operations import LIFETIME as TOKEN_LIFETIME
 from outlive.usage.model import ModelUsage
 from outlive.waits.deferring import DeferredWaits
 
 __all__ = [
+    "PAGE_SIZE",
     "PLAN_TOOLS",
+    "TOKEN_LIFETIME",
     "Attempt",
-    "CallOutcome",
     "Caller",
     "ContextWatch",
     "CurrentRun",
@@ -68,8 +70,8 @@ __all__ = [
     "call_outcomes",
     "check_name",
     "check_optional_name",
+    "check_unpacked",
     "current_attempt",
-    "current_caller",
     "current_place",
     "declare_tools",
     "digest",

@@ -1,0 +1,36 @@
+"""The three adapters are laid out alike, and reach core only where it is meant to be reached."""
+
+import ast
+from pathlib import Path
+
+import pytest
+
+import outlive
+
+ROOT = Path(__file__).parents[2]
+PACKAGES = sorted(ROOT.glob("adapters/*/outlive_*"))
+DOORS = ("outlive.adapter", "outlive.history", "outlive.tokens")
+
+
+def core_imports(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.ImportFrom | ast.Import):
+            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+            names = (prefix + alias.name for alias in node.names)
+            yield from (name for name in names if name.startswith("outlive."))
+
+
+@pytest.mark.parametrize("package", PACKAGES, ids=lambda package: package.name)
+def test_an_adapter_imports_only_the_public_api_and_what_core_offers_to_adapters(package):
+    public = {f"outlive.{name}" for name in outlive.__all__}
+    imported = {name for path in package.glob("*.py") for name in core_imports(path)}
+    assert "outlive.adapter.Attempt" in imported
+    assert sorted(name for name in imported - public if not name.startswith(DOORS)) == []
+
+
+def test_the_architecture_page_lists_exactly_the_files_that_every_adapter_has():
+    common = set.intersection(*({p.name for p in package.glob("*.py")} for package in PACKAGES))
+    rows = (ROOT / "docs" / "architecture.md").read_text().splitlines()
+    cells = (row.split("|")[1] for row in rows if row.startswith("| `"))
+    listed = {name for cell in cells for name in cell.split("`") if name.endswith(".py")}
+    assert listed == common - {"__init__.py"}
