@@ -13,6 +13,7 @@ import pytest
 from outlive import (
     Applied,
     EffectPolicy,
+    Ledger,
     NotApplied,
     OutcomeUnknown,
     UsageError,
@@ -178,6 +179,32 @@ async def test_a_worker_does_not_ask_one_account_about_anothers_payment(sqlite_l
     make_due(ledger)
     await ledger.worker(job, poll=0.01).run(until_idle=True)
     assert (ledger.scoped("acme").runs.get("r").output, len(accounts["acme"].paid)) == ("found", 1)
+
+
+@pytest.mark.parametrize("arrived", [True, False])
+async def test_a_parked_run_resends_only_on_the_word_of_its_own_reconcile(url, ledger, arrived):
+    own, other, sent = Account(), Account(), []
+
+    def job_in(ledger):
+        def tool_for(account):
+            @ledger.effect(intent="pay", reconcile=account.find, settle_after=0)
+            def pay():
+                sent.append(current_effect().key)
+                if len(sent) == 1:
+                    raise TimeoutError
+
+            return pay
+
+        return ledger.job(lambda: tool_for(own)(), name="job"), tool_for
+
+    await job_in(ledger)[0].run(run_id="r")
+    own.paid, own.reachable, other.reachable = sent[:arrived], True, True
+    make_due(ledger)
+    async with Ledger(url) as restarted:
+        job, tool_for = job_in(restarted)
+        tool_for(other)  # the only one that this process has made so far
+        await restarted.worker(job, poll=0.01).run(until_idle=True)
+    assert (ledger.runs.get("r").status, len(sent)) == ("completed", 1 if arrived else 2)
 
 
 async def test_a_factory_that_closes_over_the_same_objects_is_one_effect(sqlite_ledger):

@@ -4,6 +4,7 @@ import asyncio
 import inspect
 import os
 import time
+from collections.abc import Callable
 
 from outlive import background, flow, telemetry
 from outlive.db import Row, Store, Tx
@@ -11,10 +12,13 @@ from outlive.effects import states
 from outlive.effects.errors import StaleVerdict
 from outlive.effects.model import Applied, Effect, EffectState, NotApplied, Verdict
 from outlive.effects.policy import EffectPolicy, Reconcile
-from outlive.effects.tables import effects
+from outlive.effects.tables import calls, effects
 from outlive.errors import UnstorableValue
 from outlive.flow import Flow
 from outlive.records import seconds
+from outlive.runs import status as run_status
+from outlive.runs.model import ENDED, RunReason, RunStatus
+from outlive.runs.tables import runs
 from outlive.telemetry import log
 
 _LONGEST_PAUSE = 900
@@ -24,11 +28,16 @@ MOST_HANGING = 16
 """A thread cannot be stopped, so a `reconcile` that has left this many is not asked for now."""
 
 
-def reconcile(store: Store, policy: EffectPolicy, row: Row, asked_at: float) -> Flow[Row]:
+def reconcile(
+    store: Store, policy: EffectPolicy, row: Row, asked_at: float, *, by_name: bool = False
+) -> Flow[Row]:
     """Ask once about an unknown effect, and return its row as it is afterwards.
 
     `asked_at` is the database's time from before the question: a "not applied" given while the
     request could still be on its way does not count, however late it is stored.
+
+    A policy that was found `by_name` may be a namesake's, which asks another account. So its "not
+    applied" only continues the runs that wait for the effect, if any do, to ask their own.
     """
     verdict = yield from _ask(store, policy, row)
     quiet_from = row.began_at + seconds(policy.settle_after, "settle_after")
@@ -37,7 +46,8 @@ def reconcile(store: Store, policy: EffectPolicy, row: Row, asked_at: float) -> 
         verdict = None
 
     def store_answer(tx: Tx) -> Row:
-        if verdict is not None:
+        left_to_runs = by_name and isinstance(verdict, NotApplied) and wake_parked(tx, row.key)
+        if verdict is not None and not left_to_runs:
             try:
                 spent = {"retried": True} if isinstance(verdict, NotApplied) else {}
                 return states.settle(tx, store, row.key, row.attempt, verdict, "reconcile", **spent)
@@ -55,6 +65,19 @@ def reconcile(store: Store, policy: EffectPolicy, row: Row, asked_at: float) -> 
         return tx.change(effects, current, due_at=due_at)
 
     return (yield from store.write(store_answer))
+
+
+def wake_parked(tx: Tx, effect: bytes, only: Callable[[Row], bool] = lambda _: True) -> bool:
+    """Continue the runs that wait for an unknown effect. False if there is none."""
+    tx.get(effects, key=effect, lock=True)
+    found = False
+    for call in tx.find(calls, effect=effect, blocked=True):
+        run = tx.get(runs, key=call.run, lock=True)
+        waits_for_else = run.status == RunStatus.WAITING and run.reason != RunReason.UNKNOWN
+        if run.status not in ENDED and not waits_for_else and only(run):
+            run_status.wake(tx, run)
+            found = True
+    return found
 
 
 def next_check(now: float, row: Row) -> float:

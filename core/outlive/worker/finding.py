@@ -9,11 +9,9 @@ from outlive.db import Query, Row, Store, Tx
 from outlive.effects import reconciling
 from outlive.effects.model import EffectState
 from outlive.effects.policy import EffectPolicy
-from outlive.effects.tables import calls, effects
+from outlive.effects.tables import effects
 from outlive.runs import claims
-from outlive.runs import status as run_status
 from outlive.runs.claims import Claim
-from outlive.runs.model import RunReason
 from outlive.runs.tables import runs
 
 _due = (
@@ -108,14 +106,8 @@ def unknown_effects(
     ]
 
 
-def wake_parked(tx: Tx, effect: Row, served: Served) -> None:
-    """Continue the runs that wait for an unknown effect, each of which asks its own `reconcile`."""
-    for call in tx.find(calls, effect=effect.key, blocked=True):
-        run = tx.get(runs, key=call.run, lock=True)
-        # Queued with nobody to serve it, a run would hold up its thread.
-        is_served = run.agent_key in served and served[run.agent_key] in (None, run.tenant)
-        if is_served and run.reason == RunReason.UNKNOWN:
-            run_status.wake(tx, run)
+def serves(served: Served, run: Row) -> bool:
+    return run.agent_key in served and served[run.agent_key] in (None, run.tenant)
 
 
 def is_unasked(row: Row, policy: EffectPolicy | None) -> bool:

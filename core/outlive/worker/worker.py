@@ -6,6 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
+from functools import partial
 from typing import TYPE_CHECKING, Self, TypeVar
 
 from outlive import background, flow, telemetry
@@ -211,9 +212,11 @@ class Worker:
 
     async def _reconcile(self, policy: EffectPolicy | None, row: Row, now: float) -> None:
         if policy is None:
-            await self._write(lambda tx: finding.wake_parked(tx, row, self._scopes))
+            # Each run asks its own. Queued with nobody to serve it, one would hold up its thread.
+            served = partial(finding.serves, self._scopes)
+            await self._write(lambda tx: reconciling.wake_parked(tx, row.key, served))
         else:
-            await flow.arun(reconciling.reconcile(self._store, policy, row, now))
+            await flow.arun(reconciling.reconcile(self._store, policy, row, now, by_name=True))
         self.nudge()
 
     async def _is_idle(self) -> bool:
