@@ -1,6 +1,7 @@
 """Fixtures for every test: an empty database of each kind, and no traffic beyond loopback."""
 
 import os
+import shutil
 
 import pytest
 
@@ -26,7 +27,8 @@ def has_postgres():
     return bool(os.environ.get("OUTLIVE_TEST_POSTGRES") or postgres.find_binaries())
 
 
-def pytest_configure():
+def pytest_configure(config):
+    config.addinivalue_line("markers", "unmigrated: its ledger's database starts without tables")
     if os.environ.get("CI") == "true" and not has_postgres():
         raise pytest.UsageError(f"With CI=true this is a failure. {NO_POSTGRES}")
 
@@ -57,14 +59,40 @@ def own_postgres_server():
         yield server
 
 
-@pytest.fixture
-def postgres_url(postgres_server):
+def migrate(url):
+    with Ledger(url) as ledger:
+        ledger.runs.list()
+    return url
+
+
+@pytest.fixture(scope="session")
+def migrated_database(postgres_server):
     with postgres.scratch_database(postgres_server) as url:
+        yield migrate(url)
+
+
+@pytest.fixture(scope="session")
+def migrated_file(tmp_path_factory):
+    return migrate(tmp_path_factory.mktemp("migrated") / "outlive.db")
+
+
+def is_given_a_ledger(request):
+    """Such a test gets a copy of a migrated database, since migrating would be most of its time."""
+    ledgers = {"ledger", "sqlite_ledger", "lite", "world", "either_world"}
+    return ledgers & set(request.fixturenames) and not request.node.get_closest_marker("unmigrated")
+
+
+@pytest.fixture
+def postgres_url(request, postgres_server):
+    original = request.getfixturevalue("migrated_database") if is_given_a_ledger(request) else None
+    with postgres.scratch_database(postgres_server, original) as url:
         yield url
 
 
 @pytest.fixture
-def sqlite_url(tmp_path):
+def sqlite_url(request, tmp_path):
+    if is_given_a_ledger(request):
+        shutil.copyfile(request.getfixturevalue("migrated_file"), tmp_path / "outlive.db")
     return f"sqlite:///{tmp_path / 'outlive.db'}"
 
 

@@ -11,6 +11,8 @@ from outlive.db import backend, migrations, schema
 from outlive.errors import SchemaMismatch
 from outlive.tables import metadata
 
+pytestmark = pytest.mark.unmigrated
+
 REVISION = """
 import sqlalchemy as sa
 from alembic import op

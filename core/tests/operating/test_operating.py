@@ -263,6 +263,7 @@ def test_doctor_names_a_key_that_is_missing(sqlite_url):
             assert "spring" in failures(ledger)[0]
 
 
+@pytest.mark.unmigrated
 def test_looking_for_a_ledger_does_not_make_one(ledger):
     for _ in range(2):
         with pytest.raises(NoLedger):
