@@ -7,11 +7,11 @@ The folder is then first on `sys.path`, so no file may have the name of a packag
     sys.exit(common.run_suite("Some", root, ["tests/test_store.py"], plugin="some_plugin",
                               left_out={"*::test_reads_own_tables*": "It reads the stock tables."}))
 
-The plugin puts Outlive in the stock store's place. It finds its database in `database_url()`.
+The plugin puts Outlive in the stock store's place, with a ledger from `tenant()`.
 """
 
-import contextlib
 import fnmatch
+import functools
 import json
 import os
 import subprocess
@@ -24,17 +24,14 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+import pytest
+
+from outlive import Ledger
 from outlive_conformance import postgres
+from outlive_conformance.nursery import OFFLINE
 
 HERE = Path(__file__).resolve().parent
 DOWNLOADS = HERE.parents[1] / ".upstream"
-
-_OFFLINE = {
-    "OPENAI_AGENTS_DISABLE_TRACING": "1",
-    "LANGSMITH_TRACING": "false",
-    "LANGCHAIN_TRACING_V2": "false",
-    "NO_GCE_CHECK": "true",
-}
 
 
 def fetch_sdist(distribution: str) -> Path:
@@ -78,29 +75,14 @@ def _is_plain(member: tarfile.TarInfo) -> bool:
     return member.isfile() and not path.is_absolute() and ".." not in path.parts
 
 
-@contextlib.contextmanager
-def postgres_server() -> Iterator[str]:
-    """The URL of a server on which databases may be created."""
-    if given := os.environ.get("OUTLIVE_TEST_POSTGRES"):
-        yield given
-    elif binaries := postgres.find_binaries():
-        with postgres.Server(binaries) as server:
-            yield server.url
-    else:
-        sys.exit("These tests need PostgreSQL: install the server, or set OUTLIVE_TEST_POSTGRES.")
-
-
 def databases() -> Iterator[tuple[str, str]]:
     """The name and URL of an empty database of each kind, which lasts until the next is taken."""
     with tempfile.TemporaryDirectory() as folder:
         yield "SQLite", f"sqlite:///{folder}/outlive.db"
-    with postgres_server() as server, postgres.scratch_database(server) as url:
+    if not postgres.is_available():
+        sys.exit("These tests need PostgreSQL: install the server, or set OUTLIVE_TEST_POSTGRES.")
+    with postgres.throwaway_database() as url:
         yield "PostgreSQL", url
-
-
-def database_url() -> str:
-    """For a plugin: the database that all tests of this run share. Give each test a tenant."""
-    return os.environ["OUTLIVE_UPSTREAM_URL"]
 
 
 def run_suite(
@@ -125,7 +107,7 @@ def run_suite(
             report = Path(folder) / "report.json"
             environment = {
                 **{name: v for name, v in os.environ.items() if not name.startswith("OUTLIVE_")},
-                **_OFFLINE,
+                **OFFLINE,
                 "PYTHONPATH": os.pathsep.join(map(str, [HERE, *packages])),
                 "OUTLIVE_UPSTREAM_URL": url,
                 "OUTLIVE_UPSTREAM_LEFT_OUT": json.dumps(list(left_out)),
@@ -154,6 +136,23 @@ def run_suite(
 # The rest runs inside pytest, where this module is a plugin too.
 _left_out: dict[str, str] = {}
 _outcomes: dict[str, str] = {}
+_tenants: list[str] = []  # those that the current test has asked for
+
+
+@functools.cache
+def _ledger() -> Ledger:
+    return Ledger(os.environ["OUTLIVE_UPSTREAM_URL"])
+
+
+def tenant(name: str) -> Ledger:
+    """For a plugin: one tenant of the database that all tests of this run share."""
+    _tenants.append(name)
+    return _ledger().scoped(name)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup() -> None:
+    _tenants.clear()
 
 
 def pytest_collection_modifyitems(config: Any, items: list[Any]) -> None:
@@ -167,10 +166,11 @@ def pytest_collection_modifyitems(config: Any, items: list[Any]) -> None:
 
 def pytest_runtest_logreport(report: Any) -> None:
     if report.when == "call" or not report.passed:
-        # A plugin may keep a test that never touched Outlive from counting as passed.
-        _outcomes[report.nodeid] = dict(report.user_properties).get("counted_as", report.outcome)
+        untouched = report.passed and not _tenants
+        _outcomes[report.nodeid] = "that never reach Outlive" if untouched else report.outcome
 
 
 def pytest_sessionfinish() -> None:
+    _ledger().close()
     found = {"left_out": _left_out, "outcomes": _outcomes}
     Path(os.environ["OUTLIVE_UPSTREAM_REPORT"]).write_text(json.dumps(found))

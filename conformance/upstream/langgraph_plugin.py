@@ -7,28 +7,23 @@ The transcript tests make an `InMemorySaver` themselves, so there that name is r
 import contextlib
 import os
 import sys
-from collections.abc import Iterator
 from typing import Any
 
 import common
 import pytest
 
-from outlive import Ledger
 from outlive.names import new_id
 from outlive_langgraph import OutliveSaver
 
 os.environ["NO_DOCKER"] = "true"
 
-_ledger = Ledger(common.database_url())
-_made: list[OutliveSaver] = []
 _REPLACED = {"sync_checkpointer": "sqlite", "async_checkpointer": "sqlite_aio"}
 _TRANSCRIPTS = "test_pregel_transcript.py"
 
 
 class StandIn(OutliveSaver):
     def __init__(self, *, serde: Any = None) -> None:
-        super().__init__(_ledger.scoped(new_id()), serde=serde)
-        _made.append(self)
+        super().__init__(common.tenant(new_id()), serde=serde)
 
 
 class MemoryStandIn(StandIn):
@@ -58,22 +53,3 @@ def pytest_make_collect_report(collector: Any) -> Any:
         if collector.name == _TRANSCRIPTS:
             patch.setattr("langgraph.checkpoint.memory.InMemorySaver", MemoryStandIn)
         return (yield)
-
-
-@pytest.fixture(scope="session", autouse=True)
-def _close_ledger() -> Iterator[None]:
-    with _ledger:
-        yield
-
-
-@pytest.hookimpl(tryfirst=True)
-def pytest_runtest_setup() -> None:
-    _made.clear()
-
-
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_makereport() -> Any:
-    report = yield
-    if report.when == "call" and report.passed and not _made:
-        report.user_properties.append(("counted_as", "that use no such saver"))
-    return report
