@@ -1,6 +1,7 @@
 """The guard around one call: it sends at most once, and otherwise says what is known."""
 
 import asyncio
+import contextlib
 import time
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, NoReturn
@@ -73,7 +74,8 @@ class _Guard:
         elif not self._redundant:
             call = call.placed()
         self._call = call
-        self._refusals = call.place.refusals if call.place and not call.in_order else []
+        self._refusals = call.place.refusals if call.place else []
+        self._caught = tuple(self._refusals)
         self._sends = 0
         self._cause: BaseException | None = None
         self._asked_about: set[int] = set()
@@ -104,9 +106,11 @@ class _Guard:
             yield from _withdraw(self._outer)
         if attempt is None or call.key is None:
             return (yield from self._pursue())
-        if caught := tuple(self._refusals):
+        if caught := self._caught:
             yield from call.store.write(lambda tx: journal.mark_caught(tx, attempt.key, caught))
-            self._refusals.clear()
+            for key in caught:
+                with contextlib.suppress(ValueError):  # a call beside this one was quicker
+                    self._refusals.remove(key)
         request = ["effect", call.name]
         if (refusal := attempt.recorded(call.key, request=request)) is not None:
             self._refusals.append(call.key)

@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterable
 from sqlalchemy import bindparam, func, select
 
 from outlive.db import Query, Row, Store, Tx
+from outlive.effects.model import EffectState
+from outlive.effects.tables import calls, effects
 from outlive.names import digest, printable
 from outlive.records import moment
 from outlive.runs.model import PROGRESS, Step, StepKind
@@ -25,6 +27,12 @@ _number = (
 )
 _NUMBER = Query(_number)
 _NUMBER_PROGRESS = Query(_number.values(deaths=0, deaths_alone=0))
+_LAST_SENT = Query(
+    select(func.max(effects.c.first_at))
+    .join(calls, calls.c.effect == effects.c.key)
+    .where(calls.c.run == bindparam("run"))
+    .where(effects.c.state.in_([EffectState.STARTED, EffectState.UNKNOWN, EffectState.COMPLETED]))
+)
 _SINCE = Query(
     select(steps)
     .where(steps.c.run == bindparam("run"), steps.c.seq > bindparam("after"))
@@ -120,10 +128,13 @@ def mark_caught(tx: Tx, run: bytes, keys: Iterable[str]) -> None:
 def forget_failures(tx: Tx, run: bytes) -> None:
     """Let a failed run try again what failed last, instead of replaying the failure.
 
-    A job's error stands if the job got further after it: what it did then rests on that error.
+    A caught error stands if the run got further after it, or started an effect that may have
+    happened: what it did then rests on that error. Trying again could pay by both ways.
     """
     mine = steps.c.run == run
     progress = tx.scalar(select(func.max(steps.c.seq)).where(mine, steps.c.kind.in_(PROGRESS)))
     last_errors = (steps.c.kind == StepKind.ERROR) & (steps.c.seq > (progress or 0))
+    if (sent_at := tx.scalar(_LAST_SENT, run=run)) is not None:
+        last_errors &= steps.c.at > sent_at
     failures = last_errors | (steps.c.kind == StepKind.REFUSAL)
     tx.execute(steps.update().where(mine, failures).values(key=None))

@@ -35,16 +35,12 @@ class Place:
         self.call_id = call_id
         self._ordered = _executor() if in_order else None
         self._counts: dict[tuple[str, ...], Iterator[int]] = {}
-        self._refusals: dict[object, list[str]] = {}
+        self.refusals: list[str] = []
+        """The keys of effects that have raised since one was last called, here or further in."""
 
     @property
     def in_order(self) -> bool:
         return self._ordered is not None and self._ordered is _executor()
-
-    @property
-    def refusals(self) -> list[str]:
-        """The keys of the effects that have just raised to the calling task or thread."""
-        return self._refusals.setdefault(_executor(), [])
 
     def key(self, *what: str) -> str:
         """A key for the next thing of this description that happens here."""
@@ -57,7 +53,9 @@ class Place:
 
     def within(self, key: str) -> "Place":
         """The place inside a step or an effect, whose body a replay may skip."""
-        return Place(key, call_id=self.call_id)
+        inner = Place(key, call_id=self.call_id)
+        inner.refusals = self.refusals
+        return inner
 
 
 current_place: ContextVar[Place | None] = ContextVar("outlive_place", default=None)
