@@ -8,6 +8,7 @@ from sqlalchemy import select
 
 from outlive import (
     NotApplied,
+    NotRetryable,
     OutcomeUnknown,
     ResultUnavailable,
     ThreadOwnedByAnother,
@@ -241,3 +242,18 @@ def test_erasure_frees_a_thread_whose_runs_were_pruned_before(ledger, age):
     assert ledger.prune(older_than=DAY).runs == 1
     ledger.erase(user="zelda")
     assert job.run_sync(thread="t", user="yorick").status == "completed"
+
+
+def test_pruning_a_threads_later_runs_does_not_make_its_failed_run_retryable(ledger):
+    shop = Shop(ledger)
+
+    @ledger.job(on_unknown="report")
+    def work(order):
+        return shop.refund(order)
+
+    with pytest.raises(OutcomeUnknown):
+        work.run_sync("lost", thread="t", run_id="failed")
+    work.run_sync("done", thread="t")
+    assert ledger.prune(older_than=0).runs == 1
+    with pytest.raises(NotRetryable, match="later runs"):
+        ledger.runs.retry("failed")

@@ -9,7 +9,7 @@ from enum import StrEnum
 from functools import partial
 from typing import Any
 
-from sqlalchemy import bindparam, select
+from sqlalchemy import bindparam, func, select
 
 from outlive import telemetry
 from outlive.db import Query, Row, Store, Tx
@@ -39,7 +39,12 @@ _NEXT = Query(
     .with_for_update()
 )
 _ANY = Query(_later.limit(1))
-_MOVED_ON = Query(_later.where((runs.c.attempt > 0) | (runs.c.status == RunStatus.QUEUED)).limit(1))
+# Counted, because a later run that was pruned is no longer found.
+_WITHDRAWN = Query(
+    _later.with_only_columns(func.count()).where(
+        runs.c.attempt == 0, runs.c.status != RunStatus.QUEUED
+    )
+)
 
 
 class OnWaiting(StrEnum):
@@ -236,7 +241,9 @@ def retry(tx: Tx, store: Store, run: Row) -> Row:
         why = f"is {run.status}, and only a failed run can be retried."
     elif run.request is None:
         why = "was removed."
-    elif tx.first(_MOVED_ON, turn=run.turn, after=run.position) is not None:
+    elif (
+        tx.scalar(_WITHDRAWN, turn=run.turn, after=run.position) < turn.last_position - run.position
+    ):
         why = "cannot go on, because its thread has had later runs. Send a new message."
     else:
         tx.change(turns, turn, holder=run.key)
