@@ -229,15 +229,17 @@ def test_two_users_of_a_host_may_give_their_sessions_one_name(world, lite):
     assert [run.status for run in lite.runs.list()] == ["completed"] * 2
 
 
-def test_two_apps_of_a_host_may_give_one_users_sessions_one_name(world, lite):
-    shop = hosted(world, lite, approval=True)
-    desk = app_of(world.agent("desk", "Hello"), lite, runs=True).model_copy(update={"name": "desk"})
+def test_two_apps_of_a_host_may_give_one_users_sessions_one_name(world, ledger):
+    shop = hosted(world, ledger, approval=True)
+    desk = app_of(world.agent("desk", "Hello"), ledger, runs=True).model_copy(
+        update={"name": "desk"}
+    )
     with pytest.raises(RunHalted):
         text(shop)
 
     assert text(desk) == text(desk, "again") == "Hello"
 
-    waiting, first, second = lite.runs.list()
+    waiting, first, second = ledger.runs.list()
     assert (waiting.status, waiting.thread) == ("waiting", "t")
     assert first.thread == second.thread != "t"
 
