@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple, TypeAlias
 
-from outlive import Effect, Ledger, NotFound, Step, StepKind
+from outlive import Effect, Ledger, NotApplied, NotFound, Step, StepKind
 from outlive_conformance import child
 from outlive_conformance.child import Agent
 from outlive_conformance.points import MOVES_EFFECT, STARTS_EFFECT
@@ -50,10 +50,27 @@ class Errand:
                 outcome: Outcome = self.process.call(command, self.message, *args)
             except Killed:
                 self.process.end()
-            else:
+                command = restart if self._survived() else first
+                continue
+            if outcome.reason != "unknown" or not self._clear_killed_retry():
                 self.outcome = outcome
                 return outcome
-            command = restart if self._survived() else first
+            command = restart
+
+    def _clear_killed_retry(self) -> bool:
+        """`reconcile` earns one retry. If a kill kept that from the bank too, a person says so."""
+        if self.agent.settle != "reconcile" or len(self.stage.deaths) < 2:
+            return False
+        effects = self.ledger.effects
+        parked = [
+            effect
+            for effect in self.unknown()
+            if sum(step.state == "unknown" for step in effects.trail(effect)) == 2
+            and not self.stage.bank.find(effect.key)
+        ]
+        for effect in parked:
+            effects.resolve(effect, NotApplied(), by="bea")
+        return bool(parked)
 
     def _survived(self) -> bool:
         """Whether there is a run to continue, after a kill."""

@@ -33,3 +33,10 @@ def test_the_stock_control_is_sound_until_it_is_killed_after_the_effect(suite, f
     killed = suite.play(cell, Case.parse("approved/framework/after-effect-1"))
     assert (clean.problems, clean.refunds) == ((), 1)
     assert "Order 17 was refunded 2 times." in killed.problems
+
+
+def test_a_run_whose_one_retry_is_killed_too_is_finished_by_a_verdict(suite):
+    """A sweep meets this only with some seeds."""
+    case = Case.parse("refund-once/resume/before-effect-1+before-effect-1")
+    result = suite.play(Cell(case.scenario, "openai-agents", "sqlite"), case)
+    assert (result.problems, result.kills, result.refunds) == ((), 2, 1)

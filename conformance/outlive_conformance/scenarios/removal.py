@@ -1,5 +1,6 @@
 """What is erased or pruned is gone, and still cannot happen again."""
 
+import contextlib
 from collections.abc import Callable
 
 from outlive_conformance import child
@@ -27,12 +28,11 @@ def _remove(stage: Stage, remove: Callable[[App], None]) -> Process:
     """Call `remove` in a new process, and again in another after each kill."""
     while True:
         process = stage.start(Agent())
-        try:
+        with contextlib.suppress(Killed):
             process.call(remove)
             break
-        except Killed:
-            process.end()
-    stage.spared.add(process.number)
+        process.end()
+    process = stage.start(Agent(), spared=True)
     said = process.call(child.history, ONE.thread, ONE.user)
     stage.expect(not said, f"The history is still there: {said}")
     kept = [effect for effect in stage.ledger.effects.list() if effect.args or effect.result]

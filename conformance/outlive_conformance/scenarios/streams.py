@@ -55,6 +55,8 @@ def streamed(stage: Stage) -> None:
 
     steps, seen = stage.ledger.runs.steps(ONE.run_id), follower.call(_followed)
     due = [step.seq for step in steps if step.kind is not StepKind.NOTE]
+    if any(step.seq == seen[-1] and step.name == "waiting" for step in steps):
+        seen += follower.call(_follow, seen[-1])  # two kills can park a run, which ends a follow
     stage.expect(seen == due, f"The follower saw the steps {seen}, not {due}.")
     middle = len(due) // 2
     rest = follower.call(_follow, due[middle])

@@ -5,13 +5,13 @@ from outlive_conformance.child import NOT_YET, PARCEL, Agent
 from outlive_conformance.errand import Errand, kill_first_attempt, results_shown
 from outlive_conformance.points import Event
 from outlive_conformance.scenario import scenario
-from outlive_conformance.script import Ask, ask, refund
+from outlive_conformance.script import Ask, Use, ask, refund
 from outlive_conformance.service import ServiceError
 from outlive_conformance.stage import Stage
 
 AGENT = Agent(waits=True)
 HOUR = 3600
-ON_RETURN = ask("Refund order 17 once its parcel is back", ("await_parcel", {}), refund("17"))
+AWAIT_PARCEL: Use = "await_parcel", {}
 
 
 def _expect_waiting(errand: Errand, reason: str, when: str) -> bool:
@@ -32,10 +32,10 @@ def _expect_told(errand: Errand, payload: str) -> None:
     "P4",
     "P5",
     variants={
-        "in-tool": {"message": ON_RETURN},
+        "in-tool": {"message": ask("Wait for the parcel", AWAIT_PARCEL)},
         "in-effect": {"message": ask("Refund order 17", refund("17"))},
     },
-    kills={"in-tool": ["after-effect-1"], "in-effect": []},
+    kills={"in-tool": ["before-model-2"], "in-effect": []},
     sweep="after-commit",
 )
 def woken_by_signal(stage: Stage, message: Ask) -> None:
@@ -55,21 +55,21 @@ def woken_by_signal(stage: Stage, message: Ask) -> None:
     errand.process.end()
     stage.ledger.signal("parcel-lost", "another event")
     stage.ledger.scoped("acme").signal(PARCEL, "another tenant's parcel")
-    if not _expect_waiting(errand, "event", "for its own signal"):
+    run = stage.ledger.runs.get(message.run_id)
+    if not stage.expect(run.reason == "event", f"The run does not wait, but is {run.status}."):
         return
     stage.service.hooks.remove(turn_away)
     stage.ledger.signal(PARCEL, "the parcel of order 17")
     errand.drive(child.leave_to_worker, child.leave_to_worker)
     errand.expect_finished()
-    if message is ON_RETURN:
+    if not message.orders:
         _expect_told(errand, "the parcel of order 17")
 
 
 @scenario("P4", "P5", kills=["after-model-1"])
 def signalled_while_dead(stage: Stage) -> None:
     """A signal that comes while the run is dead, and has yet to listen, serves one wait."""
-    wait = ON_RETURN.rounds[0][0]
-    message = ask("Wait for two parcels", wait, wait)
+    message = ask("Wait for two parcels", AWAIT_PARCEL, AWAIT_PARCEL)
     kill_first_attempt(stage, AGENT, message)
     stage.ledger.signal(PARCEL, "the first parcel")
     errand = Errand(stage, AGENT, message)
@@ -80,10 +80,10 @@ def signalled_while_dead(stage: Stage) -> None:
         _expect_told(errand, "the first parcel")
 
 
-@scenario("P2", "P4", kills=["after-effect-1"], sweep="after-commit")
+@scenario("P4", kills=["before-model-2"])
 def woken_by_timer(stage: Stage) -> None:
     """A sleep ends at its stored time: a restart neither cuts it short nor begins it anew."""
-    errand = Errand(stage, AGENT, ask("Refund 17 later", ("sleep", {"hours": 6}), refund("17")))
+    errand = Errand(stage, AGENT, ask("Come back later", ("sleep", {"hours": 6})))
     errand.drive()
     errand.process.end()
     stage.let_pass(5 * HOUR)
