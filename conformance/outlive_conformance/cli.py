@@ -64,7 +64,6 @@ def conformance(
     list_: Annotated[bool, typer.Option("--list", help="Name the scenarios, and stop.")] = False,
 ) -> None:
     """Kill real agents mid-run, recover them, and check Outlive's promises."""
-    from outlive.db.location import locate
     from outlive_conformance import harnesses
     from outlive_conformance.progress import progress
     from outlive_conformance.report import Report
@@ -101,8 +100,7 @@ def conformance(
             results.append(result)
             shown.advance(result)
 
-    where = [part for one in url or () for part in ("--url", str(locate(one)))]  # no passwords
-    report = Report(results, frameworks, backends, *where)
+    report = Report(results, frameworks, backends, *suite.where)
     _print(report, details=bool(case))
     for target, render in ((json, report.json), (junit, report.junit), (markdown, report.markdown)):
         if target is not None:

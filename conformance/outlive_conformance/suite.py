@@ -93,6 +93,8 @@ class Suite:
             raise UsageError("Give at most one SQLite path and one PostgreSQL URL.")
         self._server = next((p for p in places if isinstance(p, PostgresServer)), None)
         self._beside = next((p.path for p in places if isinstance(p, SqliteFile)), None)
+        self.where = [part for place in places for part in ("--url", str(place))]
+        """The options with which a replay reaches the same databases, less their passwords."""
         self._jobs = jobs or min(3 * (os.cpu_count() or 1), 8)
         self._thorough = thorough
         self._stack = contextlib.ExitStack()
@@ -271,7 +273,7 @@ class Suite:
         __tracebackhide__ = True
         results = list(self.run(cells))
         if failed := [result for result in results if result.status == "failed"]:
-            raise AssertionError("\n".join(f"{r.explain()}\n{r.output}" for r in failed))
+            raise AssertionError("\n".join(f"{r.explain(*self.where)}\n{r.output}" for r in failed))
         skipped = [result for result in results if result.status == "skipped"]
         if skipped or not any(result.status == "passed" for result in results):
             reasons = {reason for result in skipped or results for reason in result.problems}

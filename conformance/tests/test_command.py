@@ -21,7 +21,7 @@ from outlive_conformance import harnesses, postgres
 from outlive_conformance.databases import File, Schema
 from outlive_conformance.points import Point
 from outlive_conformance.scenario import LEDGERS, Case, Cell, everything
-from outlive_conformance.suite import cells
+from outlive_conformance.suite import Suite, cells
 
 pytestmark = pytest.mark.slow
 
@@ -122,6 +122,14 @@ def test_a_users_database_is_left_as_it_was(url, tmp_path):
 def test_bad_arguments_are_explained(arguments, message):
     with pytest.raises(UsageError, match=message):
         outlive("conformance", *arguments)
+
+
+def test_under_pytest_a_failure_names_the_users_database_for_its_replay(tmp_path):
+    with (
+        Suite(str(tmp_path / "mine.db")) as suite,
+        pytest.raises(AssertionError, match=r"Replay: outlive .* --url \S*mine\.db"),
+    ):
+        suite.check(Cell("model-fails", LOOP, "file"))
 
 
 def test_a_misspelt_backend_of_a_harness_is_no_pass():
