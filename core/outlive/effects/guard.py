@@ -1,7 +1,6 @@
 """The guard around one call: it sends at most once, and otherwise says what is known."""
 
 import asyncio
-import contextlib
 import time
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, NoReturn
@@ -74,8 +73,8 @@ class _Guard:
         elif not self._redundant:
             call = call.placed()
         self._call = call
-        self._refusals = call.place.refusals if call.place else []
-        self._caught = tuple(self._refusals)
+        # A fallback can stand in any other tool, task or node, so every later call counts as one.
+        self._caught = call.attempt.refusals.copy() if call.attempt else set()
         self._sends = 0
         self._cause: BaseException | None = None
         self._asked_about: set[int] = set()
@@ -106,15 +105,13 @@ class _Guard:
             yield from _withdraw(self._outer)
         if attempt is None or call.key is None:
             return (yield from self._pursue())
-        if caught := self._caught:
-            yield from call.store.write(lambda tx: journal.mark_caught(tx, attempt.key, caught))
-            for key in caught:
-                with contextlib.suppress(ValueError):  # a call beside this one was quicker
-                    self._refusals.remove(key)
         request = ["effect", call.name]
         if (refusal := attempt.recorded(call.key, request=request)) is not None:
-            self._refusals.append(call.key)
+            attempt.refusals.add(call.key)
             raise failures.thaw(refusal.value)
+        if caught := self._caught:
+            yield from call.store.write(lambda tx: journal.mark_caught(tx, attempt.key, caught))
+            attempt.refusals.difference_update(caught)
         with attempt.effect_in_flight():
             try:
                 return (yield from self._pursue())
@@ -124,7 +121,7 @@ class _Guard:
                 yield from attempt.record.flow(
                     call.key, failures.freeze(error), kind=kind, name=call.name, request=request
                 )
-                self._refusals.append(call.key)
+                attempt.refusals.add(call.key)
                 raise
 
     def _pursue(self) -> Flow[Any]:

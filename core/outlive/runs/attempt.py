@@ -97,6 +97,8 @@ class Attempt:
         """The places at which earlier attempts called effects."""
         self.unmet = claim.unmet
         """By request, the places of earlier effects without an intent that are yet to replay."""
+        self.refusals: set[str] = set()
+        """The keys of effects that have raised since one was last called, in whichever place."""
         self._content = claim.content
         self._settings = claim.settings
         self._recorded: dict[bytes, Any] = claim.recorded

@@ -35,8 +35,6 @@ class Place:
         self.call_id = call_id
         self._ordered = _executor() if in_order else None
         self._counts: dict[tuple[str, ...], Iterator[int]] = {}
-        self.refusals: list[str] = []
-        """The keys of effects that have raised since one was last called, here or further in."""
 
     @property
     def in_order(self) -> bool:
@@ -53,9 +51,7 @@ class Place:
 
     def within(self, key: str) -> "Place":
         """The place inside a step or an effect, whose body a replay may skip."""
-        inner = Place(key, call_id=self.call_id)
-        inner.refusals = self.refusals
-        return inner
+        return Place(key, call_id=self.call_id)
 
 
 current_place: ContextVar[Place | None] = ContextVar("outlive_place", default=None)
