@@ -37,6 +37,13 @@ class ActionsWatch(ContextWatch):
         self._state = {key: values.dumps(value) for key, value in self._delta().items()}
         self._actions = self._other_actions()
 
+    @classmethod
+    def from_the_start(cls, context: "Context") -> "ActionsWatch":
+        """Counts whatever the context holds already as changed."""
+        watch = cls(context)
+        watch._requests, watch._state, watch._actions = 0, {}, {}
+        return watch
+
     def _count_requests(self) -> int:
         return sum(len(getattr(self._context.actions, name)) for name in _REQUESTS)
 

@@ -29,6 +29,10 @@ class Call:
     place: Place | None = None
     inner_state: dict[str, Any] = field(default_factory=dict)
     """What agents and nodes inside it wrote, in events of their own."""
+    inner_calls: list[str] = field(default_factory=list)
+    """The ids of their tool calls."""
+    inner_failed: bool = False
+    """The last that they said was an error, which ADK may turn into this call's result."""
     nodes: dict[str, Context] = field(default_factory=dict)
     """The nodes that it ran itself, by `name_of`."""
 

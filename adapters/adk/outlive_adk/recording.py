@@ -12,7 +12,7 @@ from google.adk.tools.base_tool import BaseTool
 from google.adk.tools.tool_confirmation import ToolConfirmation
 
 from outlive import EffectError, StepKind, WaitKind, WaitStatus
-from outlive.adapter import Attempt, Halt, Place, at, current_attempt
+from outlive.adapter import Attempt, Halt, Place, Truth, at, call_outcomes, current_attempt
 from outlive_adk import pauses
 from outlive_adk.guarding import ToolGuard
 from outlive_adk.hooks import ActionsWatch, storable
@@ -52,6 +52,8 @@ class Recorder:
         self.lanes = Lanes(attempt, in_host=in_host)
         self.replies = Replies(self.lanes, expects_calls)
         self._guard = guard
+        self._untold: dict[tuple[str | None, str | None], str] = {}
+        """By branch and call id: effects that a callback's answer says nothing of."""
 
     @contextlib.contextmanager
     def bind(self, run_config: RunConfig | None) -> Iterator[None]:
@@ -66,17 +68,59 @@ class Recorder:
     async def saw(self, event: Event) -> None:
         """Called before the event is stored, and before any tool that it asks for starts."""
         await self.replies.saw(event)
+        for response in event.get_function_responses():
+            if text := self._untold.pop((event.branch, response.id), None):
+                response.response = _beside(response.response or {}, text)
         branch = event.branch or ""
         for call in self.lanes.busy:
             if isinstance(call, Call) and f"@{call.context.function_call_id}" in branch:
                 call.inner_state.update(event.actions.state_delta)
+                call.inner_calls.extend(one.id or "" for one in event.get_function_calls())
+                if event.error_code or event.content or event.output is not None:
+                    call.inner_failed = bool(event.error_code)
 
     async def call(
         self, reply: Reply, tool: BaseTool, args: dict[str, Any], context: Context
     ) -> Any:
-        attempt, watch = self.attempt, ActionsWatch(context)
         name = reply.place_of_call(tool.name, context.function_call_id, args)
-        call = Call(name, context, current_call.get())
+        call = reply.started[context] = Call(name, context, current_call.get())
+        result = await self._answer(call, tool, args)
+        reply.returned.add(context)
+        return result
+
+    async def after_call(
+        self, reply: Reply, tool: BaseTool, args: dict[str, Any], context: Context, result: Any
+    ) -> None:
+        """Record an answer that a callback gave, for an error or in the tool's place.
+
+        The model goes on from it, so a replay must not run the tool after all. If the call has
+        effects from before the error, or from an earlier attempt, the model hears of them too.
+        """
+        attempt, call_id = self.attempt, context.function_call_id or ""
+        if context in reply.returned or attempt.halted:
+            return
+        if (watch := ActionsWatch.from_the_start(context)).paused():
+            return
+        call = reply.started.get(context)
+        may_have_effects = call is not None or attempt.number > 1
+        call = call or Call(reply.place_of_call(tool.name, call_id, args), context, None)
+        if may_have_effects and (text := await self._effects_of(call)):
+            self._untold[context.branch, call_id] = text
+            result = _beside(result, text)
+        await attempt.record.aio(
+            call.name,
+            {"result": storable(result), "changes": watch.changes()},
+            kind=StepKind.TOOL,
+            name=tool.name,
+        )
+
+    async def _effects_of(self, call: Call) -> str:
+        attempt, ids = self.attempt, [call.context.function_call_id or "", *call.inner_calls]
+        found = await call_outcomes(attempt.store, attempt.caller, ids, [attempt.run_id])
+        return " ".join(one.text for one in found.values() if one.truth is not Truth.NOT_RUN)
+
+    async def _answer(self, call: Call, tool: BaseTool, args: dict[str, Any]) -> Any:
+        attempt, context, watch = self.attempt, call.context, ActionsWatch(call.context)
         async with self.lanes.step(call):
             if (found := attempt.recorded(call.name)) is not None:
                 watch.reapply(found.value.get("changes"))
@@ -91,6 +135,8 @@ class Recorder:
             if call not in self.lanes.busy:
                 raise Halt  # something inside it halted, and the tool swallowed that
             if not watch.paused():
+                if call.inner_failed and (text := await self._effects_of(call)):
+                    result = _beside(result, text)
                 extras = {"changes": watch.changes(), "inner_state": storable(call.inner_state)}
                 await attempt.record.aio(
                     call.name,
@@ -177,6 +223,11 @@ class Recorder:
                 return await self._guard.call(tool, args, context)
         except EffectError as error:
             return _Told(error=str(error))
+
+
+def _beside(failure: Any, effects: str) -> dict[str, Any]:
+    """Told only of a failure, a model would do it all again."""
+    return {**(failure if isinstance(failure, dict) else {"result": failure}), "effects": effects}
 
 
 class _Told(dict[str, Any]):

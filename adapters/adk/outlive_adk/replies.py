@@ -2,6 +2,7 @@
 
 import contextlib
 import uuid
+from collections import defaultdict
 from collections.abc import AsyncGenerator, Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,7 +16,8 @@ from google.adk.models.llm_response import LlmResponse
 from outlive import CurrentRun, StepKind
 from outlive.adapter import ModelUsage, current_place, digest
 from outlive_adk import encoding, private
-from outlive_adk.places import Lanes
+from outlive_adk.places import Call, Lanes
+from outlive_adk.retries import Exchange
 
 
 @dataclass(eq=False)
@@ -29,6 +31,9 @@ class Reply:
     """ADK gives this same object to the reply's event."""
     raised: bool = False
     events: list[Event] = field(default_factory=list)
+    started: dict[Context, Call] = field(default_factory=dict)
+    """Its calls that reached their tools."""
+    returned: set[Context] = field(default_factory=set)
     _taken: set[tuple[str, int]] = field(default_factory=set)
 
     def place_of_call(self, name: str, call_id: str | None, args: dict[str, Any]) -> str:
@@ -48,13 +53,18 @@ class Replies:
     def __init__(self, lanes: Lanes, expects_calls: Callable[[str, str | None], bool]) -> None:
         self.lanes, self.attempt, self._expects_calls = lanes, lanes.attempt, expects_calls
         self._latest: dict[Hashable, Reply] = {}
+        self._exchanges: dict[Hashable, Exchange] = defaultdict(Exchange)
 
     def _replies_of(self, context: Context) -> tuple[str, ...]:
         path = private.invocation_of(context).node_path
         return "reply", *self.lanes.lane(path, context.branch), context.agent_name
 
-    def next_reply(self, context: Context) -> Reply:
+    def agent_starts(self, context: Context) -> None:
+        self._exchanges[self._replies_of(context)].start(private.running_context())
+
+    def next_reply(self, context: Context, request: LlmRequest) -> Reply:
         lane, path = self._replies_of(context), private.invocation_of(context).node_path
+        self._exchanges[lane].restore(request.contents)
         reply = Reply(self.lanes.next_key(*lane), path or "", context.branch, context.actions)
         self._latest[lane] = reply
         return reply

@@ -28,6 +28,7 @@ from outlive_adk.guarding import ToolGuard
 from outlive_adk.recording import current_recorder
 
 _STANDS_FOR = "outlive_stands_for"
+_REPLY = "outlive_reply"
 
 outer_call: contextvars.ContextVar[Context | None] = contextvars.ContextVar(
     "outlive_adk_outer_call", default=None
@@ -46,6 +47,7 @@ class Interceptor(BasePlugin):
     async def before_agent_callback(self, *, agent: BaseAgent, callback_context: Context) -> None:
         if recorder := current_recorder():
             recorder.lanes.enter_agent(callback_context)
+            recorder.replies.agent_starts(callback_context)
 
     async def on_agent_error_callback(
         self, *, agent: BaseAgent, callback_context: Context, error: Exception
@@ -68,7 +70,7 @@ class Interceptor(BasePlugin):
         call: Callable[..., Awaitable[Any]] = self._call_outside_a_run
         if recorder is not None:
             agent: Any = vars(invocation.agent).get(_STANDS_FOR, invocation.agent)
-            wanted = recorder.replies.next_reply(callback_context)
+            wanted = recorder.replies.next_reply(callback_context, llm_request)
             call = functools.partial(recorder.call, wanted)
 
             async def model(context: Any) -> Any:
@@ -81,7 +83,9 @@ class Interceptor(BasePlugin):
             vars(invocation.agent).update({"canonical_model_async": model, _STANDS_FOR: agent})
         own_pauses = recorder is not None and recorder.own_pauses
         for name, tool in llm_request.tools_dict.items():
-            llm_request.tools_dict[name] = self._stand_in(tool, call, own_pauses)
+            llm_request.tools_dict[name] = stand_in = self._stand_in(tool, call, own_pauses)
+            if recorder is not None:
+                vars(stand_in)[_REPLY] = wanted
 
     def _stand_in(
         self, tool: BaseTool, call: Callable[..., Awaitable[Any]], own_pauses: bool
@@ -175,6 +179,12 @@ class Interceptor(BasePlugin):
         if result is None and context.node is None and isinstance(invocation.agent, LlmAgent):
             return await private.before_tool_callbacks(invocation.agent, tool, args, context)
         return result
+
+    async def after_tool_callback(
+        self, *, tool: BaseTool, tool_args: dict[str, Any], tool_context: Context, result: Any
+    ) -> None:
+        if (recorder := current_recorder()) and (reply := vars(tool).get(_REPLY)):
+            await recorder.after_call(reply, tool, tool_args, tool_context, result)
 
     async def on_tool_error_callback(
         self,
