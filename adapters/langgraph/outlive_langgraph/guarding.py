@@ -21,6 +21,17 @@ TOLD = (EffectError, NoAnswer)
 policies_of_run: ContextVar[tuple[ToolPolicies, ...]] = ContextVar("outlive_policies", default=())
 """They also hold for an agent that a function invokes, once its middleware reaches a tool."""
 
+
+@dataclasses.dataclass
+class Fate:
+    """What became of a tool under whatever stands around it and may answer in its place."""
+
+    called: bool = False
+    answered: bool = False
+
+
+fate_of_call: ContextVar[Fate] = ContextVar("outlive_fate")
+
 _MARK = "_outlive_guard"
 _MCP_CLIENTS = ("langchain.mcp.", "langchain_mcp_adapters.")
 
@@ -63,9 +74,8 @@ def guarded(request: ToolCallRequest, store: Store, policies: ToolPolicies) -> T
         return request
     tool, layers = vars(request.tool).get(_MARK, (request.tool, ()))
     layers = (*layers, policies)
-    call = _Call(
-        store, tool, request.tool_call, policy_for(tool, (*layers, *policies_of_run.get()))
-    )
+    policy = policy_for(tool, (*layers, *policies_of_run.get()))
+    call = _Call(store, tool, request.tool_call, policy, fate_of_call.get(Fate()))
     twin = private.with_body(tool, call.run, call.arun)
     vars(twin)[_MARK] = tool, layers
     return request.override(tool=twin)
@@ -81,6 +91,7 @@ class _Call:
     tool: BaseTool
     call: ToolCall
     policy: EffectPolicy | None
+    fate: Fate
 
     def run(self, body: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         try:
@@ -109,6 +120,7 @@ class _Call:
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
     ) -> Any:
+        self.fate.called, self.fate.answered = True, False
         if self.policy is None:
             return body(*args, **kwargs)
         open_schema = isinstance(self.tool.args_schema, dict)
@@ -130,11 +142,13 @@ class _Call:
         return guard(self.store, self.policy, name, arguments, send, injected)
 
     def _telling(self, error: Exception) -> Any:
+        self.fate.answered = True
         message = told(self.call, str(error))
         return (message, None) if self.tool.response_format == "content_and_artifact" else message
 
     def _addressed(self, result: Any) -> Any:
         """A result from the record may answer the call that first had it, under another id."""
+        self.fate.answered = True
         mine = {"tool_call_id": self.call["id"], "id": None}
         if isinstance(result, ToolMessage) and result.tool_call_id != self.call["id"]:
             return result.model_copy(update=mine)

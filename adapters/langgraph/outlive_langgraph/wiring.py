@@ -11,7 +11,7 @@ from contextvars import ContextVar
 from typing import Any, TypeAlias, TypeVar
 
 from langchain_core.messages import ToolMessage
-from langchain_core.runnables import Runnable
+from langchain_core.runnables import Runnable, RunnableLambda
 from langchain_core.runnables.base import RunnableBinding
 from langgraph.prebuilt import ToolNode
 from langgraph.prebuilt.tool_node import ToolCallRequest
@@ -23,8 +23,10 @@ from outlive.adapter import (
     Place,
     Store,
     ToolPolicies,
+    Truth,
     at,
     background,
+    call_outcomes,
     current_attempt,
     flow,
 )
@@ -65,6 +67,9 @@ class Wiring:
         if (fallen_back_from := getattr(node, "runnable", None)) and hasattr(node, "fallbacks"):
             twin = copy.copy(node)
             vars(twin)["runnable"] = self._node(fallen_back_from)
+            if isinstance(fallen_back_from, ToolNode):
+                amend = RunnableLambda(lambda output: output, _each_with_its_effects)
+                vars(twin)["fallbacks"] = [fallback | amend for fallback in node.fallbacks]
             return twin
         return _off_the_loop(node) if isinstance(node, RunnableCallable) else node
 
@@ -165,8 +170,11 @@ async def _in_turn(
         elif (refusal := refusals.get({}).get(task.checkpoint_id)) is not None:
             result = guarding.told(call, refusal)
         else:
+            guarding.fate_of_call.set(fate := guarding.Fate())
             with at(Place(f"around {name}", call_id=node.place.call_id or call["id"])):
                 result = await proceed()
+            if not fate.answered and (fate.called or attempt.number > 1):
+                result = await _with_its_effects(attempt, result)
         await _record(attempt, node, tool_entry(name, call["name"], result), result, calls)
     except asyncio.CancelledError:
         ended.set_result(None)
@@ -180,6 +188,30 @@ async def _in_turn(
         raise
     ended.set_result(None)
     return result
+
+
+async def _with_its_effects(attempt: Attempt, result: Any) -> Any:
+    """Told only of an error, or of a refusal on replay, a model would do it all again."""
+    if not isinstance(result, ToolMessage):
+        return result
+    call_id = result.tool_call_id
+    found = await call_outcomes(attempt.store, attempt.caller, [call_id], [attempt.run_id])
+    if found[call_id].truth is Truth.NOT_RUN:
+        return result
+    said, text = result.content, found[call_id].text
+    content = f"{said} {text}" if isinstance(said, str) else [*said, {"type": "text", "text": text}]
+    return result.model_copy(update={"content": content})
+
+
+async def _each_with_its_effects(output: Any) -> Any:
+    """A `ToolNode`'s fallback answers every call, also those that were done."""
+    if (attempt := current_attempt()) is None:
+        return output
+    if type(output) is dict:
+        return {key: await _each_with_its_effects(value) for key, value in output.items()}
+    if type(output) is list:
+        return [await _with_its_effects(attempt, item) for item in output]
+    return await _with_its_effects(attempt, output)
 
 
 async def _record(attempt: Attempt, node: Scope, entry: Entry, result: Any, calls: int) -> None:
