@@ -119,3 +119,37 @@ async def test_a_refusal_is_tried_again_if_another_effect_only_ran_beside_it(led
 
     assert (await work.run()).status == "completed"
     assert shop.sent == ["card", "card"]
+
+
+def looking_first(ledger, shop, *, falls_back):
+    """A job whose step fails once, in a task. The card needs what that step reads."""
+
+    def look():
+        if current_run().attempt == 1:
+            raise LookupError
+
+    async def pay():
+        try:
+            await current_run().step.aio("look", look)
+        except LookupError:
+            if not falls_back:
+                raise
+            await shop.transfer()
+        else:
+            await shop.card()
+        if current_run().attempt == 1:
+            raise ConnectionError
+
+    return job_of(ledger, pay, in_a_task, retries=2, backoff=0)
+
+
+async def test_a_steps_error_stands_once_its_fallback_is_done(ledger):
+    shop = Shop(ledger)
+    assert (await looking_first(ledger, shop, falls_back=True).run()).status == "completed"
+    assert shop.sent == ["transfer"]
+
+
+async def test_a_step_without_a_fallback_is_tried_again(ledger):
+    shop = Shop(ledger)
+    assert (await looking_first(ledger, shop, falls_back=False).run()).status == "completed"
+    assert shop.sent == ["card", "card"]

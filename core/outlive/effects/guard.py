@@ -75,6 +75,7 @@ class _Guard:
         self._call = call
         # A fallback can stand in any other tool, task or node, so every later call counts as one.
         self._caught = call.attempt.refusals.copy() if call.attempt else set()
+        self._step_errors = call.place.take_deferred() if call.place else []
         self._sends = 0
         self._cause: BaseException | None = None
         self._asked_about: set[int] = set()
@@ -105,6 +106,8 @@ class _Guard:
             yield from _withdraw(self._outer)
         if attempt is None or call.key is None:
             return (yield from self._pursue())
+        for record in self._step_errors:
+            yield from record()
         request = ["effect", call.name]
         if (refusal := attempt.recorded(call.key, request=request)) is not None:
             attempt.refusals.add(call.key)

@@ -71,11 +71,15 @@ class CurrentRun:
             with at(place.within(key)):
                 result = yield from call(functools.partial(fn, *args, **kwargs))
         except Exception as error:
-            if in_order and not attempt.halted and not frameworks.is_pause(error):
-                frozen = failures.freeze(error)
-                yield from attempt.record.flow(
-                    key, frozen, kind=StepKind.ERROR, name=name, request=request
+            if not attempt.halted and not frameworks.is_pause(error):
+                about: dict[str, Any] = {"kind": StepKind.ERROR, "name": name, "request": request}
+                record = functools.partial(
+                    attempt.record.flow, key, failures.freeze(error), **about
                 )
+                if in_order:
+                    yield from record()
+                else:
+                    place.defer(record)  # a framework's retry of this tool or node must not find it
             raise
         yield from attempt.record.flow(key, result, name=name, request=request)
         return result

@@ -4,9 +4,10 @@ import asyncio
 import contextlib
 import itertools
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 
+from outlive.flow import Flow
 from outlive.names import digest
 
 
@@ -35,10 +36,18 @@ class Place:
         self.call_id = call_id
         self._ordered = _executor() if in_order else None
         self._counts: dict[tuple[str, ...], Iterator[int]] = {}
+        self._unrecorded: dict[object, list[Callable[[], Flow[None]]]] = {}
 
     @property
     def in_order(self) -> bool:
         return self._ordered is not None and self._ordered is _executor()
+
+    def defer(self, record: Callable[[], Flow[None]]) -> None:
+        """Keep a step's error until the calling task or thread goes on from it to an effect."""
+        self._unrecorded.setdefault(_executor(), []).append(record)
+
+    def take_deferred(self) -> list[Callable[[], Flow[None]]]:
+        return self._unrecorded.pop(_executor(), [])
 
     def key(self, *what: str) -> str:
         """A key for the next thing of this description that happens here."""
@@ -51,7 +60,9 @@ class Place:
 
     def within(self, key: str) -> "Place":
         """The place inside a step or an effect, whose body a replay may skip."""
-        return Place(key, call_id=self.call_id)
+        inner = Place(key, call_id=self.call_id)
+        inner._unrecorded = self._unrecorded
+        return inner
 
 
 current_place: ContextVar[Place | None] = ContextVar("outlive_place", default=None)
