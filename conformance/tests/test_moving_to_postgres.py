@@ -19,6 +19,7 @@ from outlive.cli import main
 from outlive.db.schema import BUILD
 from outlive.operating import moving
 from outlive.tables import metadata
+from outlive_conformance.postgres import scratch_database
 
 RELEASE = Path(__file__).parent / "released" / f"{BUILD:04}"
 
@@ -161,3 +162,14 @@ def test_a_move_that_is_killed_half_way_is_finished_by_the_same_command(file, po
     with Ledger(postgres_url) as new:
         bank(new, sent)("17")
     assert sent == ["17"]
+
+
+def test_a_file_that_has_moved_is_not_moved_to_a_second_database(file, postgres_server, move):
+    with Ledger(file) as old:
+        old.job(lambda: None, name="job").enqueue_sync()
+    move()
+    with scratch_database(postgres_server) as second:
+        with pytest.raises(OutliveError, match="moved already"):
+            move(target=second)
+        with Ledger(second) as new:
+            assert new.runs.list() == []

@@ -22,6 +22,9 @@ from outlive.runs.tables import workers
 from outlive.tables import metadata
 
 _NOT_RECORDS = (schema.meta, schema.commits, workers)
+_FINISHED = "outlive_moved"
+"""A table left in a shut file once its copy is committed. An interrupted move leaves none."""
+
 _BATCH_ROWS = 1000
 _BATCH_BYTES = 4 * 2**20
 
@@ -53,7 +56,9 @@ def move_to_postgres(source: Ledger, target: Ledger) -> int:
         with _shut(old):
             return old.backend.migrate(copy_all)
 
-    return new.backend.migrate(fill)
+    copied = new.backend.migrate(fill)
+    old.backend.migrate(lambda tx: tx.execute(sa.text(f"CREATE TABLE {_FINISHED} (id INTEGER)")))
+    return copied
 
 
 @contextlib.contextmanager
@@ -69,6 +74,11 @@ def _shut(database: Database) -> Iterator[None]:
                     f"Processes still hold leases on {database.location} ({held}). "
                     "Nothing was changed. Stop them, then try again."
                 )
+        elif sa.inspect(tx.sqlalchemy()).has_table(_FINISHED):
+            raise UsageError(
+                f"{database.location} has moved already, and a second copy would send its open "
+                "runs' effects again. Nothing was changed. Use the database that it moved to."
+            )
         elif migrations.revision(tx) != schema.BUILD:
             raise UsageError("Finish this move with the build of Outlive that began it.")
         tx.update(schema.meta, {"id": 1}, oldest_build=schema.MOVED)
