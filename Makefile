@@ -1,6 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# One more than there are cores, since many tests wait for another process.
+JOBS ?= $(shell expr $$(getconf _NPROCESSORS_ONLN) + 1)
 
 .PHONY: bench demo test test-slow sweep soak upstream installs api release-databases lint
 
@@ -8,7 +10,7 @@ demo: $(VENV)/.installed
 	$(BIN)/outlive demo
 
 test: $(VENV)/.installed
-	$(BIN)/pytest -n auto -m 'not slow' $(ARGS)
+	$(BIN)/pytest -n $(JOBS) --dist worksteal -m 'not slow' $(ARGS)
 
 test-slow: $(VENV)/.installed
 	$(BIN)/pytest -n auto -m slow $(ARGS)
