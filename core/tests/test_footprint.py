@@ -15,7 +15,7 @@ UNWANTED = {
     *("outlive_adk", "outlive_openai_agents", "outlive_langgraph"),
     # These are slow to import, and not everyone needs them.
     *("alembic", "cryptography", "opentelemetry", "psycopg", "rich", "typer"),
-    "sqlalchemy.dialects.postgresql",
+    *("sqlalchemy.dialects.postgresql", "sqlalchemy.dialects.sqlite"),
 }
 
 

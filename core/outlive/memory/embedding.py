@@ -13,7 +13,6 @@ from outlive.db.database import Database
 from outlive.errors import UsageError
 from outlive.flow import Flow, call
 from outlive.memory.model import EmbeddingFailed
-from outlive.memory.tables import embedders
 from outlive.names import digest, printable
 
 Vector: TypeAlias = list[float]
@@ -125,6 +124,8 @@ class Embedder:
 
 
 def _enrol(probe: Vector, tx: Tx) -> int:
+    from outlive.memory.tables import embedders  # a tenth of `import outlive`, if at the top
+
     tx.lock(digest("embedders"))
     known = sorted(tx.find(embedders))
     for number, stored in known:
