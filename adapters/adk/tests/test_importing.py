@@ -18,6 +18,8 @@ from outlive_adk import OutliveSessionService
 from outlive_adk.importing import Importer
 from outlive_conformance import postgres
 
+pytestmark = pytest.mark.slow
+
 ANN = {"app_name": "shop", "user_id": "ann"}
 S1, S2 = ({**ANN, "session_id": name} for name in ("s1", "s2"))
 

@@ -19,7 +19,10 @@ from pydantic import BaseModel
 from outlive import Ledger
 from outlive_adk import durable
 
-pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning"),
+]
 
 
 def paying(order):

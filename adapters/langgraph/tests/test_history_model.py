@@ -13,6 +13,7 @@ They differ on purpose in the ways below, so the machine stays clear of these:
 import copy
 import itertools
 
+import pytest
 from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
@@ -27,6 +28,8 @@ from langgraph.checkpoint.base import empty_checkpoint
 from langgraph.checkpoint.memory import InMemorySaver
 
 from outlive_langgraph import OutliveSaver
+
+pytestmark = pytest.mark.slow
 
 CHANNELS = ["a", "b", "c"]
 threads = st.sampled_from(["t", "u"])

@@ -32,6 +32,8 @@ from outlive_conformance import postgres
 from outlive_langgraph import OutliveSaver
 from outlive_langgraph.importing import Importer
 
+pytestmark = pytest.mark.slow
+
 A, B = ({"configurable": {"thread_id": name, "user_id": "ann"}} for name in "ab")
 
 

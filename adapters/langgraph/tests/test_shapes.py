@@ -20,6 +20,8 @@ from outlive import ReplayDiverged, current_run
 from outlive.adapter import current_attempt
 from outlive_langgraph import OutliveSaver, durable, plan_tools
 
+pytestmark = pytest.mark.slow
+
 REFUND = [("refund", {"order": "17"})]
 THREAD = {"configurable": {"thread_id": "t"}}
 AT_ONCE = RetryPolicy(initial_interval=0, jitter=False, retry_on=ConnectionError)

@@ -9,6 +9,7 @@ The known differences, which `docs/openai-agents.md` lists and `test_history.py`
 
 import asyncio
 
+import pytest
 from agents import SQLiteSession
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
@@ -16,6 +17,8 @@ from hypothesis.stateful import RuleBasedStateMachine, rule, run_state_machine_a
 
 from outlive.names import new_id
 from outlive_openai_agents import OutliveSession
+
+pytestmark = pytest.mark.slow
 
 long_text = st.just(5000).map(lambda length: "é" * length)  # enough to be compressed
 texts = st.text(max_size=4) | st.sampled_from(["$", "\0", "\ud800", '{"$":']) | long_text

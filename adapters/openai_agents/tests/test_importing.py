@@ -17,6 +17,8 @@ from outlive.importing import SourceError, find_importer, import_threads
 from outlive_openai_agents import OutliveSession
 from outlive_openai_agents.importing import Importer
 
+pytestmark = pytest.mark.slow
+
 
 def say(*texts):
     return [{"role": "user", "content": text} for text in texts]

@@ -12,6 +12,8 @@ from outlive import EffectPolicy, McpToolError
 from outlive.errors import UsageError
 from outlive_openai_agents import durable
 
+pytestmark = pytest.mark.slow
+
 
 def mail(world):
     args = [str(Path(__file__).with_name("mail_server.py")), str(world.path)]

@@ -33,6 +33,8 @@ from pydantic import BaseModel
 from outlive.db.database import Write
 from outlive_openai_agents import OutliveSession, durable, plan_tools
 
+pytestmark = pytest.mark.slow
+
 REFUND = ("refund", {"order": "17", "cents": 500})
 IMAGE = "data:image/png;base64,iVBORw0KGgo="
 
