@@ -6,17 +6,18 @@ from typing import Any
 from unittest.mock import patch
 
 from outlive import values
+from outlive.base.names import digest
 from outlive.db import Row, Tx, backend
-from outlive.effects import guard, outcomes, sending, states
-from outlive.effects.call import Call
+from outlive.effects import states
 from outlive.effects.model import EffectState
 from outlive.effects.tables import effects
-from outlive.names import digest
+from outlive.kernel.attempt import Attempt
+from outlive.kernel.durable import Durable
+from outlive.kernel.effects import guard, outcomes, sending
+from outlive.kernel.effects.call import Call
 from outlive.retention import tombstones
 from outlive.runs import journal
 from outlive.runs.api import Following
-from outlive.runs.attempt import Attempt
-from outlive.runs.durable import Durable
 from outlive.runs.tables import runs
 from outlive.waits import signals
 from outlive.waits.asking import Question

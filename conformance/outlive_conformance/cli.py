@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from outlive import UsageError
-from outlive.extras import install_command
+from outlive.base.extras import install_command
 
 if TYPE_CHECKING:
     from outlive_conformance.report import Report

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, NamedTuple
 import typer
 
 from outlive import UsageError
-from outlive.extras import install_command
+from outlive.base.extras import install_command
 
 if TYPE_CHECKING:
     from outlive_conformance.suite import Suite

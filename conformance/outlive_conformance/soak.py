@@ -13,7 +13,8 @@ from typing import Annotated
 import typer
 from sqlalchemy import func, select
 
-from outlive import Applied, NotApplied, OutliveError, StaleVerdict, UsageError, flow
+from outlive import Applied, NotApplied, OutliveError, StaleVerdict, UsageError
+from outlive.base import flow
 from outlive.db import Tx
 from outlive.effects.tables import effects, trail
 from outlive.runs.tables import runs

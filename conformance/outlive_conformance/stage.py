@@ -8,9 +8,10 @@ from typing import Any
 
 from sqlalchemy import Double, select
 
-from outlive import DatabaseUnavailable, Ledger, flow
+from outlive import DatabaseUnavailable, Ledger
+from outlive.base import flow
 from outlive.db import Store, Tx
-from outlive.tables import metadata
+from outlive.db.declared import metadata
 from outlive_conformance.child import Agent, Brief
 from outlive_conformance.databases import Site
 from outlive_conformance.nursery import Nursery

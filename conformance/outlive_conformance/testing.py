@@ -18,12 +18,13 @@ from pathlib import Path
 from typing import Any, NoReturn, TypeVar, cast
 from unittest.mock import patch
 
-from outlive import Run, UsageError, background
+from outlive import Run, UsageError
+from outlive.base import background
 from outlive.db import Store
 from outlive.db.cipher import Encryption
 from outlive.db.database import Database, all_databases
+from outlive.db.keys import keyring
 from outlive.db.location import SqliteFile
-from outlive.keys import keyring
 from outlive_conformance import probes
 from outlive_conformance.databases import Files
 from outlive_conformance.points import PATIENCE

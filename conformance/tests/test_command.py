@@ -14,8 +14,8 @@ from sqlalchemy import make_url
 from typer.testing import CliRunner
 
 from outlive import Ledger, UsageError
+from outlive.base.extras import install_command
 from outlive.cli import build_app
-from outlive.extras import install_command
 from outlive.runs.tables import agent_key
 from outlive_conformance import harnesses, postgres
 from outlive_conformance.databases import File, Schema

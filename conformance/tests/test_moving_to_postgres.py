@@ -16,9 +16,9 @@ from released_agents import KEYS, Shop
 
 from outlive import DatabaseError, Ledger, OutliveError, SchemaMismatch, generate_key
 from outlive.cli import main
+from outlive.db.declared import metadata
 from outlive.db.schema import BUILD
 from outlive.operating import moving
-from outlive.tables import metadata
 from outlive_conformance.postgres import scratch_database
 
 RELEASE = Path(__file__).parent / "released" / f"{BUILD:04}"

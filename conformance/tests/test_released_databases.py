@@ -14,10 +14,11 @@ from alembic.autogenerate import compare_metadata
 from alembic.runtime.migration import MigrationContext
 from released_agents import KEYS, Customer, Shop, token_agent
 
-from outlive import Ledger, OutliveError, flow
+from outlive import Ledger, OutliveError
+from outlive.base import flow
 from outlive.db import migrations
+from outlive.db.declared import metadata
 from outlive.db.schema import BUILD
-from outlive.tables import metadata
 from outlive_openai_agents import RunStateSerializer
 
 RELEASES = sorted(path for path in (Path(__file__).parent / "released").iterdir() if path.is_dir())

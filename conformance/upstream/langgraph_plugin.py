@@ -12,7 +12,7 @@ from typing import Any
 import common
 import pytest
 
-from outlive.names import new_id
+from outlive.base.names import new_id
 from outlive_langgraph import OutliveSaver
 
 os.environ["NO_DOCKER"] = "true"

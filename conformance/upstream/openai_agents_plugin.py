@@ -8,7 +8,7 @@ import agents
 import agents.extensions.memory.encrypt_session  # it must go on seeing the stock class
 import common
 
-from outlive.names import digest, new_id
+from outlive.base.names import digest, new_id
 from outlive_openai_agents import OutliveSession
 
 

@@ -1,6 +1,9 @@
 """Agent state that outlives the process."""
 
-from outlive.effects.current import CurrentEffect, current_effect
+from outlive.base import moved as _moved
+from outlive.base.extras import MissingExtra
+from outlive.db.keys import WrongKey, generate_key
+from outlive.db.records import Page
 from outlive.effects.errors import (
     EffectError,
     EffectFailed,
@@ -31,19 +34,18 @@ from outlive.errors import (
     UsageError,
     WriteInDoubt,
 )
-from outlive.extras import MissingExtra
 from outlive.history.checkpoints.model import ThreadDeleted
 from outlive.history.threads import ThreadOwnedByAnother
-from outlive.keys import WrongKey, generate_key
+from outlive.kernel.current import CurrentRun, current_run
+from outlive.kernel.durable import Durable
+from outlive.kernel.effects.current import CurrentEffect, current_effect
+from outlive.kernel.jobs import Job
+from outlive.kernel.streaming import RunStream
 from outlive.ledger import Ledger
 from outlive.memory.local import LocalEmbedder
 from outlive.memory.model import EmbeddingFailed, Memory, MemoryConflict
 from outlive.plans.model import Plan, PlanError, PlanStep, PlanStepStatus
-from outlive.records import Page
 from outlive.retention.model import Removed
-from outlive.runs.current import CurrentRun, current_run
-from outlive.runs.durable import Durable
-from outlive.runs.jobs import Job
 from outlive.runs.model import (
     Caller,
     NotRetryable,
@@ -60,12 +62,13 @@ from outlive.runs.model import (
     ThreadWaiting,
     VersionMismatch,
 )
-from outlive.runs.streaming import RunStream
 from outlive.schedules.model import Schedule
 from outlive.settings.model import AgentSettings, StaleSettings
 from outlive.usage.model import UsageEntry, UsageTotal
 from outlive.waits.model import NoAnswer, Wait, WaitClosed, WaitKind, WaitStatus
 from outlive.worker.worker import Worker
+
+_moved.install()
 
 __all__ = [
     "AgentSettings",

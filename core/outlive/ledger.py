@@ -6,26 +6,26 @@ from contextlib import AbstractContextManager
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypeVar, Unpack, overload
 
+from outlive.base.flow import Flow, call, operation
+from outlive.base.names import MAX_TENANT, check_keywords, check_name
 from outlive.db import Store, rotation
 from outlive.db.cipher import Encryption
 from outlive.db.database import Database
+from outlive.db.keys import keyring, require_keyring
 from outlive.db.location import Location, SqliteFile, Target, locate
-from outlive.effects import decorator
+from outlive.db.records import seconds
 from outlive.effects.api import Effects
 from outlive.effects.intent import IntentLike
 from outlive.effects.policy import Declared, EffectOptions, EffectPolicy
 from outlive.errors import UsageError
-from outlive.flow import Flow, call, operation
-from outlive.keys import keyring, require_keyring
+from outlive.kernel.current import CurrentRun
+from outlive.kernel.durable import Durable, DurableSettings
+from outlive.kernel.effects import decorator
+from outlive.kernel.jobs import Job
 from outlive.memory import embedding
-from outlive.names import MAX_TENANT, check_keywords, check_name
-from outlive.records import seconds
 from outlive.retention import erasing, pruning
 from outlive.retention.model import Removed
 from outlive.runs.api import Runs
-from outlive.runs.current import CurrentRun
-from outlive.runs.durable import Durable, DurableSettings
-from outlive.runs.jobs import Job
 from outlive.schedules.api import Schedules
 from outlive.settings.api import Settings
 from outlive.testing import StandInSettings, stand_in

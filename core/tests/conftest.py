@@ -3,8 +3,9 @@ import multiprocessing
 import pytest
 from sqlalchemy import Double
 
-from outlive import Ledger, flow
-from outlive.tables import metadata
+from outlive import Ledger
+from outlive.base import flow
+from outlive.db.declared import metadata
 
 
 @pytest.fixture

@@ -5,8 +5,9 @@ import functools
 
 import pytest
 
-from outlive import RunConflict, ThreadOwnedByAnother, UsageError, flow
+from outlive import RunConflict, ThreadOwnedByAnother, UsageError
 from outlive.adapter import current_attempt
+from outlive.base import flow
 from outlive.history import threads
 
 

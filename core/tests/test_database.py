@@ -13,7 +13,8 @@ from notes_table import note, notes, sql, write
 from sqlalchemy import text
 from sqlalchemy.orm import Session
 
-from outlive import Ledger, flow
+from outlive import Ledger
+from outlive.base import flow
 from outlive.db import envelope
 from outlive.errors import (
     DatabaseError,

@@ -31,7 +31,7 @@ from outlive import (
     current_effect,
 )
 from outlive.adapter import Caller, acting_for
-from outlive.effects import starting
+from outlive.kernel.effects import starting
 
 
 class Bank:

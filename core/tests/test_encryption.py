@@ -8,16 +8,17 @@ from functools import partial
 import pytest
 from sqlalchemy import Column, LargeBinary, MetaData, Table, Text, func, select
 
-from outlive import Ledger, UnreadableValue, UsageError, WrongKey, current_run, flow, generate_key
+from outlive import Ledger, UnreadableValue, UsageError, WrongKey, current_run, generate_key
+from outlive.base import flow
 from outlive.db import Payload, Query, Secret, marking, payloads, rotation
 from outlive.db.cipher import Encryption, place
+from outlive.db.declared import metadata
+from outlive.db.keys import NoKey, keyring
 from outlive.db.query import dialect_insert
 from outlive.history.tables import items
 from outlive.history.transcripts import Transcript
-from outlive.keys import NoKey, keyring
 from outlive.ledger import as_ledger
 from outlive.runs.tables import contents, run_key, runs
-from outlive.tables import metadata
 
 OLD, NEW = generate_key("old"), generate_key("new")
 

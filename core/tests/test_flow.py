@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from outlive import flow
+from outlive.base import flow
 
 who = contextvars.ContextVar("who")
 

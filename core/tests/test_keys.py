@@ -7,7 +7,7 @@ import traceback
 import pytest
 
 from outlive import generate_key
-from outlive.keys import BadKey, NoKey, keyring, require_keyring
+from outlive.db.keys import BadKey, NoKey, keyring, require_keyring
 
 SECRET = base64.urlsafe_b64encode(bytes(range(32))).decode()
 OTHER = base64.b64encode(bytes(range(224, 256))).decode()
@@ -99,7 +99,7 @@ def test_a_repr_shows_ids_only():
 
 def test_cryptography_is_not_loaded_until_a_key_is_used():
     code = (
-        "import sys, outlive, outlive.tokens; from outlive.keys import keyring;"
+        "import sys, outlive, outlive.tokens; from outlive.db.keys import keyring;"
         "key = keyring(outlive.generate_key()).primary; print('cryptography' in sys.modules);"
         "key.derive('x'); print('cryptography' in sys.modules)"
     )

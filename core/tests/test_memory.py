@@ -16,11 +16,11 @@ from outlive import (
     NotFound,
     UnstorableValue,
     UsageError,
-    flow,
     generate_key,
 )
+from outlive.base import flow
+from outlive.db.declared import metadata
 from outlive.memory import erasing
-from outlive.tables import metadata
 
 
 def texts(memories):

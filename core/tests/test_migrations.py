@@ -6,10 +6,11 @@ from alembic.autogenerate import compare_metadata
 from alembic.runtime.migration import MigrationContext
 from sqlalchemy import inspect
 
-from outlive import Ledger, flow
+from outlive import Ledger
+from outlive.base import flow
 from outlive.db import backend, migrations, schema
+from outlive.db.declared import metadata
 from outlive.errors import SchemaMismatch
-from outlive.tables import metadata
 
 pytestmark = pytest.mark.unmigrated
 

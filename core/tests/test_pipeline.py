@@ -5,8 +5,9 @@ import contextlib
 import pytest
 from sqlalchemy import Column, Integer, LargeBinary, MetaData, Table, func, literal, select, text
 
-from outlive import Ledger, SchemaMismatch, WrongKey, current_run, flow, generate_key, leases
-from outlive.db import Query, pipeline
+from outlive import Ledger, SchemaMismatch, WrongKey, current_run, generate_key
+from outlive.base import flow
+from outlive.db import Query, leases, pipeline
 from outlive.errors import DatabaseError, WriteInDoubt
 from outlive_conformance.proxy import Proxy
 

@@ -1,7 +1,7 @@
 import pytest
 
 from outlive import PlanError, current_run
-from outlive.plans import tools
+from outlive.kernel import plan_tools as tools
 
 
 def test_finished_steps_are_not_done_again_and_changes_are_not_applied_twice(ledger):

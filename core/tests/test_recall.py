@@ -6,7 +6,8 @@ from datetime import datetime
 import psycopg
 import pytest
 
-from outlive import EmbeddingFailed, Ledger, UsageError, flow
+from outlive import EmbeddingFailed, Ledger, UsageError
+from outlive.base import flow
 from outlive.memory import vectors, words
 
 TOPICS = [("tea", "coffee", "beverage"), ("dog", "cat", "pet"), ("oslo", "rome", "city")]

@@ -19,8 +19,8 @@ from outlive import (
     UsageError,
     current_effect,
     current_run,
-    flow,
 )
+from outlive.base import flow
 from outlive.effects import reconciling
 from outlive.effects.tables import effects
 

@@ -13,10 +13,10 @@ from outlive import (
     ResultUnavailable,
     ThreadOwnedByAnother,
     current_run,
-    flow,
 )
+from outlive.base import flow
+from outlive.db.declared import metadata
 from outlive.history import items, threads
-from outlive.tables import metadata
 
 DAY = 86400
 

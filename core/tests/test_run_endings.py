@@ -6,7 +6,7 @@ import threading
 import pytest
 
 from outlive import Ledger, NotApplied, current_effect
-from outlive.runs.execution import Execution
+from outlive.kernel.execution import Execution
 
 
 @pytest.fixture

@@ -27,10 +27,10 @@ from outlive import (
     VersionMismatch,
     current_effect,
     current_run,
-    flow,
-    leases,
 )
 from outlive.adapter import ToolPolicies, guard
+from outlive.base import flow
+from outlive.db import leases
 from outlive.runs.tables import runs
 
 

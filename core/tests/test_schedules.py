@@ -4,7 +4,8 @@ from zoneinfo import ZoneInfo
 
 import pytest
 
-from outlive import Ledger, ThreadOwnedByAnother, UsageError, current_run, flow
+from outlive import Ledger, ThreadOwnedByAnother, UsageError, current_run
+from outlive.base import flow
 from outlive.history import threads
 from outlive.schedules.tables import schedules
 from outlive.schedules.timing import Rule

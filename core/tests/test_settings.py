@@ -3,8 +3,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from sqlalchemy import text
 
-from outlive import Ledger, NotFound, StaleSettings, current_run, flow, generate_key
-from outlive.keys import NoKey
+from outlive import Ledger, NotFound, StaleSettings, current_run, generate_key
+from outlive.base import flow
+from outlive.db.keys import NoKey
 
 
 def test_an_edit_reaches_the_next_run_and_a_resumed_run_keeps_its_own(ledger):

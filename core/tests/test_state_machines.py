@@ -31,8 +31,8 @@ from outlive import (
     current_effect,
     current_run,
 )
+from outlive.base.names import new_id
 from outlive.effects import model as effects
-from outlive.names import new_id
 from outlive.runs import model as runs
 
 SEEDED = settings(

@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import pytest
 
 from outlive import Ledger, generate_key
+from outlive.db.keys import keyring
 from outlive.errors import UsageError
-from outlive.keys import keyring
 from outlive.tokens import (
     AlteredToken,
     ExpiredToken,

@@ -16,8 +16,8 @@ from outlive import (
     SchemaMismatch,
     UsageError,
     current_run,
-    flow,
 )
+from outlive.base import flow
 from outlive.db.schema import BUILD, meta
 from outlive.operating.overview import concerns
 from outlive.worker import finding

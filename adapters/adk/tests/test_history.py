@@ -21,11 +21,11 @@ from google.adk.sessions.base_session_service import GetSessionConfig
 from google.genai import types
 
 from outlive import Ledger, OutliveError
+from outlive.base.names import new_id
 from outlive.db import Tx, envelope
 from outlive.errors import UnstorableValue, UsageError
 from outlive.history import threads
 from outlive.history.sessions import appending
-from outlive.names import new_id
 from outlive_adk import OutliveArtifactService, OutliveSessionService
 from outlive_conformance import postgres
 

@@ -13,7 +13,7 @@ from google.adk.sessions.sqlite_session_service import SqliteSessionService
 
 from outlive import Ledger
 from outlive.history.sessions import adopting
-from outlive.importing import SourceError, import_threads
+from outlive.operating.importing import SourceError, import_threads
 from outlive_adk import OutliveSessionService
 from outlive_adk.importing import Importer
 from outlive_conformance import postgres

@@ -34,7 +34,7 @@ from hypothesis.stateful import (
 )
 from pydantic import BaseModel
 
-from outlive.names import new_id
+from outlive.base.names import new_id
 from outlive_adk import OutliveArtifactService, OutliveSessionService
 
 SEEDED = settings(

@@ -77,7 +77,7 @@ def _caller(*functions: Callable[..., Any]) -> Mapping[str, Any]:
     return frame.f_locals if frame is not None and found else {}
 
 
-_GO_BETWEENS = ("outlive_langgraph.", "outlive.flow", "langchain_core.callbacks.")
+_GO_BETWEENS = ("outlive_langgraph.", "outlive.base.flow", "langchain_core.callbacks.")
 
 
 def is_awaited() -> bool:

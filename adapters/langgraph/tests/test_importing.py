@@ -27,7 +27,7 @@ from outlive import Ledger
 from outlive.cli.importing import import_
 from outlive.errors import ConfigurationError, UsageError
 from outlive.history.threads import ThreadOwnedByAnother
-from outlive.importing import SourceError
+from outlive.operating.importing import SourceError
 from outlive_conformance import postgres
 from outlive_langgraph import OutliveSaver
 from outlive_langgraph.importing import Importer

@@ -13,7 +13,8 @@ from langgraph.store.base import InvalidNamespaceError, PutOp
 from langgraph.store.memory import InMemoryStore
 from sqlalchemy import text
 
-from outlive import Ledger, UnstorableValue, UsageError, flow
+from outlive import Ledger, UnstorableValue, UsageError
+from outlive.base import flow
 from outlive_langgraph import OutliveStore, durable, memory_namespace, memory_tools
 
 NS = ("app", "ann")

@@ -23,8 +23,9 @@ from agents import (
 from agents.realtime import RealtimeAgent
 from agents.testing import ModelStep, ScriptedModel, assistant_message, function_call
 
-from outlive import EffectPolicy, current_run, flow
+from outlive import EffectPolicy, current_run
 from outlive.adapter import current_attempt
+from outlive.base import flow
 from outlive.errors import LeaseLost, UnstorableValue, UsageError
 from outlive.runs.model import ReplayDiverged
 from outlive.runs.tables import steps as journal

@@ -15,7 +15,7 @@ from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, rule, run_state_machine_as_test
 
-from outlive.names import new_id
+from outlive.base.names import new_id
 from outlive_openai_agents import OutliveSession
 
 pytestmark = pytest.mark.slow

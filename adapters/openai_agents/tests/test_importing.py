@@ -11,9 +11,9 @@ from agents import SQLiteSession
 from agents.extensions.memory import AdvancedSQLiteSession, SQLAlchemySession
 
 from outlive import Ledger
-from outlive.flow import call, run
+from outlive.base.flow import call, run
 from outlive.history import transcripts
-from outlive.importing import SourceError, find_importer, import_threads
+from outlive.operating.importing import SourceError, find_importer, import_threads
 from outlive_openai_agents import OutliveSession
 from outlive_openai_agents.importing import Importer
 

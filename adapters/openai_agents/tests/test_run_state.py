@@ -14,9 +14,9 @@ from agents.testing import ScriptedModel, assistant_message, function_call
 from pydantic import BaseModel
 
 from outlive import Ledger, generate_key
+from outlive.base.flow import call, run
+from outlive.db.keys import NoKey
 from outlive.errors import UnreadableValue, UnstorableValue, UsageError
-from outlive.flow import call, run
-from outlive.keys import NoKey
 from outlive.tokens import (
     AlteredToken,
     ExpiredToken,

@@ -7,7 +7,7 @@ from importlib import metadata
 from typing import NamedTuple
 
 from outlive import UsageError
-from outlive.extras import install_command
+from outlive.base.extras import install_command
 from outlive_conformance.protocol import Harness
 
 

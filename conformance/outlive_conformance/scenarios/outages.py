@@ -8,7 +8,7 @@ import sqlite3
 import threading
 from collections.abc import Callable, Iterator
 
-from outlive.tables import metadata
+from outlive.db.declared import metadata
 from outlive_conformance.databases import File
 from outlive_conformance.outage import Fault, on_postgres, outlast, ride_out
 from outlive_conformance.protocol import NotApplicable

@@ -1,6 +1,6 @@
 """A run has one owner at a time."""
 
-from outlive import leases
+from outlive.db import leases
 from outlive_conformance import child
 from outlive_conformance.child import Agent
 from outlive_conformance.errand import Errand, expect_refunds, kill_first_attempt, race

@@ -17,10 +17,11 @@ from langgraph.checkpoint.base import empty_checkpoint
 from langgraph.graph import START, MessagesState, StateGraph
 from sqlalchemy import func, select
 
-from outlive import Applied, OutcomeUnknown, current_run, flow
+from outlive import Applied, OutcomeUnknown, current_run
 from outlive.a2a import OutliveTaskStore
+from outlive.base import flow
 from outlive.db import payloads
-from outlive.tables import metadata
+from outlive.db.declared import metadata
 from outlive_adk import OutliveArtifactService, OutliveMemoryService, OutliveSessionService
 from outlive_langgraph import OutliveSaver, OutliveStore
 from outlive_langgraph.private import TranscriptEntry, TranscriptWrite

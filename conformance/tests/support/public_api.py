@@ -10,7 +10,8 @@ from pathlib import Path
 import typer
 from pydantic import BaseModel
 
-from outlive import Ledger, cli, flow
+from outlive import Ledger, cli
+from outlive.base import flow
 from outlive.console import create_app
 
 SNAPSHOT = Path(__file__).parents[1] / "released" / "api.txt"

@@ -22,7 +22,8 @@ from agents import Runner
 from agents.testing import function_call
 from released_agents import KEYS, Customer, Shop, token_agent
 
-from outlive import Ledger, flow
+from outlive import Ledger
+from outlive.base import flow
 from outlive.db.schema import BUILD
 from outlive.waits.tables import waits
 from outlive_conformance import postgres

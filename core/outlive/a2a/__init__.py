@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from outlive.extras import needs_extra
+from outlive.base.extras import needs_extra
 
 if TYPE_CHECKING:
     from outlive.a2a.store import OutliveTaskStore

@@ -11,12 +11,12 @@ from a2a.utils.errors import InvalidParamsError
 from a2a.utils.task import ListTasksCursor, decode_list_tasks_cursor, encode_list_tasks_cursor
 from sqlalchemy import ColumnElement, func, literal, select, tuple_
 
-from outlive import flow
 from outlive.a2a.tables import tasks
+from outlive.base import flow
+from outlive.base.names import check_name, digest, printable, user_key
 from outlive.db import Row, Tx
 from outlive.errors import UsageError
 from outlive.ledger import LedgerLike, as_ledger
-from outlive.names import check_name, digest, printable, user_key
 
 _NO_TIME = -(2**62)  # before every valid time, so that a task without one is listed last
 _BILLION = 10**9

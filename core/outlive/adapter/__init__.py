@@ -1,35 +1,36 @@
 """What an adapter needs of core beyond the public API, to give durable runs and guarded tools."""
 
-from outlive import background, flow, values
+from outlive import values
+from outlive.base import background, flow
+from outlive.base.extras import needs_extra
+from outlive.base.flow import Flow
+from outlive.base.names import check_name, check_optional_name, digest
 from outlive.db import Store, Tx
+from outlive.db.keys import Keys, require_keyring
+from outlive.db.records import PAGE_SIZE, Record
 from outlive.effects import mcp
-from outlive.effects.declaring import check_unpacked, declare_tools
-from outlive.effects.decorator import policy_of
-from outlive.effects.guard import aguard, guard
 from outlive.effects.policy import ToolPolicies, names_of
 from outlive.effects.telling import Truth, call_outcomes
-from outlive.extras import needs_extra
-from outlive.flow import Flow
-from outlive.frameworks import ContextWatch, FrameworkHooks
-from outlive.importing import ImportConflict, Source, SourceError
-from outlive.keys import Keys, require_keyring
+from outlive.kernel.attempt import Attempt, current_attempt, inside_effect
+from outlive.kernel.current import CurrentRun, acting_for
+from outlive.kernel.deferring import DeferredWaits
+from outlive.kernel.durable import Durable, DurableSettings
+from outlive.kernel.effects.decorator import policy_of
+from outlive.kernel.effects.guard import aguard, guard
+from outlive.kernel.execution import Execution, Finished
+from outlive.kernel.frameworks import ContextWatch, FrameworkHooks
+from outlive.kernel.hosting import adopt
+from outlive.kernel.leftovers import Unfinished, note_stored, split_unstored, unfinished_before
+from outlive.kernel.places import Place, at, current_place
+from outlive.kernel.plan_tools import PLAN_TOOLS
+from outlive.kernel.tools import check_unpacked, declare_tools
 from outlive.ledger import LedgerLike, as_ledger
-from outlive.names import check_name, check_optional_name, digest
-from outlive.plans.tools import PLAN_TOOLS
-from outlive.records import PAGE_SIZE, Record
-from outlive.runs.attempt import Attempt, current_attempt, inside_effect
-from outlive.runs.current import CurrentRun, acting_for
-from outlive.runs.durable import Durable, DurableSettings
-from outlive.runs.execution import Execution, Finished
-from outlive.runs.hosting import adopt
-from outlive.runs.leftovers import Unfinished, note_stored, split_unstored, unfinished_before
+from outlive.operating.importing import ImportConflict, Source, SourceError
 from outlive.runs.model import Caller, Halt, StepKind
-from outlive.runs.places import Place, at, current_place
 from outlive.runs.storing import is_storable, storable
 from outlive.runs.tables import run_key
 from outlive.tokens.operations import LIFETIME as TOKEN_LIFETIME
 from outlive.usage.model import ModelUsage
-from outlive.waits.deferring import DeferredWaits
 
 __all__ = [
     "PAGE_SIZE",

@@ -4,10 +4,10 @@ from typing import Annotated
 
 import typer
 
+from outlive.base.extras import needs_extra
+from outlive.base.names import check_name
 from outlive.cli import output
 from outlive.cli.options import By, Url, existing_ledger, operator
-from outlive.extras import needs_extra
-from outlive.names import check_name
 
 
 def console(

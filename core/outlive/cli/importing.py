@@ -10,8 +10,8 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemaining
 from outlive.cli import output
 from outlive.cli.options import Tenant, Url
 from outlive.errors import UsageError
-from outlive.importing import find_importer, import_threads
 from outlive.ledger import Ledger
+from outlive.operating.importing import find_importer, import_threads
 
 _PHASES = {"copy": "Copying", "compare": "Comparing"}
 

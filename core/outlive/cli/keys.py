@@ -6,7 +6,7 @@ import typer
 
 from outlive.cli import output
 from outlive.cli.options import AsJson, Url, Yes, existing_ledger
-from outlive.keys import generate_key, require_keyring
+from outlive.db.keys import generate_key, require_keyring
 
 app = typer.Typer(help="Make keys, see which are in use, and rotate them.", no_args_is_help=True)
 

@@ -7,9 +7,9 @@ import typer
 
 from outlive.cli import output
 from outlive.cli.options import After, AsJson, Limit, Tenant, Url, Yes, existing_ledger
+from outlive.db.records import Page
 from outlive.memory.model import DEFAULT_SPACE, Memory
 from outlive.operating.showing import ago, brief
-from outlive.records import Page
 
 app = typer.Typer(help="Search and forget what is remembered of a user.", no_args_is_help=True)
 

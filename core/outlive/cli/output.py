@@ -11,11 +11,11 @@ from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from outlive.db.records import Page
 from outlive.errors import UsageError
 from outlive.ledger import Ledger
 from outlive.operating import showing
 from outlive.operating.overview import concerns
-from outlive.records import Page
 
 T = TypeVar("T")
 

@@ -8,7 +8,7 @@ from types import ModuleType
 from typing import Any
 
 from outlive.errors import UsageError
-from outlive.runs.durable import Durable
+from outlive.kernel.durable import Durable
 
 _MISSING = object()
 

@@ -1,6 +1,6 @@
 """The web console, as an ASGI app to mount behind a login. `outlive console` serves it alone."""
 
-from outlive.extras import needs_extra
+from outlive.base.extras import needs_extra
 
 with needs_extra("console"):
     from outlive.console.app import create_app

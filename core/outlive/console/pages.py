@@ -4,10 +4,10 @@ from starlette.responses import Response
 
 from outlive.console.actions import DONE
 from outlive.console.visit import Visit
+from outlive.db.records import Page
 from outlive.effects.model import EffectState
 from outlive.operating.overview import Trouble, concerns, dead_runs, live_workers
 from outlive.operating.timeline import timeline
-from outlive.records import Page
 from outlive.runs.model import RunStatus
 from outlive.waits.model import WaitKind, WaitStatus
 

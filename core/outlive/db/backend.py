@@ -5,11 +5,11 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeAlias, TypeVar
 
+from outlive.base.names import new_id
 from outlive.db.cipher import Encryption
 from outlive.db.schema import BUILD, MOVED
 from outlive.db.tx import Tx
 from outlive.errors import SchemaMismatch
-from outlive.names import new_id
 
 T = TypeVar("T")
 Op: TypeAlias = Callable[[Tx], T]

@@ -11,8 +11,8 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple, Self
 
 from outlive.db import envelope
+from outlive.db.keys import Key, Keyring, NoKey, WrongKey
 from outlive.errors import DatabaseError
-from outlive.keys import Key, Keyring, NoKey, WrongKey
 
 _NONCE = 12
 

@@ -9,12 +9,12 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from outlive.base.extras import MissingExtra, install_command
 from outlive.db import waking
 from outlive.db.backend import Backend, Op
 from outlive.db.cipher import Encryption
 from outlive.db.location import Location, PostgresServer, SqliteFile
 from outlive.db.tx import Tx
-from outlive.extras import MissingExtra, install_command
 
 T = TypeVar("T")
 

@@ -9,8 +9,8 @@ An encrypted envelope holds a plain one. Transactions put it on and take it off 
 
 import zlib
 
+from outlive.db.keys import Key, WrongKey
 from outlive.errors import UnreadableValue, UnstorableValue
-from outlive.keys import Key, WrongKey
 
 MAX_BYTES = 128 * 2**20
 

@@ -27,9 +27,9 @@ from sqlalchemy.sql import operators, visitors
 
 from outlive.db import envelope
 from outlive.db.cipher import Cipher, Encryption, place
+from outlive.db.keys import WrongKey
 from outlive.db.schema import Payload, Secret
 from outlive.errors import UsageError
-from outlive.keys import WrongKey
 
 
 class Written(NamedTuple):

@@ -15,7 +15,7 @@ from typing import Any
 import psycopg
 from psycopg import adapt, errors, pq
 
-from outlive.names import new_id
+from outlive.base.names import new_id
 
 _PLACEHOLDER = re.compile(r"%\((\w+)\)s|%%")
 _PREPARE_AT = 3  # uses of a statement; one that was built for a single call is not worth it

@@ -17,6 +17,7 @@ from psycopg import errors, pq
 from sqlalchemy import Engine, NullPool, create_engine, exc
 from sqlalchemy.pool import PoolProxiedConnection
 
+from outlive.base.names import digest, new_id
 from outlive.db import marking, migrations
 from outlive.db.backend import Backend, Op
 from outlive.db.cipher import Encryption
@@ -25,7 +26,6 @@ from outlive.db.pipeline import Pipeline
 from outlive.db.postgres_tx import LAST_COMMIT, PostgresTx, was_not_plain
 from outlive.db.query import POSTGRES_CLOCK
 from outlive.errors import ConfigurationError, DatabaseError, DatabaseUnavailable, WriteInDoubt
-from outlive.names import digest, new_id
 
 T = TypeVar("T")
 

@@ -7,14 +7,14 @@ from typing import Any, NamedTuple, TypeAlias
 
 from sqlalchemy import Column, LargeBinary, bindparam, func, select, tuple_
 
+from outlive.base.flow import Flow, call
 from outlive.db import envelope, marking, payloads
 from outlive.db.cipher import KeysInUse
+from outlive.db.keys import Key, Keyring, NoKey
 from outlive.db.query import Query
 from outlive.db.store import Store
 from outlive.db.tx import Tx
 from outlive.errors import UnreadableValue, UsageError
-from outlive.flow import Flow, call
-from outlive.keys import Key, Keyring, NoKey
 
 RowKey: TypeAlias = tuple[Any, ...]
 
@@ -82,7 +82,7 @@ _walk = functools.cache(_Walk)
 
 
 def _walks(store: Store) -> list[_Walk]:
-    from outlive.tables import metadata
+    from outlive.db.declared import metadata
 
     if store.own_tenant is not None:
         raise UsageError("Keys serve every tenant. Use a ledger that is not scoped.")

@@ -69,7 +69,7 @@ commits = Table(
 def partial_index(*columns: Column[Any], where: ColumnElement[bool], unique: bool = False) -> None:
     """Index the rows for which `where` holds.
 
-    `outlive.tables` hands the condition to the dialects. Naming them here would import them both,
+    `declared.py` hands the condition to the dialects. Naming them here would import them both,
     which takes half as long as importing the rest of Outlive.
     """
     Index(None, *columns, unique=unique, info={"where": where})

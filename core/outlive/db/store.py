@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
 from outlive import values
+from outlive.base.flow import Blocking, Flow
 from outlive.db import envelope
 from outlive.db.backend import Op
 from outlive.db.database import Database, Read, Write
 from outlive.db.tx import Tx
 from outlive.errors import DatabaseError, LeaseLost, OutliveError
-from outlive.flow import Blocking, Flow
 
 T = TypeVar("T")
 

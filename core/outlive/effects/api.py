@@ -2,15 +2,14 @@
 
 from sqlalchemy import select
 
-from outlive import leases
-from outlive.db import Query, Row, Store, Tx
+from outlive.base.flow import Flow, operation
+from outlive.base.names import check_name
+from outlive.db import Query, Row, Store, Tx, leases
+from outlive.db.records import PAGE_SIZE, Page, member, moment, read_page
 from outlive.effects import states
 from outlive.effects.model import Applied, Effect, EffectState, NotApplied, Transition, Verdict
 from outlive.effects.tables import calls, effects, trail
 from outlive.errors import NotFound, UsageError
-from outlive.flow import Flow, operation
-from outlive.names import check_name
-from outlive.records import PAGE_SIZE, Page, member, moment, read_page
 from outlive.runs.tables import run_key
 
 _STARTED = Query(

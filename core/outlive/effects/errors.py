@@ -2,10 +2,10 @@
 
 from datetime import timedelta
 
+from outlive.base.names import check_name
+from outlive.db.records import seconds
 from outlive.effects.model import Effect
 from outlive.errors import OutliveError
-from outlive.names import check_name
-from outlive.records import seconds
 
 
 class TryAgain(OutliveError):

@@ -3,7 +3,7 @@ from datetime import datetime
 from enum import StrEnum
 from typing import Any, TypeAlias
 
-from outlive.records import Record
+from outlive.db.records import Record
 from outlive.runs.model import Caller
 
 

@@ -8,12 +8,12 @@ from functools import cached_property, partial
 from types import FunctionType
 from typing import Any, TypeAlias, TypedDict
 
+from outlive.base.names import check_optional_name
+from outlive.base.telemetry import log
+from outlive.db.records import seconds
 from outlive.effects.intent import Intent, IntentLike
 from outlive.effects.model import Effect, Verdict
 from outlive.errors import UsageError
-from outlive.names import check_optional_name
-from outlive.records import seconds
-from outlive.telemetry import log
 
 Reconcile: TypeAlias = Callable[[Effect], Verdict | Awaitable[Verdict | None] | None]
 Errors: TypeAlias = type[BaseException] | Iterable[type[BaseException]]

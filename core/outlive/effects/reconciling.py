@@ -6,20 +6,20 @@ import os
 import time
 from collections.abc import Callable
 
-from outlive import background, flow, telemetry
+from outlive.base import background, flow, telemetry
+from outlive.base.flow import Flow
+from outlive.base.telemetry import log
 from outlive.db import Row, Store, Tx
+from outlive.db.records import seconds
 from outlive.effects import states
 from outlive.effects.errors import StaleVerdict
 from outlive.effects.model import Applied, Effect, EffectState, NotApplied, Verdict
 from outlive.effects.policy import EffectPolicy, Reconcile
 from outlive.effects.tables import calls, effects
 from outlive.errors import UnstorableValue
-from outlive.flow import Flow
-from outlive.records import seconds
 from outlive.runs import status as run_status
 from outlive.runs.model import ENDED, RunReason, RunStatus
 from outlive.runs.tables import runs
-from outlive.telemetry import log
 
 _LONGEST_PAUSE = 900
 LONGEST_ANSWER = 60

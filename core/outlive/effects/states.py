@@ -5,13 +5,13 @@ import socket
 from functools import partial
 from typing import Any
 
-from outlive import leases, telemetry
-from outlive.db import Row, Store, Tx
+from outlive.base import telemetry
+from outlive.base.names import printable
+from outlive.db import Row, Store, Tx, leases
+from outlive.db.records import moment
 from outlive.effects.errors import StaleVerdict
 from outlive.effects.model import TRANSITIONS, Applied, Effect, EffectState, Verdict
 from outlive.effects.tables import calls, effects, trail
-from outlive.names import printable
-from outlive.records import moment
 from outlive.runs import status as run_status
 from outlive.runs.model import Caller
 from outlive.runs.tables import runs

@@ -7,14 +7,15 @@ from typing import Any
 
 from sqlalchemy import select
 
-from outlive import flow, values
+from outlive import values
+from outlive.base import flow
 from outlive.db import Row, Store, Tx
+from outlive.db.records import Record
 from outlive.effects import states
-from outlive.effects.call import Call, tool_call_key
 from outlive.effects.errors import IntentConflict, OutcomeUnknown
 from outlive.effects.model import Effect, EffectState
 from outlive.effects.tables import calls, effects
-from outlive.records import Record
+from outlive.kernel.effects.call import Call, tool_call_key
 from outlive.runs.model import Caller
 from outlive.runs.tables import run_key
 

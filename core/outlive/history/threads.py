@@ -7,10 +7,10 @@ from functools import cached_property
 
 from sqlalchemy import Table
 
+from outlive.base.names import check_name, check_optional_name, digest, user_key
 from outlive.db import Row, Tx
 from outlive.errors import OutliveError
 from outlive.history.tables import threads
-from outlive.names import check_name, check_optional_name, digest, user_key
 
 
 class ThreadOwnedByAnother(OutliveError):
@@ -98,7 +98,7 @@ def advance(tx: Tx, row: Row, added: int = 0) -> Row:
 
 def delete(tx: Tx, key: bytes, *, keep: Container[Table] = ()) -> bool:
     """Remove a thread with everything that hangs from it; False if there was none."""
-    from outlive.tables import metadata
+    from outlive.db.declared import metadata
 
     found = tx.get(threads, key=key, lock=True) is not None
     for table in metadata.tables.values():

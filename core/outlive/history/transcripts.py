@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 from sqlalchemy import BigInteger, LargeBinary, Text, bindparam, exists, select
 
 from outlive import values
+from outlive.base.flow import Flow, operation
 from outlive.db import Clock, Query, Store, Tx
 from outlive.errors import UsageError
-from outlive.flow import Flow, operation
 from outlive.history import tables, threads
 from outlive.history.threads import ThreadRef
 

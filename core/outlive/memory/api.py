@@ -8,9 +8,12 @@ from typing import Any
 
 from sqlalchemy import select
 
+from outlive.base.flow import Flow, operation
+from outlive.base.names import check_name, check_optional_name
 from outlive.db import Store, Tx
+from outlive.db.records import PAGE_SIZE, Page, read_page
 from outlive.errors import NotFound, UsageError
-from outlive.flow import Flow, operation
+from outlive.kernel.current import current_caller
 from outlive.memory import reading, reindexing
 from outlive.memory.drafts import Draft, MemoryFields, check_importance, found_in, memory_of
 from outlive.memory.library import Change, Library
@@ -23,9 +26,6 @@ from outlive.memory.model import (
     check_limit,
 )
 from outlive.memory.tables import memories, shelves
-from outlive.names import check_name, check_optional_name
-from outlive.records import PAGE_SIZE, Page, read_page
-from outlive.runs.current import current_caller
 
 _ID = re.compile("[0-9a-f]{40}")
 

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from outlive.base.names import digest
 from outlive.db import Store
 from outlive.memory.drafts import Draft
 from outlive.memory.model import Shelf
 from outlive.memory.reading import is_live
 from outlive.memory.tables import memories
 from outlive.memory.writing import SLOTS, Source, Writer
-from outlive.names import digest
 
 
 class Turn(NamedTuple):

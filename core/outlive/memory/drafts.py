@@ -8,12 +8,12 @@ from datetime import datetime, timedelta
 from typing import Any, NamedTuple, Required, TypedDict
 
 from outlive import values
+from outlive.base.names import check_optional_name, new_id
 from outlive.db import Row, Store
+from outlive.db.records import moment, seconds
 from outlive.errors import UnreadableValue, UsageError
 from outlive.memory import words
 from outlive.memory.model import DEFAULT_IMPORTANCE, Found, Memory, Shelf
-from outlive.names import check_optional_name, new_id
-from outlive.records import moment, seconds
 
 
 class MemoryFields(TypedDict, total=False):

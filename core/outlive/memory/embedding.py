@@ -8,12 +8,12 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias
 
+from outlive.base.flow import Flow, call
+from outlive.base.names import digest, printable
 from outlive.db import Store, Tx
 from outlive.db.database import Database
 from outlive.errors import UsageError
-from outlive.flow import Flow, call
 from outlive.memory.model import EmbeddingFailed
-from outlive.names import digest, printable
 
 Vector: TypeAlias = list[float]
 

@@ -4,8 +4,8 @@ from collections import defaultdict
 
 from sqlalchemy import bindparam, func, select
 
+from outlive.base.flow import Flow
 from outlive.db import Query, Store, Tx
-from outlive.flow import Flow
 from outlive.memory import reading
 from outlive.memory.tables import memories, postings, receipts, shelves, vectors, versions
 from outlive.memory.writing import Writer

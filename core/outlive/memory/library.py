@@ -10,17 +10,17 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import bindparam
 
+from outlive.base.flow import Flow
+from outlive.base.names import check_name, digest, printable
 from outlive.db import Query, Row, Store, Tx
 from outlive.errors import DatabaseError
-from outlive.flow import Flow
+from outlive.kernel.current import current_caller
 from outlive.memory import conversations, embedding, once, ranking, reading, vectors, words
 from outlive.memory.drafts import Draft, Stamp, found_in
 from outlive.memory.embedding import Embedder, Vector
 from outlive.memory.model import MAX_SPACE, EmbeddingFailed, Found, Shelf
 from outlive.memory.tables import memories, shelves
 from outlive.memory.writing import Source, Writer, alias_key
-from outlive.names import check_name, digest, printable
-from outlive.runs.current import current_caller
 
 log = logging.getLogger("outlive.memory")
 

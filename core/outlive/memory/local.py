@@ -4,7 +4,7 @@ import importlib
 import threading
 from typing import Any
 
-from outlive.extras import needs_extra
+from outlive.base.extras import needs_extra
 
 DEFAULT_MODEL = "Xenova/all-MiniLM-L6-v2"
 

@@ -1,9 +1,9 @@
 from datetime import datetime
 from typing import Any, NamedTuple
 
+from outlive.base.names import digest
+from outlive.db.records import Record
 from outlive.errors import OutliveError, UsageError
-from outlive.names import digest
-from outlive.records import Record
 
 DEFAULT_SPACE = "default"
 DEFAULT_IMPORTANCE = 0.5

@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from outlive.base.names import digest, user_key
 from outlive.db import Store, Tx
+from outlive.kernel.attempt import current_attempt
 from outlive.memory.model import MemoryConflict, Shelf
 from outlive.memory.tables import receipts
-from outlive.names import digest, user_key
-from outlive.runs.attempt import current_attempt
 
 
 class Receipt(NamedTuple):

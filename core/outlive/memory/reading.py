@@ -5,12 +5,12 @@ from typing import Any
 
 from sqlalchemy import ColumnElement, and_, bindparam, exists, select
 
+from outlive.base.names import printable, user_key
 from outlive.db import Query, Row, Store, Tx
 from outlive.memory.among import Among
 from outlive.memory.drafts import Stamp, found_in, memory_of
 from outlive.memory.model import Found, Memory, Shelf
 from outlive.memory.tables import SPACE_START, memories, shelves, versions
-from outlive.names import printable, user_key
 
 _CHUNK = 200
 

@@ -3,8 +3,8 @@
 import functools
 from collections.abc import Callable
 
+from outlive.base.flow import Flow
 from outlive.db import Row, Store, Tx
-from outlive.flow import Flow
 from outlive.memory import postings, reading, vectors
 from outlive.memory.drafts import terms_of
 from outlive.memory.embedding import Embedder

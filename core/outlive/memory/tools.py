@@ -3,15 +3,15 @@
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
+from outlive.base.flow import Flow, operation
+from outlive.base.names import check_name, digest, printable
 from outlive.db import Store
 from outlive.errors import UsageError
-from outlive.flow import Flow, operation
+from outlive.kernel.attempt import current_attempt
+from outlive.kernel.current import current_caller
 from outlive.ledger import LedgerLike, as_ledger
 from outlive.memory.api import Memories
 from outlive.memory.model import DEFAULT_SPACE, MAX_SPACE, check_limit
-from outlive.names import check_name, digest, printable
-from outlive.runs.attempt import current_attempt
-from outlive.runs.current import current_caller
 
 T = TypeVar("T")
 

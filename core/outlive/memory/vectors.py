@@ -9,8 +9,8 @@ from typing import Any
 
 from sqlalchemy import bindparam, exists, func, select, text
 
+from outlive.base.flow import Flow
 from outlive.db import Query, Row, Store, Tx
-from outlive.flow import Flow
 from outlive.memory import reading
 from outlive.memory.among import Among
 from outlive.memory.drafts import passages_of

@@ -6,13 +6,13 @@ from typing import Any, NamedTuple, Self
 
 from sqlalchemy import bindparam, select
 
+from outlive.base.names import digest, user_key
 from outlive.db import Query, Row, Store, Tx
 from outlive.memory import postings
 from outlive.memory.drafts import Draft, Stamp, passages_of
 from outlive.memory.model import MemoryConflict, Shelf
 from outlive.memory.reading import BY_KEY, is_live
 from outlive.memory.tables import SPACE_START, memories, shelves, vectors, versions
-from outlive.names import digest, user_key
 
 SLOTS = 2**20
 """How many slots each new memory reserves, for the turns that may follow it."""

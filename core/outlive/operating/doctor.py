@@ -10,14 +10,14 @@ from typing import Any
 
 from sqlalchemy import Select, exists, func, inspect, select, text
 
-from outlive import flow
+from outlive.base import flow
 from outlive.db import Tx, marking, schema
 from outlive.db.location import SqliteFile
+from outlive.db.records import Record
 from outlive.effects.tables import calls, effects, trail
 from outlive.errors import OutliveError
 from outlive.ledger import Ledger
 from outlive.operating.opening import stored_revision
-from outlive.records import Record
 from outlive.runs.model import ENDED, RunStatus
 from outlive.runs.tables import contents, runs, turns
 from outlive.waits.model import WaitStatus
@@ -72,7 +72,7 @@ def _connection(ledger: Ledger) -> _Findings:
 
 
 def _schema(ledger: Ledger) -> _Findings:
-    from outlive.tables import metadata
+    from outlive.db.declared import metadata
 
     revision = stored_revision(ledger)
     if revision < schema.BUILD:

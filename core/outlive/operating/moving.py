@@ -13,13 +13,13 @@ import sqlalchemy as sa
 
 from outlive.db import Query, Tx, migrations, schema
 from outlive.db.database import Database
+from outlive.db.declared import metadata
 from outlive.db.location import PostgresServer, SqliteFile
 from outlive.errors import UsageError
 from outlive.ledger import Ledger
 from outlive.memory.tables import vectors
 from outlive.operating.opening import StillInUse, live_leases, stored_revision
 from outlive.runs.tables import workers
-from outlive.tables import metadata
 
 _NOT_RECORDS = (schema.meta, schema.commits, workers)
 _FINISHED = "outlive_moved"

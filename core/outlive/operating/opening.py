@@ -7,14 +7,13 @@ from pathlib import Path
 
 from sqlalchemy import select
 
-from outlive import leases
-from outlive.db import Tx, migrations
+from outlive.db import Tx, leases, migrations
 from outlive.db.database import Database
 from outlive.db.location import SqliteFile
+from outlive.db.records import Record
 from outlive.effects.tables import effects
 from outlive.errors import ConfigurationError, DatabaseError, OutliveError
 from outlive.ledger import Ledger
-from outlive.records import Record
 from outlive.runs.tables import runs, workers
 
 

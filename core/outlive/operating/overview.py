@@ -7,12 +7,12 @@ from typing import Any
 
 from sqlalchemy import ColumnElement, Table, case, func, select, union
 
-from outlive import flow, leases
-from outlive.db import Row, Store, Tx
+from outlive.base import flow
+from outlive.db import Row, Store, Tx, leases
+from outlive.db.records import Record, moment
 from outlive.effects.model import EffectState
 from outlive.effects.tables import effects
 from outlive.ledger import Ledger
-from outlive.records import Record, moment
 from outlive.runs.model import RunStatus
 from outlive.runs.tables import runs, serves_tenant, workers
 from outlive.schedules.tables import schedules
@@ -98,7 +98,7 @@ def live_workers(ledger: Ledger) -> list[LiveWorker]:
 
 def tenants(ledger: Ledger) -> list[str]:
     """Every tenant that has a record of any kind."""
-    from outlive.tables import metadata
+    from outlive.db.declared import metadata
 
     names = union(*(select(t.c.tenant) for t in metadata.tables.values() if "tenant" in t.c))
     return sorted(name for (name,) in flow.run(ledger._store.read(lambda tx: tx.tuples(names))))

@@ -4,14 +4,14 @@ import re
 
 from sqlalchemy import Column, select
 
-from outlive import flow
+from outlive.base import flow
+from outlive.base.names import check_name
 from outlive.db import Tx
 from outlive.effects import states
 from outlive.effects.model import Effect
 from outlive.effects.tables import effects
 from outlive.errors import UsageError
 from outlive.ledger import Ledger
-from outlive.names import check_name
 from outlive.runs.model import ENDED, NotRetryable, Run, RunError, RunStatus
 from outlive.waits.model import Wait
 from outlive.waits.tables import waits

@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import select
 
-from outlive import flow, leases
-from outlive.db import Store, Tx
+from outlive.base import flow
+from outlive.db import Store, Tx, leases
+from outlive.db.records import Record, moment
 from outlive.effects import api as effects_api
 from outlive.effects import states
 from outlive.effects.model import Effect, EffectState, Transition
 from outlive.effects.tables import calls, effects
 from outlive.ledger import Ledger
-from outlive.records import Record, moment
 from outlive.runs import journal, views
 from outlive.runs.model import Run, RunReason, RunStatus, Step, StepKind
 from outlive.waits import asking

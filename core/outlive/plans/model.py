@@ -1,8 +1,8 @@
 from enum import StrEnum
 from typing import Any
 
+from outlive.db.records import Record
 from outlive.errors import UsageError
-from outlive.records import Record
 
 
 class PlanError(UsageError):

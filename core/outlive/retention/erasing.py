@@ -2,13 +2,13 @@
 
 from sqlalchemy import select
 
+from outlive.base.flow import Flow
+from outlive.base.names import check_name, user_key
 from outlive.db import Row, Store, Tx
 from outlive.effects import states
 from outlive.effects.model import EffectState
 from outlive.effects.tables import effects
-from outlive.flow import Flow
 from outlive.history.tables import threads
-from outlive.names import check_name, user_key
 from outlive.retention import tombstones
 from outlive.retention.model import Removed
 from outlive.runs import turns
@@ -63,8 +63,8 @@ def _erase_effect(tx: Tx, found: Row) -> bool:
 
 
 def _erase_rest(tx: Tx, store: Store, user: bytes) -> tuple[int, dict[str, int]]:
+    from outlive.db.declared import metadata
     from outlive.memory import erasing as memory
-    from outlive.tables import metadata
 
     memories = memory.erase(tx, store, user)
     # The tenant's totals stay what they were.

@@ -1,4 +1,4 @@
-from outlive.records import Record
+from outlive.db.records import Record
 
 
 class Removed(Record):

@@ -3,10 +3,10 @@
 from sqlalchemy import func, select
 
 from outlive.a2a.tables import tasks
+from outlive.base.flow import Flow
 from outlive.db import Row, Store, Tx
 from outlive.effects.model import EffectState
 from outlive.effects.tables import calls, effects
-from outlive.flow import Flow
 from outlive.history.tables import threads
 from outlive.retention import tombstones
 from outlive.retention.model import Removed

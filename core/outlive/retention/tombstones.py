@@ -5,9 +5,9 @@ from typing import Any
 
 from sqlalchemy import Select
 
+from outlive.base.flow import Flow
 from outlive.db import Row, Store, Tx
 from outlive.effects.tables import calls, effects, trail
-from outlive.flow import Flow
 from outlive.history import threads as history
 from outlive.history.checkpoints import removing as checkpoints
 from outlive.history.tables import threads
@@ -39,7 +39,7 @@ def in_batches(
 
 def bury_run(tx: Tx, run: Row) -> None:
     """Remove the content of a run that has ended. The caller holds `turns.lock`."""
-    from outlive.tables import metadata
+    from outlive.db.declared import metadata
 
     for table in metadata.tables.values():
         if column := table.info.get("run"):

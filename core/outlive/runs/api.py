@@ -7,11 +7,11 @@ from typing import Self
 
 from sqlalchemy import select
 
-from outlive import flow
+from outlive.base import flow
+from outlive.base.flow import Flow, operation
+from outlive.base.names import check_name, user_key
 from outlive.db import Store, Tx
-from outlive.flow import Flow, operation
-from outlive.names import check_name, user_key
-from outlive.records import PAGE_SIZE, Page, member, read_page
+from outlive.db.records import PAGE_SIZE, Page, member, read_page
 from outlive.runs import journal, turns
 from outlive.runs.model import ENDED, Run, RunStatus, Step, StepKind
 from outlive.runs.tables import runs, turn_key

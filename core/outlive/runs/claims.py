@@ -5,8 +5,8 @@ from functools import partial
 
 from sqlalchemy import bindparam, select
 
-from outlive import leases, telemetry
-from outlive.db import Query, Row, Store, Tx
+from outlive.base import telemetry
+from outlive.db import Query, Row, Store, Tx, leases
 from outlive.effects import states as effects
 from outlive.effects.model import EffectState
 from outlive.effects.tables import calls

@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterable
 
 from sqlalchemy import bindparam, func, select
 
+from outlive.base.names import digest, printable
 from outlive.db import Query, Row, Store, Tx
+from outlive.db.records import moment
 from outlive.effects.model import EffectState
 from outlive.effects.tables import calls, effects
-from outlive.names import digest, printable
-from outlive.records import moment
 from outlive.runs.model import PROGRESS, Step, StepKind
 from outlive.runs.tables import runs, steps
 

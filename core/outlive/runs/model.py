@@ -2,9 +2,9 @@ from datetime import datetime
 from enum import StrEnum
 from typing import Any, Self
 
+from outlive.db.records import Record
 from outlive.errors import OutliveError
 from outlive.plans.model import Plan
-from outlive.records import Record
 from outlive.waits.model import Wait
 
 

@@ -16,9 +16,9 @@ from sqlalchemy import (
     Text,
 )
 
+from outlive.base.names import check_name, digest
 from outlive.db import Payload, Row, metadata
 from outlive.db.schema import one_of, partial_index
-from outlive.names import check_name, digest
 from outlive.runs.model import RunStatus
 
 

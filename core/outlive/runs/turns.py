@@ -11,12 +11,12 @@ from typing import Any
 
 from sqlalchemy import bindparam, func, select
 
-from outlive import telemetry
+from outlive.base import telemetry
+from outlive.base.names import user_key
 from outlive.db import Query, Row, Store, Tx
 from outlive.effects import states as effects
 from outlive.history.tables import threads
 from outlive.history.threads import ThreadOwnedByAnother, ThreadRef
-from outlive.names import user_key
 from outlive.runs import journal
 from outlive.runs.model import (
     ENDED,

@@ -3,9 +3,9 @@
 from typing import Any
 
 from outlive.db import Row, Store, Tx
+from outlive.db.records import moment
 from outlive.errors import NotFound
 from outlive.plans import tables as plans
-from outlive.records import moment
 from outlive.runs.model import Run, RunReason, RunStatus
 from outlive.runs.tables import contents, run_key, runs, serves_tenant, workers
 from outlive.waits import asking

@@ -5,11 +5,11 @@ from typing import Any, TypedDict
 
 from sqlalchemy import select
 
+from outlive.base.flow import Flow, operation
+from outlive.base.names import check_name, check_optional_name, digest, user_key
 from outlive.db import Row, Store, Tx
+from outlive.db.records import PAGE_SIZE, Page, moment, read_page
 from outlive.errors import NotFound
-from outlive.flow import Flow, operation
-from outlive.names import check_name, check_optional_name, digest, user_key
-from outlive.records import PAGE_SIZE, Page, moment, read_page
 from outlive.schedules.model import Schedule
 from outlive.schedules.tables import schedules
 from outlive.schedules.timing import Rule

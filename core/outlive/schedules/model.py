@@ -1,7 +1,7 @@
 from datetime import datetime, timedelta
 from typing import Any
 
-from outlive.records import Record
+from outlive.db.records import Record
 
 
 class Schedule(Record):

@@ -6,9 +6,9 @@ from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 from cronsim import CronSim, CronSimError
 
+from outlive.base.names import check_name
+from outlive.db.records import seconds
 from outlive.errors import UsageError
-from outlive.names import check_name
-from outlive.records import seconds
 
 _SHORTHANDS = {
     "@hourly": "0 * * * *",

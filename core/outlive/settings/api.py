@@ -6,11 +6,11 @@ from typing import Any
 from pydantic import SecretStr
 from sqlalchemy import select
 
+from outlive.base.flow import Flow, operation
+from outlive.base.names import check_name
 from outlive.db import Row, Store, Tx
+from outlive.db.records import PAGE_SIZE, Page, read_page
 from outlive.errors import NotFound, UsageError
-from outlive.flow import Flow, operation
-from outlive.names import check_name
-from outlive.records import PAGE_SIZE, Page, read_page
 from outlive.settings.model import AgentSettings, StaleSettings
 from outlive.settings.tables import find, settings, settings_key, view
 from outlive.values import canonical

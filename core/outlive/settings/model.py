@@ -3,8 +3,8 @@ from typing import Any
 
 from pydantic import SecretStr
 
+from outlive.db.records import Record
 from outlive.errors import OutliveError
-from outlive.records import Record
 
 
 class AgentSettings(Record):

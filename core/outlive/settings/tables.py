@@ -1,9 +1,9 @@
 from pydantic import SecretStr
 from sqlalchemy import Column, Double, Integer, LargeBinary, Table, Text, bindparam, select
 
+from outlive.base.names import check_name, digest
 from outlive.db import Payload, Query, Row, Secret, Store, Tx, metadata
-from outlive.names import check_name, digest
-from outlive.records import moment
+from outlive.db.records import moment
 from outlive.settings.model import AgentSettings
 
 # Versions are never changed or removed: a run that started with one may be resumed at any time.

@@ -5,12 +5,12 @@ import time
 from dataclasses import dataclass, field
 from datetime import timedelta
 
+from outlive.base.flow import Flow, operation
+from outlive.base.names import check_name, check_optional_name, digest
 from outlive.db import Row, Store, Tx
+from outlive.db.keys import Keyring
+from outlive.db.records import moment, seconds
 from outlive.errors import UsageError
-from outlive.flow import Flow, operation
-from outlive.keys import Keyring
-from outlive.names import check_name, check_optional_name, digest
-from outlive.records import moment, seconds
 from outlive.tokens import signing
 from outlive.tokens.errors import ExpiredToken, UsedToken, WrongThread, WrongUser, WrongVersion
 from outlive.tokens.tables import spent

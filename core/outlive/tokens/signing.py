@@ -10,7 +10,7 @@ import hmac
 import re
 from typing import TYPE_CHECKING
 
-from outlive.keys import Key, Keyring
+from outlive.db.keys import Key, Keyring
 from outlive.tokens.errors import AlteredToken, UnsignedToken, WrongTokenKey, WrongVersion
 
 if TYPE_CHECKING:

@@ -6,12 +6,12 @@ from typing import Any
 
 from sqlalchemy import func, select
 
+from outlive.base.flow import Flow, operation
+from outlive.base.names import check_name, check_optional_name, digest, user_key
 from outlive.db import Row, Store, Tx
+from outlive.db.records import PAGE_SIZE, Page, moment, read_page
 from outlive.errors import UsageError
-from outlive.flow import Flow, operation
-from outlive.names import check_name, check_optional_name, digest, user_key
-from outlive.records import PAGE_SIZE, Page, moment, read_page
-from outlive.runs.attempt import current_attempt
+from outlive.kernel.attempt import current_attempt
 from outlive.runs.tables import run_key
 from outlive.usage.model import UsageEntry, UsageTotal
 from outlive.usage.tables import usage

@@ -2,7 +2,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from decimal import Decimal
 
-from outlive.records import Record
+from outlive.db.records import Record
 
 
 @dataclass(frozen=True)

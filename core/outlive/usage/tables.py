@@ -1,7 +1,7 @@
 from sqlalchemy import BigInteger, Column, Double, Index, LargeBinary, Table, Text
 
+from outlive.base.names import printable
 from outlive.db import Row, Tx, metadata
-from outlive.names import printable
 from outlive.usage.model import ModelUsage
 
 # Totals are always summed from these rows, so they cannot drift from them.

@@ -6,11 +6,11 @@ from typing import Any
 from sqlalchemy import or_, select
 
 from outlive import values
+from outlive.base.flow import Flow, operation
+from outlive.base.names import check_name
 from outlive.db import Row, Store, Tx
+from outlive.db.records import PAGE_SIZE, Page, member, read_page
 from outlive.errors import NotFound, UsageError
-from outlive.flow import Flow, operation
-from outlive.names import check_name
-from outlive.records import PAGE_SIZE, Page, member, read_page
 from outlive.runs import status as run_status
 from outlive.runs.tables import run_key, runs
 from outlive.waits import asking, signals

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from outlive import values
+from outlive.base.names import digest, printable
 from outlive.db import Row, Store, Tx
-from outlive.names import digest, printable
-from outlive.records import moment
+from outlive.db.records import moment
 from outlive.runs import journal
 from outlive.runs.model import StepKind
 from outlive.runs.tables import runs

@@ -2,8 +2,8 @@ from datetime import datetime
 from enum import StrEnum
 from typing import Any
 
+from outlive.db.records import Record
 from outlive.errors import OutliveError
-from outlive.records import Record
 
 
 class WaitKind(StrEnum):

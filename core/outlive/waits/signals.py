@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 from sqlalchemy import bindparam, func, select
 
+from outlive.base.names import digest
 from outlive.db import Query, Row, Tx
-from outlive.names import digest
 from outlive.waits.tables import signals
 
 _LATEST = Query(select(func.max(signals.c.number)).where(signals.c.tenant == bindparam("tenant")))

@@ -2,12 +2,11 @@
 
 from collections.abc import Callable, Iterable
 
-from outlive import leases
-from outlive.db import Store, Tx
+from outlive.base.flow import Flow
+from outlive.base.names import digest, new_id
+from outlive.db import Store, Tx, leases
 from outlive.effects.states import this_process
-from outlive.flow import Flow
-from outlive.names import digest, new_id
-from outlive.runs.durable import Durable
+from outlive.kernel.durable import Durable
 from outlive.runs.tables import agent_key, workers
 
 _FORGET_AFTER = 3600

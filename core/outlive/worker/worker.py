@@ -9,21 +9,20 @@ from datetime import timedelta
 from functools import partial
 from typing import TYPE_CHECKING, Self, TypeVar
 
-from outlive import background, flow, telemetry
+from outlive.base import background, flow, telemetry
+from outlive.base.telemetry import log
 from outlive.db import Row, Store, Tx
+from outlive.db.keys import WrongKey
+from outlive.db.records import seconds
 from outlive.effects import reconciling
 from outlive.effects.api import doubt_orphans
 from outlive.effects.policy import Declared, EffectPolicy
 from outlive.errors import DatabaseError, SchemaMismatch, UsageError
-from outlive.keys import WrongKey
-from outlive.records import seconds
+from outlive.kernel.durable import Durable
+from outlive.kernel.execution import Execution, outside_any_run
 from outlive.runs.claims import Claim
-from outlive.runs.durable import Durable
-from outlive.runs.execution import Execution, outside_any_run
 from outlive.runs.tables import agent_key
-from outlive.schedules import firing
-from outlive.telemetry import log
-from outlive.worker import finding
+from outlive.worker import finding, firing
 from outlive.worker.presence import Presence
 
 if TYPE_CHECKING:

@@ -14,7 +14,7 @@ import pytest
 
 from outlive import Ledger, NotApplied, generate_key
 from outlive.cli import importing, main
-from outlive.importing import Report
+from outlive.operating.importing import Report
 
 HOSTILE = "[red]x[/red] \x1b]0;title\x07 \x9b2J \r \u202e :smile: \ud800"
 
@@ -274,7 +274,7 @@ def test_a_backup_is_a_ledger(outlive, shop, tmp_path):
 WITHOUT_EXTRAS = """
 import sys
 sys.modules.update(dict.fromkeys(["a2a", "jinja2", "starlette", "uvicorn"]))
-import outlive.tables
+import outlive.db.declared
 from outlive.cli import main
 try:
     from outlive.a2a import OutliveTaskStore

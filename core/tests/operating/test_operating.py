@@ -11,17 +11,9 @@ from decimal import Decimal
 import pytest
 from sqlalchemy import text
 
-from outlive import (
-    Applied,
-    DatabaseError,
-    Ledger,
-    StepKind,
-    UsageError,
-    current_run,
-    flow,
-    generate_key,
-)
+from outlive import Applied, DatabaseError, Ledger, StepKind, UsageError, current_run, generate_key
 from outlive.adapter import current_attempt
+from outlive.base import flow
 from outlive.db import backend, migrations, schema
 from outlive.effects.tables import effects, trail
 from outlive.operating import showing, steering

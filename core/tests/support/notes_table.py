@@ -2,7 +2,7 @@
 
 from sqlalchemy import text
 
-from outlive import flow
+from outlive.base import flow
 
 
 def write(ledger, op):

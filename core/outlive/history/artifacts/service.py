@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import bindparam, func, select
 
+from outlive.base.flow import Flow, operation
+from outlive.base.names import digest, user_key
 from outlive.db import Query, Row, Store, Tx
-from outlive.flow import Flow, operation
 from outlive.history.artifacts.tables import artifacts
 from outlive.history.threads import ThreadRef
-from outlive.names import digest, user_key
 
 
 class Folder(NamedTuple):

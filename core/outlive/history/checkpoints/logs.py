@@ -3,15 +3,15 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from outlive.base.flow import Flow
+from outlive.base.names import digest
 from outlive.db import Store, Tx
 from outlive.errors import UsageError
-from outlive.flow import Flow
 from outlive.history.checkpoints import pieces
 from outlive.history.checkpoints.model import Append, Entry, LogConflict, Pointer
 from outlive.history.checkpoints.pieces import Batch, Content, Name
 from outlive.history.checkpoints.tables import logs
 from outlive.history.threads import ThreadRef
-from outlive.names import digest
 
 
 class Log(NamedTuple):

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from outlive.base.names import check_name, digest
 from outlive.errors import OutliveError
-from outlive.names import check_name, digest
 
 MAX_ID = 512  # ids stand in indexes as they are, and PostgreSQL bounds an index entry
 MAX_NAMESPACE = 65_536

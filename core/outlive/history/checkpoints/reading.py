@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import Integer, and_, bindparam, select, tuple_
 
+from outlive.base.flow import Flow
 from outlive.db import Query, Row, Store, Tx
-from outlive.flow import Flow
 from outlive.history.checkpoints.memo import Memo
 from outlive.history.checkpoints.model import Address, Checkpoint, Pointer, Replay, space
 from outlive.history.checkpoints.pieces import Content, Lookup, MissingPiece, Name

@@ -9,8 +9,8 @@ from collections.abc import Callable, Collection, Sequence
 
 from sqlalchemy import bindparam, select
 
+from outlive.base.flow import Flow
 from outlive.db import Query, Row, Store, Tx
-from outlive.flow import Flow
 from outlive.history import tables as history
 from outlive.history import threads
 from outlive.history.checkpoints import logs

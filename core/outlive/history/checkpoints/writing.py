@@ -6,9 +6,10 @@ from typing import Any
 
 from sqlalchemy import LargeBinary, Table, bindparam, select
 
+from outlive.base.flow import Flow
+from outlive.base.names import check_name, digest
 from outlive.db import Clock, Query, Row, Store, Tx
 from outlive.errors import UsageError
-from outlive.flow import Flow
 from outlive.history import tables as history
 from outlive.history import threads
 from outlive.history.checkpoints import tables
@@ -28,7 +29,6 @@ from outlive.history.checkpoints.pieces import Batch, roots
 from outlive.history.checkpoints.rows import Contents, StoredWrite
 from outlive.history.checkpoints.tables import checkpoints, tombstones
 from outlive.history.threads import ThreadRef
-from outlive.names import check_name, digest
 
 _c, _t = checkpoints.c, history.threads.c
 _advance = (

@@ -6,6 +6,7 @@ from typing import Any
 from sqlalchemy import bindparam, select
 
 from outlive import values
+from outlive.base.names import digest
 from outlive.db import Query, Row, Store, Tx
 from outlive.history import items, threads
 from outlive.history import tables as history
@@ -13,7 +14,6 @@ from outlive.history.items import Item
 from outlive.history.sessions.model import SessionChanged
 from outlive.history.sessions.tables import state
 from outlive.history.threads import ThreadRef
-from outlive.names import digest
 
 _item = history.items.c
 _REFS = Query(select(_item.ref).where(_item.thread == bindparam("key")).order_by(_item.seq))

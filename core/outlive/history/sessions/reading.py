@@ -19,12 +19,12 @@ from sqlalchemy import (
     union_all,
 )
 
+from outlive.base.names import user_key
 from outlive.db import Query, Row, Store, Tx
 from outlive.history.sessions import state, tables
 from outlive.history.sessions.model import Scope, StoredSession
 from outlive.history.tables import items, threads
 from outlive.history.threads import ThreadRef
-from outlive.names import user_key
 
 Rows = list[tuple[Any, ...]]
 

@@ -6,9 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from outlive.base.flow import Flow, operation
+from outlive.base.names import check_name
 from outlive.db import Store, Tx
+from outlive.db.records import PAGE_SIZE, Page, read_page
 from outlive.errors import UnstorableValue
-from outlive.flow import Flow, operation
 from outlive.history import threads
 from outlive.history.artifacts.tables import artifacts
 from outlive.history.items import Item
@@ -22,8 +24,6 @@ from outlive.history.sessions.model import (
     StoredSession,
 )
 from outlive.history.threads import ThreadRef
-from outlive.names import check_name
-from outlive.records import PAGE_SIZE, Page, read_page
 
 
 @dataclass(frozen=True)

@@ -5,12 +5,12 @@ from typing import Any
 
 from sqlalchemy import bindparam
 
+from outlive.base.names import digest, user_key
 from outlive.db import Query, Store, Tx
 from outlive.db.query import dialect_insert
 from outlive.history.sessions.model import Scope, State
 from outlive.history.sessions.tables import state
 from outlive.history.threads import ThreadRef, app_key
-from outlive.names import digest, user_key
 
 
 def _upsert(dialect: str) -> Any:

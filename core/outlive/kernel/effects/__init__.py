@@ -1,0 +1,1 @@
+"""One call of an effect, from the decorator to its recorded outcome."""

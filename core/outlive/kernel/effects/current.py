@@ -1,0 +1,63 @@
+"""The effect as its body sees it."""
+
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+
+from sqlalchemy import Connection
+
+from outlive.db import Row
+from outlive.errors import UsageError
+from outlive.kernel.effects.call import Call
+from outlive.runs.model import Caller
+
+
+@dataclass(frozen=True)
+class CurrentEffect:
+    id: str
+    name: str
+    intent: str | None
+    key: str
+    """Hand it to the service as the idempotency key. It is the same on every attempt."""
+    attempt: int
+    run: Caller
+    _connection: Connection | None = field(default=None, repr=False)
+
+    @property
+    def connection(self) -> Connection:
+        """In a transactional effect, the transaction that also stores the effect's record."""
+        if self._connection is None:
+            raise UsageError("Only an effect with transactional=True has a connection.")
+        return self._connection
+
+
+@dataclass
+class Sending:
+    """An attempt whose body is running."""
+
+    call: Call
+    row: Row
+    connection: Connection | None = None
+    handed_over: bool = False
+    """A guard inside the body has taken this one's place."""
+    ended: bool = False
+    """A task that the body started still has this object in its context."""
+
+
+sending: ContextVar[Sending | None] = ContextVar("outlive_sending", default=None)
+
+
+def current_effect() -> CurrentEffect:
+    """The effect whose body is running."""
+    now = sending.get()
+    if now is None:
+        raise UsageError("There is no current effect here. Call this inside a @ledger.effect body.")
+    call, row = now.call, now.row
+    return CurrentEffect(
+        row.key.hex(),
+        call.name,
+        call.intent,
+        row.service_key,
+        row.attempt,
+        call.caller,
+        now.connection,
+    )

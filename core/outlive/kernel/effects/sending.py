@@ -1,0 +1,142 @@
+"""Running an effect's body once, and recording what it reported."""
+
+import contextlib
+import contextvars
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, TypeAlias
+
+from sqlalchemy import event
+from sqlalchemy.exc import DBAPIError
+
+from outlive.base import flow
+from outlive.base.flow import Flow
+from outlive.db import Row, Tx, leases
+from outlive.effects import states
+from outlive.effects.model import EffectState
+from outlive.effects.tables import effects
+from outlive.errors import DatabaseError, DatabaseUnavailable, UsageError
+from outlive.kernel import frameworks
+from outlive.kernel.attempt import inside_effect
+from outlive.kernel.effects import outcomes, starting
+from outlive.kernel.effects.call import Call
+from outlive.kernel.effects.current import Sending, sending
+from outlive.kernel.effects.outcomes import Outcome
+from outlive.kernel.places import at
+
+Body: TypeAlias = Callable[[dict[str, Any]], Any]
+"""Does the work, given the arguments to send."""
+
+
+class Sent(NamedTuple):
+    row: Row
+    value: Any = None
+    error: BaseException | None = None
+    passes: bool = False
+    """The value or the error goes to the caller as it is."""
+
+
+@contextlib.contextmanager
+def _inside(now: Sending) -> Iterator[None]:
+    call = now.call
+    tokens = sending.set(now), inside_effect.set(True)
+    try:
+        with at(call.place and call.place.within(call.key or call.intent_key.hex())):
+            yield
+    finally:
+        now.ended = True
+        sending.reset(tokens[0])
+        inside_effect.reset(tokens[1])
+
+
+def send(call: Call, row: Row, body: Body, args: dict[str, Any]) -> Flow[Sent]:
+    """Run the body of an effect that `row` shows as started by this call."""
+    heartbeat = leases.heartbeat(call.store.database)
+    lease = heartbeat.hold(leases.Lease(effects, row.key, row.attempt))
+    now, value, failure = Sending(call, row), None, None
+    try:
+        watch = frameworks.watch(call.injected)
+        try:
+            with _inside(now):
+                value = yield from flow.call(lambda: body(args), inline=True)
+        except GeneratorExit:
+            raise
+        except BaseException as error:
+            failure = error
+        if now.handed_over:
+            return Sent(row, value, failure, passes=True)
+        if watch.paused() if failure is None else frameworks.is_pause(failure):
+            outcome = outcomes.PAUSED
+        elif failure is None:
+            outcome = outcomes.of_result(call, value, watch.changes())
+        else:
+            outcome = outcomes.of_error(call, failure)
+        row = yield from _record(call, row, outcome)
+    finally:
+        heartbeat.drop(lease)
+    interrupted = failure is not None and not isinstance(failure, Exception)
+    passes = outcome is outcomes.PAUSED or outcome.result is not None or interrupted
+    return Sent(row, value, failure, passes)
+
+
+def _record(call: Call, started: Row, outcome: Outcome) -> Flow[Row]:
+    deadline = time.monotonic() + call.store.database.timeout
+    while True:
+        try:
+            return (
+                yield from call.store.write(
+                    lambda tx: outcomes.record(tx, call, started, outcome), fenced=False
+                )
+            )
+        except DatabaseError as error:
+            if isinstance(error, DatabaseUnavailable) and time.monotonic() < deadline:
+                yield from flow.sleep(0.2)
+                continue
+            if call.attempt is not None:
+                call.attempt.lose(error)
+            raise type(error)(
+                f"{call.name} was sent, but its outcome could not be stored, so it will show as "
+                f"unknown. It must not be retried. {error}"
+            ) from error
+
+
+class _BodyRaised(Exception):
+    """Carries a body's error past the database layer, which would take it for its own."""
+
+
+def transact(call: Call, packed: bytes, body: Body) -> Flow[tuple[starting.Start, Sent | None]]:
+    """Start, run and complete a transactional effect in one transaction, or leave no trace."""
+    context = contextvars.copy_context()
+
+    def run_body(now: Sending) -> Any:
+        with _inside(now):
+            return body(call.args)
+
+    def all_at_once(tx: Tx) -> tuple[starting.Start, Sent | None]:
+        start = starting.start(tx, call, packed, may_resend=False)
+        if start.found is not starting.Found.SEND:
+            return start, None
+        connection = tx.sqlalchemy()
+        for ending in ("commit", "rollback"):
+            event.listen(connection, ending, _refuse_to_end)
+        try:
+            value = context.run(run_body, Sending(call, start.row, connection))
+        except Exception as error:
+            if isinstance(error, DBAPIError) and error.connection_invalidated:
+                raise
+            raise _BodyRaised from error
+        done = Outcome(
+            EffectState.COMPLETED, "returned", states.pack_result(call.store, call.name, value)
+        )
+        return start, Sent(outcomes.record(tx, call, start.row, done), value, passes=True)
+
+    try:
+        return (yield from call.store.write(all_at_once))
+    except _BodyRaised as carrier:
+        failure = carrier.__cause__
+    assert failure is not None
+    raise failure
+
+
+def _refuse_to_end(*_: object) -> None:
+    raise UsageError("A transactional effect neither commits nor rolls back: return, or raise.")

@@ -1,0 +1,229 @@
+"""The transaction before an effect: it decides whether this call may send, and commits that."""
+
+import secrets
+from enum import Enum, auto
+from typing import Any, NamedTuple
+
+from sqlalchemy import bindparam, select
+
+from outlive.base.names import new_id, user_key
+from outlive.db import Query, Row, Tx
+from outlive.effects import states
+from outlive.effects.model import EffectState
+from outlive.effects.tables import calls, effects, trail
+from outlive.kernel.effects.call import Call
+from outlive.runs.model import RunStatus
+from outlive.runs.tables import runs
+from outlive.waits import signals
+
+_IN_DOUBT = Query(
+    select(effects).where(
+        effects.c.turn == bindparam("turn"),
+        effects.c.state.in_([EffectState.UNKNOWN, EffectState.STARTED]),
+        effects.c.name == bindparam("name"),
+    )
+)
+
+
+class Found(Enum):
+    SEND = auto()
+    """The effect is now started, by this call."""
+    HELD = auto()
+    """The effect's state says why nothing is sent."""
+    NEEDS_APPROVAL = auto()
+    CONFLICT = auto()
+    OTHER_USER = auto()
+    TOOL_IN_DOUBT = auto()
+    """The row is an earlier call of this tool on this thread."""
+    OUT_OF_ORDER = auto()
+    """An earlier attempt made this call at another position."""
+
+
+class Start(NamedTuple):
+    found: Found
+    row: Row
+    now: float
+
+
+def start(tx: Tx, call: Call, packed: bytes, *, may_resend: bool) -> Start:
+    """`may_resend` is whether this call has attempts left for an unknown effect."""
+    floor = signals.latest_soon(tx, call.caller.tenant)
+    while True:
+        row, linked = _lock(tx, call)
+        if row is None or row.state == EffectState.FAILED:
+            found, row = _start_afresh(tx, call, packed, row, floor())
+            if found is None:
+                continue  # another caller has just made the row
+        else:
+            found, row = _meet(tx, call, row, may_resend)
+        if found in (Found.SEND, Found.HELD) and not linked:
+            link(tx, call, row, blocked=False)
+        return Start(found, row, tx.now)
+
+
+def stands(tx: Tx, started: Row) -> bool:
+    """Whether the attempt that made `started` is still the one in flight."""
+    row = tx.get(effects, key=started.key)
+    return row is not None and (row.state, row.attempt) == (EffectState.STARTED, started.attempt)
+
+
+def link(tx: Tx, call: Call, row: Row, *, blocked: bool) -> None:
+    if (key := call.link_key) is not None:
+        tx.insert(
+            calls,
+            "update",
+            key=key,
+            effect=row.key,
+            run=call.attempt and call.attempt.key,
+            place=call.key or "",
+            request=call.request,
+            tool_call=call.tool_call,
+            blocked=blocked,
+        )
+
+
+def _lock(tx: Tx, call: Call) -> tuple[Row | None, bool]:
+    """The effect that this call is about, and whether the call has met it before."""
+    repeat_after = call.policy.span("repeat_after")
+    if repeat_after is not None and call.key is not None:
+        # A replay gets the effect that it had, however long ago that was.
+        earlier = tx.get(calls, key=call.link_key)
+        if earlier and (row := tx.get(effects, key=earlier.effect, lock=True)):
+            return states.doubt_if_orphaned(tx, call.store, row), True
+    row = tx.get(effects, intent_key=call.intent_key, lock=True)
+    if row is None:
+        return None, False
+    if row.call is None and row.state in (EffectState.RETRYABLE, EffectState.WAITING):
+        return states.move(tx, row, EffectState.FAILED, "its arguments were removed"), False
+    if row.state == EffectState.RETRYABLE and _is_displaced(tx, call, row):
+        why = "its run has ended, and a call with other arguments came"
+        return states.move(tx, row, EffectState.FAILED, why), False
+    if (
+        repeat_after is not None
+        and row.state == EffectState.COMPLETED
+        and row.updated_at + repeat_after <= tx.now
+    ):
+        tx.change(effects, row, intent_key=None)
+        return None, False
+    return states.doubt_if_orphaned(tx, call.store, row), False
+
+
+def _is_displaced(tx: Tx, call: Call, unsent: Row) -> bool:
+    """Nobody will resend it, so it must not refuse other arguments for ever.
+
+    A call with the same ones resends it instead, which keeps the service's key.
+    """
+    if unsent.run is None or (call.attempt is not None and call.attempt.key == unsent.run):
+        return False
+    if tx.get(runs, key=unsent.run).status not in (RunStatus.CANCELLED, RunStatus.COMPLETED):
+        return False
+    return bool(call.differences(call.store.unpack(unsent.call, strict=False)["args"]))
+
+
+def _start_afresh(
+    tx: Tx, call: Call, packed: bytes, failed: Row | None, signal_floor: int
+) -> tuple[Found | None, Row | None]:
+    if call.intent is None and (earlier := _earlier_call_in_doubt(tx, call)):
+        return Found.TOOL_IN_DOUBT, earlier
+    if failed is None and call.attempt and call.request and call.attempt.unmet.get(call.request):
+        return Found.OUT_OF_ORDER, None
+    if call.policy.approval and not call.approved:
+        return Found.NEEDS_APPROVAL, None
+    columns = {
+        **_attempt_columns(tx, call, signal_floor),
+        "name": call.name,
+        "call": packed,
+        "service_key": f"outlive-{new_id()}",
+        "turn": call.attempt.row.turn if call.attempt and call.intent is None else None,
+        "user_id": call.caller.user,
+        "user_key": user_key(call.caller.tenant, call.caller.user),
+        "tries": 1,
+        "retried": False,
+        "first_at": tx.now,
+    }
+    if failed is not None:
+        if failed.user_key != columns["user_key"]:
+            # Erasing the earlier user would no longer find this row.
+            tx.update(trail, {"effect": failed.key}, detail=None)
+        columns.update(attempt=failed.attempt + 1, error=None)
+        return Found.SEND, states.move(tx, failed, EffectState.STARTED, "called anew", **columns)
+    columns.update(
+        key=secrets.token_bytes(16),
+        tenant=call.caller.tenant,
+        intent_key=call.intent_key,
+        state=EffectState.STARTED,
+        doubt=False,
+        attempt=1,
+        cleared=0,
+        flagged=False,
+        created_at=tx.now,
+        updated_at=tx.now,
+        last_seq=1,
+    )
+    row = tx.create(effects, "ignore", **columns)
+    if row is None:
+        return None, None
+    states.add_to_trail(tx, row, "called")
+    return Found.SEND, row
+
+
+def _earlier_call_in_doubt(tx: Tx, call: Call) -> Row | None:
+    """Without an intent, a model's second try at an unknown call looks like a new action."""
+    attempt = call.attempt
+    assert attempt is not None
+    for row in tx.all(_IN_DOUBT, turn=attempt.row.turn, name=call.name):
+        # This run's model cannot be retrying a call of its own that it has not heard about.
+        if row.run != attempt.key or (attempt.report_unknown and row.state == EffectState.UNKNOWN):
+            return row
+    return None
+
+
+def _meet(tx: Tx, call: Call, row: Row, may_resend: bool) -> tuple[Found, Row]:
+    if row.call is None:
+        return Found.HELD, row
+    if None not in (row.user_id, call.caller.user) and row.user_id != call.caller.user:
+        return Found.OTHER_USER, row
+    if row.name != call.name or call.differences(call.store.unpack(row.call, strict=False)["args"]):
+        return Found.CONFLICT, row
+    why = _reason_to_resend(tx, call, row, may_resend)
+    if why is None:
+        if row.state == EffectState.WAITING and row.due_at <= tx.now:
+            error = call.store.pack(f"{row.event} did not come in time.", "The error")
+            row = states.move(tx, row, EffectState.FAILED, "its deadline passed", error=error)
+        return Found.HELD, row
+    if call.policy.approval and not call.approved:
+        return Found.NEEDS_APPROVAL, row
+    # Read under the effect's lock, so that it covers the signal that this attempt answers.
+    columns = _attempt_columns(tx, call, signals.latest(tx, call.caller.tenant))
+    columns.update(attempt=row.attempt + 1, tries=row.tries + 1)
+    return Found.SEND, states.move(tx, row, EffectState.STARTED, why, **columns)
+
+
+def _reason_to_resend(tx: Tx, call: Call, row: Row, may_resend: bool) -> str | None:
+    match row.state:
+        case EffectState.RETRYABLE if row.due_at is None or row.due_at <= tx.now:
+            return "tried again"
+        case EffectState.WAITING:
+            signal = signals.first_after(tx, row.tenant, row.event, row.signal_floor)
+            return "its event arrived" if signal and signal.created_at <= row.due_at else None
+        case EffectState.UNKNOWN if may_resend and key_is_enforced(call, row, tx.now):
+            return "resent while the service enforces the key"
+    return None
+
+
+def key_is_enforced(call: Call, row: Row, now: float) -> bool:
+    window = call.policy.span("idempotent_for")
+    return window is not None and row.call is not None and now < row.first_at + window
+
+
+def _attempt_columns(tx: Tx, call: Call, signal_floor: int) -> dict[str, Any]:
+    database = call.store.database
+    return {
+        "owner": database.backend.owner,
+        "due_at": tx.now + database.lease,
+        "began_at": tx.now,
+        "signal_floor": signal_floor,
+        "run": call.attempt and call.attempt.key,
+        "run_id": call.caller.id,
+        "thread": call.caller.thread,
+    }

@@ -1,0 +1,73 @@
+"""`@ledger.job`: a plain function as a durable run, replayed from the top over its record."""
+
+import inspect
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Unpack
+
+from outlive.base import background, flow
+from outlive.errors import UsageError
+from outlive.kernel.attempt import Attempt
+from outlive.kernel.durable import Durable, DurableSettings
+from outlive.kernel.execution import Finished
+from outlive.kernel.places import Place, at
+
+if TYPE_CHECKING:
+    from outlive.ledger import Ledger
+
+
+def _required_beside_the_input(fn: Callable[..., Any]) -> list[str]:
+    # Not of what a decorator wraps, since the decorator may supply some.
+    parameters = list(inspect.signature(fn, follow_wrapped=False).parameters.values())
+    if parameters and parameters[0].kind < inspect.Parameter.KEYWORD_ONLY:
+        del parameters[0]
+    named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    return [p.name for p in named if p.default is p.empty]
+
+
+class Job(Durable):
+    """The function takes the run's input, if there is one, and whatever `options` returns."""
+
+    framework = "job"
+
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        ledger: "Ledger",
+        name: str | None = None,
+        **settings: Unpack[DurableSettings],
+    ) -> None:
+        if not callable(fn) or inspect.isgeneratorfunction(fn) or inspect.isasyncgenfunction(fn):
+            raise UsageError('A job is a function that returns. Give options by name: name="...".')
+        super().__init__(ledger, name or fn.__name__, **settings)
+        self._policies.check_names(())
+        self.fn = fn
+        self.__doc__ = fn.__doc__
+        positional = inspect.Parameter.KEYWORD_ONLY
+        self._inputs = [p for p in inspect.signature(fn).parameters.values() if p.kind < positional]
+        unfilled = _required_beside_the_input(fn)
+        if unfilled and self._options is None:
+            raise UsageError(
+                f"A job gets one input, so {self.name} would lack {', '.join(unfilled)}. Take a "
+                "dict or a dataclass, or give them through options=."
+            )
+
+    def _prepare_input(self, input: Any) -> Any:
+        if input is not None and not self._inputs:
+            raise UsageError(f"The job {self.name} takes no input.")
+        return input
+
+    async def _execute(self, attempt: Attempt, options: dict[str, Any]) -> Finished:
+        first = self._inputs[0] if self._inputs else None
+        input = attempt.input
+        omit = first is None or first.name in options or first.default is not first.empty
+        args = () if input is None and omit else (input,)
+
+        def call() -> Any:
+            with at(Place("job", in_order=True)):
+                return self.fn(*args, **options)
+
+        output = None if flow.is_async(self.fn) else await background.in_thread(call)
+        if flow.is_async(self.fn) or inspect.isawaitable(output):
+            with at(Place("job", in_order=True)):
+                output = await (output or self.fn(*args, **options))
+        return Finished(output, output if isinstance(output, str) else None, stored=output)

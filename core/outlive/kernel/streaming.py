@@ -1,0 +1,60 @@
+"""A run's live events, for a reader who may go away."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from typing import Any, Self
+
+from outlive.base import background
+from outlive.errors import UsageError
+from outlive.kernel.driving import Driver
+from outlive.kernel.execution import outside_any_run
+from outlive.runs.model import Run
+
+_END = object()
+
+
+class RunStream:
+    """Iterate it for the framework's own events; then `run` is the outcome.
+
+    Only what this process executes is streamed. `ledger.runs.follow` works from anywhere.
+    """
+
+    def __init__(self, run_id: str, driver: Callable[[Callable[[Any], None]], Driver]) -> None:
+        self.run_id = run_id
+        self._driver = driver(self._emit)
+        self._task: asyncio.Task[Run] | None = None
+        self._events: asyncio.Queue[Any] = asyncio.Queue()
+        self._read = self._abandoned = False
+
+    @property
+    def run(self) -> Run:
+        if self._task is None or not self._task.done():
+            raise UsageError("The stream has not ended. Iterate it to its end first.")
+        return self._task.result()
+
+    async def start(self) -> Self:
+        """Return once the input is committed, or raise the refusal, before any event is read."""
+        if self._task is None:
+            self._task = background.spawn(self._driver.outcome(), outside_any_run())
+            self._task.add_done_callback(lambda _: self._emit(_END))
+        await self._driver.answered.wait()
+        if not self._driver.accepted:
+            await background.outcome(self._task)
+        return self
+
+    def _emit(self, event: Any) -> None:
+        if not self._abandoned:
+            self._events.put_nowait(event)
+
+    async def __aiter__(self) -> AsyncIterator[Any]:
+        if self._read:
+            raise UsageError("A stream is read once. To catch up, use ledger.runs.follow.")
+        self._read = True
+        try:
+            await self.start()
+            while (event := await self._events.get()) is not _END:
+                yield event
+        finally:
+            self._abandoned = True
+        assert self._task is not None
+        self._task.result()
