@@ -10,6 +10,8 @@ from typing import Any
 
 from pydantic import AnyUrl, BaseModel
 
+from outlive.values.objects import set_attributes
+
 # Classes defined inside functions cannot be imported; this process still knows them.
 _known: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionary()
 
@@ -47,11 +49,23 @@ def find_class(name: str, may_import: bool) -> type:
 
 
 def build(cls: type, node: dict[str, Any]) -> Any:
+    value = _build(cls, node)
+    if "state" in node:
+        set_attributes(value, node["state"])
+    return value
+
+
+def _build(cls: Any, node: dict[str, Any]) -> Any:
     fields = node["v"]
     if issubclass(cls, Enum | AnyUrl):
         return cls(fields)
     if issubclass(cls, BaseModel):
-        return _build_model(cls, fields, set(node["set"]), node.get("extra", {}))
+        if "generic" in node:
+            cls = cls.__class_getitem__(tuple(node["generic"]["of"]))
+        model = _build_model(cls, fields, set(node["set"]), node.get("extra", {}))
+        if "private" in node and model.__pydantic_private__ is not None:
+            model.__pydantic_private__.update(node["private"])
+        return model
     if dataclasses.is_dataclass(cls):
         value = object.__new__(cls)
         for field in dataclasses.fields(cls):

@@ -1,7 +1,10 @@
-"""Values without their types, so that two spellings of one argument are equal."""
+"""Comparing values: without their types, so that two spellings are equal, or with them."""
 
+import contextlib
+import datetime as dt
 import hashlib
 import json
+from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Mapping
 from decimal import Decimal
 from enum import Enum
@@ -10,7 +13,7 @@ from pathlib import PurePath
 from types import FunctionType
 from typing import Any
 
-from pydantic import AnyUrl
+from pydantic import AnyUrl, BaseModel
 
 from outlive.errors import UnstorableValue
 from outlive.values.kinds import (
@@ -23,6 +26,7 @@ from outlive.values.kinds import (
     extras_of,
     fields_of,
 )
+from outlive.values.objects import attributes_of, contents_of
 
 
 def plain(value: Any) -> Any:
@@ -40,6 +44,66 @@ def plain(value: Any) -> Any:
 def canonical(value: object) -> str:
     """`plain(value)` as text. Compare this: to Python, True equals 1 and NaN equals nothing."""
     return json.dumps(plain(value), sort_keys=True)
+
+
+def identical(one: object, other: object) -> bool:
+    """Whether the two are equal and of the same types, all the way down. NaN equals NaN."""
+    pending: list[tuple[Any, Any]] = [(one, other)]
+    met: dict[tuple[int, int], object] = {}  # holds each pair, so that its ids stay its own
+    while pending:
+        a, b = pair = pending.pop()
+        if a is b:
+            continue
+        kind = type(a)
+        if kind is not type(b):
+            return False
+        if kind in (str, int, bytes):
+            if a != b:
+                return False
+        elif (id(a), id(b)) not in met:
+            met[id(a), id(b)] = pair
+            if (parts := _paired_parts(a, b)) is None:
+                return False
+            pending.extend(parts)
+    return True
+
+
+def _paired_parts(a: Any, b: Any) -> Iterable[tuple[Any, Any]] | None:
+    """What must be identical for two values of one type to be, or None if they are not."""
+    kind = type(a)
+    if kind in (float, Decimal):
+        return [(repr(a), repr(b))]
+    if kind in (list, tuple):
+        return zip(a, b, strict=True) if len(a) == len(b) else None
+    if kind in (dict, set, frozenset):
+        keys = {key: key for key in b}
+        if len(a) != len(b) or any(key not in keys for key in a):
+            return None
+        parts = [(key, keys[key]) for key in a]
+        return parts + [(a[key], b[key]) for key in a] if kind is dict else parts
+    if kind in (dt.datetime, dt.time):
+        write = SCALARS[kind.__name__][1]
+        return [(write(a), write(b)), (a.fold, b.fold), (a.tzname(), b.tzname())]
+    if isinstance(a, Enum):
+        return [(a.value, b.value)]
+    if kind not in SCALAR_KINDS and not isinstance(a, AnyUrl | PurePath):
+        with contextlib.suppress(TypeError):
+            return [(_state(a), _state(b))]
+    try:
+        return () if a == b else None
+    except (TypeError, ValueError):  # an array's comparison has no one truth
+        return None
+
+
+def _state(value: object) -> list[Any]:
+    contents, attributes = contents_of(value), attributes_of(value)
+    if isinstance(value, BaseModel):
+        del attributes["__pydantic_fields_set__"]  # how it was made, not what it is
+    if isinstance(value, OrderedDict):
+        contents = list(contents.items())
+    elif isinstance(value, set | frozenset):
+        contents = set(contents)
+    return [contents, attributes]
 
 
 def _plain(value: Any) -> Any:

@@ -1,36 +1,27 @@
 """Python values as JSON, and back again with the types that they had.
 
-JSON's own types stand for themselves. Anything else is an object with a `"$"` member that names
-its kind. Reading builds only the kinds listed here, pydantic models, dataclasses, enums and named
-tuples, and runs none of their validators. A subclass of `str` comes back as `str`.
+Reading runs no `__init__` and no validator of a model or plain object, and calls nothing that a
+record names.
 """
 
+import datetime as dt
 import json
-from enum import Enum
+import typing
 from typing import Any
 
-from pydantic import AnyUrl, BaseModel
-
 from outlive.errors import UnreadableValue, UnstorableValue
-from outlive.values.classes import build, find_class, remember
-from outlive.values.kinds import HUGE, SCALAR_KINDS, SCALARS, TAG, USE, extras_of, fields_of
+from outlive.values.classes import build, find_class
+from outlive.values.kinds import SCALARS, TAG
+from outlive.values.objects import assemble
+from outlive.values.packing import COLLECTIONS, Captured, Packer
 
-_JSON = frozenset({type(None), bool, float, str})
-_COLLECTIONS: dict[str, type] = {"tuple": tuple, "set": set, "frozenset": frozenset}
+_FORMS: dict[str, Any] = {"union": typing.Union, "literal": typing.Literal, "none": type(None)}
 
 
 def dumps(value: object, what: str = "value") -> bytes:
     """Encode `value`, or raise `UnstorableValue` naming the place under `what` that cannot be."""
-    try:
-        text = json.dumps(_pack(value, what), ensure_ascii=False, separators=(",", ":"))
-    except RecursionError:
-        raise UnstorableValue(f"{what} contains itself or is nested too deeply.") from None
-    except UnstorableValue:
-        raise
-    except ValueError as error:
-        raise UnstorableValue(f"{what} cannot be stored: {error}") from None
     # Escapes would join two lone surrogates into one character; raw bytes keep them apart.
-    return text.encode("utf-8", "surrogatepass")
+    return _write(Packer(whole=False), value, what).encode("utf-8", "surrogatepass")
 
 
 def loads(data: bytes, *, strict: bool = True) -> Any:
@@ -39,8 +30,40 @@ def loads(data: bytes, *, strict: bool = True) -> Any:
     With `strict=False`, for showing a record, nothing is imported and an object whose class is
     not at hand comes back as a dict of its fields.
     """
+    return _read(data, strict)
+
+
+def capture(value: object, what: str = "value") -> Any:
+    """A form of `value` that `dumps` takes, and from which `restore` gives all of it back.
+
+    Beyond what `dumps` takes, `value` may hold plain objects, subclasses of the builtin types and
+    the standard collections. Where `dumps` loses nothing, the form is `value` itself. Whatever
+    has live or hidden state raises `UnstorableValue`.
+    """
+    packer = Packer(whole=True)
+    text = _write(packer, value, what)
+    return Captured(text) if packer.needed_whole else value
+
+
+def restore(form: Any) -> Any:
+    """The value that `capture` made `form` from. Raises `UnreadableValue` if a class is gone."""
+    return _read(form.text, strict=True) if type(form) is Captured else form
+
+
+def _write(packer: Packer, value: object, what: str) -> str:
     try:
-        text = data.decode("utf-8", "surrogatepass")
+        return json.dumps(packer.pack(value, what), ensure_ascii=False, separators=(",", ":"))
+    except RecursionError:
+        raise UnstorableValue(f"{what} contains itself or is nested too deeply.") from None
+    except UnstorableValue:
+        raise
+    except ValueError as error:
+        raise UnstorableValue(f"{what} cannot be stored: {error}") from None
+
+
+def _read(data: bytes | str, strict: bool) -> Any:
+    try:
+        text = data if isinstance(data, str) else data.decode("utf-8", "surrogatepass")
         if '{"$":' not in text:
             return json.loads(text)
         return json.loads(text, object_hook=lambda node: _unpack(node, strict))
@@ -48,57 +71,56 @@ def loads(data: bytes, *, strict: bool = True) -> Any:
         raise UnreadableValue(f"A stored value is damaged: {error}.") from error
 
 
-def _pack(value: Any, path: str) -> Any:
-    kind = type(value)
-    if kind in _JSON or (kind is int and abs(value) < HUGE):
-        return value
-    if kind is list:
-        return [v if type(v) in _JSON else _pack(v, f"{path}[{i}]") for i, v in enumerate(value)]
-    if kind is dict:
-        if TAG not in value and all(type(key) is str for key in value):
-            return {
-                k: v if type(v) in _JSON else _pack(v, f"{path}[{k!r}]") for k, v in value.items()
-            }
-        pairs = [[_pack(k, path), _pack(v, f"{path}[{k!r}]")] for k, v in value.items()]
-        return {TAG: "dict", "v": pairs}
-    if name := SCALAR_KINDS.get(kind):
-        return {TAG: name, "v": SCALARS[name][1](value)}
-    if kind in _COLLECTIONS.values():
-        return {TAG: kind.__name__, "v": _pack(list(value), path)}
-    if isinstance(value, Enum):
-        return {TAG: "object", "class": remember(kind), "v": _pack(value.value, path)}
-    if isinstance(value, str):
-        return str.__str__(value)
-    if isinstance(value, AnyUrl):
-        return {TAG: "object", "class": remember(kind), "v": str(value)}
-    if (fields := fields_of(value)) is not None:
-        node = {TAG: "object", "class": remember(kind), "v": _pack(fields, path)}
-        if isinstance(value, BaseModel):
-            node["set"] = sorted(value.model_fields_set)
-            if extras := extras_of(value):
-                node["extra"] = _pack(extras, path)
-        return node
-    raise UnstorableValue(
-        f"{path} is a {kind.__module__}.{kind.__qualname__}, which cannot be stored. {USE}"
-    )
-
-
 def _unpack(node: dict[str, Any], strict: bool) -> Any:
     kind = node.get(TAG)
     if kind is None:
         return node
     try:
-        if kind == "dict":
-            return dict(node["v"])
-        if kind in _COLLECTIONS:
-            return _COLLECTIONS[kind](node["v"])
-        if kind == "object":
-            return build(find_class(node["class"], strict), node)
-        return SCALARS[kind][2](node["v"])
+        return _rebuild(kind, node, strict)
     except Exception as error:
-        if not strict:
-            return {**node["extra"], **node["v"]} if "extra" in node else node.get("v")
+        if not strict or kind == "text":
+            return _outline(node)
         raise UnreadableValue(
             f"A stored {node.get('class', kind)} cannot be rebuilt ({error}). Run code that "
             "defines it as it was when the value was stored."
         ) from error
+
+
+def _rebuild(kind: str, node: dict[str, Any], strict: bool) -> Any:
+    held = node["v"]
+    if kind == "dict":
+        return dict(held)
+    if kind in COLLECTIONS:
+        return COLLECTIONS[kind](held)
+    if kind == "object":
+        return build(find_class(node["class"], strict), node)
+    if kind in SCALARS:
+        value = SCALARS[kind][2](held)
+        return _set_clock(value, node) if len(node) > 2 else value
+    if not strict:
+        return _read(held, strict) if kind == "captured" else _outline(node)
+    if kind == "captured":
+        return Captured(held)
+    if kind == "type":
+        form: Any = _FORMS.get(held) or find_class(held, strict)
+        of = tuple(... if part == "..." and held != "literal" else part for part in node["of"])
+        return form[of] if of else form
+    if kind in ("instance", "text"):
+        return assemble(find_class(node["class"], strict), held, node.get("state", {}))
+    raise KeyError(kind)
+
+
+def _set_clock(value: Any, node: dict[str, Any]) -> Any:
+    zone = value.tzinfo
+    if "name" in node:
+        zone = dt.timezone(value.utcoffset(), node["name"])
+    elif isinstance(stored := node.get("zone", {}).get("tzinfo"), dt.tzinfo):
+        zone = stored
+    return value.replace(tzinfo=zone, fold=node.get("fold", value.fold))
+
+
+def _outline(node: dict[str, Any]) -> Any:
+    """What an object holds, without its class."""
+    if "extra" in node:
+        return {**node["extra"], **node["v"]}
+    return node.get("state") if node.get("v") is None else node["v"]
