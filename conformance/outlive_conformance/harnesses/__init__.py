@@ -1,14 +1,22 @@
-"""A harness for each framework. None is imported until it is used."""
+"""A harness for each framework. None is imported until it is used.
+
+These offer more than `Harness` asks, for the tests of the rules. `durable` also takes `agents=`,
+which become tools that take a `request`, and `tool_errors=`. `stock` gives the framework's own
+runner over a ledger's history.
+"""
 
 import os
 import pkgutil
 import sys
 from importlib import metadata
-from typing import NamedTuple
+from typing import Literal, NamedTuple, TypeAlias
 
 from outlive import UsageError
 from outlive.base.extras import install_command
 from outlive_conformance.protocol import Harness
+
+ToolErrors: TypeAlias = Literal["tell", "raise"] | None
+"""Whether a tool's exception goes to the model or fails the run. None is the framework's habit."""
 
 
 class _Known(NamedTuple):

@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-from collections.abc import AsyncGenerator, AsyncIterator, Iterable
+from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +14,13 @@ from google.adk.models.llm_request import LlmRequest
 from google.adk.models.llm_response import LlmResponse
 from google.adk.runners import Runner
 from google.adk.sessions import BaseSessionService, InMemorySessionService
+from google.adk.tools.agent_tool import AgentTool
 from google.adk.tools.function_tool import FunctionTool
 from google.genai import types
 
 import outlive_adk
 from outlive import Durable, Ledger
+from outlive_conformance.harnesses import ToolErrors
 from outlive_conformance.protocol import (
     Blueprint,
     Call,
@@ -70,15 +72,23 @@ def _messages(contents: Iterable[types.Content]) -> list[Message]:
     return messages
 
 
-def _agent(blueprint: Blueprint) -> LlmAgent:
+def _tell(error: Exception, **_: Any) -> dict[str, str]:
+    return {"error": str(error)}
+
+
+def _agent(
+    blueprint: Blueprint, agents: Sequence[Blueprint] = (), tool_errors: ToolErrors = None
+) -> LlmAgent:
     tools: list[Any] = [
         FunctionTool(tool, require_confirmation=tool.__name__ in blueprint.needs_approval)
         for tool in blueprint.tools
     ]
+    tools += [AgentTool(_agent(inner, (), tool_errors)) for inner in agents]
     tools += outlive_adk.plan_tools if blueprint.plan else []
     tools += outlive_adk.memory_tools if blueprint.memory else []
     model = _Model(model="scripted", ask=blueprint.model)
-    return LlmAgent(name=blueprint.name, model=model, tools=tools)
+    on_error: Any = _tell if tool_errors == "tell" else None
+    return LlmAgent(name=blueprint.name, model=model, tools=tools, on_tool_error_callback=on_error)
 
 
 async def _events(sessions: BaseSessionService, app: str, thread: str, user: str) -> list[Event]:
@@ -93,8 +103,20 @@ def _transcript(events: Iterable[Event]) -> list[Message]:
 
 
 class Adk:
-    def durable(self, blueprint: Blueprint, ledger: Ledger, **settings: Any) -> Durable:
-        return outlive_adk.durable(_agent(blueprint), ledger, name=blueprint.name, **settings)
+    def durable(
+        self,
+        blueprint: Blueprint,
+        ledger: Ledger,
+        *,
+        agents: Sequence[Blueprint] = (),
+        tool_errors: ToolErrors = None,
+        **settings: Any,
+    ) -> Durable:
+        agent = _agent(blueprint, agents, tool_errors)
+        return outlive_adk.durable(agent, ledger, name=blueprint.name, **settings)
+
+    def stock(self, blueprint: Blueprint, agent: Any) -> Native:
+        return _Native(blueprint, outlive_adk.OutliveSessionService(agent.ledger), agent.app.name)
 
     async def history(self, agent: Any, thread: str, user: str) -> list[Message]:
         sessions = outlive_adk.OutliveSessionService(agent.ledger)
@@ -116,8 +138,8 @@ class Adk:
 
 
 class _Native:
-    def __init__(self, blueprint: Blueprint, sessions: BaseSessionService) -> None:
-        self._name, self._sessions = blueprint.name, sessions
+    def __init__(self, blueprint: Blueprint, sessions: BaseSessionService, name: str = "") -> None:
+        self._name, self._sessions = name or blueprint.name, sessions
         resumable = ResumabilityConfig(is_resumable=True)
         app = App(name=self._name, root_agent=_agent(blueprint), resumability_config=resumable)
         self._runner = Runner(app=app, session_service=sessions, auto_create_session=True)

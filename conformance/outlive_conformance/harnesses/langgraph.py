@@ -2,20 +2,22 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Iterable, Sequence
 from pathlib import Path
 from typing import Any, Self
 
 from langchain.agents import create_agent
-from langchain.agents.middleware import HumanInTheLoopMiddleware
+from langchain.agents.middleware import HumanInTheLoopMiddleware, ToolRetryMiddleware
 from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessage, BaseMessage
 from langchain_core.outputs import ChatGeneration, ChatResult
+from langchain_core.tools import BaseTool, tool
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.types import Command
 
 import outlive_langgraph
 from outlive import Durable, Ledger
+from outlive_conformance.harnesses import ToolErrors
 from outlive_conformance.protocol import (
     Blueprint,
     Call,
@@ -61,12 +63,28 @@ def _messages(messages: Iterable[BaseMessage]) -> list[Message]:
     ]
 
 
-def _graph(blueprint: Blueprint, checkpointer: Any = None) -> Any:
+def _as_tool(name: str, graph: Any) -> BaseTool:
+    @tool(name, description="Hand a request to another agent.")
+    async def delegate(request: str) -> str:
+        state = await graph.ainvoke({"messages": [("user", request)]})
+        return str(state["messages"][-1].text)
+
+    return delegate
+
+
+def _graph(
+    blueprint: Blueprint,
+    checkpointer: Any = None,
+    agents: Sequence[Blueprint] = (),
+    tool_errors: ToolErrors = None,
+) -> Any:
     tools: list[Any] = list(blueprint.tools)
+    tools += [_as_tool(inner.name, _graph(inner, None, (), tool_errors)) for inner in agents]
     tools += outlive_langgraph.plan_tools if blueprint.plan else []
     tools += outlive_langgraph.memory_tools if blueprint.memory else []
     gated: dict[str, Any] = dict.fromkeys(blueprint.needs_approval, True)
     middleware: list[Any] = [HumanInTheLoopMiddleware(gated)] if gated else []
+    middleware += [ToolRetryMiddleware(max_retries=0)] if tool_errors == "tell" else []
     model = _Model(ask=blueprint.model)
     return create_agent(model, tools, middleware=middleware, checkpointer=checkpointer)
 
@@ -80,8 +98,20 @@ async def _history(graph: Any, thread: str, user: str) -> list[Message]:
 
 
 class LangGraph:
-    def durable(self, blueprint: Blueprint, ledger: Ledger, **settings: Any) -> Durable:
-        return outlive_langgraph.durable(_graph(blueprint), ledger, name=blueprint.name, **settings)
+    def durable(
+        self,
+        blueprint: Blueprint,
+        ledger: Ledger,
+        *,
+        agents: Sequence[Blueprint] = (),
+        tool_errors: ToolErrors = None,
+        **settings: Any,
+    ) -> Durable:
+        graph = _graph(blueprint, None, agents, tool_errors)
+        return outlive_langgraph.durable(graph, ledger, name=blueprint.name, **settings)
+
+    def stock(self, blueprint: Blueprint, agent: Any) -> Native:
+        return _Native(_graph(blueprint, outlive_langgraph.OutliveSaver(agent.ledger)))
 
     async def history(self, agent: Any, thread: str, user: str) -> list[Message]:
         return await _history(agent.graph, thread, user)

@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -19,9 +19,11 @@ from agents import (
 )
 from agents.testing import assistant_message, function_call
 from openai.types.responses import Response, ResponseCompletedEvent
+from pydantic import BaseModel
 
 import outlive_openai_agents
 from outlive import Durable, Ledger
+from outlive_conformance.harnesses import ToolErrors
 from outlive_conformance.protocol import (
     Blueprint,
     Call,
@@ -73,10 +75,27 @@ def _messages(items: Iterable[Any]) -> list[Message]:
     return messages
 
 
-def _agent(blueprint: Blueprint) -> Agent[Any]:
+class _Request(BaseModel):
+    request: str
+
+
+def _agent(
+    blueprint: Blueprint, agents: Sequence[Blueprint] = (), tool_errors: ToolErrors = None
+) -> Agent[Any]:
+    errors: dict[str, Any] = {"failure_error_function": None} if tool_errors == "raise" else {}
     tools: list[Any] = [
-        function_tool(tool, needs_approval=tool.__name__ in blueprint.needs_approval)
+        function_tool(tool, needs_approval=tool.__name__ in blueprint.needs_approval, **errors)
         for tool in blueprint.tools
+    ]
+    tools += [
+        _agent(inner, (), tool_errors).as_tool(
+            inner.name,
+            "Hand a request to another agent.",
+            parameters=_Request,
+            input_builder=lambda options: options["params"]["request"],
+            **errors,
+        )
+        for inner in agents
     ]
     tools += outlive_openai_agents.plan_tools if blueprint.plan else []
     tools += outlive_openai_agents.memory_tools if blueprint.memory else []
@@ -84,9 +103,20 @@ def _agent(blueprint: Blueprint) -> Agent[Any]:
 
 
 class OpenAiAgents:
-    def durable(self, blueprint: Blueprint, ledger: Ledger, **settings: Any) -> Durable:
-        agent = _agent(blueprint)
+    def durable(
+        self,
+        blueprint: Blueprint,
+        ledger: Ledger,
+        *,
+        agents: Sequence[Blueprint] = (),
+        tool_errors: ToolErrors = None,
+        **settings: Any,
+    ) -> Durable:
+        agent = _agent(blueprint, agents, tool_errors)
         return outlive_openai_agents.durable(agent, ledger, name=blueprint.name, **settings)
+
+    def stock(self, blueprint: Blueprint, agent: Any) -> Native:
+        return _Native(_agent(blueprint), None, agent.ledger)
 
     async def history(self, agent: Any, thread: str, user: str) -> list[Message]:
         session = outlive_openai_agents.OutliveSession(thread, agent.ledger, user=user)
@@ -105,12 +135,16 @@ class OpenAiAgents:
 
 
 class _Native:
-    def __init__(self, agent: Agent[Any], folder: Path | None) -> None:
-        self._agent, self._folder = agent, folder
+    def __init__(
+        self, agent: Agent[Any], folder: Path | None, ledger: Ledger | None = None
+    ) -> None:
+        self._agent, self._folder, self._ledger = agent, folder, ledger
         self.sessions: dict[str, SQLiteSession] = {}
         self._paused: dict[str, str] = {}
 
-    def _session(self, thread: str) -> SQLiteSession:
+    def _session(self, thread: str, user: str) -> Any:
+        if self._ledger is not None:
+            return outlive_openai_agents.OutliveSession(thread, self._ledger, user=user)
         if thread not in self.sessions:
             path = self._folder / "openai.db" if self._folder else ":memory:"
             self.sessions[thread] = SQLiteSession(thread, path)
@@ -132,10 +166,11 @@ class _Native:
         return await self._run(message, state)
 
     async def history(self, thread: str, user: str) -> list[Message]:
-        return _messages(await self._session(thread).get_items())
+        return _messages(await self._session(thread, user).get_items())
 
     async def _run(self, message: Envelope, input: Any) -> Outcome:
-        result = await Runner.run(self._agent, input, session=self._session(message.thread))
+        session = self._session(message.thread, message.user)
+        result = await Runner.run(self._agent, input, session=session)
         if not result.interruptions:
             return Outcome("completed", text=result.final_output)
         self._paused[message.run_id] = saved = result.to_state().to_string()
