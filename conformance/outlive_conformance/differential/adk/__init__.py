@@ -1,0 +1,1 @@
+"""Google ADK: its driver and its programs."""

@@ -1,0 +1,1 @@
+"""The OpenAI Agents SDK: its driver and its programs."""
