@@ -13,10 +13,10 @@ from pathlib import Path
 
 from sqlalchemy import make_url
 
-from outlive_conformance import harnesses, postgres
+from outlive_conformance import postgres
 from outlive_conformance.databases import Files, Schemas, Sites
 from outlive_conformance.differential.cases import compare
-from outlive_conformance.differential.program import load
+from outlive_conformance.differential.program import FRAMEWORKS, load
 
 
 def _arguments() -> argparse.ArgumentParser:
@@ -25,7 +25,7 @@ def _arguments() -> argparse.ArgumentParser:
         description="Compare programs on `durable` with their runs on the framework's own runner.",
     )
     add = parser.add_argument
-    add("--framework", action="append", help="or a package of your own; default: all installed")
+    add("--framework", action="append", help="or a package of your own; default: all three")
     add("--program", action="append", help="a name or a pattern; default: all")
     add("--case", default="*", help="a name or a pattern, such as 'killed:*'")
     add("--backend", choices=["sqlite", "postgres"], default="sqlite")
@@ -55,7 +55,7 @@ def main() -> int:
     )
     everything: list[bool] = []
     with _sites(given.backend) as sites:
-        for name in given.framework or harnesses.installed():
+        for name in given.framework or FRAMEWORKS:
             framework, programs = load(name)
             gc.freeze()  # the frameworks' modules would be most of every collection
             if not given.verbose:

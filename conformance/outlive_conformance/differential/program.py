@@ -9,6 +9,7 @@ from typing import Any, Protocol
 from outlive import Durable, Ledger
 from outlive_conformance.differential.world import World
 
+FRAMEWORKS = ("adk", "openai-agents", "langgraph")
 THREAD, USER = "t", "ann"
 
 
