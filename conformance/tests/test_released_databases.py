@@ -1,17 +1,15 @@
 """What a released build stored opens, whole, in this one."""
 
-import gzip
 import json
 from decimal import Decimal
-from pathlib import Path
 
 import every_record
-import psycopg
 import pytest
 from agents import Runner
 from agents.testing import assistant_message
 from alembic.autogenerate import compare_metadata
 from alembic.runtime.migration import MigrationContext
+from release_files import RELEASES, kind_of, restore
 from released_agents import KEYS, Customer, Shop, token_agent
 
 from outlive import Ledger, OutliveError
@@ -21,23 +19,16 @@ from outlive.db.declared import metadata
 from outlive.db.schema import BUILD
 from outlive_openai_agents import RunStateSerializer
 
-RELEASES = sorted(path for path in (Path(__file__).parent / "released").iterdir() if path.is_dir())
-
 
 def test_this_schema_has_released_databases():
     assert int(RELEASES[-1].name) == BUILD, "Run `make release-databases`."
+    assert (RELEASES[-1] / "unfinished.json").exists()
 
 
 @pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
 async def test_a_released_database_opens_whole_and_its_runs_finish(release, url):
-    kind = "sqlite" if url.startswith("sqlite") else "postgres"
-    content = gzip.decompress((release / f"{kind}.gz").read_bytes())
-    facts = json.loads((release / f"{kind}.json").read_text())
-    if kind == "sqlite":
-        Path(url.removeprefix("sqlite:///")).write_bytes(content)
-    else:
-        with psycopg.connect(url) as connection:
-            connection.execute(content)
+    restore(release / f"{kind_of(url)}.gz", url)
+    facts = json.loads((release / f"{kind_of(url)}.json").read_text())
 
     with Ledger(url, keys=KEYS) as ledger:
         ledger._store.database.backend.migrate(lambda tx: migrations.upgrade(tx, lambda _: None))

@@ -1,36 +1,20 @@
-"""Writes a release's databases, which every later build must open: `make release-databases`.
-
-The SQLite one is plain and the PostgreSQL one is encrypted, so that both formats are held.
-"""
+"""Writes a release's databases, which every later build must open: `make release-databases`."""
 
 import asyncio
-import contextlib
-import gzip
 import json
-import os
-import re
-import socket
-import sqlite3
-import subprocess
 import sys
-import tempfile
-from datetime import timedelta
-from pathlib import Path
 
 import every_record
+import unfinished_runs_writer
 from agents import Runner
 from agents.testing import function_call
-from released_agents import KEYS, Customer, Shop, token_agent
+from release_files import CENTURY, KINDS, RELEASED, dumped_to, open_ledger
+from released_agents import Customer, Shop, token_agent
 
-from outlive import Ledger
-from outlive.base import flow
 from outlive.db.schema import BUILD
-from outlive.waits.tables import waits
-from outlive_conformance import postgres
 from outlive_openai_agents import RunStateSerializer
 
-FOLDER = Path(__file__).parents[1] / "released" / f"{BUILD:04}"
-CENTURY = timedelta(days=36500)
+FOLDER = RELEASED / f"{BUILD:04}"
 
 
 async def fill(ledger):
@@ -38,9 +22,6 @@ async def fill(ledger):
     for framework, agent in Shop(ledger).agents.items():
         run = await agent.run("Refund order 17", thread=framework, user="ann", run_id=framework)
         assert run.reason == "approval"
-    # The approvals must still be open whenever the test runs.
-    later = waits.update().values(deadline=waits.c.deadline + CENTURY.total_seconds())
-    flow.run(ledger._store.write(lambda tx: tx.execute(later)))
 
     serializer, tokens = RunStateSerializer(ledger, expires_in=CENTURY), {}
     for name in ("fresh", "spent"):
@@ -55,32 +36,16 @@ async def fill(ledger):
     return {"markers": sorted(markers), "tokens": tokens}
 
 
-def write(name, content, facts):
-    (FOLDER / f"{name}.gz").write_bytes(gzip.compress(content, mtime=0))
-    (FOLDER / f"{name}.json").write_text(json.dumps(facts, indent=1) + "\n")
-
-
 def main():
     if FOLDER.exists():
         sys.exit(f"{FOLDER} exists, and what was released is never written again.")
-    os.environ["OPENAI_AGENTS_DISABLE_TRACING"] = "1"
-    socket.gethostname = lambda: "release"  # effects' trails name their host
     FOLDER.mkdir()
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "outlive.db")
-        with Ledger(path, keys=KEYS) as ledger:
+    # This forks, so it comes before anything that starts a thread.
+    unfinished_runs_writer.write(FOLDER)
+    for kind in KINDS:
+        with dumped_to(FOLDER / f"{kind}.gz", kind) as url, open_ledger(url) as ledger:
             facts = asyncio.run(fill(ledger))
-        with contextlib.closing(sqlite3.connect(path)) as connection:
-            connection.execute("VACUUM")
-        write("sqlite", path.read_bytes(), facts)
-    binaries = postgres.find_binaries()
-    with postgres.Server(binaries) as server:
-        with Ledger(server.url, keys=KEYS, encrypt=True) as ledger:
-            facts = asyncio.run(fill(ledger))
-        command = [binaries / "pg_dump", "--inserts", "--no-owner", "--no-privileges", server.url]
-        dump = subprocess.run(command, capture_output=True, check=True).stdout
-        # Without psql's own commands, any client can restore it.
-        write("postgres", re.sub(rb"(?m)^\\(un)?restrict .*\n", b"", dump), facts)
+        (FOLDER / f"{kind}.json").write_text(json.dumps(facts, indent=1) + "\n")
 
 
 if __name__ == "__main__":

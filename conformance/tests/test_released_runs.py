@@ -1,0 +1,78 @@
+"""The runs that a released build left unfinished end in this one, and repeat nothing."""
+
+import contextlib
+import json
+
+import pytest
+from release_files import KINDS, RELEASED, restore
+from released_agents import KEYS
+from unfinished_runs import World
+from unfinished_runs_jobs import SPENT, spend_intents
+from unfinished_runs_writer import PROGRAMS
+
+from outlive import Applied, Ledger
+from outlive_conformance import postgres
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning"),
+]
+
+RELEASES = sorted(path.parent for path in RELEASED.glob("*/unfinished.json"))
+FAULTS = {
+    "adk_custom_agent_that_reads_its_state": pytest.mark.xfail(
+        reason="An event with no invocation_id is applied again.", strict=True
+    )
+}
+STORED = [
+    pytest.param(release, name, id=f"{release.name}-{name}", marks=FAULTS.get(name, ()))
+    for release in RELEASES
+    for name in json.loads((release / "unfinished.json").read_text())
+]
+
+
+@pytest.fixture(scope="module", params=KINDS)
+def ledgers(request, tmp_path_factory):
+    """Each release's database. Its runs have nothing in common, so their tests share it."""
+    with contextlib.ExitStack() as stack:
+        opened = {}
+        for release in RELEASES:
+            if request.param == "sqlite":
+                url = f"sqlite:///{tmp_path_factory.mktemp('released') / 'outlive.db'}"
+            else:
+                server = request.getfixturevalue("postgres_server")
+                url = stack.enter_context(postgres.scratch_database(server))
+            restore(release / f"unfinished.{request.param}.gz", url)
+            opened[release] = stack.enter_context(Ledger(url, keys=KEYS))
+        yield opened
+
+
+@pytest.mark.parametrize(("release", "name"), STORED)
+async def test_a_released_run_finishes_and_repeats_nothing(ledgers, release, name):
+    ledger, program = ledgers[release], PROGRAMS[name]
+    world = World(ledger, name)
+    agent = program.build(world)
+    if program.stop == "in_flight":
+        assert (await agent.resume(name)).reason == "unknown"
+        world.did("")
+        (effect,) = ledger.effects.list(run_id=name, state="unknown")
+        ledger.effects.resolve(effect, Applied("<found>"), by="bob")
+    for wait in ledger.waits.list(run_id=name, status="open"):
+        if wait.kind == "approval":
+            ledger.waits.approve(wait, by="bob")
+        else:
+            ledger.waits.answer(wait, "yes", by="bob")
+
+    run = await agent.resume(name)
+
+    assert run.status == "completed", (run.reason, run.error, run.waits, world.done)
+    world.did(f"{program.after} {program.unrecorded.get(release.name, '')}")
+    assert program.read(run) == program.result
+
+
+@pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
+def test_intents_that_a_release_spent_are_found_by_another_run(ledgers, release):
+    world = World(ledgers[release], "another")
+    job = world.ledger.job(lambda: spend_intents(world), name=world.name)
+    assert job.run_sync(user="ann").output == SPENT
+    world.did("")
