@@ -42,7 +42,7 @@ def differences(program: Program, stock: World, durable: World) -> list[Differen
     return [
         Difference(aspect, detail)
         for aspect, details in found.items()
-        if aspect not in program.excused and (detail := next(details, None))
+        if (detail := next(details, None))
     ]
 
 
@@ -72,6 +72,9 @@ def _work(program: Program, stock: World, durable: World, began: str, ended: str
         items = [(note.name, note.value) for note in before if note.kind == ended]
         # A model's reply is recorded before that model is asked again.
         spare.update(dict(items).items() if ended == "answered" else set(items))
+    for model, request in _items(stock, ended):
+        if ended == "answered" and model in program.unseen:
+            spare[model, request] += len(durable.noted("interrupted"))
     yield from _tally(_items(stock, ended), _items(durable, ended), spare)
     ours, theirs = _items(stock, began), _items(durable, began)
     if durable.noted("interrupted"):

@@ -25,8 +25,9 @@ class Program:
     """Some of its work runs side by side, so the order of that work is not compared."""
     raises: str | None = None
     """The class of the error in which its last stock run ends. Any other is a broken program."""
-    excused: Mapping[str, str] = field(default_factory=dict)
-    """Aspects that are not compared, each with the reason why P9 cannot hold for it."""
+    unseen: Mapping[str, str] = field(default_factory=dict)
+    """Models that Outlive cannot see, each with the reason. This is an exception to P9: they are
+    missing from the ledger's usage, and are asked again if the code that asks them runs again."""
 
     @property
     def name(self) -> str:

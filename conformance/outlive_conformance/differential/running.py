@@ -39,7 +39,7 @@ def on_stock(framework: Framework, program: Program, world: World) -> Exception 
                 _end(world, framework.result(await stock.run(input), program))
         except Exception as error:
             _end(world, {"output": _raised(failure := error)})
-        calls = len(world.noted("answered"))
+        calls = sum(note.name not in program.unseen for note in world.noted("answered"))
         usage = _usage(calls, calls * INPUT_TOKENS, calls * OUTPUT_TOKENS)
         _end(world, await stock.stored() | usage)
         return failure
@@ -101,7 +101,7 @@ async def _finish(framework: Framework, program: Program, world: World, url: str
                 if is_fault(error) and not world.noted("interrupted", "failed"):
                     world.note("interrupted", "failed")
                     continue
-                world.note("error", value=f"{type(error).__name__}: {error}")
+                world.note("error", value=" ".join(f"{type(error).__name__}: {error}".split()))
                 _end(world, {"output": _raised(error)})
             else:
                 if run.waits:

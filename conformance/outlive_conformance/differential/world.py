@@ -134,7 +134,7 @@ class World:
     def reply(
         self, model: str, request: dict[str, Any], steps: Sequence[Step], down: int = 0
     ) -> str | list[Call]:
-        """The nth step for the model's nth distinct request, and past those the last.
+        """The nth step for the nth distinct request that the model answers, then the last.
 
         So a request that is repeated gets the reply that it got before. `request` has `messages`,
         each with a `role`. The first `down` requests meet an outage.
@@ -142,7 +142,8 @@ class World:
         asked = text({**request, "messages": _without_briefing(request["messages"])})
         with self._lock:
             self.note("asked", model, asked)
-            number = [*dict.fromkeys(n.value for n in self.noted("asked", model))].index(asked)
+            answered = [note.value for note in self.noted("answered", model)]
+        number = [*dict.fromkeys([*answered, asked])].index(asked)
         if number >= _MOST_REQUESTS:
             raise RuntimeError(f"The model {model} is asked without end.")
         self.outage(model, down)

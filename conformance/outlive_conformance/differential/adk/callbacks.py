@@ -78,7 +78,7 @@ def model_callbacks_that_cache_and_redact(w: World) -> Any:
         if part.text:
             callback_context.state["cache"] = part.text = part.text.replace("4111", "X") + " [ok]"
 
-    hooks = {"before_model_callback": cached, "after_model_callback": redact}
+    hooks: dict[str, Any] = {"before_model_callback": cached, "after_model_callback": redact}
     first, second = agent(w, "first", "Card 4111.", **hooks), agent(w, "second", "No.", **hooks)
     payer = agent(w, "payer", paying("a"), "Paid.", tools=[w.effect(shop.pay)])
     return SequentialAgent(name="root", sub_agents=[first, second, payer])

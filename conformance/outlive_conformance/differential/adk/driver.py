@@ -83,7 +83,7 @@ def _setup(built: Any) -> Setup:
 def _said(events: Iterable[Event], program: Program) -> list[dict[str, Any]]:
     said = []
     for event in events:
-        named = [*event.get_function_calls(), *event.get_function_responses()]
+        named: list[Any] = [*event.get_function_calls(), *event.get_function_responses()]
         if event.actions.requested_tool_confirmations or any(
             (one.name or "").startswith("adk_") for one in named
         ):

@@ -145,7 +145,7 @@ def workflow_that_asks(w: World) -> Any:
     mail = w.effect(shop.mail)
 
     def ask() -> Iterator[RequestInput]:
-        yield RequestInput(message="Send it?")
+        yield RequestInput(message="Send it?", response_schema=None)
 
     def send(node_input: Any) -> str:
         return mail("ann", f"You said {node_input}")

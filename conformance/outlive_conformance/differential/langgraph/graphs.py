@@ -1,6 +1,7 @@
 """The graph API and the functional API."""
 
 import asyncio
+import contextlib
 import operator
 from typing import Annotated, Any, TypedDict
 
@@ -17,7 +18,7 @@ from outlive_conformance.differential.program import program
 from outlive_conformance.differential.shop import QUOTE, Quote, paying
 from outlive_conformance.differential.world import Outage, World, call
 
-_NOTHING = [{"log": []}]
+_NOTHING: list[Any] = [{"log": []}]
 
 
 class State(TypedDict, total=False):
@@ -62,8 +63,9 @@ def subgraph_with_a_question_and_a_breakpoint(w: World) -> Any:
     def file(state: State) -> State:
         return {"log": ["filed"]}
 
-    graph = StateGraph(State).add_sequence([("inner", _chain(draft, review).compile()), file])
-    return graph.add_edge(START, "inner").compile(interrupt_before=["file"])
+    graph = StateGraph(State).add_node("inner", _chain(draft, review).compile()).add_node(file)
+    graph.add_edge(START, "inner").add_edge("inner", "file")
+    return graph.compile(interrupt_before=["file"])
 
 
 @program()
@@ -84,7 +86,7 @@ def node_that_asks_a_model_and_acts(w: World) -> Any:
     pay, judge = w.effect(shop.pay), model(w, "judge", "a")
 
     async def settle(state: State) -> State:
-        order = (await judge.ainvoke("Which order?")).content
+        order = str((await judge.ainvoke("Which order?")).content)
         return {"log": [await pay(order, 100)]}
 
     return _chain(settle).compile()
@@ -163,7 +165,8 @@ def gathered_tasks(w: World) -> Any:
     @task
     async def look_up(order: str) -> str:
         if order == "a":  # the slower, unless the other's result comes from the record
-            await asyncio.wait([asyncio.ensure_future(quick.wait())], timeout=0.2)
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(quick.wait(), 0.2)
         return order.upper()
 
     @task

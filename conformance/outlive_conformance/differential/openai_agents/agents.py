@@ -22,6 +22,8 @@ from outlive_conformance.differential.program import program
 from outlive_conformance.differential.shop import Receipt, paying
 from outlive_conformance.differential.world import Outage, World, call
 
+_OWN_RUNNER = "The program hands this agent to `Runner.run` itself, so `durable` never meets it."
+
 
 def payer(w: World, name: str = "desk", last: str = "Paid.", **fields: Any) -> Any:
     return agent(w, name, paying("a"), last, tools=[function_tool(w.effect(shop.pay))], **fields)
@@ -74,7 +76,7 @@ def approval_inside_an_agent_tool(w: World) -> Any:
     return agent(w, "desk", call("clerk", input="Pay a"), "Done.", tools=[clerk])
 
 
-@program()
+@program(unseen={"clerk": _OWN_RUNNER})
 def runner_inside_a_tool(w: World) -> Any:
     clerk = payer(w, "clerk")
 
@@ -85,7 +87,7 @@ def runner_inside_a_tool(w: World) -> Any:
     return agent(w, "desk", call("delegate", request="Pay a"), "Done.", tools=[delegate])
 
 
-@program()
+@program(unseen={"gate": _OWN_RUNNER, "censor": _OWN_RUNNER})
 def guardrails_that_ask_a_model(w: World) -> Any:
     gate, censor = agent(w, "gate", "fine"), agent(w, "censor", "clean")
 

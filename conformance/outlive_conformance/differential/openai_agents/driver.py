@@ -1,7 +1,12 @@
-"""A program builds an `Agent`, alone or in a `Setup`."""
+"""A program builds an `Agent`, alone or in a `Setup`.
 
+One exception to P9 is the SDK's own. When only some calls of a reply need approval, it lists their
+results in the order in which they ran, so the results of one reply are compared in call order.
+"""
+
+import itertools
 import uuid
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -42,7 +47,9 @@ class _Model(Model):
             "system": system_instructions,
             "tools": [tool.name for tool in tools] + [one.tool_name for one in handoffs],
             "tool_choice": model_settings.tool_choice,
-            "messages": [{"role": "user", "content": input}] if isinstance(input, str) else input,
+            "messages": _in_call_order(
+                [{"role": "user", "content": input}] if isinstance(input, str) else input
+            ),
         }
         reply = self._world.reply(self._name, request, self._steps, self._down)
         output: list[Any]
@@ -66,6 +73,15 @@ def agent(world: World, name: str, *steps: Step, down: int = 0, **fields: Any) -
     return Agent(name=name, model=_Model(world, name, steps, down), **fields)
 
 
+def _in_call_order(items: list[Any], raw: Callable[[Any], Any] = dict) -> list[Any]:
+    calls = [raw(item).get("call_id") for item in items]
+    runs = itertools.groupby(items, lambda item: raw(item).get("type") == "function_call_output")
+    ordered: list[Any] = []
+    for are_results, run in runs:
+        ordered += sorted(run, key=lambda r: calls.index(raw(r)["call_id"])) if are_results else run
+    return ordered
+
+
 def _setup(built: Any) -> Setup:
     return built if isinstance(built, Setup) else Setup(built)
 
@@ -87,7 +103,7 @@ class _Stock:
 
     async def stored(self) -> dict[str, Any]:
         try:
-            return {"history": await self._session.get_items()}
+            return {"history": _in_call_order(await self._session.get_items())}
         finally:
             self._session.close()
 
@@ -104,15 +120,16 @@ class Driver:
 
     async def stored(self, agent: Any, program: Program) -> dict[str, Any]:
         session = outlive_openai_agents.OutliveSession(THREAD, agent.ledger, user=USER)
-        return {"history": await session.get_items()}
+        return {"history": _in_call_order(await session.get_items())}
 
     def result(self, result: Any, program: Program) -> dict[str, Any]:
         usage = result.context_wrapper.usage
+        # On `durable` a wait stands in for an approval's item.
+        new = [item for item in result.new_items if item.type != "tool_approval_item"]
         items = [
             {"type": item.type, "agent": item.agent.name}
             | {name: getattr(item, name, None) for name in ("output", "custom_data")}
-            for item in result.new_items
-            if item.type != "tool_approval_item"  # on `durable` a wait stands in for it
+            for item in _in_call_order(new, lambda item: item.to_input_item())
         ]
         verdicts = [*result.input_guardrail_results, *result.output_guardrail_results]
         return {
