@@ -61,4 +61,7 @@ def _show(holder: dict[Any, Any], key: Any) -> str:
 
 
 def _sides(path: str, stock: str, durable: str) -> str:
-    return f"at {path or 'the top'}, stock has {stock[:400]} and durable has {durable[:400]}"
+    pairs = enumerate(zip(stock, durable, strict=False))
+    if (shared := next((at for at, (a, b) in pairs if a != b), 0)) > 100:
+        stock, durable = (f"...{side[shared - 60 :]}" for side in (stock, durable))
+    return f"at {path or 'the top'}, stock has {stock[:300]} and durable has {durable[:300]}"

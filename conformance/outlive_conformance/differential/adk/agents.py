@@ -51,10 +51,14 @@ def pipeline_with_structured_output(w: World) -> Any:
 
 @program(concurrent=True)
 def parallel_agents_then_merge(w: World) -> Any:
+    def in_one_order(callback_context: Any, llm_request: Any) -> None:
+        """The branches' events come in any order, on the stock runner too."""
+        llm_request.contents.sort(key=lambda content: content.model_dump_json())
+
     pay = w.effect(shop.pay)
     a = agent(w, "a", paying("a"), "Paid a.", tools=[pay], output_key="a")
     b = agent(w, "b", "Nothing is due.", output_key="b")
-    merge = agent(w, "merge", "Done.", instruction="{a} {b}")
+    merge = agent(w, "merge", "Done.", instruction="{a} {b}", before_model_callback=in_one_order)
     both = ParallelAgent(name="both", sub_agents=[b, a])
     return SequentialAgent(name="root", sub_agents=[both, merge])
 
