@@ -1,11 +1,12 @@
 import logging
 import socket
+import sqlite3
 import sys
 import traceback
 from pathlib import Path
 
 import pytest
-from sqlalchemy import create_engine, make_url
+from sqlalchemy import NullPool, StaticPool, create_engine, event, make_url
 from sqlalchemy.ext.asyncio import create_async_engine
 
 from outlive import Ledger
@@ -139,3 +140,76 @@ def test_a_file_that_is_no_database_is_refused_and_left_alone(tmp_path):
     with pytest.raises(ConfigurationError, match="not a database"):
         connect(Ledger("notes.txt"))
     assert (tmp_path / "notes.txt").read_text() == "Buy milk.\n" * 100
+
+
+def to_real():
+    return sqlite3.connect("real.db")
+
+
+def listening(engine, listener=lambda *_: to_real()):
+    event.listen(getattr(engine, "sync_engine", engine), "do_connect", listener)
+    return engine
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: create_engine("sqlite://", creator=to_real),
+        lambda: create_engine("sqlite:///real.db", creator=to_real),
+        lambda: create_engine("sqlite://", pool=NullPool(to_real)),
+        lambda: create_engine("sqlite://", pool=create_engine("sqlite:///real.db").pool),
+        lambda: listening(create_engine("sqlite://")),
+        lambda: listening(create_engine("sqlite:///real.db"), lambda *_: None),
+        lambda: create_engine("sqlite://", creator=to_real).execution_options(logging_token="a"),
+    ],
+)
+def test_a_sqlite_engine_that_makes_its_own_connections_is_followed_to_its_file(make, tmp_path):
+    assert locate(make()) == SqliteFile(tmp_path / "real.db")
+
+
+def test_finding_an_engines_file_leaves_its_open_transaction_alone():
+    theirs = to_real()
+    theirs.row_factory = lambda *_: {}
+    theirs.execute("BEGIN")
+    assert locate(create_engine("sqlite://", creator=lambda: theirs, poolclass=StaticPool)).path
+    assert theirs.in_transaction
+    theirs.close()
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: create_engine("sqlite://"),
+        lambda: create_engine("sqlite://", poolclass=StaticPool, connect_args={"timeout": 1}),
+        lambda: create_engine("sqlite://", creator=lambda: sqlite3.connect(":memory:")),
+        lambda: create_async_engine("sqlite+aiosqlite://", poolclass=StaticPool),
+    ],
+)
+def test_an_engine_in_memory_gives_a_ledger_in_memory(make):
+    assert locate(make()) == SqliteFile(None)
+
+
+ASYNCPG = "postgresql+asyncpg://ann@127.0.0.1/db"
+
+
+@pytest.mark.parametrize(
+    ("make", "cause"),
+    [
+        (lambda: create_engine("sqlite:///named.db", creator=to_real), "but it connects to"),
+        (lambda: create_engine("sqlite://", creator=lambda: 1 / 0), "cannot be found"),
+        (lambda: create_engine("sqlite://", creator=object), "sqlite3 module"),
+        (lambda: create_async_engine("sqlite+aiosqlite://", async_creator=to_real), "its own"),
+        (lambda: listening(create_async_engine("sqlite+aiosqlite:///named.db")), "its own"),
+        (lambda: create_async_engine(ASYNCPG, async_creator=to_real), "its own"),
+        (lambda: listening(create_async_engine(ASYNCPG.replace("asyncpg", "psycopg"))), "its own"),
+        (lambda: create_async_engine(ASYNCPG, connect_args={"database": "other"}), "has database"),
+    ],
+)
+def test_an_engine_that_may_lead_elsewhere_than_its_url_is_refused(make, cause):
+    with pytest.raises(ConfigurationError, match=cause):
+        locate(make())
+
+
+def test_connect_args_that_name_no_other_database_are_accepted():
+    engine = create_async_engine(ASYNCPG, connect_args={"timeout": 5, "database": "db"})
+    assert locate(engine).url.database == "db"

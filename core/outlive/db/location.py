@@ -10,6 +10,7 @@ from urllib.parse import unquote
 from sqlalchemy import URL, Engine, make_url
 from sqlalchemy.exc import ArgumentError
 
+from outlive.db import engines
 from outlive.errors import ConfigurationError
 
 Target: TypeAlias = str | os.PathLike[str] | URL | Engine | None
@@ -130,8 +131,18 @@ def _from_url(url: URL, engine: Engine | None = None) -> Location:
     if _database_name(url.drivername) == "sqlite":
         if "uri" in url.query:
             raise ConfigurationError("Outlive does not open SQLite URIs. Give the file's path.")
-        return _from_path(url.database or ":memory:")
+        named = _from_path(url.database or ":memory:")
+        if engine is None or (file := engines.sqlite_file(engine)) is None:
+            return named
+        opened = _from_path(file or ":memory:")
+        if named.path is not None and named != opened:
+            raise ConfigurationError(
+                f"This engine's URL names {named}, but it connects to {opened}. Give the ledger "
+                "the path of the one that holds its records."
+            )
+        return opened
     if engine is not None and (engine.dialect.driver != "psycopg" or engine.dialect.is_async):
+        engines.require_url_suffices(engine)
         engine = None
     query = dict(url.query)
     query.pop("prepared_statement_cache_size", None)  # this and `ssl` are asyncpg's
