@@ -9,6 +9,7 @@ from typing import Any
 
 from outlive.errors import UsageError
 from outlive.kernel.durable import Durable
+from outlive.values import scripts
 
 _MISSING = object()
 
@@ -16,6 +17,7 @@ _MISSING = object()
 def load(target: str) -> list[Durable]:
     where, _, attribute = target.partition(":")
     module = _import_file(where) if where.endswith(".py") else _import(where, attribute)
+    scripts.served.add(module.__name__)
     offered = {key: value for key, value in vars(module).items() if isinstance(value, Durable)}
     if offered:
         instead = f"Serve one of: {', '.join(f'{where}:{key}' for key in offered)}."

@@ -6,14 +6,20 @@ import importlib
 import sys
 import weakref
 from enum import Enum
-from typing import Any
+from types import ModuleType
+from typing import Any, cast
 
 from pydantic import AnyUrl, BaseModel
 
+from outlive.values import scripts
 from outlive.values.objects import set_attributes
 
 # Classes defined inside functions cannot be imported; this process still knows them.
 _known: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionary()
+# Finding another process's `__main__` takes a look at every loaded module.
+_in_scripts: weakref.WeakValueDictionary[tuple[str, str | None], type] = (
+    weakref.WeakValueDictionary()
+)
 
 
 def remember(cls: type) -> str:
@@ -25,27 +31,76 @@ def remember(cls: type) -> str:
     return name
 
 
-def find_class(name: str, may_import: bool) -> type:
+def label(cls: type) -> dict[str, Any]:
+    """The members by which a record names its class."""
+    name = remember(cls)
+    if cls.__module__ in scripts.MAIN and (script := scripts.script_name()):
+        return {"class": name, "script": script}
+    return {"class": name}
+
+
+def find_class(name: str, may_import: bool, script: str | None = None) -> type:
     if (known := _known.get(name)) is not None:
         return known
-    module, _, qualname = name.partition(":")
+    if (known := _in_scripts.get((name, script))) is not None:
+        return known
     try:
-        found: Any = importlib.import_module(module) if may_import else sys.modules[module]
-        for part in qualname.split("."):
-            found = getattr(found, part)
-    except (ImportError, AttributeError, KeyError):
-        # A script's classes live in `__main__`, and under its own name once a worker imports it.
-        twins = [
-            cls
-            for other, cls in list(_known.items())
-            if cls.__qualname__ == qualname and "__main__" in (module, other.partition(":")[0])
-        ]
-        if len(twins) != 1:
-            raise
-        found = twins[0]
-    if not isinstance(found, type):
-        raise TypeError("not a class")
+        found = _in_module(name, may_import, script)
+    except (ImportError, LookupError):
+        if may_import and len(loaded := _loaded(name, script)) == 1:
+            return loaded[0]
+        raise
+    if name.partition(":")[0] in scripts.MAIN:
+        _in_scripts[name, script] = found
     return found
+
+
+def classes_called(name: str, script: str | None) -> list[type]:
+    """The class that its module offers under this name, or else all that have it, newest first."""
+    try:
+        return [_in_module(name, True, script)]
+    except (ImportError, LookupError):
+        return _loaded(name, script)
+
+
+def _in_module(name: str, may_import: bool, script: str | None) -> type:
+    module, _, qualname = name.partition(":")
+    if "<locals>" in qualname:
+        raise LookupError("it is defined in a function")
+    for modules in scripts.aliases(module, script):
+        found = {cls for one in modules if (cls := _defined_in(one, qualname)) is not None}
+        if len(found) > 1:
+            raise LookupError("several modules define a class of that name")
+        if found:
+            return found.pop()
+    held: Any = importlib.import_module(module) if may_import else sys.modules[module]
+    for part in qualname.split("."):
+        held = getattr(held, part, None)
+    if not isinstance(held, type):
+        raise LookupError(f"{module} has no class {qualname}")
+    return held
+
+
+def _defined_in(module: ModuleType, qualname: str) -> type | None:
+    held: Any = module
+    for part in qualname.split("."):
+        held = getattr(held, "__dict__", {}).get(part)  # `getattr` could set off a lazy import
+    return held if issubclass(type(held), type) and held.__module__ == module.__name__ else None
+
+
+def _loaded(name: str, script: str | None) -> list[type]:
+    """Finds those that no module offers: defined in a function, or made by a factory."""
+    module, _, qualname = name.partition(":")
+    homes = {module} | {one.__name__ for group in scripts.aliases(module, script) for one in group}
+    found, met, pending = [], set(), [object]
+    while pending:
+        for cls in type.__subclasses__(pending.pop()):
+            if id(cls) not in met:
+                met.add(id(cls))
+                pending.append(cls)
+                if cls.__qualname__ == qualname and cls.__module__ in homes:
+                    found.append(cls)
+    return found[::-1]
 
 
 def build(cls: type, node: dict[str, Any]) -> Any:
@@ -55,13 +110,13 @@ def build(cls: type, node: dict[str, Any]) -> Any:
     return value
 
 
-def _build(cls: Any, node: dict[str, Any]) -> Any:
+def _build(cls: type, node: dict[str, Any]) -> Any:
     fields = node["v"]
     if issubclass(cls, Enum | AnyUrl):
         return cls(fields)
     if issubclass(cls, BaseModel):
         if "generic" in node:
-            cls = cls.__class_getitem__(tuple(node["generic"]["of"]))
+            cls = cast(Any, cls)[tuple(node["generic"]["of"])]
         model = _build_model(cls, fields, set(node["set"]), node.get("extra", {}))
         if "private" in node and model.__pydantic_private__ is not None:
             model.__pydantic_private__.update(node["private"])

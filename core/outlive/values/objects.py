@@ -37,7 +37,8 @@ _CONTENTS: dict[type, Callable[[Any], Any]] = {
 
 def contents_of(value: object) -> Any:
     """What `value` holds as a builtin. Raises `TypeError` if it has state that is out of sight."""
-    return _CONTENTS[_builtin_under(type(value))](value)
+    cls: type = type(value)
+    return _CONTENTS[_builtin_under(cls)](value)
 
 
 def attributes_of(value: object) -> dict[str, Any]:
@@ -93,7 +94,6 @@ def _factory(factory: Any) -> Any:
     return factory
 
 
-@functools.lru_cache(maxsize=512)
 def _slots(cls: type) -> dict[str, MemberDescriptorType]:
     return {
         name: member

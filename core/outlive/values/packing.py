@@ -15,7 +15,7 @@ from zoneinfo import ZoneInfo
 from pydantic import AnyUrl, BaseModel
 
 from outlive.errors import UnstorableValue
-from outlive.values.classes import remember
+from outlive.values.classes import label
 from outlive.values.kinds import HUGE, SCALAR_KINDS, SCALARS, TAG, USE, extras_of, fields_of
 from outlive.values.objects import attributes_of, contents_of
 
@@ -34,6 +34,8 @@ class Captured:
 class Packer:
     """Packs one value. With `whole`, it takes objects of any class, and leaves nothing out."""
 
+    _as_is: frozenset[type] = _JSON  # within a list or dict, these need no call
+
     def __init__(self, *, whole: bool) -> None:
         self.needed_whole = False
         self._whole = whole
@@ -49,13 +51,13 @@ class Packer:
             self._parts += 1
             if self._parts > MAX_PARTS:
                 raise UnstorableValue(f"{path[:200]} leads to too many objects to be stored.")
-        pack = self.pack
+        pack, as_is = self.pack, self._as_is
         if kind is list:
-            return [v if type(v) in _JSON else pack(v, f"{path}[{i}]") for i, v in enumerate(value)]
+            return [v if type(v) in as_is else pack(v, f"{path}[{i}]") for i, v in enumerate(value)]
         if kind is dict:
             if TAG not in value and all(type(key) is str for key in value):
                 return {
-                    k: v if type(v) in _JSON else pack(v, f"{path}[{k!r}]")
+                    k: v if type(v) in as_is else pack(v, f"{path}[{k!r}]")
                     for k, v in value.items()
                 }
             pairs = [[pack(k, path), pack(v, f"{path}[{k!r}]")] for k, v in value.items()]
@@ -79,14 +81,14 @@ class Packer:
     def _object(self, value: Any, path: str) -> Any:
         kind = type(value)
         if isinstance(value, Enum):
-            return {TAG: "object", "class": remember(kind), "v": self.pack(value.value, path)}
+            return {TAG: "object", **label(kind), "v": self.pack(value.value, path)}
         if isinstance(value, AnyUrl):
-            return {TAG: "object", "class": remember(kind), "v": str(value)}
+            return {TAG: "object", **label(kind), "v": str(value)}
         if isinstance(value, str) and not self._whole:
-            text = {TAG: "text", "class": remember(kind), "v": str.__str__(value)}
+            text = {TAG: "text", **label(kind), "v": str.__str__(value)}
             return text | self._beside("state", attributes_of(value), path)
         if (fields := fields_of(value)) is not None:
-            node = {TAG: "object", "class": remember(kind), "v": self.pack(fields, path)}
+            node = {TAG: "object", **label(kind), "v": self.pack(fields, path)}
             if isinstance(value, BaseModel):
                 return node | self._model(value, fields, path)
             others = {k: v for k, v in attributes_of(value).items() if k not in fields}
@@ -102,10 +104,13 @@ class Packer:
             raise UnstorableValue(
                 f"{path} is a {_name(kind)}, which cannot be stored: {error}."
             ) from None
-        node = {TAG: "instance", "class": remember(kind), "v": self._inside(contents, path)}
+        node = {TAG: "instance", **label(kind), "v": self._inside(contents, path)}
         if attributes := attributes_of(value):
-            node["state"] = self._inside(attributes, path)
+            node["state"] = self._attributes(attributes, path)
         return node
+
+    def _attributes(self, attributes: dict[str, Any], path: str) -> Any:
+        return self._inside(attributes, path)
 
     def _model(self, model: BaseModel, fields: dict[str, Any], path: str) -> dict[str, Any]:
         cls = type(model)
@@ -143,18 +148,19 @@ class Packer:
         if origin is None:
             origin = value
             parameters = getattr(value, "__pydantic_generic_metadata__", {}).get("args", ())
+        node: dict[str, Any] = {TAG: "type"}
         if origin in (typing.Union, types.UnionType):
-            name = "union"
+            node["v"] = "union"
         elif origin is typing.Literal:
-            name = "literal"
+            node["v"] = "literal"
         elif origin is types.NoneType:
-            name = "none"
+            node["v"] = "none"
         elif isinstance(origin, type):
-            name = remember(origin)
+            node |= label(origin)
+            node["v"] = node["class"]
         else:
             raise UnstorableValue(f"{path} is the type {value}, which cannot be stored.")
-        of = ["..." if part is ... else self._inside(part, path) for part in parameters]
-        return {TAG: "type", "v": name, "of": of}
+        return node | {"of": ["..." if p is ... else self._inside(p, path) for p in parameters]}
 
     def _inside(self, value: Any, path: str) -> Any:
         self._within += 1

@@ -11,9 +11,11 @@ from typing import Any
 
 from outlive.errors import UnreadableValue, UnstorableValue
 from outlive.values.classes import build, find_class
+from outlive.values.exceptions import Lost, rebuild
 from outlive.values.kinds import SCALARS, TAG
 from outlive.values.objects import assemble
 from outlive.values.packing import COLLECTIONS, Captured, Packer
+from outlive.values.salvaging import Salvager
 
 _FORMS: dict[str, Any] = {"union": typing.Union, "literal": typing.Literal, "none": type(None)}
 
@@ -48,6 +50,26 @@ def capture(value: object, what: str = "value") -> Any:
 def restore(form: Any) -> Any:
     """The value that `capture` made `form` from. Raises `UnreadableValue` if a class is gone."""
     return _read(form.text, strict=True) if type(form) is Captured else form
+
+
+def salvage(error: BaseException) -> Captured:
+    """A storable form of `error` and its data, without credentials."""
+    node = Salvager().error(error, type(error).__name__)
+    return Captured(json.dumps(node, ensure_ascii=False, separators=(",", ":")))
+
+
+def revive(form: Captured) -> BaseException:
+    """What `salvage` was given. A part that cannot be rebuilt raises when it is used."""
+
+    def unpack(node: dict[str, Any]) -> Any:
+        try:
+            return _unpack(node, strict=True)
+        except UnreadableValue:
+            if node[TAG] == "error":
+                raise
+            return Lost(f"A {node.get('class', node[TAG])}")
+
+    return json.loads(form.text, object_hook=unpack)  # type: ignore[no-any-return]
 
 
 def _write(packer: Packer, value: object, what: str) -> str:
@@ -93,7 +115,9 @@ def _rebuild(kind: str, node: dict[str, Any], strict: bool) -> Any:
     if kind in COLLECTIONS:
         return COLLECTIONS[kind](held)
     if kind == "object":
-        return build(find_class(node["class"], strict), node)
+        if not strict:
+            node.pop("generic", None)  # its parameters have been read as names only
+        return build(find_class(node["class"], strict, node.get("script")), node)
     if kind in SCALARS:
         value = SCALARS[kind][2](held)
         return _set_clock(value, node) if len(node) > 2 else value
@@ -101,12 +125,18 @@ def _rebuild(kind: str, node: dict[str, Any], strict: bool) -> Any:
         return _read(held, strict) if kind == "captured" else _outline(node)
     if kind == "captured":
         return Captured(held)
+    if kind == "error":
+        return rebuild(node)
+    if kind == "lost":
+        return Lost(held)
     if kind == "type":
-        form: Any = _FORMS.get(held) or find_class(held, strict)
+        form: Any = _FORMS.get(held) or find_class(held, strict, node.get("script"))
         of = tuple(... if part == "..." and held != "literal" else part for part in node["of"])
         return form[of] if of else form
     if kind in ("instance", "text"):
-        return assemble(find_class(node["class"], strict), held, node.get("state", {}))
+        return assemble(
+            find_class(node["class"], strict, node.get("script")), held, node.get("state", {})
+        )
     raise KeyError(kind)
 
 
@@ -121,6 +151,10 @@ def _set_clock(value: Any, node: dict[str, Any]) -> Any:
 
 def _outline(node: dict[str, Any]) -> Any:
     """What an object holds, without its class."""
+    if node[TAG] == "error":
+        return {"args": node["v"], **node["members"], **node["state"]}
+    if node[TAG] == "lost":
+        return "(not stored)"
     if "extra" in node:
         return {**node["extra"], **node["v"]}
     return node.get("state") if node.get("v") is None else node["v"]
