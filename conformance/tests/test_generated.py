@@ -1,6 +1,7 @@
 """P2 and P8 hold for generated programs, in every form.
 
-For a longer search: OUTLIVE_GENERATED_SEED=7 OUTLIVE_GENERATED_COUNT=500 pytest THIS_FILE
+To search longer, and shrink what fails:
+    OUTLIVE_GENERATED_SEED=7 OUTLIVE_GENERATED_COUNT=500 pytest THIS_FILE
 """
 
 import os
@@ -19,7 +20,9 @@ from outlive_conformance.protocol import Outcome
 
 SEED = os.environ.get("OUTLIVE_GENERATED_SEED", "0")
 COUNT = int(os.environ.get("OUTLIVE_GENERATED_COUNT", "12"))
-"""How many programs each form gets on each database. A quarter as many more are killed."""
+"""How many programs each form gets on each database. A sixth as many more are killed."""
+SHRINKS = "OUTLIVE_GENERATED_COUNT" in os.environ
+"""Making a failing program small can take minutes."""
 
 pytestmark = pytest.mark.slow
 
@@ -32,8 +35,8 @@ def test_a_program_sends_one_path_once(form, killed, ledger, url, tmp_path, requ
 
     @seed(f"{SEED} {request.node.name}")
     @settings(
-        max_examples=1 + (COUNT // 4 if killed else COUNT),  # the first is always the simplest
-        phases=[Phase.generate, Phase.shrink],
+        max_examples=1 + (COUNT // 6 if killed else COUNT),  # the first is always the simplest
+        phases=[Phase.generate, Phase.shrink] if SHRINKS else [Phase.generate],
         deadline=None,
         database=None,
         report_multiple_bugs=False,

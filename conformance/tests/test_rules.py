@@ -461,7 +461,7 @@ def test_a_tool_that_is_renamed_while_the_run_waits_is_not_sent_again(desk, impa
     assert run.status == "completed" or run.reason == "diverged", run.error
 
 
-def test_concurrent_tasks_that_come_in_another_order_each_get_their_own_record(anywhere):
+def test_concurrent_tasks_that_come_in_another_order_each_get_their_own_record(anywhere, impatient):
     pay, mail, quoted = anywhere.effect("pay"), anywhere.effect("mail"), []
 
     def quote(who):
@@ -618,7 +618,7 @@ def test_an_error_that_was_acted_on_stands_on_a_retry(anywhere, caught):
     assert anywhere.sent == ["refund a", "ship b"]
 
 
-@pytest.mark.parametrize("sibling", [False, True], ids=["alone", "before a sibling's send"])
+@pytest.mark.parametrize("sibling", [None, "sends", "steps and sends"])
 def test_the_error_that_failed_the_run_is_tried_again(anywhere, sibling):
     ship, mail = anywhere.effect("ship"), anywhere.effect("mail")
 
@@ -629,7 +629,10 @@ def test_the_error_that_failed_the_run_is_tried_again(anywhere, sibling):
         reserving = asyncio.create_task(step("reserve", down_at_first))
 
         async def unrelated():
-            await asyncio.wait([reserving])
+            if first_attempt():
+                await asyncio.wait([reserving])
+            if sibling == "steps and sends":
+                await step("draft", str)
             await mail()
 
         await asyncio.create_task(unrelated())
