@@ -12,9 +12,9 @@ from outlive.effects import states
 from outlive.effects.model import EffectState
 from outlive.effects.tables import effects
 from outlive.kernel.attempt import Attempt
-from outlive.kernel.durable import Durable
 from outlive.kernel.effects import guard, outcomes, sending
 from outlive.kernel.effects.call import Call
+from outlive.kernel.program import Program
 from outlive.retention import tombstones
 from outlive.runs import journal
 from outlive.runs.api import Following
@@ -161,7 +161,7 @@ def no_tombstone_for_a_run() -> None:
 
 def any_version_is_served() -> None:
     """A run is continued by whatever code has its agent's name."""
-    _replace(Durable, "_serves", lambda self, run: run.agent == self.name)
+    _replace(Program, "serves", lambda self, run: run.agent == self.name)
 
 
 def any_build_may_write() -> None:

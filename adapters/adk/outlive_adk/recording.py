@@ -212,7 +212,7 @@ class Recorder:
     async def _send(self, call: Call, tool: BaseTool, args: dict[str, Any]) -> Any:
         attempt, context, outer = self.attempt, call.context, call.outer
         # An effect that asks for approval may do so beside a sibling that already has.
-        if not attempt.pauses:
+        if not attempt.halts.pauses:
             attempt.proceed()
         # An AgentTool's inner session is thrown away, so its effects count as the outer call's.
         hidden = outer and outer.place and outer.context.session is not context.session

@@ -66,7 +66,7 @@ class Invocation:
         attempt, pauses = self._attempt, self._pauses
         # A run that another graph's node starts is no subgraph of that one.
         var_child_runnable_config.set(None)
-        attempt.locate, attempt.on_drain = places.locate, self._control.request_drain
+        attempt.locate, attempt.halts.on_drain = places.locate, self._control.request_drain
         guarding.policies_of_run.set((self._wired.policies,))
         wiring.refusals.set(pauses.refusals)
         try:
@@ -81,7 +81,7 @@ class Invocation:
             attempt.proceed()
             raise
         except Halt:
-            if not (attempt.lost or attempt.fault):
+            if not (attempt.halts.lost or attempt.halts.fault):
                 await pauses.park_if_open()
             raise
         except Exception:
@@ -89,7 +89,7 @@ class Invocation:
                 await leftovers.note_failure(attempt, self._at())
             raise
         finally:
-            if not attempt.lost:
+            if not attempt.halts.lost:
                 await flow.arun(self._saver.journal_the_rest())
         head = self._saver.head
         if attempt.emit is not None:

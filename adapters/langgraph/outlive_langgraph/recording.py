@@ -70,7 +70,7 @@ class Recorder(GraphCallbackHandler):
             return
         task = scope.task
         handles_halt = isinstance(private.error_to_handle(task.config), Halt)
-        if self._attempt.lost or self._attempt.fault or handles_halt:
+        if self._attempt.halts.lost or self._attempt.halts.fault or handles_halt:
             raise Halt
         self._running.add(task)
         task.ended.add_done_callback(lambda _: self._running.discard(task))
@@ -120,7 +120,7 @@ class Recorder(GraphCallbackHandler):
         about = map(kwargs.get, ("metadata", "inputs", "tool_call_id"))
         self._scopes.tool_starts(run_id, *about)
         # A sibling's pause stops nothing here, so that a person sees a step's questions at once.
-        if not self._attempt.pauses:
+        if not self._attempt.halts.pauses:
             self._attempt.proceed()
 
     def on_tool_end(self, output: Any, *, run_id: UUID, **kwargs: Any) -> None:

@@ -65,7 +65,7 @@ class CallPlace(Place):
             place.met_effect, place = True, place._outer
         return super().key(*what)
 
-    def within(self, key: str) -> "CallPlace":
+    def within(self, key: str, *, anchored: bool = False) -> "CallPlace":
         return CallPlace(key, self.call_id or "", self)
 
 

@@ -10,20 +10,27 @@ from outlive.db.keys import Keys, require_keyring
 from outlive.db.records import PAGE_SIZE, Record
 from outlive.effects import mcp
 from outlive.effects.policy import ToolPolicies, names_of
-from outlive.effects.telling import Truth, call_outcomes
-from outlive.kernel.attempt import Attempt, current_attempt, inside_effect
+from outlive.kernel.attempt import Attempt, Recorded, current_attempt
+from outlive.kernel.briefing import Items
+from outlive.kernel.calls import Results, ToolCall, edit_of, tool_raised
 from outlive.kernel.current import CurrentRun, acting_for
 from outlive.kernel.deferring import DeferredWaits
 from outlive.kernel.durable import Durable, DurableSettings
 from outlive.kernel.effects.decorator import policy_of
 from outlive.kernel.effects.guard import aguard, guard
-from outlive.kernel.execution import Execution, Finished
+from outlive.kernel.effects.telling import Truth, call_outcomes
+from outlive.kernel.entries import Codec, Entry
+from outlive.kernel.execution import Execution
 from outlive.kernel.frameworks import ContextWatch, FrameworkHooks
+from outlive.kernel.halts import inside_effect
 from outlive.kernel.hosting import adopt
 from outlive.kernel.leftovers import Unfinished, note_stored, split_unstored, unfinished_before
 from outlive.kernel.places import Place, at, current_place
 from outlive.kernel.plan_tools import PLAN_TOOLS
-from outlive.kernel.tools import check_unpacked, declare_tools
+from outlive.kernel.program import Finished, store_of
+from outlive.kernel.replay import Replay
+from outlive.kernel.tools import Tool, check_unpacked, declare_tools, harmless
+from outlive.kernel.trail import Spot
 from outlive.ledger import LedgerLike, as_ledger
 from outlive.operating.importing import ImportConflict, Source, SourceError
 from outlive.runs.model import Caller, Halt, StepKind
@@ -38,26 +45,35 @@ __all__ = [
     "TOKEN_LIFETIME",
     "Attempt",
     "Caller",
+    "Codec",
     "ContextWatch",
     "CurrentRun",
     "DeferredWaits",
     "Durable",
     "DurableSettings",
+    "Entry",
     "Execution",
     "Finished",
     "Flow",
     "FrameworkHooks",
     "Halt",
     "ImportConflict",
+    "Items",
     "Keys",
     "LedgerLike",
     "ModelUsage",
     "Place",
     "Record",
+    "Recorded",
+    "Replay",
+    "Results",
     "Source",
     "SourceError",
+    "Spot",
     "StepKind",
     "Store",
+    "Tool",
+    "ToolCall",
     "ToolPolicies",
     "Truth",
     "Tx",
@@ -76,8 +92,10 @@ __all__ = [
     "current_place",
     "declare_tools",
     "digest",
+    "edit_of",
     "flow",
     "guard",
+    "harmless",
     "inside_effect",
     "is_storable",
     "mcp",
@@ -89,6 +107,8 @@ __all__ = [
     "run_key",
     "split_unstored",
     "storable",
+    "store_of",
+    "tool_raised",
     "unfinished_before",
     "values",
 ]

@@ -17,6 +17,7 @@ MOVED = {
     "effects.outcomes": "kernel.effects.outcomes",
     "effects.sending": "kernel.effects.sending",
     "effects.starting": "kernel.effects.starting",
+    "effects.telling": "kernel.effects.telling",
     "extras": "base.extras",
     "flow": "base.flow",
     "frameworks": "kernel.frameworks",

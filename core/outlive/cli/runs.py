@@ -6,7 +6,17 @@ import typer
 from rich.text import Text
 
 from outlive.cli import output
-from outlive.cli.options import After, AsJson, Limit, OldestFirst, Tenant, Url, existing_ledger
+from outlive.cli.options import (
+    After,
+    AsJson,
+    By,
+    Limit,
+    OldestFirst,
+    Tenant,
+    Url,
+    existing_ledger,
+    operator,
+)
 from outlive.operating import steering
 from outlive.operating.overview import dead_runs
 from outlive.operating.showing import ago, brief, stamp
@@ -127,8 +137,16 @@ def cancel(run_id: RunId, url: Url = None, tenant: Tenant = "default") -> None:
 
 
 @app.command()
-def retry(run_id: RunId, url: Url = None, tenant: Tenant = "default") -> None:
+def retry(
+    run_id: RunId,
+    allow_divergence: Annotated[
+        bool, typer.Option("--allow-divergence", help="Let a diverged run go its new way.")
+    ] = False,
+    by: By = None,
+    url: Url = None,
+    tenant: Tenant = "default",
+) -> None:
     """Queue a failed run again. What it has done is not done twice."""
     with existing_ledger(url, tenant) as ledger:
-        run = steering.retry(ledger, run_id)
+        run = steering.retry(ledger, run_id, operator(by) if allow_divergence else None)
     output.say(f"Run {run.id} is ", output.state(run.status, run.reason), ".")

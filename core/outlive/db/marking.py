@@ -2,18 +2,15 @@
 
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from sqlalchemy import select, text
 
+from outlive.db.backend import Backend
 from outlive.db.cipher import KeysInUse
 from outlive.db.query import Query
 from outlive.db.schema import commits, meta
 from outlive.db.tx import Tx
 from outlive.errors import DatabaseUnavailable
-
-if TYPE_CHECKING:
-    from outlive.db.backend import Backend
 
 _RECORD = Query(select(meta.c.encryption))
 
@@ -24,7 +21,7 @@ def keys_in_use(tx: Tx) -> KeysInUse | None:
     return None if record is None else KeysInUse.parse(record)
 
 
-def turn_on(backend: "Backend", timeout: float) -> None:
+def turn_on(backend: Backend, timeout: float) -> None:
     """Mark the database as encrypted with the first key, unless it is encrypted already."""
     assert backend.encryption.ring is not None
     key = backend.encryption.ring.primary
@@ -32,7 +29,7 @@ def turn_on(backend: "Backend", timeout: float) -> None:
 
 
 def change(
-    backend: "Backend", to: Callable[[KeysInUse | None], KeysInUse], timeout: float
+    backend: Backend, to: Callable[[KeysInUse | None], KeysInUse], timeout: float
 ) -> KeysInUse:
     """Once this returns, every write that went by the earlier record has ended."""
 

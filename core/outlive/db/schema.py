@@ -21,7 +21,7 @@ from sqlalchemy import (
     Text,
 )
 
-BUILD = 1
+BUILD = 2
 """The newest schema revision that this code knows."""
 
 MOVED = 2**31 - 1

@@ -64,7 +64,7 @@ class EffectPolicy:
         for option in ("may_differ", "ignore"):
             object.__setattr__(self, option, names_of(getattr(self, option)))
         for option in ("retry_on", "fail_on"):
-            object.__setattr__(self, option, _error_types(getattr(self, option), option))
+            object.__setattr__(self, option, error_types(getattr(self, option), option))
         for option in ("settle_after", "backoff"):
             seconds(getattr(self, option), option)
         for option in ("idempotent_for", "repeat_after", "patience"):
@@ -121,7 +121,7 @@ def names_of(given: str | Iterable[str]) -> frozenset[str]:
     return frozenset([given] if isinstance(given, str) else given)
 
 
-def _error_types(given: Any, option: str) -> tuple[type[BaseException], ...]:
+def error_types(given: Any, option: str) -> tuple[type[BaseException], ...]:
     types = tuple(given) if isinstance(given, Iterable) else (given,)
     if not all(isinstance(kind, type) and issubclass(kind, BaseException) for kind in types):
         raise UsageError(f"{option} takes exception classes, not {given!r}.")

@@ -50,6 +50,7 @@ effects = Table(
     Column("created_at", Double, nullable=False),
     Column("updated_at", Double, nullable=False),
     Column("last_seq", Integer, nullable=False),
+    Column("reconciler", LargeBinary),  # digest of the `reconcile` that its caller had
     one_of("state", EffectState),
     CheckConstraint("(state = 'started') = (owner IS NOT NULL)", name="owner"),
     CheckConstraint("state = 'started' OR doubt = (state = 'unknown')", name="doubt"),
@@ -83,6 +84,7 @@ calls = Table(
     Column("request", LargeBinary),  # without an intent: digest of what was asked, and by what code
     Column("tool_call", LargeBinary),  # digest of the thread and the model's id for the call
     Column("blocked", Boolean, nullable=False),  # its run is parked until the effect is settled
+    Column("trace", Text),  # as in a run's journal
     Index(None, "effect"),
     Index(None, "run"),
     Index(None, "tool_call"),

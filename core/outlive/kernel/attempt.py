@@ -1,10 +1,8 @@
-"""One process's attempt at a run: what adapters record against, and the fence on its writes."""
+"""One process's attempt at a run: who it is, its record, and the fence on its writes."""
 
 import contextlib
 import dataclasses
-import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextvars import ContextVar
 from datetime import timedelta
 from typing import Any, NamedTuple, NoReturn
 
@@ -18,10 +16,13 @@ from outlive.db.keys import WrongKey
 from outlive.db.records import seconds
 from outlive.db.store import current_fence
 from outlive.errors import LeaseLost, OutliveError, UnreadableValue, UsageError
+from outlive.kernel.halts import Halts, Pause, inside_effect
+from outlive.kernel.marks import Order, Trace
 from outlive.kernel.places import Place, at, current_place
+from outlive.kernel.trail import Spot, Trail
 from outlive.runs import journal
 from outlive.runs.claims import Claim
-from outlive.runs.model import Caller, Halt, ReplayDiverged, RunReason, StepKind
+from outlive.runs.model import Caller, ReplayDiverged, RunReason, StepKind
 from outlive.runs.tables import runs
 from outlive.settings import tables as settings
 from outlive.settings.model import AgentSettings
@@ -37,17 +38,11 @@ _FENCE = Query(
     .with_for_update()
 )
 
-inside_effect: ContextVar[bool] = ContextVar("outlive_inside_effect", default=False)
-
 
 class Recorded(NamedTuple):
     value: Any
     kind: StepKind
-
-
-class Pause(NamedTuple):
-    reason: RunReason
-    until: float | None
+    detail: str | None = None
 
 
 class _Entry(NamedTuple):
@@ -55,6 +50,7 @@ class _Entry(NamedTuple):
     kind: StepKind
     name: str
     value: bytes
+    detail: str | None
 
 
 class Attempt:
@@ -72,37 +68,44 @@ class Attempt:
         report_unknown: bool = False,
         emit: Callable[[Any], None] | None = None,
     ) -> None:
-        self.row = row = claim.run
-        self.store = Store(store.database, row.tenant)
-        self.key: bytes = row.key
-        self.number: int = row.attempt
-        self.run_id: str = row.id
-        self.thread: str = row.thread
-        self.user: str | None = row.user_id
-        self.tenant: str = row.tenant
+        self.row = claim.run
+        self.store = Store(store.database, claim.run.tenant)
         self.report_unknown = report_unknown
         self.emit = emit
         """If someone streams this attempt, takes the framework's own events, on the run's loop."""
         self.locate: Callable[[], Place | None] = current_place.get
         """Finds the current place. An adapter that cannot use `at(...)` everywhere replaces it."""
-        self.on_drain: Callable[[], None] = lambda: None
-        """Called when the run should be handed back after the step in hand."""
-        self.lost: OutliveError | None = None
-        self.fault: OutliveError | None = None
-        self.pauses: list[Pause] = []
-        self.draining = False
-        self.drained = False
-        self.effects_in_flight = 0
-        self.effect_keys = claim.effect_keys
-        """The places at which earlier attempts called effects."""
-        self.unmet = claim.unmet
-        """By request, the places of earlier effects without an intent that are yet to replay."""
-        self.refusals: set[str] = set()
-        """The keys of effects that have raised since one was last called, in whichever place."""
+        self.halts = Halts()
+        self.trail = Trail(claim)
+        self.raised: dict[str, tuple[BaseException, Spot, Order]] = {}
+        """By key, the recorded errors that code has seen in this attempt, and when."""
         self._content = claim.content
         self._settings = claim.settings
-        self._recorded: dict[bytes, Any] = claim.recorded
-        self._lock = threading.Lock()
+        self._recorded: dict[bytes, Any] = journal.by_key(claim.journal)
+
+    @property
+    def key(self) -> bytes:
+        return self.row.key  # type: ignore[no-any-return]
+
+    @property
+    def number(self) -> int:
+        return self.row.attempt  # type: ignore[no-any-return]
+
+    @property
+    def run_id(self) -> str:
+        return self.row.id  # type: ignore[no-any-return]
+
+    @property
+    def thread(self) -> str:
+        return self.row.thread  # type: ignore[no-any-return]
+
+    @property
+    def user(self) -> str | None:
+        return self.row.user_id  # type: ignore[no-any-return]
+
+    @property
+    def tenant(self) -> str:
+        return self.row.tenant  # type: ignore[no-any-return]
 
     @property
     def caller(self) -> Caller:
@@ -146,47 +149,55 @@ class Attempt:
 
     @property
     def halted(self) -> bool:
-        return bool(self.lost or self.fault or self.pauses or self.drained)
+        return self.halts.any
 
-    def proceed(self) -> None:
-        """Call before starting new work. Raises `Halt` if none should start."""
-        if self.draining and not inside_effect.get():
-            self.drained = True
-        # An effect's body is left to finish, or the pause of a sibling would make it unknown.
-        if self.lost or self.fault or (self.halted and not inside_effect.get()):
-            raise Halt
+    def proceed(self, *, beside_pauses: bool = False) -> None:
+        """Call before starting new work. Raises `Halt` if none should start.
+
+        What may itself have a question starts `beside_pauses`, so that a person sees all at once.
+        """
+        if self.halts.bars(pauses_too=not beside_pauses):
+            raise self.halts.halt(self.locate())
 
     def park(self, waits: Iterable[Wait]) -> NoReturn:
         """Halt until one of these open waits is answered or expires."""
         for wait in waits:
             until = wait.deadline.timestamp() if wait.deadline else None
-            self.pauses.append(Pause(RunReason(wait.kind), until))
-        raise Halt
+            self.halts.pauses.append(Pause(RunReason(wait.kind), until))
+        raise self.halts.halt(self.locate())
 
     def pause(self, reason: RunReason, until: float | None) -> NoReturn:
-        self.pauses.append(Pause(reason, until))
-        raise Halt
+        self.halts.pauses.append(Pause(reason, until))
+        raise self.halts.halt(self.locate())
 
     def stop(self, error: OutliveError) -> NoReturn:
         """Fail the run with `error`, past any handler that would show it to the model."""
-        self.fault = self.fault or error
-        raise Halt from error
+        self.halts.fault = self.halts.fault or error
+        raise self.halts.halt(self.locate()) from error
 
     def diverged(self, what: str) -> NoReturn:
-        self.stop(
-            ReplayDiverged(
-                f"Run {self.run_id!r} no longer matches its record: {what}. Continue it with the "
-                "code that started it, and record whatever varies with current_run().step(...)."
-            )
+        self.stop(self.divergence(what))
+
+    def divergence(self, what: str) -> ReplayDiverged:
+        return ReplayDiverged(
+            f"Run {self.run_id!r} no longer matches its record: {what}. Continue it with the code "
+            "that started it, and record whatever varies with current_run().step(...). To let it "
+            "go the new way, retry it with allow_divergence."
         )
 
     def drain(self) -> None:
-        self.draining = True
-        self.on_drain()
+        """Hand the run back after the step in hand."""
+        self.halts.draining = True
+        self.halts.on_drain()
+
+    def lose(self, error: OutliveError) -> None:
+        self.halts.lost = self.halts.lost or error
+
+    # The fence
 
     def check(self, tx: Tx) -> None:
-        if self.lost is not None:
-            raise type(self.lost)(*self.lost.args)
+        if (lost := self.halts.lost) is not None:
+            raise type(lost)(*lost.args)
         tx.expect(lambda locked: self._keep_lease(tx, locked), _FENCE, run=self.key)
 
     def _keep_lease(self, tx: Tx, locked: Row | None) -> None:
@@ -203,29 +214,20 @@ class Attempt:
             "been taken over. Nothing was written."
         )
 
-    def lose(self, error: OutliveError) -> None:
-        self.lost = self.lost or error
-
-    @contextlib.contextmanager
-    def effect_in_flight(self) -> Iterator[None]:
-        with self._lock:
-            self.effects_in_flight += 1
-        try:
-            yield
-        finally:
-            with self._lock:
-                self.effects_in_flight -= 1
-
     # The record
 
     def has_record(self, key: str) -> bool:
         return digest(key) in self._recorded
 
-    def note_child(self, tx: Tx, run: bytes) -> None:
-        """A replay will ask for that run's outcome again, so pruning must keep it."""
-        if not self.has_record(run.hex()):
-            about: dict[str, Any] = {"detail": run.hex(), "key": digest(run.hex())}
-            journal.note(tx, self.key, StepKind.NOTE, journal.CHILD, claim=self.number, **about)
+    def is_free_for(self, key: str, request: Any) -> bool:
+        """Whether nothing but this request is recorded under `key`."""
+        entry = self._recorded.get(digest(key))
+        fits = entry is None or _fits(entry, request)
+        return fits and key not in self.trail.record.untraced_calls
+
+    @property
+    def has_temporary(self) -> bool:
+        return any(entry.detail == journal.TEMPORARY for entry in tuple(self._recorded.values()))
 
     def recorded(self, key: str, *, request: Any = None) -> Recorded | None:
         """A fresh copy of what was recorded under `key`.
@@ -235,10 +237,10 @@ class Attempt:
         entry = self._recorded.get(digest(key))
         if entry is None:
             return None
-        if request is not None and entry.request not in (None, _digest_of(request)):
+        if request is not None and not _fits(entry, request):
             self.diverged(f"{entry.kind} {entry.name!r} was recorded for another request")
         try:
-            return Recorded(self.store.unpack(entry.value), StepKind(entry.kind))
+            return Recorded(self.store.unpack(entry.value), StepKind(entry.kind), entry.detail)
         except UnreadableValue as error:
             self.stop(error)
 
@@ -253,30 +255,38 @@ class Attempt:
         request: Any = None,
         usage: ModelUsage | None = None,
         also: Callable[[Tx], Any] | None = None,
+        detail: str | None = None,
+        trace: Trace | None = None,
+        replaces: bool = False,
     ) -> Flow[Any]:
-        """Commit `value` under `key`, unless something is recorded there already.
+        """Commit `value` under `key`, unless something is recorded there that it does not replace.
 
-        `also` runs in the same transaction, and its result is returned.
+        `also` runs in the same transaction, and its result is returned. Without a `trace`, which
+        an `Entry` gives, a replay need not come to it again.
         """
         place = digest(key)
-        if place in self._recorded:
+        if place in self._recorded and not replaces:
             return None
         packed = self.store.pack(value, f"The result of {kind} {name!r}")
-        entry = _Entry(None if request is None else _digest_of(request), kind, name, packed)
+        entry = _Entry(None if request is None else digest_of(request), kind, name, packed, detail)
 
         def write(tx: Tx) -> Any:
-            if self.lost is not None:
+            if self.halts.lost is not None or replaces:
                 self.check(tx)
+            if replaces:
+                journal.forget(tx, self.key, place)
             journal.note(
                 tx,
                 self.key,
                 kind,
                 name,
                 claim=self.number,
+                check=lambda locked: self._keep_lease(tx, locked),
                 key=place,
                 request=entry.request,
                 value=packed,
-                check=lambda locked: self._keep_lease(tx, locked),
+                detail=detail,
+                trace=trace and trace.pack(),
             )
             if usage is not None:
                 count_model_call(tx, self.row, digest("usage", self.key.hex(), key), usage)
@@ -286,6 +296,11 @@ class Attempt:
         result = yield from self.store.write_for(self, write)
         self._recorded[place] = entry
         return result
+
+    def forget(self, key: str) -> Flow[None]:
+        place = digest(key)
+        yield from self.store.write(lambda tx: journal.forget(tx, self.key, place))
+        self._recorded.pop(place, None)
 
     @operation
     def step(
@@ -321,9 +336,18 @@ class Attempt:
         timeout: timedelta | float | None = asking.DEFAULT_DEADLINE,
         event: str | None = None,
         after_signal: int | None = None,
+        spot: Spot | None = None,
     ) -> Flow[Wait]:
-        """The wait at `key` that shows exactly this, opened if it is new. If it is open, `park`."""
-        question = asking.Question(key, kind, payload, tool, args, None, event, after_signal)
+        """The wait at `key` that shows exactly this, opened if it is new. If it is open, `park`.
+
+        With a `spot`, a replay has to come to it again.
+        """
+        if self.halts.was_swallowed:  # only a handler that caught the pause would ask this
+            self.proceed()
+        trace = self.trail.trace(spot, excuses=False) if spot else None
+        question = asking.Question(
+            key, kind, payload, tool, args, None, event, after_signal, trace and trace.pack()
+        )
         if timeout is not None:
             question = dataclasses.replace(question, seconds=seconds(timeout, "timeout"))
 
@@ -331,11 +355,18 @@ class Attempt:
             self.check(tx)
             return asking.ask(tx, self.store, self.key, question)
 
-        return (yield from self.store.write_for(self, ask))
+        wait = yield from self.store.write_for(self, ask)
+        if spot is not None and trace is not None:
+            self.trail.add_wait(spot, trace, wait.id)
+        return wait
 
 
-def _digest_of(request: Any) -> bytes:
+def digest_of(request: Any) -> bytes:
     return digest(values.canonical(request))
+
+
+def _fits(entry: _Entry, request: Any) -> bool:
+    return entry.request is None or entry.request == digest_of(request)
 
 
 def current_attempt() -> Attempt | None:

@@ -6,17 +6,17 @@ from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from datetime import datetime, timedelta
 from typing import Any
+from uuid import UUID
 
-from outlive import values
-from outlive.base.flow import Flow, call, operation
+from outlive.base.flow import Flow, operation
 from outlive.base.names import check_name
-from outlive.errors import UnstorableValue, UsageError
-from outlive.kernel import frameworks
-from outlive.kernel.attempt import Attempt, current_attempt
-from outlive.kernel.places import at
+from outlive.errors import UsageError
+from outlive.kernel.attempt import Attempt, current_attempt, digest_of
+from outlive.kernel.entries import Codec, Entry
+from outlive.kernel.marks import label_of
 from outlive.kernel.planning import Planner
-from outlive.runs import failures
 from outlive.runs.model import Caller, StepKind
+from outlive.runs.storing import storable
 from outlive.settings.model import AgentSettings
 from outlive.waits.asking import DEFAULT_DEADLINE
 from outlive.waits.model import NoAnswer, WaitKind, WaitStatus
@@ -51,6 +51,18 @@ class CurrentRun:
         """The agent's stored settings, as they were when this run first started."""
         return self._attempt.settings
 
+    @property
+    def replaying(self) -> bool:
+        """Whether this code is still inside the run's record, and so has run before.
+
+        It stays true until the last recorded reply, step, effect or wait has been met again.
+        """
+        trail, place = self._attempt.trail, self._attempt.locate()
+        if place is None:  # the run's top, where `options` is called
+            return self.attempt > 1 and trail.is_replaying()
+        trail.enter(place)
+        return trail.owes(place.scope)
+
     @operation
     def step(self, name: str, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Flow[Any]:
         """Call `fn` and record its result, which a replay returns without calling it.
@@ -59,31 +71,20 @@ class CurrentRun:
         """
         attempt = self._attempt
         place = attempt.require_place(f"Step {check_name(name, 'A step name')!r}")
-        in_order, key = place.in_order, place.position("step", name)
-        request = [name, _if_storable([args, kwargs])]
-        if (found := attempt.recorded(key, request=request)) is not None:
-            if found.kind is StepKind.ERROR:
-                raise failures.thaw(found.value)
-            return found.value
-        if in_order and key in attempt.effect_keys:
+        request = [name, storable([args, kwargs], lambda _: None)]
+        spot = attempt.trail.find(
+            place,
+            label_of(StepKind.STEP, name),
+            digest_of(request),
+            lambda: place.position("step", name),
+            hint=None if place.sequential else _hint(fn, args, kwargs),
+            fits=lambda key: attempt.is_free_for(key, request),
+        )
+        if place.in_order and spot.key in attempt.trail.record.untraced_calls:
             attempt.diverged(f"step {name!r} stands where an effect was")
-        attempt.proceed()
-        try:
-            with at(place.within(key)):
-                result = yield from call(functools.partial(fn, *args, **kwargs))
-        except Exception as error:
-            if not attempt.halted and not frameworks.is_pause(error):
-                about: dict[str, Any] = {"kind": StepKind.ERROR, "name": name, "request": request}
-                record = functools.partial(
-                    attempt.record.flow, key, failures.freeze(error), **about
-                )
-                if in_order:
-                    yield from record()
-                else:
-                    place.defer(record)  # a framework's retry of this tool or node must not find it
-            raise
-        yield from attempt.record.flow(key, result, name=name, request=request)
-        return result
+        entry = Entry(attempt, spot, StepKind.STEP, name, request=request)
+        work = functools.partial(fn, *args, **kwargs)
+        return (yield from entry.perform.flow(work, _AS_IT_IS, cancellations=True))
 
     @operation
     def ask(
@@ -109,22 +110,47 @@ class CurrentRun:
             yield from self._wait(WaitKind.TIMER, timeout=duration)
 
     def _wait(self, kind: WaitKind, **question: Any) -> Flow[Any]:
-        place = self._attempt.require_place("A wait")
-        key = place.key("wait", kind, question.get("event", ""))
-        wait = yield from self._attempt.ask.flow(key, kind, **question)
+        attempt, event = self._attempt, question.get("event", "")
+        place = attempt.require_place("A wait")
+        spot = attempt.trail.find(
+            place,
+            label_of(StepKind.WAIT, kind),
+            digest_of([kind, event, storable(question.get("payload"), lambda _: None)]),
+            lambda: place.key("wait", kind, event),
+        )
+        attempt.trail.meet(spot.key)
+        wait = yield from attempt.ask.flow(spot.key, kind, spot=spot, **question)
         if wait.status is WaitStatus.OPEN:
-            self._attempt.park([wait])
+            attempt.park([wait])
         if wait.status is not WaitStatus.ANSWERED:
             raise NoAnswer(wait)
         return wait.answer
 
 
-def _if_storable(value: object) -> object:
-    try:
-        values.dumps(value)
-    except UnstorableValue:
-        return None
-    return value
+class _AsItIs(Codec[Any]):
+    """A step's result has to be of a type that the ledger stores."""
+
+    def dump(self, value: Any) -> Any:
+        return value
+
+    def load(self, stored: Any) -> Any:
+        return stored
+
+
+_AS_IT_IS = _AsItIs()
+
+
+def _hint(fn: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
+    """Of the ids that a step holds where its request cannot see them: a closure, a partial."""
+    held = [*args, *kwargs.values()]
+    while isinstance(fn, functools.partial):
+        held, fn = [*held, *fn.args, *fn.keywords.values()], fn.func
+    held += getattr(fn, "__defaults__", None) or ()
+    for cell in getattr(fn, "__closure__", None) or ():
+        with contextlib.suppress(ValueError):  # not assigned yet
+            held.append(cell.cell_contents)
+    ids = [one for one in held if isinstance(one, str | int | UUID)]
+    return digest_of(ids).hex()[:8] if ids else None
 
 
 def current_run() -> CurrentRun:

@@ -7,6 +7,7 @@ from outlive.base import flow
 from outlive.db import Tx
 from outlive.errors import UnreadableValue
 from outlive.kernel.attempt import Attempt
+from outlive.kernel.trail import Spot
 from outlive.waits import asking
 from outlive.waits.asking import Question
 from outlive.waits.model import Wait, WaitKind, WaitStatus
@@ -48,9 +49,17 @@ class DeferredWaits:
         payload: Any = None,
         tool: str | None = None,
         args: dict[str, Any] | None = None,
+        spot: Spot | None = None,
     ) -> Wait | None:
-        """The closed wait at `key` that shows exactly this, or None if it is left for `open`."""
-        question, store = Question(key, kind, payload, tool, args), self._attempt.store
+        """The closed wait at `key` that shows exactly this, or None if it is left for `open`.
+
+        With a `spot`, a replay has to come to it again.
+        """
+        trail, store = self._attempt.trail, self._attempt.store
+        trace = trail.trace(spot, excuses=False) if spot else None
+        question = Question(key, kind, payload, tool, args, trace=trace and trace.pack())
+        if spot is not None:
+            trail.meet(spot.key)
         shown = store.pack([payload, args], "What the wait shows")
         found = self._closed.get(wait_id := question.id_in(self._attempt.key))
         if isinstance(found, UnreadableValue):

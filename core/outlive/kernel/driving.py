@@ -4,18 +4,17 @@ import asyncio
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from outlive.base import flow
-from outlive.db import Row, Store, Tx
+from outlive.db import Row, Tx
+from outlive.kernel.admission import Admission
+from outlive.kernel.execution import Execution
 from outlive.runs import claims
 from outlive.runs.claims import Claim
 from outlive.runs.model import ENDED, Run, RunReason, RunStatus, RunTimeout, VersionMismatch
 from outlive.runs.tables import runs, turns
 from outlive.runs.views import view
-
-if TYPE_CHECKING:
-    from outlive.kernel.durable import Durable
 
 _OWN_CALLER_FIRST = 1.0
 """How long a due run is left to the caller that waits for it, before the next in line takes it."""
@@ -34,14 +33,12 @@ class _Busy:
 class Driver:
     def __init__(
         self,
-        agent: "Durable",
-        store: Store,
-        find: Callable[[Tx], Row],
+        admission: Admission,
         timeout: float | None = None,
         emit: Callable[[Any], None] | None = None,
     ) -> None:
-        """`find` accepts or looks up the run, in the transaction of the first claim."""
-        self._agent, self._store, self._find, self._emit = agent, store, find, emit
+        self._agent, self._store = admission.program, admission.store
+        self._admission, self._emit = admission, emit
         self._deadline = None if timeout is None else time.monotonic() + timeout
         self._key = b""
         self.accepted = False
@@ -50,14 +47,14 @@ class Driver:
 
     async def outcome(self) -> Run:
         while isinstance(found := await self.own(), Claim):
-            ending = await self._agent._execution(found, self._emit).perform(self._agent._attempt)
+            ending = await Execution(self._agent, self._store, found, self._emit).perform()
             if ending.error is not None:
                 raise ending.error
             if ending.run is not None and ending.run.status is not RunStatus.QUEUED:
                 return ending.run
         if found.status is not RunStatus.COMPLETED or found.removed:
             return found
-        return found.model_copy(update={"output": await self._agent._load_output(found)})
+        return found.model_copy(update={"output": await self._agent.load_output(found)})
 
     async def own(self) -> Claim | Run:
         """The claim on the run, or the run itself if there is nothing for this caller to do."""
@@ -66,6 +63,8 @@ class Driver:
         while True:
             if isinstance(step, _Due):
                 try:
+                    if not self.accepted:
+                        await flow.arun(self._admission.hold())
                     step = await flow.arun(self._store.write(self._claim, fenced=False))
                     self.accepted = True
                 finally:
@@ -78,7 +77,7 @@ class Driver:
             elif isinstance(step, Run) or step.run.key == self._key:
                 return step
             else:
-                ending = await self._agent._execution(step).perform(self._agent._attempt)
+                ending = await Execution(self._agent, self._store, step).perform()
                 if ending.error is not None and ending.run is None:
                     raise ending.error
                 step = _Due()
@@ -96,7 +95,7 @@ class Driver:
         return found if isinstance(found, Run | _Busy) else _Due()
 
     def _claim(self, tx: Tx) -> Claim | Run | _Due | _Busy:
-        run = tx.get(runs, key=self._key) if self.accepted else self._find(tx)
+        run = tx.get(runs, key=self._key) if self.accepted else self._admission.admit(tx)
         self._key = run.key
         target = self._next(tx, run)
         if isinstance(target, Run | _Busy):
@@ -111,7 +110,7 @@ class Driver:
         store = self._store
         if run.status in ENDED:
             return view(tx, store, run)
-        if not self._agent._serves(run):
+        if not self._agent.serves(run):
             raise VersionMismatch(
                 f"Run {run.id!r} belongs to {run.agent!r} at version {run.version!r}, and this is "
                 f"{self._agent.name!r} at {self._agent.version!r}. Continue it with that code, or "
@@ -132,7 +131,7 @@ class Driver:
         if not claims.is_due(tx, store, holder):
             return view(tx, store, run) if holder.status == RunStatus.WAITING else _Busy()
         overdue = tx.now - holder.due_at
-        if not self._agent._serves(holder):
+        if not self._agent.serves(holder):
             return view(tx, store, run) if overdue > store.database.lease else _Busy()
         unstarted = holder.attempt == 0 and overdue < _OWN_CALLER_FIRST
         return _Busy() if unstarted else holder

@@ -1,10 +1,11 @@
 """What `durable(...)` returns in every framework, and the little that an adapter adds to it."""
 
+import dataclasses
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeAlias, TypedDict, Unpack
+from typing import Any, ClassVar, Literal, TypedDict, Unpack
 
 from outlive import values
 from outlive.base import background, flow
@@ -15,31 +16,24 @@ from outlive.base.names import (
     check_name,
     check_optional_name,
     digest,
-    new_id,
 )
-from outlive.db import Row, Store, Tx
+from outlive.db import Store
 from outlive.db.records import member, seconds
-from outlive.effects.policy import EffectPolicy, names_of
+from outlive.effects.policy import EffectPolicy, Errors, error_types, names_of
 from outlive.errors import UsageError
-from outlive.kernel.attempt import Attempt, current_attempt
-from outlive.kernel.current import CurrentRun
+from outlive.kernel.admission import Admission
+from outlive.kernel.attempt import Attempt
+from outlive.kernel.children import place_run
 from outlive.kernel.driving import Driver
-from outlive.kernel.execution import Execution, Finished, Retries, outside_any_run
+from outlive.kernel.execution import outside_any_run
+from outlive.kernel.program import Finished, Host, Options, Program, store_of
+from outlive.kernel.retrying import Retries
 from outlive.kernel.streaming import RunStream
 from outlive.kernel.tools import declare_tools
-from outlive.runs import turns
-from outlive.runs.claims import Claim
-from outlive.runs.model import ENDED, NotRetryable, Run, RunStatus
-from outlive.runs.tables import run_key
-from outlive.runs.turns import OnWaiting
-from outlive.runs.views import find, view
+from outlive.runs.model import Run
+from outlive.runs.turns import OnWaiting, Request
 from outlive.schedules import api as schedules
 from outlive.schedules.model import Schedule
-
-if TYPE_CHECKING:
-    from outlive.ledger import Ledger
-
-Options: TypeAlias = Callable[[CurrentRun], Mapping[str, Any] | Awaitable[Mapping[str, Any]]]
 
 
 class DurableSettings(TypedDict, total=False):
@@ -53,6 +47,8 @@ class DurableSettings(TypedDict, total=False):
     on_waiting: Literal["refuse", "queue", "supersede"]
     retries: int
     """How often a run that raises is tried again before it fails."""
+    retry_on: Errors
+    """Only these errors are retried. By default all are."""
     backoff: timedelta | float
     effects: Mapping[str, EffectPolicy] | None
     strict: bool
@@ -74,33 +70,45 @@ class Durable(ABC):
     framework: ClassVar[str]
     _refused_options: ClassVar[Mapping[str, str]] = {}
     """The framework's keyword arguments that would break recovery, each with the reason."""
+    _final_errors: ClassVar[tuple[type[Exception], ...]] = ()
+    """What the framework raises to stop a run on purpose. Those are never retried."""
 
-    def __init__(self, ledger: "Ledger", name: str, **settings: Unpack[DurableSettings]) -> None:
+    ledger: Any
+    """The `Ledger` that it was made with."""
+
+    def __init__(self, ledger: Host, name: str, **settings: Unpack[DurableSettings]) -> None:
         check_keywords(settings, DurableSettings)
         self.ledger = ledger
         self.name = check_name(name, "name")
         self.version = check_name(settings.get("version", "1"), "version")
         accepted = names_of(settings.get("accepts", ()))
         self.versions = frozenset({self.version, *(check_name(v, "accepts") for v in accepted)})
-        self._policies = declare_tools(
+        self.policies = self._policies = declare_tools(
             ledger,
             settings.get("effects"),
             strict=settings.get("strict", False),
             read_only=settings.get("read_only", ()),
         )
-        self._options = settings.get("options")
-        if self._options is not None and not callable(self._options):
+        options = settings.get("options")
+        if options is not None and not callable(options):
             raise UsageError(
                 "options must be a function of the run that returns keyword arguments."
             )
-        self._on_unknown = settings.get("on_unknown", "wait")
-        if self._on_unknown not in ("wait", "report"):
-            raise UsageError(f'on_unknown must be "wait" or "report", not {self._on_unknown!r}.')
+        on_unknown = settings.get("on_unknown", "wait")
+        if on_unknown not in ("wait", "report"):
+            raise UsageError(f'on_unknown must be "wait" or "report", not {on_unknown!r}.')
         self._on_waiting = member(OnWaiting, settings.get("on_waiting", "refuse"), "on_waiting")
-        retries = settings.get("retries", 0)
-        if not isinstance(retries, int) or retries < 0:
-            raise UsageError(f"retries must be 0 or more, not {retries!r}.")
-        self._retries = Retries(retries, seconds(settings.get("backoff", 1), "backoff"))
+        self._program = Program(
+            self.name,
+            self.version,
+            self.versions,
+            options,
+            self._refused_options,
+            on_unknown == "report",
+            _retries(settings, self._final_errors),
+            self._execute,
+            self._load_output,
+        )
 
     # What an adapter supplies
 
@@ -130,8 +138,7 @@ class Durable(ABC):
         Sending a `run_id` again continues that run or returns its outcome. `timeout` bounds the
         wait for another owner. Cancelling this call leaves the run going.
         """
-        request = self._request(input, to)
-        return await self._drive(self._driver(request.tenant, self._accepting(request), timeout))
+        return await _drive(_driver(self._sending(input, to), timeout))
 
     def run_sync(
         self,
@@ -140,19 +147,18 @@ class Durable(ABC):
         timeout: timedelta | float | None = None,
         **to: Unpack[Addressing],
     ) -> Run:
-        request = self._request(input, to)
-        return self._block(self._driver(request.tenant, self._accepting(request), timeout))
+        return background.block_on(_drive(_driver(self._sending(input, to), timeout)))
 
     async def resume(
         self, run_id: str, *, tenant: str | None = None, timeout: timedelta | float | None = None
     ) -> Run:
         """Continue a run that died, failed or was freed, or return its outcome."""
-        return await self._drive(self._resuming(run_id, tenant, timeout))
+        return await _drive(_driver(self._resuming(run_id, tenant), timeout))
 
     def resume_sync(
         self, run_id: str, *, tenant: str | None = None, timeout: timedelta | float | None = None
     ) -> Run:
-        return self._block(self._resuming(run_id, tenant, timeout))
+        return background.block_on(_drive(_driver(self._resuming(run_id, tenant), timeout)))
 
     def stream(
         self,
@@ -162,10 +168,8 @@ class Durable(ABC):
         **to: Unpack[Addressing],
     ) -> RunStream:
         """Like `run`, giving the framework's own events on the way."""
-        request = self._request(input, to)
-        accept = self._accepting(request)
-        driver = functools.partial(self._driver, request.tenant, accept, timeout)
-        return RunStream(request.id, driver)
+        admission = self._sending(input, to)
+        return RunStream(admission.run_id, functools.partial(_driver, admission, timeout))
 
     async def enqueue(self, input: Any = None, **to: Unpack[Addressing]) -> Run:
         """Commit a run for a worker to do, and return at once."""
@@ -188,134 +192,69 @@ class Durable(ABC):
     ) -> Schedule:
         return flow.run(self._schedule(input, name, when))
 
-    # What workers and hosts call
-
-    def _serves(self, run: Row) -> bool:
-        return run.agent == self.name and run.version in self.versions
-
-    def _execution(self, claim: Claim, emit: Callable[[Any], None] | None = None) -> Execution:
-        report = self._on_unknown == "report"
-        attempt = Attempt(self.ledger._store, claim, report_unknown=report, emit=emit)
-        return Execution(attempt, self._retries)
-
-    async def _attempt(self, attempt: Attempt) -> Finished:
-        options: Any = {}
-        if self._options is not None:
-            build = functools.partial(self._options, CurrentRun(attempt))
-            options = await flow.arun(flow.call(build, inline=True))
-        if not isinstance(options, Mapping | None):
-            raise UsageError(f"options(run) must return a dict, not a {type(options).__name__}.")
-        for name in options or ():
-            if name in self._refused_options:
-                raise UsageError(f"options(run) may not set {name}: {self._refused_options[name]}")
-        return await self._execute(attempt, dict(options or {}))
-
-    def _tenant(self, tenant: str | None) -> str:
-        if tenant is None:
-            return self.ledger.tenant
-        own = self.ledger._store.own_tenant
-        if own not in (None, check_name(tenant, "tenant", limit=MAX_TENANT)):
+    def _store_for(self, tenant: str | None) -> Store:
+        store = store_of(self.ledger)
+        own = store.own_tenant
+        if tenant is not None and own not in (None, check_name(tenant, "tenant", limit=MAX_TENANT)):
             raise UsageError(f"This agent's ledger sees only tenant {own!r}, not {tenant!r}.")
-        return tenant
+        return Store(store.database, store.tenant if tenant is None else tenant)
 
-    def _request(self, input: Any, to: Addressing) -> turns.Request:
+    def _sending(self, input: Any, to: Addressing) -> Admission:
         check_keywords(to, Addressing)
-        run_id = check_optional_name(to.get("run_id"), "run_id") or self._new_run_id()
-        thread = check_optional_name(to.get("thread"), "thread") or run_id
-        user = check_optional_name(to.get("user"), "user")
-        prepared, store = self._prepare_input(input), self.ledger._store
-        return turns.Request(
-            tenant=self._tenant(to.get("tenant")),
+        given, user = (
+            check_optional_name(to.get("run_id"), "run_id"),
+            check_optional_name(to.get("user"), "user"),
+        )
+        thread = check_optional_name(to.get("thread"), "thread")
+        prepared, store = self._prepare_input(input), self._store_for(to.get("tenant"))
+        packed, asked = store.pack(prepared, "input"), values.canonical(prepared)
+        run_id, parent = place_run(store, self.name, given, [thread, user, asked])
+        request = Request(
+            tenant=store.tenant,
             id=run_id,
             agent=self.name,
             version=self.version,
             framework=self.framework,
-            thread=thread,
+            thread=thread or run_id,
             user=user,
-            input=store.pack(prepared, "input"),
+            input=packed,
             data=store.pack(to.get("data"), "data"),
-            digest=digest(self.name, thread, user, values.canonical(prepared)),
+            digest=digest(self.name, thread or run_id, user, asked),
         )
+        return Admission(self._program, store, run_id, parent, request, self._on_waiting)
 
-    def _new_run_id(self) -> str:
-        """A run that another run starts is the same run when that one is replayed."""
-        parent = current_attempt()
-        place = None if parent is None else parent.locate()
-        if parent is None or place is None:
-            return new_id()
-        return digest(parent.key.hex(), place.key("run", self.name)).hex()[:32]
-
-    def _parent(self) -> Attempt | None:
-        """The calling run, if it is kept in the same database."""
-        parent, database = current_attempt(), self.ledger._store.database
-        return parent if parent is not None and parent.store.database.is_same(database) else None
-
-    def _accepting(self, request: turns.Request) -> Callable[[Tx], Row]:
-        store, parent = self.ledger._store, self._parent()
-
-        def accept(tx: Tx) -> Row:
-            if parent is not None:
-                parent.check(tx)
-                parent.note_child(tx, run_key(request.tenant, request.id))
-            run = turns.accept(tx, store, request, self._on_waiting)
-            if parent is not None and run.turn == parent.row.turn and run.status not in ENDED:
-                raise UsageError(
-                    f"The calling run has the turn on thread {request.thread!r}, so it would wait "
-                    "for ever. Use another thread, or enqueue."
-                )
-            try:
-                return self._revive(tx, run)
-            except NotRetryable:
-                return run
-
-        return accept
-
-    def _revive(self, tx: Tx, run: Row) -> Row:
-        failed = run.status == RunStatus.FAILED and self._serves(run)
-        return turns.retry(tx, self.ledger._store, run) if failed else run
-
-    def _resuming(
-        self, run_id: str, tenant: str | None, timeout: timedelta | float | None
-    ) -> Driver:
-        tenant, parent = self._tenant(tenant), self._parent()
-
-        def revive(tx: Tx) -> Row:
-            if parent is not None:
-                parent.note_child(tx, run_key(tenant, run_id))
-            return self._revive(tx, find(tx, tenant, run_id))
-
-        return self._driver(tenant, revive, timeout)
-
-    def _driver(
-        self,
-        tenant: str,
-        find: Callable[[Tx], Row],
-        timeout: timedelta | float | None,
-        emit: Callable[[Any], None] | None = None,
-    ) -> Driver:
-        bound = None if timeout is None else seconds(timeout, "timeout")
-        return Driver(self, Store(self.ledger._store.database, tenant), find, bound, emit)
-
-    @staticmethod
-    async def _drive(driver: Driver) -> Run:
-        return await background.outcome(background.spawn(driver.outcome(), outside_any_run()))
-
-    def _block(self, driver: Driver) -> Run:
-        return background.block_on(self._drive(driver))
+    def _resuming(self, run_id: str, tenant: str | None) -> Admission:
+        store = self._store_for(tenant)
+        _, parent = place_run(store, self.name, check_name(run_id, "run_id"))
+        return Admission(self._program, store, run_id, parent)
 
     def _enqueue(self, input: Any, to: Addressing) -> Flow[Run]:
-        request, store, parent = self._request(input, to), self.ledger._store, self._parent()
-
-        def accept(tx: Tx) -> Run:
-            if parent is not None:
-                parent.note_child(tx, run_key(request.tenant, request.id))
-            return view(tx, store, turns.accept(tx, store, request, OnWaiting.QUEUE))
-
-        run = yield from store.write(accept)
+        admission = dataclasses.replace(self._sending(input, to), on_waiting=OnWaiting.QUEUE)
+        run = yield from admission.enqueue()
         self.ledger._nudge_workers()
         return run
 
     def _schedule(self, input: Any, name: str, when: schedules.Timing) -> Flow[Schedule]:
         check_keywords(when, schedules.Timing)
-        store = Store(self.ledger._store.database, self._tenant(when.get("tenant")))
+        store = self._store_for(when.get("tenant"))
         return schedules.declare(store, name, self.name, self._prepare_input(input), when)
+
+
+def _retries(settings: DurableSettings, final: tuple[type[Exception], ...]) -> Retries:
+    limit = settings.get("retries", 0)
+    if not isinstance(limit, int) or limit < 0:
+        raise UsageError(f"retries must be 0 or more, not {limit!r}.")
+    on = error_types(settings.get("retry_on", Exception), "retry_on")
+    return Retries(limit, seconds(settings.get("backoff", 1), "backoff"), on, final)
+
+
+def _driver(
+    admission: Admission,
+    timeout: timedelta | float | None,
+    emit: Callable[[Any], None] | None = None,
+) -> Driver:
+    return Driver(admission, None if timeout is None else seconds(timeout, "timeout"), emit)
+
+
+async def _drive(driver: Driver) -> Run:
+    return await background.outcome(background.spawn(driver.outcome(), outside_any_run()))

@@ -3,19 +3,24 @@
 import asyncio
 import contextlib
 import contextvars
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from outlive.base import background, flow, telemetry
 from outlive.base.telemetry import log
-from outlive.db import Row, Tx, leases
+from outlive.db import Row, Store, Tx, leases
 from outlive.db.store import current_fence
 from outlive.effects.policy import backoff
-from outlive.errors import DatabaseError, LeaseLost, UnreadableValue, UnstorableValue
+from outlive.errors import DatabaseError, LeaseLost, UnreadableValue, UnstorableValue, UsageError
+from outlive.kernel import holding
 from outlive.kernel.attempt import Attempt
+from outlive.kernel.current import CurrentRun
 from outlive.kernel.effects.current import sending
-from outlive.runs import failures, turns
+from outlive.kernel.program import Finished, Program
+from outlive.kernel.retrying import errors_to_retry
+from outlive.runs import failures, journal, turns
+from outlive.runs.claims import Claim
 from outlive.runs.model import ReplayDiverged, Run, RunReason, RunStatus
 from outlive.runs.status import move
 from outlive.runs.tables import runs
@@ -29,25 +34,6 @@ _REASONS = [
     RunReason.TIMER,
 ]
 """A run that waits for several things gives the first of these."""
-
-
-@dataclass(frozen=True)
-class Finished:
-    """What an adapter returns when the framework has run to its end."""
-
-    output: Any
-    """The framework's own result."""
-    text: str | None
-    stored: Any
-    """What `Durable._load_output` makes the result from. It must not grow with the thread."""
-    also: Callable[[Tx], Any] | None = None
-    """Runs in the transaction that completes the run."""
-
-
-@dataclass(frozen=True)
-class Retries:
-    limit: int = 0
-    backoff: float = 1
 
 
 @dataclass(frozen=True)
@@ -69,9 +55,15 @@ def outside_any_run() -> contextvars.Context:
 class Execution:
     """Holds an attempt's lease, for as long as the task that makes this object lives."""
 
-    def __init__(self, attempt: Attempt, retries: Retries) -> None:
-        self.attempt = attempt
-        self._retries = retries
+    def __init__(
+        self,
+        program: Program,
+        store: Store,
+        claim: Claim,
+        emit: Callable[[Any], None] | None = None,
+    ) -> None:
+        attempt = Attempt(store, claim, report_unknown=program.report_unknown, emit=emit)
+        self.attempt, self._program = attempt, program
         self._work: asyncio.Task[Finished] | None = None
         self._patient = True
         self._loop = loop = asyncio.get_running_loop()
@@ -98,29 +90,41 @@ class Execution:
 
     def hand_back_now(self) -> None:
         """Stop waiting for the step in hand. An effect in flight goes on under its own lease."""
-        self.attempt.draining = self.attempt.drained = True
+        self.attempt.halts.draining = self.attempt.halts.drained = True
         self._patient = False
         self._interrupt()
 
-    async def perform(self, execute: Callable[[Attempt], Awaitable[Finished]]) -> Ending:
+    async def perform(self) -> Ending:
         row = self.attempt.row
         about = {"run": row.id, "agent": row.agent, "version": row.version, "attempt": row.attempt}
         with telemetry.span("attempt", **about) as span:
-            ending = await self._perform(execute)
+            ending = await self._perform()
             span.set_attribute("outlive.status", str(ending.run.status) if ending.run else "lost")
         if ending.run:
             telemetry.attempt_ended(row.agent, row.id, ending.run.status, ending.run.reason)
         return ending
 
-    async def _perform(self, execute: Callable[[Attempt], Awaitable[Finished]]) -> Ending:
-        async def work() -> Finished:
-            with self.attempt.bind():
-                try:
-                    return await execute(self.attempt)
-                except SystemExit as exit:  # asyncio would stop the whole loop for it
-                    raise RuntimeError(f"The agent called exit({exit.code!r}).") from exit
+    async def _execute(self) -> Finished:
+        with self.attempt.bind():
+            try:
+                return await self._program.execute(self.attempt, await self._options())
+            except SystemExit as exit:  # asyncio would stop the whole loop for it
+                raise RuntimeError(f"The agent called exit({exit.code!r}).") from exit
 
-        self._work = background.spawn(work(), outside_any_run())
+    async def _options(self) -> dict[str, Any]:
+        build, refused = self._program.options, self._program.refused_options
+        if build is None:
+            return {}
+        options = await flow.arun(flow.call(lambda: build(CurrentRun(self.attempt)), inline=True))
+        if not isinstance(options, Mapping | None):
+            raise UsageError(f"options(run) must return a dict, not a {type(options).__name__}.")
+        for name in options or ():
+            if name in refused:
+                raise UsageError(f"options(run) may not set {name}: {refused[name]}")
+        return dict(options or {})
+
+    async def _perform(self) -> Ending:
+        self._work = background.spawn(self._execute(), outside_any_run())
         try:
             await asyncio.wait([self._work])
         except asyncio.CancelledError:
@@ -136,28 +140,31 @@ class Execution:
 
     async def conclude(self, result: Finished | BaseException | None) -> Ending:
         """Record how the attempt ended, and give up the lease. None hands the run back."""
-        attempt = self.attempt
+        attempt, halts = self.attempt, self.attempt.halts
         try:
             # Effects are shielded, and the process may exit once this returns: let them report.
             await asyncio.sleep(0)
-            while attempt.effects_in_flight and self._patient:
+            while halts.effects_in_flight and self._patient:
                 await asyncio.sleep(0.005)
-            if isinstance(attempt.lost, LeaseLost):
+            if halts.aside and not (halts.is_over or halts.pauses):
+                with contextlib.suppress(LeaseLost):
+                    await flow.arun(holding.judge_aside(attempt))
+            if isinstance(halts.lost, LeaseLost):
                 return Ending(None)
             try:
                 return await self._commit(result)
             except UnstorableValue as error:
                 return await self._commit(error)
         except DatabaseError as error:
-            return Ending(None, attempt.lost or error)
+            return Ending(None, halts.lost or error)
         finally:
             attempt.lose(attempt.lease_lost())
             leases.heartbeat(attempt.store.database).drop(self._lease)
 
     async def _commit(self, result: Finished | BaseException | None) -> Ending:
-        attempt, store = self.attempt, self.attempt.store
+        attempt, store, halts = self.attempt, self.attempt.store, self.attempt.halts
         if attempt.halted:
-            result = None if attempt.lost else attempt.fault
+            result = None if halts.lost else halts.fault
         if isinstance(result, BaseException) and not isinstance(result, Exception):
             result = RuntimeError(f"The agent was interrupted by {result!r}.")
         outcome = None
@@ -180,7 +187,7 @@ class Execution:
         if isinstance(run, UnreadableValue):
             return Ending(None, run)
         # A heartbeat just after the commit finds the lease gone, which takes nothing from it.
-        lost = None if isinstance(attempt.lost, LeaseLost) else attempt.lost
+        lost = None if isinstance(halts.lost, LeaseLost) else halts.lost
         if run is None or lost is not None:
             return Ending(run, lost)
         if isinstance(result, Finished):
@@ -197,21 +204,30 @@ class Execution:
         result: Finished | Exception | None,
         outcome: bytes | None,
     ) -> Row:
-        attempt = self.attempt
+        halts = self.attempt.halts
         if isinstance(result, Finished):
             if result.also is not None:
                 result.also(tx)
+            if self.attempt.has_temporary:
+                journal.drop_temporary(tx, run.key)
             return turns.end(tx, turn, run, RunStatus.COMPLETED, outcome=outcome)
         if result is not None:
-            failed = run.failures + 1
-            if failed <= self._retries.limit and attempt.fault is None:
-                return turns.back_off(tx, run, backoff(self._retries.backoff, failed), outcome)
-            reason = RunReason.DIVERGED if isinstance(result, ReplayDiverged) else RunReason.ERROR
-            return turns.end(tx, turn, run, RunStatus.FAILED, reason, outcome, failures=failed)
-        if attempt.pauses and not attempt.lost and not attempt.drained:
-            reason = min((pause.reason for pause in attempt.pauses), key=_REASONS.index)
-            times = [pause.until for pause in attempt.pauses if pause.until is not None]
+            return self._fail(tx, turn, run, result, outcome)
+        if halts.pauses and not halts.is_over:
+            reason = min((pause.reason for pause in halts.pauses), key=_REASONS.index)
+            times = [pause.until for pause in halts.pauses if pause.until is not None]
             return turns.park(tx, turn, run, reason, min(times, default=None))
         # After a database error, a pause keeps a worker from spinning on this run.
-        delay = 1 if attempt.lost else 0
+        delay = 1 if halts.lost else 0
         return move(tx, run, RunStatus.QUEUED, RunReason.HANDED_BACK, due_at=tx.now + delay)
+
+    def _fail(self, tx: Tx, turn: Row, run: Row, error: Exception, outcome: bytes | None) -> Row:
+        attempt, retries, failed = self.attempt, self._program.retries, run.failures + 1
+        if attempt.halts.fault is None:
+            journal.doubt(tx, run.key, errors_to_retry(attempt, error))
+            if retries.allow(error, failed):
+                return turns.back_off(tx, run, backoff(retries.backoff, failed), outcome)
+        reason: RunReason | None = None if retries.is_final(error) else RunReason.ERROR
+        if isinstance(error, ReplayDiverged):
+            reason = RunReason.DIVERGED
+        return turns.end(tx, turn, run, RunStatus.FAILED, reason, outcome, failures=failed)

@@ -1,12 +1,15 @@
 """Runs that a framework's own server executes, on threads that its clients name."""
 
+from dataclasses import dataclass
 from typing import Any
 
 from sqlalchemy import bindparam, select
 
 from outlive.db import Query, Row, Tx
 from outlive.history.threads import ThreadOwnedByAnother
-from outlive.kernel.durable import Durable
+from outlive.kernel.admission import Admission
+from outlive.kernel.driving import Driver
+from outlive.kernel.durable import Addressing, Durable
 from outlive.kernel.execution import Execution
 from outlive.runs import turns
 from outlive.runs.claims import Claim
@@ -22,6 +25,21 @@ _EARLIER = Query(_earlier)
 _EARLIER_OF_AGENT = Query(_earlier.where(runs.c.agent == bindparam("agent")))
 
 
+@dataclass(frozen=True)
+class _UnlessTaken(Admission):
+    otherwise: str = ""
+
+    def admit(self, tx: Tx) -> Row:
+        if turns.has_runs(tx, turn_key(self.store.tenant, self.otherwise)):
+            raise ThreadOwnedByAnother(self.otherwise)
+        run = super().admit(tx)  # which locks the thread, and is undone by an error
+        before = {"turn": run.turn, "before": run.position}
+        is_first = tx.first(_EARLIER, **before) is None
+        if not is_first and tx.first(_EARLIER_OF_AGENT, **before, agent=run.agent) is None:
+            raise ThreadOwnedByAnother(run.thread)
+        return run
+
+
 async def adopt(
     agent: Durable, input: Any, *, thread: str, otherwise: str, user: str, run_id: str, data: Any
 ) -> Execution | Run:
@@ -33,24 +51,16 @@ async def adopt(
     """
 
     async def own(name: str) -> Execution | Run:
-        request = agent._request(
-            input, {"thread": name, "user": user, "run_id": run_id, "data": data}
+        to: Addressing = {"thread": name, "user": user, "run_id": run_id, "data": data}
+        admission = agent._sending(input, to)
+        if name != otherwise:
+            admission = _UnlessTaken(**vars(admission), otherwise=otherwise)
+        found = await Driver(admission).own()
+        return (
+            Execution(admission.program, admission.store, found)
+            if isinstance(found, Claim)
+            else found
         )
-        accept = agent._accepting(request)
-
-        def unless_taken(tx: Tx) -> Row:
-            if turns.has_runs(tx, turn_key(request.tenant, otherwise)):
-                raise ThreadOwnedByAnother(name)
-            run = accept(tx)  # which locks the thread, and is undone by an error
-            before = {"turn": run.turn, "before": run.position}
-            is_first = tx.first(_EARLIER, **before) is None
-            if not is_first and tx.first(_EARLIER_OF_AGENT, **before, agent=run.agent) is None:
-                raise ThreadOwnedByAnother(name)
-            return run
-
-        driver = agent._driver(request.tenant, accept if name == otherwise else unless_taken, None)
-        found = await driver.own()
-        return agent._execution(found) if isinstance(found, Claim) else found
 
     try:
         return await own(thread)

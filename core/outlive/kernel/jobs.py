@@ -2,17 +2,15 @@
 
 import inspect
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import Any, Unpack
 
 from outlive.base import background, flow
 from outlive.errors import UsageError
+from outlive.kernel import holding
 from outlive.kernel.attempt import Attempt
 from outlive.kernel.durable import Durable, DurableSettings
-from outlive.kernel.execution import Finished
 from outlive.kernel.places import Place, at
-
-if TYPE_CHECKING:
-    from outlive.ledger import Ledger
+from outlive.kernel.program import Finished, Host
 
 
 def _required_beside_the_input(fn: Callable[..., Any]) -> list[str]:
@@ -32,20 +30,20 @@ class Job(Durable):
     def __init__(
         self,
         fn: Callable[..., Any],
-        ledger: "Ledger",
+        ledger: Host,
         name: str | None = None,
         **settings: Unpack[DurableSettings],
     ) -> None:
         if not callable(fn) or inspect.isgeneratorfunction(fn) or inspect.isasyncgenfunction(fn):
             raise UsageError('A job is a function that returns. Give options by name: name="...".')
         super().__init__(ledger, name or fn.__name__, **settings)
-        self._policies.check_names(())
+        self.policies.check_names(())
         self.fn = fn
         self.__doc__ = fn.__doc__
         positional = inspect.Parameter.KEYWORD_ONLY
         self._inputs = [p for p in inspect.signature(fn).parameters.values() if p.kind < positional]
         unfilled = _required_beside_the_input(fn)
-        if unfilled and self._options is None:
+        if unfilled and self._program.options is None:
             raise UsageError(
                 f"A job gets one input, so {self.name} would lack {', '.join(unfilled)}. Take a "
                 "dict or a dataclass, or give them through options=."
@@ -62,12 +60,19 @@ class Job(Durable):
         omit = first is None or first.name in options or first.default is not first.empty
         args = () if input is None and omit else (input,)
 
+        places: list[Place] = []
+
         def call() -> Any:
-            with at(Place("job", in_order=True)):
+            places.append(Place("job", in_order=True))
+            with at(places[-1]):
                 return self.fn(*args, **options)
 
-        output = None if flow.is_async(self.fn) else await background.in_thread(call)
-        if flow.is_async(self.fn) or inspect.isawaitable(output):
-            with at(Place("job", in_order=True)):
-                output = await (output or self.fn(*args, **options))
+        output = call() if flow.is_async(self.fn) else await background.in_thread(call)
+        if inspect.isawaitable(output):
+            if not flow.is_async(self.fn):  # a plain decorator has returned the job's coroutine
+                places.append(Place("job", in_order=True))
+                places[1].entered = places[0].entered
+            with at(places[-1]):
+                output = await output
+        await flow.arun(holding.settle(attempt, places[-1], "the job"))
         return Finished(output, output if isinstance(output, str) else None, stored=output)

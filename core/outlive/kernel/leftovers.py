@@ -13,7 +13,7 @@ from sqlalchemy import bindparam, select
 from outlive.base import flow
 from outlive.db import Query, Row, Tx
 from outlive.kernel.attempt import Attempt
-from outlive.runs import turns
+from outlive.runs import journal, turns
 from outlive.runs.model import StepKind
 from outlive.runs.tables import steps
 from outlive.runs.views import view
@@ -39,12 +39,19 @@ async def unfinished_before(attempt: Attempt) -> list[Unfinished]:
     store = attempt.store
 
     def describe(tx: Tx, row: Row) -> Unfinished:
-        journal = frozenset((StepKind(s.kind), s.name) for s in tx.all(_JOURNAL, run=row.key))
-        return Unfinished(row.id, row.agent, view(tx, store, row).input, journal)
+        entries = frozenset((StepKind(s.kind), s.name) for s in tx.all(_JOURNAL, run=row.key))
+        return Unfinished(row.id, row.agent, view(tx, store, row).input, entries)
 
-    return await flow.arun(
-        store.read(lambda tx: [describe(tx, r) for r in turns.unfinished_before(tx, attempt.row)])
-    )
+    def read(tx: Tx) -> dict[bytes, Unfinished]:
+        return {row.key: describe(tx, row) for row in turns.unfinished_before(tx, attempt.row)}
+
+    def drop_temporary(tx: Tx) -> None:
+        for run in found:  # now that the thread has gone on, none of them can be retried
+            journal.drop_temporary(tx, run)
+
+    if found := await flow.arun(store.read(read)):
+        await flow.arun(store.write(drop_temporary))
+    return list(found.values())
 
 
 async def split_unstored(

@@ -4,50 +4,80 @@ import asyncio
 import contextlib
 import itertools
 import threading
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Iterator
 from contextvars import ContextVar
 
-from outlive.base.flow import Flow
 from outlive.base.names import digest
 
 
-def _executor() -> object:
+def strand() -> object:
+    """The task or thread that is running."""
     try:
         return asyncio.current_task()
     except RuntimeError:
         return threading.current_thread()
 
 
+def place_id(name: str) -> str:
+    return digest(name).hex()[:16]
+
+
 class Place:
     """One execution of a tool call, a graph node, a step or a job.
 
     It counts what happens in it. Make a new one, with the same name, each time that code starts
-    over, so that the counts start over too.
+    over, so that the counts start over too, and what it did before is expected again.
 
     Args:
         name: Unique in the run, and derived only from what is already committed.
         call_id: The id of the model's tool call, under which the transcript knows it.
-        in_order: The calling task or thread replays from the top, so what it does is matched
-            with the record by position, and any change of order is noticed.
+        in_order: The calling task or thread replays from the top, so a change of order in it is
+            noticed at once.
+        outer: The place around it, which has not met its record until this one has.
+        anchored: The record itself leads here, as a recorded reply leads to each of its calls.
+            So what it sends waits only for its own record, and not for its siblings'.
     """
 
-    def __init__(self, name: str, *, call_id: str | None = None, in_order: bool = False) -> None:
+    def __init__(
+        self,
+        name: str,
+        *,
+        call_id: str | None = None,
+        in_order: bool = False,
+        outer: "Place | None" = None,
+        anchored: bool = False,
+    ) -> None:
         self.name = name
         self.call_id = call_id
-        self._ordered = _executor() if in_order else None
+        self.outer = outer
+        self.id = place_id(name)
+        self.path: tuple[str, ...] = (*outer.path, self.id) if outer else (self.id,)
+        self.scope: str = self.id if anchored or outer is None else outer.scope
+        """The id of the nearest anchored place."""
+        self.claims: tuple[tuple[str, str], ...] = outer.claims if outer else ()
+        """The key and the request of each unfinished step or task that this is inside."""
+        self.began = time.monotonic()
+        self.entered = False
+        """What earlier executions recorded here is expected."""
+        self.halted = False
+        """The attempt halted in here, so whatever its code returns or raises is not its outcome."""
+        self.met_effect = False
+        self.taken: set[str] = set()
+        self.passed: dict[str, int] = {}
+        """By request, how many of its recorded keys are known to be taken."""
+        self._positional = in_order
+        self._main: object = strand() if in_order else outer and outer._main
         self._counts: dict[tuple[str, ...], Iterator[int]] = {}
-        self._unrecorded: dict[object, list[Callable[[], Flow[None]]]] = {}
+
+    @property
+    def sequential(self) -> bool:
+        """Whether this is the one task or thread whose order is the same on every replay."""
+        return self._main is not None and self._main is strand()
 
     @property
     def in_order(self) -> bool:
-        return self._ordered is not None and self._ordered is _executor()
-
-    def defer(self, record: Callable[[], Flow[None]]) -> None:
-        """Keep a step's error until the calling task or thread goes on from it to an effect."""
-        self._unrecorded.setdefault(_executor(), []).append(record)
-
-    def take_deferred(self) -> list[Callable[[], Flow[None]]]:
-        return self._unrecorded.pop(_executor(), [])
+        return self._positional and self.sequential
 
     def key(self, *what: str) -> str:
         """A key for the next thing of this description that happens here."""
@@ -58,11 +88,15 @@ class Place:
         """Like `key`, but where order is known, for the next step or effect whatever it is."""
         return self.key() if self.in_order else self.key(*what)
 
-    def within(self, key: str) -> "Place":
+    def within(self, key: str, *, anchored: bool = False) -> "Place":
         """The place inside a step or an effect, whose body a replay may skip."""
-        inner = Place(key, call_id=self.call_id)
-        inner._unrecorded = self._unrecorded
-        return inner
+        return Place(key, call_id=self.call_id, outer=self, anchored=anchored)
+
+    def and_outers(self) -> Iterator["Place"]:
+        place: Place | None = self
+        while place is not None:
+            yield place
+            place = place.outer
 
 
 current_place: ContextVar[Place | None] = ContextVar("outlive_place", default=None)

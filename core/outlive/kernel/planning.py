@@ -7,11 +7,16 @@ from outlive import values
 from outlive.base.flow import Flow, call, operation
 from outlive.db import Tx
 from outlive.db.records import member
+from outlive.kernel import holding
 from outlive.kernel.attempt import Attempt
+from outlive.kernel.entries import Entry
+from outlive.kernel.marks import label_of
 from outlive.kernel.places import Place, at
 from outlive.plans import changes, tables
 from outlive.plans.model import Plan, PlanStepStatus
 from outlive.runs.model import StepKind
+
+_CHANGE = label_of(StepKind.PLAN, "")
 
 
 class Planner:
@@ -21,13 +26,28 @@ class Planner:
     @operation
     def get(self) -> Flow[Plan | None]:
         """The plan as it is stored now."""
+        self._excuse_finished_steps()
+        return self._load()
+
+    def _load(self) -> Flow[Plan | None]:
         store, run = self._attempt.store, self._attempt.key
         return store.read(lambda tx: tables.load(tx, store, run, strict=True), single=True)
+
+    def _excuse_finished_steps(self) -> None:
+        """Code that reads its plan may go on from there, and skip what it did for earlier steps."""
+        trail, place = self._attempt.trail, self._attempt.locate()
+        if place is None:
+            return
+        trail.enter(place)
+        if trail.owes(place.scope):
+            owed = list(trail.owed(place.scope))
+            changed = max((mark.first for mark in owed if mark.label == _CHANGE), default=(0, 0))
+            trail.excuse(mark for mark in owed if mark.first <= changed)
 
     @operation
     def briefing(self) -> Flow[str | None]:
         """What to show a model that takes up this run again, if the run has a plan."""
-        plan = (yield from self.get.flow()) if self._attempt.number > 1 else None
+        plan = (yield from self._load()) if self._attempt.number > 1 else None
         if plan is None:
             return None
         return (
@@ -57,30 +77,36 @@ class Planner:
     @operation
     def do(self, step: str, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Flow[Any]:
         """Carry out a step with `fn` and store its result. A finished step only returns that."""
-        stored = changes.existing((yield from self.get.flow())).step(step)
+        attempt, name = self._attempt, f"plan:{step}"
+        stored, place = (
+            changes.existing((yield from self._load())).step(step),
+            Place(name, outer=attempt.locate()),
+        )
         if stored.finished:
+            attempt.trail.pass_over(place)
             return stored.result
-        self._attempt.proceed()
-        with at(Place(f"plan:{step}")):
+        attempt.trail.enter(place)
+        attempt.proceed(beside_pauses=attempt.trail.owes(place.id))
+        with at(place):
             yield from self.mark.flow(step, PlanStepStatus.STARTED)
             result = yield from call(lambda: fn(*args, **kwargs))
+            yield from holding.settle(attempt, place, f"step {step!r} of the plan")
             yield from self.mark.flow(step, PlanStepStatus.DONE, result)
         return result
 
     def _change(self, name: str, about: Any, change: Callable[[Plan | None], Plan]) -> Flow[Plan]:
         attempt, store = self._attempt, self._attempt.store
-        key = attempt.require_place("A change to the plan").key(
-            "plan", name, values.canonical(about)
-        )
-        if attempt.has_record(key):
-            return changes.existing((yield from self.get.flow()))
+        place = attempt.require_place("A change to the plan")
+        spot = attempt.trail.at(place, place.key("plan", name, values.canonical(about)), _CHANGE)
+        if attempt.has_record(spot.key):
+            attempt.trail.meet(spot.key)
+            return changes.existing((yield from self._load()))
 
         def apply(tx: Tx) -> Plan:
             plan = change(tables.load(tx, store, attempt.key, strict=True))
             tables.save(tx, store, attempt.key, plan)
             return plan
 
-        changed: Plan = yield from attempt.record.flow(
-            key, values.plain(about), kind=StepKind.PLAN, name=name, also=apply
-        )
+        entry = Entry(attempt, spot, StepKind.PLAN, name)
+        changed: Plan = yield from entry.keep.flow(values.plain(about), also=apply)
         return changed

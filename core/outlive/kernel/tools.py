@@ -1,23 +1,81 @@
-"""The tools that an agent is given: their policies by name, and a common slip."""
+"""Which of an agent's tools are effects, in any framework."""
 
-from collections.abc import Collection, Mapping
-from typing import TYPE_CHECKING
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
 
+from outlive.effects import mcp
 from outlive.effects.policy import EffectPolicy, ToolPolicies
 from outlive.errors import UsageError
+from outlive.kernel.effects.decorator import policy_of
+from outlive.kernel.program import Host
 
-if TYPE_CHECKING:
-    from outlive.ledger import Ledger
+
+@dataclass(frozen=True)
+class Tool:
+    """What the kernel needs to know of one of a framework's tools."""
+
+    names: Sequence[str]
+    """The name that the model sees, and any other under which a policy may name it."""
+    functions: Sequence[object] = ()
+    """Those in which it does its work, as far as they can be seen."""
+    delegates: bool = False
+    """It runs an agent, whose tools are guarded one by one, or it only steers the run."""
+    is_mcp: bool = False
+    hints: Any = None
+    """An MCP tool's annotations."""
+
+    @property
+    def is_unhinted_mcp(self) -> bool:
+        return self.is_mcp and not mcp.is_read_only(self.hints)
+
+    def policy(self, *layers: ToolPolicies) -> EffectPolicy | None:
+        """None if it is harmless to run again, or guards itself.
+
+        What any layer says of it by name comes before what another assumes of it.
+        """
+        if self.functions and all(map(policy_of, self.functions)):
+            return None
+        for layer in layers:
+            for name in self.names:
+                if name in layer.effects:
+                    return layer.effects[name]
+        is_ours = bool(self.functions) and all(map(_is_ours, self.functions))
+        if (
+            is_ours
+            or self.delegates
+            or any(n in one.read_only for one in layers for n in self.names)
+        ):
+            return None
+        assumed = (
+            one.policy_for(self.names[0], unhinted_mcp=self.is_unhinted_mcp) for one in layers
+        )
+        return next(filter(None, assumed), None)
+
+
+def _is_ours(fn: object) -> bool:
+    """The plan's tools and memory's write only to the ledger, and once."""
+    module = getattr(fn, "__module__", None) or ""
+    return module in ("outlive.kernel.plan_tools", "outlive.memory.tools") or hasattr(fn, _OURS)
+
+
+_OURS = "__outlive_harmless__"
+
+
+def harmless(fn: Any) -> Any:
+    """Mark an adapter's own wrapper of a plan tool or a memory tool."""
+    setattr(fn, _OURS, True)
+    return fn
 
 
 def declare_tools(
-    ledger: "Ledger",
+    ledger: Host,
     effects: Mapping[str, EffectPolicy] | None,
     *,
     strict: bool,
     read_only: Collection[str],
 ) -> ToolPolicies:
-    """A worker finds an effect's `reconcile` by its name alone, so it has to be told of each."""
+    """A worker finds an effect's `reconcile` by its name, so it has to be told of each."""
     policies = ToolPolicies(effects, strict=strict, read_only=read_only)
     for tool, policy in policies.effects.items():
         ledger._declared[policy.name or tool] = policy

@@ -237,7 +237,8 @@ class _Survey:
                 yield Trouble.UNSERVED, row.tenant, row.agent, row.total, row.since
 
         failed = runs.c.status == RunStatus.FAILED, runs.c.updated_at > now - _FAILURES_MATTER_FOR
-        kept = runs.c.request.is_not(None), *self._by_index(runs)
+        # Without a reason it was stopped on purpose.
+        kept = runs.c.request.is_not(None), runs.c.reason.is_not(None), *self._by_index(runs)
         for row in self._groups(runs, ["agent"], "updated_at", *failed, *kept):
             yield Trouble.FAILED, row.tenant, row.agent, row.total, row.since
 

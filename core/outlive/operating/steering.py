@@ -48,11 +48,11 @@ def cancel(ledger: Ledger, run_id: str) -> Run:
     return run
 
 
-def retry(ledger: Ledger, run_id: str) -> Run:
+def retry(ledger: Ledger, run_id: str, allowed_by: str | None = None) -> Run:
     run = ledger.runs.get(run_id)
     if run.status not in ENDED:
         raise NotRetryable(f"Run {run.id!r} is {run.status}; only a failed run is retried.", run)
-    return ledger.runs.retry(run_id)
+    return ledger.runs.retry(run_id, allow_divergence=allowed_by is not None, by=allowed_by)
 
 
 def acknowledge(ledger: Ledger, effect: Effect, *, by: str) -> None:

@@ -12,6 +12,7 @@ from outlive.base.flow import Flow, operation
 from outlive.base.names import check_name, user_key
 from outlive.db import Store, Tx
 from outlive.db.records import PAGE_SIZE, Page, member, read_page
+from outlive.errors import UsageError
 from outlive.runs import journal, turns
 from outlive.runs.model import ENDED, Run, RunStatus, Step, StepKind
 from outlive.runs.tables import runs, turn_key
@@ -91,10 +92,19 @@ class Runs:
         return store.write(lambda tx: view(tx, store, turns.cancel(tx, find(tx, tenant, id))))
 
     @operation
-    def retry(self, id: str) -> Flow[Run]:
-        """Queue a failed run again, under its own id and with its record."""
+    def retry(self, id: str, *, allow_divergence: bool = False, by: str | None = None) -> Flow[Run]:
+        """Queue a failed run again, under its own id and with its record.
+
+        `allow_divergence` lets a diverged run go its new way, and `by` says who decided that. What
+        it sent stays sent, and is not sent again where the new way asks for the same.
+        """
         store, tenant = self._store, self._store.tenant
-        return store.write(lambda tx: view(tx, store, turns.retry(tx, store, find(tx, tenant, id))))
+        if allow_divergence and by is None:
+            raise UsageError('Say who allows it, as in allow_divergence=True, by="ann".')
+        who = check_name(by, "by") if allow_divergence else None
+        return store.write(
+            lambda tx: view(tx, store, turns.retry(tx, store, find(tx, tenant, id), who))
+        )
 
     @operation
     def list(

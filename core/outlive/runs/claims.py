@@ -1,5 +1,6 @@
 """Taking ownership of a run. Each claim raises its attempt number, which fences earlier owners."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -8,34 +9,36 @@ from sqlalchemy import bindparam, select
 from outlive.base import telemetry
 from outlive.db import Query, Row, Store, Tx, leases
 from outlive.effects import states as effects
-from outlive.effects.model import EffectState
 from outlive.effects.tables import calls
 from outlive.effects.tables import effects as effect_rows
 from outlive.runs import journal, turns
-from outlive.runs.model import RunReason, RunStatus
+from outlive.runs.model import RunReason, RunStatus, StepKind
 from outlive.runs.status import move
 from outlive.runs.tables import contents, runs
 from outlive.runs.views import pack_outcome
 from outlive.settings import tables as settings
+from outlive.waits.tables import waits
 
 DEATHS_BEFORE_ALONE = 2
 DEATHS_ALONE_BEFORE_FAILING = 3
 
 _LINKS = Query(
-    select(calls.c.place, calls.c.request, effect_rows.c.state)
+    select(*calls.c["place", "request", "trace"], *effect_rows.c["name", "state", "first_at"])
     .join(effect_rows, effect_rows.c.key == calls.c.effect)
     .where(calls.c.run == bindparam("run"))
 )
+_WAITS = Query(select(*waits.c["id", "status", "tool"]).where(waits.c.run == bindparam("run")))
 
 
 @dataclass(frozen=True)
 class Claim:
     run: Row
     content: Row
-    recorded: dict[bytes, Row]
-    effect_keys: frozenset[str]
     settings: Row
-    unmet: dict[bytes, set[str]] = field(default_factory=dict)
+    journal: Sequence[Row] = ()
+    links: Sequence[Row] = ()
+    """The run's calls of effects, each with the state of its effect."""
+    waits: dict[str, Row] = field(default_factory=dict)
 
 
 def is_due(tx: Tx, store: Store, run: Row) -> bool:
@@ -83,11 +86,8 @@ def claim(tx: Tx, store: Store, run: Row) -> Claim | None:
         settings_version=pinned.version if pinned else 0,
     )
     if run.attempt == 1:
-        return Claim(run, content(), {}, frozenset(), pinned)
-    links = tx.all(_LINKS, run=run.key)
-    unmet: dict[bytes, set[str]] = {}
-    for link in links:
-        if link.request is not None and link.state != EffectState.FAILED:
-            unmet.setdefault(link.request, set()).add(link.place)
-    effect_keys = frozenset(link.place for link in links)
-    return Claim(run, content(), journal.recorded(tx, run.key), effect_keys, pinned, unmet)
+        return Claim(run, content(), pinned)
+    entries, links = journal.for_replay(tx, run.key), tx.all(_LINKS, run=run.key)
+    has_waits = any(entry.kind == StepKind.WAIT for entry in entries)
+    asked = {row.id: row for row in tx.all(_WAITS, run=run.key)} if has_waits else {}
+    return Claim(run, content(), pinned, entries, links, asked)

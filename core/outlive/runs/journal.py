@@ -1,19 +1,25 @@
 """A run's journal: what it recorded, and what happened to it, numbered without gaps."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
-from sqlalchemy import bindparam, func, select
+from sqlalchemy import bindparam, func, null, select
 
 from outlive.base.names import digest, printable
 from outlive.db import Query, Row, Store, Tx
 from outlive.db.records import moment
-from outlive.effects.model import EffectState
-from outlive.effects.tables import calls, effects
 from outlive.runs.model import PROGRESS, Step, StepKind
 from outlive.runs.tables import runs, steps
 
 CHILD = "child run"
 """The name of a note whose detail is the key of a run that this one started or asked for."""
+ALLOWED = "divergence allowed"
+"""The name of a note whose detail is who let the run leave its path."""
+
+# The details of entries that a replay looks for.
+DOUBTFUL = "failed the run"
+CANCELLED = "cancelled"
+TEMPORARY = "temporary"
 
 _number = (
     runs.update()
@@ -27,22 +33,16 @@ _number = (
 )
 _NUMBER = Query(_number)
 _NUMBER_PROGRESS = Query(_number.values(deaths=0, deaths_alone=0))
-_LAST_SENT = Query(
-    select(func.max(effects.c.first_at))
-    .join(calls, calls.c.effect == effects.c.key)
-    .where(calls.c.run == bindparam("run"))
-    .where(effects.c.state.in_([EffectState.STARTED, EffectState.UNKNOWN, EffectState.COMPLETED]))
-)
 _SINCE = Query(
     select(steps)
     .where(steps.c.run == bindparam("run"), steps.c.seq > bindparam("after"))
     .order_by(steps.c.seq)
     .limit(bindparam("limit"))
 )
-_RECORDED = Query(
-    select(steps.c.key, steps.c.request, steps.c.kind, steps.c.name, steps.c.value)
-    .where(steps.c.run == bindparam("run"), steps.c.key.is_not(None))
-    .order_by(steps.c.seq.desc())
+_FOR_REPLAY = Query(
+    select(steps)
+    .where(steps.c.run == bindparam("run"), steps.c.kind != StepKind.STATUS)
+    .order_by(steps.c.seq)
 )
 
 
@@ -53,11 +53,8 @@ def note(
     name: str,
     *,
     claim: int | None = None,
-    detail: str | None = None,
-    key: bytes | None = None,
-    request: bytes | None = None,
-    value: bytes | None = None,
     check: Callable[[Row | None], None] = lambda _: None,
+    **columns: Any,
 ) -> None:
     """Add an entry to a running run, locking its row, unless attempt `claim` does not own it.
 
@@ -67,7 +64,7 @@ def note(
     def enter(numbered: Row | None) -> None:
         check(numbered)
         if numbered is not None:
-            add(tx, run, numbered, kind, name, detail, key, request, value)
+            add(tx, run, numbered, kind, name, **columns)
 
     tx.expect(enter, _NUMBER_PROGRESS if kind in PROGRESS else _NUMBER, run=run, claim=claim)
 
@@ -78,10 +75,11 @@ def add(
     numbered: Row,
     kind: StepKind,
     name: str,
-    detail: str | None,
+    detail: str | None = None,
     key: bytes | None = None,
     request: bytes | None = None,
     value: bytes | None = None,
+    trace: str | None = None,
 ) -> None:
     """Add the entry for which the run's `last_seq` has just been raised."""
     tx.insert(
@@ -96,12 +94,17 @@ def add(
         value=value,
         attempt=numbered.attempt,
         at=tx.now,
+        trace=trace,
     )
 
 
-def recorded(tx: Tx, run: bytes) -> dict[bytes, Row]:
-    """The entries that a replay looks for, by key. The first in a place stands."""
-    return {row.key: row for row in tx.all(_RECORDED, run=run)}
+def for_replay(tx: Tx, run: bytes) -> list[Row]:
+    return tx.all(_FOR_REPLAY, run=run)
+
+
+def by_key(entries: Sequence[Row]) -> dict[bytes, Row]:
+    """The entries that a replay looks for. The first in a place stands."""
+    return {row.key: row for row in reversed(entries) if row.key is not None}
 
 
 def since(tx: Tx, store: Store, run: bytes, after: int, limit: int) -> list[Step]:
@@ -119,22 +122,17 @@ def since(tx: Tx, store: Store, run: bytes, after: int, limit: int) -> list[Step
     ]
 
 
-def mark_caught(tx: Tx, run: bytes, keys: Iterable[str]) -> None:
-    """Code went on from these refusals to another effect, so they stand as a job's errors do."""
+def doubt(tx: Tx, run: bytes, keys: Iterable[str]) -> None:
+    """These errors failed the run, so a replay tries their work again if nothing rests on them."""
     for key in keys:
-        tx.update(steps, {"run": run, "key": digest(key)}, kind=StepKind.ERROR)
+        tx.update(steps, {"run": run, "key": digest(key)}, detail=DOUBTFUL)
 
 
-def forget_failures(tx: Tx, run: bytes) -> None:
-    """Let a failed run try again what failed last, instead of replaying the failure.
+def forget(tx: Tx, run: bytes, key: bytes) -> None:
+    """The entry stays for people to read, but no replay finds it."""
+    tx.update(steps, {"run": run, "key": key}, key=None, trace=None)
 
-    A caught error stands if the run got further after it, or started an effect that may have
-    happened: what it did then rests on that error. Trying again could pay by both ways.
-    """
-    mine = steps.c.run == run
-    progress = tx.scalar(select(func.max(steps.c.seq)).where(mine, steps.c.kind.in_(PROGRESS)))
-    last_errors = (steps.c.kind == StepKind.ERROR) & (steps.c.seq > (progress or 0))
-    if (sent_at := tx.scalar(_LAST_SENT, run=run)) is not None:
-        last_errors &= steps.c.at > sent_at
-    failures = last_errors | (steps.c.kind == StepKind.REFUSAL)
-    tx.execute(steps.update().where(mine, failures).values(key=None))
+
+def drop_temporary(tx: Tx, run: bytes) -> None:
+    mine = steps.c.run == run, steps.c.detail == TEMPORARY
+    tx.execute(steps.update().where(*mine).values(value=null(), key=null(), trace=null()))

@@ -44,6 +44,8 @@ class RunReason(StrEnum):
     """It is due, and no live worker serves its agent at its version."""
     # Ended
     ERROR = "error"
+    STOPPED = "stopped"
+    """A guardrail or a limit ended it on purpose. Stored as no reason, which any build can read."""
     DIVERGED = "diverged"
     CRASH_LOOP = "crash_loop"
     SUPERSEDED = "superseded"
@@ -58,9 +60,9 @@ class StepKind(StrEnum):
     WAIT = "wait"
     PLAN = "plan"
     ERROR = "error"
-    """An exception that a job's step or effect raised, and raises again on replay."""
+    """An exception that a step, a tool or an effect raised, and raises again on replay."""
     REFUSAL = "refusal"
-    """Likewise for an effect anywhere else, until its caller goes on to another effect."""
+    """Likewise, in runs from before revision 0002, for an effect outside a job's own task."""
     NOTE = "note"
     """An adapter's own bookkeeping."""
 

@@ -103,6 +103,7 @@ steps = Table(
     Column("value", Payload),
     Column("attempt", Integer, nullable=False),
     Column("at", Double, nullable=False),
+    Column("trace", Text),  # where and when the run met it, if a replay must meet it again
     info={"run": "run"},
 )
 

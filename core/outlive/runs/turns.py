@@ -24,6 +24,7 @@ from outlive.runs.model import (
     RunConflict,
     RunReason,
     RunStatus,
+    StepKind,
     ThreadWaiting,
 )
 from outlive.runs.status import move
@@ -178,8 +179,7 @@ def end(
     tx.once_committed.append(partial(telemetry.run_ended, run.agent, status))
     if status is RunStatus.CANCELLED:
         effects.give_up_unsent(tx, run.key)
-    elif status is RunStatus.FAILED:
-        journal.forget_failures(tx, run.key)
+        journal.drop_temporary(tx, run.key)
     if turn.holder == run.key:
         successor = _successor(tx, turn, run)
         tx.change(turns, turn, holder=successor and successor.key)
@@ -220,7 +220,6 @@ def park(tx: Tx, turn: Row, run: Row, reason: RunReason, until: float | None) ->
 
 def back_off(tx: Tx, run: Row, pause: float, outcome: bytes | None) -> Row:
     """Queue a run that raised and has retries left."""
-    journal.forget_failures(tx, run.key)
     due_at, failures = tx.now + pause, run.failures + 1
     return move(
         tx, run, RunStatus.QUEUED, RunReason.RETRY, due_at=due_at, note=outcome, failures=failures
@@ -232,8 +231,11 @@ def cancel(tx: Tx, run: Row) -> Row:
     return run if run.status in ENDED else end(tx, turn, run, RunStatus.CANCELLED)
 
 
-def retry(tx: Tx, store: Store, run: Row) -> Row:
-    """Queue a failed run again. One that is already on its way is left as it is."""
+def retry(tx: Tx, store: Store, run: Row, allowed_by: str | None = None) -> Row:
+    """Queue a failed run again. One that is already on its way is left as it is.
+
+    With `allowed_by`, its replay may leave the path that it has taken so far.
+    """
     turn, run = lock(tx, run)
     if run.status not in ENDED:
         return run
@@ -241,6 +243,8 @@ def retry(tx: Tx, store: Store, run: Row) -> Row:
         why = f"is {run.status}, and only a failed run can be retried."
     elif run.request is None:
         why = "was removed."
+    elif allowed_by is not None and run.reason != RunReason.DIVERGED:
+        why = "has not diverged, so there is nothing to allow. Retry it without that."
     elif (
         tx.scalar(_WITHDRAWN, turn=run.turn, after=run.position) < turn.last_position - run.position
     ):
@@ -248,6 +252,9 @@ def retry(tx: Tx, store: Store, run: Row) -> Row:
     else:
         tx.change(turns, turn, holder=run.key)
         tx.update(contents, {"run": run.key}, outcome=None)
+        if allowed_by is not None:
+            run = tx.change(runs, run, last_seq=run.last_seq + 1)
+            journal.add(tx, run.key, run, StepKind.NOTE, journal.ALLOWED, allowed_by)
         counts: dict[str, Any] = {"deaths": 0, "deaths_alone": 0, "failures": 0}
         return move(tx, run, RunStatus.QUEUED, RunReason.RETRY, due_at=tx.now, **counts)
     raise NotRetryable(f"Run {run.id!r} {why}", view(tx, store, run))

@@ -36,7 +36,7 @@ def view(tx: Tx, store: Store, row: Row) -> Run:
         thread=row.thread,
         user=row.user_id,
         status=row.status,
-        reason=RunReason.UNSERVED if _is_unserved(tx, row) else row.reason,
+        reason=_reason(tx, row),
         attempt=row.attempt,
         input=content and store.unpack(content.input, strict=False),
         data=content and store.unpack(content.data, strict=False),
@@ -49,6 +49,16 @@ def view(tx: Tx, store: Store, row: Row) -> Run:
         created_at=moment(row.created_at),
         updated_at=moment(row.updated_at),
     )
+
+
+def is_stopped(row: Row) -> bool:
+    return row.status == RunStatus.FAILED and row.reason is None
+
+
+def _reason(tx: Tx, row: Row) -> Any:
+    if is_stopped(row):
+        return RunReason.STOPPED
+    return RunReason.UNSERVED if _is_unserved(tx, row) else row.reason
 
 
 def _is_unserved(tx: Tx, row: Row) -> bool:

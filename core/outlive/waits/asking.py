@@ -29,6 +29,8 @@ class Question:
     event: str | None = None
     after_signal: int | None = None
     """By default an event is the first that the run has not consumed since it was created."""
+    trace: str | None = None
+    """For its entry in the journal."""
 
     def id_in(self, run: bytes) -> str:
         shown = values.canonical([self.kind, self.payload, self.tool, self.args, self.event])
@@ -72,7 +74,7 @@ def _open(tx: Tx, run: Row, wait_id: str, question: Question, shown: bytes) -> R
         deadline=None if question.seconds is None else tx.now + question.seconds,
         created_at=tx.now,
     )
-    journal.note(tx, run.key, StepKind.WAIT, question.kind, detail=wait_id)
+    journal.note(tx, run.key, StepKind.WAIT, question.kind, detail=wait_id, trace=question.trace)
     if event is None:
         return row
     after = question.after_signal

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
 from functools import partial
-from typing import TYPE_CHECKING, Self, TypeVar
+from typing import Protocol, Self, TypeVar
 
 from outlive.base import background, flow, telemetry
 from outlive.base.telemetry import log
@@ -20,19 +20,23 @@ from outlive.effects.policy import Declared, EffectPolicy
 from outlive.errors import DatabaseError, SchemaMismatch, UsageError
 from outlive.kernel.durable import Durable
 from outlive.kernel.execution import Execution, outside_any_run
+from outlive.kernel.program import Host
 from outlive.runs.claims import Claim
 from outlive.runs.tables import agent_key
 from outlive.worker import finding, firing
 from outlive.worker.presence import Presence
-
-if TYPE_CHECKING:
-    from outlive.ledger import Ledger
 
 T = TypeVar("T")
 
 
 _SOON = 5
 """`until_idle` waits for a retry or a timer that is due within a lease and this many seconds."""
+
+
+class Employer(Host, Protocol):
+    """The `Ledger` that a worker was made with."""
+
+    _workers: set["Worker"]
 
 
 class Worker:
@@ -46,7 +50,7 @@ class Worker:
 
     def __init__(
         self,
-        ledger: "Ledger",
+        ledger: Employer,
         agents: Sequence[Durable],
         *,
         concurrency: int,
@@ -165,11 +169,11 @@ class Worker:
 
     def _execute(self, claim: Claim) -> None:
         agent = self._served[claim.run.agent_key]
-        execution = agent._execution(claim)
+        execution = Execution(agent._program, self._store, claim)
 
         async def perform() -> None:
             try:
-                ending = await execution.perform(agent._attempt)
+                ending = await execution.perform()
                 if ending.error is not None:
                     telemetry.failure(f"Run {claim.run.id}", ending.error)
             finally:
@@ -248,7 +252,7 @@ class Worker:
             await flow.arun(self._presence.withdraw())
 
 
-def _by_key(ledger: "Ledger", agents: Sequence[Durable]) -> Mapping[bytes, Durable]:
+def _by_key(ledger: Host, agents: Sequence[Durable]) -> Mapping[bytes, Durable]:
     served: dict[bytes, Durable] = {}
     for agent in agents:
         if not isinstance(agent, Durable):

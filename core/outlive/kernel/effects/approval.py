@@ -35,6 +35,7 @@ def obtain(call: Call, args: dict[str, Any]) -> Flow[Call]:
         payload=_shown(call, args),
         tool=call.name,
         args=args,
+        spot=call.spot,
         timeout=asking.DEFAULT_DEADLINE if isinstance(deadline, bool) else deadline,
     )
     if wait.status is WaitStatus.OPEN:

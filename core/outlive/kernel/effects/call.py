@@ -13,8 +13,13 @@ from outlive.effects.policy import DEFAULT_POLICY, EffectPolicy
 from outlive.errors import UnstorableValue, UsageError
 from outlive.kernel.attempt import Attempt, current_attempt
 from outlive.kernel.current import current_caller
+from outlive.kernel.marks import Trace, label_of
 from outlive.kernel.places import Place, current_place
-from outlive.runs.model import Caller
+from outlive.kernel.trail import Spot
+from outlive.runs.model import Caller, StepKind
+
+TOOK_OVER = "took over"
+"""The hint of a call whose guard took the place of its tool's."""
 
 
 @dataclass(frozen=True)
@@ -28,12 +33,17 @@ class Call:
     attempt: Attempt | None
     intent: str | None
     place: Place | None = None
-    key: str | None = None
-    """Its place in the run, the same on every replay."""
+    spot: Spot | None = None
     request: bytes | None = None
     """Without an intent, what it asks in its tool, node or job, at whichever position."""
-    in_order: bool = False
+    trace: Trace | None = None
+    """For its link, unless that has one."""
     approved: bool = False
+
+    @property
+    def key(self) -> str | None:
+        """Its place in the run, the same on every replay."""
+        return self.spot.key if self.spot else None
 
     @classmethod
     def of(
@@ -62,18 +72,26 @@ class Call:
         text = None if intent is None else intent.render(scope, self.caller, self.name)
         return dataclasses.replace(self, args=args, intent=text, approved=approved)
 
-    def placed(self, place: Place | None = None) -> Self:
-        """Take the next position in the current place. Do it in the caller's own task."""
-        place = place or (current_place.get() if self.attempt is None else self.attempt.locate())
+    def placed(self, taken_over: Place | None = None) -> Self:
+        """Find its spot in the current place, or in an outer guard's. Needs the caller's task."""
+        place = taken_over or (self.attempt.locate() if self.attempt else current_place.get())
         if self.attempt is not None and place is not None:
-            if self.intent is None:
-                key, request = place.position("effect"), self._request_in(place)
-                self.attempt.unmet.get(request, set()).discard(key)
+            trail, label = self.attempt.trail, label_of(StepKind.EFFECT, self.name)
+            for each in place.and_outers():
+                each.met_effect = True
+            if self.intent is not None:
+                spot, request = trail.at(place, place.key("effect", self.intent), label), None
             else:
-                key, request = place.key("effect", self.intent), None
-            return dataclasses.replace(
-                self, place=place, key=key, request=request, in_order=place.in_order
-            )
+                attempt, request = self.attempt, self._request_in(place)
+                spot = trail.find(
+                    place,
+                    label,
+                    request,
+                    lambda: place.position("effect"),
+                    fits=lambda key: attempt.is_free_for(key, ["effect", self.name]),
+                )
+            spot = dataclasses.replace(spot, hint=TOOK_OVER) if taken_over else spot
+            return dataclasses.replace(self, place=place, spot=spot, request=request)
         if self.intent is None:
             raise UsageError(
                 f"{self.name} has no intent, and is not called from a tool, node or job of a "

@@ -1,6 +1,7 @@
 """The guard around one call: it sends at most once, and otherwise says what is known."""
 
 import asyncio
+import dataclasses
 import time
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, NoReturn
@@ -8,9 +9,8 @@ from typing import Any, NoReturn
 from outlive.base import background, flow, telemetry
 from outlive.base.flow import Flow
 from outlive.db import Row, Store, Tx, leases
-from outlive.effects import reconciling, states, telling
+from outlive.effects import reconciling, states
 from outlive.effects.errors import (
-    EffectError,
     EffectFailed,
     EffectWaiting,
     InProgress,
@@ -21,14 +21,16 @@ from outlive.effects.model import EffectState
 from outlive.effects.policy import DEFAULT_POLICY, EffectPolicy
 from outlive.effects.tables import calls, effects, trail
 from outlive.errors import UnreadableValue, UsageError
-from outlive.kernel import frameworks
-from outlive.kernel.effects import approval, starting
-from outlive.kernel.effects.call import Call
+from outlive.kernel import frameworks, holding
+from outlive.kernel.attempt import Attempt
+from outlive.kernel.effects import approval, starting, telling
+from outlive.kernel.effects.call import TOOK_OVER, Call
 from outlive.kernel.effects.current import Sending, sending
 from outlive.kernel.effects.sending import Body, Sent, send, transact
 from outlive.kernel.effects.starting import Found, Start
-from outlive.runs import failures, journal
-from outlive.runs.model import RunReason, StepKind
+from outlive.kernel.entries import Entry
+from outlive.kernel.trail import Spot
+from outlive.runs.model import Halt, RunReason, StepKind
 from outlive.waits.model import WaitKind, WaitStatus
 
 _SHORT_PAUSE = 10
@@ -59,6 +61,9 @@ async def aguard(
     guarded = _Guard(Call.of(store, policy, name, arguments, injected or {}), body)
     try:
         return await background.outcome(background.spawn(flow.arun(guarded.run())))
+    except Halt:
+        guarded.note_halt()
+        raise
     finally:
         guarded.abandoned = True
 
@@ -75,9 +80,7 @@ class _Guard:
         elif not self._redundant:
             call = call.placed()
         self._call = call
-        # A fallback can stand in any other tool, task or node, so every later call counts as one.
-        self._caught = call.attempt.refusals.copy() if call.attempt else set()
-        self._step_errors = call.place.take_deferred() if call.place else []
+        self._is_done = self._has_given_way = False
         self._sends = 0
         self._cause: BaseException | None = None
         self._asked_about: set[int] = set()
@@ -106,28 +109,55 @@ class _Guard:
             return (yield from flow.call(lambda: self._body(call.args), inline=True))
         if self._takes_over and self._outer is not None:
             yield from _withdraw(self._outer)
-        if attempt is None or call.key is None:
+        if attempt is None or call.spot is None:
             return (yield from self._pursue())
-        for record in self._step_errors:
-            yield from record()
-        request = ["effect", call.name]
-        if (refusal := attempt.recorded(call.key, request=request)) is not None:
-            attempt.refusals.add(call.key)
-            raise failures.thaw(refusal.value)
-        if caught := self._caught:
-            yield from call.store.write(lambda tx: journal.mark_caught(tx, attempt.key, caught))
-            attempt.refusals.difference_update(caught)
-        with attempt.effect_in_flight():
-            try:
-                return (yield from self._pursue())
-            except EffectError as error:
-                # What the run did next rests on this answer, so a replay must get the same one.
-                kind = StepKind.ERROR if call.in_order else StepKind.REFUSAL
-                yield from attempt.record.flow(
-                    call.key, failures.freeze(error), kind=kind, name=call.name, request=request
-                )
-                attempt.refusals.add(call.key)
-                raise
+        spot, trail = call.spot, attempt.trail
+        entry = Entry(attempt, spot, StepKind.EFFECT, call.name, request=["effect", call.name])
+        with attempt.halts.effect_in_flight():
+            yield from entry.recall.flow()
+            mark = trail.marks.get(spot.key)
+            self._is_done = was_done = mark is not None and mark.result
+            if was_done:
+                trail.cover(spot.key)
+            elif not self._may_give_way(attempt, spot):
+                yield from holding.hold(attempt, spot, lambda: self.abandoned)
+        try:
+            with attempt.halts.effect_in_flight():
+                result = yield from self._pursue_on_record(attempt, spot, entry)
+            if not was_done or (mark is not None and mark.queued):
+                yield from holding.in_turn(attempt, spot)
+        finally:
+            trail.passed(spot.key)
+        return result
+
+    def note_halt(self) -> None:
+        """In the caller's own task, since the guard ran in another."""
+        if self._call.attempt is not None:
+            self._call.attempt.halts.halt(self._call.place)
+
+    def _may_give_way(self, attempt: Attempt, spot: Spot) -> bool:
+        """Whether what its place owes is the guard inside it, which only its body can come to."""
+        if self._call.policy is not DEFAULT_POLICY or not attempt.trail.owes(spot.place.id):
+            return False
+        owed = attempt.trail.owed(spot.place.id)
+        return any((mark.label, mark.trace.hint) == (spot.label, TOOK_OVER) for mark in owed)
+
+    def _pursue_on_record(self, attempt: Attempt, spot: Spot, entry: Entry) -> Flow[Any]:
+        if entry.replaces:
+            # Before the send, or a replay could be given the error of an effect that has happened.
+            yield from entry.forget_error()
+        try:
+            result = yield from self._pursue()
+        except Exception as error:
+            # What the run does next rests on this answer, so a replay must get the same one.
+            attempt.trail.cover(spot.key)
+            if isinstance(error, EffectFailed) and (mark := attempt.trail.marks.get(spot.key)):
+                mark.sent, mark.refused = False, True
+            if not self._has_given_way:
+                yield from entry.keep_error.flow(error)
+            raise
+        attempt.trail.cover(spot.key)
+        return result
 
     def _pursue(self) -> Flow[Any]:
         if self._call.policy.approval and (yield from approval.was_asked(self._call)):
@@ -157,9 +187,19 @@ class _Guard:
         call, attempt = self._call, self._call.attempt
         if self.abandoned:
             raise asyncio.CancelledError
-        # Calls that need an approval may still ask, so that a person sees them all at once.
-        if attempt and not (attempt.pauses and call.policy.approval and not call.approved):
-            attempt.proceed()
+        if attempt and not (self._is_done and attempt.halts.aside):
+            attempt.proceed(beside_pauses=bool(call.policy.approval) and not call.approved)
+        mark = attempt.trail.marks.get(call.spot.key) if attempt and call.spot else None
+        if attempt is None or call.spot is None or (mark is not None and mark.sent):
+            return (yield from self._begin(call))
+        trace = attempt.trail.trace(call.spot)
+        start, sent = yield from self._begin(dataclasses.replace(call, trace=trace))
+        if start.found in (Found.SEND, Found.HELD):
+            mark = attempt.trail.add(call.spot, trace)
+            mark.sent, mark.refused = True, False
+        return start, sent
+
+    def _begin(self, call: Call) -> Flow[tuple[Start, Sent | None]]:
         packed, may_resend = call.pack(), self._sends < call.policy.attempts
         if call.policy.transactional:
             return (yield from transact(call, packed, self._body))
@@ -180,6 +220,7 @@ class _Guard:
         with telemetry.span("effect", effect=call.name, attempt=row.attempt) as span:
             sent = yield from send(call, row, self._body, args)
             span.set_attribute("outlive.state", str(sent.row.state))
+        self._has_given_way = sent.handed_over
         if not sent.passes:
             self._call = call.restored(before)
         return sent
@@ -213,11 +254,6 @@ class _Guard:
         if start.found is Found.OTHER_USER:
             raise IntentConflict("Conflict: this call was not sent. The action is another user's.")
         if call.intent is None and call.attempt is not None:
-            if start.found is Found.OUT_OF_ORDER:
-                call.attempt.diverged(
-                    f"{call.name} was called with these arguments at another position (an effect "
-                    "in concurrent tasks needs an intent)"
-                )
             call.attempt.diverged(
                 f"{call.name} stands where {start.row.name} was called with other arguments"
             )
@@ -340,3 +376,5 @@ def _withdraw(outer: Sending) -> Flow[None]:
 
     yield from outer.call.store.write(withdraw)
     outer.handed_over = True
+    if outer.call.attempt is not None and outer.call.key is not None:
+        outer.call.attempt.trail.marks[outer.call.key].sent = False

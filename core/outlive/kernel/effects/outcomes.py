@@ -65,8 +65,11 @@ def record(tx: Tx, call: Call, started: Row, outcome: Outcome) -> Row:
     No run fences this: a result is evidence, whoever owns the run by now.
     """
     if call.attempt is not None and outcome.state is EffectState.COMPLETED:
-        run, detail = call.attempt, started.key.hex()
-        journal.note(tx, run.key, StepKind.EFFECT, call.name, claim=run.number, detail=detail)
+        run = call.attempt
+        # Its caller sees the result from now on, which orders it among the run's other outcomes.
+        trace = call.spot and run.trail.trace(call.spot, excuses=False).pack()
+        about: dict[str, Any] = {"claim": run.number, "detail": started.key.hex(), "trace": trace}
+        journal.note(tx, run.key, StepKind.EFFECT, call.name, **about)
     row = tx.get(effects, key=started.key, lock=True)
     if row.state != EffectState.STARTED or row.attempt != started.attempt:
         return _record_late(tx, row, started.attempt, outcome)

@@ -17,11 +17,11 @@ from outlive.effects.model import EffectState
 from outlive.effects.tables import effects
 from outlive.errors import DatabaseError, DatabaseUnavailable, UsageError
 from outlive.kernel import frameworks
-from outlive.kernel.attempt import inside_effect
 from outlive.kernel.effects import outcomes, starting
 from outlive.kernel.effects.call import Call
 from outlive.kernel.effects.current import Sending, sending
 from outlive.kernel.effects.outcomes import Outcome
+from outlive.kernel.halts import inside_effect
 from outlive.kernel.places import at
 
 Body: TypeAlias = Callable[[dict[str, Any]], Any]
@@ -34,6 +34,7 @@ class Sent(NamedTuple):
     error: BaseException | None = None
     passes: bool = False
     """The value or the error goes to the caller as it is."""
+    handed_over: bool = False
 
 
 @contextlib.contextmanager
@@ -41,7 +42,7 @@ def _inside(now: Sending) -> Iterator[None]:
     call = now.call
     tokens = sending.set(now), inside_effect.set(True)
     try:
-        with at(call.place and call.place.within(call.key or call.intent_key.hex())):
+        with at(call.place and call.place.within(call.key or call.intent_key.hex(), anchored=True)):
             yield
     finally:
         now.ended = True
@@ -64,7 +65,7 @@ def send(call: Call, row: Row, body: Body, args: dict[str, Any]) -> Flow[Sent]:
         except BaseException as error:
             failure = error
         if now.handed_over:
-            return Sent(row, value, failure, passes=True)
+            return Sent(row, value, failure, passes=True, handed_over=True)
         if watch.paused() if failure is None else frameworks.is_pause(failure):
             outcome = outcomes.PAUSED
         elif failure is None:

@@ -35,8 +35,6 @@ class Found(Enum):
     OTHER_USER = auto()
     TOOL_IN_DOUBT = auto()
     """The row is an earlier call of this tool on this thread."""
-    OUT_OF_ORDER = auto()
-    """An earlier attempt made this call at another position."""
 
 
 class Start(NamedTuple):
@@ -79,6 +77,7 @@ def link(tx: Tx, call: Call, row: Row, *, blocked: bool) -> None:
             request=call.request,
             tool_call=call.tool_call,
             blocked=blocked,
+            **({} if call.trace is None else {"trace": call.trace.pack()}),
         )
 
 
@@ -125,8 +124,6 @@ def _start_afresh(
 ) -> tuple[Found | None, Row | None]:
     if call.intent is None and (earlier := _earlier_call_in_doubt(tx, call)):
         return Found.TOOL_IN_DOUBT, earlier
-    if failed is None and call.attempt and call.request and call.attempt.unmet.get(call.request):
-        return Found.OUT_OF_ORDER, None
     if call.policy.approval and not call.approved:
         return Found.NEEDS_APPROVAL, None
     columns = {

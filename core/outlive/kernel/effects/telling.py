@@ -15,6 +15,7 @@ from outlive.effects import states
 from outlive.effects.errors import IntentConflict, OutcomeUnknown
 from outlive.effects.model import Effect, EffectState
 from outlive.effects.tables import calls, effects
+from outlive.kernel.attempt import Attempt
 from outlive.kernel.effects.call import Call, tool_call_key
 from outlive.runs.model import Caller
 from outlive.runs.tables import run_key
@@ -68,13 +69,41 @@ class CallOutcome(Record):
     """The result to put there."""
 
 
+_UNTRACED = CallOutcome(
+    truth=Truth.UNKNOWN,
+    text="This call was interrupted, and its outcome is unknown: it may or may not have been run. "
+    "Check before repeating it.",
+)
+
+
 async def call_outcomes(
     store: Store, caller: Caller, call_ids: Collection[str], run_ids: Collection[str] = ()
 ) -> dict[str, CallOutcome]:
     """For each of a thread's open calls, by id, what its effects show.
 
-    Models reuse ids, so give the runs that the calls belong to if they are known.
+    Models reuse ids, so give the runs that the calls belong to. Without any, they are taken for
+    calls of the application's own runner, under which a tool may have done anything unrecorded.
     """
+    met = await _effects_met(store, caller, call_ids, run_ids)
+    return {
+        call_id: _outcome(found) if found or run_ids else _UNTRACED
+        for call_id, found in met.items()
+    }
+
+
+async def effects_behind(
+    attempt: Attempt, call_ids: Collection[str], besides: Effect | None = None
+) -> str:
+    """What these calls of the run may have done, in words for a model that hears of a failure."""
+    met = await _effects_met(attempt.store, attempt.caller, call_ids, [attempt.run_id])
+    others = [[e for e in found if not besides or e.id != besides.id] for found in met.values()]
+    outcomes = map(_outcome, others)
+    return " ".join(one.text for one in outcomes if one.truth is not Truth.NOT_RUN)
+
+
+async def _effects_met(
+    store: Store, caller: Caller, call_ids: Collection[str], run_ids: Collection[str]
+) -> dict[str, list[Effect]]:
     keys = {tool_call_key(caller, call_id): call_id for call_id in call_ids}
     query = (
         select(calls.c.tool_call, effects)
@@ -82,14 +111,14 @@ async def call_outcomes(
         .where(calls.c.tool_call.in_(keys))
         .order_by(effects.c.created_at)
     )
-    if run_ids:
-        query = query.where(calls.c.run.in_([run_key(caller.tenant, id) for id in run_ids]))
+    runs = [run_key(caller.tenant, id) for id in run_ids]
+    query = query.where(calls.c.run.in_(runs) if runs else calls.c.run.is_(None))
 
-    def read(tx: Tx) -> dict[str, CallOutcome]:
+    def read(tx: Tx) -> dict[str, list[Effect]]:
         met: dict[str, list[Effect]] = {call_id: [] for call_id in call_ids}
         for row in tx.all(query):
             met[keys[row.tool_call]].append(states.view(store, row))
-        return {call_id: _outcome(found) for call_id, found in met.items()}
+        return met
 
     return await flow.arun(store.read(read, single=True)) if keys else {}
 

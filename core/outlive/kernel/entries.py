@@ -1,0 +1,244 @@
+"""One thing that a run records: a step, a tool call, a model's reply, an effect's refusal."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
+
+from outlive import values
+from outlive.base import flow
+from outlive.base.flow import Flow, operation
+from outlive.base.names import digest
+from outlive.db import Tx
+from outlive.errors import UnreadableValue, UnstorableValue
+from outlive.kernel import frameworks, holding
+from outlive.kernel.attempt import Attempt, Recorded
+from outlive.kernel.marks import ERRORS
+from outlive.kernel.places import Place, at, place_id
+from outlive.kernel.trail import Spot
+from outlive.runs import failures, journal
+from outlive.runs.model import Halt, StepKind
+from outlive.usage.model import ModelUsage
+
+T = TypeVar("T")
+
+_CANCELLED_AFTER = "cancelled after"
+
+
+class Codec(Generic[T]):
+    """A framework's value as a stored one, and back. By default it comes back as it was."""
+
+    def dump(self, value: T) -> Any:
+        return values.capture(value)
+
+    def load(self, stored: Any) -> T:
+        """Also makes again whatever changes the work had made beside its result."""
+        return values.restore(stored)  # type: ignore[no-any-return]
+
+    def stands(self, value: T) -> bool:
+        """False for a result that is not recorded, so that the work is done again."""
+        return True
+
+
+class Entry:
+    """`perform` is the whole of it. Work that is no single call uses `recall` and `keep`.
+
+    Args:
+        attempt: The current one.
+        spot: Where its record is.
+        kind: Of its result in the journal.
+        name: What the journal calls it.
+        request: If the record has one too, the two must be equal.
+        inside: The name of its body's place, if that is not its key.
+    """
+
+    def __init__(
+        self,
+        attempt: Attempt,
+        spot: Spot,
+        kind: StepKind,
+        name: str,
+        *,
+        request: Any = None,
+        inside: str | None = None,
+    ) -> None:
+        self.attempt, self.spot, self.key = attempt, spot, spot.key
+        self._kind, self._name, self._request = kind, name, request
+        self._inside = inside or spot.key
+        self.replaces = False
+        """An error is recorded here, and is being tried again."""
+
+    @operation
+    def recall(self) -> Flow[Recorded | None]:
+        """The recorded result, once it is its turn. None if the work is to be done.
+
+        A recorded error is raised, unless it is to be tried again.
+        """
+        attempt, spot, trail = self.attempt, self.spot, self.attempt.trail
+        found = attempt.recorded(self.key, request=self._request)
+        if found is not None and found.kind in ERRORS and not (yield from self._stands(found)):
+            trail.doubt_errors(place_id(self._inside))
+            found, self.replaces = None, True
+        if found is not None:
+            trail.cover(self._inside)
+        mark = trail.marks.get(self.key)
+        trail.meet(self.key, answered=found is not None or bool(mark and mark.result))
+        is_untraced = mark is None and (
+            attempt.has_record(self.key) or self.key in trail.record.untraced_calls
+        )
+        if not is_untraced:
+            holding.check_order(attempt, spot, self._inside)
+        if found is None:
+            return None
+        if mark is not None and mark.queued:
+            yield from holding.in_turn(attempt, spot)
+        if found.kind in ERRORS:
+            raise self._raised(failures.thaw(found.value))
+        return found
+
+    def _stands(self, error: Recorded) -> Flow[bool]:
+        attempt, mark = self.attempt, self.attempt.trail.marks.get(self.key)
+        if digest(self.key) in attempt.trail.record.settled_errors:
+            return True
+        # Asking twice in one attempt is how a framework retries.
+        doubtful = error.detail == journal.DOUBTFUL or self.key in attempt.raised
+        if _CANCELLED_AFTER not in error.value:
+            if not (doubtful or (mark and mark.doubtful)):
+                return True
+            attempt.trail.meet(self.key)
+            seen = mark.trace.order if mark else (0, 0)
+            return (yield from holding.rests_on(attempt, self.spot, seen))
+        assert mark is not None
+        if not doubtful or (yield from holding.rests_on(attempt, self.spot, mark.trace.order)):
+            attempt.trail.cover(self._inside)
+            try:
+                yield from holding.await_cancellation(attempt, error.value[_CANCELLED_AFTER])
+            except asyncio.CancelledError as again:
+                self._raised(again)
+                raise
+        return False
+
+    def _raised(self, error: BaseException) -> BaseException:
+        self.attempt.raised[self.key] = error, self.spot, self.attempt.trail.now()
+        return error
+
+    @operation
+    def keep(
+        self,
+        stored: Any,
+        *,
+        usage: ModelUsage | None = None,
+        also: Callable[[Tx], Any] | None = None,
+        temporary: bool = False,
+    ) -> Flow[Any]:
+        """Commit the result. `also` runs in that transaction, and what it returns is returned.
+
+        A `temporary` one is removed once the run can no longer be continued.
+        """
+        about = {"usage": usage, "also": also, "detail": journal.TEMPORARY if temporary else None}
+        done = yield from self._write(stored, self._kind, **about)
+        self.attempt.raised.pop(self.key, None)
+        return done
+
+    @operation
+    def keep_error(self, error: Exception) -> Flow[None]:
+        """Commit an error before any code sees it, since what the run does next may rest on it."""
+        attempt = self.attempt
+        # A body that failed short of its own record has not shown what it would do.
+        is_short = attempt.trail.owes(place_id(self._inside))
+        if not (attempt.halts.is_over or is_short or frameworks.is_pause(error)):
+            yield from self._write(failures.freeze(error), StepKind.ERROR)
+            self._raised(error)
+
+    def forget_error(self) -> Flow[None]:
+        """For work that is tried again, and whose result is stored elsewhere."""
+        yield from self.attempt.forget(self.key)
+        self.attempt.raised.pop(self.key, None)
+        self.replaces = False
+        if (mark := self.attempt.trail.marks.get(self.key)) is not None:
+            mark.error = mark.doubtful = False
+
+    def _write(self, value: Any, kind: StepKind, **about: Any) -> Flow[Any]:
+        attempt, trace = self.attempt, self.attempt.trail.trace(self.spot)
+        done = yield from attempt.record.flow(
+            self.key,
+            value,
+            kind=kind,
+            name=self._name,
+            request=self._request,
+            trace=trace,
+            replaces=self.replaces,
+            **about,
+        )
+        mark = attempt.trail.add(self.spot, trace)
+        mark.error, mark.doubtful = kind is StepKind.ERROR, about.get("detail") == journal.CANCELLED
+        mark.result, mark.soft = mark.result or not mark.error, kind is StepKind.NOTE
+        self.replaces = mark.error
+        return done
+
+    @operation
+    def perform(
+        self,
+        work: Callable[[], Any],
+        codec: Codec[Any],
+        *,
+        place: Place | None = None,
+        errors: bool = True,
+        cancellations: bool = False,
+        beside_pauses: bool = False,
+    ) -> Flow[Any]:
+        """The recorded outcome, or else that of `work`, once it is committed.
+
+        Args:
+            work: Sync or async. From async code a sync one gets a thread.
+            codec: For its result.
+            place: Of its body, if that is not `spot.inside()`.
+            errors: Record an exception too.
+            cancellations: Record that it was cancelled, as by a timeout.
+            beside_pauses: Start although a sibling has paused, so that all questions show at once.
+        """
+        attempt = self.attempt
+        if (found := (yield from self.recall.flow())) is not None:
+            return self.load(codec, found)
+        inner, began = place or self.spot.inside(self._inside), time.monotonic()
+        attempt.trail.enter(inner)
+        attempt.proceed(beside_pauses=beside_pauses or attempt.trail.owes(inner.id))
+        try:
+            with at(inner):
+                value = yield from flow.call(work)
+        except Halt:
+            attempt.halts.halt(inner)
+            raise
+        except asyncio.CancelledError as error:
+            if cancellations and not attempt.halted:
+                frozen = failures.freeze(TimeoutError("It was cancelled."))
+                frozen[_CANCELLED_AFTER] = round(time.monotonic() - began, 3)
+                yield from self._write(frozen, StepKind.ERROR, detail=journal.CANCELLED)
+                self._raised(error)
+            raise
+        except Exception as error:
+            if inner.halted:
+                raise attempt.halts.halt(inner) from error
+            if errors:
+                yield from self.keep_error.flow(error)
+                yield from holding.in_turn(attempt, self.spot)
+            raise
+        yield from holding.settle(attempt, inner, self.spot.label)
+        if not codec.stands(value):
+            return value
+        try:
+            yield from self.keep.flow(codec.dump(value))
+        except UnstorableValue as error:
+            if errors:
+                yield from self.keep_error.flow(error)
+            raise
+        if self._kind is not StepKind.NOTE:
+            yield from holding.in_turn(attempt, self.spot)
+        return value
+
+    def load(self, codec: Codec[T], found: Recorded) -> T:
+        """A value comes back as it was, or the run stops."""
+        try:
+            return codec.load(found.value)
+        except UnreadableValue as error:
+            self.attempt.stop(error)

@@ -1,0 +1,157 @@
+"""What a run has recorded, as marks along its path: where each was made, and in which order."""
+
+import json
+from dataclasses import dataclass
+from typing import NamedTuple, Self, TypeAlias
+
+from outlive.db import Row
+from outlive.effects.model import EffectState
+from outlive.runs import journal
+from outlive.runs.claims import Claim
+from outlive.runs.model import PROGRESS, StepKind
+from outlive.waits.model import WaitStatus
+
+Order: TypeAlias = tuple[int, int]
+"""The attempt, and a count within it."""
+
+ERRORS = (StepKind.ERROR, StepKind.REFUSAL)
+_MAY_HAVE_HAPPENED = (EffectState.STARTED, EffectState.UNKNOWN, EffectState.COMPLETED)
+
+
+class Trace(NamedTuple):
+    """Stored beside a journal entry or a call of an effect. It holds digests, and no content."""
+
+    key: str
+    order: Order
+    path: tuple[str, ...]
+    """The ids of the places that it was made in, outermost first."""
+    scope: str
+    sequential: bool
+    after: float
+    """How many seconds its place had been running."""
+    request: str | None = None
+    """What was asked for, if that and not the position says whose record it is."""
+    hint: str | None = None
+    """Tells apart equal requests of concurrent tasks."""
+    claims: tuple[tuple[str, str], ...] = ()
+    excuses: tuple[str, ...] = ()
+    """The keys of earlier marks that the path has rightly left behind."""
+
+    def pack(self) -> str:
+        return json.dumps(self, separators=(",", ":"))
+
+    @classmethod
+    def unpack(cls, text: str) -> Self:
+        key, order, path, *rest = json.loads(text)[: len(cls._fields)]
+        return cls(key, tuple(order), tuple(path), *rest)
+
+
+@dataclass(eq=False, slots=True)
+class Mark:
+    """All that is recorded under one key: an effect can have an approval, a call and an error."""
+
+    trace: Trace
+    """The latest, whose order says when code saw the outcome."""
+    first: Order
+    label: str
+    result: bool = False
+    """A replay is answered without waiting for anyone."""
+    soft: bool = False
+    """It is a note, such as a hook's, which has its turn but may be left out."""
+    error: bool = False
+    doubtful: bool = False
+    """Its error failed the run or its node, so it is tried again unless something rests on it."""
+    sent: bool = False
+    wait: str | None = None
+    """The id of its wait, unless that was withdrawn."""
+    refused: bool = False
+    excused: bool = False
+    owed: bool = False
+    """This attempt has yet to come to it."""
+    queued: bool = False
+    """This attempt has yet to hand its outcome to the code."""
+
+    @property
+    def pins(self) -> bool:
+        """Whether the world or a person has acted on the path that led here."""
+        return self.sent or (self.wait is not None and not self.refused)
+
+    @property
+    def binds(self) -> bool:
+        has_outcome = (self.result and not self.soft) or (self.error and not self.doubtful)
+        return not self.excused and (self.pins or has_outcome)
+
+    def update(self, trace: Trace) -> None:
+        self.first = min(self.first, trace.order)
+        if trace.order > self.trace.order:
+            self.trace = trace
+
+
+def label_of(kind: StepKind, name: str) -> str:
+    if kind is StepKind.PLAN:
+        return "a change to the plan"
+    if kind is StepKind.WAIT:
+        return f"the wait for an {name}" if name[0] in "ae" else f"the wait for a {name}"
+    return repr(name) if kind in (*ERRORS, StepKind.NOTE) else f"{kind} {name!r}"
+
+
+class Record:
+    """The marks that earlier attempts left.
+
+    Rows from before revision 0002 have no trace. A replay finds them by position, as it did then,
+    but cannot tell whether it has left one behind.
+    """
+
+    def __init__(self, claim: Claim) -> None:
+        self.marks: dict[str, Mark] = {}
+        self.allowed = max((r.attempt for r in claim.journal if _allows(r)), default=0)
+        """A person has let the run leave the path of the attempts up to this one."""
+        self.untraced_calls = {link.place: link for link in claim.links if link.trace is None}
+        self._excused: set[str] = set()
+        for row in claim.journal:
+            if row.trace is not None:
+                self._read_entry(row, claim.waits)
+        for link in claim.links:
+            if link.trace is not None:
+                mark = self._mark(link.trace, label_of(StepKind.EFFECT, link.name))
+                mark.refused = link.state == EffectState.FAILED
+                mark.sent, mark.result = not mark.refused, link.state == EffectState.COMPLETED
+        for key, mark in self.marks.items():
+            mark.excused = key in self._excused or mark.trace.order[0] <= self.allowed
+        self.settled_errors = _untraced_errors_that_stand(claim)
+
+    def _mark(self, packed: str, label: str) -> Mark:
+        trace = Trace.unpack(packed)
+        mark = self.marks.setdefault(trace.key, Mark(trace, trace.order, label))
+        mark.update(trace)
+        mark.label = label
+        self._excused.update(trace.excuses)
+        return mark
+
+    def _read_entry(self, row: Row, waits: dict[str, Row]) -> None:
+        kind, wait = StepKind(row.kind), waits.get(row.detail)
+        mark = self._mark(row.trace, label_of(kind, row.name))
+        if kind in ERRORS:
+            mark.error = True
+            mark.doubtful = row.detail in (journal.DOUBTFUL, journal.CANCELLED)
+        elif kind is StepKind.WAIT:
+            mark.wait = wait.id if wait and wait.status != WaitStatus.WITHDRAWN else None
+            mark.label = label_of(StepKind.EFFECT, wait.tool) if wait and wait.tool else mark.label
+        elif kind is StepKind.NOTE and row.name == journal.CHILD:
+            mark.sent = True
+        else:
+            mark.result, mark.soft = True, kind is StepKind.NOTE
+
+
+def _allows(row: Row) -> bool:
+    return bool(row.kind == StepKind.NOTE and row.name == journal.ALLOWED)
+
+
+def _untraced_errors_that_stand(claim: Claim) -> set[bytes]:
+    """Those after which the run got further, or started an effect that may have happened."""
+    rows = [row for row in claim.journal if row.trace is None]
+    progress = max((row.seq for row in rows if row.kind in PROGRESS), default=0)
+    sends = (link for link in claim.links if link.trace is None)
+    sent_at = max((link.first_at for link in sends if link.state in _MAY_HAVE_HAPPENED), default=0)
+    errors = (row for row in rows if row.kind == StepKind.ERROR)
+    return {row.key for row in errors if row.seq < progress or row.at <= sent_at}

@@ -1,0 +1,60 @@
+"""An agent or a job, as the kernel runs it."""
+
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeAlias
+
+from outlive.db import Row, Store, Tx
+from outlive.effects.policy import Declared
+from outlive.kernel.attempt import Attempt
+from outlive.kernel.current import CurrentRun
+from outlive.kernel.retrying import Retries
+from outlive.runs.model import Run
+
+Options: TypeAlias = Callable[[CurrentRun], Mapping[str, Any] | Awaitable[Mapping[str, Any]]]
+
+
+class Host(Protocol):
+    """What the kernel needs of the `Ledger` above it."""
+
+    @property
+    def _store(self) -> Store: ...
+
+    @property
+    def _declared(self) -> Declared: ...
+
+    def _nudge_workers(self) -> None: ...
+
+
+def store_of(ledger: Host) -> Store:
+    """For an adapter's stores, and for `guard`."""
+    return ledger._store
+
+
+@dataclass(frozen=True)
+class Finished:
+    """What an adapter returns when the framework has run to its end."""
+
+    output: Any
+    """The framework's own result."""
+    text: str | None
+    stored: Any
+    """What `Durable._load_output` makes the result from. It must not grow with the thread."""
+    also: Callable[[Tx], Any] | None = None
+    """Runs in the transaction that completes the run."""
+
+
+@dataclass(frozen=True)
+class Program:
+    name: str
+    version: str
+    versions: frozenset[str]
+    options: Options | None
+    refused_options: Mapping[str, str]
+    report_unknown: bool
+    retries: Retries
+    execute: Callable[[Attempt, dict[str, Any]], Awaitable[Finished]]
+    load_output: Callable[[Run], Awaitable[Any]]
+
+    def serves(self, run: Row) -> bool:
+        return run.agent == self.name and run.version in self.versions

@@ -1,0 +1,254 @@
+"""What an adapter runs its framework against: each rule of a durable run, for one attempt."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from typing import Any, TypeVar
+
+from outlive.base import flow
+from outlive.base.flow import Flow, operation
+from outlive.kernel import calls, holding
+from outlive.kernel.attempt import Attempt, Recorded, digest_of
+from outlive.kernel.briefing import Briefings, Items
+from outlive.kernel.calls import Results, ToolCall
+from outlive.kernel.entries import Codec, Entry
+from outlive.kernel.marks import label_of
+from outlive.kernel.places import Place, place_id
+from outlive.kernel.trail import Spot
+from outlive.runs.model import Halt, StepKind
+from outlive.waits.model import Wait, WaitKind, WaitStatus
+
+T = TypeVar("T")
+
+_SIBLINGS = object()
+
+
+class Replay:
+    """Make one for each attempt, and hand it every model request, tool call and hook.
+
+    A framework that starts over from the top puts all its places under `root`, and ends with
+    `finish`. One that goes on from checkpoints gives each task a place with nothing around it, and
+    ends each with `finish(place)`.
+
+    Wherever a call takes a `place`, that is where it is asked for: by default the current one.
+    """
+
+    def __init__(self, attempt: Attempt, root: str = "run") -> None:
+        self.attempt = attempt
+        self.root = Place(root)
+        self._briefings = Briefings(attempt)
+        self._busy: dict[object, Place] = {}
+
+    def _here(self, place: Place | None) -> Place:
+        return place or self.attempt.locate() or self.root
+
+    # The path
+
+    def left_path(self, what: str) -> None:
+        """Stop the run as diverged, unless a person has allowed that. Then it returns."""
+        if not self.attempt.trail.record.allowed:
+            self.attempt.diverged(what)
+
+    def pass_over(self, place: Place) -> None:
+        """The framework itself skips what is finished in there, so the replay will not meet it."""
+        self.attempt.trail.pass_over(place)
+
+    def match(
+        self, label: str, request: Any, next_key: Callable[[], str], place: Place | None = None
+    ) -> Spot:
+        """For what code starts in any order: the key that this request had, or a free one."""
+        return self.attempt.trail.find(self._here(place), label, digest_of(request), next_key)
+
+    @operation
+    def hold(self, spot: Spot) -> Flow[None]:
+        """Before something that is not in the record: wait until the record has been met."""
+        return holding.hold(self.attempt, spot)
+
+    @operation
+    def finish(self, place: Place | None = None, label: str = "the run") -> Flow[None]:
+        """Before a result counts. Raises `Halt` if code swallowed one, or left its record."""
+        return holding.settle(self.attempt, place or self.root, label)
+
+    # Records
+
+    def entry(
+        self,
+        key: str,
+        kind: StepKind,
+        name: str,
+        *,
+        request: Any = None,
+        inside: str | None = None,
+        place: Place | None = None,
+    ) -> Entry:
+        """The parts of `once`, for work that is no single call."""
+        attempt = self.attempt
+        while attempt.trail.record.allowed and request and not attempt.is_free_for(key, request):
+            key += "+"
+        spot = attempt.trail.at(self._here(place), key, label_of(kind, name))
+        return Entry(attempt, spot, kind, name, request=request, inside=inside)
+
+    async def once(
+        self,
+        key: str,
+        name: str,
+        work: Callable[[], Awaitable[T]],
+        codec: Codec[T] | None = None,
+        *,
+        request: Any = None,
+        inside: str | None = None,
+        place: Place | None = None,
+    ) -> T:
+        """Anything else that must not happen again, such as a guardrail's verdict or a hook.
+
+        An exception is not recorded. A replay that no longer asks for it has not diverged.
+        """
+        entry = self.entry(key, StepKind.NOTE, name, request=request, inside=inside, place=place)
+        result: T = await entry.perform.aio(
+            _awaiting(work), codec or Codec(), errors=False, beside_pauses=True
+        )
+        return result
+
+    # Models
+
+    @operation
+    def turn(self, entry: Entry) -> Flow[Recorded | None]:
+        """The recorded reply. If it is None, ask the model, and `entry.keep` what it says.
+
+        A new reply leads to new calls, so it is not asked for until the record has been met.
+        """
+        if (found := (yield from entry.recall.flow())) is None:
+            yield from holding.hold(self.attempt, entry.spot)
+            self.attempt.proceed()
+        return found
+
+    @operation
+    def briefed(self, request: Sequence[Any], items: Items[Any]) -> Flow[list[Any]]:
+        """The items of a new request, with the plan's briefing if the run has been interrupted."""
+        return self._briefings.added(request, items)
+
+    # Tools
+
+    async def call(
+        self,
+        call: ToolCall,
+        run: Callable[[], Awaitable[T]],
+        results: Results[T],
+        *,
+        place: Place | None = None,
+    ) -> T:
+        """The call's recorded outcome, or else what `run` makes of it, once that is committed."""
+        attempt, entry = self.attempt, self._entry_of(call, place)
+        inner = entry.spot.inside(call.inside or entry.key, anchored=True)
+        inner.call_id = call.id
+
+        async def work() -> T:
+            call.place, token = inner, calls.current_call.set(call)
+            try:
+                result = await run()
+            except Exception as error:
+                if (text := calls.tool_raised(error)) is None:
+                    raise
+                result = results.refusal(text)
+            finally:
+                calls.current_call.reset(token)
+            if inner.halted or not results.stands(result):
+                attempt.trail.cover(inner.name)
+                return result
+            failed = call.failure is not None or results.is_failure(result)
+            if failed:  # the model hears of what the tool did before, in place of the replay
+                attempt.trail.excuse(attempt.trail.owed(inner.id))
+            return await calls.with_the_truth(attempt, call, result, results, failed=failed)
+
+        async with self.busy(inner):
+            done: T = await entry.perform.aio(work, results, place=inner, beside_pauses=True)
+        return done
+
+    async def answered(
+        self, call: ToolCall, result: T, results: Results[T], *, place: Place | None = None
+    ) -> T:
+        """For a result that a callback or middleware gave, for an error or in the tool's place.
+
+        Returns it with the effects that the call has had. The replay no longer expects those.
+        """
+        trail = self.attempt.trail
+        trail.enter(self._here(place))
+        own = trail.marks.get(call.key)
+        trail.excuse(
+            [*trail.owed(place_id(call.inside or call.key)), *([own] if own and own.owed else [])]
+        )
+        return await calls.with_the_truth(self.attempt, call, result, results, failed=True)
+
+    def _entry_of(self, call: ToolCall, place: Place | None) -> Entry:
+        about: dict[str, Any] = {"request": call.request, "inside": call.inside, "place": place}
+        return self.entry(call.key, StepKind.TOOL, call.name, **about)
+
+    # Pauses
+
+    @operation
+    def decided(
+        self, key: str, kind: WaitKind, /, *, place: Place | None = None, **shown: Any
+    ) -> Flow[Wait]:
+        """A framework's own pause as a wait, once that is no longer open. Until then it parks.
+
+        An approval that has its call's key, or is asked in its place, tells the model of an edit.
+        """
+        attempt, tool = self.attempt, shown.get("tool")
+        label = label_of(StepKind.TOOL, tool) if tool else label_of(StepKind.WAIT, kind)
+        spot = attempt.trail.at(self._here(place), key, label)
+        mark = attempt.trail.marks.get(key)
+        attempt.trail.meet(key, answered=bool(mark and mark.result))
+        wait = yield from attempt.ask.flow(key, kind, spot=spot, **shown)
+        if wait.status is WaitStatus.OPEN:
+            attempt.halts.halt(spot.place)
+            attempt.park([wait])
+        return wait
+
+    def begin(self, place: Place) -> Callable[[], None]:
+        """Note work that a sibling's halt waits for, until the returned function is called."""
+        self._busy[token := object()] = place
+
+        def end() -> None:
+            self._busy.pop(token, None)
+            self.attempt.trail.bells.ring(_SIBLINGS)
+
+        return end
+
+    @operation
+    def halting(self, place: Place) -> Flow[None]:
+        """Call before a `Halt` from `place` reaches a framework that would cancel its siblings.
+
+        They get as far as they can, so that their results are recorded and their questions asked.
+        """
+        attempt = self.attempt
+        attempt.halts.halt(place)
+        attempt.trail.bells.ring(_SIBLINGS)
+
+        def is_quiet() -> bool:
+            return all(one.halted for one in tuple(self._busy.values()))
+
+        yield from flow.sleep(0)  # for those that were started with it, and have yet to begin
+        while not is_quiet() and (yield from flow.can_wait()):
+            yield from attempt.trail.bells.wait(_SIBLINGS, is_quiet, 1)
+
+    @contextlib.asynccontextmanager
+    async def busy(self, place: Place) -> AsyncIterator[None]:
+        """`begin` and `halting`, around work that has this place to itself."""
+        end = self.begin(place)
+        try:
+            yield
+        except Halt:
+            with contextlib.suppress(asyncio.CancelledError):  # a sibling's halt came out first
+                await self.halting.aio(place)
+            raise
+        finally:
+            end()
+
+
+def _awaiting(work: Callable[[], Awaitable[T]]) -> Callable[[], Awaitable[T]]:
+    """A lambda that returns a coroutine would be taken for sync work, and given a thread."""
+
+    async def run() -> T:
+        return await work()
+
+    return run

@@ -1,0 +1,54 @@
+"""Whether a run that raised is tried again, and which of its recorded errors are tried with it."""
+
+from dataclasses import dataclass
+
+from outlive.kernel.attempt import Attempt
+
+
+@dataclass(frozen=True)
+class Retries:
+    limit: int = 0
+    backoff: float = 1
+    on: tuple[type[BaseException], ...] = (Exception,)
+    never: tuple[type[BaseException], ...] = ()
+    """How the framework stops a run on purpose: a guardrail, a limit."""
+
+    def is_final(self, error: BaseException) -> bool:
+        return _is(error, self.never)
+
+    def allow(self, error: BaseException, failures: int) -> bool:
+        wanted = any(isinstance(cause, self.on) for cause in _behind(error, contexts=False))
+        return failures <= self.limit and wanted and not self.is_final(error)
+
+
+def _is(error: BaseException, kinds: tuple[type[BaseException], ...]) -> bool:
+    return any(isinstance(cause, kinds) for cause in _behind(error, contexts=False))
+
+
+def _behind(error: BaseException, *, contexts: bool) -> list[BaseException]:
+    """The error and those that it wraps: frameworks raise their own from a tool's."""
+    found: dict[int, BaseException] = {}
+    left: list[BaseException | None] = [error]
+    while left:
+        if (one := left.pop()) is not None and id(one) not in found:
+            found[id(one)] = one
+            left += [one.__cause__, one.__context__ if contexts else None]
+            left += one.exceptions if isinstance(one, BaseExceptionGroup) else ()
+    return list(found.values())
+
+
+def errors_to_retry(attempt: Attempt, failure: BaseException) -> list[str]:
+    """The keys of the recorded errors that failed the run. Those that it got past stand.
+
+    Even these are tried again only if nothing rests on them, which the next replay finds out.
+    """
+    raised, chain = attempt.raised, set(map(id, _behind(failure, contexts=True)))
+    fatal = {key: spot.asked for key, (error, spot, _) in raised.items() if id(error) in chain}
+    if fatal:
+        # Siblings that failed beside it would otherwise fail one retry each.
+        since = min(fatal.values())
+        return [key for key, (_, _, seen) in raised.items() if key in fatal or seen > since]
+    # The code raised an error of its own, which may stand for any that it had not yet acted on.
+    acted = max((mark.first for mark in attempt.trail.marks.values() if mark.pins), default=(0, 0))
+    marks = attempt.trail.marks
+    return [key for key in raised if key not in marks or marks[key].trace.order > acted]
