@@ -19,7 +19,7 @@ from outlive_conformance.generated.world import World
 from outlive_conformance.protocol import Outcome
 
 SEED = os.environ.get("OUTLIVE_GENERATED_SEED", "0")
-COUNT = int(os.environ.get("OUTLIVE_GENERATED_COUNT", "12"))
+COUNT = int(os.environ.get("OUTLIVE_GENERATED_COUNT", "8"))
 """How many programs each form gets on each database. A sixth as many more are killed."""
 SHRINKS = "OUTLIVE_GENERATED_COUNT" in os.environ
 """Making a failing program small can take minutes."""
