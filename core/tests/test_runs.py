@@ -499,9 +499,8 @@ async def test_effects_in_concurrent_tasks_are_not_sent_again_in_another_order(l
 
     with pytest.raises(RuntimeError):
         await work.run(run_id="r")
-    with pytest.raises(ReplayDiverged):
-        await work.resume("r")
-    assert [sent.count(order) for order in first] == [1] * len(first)
+    assert (await work.resume("r")).status == "completed"
+    assert sorted(sent) == ["a", "b", "c"]
 
 
 def test_a_refused_call_whose_second_try_was_done_is_not_sent_on_resume(ledger):

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator
 from datetime import timedelta
-from typing import Any, NamedTuple, NoReturn
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 from sqlalchemy import bindparam, select
 
@@ -146,6 +146,23 @@ class Attempt:
         return place
 
     # Halting
+
+    @property
+    def on_drain(self) -> Callable[[], None]:
+        """Called when the run should be handed back after the step in hand."""
+        return self.halts.on_drain
+
+    @on_drain.setter
+    def on_drain(self, call: Callable[[], None]) -> None:
+        self.halts.on_drain = call
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name):
+            """Released subclasses of `Durable` read `lost`, `fault` and the like from here."""
+            if name in ("lost", "fault", "pauses", "draining", "drained", "effects_in_flight"):
+                return getattr(self.halts, name)
+            return object.__getattribute__(self, name)
 
     @property
     def halted(self) -> bool:
@@ -357,7 +374,7 @@ class Attempt:
 
         wait = yield from self.store.write_for(self, ask)
         if spot is not None and trace is not None:
-            self.trail.add_wait(spot, trace, wait.id)
+            self.trail.add_wait(spot, trace, wait)
         return wait
 
 

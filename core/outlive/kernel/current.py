@@ -11,6 +11,7 @@ from uuid import UUID
 from outlive.base.flow import Flow, operation
 from outlive.base.names import check_name
 from outlive.errors import UsageError
+from outlive.kernel import holding
 from outlive.kernel.attempt import Attempt, current_attempt, digest_of
 from outlive.kernel.entries import Codec, Entry
 from outlive.kernel.marks import label_of
@@ -57,11 +58,7 @@ class CurrentRun:
 
         It stays true until the last recorded reply, step, effect or wait has been met again.
         """
-        trail, place = self._attempt.trail, self._attempt.locate()
-        if place is None:  # the run's top, where `options` is called
-            return self.attempt > 1 and trail.is_replaying()
-        trail.enter(place)
-        return trail.owes(place.scope)
+        return self.attempt > 1 and self._attempt.trail.is_replaying(self._attempt.locate())
 
     @operation
     def step(self, name: str, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Flow[Any]:
@@ -72,12 +69,14 @@ class CurrentRun:
         attempt = self._attempt
         place = attempt.require_place(f"Step {check_name(name, 'A step name')!r}")
         request = [name, storable([args, kwargs], lambda _: None)]
+        asked, hint = digest_of(request), None if place.sequential else _hint(fn, args, kwargs)
+        yield from holding.yield_to_rival(attempt, place, asked, hint)
         spot = attempt.trail.find(
             place,
             label_of(StepKind.STEP, name),
-            digest_of(request),
+            asked,
             lambda: place.position("step", name),
-            hint=None if place.sequential else _hint(fn, args, kwargs),
+            hint=hint,
             fits=lambda key: attempt.is_free_for(key, request),
         )
         if place.in_order and spot.key in attempt.trail.record.untraced_calls:

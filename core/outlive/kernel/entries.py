@@ -89,6 +89,8 @@ class Entry:
         if not is_untraced:
             holding.check_order(attempt, spot, self._inside)
         if found is None:
+            if mark is None and not (is_untraced or trail.under(place_id(self._inside))):
+                trail.went_on(spot.place)
             return None
         if mark is not None and mark.queued:
             yield from holding.in_turn(attempt, spot)

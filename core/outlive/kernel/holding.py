@@ -4,6 +4,7 @@ Concurrent work comes to its record in any order, so being early is no divergenc
 waits: an outcome until those that were seen before it, and a new send until nothing is owed.
 """
 
+import functools
 from collections.abc import Callable
 
 from outlive.base import flow
@@ -57,6 +58,17 @@ def check_order(attempt: Attempt, spot: Spot, inside: str | None = None) -> None
     """A job's own task does one thing at a time, so there nobody is merely early."""
     if (skipped := attempt.trail.skipped_by(spot, inside)) is not None:
         attempt.diverged(f"it came to {spot.label} where it had come to {skipped.label}")
+
+
+def yield_to_rival(attempt: Attempt, place: Place, request: bytes, hint: str | None) -> Flow[None]:
+    """A record of this request with another hint is a sibling's, or this step's own.
+
+    In the second case the step holds something that varies, such as the time, and nobody comes.
+    """
+    if hint is not None and place.trusts_hints:
+        rival = functools.partial(attempt.trail.rival, place, request, hint)
+        if (yield from _until(attempt, place.id, rival)) and (yield from flow.can_wait()):
+            place.trusts_hints = False
 
 
 def in_turn(attempt: Attempt, spot: Spot) -> Flow[None]:

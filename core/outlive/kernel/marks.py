@@ -6,15 +6,17 @@ from typing import NamedTuple, Self, TypeAlias
 
 from outlive.db import Row
 from outlive.effects.model import EffectState
+from outlive.kernel.places import Claims
 from outlive.runs import journal
 from outlive.runs.claims import Claim
 from outlive.runs.model import PROGRESS, StepKind
-from outlive.waits.model import WaitStatus
+from outlive.waits.model import WaitKind, WaitStatus
 
 Order: TypeAlias = tuple[int, int]
 """The attempt, and a count within it."""
 
 ERRORS = (StepKind.ERROR, StepKind.REFUSAL)
+IDLE = (WaitKind.TIMER, WaitKind.EVENT)
 _MAY_HAVE_HAPPENED = (EffectState.STARTED, EffectState.UNKNOWN, EffectState.COMPLETED)
 
 
@@ -33,7 +35,7 @@ class Trace(NamedTuple):
     """What was asked for, if that and not the position says whose record it is."""
     hint: str | None = None
     """Tells apart equal requests of concurrent tasks."""
-    claims: tuple[tuple[str, str], ...] = ()
+    claims: Claims = ()
     excuses: tuple[str, ...] = ()
     """The keys of earlier marks that the path has rightly left behind."""
 
@@ -63,7 +65,9 @@ class Mark:
     """Its error failed the run or its node, so it is tried again unless something rests on it."""
     sent: bool = False
     wait: str | None = None
-    """The id of its wait, unless that was withdrawn."""
+    """The id of its approval or question, unless that was withdrawn."""
+    idle: bool = False
+    """It is a wait for a time or an event, which code that polls the world may not need again."""
     refused: bool = False
     excused: bool = False
     owed: bool = False
@@ -134,6 +138,8 @@ class Record:
         if kind in ERRORS:
             mark.error = True
             mark.doubtful = row.detail in (journal.DOUBTFUL, journal.CANCELLED)
+        elif kind is StepKind.WAIT and row.name in IDLE:
+            mark.idle = True
         elif kind is StepKind.WAIT:
             mark.wait = wait.id if wait and wait.status != WaitStatus.WITHDRAWN else None
             mark.label = label_of(StepKind.EFFECT, wait.tool) if wait and wait.tool else mark.label

@@ -5,10 +5,15 @@ import contextlib
 import itertools
 import threading
 import time
+from collections import Counter
 from collections.abc import Iterator
 from contextvars import ContextVar
+from typing import TypeAlias
 
 from outlive.base.names import digest
+
+Claims: TypeAlias = tuple[tuple[str, str, str | None], ...]
+"""The key, the request and the hint of each unfinished step or task that a place is inside."""
 
 
 def strand() -> object:
@@ -55,8 +60,7 @@ class Place:
         self.path: tuple[str, ...] = (*outer.path, self.id) if outer else (self.id,)
         self.scope: str = self.id if anchored or outer is None else outer.scope
         """The id of the nearest anchored place."""
-        self.claims: tuple[tuple[str, str], ...] = outer.claims if outer else ()
-        """The key and the request of each unfinished step or task that this is inside."""
+        self.claims: Claims = outer.claims if outer else ()
         self.began = time.monotonic()
         self.entered = False
         """What earlier executions recorded here is expected."""
@@ -64,8 +68,9 @@ class Place:
         """The attempt halted in here, so whatever its code returns or raises is not its outcome."""
         self.met_effect = False
         self.taken: set[str] = set()
-        self.passed: dict[str, int] = {}
-        """By request, how many of its recorded keys are known to be taken."""
+        self.asked: Counter[tuple[bytes, str | None]] = Counter()
+        """How often each request has been made here, by its hint."""
+        self.trusts_hints = True
         self._positional = in_order
         self._main: object = strand() if in_order else outer and outer._main
         self._counts: dict[tuple[str, ...], Iterator[int]] = {}

@@ -10,13 +10,17 @@ from outlive.db.records import member
 from outlive.kernel import holding
 from outlive.kernel.attempt import Attempt
 from outlive.kernel.entries import Entry
-from outlive.kernel.marks import label_of
+from outlive.kernel.marks import Mark, label_of
 from outlive.kernel.places import Place, at
 from outlive.plans import changes, tables
 from outlive.plans.model import Plan, PlanStepStatus
 from outlive.runs.model import StepKind
 
 _CHANGE = label_of(StepKind.PLAN, "")
+
+
+def _place_name(step: str) -> str:
+    return f"plan:{step}"
 
 
 class Planner:
@@ -26,23 +30,27 @@ class Planner:
     @operation
     def get(self) -> Flow[Plan | None]:
         """The plan as it is stored now."""
-        self._excuse_finished_steps()
+        self._may_skip(lambda mark, place: True)
         return self._load()
 
     def _load(self) -> Flow[Plan | None]:
         store, run = self._attempt.store, self._attempt.key
         return store.read(lambda tx: tables.load(tx, store, run, strict=True), single=True)
 
-    def _excuse_finished_steps(self) -> None:
-        """Code that reads its plan may go on from there, and skip what it did for earlier steps."""
+    def _may_skip(self, counts: Callable[[Mark, Place], bool]) -> None:
+        """Code that is given its plan as it is now may go on from there.
+
+        So it need not come again to what it did up to the last change that `counts`.
+        """
         trail, place = self._attempt.trail, self._attempt.locate()
         if place is None:
             return
         trail.enter(place)
         if trail.owes(place.scope):
             owed = list(trail.owed(place.scope))
-            changed = max((mark.first for mark in owed if mark.label == _CHANGE), default=(0, 0))
-            trail.excuse(mark for mark in owed if mark.first <= changed)
+            changes = (m.first for m in owed if m.label == _CHANGE and counts(m, place))
+            last = max(changes, default=(0, 0))
+            trail.excuse(mark for mark in owed if mark.first <= last)
 
     @operation
     def briefing(self) -> Flow[str | None]:
@@ -77,7 +85,7 @@ class Planner:
     @operation
     def do(self, step: str, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Flow[Any]:
         """Carry out a step with `fn` and store its result. A finished step only returns that."""
-        attempt, name = self._attempt, f"plan:{step}"
+        attempt, name = self._attempt, _place_name(step)
         stored, place = (
             changes.existing((yield from self._load())).step(step),
             Place(name, outer=attempt.locate()),
@@ -100,7 +108,11 @@ class Planner:
         spot = attempt.trail.at(place, place.key("plan", name, values.canonical(about)), _CHANGE)
         if attempt.has_record(spot.key):
             attempt.trail.meet(spot.key)
-            return changes.existing((yield from self._load()))
+            plan = changes.existing((yield from self._load()))
+            self._may_skip(lambda mark, place: mark.trace.path[-1] == place.id)
+            for finished in (step for step in plan.steps if step.finished):
+                attempt.trail.cover(_place_name(finished.id))
+            return plan
 
         def apply(tx: Tx) -> Plan:
             plan = change(tables.load(tx, store, attempt.key, strict=True))

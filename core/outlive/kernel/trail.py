@@ -14,9 +14,10 @@ from dataclasses import dataclass
 
 from outlive.base.bells import Bells
 from outlive.base.names import digest
-from outlive.kernel.marks import Mark, Order, Record, Trace
+from outlive.kernel.marks import IDLE, Mark, Order, Record, Trace
 from outlive.kernel.places import Place, place_id, strand
 from outlive.runs.claims import Claim
+from outlive.waits.model import Wait
 
 PATIENCE = 3.0
 """How many seconds a replay may stand still before a mark counts as out of its reach.
@@ -42,7 +43,7 @@ class Spot:
         """The place of its body. Marks made there keep this key for this request."""
         inner = self.place.within(name or self.key, anchored=anchored)
         if self.request is not None:
-            inner.claims += ((self.key, self.request),)
+            inner.claims += ((self.key, self.request, self.hint),)
         return inner
 
 
@@ -64,9 +65,11 @@ class Trail:
         self._owed: Counter[str] = Counter()
         self._under: dict[str, list[Mark]] = defaultdict(list)
         self._queues: dict[str, list[tuple[Order, str]]] = defaultdict(list)
+        self._idle: dict[str, set[str]] = defaultdict(set)
         self._excuses: list[str] = []
-        self._alike: dict[str, list[str]] = defaultdict(list)
+        self._alike: dict[tuple[str, str | None], list[str]] = defaultdict(list)
         self._holders: dict[str, str] = {}
+        self._hints: dict[str, str | None] = {}
         self._untraced: dict[bytes, list[str]] = defaultdict(list)
         marks = sorted(self.marks.values(), key=lambda mark: mark.first)
         self._sequence = deque(mark for mark in marks if mark.trace.sequential)
@@ -80,14 +83,15 @@ class Trail:
         trace = mark.trace
         for id in trace.path:
             self._under[id].append(mark)
-        for key, request in (*trace.claims, (trace.key, trace.request)):
-            if request is not None:
-                self._hold(key, request)
+        for claim in trace.claims:
+            self._hold(*claim)
+        self._hold(trace.key, trace.request, trace.hint)
 
-    def _hold(self, key: str, request: str) -> None:
-        if self._holders.get(key) != request:
-            self._holders[key] = request
-            self._alike[request].append(key)
+    def _hold(self, key: str, request: str | None, hint: str | None) -> None:
+        if request is not None and self._holders.get(key) != request:
+            self._holders[key], self._hints[key] = request, hint
+            for name in {hint, None}:
+                self._alike[request, name].append(key)
 
     def now(self) -> Order:
         with self._lock:
@@ -120,26 +124,30 @@ class Trail:
             hint: Of several equal requests, one with this hint is preferred.
             fits: Whether this request may have a key whose record has no trace.
         """
-        asked = digest(place.id, request.hex()).hex()[:16]
         with self._lock:
             self.enter(place)
+            asked = _identity(place, request, hint)
+            place.asked[request, hint] += 1
             key = self._recorded_key(place, asked, hint)
             key = key or self._free_key(place, label, request, next_key, fits)
             place.taken.add(key)
             return Spot(place, key, label, place.sequential, self.now(), asked, hint)
 
+    def rival(self, place: Place, request: bytes, hint: str | None) -> Mark | None:
+        """The record that `find` would give for want of one with this hint. It may be another's."""
+        with self._lock:
+            self.enter(place)
+            key = self._recorded_key(place, _identity(place, request, hint), hint)
+            if key is None or hint is None or self._hints[key] in (None, hint):
+                return None
+            return self.marks.get(key) or next(iter(self.under(place_id(key))), None)
+
     def _recorded_key(self, place: Place, asked: str, hint: str | None) -> str | None:
-        keys, first = self._alike.get(asked, ()), place.passed.get(asked, 0)
-        while first < len(keys) and keys[first] in place.taken:
-            first = place.passed[asked] = first + 1
-        free = None
-        for key in map(keys.__getitem__, range(first, len(keys))):
-            if key not in place.taken and self._holders[key] == asked:
-                mark = self.marks.get(key)
-                if hint is None or mark is None or mark.trace.hint in (None, hint):
+        for keys in self._alike.get((asked, hint), ()), self._alike.get((asked, None), ()):
+            for key in keys:
+                if key not in place.taken and self._holders[key] == asked:
                     return key
-                free = free or key
-        return free
+        return None
 
     def _free_key(
         self,
@@ -180,6 +188,8 @@ class Trail:
                 self.doubt_errors(place.id)
                 self.excuse(mark for mark in self.under(place.id) if not mark.pins)
             for mark in self.under(place.id):
+                if mark.idle:
+                    self._idle[mark.trace.scope].add(mark.trace.key)
                 if mark.binds and not mark.owed:
                     mark.owed = True
                     self._owed.update(mark.trace.path)
@@ -196,11 +206,20 @@ class Trail:
     def owes(self, id: str) -> bool:
         return self._owed[id] > 0
 
-    def is_replaying(self) -> bool:
-        """Whether anything is owed anywhere, or will be once the first place is entered."""
-        if not self._entered:
-            return any(mark.binds for mark in self.marks.values())
-        return any(count > 0 for count in tuple(self._owed.values()))
+    def is_replaying(self, place: Place | None) -> bool:
+        """Whether the record goes on from here. Without a place, whether it does anywhere."""
+        if place is not None:
+            self.enter(place)
+            return self.owes(place.scope) or bool(self._idle.get(place.scope))
+        with self._lock:
+            if not self._entered:
+                return any(mark.binds or mark.idle for mark in self.marks.values())
+            return any(self._idle.values()) or any(count > 0 for count in self._owed.values())
+
+    def went_on(self, place: Place) -> None:
+        """Something new begins here, so the waits that are still ahead have been skipped."""
+        if not self.owes(place.scope):
+            self._idle.pop(place.scope, None)
 
     def owed(self, id: str) -> Iterator[Mark]:
         return (mark for mark in self.under(id) if mark.owed)
@@ -246,6 +265,8 @@ class Trail:
 
     def _release(self, mark: Mark, *, queued: bool = False) -> None:
         with self._lock:
+            if mark.idle:
+                self._idle[mark.trace.scope].discard(mark.trace.key)
             if mark.owed:
                 mark.owed = False
                 self.moves += 1
@@ -320,15 +341,19 @@ class Trail:
             else:
                 self._release(mark)
                 mark.update(trace._replace(path=mark.trace.path, scope=mark.trace.scope))
-                if trace.request is not None:
-                    self._hold(spot.key, trace.request)
+                self._hold(spot.key, trace.request, trace.hint)
             mark.excused = False
             return mark
 
-    def add_wait(self, spot: Spot, trace: Trace, wait_id: str) -> None:
+    def add_wait(self, spot: Spot, trace: Trace, wait: Wait) -> None:
         mark = self.marks.get(spot.key)
-        if mark is None or mark.wait != wait_id:
-            self.add(spot, trace).wait = wait_id
+        if wait.kind not in IDLE and (mark is None or mark.wait != wait.id):
+            self.add(spot, trace).wait = wait.id
+
+
+def _identity(place: Place, request: bytes, hint: str | None) -> str:
+    """Equal requests are counted, so that one which never finished leaves the next its record."""
+    return digest(place.id, request.hex(), place.asked[request, hint]).hex()[:16]
 
 
 def patience_for(mark: Mark) -> float:

@@ -1,0 +1,290 @@
+"""P8 in a job: the same path, or nothing new is sent. `test_rules.py` has the adapters' share."""
+
+import asyncio
+import contextlib
+import itertools
+import time
+
+import pytest
+
+from outlive import (
+    Ledger,
+    NotRetryable,
+    ReplayDiverged,
+    UnstorableValue,
+    UsageError,
+    current_run,
+)
+
+
+class Outage(Exception):
+    pass
+
+
+def is_first():
+    return current_run().attempt == 1
+
+
+def fail_at_first():
+    if is_first():
+        raise Outage
+
+
+@pytest.fixture
+def sent():
+    return []
+
+
+@pytest.fixture
+def send(ledger, sent):
+    @ledger.effect(intent="send:{what}")
+    async def send(what):
+        sent.append(what)
+
+    return send
+
+
+@pytest.fixture
+def impatient(monkeypatch):
+    monkeypatch.setattr("outlive.kernel.trail.PATIENCE", 0.2)
+
+
+async def twice(job, *input):
+    with pytest.raises(Outage):
+        await job.run(*input, run_id="r")
+    return await job.resume("r")
+
+
+async def directly(work):
+    return await work
+
+
+async def in_a_task(work):
+    return await asyncio.create_task(work)
+
+
+@pytest.mark.parametrize("where", [directly, in_a_task])
+@pytest.mark.parametrize("then", ["air", None])
+async def test_a_replay_that_leaves_its_path_stops_until_a_person_lets_it_go_on(
+    ledger, send, sent, impatient, where, then
+):
+    @ledger.job
+    async def ship():
+        await send("label")
+        if carrier := "road" if is_first() else then:
+            await where(send(carrier))
+        fail_at_first()
+
+    with pytest.raises(ReplayDiverged, match="effect 'send'"):
+        await twice(ship)
+    assert (sent, ledger.runs.get("r").reason) == (["label", "road"], "diverged")
+    with pytest.raises(UsageError, match="by="):
+        ledger.runs.retry("r", allow_divergence=True)
+    ledger.runs.retry("r", allow_divergence=True, by="ann")
+    assert (await ship.resume("r")).status == "completed"
+    assert sent == ["label", "road", *filter(None, [then])]
+    assert "ann" in [step.detail for step in ledger.runs.steps("r")]
+
+
+def test_only_a_divergence_can_be_allowed(ledger):
+    with pytest.raises(Outage):
+        ledger.job(fail_at_first).run_sync(run_id="r")
+    with pytest.raises(NotRetryable, match="has not diverged"):
+        ledger.runs.retry("r", allow_divergence=True, by="ann")
+
+
+async def test_a_child_run_is_not_started_from_another_path(ledger, send, sent, impatient):
+    child = ledger.job(lambda: sent.append("child"), name="child")
+
+    @ledger.job
+    async def parent():
+        await (send("own") if is_first() else child.run())
+        fail_at_first()
+
+    with pytest.raises(ReplayDiverged):
+        await twice(parent)
+    assert sent == ["own"]
+
+
+@pytest.mark.parametrize("obstacle", ["lock", "loop"])
+async def test_a_new_send_that_blocks_its_siblings_steps_aside_for_them(
+    ledger, sent, impatient, obstacle
+):
+    pay = ledger.effect(name="pay")(lambda who: sent.append(who))
+
+    @ledger.job
+    async def payroll():
+        lock = asyncio.Lock()
+
+        async def one(who):
+            if obstacle == "loop":
+                return pay(who)
+            async with lock:
+                return await asyncio.to_thread(pay, who)
+
+        await asyncio.gather(*map(one, ["bob"] if is_first() else ["ann", "bob"]))
+        fail_at_first()
+
+    assert ((await twice(payroll)).status, sent) == ("completed", ["bob", "ann"])
+
+
+@pytest.mark.parametrize("order", [["ann", "bob"], ["bob", "ann"]])
+@pytest.mark.parametrize("finished", ["ann", "bob"])
+async def test_a_step_that_takes_its_input_from_a_closure_gets_its_own_record(
+    ledger, order, finished
+):
+    @ledger.job
+    async def look_up():
+        async def one(who):
+            async def account():
+                if is_first() and who != finished:
+                    await current_run().wait_for.aio("go")
+                return f"{who}'s"
+
+            return await current_run().step.aio("account", account)
+
+        people = ["ann", "bob"] if is_first() else order
+        found = await asyncio.gather(*map(one, people), return_exceptions=True)
+        return dict(zip(people, found, strict=True))
+
+    assert (await look_up.run(run_id="r")).status == "waiting"
+    ledger.signal("go")
+    assert (await look_up.resume("r")).output == {"ann": "ann's", "bob": "bob's"}
+
+
+async def test_a_step_whose_closure_varies_is_still_answered_from_the_record(ledger, impatient):
+    calls = itertools.count()
+
+    @ledger.job
+    async def work():
+        stamp = time.time_ns()
+        found = await in_a_task(current_run().step.aio("count", lambda: stamp and next(calls)))
+        fail_at_first()
+        return found
+
+    assert (await twice(work)).output == 0
+
+
+async def test_equal_steps_keep_their_positions_when_the_first_never_finished(ledger):
+    @ledger.job
+    async def work():
+        async def one(box):
+            async def read():
+                if is_first() and box == ["slow"]:
+                    await current_run().wait_for.aio("go")
+                return box[0]
+
+            return await current_run().step.aio("read", read)
+
+        return await asyncio.gather(one(["slow"]), one(["fast"]), return_exceptions=True)
+
+    await work.run(run_id="r")
+    ledger.signal("go")
+    assert (await work.resume("r")).output == ["slow", "fast"]
+
+
+async def test_a_step_that_lost_to_a_timer_and_finished_later_loses_again(ledger, send, sent):
+    @ledger.job
+    async def ship():
+        gone = asyncio.Event()
+        quote = asyncio.create_task(current_run().step.aio("quote", gone.wait))
+        done, _ = await asyncio.wait([quote], timeout=0.1)
+        await send("air" if done else "road")
+        gone.set()
+        await quote
+        fail_at_first()
+
+    assert ((await twice(ship)).status, sent) == ("completed", ["road"])
+
+
+async def test_a_timeout_that_failed_the_run_is_tried_again(ledger):
+    async def quote():
+        await asyncio.sleep(60 if is_first() else 0)
+        return 7
+
+    @ledger.job(retries=1, backoff=0)
+    async def work():
+        return await asyncio.wait_for(current_run().step.aio("quote", quote), 0.5)
+
+    assert (await work.run()).output == 7
+
+
+async def test_siblings_that_failed_together_cost_one_retry(ledger):
+    @ledger.job(retries=1, backoff=0)
+    async def work():
+        steps = [current_run().step.aio(f"fetch {n}", fail_at_first) for n in range(5)]
+        for error in filter(None, await asyncio.gather(*steps, return_exceptions=True)):
+            raise error
+
+    assert (await work.run()).status == "completed"
+
+
+def test_a_retry_forgets_only_the_error_that_failed_the_run(ledger):
+    tried = []
+
+    def look(what):
+        tried.append(what)
+        fail_at_first()
+
+    @ledger.job(retries=1, backoff=0)
+    def work():
+        with contextlib.suppress(Outage):
+            current_run().step("optional", look, "optional")
+        current_run().step("needed", look, "needed")
+
+    assert (work.run_sync().status, tried) == ("completed", ["optional", "needed", "needed"])
+
+
+@pytest.mark.parametrize("failing", ["unstorable", "transactional"])
+async def test_any_error_that_was_caught_is_raised_again(ledger, sent, failing):
+    pay = ledger.effect(intent="pay", name="pay")(lambda: sent.append("fallback"))
+    credit = ledger.effect(fail_at_first, intent="credit", transactional=True)
+
+    @ledger.job
+    def work():
+        try:
+            current_run().step("open", object) if failing == "unstorable" else credit()
+        except (Outage, UnstorableValue):
+            pay()
+        fail_at_first()
+
+    assert ((await twice(work)).status, sent) == ("completed", ["fallback"])
+
+
+@pytest.mark.parametrize("reads", ["get", "set"])
+@pytest.mark.parametrize("does", ["do", "mark"])
+def test_a_job_may_go_on_from_its_stored_plan(sqlite_url, sent, reads, does):
+    with Ledger(sqlite_url) as ledger:
+        send = ledger.effect(name="send")(lambda what: sent.append(what))
+
+        @ledger.job(retries=1, backoff=0)
+        def work():
+            plan = current_run().plan
+            stored = plan.set("Move", ["export", "import"])
+            for step in (plan.get() if reads == "get" else stored).steps:
+                if step.finished:
+                    continue
+                if does == "do":
+                    plan.do(step.id, send, step.id)
+                else:
+                    plan.mark(step.id, "done", send(step.id))
+                fail_at_first()
+
+        assert (work.run_sync().status, sent) == ("completed", ["export", "import"])
+
+
+@pytest.mark.parametrize("where", [directly, in_a_task])
+async def test_a_job_that_polls_need_not_come_to_its_wait_again(ledger, send, sent, where):
+    paid, replaying = [], []
+
+    async def ship():
+        if not paid:
+            await current_run().wait_for.aio("paid")
+        await send("parcel")
+        replaying.append(current_run().replaying)
+
+    job = ledger.job(lambda: where(ship()), name="ship")
+    assert (await job.run(run_id="r")).status == "waiting"
+    paid.append(True)
+    ledger.signal("paid")
+    assert ((await job.resume("r")).status, sent, replaying) == ("completed", ["parcel"], [False])
