@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # One more than there are cores, since many tests wait for another process.
 JOBS ?= $(shell expr $$(getconf _NPROCESSORS_ONLN) + 1)
 
-.PHONY: bench demo test test-slow sweep soak upstream installs api release-databases lint
+.PHONY: bench demo test test-slow sweep generated soak upstream installs api release-databases lint
 
 demo: $(VENV)/.installed
 	$(BIN)/outlive demo
@@ -17,6 +17,13 @@ test-slow: $(VENV)/.installed
 
 sweep: $(VENV)/.installed
 	$(BIN)/outlive conformance --sweep --controls $(ARGS)
+
+# The generated programs of `make test-slow`, but many more, and from another seed each time.
+SEED ?= $(shell date +%s)
+COUNT ?= 200
+generated: $(VENV)/.installed
+	OUTLIVE_GENERATED_SEED=$(SEED) OUTLIVE_GENERATED_COUNT=$(COUNT) \
+		$(BIN)/pytest -n auto --timeout 0 conformance/tests/test_generated.py $(ARGS)
 
 soak: $(VENV)/.installed
 	$(BIN)/python -m outlive_conformance.soak $(ARGS)

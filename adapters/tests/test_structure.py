@@ -34,3 +34,35 @@ def test_the_architecture_page_lists_exactly_the_files_that_every_adapter_has():
     cells = (row.split("|")[1] for row in rows if row.startswith("| `"))
     listed = {name for cell in cells for name in cell.split("`") if name.endswith(".py")}
     assert listed == common - {"__init__.py"}
+
+
+def underscore_names(paths, *, defined):
+    for node in (node for path in paths for node in ast.walk(ast.parse(path.read_text()))):
+        if isinstance(node, ast.Attribute) and (not defined or isinstance(node.ctx, ast.Store)):
+            # Another object's attribute is no definition, and one's own is no use of core's.
+            is_own = isinstance(node.value, ast.Name) and node.value.id == "self"
+            if is_own or not defined:
+                yield node.attr, is_own
+        elif defined and isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
+            yield node.name, True
+        elif isinstance(node, ast.ImportFrom) and not defined:
+            yield from ((alias.name, False) for alias in node.names if node.module == "outlive")
+
+
+@pytest.mark.parametrize("package", PACKAGES, ids=lambda package: package.name)
+def test_an_adapter_uses_no_private_name_of_core_but_the_hooks_of_a_subclass(package):
+    hooks = {"_execute", "_prepare_input", "_load_output"}
+    cores = {
+        name for name, _ in underscore_names((ROOT / "core/outlive").rglob("*.py"), defined=True)
+    }
+    private = {name for name in cores - hooks if name.startswith("_") and not name.endswith("__")}
+    assert {"_store", "_policies"} <= private
+    own = {name for name, _ in underscore_names(package.glob("*.py"), defined=True)}
+    # `private.py` reaches into the framework, whose names may happen to be core's too.
+    paths = [path for path in package.glob("*.py") if path.name != "private.py"]
+    used = underscore_names(paths, defined=False)
+    of_core = {"_store", "_declared", "_program"}
+    found = {
+        n for n, is_own in used if n in private and (n not in own or (n in of_core and not is_own))
+    }
+    assert sorted(found) == []

@@ -288,3 +288,42 @@ async def test_a_job_that_polls_need_not_come_to_its_wait_again(ledger, send, se
     paid.append(True)
     ledger.signal("paid")
     assert ((await job.resume("r")).status, sent, replaying) == ("completed", ["parcel"], [False])
+
+
+async def test_a_step_that_pauses_on_its_second_try_is_not_given_its_first_error(ledger):
+    def ask():
+        fail_at_first()
+        return current_run().ask("Go on?")
+
+    job = ledger.job(lambda: current_run().step("ask", ask), name="job")
+    (wait,) = (await twice(job)).waits
+    ledger.waits.answer(wait, "yes", by="ann")
+    assert (await job.resume("r")).output == "yes"
+
+
+@pytest.mark.parametrize("then", ["goes on", "raises"])
+async def test_a_siblings_fallback_does_not_keep_an_error_from_being_tried_again(
+    ledger, send, sent, then
+):
+    tried = []
+
+    def look(what):
+        tried.append(what)
+        fail_at_first()
+
+    async def falling_back():
+        try:
+            await current_run().step.aio("look", look, "stock")
+        except Outage:
+            await send("refund")
+            if then == "raises" and is_first():
+                raise
+
+    @ledger.job
+    async def work():
+        both = current_run().step.aio("look", look, "price"), falling_back()
+        if errors := list(filter(None, await asyncio.gather(*both, return_exceptions=True))):
+            raise errors[0] from errors[-1] if len(errors) > 1 else None
+
+    assert (await twice(work)).status == "completed"
+    assert (sorted(tried), sent) == (["price", "price", "stock"], ["refund"])

@@ -86,4 +86,8 @@ def retry(visit: Visit) -> Response:
     return _back(visit, "retried", steering.retry(visit.ledger, _id(visit)).id)
 
 
-ALL = (applied, not_applied, acknowledge, approve, reject, answer, cancel, retry)
+def allow_divergence(visit: Visit) -> Response:
+    return _back(visit, "retried", steering.retry(visit.ledger, _id(visit), visit.who).id)
+
+
+ALL = (applied, not_applied, acknowledge, approve, reject, answer, cancel, retry, allow_divergence)

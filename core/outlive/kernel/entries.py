@@ -102,6 +102,9 @@ class Entry:
         attempt, mark = self.attempt, self.attempt.trail.marks.get(self.key)
         if digest(self.key) in attempt.trail.record.settled_errors:
             return True
+        inner = attempt.trail.under(place_id(self._inside))
+        if mark is not None and any(one.trace.order > mark.trace.order for one in inner):
+            return False  # its next try has begun
         # Asking twice in one attempt is how a framework retries.
         doubtful = error.detail == journal.DOUBTFUL or self.key in attempt.raised
         if _CANCELLED_AFTER not in error.value:
@@ -121,6 +124,7 @@ class Entry:
         return False
 
     def _raised(self, error: BaseException) -> BaseException:
+        self.spot.raised()
         self.attempt.raised[self.key] = error, self.spot, self.attempt.trail.now()
         return error
 

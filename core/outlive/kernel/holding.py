@@ -168,6 +168,8 @@ def rests_on(attempt: Attempt, spot: Spot, seen: Order) -> Flow[bool]:
     if spot.sequential and any(m.trace.sequential and (m.pins or m.result) for m in later):
         return True
     pins = [mark for mark in later if mark.pins]
+    if any(spot.key in mark.trace.follows for mark in pins):
+        return True
     if (yield from _until(attempt, around, lambda: next((m for m in pins if m.owed), None))):
         return True
     trail.excuse(mark for mark in later if mark.owed and mark.trace.scope == place.scope)

@@ -38,6 +38,8 @@ class Trace(NamedTuple):
     claims: Claims = ()
     excuses: tuple[str, ...] = ()
     """The keys of earlier marks that the path has rightly left behind."""
+    follows: tuple[str, ...] = ()
+    """The keys of the latest errors that its own task or thread had seen."""
 
     def pack(self) -> str:
         return json.dumps(self, separators=(",", ":"))

@@ -44,11 +44,13 @@ def errors_to_retry(attempt: Attempt, failure: BaseException) -> list[str]:
     """
     raised, chain = attempt.raised, set(map(id, _behind(failure, contexts=True)))
     fatal = {key: spot.asked for key, (error, spot, _) in raised.items() if id(error) in chain}
-    if fatal:
-        # Siblings that failed beside it would otherwise fail one retry each.
-        since = min(fatal.values())
-        return [key for key, (_, _, seen) in raised.items() if key in fatal or seen > since]
-    # The code raised an error of its own, which may stand for any that it had not yet acted on.
-    acted = max((mark.first for mark in attempt.trail.marks.values() if mark.pins), default=(0, 0))
     marks = attempt.trail.marks
-    return [key for key in raised if key not in marks or marks[key].trace.order > acted]
+    acted = max((mark.first for mark in tuple(marks.values()) if mark.pins), default=(0, 0))
+    # Siblings that failed beside it would otherwise fail one retry each. And an error of the
+    # code's own may stand for any of those that it has not acted on.
+    since = min(fatal.values(), default=(0, 0))
+    return [
+        key
+        for key, (_, _, seen) in raised.items()
+        if key in fatal or (seen > since and (key not in marks or marks[key].trace.order > acted))
+    ]

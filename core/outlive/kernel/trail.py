@@ -10,7 +10,8 @@ import threading
 import time
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from contextvars import ContextVar
+from dataclasses import dataclass, field
 
 from outlive.base.bells import Bells
 from outlive.base.names import digest
@@ -26,6 +27,8 @@ Twice the time that it first took to get there is added, up to `MOST_PATIENCE`.
 """
 MOST_PATIENCE = 60.0
 
+_errors_seen: ContextVar[tuple[str, ...]] = ContextVar("outlive_errors_seen", default=())
+
 
 @dataclass(frozen=True)
 class Spot:
@@ -38,6 +41,11 @@ class Spot:
     asked: Order
     request: str | None = None
     hint: str | None = None
+    follows: tuple[str, ...] = field(default_factory=_errors_seen.get)
+
+    def raised(self) -> None:
+        """Call it in the task or thread that its error is raised to."""
+        _errors_seen.set((*_errors_seen.get()[-3:], self.key))
 
     def inside(self, name: str | None = None, *, anchored: bool = False) -> Place:
         """The place of its body. Marks made there keep this key for this request."""
@@ -327,6 +335,7 @@ class Trail:
             spot.hint,
             place.claims,
             tuple(self._excuses) if excuses else (),
+            spot.follows,
         )
 
     def add(self, spot: Spot, trace: Trace) -> Mark:

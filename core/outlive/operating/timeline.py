@@ -154,6 +154,8 @@ def _of_steps(steps: list[Step], its_waits: dict[str, Wait]) -> Iterator[Entry]:
             yield Entry(
                 at=step.at, kind=step.kind, name=step.name, value=step.value, gist=objective
             )
+        elif step.kind is StepKind.NOTE and step.name == journal.ALLOWED:
+            yield Entry(at=step.at, kind=step.kind, name=step.name, note=f"by {step.detail}")
         elif step.kind not in (StepKind.NOTE, StepKind.EFFECT):  # an effect's trail tells more
             state = "error" if step.kind in (StepKind.ERROR, StepKind.REFUSAL) else None
             yield Entry(at=step.at, kind=step.kind, name=step.name, state=state, value=step.value)

@@ -4,7 +4,7 @@ import warnings
 
 import pytest
 
-from outlive import current_run
+from outlive import ReplayDiverged, current_run
 
 
 class Shop:
@@ -37,11 +37,21 @@ class Shop:
             if current_run().attempt == 1:
                 raise RuntimeError("429")
 
-        self.refund, self.flaky = refund, flaky
+        @ledger.job
+        def fickle():
+            current_run().step(f"way {min(current_run().attempt, 2)}", str)
+            flaky.fn()
+
+        self.refund, self.flaky, self.fickle = refund, flaky, fickle
         self.credit = ledger.job(lambda cents: give_credit(cents), name="credit")
         self.ask = ledger.job(lambda about="Which size?": current_run().ask(about), name="ask")
         self.listen = ledger.job(lambda: current_run().wait_for("shipped"), name="listen")
         self.echo = ledger.job(lambda input: input, name="echo")
+
+    def diverge(self, run_id):
+        for error in (RuntimeError, ReplayDiverged):
+            with pytest.raises(error):
+                self.fickle.run_sync(run_id=run_id)
 
     def kill_during_refund(self, order, **to):
         with warnings.catch_warnings(action="ignore", category=DeprecationWarning):

@@ -224,6 +224,13 @@ def test_cancel_and_retry_fail_when_they_did_not_do_as_asked(outlive, shop, ledg
     assert [run.status for run in ledger.runs.list()] == ["completed", "cancelled", "queued"]
 
 
+def test_a_person_can_let_a_diverged_run_go_on(outlive, shop, ledger):
+    shop.diverge("r")
+    assert outlive("runs retry r --allow-divergence --by ann").code == 0
+    assert shop.fickle.resume_sync("r").status == "completed"
+    assert "ann" in outlive("runs show r").out
+
+
 def test_nothing_is_removed_without_a_yes(outlive, shop, ledger, age):
     shop.echo.run_sync("hers", user="ann")
     shop.echo.run_sync("old", tenant="acme")

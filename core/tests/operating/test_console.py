@@ -131,6 +131,12 @@ def test_each_button_reaches_its_run(client, shop, ledger):
         assert ledger.runs.get("r").status == status
 
 
+def test_a_diverged_run_has_a_button_that_lets_it_go_on(client, shop):
+    shop.diverge("r")
+    press(client, "allow_divergence", on="/ops/run?id=r")
+    assert shop.fickle.resume_sync("r").status == "completed"
+
+
 def test_the_inbox_is_empty_only_when_no_tenant_needs_a_person(client, shop):
     assert "Nothing needs a person" in client.get("/ops/").text
     shop.credit.run_sync(500, tenant="acme")

@@ -61,8 +61,8 @@ async def aguard(
     guarded = _Guard(Call.of(store, policy, name, arguments, injected or {}), body)
     try:
         return await background.outcome(background.spawn(flow.arun(guarded.run())))
-    except Halt:
-        guarded.note_halt()
+    except (Halt, Exception) as error:
+        guarded.note(error)
         raise
     finally:
         guarded.abandoned = True
@@ -130,10 +130,13 @@ class _Guard:
             trail.passed(spot.key)
         return result
 
-    def note_halt(self) -> None:
+    def note(self, error: BaseException) -> None:
         """In the caller's own task, since the guard ran in another."""
-        if self._call.attempt is not None:
-            self._call.attempt.halts.halt(self._call.place)
+        call = self._call
+        if call.attempt is not None and isinstance(error, Halt):
+            call.attempt.halts.halt(call.place)
+        elif call.spot is not None:
+            call.spot.raised()
 
     def _may_give_way(self, attempt: Attempt, spot: Spot) -> bool:
         """Whether what its place owes is the guard inside it, which only its body can come to."""
@@ -257,7 +260,15 @@ class _Guard:
             call.attempt.diverged(
                 f"{call.name} stands where {start.row.name} was called with other arguments"
             )
+        if call.attempt is not None and self._was_sent_by_an_earlier_attempt(call.attempt):
+            call.attempt.diverged(f"it calls {call.name} with other arguments than before")
         raise telling.conflict(call, start.row)
+
+    def _was_sent_by_an_earlier_attempt(self, attempt: Attempt) -> bool:
+        mark = attempt.trail.marks.get(self._call.key or "")
+        return (
+            mark is not None and mark.sent and not mark.excused and mark.first[0] < attempt.number
+        )
 
     def _replay(self, row: Row) -> Any:
         call = self._call
