@@ -285,7 +285,9 @@ class Attempt:
         if place in self._recorded and not replaces:
             return None
         packed = self.store.pack(value, f"The result of {kind} {name!r}")
-        entry = _Entry(None if request is None else digest_of(request), kind, name, packed, detail)
+        entry = _Entry(
+            None if request is None else bytes(digest_of(request)), kind, name, packed, detail
+        )
 
         def write(tx: Tx) -> Any:
             if self.halts.lost is not None or replaces:
@@ -378,8 +380,12 @@ class Attempt:
         return wait
 
 
+class _Digest(bytes):
+    """Stands for its request, so that a large one is gone through only once."""
+
+
 def digest_of(request: Any) -> bytes:
-    return digest(values.canonical(request))
+    return request if type(request) is _Digest else _Digest(digest(values.canonical(request)))
 
 
 def _fits(entry: _Entry, request: Any) -> bool:

@@ -68,13 +68,13 @@ class CurrentRun:
         """
         attempt = self._attempt
         place = attempt.require_place(f"Step {check_name(name, 'A step name')!r}")
-        request = [name, storable([args, kwargs], lambda _: None)]
-        asked, hint = digest_of(request), None if place.sequential else _hint(fn, args, kwargs)
-        yield from holding.yield_to_rival(attempt, place, asked, hint)
+        request = digest_of([name, storable([args, kwargs], lambda _: None)])
+        hint = None if place.sequential else _hint(fn, args, kwargs)
+        yield from holding.yield_to_rival(attempt, place, request, hint)
         spot = attempt.trail.find(
             place,
             label_of(StepKind.STEP, name),
-            asked,
+            request,
             lambda: place.position("step", name),
             hint=hint,
             fits=lambda key: attempt.is_free_for(key, request),

@@ -77,6 +77,8 @@ def in_turn(attempt: Attempt, spot: Spot) -> Flow[None]:
     So a race has the winner that it had, also if that was a timer.
     """
     trail, scope = attempt.trail, spot.place.scope
+    if not trail.has_expected:
+        return
     own = trail.marks.get(spot.key)
     own = own if own is not None and own.queued else None
     scope = own.trace.scope if own else scope

@@ -16,6 +16,8 @@ Order: TypeAlias = tuple[int, int]
 """The attempt, and a count within it."""
 
 ERRORS = (StepKind.ERROR, StepKind.REFUSAL)
+_encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+
 IDLE = (WaitKind.TIMER, WaitKind.EVENT)
 _MAY_HAVE_HAPPENED = (EffectState.STARTED, EffectState.UNKNOWN, EffectState.COMPLETED)
 
@@ -42,7 +44,7 @@ class Trace(NamedTuple):
     """The keys of the latest errors that its own task or thread had seen."""
 
     def pack(self) -> str:
-        return json.dumps(self, separators=(",", ":"))
+        return _encode(self)
 
     @classmethod
     def unpack(cls, text: str) -> Self:

@@ -2,10 +2,10 @@
 
 import asyncio
 import contextlib
+import hashlib
 import itertools
 import threading
 import time
-from collections import Counter
 from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import TypeAlias
@@ -25,7 +25,8 @@ def strand() -> object:
 
 
 def place_id(name: str) -> str:
-    return digest(name).hex()[:16]
+    """Traces hold it, so it must never change."""
+    return hashlib.blake2b(name.encode("utf-8", "surrogatepass"), digest_size=8).hexdigest()
 
 
 class Place:
@@ -68,7 +69,7 @@ class Place:
         """The attempt halted in here, so whatever its code returns or raises is not its outcome."""
         self.met_effect = False
         self.taken: set[str] = set()
-        self.asked: Counter[tuple[bytes, str | None]] = Counter()
+        self.asked: dict[tuple[bytes, str | None], int] = {}
         """How often each request has been made here, by its hint."""
         self.trusts_hints = True
         self._positional = in_order

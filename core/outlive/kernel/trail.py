@@ -14,7 +14,6 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 
 from outlive.base.bells import Bells
-from outlive.base.names import digest
 from outlive.kernel.marks import IDLE, Mark, Order, Record, Trace
 from outlive.kernel.places import Place, place_id, strand
 from outlive.runs.claims import Claim
@@ -65,6 +64,8 @@ class Trail:
         """Rung for a key when its turn has come, and for a place's id when nothing is owed."""
         self.moves = 0
         """Grows whenever the replay gets further."""
+        self.has_expected = False
+        """Whether anything has been owed at all. In most first attempts nothing is."""
         self.served: dict[str, object] = {}
         """By scope, the task or thread that was last handed an outcome from the record."""
         self._orders = zip(itertools.repeat(claim.run.attempt), itertools.count(1))
@@ -135,7 +136,7 @@ class Trail:
         with self._lock:
             self.enter(place)
             asked = _identity(place, request, hint)
-            place.asked[request, hint] += 1
+            place.asked[request, hint] = place.asked.get((request, hint), 0) + 1
             key = self._recorded_key(place, asked, hint)
             key = key or self._free_key(place, label, request, next_key, fits)
             place.taken.add(key)
@@ -202,7 +203,7 @@ class Trail:
                     mark.owed = True
                     self._owed.update(mark.trace.path)
                 if (mark.owed or (mark.soft and not mark.excused)) and not mark.queued:
-                    mark.queued = True
+                    mark.queued = self.has_expected = True
                     heapq.heappush(
                         self._queues[mark.trace.scope], (mark.trace.order, mark.trace.key)
                     )
@@ -362,7 +363,7 @@ class Trail:
 
 def _identity(place: Place, request: bytes, hint: str | None) -> str:
     """Equal requests are counted, so that one which never finished leaves the next its record."""
-    return digest(place.id, request.hex(), place.asked[request, hint]).hex()[:16]
+    return place_id(f"{place.id} {request.hex()} {place.asked.get((request, hint), 0)}")
 
 
 def patience_for(mark: Mark) -> float:
