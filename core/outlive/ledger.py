@@ -11,7 +11,7 @@ from outlive.base.names import MAX_TENANT, check_keywords, check_name
 from outlive.db import Store, rotation
 from outlive.db.cipher import Encryption
 from outlive.db.database import Database
-from outlive.db.keys import keyring, require_keyring
+from outlive.db.keys import Keyring, keyring, require_keyring
 from outlive.db.location import Location, SqliteFile, Target, locate
 from outlive.db.records import seconds
 from outlive.effects.api import Effects
@@ -267,6 +267,11 @@ class Ledger:
 LedgerLike: TypeAlias = Ledger | Target
 
 _shared: dict[Location, Ledger] = {}
+
+
+def keys_of(ledger: Ledger) -> Keyring | None:
+    """For an adapter that signs tokens."""
+    return ledger._keys
 
 
 def as_ledger(given: LedgerLike) -> Ledger:

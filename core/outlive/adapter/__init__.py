@@ -31,13 +31,14 @@ from outlive.kernel.program import Finished, store_of
 from outlive.kernel.replay import Replay
 from outlive.kernel.tools import Tool, check_unpacked, declare_tools, harmless
 from outlive.kernel.trail import Spot
-from outlive.ledger import LedgerLike, as_ledger
+from outlive.ledger import LedgerLike, as_ledger, keys_of
 from outlive.operating.importing import ImportConflict, Source, SourceError
 from outlive.runs.model import Caller, Halt, StepKind
 from outlive.runs.storing import is_storable, storable
 from outlive.runs.tables import run_key
 from outlive.tokens.operations import LIFETIME as TOKEN_LIFETIME
 from outlive.usage.model import ModelUsage
+from outlive.values.objects import attributes_of, contents_of, set_attributes
 
 __all__ = [
     "PAGE_SIZE",
@@ -83,11 +84,13 @@ __all__ = [
     "aguard",
     "as_ledger",
     "at",
+    "attributes_of",
     "background",
     "call_outcomes",
     "check_name",
     "check_optional_name",
     "check_unpacked",
+    "contents_of",
     "current_attempt",
     "current_place",
     "declare_tools",
@@ -98,6 +101,7 @@ __all__ = [
     "harmless",
     "inside_effect",
     "is_storable",
+    "keys_of",
     "mcp",
     "names_of",
     "needs_extra",
@@ -105,6 +109,7 @@ __all__ = [
     "policy_of",
     "require_keyring",
     "run_key",
+    "set_attributes",
     "split_unstored",
     "storable",
     "store_of",

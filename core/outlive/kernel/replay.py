@@ -187,11 +187,19 @@ class Replay:
 
     @operation
     def decided(
-        self, key: str, kind: WaitKind, /, *, place: Place | None = None, **shown: Any
+        self,
+        key: str,
+        kind: WaitKind,
+        /,
+        *,
+        place: Place | None = None,
+        after_siblings: bool = False,
+        **shown: Any,
     ) -> Flow[Wait]:
         """A framework's own pause as a wait, once that is no longer open. Until then it parks.
 
         An approval that has its call's key, or is asked in its place, tells the model of an edit.
+        A parked run sends nothing. With `after_siblings`, those get as far as they can first.
         """
         attempt, tool = self.attempt, shown.get("tool")
         label = label_of(StepKind.TOOL, tool) if tool else label_of(StepKind.WAIT, kind)
@@ -201,7 +209,11 @@ class Replay:
         wait = yield from attempt.ask.flow(key, kind, spot=spot, **shown)
         if wait.status is WaitStatus.OPEN:
             attempt.halts.halt(spot.place)
-            attempt.park([wait])
+            try:
+                if after_siblings:
+                    yield from self.halting.flow(spot.place)
+            finally:  # a sibling's halt may come out first, and have this task cancelled
+                attempt.park([wait])
         return wait
 
     def begin(self, place: Place) -> Callable[[], None]:
