@@ -1,13 +1,17 @@
-"""`keep=`: the fields of the application's context that are recorded, and set again on replay."""
+"""What tools and hooks change in the application's context is recorded, and set again on replay."""
 
 from collections.abc import Collection, Mapping, MutableMapping
+from contextvars import ContextVar
 from typing import Any
 
-from outlive import OutliveError, UsageError
-from outlive.adapter import Attempt, ContextWatch, values
+from outlive import OutliveError, UnstorableValue, UsageError
+from outlive.adapter import Attempt, ContextWatch, current_attempt, values
+from outlive_openai_agents.changes import Change, Observer, Seen, make
 
 
 class Kept:
+    """The fields that `keep=` names. Each is stored whole, or else the run stops."""
+
     def __init__(self, attempt: Attempt, context: Any, names: Collection[str]) -> None:
         self._attempt = attempt
         self._context = context
@@ -27,7 +31,7 @@ class Kept:
             fields = {name: getattr(fields, name) for name in self.names}
         try:
             return {
-                name: values.dumps(fields[name], f"The context's {name}")
+                name: values.dumps(values.capture(fields[name], f"The context's {name}"))
                 for name in self.names
                 if name in fields
             }
@@ -43,24 +47,118 @@ class Kept:
     def restore(self, changes: Mapping[str, list[Any]]) -> None:
         for name, value in changes.items():
             if not isinstance(self._context, MutableMapping):
-                setattr(self._context, name, *value)
+                setattr(self._context, name, values.restore(*value))
             elif value:
-                self._context[name] = value[0]
+                self._context[name] = values.restore(*value)
             else:
                 self._context.pop(name, None)
+
+
+class Context:
+    """One attempt's context.
+
+    Where two pieces of work overlap, nothing says which of them made a change, so a record names
+    the unfinished work *beside* it. If that has to be done again it makes its own changes again.
+    The record's are then held back until it has, and fill in only what it left alone.
+    """
+
+    def __init__(self, attempt: Attempt, value: Any, keep: Collection[str]) -> None:
+        self.attempt, self.value, self.kept = attempt, value, Kept(attempt, value, keep)
+        self.observer = Observer()
+        self.unfinished: dict[str, Work] = {}
+        self._held: list[tuple[set[str], list[Change]]] = []
+
+    def see(self) -> Seen:
+        return self.observer.see(self.value, but=self.kept.names)
+
+    def restore(self, stored: Mapping[str, Any], *, at_once: bool = False) -> None:
+        """Make the changes that `Work.changes` gave."""
+        self.kept.restore(stored.get("context", {}))
+        changes = [Change(*values.restore(each)) for each in stored.get("changes", ())]
+        awaited = {key for key in stored.get("beside", ()) if not self.attempt.has_record(key)}
+        if awaited and not at_once:
+            self._held.append((awaited, changes))
+            return
+        for change in changes:
+            make(self.value, change)
+
+    def release(self, work: "Work") -> None:
+        """Make the changes that were held back for this work, which has now ended."""
+        held = [(awaited, changes) for awaited, changes in self._held if work.key in awaited]
+        made = {change.path for change in work.found()} if held else ()
+        for awaited, changes in held:
+            awaited.discard(work.key)
+            changes[:] = [each for each in changes if each.how == "add" or each.path not in made]
+            for change in () if awaited else changes:
+                make(self.value, change)
+
+    def begin_turn(self) -> None:
+        """Nothing is under way between two turns of the top runner."""
+        for _, changes in filter(lambda held: held[0], self._held):
+            for change in changes:
+                make(self.value, change)
+        self._held.clear()
+        self.unfinished.clear()
+
+
+class Work:
+    """A tool, a hook or a guardrail, from its start until its record is committed."""
+
+    def __init__(self, context: Context, key: str, around: Collection[str] = ()) -> None:
+        self.context, self.key, self.around = context, key, around
+        self.is_incomplete = False
+        """It made a change that cannot be stored."""
+        self._kept = context.kept.snapshot()
+        self._before = [context.see()]
+
+    def found(self) -> list[Change]:
+        now, between = self.context.see(), self.context.observer.between
+        found = {each.path: each for before in self._before for each in between(before, now)}
+        if found:  # another that undoes this change must record that
+            for other in tuple(self.context.unfinished.values()):
+                if other.key != self.key:
+                    other._before[1:] = [now]
+        return list(found.values())
+
+    def changes(self) -> dict[str, Any]:
+        """What to store beside its result."""
+        changes = []
+        for change in self.found():
+            try:
+                changes.append(values.capture(tuple(change)))
+            except UnstorableValue:
+                self.is_incomplete = True
+        others = set(self.context.unfinished) - {self.key, *self.around}
+        stored = {
+            "context": self.context.kept.since(self._kept),
+            "changes": changes,
+            "beside": sorted(others) if changes else None,
+        }
+        return {name: value for name, value in stored.items() if value}
+
+
+current_work: ContextVar[Work | None] = ContextVar("outlive_openai_work", default=None)
 
 
 class Watch(ContextWatch):
     """Covers a kill between an effect's record and its tool's, after which the body is skipped."""
 
-    def __init__(self, kept: Kept, call: str) -> None:
-        self._kept, self._call, self._before = kept, call, kept.snapshot()
+    def __init__(self, work: Work) -> None:
+        self._work = Work(work.context, work.key, work.around)
+        self._call = f"{work.context.attempt.key.hex()} {work.key}"
+
+    @classmethod
+    def current(cls) -> "Watch | None":
+        work = current_work.get()
+        if work is None or work.context.value is None:
+            return None
+        return cls(work) if work.context.attempt is current_attempt() else None
 
     def changes(self) -> Any:
-        changed = self._kept.since(self._before)
-        return {"call": self._call, "context": changed} if changed else None
+        changed = self._work.changes()
+        return {"call": self._call, **changed} if changed else None
 
     def reapply(self, changes: Any) -> None:
         # Another call with this intent had another context, whose values would undo this one's.
         if isinstance(changes, dict) and changes.get("call") == self._call:
-            self._kept.restore(changes["context"])
+            self._work.context.restore(changes, at_once=True)

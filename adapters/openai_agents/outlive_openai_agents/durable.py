@@ -6,8 +6,13 @@ from typing import Any, ClassVar, Unpack
 from agents import (
     Agent,
     FunctionTool,
+    InputGuardrailTripwireTriggered,
+    MaxTurnsExceeded,
+    OutputGuardrailTripwireTriggered,
     RunContextWrapper,
     Tool,
+    ToolInputGuardrailTripwireTriggered,
+    ToolOutputGuardrailTripwireTriggered,
 )
 
 from outlive import Durable, Run
@@ -32,6 +37,13 @@ class DurableAgent(Durable):
         "previous_response_id": _AT_THE_PROVIDER,
         "auto_previous_response_id": _AT_THE_PROVIDER,
     }
+    _final_errors = (
+        InputGuardrailTripwireTriggered,
+        OutputGuardrailTripwireTriggered,
+        ToolInputGuardrailTripwireTriggered,
+        ToolOutputGuardrailTripwireTriggered,
+        MaxTurnsExceeded,
+    )
 
     def __init__(
         self,
@@ -44,12 +56,12 @@ class DurableAgent(Durable):
     ) -> None:
         own_name = getattr(agent, "name", "agent")
         super().__init__(as_ledger(ledger), own_name if name is None else name, **settings)
-        wiring = Wiring(self._policies)
+        wiring = Wiring(self.policies)
         self.agent = wiring.agent(agent)
         """The wired copy."""
         self._agents = list({id(pair[0]): pair for pair in wiring.agents.values()}.values())
         self._keep = names_of(keep)
-        self._names_checked = not (self._policies.effects or self._policies.read_only)
+        self._names_checked = not (self.policies.effects or self.policies.read_only)
         if not any(_lists_tools_late(original) for original, _ in self._agents):
             self._check_names([])
 
@@ -75,7 +87,7 @@ class DurableAgent(Durable):
     def _check_names(self, listed: Iterable[Tool]) -> None:
         tools = [*listed, *(tool for original, _ in self._agents for tool in original.tools)]
         functions = [tool for tool in tools if isinstance(tool, FunctionTool)]
-        self._policies.check_names(
+        self.policies.check_names(
             {n for tool in functions for n in (tool.name, tool.qualified_name)}
         )
         self._names_checked = True
@@ -99,7 +111,7 @@ def durable(
         agent: The starting agent, with its handoffs and tools already in place.
         ledger: A `Ledger`, or whatever `Ledger()` takes.
         name: What its runs are stored under. By default the agent's name.
-        keep: Fields of the context that tools change. They are recorded with each result and set
-            again on replay, and tools then run one at a time.
+        keep: Fields of the context whose changes must come back exactly, even if parallel calls
+            make them. Tools then run one at a time, and a value that cannot be stored is an error.
     """
     return DurableAgent(agent, ledger, name=name, keep=keep, **settings)

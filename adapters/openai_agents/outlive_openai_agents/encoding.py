@@ -4,11 +4,23 @@ import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from agents import ModelResponse, Usage
+from agents import ModelResponse
 from agents.items import TResponseStreamEvent
 from agents.usage import deserialize_usage, serialize_usage
 from openai.types import responses as api
 from pydantic import BaseModel
+
+from outlive import UnstorableValue
+from outlive.adapter import values
+from outlive_openai_agents import private
+
+
+def dump_value(value: Any) -> Any:
+    """For `values.restore`. What cannot be stored becomes the text that a model would be shown."""
+    try:
+        return values.capture(value)
+    except UnstorableValue:
+        return str(value)
 
 
 def dump_item(item: Any) -> Any:
@@ -38,17 +50,7 @@ def load(stored: dict[str, Any]) -> ModelResponse:
 
 
 def of_stream(response: api.Response, items_done: list[Any]) -> ModelResponse:
-    usage, used = Usage(requests=1), response.usage
-    if used is not None:
-        usage = Usage(
-            requests=1,
-            input_tokens=used.input_tokens,
-            input_tokens_details=used.input_tokens_details,
-            output_tokens=used.output_tokens,
-            output_tokens_details=used.output_tokens_details,
-            total_tokens=used.total_tokens,
-        )
-    return ModelResponse(response.output or items_done, usage, response.id)
+    return ModelResponse(response.output or items_done, private.usage_of(response), response.id)
 
 
 def as_stream(reply: ModelResponse, model: str) -> Iterator[TResponseStreamEvent]:
@@ -62,6 +64,7 @@ def as_stream(reply: ModelResponse, model: str) -> Iterator[TResponseStreamEvent
         output_tokens_details=used.output_tokens_details,
         total_tokens=used.total_tokens,
     )
+    private.attach_usage(usage, used)
 
     def event(cls: Any, kind: str, **fields: Any) -> Any:
         made = cls.construct(type=f"response.{kind}", sequence_number=next(numbers))

@@ -9,29 +9,26 @@ from agents.mcp import MCPUtil
 from agents.tool_context import ToolContext
 
 from outlive import EffectPolicy, Refused, UsageError
-from outlive.adapter import ToolPolicies, aguard, current_attempt, mcp, policy_of, storable, values
-from outlive_openai_agents import pauses, private
+from outlive.adapter import Tool, aguard, current_attempt, mcp, values
+from outlive_openai_agents import encoding, pauses, private
 from outlive_openai_agents.private import Invoke
 
 
-def policy_for(
-    tool: FunctionTool, policies: ToolPolicies, *, runs_agent: bool
-) -> EffectPolicy | None:
+def describe(tool: FunctionTool, *, runs_agent: bool) -> Tool:
     fn = getattr(tool, "__wrapped__", None)
-    names = tool.qualified_name, tool.name
-    named = next((n for n in names if n in policies.effects or n in policies.read_only), None)
-    if policy_of(fn) is not None:
-        return None
-    # An agent's own tools are guarded one by one, and Outlive's are safe to run again.
-    ours = str(getattr(fn, "__module__", "")).split(".")[0] in ("outlive", __package__)
-    if named is None and (runs_agent or ours):
-        return None
-    return policies.policy_for(named or tool.name, unhinted_mcp=_is_unhinted_mcp(tool))
+    return Tool(
+        (tool.qualified_name, tool.name),
+        () if fn is None else (fn,),
+        delegates=runs_agent,
+        is_mcp=private.mcp_source(tool) is not None,
+        hints=tool.mcp_annotations,
+    )
 
 
 def guarded(tool: FunctionTool, body: Invoke, policy: EffectPolicy) -> Invoke:
     """`body` as an effect. The tool's timeout ends an attempt, whose outcome is then unknown."""
-    body = _mcp_body(tool) or body
+    body, source = _mcp_body(tool) or body, private.mcp_source(tool)
+    mcp_schema = source and source[1].model_dump(by_alias=True)["inputSchema"]
     name, required = policy.name or tool.qualified_name, tool.params_json_schema.get("required", ())
     defaults = {
         parameter: schema["default"]
@@ -42,6 +39,8 @@ def guarded(tool: FunctionTool, body: Invoke, policy: EffectPolicy) -> Invoke:
     async def invoke(context: ToolContext[Any], arguments: str) -> Any:
         invalid = f"Invalid JSON input for tool {context.tool_name}"
         given = pauses.parsed(arguments)
+        if mcp_schema and given is not None:
+            mcp.check_arguments(tool.name, mcp_schema, given)
         if given is None or any(each not in given and each not in defaults for each in required):
             raise ModelBehaviorError(invalid)
 
@@ -53,7 +52,7 @@ def guarded(tool: FunctionTool, body: Invoke, policy: EffectPolicy) -> Invoke:
             text = arguments if same else json.dumps(values.plain(sent | ignored))
             try:
                 async with asyncio.timeout(tool.timeout_seconds):
-                    return storable(await body(context, text))
+                    return encoding.dump_value(await body(context, text))
             except ModelBehaviorError as error:
                 if str(error).startswith(invalid):  # raised before the function was called
                     raise Refused("Its arguments are invalid.") from error
@@ -61,14 +60,9 @@ def guarded(tool: FunctionTool, body: Invoke, policy: EffectPolicy) -> Invoke:
 
         attempt = current_attempt()
         assert attempt is not None
-        return await aguard(attempt.store, policy, name, defaults | given, send)
+        return values.restore(await aguard(attempt.store, policy, name, defaults | given, send))
 
     return invoke
-
-
-def _is_unhinted_mcp(tool: FunctionTool) -> bool:
-    """Whether it is an MCP tool that does not say that it only reads."""
-    return private.mcp_source(tool) is not None and not mcp.is_read_only(tool.mcp_annotations)
 
 
 def _mcp_body(tool: FunctionTool) -> Invoke | None:

@@ -6,7 +6,7 @@ from typing import Any
 from agents import RunContextWrapper
 
 from outlive.adapter import ContextWatch, FrameworkHooks
-from outlive_openai_agents.places import current_watch
+from outlive_openai_agents.context import Watch
 
 
 class _Hooks(FrameworkHooks):
@@ -14,7 +14,7 @@ class _Hooks(FrameworkHooks):
         return isinstance(value, RunContextWrapper)
 
     def watch(self, injected: Mapping[str, Any]) -> ContextWatch | None:
-        return current_watch()
+        return Watch.current()
 
 
 HOOKS = _Hooks()

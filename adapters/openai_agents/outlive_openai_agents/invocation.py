@@ -13,11 +13,10 @@ from agents import (
 from agents.result import RunResultBase
 
 from outlive import StepKind, UsageError
-from outlive.adapter import Attempt, Finished
-from outlive_openai_agents import replies, results
-from outlive_openai_agents.context import Kept
-from outlive_openai_agents.pauses import Gate
-from outlive_openai_agents.places import Replay, Scope, inside
+from outlive.adapter import Attempt, Finished, Replay
+from outlive_openai_agents import callbacks, guardrails, results
+from outlive_openai_agents.context import Context
+from outlive_openai_agents.places import Scope, Shared, discarded, inside
 from outlive_openai_agents.run_history import RunSession
 from outlive_openai_agents.wiring import configure
 
@@ -29,33 +28,30 @@ class Invocation:
         self._agent, self._attempt, self._options = agent, attempt, options
         context = options.get("context")
         own = context.context if isinstance(context, RunContextWrapper) else context
-        self._replay = Replay(attempt, RunSession(attempt), Kept(attempt, own, keep))
-        self._scope = Scope(self._replay, "run")
+        replay = Replay(attempt)
+        self._session = RunSession(replay)
+        shared = Shared(replay, self._session, Context(attempt, own, keep))
+        self._scope = Scope(shared, replay.root, edits=self._session.edits)
 
     async def finish(self) -> Finished:
-        attempt, replay = self._attempt, self._replay
-        await replay.session.open()
+        await self._session.open()
+        await callbacks.decide_on_recording(self._scope.shared)
         try:
             with inside(self._scope, self._scope.place):
                 result = await self._invoke()
         except Exception as error:
-            if not attempt.halted and not replay.open_waits:
+            if not self._attempt.halted:
                 await self._note_failure(error)
             raise
-        finally:
-            if replay.open_waits:
-                attempt.park(replay.open_waits)
         if getattr(result, "interruptions", None):
             raise UsageError(
                 "A tool that runs at the provider asked for an approval, which a durable run "
                 "cannot wait for. Give it on_approval_request=, or run the MCP server from here."
             )
-        result.tool_input_guardrail_results[:] = [
-            each
-            for each in result.tool_input_guardrail_results
-            if not isinstance(each.guardrail, Gate)
-        ]
-        stored, also = results.dump(result), replay.session.ending_turn()
+        await self._scope.replay.finish.aio()
+        verdicts = result.tool_input_guardrail_results
+        verdicts[:] = [each for each in verdicts if not guardrails.is_ours(each)]
+        stored, also = results.dump(result), self._session.ending_turn()
         return Finished(result, results.text_of(result), stored, also)
 
     async def _invoke(self) -> RunResultBase:
@@ -63,7 +59,8 @@ class Invocation:
         config = configure(RunConfig(**given) if isinstance(given, dict) else given)
         options: dict[str, Any] = self._options | {
             "run_config": config,
-            "session": self._replay.session,
+            "session": self._session,
+            "hooks": callbacks.run_hooks(self._options.get("hooks")),
         }
         try:
             if attempt.emit is None:
@@ -77,8 +74,9 @@ class Invocation:
                 await config.model_provider.aclose()
 
     async def _note_failure(self, error: Exception) -> None:
-        await self._replay.session.flush()
+        guardrails.name_in(error)
+        await self._session.flush()
         if isinstance(error, ModelBehaviorError) and self._scope.unused_reply is not None:
             # Nothing rests on the malformed reply, and replaying it would fail every retry.
-            key = replies.discarded(self._scope.unused_reply)
+            key = discarded(self._scope.unused_reply)
             await self._attempt.record.aio(key, None, kind=StepKind.NOTE, name="discarded reply")

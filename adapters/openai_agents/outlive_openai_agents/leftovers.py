@@ -10,12 +10,6 @@ from outlive.adapter import Attempt, Unfinished, call_outcomes, split_unstored, 
 START = "history"
 """In a run's record, from its first write to the thread: what the thread held before."""
 
-_UNTRACED = (
-    "This call was interrupted, and its outcome is unknown: it may or may not have been run. "
-    "Check before repeating it."
-)
-"""For a call left by the application's own runner, where no effect is tied to its tool call."""
-
 
 async def missing_items(attempt: Attempt, history: list[Any]) -> list[Any]:
     """Outputs for the open calls, then the messages of runs that never got to store theirs."""
@@ -27,12 +21,9 @@ async def missing_items(attempt: Attempt, history: list[Any]) -> list[Any]:
 
 async def _outputs(attempt: Attempt, call_ids: list[str], run_ids: list[str]) -> list[Any]:
     """What is true of each of these calls, which those runs left open."""
-    told = dict.fromkeys(call_ids, _UNTRACED)
-    if run_ids:
-        found = await call_outcomes(attempt.store, attempt.caller, call_ids, run_ids)
-        told = {call_id: outcome.text for call_id, outcome in found.items()}
+    told = await call_outcomes(attempt.store, attempt.caller, call_ids, run_ids)
     return [
-        {"type": "function_call_output", "call_id": call_id, "output": told[call_id]}
+        {"type": "function_call_output", "call_id": call_id, "output": told[call_id].text}
         for call_id in call_ids
     ]
 

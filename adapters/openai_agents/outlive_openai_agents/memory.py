@@ -6,6 +6,7 @@ from typing import Any
 from agents import RunContextWrapper, Tool, default_tool_error_function, function_tool
 
 from outlive import UsageError
+from outlive.adapter import harmless
 from outlive.adapter.memory import RECALL_MEMORIES, STORE_MEMORY, MemoryTools, Toolkit
 
 
@@ -33,7 +34,7 @@ def _tools(toolkit: Toolkit) -> list[Tool]:
 
     store_memory.__doc__, recall_memories.__doc__ = STORE_MEMORY, RECALL_MEMORIES
     wrap = function_tool(failure_error_function=_on_failure)
-    return [wrap(store_memory), wrap(recall_memories)]
+    return [wrap(harmless(store_memory)), wrap(harmless(recall_memories))]
 
 
 memory_tools = MemoryTools(_tools)

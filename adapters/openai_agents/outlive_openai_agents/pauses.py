@@ -1,7 +1,7 @@
 """`needs_approval` as a wait in the ledger.
 
-It is asked by the first of a tool's input guardrails. That is where the SDK would pause, before
-the application's guardrails and hooks, and the only place that can also take edited arguments.
+It is asked among a tool's input guardrails. That is where the SDK would pause, before the
+application's guardrails and hooks, and the only place that can also take edited arguments.
 """
 
 import asyncio
@@ -11,45 +11,61 @@ from typing import Any
 from agents import FunctionTool, ToolGuardrailFunctionOutput, ToolInputGuardrail
 from agents.tool_context import ToolContext
 
-from outlive import StepKind, WaitKind, WaitStatus
-from outlive.adapter import Halt, values
-from outlive_openai_agents import private
-from outlive_openai_agents.places import Call, Scope, inside, require_scope
+from outlive import WaitKind, WaitStatus
+from outlive.adapter import values
+from outlive_openai_agents import guardrails, private
+from outlive_openai_agents.guardrails import Gate
+from outlive_openai_agents.noting import noted
+from outlive_openai_agents.places import Call, Scope, require_scope
 
 
-class Gate(ToolInputGuardrail[Any]):
-    """Every call passes it first."""
+def gates(tool: FunctionTool) -> list[ToolInputGuardrail[Any]]:
+    """All that a call passes on its way to the tool."""
 
-
-def gate(tool: FunctionTool) -> Gate:
     async def enter(data: Any) -> ToolGuardrailFunctionOutput:
         scope, task = require_scope(), asyncio.current_task()
         call = scope.calls[data.context.tool_call_id]
         assert task is not None
-        call.started = True
-        task.add_done_callback(lambda _: call.settled.set())
-        async with call.halting():
-            if await _is_needed(tool, data.context, scope, call):
-                return await _ask(tool, data.context, scope, call)
+        call.begin(task, scope.replay)
+        call.needs_approval = await _is_needed(tool, data.context, scope, call)
         return ToolGuardrailFunctionOutput.allow()
 
-    return Gate(enter, "outlive")
+    async def wait(data: Any) -> ToolGuardrailFunctionOutput:
+        scope = require_scope()
+        if (call := scope.calls[data.context.tool_call_id]).needs_approval:
+            return await _ask(tool, data.context, scope, call)
+        return ToolGuardrailFunctionOutput.allow()
+
+    own = list(enumerate(tool.tool_input_guardrails or ()))
+    return [
+        Gate(enter, "outlive"),
+        *(guardrails.for_tool(each, f"early {at}", _is_checked_early) for at, each in own),
+        Gate(wait, "outlive"),
+        *(guardrails.for_tool(each, f"input {at}") for at, each in own),
+    ]
+
+
+def _is_checked_early(scope: Scope, call: Call, key: str) -> bool:
+    """A call that has got further without this check is not held to it now."""
+    execution = scope.config and scope.config.tool_execution
+    is_wanted = call.needs_approval and execution and execution.pre_approval_tool_input_guardrails
+    has_passed = scope.attempt.has_record(f"{call.key} input 0")
+    return scope.attempt.has_record(key) or bool(is_wanted and not has_passed)
 
 
 async def _is_needed(
     tool: FunctionTool, context: ToolContext[Any], scope: Scope, call: Call
 ) -> bool:
     """Decided once: a replay must neither skip a rejection nor ask about what is done."""
-    key, attempt = f"{call.key} needs approval", scope.replay.attempt
+    key, attempt = f"{call.key} needs approval", scope.attempt
     moot = tool.needs_approval is False or attempt.has_record(call.key)
     if moot and not attempt.has_record(key):
         return False
 
     async def decide() -> bool:
-        with inside(None, scope.place_of(call, " needs approval")):
-            return await private.needs_approval(tool, context)
+        return await private.needs_approval(tool, context)
 
-    return bool(await scope.replay.once(key, StepKind.NOTE, f"approval of {tool.name}", decide))
+    return await noted(scope, key, f"approval of {tool.name}", decide, call=call)
 
 
 async def _ask(
@@ -57,12 +73,10 @@ async def _ask(
 ) -> ToolGuardrailFunctionOutput:
     args, name = parsed(context.tool_arguments), tool.qualified_name
     shown = {"tool": name, "args": context.tool_arguments if args is None else args}
-    wait = await scope.replay.attempt.ask.aio(
-        call.key, WaitKind.APPROVAL, payload=shown | {"agent": scope.agent}, tool=name, args=args
+    about: dict[str, Any] = {"payload": shown | {"agent": scope.agent}, "tool": name, "args": args}
+    wait = await scope.replay.decided.aio(
+        call.key, WaitKind.APPROVAL, place=call.place, after_siblings=True, **about
     )
-    if wait.status is WaitStatus.OPEN:
-        scope.replay.open_waits.append(wait)
-        raise Halt
     if wait.status is not WaitStatus.APPROVED:
         return ToolGuardrailFunctionOutput.reject_content(wait.refusal)
     if wait.answer is not None and values.canonical(wait.answer) != values.canonical(args):

@@ -1,72 +1,28 @@
-"""One attempt's pass over a run, from the top: what is recorded is answered, the rest is done."""
+"""Where the SDK's runner stands in a run: its scope, its turn and the calls of that turn."""
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
-from agents import RunConfig
+from agents import RunConfig, Usage
 
-from outlive import StepKind, UsageError, Wait
-from outlive.adapter import Attempt, ContextWatch, Halt, Place, at, current_attempt
-from outlive_openai_agents.context import Kept, Watch
+from outlive import UsageError
+from outlive.adapter import Place, Replay, at
+from outlive_openai_agents.context import Context
 from outlive_openai_agents.run_history import RunSession
 
 
 @dataclass
-class Replay:
-    attempt: Attempt
+class Shared:
+    """What all the runners of one attempt have in common."""
+
+    replay: Replay
     session: RunSession
-    kept: Kept
-    open_waits: list[Wait] = field(default_factory=list)
-    """The run parks on these once every call beside them has got as far as it can."""
-
-    async def once(
-        self,
-        key: str,
-        kind: StepKind,
-        name: str,
-        work: Callable[[], Awaitable[Any]],
-        *,
-        stands: Callable[[Any], bool] = lambda _: True,
-    ) -> Any:
-        """What `work` gave, with its changes to the context. It is recorded if it `stands`."""
-        attempt = self.attempt
-        if (found := attempt.recorded(key, request=name)) is not None:
-            self.kept.restore(found.value.get("context", {}))
-            return found.value["result"]
-        attempt.proceed()
-        before = self.kept.snapshot()
-        result = await work()
-        if attempt.halted:
-            # The work may have caught the halt, or a database error, and described it as a result.
-            raise Halt
-        if stands(result):
-            entry = {"result": result}
-            if changed := self.kept.since(before):
-                entry["context"] = changed
-            await attempt.record.aio(key, entry, kind=kind, name=name, request=name)
-        return result
-
-
-class CallPlace(Place):
-    """A tool call's place, which notices when an effect is called in it."""
-
-    def __init__(self, name: str, call_id: str, outer: "CallPlace | None" = None) -> None:
-        super().__init__(name, call_id=call_id)
-        self._outer = outer
-        self.met_effect = self.raised = False
-
-    def key(self, *what: str) -> str:
-        place = self if what[:1] == ("effect",) else None
-        while place is not None:
-            place.met_effect, place = True, place._outer
-        return super().key(*what)
-
-    def within(self, key: str, *, anchored: bool = False) -> "CallPlace":
-        return CallPlace(key, self.call_id or "", self)
+    context: Context
+    records_hooks: bool = True
 
 
 @dataclass
@@ -75,37 +31,40 @@ class Call:
 
     key: str
     id: str
-    siblings: list["Call"]
+    place: Place
+    """Around all of it: its approval, its guardrails, its hooks and its tool."""
     arguments: str | None = None
     """Set if an approver edited them."""
+    needs_approval: bool = False
     started: bool = False
-    settled: asyncio.Event = field(default_factory=asyncio.Event)
+    has_result: asyncio.Event = field(default_factory=asyncio.Event)
 
-    @contextlib.asynccontextmanager
-    async def halting(self) -> AsyncIterator[None]:
-        """Hold a halt back from the SDK, which would cancel the calls beside this one."""
-        try:
-            yield
-        except Halt:
-            self.settled.set()
-            await asyncio.sleep(0)
-            for sibling in self.siblings:
-                if sibling.started:
-                    await sibling.settled.wait()
-            raise
+    def begin(self, task: "asyncio.Task[Any]", replay: Replay) -> None:
+        """The SDK gives each call a task, and would cancel it if another's raised a halt."""
+        self.started, end = True, replay.begin(self.place)
+        task.add_done_callback(lambda _: end())
+        task.add_done_callback(lambda _: self.has_result.set())
 
 
 @dataclass
 class Scope:
     """One run of the SDK's runner: the top one, or that of an agent used as a tool."""
 
-    replay: Replay
-    name: str
-    outer_call_id: str | None = None
-    """The call under which the thread's transcript knows all that happens here."""
+    shared: Shared
+    place: Place
+    outer: "Scope | None" = None
+    edits: dict[str, str] = field(default_factory=dict)
+    """By a call's id, what the model is told of an approver's edit."""
     config: RunConfig | None = None
     agent: str = ""
     replies: int = 0
+    usage: Usage = field(default_factory=Usage)
+    failures: list[Usage | None] = field(default_factory=list)
+    """This attempt's failed requests for the next reply, with what each was billed."""
+    offered: dict[str, bool] = field(default_factory=dict)
+    """If this turn's reply is recorded: whether each tool that it calls was enabled."""
+    about_to_run: set[str] = field(default_factory=set)
+    """The tools that this turn's reply calls, once the runner has it."""
     calls: dict[str, Call] = field(default_factory=dict)
     """Those of the latest reply."""
     saving: asyncio.Task[None] | None = None
@@ -113,16 +72,67 @@ class Scope:
     """The key of the latest reply, if it is new and none of its calls can have started."""
 
     def __post_init__(self) -> None:
-        self.place = Place(self.name, call_id=self.outer_call_id)
+        self.replay, self.attempt = self.shared.replay, self.shared.replay.attempt
+        self.turn = self.place
+        """The place of all that follows from the latest reply, until the next."""
+        self._find_next_reply()
 
-    def place_of(self, call: Call, part: str = "") -> CallPlace:
-        return CallPlace(call.key + part, self.outer_call_id or call.id)
+    def _find_next_reply(self) -> None:
+        self.next_reply = f"{self.place.name}/{self.replies}"
+        while self.attempt.has_record(discarded(self.next_reply)):
+            self.replay.pass_over(self._turn_of(self.next_reply))
+            self.attempt.trail.meet(self.next_reply)
+            self.next_reply += "+"
+
+    def _turn_of(self, reply: str) -> Place:
+        return self.place.within(f"{reply} turn")
+
+    def and_outers(self) -> Iterator["Scope"]:
+        yield self
+        yield from self.outer.and_outers() if self.outer else ()
+
+    def begin_turn(self, agent: str) -> None:
+        self.agent, self.offered, self.about_to_run = agent, {}, set()
+        if self.outer is None:
+            self.shared.context.begin_turn()
+        if (found := self.attempt.recorded(self.next_reply)) is not None:
+            calls = (item for item in found.value["output"] if item.get("type") == "function_call")
+            self.offered = {call["name"]: call["name"] in found.value["tools"] for call in calls}
+
+    def take_reply(self, key: str, output: Sequence[Any]) -> None:
+        self.turn, self.calls, self.failures = self._turn_of(key), {}, []
+        for position, item in enumerate(output):
+            if item.type == "function_call":
+                # The thread's transcript knows only the outermost call.
+                own, known_as = f"{key}/{position}", self.place.call_id or item.call_id
+                place = Place(f"{own} call", call_id=known_as, outer=self.turn)
+                self.calls.setdefault(item.call_id, Call(own, item.call_id, place))
+                self.about_to_run.add(item.name)
+        self.replies += 1
+        self._find_next_reply()
+
+    def count(self, usage: Usage) -> None:
+        """An agent's usage is stored with its tool's result, since a replay then skips it."""
+        for scope in self.and_outers():
+            if scope.outer is not None:
+                scope.usage.add(usage)
+
+    async def after_recorded_calls(self, call: Call) -> None:
+        """Or their changes to the context would be made over those of a call that starts now."""
+        if self.shared.context.value is None or self.attempt.number == 1:
+            return
+        for other in self.calls.values():
+            if other is not call and other.started and self.attempt.has_record(other.key):
+                await other.has_result.wait()
+
+
+def discarded(key: str) -> str:
+    """The key of the note that says that a reply was unusable."""
+    return f"{key} discarded"
 
 
 current_scope: ContextVar[Scope | None] = ContextVar("outlive_openai_scope", default=None)
-"""None inside the application's tools and guardrails, which are recorded only as a whole."""
-
-_current_call: ContextVar[tuple[Replay, Call] | None] = ContextVar("outlive_call", default=None)
+"""None inside the application's tools, hooks and guardrails, which are recorded only as a whole."""
 
 
 @contextlib.contextmanager
@@ -135,15 +145,6 @@ def inside(scope: Scope | None, place: Place) -> Iterator[None]:
         current_scope.reset(token)
 
 
-@contextlib.contextmanager
-def calling(replay: Replay, call: Call) -> Iterator[None]:
-    token = _current_call.set((replay, call))
-    try:
-        yield
-    finally:
-        _current_call.reset(token)
-
-
 def require_scope() -> Scope:
     if (scope := current_scope.get()) is None:
         raise UsageError(
@@ -151,12 +152,3 @@ def require_scope() -> Scope:
             "Give Runner the original agent."
         )
     return scope
-
-
-def current_watch() -> ContextWatch | None:
-    if (found := _current_call.get()) is None:
-        return None
-    replay, call = found
-    if not replay.kept.names or replay.attempt is not current_attempt():
-        return None
-    return Watch(replay.kept, f"{replay.attempt.key.hex()} {call.key}")

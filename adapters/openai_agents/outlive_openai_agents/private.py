@@ -4,11 +4,12 @@
 """
 
 import contextlib
+import copy
 import dataclasses
 import inspect
 import types
 import weakref
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 from agents import (
@@ -23,9 +24,11 @@ from agents import (
     RunState,
     SQLiteSession,
     TResponseInputItem,
+    Usage,
 )
 from agents.mcp.util import _mcp_invocation_tool, _MCPPolicyInvoker
 from agents.memory.session import _CompactionSnapshot
+from agents.run_internal.model_retry import apply_retry_attempt_usage
 from agents.run_state import _saved_run_states
 from agents.tool import (
     _DEFAULT_FAILURE_HANDLED_ATTR,
@@ -33,6 +36,11 @@ from agents.tool import (
     _invoke_function_tool_with_metadata,
 )
 from agents.tool_context import ToolContext
+from agents.usage import (
+    _attach_normalized_usage,
+    _requests_for_response_without_usage,
+    _response_usage_to_usage,
+)
 from agents.util._approvals import evaluate_function_tool_approval
 
 from outlive.history.transcripts import Transcript
@@ -141,6 +149,29 @@ class ModelWrapper(Model):
         return bool(supports and supports())
 
 
+def usage_of(response: Any) -> Usage:
+    """What the runner counts for a streamed response, on which a model notes more than tokens."""
+    if response.usage:
+        return _response_usage_to_usage(response.usage)
+    return Usage(requests=_requests_for_response_without_usage(response))
+
+
+def attach_usage(streamed: object, usage: Usage) -> None:
+    """The reverse of `usage_of`."""
+    _attach_normalized_usage(streamed, usage)
+
+
+def usage_of_failure(error: BaseException) -> Usage | None:
+    """A request that failed may still have been billed."""
+    return getattr(error, "_terminal_usage", None)
+
+
+def with_retries(usage: Usage, failures: Sequence[Usage | None]) -> Usage:
+    """As the runner counts a reply that came after these failed requests."""
+    billed = {number: each for number, each in enumerate(failures, 1) if each is not None}
+    return apply_retry_attempt_usage(copy.deepcopy(usage), len(failures), billed)
+
+
 def _failure_handler(tool: FunctionTool) -> _FailureHandlingFunctionToolInvoker | None:
     invoker: object = tool.on_invoke_tool
     while isinstance(invoker, _MCPPolicyInvoker):
@@ -192,6 +223,13 @@ def handoff_target(handoff: Handoff[Any, Any]) -> Agent[Any] | None:
     return target if isinstance(target, Agent) else None
 
 
+def has_callback(handoff: Handoff[Any, Any]) -> bool:
+    """False if `handoff()` made it without `on_handoff`, which it keeps in a closure."""
+    made = next(iter(getattr(handoff.on_invoke_handoff, "args", ())), None)
+    given = inspect.getclosurevars(made).nonlocals if inspect.isfunction(made) else {}
+    return given.get("on_handoff", True) is not None
+
+
 def set_handoff_target(copied: Handoff[Any, Any], target: Agent[Any]) -> None:
     copied._agent_ref = weakref.ref(target)
 
@@ -213,11 +251,14 @@ class AgentTool:
     def given(self, name: str) -> Any:
         return self._cells[name].cell_contents
 
-    def body(self, agent: Agent[Any], configure: Callable[[RunConfig], RunConfig]) -> Invoke:
-        """The same tool around another agent, whose run config goes through `configure`."""
+    def body(
+        self, agent: Agent[Any], hooks: object, configure: Callable[[RunConfig], RunConfig]
+    ) -> Invoke:
+        """The same tool with another agent and hooks, whose run config goes through `configure`."""
         resolve = self.given("resolve_run_config")
         cells = self._cells | {
             "self": types.CellType(agent),
+            "hooks": types.CellType(hooks),
             "resolve_run_config": types.CellType(lambda parent: configure(resolve(parent))),
         }
         code, scope = self._body.__code__, self._body.__globals__

@@ -4,32 +4,28 @@ import asyncio
 import copy
 from typing import Any
 
-from agents import FunctionTool
+from agents import FunctionTool, Usage
 from agents.tool import invoke_function_tool
 from agents.tool_context import ToolContext
+from agents.usage import deserialize_usage, serialize_usage
 
-from outlive import EffectError, StepKind
 from outlive.adapter import (
-    Truth,
+    Results,
+    ToolCall,
     background,
-    call_outcomes,
     current_attempt,
     current_place,
-    storable,
+    tool_raised,
+    values,
 )
-from outlive_openai_agents import guardrails, pauses, private
-from outlive_openai_agents.places import (
-    CallPlace,
-    Scope,
-    calling,
-    inside,
-    require_scope,
-)
+from outlive_openai_agents import callbacks, encoding, guardrails, pauses, private, replies
+from outlive_openai_agents.noting import Noting
+from outlive_openai_agents.places import Scope, inside, require_scope
 from outlive_openai_agents.private import Invoke
 
 
 def is_recorded(tool: FunctionTool) -> bool:
-    return any(isinstance(each, pauses.Gate) for each in tool.tool_input_guardrails or ())
+    return any(isinstance(each, guardrails.Gate) for each in tool.tool_input_guardrails or ())
 
 
 def plain_body(tool: FunctionTool) -> Invoke:
@@ -43,65 +39,82 @@ def plain_body(tool: FunctionTool) -> Invoke:
     )
 
 
+class _Results(Noting[dict[str, Any]], Results[dict[str, Any]]):
+    """What `private.invoke` gives: the output, and what goes with it."""
+
+    def encode(self, value: dict[str, Any]) -> Any:
+        return value | {"output": encoding.dump_value(value["output"])}
+
+    def decode(self, stored: Any) -> dict[str, Any]:
+        return {**stored, "output": values.restore(stored["output"])}
+
+    def refusal(self, text: str) -> dict[str, Any]:
+        return {"output": text, "failed": True}
+
+    def amended(self, result: dict[str, Any], text: str, about: str) -> dict[str, Any]:
+        if about == "edits":
+            return result | {"edit": text}
+        return result | {"output": f"{result['output']} {text}", "failed": True}
+
+
 def recorded(tool: FunctionTool, body: Invoke, *, runs_agent: bool = False) -> FunctionTool:
     """A copy of `tool` around `body`. What is recorded is what the model sees, failures too."""
     handled, outer = copy.copy(tool), copy.copy(tool)
-    private.set_body(handled, _truthful(body if tool.timeout_seconds is None else _patient(body)))
+    if tool.timeout_seconds is not None:
+        body = _patient(body, runs_agent=runs_agent)
+    private.set_body(handled, _beneath_the_handler(body))
 
     async def invoke(context: ToolContext[Any], arguments: str) -> Any:
         scope = require_scope()
-        call, replay = scope.calls[context.tool_call_id], scope.replay
-        place, given = scope.place_of(call), []
-        nested = Scope(replay, call.key, place.call_id) if runs_agent else None
+        call, name = scope.calls[context.tool_call_id], tool.qualified_name
+        asked = ToolCall(call.key, name, call.place.call_id or call.id, request=name)
 
         async def run() -> dict[str, Any]:
-            with calling(replay, call), inside(nested, place):
-                given.append(await private.invoke(handled, context, call.arguments or arguments))
-            result = given[0]
-            if place.raised and (runs_agent or place.met_effect):
-                result["output"] = await _with_its_effects(result["output"], scope, place)
-            return result | {"output": storable(result["output"])}
+            assert asked.place is not None
+            await scope.after_recorded_calls(call)
+            nested = Scope(scope.shared, asked.place, scope) if runs_agent else None
+            with results.working(), inside(nested, asked.place):
+                result = await private.invoke(handled, context, call.arguments or arguments)
+            if nested is not None and nested.usage != Usage():
+                result["usage"] = serialize_usage(nested.usage)
+            return result
 
-        async with call.halting():
-            found = await replay.once(call.key, StepKind.TOOL, tool.qualified_name, run)
-        return private.deliver(context, given[0] if given else found)
+        with _Results(scope, call.key) as results:
+            result = await scope.replay.call(asked, run, results, place=call.place)
+        call.has_result.set()
+        if results.is_replayed and "usage" in result:
+            context.usage.add(usage := deserialize_usage(result["usage"]))
+            scope.count(usage)
+        if "edit" in result:
+            scope.edits[call.id] = result["edit"]
+        return private.deliver(context, result)
 
     outer.on_invoke_tool = invoke
     outer.needs_approval, outer.timeout_seconds = False, None
-    before, after = tool.tool_input_guardrails or (), tool.tool_output_guardrails or ()
-    outer.tool_input_guardrails = [
-        pauses.gate(tool),
-        *(guardrails.for_tool(each, position) for position, each in enumerate(before)),
-    ]
+    outer.is_enabled = replies.as_offered(tool.name, tool.is_enabled)
+    if tool.custom_data_extractor is not None:
+        outer.custom_data_extractor = callbacks.extractor(tool.custom_data_extractor)
+    outer.tool_input_guardrails = pauses.gates(tool)
     outer.tool_output_guardrails = [
-        guardrails.for_tool(each, position) for position, each in enumerate(after)
+        guardrails.for_tool(each, f"output {position}")
+        for position, each in enumerate(tool.tool_output_guardrails or ())
     ]
     return outer
 
 
-def _truthful(body: Invoke) -> Invoke:
+def _beneath_the_handler(body: Invoke) -> Invoke:
     async def invoke(context: ToolContext[Any], arguments: str) -> Any:
         try:
             return await body(context, arguments)
-        except EffectError as error:
-            return private.deliver(context, {"output": str(error), "failed": True})
-        except Exception:
-            if isinstance(place := current_place.get(), CallPlace):
-                place.raised = True
-            raise
+        except (Exception, asyncio.CancelledError) as error:  # the second is the tool's timeout
+            if (text := tool_raised(error)) is None:
+                raise
+            return private.deliver(context, {"output": text, "failed": True})
 
     return invoke
 
 
-async def _with_its_effects(failure: Any, scope: Scope, place: CallPlace) -> Any:
-    """A call can fail after an effect. Told only of the failure, a model would do it all again."""
-    attempt, call_ids = scope.replay.attempt, [place.call_id or ""]
-    found = await call_outcomes(attempt.store, attempt.caller, call_ids, [attempt.run_id])
-    [outcome] = found.values()
-    return failure if outcome.truth is Truth.NOT_RUN else f"{failure} {outcome.text}"
-
-
-def _patient(body: Invoke) -> Invoke:
+def _patient(body: Invoke, *, runs_agent: bool) -> Invoke:
     """Outlast the tool's timeout once an effect is under way: a model told of it would resend."""
 
     async def invoke(context: ToolContext[Any], arguments: str) -> Any:
@@ -112,13 +125,12 @@ def _patient(body: Invoke) -> Invoke:
         try:
             return await background.outcome(task)
         except asyncio.CancelledError:
-            if not isinstance(place, CallPlace) or attempt is None or attempt.halted:
+            if place is None or attempt is None or attempt.halted:
                 task.cancel()
                 raise
-            if place.met_effect:
+            if place.met_effect and not runs_agent:
                 return await task
-            # An agent's effects have places of their own. They are looked up once it has stopped.
-            place.raised = True
+            # An agent could go on for long. Its effects are looked up once it has stopped.
             task.cancel()
             await asyncio.wait([task])
             raise

@@ -1,8 +1,12 @@
 """A model whose replies are committed before anything acts on them, and never asked for twice."""
 
+import asyncio
 import contextlib
+import copy
 import functools
-from collections.abc import AsyncGenerator, AsyncIterator
+import inspect
+import itertools
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from typing import Any
 
 from agents import (
@@ -15,14 +19,18 @@ from agents import (
     ModelTracing,
     Tool,
     TResponseInputItem,
+    Usage,
 )
 from agents.items import TResponseStreamEvent
+from agents.usage import deserialize_usage, serialize_usage
 
-from outlive import CurrentRun, StepKind
-from outlive.adapter import ModelUsage, background
-from outlive_openai_agents import encoding
-from outlive_openai_agents.places import Call, Scope, current_scope
+from outlive import StepKind
+from outlive.adapter import Items, ModelUsage, background
+from outlive_openai_agents import encoding, private
+from outlive_openai_agents.messages import with_edits
+from outlive_openai_agents.places import Scope, current_scope
 from outlive_openai_agents.private import ModelWrapper
+from outlive_openai_agents.run_history import identity_of
 
 
 class RecordedModel(ModelWrapper):
@@ -44,7 +52,7 @@ class RecordedModel(ModelWrapper):
     ) -> ModelResponse:
         ask = functools.partial(
             self.wrapped.get_response,
-            input=input,
+            system_instructions=system_instructions,
             model_settings=model_settings,
             tools=tools,
             output_schema=output_schema,
@@ -53,13 +61,13 @@ class RecordedModel(ModelWrapper):
             **kwargs,
         )
         if (scope := current_scope.get()) is None:
-            return await ask(system_instructions=system_instructions)
+            return await ask(input=input)
         turn = _Turn(scope, self._name, tools, handoffs)
         if (reply := await turn.recorded()) is None:
-            reply = await ask(system_instructions=await turn.briefed(system_instructions))
-            await turn.record(reply)
-        turn.accept(reply)
-        return reply
+            with turn.asking():
+                reply = await ask(input=await turn.request(input))
+                await turn.record(reply)
+        return turn.accept(reply)
 
     async def stream_response(
         self,
@@ -76,24 +84,26 @@ class RecordedModel(ModelWrapper):
         turn = None if scope is None else _Turn(scope, self._name, tools, handoffs)
         if turn is not None:
             if (reply := await turn.recorded()) is not None:
-                turn.accept(reply)
-                for event in encoding.as_stream(reply, self._name):
+                for event in encoding.as_stream(turn.accept(reply), self._name):
                     yield event
                 return
-            system_instructions = await turn.briefed(system_instructions)
+            input = await turn.request(input)
         request = input, model_settings, tools, output_schema, handoffs, tracing
         stream = self.wrapped.stream_response(system_instructions, *request, **kwargs)
         items_done: list[Any] = []
         async with contextlib.AsyncExitStack() as stack:
             if isinstance(stream, AsyncGenerator):
                 stack.push_async_callback(stream.aclose)
+            if turn is not None:
+                stack.enter_context(turn.asking())
             async for event in stream:
                 if event.type == "response.output_item.done":
                     items_done.append(event.item)
                 elif event.type == "response.completed" and turn is not None:
                     reply = encoding.of_stream(event.response, items_done)
                     await turn.record(reply)
-                    turn.accept(reply)
+                    if (counted := turn.accept(reply)) is not reply and event.response.usage:
+                        private.attach_usage(event.response.usage, counted.usage)
                 yield event
 
 
@@ -115,9 +125,36 @@ def recorded(model: Any, name: str | None = None) -> Any:
     return RecordedModel(model, name) if wraps else model
 
 
-def discarded(key: str) -> str:
-    """The key of the note that says that a reply was unusable."""
-    return f"{key} discarded"
+def as_offered(name: str, is_enabled: Any) -> Any:
+    """`is_enabled`, except that a recorded reply finds what it calls as it found it then."""
+    if not callable(is_enabled):
+        return is_enabled
+
+    async def check(context: Any, agent: Any) -> bool:
+        scope = current_scope.get()
+        if scope is not None and name in scope.offered:
+            return scope.offered[name]
+        answer = is_enabled(context, agent)
+        enabled = bool(await answer if inspect.isawaitable(answer) else answer)
+        if scope is not None and not enabled and name in scope.about_to_run:
+            # The runner asks again before it starts the calls, and a resume must not overrule that.
+            key = _withheld(scope.turn.name, name)
+            await scope.attempt.record.aio(key, None, kind=StepKind.NOTE, name=f"{name} disabled")
+        return enabled
+
+    return check
+
+
+def _withheld(turn: str, tool: str) -> str:
+    return f"{turn} withheld {tool}"
+
+
+class _Items(Items[Any]):
+    def identify(self, item: Any) -> str:
+        return identity_of(item)
+
+    def message(self, text: str) -> Any:
+        return {"role": "user", "content": text}
 
 
 class _Turn:
@@ -128,32 +165,55 @@ class _Turn:
     """
 
     def __init__(self, scope: Scope, model: str, tools: list[Tool], handoffs: list[Handoff]):
-        self._scope, self._model, self._attempt = scope, model, scope.replay.attempt
+        self._scope, self._model, self._attempt = scope, model, scope.attempt
         self._tools = {tool.name for tool in tools}
         self._offered = self._tools | {each.tool_name for each in handoffs}
-        self._key = f"{scope.name}/{scope.replies}"
-        while self._attempt.has_record(discarded(self._key)):
-            self._key += "+"
+        self._key = scope.next_reply
+        self._entry = scope.replay.entry(self._key, StepKind.MODEL, scope.agent, place=scope.place)
         scope.unused_reply = None
 
     async def recorded(self) -> ModelResponse | None:
-        scope, attempt = self._scope, self._attempt
+        scope = self._scope
         if scope.saving is not None:
             await background.outcome(scope.saving)
-        if (found := attempt.recorded(self._key)) is None:
-            attempt.proceed()
+        await self._note_retry()
+        if (found := await scope.replay.turn.aio(self._entry)) is None:
             return None
         if (agent := found.value["agent"]) != scope.agent:
-            attempt.diverged(f"a reply was recorded for agent {agent!r}, not {scope.agent!r}")
-        if gone := sorted(set(found.value["tools"]) - self._offered):
-            attempt.diverged(f"a reply calls {', '.join(gone)}, which {agent!r} no longer has")
+            scope.replay.left_path(f"a reply was recorded for agent {agent!r}, not {scope.agent!r}")
+        # Told that a tool is gone, a model would do by other means what that may have done.
+        if gone := ", ".join(sorted(set(found.value["tools"]) - self._offered)):
+            self._attempt.diverged(f"a reply calls {gone}, which {agent!r} no longer has")
         return encoding.load(found.value)
 
-    async def briefed(self, instructions: str | None) -> str | None:
-        if self._scope.outer_call_id is not None:
-            return instructions
-        briefing = await CurrentRun(self._attempt).plan.briefing.aio()
-        return "\n\n".join(filter(None, [instructions, briefing])) if briefing else instructions
+    def _retries(self) -> list[Usage | None]:
+        """What each failed request for this reply was billed, in this attempt and earlier ones."""
+        keys = (f"{self._key} retry {number}" for number in itertools.count())
+        notes = itertools.takewhile(bool, map(self._attempt.recorded, keys))
+        return [deserialize_usage(note.value) if note and note.value else None for note in notes]
+
+    async def _note_retry(self) -> None:
+        """The runner counts the requests that it retries, and a replay does not repeat them."""
+        if failures := self._scope.failures:
+            key, billed = f"{self._key} retry {len(self._retries())}", failures[-1]
+            stored = billed and serialize_usage(billed)
+            await self._attempt.record.aio(key, stored, kind=StepKind.NOTE, name="model retry")
+
+    @contextlib.contextmanager
+    def asking(self) -> Iterator[None]:
+        try:
+            yield
+        except (Exception, asyncio.CancelledError) as error:  # the second is the SDK's timeout
+            self._scope.failures.append(private.usage_of_failure(error))
+            raise
+
+    async def request(self, input: str | list[Any]) -> str | list[Any]:
+        if isinstance(input, str):
+            return input
+        items = with_edits(input, self._scope.edits)
+        if self._scope.outer is not None:
+            return items
+        return await self._scope.replay.briefed.aio(items, _Items())
 
     async def record(self, reply: ModelResponse) -> None:
         # The SDK may time the request out and ask again. It must then find this commit.
@@ -161,32 +221,34 @@ class _Turn:
         await background.outcome(self._scope.saving)
 
     async def _commit(self, reply: ModelResponse) -> None:
-        scope, session = self._scope, self._scope.replay.session
+        scope, session = self._scope, self._scope.shared.session
         called = {item.name for item in reply.output if item.type == "function_call"}
         refused = scope.config is not None and scope.config.tool_not_found_behavior == "raise_error"
         acts = bool(called) and not (refused and called - self._offered)
         stored = {"agent": scope.agent, "tools": sorted(called & self._offered)}
         early = reply.to_input_items() if acts and called & self._tools else []
-        top = scope.outer_call_id is None
+        top = scope.outer is None
         if top:
             await session.flush()
-        await self._attempt.record.aio(
-            self._key,
+        await self._entry.keep.aio(
             stored | encoding.dump(reply),
-            kind=StepKind.MODEL,
-            name=scope.agent,
             usage=ModelUsage(self._model, reply.usage.input_tokens, reply.usage.output_tokens),
             also=session.ending_turn(early) if top else None,
         )
         scope.unused_reply = None if acts else self._key
 
-    def accept(self, reply: ModelResponse) -> None:
-        scope = self._scope
-        calls: list[Call] = []
-        for position, item in enumerate(reply.output):
-            if item.type == "function_call":
-                calls.append(Call(f"{self._key}/{position}", item.call_id, calls))
-        scope.calls = {call.id: call for call in reversed(calls)}
-        scope.replies += 1
-        if scope.outer_call_id is None:
-            scope.replay.session.expect(reply.to_input_items() if calls else (), ending=not calls)
+    def accept(self, reply: ModelResponse) -> ModelResponse:
+        """Returns the reply as the runner must count it, which adds this attempt's retries."""
+        scope, retries = self._scope, self._retries()
+        scope.count(private.with_retries(reply.usage, retries))
+        if earlier := retries[: len(retries) - len(scope.failures)]:
+            reply = copy.copy(reply)
+            reply.usage = private.with_retries(reply.usage, earlier)
+        scope.take_reply(self._key, reply.output)
+        for name in scope.about_to_run:
+            if self._attempt.has_record(_withheld(scope.turn.name, name)):
+                scope.offered.pop(name, None)
+        if scope.outer is None:
+            items = reply.to_input_items() if scope.calls else ()
+            scope.shared.session.expect(items, ending=not scope.calls)
+        return reply

@@ -11,18 +11,21 @@ from typing import Any, NoReturn
 from agents import SessionSettings, TResponseInputItem
 
 from outlive import StepKind, UsageError
-from outlive.adapter import Attempt, flow, values
+from outlive.adapter import Replay, flow, values
 from outlive.history.transcripts import Transcript
 from outlive_openai_agents.history import FRAMEWORK, as_json
 from outlive_openai_agents.leftovers import START, missing_items
+from outlive_openai_agents.messages import with_edits
 
 
 class RunSession:
     session_settings: SessionSettings | None = None
 
-    def __init__(self, attempt: Attempt) -> None:
+    def __init__(self, replay: Replay) -> None:
+        self._replay, self._attempt = replay, (attempt := replay.attempt)
         self.session_id = attempt.thread
-        self._attempt = attempt
+        self.edits: dict[str, str] = {}
+        """By a call's id, what the model is told of an approver's edit."""
         self._transcript = Transcript(attempt.store, FRAMEWORK, attempt.thread, attempt.user)
         self._start: dict[str, Any] = {}
         self._items: list[Any] = []
@@ -45,9 +48,9 @@ class RunSession:
             self._start = found.value
         count = sum(seq <= self._start["seq"] for seq in seqs)
         if count != self._start["count"]:
-            attempt.diverged("its thread's history was rewritten after it began")
+            self._replay.left_path("its thread's history was rewritten after it began")
         self._items = thread.values[:count]
-        self._ahead.update(map(_identity, thread.values[count:]))
+        self._ahead.update(map(identity_of, thread.values[count:]))
         self._add(self._start["closing"])
 
     async def get_items(self, limit: int | None = None) -> list[TResponseInputItem]:
@@ -57,7 +60,7 @@ class RunSession:
     async def add_items(self, items: list[TResponseInputItem]) -> None:
         if self._attempt.halted:
             return
-        self._add(copy.deepcopy(as_json(item)) for item in items)
+        self._add(copy.deepcopy(as_json(item)) for item in with_edits(items, self.edits))
         if not self._ending:
             await self.flush()
 
@@ -75,7 +78,7 @@ class RunSession:
             self._items.append(item)
             if item.get("type") == "function_call":
                 self._call_ids.add(item["call_id"])
-            self._expected[identity := _identity(item)] -= 1
+            self._expected[identity := identity_of(item)] -= 1
             if self._ahead[identity] > 0:
                 self._ahead[identity] -= 1
             else:
@@ -92,7 +95,7 @@ class RunSession:
 
     def expect(self, reply: Iterable[Any], *, ending: bool) -> None:
         """Note the latest reply, whose items the runner will add once its tools have ended."""
-        self._expected = Counter(_identity(as_json(item)) for item in reply)
+        self._expected = Counter(identity_of(as_json(item)) for item in reply)
         self._ending = ending
 
     def ending_turn(self, next_reply: Iterable[Any] = ()) -> Callable[[Any], None]:
@@ -106,11 +109,11 @@ class RunSession:
         self._ahead -= dropped
         self._expected = Counter()
         early = [as_json(item) for item in next_reply if item.get("call_id") not in self._call_ids]
-        self._ahead.update(map(_identity, early))
+        self._ahead.update(map(identity_of, early))
         append = self._writing(early)
         if not dropped:
             return append
-        remove = self._transcript.removing(self._start["seq"], dropped, _identity)
+        remove = self._transcript.removing(self._start["seq"], dropped, identity_of)
 
         def write(tx: Any) -> None:
             remove(tx)
@@ -123,7 +126,7 @@ class RunSession:
         return self._transcript.appending(items)
 
 
-def _identity(item: Any) -> str:
+def identity_of(item: Any) -> str:
     """Equal for an item as the model gave it and as the runner stores it."""
     if not isinstance(item, dict):
         return values.canonical(item)

@@ -14,7 +14,9 @@ from outlive.adapter import (
     LedgerLike,
     Record,
     as_ledger,
+    keys_of,
     require_keyring,
+    store_of,
     values,
 )
 from outlive.tokens import Tokens
@@ -56,8 +58,8 @@ class RunStateSerializer:
     ) -> None:
         self.ledger = as_ledger(ledger)
         self._tokens = Tokens(
-            self.ledger._store,
-            require_keyring(self.ledger._keys if keys is None else keys, "RunStateSerializer"),
+            store_of(self.ledger),
+            require_keyring(keys_of(self.ledger) if keys is None else keys, "RunStateSerializer"),
             "openai-agents run state",
             version=version,
             expires_in=expires_in,

@@ -24,7 +24,7 @@ from agents.tool import CodeInterpreterTool, HostedMCPTool, ProgrammaticToolCall
 
 from outlive import UsageError
 from outlive.adapter import ToolPolicies, check_unpacked, values
-from outlive_openai_agents import guarding, guardrails, private, recording, replies
+from outlive_openai_agents import callbacks, guarding, guardrails, private, recording, replies
 from outlive_openai_agents.places import require_scope
 
 _HARMLESS = FileSearchTool | WebSearchTool | ImageGenerationTool | ToolSearchTool
@@ -46,7 +46,11 @@ class Wiring:
         wired = copy.copy(agent)
         self.agents[id(agent)] = self.agents[id(wired)] = agent, wired
         wired.model = replies.recorded(agent.model)
-        wired.input_guardrails = [guardrails.for_input(each) for each in agent.input_guardrails]
+        wired.input_guardrails = list(map(guardrails.for_input, agent.input_guardrails))
+        wired.output_guardrails = list(map(guardrails.for_output, agent.output_guardrails))
+        wired.hooks = callbacks.agent_hooks(agent.hooks)
+        if callable(agent.tool_use_behavior):
+            wired.tool_use_behavior = callbacks.behavior(agent.tool_use_behavior)
         wired.handoffs = [self._handoff(each) for each in agent.handoffs]
         # The agent may add an approval rule to an MCP tool, so those wait until they are listed.
         wired.tools = [each if _is_mcp(each) else self._tool(each) for each in agent.tools]
@@ -55,7 +59,7 @@ class Wiring:
             values.remember(agent.output_type)
 
         async def get_all_tools(run_context: RunContextWrapper[Any]) -> list[Tool]:
-            require_scope().agent = wired.name
+            require_scope().begin_turn(wired.name)
             listed = await type(wired).get_all_tools(wired, run_context)
             fork = self._fork()
             return [each if id(each) in ready else fork._tool(each) for each in listed]
@@ -77,9 +81,10 @@ class Wiring:
             private.set_handoff_target(wired, self.agent(target))
 
         async def invoke(context: RunContextWrapper[Any], arguments: str) -> Agent[Any]:
-            return self._fork().agent(await handoff.on_invoke_handoff(context, arguments))
+            return self._fork().agent(await callbacks.hand_off(handoff, context, arguments))
 
         wired.on_invoke_handoff = invoke
+        wired.is_enabled = replies.as_offered(handoff.tool_name, handoff.is_enabled)
         return wired
 
     def _tool(self, tool: Tool) -> Tool:
@@ -96,11 +101,12 @@ class Wiring:
                         f"The agent tool {tool.name} has {option}=, to which a replay would add "
                         "its items again. Leave that out."
                     )
-            body = nested.body(self.agent(nested.agent), configure)
+            hooks = callbacks.run_hooks(nested.given("hooks"))
+            body = nested.body(self.agent(nested.agent), hooks, configure)
         else:
             body = recording.plain_body(tool)
         runs_agent = nested is not None
-        if (policy := guarding.policy_for(tool, self._policies, runs_agent=runs_agent)) is not None:
+        if policy := guarding.describe(tool, runs_agent=runs_agent).policy(self._policies):
             body = guarding.guarded(tool, body, policy)
         return recording.recorded(tool, body, runs_agent=runs_agent)
 
@@ -115,7 +121,9 @@ def configure(config: RunConfig) -> RunConfig:
     if not isinstance(config.model_provider, replies.RecordedProvider):
         wired.model_provider = replies.RecordedProvider(config.model_provider)
     wired.input_guardrails = [guardrails.for_input(each) for each in config.input_guardrails or ()]
-    if scope.replay.kept.names:
+    if config.output_guardrails:
+        wired.output_guardrails = list(map(guardrails.for_output, config.output_guardrails))
+    if scope.shared.context.kept.names:
         # One at a time, so that each change to the context belongs to one call.
         execution = config.tool_execution or ToolExecutionConfig()
         wired.tool_execution = dataclasses.replace(execution, max_function_tool_concurrency=1)

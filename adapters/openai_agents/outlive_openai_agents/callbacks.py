@@ -1,0 +1,182 @@
+"""Hooks, and the application's other callbacks, which a replay skips once they have finished."""
+
+import inspect
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any, TypeVar
+
+from agents import Agent, FunctionTool, Handoff, RunContextWrapper, ToolsToFinalOutputResult
+from agents.lifecycle import AgentHooksBase, RunHooksBase
+
+from outlive import StepKind
+from outlive.adapter import values
+from outlive_openai_agents import encoding, private
+from outlive_openai_agents.changes import Observer
+from outlive_openai_agents.noting import Noting, noted
+from outlive_openai_agents.places import Scope, Shared, current_scope
+
+T = TypeVar("T")
+
+_UNRECORDED = "unrecorded hooks"
+
+
+async def decide_on_recording(shared: Shared) -> None:
+    """A run begun before hooks were recorded keeps their effects in its scopes' own places.
+
+    Anywhere else those would not be found, and would be sent again. So its hooks stay there, and
+    run on every replay.
+    """
+    attempt, record = shared.replay.attempt, shared.replay.attempt.trail.record
+    if record.untraced_calls or (attempt.has_record("run/0") and "run/0" not in record.marks):
+        await attempt.record.aio(_UNRECORDED, None, kind=StepKind.NOTE, name=_UNRECORDED)
+    shared.records_hooks = not attempt.has_record(_UNRECORDED)
+
+
+def _recording_scope() -> Scope | None:
+    scope = current_scope.get()
+    return scope if scope is not None and scope.shared.records_hooks else None
+
+
+async def _result_of(fn: Callable[..., Any], *args: Any) -> Any:
+    result = fn(*args)
+    return await result if inspect.isawaitable(result) else result
+
+
+class _Hook(Noting[Any]):
+    """It runs again if it changed its own object or what it was handed, or set a live object."""
+
+    def __init__(self, scope: Scope, key: str) -> None:
+        super().__init__(scope, key)
+        self.has_changed = False
+
+    async def watching(self, work: Callable[[], Awaitable[T]], objects: Sequence[Any]) -> T:
+        observer = Observer()
+        data = [each for each in objects if not isinstance(each, Agent | FunctionTool)]
+        before, parts = [observer.see(each) for each in data], _parts_of_agents(objects)
+        result = await work()
+        self.has_changed = list(map(id, parts)) != list(map(id, _parts_of_agents(objects))) or any(
+            any(observer.between(old, observer.see(old.value))) for old in before
+        )
+        return result
+
+    def encode(self, value: Any) -> Any:
+        return None
+
+    def must_run_again(self) -> bool:
+        return self.has_changed or (self.work is not None and self.work.is_incomplete)
+
+
+def _parts_of_agents(objects: Sequence[Any]) -> list[object]:
+    """No deeper, since an agent leads to models and servers that others are using."""
+    parts: list[object] = []
+    for each in objects:
+        if isinstance(each, Agent):
+            parts += [*vars(each).values(), *each.tools, *each.handoffs]
+            parts += vars(each.model_settings).values()
+            parts += [getattr(tool, "is_enabled", None) for tool in each.tools]
+    return parts
+
+
+class _Recorded:
+    """Stands in for the application's hooks, of which it records those that are overridden."""
+
+    def __init__(self, hooks: Any, base: type, whose: str) -> None:
+        self._hooks = hooks
+        for name, default in vars(base).items():
+            hook = getattr(hooks, name) if name.startswith("on_") else default
+            if getattr(hook, "__func__", hook) is not default:
+                setattr(self, name, self._recorded(hook, f"{whose} {name}"))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_hooks"), name)
+
+    def _recorded(self, hook: Callable[..., Any], name: str) -> Callable[..., Awaitable[None]]:
+        async def run(*args: Any, **kwargs: Any) -> None:
+            if (scope := _recording_scope()) is None:
+                await hook(*args, **kwargs)
+                return
+            context, *handed = *args, *kwargs.values()
+            call = scope.calls.get(context.tool_call_id) if "on_tool" in name else None
+            key = f"{call.key} {name}" if call else scope.turn.key(name)
+            noting, objects = _Hook(scope, key), [self._hooks, *handed]
+
+            def work() -> Awaitable[None]:
+                return noting.watching(lambda: hook(*args, **kwargs), objects)
+
+            await noted(scope, key, name, work, noting, call=call)
+
+        return run
+
+
+class _RunHooks(_Recorded, RunHooksBase[Any, Any]):
+    pass
+
+
+class _AgentHooks(_Recorded, AgentHooksBase[Any, Any]):
+    pass
+
+
+def run_hooks(hooks: Any) -> Any:
+    """Anything that is not `RunHooks` is left for the SDK to refuse."""
+    is_new = isinstance(hooks, RunHooksBase) and not isinstance(hooks, _Recorded)
+    return _RunHooks(hooks, RunHooksBase, "run") if is_new else hooks
+
+
+def agent_hooks(hooks: Any) -> Any:
+    is_new = hooks is not None and not isinstance(hooks, _Recorded)
+    return _AgentHooks(hooks, AgentHooksBase, "agent") if is_new else hooks
+
+
+async def hand_off(
+    handoff: Handoff[Any, Any], context: RunContextWrapper[Any], arguments: str
+) -> Agent[Any]:
+    """A handoff that finds its agent by itself runs again, since no record can hold an agent."""
+    if (scope := _recording_scope()) is None or not private.has_callback(handoff):
+        return await handoff.on_invoke_handoff(context, arguments)  # type: ignore[no-any-return]
+    key, target = scope.turn.key("handoff", handoff.tool_name), private.handoff_target(handoff)
+    noting = _Hook(scope, key)
+
+    async def work() -> Any:
+        agent = await handoff.on_invoke_handoff(context, arguments)
+        noting.has_changed = agent is not target
+        return agent
+
+    # With such a function an error goes to the model, and the run goes on without the handoff.
+    errors = handoff.failure_error_function is not None
+    agent: Agent[Any] = (
+        await noted(scope, key, handoff.tool_name, work, noting, errors=errors) or target  # type: ignore[assignment]
+    )
+    return agent
+
+
+class _Ending(Noting[ToolsToFinalOutputResult]):
+    def encode(self, value: ToolsToFinalOutputResult) -> Any:
+        return [value.is_final_output, encoding.dump_value(value.final_output)]
+
+    def decode(self, stored: Any) -> ToolsToFinalOutputResult:
+        return ToolsToFinalOutputResult(stored[0], values.restore(stored[1]))
+
+    def stands(self, value: object) -> bool:
+        return isinstance(value, ToolsToFinalOutputResult)  # the SDK refuses anything else
+
+
+def behavior(decide: Callable[..., Any]) -> Callable[..., Any]:
+    """`tool_use_behavior` says whether the run goes on, so it must not change its mind."""
+
+    async def run(*args: Any) -> Any:
+        if (scope := _recording_scope()) is None:
+            return await _result_of(decide, *args)
+        key = scope.turn.key(name := "tool_use_behavior")
+        return await noted(scope, key, name, lambda: _result_of(decide, *args), _Ending(scope, key))
+
+    return run
+
+
+def extractor(extract: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    async def run(data: Any) -> Any:
+        if (scope := _recording_scope()) is None:
+            return await _result_of(extract, data)
+        call = scope.calls[data.tool_context.tool_call_id]
+        key, name = f"{call.key} custom data", f"custom data of {data.tool.name}"
+        return await noted(scope, key, name, lambda: _result_of(extract, data), call=call)
+
+    return run
