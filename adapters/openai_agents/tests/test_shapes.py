@@ -338,8 +338,10 @@ def test_a_resumed_model_is_shown_its_plan_and_the_transcript_is_not(world):
         asyncio.run(work(ledger))
         assert "interrupted" not in str(asyncio.run(OutliveSession("t", ledger).get_items()))
         assert list(ledger.effects.list()) == []
-    shown = world.asked[-1].system_instructions
-    assert shown.startswith("Be brief.") and "interrupted" in shown and "Pay it back" in shown
+    *before, briefing = world.asked[-1].input
+    assert world.asked[-1].system_instructions == "Be brief." and len(before) == 3
+    assert briefing["role"] == "user"
+    assert "interrupted" in briefing["content"] and "Pay it back" in briefing["content"]
 
 
 @pytest.fixture
