@@ -241,5 +241,97 @@ def test_a_policy_that_would_go_wrong_only_after_sending_is_refused(option):
         EffectPolicy(**option)
 
 
+class Client:
+    def __init__(self, key):
+        self.settings, self.calls = {"key": key}, 0
+
+    def find(self, effect):
+        self.calls += 1
+        return Applied(self.settings["key"]) if ANSWERING else None
+
+
+ANSWERING = False
+
+
+def find_here(effect):
+    return Applied("here") if ANSWERING else None
+
+
+def find_there(effect):
+    return Applied("there") if ANSWERING else None
+
+
+def closing_over(client):
+    return lambda effect: client.find(effect)
+
+
+@pytest.mark.parametrize(
+    "reconcile",
+    [
+        {"here": find_here, "there": find_there}.get,
+        lambda key: Client(key).find,
+        lambda key: closing_over(Client(key)),
+        lambda key: functools.partial(Client.find, Client(key)),
+    ],
+    ids=["function", "method", "closure", "partial"],
+)
+async def test_only_the_reconcile_that_an_effect_was_sent_with_judges_it(
+    url, ledger, monkeypatch, reconcile
+):
+    def declare(ledger, account):
+        @ledger.effect(intent="pay", reconcile=reconcile(account), settle_after=0)
+        def pay():
+            raise TimeoutError
+
+        return pay
+
+    with pytest.raises(OutcomeUnknown):
+        declare(ledger, "here")()
+    monkeypatch.setitem(globals(), "ANSWERING", True)
+    make_due(ledger)
+    async with Ledger(url) as other:
+        with pytest.raises(OutcomeUnknown):
+            declare(other, "there")()
+        make_due(ledger)
+        await other.worker(poll=0.01).run(until_idle=True)
+    assert [effect.state for effect in ledger.effects.list()] == ["unknown"]
+    async with Ledger(url) as restarted:
+        declare(restarted, "there")
+        declare(restarted, "here")
+        await restarted.worker(poll=0.01).run(until_idle=True)
+    assert [effect.result for effect in ledger.effects.list()] == ["here"]
+
+
+SCRIPT = """
+from outlive import Applied
+
+def find(effect):
+    return {answer}
+"""
+
+
+@pytest.mark.parametrize("released", [False, True])
+async def test_a_worker_reconciles_for_a_script_that_it_imports_after_an_edit(
+    url, ledger, tmp_path, released
+):
+    def declare(ledger, module, answer):
+        scope = {"__name__": module, "__file__": str(tmp_path / module / "shop.py")}
+        exec(SCRIPT.format(answer=answer), scope)
+        policy = {"intent": "pay", "name": "pay", "reconcile": scope["find"]}
+        return ledger.effect(**policy)(lambda: 1 / 0)
+
+    with pytest.raises(OutcomeUnknown):
+        declare(ledger, "__main__", "None")()
+    if released:
+        flow.run(
+            ledger._store.write(lambda tx: tx.update(effects, {"name": "pay"}, reconciler=None))
+        )
+    make_due(ledger)
+    async with Ledger(url) as restarted:
+        declare(restarted, "other" if released else "shop", "Applied(1)")
+        await restarted.worker(poll=0.01).run(until_idle=True)
+    assert [effect.result for effect in ledger.effects.list()] == [1]
+
+
 def make_due(ledger):
     flow.run(ledger._store.write(lambda tx: tx.update(effects, {"state": "unknown"}, due_at=0)))

@@ -1,5 +1,7 @@
 """An intent: the text that says which action a call stands for."""
 
+import contextlib
+import functools
 import inspect
 import re
 import string
@@ -7,6 +9,7 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any, TypeAlias
 
 from outlive import values
+from outlive.effects import parameters, spelling
 from outlive.errors import UnstorableValue, UsageError
 from outlive.runs.model import Caller
 
@@ -26,14 +29,17 @@ class Intent:
         if isinstance(given, str):
             self.names = self._parse(given)
         elif callable(given):
-            parameters = inspect.signature(given).parameters.values()
-            self._takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters)
-            named = [p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
+            listed = inspect.signature(given).parameters.values()
+            self._takes_all = any(p.kind is p.VAR_KEYWORD for p in listed)
+            named = [p for p in listed if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
             self.names = {p.name for p in named}
         else:
             raise UsageError(
                 'intent must be a template such as "refund:{order_id}", or a function.'
             )
+        self.formats = not isinstance(given, str) or any(spec for _, _, spec in self._parts)
+        """Whether code or a format spec writes a value, and not only `values.plain`."""
+        self._separators = {c for literal, _, _ in self._parts for c in literal if not c.isalnum()}
 
     def _parse(self, template: str) -> set[str]:
         try:
@@ -83,15 +89,92 @@ class Intent:
             if isinstance(made, tuple | list) and made:
                 return ":".join(_escape(_text(part, "a part", effect), ":") for part in made)
             return _text(made, "the function's result", effect)
-        separators = {c for literal, _, _ in self._parts for c in literal if not c.isalnum()}
         pieces = []
         for literal, field, spec in self._parts:
             pieces.append(literal)
             if field is not None:
                 value = _look_up(field, scope)
                 shown = format(value, spec) if spec and value is not None else value
-                pieces.append(_escape(_text(shown, f"{{{field}}}", effect), separators))
+                pieces.append(_escape(_text(shown, f"{{{field}}}", effect), self._separators))
         return "".join(pieces)
+
+    def fields(self, arguments: Mapping[str, Any]) -> list[Any]:
+        """The values that a template takes from these arguments."""
+        named = (field for _, field, _ in self._parts if field is not None)
+        return [_look_up(f, arguments) for f in named if re.split(r"[.\[]", f)[0] in arguments]
+
+    def reads(self, name: str) -> bool:
+        return self._takes_all or name in self.names
+
+
+class Spelled:
+    """The intent of one call.
+
+    Attributes:
+        text: The same for equal values, however they came.
+        as_given: From the values as they came. The call's key in its run is made from this.
+        instant: If `text` tells the time by the caller's clock, what it would be in UTC.
+    """
+
+    def __init__(
+        self,
+        intent: Intent,
+        args: Mapping[str, Any],
+        types: Mapping[str, Any],
+        injected: Mapping[str, Any],
+        caller: Caller,
+        effect: str,
+    ) -> None:
+        self._intent = intent
+        self._args, self._injected, self._caller, self._effect = args, injected, caller, effect
+        self._read = {
+            name: parameters.read(value, types.get(name, Any))
+            for name, value in args.items()
+            if intent.reads(name)
+        }
+        self.instant: str | None = None
+        self._is_plain = all(v is args[k] and type(v) in (str, int) for k, v in self._read.items())
+        text = None if self._is_plain else self._try(spelling.local(self._read))
+        if text is None:
+            self.text = self.as_given = self._render({})
+            return
+        self.text, self.as_given = text, self._try({}) or text
+        in_utc = self._try(spelling.normal(self._read)) or text
+        if intent.formats and self._tells_local_time(text):
+            self.instant = in_utc  # as in "{day:%F}": in UTC, two days could become one
+        else:
+            self.text = in_utc
+
+    def _tells_local_time(self, text: str) -> bool:
+        """Whether the text changes with the time on the caller's clock, but not with its zone."""
+        if self._try(spelling.moved(self._read)) != text:
+            return False
+        return any(self._try(far) != text for far in spelling.far_apart(self._read))
+
+    def _render(self, spelled: Mapping[str, Any]) -> str:
+        scope = {**self._args, **spelled, **self._injected}
+        return self._intent.render(scope, self._caller, self._effect)
+
+    def _try(self, spelled: Mapping[str, Any]) -> str | None:
+        with contextlib.suppress(Exception):  # an intent need not take every spelling
+            return self._render(spelled)
+        return None
+
+    @functools.cached_property
+    def others(self) -> set[str]:
+        """The texts under which the same action may be on record."""
+        if self._is_plain and not self._intent.formats:
+            return set()
+        read = self._read
+        if not self._intent.formats and not self._depends_on_spelling():
+            return {self.as_given} - {self.text}
+        spelled = spelling.others(read, numbers=self._intent.formats)
+        return {self.as_given, *filter(None, map(self._try, spelled))} - {self.text}
+
+    def _depends_on_spelling(self) -> bool:
+        """False for "{order.id}", whatever else the order holds."""
+        fields = self._intent.fields(self._read)
+        return not all(type(value) in (str, int) for value in fields)
 
 
 def _look_up(field: str, scope: Mapping[str, Any]) -> Any:
@@ -102,6 +185,8 @@ def _look_up(field: str, scope: Mapping[str, Any]) -> Any:
             if attribute:
                 # One framework passes a model where another passes its dict.
                 value = value[attribute] if isinstance(value, dict) else getattr(value, attribute)
+            elif not hasattr(value, "__getitem__"):
+                value = getattr(value, index)
             else:
                 value = value[int(index) if isinstance(value, list | tuple) else index]
         except (AttributeError, LookupError, TypeError, ValueError):
@@ -115,6 +200,8 @@ def _text(value: object, field: str, effect: str) -> str:
         raise UsageError(
             f"In the intent of {effect}, {field} is missing or empty. Nothing was sent.{hint}"
         )
+    if type(value) is str and value.isascii():
+        return value
     try:
         values.dumps(value, f"In the intent of {effect}, {field}")
     except UnstorableValue as error:
@@ -124,4 +211,4 @@ def _text(value: object, field: str, effect: str) -> str:
 
 
 def _escape(text: str, separators: Collection[str]) -> str:
-    return "".join(f"%{ord(c):02X}" if c == "%" or c in separators else c for c in text)
+    return text.translate({ord(c): f"%{ord(c):02X}" for c in ("%", *separators)})

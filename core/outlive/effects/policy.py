@@ -11,12 +11,17 @@ from typing import Any, TypeAlias, TypedDict
 from outlive.base.names import check_optional_name
 from outlive.base.telemetry import log
 from outlive.db.records import seconds
+from outlive.effects import reconcilers
 from outlive.effects.intent import Intent, IntentLike
 from outlive.effects.model import Effect, Verdict
 from outlive.errors import UsageError
 
 Reconcile: TypeAlias = Callable[[Effect], Verdict | Awaitable[Verdict | None] | None]
 Errors: TypeAlias = type[BaseException] | Iterable[type[BaseException]]
+Reconcilers: TypeAlias = dict[bytes | None, "EffectPolicy"]
+"""The policies of one name, by an effect's `reconciler`. None is for effects that have none."""
+
+_MOST_NAMESAKES = 256
 
 
 @dataclass(frozen=True)
@@ -80,6 +85,15 @@ class EffectPolicy:
         if isinstance(self.approval, timedelta) and self.approval <= timedelta(0):
             # A zero timedelta is false, and the effect would go out with nobody asked.
             raise UsageError("approval's deadline must be longer than zero.")
+        _ = self._fingerprint  # now, while its client is unused
+
+    @cached_property
+    def _fingerprint(self) -> bytes | None:
+        return None if self.reconcile is None else reconcilers.fingerprint(self.reconcile)
+
+    def reconciler(self, name: str) -> bytes | None:
+        """What is stored with an effect, so that only its own `reconcile` is asked about it."""
+        return self._fingerprint and reconcilers.stored_form(self._fingerprint, name)
 
     @cached_property
     def parsed_intent(self) -> Intent | None:
@@ -129,33 +143,49 @@ def error_types(given: Any, option: str) -> tuple[type[BaseException], ...]:
 
 
 class Declared:
-    """The effects that a process knows. A worker has only a row's name to find its `reconcile`."""
+    """The effects that a process knows, among which a worker looks for a row's `reconcile`."""
 
     def __init__(self) -> None:
-        self._by_name: dict[str, EffectPolicy] = {}
-        self._disputed: set[str] = set()
+        self._by_name: dict[str, dict[bytes | None, EffectPolicy]] = {}
+        self._warned: set[str] = set()
+        self._twins: set[tuple[str, bytes | None]] = set()
+        """Other functions or clients, which their fingerprints do not tell apart."""
 
     def __setitem__(self, name: str, policy: EffectPolicy) -> None:
-        first = self._by_name.setdefault(name, policy)
-        if name not in self._disputed and not _ask_alike(first, policy):
-            self._disputed.add(name)
+        first = next(iter(self._by_name.get(name, {}).values()), policy)
+        if name not in self._warned and not _ask_alike(first, policy):
+            self._warned.add(name)
             log.warning(
-                "Effects named %r differ in their reconcile, so workers leave it to the run that "
-                "waits, or to the next call. Give each its own name=, or all the same reconcile.",
+                "Effects named %r differ in their reconcile. Where a worker cannot tell whose an "
+                "effect is, it leaves it to its run or to the next call. Give each its own name=.",
                 name,
             )
+        self._add(name, policy)
+
+    def _add(self, name: str, policy: EffectPolicy) -> None:
+        known = self._by_name.setdefault(name, {})
+        if not _ask_alike(known.setdefault(policy._fingerprint, policy), policy):
+            self._twins.add((name, policy._fingerprint))
+        if len(known) > _MOST_NAMESAKES:  # a factory may declare one for every run
+            known.pop(next(iter(known)), None)
 
     @staticmethod
-    def reconcilers(sources: Iterable["Declared"]) -> dict[str, EffectPolicy | None]:
-        """None for a name in dispute, since a namesake's `reconcile` would say "not applied"."""
-        known: dict[str, EffectPolicy] = {}
-        disputed: set[str] = set()
-        for source in sources:
-            for name, policy in list(source._by_name.items()):
-                if name in source._disputed or not _ask_alike(known.get(name, policy), policy):
-                    disputed.add(name)
-                known[name] = policy
-        return {name: p for name, p in known.items() if p.reconcile} | dict.fromkeys(disputed)
+    def reconcilers(sources: Iterable["Declared"]) -> dict[str, Reconcilers]:
+        merged = Declared()
+        for source in dict.fromkeys(sources):
+            merged._twins |= source._twins
+            for name, known in list(source._by_name.items()):
+                for policy in list(known.values()):
+                    merged._add(name, policy)
+        return {name: merged._of(name) for name, known in merged._by_name.items() if any(known)}
+
+    def _of(self, name: str) -> Reconcilers:
+        first, *rest = known = list(self._by_name[name].values())
+        sure = [policy for policy in known if (name, policy._fingerprint) not in self._twins]
+        found = {policy.reconciler(name): policy for policy in sure if policy.reconcile}
+        if len(sure) == len(known) and all(_ask_alike(first, policy) for policy in rest):
+            found[None] = first
+        return found
 
 
 def _ask_alike(one: EffectPolicy, other: EffectPolicy) -> bool:

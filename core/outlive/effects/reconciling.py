@@ -36,8 +36,8 @@ def reconcile(
     `asked_at` is the database's time from before the question: a "not applied" given while the
     request could still be on its way does not count, however late it is stored.
 
-    A policy that was found `by_name` may be a namesake's, which asks another account. So its "not
-    applied" only continues the runs that wait for the effect, if any do, to ask their own.
+    A worker finds the policy `by_name` and fingerprint, which cannot see a global or a setting made
+    later. So its "not applied" only continues the runs that wait, if any do, to ask their own.
     """
     verdict = yield from _ask(store, policy, row)
     quiet_from = row.began_at + seconds(policy.settle_after, "settle_after")
@@ -65,6 +65,14 @@ def reconcile(
         return tx.change(effects, current, due_at=due_at)
 
     return (yield from store.write(store_answer))
+
+
+def may_judge(policy: EffectPolicy, row: Row, run: bytes | None) -> bool:
+    """Whether a call's `reconcile` is the one that the effect was sent with, or its run's."""
+    if policy.reconcile is None:
+        return False
+    is_own_run = run is not None and row.run == run
+    return is_own_run or row.reconciler in (None, policy.reconciler(row.name))
 
 
 def wake_parked(tx: Tx, effect: bytes, only: Callable[[Row], bool] = lambda _: True) -> bool:

@@ -8,7 +8,8 @@ from outlive.db import Tx
 from outlive.errors import UnreadableValue
 from outlive.kernel.attempt import Attempt
 from outlive.kernel.trail import Spot
-from outlive.waits import asking
+from outlive.values import freshness
+from outlive.waits import asking, recognizing
 from outlive.waits.asking import Question
 from outlive.waits.model import Wait, WaitKind, WaitStatus
 from outlive.waits.tables import waits
@@ -24,6 +25,8 @@ class DeferredWaits:
         self._attempt = attempt
         self._closed: dict[str, Wait | UnreadableValue] = {}
         self._asked: dict[str, Question] = {}
+        self._slots: dict[bytes, list[Wait]] = {}
+        self._known_ids: set[str] = set()
 
     async def load(self) -> None:
         if self._attempt.number > 1:
@@ -31,7 +34,8 @@ class DeferredWaits:
 
     def _read_closed(self, tx: Tx) -> dict[str, Wait | UnreadableValue]:
         closed: dict[str, Wait | UnreadableValue] = {}
-        for row in tx.find(waits, run=self._attempt.key):
+        rows = sorted(tx.find(waits, run=self._attempt.key), key=lambda row: -row.created_at)
+        for row in rows:
             if row.status == WaitStatus.OPEN and asking.is_overdue(tx, row):
                 row = tx.change(waits, row, status=WaitStatus.EXPIRED, listening=None)
             if row.status not in (WaitStatus.OPEN, WaitStatus.WITHDRAWN):
@@ -39,6 +43,12 @@ class DeferredWaits:
                     closed[row.id] = asking.view(tx, self._attempt.store, row, strict=True)
                 except UnreadableValue as error:  # it matters only if this wait is met again
                     closed[row.id] = error
+        self._slots = {}
+        for row in rows:
+            if isinstance(wait := closed.get(row.id), Wait) and wait.kind is WaitKind.QUESTION:
+                self._slots.setdefault(row.slot, []).append(wait)
+        if freshness.ids_in([[w.payload, w.args] for slot in self._slots.values() for w in slot]):
+            self._known_ids = recognizing.known_ids(tx, self._attempt.store, self._attempt.key)
         return closed
 
     def ask(
@@ -51,7 +61,7 @@ class DeferredWaits:
         args: dict[str, Any] | None = None,
         spot: Spot | None = None,
     ) -> Wait | None:
-        """The closed wait at `key` that shows exactly this, or None if it is left for `open`.
+        """The closed wait at `key` that asks this, or None if it is left for `open`.
 
         With a `spot`, a replay has to come to it again.
         """
@@ -64,6 +74,9 @@ class DeferredWaits:
         found = self._closed.get(wait_id := question.id_in(self._attempt.key))
         if isinstance(found, UnreadableValue):
             raise found
+        if found is None:
+            slot = self._slots.get(asking.slot_of(self._attempt.key, key), ())
+            found = next((w for w in slot if question.repeats(w, lambda: self._known_ids)), None)
         if found is not None:
             return found.model_copy(deep=True)
         # Code that is still running may change what it showed, so keep a copy if that is faithful.

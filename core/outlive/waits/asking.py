@@ -1,6 +1,9 @@
 """A run's side of a wait: opening it, finding it again on replay, and withdrawing it."""
 
-from dataclasses import dataclass
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from outlive import values
@@ -10,7 +13,7 @@ from outlive.db.records import moment
 from outlive.runs import journal
 from outlive.runs.model import StepKind
 from outlive.runs.tables import runs
-from outlive.waits import signals
+from outlive.waits import recognizing, signals
 from outlive.waits.model import Wait, WaitKind, WaitStatus
 from outlive.waits.tables import waits
 
@@ -31,6 +34,14 @@ class Question:
     """By default an event is the first that the run has not consumed since it was created."""
     trace: str | None = None
     """For its entry in the journal."""
+    asked_at: float = field(default_factory=time.time)
+
+    def repeats(self, earlier: Wait, known: Callable[[], set[str]]) -> bool:
+        """Whether it is the question that was asked in its slot before, but for what is fresh."""
+        if not (self.kind == earlier.kind == WaitKind.QUESTION):
+            return False
+        old, new = ([one.payload, one.tool, one.args] for one in (earlier, self))
+        return recognizing.is_same(old, earlier.created_at.timestamp(), new, self.asked_at, known)
 
     def id_in(self, run: bytes) -> str:
         shown = values.canonical([self.kind, self.payload, self.tool, self.args, self.event])
@@ -43,14 +54,33 @@ def ask(tx: Tx, store: Store, run_key: bytes, question: Question) -> Wait:
     wait_id = question.id_in(run_key)
     row = tx.get(waits, id=wait_id)
     if row is None or row.status == WaitStatus.WITHDRAWN:
-        row = _open(tx, tx.get(runs, key=run_key), wait_id, question, shown)
+        row = _asked_before(tx, store, run_key, question) or _open(
+            tx, tx.get(runs, key=run_key), wait_id, question, shown
+        )
     if row.status == WaitStatus.OPEN and is_overdue(tx, row):
         row = tx.change(waits, row, status=WaitStatus.EXPIRED, listening=None)
     return view(tx, store, row, strict=True)
 
 
+def _asked_before(tx: Tx, store: Store, run_key: bytes, question: Question) -> Row | None:
+    rows = in_slot(tx, run_key, question.key) if question.kind is WaitKind.QUESTION else []
+    known = partial(recognizing.known_ids, tx, store, run_key)
+    return next((row for row in rows if question.repeats(view(tx, store, row), known)), None)
+
+
+def in_slot(tx: Tx, run_key: bytes, key: str) -> list[Row]:
+    """What has been asked at `key` and still stands, the latest first."""
+    rows = tx.find(waits, run=run_key, slot=slot_of(run_key, key))
+    standing = (row for row in rows if row.status != WaitStatus.WITHDRAWN)
+    return sorted(standing, key=lambda row: row.created_at, reverse=True)
+
+
+def slot_of(run_key: bytes, key: str) -> bytes:
+    return digest("slot", run_key.hex(), key)
+
+
 def _open(tx: Tx, run: Row, wait_id: str, question: Question, shown: bytes) -> Row:
-    slot = digest("slot", run.key.hex(), question.key)
+    slot = slot_of(run.key, question.key)
     earlier = tx.find(waits, run=run.key)
     for other in earlier:
         if other.id == wait_id:

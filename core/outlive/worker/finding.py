@@ -3,13 +3,13 @@
 from collections.abc import Collection, Iterator, Mapping
 from typing import TypeAlias
 
-from sqlalchemy import bindparam, select
+from sqlalchemy import bindparam, select, true
 
 from outlive.db import Query, Row, Store, Tx
 from outlive.effects import reconciling
 from outlive.effects.model import EffectState
-from outlive.effects.policy import EffectPolicy
-from outlive.effects.tables import effects
+from outlive.effects.policy import EffectPolicy, Reconcilers
+from outlive.effects.tables import calls, effects
 from outlive.runs import claims
 from outlive.runs.claims import Claim
 from outlive.runs.tables import runs
@@ -79,18 +79,34 @@ def any_pending(tx: Tx, served: Served, horizon: float) -> bool:
 
 def unknown_effects(
     tx: Tx,
-    names: Collection[str],
+    policies: Mapping[str, Reconcilers],
+    served: Served,
     tenants: Collection[str | None],
     horizon: float = 0,
     *,
     besides: Collection[bytes] = (),
     take: bool = False,
 ) -> list[Row]:
-    """The unknown effects that are due for `reconcile`. Taking them keeps other workers off."""
+    """The unknown effects that are due for `reconcile`. Taking them keeps other workers off.
+
+    So these are only those whose `reconcile` is at hand, or which hold up a run that is `served`.
+    """
+    if not policies:
+        return []
+    own = [key for known in policies.values() for key in known if key is not None]
+    undisputed = [name for name, known in policies.items() if None in known]
+    parked = select(calls.c.key).where(
+        calls.c.effect == effects.c.key,
+        calls.c.blocked == true(),
+        runs.c.key == calls.c.run,
+        runs.c.agent_key.in_(list(served)),
+    )
+    unmarked = effects.c.reconciler.is_(None) & effects.c.name.in_(undisputed)
     query = (
         select(effects)
         .where(effects.c.due_at <= tx.now + horizon, effects.c.state == EffectState.UNKNOWN)
-        .where(effects.c.name.in_(names))
+        .where(effects.c.name.in_(list(policies)))
+        .where(effects.c.reconciler.in_(own) | unmarked | parked.exists())
         .order_by(effects.c.due_at)
         .limit(8)
     )

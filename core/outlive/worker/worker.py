@@ -16,7 +16,7 @@ from outlive.db.keys import WrongKey
 from outlive.db.records import seconds
 from outlive.effects import reconciling
 from outlive.effects.api import doubt_orphans
-from outlive.effects.policy import Declared, EffectPolicy
+from outlive.effects.policy import Declared, EffectPolicy, Reconcilers
 from outlive.errors import DatabaseError, SchemaMismatch, UsageError
 from outlive.kernel.durable import Durable
 from outlive.kernel.execution import Execution, outside_any_run
@@ -183,7 +183,7 @@ class Worker:
         task = execution.task = background.spawn(perform())
         self._executions[task] = execution
 
-    def _reconcilers(self) -> dict[str, EffectPolicy | None]:
+    def _reconcilers(self) -> dict[str, Reconcilers]:
         ledgers = [self._ledger, *(agent.ledger for agent in self.agents)]
         return Declared.reconcilers(ledger._declared for ledger in ledgers)
 
@@ -194,14 +194,16 @@ class Worker:
         policies, agents = self._reconcilers(), self._by_name
         # Each name has its own allowance, so that one silent service holds up no other.
         asking = Counter(row.name for row in self._reconciling.values())
-        names = [name for name in policies if asking[name] < self._concurrency]
+        free = {name: p for name, p in policies.items() if asking[name] < self._concurrency}
         in_hand = [row.key for row in self._reconciling.values()]
 
         def find(tx: Tx, take: bool) -> list[Row]:
-            return finding.unknown_effects(tx, names, self._tenants, besides=in_hand, take=take)
+            return finding.unknown_effects(
+                tx, free, self._scopes, self._tenants, besides=in_hand, take=take
+            )
 
         def look(tx: Tx) -> tuple[bool, bool]:
-            return bool(tx.first(firing.due(agents, tx.now))), bool(names and find(tx, take=False))
+            return bool(tx.first(firing.due(agents, tx.now))), bool(find(tx, take=False))
 
         occurrences, unknown = await self._read(look)
         if occurrences:
@@ -209,7 +211,8 @@ class Worker:
         if unknown:
             rows, now = await self._write(lambda tx: (find(tx, take=True), tx.now))
             for row in rows:
-                task = background.spawn(self._reconcile(policies[row.name], row, now))
+                policy = policies[row.name].get(row.reconciler)
+                task = background.spawn(self._reconcile(policy, row, now))
                 self._reconciling[task] = row
                 task.add_done_callback(self._reconciling.pop)
 
@@ -228,11 +231,14 @@ class Worker:
         policies, horizon = self._reconcilers(), self._store.database.lease + _SOON
 
         def pending(tx: Tx) -> bool:
-            unknown = finding.unknown_effects(tx, policies, self._tenants, _SOON)
+            unknown = finding.unknown_effects(tx, policies, self._scopes, self._tenants, _SOON)
             return (
                 finding.any_pending(tx, self._scopes, horizon)
                 or tx.first(firing.due(self._by_name, tx.now)) is not None
-                or any(finding.is_unasked(row, policies[row.name]) for row in unknown)
+                or any(
+                    finding.is_unasked(row, policies[row.name].get(row.reconciler))
+                    for row in unknown
+                )
             )
 
         return not await self._read(pending)

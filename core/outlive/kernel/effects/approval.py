@@ -6,8 +6,11 @@ from pydantic import TypeAdapter
 
 from outlive import values
 from outlive.base.flow import Flow
+from outlive.db import Tx
 from outlive.effects.errors import NotApproved
 from outlive.kernel.effects.call import Call
+from outlive.values import freshness
+from outlive.values.kinds import fields_of
 from outlive.waits import asking
 from outlive.waits.model import WaitKind, WaitStatus
 from outlive.waits.tables import waits
@@ -15,19 +18,35 @@ from outlive.waits.tables import waits
 
 def was_asked(call: Call) -> Flow[bool]:
     """Whether this very call has an approval already. An edit may have changed its intent."""
+    return (yield from _as_asked(call, call.args)) is not None
+
+
+def _as_asked(call: Call, args: dict[str, Any]) -> Flow[dict[str, Any] | None]:
+    """`args` with the fresh defaults that a person was shown, if these have been shown."""
     assert call.attempt is not None and call.key is not None
-    question = asking.Question(
-        call.key, WaitKind.APPROVAL, _shown(call, call.args), call.name, call.args
-    )
-    wait_id = question.id_in(call.attempt.key)
-    return (
-        yield from call.store.read(lambda tx: tx.get(waits, id=wait_id), single=True)
-    ) is not None
+    run, key, store = call.attempt.key, call.key, call.store
+
+    def id_for(shown: dict[str, Any]) -> str:
+        question = asking.Question(key, WaitKind.APPROVAL, _shown(call, shown), call.name, shown)
+        return question.id_in(run)
+
+    def find(tx: Tx) -> dict[str, Any] | None:
+        if tx.get(waits, id=id_for(args)) is not None:
+            return args
+        for row in asking.in_slot(tx, run, key):
+            shown = call.as_before(args, asking.view(tx, store, row).args or {})
+            if id_for(shown) == row.id:
+                return shown
+        return None
+
+    return (yield from store.read(find))
 
 
 def obtain(call: Call, args: dict[str, Any]) -> Flow[Call]:
     """The call as approved. Parks the run until there is an answer."""
     assert call.attempt is not None and call.key is not None
+    if call.has_factories:
+        args = (yield from _as_asked(call, args)) or args
     deadline = call.policy.approval
     wait = yield from call.attempt.ask.flow(
         call.key,
@@ -61,4 +80,15 @@ def _like(original: Any, edited: Any) -> Any:
         return original
     if original is None or edited is None or type(original) is type(edited):
         return edited
-    return TypeAdapter(type(original)).validate_python(edited)
+    return TypeAdapter(type(original)).validate_python(_with_defaults(original, edited))
+
+
+def _with_defaults(shown: Any, edited: Any) -> Any:
+    """A fresh default that an edit leaves out stays as it was shown."""
+    if isinstance(shown, list | tuple) and isinstance(edited, list) and len(shown) == len(edited):
+        return [_with_defaults(*pair) for pair in zip(shown, edited, strict=True)]
+    fields = shown if isinstance(shown, dict) else fields_of(shown)
+    if fields is None or not isinstance(edited, dict):
+        return edited
+    kept = {name: fields[name] for name in freshness.factory_fields(shown)}
+    return kept | {name: _with_defaults(fields.get(name), item) for name, item in edited.items()}

@@ -2,24 +2,31 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
+from urllib.parse import unquote
 
 from outlive import values
 from outlive.base.names import digest
 from outlive.db import Store
+from outlive.effects import parameters, spelling
+from outlive.effects.intent import Spelled
 from outlive.effects.policy import DEFAULT_POLICY, EffectPolicy
 from outlive.errors import UnstorableValue, UsageError
 from outlive.kernel.attempt import Attempt, current_attempt
 from outlive.kernel.current import current_caller
+from outlive.kernel.effects.matching import spot_despite_defaults
 from outlive.kernel.marks import Trace, label_of
 from outlive.kernel.places import Place, current_place
 from outlive.kernel.trail import Spot
 from outlive.runs.model import Caller, StepKind
+from outlive.values import freshness
 
 TOOK_OVER = "took over"
 """The hint of a call whose guard took the place of its tool's."""
+
+_UNTYPED = parameters.Arguments({})
 
 
 @dataclass(frozen=True)
@@ -31,7 +38,10 @@ class Call:
     injected: Mapping[str, Any]
     caller: Caller
     attempt: Attempt | None
-    intent: str | None
+    types: Mapping[str, Any]
+    factories: Collection[str]
+    """The parameters whose default is made anew for each call."""
+    spelled: Spelled | None = None
     place: Place | None = None
     spot: Spot | None = None
     request: bytes | None = None
@@ -39,6 +49,19 @@ class Call:
     trace: Trace | None = None
     """For its link, unless that has one."""
     approved: bool = False
+    has_fresh_intent: bool = False
+    """Its intent holds a fresh default, so a replay finds its effect by its key."""
+
+    @property
+    def intent(self) -> str | None:
+        return self.spelled.text if self.spelled else None
+
+    def shares_intent_with(self, other: "Call") -> bool:
+        """Also if only one of the two knows the types of its parameters."""
+        ours, theirs = self.spelled, other.spelled
+        if ours is None or theirs is None:
+            return False
+        return ours.text == theirs.text or (ours.instant is None and theirs.as_given in ours.others)
 
     @property
     def key(self) -> str | None:
@@ -64,34 +87,33 @@ class Call:
         injected = {**injected, **{k: v for k, v in arguments.items() if k in policy.ignore}}
         args = {k: v for k, v in arguments.items() if k not in policy.ignore}
         scoped = Store(store.database, caller.tenant)
-        return cls(scoped, policy, name, args, injected, caller, attempt, None).with_args(args)
+        policy.reconciler(name)  # slow the first time, so not left for the transaction
+        known = arguments if isinstance(arguments, parameters.Arguments) else _UNTYPED
+        call = cls(
+            scoped, policy, name, args, injected, caller, attempt, known.types, known.factories
+        )
+        return call.with_args(args)
 
     def with_args(self, args: dict[str, Any], *, approved: bool = False) -> Self:
         intent = self.policy.parsed_intent
-        scope = {**args, **self.injected}
-        text = None if intent is None else intent.render(scope, self.caller, self.name)
-        return dataclasses.replace(self, args=args, intent=text, approved=approved)
+        spelled = None
+        if intent is not None:
+            spelled = Spelled(intent, args, self.types, self.injected, self.caller, self.name)
+        return dataclasses.replace(self, args=args, spelled=spelled, approved=approved)
 
     def placed(self, taken_over: Place | None = None) -> Self:
         """Find its spot in the current place, or in an outer guard's. Needs the caller's task."""
         place = taken_over or (self.attempt.locate() if self.attempt else current_place.get())
         if self.attempt is not None and place is not None:
-            trail, label = self.attempt.trail, label_of(StepKind.EFFECT, self.name)
             for each in place.and_outers():
                 each.met_effect = True
-            if self.intent is not None:
-                spot, request = trail.at(place, place.key("effect", self.intent), label), None
-            else:
-                attempt, request = self.attempt, self._request_in(place)
-                spot = trail.find(
-                    place,
-                    label,
-                    request,
-                    lambda: place.position("effect"),
-                    fits=lambda key: attempt.is_free_for(key, ["effect", self.name]),
+            find = self._placed_by_request if self.spelled is None else self._placed_by_intent
+            call = find(self.attempt, place)
+            if taken_over and call.spot is not None:
+                return dataclasses.replace(
+                    call, spot=dataclasses.replace(call.spot, hint=TOOK_OVER)
                 )
-            spot = dataclasses.replace(spot, hint=TOOK_OVER) if taken_over else spot
-            return dataclasses.replace(self, place=place, spot=spot, request=request)
+            return call
         if self.intent is None:
             raise UsageError(
                 f"{self.name} has no intent, and is not called from a tool, node or job of a "
@@ -105,10 +127,58 @@ class Call:
             )
         return dataclasses.replace(self, place=place)
 
-    def _request_in(self, place: Place) -> bytes:
+    def _placed_by_intent(self, attempt: Attempt, place: Place) -> Self:
+        assert self.spelled is not None
+        label, text = label_of(StepKind.EFFECT, self.name), self.spelled.as_given
+        steady = whole = unquote(text)
+        for default in self._without_defaults()[1]:
+            for written in (str(values.plain(default)), str(default), getattr(default, "hex", "")):
+                if isinstance(written, str) and len(written) >= 8:  # or it is there by chance
+                    steady = steady.replace(written, "")
+        if steady == whole:
+            spot = attempt.trail.at(place, place.key("effect", text), label)
+            place.taken.add(spot.key)
+            return dataclasses.replace(self, place=place, spot=spot)
+        exact, loose = digest("intent", text), digest("fresh intent", steady)
+        spot = spot_despite_defaults(
+            attempt, place, self.name, exact, loose, lambda: place.key("effect", text)
+        )
+        return dataclasses.replace(self, place=place, spot=spot, has_fresh_intent=True)
+
+    def _placed_by_request(self, attempt: Attempt, place: Place) -> Self:
+        exact, loose = self._request_in(place, self.args), None
+        if self.has_factories:
+            steady, defaults = self._without_defaults()
+            loose = self._request_in(place, steady) if defaults else exact
+        spot = spot_despite_defaults(
+            attempt, place, self.name, exact, loose, lambda: place.position("effect")
+        )
+        return dataclasses.replace(self, place=place, spot=spot, request=exact)
+
+    @property
+    def has_factories(self) -> bool:
+        try:
+            return bool(self.factories) or any(map(freshness.has_factories, self.args.values()))
+        except RecursionError:
+            self.pack()  # its error names the argument
+            raise
+
+    def _without_defaults(self) -> tuple[dict[str, Any], list[Any]]:
+        """The arguments with their fresh defaults blanked, and those defaults."""
+        found: list[Any] = []
+        if not self.has_factories:
+            return self.args, found
+        blank = freshness.without_defaults
+        steady = {k: blank(v, found, self._made(k)) for k, v in self.args.items()}
+        return steady, found
+
+    def _made(self, name: str) -> bool | None:
+        return False if name in self.factories else None
+
+    def _request_in(self, place: Place, args: Mapping[str, Any]) -> bytes:
         try:
             fixed = values.canonical(
-                {k: v for k, v in self.args.items() if k not in self.policy.may_differ}
+                {k: v for k, v in args.items() if k not in self.policy.may_differ}
             )
         except UnstorableValue:
             self.pack()  # its error names the argument
@@ -159,9 +229,31 @@ class Call:
         return sorted(
             name
             for name in {*self.args, *stored}
-            if name not in free
-            and values.canonical(self.args.get(name)) != values.canonical(stored.get(name))
+            if name not in free and not self.agrees(name, self.args.get(name), stored.get(name))
         )
+
+    def agrees(self, name: str, new: Any, old: Any) -> bool:
+        """Whether two values of a parameter differ at most in spelling and in fresh defaults."""
+        if values.canonical(new) == values.canonical(old):
+            return True
+        kind = self.types.get(name, Any)
+        new, old = (spelling.normal(parameters.read(value, kind)) for value in (new, old))
+        return freshness.same_but_for_defaults(old, new, self._made(name))
+
+    def as_before(self, args: Mapping[str, Any], earlier: Mapping[str, Any]) -> dict[str, Any]:
+        """`args` with the fresh defaults that they had when they were shown or first sent."""
+        kept = dict(args)
+        for name, new in args.items():
+            if name in earlier and (name in self.factories or freshness.has_factories(new)):
+                old = earlier[name]
+                if values.canonical(new) != values.canonical(old) and self.agrees(name, new, old):
+                    kept[name] = old if type(old) is type(new) else _as(type(new), old, new)
+        return kept
+
+
+def _as(kind: type, old: Any, otherwise: Any) -> Any:
+    read = parameters.read(old, kind)
+    return read if values.canonical(read) == values.canonical(old) else otherwise
 
 
 def tool_call_key(caller: Caller, call_id: str) -> bytes:

@@ -5,12 +5,16 @@ import functools
 import inspect
 import typing
 from collections.abc import Callable, Iterator
+from types import GenericAlias
 from typing import Any, TypeVar, cast
+
+from pydantic.fields import FieldInfo
 
 from outlive import values
 from outlive.base import flow
 from outlive.base.names import check_name
 from outlive.db import Store
+from outlive.effects.parameters import Arguments
 from outlive.effects.policy import EffectPolicy
 from outlive.errors import UsageError
 from outlive.kernel import frameworks
@@ -100,6 +104,23 @@ class _Parameters:
                 values.remember(cls)
         return found
 
+    @functools.cached_property
+    def _types(self) -> dict[str, Any]:
+        """`*args` is annotated with the type of one of its items."""
+        listed = self._signature.parameters.values()
+        many = {p.name for p in listed if p.kind is p.VAR_POSITIONAL}
+        return {k: GenericAlias(list, v) if k in many else v for k, v in self._annotations.items()}
+
+    @functools.cached_property
+    def _factories(self) -> set[str]:
+        """Frameworks fill a parameter that is declared with `Field(default_factory=...)`."""
+        return {
+            name
+            for name, parameter in self._signature.parameters.items()
+            for field in (parameter.default, *typing.get_args(self._annotations[name]))
+            if isinstance(field, FieldInfo) and field.default_factory is not None
+        }
+
     def _is_receiver(self, name: str, value: object) -> bool:
         is_class = name == "cls" and isinstance(value, type)
         return name == self._first and (name == "self" or is_class)
@@ -127,7 +148,8 @@ class _Parameters:
                 (bound.arguments if named else bound.arguments[self._rest or name])[name] = value
             return self._fn(*bound.args, **bound.kwargs)
 
-        return {name: v for name, v in given.items() if name not in injected}, body, injected
+        recorded = {name: value for name, value in given.items() if name not in injected}
+        return Arguments(recorded, self._types, factories=self._factories), body, injected
 
 
 def _classes_in(annotation: Any) -> Iterator[type]:

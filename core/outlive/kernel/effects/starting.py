@@ -1,12 +1,15 @@
 """The transaction before an effect: it decides whether this call may send, and commits that."""
 
+import contextlib
+import functools
+import itertools
 import secrets
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
 from sqlalchemy import bindparam, select
 
-from outlive.base.names import new_id, user_key
+from outlive.base.names import digest, new_id, user_key
 from outlive.db import Query, Row, Tx
 from outlive.effects import states
 from outlive.effects.model import EffectState
@@ -84,12 +87,16 @@ def link(tx: Tx, call: Call, row: Row, *, blocked: bool) -> None:
 def _lock(tx: Tx, call: Call) -> tuple[Row | None, bool]:
     """The effect that this call is about, and whether the call has met it before."""
     repeat_after = call.policy.span("repeat_after")
-    if repeat_after is not None and call.key is not None:
+    if (repeat_after is not None or call.has_fresh_intent) and call.key is not None:
         # A replay gets the effect that it had, however long ago that was.
         earlier = tx.get(calls, key=call.link_key)
         if earlier and (row := tx.get(effects, key=earlier.effect, lock=True)):
             return states.doubt_if_orphaned(tx, call.store, row), True
+    if call.spelled is not None and call.spelled.instant is not None:
+        tx.lock(digest("instant", call.caller.tenant, call.spelled.instant))
     row = tx.get(effects, intent_key=call.intent_key, lock=True)
+    if row is None or row.state == EffectState.FAILED:
+        row = _spelled_otherwise(tx, call) or row
     if row is None:
         return None, False
     if row.call is None and row.state in (EffectState.RETRYABLE, EffectState.WAITING):
@@ -105,6 +112,37 @@ def _lock(tx: Tx, call: Call) -> tuple[Row | None, bool]:
         tx.change(effects, row, intent_key=None)
         return None, False
     return states.doubt_if_orphaned(tx, call.store, row), False
+
+
+def _spelled_otherwise(tx: Tx, call: Call) -> Row | None:
+    """The latest effect that has the call's intent under another text."""
+    if call.spelled is None or not call.spelled.others:
+        return None
+    texts = {digest("intent", call.caller.tenant, text): text for text in call.spelled.others}
+    size = 1 << (len(texts) - 1).bit_length()  # so that few statements are ever compiled
+    keys: dict[str, bytes] = {f"k{n}": key for n, key in zip(range(size), itertools.cycle(texts))}
+    rows = [row for row in tx.all(_by_intents(size), **keys) if row.state != EffectState.FAILED]
+    rows.sort(key=lambda row: row.updated_at, reverse=True)
+    return next((row for row in rows if _is_same_action(call, row, texts[row.intent_key])), None)
+
+
+@functools.cache
+def _by_intents(count: int) -> Query:
+    keys = [bindparam(f"k{n}") for n in range(count)]
+    found = select(effects).where(effects.c.intent_key.in_(keys))
+    return Query(found.order_by(effects.c.key).with_for_update())
+
+
+def _is_same_action(call: Call, row: Row, text: str) -> bool:
+    """A guessed text may be another action's own, as when it gives the hour in another zone."""
+    assert call.spelled is not None
+    if row.call is None:
+        return text == call.spelled.as_given or call.spelled.instant is None
+    with contextlib.suppress(Exception):  # the arguments of another effect need not fit this intent
+        theirs = call.with_args(call.store.unpack(row.call, strict=False)["args"]).spelled
+        assert theirs is not None
+        return (theirs.instant or theirs.text) == (call.spelled.instant or call.spelled.text)
+    return text == call.spelled.as_given
 
 
 def _is_displaced(tx: Tx, call: Call, unsent: Row) -> bool:
@@ -223,4 +261,5 @@ def _attempt_columns(tx: Tx, call: Call, signal_floor: int) -> dict[str, Any]:
         "run": call.attempt and call.attempt.key,
         "run_id": call.caller.id,
         "thread": call.caller.thread,
+        "reconciler": call.policy.reconciler(call.name),
     }
