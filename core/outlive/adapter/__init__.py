@@ -9,6 +9,7 @@ from outlive.db import Store, Tx
 from outlive.db.keys import Keys, require_keyring
 from outlive.db.records import PAGE_SIZE, Record
 from outlive.effects import mcp
+from outlive.effects.parameters import Arguments
 from outlive.effects.policy import ToolPolicies, names_of
 from outlive.kernel.attempt import Attempt, Recorded, current_attempt
 from outlive.kernel.briefing import Items
@@ -44,6 +45,7 @@ __all__ = [
     "PAGE_SIZE",
     "PLAN_TOOLS",
     "TOKEN_LIFETIME",
+    "Arguments",
     "Attempt",
     "Caller",
     "Codec",

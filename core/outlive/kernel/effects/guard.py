@@ -93,7 +93,7 @@ class _Guard:
 
     def _relate_to(self, outer: Sending, inner: Call) -> None:
         """Two guards around one call count as one: the one that says more."""
-        same_intent = inner.intent is not None and inner.intent == outer.call.intent
+        same_intent = inner.shares_intent_with(outer.call)
         if outer.call.name != inner.name and not same_intent:
             return
         if outer.call.policy is DEFAULT_POLICY and not outer.row.doubt:
@@ -234,6 +234,7 @@ class _Guard:
         stored: dict[str, Any] = call.store.unpack(row.call, strict=False)["args"]
         free = set() if call.approved else set(call.policy.may_differ)
         kept = {name: value for name, value in call.args.items() if name not in free}
+        kept = call.as_before(kept, stored)
         return kept | {name: value for name, value in stored.items() if name in free}
 
     def _after_error(self, sent: Sent) -> Flow[None]:
@@ -346,7 +347,10 @@ class _Guard:
 
     def _settle(self, start: Start) -> Flow[None]:
         call, row = self._call, start.row
-        if call.policy.reconcile is not None and row.attempt not in self._asked_about:
+        may_ask = reconciling.may_judge(
+            call.policy, row, call.attempt.key if call.attempt else None
+        )
+        if may_ask and row.attempt not in self._asked_about:
             after = yield from reconciling.reconcile(call.store, call.policy, row, start.now)
             if after.state != EffectState.UNKNOWN or after.attempt != row.attempt:
                 return
