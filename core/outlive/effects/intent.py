@@ -5,7 +5,8 @@ import functools
 import inspect
 import re
 import string
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
+from datetime import datetime
 from typing import Any, TypeAlias
 
 from outlive import values
@@ -39,7 +40,8 @@ class Intent:
             )
         self.formats = not isinstance(given, str) or any(spec for _, _, spec in self._parts)
         """Whether code or a format spec writes a value, and not only `values.plain`."""
-        self._separators = {c for literal, _, _ in self._parts for c in literal if not c.isalnum()}
+        literals = "".join(literal for literal, _, _ in self._parts)
+        self._escapes = _escapes(c for c in literals if not c.isalnum())
 
     def _parse(self, template: str) -> set[str]:
         try:
@@ -87,7 +89,7 @@ class Intent:
         if not isinstance(self._given, str):
             made = self._given(**(scope if self._takes_all else {n: scope[n] for n in self.names}))
             if isinstance(made, tuple | list) and made:
-                return ":".join(_escape(_text(part, "a part", effect), ":") for part in made)
+                return ":".join(_text(part, "a part", effect).translate(_COLON) for part in made)
             return _text(made, "the function's result", effect)
         pieces = []
         for literal, field, spec in self._parts:
@@ -95,7 +97,7 @@ class Intent:
             if field is not None:
                 value = _look_up(field, scope)
                 shown = format(value, spec) if spec and value is not None else value
-                pieces.append(_escape(_text(shown, f"{{{field}}}", effect), self._separators))
+                pieces.append(_text(shown, f"{{{field}}}", effect).translate(self._escapes))
         return "".join(pieces)
 
     def fields(self, arguments: Mapping[str, Any]) -> list[Any]:
@@ -168,7 +170,9 @@ class Spelled:
         read = self._read
         if not self._intent.formats and not self._depends_on_spelling():
             return {self.as_given} - {self.text}
-        spelled = spelling.others(read, numbers=self._intent.formats)
+        probes = (spelling.moved(read), *spelling.far_apart(read))
+        has_time = any(self._try(probe) != self.text for probe in probes)
+        spelled = spelling.others(read, numbers=self._intent.formats, zones=has_time)
         return {self.as_given, *filter(None, map(self._try, spelled))} - {self.text}
 
     def _depends_on_spelling(self) -> bool:
@@ -178,6 +182,8 @@ class Spelled:
 
 
 def _look_up(field: str, scope: Mapping[str, Any]) -> Any:
+    if field.isidentifier():
+        return scope[field]
     root = re.split(r"[.\[]", field)[0]
     value = scope[root]
     for attribute, index in _ACCESSOR.findall(field[len(root) :]):
@@ -202,6 +208,8 @@ def _text(value: object, field: str, effect: str) -> str:
         )
     if type(value) is str and value.isascii():
         return value
+    if type(value) is datetime or (type(value) is int and value.bit_length() < 64):
+        return str(values.plain(value))
     try:
         values.dumps(value, f"In the intent of {effect}, {field}")
     except UnstorableValue as error:
@@ -210,5 +218,8 @@ def _text(value: object, field: str, effect: str) -> str:
     return simple if isinstance(simple, str) else values.canonical(simple)
 
 
-def _escape(text: str, separators: Collection[str]) -> str:
-    return text.translate({ord(c): f"%{ord(c):02X}" for c in ("%", *separators)})
+def _escapes(separators: Iterable[str]) -> dict[int, str]:
+    return {ord(c): f"%{ord(c):02X}" for c in ("%", *separators)}
+
+
+_COLON = _escapes(":")

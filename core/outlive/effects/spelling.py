@@ -29,6 +29,8 @@ _MOST_OMITTED = 5
 
 def respelled(value: Any, leaf: Style, omit: frozenset[str] | None = None) -> Any:
     """With `leaf` applied throughout. Given `omit`, models become dicts without those defaults."""
+    if type(value) in (str, int, dt.datetime):
+        return leaf(value)
     if (fields := fields_of(value)) is not None or isinstance(value, Filled):
         left_out = omit & _at_default(value) if omit else ()
         items = (value if fields is None else fields).items()
@@ -104,10 +106,11 @@ def _at_default(value: Any) -> set[str]:
     }
 
 
-def others(value: Any, *, numbers: bool) -> Iterator[Any]:
+def others(value: Any, *, numbers: bool, zones: bool) -> Iterator[Any]:
     """Other spellings of `value`. Leaves of one kind are spelled alike, as by one caller.
 
-    Without `numbers`, 17.0 is left out: it differs from 17 only where it is formatted.
+    Without `numbers`, 17.0 is left out: it differs from 17 only where it is formatted. Without
+    `zones`, so is the long list of them.
     """
     kinds: dict[type, list[Style]] = {}
     defaults: set[str] = set()
@@ -120,7 +123,7 @@ def others(value: Any, *, numbers: bool) -> Iterator[Any]:
     omits = list(dict.fromkeys([None, frozenset(defaults) or None, *subsets]))
     common = [styles[:2] if kind is dt.datetime else styles for kind, styles in kinds.items()]
     mixes: list[Any] = list(itertools.islice(itertools.product(*common, omits), _MOST_MIXED))
-    if dt.datetime in kinds:
+    if zones and dt.datetime in kinds:
         rest = [styles if kind is dt.datetime else styles[:1] for kind, styles in kinds.items()]
         mixes += itertools.product(*rest, omits[:2])
     for *styles, omit in mixes:
