@@ -115,6 +115,11 @@ class Record:
         self.allowed = max((r.attempt for r in claim.journal if _allows(r)), default=0)
         """A person has let the run leave the path of the attempts up to this one."""
         self.untraced_calls = {link.place: link for link in claim.links if link.trace is None}
+        self.has_untraced = bool(self.untraced_calls) or any(
+            row.trace is None and row.kind in (StepKind.STEP, StepKind.WAIT, *ERRORS)
+            for row in claim.journal
+        )
+        """Some effect, step or wait can be found only by its position."""
         self._excused: set[str] = set()
         for row in claim.journal:
             if row.trace is not None:

@@ -67,6 +67,8 @@ class Place:
         """What earlier executions recorded here is expected."""
         self.halted = False
         """The attempt halted in here, so whatever its code returns or raises is not its outcome."""
+        self.repeats: bool = outer is not None and outer.repeats
+        """Its code has finished before, and runs again only to rebuild what it held in memory."""
         self.met_effect = False
         self.taken: set[str] = set()
         self.asked: dict[tuple[bytes, str | None], int] = {}

@@ -219,7 +219,7 @@ class Trail:
         """Whether the record goes on from here. Without a place, whether it does anywhere."""
         if place is not None:
             self.enter(place)
-            return self.owes(place.scope) or bool(self._idle.get(place.scope))
+            return place.repeats or self.owes(place.scope) or bool(self._idle.get(place.scope))
         with self._lock:
             if not self._entered:
                 return any(mark.binds or mark.idle for mark in self.marks.values())
