@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import itertools
 import subprocess
 import sys
 import threading
@@ -241,9 +242,12 @@ def test_a_policy_that_would_go_wrong_only_after_sending_is_refused(option):
         EffectPolicy(**option)
 
 
+PIDS = itertools.count()
+
+
 class Client:
     def __init__(self, key):
-        self.settings, self.calls = {"key": key}, 0
+        self.settings, self.calls, self._pid = {"key": key}, 0, next(PIDS)
 
     def find(self, effect):
         self.calls += 1

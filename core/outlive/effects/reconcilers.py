@@ -15,6 +15,8 @@ from outlive.base.names import digest
 from outlive.values.scripts import MAIN
 
 _DEEPEST, _MOST_PARTS = 8, 2000
+_PASSING = frozenset({"pid", "process", "thread", "fd", "fileno", "cache", "count", "calls"})
+"""An attribute with one of these words in its name differs between clients of one account."""
 
 
 def fingerprint(reconcile: object) -> bytes:
@@ -100,4 +102,6 @@ def _attributes(value: object) -> Iterator[object]:
     except TypeError:
         state = getattr(value, "__dict__", None)
     for held in state if isinstance(state, tuple) else [state]:
-        yield from list((held or {}).values())
+        for name, item in list((held or {}).items()):
+            if _PASSING.isdisjoint(str(name).lower().split("_")):
+                yield item
