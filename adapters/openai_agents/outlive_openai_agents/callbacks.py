@@ -4,13 +4,12 @@ import inspect
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, TypeVar
 
-from agents import Agent, FunctionTool, Handoff, RunContextWrapper, ToolsToFinalOutputResult
+from agents import Agent, FunctionTool, Handoff, RunContextWrapper
 from agents.lifecycle import AgentHooksBase, RunHooksBase
 
-from outlive import StepKind
+from outlive import StepKind, UnstorableValue
 from outlive.adapter import values
-from outlive_openai_agents import encoding, private
-from outlive_openai_agents.changes import Observer
+from outlive_openai_agents import private
 from outlive_openai_agents.noting import Noting, noted
 from outlive_openai_agents.places import Scope, Shared, current_scope
 
@@ -26,7 +25,7 @@ async def decide_on_recording(shared: Shared) -> None:
     run on every replay.
     """
     attempt, record = shared.replay.attempt, shared.replay.attempt.trail.record
-    if record.untraced_calls or (attempt.has_record("run/0") and "run/0" not in record.marks):
+    if not record.marks and (record.untraced_calls or attempt.has_record("run/0")):
         await attempt.record.aio(_UNRECORDED, None, kind=StepKind.NOTE, name=_UNRECORDED)
     shared.records_hooks = not attempt.has_record(_UNRECORDED)
 
@@ -49,7 +48,7 @@ class _Hook(Noting[Any]):
         self.has_changed = False
 
     async def watching(self, work: Callable[[], Awaitable[T]], objects: Sequence[Any]) -> T:
-        observer = Observer()
+        observer = self._context.observer
         data = [each for each in objects if not isinstance(each, Agent | FunctionTool)]
         before, parts = [observer.see(each) for each in data], _parts_of_agents(objects)
         result = await work()
@@ -148,25 +147,23 @@ async def hand_off(
     return agent
 
 
-class _Ending(Noting[ToolsToFinalOutputResult]):
-    def encode(self, value: ToolsToFinalOutputResult) -> Any:
-        return [value.is_final_output, encoding.dump_value(value.final_output)]
-
-    def decode(self, stored: Any) -> ToolsToFinalOutputResult:
-        return ToolsToFinalOutputResult(stored[0], values.restore(stored[1]))
-
-    def stands(self, value: object) -> bool:
-        return isinstance(value, ToolsToFinalOutputResult)  # the SDK refuses anything else
+class _Answer(Noting[Any]):
+    def stands(self, value: Any) -> bool:
+        try:
+            values.capture(value)
+        except UnstorableValue:
+            return False
+        return True
 
 
-def behavior(decide: Callable[..., Any]) -> Callable[..., Any]:
-    """`tool_use_behavior` says whether the run goes on, so it must not change its mind."""
+def answering(name: str, ask: Callable[..., Any]) -> Callable[..., Any]:
+    """For `tool_use_behavior` and error handlers, which say whether and how the run ends."""
 
     async def run(*args: Any) -> Any:
         if (scope := _recording_scope()) is None:
-            return await _result_of(decide, *args)
-        key = scope.turn.key(name := "tool_use_behavior")
-        return await noted(scope, key, name, lambda: _result_of(decide, *args), _Ending(scope, key))
+            return await _result_of(ask, *args)
+        key = scope.turn.key(name)
+        return await noted(scope, key, name, lambda: _result_of(ask, *args), _Answer(scope, key))
 
     return run
 
@@ -177,6 +174,7 @@ def extractor(extract: Callable[[Any], Any]) -> Callable[[Any], Any]:
             return await _result_of(extract, data)
         call = scope.calls[data.tool_context.tool_call_id]
         key, name = f"{call.key} custom data", f"custom data of {data.tool.name}"
-        return await noted(scope, key, name, lambda: _result_of(extract, data), call=call)
+        answer = _Answer(scope, key)
+        return await noted(scope, key, name, lambda: _result_of(extract, data), answer, call=call)
 
     return run

@@ -62,6 +62,11 @@ class Invocation:
             "session": self._session,
             "hooks": callbacks.run_hooks(self._options.get("hooks")),
         }
+        if handlers := options.get("error_handlers"):
+            options["error_handlers"] = {
+                kind: handler and callbacks.answering(f"handler of {kind}", handler)
+                for kind, handler in handlers.items()
+            }
         try:
             if attempt.emit is None:
                 return await Runner.run(self._agent, attempt.input, **options)

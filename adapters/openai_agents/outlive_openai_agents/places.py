@@ -58,7 +58,6 @@ class Scope:
     config: RunConfig | None = None
     agent: str = ""
     replies: int = 0
-    usage: Usage = field(default_factory=Usage)
     failures: list[Usage | None] = field(default_factory=list)
     """This attempt's failed requests for the next reply, with what each was billed."""
     offered: dict[str, bool] = field(default_factory=dict)
@@ -110,12 +109,6 @@ class Scope:
                 self.about_to_run.add(item.name)
         self.replies += 1
         self._find_next_reply()
-
-    def count(self, usage: Usage) -> None:
-        """An agent's usage is stored with its tool's result, since a replay then skips it."""
-        for scope in self.and_outers():
-            if scope.outer is not None:
-                scope.usage.add(usage)
 
     async def after_recorded_calls(self, call: Call) -> None:
         """Or their changes to the context would be made over those of a call that starts now."""

@@ -40,6 +40,7 @@ from agents.usage import (
     _attach_normalized_usage,
     _requests_for_response_without_usage,
     _response_usage_to_usage,
+    _usage_delta,
 )
 from agents.util._approvals import evaluate_function_tool_approval
 
@@ -159,6 +160,12 @@ def usage_of(response: Any) -> Usage:
 def attach_usage(streamed: object, usage: Usage) -> None:
     """The reverse of `usage_of`."""
     _attach_normalized_usage(streamed, usage)
+
+
+def usage_between(before: Usage, after: Usage) -> Usage:
+    added = _usage_delta(before, after)
+    added.request_usage_entries = after.request_usage_entries[len(before.request_usage_entries) :]
+    return added
 
 
 def usage_of_failure(error: BaseException) -> Usage | None:

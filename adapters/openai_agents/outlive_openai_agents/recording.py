@@ -1,7 +1,9 @@
 """A tool whose calls have a place, and are answered from the record or recorded."""
 
 import asyncio
+import contextlib
 import copy
+from collections.abc import Iterator
 from typing import Any
 
 from agents import FunctionTool, Usage
@@ -73,18 +75,15 @@ def recorded(tool: FunctionTool, body: Invoke, *, runs_agent: bool = False) -> F
             assert asked.place is not None
             await scope.after_recorded_calls(call)
             nested = Scope(scope.shared, asked.place, scope) if runs_agent else None
-            with results.working(), inside(nested, asked.place):
+            with results.working(), inside(nested, asked.place), _metered(context) as used:
                 result = await private.invoke(handled, context, call.arguments or arguments)
-            if nested is not None and nested.usage != Usage():
-                result["usage"] = serialize_usage(nested.usage)
-            return result
+            return result | ({"usage": serialize_usage(used[0])} if used else {})
 
         with _Results(scope, call.key) as results:
             result = await scope.replay.call(asked, run, results, place=call.place)
         call.has_result.set()
         if results.is_replayed and "usage" in result:
-            context.usage.add(usage := deserialize_usage(result["usage"]))
-            scope.count(usage)
+            context.usage.add(deserialize_usage(result["usage"]))
         if "edit" in result:
             scope.edits[call.id] = result["edit"]
         return private.deliver(context, result)
@@ -100,6 +99,23 @@ def recorded(tool: FunctionTool, body: Invoke, *, runs_agent: bool = False) -> F
         for position, each in enumerate(tool.tool_output_guardrails or ())
     ]
     return outer
+
+
+@contextlib.contextmanager
+def _metered(context: ToolContext[Any]) -> Iterator[list[Usage]]:
+    """What a call adds to the run's usage. It counts on a copy, apart from the calls beside it."""
+    shared = context.usage
+    added: list[Usage] = []
+    before, context.usage = copy.copy(shared), copy.copy(shared)
+    before.request_usage_entries = list(shared.request_usage_entries)
+    context.usage.request_usage_entries = list(shared.request_usage_entries)
+    try:
+        yield added
+    finally:
+        if context.usage != before:
+            added.append(private.usage_between(before, context.usage))
+            shared.add(added[0])
+        context.usage = shared
 
 
 def _beneath_the_handler(body: Invoke) -> Invoke:

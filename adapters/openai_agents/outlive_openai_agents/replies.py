@@ -240,7 +240,6 @@ class _Turn:
     def accept(self, reply: ModelResponse) -> ModelResponse:
         """Returns the reply as the runner must count it, which adds this attempt's retries."""
         scope, retries = self._scope, self._retries()
-        scope.count(private.with_retries(reply.usage, retries))
         if earlier := retries[: len(retries) - len(scope.failures)]:
             reply = copy.copy(reply)
             reply.usage = private.with_retries(reply.usage, earlier)

@@ -50,7 +50,9 @@ class Wiring:
         wired.output_guardrails = list(map(guardrails.for_output, agent.output_guardrails))
         wired.hooks = callbacks.agent_hooks(agent.hooks)
         if callable(agent.tool_use_behavior):
-            wired.tool_use_behavior = callbacks.behavior(agent.tool_use_behavior)
+            wired.tool_use_behavior = callbacks.answering(
+                "tool_use_behavior", agent.tool_use_behavior
+            )
         wired.handoffs = [self._handoff(each) for each in agent.handoffs]
         # The agent may add an approval rule to an MCP tool, so those wait until they are listed.
         wired.tools = [each if _is_mcp(each) else self._tool(each) for each in agent.tools]

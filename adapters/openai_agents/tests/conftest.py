@@ -36,7 +36,7 @@ class World:
         def respond(call):
             step = 0
             for item in call.input:
-                if item.get("role") == "user":
+                if item.get("role") == "user" and "interrupted" not in str(item["content"]):
                     step = 0
                 elif item.get("call_id", "").startswith(f"{name}-"):
                     step = int(item["call_id"].split("-")[1]) + 1

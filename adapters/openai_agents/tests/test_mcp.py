@@ -68,6 +68,11 @@ async def test_policies_errors_approvals_and_resends_on_one_server(world, book):
         assert (await asking.resume(run.id)).text == "Done."
         assert "send cy" in world.events and "send bob" not in world.events
 
+        unknown = len(list(book.effects.list(state="unknown")))
+        assert (await support(7).run("Hi")).text == "Done."
+        assert "was not sent" in world.heard()[0] and "is not of type 'string'" in world.heard()[0]
+        assert len(list(book.effects.list(state="unknown"))) == unknown
+
         server.max_retry_attempts = 2
         with pytest.raises(UsageError, match="would resend send"):
             await support("dee").run("Hi")

@@ -8,11 +8,14 @@ import pytest
 from agents import (
     Agent,
     Model,
+    ModelBehaviorError,
     OpenAIResponsesCompactionSession,
     OpenAIResponsesModel,
+    RunHooks,
     Runner,
     SessionABC,
     SQLiteSession,
+    Usage,
     function_tool,
     handoff,
 )
@@ -22,6 +25,7 @@ from agents.memory.session import _CompactionSnapshot
 from agents.testing import ScriptedModel, assistant_message
 from agents.tool_context import ToolContext
 from mcp.types import Tool
+from openai.types.responses import Response, ResponseUsage
 
 from outlive_openai_agents import OutliveSession, private
 
@@ -101,6 +105,23 @@ def test_the_agents_behind_a_handoff_and_a_tool_are_found():
     names = "session", "conversation_id", "previous_response_id"
     assert [found.agent, *map(found.given, names)] == [agent, session, "c", "p"]
     assert found.given("resolve_run_config")("the parent's") == "the parent's"
+
+
+def test_a_handoff_shows_whether_it_has_a_callback_and_an_agent_tool_shows_its_hooks():
+    agent, hooks = Agent(name="a"), RunHooks()
+    assert private.has_callback(handoff(agent, on_handoff=lambda context: None))
+    assert not private.has_callback(handoff(agent))
+    assert private.AgentTool.of(agent.as_tool("t", "", hooks=hooks)).given("hooks") is hooks
+
+
+def test_usage_is_counted_as_the_runner_counts_it():
+    one = Usage(requests=1, input_tokens=3, total_tokens=3)
+    retried = private.with_retries(one, [None, one])
+    assert (retried.requests, retried.total_tokens, one.requests) == (3, 6, 1)
+    private.attach_usage(streamed := ResponseUsage.construct(), retried)
+    assert private.usage_of(Response.construct().model_copy(update={"usage": streamed})) == retried
+    assert private.usage_between(Usage(), retried) == retried
+    assert "_terminal_usage" in inspect.getsource(ModelBehaviorError)
 
 
 def test_an_mcp_tool_knows_its_server_and_the_server_asks_whom_a_call_names():
