@@ -19,13 +19,8 @@ pytestmark = [
 ]
 
 RELEASES = sorted(path.parent for path in RELEASED.glob("*/unfinished.json"))
-FAULTS = {
-    "adk_custom_agent_that_reads_its_state": pytest.mark.xfail(
-        reason="An event with no invocation_id is applied again.", strict=True
-    )
-}
 STORED = [
-    pytest.param(release, name, id=f"{release.name}-{name}", marks=FAULTS.get(name, ()))
+    pytest.param(release, name, id=f"{release.name}-{name}")
     for release in RELEASES
     for name in json.loads((release / "unfinished.json").read_text())
 ]

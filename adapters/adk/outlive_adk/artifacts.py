@@ -9,7 +9,7 @@ from google.adk.platform import time as platform_time
 from google.genai import types
 
 from outlive import OutliveError
-from outlive.adapter import LedgerLike, as_ledger
+from outlive.adapter import LedgerLike, as_ledger, store_of
 from outlive.history.artifacts import Artifacts, Folder, Version
 from outlive_adk import encoding, private
 from outlive_adk.history import FRAMEWORK
@@ -26,7 +26,7 @@ class OutliveArtifactService(BaseArtifactService):
 
     def __init__(self, ledger: LedgerLike = None) -> None:
         self.ledger = as_ledger(ledger)
-        self._artifacts = Artifacts(self.ledger._store, FRAMEWORK)
+        self._artifacts = Artifacts(store_of(self.ledger), FRAMEWORK)
 
     async def save_artifact(
         self,

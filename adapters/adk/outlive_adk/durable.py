@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any, ClassVar, Unpack
 
 from google.adk.agents import BaseAgent, InvocationContext
+from google.adk.agents.invocation_context import LlmCallsLimitExceededError
 from google.adk.apps import App, ResumabilityConfig
 from google.adk.events import Event
 from google.adk.runners import Runner
@@ -13,12 +14,13 @@ from google.adk.workflow import BaseNode
 from google.genai import types
 
 from outlive import Durable, Ledger, Run, UsageError
-from outlive.adapter import Attempt, DurableSettings, Finished, LedgerLike, as_ledger
+from outlive.adapter import Attempt, DurableSettings, Finished, LedgerLike, as_ledger, store_of
 from outlive_adk import messages, results
 from outlive_adk.guarding import ToolGuard, warn_of_unguarded
 from outlive_adk.history import FRAMEWORK, OutliveSessionService
 from outlive_adk.invocation import Invocation, Wired
 from outlive_adk.layout import Layout
+from outlive_adk.replayed_services import with_recorded_summaries
 from outlive_adk.run_history import RunSessionService
 from outlive_adk.wiring import Interceptor
 
@@ -38,6 +40,7 @@ class DurableAgent(Durable):
     """What `durable` returns. `run.output` is the list of the run's events."""
 
     framework = FRAMEWORK
+    _final_errors = (LlmCallsLimitExceededError,)
     _refused_options: ClassVar[Mapping[str, str]] = {
         "session_service": "the run's history has to be in its ledger.",
         "session_id": "the session is the run's thread=.",
@@ -65,7 +68,7 @@ class DurableAgent(Durable):
         super().__init__(ledger, name, **_inherit(app, settings))
         assert app.root_agent is not None
         self.agent: BaseNode = app.root_agent
-        guard = ToolGuard(ledger._store, self._policies)
+        guard = ToolGuard(store_of(ledger), self.policies)
         guard.check_known_names(self.agent)
         warn_of_unguarded(self.agent)
         theirs = [plugin for plugin in app.plugins if not isinstance(plugin, Interceptor)]
@@ -73,6 +76,9 @@ class DurableAgent(Durable):
         if not isinstance(self.agent, BaseAgent):
             # A workflow's checkpoints say which of its nodes have finished.
             wiring["resumability_config"] = ResumabilityConfig(is_resumable=True)
+        if app.events_compaction_config is not None:
+            config = app.events_compaction_config
+            wiring["events_compaction_config"] = with_recorded_summaries(config, self.agent)
         if app is not agent:
             wiring["name"] = self.name
         self.app = app.model_copy(update=wiring)
@@ -115,7 +121,7 @@ def declared_workflow(ledger: Ledger, name: str, version: str) -> BaseNode | Non
     """The workflow with which a worker in this process would continue such a run."""
     for made in _declared:
         serves = (made.name, made.version) == (name, version)
-        same = serves and made.ledger._store.database.is_same(ledger._store.database)
+        same = serves and store_of(made.ledger).database.is_same(store_of(ledger).database)
         if same and not isinstance(made.agent, BaseAgent):
             return made.agent
     return None

@@ -12,7 +12,7 @@ from google.adk.tools.base_toolset import BaseToolset
 from google.adk.workflow import BaseNode
 
 from outlive import EffectPolicy, Refused
-from outlive.adapter import PLAN_TOOLS, Store, ToolPolicies, aguard, check_unpacked, mcp, policy_of
+from outlive.adapter import Store, Tool, ToolPolicies, aguard, check_unpacked, mcp
 from outlive_adk import private
 
 log = logging.getLogger("outlive")
@@ -40,19 +40,23 @@ class ToolGuard:
 
     def policy(self, tool: BaseTool) -> EffectPolicy | None:
         """None if the tool is harmless or guards itself."""
-        function = getattr(tool, "func", None)
-        if policy_of(function) is not None:
-            return None
-        if _is_exempt(tool) and tool.name not in self.policies.effects:
-            return None
-        definition = getattr(tool, "raw_mcp_tool", None)
-        unhinted = definition is not None and not mcp.is_read_only(definition.annotations)
-        return self.policies.policy_for(tool.name, unhinted_mcp=unhinted)
+        function, definition = getattr(tool, "func", None), getattr(tool, "raw_mcp_tool", None)
+        return Tool(
+            [tool.name],
+            [] if function is None else [function],
+            delegates=_delegates(tool),
+            is_mcp=definition is not None,
+            hints=definition and definition.annotations,
+        ).policy(self.policies)
 
     async def call(self, tool: BaseTool, args: dict[str, Any], context: Context) -> Any:
         policy = self.policy(tool)
         if policy is None:
             return await tool.run_async(args=args, tool_context=context)
+        if (definition := getattr(tool, "raw_mcp_tool", None)) is not None:
+            mcp.check_arguments(
+                tool.name, definition.model_dump(by_alias=True)["inputSchema"], args
+            )
 
         async def body(to_send: dict[str, Any]) -> Any:
             if hasattr(tool, "raw_mcp_tool"):
@@ -85,13 +89,13 @@ class ToolGuard:
         self._checked = True
 
 
-def _is_exempt(tool: BaseTool) -> bool:
+def _delegates(tool: BaseTool) -> bool:
     """An agent or a workflow is no effect: the tools inside it are guarded one by one."""
     if isinstance(tool, AgentTool) or private.node_of(tool) is not None:
         return True
     function = getattr(tool, "func", None)
     module = getattr(function or type(tool), "__module__", None) or ""
-    return function in PLAN_TOOLS or (tool.name in _STEERING and module.startswith("google.adk."))
+    return tool.name in _STEERING and module.startswith("google.adk.")
 
 
 async def _send_once(tool: BaseTool, args: dict[str, Any], context: Context) -> Any:

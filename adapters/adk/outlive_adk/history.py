@@ -15,7 +15,7 @@ from google.adk.sessions import BaseSessionService, Session, State
 from google.adk.sessions.base_session_service import GetSessionConfig, ListSessionsResponse
 
 from outlive import OutliveError, Page
-from outlive.adapter import PAGE_SIZE, LedgerLike, as_ledger
+from outlive.adapter import PAGE_SIZE, LedgerLike, as_ledger, store_of
 from outlive.history import sessions
 from outlive.history.sessions import Entry, Sessions, StoredSession
 from outlive.history.threads import ThreadRef
@@ -53,7 +53,7 @@ class OutliveSessionService(BaseSessionService):
 
     def __init__(self, ledger: LedgerLike = None) -> None:
         self.ledger = as_ledger(ledger)
-        self._sessions = Sessions(self.ledger._store, FRAMEWORK)
+        self._sessions = Sessions(store_of(self.ledger), FRAMEWORK)
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)

@@ -22,17 +22,20 @@ from outlive.adapter import (
     background,
     current_attempt,
     digest,
+    store_of,
 )
-from outlive_adk import private
+from outlive_adk import private, typed
 from outlive_adk.durable import DurableAgent, declared_workflow
 from outlive_adk.guarding import ToolGuard
 from outlive_adk.history import FRAMEWORK, OutliveSessionService
 from outlive_adk.invocation import HOST, START
 from outlive_adk.leftovers import close_leftovers
+from outlive_adk.notes import Notes
+from outlive_adk.places import outer_call
 from outlive_adk.recording import Recorder
+from outlive_adk.replayed_services import with_recorded_saves
 from outlive_adk.results import finished
 from outlive_adk.run_history import Undo
-from outlive_adk.wiring import outer_call
 
 log = logging.getLogger("outlive")
 
@@ -56,6 +59,7 @@ class _Hosted:
         self.execution = execution
         self.session = invocation.session
         self.start = 0
+        self.notes = Notes(execution.attempt)
         self.undo = Undo(execution.attempt)
         self.bound = contextlib.ExitStack()
         self.ended = False
@@ -91,7 +95,7 @@ class Hosts:
             return None
         if not (self._runs or service._hosted):
             return None
-        theirs, ours = service.ledger._store, self._ledger._store
+        theirs, ours = store_of(service.ledger), store_of(self._ledger)
         if not theirs.database.is_same(ours.database) or theirs.tenant != ours.tenant:
             raise UsageError(
                 f"OutlivePlugin has the ledger at {ours.database.location}, and the sessions are "
@@ -156,14 +160,16 @@ class Hosts:
             task.add_done_callback(abandon := functools.partial(self._abandon, hosted))
             hosted.bound.callback(task.remove_done_callback, abandon)
         hosted.bound.enter_context(attempt.bind())
-        recorder = Recorder(attempt, self._guard, own_pauses=False, in_host=True)
+        recorder = Recorder(hosted.notes, self._guard, None, own_pauses=False)
+        if invocation.artifact_service is not None:
+            invocation.artifact_service = with_recorded_saves(invocation.artifact_service)
         hosted.bound.enter_context(recorder.bind(invocation.run_config))
         if invocation.agent is None:
             invocation.resumability_config = ResumabilityConfig(is_resumable=True)
         await _refresh(service, session)  # the thread's earlier runs have had their turn
         await close_leftovers(attempt, service, session, invocation.plugin_manager.plugins)
         if isinstance(host, DurableAgent):
-            await host._wired.layout.check(attempt)
+            await host._wired.layout.check(hosted.notes.replay)
         hosted.start = len(session.events)
         await attempt.record.aio(START, hosted.start, kind=StepKind.NOTE, name=START)
 
@@ -208,6 +214,7 @@ class Hosts:
             await hosted.end(None)
         elif not event.partial:
             await hosted.undo.cover(event)
+            await typed.keep(hosted.notes, event)
         return True
 
     async def end(self, invocation: InvocationContext, error: Exception | None = None) -> None:

@@ -20,9 +20,11 @@ from outlive_adk.layout import Layout
 from outlive_adk.leftovers import close_leftovers, note_failure
 from outlive_adk.memory import OutliveMemoryService
 from outlive_adk.messages import message_id_of, to_message
+from outlive_adk.notes import Notes
+from outlive_adk.places import outer_call
 from outlive_adk.recording import Recorder
+from outlive_adk.replayed_services import with_recorded_saves
 from outlive_adk.run_history import RunSessionService
-from outlive_adk.wiring import outer_call
 
 ANONYMOUS = "user"
 """ADK needs a user id. This is the one that its command line gives."""
@@ -52,15 +54,16 @@ class Invocation:
     ) -> None:
         self._wired, self._ledger, self._attempt, self._options = wired, ledger, attempt, options
         self._run_config = _run_config(options, streams=attempt.emit is not None)
-        self._host = _host_of(attempt.data)
+        self._host, self._notes = _host_of(attempt.data), Notes(attempt)
 
     async def finish(self) -> Finished:
         attempt, history = self._attempt, await self._open()
-        await self._wired.layout.check(attempt, history.own)
+        await self._wired.layout.check(self._notes.replay, history.own)
         try:
             await self._invoke(history)
             results.raise_if_failed(history.live.events[history.start + 1 :])
-            return results.finished(history.stored, history.start)
+            await self._notes.replay.finish.aio()
+            return results.finished(history.stored, history.start, self._wired.layout.agents)
         except Exception:
             if not attempt.halted:
                 await note_failure(attempt, history.stored)
@@ -69,9 +72,8 @@ class Invocation:
     async def _invoke(self, history: RunSessionService) -> None:
         attempt, session, runner = self._attempt, history.live, self._runner(history)
         own_pauses = self._host is None
-        recorder = Recorder(
-            attempt, self._wired.guard, own_pauses=own_pauses, expects_calls=history.expects_calls
-        )
+        recorder = Recorder(self._notes, self._wired.guard, history, own_pauses=own_pauses)
+        await recorder.lanes.open()
         message: types.Content | None = to_message(attempt.input)
         state_delta = self._options.get("state_delta")
         outer_call.set(None)
@@ -90,7 +92,7 @@ class Invocation:
                             attempt.emit(event)
                 if attempt.halted or not own_pauses:
                     break
-                message = await pauses.answers(attempt, session.events[history.start :])
+                message = await pauses.answers(self._notes, session.events[history.start :])
                 state_delta = None
 
     def _runner(self, history: RunSessionService) -> Runner:
@@ -99,6 +101,8 @@ class Invocation:
             "memory_service": OutliveMemoryService(self._ledger, space="default"),
             **{name: self._options[name] for name in _SERVICES if name in self._options},
         }
+        if services["artifact_service"] is not None:
+            services["artifact_service"] = with_recorded_saves(services["artifact_service"])
         app, app_name = self._wired.app, history.live.app_name
         return Runner(app=app, app_name=app_name, session_service=history, **services)
 
@@ -118,7 +122,9 @@ class Invocation:
         if start is None:
             await close_leftovers(attempt, service, session, app.plugins)
             start = len(session.events)
-        return RunSessionService(attempt, service, session, start, message_id)
+        return RunSessionService(
+            self._notes, service, session, start, message_id, self._wired.layout.agents
+        )
 
 
 def _host_of(data: Any) -> list[str] | None:

@@ -3,16 +3,16 @@
 import itertools
 from collections.abc import Iterable
 
-from google.adk.agents import LlmAgent
+from google.adk.agents import BaseAgent, LlmAgent
 from google.adk.events import Event
 from google.adk.tools.agent_tool import AgentTool
 from google.adk.workflow import BaseNode, Workflow
 
 from outlive import StepKind
-from outlive.adapter import Attempt
+from outlive.adapter import Replay
 from outlive_adk import private
+from outlive_adk.events import static_path
 from outlive_adk.guarding import tools_under
-from outlive_adk.run_history import static_path
 
 
 class Layout:
@@ -27,24 +27,26 @@ class Layout:
             for node in private.nodes_under(top)
             for child in private.children_of(node)
         }
+        self.agents = {name for name, node in self._nodes.items() if isinstance(node, BaseAgent)}
         # The transcript names a lone agent before its tools start, which saves a write.
         self._is_lone = isinstance(root, LlmAgent) and len(self._names) == 1
 
-    async def check(self, attempt: Attempt, events: Iterable[Event] = ()) -> None:
+    async def check(self, replay: Replay, events: Iterable[Event] = ()) -> None:
         """Stop a run that began under other names, and record these for later attempts."""
         for path in {static_path(event.node_info.path) for event in events} - {""}:
             for name in path.split("/"):
                 if name not in self._nodes:
-                    attempt.diverged(f"it ran {name!r}, which the agent no longer has")
+                    replay.left_path(f"it ran {name!r}, which the agent no longer has")
+                    break
                 if not isinstance(self._nodes[name], Workflow):
                     break  # what runs inside need not be declared
         known: set[str] = set()
         for count in itertools.count():
-            if (found := attempt.recorded(key := f"layout {count}")) is None:
+            if (found := replay.attempt.recorded(key := f"layout {count}")) is None:
                 break
             known.update(found.value)
         gone, new = sorted(known - self._names), sorted(self._names - known)
         if gone and new:
-            attempt.diverged(f"it began with {gone[0]!r}, and the agent now has {new[0]!r} instead")
+            replay.left_path(f"it began with {gone[0]!r}, and the agent now has {new[0]!r} instead")
         if new and not self._is_lone:
-            await attempt.record.aio(key, new, kind=StepKind.NOTE, name="layout")
+            await replay.attempt.record.aio(key, new, kind=StepKind.NOTE, name="layout")

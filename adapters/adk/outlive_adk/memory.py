@@ -14,7 +14,7 @@ from google.adk.tools.tool_context import ToolContext
 from google.genai import types
 
 from outlive import UsageError
-from outlive.adapter import LedgerLike, as_ledger, check_name, digest, flow
+from outlive.adapter import LedgerLike, as_ledger, check_name, digest, flow, harmless, store_of
 from outlive.adapter.memory import (
     MAX_SPACE,
     RECALL_MEMORIES,
@@ -47,7 +47,7 @@ class OutliveMemoryService(BaseMemoryService):
         self.ledger = as_ledger(ledger)
         self.space = None if space is None else check_name(space, "space", limit=MAX_SPACE)
         self.limit = check_limit(limit)
-        self._library = Library(self.ledger._store)
+        self._library = Library(store_of(self.ledger))
 
     def _shelf(self, app_name: str, user_id: str) -> Shelf:
         return self._library.shelf(self.space or f"adk:{app_name}", user_id)
@@ -180,7 +180,7 @@ def _tools(toolkit: Toolkit) -> list[Callable[..., Any]]:
         return await toolkit.recall.aio(query, tool_context, tool_context.user_id)
 
     store_memory.__doc__, recall_memories.__doc__ = STORE_MEMORY, RECALL_MEMORIES
-    return [store_memory, recall_memories]
+    return [harmless(store_memory), harmless(recall_memories)]
 
 
 memory_tools = MemoryTools(_tools)

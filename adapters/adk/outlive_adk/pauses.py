@@ -8,17 +8,9 @@ from google.adk.tools.tool_confirmation import ToolConfirmation
 from google.genai import types
 
 from outlive import UsageError, Wait, WaitKind, WaitStatus
-from outlive.adapter import Attempt
 from outlive_adk import private
-from outlive_adk.run_history import REQUEST_INPUT
-
-
-async def decided(attempt: Attempt, key: str, kind: WaitKind, **shown: Any) -> Wait:
-    """The wait at `key`, once it is no longer open."""
-    wait = await attempt.ask.aio(key, kind, **shown)
-    if wait.status is WaitStatus.OPEN:
-        attempt.park([wait])
-    return wait
+from outlive_adk.events import REQUEST_INPUT
+from outlive_adk.notes import Notes
 
 
 def open_calls(events: Iterable[Event]) -> list[tuple[Event, types.FunctionCall]]:
@@ -37,15 +29,16 @@ def is_pause(event: Event, call: types.FunctionCall) -> bool:
     return call.id in (event.long_running_tool_ids or ())
 
 
-async def answers(attempt: Attempt, events: list[Event]) -> types.Content | None:
+async def answers(notes: Notes, events: list[Event]) -> types.Content | None:
     """The message that continues an invocation which ADK has paused, or None if it has ended."""
-    parts, unanswered = [], []
+    attempt, parts, unanswered = notes.replay.attempt, [], []
     for event, call in open_calls(events):
         if not is_pause(event, call) or not (call.name or "").startswith("adk_"):
             continue
         key, shown = f"pause {event.id} {call.id}", call.args or {}
+        spot = notes.entry(key, "pause").spot
         if (about := _confirmation(event, call)) is not None:
-            wait = await attempt.ask.aio(key, WaitKind.APPROVAL, **about)
+            wait = await attempt.ask.aio(key, WaitKind.APPROVAL, spot=spot, **about)
             approved = wait.status is WaitStatus.APPROVED
             if approved and wait.answer != wait.args:
                 attempt.stop(
@@ -59,7 +52,9 @@ async def answers(attempt: Attempt, events: list[Event]) -> types.Content | None
             response = confirmation.model_dump(mode="json")
         else:
             tool = None if call.name == REQUEST_INPUT else call.name
-            wait = await attempt.ask.aio(key, WaitKind.QUESTION, payload=shown, tool=tool)
+            wait = await attempt.ask.aio(
+                key, WaitKind.QUESTION, payload=shown, tool=tool, spot=spot
+            )
             response = as_response(wait)
         if wait.status is WaitStatus.OPEN:
             unanswered.append(wait)
@@ -67,7 +62,10 @@ async def answers(attempt: Attempt, events: list[Event]) -> types.Content | None
         parts.append(types.Part(function_response=answer))
     if unanswered:
         attempt.park(unanswered)
-    return types.Content(role="user", parts=parts) if parts else None
+    if not parts:
+        return None
+    await notes.leave_behind(f"{key} answered", [notes.replay.root])
+    return types.Content(role="user", parts=parts)
 
 
 def _confirmation(event: Event, call: types.FunctionCall) -> dict[str, Any] | None:

@@ -1,4 +1,7 @@
-"""Where each part of an invocation stands in its run, and which parts are in flight."""
+"""Where each part of an invocation stands in its run.
+
+Places nest as nodes do, under the replay's root. Their names are part of what is stored.
+"""
 
 import asyncio
 import contextlib
@@ -6,31 +9,34 @@ import contextvars
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Hashable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from google.adk.agents import Context
+from google.adk.workflow import Workflow
 
-from outlive import OutliveError, UsageError
-from outlive.adapter import Attempt, Halt, Place, background, current_place, digest
+from outlive import OutliveError, StepKind, UsageError
+from outlive.adapter import Halt, Place, ToolCall, background, current_place, digest
 from outlive_adk import private
+from outlive_adk.notes import Notes
+
+_BY_POSITION = "callbacks by position"
 
 
 class RunHalted(OutliveError):
     """Ends a host's invocation whose run is waiting, or has another owner. A worker goes on."""
 
 
-@dataclass(eq=False)
-class Call:
-    """A tool call in flight."""
+@dataclass(eq=False, kw_only=True)
+class Call(ToolCall):
+    """A tool call of a model's reply."""
 
-    name: str
     context: Context
     outer: "Call | None"
-    place: Place | None = None
+    around: Place
+    """Where its callbacks are."""
+    returned: bool = False
     inner_state: dict[str, Any] = field(default_factory=dict)
     """What agents and nodes inside it wrote, in events of their own."""
-    inner_calls: list[str] = field(default_factory=list)
-    """The ids of their tool calls."""
     inner_failed: bool = False
     """The last that they said was an error, which ADK may turn into this call's result."""
     nodes: dict[str, Context] = field(default_factory=dict)
@@ -42,24 +48,42 @@ class Call:
         return name if run_id.isdigit() or run_id == self.context.function_call_id else node
 
 
+class _Node(NamedTuple):
+    place: Place
+    within: Place | None
+    """The call or step in which it was started."""
+
+
 current_call: contextvars.ContextVar[Call | None] = contextvars.ContextVar(
     "outlive_adk_call", default=None
 )
+outer_call: contextvars.ContextVar[Context | None] = contextvars.ContextVar(
+    "outlive_adk_outer_call", default=None
+)
+"""The outermost tool call that the running code is in, also outside a run."""
 _branch: contextvars.ContextVar[str] = contextvars.ContextVar("outlive_adk_branch", default="")
 
 
 class Lanes:
     """`in_host` says that the caller is not `durable`, and must not be shown a `Halt`."""
 
-    def __init__(self, attempt: Attempt, *, in_host: bool) -> None:
-        self.attempt = attempt
-        self.busy: set[object] = set()
+    def __init__(self, notes: Notes, *, in_host: bool) -> None:
+        self.notes, self.replay, self.attempt = notes, notes.replay, notes.replay.attempt
+        trail = self.attempt.trail
+        self.by_position = self.attempt.has_record(_BY_POSITION) or (
+            trail.record.has_untraced and not trail.marks
+        )
+        """The run is from a release in which an agent's callbacks all counted in one place."""
         self._in_host = in_host
         self._counts: Counter[Hashable] = Counter()
+        self._nodes: dict[Context, _Node] = {}
         self._places: dict[Hashable, Place] = {}
-        self._idle = asyncio.Event()
         self._sync_turn = asyncio.Lock()
-        attempt.locate = self._locate
+        self.attempt.locate = self._locate
+
+    async def open(self) -> None:
+        if self.by_position:  # which could not be told once this attempt has left marks
+            await self.attempt.record.aio(_BY_POSITION, None, kind=StepKind.NOTE, name="layout")
 
     @contextlib.contextmanager
     def bind(self, *, one_thread: bool) -> Iterator[None]:
@@ -70,9 +94,10 @@ class Lanes:
                 with private.sync_calls_through(None):
                     return fn(**kwargs)
 
-            async with self.step(), self._sync_turn if one_thread else contextlib.nullcontext():
+            place, turn = self.around(), self._sync_turn if one_thread else contextlib.nullcontext()
+            async with self.replay.busy(place), turn:
                 if current_call.get() is None:  # a workflow's node
-                    self.attempt.proceed()
+                    self.attempt.proceed(beside_pauses=self.attempt.trail.owes(place.id))
                 return await background.in_thread(call)
 
         tokens = current_call.set(None), _branch.set("")
@@ -104,20 +129,27 @@ class Lanes:
     def enter_agent(self, context: Context) -> None:
         _branch.set(context.branch or "")
 
+    def around(self) -> Place:
+        """The place of the innermost node, call or step that the running code is in."""
+        place, context = current_place.get(), private.running_context()
+        node = self._nodes.get(context) if context else None
+        return node.place if node and node.within is place else place or self.replay.root
+
     def place_of(self, context: Context) -> Place:
-        """The place of a node, or of a tool call that ADK itself has resumed."""
-        if context not in self._places:
-            lane = self.lane(context.node_path, None)
+        """The place of one try of a node, or of a tool call that ADK itself has resumed."""
+        if context not in self._nodes:
+            lane, outer = self.lane(context.node_path, None), self.around()
             if context.node is None:
                 call_id = context.function_call_id or ""
-                place = Place(self.next_key("resumed", *lane, call_id), call_id=call_id)
+                name = self.next_key("resumed", *lane, call_id)
+                place = Place(name, call_id=call_id, outer=outer, anchored=True)
             else:
-                if (outer := current_call.get()) is not None:
-                    self._refuse_twins(outer, context)
-                call_id_outside = outer.place.call_id if outer and outer.place else None
-                place = Place(digest("node", *lane).hex(), call_id=call_id_outside)
-            self._places[context] = place
-        return self._places[context]
+                place = outer.within(digest("node", *lane).hex(), anchored=is_in_graph(context))
+            self._nodes[context] = _Node(place, current_place.get())
+        return self._nodes[context].place
+
+    def has_run(self, context: Context) -> bool:
+        return context in self._nodes
 
     def _refuse_twins(self, call: Call, context: Context) -> None:
         """Two runs of a node would share a place, and the second's effects count as done."""
@@ -127,47 +159,42 @@ class Lanes:
             context = context.parent_ctx
         name = call.name_of(context.node_path.rpartition("/")[2])
         if call.nodes.setdefault(name, context) is not context and context.attempt_count == 1:
-            self.attempt.stop(
-                UsageError(
-                    f"One tool call runs the node {name!r} twice, and a replay could not tell the "
-                    "two apart. Give each run_node its own run_id=, such as 'order-17'."
-                )
+            self.attempt.halts.fault = self.attempt.halts.fault or UsageError(
+                f"One tool call runs the node {name!r} twice, and a replay could not tell the "
+                "two apart. Give each run_node its own run_id=, such as 'order-17'."
             )
+            raise self.attempt.halts.halt(self.around())
 
-    def _locate(self) -> Place | None:
+    def _locate(self) -> Place:
         place, call, context = current_place.get(), current_call.get(), private.running_context()
-        if place is not None and (call is None or place is not call.place):
-            return place
-        if call is not None and context in (None, call.context):
+        around = self.around()
+        in_a_step = place is not None and (call is None or place is not call.place)
+        if place is not None and (around is place or (in_a_step and self.by_position)):
             return place
         if context is not None and not hasattr(context.node, "sub_agents"):
-            return self.place_of(context)
-        # A callback, or the code of a custom agent.
+            if call is not None:
+                self._refuse_twins(call, context)
+            return around
+        # The code of a custom agent.
         lane = *self.lane(context.node_path if context else None, None), _branch.get()
-        return self._places.setdefault(lane, Place(digest("agent", *lane).hex()))
+        if (lane, around) not in self._places:
+            self._places[lane, around] = around.within(digest("agent", *lane).hex())
+        return self._places[lane, around]
 
     @contextlib.asynccontextmanager
-    async def step(self, step: object = None) -> AsyncIterator[None]:
-        """ADK cancels whatever runs beside a step that raises, so a halt waits for those."""
-        step = step or object()
-        self.busy.add(step)
-        self._idle.clear()
+    async def halting(self, place: Place) -> AsyncIterator[None]:
+        """ADK cancels whatever runs beside code that raises, so a halt waits for that."""
         try:
             yield
         except Halt:
-            call = current_call.get()
-            while call is not None:
-                self._leave(call)
-                call = call.outer
-            self._leave(step)
-            await self._idle.wait()
+            await self.replay.halting.aio(place)
             if self._in_host and current_call.get() is None:
                 raise RunHalted(f"Run {self.attempt.run_id!r} cannot go on here for now.") from None
             raise
-        finally:
-            self._leave(step)
 
-    def _leave(self, step: object) -> None:
-        self.busy.discard(step)
-        if not self.busy:
-            self._idle.set()
+
+def is_in_graph(context: Context) -> bool:
+    """Whether only edges lead to the node, so no code chose it, and none can catch its error."""
+    while (parent := context.parent_ctx) is not None and isinstance(parent.node, Workflow):
+        context = parent
+    return parent is None or (parent.node is None and current_call.get() is None)

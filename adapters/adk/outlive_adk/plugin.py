@@ -7,12 +7,13 @@ from google.adk.events import Event
 from google.genai import types
 
 from outlive import EffectPolicy
-from outlive.adapter import LedgerLike, as_ledger, check_name, declare_tools
+from outlive.adapter import LedgerLike, as_ledger, check_name, declare_tools, store_of
 from outlive_adk import private
 from outlive_adk.guarding import ToolGuard
 from outlive_adk.hosting import Hosts
 from outlive_adk.leftovers import close_open_calls, correct_aborted
-from outlive_adk.wiring import Interceptor, outer_call
+from outlive_adk.places import outer_call
+from outlive_adk.wiring import Interceptor
 
 
 class OutlivePlugin(Interceptor):
@@ -40,7 +41,7 @@ class OutlivePlugin(Interceptor):
     ) -> None:
         self.ledger = as_ledger(ledger)
         policies = declare_tools(self.ledger, effects, strict=strict, read_only=read_only)
-        super().__init__(name, ToolGuard(self.ledger._store, policies))
+        super().__init__(name, ToolGuard(store_of(self.ledger), policies))
         self._hosts = Hosts(self.ledger, self._guard, runs, check_name(version, "version"))
 
     async def on_user_message_callback(
@@ -52,7 +53,7 @@ class OutlivePlugin(Interceptor):
         if (service := self._hosts.service_for(invocation)) is not None:
             await self._hosts.adopt(invocation, service, user_message)
         elif not any(part.function_response for part in user_message.parts or ()):
-            store, caller = self.ledger._store, self._caller(session)
+            store, caller = store_of(self.ledger), self._caller(session)
             await close_open_calls(store, caller, invocation.session_service, session)
 
     async def before_run_callback(
@@ -67,7 +68,7 @@ class OutlivePlugin(Interceptor):
         await super().on_event_callback(invocation_context=invocation, event=event)
         is_a_runs = await self._hosts.saw(invocation, event)
         if not is_a_runs and private.is_abort(event) and outer_call.get() is None:
-            await correct_aborted(self.ledger._store, self._caller(session), event)
+            await correct_aborted(store_of(self.ledger), self._caller(session), event)
         return None
 
     async def after_run_callback(self, *, invocation_context: InvocationContext) -> None:

@@ -1,4 +1,4 @@
-"""Every use of a name that ADK keeps private. `tests/test_private.py` fails when one moves."""
+"""ADK's private names, but those of `seams.py`. `tests/test_private.py` fails when one moves."""
 
 import contextlib
 import copy
@@ -13,7 +13,7 @@ from google.adk.sessions import BaseSessionService, Session, _session_util
 from google.adk.tools._node_tool import NodeTool
 from google.adk.tools.base_tool import BaseTool
 from google.adk.utils import _callback_pipeline, _sync_runner
-from google.adk.workflow import BaseNode, _base_node
+from google.adk.workflow import BaseNode, _base_node, _errors
 from google.adk.workflow._node_status import NodeStatus
 from google.adk.workflow.utils import _workflow_hitl_utils
 from google.genai import types
@@ -89,6 +89,16 @@ def children_of(node: BaseNode) -> Iterator[BaseNode]:
 def node_of(tool: object) -> BaseNode | None:
     """The workflow or node that a tool runs."""
     return tool.node if isinstance(tool, NodeTool) else None
+
+
+def error_of_child(error: Exception) -> Exception:
+    """What the node raised, if this is the error in which `run_node` wraps that."""
+    return error.error if isinstance(error, _errors.DynamicNodeFailError) else error
+
+
+def model_of(summarizer: object) -> str | None:
+    """The name of the model that ADK's own summarizer asks, which its event does not give."""
+    return getattr(getattr(summarizer, "_llm", None), "model", None)
 
 
 def is_abort(event: Event) -> bool:

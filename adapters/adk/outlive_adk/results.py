@@ -1,6 +1,7 @@
 """A finished run's events and text, and how they are found in its session again."""
 
 import json
+from collections.abc import Collection
 from typing import Any
 
 from google.adk.events import Event
@@ -9,29 +10,31 @@ from pydantic_core import to_jsonable_python
 
 from outlive import OutliveError
 from outlive.adapter import Finished
+from outlive_adk.events import own_events
 from outlive_adk.history import OutliveSessionService
-from outlive_adk.run_history import own_events
 
 
 class ModelError(OutliveError):
     """The invocation ended on an error that ADK reported in an event. `resume` asks again."""
 
 
-def finished(session: Session, start: int) -> Finished:
-    message, *events = own_events(session, start)
-    stored = [session.app_name, session.user_id, session.id, message.id, len(events)]
+def finished(session: Session, start: int, agents: Collection[str] = ()) -> Finished:
+    message, *events = own_events(session, start, agents)
+    stored: list[Any] = [session.app_name, session.user_id, session.id, message.id, len(events)]
+    if unnamed := sorted({event.author for event in events if not event.invocation_id}):
+        stored.append(unnamed)
     last = _last_said(events)
     return Finished(events, None if last is None else _says(last), stored)
 
 
 async def load(service: OutliveSessionService, stored: Any) -> list[Event]:
-    app_name, user_id, session_id, first, count = stored
+    app_name, user_id, session_id, first, count, *unnamed = stored
     session = await service.get_session(app_name=app_name, user_id=user_id, session_id=session_id)
     if session is None:
         return []
     events = session.events
     start = next((i for i, event in enumerate(events) if event.id == first), len(events))
-    return own_events(session, start)[1 : 1 + count]
+    return own_events(session, start, *unnamed)[1 : 1 + count]
 
 
 def raise_if_failed(events: list[Event]) -> None:

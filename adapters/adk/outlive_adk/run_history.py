@@ -8,10 +8,8 @@ resume passes over it.
 
 import copy
 import itertools
-import json
-import re
 from collections import Counter, defaultdict, deque
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable
 from typing import Any
 
 from google.adk.events import Event
@@ -19,12 +17,24 @@ from google.adk.sessions import BaseSessionService, Session, State
 from google.adk.sessions.base_session_service import GetSessionConfig, ListSessionsResponse
 
 from outlive import StepKind
-from outlive.adapter import Attempt, values
-from outlive_adk import private
+from outlive.adapter import Attempt
+from outlive_adk import typed
+from outlive_adk.changes import restored, storable
+from outlive_adk.events import (
+    ancestors,
+    answers_in,
+    calls_tools,
+    in_view,
+    make_equal,
+    own_events,
+    shape,
+    static_path,
+)
 from outlive_adk.history import OutliveSessionService
-from outlive_adk.hooks import storable
+from outlive_adk.notes import Notes
 
-REQUEST_INPUT = "adk_request_input"
+UNFINISHED = "unfinished "
+"""Before a node's path, the key of the note that it halted after it had given its output."""
 
 
 class Undo:
@@ -37,7 +47,7 @@ class Undo:
         for self._count in itertools.count():
             if (found := attempt.recorded(f"state {self._count}")) is None:
                 break
-            self.before.update(found.value)
+            self.before.update(restored(found.value))
 
     def begin(self, state: dict[str, Any]) -> None:
         self._unchanged = {
@@ -59,23 +69,27 @@ class RunSessionService(BaseSessionService):
 
     def __init__(
         self,
-        attempt: Attempt,
+        notes: Notes,
         service: OutliveSessionService,
         stored: Session,
         start: int,
         message_id: str,
+        agents: Collection[str],
     ) -> None:
-        self._attempt, self._service, self._message_id = attempt, service, message_id
-        self._undo = Undo(attempt)
+        self._notes, self._attempt = notes, notes.replay.attempt
+        self._service, self._message_id = service, message_id
+        self._undo = Undo(self._attempt)
         self._begun = False
-        events = own_events(stored, start)
+        events = own_events(stored, start, agents)
         start = start if events else len(stored.events)
         self.stored, self.start = stored, start
         self.message = events[0] if events else None
         self.own = own = events[1:]
-        self._finished, self._kept = _in_view(own)
+        self._finished, self._kept = in_view(own, lambda path: UNFINISHED + path in notes)
+        self._unapplied: dict[str, list[dict[str, Any]]] = defaultdict(list)
+        """By path, the changes to state of the nodes that the replay has yet to skip."""
         kept = {id(event) for event in self._kept}
-        self._callers = {static_path(e.node_info.path) for e in own if _calls_tools(e)}
+        self._callers = {static_path(e.node_info.path) for e in own if calls_tools(e)}
         self._unmatched: dict[Hashable, deque[Event]] = defaultdict(deque)
         self._answered: Counter[Hashable] = Counter()
         state = copy.deepcopy(stored.state)
@@ -83,8 +97,8 @@ class RunSessionService(BaseSessionService):
             for key in event.actions.state_delta:
                 state.pop(key, None)
             if id(event) not in kept:
-                self._unmatched[_shape(event, self._callers)].append(event)
-                self._answered.update(_answers(event))
+                self._unmatched[shape(event, self._callers)].append(event)
+                self._answered.update(answers_in(event))
         state.update(self._undo.before)
         ours = {id(event) for event in events}
         self._theirs = [event for event in stored.events[start:] if id(event) not in ours]
@@ -93,25 +107,32 @@ class RunSessionService(BaseSessionService):
     def expects_calls(self, path: str, branch: str | None) -> bool:
         """Whether a stored reply in this lane has tool calls that the replay has not reached."""
         return any(
-            (event.node_info.path, event.branch) == (path, branch) and _calls_tools(event)
+            (event.node_info.path, event.branch) == (path, branch) and calls_tools(event)
             for events in self._unmatched.values()
             for event in events
         )
+
+    def catch_up(self, path: str) -> None:
+        """Apply to state what a node did, now that ADK has skipped it."""
+        for delta in self._unapplied.pop(path, ()):
+            self.live.state.update(delta)
+            delta.clear()
 
     async def append_event(self, session: Session, event: Event) -> Event:
         if event.partial:
             return event
         if not self._begun:
             return await self._begin(session, event)
-        if alike := self._unmatched.get(_shape(event, self._callers)):
-            _make_equal(event, earlier := alike.popleft())
-            self._answered.subtract(_answers(earlier))
+        if alike := self._unmatched.get(shape(event, self._callers)):
+            make_equal(event, earlier := alike.popleft())
+            self._answered.subtract(answers_in(earlier))
         elif self._is_new(event):
             await self._undo.cover(event)
+            await typed.keep(self._notes, event)
             await self._store(self._without_answered(event))
             if event.output is not None and event.content is None:
-                name = event.node_info.name
-                await self._attempt.record.aio(f"output {event.id}", None, name=name)
+                key, name = f"output {event.id}", event.node_info.name
+                await self._notes.entry(key, name, StepKind.STEP).keep.aio(None)
         return await super().append_event(session, event)
 
     async def _begin(self, session: Session, event: Event) -> Event:
@@ -120,13 +141,20 @@ class RunSessionService(BaseSessionService):
             event.id = self._message_id
             await self._store(event)
         else:
-            _make_equal(event, self.message)
+            make_equal(event, self.message)
         await super().append_event(session, event)
         for theirs in self._theirs:
             session.state.update(copy.deepcopy(theirs.actions.state_delta))
         self._undo.begin(session.state)
-        for kept in self._kept:
-            await super().append_event(session, kept.model_copy(deep=True))
+        answered = max((i for i, e in enumerate(self._kept) if e.author == "user"), default=-1)
+        for index, kept in enumerate(self._kept):
+            kept = typed.as_it_was(self._notes, kept)
+            # Code that runs again before the node must not see yet what the node did.
+            if index > answered and (delta := kept.actions.state_delta):
+                kept.actions.state_delta, path = {}, kept.node_info.path
+                for node in *ancestors(path), path:
+                    self._unapplied[node].append(delta)
+            await super().append_event(session, kept)
         return event
 
     def _is_new(self, event: Event) -> bool:
@@ -142,7 +170,7 @@ class RunSessionService(BaseSessionService):
 
     def _without_answered(self, event: Event) -> Event:
         """When one of several calls raises, ADK stores the others' results on their own."""
-        again = {answer for answer in _answers(event) if self._answered[answer] > 0}
+        again = {answer for answer in answers_in(event) if self._answered[answer] > 0}
         if not again or event.content is None:
             return event
         self._answered.subtract(again)
@@ -184,107 +212,3 @@ class RunSessionService(BaseSessionService):
 
     async def get_user_state(self, **arguments: Any) -> dict[str, Any]:
         return await self._service.get_user_state(**arguments)
-
-
-def own_events(session: Session, start: int) -> list[Event]:
-    """The run's message and events. Others may have written to the session in between."""
-    since = session.events[start:]
-    message = next((e for e in since if e.author == "user" and e.content), None)
-    if message is None:
-        return []
-    return [e for e in since if e.invocation_id == message.invocation_id or e.actions.compaction]
-
-
-def static_path(path: str) -> str:
-    """A node's path without the numbers of its runs."""
-    return re.sub(r"@[^/]*", "", path)
-
-
-def _lasting_path(path: str, callers: set[str]) -> str:
-    """Numbers tell apart runs of one node, but shift under an agent whose calls are replayed."""
-    names = path.split("/")
-    return "/".join(
-        static_path(name) if static_path("/".join(names[:depth])) in callers else name
-        for depth, name in enumerate(names)
-    )
-
-
-def _shape(event: Event, callers: set[str]) -> Hashable:
-    """What an event keeps on replay, though ids, clocks and callbacks give other values."""
-    actions = event.actions
-    return (
-        event.author,
-        event.branch,
-        _lasting_path(event.node_info.path, callers),
-        tuple(call.name for call in event.get_function_calls()),
-        tuple(response.name for response in event.get_function_responses()),
-        event.content is None,
-        event.output is None or event.content is not None,
-        event.error_code,
-        actions.end_of_agent,
-        actions.compaction is None,
-        json.dumps(actions.agent_state, sort_keys=True, default=str),
-    )
-
-
-def _answers(event: Event) -> list[Hashable]:
-    return [(event.branch, response.id) for response in event.get_function_responses()]
-
-
-def _calls_tools(event: Event) -> bool:
-    return any(not (call.name or "").startswith("adk_") for call in event.get_function_calls())
-
-
-def _make_equal(event: Event, stored: Event) -> None:
-    """In place, because ADK goes on to call the tools that this very object names."""
-    event.id, event.timestamp = stored.id, stored.timestamp
-    event.long_running_tool_ids = stored.long_running_tool_ids
-    if event.content is not None and stored.content is not None:
-        event.content = stored.content.model_copy(deep=True)
-    delta = event.actions.state_delta
-    for key, value in stored.actions.state_delta.items():
-        # An equal value keeps its type, which storage may have turned into JSON's.
-        mine = private.json_safe({key: delta[key]}) if key in delta else {}
-        if values.canonical(mine) != values.canonical({key: value}):
-            delta[key] = copy.deepcopy(value)
-
-
-def _ancestors(path: str) -> list[str]:
-    return [path[:index] for index, character in enumerate(path) if character == "/"]
-
-
-def _in_view(events: list[Event]) -> tuple[set[str], list[Event]]:
-    """The paths of the workflow nodes that have finished, and the events that stay in view."""
-    finished: set[str] = set()
-    asking: set[str] = set()
-    agents: set[str] = set()
-    latest: dict[str, str] = {}
-    for event in events:
-        path = event.node_info.path
-        for node in (*_ancestors(path), path):
-            latest[node.rpartition("@")[0]] = node
-        if _calls_tools(event):
-            agents.add(path)
-        elif any(call.name == REQUEST_INPUT for call in event.get_function_calls()):
-            asking.add(path)
-        result = event.output is not None or event.node_info.message_as_output
-        if "/" in path and (result or event.actions.route is not None):
-            finished.add(path)
-        for name, node in ((event.actions.agent_state or {}).get("nodes") or {}).items():
-            if node.get("status") == private.NODE_COMPLETED and f"{path}/{name}" in latest:
-                finished.add(latest[f"{path}/{name}"])
-    # An agent that starts over calls its tools again, with whatever runs inside them.
-    starting_over = agents - finished
-    finished = {path for path in finished if starting_over.isdisjoint(_ancestors(path))}
-    asking = {path for path in asking if starting_over.isdisjoint([*_ancestors(path), path])}
-    kept: list[Event] = []
-    asked: set[str | None] = set()
-    for event in events:
-        path = event.node_info.path
-        answers = event.author == "user" and any(
-            response.id in asked for response in event.get_function_responses()
-        )
-        if answers or path in asking or not finished.isdisjoint([*_ancestors(path), path]):
-            kept.append(event)
-            asked.update(call.id for call in event.get_function_calls())
-    return finished, kept

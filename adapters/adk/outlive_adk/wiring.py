@@ -15,7 +15,7 @@ from typing import Any
 from google.adk.agents import BaseAgent, Context, InvocationContext, LlmAgent
 from google.adk.events import Event
 from google.adk.models.llm_request import LlmRequest
-from google.adk.plugins import BasePlugin, PluginManager
+from google.adk.plugins import PluginManager
 from google.adk.sessions import Session
 from google.adk.tools.agent_tool import AgentTool
 from google.adk.tools.base_tool import BaseTool
@@ -25,21 +25,19 @@ from outlive import Caller, EffectError, UsageError
 from outlive.adapter import Place, acting_for, at, current_attempt
 from outlive_adk import private
 from outlive_adk.guarding import ToolGuard
+from outlive_adk.places import outer_call
 from outlive_adk.recording import current_recorder
+from outlive_adk.seams import OwnPlugin, open_seams
 
 _STANDS_FOR = "outlive_stands_for"
 _REPLY = "outlive_reply"
 
-outer_call: contextvars.ContextVar[Context | None] = contextvars.ContextVar(
-    "outlive_adk_outer_call", default=None
-)
-"""The outermost tool call that the running code is in."""
 
-
-class Interceptor(BasePlugin):
+class Interceptor(OwnPlugin):
     def __init__(self, name: str, guard: ToolGuard) -> None:
         super().__init__(name)
         self._guard = guard
+        open_seams()
 
     def _caller(self, session: Session) -> Caller:
         return Caller(tenant=self._guard.store.tenant, thread=session.id, user=session.user_id)
@@ -59,6 +57,8 @@ class Interceptor(BasePlugin):
         self, *, invocation_context: InvocationContext, event: Event
     ) -> Event | None:
         if recorder := current_recorder():
+            # Or a replay would take it for an event that someone else added to the session.
+            event.invocation_id = event.invocation_id or invocation_context.invocation_id
             await recorder.saw(event)
         return None
 
@@ -71,17 +71,18 @@ class Interceptor(BasePlugin):
         if recorder is not None:
             agent: Any = vars(invocation.agent).get(_STANDS_FOR, invocation.agent)
             wanted = recorder.replies.next_reply(callback_context, llm_request)
-            call = functools.partial(recorder.call, wanted)
+            call = functools.partial(recorder.calls.call, wanted)
 
             async def model(context: Any) -> Any:
                 invocation.agent = agent
+                recorder.replies.count(wanted, invocation.run_config)
                 real = await agent.canonical_model_async(context)
                 reply = functools.partial(recorder.replies.reply, wanted, real)
                 return SimpleNamespace(model=real.model, generate_content_async=reply)
 
             invocation.agent = agent.model_copy()
             vars(invocation.agent).update({"canonical_model_async": model, _STANDS_FOR: agent})
-        own_pauses = recorder is not None and recorder.own_pauses
+        own_pauses = recorder is not None and recorder.calls.own_pauses
         for name, tool in llm_request.tools_dict.items():
             llm_request.tools_dict[name] = stand_in = self._stand_in(tool, call, own_pauses)
             if recorder is not None:
@@ -184,7 +185,7 @@ class Interceptor(BasePlugin):
         self, *, tool: BaseTool, tool_args: dict[str, Any], tool_context: Context, result: Any
     ) -> None:
         if (recorder := current_recorder()) and (reply := vars(tool).get(_REPLY)):
-            await recorder.after_call(reply, tool, tool_args, tool_context, result)
+            await recorder.calls.answered(reply, reply.call(tool.name, tool_args, tool_context))
 
     async def on_tool_error_callback(
         self,

@@ -1,0 +1,211 @@
+"""The callbacks of agents and plugins. One that has finished is answered from the record.
+
+It runs again only to rebuild what no record can hold, and then `replaying` is true in it.
+"""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any
+
+from google.adk.agents import Context, InvocationContext
+from google.adk.models.llm_request import LlmRequest
+from google.adk.models.llm_response import LlmResponse
+from google.adk.plugins import BasePlugin
+from pydantic import BaseModel
+
+from outlive import StepKind
+from outlive.adapter import Codec, Place, at, current_place, digest, values
+from outlive_adk import plugin_memory, private
+from outlive_adk.changes import TEMP, ActionsWatch, can_keep, storable
+from outlive_adk.notes import Unkept
+from outlive_adk.places import Lanes
+from outlive_adk.replies import Replies, Reply, name_calls
+
+_EDITABLE = ("args", "tool_args", "tool_response", "result", "llm_response", "user_message")
+"""The arguments that a callback may change in place."""
+_OF_THE_RUN = ("on_user_message", "before_run", "after_run")
+_UNRECORDED = ("on_event", "on_agent_error", "on_run_error")
+
+
+class _Outcome(Codec[Any]):
+    """What one callback returned, and what it did to its arguments."""
+
+    def __init__(self, kind: str, given: Mapping[str, Any], plugin: BasePlugin | None) -> None:
+        self._given, self._plugin = given, plugin
+        self.context: Context | None = given.get("callback_context") or given.get("tool_context")
+        self.invocation: InvocationContext = (
+            private.invocation_of(self.context) if self.context else given["invocation_context"]
+        )
+        # A recorded error does not bring back what its tool had changed.
+        watch = ActionsWatch.from_the_start if kind == "on_tool_error" else ActionsWatch
+        self._watch = self.context and watch(self.context)
+        self._record: dict[str, Any] = {}
+
+    def _forms(self) -> dict[str, Any]:
+        editable = {name: self._given[name] for name in _EDITABLE if name in self._given}
+        return {name: values.dumps(storable(value)) for name, value in editable.items()}
+
+    def _hidden(self) -> dict[str, Any]:
+        """Whatever else it may change, by what would need that change again."""
+        request: LlmRequest | None = self._given.get("llm_request")
+        state = {} if self.context else self.invocation.session.state
+        return {
+            "request": request and request.model_dump(exclude_none=True, warnings=False),
+            "plugin": self._plugin and plugin_memory.picture(self._plugin),
+            "attempt": (request and dict(request.tools_dict), {k: id(v) for k, v in state.items()}),
+        }
+
+    async def observe(self, work: Callable[[], Awaitable[Any]]) -> Any:
+        forms, hidden, ended = self._forms(), self._hidden(), self.invocation.end_invocation
+        verdict = await work()
+        if isinstance(verdict, LlmResponse):
+            name_calls(verdict)
+        edited = {k: self._given[k] for k, form in self._forms().items() if form != forms[k]}
+        needs = {name for name, now in self._hidden().items() if now != hidden[name]}
+        state = self._watch.state() if self._watch else {}
+        live = [verdict, *edited.values(), *(v for k, v in state.items() if k.startswith(TEMP))]
+        if not all(map(can_keep, live)):
+            needs.add("attempt")
+        self._record = {
+            "edited": {name: storable(value) for name, value in edited.items()},
+            "needs": sorted(needs),
+            "ends": self.invocation.end_invocation and not ended,
+        }
+        return verdict
+
+    async def collect(self) -> None:
+        self._record["changes"] = self._watch and await self._watch.achanges()
+
+    def stands(self, value: Any) -> bool:
+        return not (self._watch and self._watch.paused())
+
+    def dump(self, value: Any) -> Any:
+        return {"verdict": storable(value), **{k: v for k, v in self._record.items() if v}}
+
+    def load(self, stored: Any) -> Any:
+        if self._watch:
+            self._watch.reapply(stored.get("changes"))
+        for name, form in stored.get("edited", {}).items():
+            _overwrite(self._given[name], values.restore(form))
+        if stored.get("ends"):
+            self.invocation.end_invocation = True
+        return values.restore(stored["verdict"])
+
+
+def _overwrite(target: Any, source: Any) -> None:
+    if isinstance(target, list):
+        target[:] = source
+    elif isinstance(target, dict):
+        target.clear()
+        target.update(source)
+    elif isinstance(target, BaseModel) and isinstance(source, BaseModel):
+        vars(target).update(vars(source))
+
+
+class Callbacks:
+    def __init__(self, lanes: Lanes, replies: Replies) -> None:
+        self._lanes, self._replies = lanes, replies
+        self._replay, self._attempt, self._notes = lanes.replay, lanes.attempt, lanes.notes
+        self._unrecorded = Place("unrecorded callbacks")
+        self._replay.pass_over(self._unrecorded)
+
+    async def run(
+        self,
+        kind: str,
+        plugin: BasePlugin | None,
+        given: Mapping[str, Any],
+        work: Callable[[], Awaitable[Any]],
+    ) -> Any:
+        """`kind` is as in "before_tool", and `plugin` is None for an agent's own callback."""
+        if kind == "after_run" and self._attempt.halted:
+            return None  # the run has not ended
+        is_partial = getattr(given.get("llm_response"), "partial", False)
+        is_cleanup = isinstance(given.get("error"), asyncio.CancelledError) or _is_cancelled()
+        if kind in _UNRECORDED or is_partial or is_cleanup:
+            with at(current_place.get() if self._lanes.by_position else self._unrecorded):
+                return await work()
+        # An agent's go by their order, so that a function can be renamed while a run waits.
+        name = plugin.name if plugin else ""
+        outcome = _Outcome(kind, given, plugin)
+        around, what, reply = self._position(kind, given, outcome)
+        place = around.within(around.key("callback", kind, name, *what))
+        key = digest(place.name, self._error_seen(kind, given, reply)).hex()
+        async with self._lanes.halting(place):
+            found = self._notes.get(key)
+            needs = set(found.get("needs", ())) if found else set()
+            if reply is not None and self._replies.is_recorded(reply):
+                needs.discard("request")
+            if plugin and not plugin_memory.is_news(plugin, self._attempt.key, key):
+                needs.discard("plugin")
+            if found is not None and not (needs or self._lanes.by_position):
+                self._replay.pass_over(place)
+                return outcome.load(found)
+            place.repeats = found is not None
+            verdict = await self._perform(place, f"{kind}_callback", outcome, work)
+            if found is not None:
+                recorded = outcome.load(found)
+                return recorded if can_keep(verdict) else verdict
+            if kind == "before_agent" and outcome.context and verdict:
+                # With no record of this callback, it may be looking at the run's own work.
+                verdict = None if self._replies.has_begun(outcome.context) else verdict
+            if outcome.stands(verdict):
+                async with self._replay.busy(place):
+                    await outcome.collect()
+                    await self._notes.keep(key, f"{kind}_callback", outcome.dump(verdict))
+            return verdict
+
+    async def _perform(
+        self, place: Place, label: str, outcome: _Outcome, work: Callable[[], Awaitable[Any]]
+    ) -> Any:
+        if self._lanes.by_position:
+            verdict = await outcome.observe(work)
+            self._attempt.proceed(beside_pauses=True)
+            return verdict
+        entry = self._replay.entry(
+            f"{place.name} body", StepKind.NOTE, label, inside=place.name, place=place.outer
+        )
+
+        async def observed() -> Any:
+            return await outcome.observe(work)
+
+        return await entry.perform.aio(
+            observed, Unkept(), place=place, errors=False, beside_pauses=True
+        )
+
+    def _position(
+        self, kind: str, given: Mapping[str, Any], outcome: _Outcome
+    ) -> tuple[Place, list[str], Reply | None]:
+        """The place in which such callbacks are counted, and what else tells this one apart."""
+        context = outcome.context
+        if context is None or kind in _OF_THE_RUN:
+            # A replay has the answers to ADK's own pauses in view from the start.
+            events, message = outcome.invocation.session.events, given.get("user_message")
+            answers = (part.function_response for part in (message and message.parts) or ())
+            said = sum(bool(e.author == "user" and e.get_function_responses()) for e in events)
+            return self._lanes.around(), [str(said), *(a.id or "" for a in answers if a)], None
+        if "model" in kind:
+            reply = self._replies.reply_of(context)
+            return reply.around, [], reply
+        if "agent" in kind:
+            return self._replies.place_of_agent(context), [], None
+        call = self._replies.call_of(given["tool"].name, _args(given), context)
+        return call.around if call else self._lanes.place_of(context), [], None
+
+    def _error_seen(self, kind: str, given: Mapping[str, Any], reply: Reply | None) -> str:
+        """An error that is tried again may be followed by another, which has its own verdict."""
+        key = reply and reply.key
+        if "tool" in kind:
+            call = self._replies.call_of(given["tool"].name, _args(given), given["tool_context"])
+            key = call and call.key
+        if key is None or kind.startswith("before") or key not in self._attempt.raised:
+            return ""
+        return str(self._attempt.trail.marks[key].trace.order)
+
+
+def _args(given: Mapping[str, Any]) -> dict[str, Any]:
+    return dict(given.get("args") or given.get("tool_args") or {})
+
+
+def _is_cancelled() -> bool:
+    task = asyncio.current_task()
+    return task is not None and task.cancelling() > 0

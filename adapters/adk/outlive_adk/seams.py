@@ -1,0 +1,114 @@
+"""Where ADK has no public seam: around a node, a node's child, and each single callback.
+
+No plugin is told of a node, and none can stand in for a callback that returns None. So four of
+ADK's private functions are wrapped, once in a process. Outside a run they only call ADK's own.
+`tests/test_private.py` fails when one moves.
+"""
+
+import copy
+import functools
+import inspect
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+from google.adk.agents import Context
+from google.adk.plugins import BasePlugin, PluginManager
+from google.adk.utils import _callback_pipeline
+from google.adk.workflow._dynamic_node_scheduler import DynamicNodeScheduler
+from google.adk.workflow._node_runner import NodeRunner
+
+from outlive_adk.places import RunHalted
+from outlive_adk.recording import current_recorder
+
+
+class OwnPlugin(BasePlugin):
+    """Its callbacks are the adapter's, and are never recorded."""
+
+
+@functools.cache
+def open_seams() -> None:
+    for owner, name, wrapper in SEAMS:
+        setattr(owner, name, wrapper(getattr(owner, name)))
+
+
+def _around_a_node(stock: Callable[..., Any]) -> Callable[..., Any]:
+    async def execute(runner: NodeRunner, ctx: Context, node_input: Any) -> None:
+        recorder, work = current_recorder(), functools.partial(stock, runner, ctx, node_input)
+        await (recorder.nodes.run(ctx, work) if recorder else work())
+
+    return execute
+
+
+def _around_a_child(stock: Callable[..., Any]) -> Callable[..., Any]:
+    async def step(scheduler: Any, ctx: Context, node: Any, node_input: Any, **how: Any) -> Any:
+        def under(run_id: str | None) -> Any:
+            return stock(scheduler, ctx, node, node_input, **how | {"run_id": run_id})
+
+        recorder, run_id = current_recorder(), how.get("run_id")
+        if recorder is None or not scheduler._enable_replay:
+            return await under(run_id)
+        name = how.get("node_name") or node.name
+        return await recorder.nodes.schedule(ctx, name, node_input, run_id, under)
+
+    return step
+
+
+def _around_an_agents_callback(stock: Callable[..., Any]) -> Callable[..., Any]:
+    def invoke(callback: Callable[..., Any], /, *args: Any, **given: Any) -> Any:
+        recorder = current_recorder()
+        context = given.get("callback_context") or given.get("tool_context")
+        is_adks = recorder is not None and context is not None and context.callback_info
+        if not (is_adks and recorder and context) or _is_ours(callback):
+            return stock(callback, *args, **given)
+
+        async def work() -> Any:
+            result = stock(callback, *args, **given)
+            return await result if inspect.isawaitable(result) else result
+
+        return recorder.callbacks.run(context.callback_info.type.value, None, given, work)
+
+    return invoke
+
+
+def _is_ours(callback: object) -> bool:
+    return isinstance(getattr(callback, "__self__", None), OwnPlugin)
+
+
+def _around_a_plugins_callback(stock: Callable[..., Any]) -> Callable[..., Any]:
+    async def run(manager: PluginManager, callback_name: str, **given: Any) -> Any:
+        # A host's run begins in the middle of the list.
+        if current_recorder() or any(isinstance(one, OwnPlugin) for one in manager.plugins):
+            manager = copy.copy(manager)
+            manager.plugins = [_recorded(one, callback_name) for one in manager.plugins]
+        try:
+            return await stock(manager, callback_name, **given)
+        except RuntimeError as error:
+            if isinstance(error.__cause__, RunHalted):
+                raise error.__cause__ from None
+            raise
+
+    return run
+
+
+def _recorded(plugin: BasePlugin, name: str) -> Any:
+    method = getattr(plugin, name)
+    is_absent = getattr(method, "__func__", None) is getattr(BasePlugin, name)
+    if is_absent or isinstance(plugin, OwnPlugin):
+        return plugin
+
+    async def callback(**given: Any) -> Any:
+        if (recorder := current_recorder()) is None:
+            return await method(**given)
+        kind, work = name.removesuffix("_callback"), functools.partial(method, **given)
+        return await recorder.callbacks.run(kind, plugin, given, work)
+
+    return SimpleNamespace(name=plugin.name, **{name: callback})
+
+
+SEAMS: list[tuple[object, str, Callable[[Any], Any]]] = [
+    (NodeRunner, "_execute_node", _around_a_node),
+    (DynamicNodeScheduler, "_execute_step", _around_a_child),
+    (_callback_pipeline, "_invoke_callback", _around_an_agents_callback),
+    (PluginManager, "_run_callbacks", _around_a_plugins_callback),
+]
