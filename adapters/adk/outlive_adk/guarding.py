@@ -12,7 +12,7 @@ from google.adk.tools.base_toolset import BaseToolset
 from google.adk.workflow import BaseNode
 
 from outlive import EffectPolicy, Refused
-from outlive.adapter import Store, Tool, ToolPolicies, aguard, check_unpacked, mcp
+from outlive.adapter import Arguments, Store, Tool, ToolPolicies, aguard, check_unpacked, mcp
 from outlive_adk import private
 
 log = logging.getLogger("outlive")
@@ -65,7 +65,8 @@ class ToolGuard:
 
         injected = {"tool_context": context, "state": context.state}
         injected = {name: value for name, value in injected.items() if name not in args}
-        return await aguard(self.store, policy, policy.name or tool.name, args, body, injected)
+        typed = Arguments(args, schema=private.schema_of(tool) if policy.intent else None)
+        return await aguard(self.store, policy, policy.name or tool.name, typed, body, injected)
 
     def check_known_names(self, root: BaseNode) -> None:
         """Check the policies' names now, unless a toolset would have to be asked."""

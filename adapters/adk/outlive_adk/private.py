@@ -101,6 +101,14 @@ def model_of(summarizer: object) -> str | None:
     return getattr(getattr(summarizer, "_llm", None), "model", None)
 
 
+def schema_of(tool: BaseTool) -> dict[str, Any] | None:
+    """The JSON schema of a tool's parameters, as its model is shown it."""
+    declared = tool._get_declaration()
+    if declared is None or declared.parameters is None:
+        return declared and declared.parameters_json_schema  # type: ignore[return-value]
+    return declared.parameters.json_schema.model_dump(mode="json", by_alias=True, exclude_none=True)
+
+
 def is_abort(event: Event) -> bool:
     return _abort_events.is_abort_event(event)
 

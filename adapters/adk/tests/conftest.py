@@ -26,6 +26,8 @@ class Scripted(BaseLlm):
     async def generate_content_async(self, llm_request, stream=False):
         heard = []
         for content in llm_request.contents:
+            if "being continued" in (content.parts[0].text or ""):
+                continue  # the plan's briefing
             results = [p.function_response.response for p in content.parts if p.function_response]
             heard = [*heard, results] if results else [] if content.role == "user" else heard
         self.world.requests.append(llm_request)

@@ -297,7 +297,7 @@ def test_a_resumed_model_sees_its_plan_outside_the_transcript(world, lite, sqlit
 
     world.kill("model shop 1", lambda: build(Ledger(sqlite_url)).run("go", thread="t", run_id="r"))
     assert build(lite).resume_sync("r").plan.objective == "Ship it"
-    assert "being continued" in world.requests[0].config.system_instruction
+    assert "being continued" in world.requests[0].contents[-1].parts[0].text
     assert "being continued" not in world.session(lite, "shop").model_dump_json()
     assert not lite.effects.list()
 

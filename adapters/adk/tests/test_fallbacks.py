@@ -179,7 +179,7 @@ def test_a_callback_that_answers_an_error_does_not_hide_the_effect_before_it(wor
     assert "no receipt" in text and "transfer was done" in text
 
 
-def test_a_veto_on_replay_does_not_hide_what_an_earlier_attempt_sent(world, lite):
+def test_a_callback_that_let_a_call_through_cannot_veto_it_on_replay(world, lite):
     @lite.effect
     async def pay() -> str:
         world.note("sent", "pay")
@@ -193,7 +193,7 @@ def test_a_veto_on_replay_does_not_hide_what_an_earlier_attempt_sent(world, lite
     assert agent.run_sync("go", run_id="r").status == "waiting"
     [unknown] = lite.effects.list(state="unknown")
     lite.effects.resolve(unknown, Applied("paid"), by="ann")
-    assert "pay was done" in agent.resume_sync("r").text
+    assert agent.resume_sync("r").text == "[[{'result': 'paid'}]]"
 
 
 AT_ONCE = RetryConfig(max_attempts=2, initial_delay=0)

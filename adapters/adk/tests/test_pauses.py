@@ -32,7 +32,8 @@ def test_an_edited_approval_is_carried_out_once_across_a_kill(world, ledger, url
         return durable(confirming(world, own), own).resume("r")
 
     world.kill("paid", again)
-    assert agent.resume_sync("r").text == "[[{'paid': 'b'}]]"
+    edit = 'The approver changed the call of pay to have {"order": "b"}.'
+    assert agent.resume_sync("r").text == repr([[{"paid": "b", "edits": edit}]])
     assert world.noted("paid") == ["b"] and len(ledger.waits.list()) == 1
     assert len(world.session(ledger, "shop").events) == 4
 
