@@ -9,8 +9,8 @@ from uuid import UUID, uuid4
 import pytest
 from pydantic import BaseModel, Field
 
-from outlive import NotApplied, OutcomeUnknown, ReplayDiverged, current_run
-from outlive.adapter import values
+from outlive import NotApplied, OutcomeUnknown, ReplayDiverged, WaitKind, current_run
+from outlive.adapter import DeferredWaits, current_attempt, values
 
 
 class Line(BaseModel):
@@ -186,3 +186,21 @@ def test_any_other_difference_is_a_new_question(sqlite_ledger, first, second):
 
     sqlite_ledger.waits.answer(job.run_sync(IN_INPUT, run_id="r").waits[0].id, "yes", by="bob")
     assert [wait.payload["what"] for wait in job.resume_sync("r").waits] == [second]
+
+
+@pytest.mark.parametrize(
+    ("first", "answer"), [(uuid4(), "yes"), (IN_INPUT, None)], ids=["new", "input"]
+)
+async def test_a_frameworks_own_pause_goes_by_the_same_rule(ledger, first, answer):
+    ids = iter([first, uuid4()])
+
+    @ledger.job
+    async def job(_):
+        waits = DeferredWaits(attempt := current_attempt())
+        await waits.load()
+        wait = waits.ask("here", WaitKind.QUESTION, payload=[next(ids), time.time()])
+        return wait.answer if wait else attempt.park(await waits.open())
+
+    ledger.waits.answer((await job.run(IN_INPUT, run_id="r")).waits[0].id, "yes", by="bob")
+    run = await job.resume("r")
+    assert (run.output, len(run.waits)) == (answer, 0 if answer else 1)

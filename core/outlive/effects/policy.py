@@ -91,7 +91,7 @@ class EffectPolicy:
     def _fingerprint(self) -> bytes | None:
         return None if self.reconcile is None else reconcilers.fingerprint(self.reconcile)
 
-    def reconciler(self, name: str) -> bytes | None:
+    def _reconciler(self, name: str) -> bytes | None:
         """What is stored with an effect, so that only its own `reconcile` is asked about it."""
         return self._fingerprint and reconcilers.stored_form(self._fingerprint, name)
 
@@ -182,7 +182,7 @@ class Declared:
     def _of(self, name: str) -> Reconcilers:
         first, *rest = known = list(self._by_name[name].values())
         sure = [policy for policy in known if (name, policy._fingerprint) not in self._twins]
-        found = {policy.reconciler(name): policy for policy in sure if policy.reconcile}
+        found = {policy._reconciler(name): policy for policy in sure if policy.reconcile}
         if len(sure) == len(known) and all(_ask_alike(first, policy) for policy in rest):
             found[None] = first
         return found

@@ -72,7 +72,7 @@ def may_judge(policy: EffectPolicy, row: Row, run: bytes | None) -> bool:
     if policy.reconcile is None:
         return False
     is_own_run = run is not None and row.run == run
-    return is_own_run or row.reconciler in (None, policy.reconciler(row.name))
+    return is_own_run or row.reconciler in (None, policy._reconciler(row.name))
 
 
 def wake_parked(tx: Tx, effect: bytes, only: Callable[[Row], bool] = lambda _: True) -> bool:

@@ -87,7 +87,7 @@ class Call:
         injected = {**injected, **{k: v for k, v in arguments.items() if k in policy.ignore}}
         args = {k: v for k, v in arguments.items() if k not in policy.ignore}
         scoped = Store(store.database, caller.tenant)
-        policy.reconciler(name)  # slow the first time, so not left for the transaction
+        policy._reconciler(name)  # slow the first time, so not left for the transaction
         known = arguments if isinstance(arguments, parameters.Arguments) else _UNTYPED
         call = cls(
             scoped, policy, name, args, injected, caller, attempt, known.types, known.factories

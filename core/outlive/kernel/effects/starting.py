@@ -120,7 +120,7 @@ def _spelled_otherwise(tx: Tx, call: Call) -> Row | None:
         return None
     texts = {digest("intent", call.caller.tenant, text): text for text in call.spelled.others}
     size = 1 << (len(texts) - 1).bit_length()  # so that few statements are ever compiled
-    keys: dict[str, bytes] = {f"k{n}": key for n, key in zip(range(size), itertools.cycle(texts))}
+    keys = {f"k{n}": key for n, key in enumerate(itertools.islice(itertools.cycle(texts), size))}
     rows = [row for row in tx.all(_by_intents(size), **keys) if row.state != EffectState.FAILED]
     rows.sort(key=lambda row: row.updated_at, reverse=True)
     return next((row for row in rows if _is_same_action(call, row, texts[row.intent_key])), None)
@@ -128,7 +128,7 @@ def _spelled_otherwise(tx: Tx, call: Call) -> Row | None:
 
 @functools.cache
 def _by_intents(count: int) -> Query:
-    keys = [bindparam(f"k{n}") for n in range(count)]
+    keys: list[Any] = [bindparam(f"k{n}") for n in range(count)]
     found = select(effects).where(effects.c.intent_key.in_(keys))
     return Query(found.order_by(effects.c.key).with_for_update())
 
@@ -261,5 +261,5 @@ def _attempt_columns(tx: Tx, call: Call, signal_floor: int) -> dict[str, Any]:
         "run": call.attempt and call.attempt.key,
         "run_id": call.caller.id,
         "thread": call.caller.thread,
-        "reconciler": call.policy.reconciler(call.name),
+        "reconciler": call.policy._reconciler(call.name),
     }
