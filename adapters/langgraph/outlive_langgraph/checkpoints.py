@@ -17,7 +17,7 @@ from outlive.history.checkpoints import model
 from outlive.history.checkpoints.model import Address, Append, Draft, Entry, Pointer, Value, Write
 from outlive.history.threads import ThreadRef
 from outlive_langgraph.encoding import Codec
-from outlive_langgraph.private import TranscriptRef, TranscriptWrite
+from outlive_langgraph.private import UNFINISHED, TranscriptRef, TranscriptWrite
 
 FRAMEWORK = "langgraph"
 
@@ -112,6 +112,7 @@ def _to_append(codec: Codec, channel: str, value: TranscriptWrite | TranscriptRe
 
 
 def to_write(codec: Codec, path: str, task: str, position: int, channel: str, value: Any) -> Write:
+    codec = codec.as_usual() if channel in UNFINISHED else codec
     encoded = codec.encode(value, f"A write to channel {channel!r}")
     return Write(path, task, position, channel, encoded)
 

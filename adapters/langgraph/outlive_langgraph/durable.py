@@ -4,20 +4,25 @@ import warnings
 from collections.abc import Mapping
 from typing import Any, ClassVar, Unpack
 
+from langchain.agents.middleware import PIIDetectionError
+from langchain.agents.middleware.model_call_limit import ModelCallLimitExceededError
+from langchain.agents.middleware.tool_call_limit import ToolCallLimitExceededError
 from langgraph.checkpoint.base import BaseCheckpointSaver
 from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.errors import GraphRecursionError
 from langgraph.pregel import Pregel
 
 from outlive import Durable, Ledger, Run, UsageError
-from outlive.adapter import Attempt, DurableSettings, Finished, LedgerLike, as_ledger
-from outlive_langgraph import messages, results
+from outlive.adapter import Attempt, DurableSettings, Finished, LedgerLike, as_ledger, store_of
+from outlive_langgraph import messages, reach, results, seams
 from outlive_langgraph.checkpoints import FRAMEWORK
 from outlive_langgraph.history import OutliveSaver
 from outlive_langgraph.invocation import Invocation, Wired
 from outlive_langgraph.memory import OutliveStore
 from outlive_langgraph.pauses import has_breakpoints
+from outlive_langgraph.places import Graph
 from outlive_langgraph.run_history import for_tenant
-from outlive_langgraph.wiring import Graph, Wiring
+from outlive_langgraph.wiring import Wiring
 
 
 class DurableGraph(Durable):
@@ -32,6 +37,12 @@ class DurableGraph(Durable):
         "interrupt_before": "every attempt must stop at the same places. Give it to compile().",
         "interrupt_after": "every attempt must stop at the same places. Give it to compile().",
     }
+    _final_errors = (
+        GraphRecursionError,
+        ModelCallLimitExceededError,
+        ToolCallLimitExceededError,
+        PIIDetectionError,
+    )
 
     def __init__(
         self,
@@ -46,15 +57,20 @@ class DurableGraph(Durable):
             raise UsageError(f"durable takes a compiled graph, not a {type(graph).__name__}.{hint}")
         ledger = as_ledger(ledger)
         super().__init__(ledger, name or _name_of(graph), **settings)
-        wiring = Wiring(ledger._store, self._policies)
+        wiring = Wiring(store_of(ledger), self.policies)
         self.graph = wiring.graph(graph)
         """The wired copy."""
-        self._policies.check_names(wiring.tools)
+        if elsewhere := {*self.policies.effects, *self.policies.read_only} - wiring.tools:
+            held = reach.tool_names(graph) & elsewhere
+            self.policies.check_names(wiring.tools | held)
         self.graph.checkpointer = saver = _saver_for(graph, ledger)
         if graph.store is None:
             self.graph.store = OutliveStore(ledger)
-        self._wired = Wired(self.graph, saver, self._policies, has_breakpoints(self.graph))
+        self._wired = Wired(
+            self.graph, saver, store_of(ledger), self.policies, has_breakpoints(self.graph)
+        )
         _warn_of_remote_graphs(graph)
+        seams.install()
 
     def _prepare_input(self, input: Any) -> Any:
         return messages.prepare(self.graph, input)
@@ -108,8 +124,8 @@ def _saver_for(graph: Graph, ledger: Ledger) -> OutliveSaver:
     own = graph.checkpointer
     if not isinstance(own, BaseCheckpointSaver):
         return OutliveSaver(ledger)
-    kept = isinstance(own, OutliveSaver) and own.ledger._store.database.is_same(
-        ledger._store.database
+    kept = isinstance(own, OutliveSaver) and store_of(own.ledger).database.is_same(
+        store_of(ledger).database
     )
     if not kept and not isinstance(own, InMemorySaver):
         warnings.warn(

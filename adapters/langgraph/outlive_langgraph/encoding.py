@@ -5,7 +5,7 @@ the same piece in a write, in an input and in a channel.
 """
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import ormsgpack
 from langchain_core.messages import AIMessage, HumanMessage, SystemMessage, ToolMessage
@@ -18,6 +18,7 @@ from outlive.adapter import Store
 from outlive.history.checkpoints import pieces
 from outlive.history.checkpoints.memo import Memo
 from outlive.history.checkpoints.model import Piece, Value
+from outlive_langgraph import exact
 from outlive_langgraph.private import DeltaSnapshot
 
 # Exactly these classes are known to be nothing but their fields.
@@ -65,13 +66,34 @@ def _fields(value: Any) -> bytes | None:
     return _plain(value.__dict__)
 
 
+def _is_simple(value: object) -> bool:
+    """Whether it is made of nothing but plain types and common messages."""
+    if _fields(value) or _plain(value):
+        return True
+    return type(value) is list and all(_fields(one) or _plain(one) for one in value)
+
+
+class Reader(NamedTuple):
+    """The run for which a saver keeps values as they are."""
+
+    run_id: str
+    is_continued: bool
+
+
 class Codec:
     """Encodes and decodes for one thread."""
 
-    def __init__(self, store: Store, serde: SerializerProtocol, memo: Memo, thread: bytes) -> None:
+    def __init__(
+        self,
+        store: Store,
+        serde: SerializerProtocol,
+        memo: Memo,
+        thread: bytes,
+        run: Reader | None = None,
+    ) -> None:
         self._store, self._serde, self._memo, self._thread = store, serde, memo, thread
         self._clear = serde.serde if isinstance(serde, EncryptedSerializer) else serde
-        self._stock = type(serde) is JsonPlusSerializer
+        self._stock, self._run_of = type(serde) is JsonPlusSerializer, run
 
     def dumps(self, value: object, what: str, serde: SerializerProtocol | None = None) -> bytes:
         try:
@@ -85,7 +107,30 @@ class Codec:
 
     def loads(self, stored: bytes) -> Any:
         kind, _, data = stored.partition(b"\0")
+        if kind.decode() == exact.KIND:
+            return self._loads_exact(*ormsgpack.unpackb(data))
+        value = self._serde.loads_typed((kind.decode(), data))
+        if self._run_of is not None and self._run_of.is_continued and kind == b"msgpack":
+            exact.check_classes(data)
+        return value
+
+    def _loads_exact(self, usual: bytes, other: bytes) -> Any:
+        if self._run_of is not None:
+            if "text" in (form := self.loads(other)):
+                return exact.value_of(form)
+            if self._run_of == (form["run"], True):
+                raise exact.lost(form)
+        kind, _, data = usual.partition(b"\0")
         return self._serde.loads_typed((kind.decode(), data))
+
+    def _exact_form(self, value: object, what: str) -> dict[str, str] | None:
+        if self._run_of is None or _is_simple(value):
+            return None
+        return exact.exact_form(self._clear, value, what)
+
+    def as_usual(self) -> "Codec":
+        """For what no run's code reads back."""
+        return Codec(self._store, self._serde, self._memo, self._thread)
 
     def encode(self, value: Any, what: str) -> Value:
         if type(value) is list:
@@ -134,6 +179,8 @@ class Codec:
             data = self._store.unseal(piece.sealed)
             run = self.loads(data)
             found += run
+            if data.startswith(exact.KIND.encode()):  # its readers differ in what they get
+                continue
             if self._stock:
                 if len(run) == 1 and (fields := _fields(run[0])):
                     key = self._serde, piece.digest
@@ -187,6 +234,8 @@ class Codec:
         if plain := _plain(value):
             return b"P" + plain
         data = self.dumps([value], what, self._clear)
+        if (form := self._exact_form([value], what)) is not None:
+            data += repr(form).encode()
         return b"X%d:%b" % (len(data), data)
 
     def _run(self, run: list[Any], mark: bytes, what: str) -> Piece:
@@ -199,7 +248,14 @@ class Codec:
         return piece
 
     def _piece(self, value: object, what: str) -> Piece:
-        return pieces.make(self._store, self.dumps(value, what), what)
+        data = self.dumps(value, what)
+        if self._run_of is not None and (form := self._exact_form(value, what)) is not None:
+            other = form if "text" in form else {**form, "run": self._run_of.run_id}
+            data = b"%b\0%b" % (
+                exact.KIND.encode(),
+                ormsgpack.packb([data, self.dumps(other, what)]),
+            )
+        return pieces.make(self._store, data, what)
 
 
 def _rebuild(kind: Any, packed: bytes) -> Any:

@@ -1,36 +1,23 @@
 """The guard around one call of a tool, and what the model is told when it gives no result."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 
 from langchain_core.messages import ToolCall, ToolMessage
 from langchain_core.tools import BaseTool
 from langgraph.prebuilt.tool_node import ToolCallRequest
+from langgraph.pregel import Pregel
 from langgraph.types import Command
 
-from outlive import EffectError, EffectPolicy, McpToolError, NoAnswer
-from outlive.adapter import Store, ToolPolicies, aguard, guard, mcp, policy_of
+from outlive import EffectPolicy, McpToolError
+from outlive.adapter import Arguments, Store, Tool, ToolPolicies, aguard, guard, mcp, tool_raised
 from outlive_langgraph import private
 from outlive_langgraph.hooks import HOOKS
 
-TOLD = (EffectError, NoAnswer)
-"""These are a call's result, in words for the model, and no failure of the run."""
-
-policies_of_run: ContextVar[tuple[ToolPolicies, ...]] = ContextVar("outlive_policies", default=())
-"""They also hold for an agent that a function invokes, once its middleware reaches a tool."""
-
-
-@dataclasses.dataclass
-class Fate:
-    """What became of a tool under whatever stands around it and may answer in its place."""
-
-    called: bool = False
-    answered: bool = False
-
-
-fate_of_call: ContextVar[Fate] = ContextVar("outlive_fate")
+sends_once: ContextVar[bool] = ContextVar("outlive_sends_once", default=False)
+"""This is the body of a guarded tool whose service does not recognise a repeat."""
 
 _MARK = "_outlive_guard"
 _MCP_CLIENTS = ("langchain.mcp.", "langchain_mcp_adapters.")
@@ -41,48 +28,62 @@ def _functions(tool: BaseTool) -> list[Any]:
     return [fn for fn in given if fn is not None] or private.bodies_of(tool)
 
 
-def is_unhinted_mcp(tool: BaseTool) -> bool:
-    metadata = tool.metadata or {}
-    modules = (getattr(fn, "__module__", None) or "" for fn in _functions(tool))
-    if "mcp" not in metadata and not any(name.startswith(_MCP_CLIENTS) for name in modules):
-        return False
-    hints = metadata.get("mcp", {}).get("tool", {}).get("annotations", metadata)
-    return not mcp.is_read_only(hints)
+def _described(tool: BaseTool) -> Tool:
+    metadata, functions = tool.metadata or {}, _functions(tool)
+    modules = (getattr(fn, "__module__", None) or "" for fn in functions)
+    is_mcp = "mcp" in metadata or any(name.startswith(_MCP_CLIENTS) for name in modules)
+    hints = is_mcp and metadata.get("mcp", {}).get("tool", {}).get("annotations", metadata)
+    delegates = isinstance(private.runnable_of(tool), Pregel)
+    return Tool([tool.name], functions, delegates, is_mcp=is_mcp, hints=hints or None)
 
 
-def policy_for(tool: BaseTool, layers: Sequence[ToolPolicies]) -> EffectPolicy | None:
-    """What any layer says of the tool by name comes before what another assumes of it."""
-    if all(map(policy_of, _functions(tool))):
-        return None
-    for layer in layers:
-        if tool.name in layer.effects:
-            return layer.effects[tool.name]
-    if any(tool.name in layer.read_only for layer in layers):
-        return None
-    unhinted = is_unhinted_mcp(tool)
-    assumed = (layer.policy_for(tool.name, unhinted_mcp=unhinted) for layer in layers)
-    return next(filter(None, assumed), None)
+def guarded_tool(
+    tool: BaseTool, call: ToolCall, store: Store, *policies: ToolPolicies, tells: bool = True
+) -> BaseTool:
+    """A guarded copy for this call. Doing this twice makes one guard.
+
+    If it `tells`, a refusal is its result, in words for the model. Otherwise that is raised.
+    """
+    tool, layers, told_before = vars(tool).get(_MARK, (tool, (), False))
+    layers, tells, about = (*layers, *policies), tells or told_before, _described(tool)
+    body = _Call(store, tool, call, about.policy(*layers), about.is_mcp, tells)
+    twin = private.with_body(tool, body.run, body.arun)
+    vars(twin)[_MARK] = tool, layers, tells
+    return twin
 
 
-def is_wrapped(tool: BaseTool) -> bool:
-    return _MARK in vars(tool)
-
-
-def guarded(request: ToolCallRequest, store: Store, policies: ToolPolicies) -> ToolCallRequest:
-    """The request with a guarded copy of its tool. Doing this twice makes one guard."""
+def guarded(request: ToolCallRequest, store: Store, *policies: ToolPolicies) -> ToolCallRequest:
     if request.tool is None:
         return request
-    tool, layers = vars(request.tool).get(_MARK, (request.tool, ()))
-    layers = (*layers, policies)
-    policy = policy_for(tool, (*layers, *policies_of_run.get()))
-    call = _Call(store, tool, request.tool_call, policy, fate_of_call.get(Fate()))
-    twin = private.with_body(tool, call.run, call.arun)
-    vars(twin)[_MARK] = tool, layers
-    return request.override(tool=twin)
+    return request.override(tool=guarded_tool(request.tool, request.tool_call, store, *policies))
 
 
 def told(call: ToolCall, text: str) -> ToolMessage:
     return ToolMessage(text, tool_call_id=call["id"], name=call["name"], status="error")
+
+
+def with_message(result: Any, change: Callable[[ToolMessage], ToolMessage]) -> Any:
+    """A tool's result with its one message changed, if it has one."""
+    if isinstance(result, ToolMessage):
+        return change(result)
+    if not (isinstance(result, Command) and isinstance(result.update, dict)):
+        return result
+    messages = result.update.get("messages")
+    if isinstance(messages, list) and len(messages) == 1 and result.graph is None:
+        update = {**result.update, "messages": [with_message(messages[0], change)]}
+        return dataclasses.replace(result, update=update)
+    return result
+
+
+def addressed(result: Any, call: ToolCall) -> Any:
+    """A result from the record may answer the call that first had it, under another id."""
+
+    def readdress(message: ToolMessage) -> ToolMessage:
+        if call["id"] in (None, message.tool_call_id):
+            return message
+        return message.model_copy(update={"tool_call_id": call["id"], "id": None})
+
+    return with_message(result, readdress)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,12 +92,13 @@ class _Call:
     tool: BaseTool
     call: ToolCall
     policy: EffectPolicy | None
-    fate: Fate
+    is_mcp: bool
+    tells: bool
 
     def run(self, body: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         try:
-            return self._addressed(self._through(guard, body, args, kwargs))
-        except TOLD as error:
+            return addressed(self._through(guard, body, args, kwargs), self.call)
+        except Exception as error:
             return self._telling(error)
 
     async def arun(self, body: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -109,8 +111,8 @@ class _Call:
                 raise
 
         try:
-            return self._addressed(await self._through(aguard, send, args, kwargs))
-        except TOLD as error:
+            return addressed(await self._through(aguard, send, args, kwargs), self.call)
+        except Exception as error:
             return self._telling(error)
 
     def _through(
@@ -120,7 +122,6 @@ class _Call:
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
     ) -> Any:
-        self.fate.called, self.fate.answered = True, False
         if self.policy is None:
             return body(*args, **kwargs)
         open_schema = isinstance(self.tool.args_schema, dict)
@@ -138,24 +139,24 @@ class _Call:
             named = {name: value for name, value in to_send.items() if name not in positional}
             return body(*(to_send[name] for name in positional), **named, **injected)
 
+        if self.is_mcp and isinstance(self.tool.args_schema, dict):
+            mcp.check_arguments(self.tool.name, self.tool.args_schema, arguments)
+        # The tool's body has a context of its own, so this ends with the call.
+        sends_once.set(self.policy.idempotent_for is None)
         name = self.policy.name or self.tool.name
-        return guard(self.store, self.policy, name, arguments, send, injected)
+        return guard(self.store, self.policy, name, self._typed(arguments), send, injected)
+
+    def _typed(self, arguments: dict[str, Any]) -> Arguments:
+        schema = self.tool.args_schema
+        if isinstance(schema, dict):
+            return Arguments(arguments, schema=schema)
+        fields = getattr(schema, "model_fields", {})
+        fresh = [name for name, field in fields.items() if field.default_factory]
+        annotations = {name: field.annotation for name, field in fields.items()}
+        return Arguments(arguments, annotations, factories=fresh)
 
     def _telling(self, error: Exception) -> Any:
-        self.fate.answered = True
-        message = told(self.call, str(error))
+        if not self.tells or (text := tool_raised(error)) is None:
+            raise error
+        message = told(self.call, text)
         return (message, None) if self.tool.response_format == "content_and_artifact" else message
-
-    def _addressed(self, result: Any) -> Any:
-        """A result from the record may answer the call that first had it, under another id."""
-        self.fate.answered = True
-        mine = {"tool_call_id": self.call["id"], "id": None}
-        if isinstance(result, ToolMessage) and result.tool_call_id != self.call["id"]:
-            return result.model_copy(update=mine)
-        if not (isinstance(result, Command) and isinstance(result.update, dict)):
-            return result
-        messages = result.update.get("messages")
-        if isinstance(messages, list) and len(messages) == 1 and result.graph is None:
-            update = {**result.update, "messages": [self._addressed(messages[0])]}
-            return dataclasses.replace(result, update=update)
-        return result

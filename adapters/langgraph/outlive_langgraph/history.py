@@ -22,14 +22,14 @@ from langgraph.checkpoint.base import (
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
 from outlive import UsageError
-from outlive.adapter import Flow, LedgerLike, as_ledger, flow
+from outlive.adapter import Flow, LedgerLike, Store, as_ledger, flow, store_of
 from outlive.history.checkpoints import logs, reading, removing, writing
 from outlive.history.checkpoints.memo import Memo
 from outlive.history.checkpoints.model import Address, LogConflict, Pointer
 from outlive.history.threads import ThreadRef
 from outlive_langgraph import checkpoints
 from outlive_langgraph.checkpoints import FRAMEWORK, id_of, namespace_of, settings, thread_of
-from outlive_langgraph.encoding import Codec, memo_owner
+from outlive_langgraph.encoding import Codec, Reader, memo_owner
 from outlive_langgraph.private import Transcript, TranscriptEntry, TranscriptRef, is_plumbing
 
 _PAGE = 32
@@ -58,12 +58,20 @@ class OutliveSaver(BaseCheckpointSaver[str]):
         serde: The serializer. Every value, write and piece of metadata goes through it.
     """
 
+    _through: Store | None = None
+    """In place of the ledger's own store."""
+    _reader: Reader | None = None
+
     def __init__(
         self, ledger: LedgerLike = None, *, serde: SerializerProtocol | None = None
     ) -> None:
         super().__init__(serde=serde)
         self.ledger = as_ledger(ledger)
         self._memo = memo_owner(self.serde), Memo()
+
+    @property
+    def _store(self) -> Store:
+        return self._through or store_of(self.ledger)
 
     def __repr__(self) -> str:
         return f"OutliveSaver({self.ledger!r})"
@@ -188,14 +196,14 @@ class OutliveSaver(BaseCheckpointSaver[str]):
         owner, memo = self._memo
         if owner is not memo_owner(self.serde):
             owner, memo = self._memo = memo_owner(self.serde), Memo()
-        return Codec(self.ledger._store, self.serde, memo, thread)
+        return Codec(self._store, self.serde, memo, thread, self._reader)
 
     def _thread(self, thread_id: object) -> ThreadRef:
         return thread_of(self.ledger.tenant, {"configurable": {"thread_id": thread_id}})
 
     def _loading(self, config: RunnableConfig) -> Flow[CheckpointTuple | None]:
         thread = thread_of(self.ledger.tenant, config)
-        store, memo = self.ledger._store, self._memo[1]
+        store, memo = self._store, self._memo[1]
         found = yield from reading.get(store, thread, namespace_of(config), id_of(config), memo)
         if found is None:
             return None
@@ -217,7 +225,7 @@ class OutliveSaver(BaseCheckpointSaver[str]):
         return _Listing(search, given.get("thread_id"), filter or {}, left)
 
     def _page(self, listing: _Listing) -> Flow[Iterator[CheckpointTuple]]:
-        store = self.ledger._store
+        store = self._store
         size = _PAGE if listing.filter else int(min(_PAGE, listing.left))
         hits = yield from reading.search(store, listing.search, listing.after, size)
         wanted: builtins.list[reading.Hit] = []
@@ -252,7 +260,7 @@ class OutliveSaver(BaseCheckpointSaver[str]):
         draft = checkpoints.to_draft(codec, config, checkpoint, metadata, new_versions)
         encode = functools.partial(checkpoints.encode_channel, codec, checkpoint)
         try:
-            yield from writing.put(self.ledger._store, thread, draft, encode)
+            yield from writing.put(self._store, thread, draft, encode)
         except LogConflict as conflict:
             raise TranscriptConflict(*conflict.args) from None
         return checkpoints.config_for(settings(config)["thread_id"], *draft.address)
@@ -269,26 +277,26 @@ class OutliveSaver(BaseCheckpointSaver[str]):
             for at, (name, value) in enumerate(writes)
         ]
         address = Address(namespace_of(config), id)
-        return writing.put_writes(self.ledger._store, thread, address, encoded)
+        return writing.put_writes(self._store, thread, address, encoded)
 
     def _pruning(self, thread_ids: Sequence[str], strategy: str) -> Flow[None]:
         threads = [self._thread(id) for id in _many(thread_ids, "thread_ids")]
         if strategy == "keep_latest":
-            return removing.keep_latest(self.ledger._store, threads, _replayed)
+            return removing.keep_latest(self._store, threads, _replayed)
         if strategy in ("delete", "delete_all"):  # the second is the LangGraph server's word
-            return removing.delete(self.ledger._store, threads)
+            return removing.delete(self._store, threads)
         raise UsageError(f"strategy must be 'keep_latest' or 'delete', not {strategy!r}.")
 
     def _deleting_runs(self, run_ids: Sequence[str]) -> Flow[None]:
         runs = [str(id) for id in _many(run_ids, "run_ids")]
-        return removing.delete_runs(self.ledger._store, runs, _replayed)
+        return removing.delete_runs(self._store, runs, _replayed)
 
     def _copying(self, source: str, target: str) -> Flow[None]:
-        return writing.copy(self.ledger._store, self._thread(source), self._thread(target))
+        return writing.copy(self._store, self._thread(source), self._thread(target))
 
     def _transcript(self, config: RunnableConfig, ref: TranscriptRef) -> Flow[Transcript]:
         thread = thread_of(self.ledger.tenant, config)
-        store = self.ledger._store
+        store = self._store
         found, later = yield from logs.read(store, thread, namespace_of(config), Pointer(*ref))
         values = self._codec(thread.key).join([entry.piece for entry in found])
         entries = [TranscriptEntry(at + 1, found[at].label, v) for at, v in enumerate(values)]
@@ -298,7 +306,7 @@ class OutliveSaver(BaseCheckpointSaver[str]):
         self, config: RunnableConfig, channels: Sequence[str]
     ) -> Flow[dict[str, DeltaChannelHistory]]:
         thread = thread_of(self.ledger.tenant, config)
-        store, namespace = self.ledger._store, namespace_of(config)
+        store, namespace = self._store, namespace_of(config)
         found = yield from reading.replay(store, thread, namespace, id_of(config), channels)
         codec = self._codec(thread.key)
         return {name: checkpoints.to_history(codec, replay) for name, replay in found.items()}

@@ -5,20 +5,29 @@ from typing import Any
 
 from langchain_core.runnables import RunnableConfig
 from langchain_core.runnables.config import merge_configs, var_child_runnable_config
+from langgraph.callbacks import GraphCallbackHandler, GraphInterruptEvent
 from langgraph.checkpoint.base import CheckpointTuple
 from langgraph.errors import GraphDrained
 from langgraph.runtime import RunControl
 from langgraph.types import Command
 
 from outlive import UsageError
-from outlive.adapter import Attempt, Finished, Halt, ToolPolicies, flow, inside_effect
-from outlive_langgraph import guarding, leftovers, messages, places, private, results, wiring
+from outlive.adapter import (
+    Attempt,
+    Finished,
+    Halt,
+    Replay,
+    Store,
+    ToolPolicies,
+    flow,
+    inside_effect,
+)
+from outlive_langgraph import leftovers, messages, private, results, tasks
 from outlive_langgraph.checkpoints import id_of, settings
 from outlive_langgraph.history import OutliveSaver
 from outlive_langgraph.pauses import Pauses
-from outlive_langgraph.recording import Recorder
-from outlive_langgraph.run_history import RunSaver, for_tenant
-from outlive_langgraph.wiring import Graph
+from outlive_langgraph.places import Graph, GraphCall, Running, current_scope
+from outlive_langgraph.run_history import OWN, RunSaver, for_tenant
 
 _STREAM_OPTIONS = ("stream_mode", "subgraphs", "version", "output_keys")
 _UNSEEN_PAUSE = "unseen pause"
@@ -31,12 +40,21 @@ class _Control(RunControl):
         return super().drain_requested and not inside_effect.get()
 
 
+class _Watcher(GraphCallbackHandler):
+    run_inline = True
+    interrupted = False
+
+    def on_interrupt(self, event: GraphInterruptEvent) -> None:
+        self.interrupted = self.interrupted or current_scope() is None
+
+
 @dataclass(frozen=True)
 class Wired:
     """What all runs of one `durable` share."""
 
     graph: Graph
     saver: OutliveSaver
+    store: Store
     policies: ToolPolicies
     has_breakpoints: bool
 
@@ -48,8 +66,11 @@ class Invocation:
         given: RunnableConfig = options.pop("config", None) or RunnableConfig()
         self._fork = id_of(given)
         self._pauses = Pauses(attempt, self._fork)
-        scopes = places.Scopes(attempt, self._saver, wired.policies, self._pauses.answer)
-        self._recorder = Recorder(attempt, self._saver, scopes)
+        answer, refusals = self._pauses.answer, self._pauses.refusals
+        run = Running(attempt, self._saver, wired.store, wired.policies, answer, refusals)
+        self._replay = Replay(attempt)
+        self._bound = tasks.bound_to(GraphCall(run, self._replay, wired.graph), checkpointed=True)
+        self._watcher = _Watcher()
         self._control = _Control()
         self._thread = {"thread_id": attempt.thread, private.CHECKPOINTER: self._saver}
         if attempt.user is not None:
@@ -57,7 +78,7 @@ class Invocation:
         _check_config(given, attempt)
         self._config = merge_configs(
             given,
-            {"configurable": {**self._thread, places.OWN: True}, "callbacks": [self._recorder]},
+            {"configurable": {**self._thread, OWN: True}, "callbacks": [self._watcher]},
         )
         self._config["configurable"].pop("checkpoint_id", None)
         self._options = options
@@ -66,14 +87,12 @@ class Invocation:
         attempt, pauses = self._attempt, self._pauses
         # A run that another graph's node starts is no subgraph of that one.
         var_child_runnable_config.set(None)
-        attempt.locate, attempt.halts.on_drain = places.locate, self._control.request_drain
-        guarding.policies_of_run.set((self._wired.policies,))
-        wiring.refusals.set(pauses.refusals)
+        attempt.halts.on_drain = self._control.request_drain
         try:
             await pauses.load()
             input, fork = await self._starting_point()
             output = await self._invoke(input, fork)
-            while self._recorder.interrupted:
+            while self._watcher.interrupted:
                 await self._pass_pause()
                 output = await self._invoke(None, None)
         except GraphDrained:
@@ -105,13 +124,13 @@ class Invocation:
     async def _invoke(self, input: Any, fork: str | None) -> Any:
         attempt, options = self._attempt, dict(self._options)
         attempt.proceed()
-        self._recorder.interrupted = False
+        self._watcher.interrupted = False
         config = merge_configs(self._config, self._at(fork))
         options.update(durability="sync", control=self._control)
         if attempt.emit is None:
             options = {name: v for name, v in options.items() if name not in _STREAM_OPTIONS}
-            return await self._graph.ainvoke(input, config, **options)
-        async for event in self._graph.astream(input, config, **options):
+            return await self._bound.ainvoke(input, config, **options)
+        async for event in self._bound.astream(input, config, **options):
             attempt.emit(event)
         return None
 
@@ -173,7 +192,7 @@ class Invocation:
         if head.metadata.get("run_id") == run_id:
             waiting = private.next_nodes(head.checkpoint["channel_values"])
             if gone := waiting.difference(self._graph.nodes):
-                self._attempt.diverged(f"the graph no longer has its next node, {min(gone)!r}")
+                self._replay.left_path(f"the graph no longer has its next node, {min(gone)!r}")
             await self._pass_breakpoints(head_id, head_id)
             return True
         if (own := await leftovers.latest(self._at(), {"run_id": run_id})) is None:
@@ -183,7 +202,7 @@ class Invocation:
         if not (
             await self._only_edited(head, last) and await self._pass_breakpoints(last, head_id)
         ):
-            self._attempt.diverged("other code has written to its thread meanwhile")
+            self._replay.left_path("other code has written to its thread meanwhile")
         return True
 
     async def _only_edited(self, found: CheckpointTuple | None, since: str) -> bool:

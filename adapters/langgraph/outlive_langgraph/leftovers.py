@@ -24,7 +24,7 @@ from outlive.adapter import (
 from outlive_langgraph import private
 from outlive_langgraph.checkpoints import id_of
 from outlive_langgraph.messages import as_list, takes, transcript_key
-from outlive_langgraph.wiring import Graph
+from outlive_langgraph.places import Graph
 
 _ADDED_BY = "outlive_added_by"
 """In the metadata of a checkpoint that only adds what was missing: the run that added it."""

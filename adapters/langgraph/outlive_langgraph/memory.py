@@ -25,7 +25,15 @@ from langgraph.store.base import (
 )
 
 from outlive import UsageError
-from outlive.adapter import Flow, LedgerLike, as_ledger, check_optional_name, flow
+from outlive.adapter import (
+    Flow,
+    LedgerLike,
+    as_ledger,
+    check_optional_name,
+    flow,
+    harmless,
+    store_of,
+)
 from outlive.adapter.memory import (
     RECALL_MEMORIES,
     STORE_MEMORY,
@@ -70,7 +78,7 @@ class OutliveStore(BaseStore):
             embed = ensure_embeddings(embed)
         self._cosine = embed is not None
         embedder = None if embed is None else Embedder(embed, self.index_config.get("dims"))
-        self._library = Library(self.ledger._store, embedder)
+        self._library = Library(store_of(self.ledger), embedder)
 
     def batch(self, ops: Iterable[Op]) -> list[Result]:
         return flow.run(self._batch(list(ops)))
@@ -81,13 +89,13 @@ class OutliveStore(BaseStore):
     @flow.operation
     def sweep_ttl(self) -> Flow[int]:
         """Free the room that expired items take, and count them."""
-        return erasing.sweep(self.ledger._store)
+        return erasing.sweep(store_of(self.ledger))
 
     @flow.operation
     def reindex(self, *, user: str | None = None, prune: bool = False) -> Flow[int]:
         """As `ledger.memory.reindex`, with this store's embedder."""
         user = check_optional_name(user, "user")
-        return reindexing.reindex(self.ledger._store, self._library.embedder, user, prune)
+        return reindexing.reindex(store_of(self.ledger), self._library.embedder, user, prune)
 
     def _batch(self, ops: list[Op]) -> Flow[list[Result]]:
         """Reads come first, as in LangGraph's stores. Then the writes are committed together."""
@@ -232,8 +240,12 @@ def _tools(toolkit: Toolkit) -> list[BaseTool]:
 
     store_memory.__doc__, recall_memories.__doc__ = STORE_MEMORY, RECALL_MEMORIES
     return [
-        StructuredTool.from_function(store_memory, astore, parse_docstring=True),
-        StructuredTool.from_function(recall_memories, arecall, parse_docstring=True),
+        StructuredTool.from_function(
+            harmless(store_memory), harmless(astore), parse_docstring=True
+        ),
+        StructuredTool.from_function(
+            harmless(recall_memories), harmless(arecall), parse_docstring=True
+        ),
     ]
 
 

@@ -7,7 +7,7 @@ from langgraph.types import Command
 
 from outlive import UsageError
 from outlive_langgraph import private
-from outlive_langgraph.wiring import Graph
+from outlive_langgraph.places import Graph
 
 
 def prepare(graph: Graph, input: Any) -> Any:

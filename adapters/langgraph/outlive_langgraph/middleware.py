@@ -18,6 +18,7 @@ from outlive.adapter import (
     at,
     current_attempt,
     declare_tools,
+    store_of,
 )
 from outlive_langgraph import guarding, wiring
 from outlive_langgraph.checkpoints import settings, text
@@ -81,7 +82,7 @@ class OutliveMiddleware(AgentMiddleware[Any, Any, Any]):
     def _guarding(self, request: ToolCallRequest) -> Iterator[ToolCallRequest]:
         tools = [*request.runtime.tools, request.tool]
         self._policies.check_names(self._offered | {tool.name for tool in tools if tool})
-        guarded = guarding.guarded(request, self.ledger._store, self._policies)
+        guarded = guarding.guarded(request, store_of(self.ledger), self._policies)
         if current_attempt() is not None:
             yield guarded
             return

@@ -12,11 +12,10 @@ from langgraph.types import StateSnapshot
 from pydantic import TypeAdapter, ValidationError
 
 from outlive import NoAnswer, Refused, Wait, WaitKind, WaitStatus
-from outlive.adapter import Attempt, DeferredWaits, values
+from outlive.adapter import Attempt, DeferredWaits, inside_effect, values
 from outlive_langgraph import private
 from outlive_langgraph.checkpoints import id_of
-from outlive_langgraph.places import calls_in, current_scope
-from outlive_langgraph.wiring import Graph
+from outlive_langgraph.places import Graph, calls_in, current_scope
 
 log = logging.getLogger("outlive")
 
@@ -64,8 +63,11 @@ class Pauses:
 
     def _asking(self, key: str, kind: WaitKind, **shown: Any) -> Iterator[Wait]:
         """The closed waits at `key`. Going on past one asks again."""
+        place = self._attempt.require_place("interrupt()")
+        # The effect could not start again if it had to wait for a question in its own body.
+        spot = None if inside_effect.get() else self._attempt.trail.at(place, key, "interrupt()")
         for number in itertools.count():
-            if (wait := self._waits.ask(f"{key} {number}", kind, **shown)) is None:
+            if (wait := self._waits.ask(f"{key} {number}", kind, spot=spot, **shown)) is None:
                 return
             yield wait
             log.warning("The graph cannot take the answer to wait %s, so it asks again", wait.id)

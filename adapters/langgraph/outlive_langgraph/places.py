@@ -1,32 +1,76 @@
-"""Gives each task and tool call of a run its place, wherever in the graph it starts."""
+"""Where in a run the current code stands: in which graph, task and tool call."""
 
+import contextlib
+import dataclasses
 import itertools
-import warnings
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import Future
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any
-from uuid import UUID
+from typing import Any, TypeAlias
 
-from langchain_core.messages import AIMessage, ToolCall
-from langchain_core.runnables import RunnableConfig
-from langchain_core.runnables.config import var_child_runnable_config
-from langchain_core.tools import BaseTool
+from langchain_core.messages import AIMessage, BaseMessage, ToolCall
+from langgraph.pregel import Pregel
+from pydantic import BaseModel
 
-from outlive import UsageError
-from outlive.adapter import Attempt, Place, ToolPolicies, current_place, digest, inside_effect
-from outlive_langgraph import guarding, private
-from outlive_langgraph.checkpoints import settings
-from outlive_langgraph.run_history import RunSaver
+from outlive import UnstorableValue
+from outlive.adapter import (
+    Attempt,
+    Place,
+    Replay,
+    Spot,
+    Store,
+    ToolPolicies,
+    at,
+    current_attempt,
+    current_place,
+    digest,
+    is_storable,
+    values,
+)
+from outlive_langgraph.run_history import Line, RunSaver
 
-OWN = "__outlive_own"
-"""In a run's config. LangGraph drops it for a graph that is invoked with a thread of its own."""
+Graph: TypeAlias = Pregel[Any, Any, Any, Any]
 
-_KEY = "__outlive_scope"
 _PER_CALL = 10**6
 """How many subgraphs and tasks one tool call can start."""
+
+
+@dataclass(eq=False)
+class Running:
+    """What all the graphs of one attempt share."""
+
+    attempt: Attempt
+    saver: RunSaver
+    store: Store
+    policies: ToolPolicies
+    answer: Callable[[Any, Any], Any]
+    """Gets the value and the schema of each `interrupt()`. None lets it interrupt."""
+    refusals: dict[str, str]
+    """By checkpoint: what to answer the tool calls that a person did not let past a breakpoint."""
+    replies: dict[str, bool] = field(default_factory=dict)
+    """The keys of the models' replies that code has seen, and whether each came from the record."""
+
+
+@dataclass(eq=False)
+class GraphCall:
+    """One invocation of a graph."""
+
+    run: Running
+    replay: Replay
+    graph: Graph
+    caller: "Scope | None" = None
+    place: Place | None = None
+    """Around its tasks. The root graph's have none."""
+    asked: Place | None = None
+    """Where it was invoked."""
+    request: str = ""
+    resumes: bool = True
+    """It goes on from its checkpoints, so a replay does not come to its finished tasks."""
+    spots: dict[str, Spot] = field(default_factory=dict)
+    """By id, for the tasks whose ids differ between attempts."""
+    widths: Counter[str] = field(default_factory=Counter)
+    """By checkpoint, how many tasks are running."""
 
 
 @dataclass(eq=False)
@@ -34,23 +78,33 @@ class Task:
     """One execution of a node or a `@task`."""
 
     id: str
-    name: str
-    config: RunnableConfig
-    parent: "Scope | None"
-    calls: list[ToolCall]
-    """The tool calls in its input, which are committed."""
+    call: GraphCall
+    place: Place
     checkpointed: bool
     """Its graph's checkpoints are the run's, so it has the same id on every attempt."""
     namespace: str
     checkpoint_id: str
-    ended: Future[None] = field(default_factory=Future)
-    tool_calls: list[Future[None]] = field(default_factory=list)
-    """The end of each call that its `ToolNode` has begun."""
+    bound: object = None
+    """What its node runs."""
+    calls: list[ToolCall] = field(default_factory=list)
+    """The tool calls in its input, which are committed."""
+    has_progress: bool = False
+    """The journal shows that it got somewhere."""
+    has_ended: bool = False
+    has_recorded_reads: bool = False
+    """Of the store."""
+
+    def journal(self, line: Line) -> None:
+        """Commit it with the writes of the nearest task that has any stored."""
+        if self.checkpointed or self.call.caller is None:
+            self.call.run.saver.journal(self.id, line)
+        else:
+            self.call.caller.task.journal(line)
 
 
 @dataclass(eq=False)
 class Scope:
-    """A task, or a tool call in one. It travels in the config, as LangGraph's own context does."""
+    """A task, or a tool call in one."""
 
     task: Task
     place: Place
@@ -58,32 +112,91 @@ class Scope:
     """The tool call that this is, or is inside."""
     position: int | None = 0
     """Which of its task's committed calls this is."""
-    is_call: bool = False
-    around: Place | None = field(default_factory=current_place.get)
+    called: object = None
+    """The tool, if this is its call."""
     counts: dict[str, Iterator[int]] = field(default_factory=lambda: defaultdict(itertools.count))
 
+    @property
+    def run(self) -> Running:
+        return self.task.call.run
 
-position_in_node: ContextVar[tuple[Task, int] | None] = ContextVar("outlive_call", default=None)
+    @property
+    def replay(self) -> Replay:
+        return self.task.call.replay
+
+    @property
+    def here(self) -> Place:
+        """Its place, unless a step or an effect has begun inside it."""
+        return current_place.get() or self.place
+
+    @contextlib.contextmanager
+    def entered(self) -> Iterator[None]:
+        token = _scope.set(self)
+        try:
+            with at(self.place):
+                yield
+        finally:
+            _scope.reset(token)
+
+    def count(self, what: str) -> int:
+        """As LangGraph counts them in a plain node, and apart for each call or step inside one."""
+        if self.here is self.place and self.position is not None:
+            return self.position * _PER_CALL + next(self.counts[what])
+        return int(self.here.key(what)[:15], 16)
+
+    def match(self, label: str, input: Any, next_key: Callable[[], str]) -> Spot:
+        """The key that this input had here before, or else a free one."""
+        request, hint = identify([label, input])
+        return self.run.attempt.trail.find(self.here, label, request, next_key, hint=hint)
+
+    def numbered(self, what: str, name: str, input: Any) -> tuple[Spot, int]:
+        """LangGraph finds the stored work of a `@task` or a subgraph by this number alone."""
+        here = self.here.name
+        spot = self.match(f"{what} {name!r}", input, lambda: f"{what} {self.count(what)} {here}")
+        return spot, int(spot.key.split()[1])
+
+
+_scope: ContextVar[Scope | None] = ContextVar("outlive_scope", default=None)
+
+number: ContextVar[int | None] = ContextVar("outlive_number", default=None)
+"""Of the `@task` or subgraph that is about to start."""
 
 
 def current_scope() -> Scope | None:
-    scope: Scope | None = settings(var_child_runnable_config.get()).get(_KEY)
-    return scope
+    """None also in a run that a node has started, which is no part of that node."""
+    scope = _scope.get()
+    return scope if scope is not None and scope.run.attempt is current_attempt() else None
 
 
-def locate() -> Place | None:
-    """The scope's place, unless a step or an effect has begun inside it."""
-    scope, entered = current_scope(), current_place.get()
-    return scope.place if scope is not None and entered is scope.around else entered
+def identify(value: Any) -> tuple[bytes, str | None]:
+    """A digest of what the ledger could store of it, and one of its other objects' attributes.
 
+    Those may be a client's counters, so they only tell apart what is otherwise equal.
+    """
+    others: list[str] = []
 
-def _count(what: str) -> int:
-    """As LangGraph counts them in a plain node, and apart for each call or step inside one."""
-    scope, place = current_scope(), locate()
-    assert scope is not None and place is not None
-    if place is scope.place and scope.position is not None:
-        return scope.position * _PER_CALL + next(scope.counts[what])
-    return int(place.key(what)[:15], 16)
+    def shown(one: Any, depth: int) -> Any:
+        if one is None or type(one) in (str, int, bool) or depth > 40:
+            return one if depth <= 40 else None
+        if isinstance(one, BaseMessage):  # without its id, which is made up anew
+            calls = [[call["name"], call["args"]] for call in getattr(one, "tool_calls", ())]
+            one = [one.type, one.content, calls]
+        elif isinstance(one, BaseModel):
+            one = {name: getattr(one, name) for name in sorted(one.model_fields_set)}
+        elif dataclasses.is_dataclass(one) and not isinstance(one, type):
+            one = {each.name: getattr(one, each.name, None) for each in dataclasses.fields(one)}
+        if isinstance(one, Mapping):
+            return {values.canonical(shown(k, depth + 1)): shown(one[k], depth + 1) for k in one}
+        if isinstance(one, list | tuple):
+            return [shown(member, depth + 1) for member in one]
+        if is_storable(one):
+            return one
+        with contextlib.suppress(UnstorableValue):
+            others.append(values.canonical(values.capture(one)))
+        return None
+
+    request = digest(values.canonical(shown(value, 0)))
+    return request, digest(*others).hex()[:8] if others else None
 
 
 def calls_in(input: Any, key: str = "messages") -> list[ToolCall]:
@@ -97,108 +210,3 @@ def calls_in(input: Any, key: str = "messages") -> list[ToolCall]:
     if isinstance(input[-1], dict) and input[-1].get("type") == "tool_call":
         return input
     return next((m.tool_calls for m in reversed(input) if isinstance(m, AIMessage)), [])
-
-
-class Scopes:
-    """`Recorder` calls it first thing, still in the frame of whatever starts."""
-
-    def __init__(
-        self,
-        attempt: Attempt,
-        saver: RunSaver,
-        policies: ToolPolicies,
-        answer: Callable[[Any, Any], Any],
-    ) -> None:
-        self._attempt, self._saver, self._policies, self._answer = attempt, saver, policies, answer
-        self._names: dict[str, str] = {}
-        self.tasks: dict[UUID, Scope] = {}
-        self.tools: dict[UUID, tuple[Scope, bool]] = {}
-        """Each with whether only its `ToolNode`'s own error handling stands around it."""
-
-    def chain_starts(self, run_id: UUID, inputs: Any) -> None:
-        if (config := private.starting_task()) is None:
-            return
-        given, about = config["configurable"], config["metadata"]
-        parent, name = current_scope(), about["langgraph_node"]
-        namespace, _, own = given["checkpoint_ns"].rpartition("|")
-        task_id = own.rpartition(":")[2]
-        if parent is not None and parent.task.id == task_id:
-            return
-        checkpoint_id = given["checkpoint_map"][namespace]
-        checkpointed = OWN in given and (parent is None or parent.task.checkpointed)
-        if parent is not None and private.is_functional(config):
-            namespace = parent.task.namespace
-        elif not self._saver.keeps(namespace) or given.get(private.DURABILITY) == "exit":
-            checkpointed = False
-        if given.get(private.DURABILITY) == "sync":
-            # Each task waits for its own checkpoint, and this breaks a subgraph that has none.
-            given[private.DURABILITY] = "async"
-        if task_id not in self._names:
-            # A graph without checkpoints starts over with new ids, so its tasks are counted.
-            outer = None if checkpointed else locate()
-            path = str(about["langgraph_path"])
-            self._names[task_id] = outer.key("node", name, path) if outer else task_id
-        calls = calls_in(inputs)
-        task = Task(task_id, name, config, parent, calls, checkpointed, namespace, checkpoint_id)
-        place = Place(self._names[task_id], call_id=parent.place.call_id if parent else None)
-        scope = Scope(task, place, parent.tool if parent else None)
-        self.tasks[run_id] = given[_KEY] = scope
-        if OWN in given:
-            private.take_over_task(config, self._answer, _count)
-
-    def tool_starts(
-        self,
-        run_id: UUID,
-        metadata: dict[str, Any] | None,
-        inputs: dict[str, Any] | None,
-        tool_call_id: str | None,
-    ) -> None:
-        (tool, config), parent = private.starting_tool(), current_scope()
-        if tool is None:
-            return
-        wrapped = guarding.is_wrapped(tool)
-        if not wrapped:
-            self._check_unguarded(tool)
-        if parent is None or config is None:
-            return
-        position = _position(parent, tool.name, tool_call_id, inputs)
-        if position is None:
-            name = self._attempt.require_place("A tool call").key("tool", tool.name)
-        else:
-            name = call_name(parent, position)
-        # The thread's transcript knows the outermost call.
-        place = Place(name, call_id=parent.place.call_id or tool_call_id)
-        scope = Scope(parent.task, place, tool.name, position, is_call=True)
-        config["configurable"] = {**config.get("configurable", {}), _KEY: scope}
-        by_node = tool_call_id and (metadata or {}).get("lc_tool_call_id") == tool_call_id
-        self.tools[run_id] = scope, bool(by_node) and not wrapped
-
-    def _check_unguarded(self, tool: BaseTool) -> None:
-        if inside_effect.get() or guarding.policy_for(tool, [self._policies]) is None:
-            return
-        problem = (
-            f"{tool.name} counts as an effect, but is called where durable() cannot guard it: by "
-            "a function, or by a graph that a function invokes. Give that agent an "
-            "OutliveMiddleware, or call the tool inside a @ledger.effect or a ToolNode."
-        )
-        if tool.name in self._policies.effects or guarding.is_unhinted_mcp(tool):
-            self._attempt.stop(UsageError(f"{problem} Nothing was sent."))
-        warnings.warn(problem, stacklevel=1)
-
-
-def call_name(node: Scope, position: int) -> str:
-    return digest(node.place.name, "call", position).hex()
-
-
-def _position(parent: Scope, name: str, call_id: str | None, args: Any) -> int | None:
-    """Which of the task's committed calls this is. Threads may start them in any order."""
-    if parent.is_call:
-        return None
-    if (known := position_in_node.get()) is not None and known[0] is parent.task:
-        return known[1]
-    alike = [
-        (call["args"] != args, position)
-        for position, call in enumerate(parent.task.calls)
-        if (call["id"], call["name"]) == (call_id, name)
-    ]
-    return min(alike)[1] if alike else None

@@ -2,10 +2,9 @@
 
 import copy
 import functools
-import inspect
 import sys
-from collections.abc import Callable, Mapping
-from types import FrameType
+import traceback
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from langchain_core.language_models import BaseChatModel
@@ -14,16 +13,29 @@ from langchain_core.runnables import RunnableConfig
 from langchain_core.runnables.config import run_in_executor
 from langchain_core.tools import BaseTool
 
+# How a graph merges its config with that of the task which invokes it.
+from langgraph._internal._config import ensure_config
+
 # Keys of a task's config, and of its writes. A run's saver has to set or recognise them.
+from langgraph._internal._constants import CONFIG_KEY_CALL as CALL
 from langgraph._internal._constants import CONFIG_KEY_CHECKPOINTER as CHECKPOINTER
 from langgraph._internal._constants import CONFIG_KEY_DURABILITY as DURABILITY
 from langgraph._internal._constants import CONFIG_KEY_NODE_ERROR as _NODE_ERROR
+from langgraph._internal._constants import CONFIG_KEY_READ as _READ
 from langgraph._internal._constants import CONFIG_KEY_RESUMING as RESUMING
 from langgraph._internal._constants import CONFIG_KEY_SCRATCHPAD as _SCRATCHPAD
-from langgraph._internal._constants import ERROR, NULL_TASK_ID, RETURN
+from langgraph._internal._constants import CONFIG_KEY_SEND as _SEND
+from langgraph._internal._constants import (
+    ERROR,
+    ERROR_SOURCE_NODE,
+    INTERRUPT,
+    NULL_TASK_ID,
+    RESUME,
+    RETURN,
+)
 
-# What a node's function, and a task with its writers, are compiled to.
-from langgraph._internal._runnable import RunnableCallable, RunnableSeq
+# What a node's function is compiled to.
+from langgraph._internal._runnable import RunnableCallable
 
 # A saver for delta and transcript channels takes and returns these, which have no public name.
 from langgraph.checkpoint.serde.types import _DeltaSnapshot as DeltaSnapshot
@@ -35,6 +47,7 @@ from langgraph.prebuilt import ToolNode
 from langgraph.types import StateSnapshot, interrupt
 
 __all__ = [
+    "CALL",
     "CHECKPOINTER",
     "DURABILITY",
     "ERROR",
@@ -51,6 +64,13 @@ __all__ = [
 ]
 
 
+UNFINISHED = (ERROR, ERROR_SOURCE_NODE, INTERRUPT, RESUME)
+"""What a task that has not finished may have written."""
+
+GENERATE = "_generate_with_cache", "_agenerate_with_cache"
+"""A chat model's methods for one prompt. Above them, its callbacks would miss a replayed call."""
+
+
 def is_plumbing(channel: str) -> bool:
     """Whether LangGraph made this channel to trigger nodes. Pruning need not keep its writes."""
     return channel.startswith(("branch:", "join:", "__start__", "__pregel_"))
@@ -63,51 +83,74 @@ def next_nodes(channel_values: Mapping[str, Any]) -> set[str]:
     return sent | {node for before, _, node in edges if not before}
 
 
-# Callbacks are the one hook that reaches every task, tool and model of a compiled graph, also
-# those that a function calls. They are given a description of what starts, not the thing itself,
-# which is therefore read from the frame that called them.
+def config_of(graph: Any, config: RunnableConfig | None) -> RunnableConfig:
+    """The config under which this invocation of the graph will run."""
+    return ensure_config(graph.config, config)
 
 
-def _caller(*functions: Callable[..., Any]) -> Mapping[str, Any]:
-    """The variables of the function that called the hook, if it is one of these."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_globals.get("__name__", "").startswith(_GO_BETWEENS):
-        frame = frame.f_back
-    found = frame is not None and any(frame.f_code is fn.__code__ for fn in functions)
-    return frame.f_locals if frame is not None and found else {}
+def watch_writes(task: RunnableConfig) -> list[tuple[str, Any]]:
+    """A list that grows by the channel and the value of each of the task's writes."""
+    seen: list[tuple[str, Any]] = []
+    send = task["configurable"][_SEND]
+
+    def watched(writes: Sequence[tuple[str, Any]]) -> None:
+        seen.extend(writes)
+        send(writes)
+
+    task["configurable"][_SEND] = watched
+    return seen
 
 
-_GO_BETWEENS = ("outlive_langgraph.", "outlive.base.flow", "langchain_core.callbacks.")
+def state_after(task: RunnableConfig, channels: list[str]) -> dict[str, Any]:
+    """With the task's own writes, as its conditional edges see it."""
+    state: dict[str, Any] = task["configurable"][_READ](channels, True)
+    return state
 
 
-def is_awaited() -> bool:
-    """In a property that gives a callback: whether the manager that asks for it is async."""
-    return bool(sys._getframe(2).f_code.co_flags & inspect.CO_COROUTINE)
+class StepsLeft(int):
+    """A `recursion_limit` of which some steps are used.
+
+    The loop adds it to its current step to find its last. Its errors still name the whole limit.
+    """
+
+    used = 0
+
+    def __radd__(self, step: int) -> int:
+        return step + int(self) - self.used
 
 
-def starting_task() -> RunnableConfig | None:
-    """In `on_chain_start`, if a task starts: the config that its function is about to get."""
-    return _caller(RunnableSeq._start, RunnableSeq._astart).get("config")
+def only_asks_a_model(node: object) -> bool:
+    """Whether this is the model node of `create_agent`, with no middleware around the call."""
+    fn = getattr(node, "func", None)
+    is_its = getattr(fn, "__qualname__", None) == "create_agent.<locals>.model_node"
+    return is_its and _held(fn, "wrap_model_call_handler") is None
 
 
-def starting_tool() -> tuple[BaseTool | None, RunnableConfig | None]:
-    """In `on_tool_start`: the tool, and the config that it is about to get."""
-    found = _caller(BaseTool.run, BaseTool.arun)
-    return found.get("self"), found.get("config")
+def runnable_of(tool: BaseTool) -> object:
+    """What `as_tool()` was called on, if that made this tool."""
+    fn = getattr(tool, "func", None)
+    name = getattr(fn, "__qualname__", None)
+    if name == "convert_runnable_to_tool.<locals>.invoke_wrapper":
+        return _held(fn, "runnable")
+    return getattr(fn, "__self__", None)
 
 
-def starting_prompts() -> list[list[BaseMessage]]:
-    """In `on_chat_model_start`: the lists that are about to be sent."""
-    model = BaseChatModel
-    if found := _caller(model.generate, model.agenerate):
-        return list(found["messages"])
-    found = _caller(model.stream, model.astream)
-    return [found["messages"]] if found else []
+def _held(fn: Any, name: str) -> Any:
+    return fn.__closure__[fn.__code__.co_freevars.index(name)].cell_contents
 
 
-def is_functional(task: RunnableConfig) -> bool:
-    """Whether this is a `@task`, whose result goes into the checkpoint of its caller."""
-    return task["metadata"]["langgraph_path"][-1] is True
+def name_of(model: BaseChatModel, options: Mapping[str, Any]) -> str:
+    given = {name: value for name, value in options.items() if name != "run_manager"}
+    about = model._get_ls_params_with_defaults(**given)
+    return about.get("ls_model_name") or about.get("ls_provider", "model")
+
+
+def streams(model: BaseChatModel, options: Mapping[str, Any], *, awaited: bool) -> bool:
+    return model._should_stream(async_api=awaited, **{**options, "stream": True})
+
+
+def messages_for(model: BaseChatModel, input: Any) -> list[BaseMessage]:
+    return model._convert_input(input).to_messages()
 
 
 def error_to_handle(task: RunnableConfig) -> BaseException | None:
@@ -134,18 +177,24 @@ def take_over_task(
     """
 
     def resume(consume: bool = False) -> Any:
-        asked = _caller(interrupt)
+        # `interrupt` is a function that code imports by name, and it passes its arguments to
+        # nothing until it raises. So they are read from its frame.
+        frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+        asked = next(frame for frame in frames if frame.f_code is interrupt.__code__).f_locals
         return answer(asked["value"], asked["response_schema"])
 
-    scratchpad = config["configurable"][_SCRATCHPAD]
-    for name, value in {
-        "resume": _NoAnswers(),
-        "interrupt_counter": lambda: 0,
-        "get_null_resume": resume,
-        "subgraph_counter": functools.partial(count, "subgraph"),
-        "call_counter": functools.partial(count, "task"),
-    }.items():
-        object.__setattr__(scratchpad, name, value)
+    _replace(config, resume=_NoAnswers(), interrupt_counter=lambda: 0, get_null_resume=resume)
+    number_tasks(config, count)
+
+
+def number_tasks(config: RunnableConfig, count: Callable[[str], int]) -> None:
+    subgraphs, tasks = (functools.partial(count, what) for what in ("subgraph", "task"))
+    _replace(config, subgraph_counter=subgraphs, call_counter=tasks)
+
+
+def _replace(config: RunnableConfig, **parts: Any) -> None:
+    for name, value in parts.items():
+        object.__setattr__(config["configurable"][_SCRATCHPAD], name, value)
 
 
 def is_sync(node: RunnableCallable) -> bool:

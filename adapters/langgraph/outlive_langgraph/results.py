@@ -7,7 +7,7 @@ from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
 
 from outlive_langgraph import private
 from outlive_langgraph.history import OutliveSaver
-from outlive_langgraph.wiring import Graph
+from outlive_langgraph.places import Graph
 
 
 async def load(graph: Graph, saver: OutliveSaver, thread: str, checkpoint_id: str | None) -> Any:

@@ -3,11 +3,12 @@
 import asyncio
 import copy
 import dataclasses
+import functools
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Coroutine, Iterator, Sequence
 from concurrent.futures import Future
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import (
@@ -18,12 +19,21 @@ from langgraph.checkpoint.base import (
 )
 
 from outlive import StepKind
-from outlive.adapter import Attempt, Flow, ModelUsage, Store, Tx, flow
-from outlive_langgraph import private
+from outlive.adapter import Attempt, Flow, ModelUsage, Store, Tx, current_attempt, flow
+from outlive_langgraph import private, untracked
 from outlive_langgraph.checkpoints import namespace_of, settings
+from outlive_langgraph.encoding import Reader
 from outlive_langgraph.history import OutliveSaver
 
 T = TypeVar("T")
+Commit: TypeAlias = Callable[[Callable[[Tx], Any]], Flow[Any]]
+"""Makes a record, and does the given write in the same transaction."""
+
+OWN = "__outlive_own"
+"""In a run's config. LangGraph drops it for a graph that is invoked with a thread of its own."""
+
+_BEGAN_AFTER = "outlive_began_after"
+"""In a checkpoint's metadata: the step after which its invocation of the graph began."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,8 +52,8 @@ class Until:
 
 
 @dataclasses.dataclass(frozen=True)
-class Entry:
-    """What goes into the run's journal."""
+class Line:
+    """What goes into the run's journal beside a task's writes, for people to read."""
 
     key: str
     kind: StepKind
@@ -59,11 +69,10 @@ class Entry:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class _Journalling(Store):
-    attempt: Attempt
-    entry: Entry
+    commit: Commit
 
     def write(self, op: Callable[[Tx], T], *, fenced: bool = True) -> Flow[T]:
-        return self.entry.record(self.attempt, op)
+        return self.commit(op)
 
 
 @dataclasses.dataclass
@@ -72,9 +81,10 @@ class _Progress:
 
     namespaces: set[str] = dataclasses.field(default_factory=set)
     checkpoints: dict[str, Future[None]] = dataclasses.field(default_factory=dict)
-    entries: dict[str, list[Entry]] = dataclasses.field(default_factory=lambda: defaultdict(list))
-    returned: set[str] = dataclasses.field(default_factory=set)
-    on_writes: dict[str, Future[None]] = dataclasses.field(default_factory=dict)
+    lines: dict[str, list[Line]] = dataclasses.field(default_factory=lambda: defaultdict(list))
+    results: dict[str, Any] = dataclasses.field(default_factory=dict)
+    began_after: dict[str, int] = dataclasses.field(default_factory=dict)
+    on_writes: dict[str, Callable[[], None]] = dataclasses.field(default_factory=dict)
     journalling: dict[Future[None], str] = dataclasses.field(default_factory=dict)
     head: str | None = None
     read_ahead: list[CheckpointTuple | None] = dataclasses.field(default_factory=list)
@@ -83,7 +93,9 @@ class _Progress:
 
 
 def for_tenant(saver: OutliveSaver, tenant: str) -> OutliveSaver:
+    """A copy for what is read on behalf of a run, which gets its values as they were."""
     twin = copy.copy(saver)
+    twin._reader = Reader("", False)
     twin.ledger = saver.ledger.scoped(tenant)
     return twin
 
@@ -93,6 +105,7 @@ class RunSaver(OutliveSaver):
         vars(self).update(vars(for_tenant(saver, attempt.tenant)))
         self._attempt = attempt
         self._progress = _Progress()
+        self._reader = Reader(attempt.run_id, attempt.number > 1)
 
     @property
     def head(self) -> str | None:
@@ -115,27 +128,33 @@ class RunSaver(OutliveSaver):
         """Answer the graph's first read with what has just been read."""
         self._progress.read_ahead.append(found)
 
-    def journal(self, task_id: str, entry: Entry) -> None:
-        """Commit `entry` with the task's writes: it is then recorded only if never paid again."""
-        self._progress.entries[task_id].append(entry)
+    @property
+    def results(self) -> dict[str, Any]:
+        """By id, what each finished `@task` returned."""
+        return self._progress.results
 
-    def has_entries(self, task_id: str) -> bool:
-        return bool(self._progress.entries.get(task_id))
+    def journal(self, task_id: str, line: Line) -> None:
+        """Commit `line` with the task's writes: it is then recorded only if never paid again."""
+        self._progress.lines[task_id].append(line)
+
+    def has_lines(self, task_id: str) -> bool:
+        return bool(self._progress.lines.get(task_id))
 
     def journal_the_rest(self) -> Flow[None]:
         """What was paid for by tasks that did not finish still counts."""
-        while self._progress.entries:
-            for entry in self._progress.entries.popitem()[1]:
-                yield from entry.record(self._attempt)
+        while self._progress.lines:
+            for line in self._progress.lines.popitem()[1]:
+                yield from line.record(self._attempt)
 
-    def on_writes(self, task_id: str, future: Future[None]) -> None:
-        """Complete `future` when LangGraph hands over that task's writes."""
-        self._progress.on_writes[task_id] = future
+    def on_writes(self, task_id: str, then: Callable[[], None]) -> None:
+        """Call `then` when LangGraph hands over that task's writes."""
+        self._progress.on_writes[task_id] = then
 
-    def store_result(self, config: RunnableConfig, task_id: str, result: Any) -> Flow[None]:
-        """LangGraph lets the caller of a `@task` act on its result before that is stored."""
-        yield from self._storing_writes(config, [(private.RETURN, result)], task_id, "")
-        self._progress.returned.add(task_id)
+    def store_result(
+        self, config: RunnableConfig, task_id: str, result: Any, commit: Commit
+    ) -> Flow[None]:
+        yield from self._storing_writes(config, [(private.RETURN, result)], task_id, "", commit)
+        self.results[task_id] = result
 
     def aput_writes(
         self,
@@ -144,8 +163,8 @@ class RunSaver(OutliveSaver):
         task_id: str,
         task_path: str = "",
     ) -> Coroutine[Any, Any, None]:
-        if (future := self._progress.on_writes.pop(task_id, None)) is not None:
-            future.set_result(None)
+        if (then := self._progress.on_writes.pop(task_id, None)) is not None:
+            then()
         return flow.arun(self._storing_writes(config, writes, task_id, task_path))
 
     def _saw(self, config: RunnableConfig, checkpoint_id: str) -> None:
@@ -164,7 +183,28 @@ class RunSaver(OutliveSaver):
             self._saw(config, found.checkpoint["id"])
             if namespace and "checkpoint_map" in settings(config):
                 _resume_only_this_call(config, found)
+        if OWN in settings(config) and current_attempt() is self._attempt:
+            self._go_on_from(config, found)
         return found
+
+    def _go_on_from(self, config: RunnableConfig, found: CheckpointTuple | None) -> None:
+        """Give a graph that starts here all that it would still have, had it not been stopped."""
+        about: Any = found.metadata if found else {"step": -2}
+        namespace = namespace_of(config)
+        goes_on = about.get("run_id") == self._attempt.run_id and (
+            not namespace or about.get("parents") == settings(config).get("checkpoint_map")
+        )
+        began = about.get(_BEGAN_AFTER, about["step"]) if goes_on else about["step"]
+        self._progress.began_after[namespace] = began
+        if goes_on:
+            config["recursion_limit"] = left = private.StepsLeft(config["recursion_limit"])
+            left.used = about["step"] - began
+        if found is not None and (goes_on or self._attempt.number > 1):
+            untracked.put_back(self._attempt, found)
+            # Otherwise LangGraph would hand them out itself, and in any order.
+            writes = found.pending_writes or []
+            self.results.update({id: v for id, channel, v in writes if channel == private.RETURN})
+            writes[:] = [write for write in writes if write[0] not in self.results]
 
     def _page(self, listing: Any) -> Flow[Iterator[CheckpointTuple]]:
         """After a fork, this is how a subgraph finds its checkpoint."""
@@ -182,11 +222,15 @@ class RunSaver(OutliveSaver):
         metadata: CheckpointMetadata,
         new_versions: ChannelVersions,
     ) -> Flow[RunnableConfig]:
-        # A checkpoint that overtook a task's writes would leave their entries out for good.
+        # A checkpoint that overtook a task's writes would leave their lines out for good.
         for written, namespace in list(self._progress.journalling.items()):
             if namespace == namespace_of(config):
                 yield Until(written)
-        marked: CheckpointMetadata = {**metadata, "run_id": self._attempt.run_id}
+        marked: Any = {**metadata, "run_id": self._attempt.run_id}
+        if (began := self._progress.began_after.get(namespace_of(config))) is not None:
+            marked[_BEGAN_AFTER] = began
+        tracked = untracked.take_out(self._attempt, checkpoint, new_versions)
+        checkpoint = yield from self._failing(tracked)
         stored = yield from self._failing(
             super()._storing(config, checkpoint, marked, new_versions)
         )
@@ -194,32 +238,42 @@ class RunSaver(OutliveSaver):
         return stored
 
     def _storing_writes(
-        self, config: RunnableConfig, writes: Sequence[tuple[str, Any]], task: str, path: str
+        self,
+        config: RunnableConfig,
+        writes: Sequence[tuple[str, Any]],
+        task: str,
+        path: str,
+        commit: Commit | None = None,
     ) -> Flow[None]:
         attempt = self._attempt
-        if task in self._progress.returned:
+        if task in self.results:
             return
         if attempt.halted and any(channel == private.ERROR for channel, _ in writes):
             return  # The task did not fail. Stored, this would send it to its error handler.
         written = Future[None]()
         self._progress.journalling[written] = namespace_of(config)
         try:
-            yield from self._failing(self._with_entries(config, writes, task, path))
+            yield from self._failing(self._with_lines(config, writes, task, path, commit))
         finally:
             del self._progress.journalling[written]
             written.set_result(None)
 
-    def _with_entries(
-        self, config: RunnableConfig, writes: Sequence[tuple[str, Any]], task: str, path: str
+    def _with_lines(
+        self,
+        config: RunnableConfig,
+        writes: Sequence[tuple[str, Any]],
+        task: str,
+        path: str,
+        commit: Commit | None,
     ) -> Flow[None]:
-        attempt, entries = self._attempt, self._progress.entries.pop(task, [])
-        for entry in entries[:-1]:
-            yield from entry.record(attempt)
-        saver = for_tenant(self, attempt.tenant)
-        if entries and not attempt.has_record(entries[-1].key):
-            saver.ledger._store = _Journalling(
-                attempt.store.database, attempt.tenant, attempt=attempt, entry=entries[-1]
-            )
+        attempt, lines = self._attempt, self._progress.lines.pop(task, [])
+        if commit is None and lines and not attempt.has_record(lines[-1].key):
+            commit = functools.partial(lines.pop().record, attempt)
+        for line in lines:
+            yield from line.record(attempt)
+        saver = copy.copy(self)
+        if commit is not None:
+            saver._through = _Journalling(attempt.store.database, attempt.tenant, commit=commit)
         yield from OutliveSaver._storing_writes(saver, config, writes, task, path)
 
     def _failing(self, writing: Flow[T]) -> Flow[T]:

@@ -1,47 +1,26 @@
 """A copy of a compiled graph in which each `ToolNode` guards, records and awaits its calls."""
 
 import asyncio
-import contextlib
 import copy
-import dataclasses
 import functools
 from collections.abc import Awaitable, Callable
-from concurrent.futures import Future
-from contextvars import ContextVar
 from typing import Any, TypeAlias, TypeVar
 
-from langchain_core.messages import ToolMessage
 from langchain_core.runnables import Runnable, RunnableLambda
-from langchain_core.runnables.base import RunnableBinding
+from langchain_core.runnables.base import RunnableBindingBase
 from langgraph.prebuilt import ToolNode
 from langgraph.prebuilt.tool_node import ToolCallRequest
 from langgraph.pregel import Pregel
 
-from outlive import UnstorableValue
-from outlive.adapter import (
-    Attempt,
-    Place,
-    Store,
-    ToolPolicies,
-    Truth,
-    at,
-    background,
-    call_outcomes,
-    current_attempt,
-    flow,
-)
-from outlive_langgraph import guarding, private
-from outlive_langgraph.places import Scope, call_name, calls_in, current_scope, position_in_node
+from outlive.adapter import Flow, Store, ToolPolicies, background, flow
+from outlive_langgraph import calls, guarding, private
+from outlive_langgraph.places import Graph, calls_in, current_scope
 from outlive_langgraph.private import RunnableCallable, Wrappers
-from outlive_langgraph.recording import tool_entry
-from outlive_langgraph.run_history import Entry, RunSaver, Until
 
-Graph: TypeAlias = Pregel[Any, Any, Any, Any]
 Handler: TypeAlias = Callable[[ToolCallRequest], Awaitable[Any]]
 G = TypeVar("G", bound=Graph)
 
-refusals: ContextVar[dict[str, str]] = ContextVar("outlive_refusals")
-"""By checkpoint: what to answer the tool calls that a person did not let past a breakpoint."""
+_WIRED = "_outlive_wired"
 
 
 class Wiring:
@@ -58,17 +37,20 @@ class Wiring:
         return twin
 
     def _node(self, node: Runnable[Any, Any]) -> Runnable[Any, Any]:
+        if hasattr(node, _WIRED):
+            self.tools.update(getattr(node, "tools_by_name", ()))
+            return node
         if isinstance(node, Pregel):
             return self.graph(node)
         if isinstance(node, ToolNode):
             return self._tool_node(node)
-        if isinstance(node, RunnableBinding):
+        if isinstance(node, RunnableBindingBase):
             return node.model_copy(update={"bound": self._node(node.bound)})
         if (fallen_back_from := getattr(node, "runnable", None)) and hasattr(node, "fallbacks"):
             twin = copy.copy(node)
             vars(twin)["runnable"] = self._node(fallen_back_from)
             if isinstance(fallen_back_from, ToolNode):
-                amend = RunnableLambda(lambda output: output, _each_with_its_effects)
+                amend = RunnableLambda(lambda output: output, calls.with_their_effects)
                 vars(twin)["fallbacks"] = [fallback | amend for fallback in node.fallbacks]
             return twin
         return _off_the_loop(node) if isinstance(node, RunnableCallable) else node
@@ -76,28 +58,51 @@ class Wiring:
     def _tool_node(self, node: ToolNode) -> ToolNode:
         self.tools.update(node.tools_by_name)
         guarded = with_innermost(node, self._guard, self._aguard)
-        wrap, inner = private.wrappers_of(guarded)
-        key = private.messages_key(node)
+        (inner, ainner), key = private.wrappers_of(guarded), private.messages_key(node)
+
+        def wrap(request: ToolCallRequest, handler: Callable[..., Any]) -> Any:
+            if (batch := calls.current_batch.get()) is None:
+                return inner(request, handler)
+            # A sync `ToolNode` gives each call a thread, which has no event loop.
+            return asyncio.run(batch.call(request, lambda: _threaded(inner)(request, handler)))
 
         async def awrap(request: ToolCallRequest, handler: Handler) -> Any:
-            attempt, scope = current_attempt(), current_scope()
-            if attempt is None or scope is None:
-                return await inner(request, handler)
-            calls = len(scope.task.calls or calls_in(request.state, key))
-            return await _in_turn(attempt, scope, request, lambda: inner(request, handler), calls)
+            if (batch := calls.current_batch.get()) is None:
+                return await ainner(request, handler)
+            return await batch.call(request, lambda: ainner(request, handler))
 
-        return private.with_wrappers(guarded, Wrappers(wrap, awrap))
+        def in_a_batch(run: Any, input: Any, *args: Any, **kwargs: Any) -> Flow[Any]:
+            batch, has_middleware = None, any(private.wrappers_of(node))
+            if (scope := current_scope()) is not None:
+                batch = calls.Batch(scope, calls_in(input, key), has_middleware=has_middleware)
+            token = calls.current_batch.set(batch)
+            try:
+                return (yield from flow.call(lambda: run(input, *args, **kwargs), inline=True))
+            finally:
+                calls.current_batch.reset(token)
+
+        twin = private.with_wrappers(guarded, Wrappers(wrap, awrap))
+        run, arun = twin.func, twin.afunc
+        twin.func = lambda *args, **kwargs: flow.run(in_a_batch(run, *args, **kwargs))
+        twin.afunc = lambda *args, **kwargs: flow.arun(in_a_batch(arun, *args, **kwargs))
+        setattr(twin, _WIRED, True)
+        return twin
+
+    def _guarded(self, request: ToolCallRequest) -> ToolCallRequest:
+        """A graph that another `durable` has wired is under this run's policies too."""
+        of_run = [scope.run.policies] if (scope := current_scope()) else []
+        return guarding.guarded(request, self._store, self._policies, *of_run)
 
     def _guard(self, request: ToolCallRequest, handler: Callable[..., Any]) -> Any:
-        return handler(guarding.guarded(request, self._store, self._policies))
+        return flow.run(calls.handle(self._guarded(request), handler))
 
     async def _aguard(self, request: ToolCallRequest, handler: Handler) -> Any:
-        request = guarding.guarded(request, self._store, self._policies)
+        request = self._guarded(request)
         tool = request.tool
         if tool is not None and getattr(tool, "coroutine", True) is None:
             # A guarded call may wait for long, and the loop's own pool has only a few threads.
             vars(tool)["ainvoke"] = _threaded(tool.invoke)
-        return await handler(request)
+        return await flow.arun(calls.handle(request, handler))
 
 
 def with_innermost(node: ToolNode, last: Callable[..., Any], alast: Callable[..., Any]) -> ToolNode:
@@ -146,81 +151,5 @@ def _off_the_loop(node: RunnableCallable) -> RunnableCallable:
         return await threaded(*args, **kwargs)
 
     twin.afunc = either
+    setattr(twin, _WIRED, True)
     return twin
-
-
-async def _in_turn(
-    attempt: Attempt,
-    node: Scope,
-    request: ToolCallRequest,
-    proceed: Callable[[], Awaitable[Any]],
-    calls: int,
-) -> Any:
-    """One call of a `ToolNode`, which starts its calls in their order, each in its own task."""
-    task, ended = node.task, Future[None]()
-    position = len(task.tool_calls)
-    task.tool_calls.append(ended)
-    position_in_node.set((task, position))
-    name, call = call_name(node, position), request.tool_call
-    try:
-        key = tool_entry(name, call["name"], None).key
-        found = attempt.recorded(key) if task.checkpointed else None
-        if found is not None and isinstance(found.value, ToolMessage):
-            result = found.value
-        elif (refusal := refusals.get({}).get(task.checkpoint_id)) is not None:
-            result = guarding.told(call, refusal)
-        else:
-            guarding.fate_of_call.set(fate := guarding.Fate())
-            with at(Place(f"around {name}", call_id=node.place.call_id or call["id"])):
-                result = await proceed()
-            if not fate.answered and (fate.called or attempt.number > 1):
-                result = await _with_its_effects(attempt, result)
-        await _record(attempt, node, tool_entry(name, call["name"], result), result, calls)
-    except asyncio.CancelledError:
-        ended.set_result(None)
-        raise
-    except BaseException:
-        # The node would end now, and leave the others running with nobody to hear of them.
-        ended.set_result(None)
-        await asyncio.sleep(0)
-        for other in task.tool_calls:
-            await Until(other).arun()
-        raise
-    ended.set_result(None)
-    return result
-
-
-async def _with_its_effects(attempt: Attempt, result: Any) -> Any:
-    """Told only of an error, or of a refusal on replay, a model would do it all again."""
-    if not isinstance(result, ToolMessage):
-        return result
-    call_id = result.tool_call_id
-    found = await call_outcomes(attempt.store, attempt.caller, [call_id], [attempt.run_id])
-    if found[call_id].truth is Truth.NOT_RUN:
-        return result
-    said, text = result.content, found[call_id].text
-    content = f"{said} {text}" if isinstance(said, str) else [*said, {"type": "text", "text": text}]
-    return result.model_copy(update={"content": content})
-
-
-async def _each_with_its_effects(output: Any) -> Any:
-    """A `ToolNode`'s fallback answers every call, also those that were done."""
-    if (attempt := current_attempt()) is None:
-        return output
-    if type(output) is dict:
-        return {key: await _each_with_its_effects(value) for key, value in output.items()}
-    if type(output) is list:
-        return [await _with_its_effects(attempt, item) for item in output]
-    return await _with_its_effects(attempt, output)
-
-
-async def _record(attempt: Attempt, node: Scope, entry: Entry, result: Any, calls: int) -> None:
-    saver = node.task.config["configurable"].get(private.CHECKPOINTER)
-    if calls == 1 and node.task.checkpointed and isinstance(saver, RunSaver):
-        saver.journal(node.task.id, entry)
-        return
-    # The node's writes wait for its slowest call. A `Command` may hold the whole state.
-    if isinstance(result, ToolMessage):
-        with contextlib.suppress(UnstorableValue):
-            await flow.arun(dataclasses.replace(entry, value=result).record(attempt))
-    await flow.arun(entry.record(attempt))

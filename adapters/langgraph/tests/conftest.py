@@ -68,7 +68,9 @@ class World:
         """
 
         def script(messages):
-            asked = max(at for at, m in enumerate(messages) if isinstance(m, HumanMessage))
+            # The plan's briefing is none of the thread's messages, so it has no id.
+            users = [at for at, m in enumerate(messages) if isinstance(m, HumanMessage)]
+            asked = max((at for at in users if messages[at].id), default=users[-1])
             number = sum(isinstance(m, AIMessage) for m in messages[asked:])
             self.note(f"{name} saw", [[m.type, m.content] for m in messages])
             self.note(name, number)

@@ -247,10 +247,9 @@ def test_a_resumed_model_is_shown_the_plan_outside_the_transcript(world):
     run = agent.resume_sync("r")
 
     before, _, resumed = world.seen("model saw")
-    assert [kind for kind, _ in before] == ["system", "human"]
-    assert [kind for kind, _ in resumed[:3]] == ["system", "system", "human"]
-    assert "Pay it back" in resumed[1][1]
-    assert "system" not in types(run.output["messages"])
+    assert resumed[:2] == before
+    assert resumed[-1][0] == "human" and "Pay it back" in resumed[-1][1]
+    assert types(run.output["messages"]).count("human") == 1
 
 
 async def test_a_stream_gives_langgraphs_events_and_then_the_run(world):

@@ -127,7 +127,7 @@ def test_a_refusal_stands_once_its_fallback_is_done(world, shape):
     assert world.seen("sent") == ["card", "transfer"]
 
 
-def test_a_refusal_without_a_fallback_is_tried_again_though_a_retry_policy_met_it_twice(world):
+def test_a_refusal_without_a_fallback_is_tried_again_by_a_retry_policy(world):
     shop = Shop(world)
 
     def pay(_):
@@ -137,10 +137,9 @@ def test_a_refusal_without_a_fallback_is_tried_again_though_a_retry_policy_met_i
 
     again = RetryPolicy(initial_interval=0, jitter=False, retry_on=EffectFailed)
     agent = durable(graph_of(pay, retry_policy=again), world.ledger, name="shop")
-    with pytest.raises(EffectFailed):
-        agent.run_sync({"paid": ""}, run_id="r")
 
-    assert agent.resume_sync("r").output == {"paid": "card"}
+    assert agent.run_sync({"paid": ""}).output == {"paid": "card"}
+    assert world.seen("sent") == ["card", "card"]
 
 
 @pytest.mark.parametrize("through", ["node", "function"])

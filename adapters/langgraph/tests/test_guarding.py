@@ -109,16 +109,15 @@ def test_strict_guards_every_tool_but_the_read_only_and_invalid_calls(world):
     assert [(e.name, e.result) for e in world.ledger.effects.list()] == [("shout", "HI")]
 
 
-def test_strict_reaches_an_agent_inside_a_function_through_its_middleware_or_warns(world):
-    def run(*middleware):
-        inner = create_agent(world.model(MAIL), [mail_tool(world)], middleware=middleware)
-        graph = entrypoint()(lambda _: inner.invoke(GO))
-        durable(graph, world.ledger, name="app", strict=True).run_sync(1)
-        return [effect.name for effect in world.ledger.effects.list()]
+@pytest.mark.parametrize("has_middleware", [False, True])
+def test_strict_reaches_an_agent_inside_a_function(world, has_middleware):
+    middleware = [OutliveMiddleware(world.ledger)] if has_middleware else []
+    inner = create_agent(world.model(MAIL), [mail_tool(world)], middleware=middleware)
+    graph = entrypoint()(lambda _: inner.invoke(GO))
 
-    with pytest.warns(UserWarning, match="cannot guard it"):
-        assert run() == []
-    assert run(OutliveMiddleware(world.ledger)) == ["mail"]
+    durable(graph, world.ledger, name="app", strict=True).run_sync(1)
+
+    assert [effect.name for effect in world.ledger.effects.list()] == ["mail"]
 
 
 def test_an_error_that_a_guarded_tool_turns_into_text_is_still_unknown(world):
@@ -216,10 +215,7 @@ async def test_mcp_tools_on_a_stdio_server_are_effects_unless_hinted_read_only(w
 
             return durable(entrypoint()(call), world.ledger, name="app")
 
-        with pytest.raises(UsageError, match="Give that agent an OutliveMiddleware"):
-            await inside_a_function(agent(MAIL)).run(1)
-        guarded = agent(MAIL, middleware=[OutliveMiddleware(world.ledger)])
-        assert (await inside_a_function(guarded).run(1)).text == "Told: sent"
+        assert (await inside_a_function(agent(MAIL)).run(1)).text == "Told: sent"
 
         # A lost connection is no answer from the server, though LangChain reports it like one.
         dying = agent([("mail", {"to": "ann", "text": "die"})])

@@ -1,13 +1,13 @@
 """The private parts of LangGraph that Outlive relies on are where it expects them."""
 
 import pytest
-from langchain.agents.middleware import AgentMiddleware
-from langchain_core.callbacks import BaseCallbackHandler
+from langchain.agents import create_agent
+from langchain.agents.middleware import AgentMiddleware, ModelRetryMiddleware
 from langchain_core.language_models import GenericFakeChatModel
-from langchain_core.messages import SystemMessage
 from langchain_core.tools import tool
 from langgraph.checkpoint.memory import InMemorySaver
-from langgraph.func import entrypoint, task
+from langgraph.config import get_config
+from langgraph.func import entrypoint
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.prebuilt import ToolNode
 from langgraph.types import interrupt
@@ -41,77 +41,41 @@ def echo(text: str) -> str:
     return text
 
 
-class Hook(BaseCallbackHandler):
-    run_inline = raise_error = True
-
-    def __init__(self, **hooks):
-        for name, hook in hooks.items():
-            setattr(self, name, lambda *args, hook=hook, **kwargs: hook())
-
-
-@pytest.fixture
-def hooked(monkeypatch):
-    """A config with these callbacks, which count as Outlive's own."""
-    monkeypatch.setattr(private, "_GO_BETWEENS", (*private._GO_BETWEENS, __name__))
-    return lambda **hooks: {"callbacks": [Hook(**hooks)], "configurable": {"thread_id": "t"}}
-
-
 async def call(runnable, form, *args):
     result = getattr(runnable, form)(*args)
-    if form == "astream":
-        return [chunk async for chunk in result]
-    return await result if form == "ainvoke" else list(result) if form == "stream" else result
+    return await result if form == "ainvoke" else result
 
 
 @pytest.mark.parametrize("form", ["invoke", "ainvoke"])
-async def test_a_callback_can_take_over_the_interrupts_of_the_task_that_starts(hooked, form):
-    started = []
-
-    def take_over():
-        if config := private.starting_task():
-            started.append(private.is_functional(config))
-            private.take_over_task(config, lambda value, schema: [value, schema], lambda _: 0)
-
-    @task
-    def inner():
-        return interrupt("inner")
-
+async def test_a_tasks_interrupts_can_be_taken_over(form):
     @entrypoint(checkpointer=InMemorySaver())
-    def outer(_):
-        return interrupt("first"), interrupt("second", response_schema={}), inner().result()
+    def asking(_):
+        private.take_over_task(get_config(), lambda value, schema: [value, schema], lambda _: 0)
+        return interrupt("first"), interrupt("second", response_schema={})
 
-    answers = await call(outer, form, 1, hooked(on_chain_start=take_over))
+    answers = await call(asking, form, 1, {"configurable": {"thread_id": "t"}})
 
-    assert answers == (["first", None], ["second", {}], ["inner", None])
-    assert started == [False, True]
+    assert answers == (["first", None], ["second", {}])
 
 
-@pytest.mark.parametrize("form", ["invoke", "ainvoke"])
-async def test_a_callback_can_see_the_tool_that_starts_with_its_replaced_body(hooked, form):
-    seen = []
+def test_a_tools_body_can_be_replaced_in_a_copy():
     twin = private.with_body(echo, lambda body, text, **kwargs: body(text, **kwargs).upper(), None)
-    config = hooked(on_tool_start=lambda: seen.append(private.starting_tool()))
 
-    assert await call(twin, form, "hi", config) == "HI"
-    assert seen[0][0] is twin and seen[0][1]["configurable"] == config["configurable"]
-    assert echo.invoke("hi") == "hi"
+    assert (twin.invoke("hi"), echo.invoke("hi")) == ("HI", "hi")
 
 
-@pytest.mark.parametrize("form", ["invoke", "ainvoke", "stream", "astream"])
-async def test_a_callback_can_add_to_what_a_model_is_sent(hooked, form):
-    sent = []
+def test_the_model_node_of_an_agent_is_told_from_one_with_middleware_around_the_call():
+    model = GenericFakeChatModel(messages=iter([]))
+    agents = create_agent(model), create_agent(model, middleware=[ModelRetryMiddleware()])
 
-    class Model(GenericFakeChatModel):
-        def _generate(self, messages, *args, **kwargs):
-            sent.extend(message.content for message in messages)
-            return super()._generate(messages, *args, **kwargs)
+    assert [private.only_asks_a_model(one.nodes["model"].bound) for one in agents] == [True, False]
 
-    def add():
-        private.starting_prompts()[0].insert(0, SystemMessage("plan"))
 
-    await call(Model(messages=iter(["ok"])), form, "go", hooked(on_chat_model_start=add))
+def test_a_tool_that_as_tool_made_shows_its_graph():
+    graph = create_agent(GenericFakeChatModel(messages=iter([])))
 
-    assert sent == ["plan", "go"]
+    assert private.runnable_of(graph.as_tool(name="inner", description="Ask.")) is graph
+    assert private.runnable_of(echo) is None
 
 
 def test_a_tool_node_keeps_its_wrappers_and_its_messages_key_where_they_are_read():

@@ -113,9 +113,9 @@ def test_a_hand_written_model_node_is_shown_the_plan_on_resume(world):
 
     messages = agent.resume_sync("r").output["messages"]
 
-    kind, text = world.seen("model saw")[-1][0]
-    assert kind == "system" and "Pay it back" in text
-    assert "system" not in [message.type for message in messages]
+    kind, text = world.seen("model saw")[-1][-1]
+    assert kind == "human" and "Pay it back" in text
+    assert [message.type for message in messages].count("human") == 1
 
 
 class Claim(BaseModel):
@@ -401,7 +401,7 @@ def test_a_call_that_a_plain_invoke_left_open_is_closed_before_the_next_message(
 
     (result,) = results(agent.run_sync("again", thread="t"))
 
-    assert "sent no guarded effect" in result
+    assert "its outcome is unknown" in result
     assert world.seen("sent") == []
 
 

@@ -108,6 +108,8 @@ class LangGraph:
         **settings: Any,
     ) -> Durable:
         graph = _graph(blueprint, None, agents, tool_errors)
+        if settings.get("strict"):  # LangChain's agent as a tool is a function, which could do more
+            settings["read_only"] = [*settings.get("read_only", ()), *(one.name for one in agents)]
         return outlive_langgraph.durable(graph, ledger, name=blueprint.name, **settings)
 
     def stock(self, blueprint: Blueprint, agent: Any) -> Native:

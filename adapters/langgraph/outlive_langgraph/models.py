@@ -1,0 +1,222 @@
+"""A model's reply is recorded before code acts on it, and a replay is given the same one."""
+
+import contextlib
+import uuid
+import warnings
+from collections.abc import AsyncIterator, Callable, Iterator
+from typing import Any
+
+from langchain_core.language_models import BaseChatModel
+from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage, HumanMessage
+from langchain_core.messages.ai import add_ai_message_chunks
+from langchain_core.outputs import ChatGeneration, ChatResult
+from langgraph.errors import GraphBubbleUp
+
+from outlive import StepKind, UnstorableValue
+from outlive.adapter import Codec, Flow, Items, ModelUsage, flow, values
+from outlive_langgraph import private
+from outlive_langgraph.places import Scope, identify
+from outlive_langgraph.recording import GraphEntry
+from outlive_langgraph.run_history import Line
+
+_KEY = "model "
+
+
+class _Messages(Items[BaseMessage]):
+    def identify(self, item: BaseMessage) -> str:
+        return identify(item)[0].hex()
+
+    def message(self, text: str) -> BaseMessage:
+        return HumanMessage(text)
+
+
+class _Replies(Codec[ChatResult]):
+    def dump(self, value: ChatResult) -> Any:
+        return value
+
+    def load(self, stored: Any) -> ChatResult:
+        said, output = values.restore(stored["reply"])
+        generations = [ChatGeneration(message=m, generation_info=info) for m, info in said]
+        return ChatResult(generations=generations, llm_output=output)
+
+
+def _line(key: str, model: str, result: ChatResult) -> Line:
+    replies = (one.message for one in result.generations)
+    reply = next((m for m in replies if isinstance(m, AIMessage)), AIMessage(""))
+    used: Any = reply.usage_metadata or {}
+    model = reply.response_metadata.get("model_name") or model
+    usage = ModelUsage(model, used.get("input_tokens", 0), used.get("output_tokens", 0))
+    said = {"text": str(reply.text), "tool_calls": reply.tool_calls}
+    return Line(key, StepKind.MODEL, model, said, usage)
+
+
+class _Reply(GraphEntry):
+    """The record of one request, whose key says what was asked."""
+
+    def __init__(self, scope: Scope, model: str, request: Any) -> None:
+        attempt, place = scope.run.attempt, scope.here
+        self._scope, self._model = scope, model
+        key = _KEY + place.key("model", model, identify(request)[0].hex())
+        self._spent = []
+        attempt.trail.enter(place)
+        while (found := attempt.recorded(key)) is not None and found.kind is StepKind.MODEL:
+            # Asking again is how a framework retries, in the hope of a better reply.
+            if key in scope.run.replies and not _is_acted_on(scope, key):
+                self._spent.append(key)
+            elif "reply" in found.value and not attempt.has_record(f"spent {key}"):
+                break
+            attempt.trail.meet(key)
+            key += "+"
+        if found is None:
+            # A prompt may hold the time. Whatever was sent on the old reply is still expected.
+            marks = attempt.trail.owed(place.id) if attempt.trail.owes(place.id) else ()
+            own = (m for m in marks if m.trace.path[-1] == place.id)
+            attempt.trail.excuse(m for m in own if m.trace.key.startswith(_KEY))
+        spot = attempt.trail.at(place, key, f"model {model!r}")
+        super().__init__(attempt, spot, StepKind.MODEL, model)
+
+    @flow.operation
+    def recall(self) -> Flow[Any]:
+        for key in self._spent:
+            yield from _spend(self._scope, key)
+        found = yield from super().recall.flow()
+        self._scope.run.replies[self.key] = found is not None
+        self._scope.task.has_progress |= found is None
+        return found
+
+    @flow.operation
+    def keep(self, stored: Any, **_: Any) -> Flow[Any]:
+        line = _line(self.key, self._model, stored)
+        said = [[one.message, one.generation_info] for one in stored.generations]
+        with contextlib.suppress(UnstorableValue):  # then it is counted, and asked for again
+            line.value["reply"] = values.capture([said, stored.llm_output])
+        self._name = line.name
+        return super().keep.flow(line.value, usage=line.usage)
+
+
+def _is_acted_on(scope: Scope, key: str) -> bool:
+    trail = scope.run.attempt.trail
+    seen = trail.marks[key].trace
+    return any(mark.pins and mark.first > seen.order for mark in trail.under(seen.path[0]))
+
+
+def _spend(scope: Scope, key: str) -> Flow[None]:
+    yield from scope.run.attempt.record.flow(
+        f"spent {key}", None, kind=StepKind.NOTE, name="reply set aside"
+    )
+
+
+def after_failure(scope: Scope, error: BaseException) -> Flow[None]:
+    """A reply that its task cannot use would fail every retry, so the model is asked again.
+
+    That shows when it does not parse, or when the task fails on it a second time.
+    """
+    attempt, replies = scope.run.attempt, scope.run.replies
+    if isinstance(error, GraphBubbleUp) or attempt.halted:
+        return
+    for mark in list(attempt.trail.under(scope.place.id)):
+        key = mark.trace.key
+        is_suspect = key in replies and (replies[key] or isinstance(error, ValueError))
+        if is_suspect and mark.result and not _is_acted_on(scope, key):
+            yield from _spend(scope, key)
+
+
+def _prepare(scope: Scope, messages: list[BaseMessage], options: dict[str, Any]) -> Flow[Any]:
+    for tool in options.get("tools") or ():
+        kind = tool.get("type") if isinstance(tool, dict) else None
+        if kind not in (None, "function", "custom", "object", "namespace"):
+            warnings.warn(
+                f"The model's provider runs the tool {kind!r}, so Outlive cannot guard it: after "
+                "a crash in a model call it may run again.",
+                stacklevel=1,
+            )
+    if scope.tool is not None:
+        return messages
+    return (yield from scope.replay.briefed.flow(messages, _Messages()))
+
+
+def generate(
+    scope: Scope, stock: Callable[..., Any], model: BaseChatModel, messages: Any, **kwargs: Any
+) -> Flow[ChatResult]:
+    task, name = scope.task, private.name_of(model, kwargs)
+    briefed = yield from _prepare(scope, messages, kwargs)
+
+    def blocking() -> Any:
+        return stock(model, briefed, **kwargs)
+
+    async def awaited() -> Any:
+        return await stock(model, briefed, **kwargs)
+
+    ask = awaited if flow.is_async(stock) else blocking
+    result: ChatResult
+    if task.checkpointed and scope.here is task.place and private.only_asks_a_model(task.bound):
+        # No code sees this reply before the task's writes are stored.
+        scope.run.attempt.proceed()
+        result = yield from flow.call(ask)
+        task.journal(_line(f"{_KEY}{uuid.uuid4()}", name, result))
+    else:
+        result = yield from _Reply(scope, name, messages).perform.flow(ask, _Replies())
+    return result
+
+
+class _Streamed:
+    """A replay gets the whole reply as one chunk."""
+
+    def __init__(self, scope: Scope, model: BaseChatModel, input: Any, options: Any) -> None:
+        self._scope, self._options = scope, options
+        self.messages = private.messages_for(model, input)
+        self.entry = _Reply(scope, private.name_of(model, options), self.messages)
+        self.chunks: list[AIMessageChunk] = []
+
+    def begin(self) -> Flow[BaseMessage | None]:
+        if (found := (yield from self.entry.recall.flow())) is not None:
+            return self.entry.load(_Replies(), found).generations[0].message
+        self._scope.run.attempt.proceed()
+        self.messages = yield from _prepare(self._scope, self.messages, self._options)
+        return None
+
+    def end(self) -> Flow[None]:
+        whole = ChatGeneration(message=add_ai_message_chunks(*self.chunks))
+        yield from self.entry.keep.flow(ChatResult(generations=[whole]))
+
+
+def stream(
+    scope: Scope, stock: Callable[..., Any], model: Any, input: Any, config: Any = None, **kw: Any
+) -> Iterator[Any]:
+    if not private.streams(model, kw, awaited=False):  # then it invokes the model
+        yield from stock(model, input, config, **kw)
+        return
+    reply = _Streamed(scope, model, input, kw)
+    if (recorded := flow.run(reply.begin())) is not None:
+        yield recorded
+        return
+    try:
+        for chunk in stock(model, reply.messages, config, **kw):
+            reply.chunks.append(chunk)
+            yield chunk
+    except Exception as error:
+        reply.entry.keep_error(error)
+        raise
+    flow.run(reply.end())
+
+
+async def astream(
+    scope: Scope, stock: Callable[..., Any], model: Any, input: Any, config: Any = None, **kw: Any
+) -> AsyncIterator[Any]:
+    if not private.streams(model, kw, awaited=True):
+        async for chunk in stock(model, input, config, **kw):
+            yield chunk
+        return
+    reply = _Streamed(scope, model, input, kw)
+    if (recorded := await flow.arun(reply.begin())) is not None:
+        yield recorded
+        return
+    try:
+        async with contextlib.aclosing(stock(model, reply.messages, config, **kw)) as chunks:
+            async for chunk in chunks:
+                reply.chunks.append(chunk)
+                yield chunk
+    except Exception as error:
+        await reply.entry.keep_error.aio(error)
+        raise
+    await flow.arun(reply.end())

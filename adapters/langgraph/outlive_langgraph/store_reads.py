@@ -1,0 +1,72 @@
+"""A task that has written to the store is, on a replay, given what it first read there."""
+
+import copy
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from langgraph.store.base import BaseStore, Item, Op, PutOp, Result, SearchItem
+
+from outlive.adapter import Flow, flow
+from outlive_langgraph.places import Scope, current_scope, identify
+from outlive_langgraph.untracked import keep_for_now
+
+
+class RunStore(BaseStore):
+    """Stands before the graph's store for one attempt. A run that only reads records nothing."""
+
+    def __init__(self, store: BaseStore) -> None:
+        self._store = store
+        self.supports_ttl, self.ttl_config = store.supports_ttl, store.ttl_config
+        self._reads: list[tuple[Scope, str, Any]] = []
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_store"), name)
+
+    def batch(self, ops: Iterable[Op]) -> list[Result]:
+        return flow.run(self._batch(self._store.batch, list(ops)))
+
+    async def abatch(self, ops: Iterable[Op]) -> list[Result]:
+        return await flow.arun(self._batch(self._store.abatch, list(ops)))
+
+    def _batch(self, batch: Callable[[list[Op]], Any], ops: list[Op]) -> Flow[list[Result]]:
+        results: list[Result]
+        if (scope := current_scope()) is None:
+            results = yield from flow.call(lambda: batch(ops), inline=True)
+            return results
+        attempt = scope.run.attempt
+        key = "store " + scope.here.key(
+            "store", identify([[type(o).__name__, o] for o in ops])[0].hex()
+        )
+        if (found := attempt.recorded(key)) is not None:
+            return _loaded(found.value)  # type: ignore[no-any-return]
+        self._reads = [read for read in self._reads if not read[0].task.has_ended]
+        writes = any(isinstance(op, PutOp) for op in ops)
+        if writes:
+            for read in list(self._reads):
+                yield from keep_for_now(attempt, read[1], "store", read[2])
+                read[0].task.has_recorded_reads = True
+                self._reads = [other for other in self._reads if other is not read]
+        results = yield from flow.call(lambda: batch(ops), inline=True)
+        if not writes:
+            self._reads.append((scope, key, _dumped(results)))
+        elif scope.task.has_recorded_reads or attempt.number > 1:
+            # Made again from what was read back then, it would undo others' writes since.
+            yield from keep_for_now(attempt, key, "store", _dumped(results))
+        return results
+
+
+def _dumped(result: Any) -> Any:
+    if isinstance(result, list):
+        return [_dumped(one) for one in result]
+    if not isinstance(result, Item):
+        return result
+    names = ("namespace", "key", "value", "created_at", "updated_at", "score")
+    return copy.deepcopy({name: getattr(result, name) for name in names if hasattr(result, name)})
+
+
+def _loaded(stored: Any) -> Any:
+    if isinstance(stored, list):
+        return [_loaded(one) for one in stored]
+    if not isinstance(stored, dict):
+        return stored
+    return SearchItem(**stored) if "score" in stored else Item(**stored)
