@@ -87,7 +87,7 @@ class Waits:
             run = tx.get(runs, key=_find(tx, tenant, wait_id).run, lock=True)
             row = _find(tx, tenant, wait_id)
             wait = asking.view(tx, store, row)
-            if status not in _ANSWERS.get(wait.kind, ()):
+            if status not in _ANSWERS.get(wait.kind, ()) and not _fills_in(wait, status):
                 raise UsageError(f"Wait {wait.id} is for {_HOW_TO_END[wait.kind]}.")
             answer = answer_to(wait)
             packed = store.pack(answer, "The answer")
@@ -138,6 +138,12 @@ def _find(tx: Tx, tenant: str, wait_id: str) -> Row:
     if row is None:
         raise NotFound(f"Tenant {tenant!r} has no wait {wait_id!r}.")
     return row
+
+
+def _fills_in(wait: Wait, status: WaitStatus) -> bool:
+    """An approval that shows a payload to fill in is also given by answering with that."""
+    asks = isinstance(wait.payload, dict) and "payload" in wait.payload
+    return asks and wait.kind is WaitKind.APPROVAL and status is WaitStatus.ANSWERED
 
 
 def _edited(wait: Wait, edits: Mapping[str, Any] | None) -> dict[str, Any] | None:
