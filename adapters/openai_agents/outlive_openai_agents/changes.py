@@ -1,15 +1,20 @@
 """What code has changed in an object, part by part, and the same changes made in another.
 
-Only parts that changed are stored, and they are set in place. So a large context costs a record
-no more than a small one, and whoever else holds a part of it goes on seeing the same object.
+Only parts that changed are stored, and they are set in place. So a record is no larger for a large
+context, and whoever else holds a part of it goes on seeing the same object.
 """
 
 import contextlib
 import dataclasses
-import marshal
+import functools
+import io
+import pickle
 from collections.abc import Collection, Iterator, Mapping, MutableMapping
+from datetime import date, datetime, time, timedelta, timezone
+from decimal import Decimal
 from enum import Enum
 from typing import Any, NamedTuple, TypeAlias
+from uuid import UUID
 
 from pydantic import BaseModel
 
@@ -18,7 +23,10 @@ from outlive.adapter import attributes_of, contents_of, set_attributes, values
 
 Path: TypeAlias = tuple[Any, ...]
 
-_ATOMS = frozenset({type(None), bool, int, float, str, bytes})
+_DEEPEST = 50
+_ATOMS = frozenset(
+    {type(None), bool, int, float, str, bytes, Decimal, UUID, date, datetime, time, timedelta}
+)
 
 
 class Change(NamedTuple):
@@ -29,69 +37,68 @@ class Change(NamedTuple):
 
 
 class Seen(NamedTuple):
-    """A value as it was at one moment. With neither parts nor a form, only its identity counts."""
+    """A value as it was at one moment, in at most one of three forms. A live one has none."""
 
     value: Any
+    pickled: bytes | None = None
     parts: dict[Any, "Seen"] | None = None
-    form: bytes | None = None
+    captured: bytes | None = None
+    is_copy: bool = False
+    """It was unpickled, and so has lost its identity."""
 
 
 class Observer:
     def __init__(self) -> None:
-        self._is_data: dict[int, tuple[object, bool]] = {}
+        self._live: dict[int, object] = {}
         """Finding that an object is live can take long, so it is done once."""
 
     def see(self, root: Any, but: Collection[str] = ()) -> Seen:
         """`root` is taken apart even if it is live."""
-        parts, around = _parts_of(root).items(), frozenset({id(root)})
-        return Seen(root, {k: self._see(v, around) for k, v in parts if k not in but})
+        parts, met = _parts_of(root).items(), {id(root)}
+        return Seen(root, parts={k: self._see(v, met, 1) for k, v in parts if k not in but})
 
-    def _see(self, value: Any, around: frozenset[int] = frozenset()) -> Seen:
-        if type(value) in _ATOMS or id(value) in around:
+    def _see(self, value: Any, met: set[int], depth: int) -> Seen:
+        if type(value) in _ATOMS or id(value) in met or id(value) in self._live or depth > _DEEPEST:
             return Seen(value)
-        if type(value) in (dict, list):
-            # Far quicker than a walk. Version 2 writes equal data alike, however it is shared.
-            with contextlib.suppress(ValueError):
-                return Seen(value, form=marshal.dumps(value, 2))
-        if not (isinstance(value, dict | list | BaseModel) or _is_dataclass(value)):
-            if not self._holds_only_data(value):
-                return Seen(value)
-            if not _has_only_attributes(value):
-                return Seen(value, form=_form_of(value))
-        around |= {id(value)}
-        return Seen(value, {k: self._see(v, around) for k, v in _parts_of(value).items()})
-
-    def _holds_only_data(self, value: object) -> bool:
-        if id(value) not in self._is_data:
-            self._is_data[id(value)] = value, _form_of(value) is not None
-        return self._is_data[id(value)][1]
+        if isinstance(value, dict | list | BaseModel) or dataclasses.is_dataclass(type(value)):
+            if (pickled := _pickled(value)) is not None:
+                return Seen(value, pickled)
+        elif (captured := _captured(value)) is None:
+            self._live[id(value)] = value
+            return Seen(value)
+        elif not _has_only_attributes(value):
+            return Seen(value, captured=captured)
+        met.add(id(value))
+        parts = _parts_of(value).items()
+        return Seen(value, parts={k: self._see(v, met, depth + 1) for k, v in parts})
 
     def between(self, old: Seen, new: Seen, path: Path = ()) -> Iterator[Change]:
         """`new` must be of this moment, since the changes hold its values."""
-        if type(old.value) is not type(new.value):
-            yield Change(path, "set", new.value)
-        elif old.form is not None and old.form == new.form:
+        whole = Change(path, "set", new.value)
+        if type(old.value) is not type(new.value) or len(path) > 2 * _DEEPEST:
+            yield whole
+        elif old.pickled is not None and old.pickled == new.pickled:
             return
-        elif (before := self._opened(old, then=True)) is None:
-            is_same = old.value is new.value or (
-                type(old.value) in _ATOMS and old.value == new.value
-            )
-            if not is_same or old.form != new.form:
-                yield Change(path, "set", new.value)
-        elif (after := self._opened(new, then=False)) is None:
-            yield Change(path, "set", new.value)
+        elif (before := self._parts_then(old)) is None:
+            if not _is_same_leaf(old, new):
+                yield whole
+        elif (after := self._parts_now(new)) is None:
+            yield whole
         elif found := list(self._among(before, after, new.value, path)):
             # An object that was replaced may be another's too, and must not be altered.
-            is_whole = old.value is not new.value and not isinstance(old, _Copy)
-            yield from [Change(path, "set", new.value)] if is_whole else found
+            yield from found if old.value is new.value or old.is_copy else [whole]
 
-    def _opened(self, seen: Seen, *, then: bool) -> dict[Any, Seen] | None:
-        if seen.form is None or type(seen.value) not in (dict, list):
-            return seen.parts
-        if not then:
-            return {k: self._see(v) for k, v in _parts_of(seen.value).items()}
-        copy = marshal.loads(seen.form)  # written just now, by this process
-        return {k: _Copy(*self._see(v)) for k, v in _parts_of(copy).items()}
+    def _parts_now(self, seen: Seen) -> dict[Any, Seen] | None:
+        return seen.parts if seen.pickled is None else self.see(seen.value).parts
+
+    def _parts_then(self, seen: Seen) -> dict[Any, Seen] | None:
+        parts = seen.parts
+        if seen.pickled is not None:
+            # These bytes were written by this process, a moment ago, and are never stored.
+            parts = self.see(seen.value if seen.is_copy else pickle.loads(seen.pickled)).parts
+        if parts is None or not (seen.pickled or seen.is_copy):
+            return parts
+        return {key: Seen(*part[:4], is_copy=True) for key, part in parts.items()}
 
     def _among(
         self, before: dict[Any, Seen], after: dict[Any, Seen], whole: Any, path: Path
@@ -110,8 +117,41 @@ class Observer:
             yield Change((*path, 0), "replace", list(whole))
 
 
-class _Copy(Seen):
-    """Of a value that was read back from a form, and so has lost its identity."""
+def _is_same_leaf(old: Seen, new: Seen) -> bool:
+    if type(old.value) in _ATOMS:
+        return values.identical(old.value, new.value)
+    if old.is_copy and old.captured is not None:  # a set's copy may be in another order
+        return values.identical(old.value, new.value)
+    return old.value is new.value and old.captured == new.captured
+
+
+class _DataPickler(pickle.Pickler):
+    """Many times quicker than a walk. It refuses any class that might run code of its own."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if not (isinstance(value, type) or _is_plain_data(type(value))):  # type: ignore[arg-type]
+            raise pickle.PicklingError
+        return NotImplemented
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_plain_data(cls: type) -> bool:
+    if cls in _ATOMS or cls is timezone or issubclass(cls, Enum):
+        return True
+    base = BaseModel if issubclass(cls, BaseModel) else object
+    hooks = "__reduce__", "__reduce_ex__", "__getstate__", "__setstate__", "__new__", "__del__"
+    is_stock = all(getattr(cls, name, None) is getattr(base, name, None) for name in hooks)
+    return is_stock and (base is BaseModel or dataclasses.is_dataclass(cls))
+
+
+def _pickled(value: object) -> bytes | None:
+    pickler = _DataPickler(file := io.BytesIO(), pickle.HIGHEST_PROTOCOL)
+    pickler.fast = True  # so equal data is written alike however it is shared, and a cycle fails
+    try:
+        pickler.dump(value)
+    except (pickle.PicklingError, AttributeError, TypeError, ValueError, RuntimeError):
+        return None
+    return file.getvalue()
 
 
 def make(root: Any, change: Change) -> None:
@@ -158,10 +198,6 @@ def _parts_of(value: Any) -> dict[Any, Any]:
     return dict(value) if isinstance(value, Mapping) else attributes_of(value)
 
 
-def _is_dataclass(value: object) -> bool:
-    return dataclasses.is_dataclass(type(value))
-
-
 def _has_only_attributes(value: object) -> bool:
     try:
         return not isinstance(value, Enum | type) and contents_of(value) is None
@@ -169,7 +205,7 @@ def _has_only_attributes(value: object) -> bool:
         return False
 
 
-def _form_of(value: object) -> bytes | None:
+def _captured(value: object) -> bytes | None:
     try:
         return values.dumps(values.capture(value))
     except (UnstorableValue, RuntimeError):  # the second, if another thread is changing it

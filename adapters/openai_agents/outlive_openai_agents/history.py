@@ -7,7 +7,7 @@ from agents import SessionSettings, TResponseInputItem
 from agents.memory.session_settings import coerce_session_settings, resolve_session_limit
 
 from outlive import UsageError
-from outlive.adapter import LedgerLike, as_ledger
+from outlive.adapter import LedgerLike, as_ledger, store_of
 from outlive.history.transcripts import Transcript
 from outlive_openai_agents.private import SessionHooks
 
@@ -51,7 +51,7 @@ class OutliveSession(SessionHooks):
 
     @session_id.setter
     def session_id(self, value: str) -> None:
-        self._transcript = Transcript(self.ledger._store, FRAMEWORK, value, self.user)
+        self._transcript = Transcript(store_of(self.ledger), FRAMEWORK, value, self.user)
 
     async def get_items(self, limit: int | None = None) -> list[TResponseInputItem]:
         """The newest `limit` items, oldest first. A limit of zero or less gives none."""

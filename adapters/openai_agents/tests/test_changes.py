@@ -14,6 +14,12 @@ from pydantic import BaseModel
 from outlive.adapter import values
 from outlive_openai_agents.changes import Change, Observer, make
 
+
+@dataclass
+class Box:
+    a: object
+
+
 KEYS = st.sampled_from(["a", "b", 1])
 DATA = st.recursive(
     st.sampled_from([None, True, 0, 1, 1.0, "1", Decimal(1), Decimal("1.0"), (1,)]),
@@ -21,6 +27,7 @@ DATA = st.recursive(
         st.lists(inner, max_size=3)
         | st.dictionaries(KEYS, inner, max_size=3)
         | st.builds(SimpleNamespace, a=inner)
+        | st.builds(Box, inner)
     ),
     max_leaves=8,
 )
@@ -37,7 +44,7 @@ def changes_by(act, target):
 
 def morph(old, new):
     """Turn `old` into `new` in place, as far as their types allow."""
-    if type(old) is not type(new) or not isinstance(old, dict | list | SimpleNamespace):
+    if type(old) is not type(new) or not isinstance(old, dict | list | SimpleNamespace | Box):
         return new
     if isinstance(old, list):
         old[:] = [*map(morph, old, new), *new[len(old) :]]
@@ -107,3 +114,10 @@ def test_what_others_have_added_to_a_shared_list_or_dict_stays():
     for change in changes:
         make(shared, change)
     assert shared == {"log": ["mine", "theirs"], "orders": {"mine": 1, "theirs": 2}}
+
+
+def test_a_context_that_leads_back_to_itself_has_only_its_own_changes():
+    root = {"ring": (ring := Box([])), "n": 0}
+    ring.a += [ring, root]
+    assert changes_by(lambda target: None, root) == []
+    assert changes_by(lambda target: target.update(n=1), root) == [Change(("n",), "set", 1)]
