@@ -6,6 +6,7 @@ from decimal import Decimal
 import pytest
 
 from outlive import (
+    Durable,
     NoAnswer,
     NotApproved,
     NotFound,
@@ -13,6 +14,7 @@ from outlive import (
     UsageError,
     WaitClosed,
     WaitFor,
+    WaitKind,
     current_run,
 )
 
@@ -211,3 +213,19 @@ def test_an_effect_that_needs_an_event_is_not_tried_until_it_comes(ledger, endin
     job.resume_sync("r")
     expected = (2, "completed") if ending == "signal" else (1, "failed")
     assert (len(tries), ledger.effects.list()[0].state) == expected
+
+
+@pytest.mark.parametrize("form", [None, {"days": 0}])
+def test_only_a_payload_like_the_one_shown_counts_as_an_approval(ledger, form):
+    class Confirming(Durable):
+        framework = "test"
+
+        async def _execute(self, attempt, options):
+            attempt.park([await attempt.ask.aio("k", WaitKind.APPROVAL, payload={"payload": form})])
+
+    (wait,) = Confirming(ledger, "leave").run_sync().waits
+    for answer in ["no", False, None, *([] if form else [{"days": 3}])]:
+        with pytest.raises(UsageError, match="approve or reject"):
+            ledger.waits.answer(wait, answer, by="ann")
+    if form:
+        assert ledger.waits.answer(wait, {"days": 3}, by="ann").answer == {"days": 3}

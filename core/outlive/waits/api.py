@@ -87,7 +87,8 @@ class Waits:
             run = tx.get(runs, key=_find(tx, tenant, wait_id).run, lock=True)
             row = _find(tx, tenant, wait_id)
             wait = asking.view(tx, store, row)
-            if status not in _ANSWERS.get(wait.kind, ()) and not _fills_in(wait, status):
+            is_form = status is WaitStatus.ANSWERED and _fills_in(wait, answer_to(wait))
+            if status not in _ANSWERS.get(wait.kind, ()) and not is_form:
                 raise UsageError(f"Wait {wait.id} is for {_HOW_TO_END[wait.kind]}.")
             answer = answer_to(wait)
             packed = store.pack(answer, "The answer")
@@ -140,10 +141,14 @@ def _find(tx: Tx, tenant: str, wait_id: str) -> Row:
     return row
 
 
-def _fills_in(wait: Wait, status: WaitStatus) -> bool:
-    """An approval that shows a payload to fill in is also given by answering with that."""
-    asks = isinstance(wait.payload, dict) and "payload" in wait.payload
-    return asks and wait.kind is WaitKind.APPROVAL and status is WaitStatus.ANSWERED
+def _fills_in(wait: Wait, answer: Any) -> bool:
+    """An approval that shows a payload to fill in is also given by answering with one like it.
+
+    Any other answer is refused, or a person's "no" would count as leave to go ahead.
+    """
+    form = wait.payload.get("payload") if isinstance(wait.payload, dict) else None
+    is_alike = form is not None and _json_kind(form) is _json_kind(answer)
+    return is_alike and wait.kind is WaitKind.APPROVAL
 
 
 def _edited(wait: Wait, edits: Mapping[str, Any] | None) -> dict[str, Any] | None:
@@ -154,7 +159,10 @@ def _edited(wait: Wait, edits: Mapping[str, Any] | None) -> dict[str, Any] | Non
     shown = wait.args or {}
     for name, value in edits.items():
         if name not in shown:
-            raise UsageError(f"{name!r} is not among the arguments shown: {', '.join(shown)}.")
+            hint = " To fill in its payload, answer it." if _fills_in(wait, edits) else ""
+            raise UsageError(
+                f"{name!r} is not among the arguments shown: {', '.join(shown)}.{hint}"
+            )
         kinds = {_json_kind(shown[name]), _json_kind(value)} - {type(None)}
         if len(kinds) > 1:
             raise UsageError(f"{name} was shown as {shown[name]!r}; {value!r} is of another type.")
