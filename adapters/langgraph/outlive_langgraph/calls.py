@@ -162,17 +162,24 @@ class _Call:
         node, asked, around = self._node, request.tool_call, self._node.here
         attempt, plain = node.run.attempt, not self._batch.has_middleware
         arguments = "" if plain else identify([asked["name"], asked["args"]])[0].hex()
-        place = around.within(self._place_for(arguments))
-        if request.tool is None and attempt.trail.owes(place.id):
+        name, entry = self._place_for(arguments), None
+        if plain:
+            place = around.within(name)
+        else:  # what middleware does next rests on each outcome, so each has its own record
+            spot = attempt.trail.at(around, around.key("handler", arguments), repr(asked["name"]))
+            entry = GraphEntry(attempt, spot, StepKind.NOTE, asked["name"])
+            place = spot.inside().within(name)
+        if (
+            request.tool is None
+            and attempt.trail.owes(place.id)
+            and not (entry and attempt.has_record(entry.key))
+        ):
             node.replay.left_path(f"the agent no longer has the tool {asked['name']!r}")
-        position = self._position if place.name == self._name else None
+        position = self._position if name == self._name else None
         self._call.failure = None
         with Scope(node.task, place, asked["name"], position, request.tool).entered():
-            if plain:
+            if entry is None:
                 return (yield from flow.call(work, inline=True))
-            # What middleware does next rests on this outcome.
-            spot = attempt.trail.at(around, around.key("handler", arguments), repr(asked["name"]))
-            entry = GraphEntry(attempt, spot, StepKind.NOTE, asked["name"], inside=place.name)
             try:
                 done = entry.perform.flow(work, _Results(asked), place=place, beside_pauses=True)
                 return (yield from done)

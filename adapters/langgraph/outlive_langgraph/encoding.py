@@ -109,19 +109,17 @@ class Codec:
         kind, _, data = stored.partition(b"\0")
         if kind.decode() == exact.KIND:
             return self._loads_exact(*ormsgpack.unpackb(data))
-        value = self._serde.loads_typed((kind.decode(), data))
-        if self._run_of is not None and self._run_of.is_continued and kind == b"msgpack":
-            exact.check_classes(data)
-        return value
+        return self._serde.loads_typed((kind.decode(), data))
 
     def _loads_exact(self, usual: bytes, other: bytes) -> Any:
-        if self._run_of is not None:
-            if "text" in (form := self.loads(other)):
-                return exact.value_of(form)
-            if self._run_of == (form["run"], True):
-                raise exact.lost(form)
-        kind, _, data = usual.partition(b"\0")
-        return self._serde.loads_typed((kind.decode(), data))
+        if self._run_of is None:
+            return self.loads(usual)
+        if "text" in (form := self.loads(other)):
+            return exact.value_of(form)
+        value = self.loads(usual)
+        if self._run_of.is_continued:
+            exact.check(form, self._run_of.run_id)
+        return value
 
     def _exact_form(self, value: object, what: str) -> dict[str, str] | None:
         if self._run_of is None or _is_simple(value):
@@ -250,7 +248,7 @@ class Codec:
     def _piece(self, value: object, what: str) -> Piece:
         data = self.dumps(value, what)
         if self._run_of is not None and (form := self._exact_form(value, what)) is not None:
-            other = form if "text" in form else {**form, "run": self._run_of.run_id}
+            other = {**form, "run": self._run_of.run_id} if "lost" in form else form
             data = b"%b\0%b" % (
                 exact.KIND.encode(),
                 ormsgpack.packb([data, self.dumps(other, what)]),

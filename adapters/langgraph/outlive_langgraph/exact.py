@@ -3,6 +3,7 @@
 Such a value is stored twice: in the serializer's form for every other reader, and as it is.
 """
 
+import contextlib
 import sys
 from typing import Any
 
@@ -14,20 +15,25 @@ from outlive.adapter import values
 
 KIND = "outlive-exact"
 
+_STAY = ("langchain", "langchain_core", "langgraph")
 _NAMES_A_CLASS = range(6)
 """The stock serializer's extension codes whose data starts with a module and a name."""
 
 
 def exact_form(serde: SerializerProtocol, value: Any, what: str) -> dict[str, str] | None:
-    """None if the serializer gives the value back. Otherwise its `text`, or why it is `lost`."""
-    back = serde.loads_typed(serde.dumps_typed(value))
-    if values.identical(value, back):
-        return None
-    try:
-        return {"text": values.dumps(values.capture(value, what)).decode("latin-1")}
-    except UnstorableValue:
-        changed = _changed_class(value, back)
-    return (changed and {"lost": f"{what} holds a {changed}, which its serializer changes"}) or None
+    """What to store beside the serializer's form, if anything.
+
+    That is the value's own `text`, why it is `lost`, or the `classes` that it needs.
+    """
+    kind, data = serde.dumps_typed(value)
+    back = serde.loads_typed((kind, data))
+    if not values.identical(value, back):
+        with contextlib.suppress(UnstorableValue):
+            return {"text": values.dumps(values.capture(value, what)).decode("latin-1")}
+        if changed := _changed_class(value, back):
+            return {"lost": f"{what} holds a {changed}, which its serializer changes"}
+    classes = _own_classes(data) if kind == "msgpack" else ""
+    return {"classes": classes} if classes else None
 
 
 def _changed_class(value: Any, back: Any) -> str | None:
@@ -49,29 +55,36 @@ def value_of(form: dict[str, str]) -> Any:
     return values.restore(values.loads(form["text"].encode("latin-1")))
 
 
-def lost(form: dict[str, str]) -> UnreadableValue:
-    return UnreadableValue(
-        f"The run cannot be continued: {form['lost']}. Keep such a value out of the state, or give "
-        "the saver a `serde=` that gives it back."
-    )
+def check(form: dict[str, str], run_id: str) -> None:
+    """For a run that is continued with the serializer's form, once that has been read."""
+    if "lost" in form and form["run"] == run_id:
+        raise UnreadableValue(
+            f"The run cannot be continued: {form['lost']}. Keep such a value out of the state, or "
+            "give the saver a `serde=` that gives it back."
+        )
+    # The stock serializer gives a dict or None for an object whose class it cannot find.
+    for path in form.get("classes", "").split():
+        module, _, name = path.partition(":")
+        if not hasattr(sys.modules.get(module), name):
+            raise UnreadableValue(
+                f"The run's state holds a {module}.{name}, which is no longer there. Make that "
+                "name importable again, and retry the run."
+            )
 
 
-def check_classes(data: bytes) -> None:
-    """The stock serializer gives a dict or None for an object whose class it cannot find."""
-    missing: list[str] = []
+def _own_classes(data: bytes) -> str:
+    found: set[str] = set()
 
-    def look(code: int, inner: bytes) -> None:
+    def look(code: int, inner: bytes) -> str:
         if code in _NAMES_A_CLASS:
             module, name, *_ = unpack(inner)
-            if not hasattr(sys.modules.get(module), name):
-                missing.append(f"{module}.{name}")
+            package = module.partition(".")[0]
+            if package not in sys.stdlib_module_names and package not in _STAY:
+                found.add(f"{module}:{name}")
+        return ""
 
     def unpack(packed: bytes) -> Any:
         return ormsgpack.unpackb(packed, ext_hook=look, option=ormsgpack.OPT_NON_STR_KEYS)
 
     unpack(data)
-    if missing:
-        raise UnreadableValue(
-            f"The run's state holds a {missing[0]}, which is no longer there. Make that name "
-            "importable again, and retry the run."
-        )
+    return " ".join(sorted(found))

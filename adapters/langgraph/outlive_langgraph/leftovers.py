@@ -81,8 +81,9 @@ async def missing_messages(
     if head is None:
         return unseen
     messages = head.checkpoint["channel_values"].get(key)
+    # With its id, so that LangGraph does not apply the writes that may have failed the last run.
+    at_head = {**config["configurable"], **head.config["configurable"]}
     if not isinstance(messages, list) and _goes_on(head):
-        at_head = {**config["configurable"], **head.config["configurable"]}
         messages = (await graph.aget_state({"configurable": at_head})).values.get(key)
     # Models reuse call ids, so only the run that made these calls is asked about them.
     is_theirs = begun and head.metadata.get("run_id") in [run.id for run in earlier]
@@ -92,7 +93,7 @@ async def missing_messages(
     finished = [message for many in written for message in as_list(many)]
     results = await _results(attempt, open_calls(messages), finished, run_ids)
     if run_ids and not results:
-        state = await graph.aget_state(config, subgraphs=True)
+        state = await graph.aget_state({"configurable": at_head}, subgraphs=True)
         known = {message.id for message in _messages(messages)}
         for said in _in_subgraphs(graph, state, key, known):
             results += [*said, *await _results(attempt, open_calls(said), [], run_ids)]

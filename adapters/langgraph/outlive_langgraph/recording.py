@@ -6,7 +6,7 @@ from typing import Any
 from langgraph.errors import GraphBubbleUp
 
 from outlive import StepKind
-from outlive.adapter import Attempt, Codec, Entry, Flow, Place, flow
+from outlive.adapter import Attempt, Codec, Entry, Flow, Place, Replay, Spot, flow
 
 
 class GraphEntry(Entry):
@@ -15,6 +15,12 @@ class GraphEntry(Entry):
         """LangGraph steers by raising these, and they are no failures."""
         if not isinstance(error, GraphBubbleUp):
             yield from super().keep_error.flow(error)
+
+
+def keep_number(replay: Replay, spot: Spot, inside: Place) -> Flow[None]:
+    """Before LangGraph stores anything under this number, or another input could be given it."""
+    if not replay.attempt.has_record(key := f"start of {spot.key}"):
+        yield from replay.entry(key, StepKind.NOTE, spot.label, place=inside).keep.flow(None)
 
 
 class Unkept(Codec[Any]):

@@ -1,13 +1,15 @@
 """A task that has written to the store is, on a replay, given what it first read there."""
 
+import contextlib
 import copy
 from collections.abc import Callable, Iterable
 from typing import Any
 
 from langgraph.store.base import BaseStore, Item, Op, PutOp, Result, SearchItem
 
-from outlive.adapter import Flow, flow
-from outlive_langgraph.places import Scope, current_scope, identify
+from outlive import UnstorableValue
+from outlive.adapter import Attempt, Flow, flow, values
+from outlive_langgraph.places import Task, current_scope, identify
 from outlive_langgraph.untracked import keep_for_now
 
 
@@ -17,7 +19,13 @@ class RunStore(BaseStore):
     def __init__(self, store: BaseStore) -> None:
         self._store = store
         self.supports_ttl, self.ttl_config = store.supports_ttl, store.ttl_config
-        self._reads: list[tuple[Scope, str, Any]] = []
+        self._reads: dict[str, tuple[Task, Any]] = {}
+        """By key, those of unfinished tasks that are not recorded yet."""
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """A tool may declare which kind of store it takes."""
+        return type(self._store)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "_store"), name)
@@ -38,21 +46,27 @@ class RunStore(BaseStore):
             "store", identify([[type(o).__name__, o] for o in ops])[0].hex()
         )
         if (found := attempt.recorded(key)) is not None:
-            return _loaded(found.value)  # type: ignore[no-any-return]
-        self._reads = [read for read in self._reads if not read[0].task.has_ended]
+            scope.task.has_recorded_reads = True
+            return _loaded(values.restore(found.value))  # type: ignore[no-any-return]
         writes = any(isinstance(op, PutOp) for op in ops)
-        if writes:
-            for read in list(self._reads):
-                yield from keep_for_now(attempt, read[1], "store", read[2])
-                read[0].task.has_recorded_reads = True
-                self._reads = [other for other in self._reads if other is not read]
+        for read, (task, seen) in self._reads.copy().items():
+            if writes and not task.has_ended:
+                task.has_recorded_reads = True
+                yield from _keep(attempt, read, seen)
+            if writes or task.has_ended:
+                self._reads.pop(read, None)
         results = yield from flow.call(lambda: batch(ops), inline=True)
         if not writes:
-            self._reads.append((scope, key, _dumped(results)))
-        elif scope.task.has_recorded_reads or attempt.number > 1:
+            self._reads[key] = scope.task, _dumped(results)
+        elif scope.task.has_recorded_reads:
             # Made again from what was read back then, it would undo others' writes since.
-            yield from keep_for_now(attempt, key, "store", _dumped(results))
+            yield from _keep(attempt, key, _dumped(results))
         return results
+
+
+def _keep(attempt: Attempt, key: str, results: Any) -> Flow[None]:
+    with contextlib.suppress(UnstorableValue):
+        yield from keep_for_now(attempt, key, "store", values.capture(results))
 
 
 def _dumped(result: Any) -> Any:

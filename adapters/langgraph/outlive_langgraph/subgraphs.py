@@ -7,11 +7,10 @@ from typing import Any
 from langchain_core.runnables import RunnableConfig
 from langgraph.types import Command
 
-from outlive import StepKind
 from outlive.adapter import Flow, Halt, Replay, flow
 from outlive_langgraph import private, tasks
 from outlive_langgraph.places import Graph, GraphCall, Scope, identify, number
-from outlive_langgraph.recording import Fallible
+from outlive_langgraph.recording import Fallible, keep_number
 from outlive_langgraph.run_history import OWN
 from outlive_langgraph.wiring import Wiring
 
@@ -81,11 +80,9 @@ class _Subgraph:
         yield from self._error.recall.flow()
         if call.resumes:
             replay.pass_over(call.place)
-            # Before its first checkpoint, or another input could be given this one's number.
-            begun = replay.entry(f"start of {spot.key}", StepKind.NOTE, name, place=call.place)
-            if not replay.attempt.has_record(begun.key):
+            if not replay.attempt.trail.under(call.place.id):
                 yield from replay.hold.flow(spot)
-                yield from begun.keep.flow(None)
+            yield from keep_number(replay, spot, call.place)
         return own
 
     def failed(self, error: Exception) -> Flow[None]:

@@ -18,7 +18,7 @@ from outlive.adapter import Codec, Flow, Halt, Place, Spot, Tx, flow
 from outlive_langgraph import models, private, untracked
 from outlive_langgraph.checkpoints import config_for
 from outlive_langgraph.places import Graph, GraphCall, Scope, Task, calls_in, current_scope, number
-from outlive_langgraph.recording import GraphEntry, Unkept
+from outlive_langgraph.recording import GraphEntry, Unkept, keep_number
 from outlive_langgraph.run_history import OWN, Line, Until
 from outlive_langgraph.store_reads import RunStore
 
@@ -177,7 +177,9 @@ def _start_task(
     caller = current_scope() or parent
     name = getattr(fn, "__name__", None) or getattr(fn, "func", type(fn)).__name__
     spot, own_number = caller.numbered("task", name, input)
-    started = _Started(caller, spot, name)
+    started, graph = _Started(caller, spot, name), caller.task.call.graph
+    if graph.cache is not None and (options.get("cache_policy") or graph.cache_policy):
+        flow.run(keep_number(caller.replay, spot, started.around))
 
     def blocking(*args: Any, **kwargs: Any) -> Any:
         return flow.run(started.run(functools.partial(fn, *args, **kwargs)))
@@ -202,11 +204,11 @@ class _Started:
 
     def __init__(self, caller: Scope, spot: Spot, name: str) -> None:
         self._caller, self._spot, self._name = caller, spot, name
-        self._around = spot.inside()
+        self.around = spot.inside()
         self._place_name: str | None = None
-        self._is_new = not caller.run.attempt.trail.under(self._around.id)
+        self._is_new = not caller.run.attempt.trail.under(self.around.id)
         if caller.task.checkpointed:
-            caller.replay.pass_over(self._around)
+            caller.replay.pass_over(self.around)
 
     def run(self, work: Callable[[], Any]) -> Flow[Any]:
         caller, spot, config = self._caller, self._spot, get_config()
@@ -215,7 +217,7 @@ class _Started:
         if self._place_name is None:
             what = "node", self._name, str(config["metadata"]["langgraph_path"])
             self._place_name = id if parent.checkpointed else spot.place.key(*what)
-        place = self._around.within(self._place_name, anchored=parent.checkpointed)
+        place = self.around.within(self._place_name, anchored=parent.checkpointed)
         task = Task(
             id, parent.call, place, parent.checkpointed, parent.namespace, parent.checkpoint_id
         )

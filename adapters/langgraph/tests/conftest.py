@@ -15,6 +15,8 @@ from langchain_core.outputs import ChatGeneration, ChatResult
 
 from outlive import Ledger
 
+BRIEFING = "This task was interrupted"
+
 
 class Scripted(BaseChatModel):
     script: Callable
@@ -68,9 +70,10 @@ class World:
         """
 
         def script(messages):
-            # The plan's briefing is none of the thread's messages, so it has no id.
-            users = [at for at, m in enumerate(messages) if isinstance(m, HumanMessage)]
-            asked = max((at for at in users if messages[at].id), default=users[-1])
+            said = [m.text if isinstance(m, HumanMessage) else None for m in messages]
+            asked = max(
+                at for at, text in enumerate(said) if text is not None and BRIEFING not in text
+            )
             number = sum(isinstance(m, AIMessage) for m in messages[asked:])
             self.note(f"{name} saw", [[m.type, m.content] for m in messages])
             self.note(name, number)
