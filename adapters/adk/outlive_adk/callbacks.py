@@ -14,7 +14,7 @@ from google.adk.plugins import BasePlugin
 from pydantic import BaseModel
 
 from outlive import StepKind
-from outlive.adapter import Codec, Place, at, current_place, digest, values
+from outlive.adapter import Codec, Entry, Place, at, current_place, digest, values
 from outlive_adk import plugin_memory, private
 from outlive_adk.changes import TEMP, ActionsWatch, can_keep, storable
 from outlive_adk.notes import Unkept
@@ -130,40 +130,40 @@ class Callbacks:
         around, what, reply = self._position(kind, given, outcome)
         place = around.within(around.key("callback", kind, name, *what))
         key = digest(place.name, self._error_seen(kind, given, reply)).hex()
+        entry, found = self._notes.entry(key, f"{kind}_callback"), self._attempt.recorded(key)
+        is_news = plugin is not None and plugin_memory.is_news(plugin, self._attempt.key, key)
         async with self._lanes.halting(place):
-            found = self._notes.get(key)
-            needs = set(found.get("needs", ())) if found else set()
-            if reply is not None and self._replies.is_recorded(reply):
-                needs.discard("request")
-            if plugin and not plugin_memory.is_news(plugin, self._attempt.key, key):
-                needs.discard("plugin")
-            if found is not None and not (needs or self._lanes.by_position):
-                self._replay.pass_over(place)
-                return outcome.load(found)
-            place.repeats = found is not None
-            verdict = await self._perform(place, f"{kind}_callback", outcome, work)
-            if found is not None:
-                recorded = outcome.load(found)
-                return recorded if can_keep(verdict) else verdict
-            if kind == "before_agent" and outcome.context and verdict:
-                # With no record of this callback, it may be looking at the run's own work.
-                verdict = None if self._replies.has_begun(outcome.context) else verdict
-            if outcome.stands(verdict):
-                async with self._replay.busy(place):
-                    await outcome.collect()
-                    await self._notes.keep(key, f"{kind}_callback", outcome.dump(verdict))
-            return verdict
+            if found is None:
+                verdict = await self._perform(place, kind, outcome, work)
+                return await self._keep(entry, kind, outcome, verdict)
+            is_asked = reply is not None and not self._replies.is_recorded(reply)
+            needed = {"attempt": True, "plugin": is_news, "request": is_asked}
+            if self._lanes.by_position or any(map(needed.get, found.value.get("needs", ()))):
+                place.repeats = True
+                if not can_keep(verdict := await self._perform(place, kind, outcome, work)):
+                    return verdict
+            self._replay.pass_over(place)
+            return entry.load(outcome, found)
+
+    async def _keep(self, entry: Entry, kind: str, outcome: _Outcome, verdict: Any) -> Any:
+        starts = outcome.context if kind == "before_agent" else None
+        if verdict and starts and self._replies.has_begun(starts):
+            verdict = None  # it has no record, and what it finds handled is the run's own work
+        if outcome.stands(verdict):
+            async with self._replay.busy(Place(entry.key)):
+                await outcome.collect()
+                await entry.keep.aio(outcome.dump(verdict))
+        return verdict
 
     async def _perform(
-        self, place: Place, label: str, outcome: _Outcome, work: Callable[[], Awaitable[Any]]
+        self, place: Place, kind: str, outcome: _Outcome, work: Callable[[], Awaitable[Any]]
     ) -> Any:
         if self._lanes.by_position:
             verdict = await outcome.observe(work)
             self._attempt.proceed(beside_pauses=True)
             return verdict
-        entry = self._replay.entry(
-            f"{place.name} body", StepKind.NOTE, label, inside=place.name, place=place.outer
-        )
+        key, name = f"{place.name} body", f"{kind}_callback"
+        entry = self._replay.entry(key, StepKind.NOTE, name, inside=place.name, place=place.outer)
 
         async def observed() -> Any:
             return await outcome.observe(work)

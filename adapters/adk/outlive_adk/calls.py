@@ -153,9 +153,12 @@ class Calls:
             wait: Wait = await self._replay.decided.aio(
                 key, WaitKind.APPROVAL, payload=shown, tool=tool.name, args=args
             )
-            if wait.status is not WaitStatus.APPROVED:
+            if wait.status is WaitStatus.ANSWERED:
+                shown = {**shown, "payload": wait.answer}
+            elif wait.status is WaitStatus.APPROVED:
+                args = wait.answer
+            else:
                 return {"error": wait.refusal}, args, False
-            args = wait.answer
             context.tool_confirmation = ToolConfirmation(confirmed=True, **(shown or {}))
 
     async def _paused(self, call: Call, key: str, shown: Any) -> None:

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Unpack
 
 from google.adk.agents import BaseAgent, InvocationContext
 from google.adk.agents.invocation_context import LlmCallsLimitExceededError
-from google.adk.apps import App, ResumabilityConfig
+from google.adk.apps import App
 from google.adk.events import Event
 from google.adk.runners import Runner
 from google.adk.sessions import InMemorySessionService
@@ -20,6 +20,7 @@ from outlive_adk.guarding import ToolGuard, warn_of_unguarded
 from outlive_adk.history import FRAMEWORK, OutliveSessionService
 from outlive_adk.invocation import Invocation, Wired
 from outlive_adk.layout import Layout
+from outlive_adk.nodes import with_checkpoints
 from outlive_adk.replayed_services import with_recorded_summaries
 from outlive_adk.run_history import RunSessionService
 from outlive_adk.wiring import Interceptor
@@ -74,8 +75,7 @@ class DurableAgent(Durable):
         theirs = [plugin for plugin in app.plugins if not isinstance(plugin, Interceptor)]
         wiring: dict[str, Any] = {"plugins": [_Plugin("outlive", guard), *theirs]}
         if not isinstance(self.agent, BaseAgent):
-            # A workflow's checkpoints say which of its nodes have finished.
-            wiring["resumability_config"] = ResumabilityConfig(is_resumable=True)
+            wiring["resumability_config"] = with_checkpoints(app.resumability_config)
         if app.events_compaction_config is not None:
             config = app.events_compaction_config
             wiring["events_compaction_config"] = with_recorded_summaries(config, self.agent)

@@ -33,6 +33,23 @@ def own_events(session: Session, start: int, agents: Collection[str] = ()) -> li
     ]
 
 
+class Repeats:
+    """Finds a reply that a retried agent was given again, because a call of it had raised."""
+
+    def __init__(self) -> None:
+        self._open: dict[Hashable, tuple[list[types.FunctionCall], set[str | None]]] = {}
+
+    def has(self, event: Event) -> bool:
+        """Call it with each event in turn."""
+        lane, calls = (event.node_info.path, event.branch), event.get_function_calls()
+        earlier, unanswered = self._open.get(lane, ([], set()))
+        unanswered -= {response.id for response in event.get_function_responses()}
+        if not calls_tools(event):
+            return False
+        self._open[lane] = calls, {call.id for call in calls}
+        return bool(unanswered) and calls == earlier
+
+
 def static_path(path: str) -> str:
     """A node's path without the numbers of its runs."""
     return re.sub(r"@[^/]*", "", path)

@@ -7,7 +7,7 @@ import logging
 import sys
 
 from google.adk.agents import BaseAgent, InvocationContext
-from google.adk.apps import App, ResumabilityConfig
+from google.adk.apps import App
 from google.adk.events import Event
 from google.adk.sessions import Session
 from google.genai import types
@@ -30,6 +30,7 @@ from outlive_adk.guarding import ToolGuard
 from outlive_adk.history import FRAMEWORK, OutliveSessionService
 from outlive_adk.invocation import HOST, START
 from outlive_adk.leftovers import close_leftovers
+from outlive_adk.nodes import with_checkpoints
 from outlive_adk.notes import Notes
 from outlive_adk.places import outer_call
 from outlive_adk.recording import Recorder
@@ -165,7 +166,7 @@ class Hosts:
             invocation.artifact_service = with_recorded_saves(invocation.artifact_service)
         hosted.bound.enter_context(recorder.bind(invocation.run_config))
         if invocation.agent is None:
-            invocation.resumability_config = ResumabilityConfig(is_resumable=True)
+            invocation.resumability_config = with_checkpoints(invocation.resumability_config)
         await _refresh(service, session)  # the thread's earlier runs have had their turn
         await close_leftovers(attempt, service, session, invocation.plugin_manager.plugins)
         if isinstance(host, DurableAgent):

@@ -60,16 +60,17 @@ class Invocation:
         attempt, history = self._attempt, await self._open()
         await self._wired.layout.check(self._notes.replay, history.own)
         try:
-            await self._invoke(history)
-            results.raise_if_failed(history.live.events[history.start + 1 :])
+            recorder = await self._invoke(history)
+            results.raise_if_failed([e for e in history.emitted() if not recorder.nodes.raised(e)])
             await self._notes.replay.finish.aio()
+            await history.store_echo()
             return results.finished(history.stored, history.start, self._wired.layout.agents)
         except Exception:
             if not attempt.halted:
                 await note_failure(attempt, history.stored)
             raise
 
-    async def _invoke(self, history: RunSessionService) -> None:
+    async def _invoke(self, history: RunSessionService) -> Recorder:
         attempt, session, runner = self._attempt, history.live, self._runner(history)
         own_pauses = self._host is None
         recorder = Recorder(self._notes, self._wired.guard, history, own_pauses=own_pauses)
@@ -94,6 +95,7 @@ class Invocation:
                     break
                 message = await pauses.answers(self._notes, session.events[history.start :])
                 state_delta = None
+        return recorder
 
     def _runner(self, history: RunSessionService) -> Runner:
         services: dict[str, Any] = {

@@ -5,6 +5,8 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from google.adk.agents import BaseAgent, Context
+from google.adk.apps import ResumabilityConfig
+from google.adk.events import Event
 from google.adk.workflow import Workflow
 
 from outlive import StepKind
@@ -15,12 +17,23 @@ from outlive_adk.places import Lanes, current_call, is_in_graph
 from outlive_adk.run_history import UNFINISHED
 
 
+class ForCheckpoints(ResumabilityConfig):
+    """Turned on for a workflow, whose checkpoints say which of its nodes have finished."""
+
+    is_resumable: bool = True
+
+
+def with_checkpoints(config: ResumabilityConfig | None) -> ResumabilityConfig:
+    return config if config and config.is_resumable else ForCheckpoints()
+
+
 class Nodes:
     """`skipped` is told the path of each node that ADK answers from the session."""
 
     def __init__(self, lanes: Lanes, skipped: Callable[[str], None]) -> None:
         self._lanes, self._replay, self._attempt = lanes, lanes.replay, lanes.attempt
         self._skipped = skipped
+        self._errors: set[tuple[str, str | None]] = set()
         self._children: dict[Context, Place] = {}
         self._harmless: dict[str, Place] = {}
         """By path, the nodes that have finished without sending or asking anything."""
@@ -31,6 +44,12 @@ class Nodes:
         assert context.node is not None
         key, name, in_graph = f"{place.name} error", context.node.name, is_in_graph(context)
         entry = self._replay.entry(key, StepKind.NOTE, name, inside=place.name, place=place.outer)
+
+        invocation = private.invocation_of(context)
+        is_ours = isinstance(invocation.resumability_config, ForCheckpoints)
+        if is_ours and isinstance(context.node, BaseAgent):
+            # A resumable agent that is retried after its tool raised would end without a word.
+            invocation.resumability_config = None
 
         async def work() -> None:
             with at(within):  # the names of places inside a node do not start with its own
@@ -65,10 +84,16 @@ class Nodes:
         if in_graph and ctx.node.retry_config is None:
             # The run fails, and the node will start over: its error event must not change state.
             ctx.actions.state_delta.clear()
+        self._errors.add((ctx.node_path, str(error)))
+        self._skipped(ctx.node_path)  # an error from the record skips the node's children
         cause = private.error_of_child(error)
         is_recorded = any(cause is seen for seen, *_ in self._attempt.raised.values())
         if not (in_graph or is_recorded or self._attempt.halted):
             await entry.keep_error.aio(error)
+
+    def raised(self, event: Event) -> bool:
+        """Whether the event only reports an exception, which fails the run unless it is caught."""
+        return (event.node_info.path, event.error_message) in self._errors
 
     @staticmethod
     def _is_chosen(parent: Context | None) -> bool:

@@ -48,7 +48,9 @@ async def answers(notes: Notes, events: list[Event]) -> types.Content | None:
                         "@ledger.effect(approval=True) for approvals that may be edited."
                     )
                 )
-            confirmation = ToolConfirmation(confirmed=approved, payload=about["payload"]["payload"])
+            filled_in = wait.status is WaitStatus.ANSWERED
+            payload = wait.answer if filled_in else about["payload"]["payload"]
+            confirmation = ToolConfirmation(confirmed=approved or filled_in, payload=payload)
             response = confirmation.model_dump(mode="json")
         else:
             tool = None if call.name == REQUEST_INPUT else call.name

@@ -55,7 +55,7 @@ class Reply:
             # An AgentTool's inner session is thrown away, so its effects count as the outer call's.
             if outer is not None and outer.context.session is not context.session:
                 id = outer.id
-            around = Place(f"around {key}", call_id=id, outer=self.place, anchored=True)
+            around = Place(f"around {key}", outer=self.place, anchored=True)
             self.calls[context] = Call(key, name, id, context=context, outer=outer, around=around)
         return self.calls[context]
 

@@ -23,7 +23,7 @@ def finished(session: Session, start: int, agents: Collection[str] = ()) -> Fini
     stored: list[Any] = [session.app_name, session.user_id, session.id, message.id, len(events)]
     if unnamed := sorted({event.author for event in events if not event.invocation_id}):
         stored.append(unnamed)
-    last = _last_said(events)
+    last = _last_said([event for event in events if not event.error_code or _says(event)])
     return Finished(events, None if last is None else _says(last), stored)
 
 

@@ -29,7 +29,8 @@ class OwnPlugin(BasePlugin):
 @functools.cache
 def open_seams() -> None:
     for owner, name, wrapper in SEAMS:
-        setattr(owner, name, wrapper(getattr(owner, name)))
+        stock = getattr(owner, name)
+        setattr(owner, name, functools.wraps(stock)(wrapper(stock)))
 
 
 def _around_a_node(stock: Callable[..., Any]) -> Callable[..., Any]:
@@ -58,8 +59,7 @@ def _around_an_agents_callback(stock: Callable[..., Any]) -> Callable[..., Any]:
     def invoke(callback: Callable[..., Any], /, *args: Any, **given: Any) -> Any:
         recorder = current_recorder()
         context = given.get("callback_context") or given.get("tool_context")
-        is_adks = recorder is not None and context is not None and context.callback_info
-        if not (is_adks and recorder and context) or _is_ours(callback):
+        if not (recorder and context and context.callback_info) or _is_ours(callback):
             return stock(callback, *args, **given)
 
         async def work() -> Any:

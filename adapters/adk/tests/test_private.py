@@ -1,9 +1,11 @@
 """Each private name of ADK's that the adapter relies on is still there, and means the same."""
 
 import datetime as dt
+import inspect
 
 from google.adk.agents import Context, LlmAgent
 from google.adk.apps import App, ResumabilityConfig
+from google.adk.apps.llm_event_summarizer import LlmEventSummarizer
 from google.adk.artifacts import artifact_util
 from google.adk.events import Event, _abort_events
 from google.adk.runners import InMemoryRunner
@@ -14,7 +16,7 @@ from google.adk.tools.mcp_tool import McpTool
 from google.adk.workflow import Workflow
 from google.genai import types
 
-from outlive_adk import private
+from outlive_adk import private, seams
 
 
 def test_adk_copies_the_revision_from_handle_to_handle():
@@ -80,3 +82,19 @@ async def test_adk_still_wraps_workflows_marks_aborts_and_sends_mcp_requests_in_
     assert private.node_of(tool).name == "flow"
     assert private.is_abort(Event(error_code=_abort_events._INVOCATION_ABORTED))
     assert callable(McpTool._call_tool_on_session)
+
+
+def test_the_functions_that_the_adapter_wraps_still_take_what_it_passes():
+    taken = [list(inspect.signature(getattr(*seam[:2])).parameters) for seam in seams.SEAMS]
+    assert taken[0] == ["self", "ctx", "node_input"]
+    assert taken[1][:4] == ["self", "ctx", "node", "node_input"]
+    assert {"run_id", "node_name"} <= set(taken[1])
+    assert taken[2:] == [["_callback", "args", "kwargs"], ["self", "callback_name", "kwargs"]]
+
+
+def test_adk_still_shows_a_tools_schema_and_a_summarizers_model(world):
+    def book(when: dt.datetime):
+        """Book the room."""
+
+    assert private.schema_of(FunctionTool(book))["properties"]["when"]["format"] == "date-time"
+    assert private.model_of(LlmEventSummarizer(llm=world.agent("brief").model)) == "brief"

@@ -1,8 +1,9 @@
 """A program builds an agent, a `Workflow` or an `App`, alone or in a `Setup`.
 
-Two exceptions to P9 are ADK's own. Stored state is compared in its JSON form, which is the form
+Three exceptions to P9 are ADK's own. Stored state is compared in its JSON form, which is the form
 that ADK's databases give it. And the events with which a client and ADK settle a pause are left
-out of the history, since on `durable` a wait stands in for them.
+out of the history, since on `durable` a wait stands in for them. When one of parallel calls
+raises, ADK stores the others' results on their own, so results are compared reply by reply.
 """
 
 import uuid
@@ -80,9 +81,35 @@ def _setup(built: Any) -> Setup:
     return built if isinstance(built, Setup) else Setup(built)
 
 
+def _with_results_together(events: Iterable[Event]) -> list[Event]:
+    joined: list[Event] = []
+    unanswered: list[str | None] = []
+    order: list[str | None] = []
+    first: int | None = None
+    for event in events:
+        results = event.get_function_responses()
+        if calls := event.get_function_calls():
+            order, first = [call.id for call in calls], None
+            unanswered = list(order)
+        if not results or not all(result.id in unanswered for result in results):
+            joined.append(event)
+            continue
+        unanswered = [id for id in unanswered if id not in {result.id for result in results}]
+        if first is None:
+            first = len(joined)
+            joined.append(event.model_copy(deep=True))
+            continue
+        results += joined[first].get_function_responses()
+        results.sort(key=lambda result: order.index(result.id))
+        parts = [types.Part(function_response=result) for result in results]
+        joined[first].content = types.Content(role="user", parts=parts)
+        joined[first].actions.state_delta.update(event.actions.state_delta)
+    return joined
+
+
 def _said(events: Iterable[Event], program: Program) -> list[dict[str, Any]]:
     said = []
-    for event in events:
+    for event in _with_results_together(events):
         named: list[Any] = [*event.get_function_calls(), *event.get_function_responses()]
         if event.actions.requested_tool_confirmations or any(
             (one.name or "").startswith("adk_") for one in named

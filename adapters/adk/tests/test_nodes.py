@@ -1,0 +1,204 @@
+"""What a workflow's nodes left, and chose, is the same when the run goes on."""
+
+import asyncio
+from decimal import Decimal
+
+import pytest
+from google.adk.agents import Context, RunConfig
+from google.adk.agents.invocation_context import LlmCallsLimitExceededError
+from google.adk.events import Event, RequestInput
+from google.adk.workflow import RetryConfig, Workflow, node
+
+from outlive import ReplayDiverged
+from outlive.kernel import trail
+from outlive_adk import durable
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning")
+
+AT_ONCE = RetryConfig(max_attempts=2, initial_delay=0, jitter=0)
+
+
+def flow(ledger, *nodes, **settings):
+    return durable(Workflow(name="shop", edges=[("START", *nodes)]), ledger, **settings)
+
+
+def parent(function, **settings):
+    return node(function, rerun_on_resume=True, **settings)
+
+
+def finish(ledger, agent):
+    run = agent.run_sync("go", thread="t", run_id="r")
+    while run.waits:
+        for wait in run.waits:
+            if wait.kind == "question":
+                ledger.waits.answer(wait, "yes", by="ann")
+            else:
+                ledger.waits.approve(wait, by="ann")
+        run = agent.resume_sync("r")
+    return run.raise_for_status()
+
+
+def is_first(world, what):
+    world.note(what, None)
+    return len(world.noted(what)) == 1
+
+
+@pytest.fixture
+def pay(world, lite):
+    return world.pay(lite)
+
+
+@pytest.fixture
+def gated(world, lite):
+    return world.pay(lite, name="gated", approval=True)
+
+
+def test_a_finished_nodes_state_and_output_keep_their_types(world, lite, gated):
+    def price(ctx: Context):
+        ctx.state["price"], ctx.state["temp:pair"] = Decimal(25), (1, 2)
+        return Decimal(4)
+
+    async def charge(ctx: Context, node_input):
+        return await gated(f"{ctx.state['price'] * 2} {node_input * 2} {ctx.state['temp:pair']}")
+
+    finish(lite, flow(lite, price, charge))
+    assert world.noted("paid") == ["50 8 (1, 2)"]
+    assert world.session(lite, "shop").state == {"price": "25"}
+
+
+def test_a_parent_does_not_see_its_childs_state_before_it_has_run_the_child(
+    world, lite, pay, gated
+):
+    async def child(ctx: Context):
+        ctx.state["paid"] = True
+        return await pay("a")
+
+    async def once(ctx: Context):
+        if not ctx.state.get("paid"):
+            await ctx.run_node(child)
+            await gated(f"paid: {ctx.state['paid']}")
+
+    finish(lite, flow(lite, parent(once)))
+    assert world.noted("paid") == ["a", "paid: True"]
+
+
+def test_children_that_start_in_another_order_get_their_own_records(world, lite, pay, gated):
+    async def settle(node_input: str):
+        while node_input == "ann" and not world.noted("paid"):
+            await asyncio.sleep(0)
+        return await (pay if node_input == "bob" else gated)(node_input)
+
+    async def both(ctx: Context):
+        order = ["bob", "ann"] if is_first(world, "start") else ["ann", "bob"]
+        await asyncio.gather(*(ctx.run_node(settle, who) for who in order))
+
+    finish(lite, flow(lite, parent(both)))
+    assert world.noted("paid") == ["bob", "ann"]
+
+
+@pytest.mark.parametrize("failure", ["raises", "times out"])
+def test_a_child_is_not_tried_again_once_its_parent_has_paid_otherwise(
+    world, lite, pay, gated, failure
+):
+    async def card():
+        if is_first(world, "card"):
+            if failure == "raises":
+                raise ConnectionError
+            await asyncio.Future()
+        return await pay("by card")
+
+    async def checkout(ctx: Context):
+        try:
+            await asyncio.wait_for(ctx.run_node(card), 0.5)
+        except Exception:
+            await pay("by bank")
+        await gated("notice")
+
+    finish(lite, flow(lite, parent(checkout)))
+    assert world.noted("paid") == ["by bank", "notice"]
+
+
+@pytest.mark.parametrize("kind", ["function", "agent"])
+def test_a_retried_parent_does_not_repeat_its_childs_effects(world, lite, pay, gated, kind):
+    async def child():
+        return await pay("a")
+
+    if kind == "agent":
+        child = world.agent("clerk", ("pay", {"order": "a"}), "paid", tools=[pay])
+
+    def check():
+        return "bad" if is_first(world, "check") else "good"
+
+    async def order(ctx: Context):
+        await ctx.run_node(child, "go")
+        if await ctx.run_node(check) == "bad":
+            raise ConnectionError
+        return await gated("notice")
+
+    finish(lite, flow(lite, parent(order, retry_config=AT_ONCE)))
+    assert (world.noted("paid"), len(world.noted("check"))) == (["a", "notice"], 2)
+
+
+def test_a_retried_agent_whose_tool_raised_after_an_effect_sends_it_once(world, lite, pay, gated):
+    async def settle():
+        receipt = await pay("a")
+        if is_first(world, "settle"):
+            raise ConnectionError
+        return receipt
+
+    steps = ("settle", {}), ("pay", {"order": "notice"}), "done"
+    clerk = world.agent("clerk", *steps, tools=[settle, gated], retry_config=AT_ONCE)
+    assert finish(lite, flow(lite, clerk)).text == "done"
+    assert world.noted("paid") == ["a", "notice"]
+
+
+def test_a_node_that_takes_another_way_stops_before_it_sends(world, lite, pay, gated, monkeypatch):
+    monkeypatch.setattr(trail, "PATIENCE", 0.2)
+
+    async def ship():
+        await pay("by road" if is_first(world, "way") else "by air")
+        await gated("notice")
+
+    with pytest.raises(ReplayDiverged):
+        finish(lite, flow(lite, ship))
+    assert world.noted("paid") == ["by road"]
+
+
+def test_a_node_may_take_another_way_once_its_question_is_answered(world, lite, pay, gated):
+    async def ask(ctx: Context):
+        if not ctx.resume_inputs:
+            await pay("before")
+            yield RequestInput(message="Go on?")
+        else:
+            yield await gated("after")
+
+    finish(lite, flow(lite, parent(ask)))
+    assert world.noted("paid") == ["before", "after"]
+
+
+def test_an_answer_to_the_last_node_is_the_runs_text(lite):
+    def ask():
+        yield RequestInput(message="Go on?")
+
+    assert finish(lite, flow(lite, ask)).text == "yes"
+
+
+def test_an_approved_effect_after_a_nodes_output_is_sent(world, lite, gated):
+    async def early():
+        yield Event(output="done")
+        await gated("a")
+
+    finish(lite, flow(lite, early))
+    assert world.noted("paid") == ["a"]
+
+
+def test_the_limit_on_model_calls_counts_those_of_finished_nodes(world, lite, gated):
+    async def pause():
+        await gated("a")
+        return "go"
+
+    nodes = world.agent("one", "1"), pause, world.agent("two", "2")
+    options = {"run_config": RunConfig(max_llm_calls=1)}
+    with pytest.raises(LlmCallsLimitExceededError):
+        finish(lite, flow(lite, *nodes, options=lambda run: options, retries=2))
+    assert (world.noted("reply"), lite.runs.get("r").status) == (["one"], "failed")
