@@ -193,10 +193,10 @@ class Callbacks:
 
     def _error_seen(self, kind: str, given: Mapping[str, Any], reply: Reply | None) -> str:
         """An error that is tried again may be followed by another, which has its own verdict."""
-        key = reply and reply.key
+        key = reply.key if reply else None
         if "tool" in kind:
             call = self._replies.call_of(given["tool"].name, _args(given), given["tool_context"])
-            key = call and call.key
+            key = call.key if call else None
         if key is None or kind.startswith("before") or key not in self._attempt.raised:
             return ""
         return str(self._attempt.trail.marks[key].trace.order)

@@ -63,7 +63,6 @@ class Invocation:
             recorder = await self._invoke(history)
             results.raise_if_failed([e for e in history.emitted() if not recorder.nodes.raised(e)])
             await self._notes.replay.finish.aio()
-            await history.store_echo()
             return results.finished(history.stored, history.start, self._wired.layout.agents)
         except Exception:
             if not attempt.halted:

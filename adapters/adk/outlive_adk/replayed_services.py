@@ -27,7 +27,7 @@ def with_recorded_saves(service: S) -> S:
 
     async def save_artifact(*, artifact: Any, **about: Any) -> int:
         notes = current_notes()
-        place = notes and notes.replay.attempt.locate()
+        place = notes.replay.attempt.locate() if notes else None
         if notes is None or place is None or inside_effect.get():
             return await service.save_artifact(artifact=artifact, **about)
         key, content = place.key("artifact", about["filename"]), _digest(artifact)
@@ -44,8 +44,7 @@ async def _save_once(
     service: BaseArtifactService, notes: Notes, key: str, artifact: Any, about: dict[str, Any]
 ) -> int:
     """The service may be anywhere, so the save cannot share a transaction with its record."""
-    file = {name: about.get(name) for name in ("app_name", "user_id", "session_id", "filename")}
-    where: dict[str, Any] = file
+    where = {name: value for name, value in about.items() if name != "custom_metadata"}
     versions, saved = await service.list_versions(**where), notes.get(f"{key} saved")
     if saved in versions:
         return int(saved)
@@ -59,7 +58,7 @@ async def _save_once(
         await notes.keep(key, "artifact", max(versions, default=-1))
         saved = await service.save_artifact(artifact=artifact, **about)
     await notes.keep(f"{key} saved", "artifact", saved)
-    return saved
+    return int(saved)
 
 
 def _digest(artifact: Any) -> bytes:
@@ -89,8 +88,8 @@ class _RecordedSummaries(BaseEventsSummarizer):
 
 def with_recorded_summaries(config: EventsCompactionConfig, root: BaseNode) -> Any:
     inner = config.summarizer or root
-    is_usable = isinstance(inner, BaseEventsSummarizer | LlmAgent)
-    if not is_usable or isinstance(inner, _RecordedSummaries):
+    if isinstance(inner, _RecordedSummaries) or not isinstance(
+        inner, BaseEventsSummarizer | LlmAgent
+    ):
         return config
-    assert isinstance(inner, BaseEventsSummarizer | LlmAgent)
     return config.model_copy(update={"summarizer": _RecordedSummaries(inner)})

@@ -145,7 +145,7 @@ class Replies:
     def call_of(self, name: str, args: dict[str, Any], context: Context) -> Call | None:
         """None for a call that follows no reply: a workflow's, or one that ADK has resumed."""
         reply = self._latest.get(self._replies_of(context)) if context.node is None else None
-        return reply and reply.call(name, args, context)
+        return reply.call(name, args, context) if reply else None
 
     def agent_raised(self, context: Context) -> None:
         """A node's retry asks again for the reply that failed, and a replay must find it there.

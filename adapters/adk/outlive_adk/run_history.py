@@ -81,8 +81,6 @@ class RunSessionService(BaseSessionService):
         self._service, self._message_id = service, message_id
         self._undo = Undo(self._attempt)
         self._begun = False
-        self._echo: Event | None = None
-        """The answer to a node's question, which a resumable workflow repeats as its output."""
         events = own_events(stored, start, agents)
         start = start if events else len(stored.events)
         self.stored, self.start = stored, start
@@ -121,11 +119,6 @@ class RunSessionService(BaseSessionService):
         kept = {event.id for event in self._kept if event.error_code}
         return [event for event in self.live.events[self.start + 1 :] if event.id not in kept]
 
-    async def store_echo(self) -> None:
-        """Store an echo only as the run's last word, since ADK's own runner has none."""
-        if self._echo is not None:
-            await self._store(self._echo)
-
     def catch_up(self, path: str) -> None:
         """Apply to state what a node did, now that ADK has skipped it."""
         for delta in self._unapplied.pop(path, ()):
@@ -142,11 +135,7 @@ class RunSessionService(BaseSessionService):
         if alike := self._unmatched.get(shape(event, self._callers)):
             make_equal(event, earlier := alike.popleft())
             self._answered.subtract(answers_in(earlier))
-        elif _is_echo(event) and self._is_new(event):
-            self._echo = event
         elif self._is_new(event):
-            if event.content or event.output is not None:
-                self._echo = None
             await self._undo.cover(event)
             await typed.keep(self._notes, event)
             await self._store(self._without_answered(event))
@@ -232,8 +221,3 @@ class RunSessionService(BaseSessionService):
 
     async def get_user_state(self, **arguments: Any) -> dict[str, Any]:
         return await self._service.get_user_state(**arguments)
-
-
-def _is_echo(event: Event) -> bool:
-    info = event.node_info
-    return event.output is not None and "/" in info.path and not (info.output_for or event.content)

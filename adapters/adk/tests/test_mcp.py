@@ -34,6 +34,7 @@ for line in sys.stdin:
              "annotations": {"readOnlyHint": name == "look"}}
             for name in ("look", "send", "fail", "refuse", "lose", "die")
         ]
+        tools.append({"name": "post", "inputSchema": {"type": "object", "required": ["to"]}})
         reply = {"result": {"tools": tools}}
     elif method == "tools/call":
         note(name := params["name"])
@@ -89,3 +90,8 @@ def test_a_misspelt_name_stops_the_run_before_the_model_is_asked(world, lite):
     with pytest.raises(UsageError, match="names sned"):
         run(world, lite, "send", effects={"sned": EffectPolicy()})
     assert not world.requests
+
+
+def test_arguments_that_break_the_schema_are_not_sent_and_the_model_hears_why(world, lite):
+    assert "is a required property" in run(world, lite, "post").text
+    assert not world.noted("served") and not lite.effects.list()

@@ -5,6 +5,7 @@ import contextlib
 
 import pytest
 from google.adk.apps import App, ResumabilityConfig
+from google.adk.plugins import BasePlugin
 from google.adk.runners import Runner
 from google.adk.tools import AgentTool, FunctionTool, ToolContext
 from google.adk.workflow import Workflow
@@ -154,6 +155,33 @@ def test_a_worker_finishes_a_hosts_invocation(world, lite, sqlite_url, in_workfl
     assert len(world.said(world.session(lite, "shop").events)) == 4
     assert (world.noted("paid"), len(world.noted("reply"))) == (["a"], 2)
     assert len(world.noted("node")) == in_workflow
+
+
+@pytest.mark.parametrize("in_workflow", [False, True])
+def test_a_worker_repeats_no_callback_of_a_hosts_invocation(world, lite, sqlite_url, in_workflow):
+    def build(ledger):
+        @ledger.effect
+        def audit(what: str):
+            world.note("audited", what)
+
+        class Audit(BasePlugin):
+            async def on_user_message_callback(self, **_):
+                audit("message")
+
+            async def before_agent_callback(self, **_):
+                audit("agent")
+
+            async def before_tool_callback(self, **_):
+                audit("tool")
+
+        app = hosted(world, ledger, in_workflow=in_workflow)
+        app.plugins.append(Audit("audit"))
+        return app
+
+    world.kill("paid", lambda: send(build(Ledger(sqlite_url))))
+    asyncio.run(lite.worker(durable(build(lite), lite)).run(until_idle=True))
+    assert [run.status for run in lite.runs.list()] == ["completed"]
+    assert world.noted("audited") == ["message", "agent", "tool"]
 
 
 def test_without_a_worker_the_next_message_finishes_the_dead_run_first(world, lite, sqlite_url):

@@ -1,9 +1,11 @@
 """A program builds an agent, a `Workflow` or an `App`, alone or in a `Setup`.
 
-Three exceptions to P9 are ADK's own. Stored state is compared in its JSON form, which is the form
-that ADK's databases give it. And the events with which a client and ADK settle a pause are left
-out of the history, since on `durable` a wait stands in for them. When one of parallel calls
-raises, ADK stores the others' results on their own, so results are compared reply by reply.
+Four exceptions to P9 are ADK's own:
+- Stored state is compared in its JSON form, which is the form that ADK's databases give it.
+- The events with which a client and ADK settle a pause are left out: a wait stands in for them.
+- So is the event in which a resumable workflow repeats an answer as its node's output.
+- When one of parallel calls raises, ADK stores the others' results on their own. So results are
+  compared reply by reply.
 """
 
 import uuid
@@ -114,6 +116,8 @@ def _said(events: Iterable[Event], program: Program) -> list[dict[str, Any]]:
         if event.actions.requested_tool_confirmations or any(
             (one.name or "").startswith("adk_") for one in named
         ):
+            continue
+        if event.output is not None and not (event.node_info.output_for or event.content):
             continue
         compaction = event.actions.compaction
         shown = {
