@@ -27,7 +27,7 @@ from outlive_langgraph.checkpoints import id_of, settings
 from outlive_langgraph.history import OutliveSaver
 from outlive_langgraph.pauses import Pauses
 from outlive_langgraph.places import Graph, GraphCall, Running, current_scope
-from outlive_langgraph.run_history import OWN, RunSaver, for_tenant
+from outlive_langgraph.run_history import OWN, RunSaver, check_nodes, for_tenant
 
 _STREAM_OPTIONS = ("stream_mode", "subgraphs", "version", "output_keys")
 _UNSEEN_PAUSE = "unseen pause"
@@ -190,9 +190,7 @@ class Invocation:
     async def _has_begun(self, head: CheckpointTuple) -> bool:
         run_id, head_id = self._attempt.run_id, head.checkpoint["id"]
         if head.metadata.get("run_id") == run_id:
-            waiting = private.next_nodes(head.checkpoint["channel_values"])
-            if gone := waiting.difference(self._graph.nodes):
-                self._replay.left_path(f"the graph no longer has its next node, {min(gone)!r}")
+            check_nodes(self._attempt, head, self._graph.nodes)
             await self._pass_breakpoints(head_id, head_id)
             return True
         if (own := await leftovers.latest(self._at(), {"run_id": run_id})) is None:

@@ -6,10 +6,12 @@ import warnings
 from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any
 
+from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage, HumanMessage
 from langchain_core.messages.ai import add_ai_message_chunks
-from langchain_core.outputs import ChatGeneration, ChatResult
+from langchain_core.outputs import ChatGeneration, ChatResult, LLMResult
+from langchain_core.runnables.config import ensure_config, merge_configs
 from langgraph.errors import GraphBubbleUp
 
 from outlive import StepKind, UnstorableValue
@@ -85,7 +87,7 @@ class _Reply(GraphEntry):
         return found
 
     @flow.operation
-    def keep(self, stored: Any, **_: Any) -> Flow[Any]:
+    def keep(self, /, stored: Any, **_: Any) -> Flow[Any]:
         line = _line(self.key, self._model, stored)
         said = [[one.message, one.generation_info] for one in stored.generations]
         with contextlib.suppress(UnstorableValue):  # then it is counted, and asked for again
@@ -137,7 +139,7 @@ def _prepare(scope: Scope, messages: list[BaseMessage], options: dict[str, Any])
 
 def generate(
     scope: Scope, stock: Callable[..., Any], model: BaseChatModel, messages: Any, **kwargs: Any
-) -> Flow[ChatResult]:
+) -> Flow[Any]:
     task, name = scope.task, private.name_of(model, kwargs)
     briefed = yield from _prepare(scope, messages, kwargs)
 
@@ -148,7 +150,6 @@ def generate(
         return await stock(model, briefed, **kwargs)
 
     ask = awaited if flow.is_async(stock) else blocking
-    result: ChatResult
     if task.checkpointed and scope.here is task.place and private.only_asks_a_model(task.bound):
         # No code sees this reply before the task's writes are stored.
         scope.run.attempt.proceed()
@@ -178,6 +179,30 @@ class _Streamed:
     def end(self) -> Flow[None]:
         whole = ChatGeneration(message=add_ai_message_chunks(*self.chunks))
         yield from self.entry.keep.flow(ChatResult(generations=[whole]))
+
+
+class _Counter(BaseCallbackHandler):
+    run_inline = True
+
+    def __init__(self, scope: Scope, model: str) -> None:
+        self._scope, self._model = scope, model
+
+    def on_llm_end(self, response: LLMResult, *, run_id: uuid.UUID, **kwargs: Any) -> None:
+        said = [one for one in response.generations[0] if isinstance(one, ChatGeneration)]
+        self._scope.task.journal(
+            _line(f"{_KEY}{run_id}", self._model, ChatResult(generations=said))
+        )
+
+
+def stream_events(
+    scope: Scope, stock: Callable[..., Any], model: Any, input: Any, config: Any = None, **kw: Any
+) -> Any:
+    """Version 3 hands out a live object, which no record can stand in for. It is only counted."""
+    if kw.get("version") == "v3":
+        scope.run.attempt.proceed()
+        counter = _Counter(scope, private.name_of(model, {}))
+        config = merge_configs(ensure_config(config), {"callbacks": [counter]})
+    return stock(model, input, config, **kw)
 
 
 def stream(

@@ -6,8 +6,9 @@ import dataclasses
 import functools
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Coroutine, Iterator, Sequence
+from collections.abc import Callable, Collection, Coroutine, Iterator, Sequence
 from concurrent.futures import Future
+from contextvars import ContextVar
 from typing import Any, TypeAlias, TypeVar
 
 from langchain_core.runnables import RunnableConfig
@@ -19,7 +20,7 @@ from langgraph.checkpoint.base import (
 )
 
 from outlive import StepKind
-from outlive.adapter import Attempt, Flow, ModelUsage, Store, Tx, current_attempt, flow
+from outlive.adapter import Attempt, Flow, ModelUsage, Replay, Store, Tx, current_attempt, flow
 from outlive_langgraph import private, untracked
 from outlive_langgraph.checkpoints import namespace_of, settings
 from outlive_langgraph.encoding import Reader
@@ -31,6 +32,9 @@ Commit: TypeAlias = Callable[[Callable[[Tx], Any]], Flow[Any]]
 
 OWN = "__outlive_own"
 """In a run's config. LangGraph drops it for a graph that is invoked with a thread of its own."""
+
+starting_nodes: ContextVar[Collection[str]] = ContextVar("outlive_starting_nodes")
+"""Those of the subgraph that is about to read its checkpoint."""
 
 _BEGAN_AFTER = "outlive_began_after"
 """In a checkpoint's metadata: the step after which its invocation of the graph began."""
@@ -199,6 +203,8 @@ class RunSaver(OutliveSaver):
         if goes_on:
             config["recursion_limit"] = left = private.StepsLeft(config["recursion_limit"])
             left.used = about["step"] - began
+        if found is not None and goes_on and namespace:
+            check_nodes(self._attempt, found, starting_nodes.get())
         if found is not None and (goes_on or self._attempt.number > 1):
             untracked.put_back(self._attempt, found)
             # Otherwise LangGraph would hand them out itself, and in any order.
@@ -285,6 +291,12 @@ class RunSaver(OutliveSaver):
             for checkpoint_id in list(self._progress.checkpoints):
                 self.stored(checkpoint_id)
             raise
+
+
+def check_nodes(attempt: Attempt, found: CheckpointTuple, nodes: Collection[str]) -> None:
+    """LangGraph would skip a node that the graph has lost, and end as if all were done."""
+    if gone := private.next_nodes(found.checkpoint["channel_values"]).difference(nodes):
+        Replay(attempt).left_path(f"the graph no longer has its next node, {min(gone)!r}")
 
 
 def _resume_only_this_call(config: RunnableConfig, found: CheckpointTuple) -> None:

@@ -27,6 +27,8 @@ def install() -> None:
     _wrap(Pregel, "astream", subgraphs.astream)
     _wrap(BaseChatModel, "stream", models.stream)
     _wrap(BaseChatModel, "astream", models.astream)
+    _wrap(BaseChatModel, "stream_events", models.stream_events)
+    _wrap(BaseChatModel, "astream_events", models.stream_events)
     _wrap_both(BaseChatModel, *private.GENERATE, models.generate)
     _wrap_both(BaseTool, "run", "arun", calls.run_tool)
     _wrap_both(RunnableRetry, "invoke", "ainvoke", retries.invoke)

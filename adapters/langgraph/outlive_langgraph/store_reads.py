@@ -37,17 +37,15 @@ class RunStore(BaseStore):
         return await flow.arun(self._batch(self._store.abatch, list(ops)))
 
     def _batch(self, batch: Callable[[list[Op]], Any], ops: list[Op]) -> Flow[list[Result]]:
-        results: list[Result]
         if (scope := current_scope()) is None:
-            results = yield from flow.call(lambda: batch(ops), inline=True)
-            return results
+            return list((yield from flow.call(lambda: batch(ops), inline=True)))
         attempt = scope.run.attempt
         key = "store " + scope.here.key(
             "store", identify([[type(o).__name__, o] for o in ops])[0].hex()
         )
         if (found := attempt.recorded(key)) is not None:
             scope.task.has_recorded_reads = True
-            return _loaded(values.restore(found.value))  # type: ignore[no-any-return]
+            return list(_loaded(values.restore(found.value)))
         writes = any(isinstance(op, PutOp) for op in ops)
         for read, (task, seen) in self._reads.copy().items():
             if writes and not task.has_ended:
@@ -61,7 +59,7 @@ class RunStore(BaseStore):
         elif scope.task.has_recorded_reads:
             # Made again from what was read back then, it would undo others' writes since.
             yield from _keep(attempt, key, _dumped(results))
-        return results
+        return list(results)
 
 
 def _keep(attempt: Attempt, key: str, results: Any) -> Flow[None]:

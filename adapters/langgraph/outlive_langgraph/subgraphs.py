@@ -11,7 +11,7 @@ from outlive.adapter import Flow, Halt, Replay, flow
 from outlive_langgraph import private, tasks
 from outlive_langgraph.places import Graph, GraphCall, Scope, identify, number
 from outlive_langgraph.recording import Fallible, keep_number
-from outlive_langgraph.run_history import OWN
+from outlive_langgraph.run_history import OWN, starting_nodes
 from outlive_langgraph.wiring import Wiring
 
 
@@ -68,6 +68,7 @@ class _Subgraph:
             call.graph = Wiring(run.store, run.policies).graph(graph)
             own = yield from self._match(call)
         number.set(own)
+        starting_nodes.set(graph.nodes)
         return tasks.bound_to(call, checkpointed=checkpointed)
 
     def _match(self, call: GraphCall) -> Flow[int]:

@@ -78,7 +78,7 @@ class _Node(Runnable[Any, Any]):
                     what[1], request, lambda: asked.key(*what), asked
                 )
             name, claims = call.spots[id].key, call.spots[id].inside().claims
-        call_id = call.place and call.place.call_id
+        call_id = call.place.call_id if call.place else None
         place = Place(name, call_id=call_id, outer=call.place, anchored=call.resumes)
         place.claims += (claims or ())[-1:]
         checkpoint_id = given["checkpoint_map"][namespace]
@@ -266,7 +266,7 @@ class _TaskEntry(GraphEntry):
         self._task = task
 
     @flow.operation
-    def keep(self, stored: Any, **_: Any) -> Flow[Any]:
+    def keep(self, /, stored: Any, **_: Any) -> Flow[Any]:
         """LangGraph would let the caller act on the result before that is stored."""
         task, keep = self._task, super().keep
         address = config_for(self.attempt.thread, task.namespace, task.checkpoint_id)

@@ -480,3 +480,24 @@ def test_a_node_that_no_longer_asks_its_question_has_diverged(world):
     with pytest.raises(ReplayDiverged):
         answered(world, agent, {})
     assert world.seen("sent") == []
+
+
+def test_a_subgraph_that_has_lost_its_next_node_has_diverged(world):
+    def deployed(name):
+        inner = StateGraph(State).add_node(name, lambda _: {"who": interrupt("Go on?")})
+        return app(world, inner.add_edge(START, name).compile())
+
+    (wait,) = deployed("ask").run_sync({}, run_id="r").waits
+    world.ledger.waits.answer(wait, "yes", by="ann")
+
+    with pytest.raises(ReplayDiverged, match="next node, 'ask'"):
+        deployed("check").resume_sync("r")
+
+
+@pytest.mark.filterwarnings("ignore:.*beta")
+def test_a_reply_that_is_streamed_as_events_is_counted(world):
+    model = replies("to ann")
+    agent = app(world, lambda _: {"who": str(model.stream_events("Who?", version="v3").text)})
+
+    assert agent.run_sync({}, run_id="r").output["who"] == "to ann"
+    assert [step.value["text"] for step in world.journal("r", "model")] == ["to ann"]
