@@ -25,7 +25,7 @@ async def decide_on_recording(shared: Shared) -> None:
     run on every replay.
     """
     attempt, record = shared.replay.attempt, shared.replay.attempt.trail.record
-    if not record.marks and (record.untraced_calls or attempt.has_record("run/0")):
+    if not record.marks and (record.has_untraced or attempt.has_record("run/0")):
         await attempt.record.aio(_UNRECORDED, None, kind=StepKind.NOTE, name=_UNRECORDED)
     shared.records_hooks = not attempt.has_record(_UNRECORDED)
 

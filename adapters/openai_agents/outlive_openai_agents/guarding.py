@@ -9,7 +9,7 @@ from agents.mcp import MCPUtil
 from agents.tool_context import ToolContext
 
 from outlive import EffectPolicy, Refused, UsageError
-from outlive.adapter import Tool, aguard, current_attempt, mcp, values
+from outlive.adapter import Arguments, Tool, aguard, current_attempt, mcp, values
 from outlive_openai_agents import encoding, pauses, private
 from outlive_openai_agents.private import Invoke
 
@@ -60,7 +60,8 @@ def guarded(tool: FunctionTool, body: Invoke, policy: EffectPolicy) -> Invoke:
 
         attempt = current_attempt()
         assert attempt is not None
-        return values.restore(await aguard(attempt.store, policy, name, defaults | given, send))
+        asked = Arguments(defaults | given, schema=tool.params_json_schema)
+        return values.restore(await aguard(attempt.store, policy, name, asked, send))
 
     return invoke
 

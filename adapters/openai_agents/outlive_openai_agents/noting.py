@@ -93,6 +93,7 @@ async def noted(
             about: dict[str, Any] = {"place": inner, "errors": errors, "beside_pauses": True}
             result: T = await entry.perform.aio(run, noting, **about)
             if noting.stored.get("again"):
+                inner.repeats = True
                 result = await run()
                 if inner.halted:
                     await replay.finish.aio(inner)

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import dataclasses
+from datetime import datetime
 
 import pytest
 from agents import (
@@ -186,6 +187,17 @@ async def test_a_policy_guards_a_tool_that_others_wrote(world, refund, book, by_
     await durable(agent, book, effects={"refund": EffectPolicy(**INTENT)}).run("Hi")
     assert world.events.count("refund 17 500") == 1
     assert world.heard() == ["{'refunded': 500}"] * 2
+
+
+async def test_a_policy_takes_one_instant_in_two_zones_for_one_intent(world, book):
+    @function_tool
+    def book_slot(at: datetime):
+        world.note("booked")
+
+    steps = ([("book_slot", {"at": f"2030-01-01T{at}"})] for at in ("10:00:00Z", "12:00:00+02:00"))
+    effects = {"book_slot": EffectPolicy("slot:{at}")}
+    await durable(clerk(world, [book_slot], *steps), book, effects=effects).run("Hi")
+    assert world.events.count("booked") == 1 and world.heard() == ["None"] * 2
 
 
 async def test_invalid_arguments_to_a_guarded_tool_leave_nothing_unknown(world, refund, book):
