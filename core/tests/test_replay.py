@@ -251,17 +251,16 @@ async def test_any_error_that_was_caught_is_raised_again(ledger, sent, failing):
     assert ((await twice(work)).status, sent) == ("completed", ["fallback"])
 
 
-@pytest.mark.parametrize("reads", ["get", "set"])
 @pytest.mark.parametrize("does", ["do", "mark"])
-def test_a_job_may_go_on_from_its_stored_plan(sqlite_url, sent, reads, does):
+def test_a_job_may_go_on_from_its_stored_plan(sqlite_url, sent, does):
     with Ledger(sqlite_url) as ledger:
         send = ledger.effect(name="send")(lambda what: sent.append(what))
 
         @ledger.job(retries=1, backoff=0)
         def work():
             plan = current_run().plan
-            stored = plan.set("Move", ["export", "import"])
-            for step in (plan.get() if reads == "get" else stored).steps:
+            plan.set("Move", ["export", "import"])
+            for step in plan.get().steps:
                 if step.finished:
                     continue
                 if does == "do":
@@ -327,3 +326,74 @@ async def test_a_siblings_fallback_does_not_keep_an_error_from_being_tried_again
 
     assert (await twice(work)).status == "completed"
     assert (sorted(tried), sent) == (["price", "price", "stock"], ["refund"])
+
+
+@pytest.mark.parametrize("obstacle", ["lock", "loop"])
+async def test_a_step_that_cannot_wait_does_not_take_its_siblings_record(
+    ledger, sent, impatient, obstacle
+):
+    pay = ledger.effect(name="pay")(lambda who: sent.append(who) or who)
+
+    @ledger.job
+    async def payroll():
+        lock = asyncio.Lock()
+
+        async def one(who):
+            if obstacle == "loop":
+                return current_run().step("pay", lambda: pay(who))
+            async with lock:
+                return await current_run().step.aio("pay", lambda: pay(who))
+
+        paid = await asyncio.gather(*map(one, ["ann"] if is_first() else ["bob", "ann"]))
+        fail_at_first()
+        return paid
+
+    assert ((await twice(payroll)).output, sent) == (["bob", "ann"], ["ann", "bob"])
+
+
+@pytest.mark.parametrize("first", ["step", "plan.do", "child"])
+@pytest.mark.parametrize("reads_plan", [False, True])
+async def test_a_fallback_is_never_followed_by_the_first_choice(ledger, sent, first, reads_plan):
+    pay, errors = ledger.effect(name="pay")(lambda how: sent.append(how)), [ConnectionError()]
+
+    def by_card():
+        if errors:
+            raise errors.pop()
+        pay("card")
+
+    child = ledger.job(by_card)
+
+    @ledger.job
+    def work():
+        run = current_run()
+        run.plan.set("Get paid", ["card", "paid"])
+        if reads_plan:
+            run.plan.get()
+        try:
+            if first == "child":
+                child.run_sync()
+            else:
+                (run.step if first == "step" else run.plan.do)("card", by_card)
+        except ConnectionError:
+            pay("invoice")
+        run.plan.mark("paid", "done")
+        fail_at_first()
+
+    assert ((await twice(work)).status, sent) == ("completed", ["invoice"])
+
+
+async def test_a_child_whose_failure_failed_its_parent_is_continued_with_it(ledger):
+    child = ledger.job(lambda: fail_at_first() or "done", name="child")
+    parent = ledger.job(lambda: child.run_sync().output, name="parent")
+    assert (await twice(parent)).output == "done"
+
+
+async def test_a_job_may_come_to_what_it_has_done_in_another_order(ledger, send, sent):
+    @ledger.job
+    async def work():
+        for order in ["a", "b", "c"] if is_first() else ["c", "a", "b"]:
+            await send(order)
+        fail_at_first()
+        await send("d")
+
+    assert ((await twice(work)).status, sent) == ("completed", ["a", "b", "c", "d"])

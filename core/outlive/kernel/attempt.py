@@ -318,7 +318,12 @@ class Attempt:
 
     def forget(self, key: str) -> Flow[None]:
         place = digest(key)
-        yield from self.store.write(lambda tx: journal.forget(tx, self.key, place))
+
+        def write(tx: Tx) -> None:
+            self.check(tx)
+            journal.forget(tx, self.key, place)
+
+        yield from self.store.write_for(self, write)
         self._recorded.pop(place, None)
 
     @operation

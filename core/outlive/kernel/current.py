@@ -70,13 +70,14 @@ class CurrentRun:
         place = attempt.require_place(f"Step {check_name(name, 'A step name')!r}")
         request = digest_of([name, storable([args, kwargs], lambda _: None)])
         hint = None if place.sequential else _hint(fn, args, kwargs)
-        yield from holding.yield_to_rival(attempt, place, request, hint)
+        borrows = yield from holding.may_borrow(attempt, place, request, hint)
         spot = attempt.trail.find(
             place,
             label_of(StepKind.STEP, name),
             request,
             lambda: place.position("step", name),
             hint=hint,
+            borrows=borrows,
             fits=lambda key: attempt.is_free_for(key, request),
         )
         if place.in_order and spot.key in attempt.trail.record.untraced_calls:

@@ -46,6 +46,14 @@ class Driver:
         """Set once the run has been accepted or refused."""
 
     async def outcome(self) -> Run:
+        try:
+            return await self._outcome()
+        except Exception as error:
+            if (parent := self._admission.parent) is not None:
+                await flow.arun(parent.raised(error))
+            raise
+
+    async def _outcome(self) -> Run:
         while isinstance(found := await self.own(), Claim):
             ending = await Execution(self._agent, self._store, found, self._emit).perform()
             if ending.error is not None:

@@ -156,6 +156,12 @@ class Entry:
             yield from self._write(failures.freeze(error), StepKind.ERROR)
             self._raised(error)
 
+    def recall_error(self) -> Flow[None]:
+        """For work that records its errors alone: raise the one that stands, if there is one."""
+        if self.attempt.has_record(self.key):
+            yield from self.recall.flow()
+            yield from self.forget_error()
+
     def forget_error(self) -> Flow[None]:
         """For work that is tried again, and whose result is stored elsewhere."""
         yield from self.attempt.forget(self.key)
@@ -178,7 +184,8 @@ class Entry:
         )
         mark = attempt.trail.add(self.spot, trace)
         mark.error, mark.doubtful = kind is StepKind.ERROR, about.get("detail") == journal.CANCELLED
-        mark.result, mark.soft = mark.result or not mark.error, kind is StepKind.NOTE
+        mark.idle, mark.soft = kind is StepKind.PLAN, kind is StepKind.NOTE
+        mark.result = mark.result or not (mark.error or mark.idle)
         self.replaces = mark.error
         return done
 

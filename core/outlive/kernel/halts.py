@@ -21,6 +21,14 @@ class Pause(NamedTuple):
     until: float | None
 
 
+class Rivalry(NamedTuple):
+    """A step has found a record of its request, but with another hint."""
+
+    place: Place
+    request: bytes
+    hint: str
+
+
 class Halts:
     def __init__(self) -> None:
         self.lost: OutliveError | None = None
@@ -28,8 +36,8 @@ class Halts:
         self.fault: OutliveError | None = None
         """The run fails with this."""
         self.pauses: list[Pause] = []
-        self.aside: list[Spot] = []
-        """New sends that could not wait for the record. The attempt's end says if it was met."""
+        self.aside: list[Spot | Rivalry] = []
+        """What could not wait for the record. The attempt's end says whether that was met."""
         self.draining = False
         self.drained = False
         self.on_drain: Callable[[], None] = lambda: None

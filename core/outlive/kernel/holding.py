@@ -5,17 +5,18 @@ waits: an outcome until those that were seen before it, and a new send until not
 """
 
 import functools
+import time
 from collections.abc import Callable
 
 from outlive.base import flow
 from outlive.base.flow import Flow
 from outlive.kernel import trail as trails
 from outlive.kernel.attempt import Attempt
-from outlive.kernel.halts import inside_effect
+from outlive.kernel.halts import Rivalry, inside_effect
 from outlive.kernel.marks import Mark, Order
 from outlive.kernel.places import Place, strand
 from outlive.kernel.trail import Spot, patience_for
-from outlive.runs.model import StepKind
+from outlive.runs.model import Halt, StepKind
 
 _POLL = 0.1
 _TICKS = 16
@@ -57,18 +58,31 @@ def _owed_in(attempt: Attempt, id: str) -> Callable[[], Mark | None]:
 def check_order(attempt: Attempt, spot: Spot, inside: str | None = None) -> None:
     """A job's own task does one thing at a time, so there nobody is merely early."""
     if (skipped := attempt.trail.skipped_by(spot, inside)) is not None:
-        attempt.diverged(f"it came to {spot.label} where it had come to {skipped.label}")
+        attempt.diverged(_instead(spot, skipped))
 
 
-def yield_to_rival(attempt: Attempt, place: Place, request: bytes, hint: str | None) -> Flow[None]:
-    """A record of this request with another hint is a sibling's, or this step's own.
+def _instead(spot: Spot, left: Mark) -> str:
+    if spot.label == left.label:
+        return f"it came to {spot.label} with other arguments than before"
+    return f"it came to {spot.label} where it had come to {left.label}"
 
-    In the second case the step holds something that varies, such as the time, and nobody comes.
+
+def may_borrow(attempt: Attempt, place: Place, request: bytes, hint: str | None) -> Flow[bool]:
+    """Whether a record of this request with another hint is this step's own, and no sibling's.
+
+    If it is, the step holds something that varies, such as the time, and nobody comes for it.
     """
-    if hint is not None and place.trusts_hints:
-        rival = functools.partial(attempt.trail.rival, place, request, hint)
-        if (yield from _until(attempt, place.id, rival)) and (yield from flow.can_wait()):
-            place.trusts_hints = False
+    if hint is None or not attempt.trail.has_expected:
+        return False
+    rivalry, halts = Rivalry(place, request, hint), attempt.halts
+    if attempt.has_record(_varies(place)):
+        return True
+    if attempt.has_record(_cleared(rivalry)):
+        return False
+    rival = functools.partial(attempt.trail.rival, *rivalry)
+    if (yield from _until(attempt, place.id, rival, lambda: bool(halts.pauses))) is None:
+        return False
+    raise _step_aside(attempt, rivalry)
 
 
 def in_turn(attempt: Attempt, spot: Spot) -> Flow[None]:
@@ -85,12 +99,22 @@ def in_turn(attempt: Attempt, spot: Spot) -> Flow[None]:
 
     def earlier() -> Mark | None:
         first = trail.next_up(scope)
-        return None if first is own or (own and not own.queued) else first
+        if first is None or first is own or (own and not own.queued):
+            return None
+        return None if spot.sequential and first.trace.sequential else first
+
+    def is_moot() -> bool:
+        """The steps ahead of it may be a heartbeat's, which would take as long as they did."""
+        first, is_long = trail.next_up(scope), time.monotonic() - began > 10 * trails.PATIENCE
+        if is_long and own is not None and first is not None and not first.pins:
+            ahead = (mark for mark in trail.owed(scope) if mark.trace.order < own.trace.order)
+            trail.excuse(mark for mark in ahead if not (mark.pins or mark.trace.sequential))
+        return bool(attempt.halts.pauses)
 
     try:
         if earlier() is not None and (yield from flow.can_wait()):
-            topic, halts = spot.key if own else scope, attempt.halts
-            if (yield from _until(attempt, topic, earlier, lambda: bool(halts.pauses))):
+            began = time.monotonic()
+            if (yield from _until(attempt, spot.key if own else scope, earlier, is_moot)):
                 trail.give_up_order(scope)
         if trail.served.get(scope) not in (None, strand()) and (yield from flow.can_wait()):
             for _ in range(_TICKS):
@@ -112,10 +136,15 @@ def hold(
     left = yield from _until(attempt, scope, owed, lambda: is_abandoned() or bool(halts.pauses))
     if left is None or is_abandoned():
         return
-    # It may itself be what the others wait for: it holds their lock, or blocks their event loop.
+    raise _step_aside(attempt, spot)
+
+
+def _step_aside(attempt: Attempt, who: Spot | Rivalry) -> Halt:
+    """It may itself be what the others wait for: it holds their lock, or blocks their loop."""
+    halts = attempt.halts
     if not (halts.is_over or halts.pauses):
-        halts.aside.append(spot)
-    raise halts.halt(spot.place)
+        halts.aside.append(who)
+    return halts.halt(who.place)
 
 
 def _owing(attempt: Attempt, place: Place) -> str:
@@ -129,18 +158,32 @@ def judge_aside(attempt: Attempt) -> Flow[None]:
     If the record is met now, this one attempt has come both to them and to it, so they are no
     alternative to anything in it.
     """
-    for spot in list(attempt.halts.aside):
-        scope = _owing(attempt, spot.place)
-        if (left := (yield from _until(attempt, scope, _owed_in(attempt, scope)))) is not None:
-            if not attempt.halts.is_over:
-                what = f"it came to {spot.label}, and not to {left.label}"
-                attempt.halts.fault = attempt.divergence(what)
-            return
-        yield from attempt.record.flow(_cleared(spot), None, kind=StepKind.NOTE, name="cleared")
+    for who in list(attempt.halts.aside):
+        note = _cleared(who)
+        if isinstance(who, Rivalry):
+            rival = functools.partial(attempt.trail.rival, *who)
+            varies = attempt.has_record(_varies(who.place))
+            if varies or (yield from _until(attempt, who.place.id, rival)):
+                note = _varies(who.place)
+        else:
+            scope = _owing(attempt, who.place)
+            if (left := (yield from _until(attempt, scope, _owed_in(attempt, scope)))) is not None:
+                if any(isinstance(one, Rivalry) for one in attempt.halts.aside):
+                    continue  # that step may yet come to it
+                if not attempt.halts.is_over:
+                    attempt.halts.fault = attempt.divergence(_instead(who, left))
+                return
+        yield from attempt.record.flow(note, None, kind=StepKind.NOTE, name="cleared")
 
 
-def _cleared(spot: Spot) -> str:
-    return f"cleared {spot.request or spot.key}"
+def _cleared(who: Spot | Rivalry) -> str:
+    if isinstance(who, Rivalry):
+        return f"cleared {who.place.id} {who.request.hex()} {who.hint}"
+    return f"cleared {who.request or who.key}"
+
+
+def _varies(place: Place) -> str:
+    return f"hints vary in {place.id}"
 
 
 def settle(attempt: Attempt, place: Place, label: str) -> Flow[None]:
@@ -166,12 +209,13 @@ def rests_on(attempt: Attempt, spot: Spot, seen: Order) -> Flow[bool]:
     """
     trail, place = attempt.trail, spot.place
     around = place.path[0] if (yield from flow.can_wait()) else place.scope
-    later = [mark for mark in trail.owed(around) if mark.first > seen] if trail.owes(around) else []
+    after = [mark for mark in trail.under(around) if mark.first > seen]
+    if any(mark.pins and spot.key in mark.trace.follows for mark in after):
+        return True
+    later = [mark for mark in after if mark.owed]
     if spot.sequential and any(m.trace.sequential and (m.pins or m.result) for m in later):
         return True
     pins = [mark for mark in later if mark.pins]
-    if any(spot.key in mark.trace.follows for mark in pins):
-        return True
     if (yield from _until(attempt, around, lambda: next((m for m in pins if m.owed), None))):
         return True
     trail.excuse(mark for mark in later if mark.owed and mark.trace.scope == place.scope)

@@ -71,7 +71,7 @@ class Mark:
     wait: str | None = None
     """The id of its approval or question, unless that was withdrawn."""
     idle: bool = False
-    """It is a wait for a time or an event, which code that polls the world may not need again."""
+    """Code need not come to it again: a change to the plan, or a wait for a time or an event."""
     refused: bool = False
     excused: bool = False
     owed: bool = False
@@ -147,7 +147,7 @@ class Record:
         if kind in ERRORS:
             mark.error = True
             mark.doubtful = row.detail in (journal.DOUBTFUL, journal.CANCELLED)
-        elif kind is StepKind.WAIT and row.name in IDLE:
+        elif kind is StepKind.PLAN or (kind is StepKind.WAIT and row.name in IDLE):
             mark.idle = True
         elif kind is StepKind.WAIT:
             mark.wait = wait.id if wait and wait.status != WaitStatus.WITHDRAWN else None

@@ -73,7 +73,6 @@ class Place:
         self.taken: set[str] = set()
         self.asked: dict[tuple[bytes, str | None], int] = {}
         """How often each request has been made here, by its hint."""
-        self.trusts_hints = True
         self._positional = in_order
         self._main: object = strand() if in_order else outer and outer._main
         self._counts: dict[tuple[str, ...], Iterator[int]] = {}

@@ -10,17 +10,13 @@ from outlive.db.records import member
 from outlive.kernel import holding
 from outlive.kernel.attempt import Attempt
 from outlive.kernel.entries import Entry
-from outlive.kernel.marks import Mark, label_of
+from outlive.kernel.marks import label_of
 from outlive.kernel.places import Place, at
 from outlive.plans import changes, tables
 from outlive.plans.model import Plan, PlanStepStatus
 from outlive.runs.model import StepKind
 
 _CHANGE = label_of(StepKind.PLAN, "")
-
-
-def _place_name(step: str) -> str:
-    return f"plan:{step}"
 
 
 class Planner:
@@ -30,27 +26,28 @@ class Planner:
     @operation
     def get(self) -> Flow[Plan | None]:
         """The plan as it is stored now."""
-        self._may_skip(lambda mark, place: True)
+        self._may_skip()
         return self._load()
 
     def _load(self) -> Flow[Plan | None]:
         store, run = self._attempt.store, self._attempt.key
         return store.read(lambda tx: tables.load(tx, store, run, strict=True), single=True)
 
-    def _may_skip(self, counts: Callable[[Mark, Place], bool]) -> None:
-        """Code that is given its plan as it is now may go on from there.
-
-        So it need not come again to what it did up to the last change that `counts`.
-        """
+    def _may_skip(self) -> None:
+        """Code that reads its plan may go on from there, and skip what it did for earlier steps."""
         trail, place = self._attempt.trail, self._attempt.locate()
         if place is None:
             return
         trail.enter(place)
         if trail.owes(place.scope):
-            owed = list(trail.owed(place.scope))
-            changes = (m.first for m in owed if m.label == _CHANGE and counts(m, place))
+            changes = (mark.first for mark in trail.under(place.scope) if mark.label == _CHANGE)
             last = max(changes, default=(0, 0))
-            trail.excuse(mark for mark in owed if mark.first <= last)
+            done = (
+                mark
+                for mark in trail.owed(place.scope)
+                if mark.result or mark.error or not mark.pins
+            )
+            trail.excuse(mark for mark in done if mark.first <= last)
 
     @operation
     def briefing(self) -> Flow[str | None]:
@@ -85,11 +82,14 @@ class Planner:
     @operation
     def do(self, step: str, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Flow[Any]:
         """Carry out a step with `fn` and store its result. A finished step only returns that."""
-        attempt, name = self._attempt, _place_name(step)
-        stored, place = (
-            changes.existing((yield from self._load())).step(step),
-            Place(name, outer=attempt.locate()),
-        )
+        attempt, label = self._attempt, f"step {step!r} of the plan"
+        outer = attempt.locate()
+        place = Place(f"plan:{step}", outer=outer)
+        around = outer or Place("plan")
+        spot = attempt.trail.at(around, around.key("plan", "do", step), label)
+        entry = Entry(attempt, spot, StepKind.STEP, step, inside=place.name)
+        yield from entry.recall_error()
+        stored = changes.existing((yield from self._load())).step(step)
         if stored.finished:
             attempt.trail.pass_over(place)
             return stored.result
@@ -97,8 +97,13 @@ class Planner:
         attempt.proceed(beside_pauses=attempt.trail.owes(place.id))
         with at(place):
             yield from self.mark.flow(step, PlanStepStatus.STARTED)
-            result = yield from call(lambda: fn(*args, **kwargs))
-            yield from holding.settle(attempt, place, f"step {step!r} of the plan")
+            try:
+                result = yield from call(lambda: fn(*args, **kwargs))
+            except Exception as error:
+                if not place.halted:
+                    yield from entry.keep_error.flow(error)
+                raise
+            yield from holding.settle(attempt, place, label)
             yield from self.mark.flow(step, PlanStepStatus.DONE, result)
         return result
 
@@ -108,11 +113,7 @@ class Planner:
         spot = attempt.trail.at(place, place.key("plan", name, values.canonical(about)), _CHANGE)
         if attempt.has_record(spot.key):
             attempt.trail.meet(spot.key)
-            plan = changes.existing((yield from self._load()))
-            self._may_skip(lambda mark, place: mark.trace.path[-1] == place.id)
-            for finished in (step for step in plan.steps if step.finished):
-                attempt.trail.cover(_place_name(finished.id))
-            return plan
+            return changes.existing((yield from self._load()))
 
         def apply(tx: Tx) -> Plan:
             plan = change(tables.load(tx, store, attempt.key, strict=True))

@@ -77,8 +77,8 @@ class Trail:
         self._idle: dict[str, set[str]] = defaultdict(set)
         self._excuses: list[str] = []
         self._alike: dict[tuple[str, str | None], list[str]] = defaultdict(list)
+        """Keys by request and hint. The hint "" has those without one, and None has all."""
         self._holders: dict[str, str] = {}
-        self._hints: dict[str, str | None] = {}
         self._untraced: dict[bytes, list[str]] = defaultdict(list)
         marks = sorted(self.marks.values(), key=lambda mark: mark.first)
         self._sequence = deque(mark for mark in marks if mark.trace.sequential)
@@ -98,8 +98,8 @@ class Trail:
 
     def _hold(self, key: str, request: str | None, hint: str | None) -> None:
         if request is not None and self._holders.get(key) != request:
-            self._holders[key], self._hints[key] = request, hint
-            for name in {hint, None}:
+            self._holders[key] = request
+            for name in (hint or "", None):
                 self._alike[request, name].append(key)
 
     def now(self) -> Order:
@@ -121,6 +121,7 @@ class Trail:
         next_key: Callable[[], str],
         *,
         hint: str | None = None,
+        borrows: bool = False,
         fits: Callable[[str], bool] = lambda _: True,
     ) -> Spot:
         """For what code asks for in any order: the key that this request had, or a free one.
@@ -130,7 +131,8 @@ class Trail:
             label: What to call it in an error.
             request: A digest of its name and input.
             next_key: Gives the place's keys for such things, in turn.
-            hint: Of several equal requests, one with this hint is preferred.
+            hint: Of several equal requests, only one with this hint is its own.
+            borrows: If there is none, one with another hint is.
             fits: Whether this request may have a key whose record has no trace.
         """
         with self._lock:
@@ -138,25 +140,32 @@ class Trail:
             asked = _identity(place, request, hint)
             place.asked[request, hint] = place.asked.get((request, hint), 0) + 1
             key = self._recorded_key(place, asked, hint)
+            key = key or (self._recorded_key(place, asked, None) if borrows else None)
             key = key or self._free_key(place, label, request, next_key, fits)
             place.taken.add(key)
             return Spot(place, key, label, place.sequential, self.now(), asked, hint)
 
-    def rival(self, place: Place, request: bytes, hint: str | None) -> Mark | None:
-        """The record that `find` would give for want of one with this hint. It may be another's."""
+    def rival(self, place: Place, request: bytes, hint: str) -> Mark | None:
+        """What is owed of a record that differs in its hint alone, if this hint has none."""
         with self._lock:
             self.enter(place)
-            key = self._recorded_key(place, _identity(place, request, hint), hint)
-            if key is None or hint is None or self._hints[key] in (None, hint):
+            asked = _identity(place, request, hint)
+            if self._recorded_key(place, asked, hint) is not None:
                 return None
-            return self.marks.get(key) or next(iter(self.under(place_id(key))), None)
+            for key in self._free_keys(place, asked, None):
+                own = self.marks.get(key)
+                if found := own if own and own.owed else next(self.owed(place_id(key)), None):
+                    return found
+            return None
 
     def _recorded_key(self, place: Place, asked: str, hint: str | None) -> str | None:
-        for keys in self._alike.get((asked, hint), ()), self._alike.get((asked, None), ()):
-            for key in keys:
-                if key not in place.taken and self._holders[key] == asked:
-                    return key
-        return None
+        return next(self._free_keys(place, asked, hint), None)
+
+    def _free_keys(self, place: Place, asked: str, hint: str | None) -> Iterator[str]:
+        for keys in self._alike.get((asked, hint), ()), self._alike.get((asked, ""), ()):
+            yield from (
+                key for key in keys if key not in place.taken and self._holders[key] == asked
+            )
 
     def _free_key(
         self,
@@ -318,6 +327,8 @@ class Trail:
         if first is None or (inside is not None and place_id(inside) in first.trace.path):
             return None
         own = self.marks.get(spot.key)
+        if own is not None and (own.result or (own.error and not own.doubtful)):
+            return None  # to be answered in another order sends nothing
         return first if own is None or first.first < own.first else None
 
     # New marks
