@@ -156,11 +156,21 @@ class Entry:
             yield from self._write(failures.freeze(error), StepKind.ERROR)
             self._raised(error)
 
+<<<<<<< ours
     def recall_error(self) -> Flow[None]:
         """For work that records its errors alone: raise the one that stands, if there is one."""
         if self.attempt.has_record(self.key):
             yield from self.recall.flow()
             yield from self.forget_error()
+=======
+    def keep_cancellation(self, error: asyncio.CancelledError, began: float) -> Flow[None]:
+        """Commit that the work, begun at this `time.monotonic()`, was cancelled."""
+        if not self.attempt.halted:
+            frozen = failures.freeze(TimeoutError("It was cancelled."))
+            frozen[_CANCELLED_AFTER] = round(time.monotonic() - began, 3)
+            yield from self._write(frozen, StepKind.ERROR, detail=journal.CANCELLED)
+            self._raised(error)
+>>>>>>> theirs
 
     def forget_error(self) -> Flow[None]:
         """For work that is tried again, and whose result is stored elsewhere."""
@@ -223,11 +233,8 @@ class Entry:
             attempt.halts.halt(inner)
             raise
         except asyncio.CancelledError as error:
-            if cancellations and not attempt.halted:
-                frozen = failures.freeze(TimeoutError("It was cancelled."))
-                frozen[_CANCELLED_AFTER] = round(time.monotonic() - began, 3)
-                yield from self._write(frozen, StepKind.ERROR, detail=journal.CANCELLED)
-                self._raised(error)
+            if cancellations:
+                yield from self.keep_cancellation(error, began)
             raise
         except Exception as error:
             if inner.halted:

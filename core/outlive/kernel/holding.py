@@ -72,6 +72,7 @@ def may_borrow(attempt: Attempt, place: Place, request: bytes, hint: str | None)
 
     If it is, the step holds something that varies, such as the time, and nobody comes for it.
     """
+    attempt.trail.enter(place)
     if hint is None or not attempt.trail.has_expected:
         return False
     rivalry, halts = Rivalry(place, request, hint), attempt.halts

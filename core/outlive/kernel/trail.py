@@ -121,7 +121,7 @@ class Trail:
         next_key: Callable[[], str],
         *,
         hint: str | None = None,
-        borrows: bool = False,
+        borrows: bool = True,
         fits: Callable[[str], bool] = lambda _: True,
     ) -> Spot:
         """For what code asks for in any order: the key that this request had, or a free one.
