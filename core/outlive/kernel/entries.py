@@ -156,13 +156,12 @@ class Entry:
             yield from self._write(failures.freeze(error), StepKind.ERROR)
             self._raised(error)
 
-<<<<<<< ours
     def recall_error(self) -> Flow[None]:
         """For work that records its errors alone: raise the one that stands, if there is one."""
         if self.attempt.has_record(self.key):
             yield from self.recall.flow()
             yield from self.forget_error()
-=======
+
     def keep_cancellation(self, error: asyncio.CancelledError, began: float) -> Flow[None]:
         """Commit that the work, begun at this `time.monotonic()`, was cancelled."""
         if not self.attempt.halted:
@@ -170,7 +169,6 @@ class Entry:
             frozen[_CANCELLED_AFTER] = round(time.monotonic() - began, 3)
             yield from self._write(frozen, StepKind.ERROR, detail=journal.CANCELLED)
             self._raised(error)
->>>>>>> theirs
 
     def forget_error(self) -> Flow[None]:
         """For work that is tried again, and whose result is stored elsewhere."""
