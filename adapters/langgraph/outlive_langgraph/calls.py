@@ -181,7 +181,9 @@ class _Call:
             if entry is None:
                 return (yield from flow.call(work, inline=True))
             try:
-                done = entry.perform.flow(work, _Results(asked), place=place, beside_pauses=True)
+                done = entry.perform.flow(
+                    work, _Results(asked), place=place, cancellations=True, beside_pauses=True
+                )
                 return (yield from done)
             except Exception as error:
                 tool_raised(error)

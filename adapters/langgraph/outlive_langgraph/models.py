@@ -156,7 +156,9 @@ def generate(
         result = yield from flow.call(ask)
         task.journal(_line(f"{_KEY}{uuid.uuid4()}", name, result))
     else:
-        result = yield from _Reply(scope, name, messages).perform.flow(ask, _Replies())
+        result = yield from _Reply(scope, name, messages).perform.flow(
+            ask, _Replies(), cancellations=True
+        )
     return result
 
 

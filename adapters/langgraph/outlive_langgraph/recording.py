@@ -1,5 +1,7 @@
 """The kinds of record that tasks, subgraphs, tools and chains have in common."""
 
+import asyncio
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -34,6 +36,7 @@ class Fallible(GraphEntry):
     def __init__(self, attempt: Attempt, around: Place, inside: str, name: str) -> None:
         spot = attempt.trail.at(around, f"error of {inside}", repr(name))
         super().__init__(attempt, spot, StepKind.STEP, name, inside=inside)
+        self._began = time.monotonic()
 
     @flow.operation
     def recall(self) -> Flow[Any]:
@@ -43,4 +46,12 @@ class Fallible(GraphEntry):
         return None
 
     def around(self, work: Callable[[], Any], place: Place) -> Flow[Any]:
-        return self.perform.flow(work, Unkept(), place=place, beside_pauses=True)
+        return self.perform.flow(
+            work, Unkept(), place=place, cancellations=True, beside_pauses=True
+        )
+
+    def failed(self, error: Exception | asyncio.CancelledError) -> Flow[None]:
+        """For work that is no single call, and so cannot be given to `around`."""
+        if isinstance(error, asyncio.CancelledError):
+            return self.keep_cancellation(error, self._began)
+        return self.keep_error.flow(error)

@@ -1,5 +1,6 @@
 """`with_retry()`: each try is a replay of the one before, as with a node's `RetryPolicy`."""
 
+import asyncio
 from collections.abc import Callable
 from typing import Any
 
@@ -38,8 +39,8 @@ def invoke(
     yield from error.recall.flow()
     try:
         return (yield from flow.call(lambda: stock(twin, input, *args, **kwargs), inline=True))
-    except Exception as failure:
-        yield from error.keep_error.flow(failure)
+    except (Exception, asyncio.CancelledError) as failure:
+        yield from error.failed(failure)
         raise
 
 

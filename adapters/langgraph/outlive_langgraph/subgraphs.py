@@ -1,5 +1,6 @@
 """A graph that is invoked inside a run, as a node or by a function, becomes part of that run."""
 
+import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any
@@ -38,7 +39,7 @@ async def astream(
         async with contextlib.aclosing(stock(twin, input, config, **kw)) as events:
             async for event in events:
                 yield event
-    except Exception as error:
+    except (Exception, asyncio.CancelledError) as error:
         await flow.arun(inner.failed(error))
         raise
 
@@ -86,8 +87,8 @@ class _Subgraph:
             yield from keep_number(replay, spot, call.place)
         return own
 
-    def failed(self, error: Exception) -> Flow[None]:
-        if self._scope.here.halted:
+    def failed(self, error: Exception | asyncio.CancelledError) -> Flow[None]:
+        if self._scope.here.halted and isinstance(error, Exception):
             raise Halt from error
         if self._error is not None:
-            yield from self._error.keep_error.flow(error)
+            yield from self._error.failed(error)

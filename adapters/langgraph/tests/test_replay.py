@@ -501,3 +501,36 @@ def test_a_reply_that_is_streamed_as_events_is_counted(world):
 
     assert agent.run_sync({}, run_id="r").output["who"] == "to ann"
     assert [step.value["text"] for step in world.journal("r", "model")] == ["to ann"]
+
+
+@pytest.mark.parametrize("kind", ["task", "subgraph", "tool", "model"])
+def test_work_that_timed_out_does_not_pay_beside_its_fallback(world, kind):
+    pay = payer(world)
+
+    async def by_air(_: str = "") -> dict:
+        """Ship by air."""
+        if first_attempt():
+            await asyncio.Event().wait()
+        return {"log": [await asyncio.to_thread(pay, "by air")]}
+
+    class Slow(GenericFakeChatModel):
+        async def _agenerate(self, *args, **kwargs):
+            await by_air()
+
+    starts = {
+        "task": task(by_air),
+        "subgraph": lambda: builder(by_air).compile().ainvoke({"who": "ann"}),
+        "tool": lambda: tool(by_air).ainvoke({}),
+        "model": lambda: Slow(messages=iter([])).ainvoke("Air?"),
+    }
+
+    async def ship(_):
+        try:
+            await asyncio.wait_for(starts[kind](), 0.3)
+        except TimeoutError:
+            await asyncio.to_thread(pay, "by road")
+        interrupt("Done?")
+
+    answered(world, app(world, ship), {})
+
+    assert world.seen("sent") == ["by road"]
