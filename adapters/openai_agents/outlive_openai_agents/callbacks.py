@@ -1,6 +1,8 @@
 """Hooks, and the application's other callbacks, which a replay skips once they have finished."""
 
 import inspect
+import uuid
+import weakref
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, TypeVar
 
@@ -45,13 +47,15 @@ class _Hook(Noting[Any]):
 
     def __init__(self, scope: Scope, key: str) -> None:
         super().__init__(scope, key)
-        self.has_changed = False
+        self.has_changed = self.has_changed_itself = False
 
     async def watching(self, work: Callable[[], Awaitable[T]], objects: Sequence[Any]) -> T:
         observer = self._context.observer
-        data = [each for each in objects if not isinstance(each, Agent | FunctionTool)]
+        itself = observer.see(objects[0])
+        data = [each for each in objects[1:] if not isinstance(each, Agent | FunctionTool)]
         before, parts = [observer.see(each) for each in data], _parts_of_agents(objects)
         result = await work()
+        self.has_changed_itself = any(observer.between(itself, observer.see(itself.value)))
         self.has_changed = list(map(id, parts)) != list(map(id, _parts_of_agents(objects))) or any(
             any(observer.between(old, observer.see(old.value))) for old in before
         )
@@ -60,8 +64,21 @@ class _Hook(Noting[Any]):
     def encode(self, value: Any) -> Any:
         return None
 
-    def must_run_again(self) -> bool:
-        return self.has_changed or (self.work is not None and self.work.is_incomplete)
+    def must_run_again(self) -> bool | str:
+        if self.has_changed or (self.work is not None and self.work.is_incomplete):
+            return True
+        return self.has_changed_itself and (self.owner or True)
+
+
+_names: dict[int, str] = {}
+
+
+def _name_of(hooks: object) -> str:
+    """An object that still holds what a hook did to it must not have that done again."""
+    if id(hooks) not in _names:
+        _names[id(hooks)] = uuid.uuid4().hex
+        weakref.finalize(hooks, _names.pop, id(hooks), None)
+    return _names[id(hooks)]
 
 
 def _parts_of_agents(objects: Sequence[Any]) -> list[object]:
@@ -97,6 +114,7 @@ class _Recorded:
             call = scope.calls.get(context.tool_call_id) if "on_tool" in name else None
             key = f"{call.key} {name}" if call else scope.turn.key(name)
             noting, objects = _Hook(scope, key), [self._hooks, *handed]
+            noting.owner = _name_of(self._hooks)
 
             def work() -> Awaitable[None]:
                 return noting.watching(lambda: hook(*args, **kwargs), objects)

@@ -21,6 +21,8 @@ class Noting(Codec[T]):
         self.work: Work | None = None
         self.stored: dict[str, Any] = {}
         self.is_replayed = False
+        self.owner: str | None = None
+        """Names the object whose method this is, for as long as that object lives."""
 
     def encode(self, value: T) -> Any:
         return values.capture(value)
@@ -28,13 +30,13 @@ class Noting(Codec[T]):
     def decode(self, stored: Any) -> T:
         return values.restore(stored)  # type: ignore[no-any-return]
 
-    def must_run_again(self) -> bool:
-        """Whether the code did something in memory that its record cannot bring back."""
+    def must_run_again(self) -> bool | str:
+        """Whether it did something that its record cannot bring back. If only to `owner`, that."""
         return False
 
     def dump(self, value: T) -> Any:
         changes = self.work.changes() if self.work else {}
-        again = {"again": True} if self.must_run_again() else {}
+        again = {"again": why} if (why := self.must_run_again()) else {}
         return {"result": self.encode(value), **changes, **again}
 
     def load(self, stored: Any) -> T:
@@ -92,7 +94,7 @@ async def noted(
         async with replay.busy(inner):
             about: dict[str, Any] = {"place": inner, "errors": errors, "beside_pauses": True}
             result: T = await entry.perform.aio(run, noting, **about)
-            if noting.stored.get("again"):
+            if noting.stored.get("again", False) not in (False, noting.owner):
                 inner.repeats = True
                 result = await run()
                 if inner.halted:

@@ -132,10 +132,10 @@ def as_offered(name: str, is_enabled: Any) -> Any:
 
     async def check(context: Any, agent: Any) -> bool:
         scope = current_scope.get()
+        answer = is_enabled(context, agent)  # in any case, since a replay must meet its steps
+        enabled = bool(await answer if inspect.isawaitable(answer) else answer)
         if scope is not None and name in scope.offered:
             return scope.offered[name]
-        answer = is_enabled(context, agent)
-        enabled = bool(await answer if inspect.isawaitable(answer) else answer)
         if scope is not None and not enabled and name in scope.about_to_run:
             # The runner asks again before it starts the calls, and a resume must not overrule that.
             key = _withheld(scope.turn.name, name)

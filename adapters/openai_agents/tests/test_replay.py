@@ -383,3 +383,28 @@ async def test_the_model_hears_an_edit_and_code_gets_the_plain_result(world, ref
     told = "{'refunded': 200} The approver changed the call of refund to have {\"cents\": 200}."
     assert world.heard() == [told] == [(await OutliveSession("t", book).get_items())[2]["output"]]
     assert run.output.new_items[1].output == {"refunded": 200}
+
+
+async def test_a_hook_whose_object_has_kept_its_count_does_not_run_again(world, book):
+    @book.effect(intent="audit:{number}")
+    async def audit(number: int):
+        world.note(f"audit {number}")
+
+    class Counting(AgentHooks):
+        count = 0
+
+        async def on_llm_end(self, context, agent, response):
+            self.count += 1
+            await audit(self.count)
+
+    await approved(durable(clerk(world, [], [CONFIRM], hooks=Counting()), book))
+    assert world.events == ["clerk 0", "audit 1", "clerk 1", "audit 2"]
+
+
+async def test_a_step_in_is_enabled_is_met_on_replay(world, book):
+    async def flag(context, agent):
+        return await current_run().step.aio("flag", lambda: True)
+
+    look = function_tool(lambda: "Seen.", name_override="look", is_enabled=flag)
+    await approved(durable(clerk(world, [look], [("look", {})], [CONFIRM]), book))
+    assert world.heard() == ["Seen.", "Confirmed."]
