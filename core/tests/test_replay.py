@@ -397,3 +397,115 @@ async def test_a_job_may_come_to_what_it_has_done_in_another_order(ledger, send,
         await send("d")
 
     assert ((await twice(work)).status, sent) == ("completed", ["a", "b", "c", "d"])
+
+
+async def test_an_effect_that_timed_out_times_out_again_though_it_has_finished(ledger, send, sent):
+    late = asyncio.Event()
+
+    @ledger.effect
+    async def book():
+        await late.wait()
+
+    @ledger.job
+    async def work():
+        try:
+            await asyncio.wait_for(book(), 0.2)
+        except TimeoutError:
+            late.set()
+            while not await ledger.effects.list.aio(state="completed"):
+                await asyncio.sleep(0.01)
+            await send("apology")
+        fail_at_first()
+
+    assert ((await twice(work)).status, sent) == ("completed", ["apology"])
+
+
+async def test_waiting_for_a_slow_sibling_lets_no_timeout_expire(ledger, send, sent):
+    @ledger.effect(approval=True)
+    async def pay():
+        sent.append("pay")
+
+    @ledger.job
+    async def work():
+        run, looked, asked = current_run(), asyncio.Event(), asyncio.Event()
+
+        async def hurried():
+            await (looked.wait() if is_first() else asyncio.sleep(0))
+            await asyncio.wait_for(run.step.aio("quote", int), 0.5)
+            try:
+                await asyncio.wait_for(pay(), 0.5)
+            finally:
+                asked.set()
+
+        async def slow():
+            await asyncio.sleep(0 if is_first() else 0.7)
+            await run.step.aio("look", int)
+            looked.set()
+            await asked.wait()
+            await run.ask.aio("Anything else?")
+
+        await asyncio.gather(hurried(), slow(), return_exceptions=is_first())
+
+    approval, question = (await work.run(run_id="r")).waits
+    ledger.waits.approve(approval, by="ann")
+    ledger.waits.answer(question, "No", by="ann")
+    assert ((await work.resume("r")).status, sent) == ("completed", ["pay"])
+
+
+async def test_the_error_that_failed_the_run_is_tried_again_under_a_lock(
+    ledger, send, sent, impatient
+):
+    @ledger.job
+    async def work():
+        lock = asyncio.Lock()
+
+        async def one(who):
+            async with lock:
+                await current_run().step.aio(who, fail_at_first if who == "ann" else int)
+                await send(who)
+
+        for error in filter(
+            None, await asyncio.gather(one("ann"), one("bob"), return_exceptions=True)
+        ):
+            raise error
+
+    assert ((await twice(work)).status, sent) == ("completed", ["bob", "ann"])
+
+
+async def test_an_allowance_covers_one_change_of_path_and_resends_nothing(ledger, sent, impatient):
+    pay = ledger.effect(name="pay")(lambda what: sent.append(what))
+
+    @ledger.job
+    def work():
+        run = current_run()
+        if run.attempt < 4:
+            run.step("checkout", lambda note: pay("order"), min(run.attempt, 2))
+        else:
+            pay("voucher")
+        raise Outage
+
+    with pytest.raises(ReplayDiverged):
+        await twice(work)
+    ledger.runs.retry("r", allow_divergence=True, by="ann")
+    for error in (Outage, ReplayDiverged):
+        with pytest.raises(error):
+            await work.resume("r")
+    assert sent == ["order"]
+
+
+async def test_a_task_that_is_cancelled_while_it_waits_for_its_turn_still_ends(ledger):
+    @ledger.job
+    async def work():
+        async def beat():
+            while not is_first():
+                await current_run().step.aio("beat", int)
+
+        beating = asyncio.create_task(beat())
+        await asyncio.sleep(0.2)
+        beating.cancel()
+        await asyncio.wait([beating])
+        await current_run().step.aio("work", int)
+        fail_at_first()
+        return beating.cancelled()
+
+    assert (await twice(work)).output is True

@@ -149,7 +149,7 @@ def _hint(fn: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | No
     for cell in getattr(fn, "__closure__", None) or ():
         with contextlib.suppress(ValueError):  # not assigned yet
             held.append(cell.cell_contents)
-    ids = [one for one in held if isinstance(one, str | int | UUID)]
+    ids = [one for one in held if isinstance(one, str | UUID) or type(one) is int]
     return digest_of(ids).hex()[:8] if ids else None
 
 

@@ -66,7 +66,9 @@ class Entry:
         self._kind, self._name, self._request = kind, name, request
         self._inside = inside or spot.key
         self.replaces = False
-        """An error is recorded here, and is being tried again."""
+        """What is recorded here gives way to the next write, as an error that is tried again."""
+        self.is_abandoned: Callable[[], bool] = lambda: False
+        """For work in a task of its own, which its caller's cancellation does not reach."""
 
     @operation
     def recall(self) -> Flow[Recorded | None]:
@@ -102,25 +104,26 @@ class Entry:
         attempt, mark = self.attempt, self.attempt.trail.marks.get(self.key)
         if digest(self.key) in attempt.trail.record.settled_errors:
             return True
-        inner = attempt.trail.under(place_id(self._inside))
-        if mark is not None and any(one.trace.order > mark.trace.order for one in inner):
-            return False  # its next try has begun
         # Asking twice in one attempt is how a framework retries.
-        doubtful = error.detail == journal.DOUBTFUL or self.key in attempt.raised
-        if _CANCELLED_AFTER not in error.value:
-            if not (doubtful or (mark and mark.doubtful)):
-                return True
+        doubtful = error.detail in (journal.FATAL, journal.DOUBTFUL) or self.key in attempt.raised
+        seconds, seen = error.value.get(_CANCELLED_AFTER), mark.trace.order if mark else (0, 0)
+        inner = attempt.trail.under(place_id(self._inside))
+        if (doubtful or seconds is None) and mark and any(one.trace.order > seen for one in inner):
+            return False  # its next try has begun
+        if doubtful or (seconds is None and mark is not None and mark.doubtful):
             attempt.trail.meet(self.key)
-            seen = mark.trace.order if mark else (0, 0)
-            return (yield from holding.rests_on(attempt, self.spot, seen))
-        assert mark is not None
-        if not doubtful or (yield from holding.rests_on(attempt, self.spot, mark.trace.order)):
-            attempt.trail.cover(self._inside)
-            try:
-                yield from holding.await_cancellation(attempt, error.value[_CANCELLED_AFTER])
-            except asyncio.CancelledError as again:
-                self._raised(again)
-                raise
+            is_fatal = error.detail == journal.FATAL
+            if not (yield from holding.rests_on(attempt, self.spot, seen, is_fatal=is_fatal)):
+                return False
+        if seconds is None:
+            return True
+        attempt.trail.cover(self._inside)
+        attempt.trail.meet(self.key)
+        try:
+            yield from holding.await_cancellation(attempt, seconds, self.is_abandoned)
+        except asyncio.CancelledError as again:
+            self._raised(again)
+            raise
         return False
 
     def _raised(self, error: BaseException) -> BaseException:
@@ -164,7 +167,11 @@ class Entry:
 
     def keep_cancellation(self, error: asyncio.CancelledError, began: float) -> Flow[None]:
         """Commit that the work, begun at this `time.monotonic()`, was cancelled."""
-        if not self.attempt.halted:
+        halts = self.attempt.halts
+        if halts.any and not halts.is_over:
+            # It may be the halt's doing, so it is not recorded, and then no code may act on it.
+            raise halts.halt(self.spot.place) from error
+        if not halts.is_over:
             frozen = failures.freeze(TimeoutError("It was cancelled."))
             frozen[_CANCELLED_AFTER] = round(time.monotonic() - began, 3)
             yield from self._write(frozen, StepKind.ERROR, detail=journal.CANCELLED)
@@ -193,7 +200,7 @@ class Entry:
         mark = attempt.trail.add(self.spot, trace)
         mark.error, mark.doubtful = kind is StepKind.ERROR, about.get("detail") == journal.CANCELLED
         mark.idle, mark.soft = kind is StepKind.PLAN, kind is StepKind.NOTE
-        mark.result = mark.result or not (mark.error or mark.idle)
+        mark.result = not (mark.error or mark.idle) or (mark.result and mark.sent)
         self.replaces = mark.error
         return done
 
@@ -246,12 +253,17 @@ class Entry:
             return value
         try:
             yield from self.keep.flow(codec.dump(value))
+            if self._kind is not StepKind.NOTE:
+                yield from holding.in_turn(attempt, self.spot)
         except UnstorableValue as error:
             if errors:
                 yield from self.keep_error.flow(error)
             raise
-        if self._kind is not StepKind.NOTE:
-            yield from holding.in_turn(attempt, self.spot)
+        except asyncio.CancelledError as error:
+            if cancellations:  # its caller never gets the result, which may have been committed
+                self.replaces = True
+                yield from self.keep_cancellation(error, began)
+            raise
         return value
 
     def load(self, codec: Codec[T], found: Recorded) -> T:

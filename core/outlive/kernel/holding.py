@@ -4,6 +4,8 @@ Concurrent work comes to its record in any order, so being early is no divergenc
 waits: an outcome until those that were seen before it, and a new send until nothing is owed.
 """
 
+import asyncio
+import contextlib
 import functools
 import time
 from collections.abc import Callable
@@ -43,16 +45,24 @@ def _until(
     return None
 
 
-def _owed_in(attempt: Attempt, id: str) -> Callable[[], Mark | None]:
+def _owed_in(attempt: Attempt, id: str, before: Order | None = None) -> Callable[[], Mark | None]:
     trail, found = attempt.trail, None
 
     def awaited() -> Mark | None:
         nonlocal found
         if found is None or not found.owed:
-            found = next(trail.owed(id), None) if trail.owes(id) else None
+            owed = trail.owed(id) if trail.owes(id) else ()
+            found = next((mark for mark in owed if before is None or mark.first < before), None)
         return found
 
     return awaited
+
+
+def _ahead_of(attempt: Attempt, spot: Spot) -> Callable[[], Mark | None]:
+    """All of the record, unless this very call was approved or begun: then what came before it."""
+    own = attempt.trail.marks.get(spot.key)
+    is_on_path = own is not None and own.pins and own.trace.request == spot.request
+    return _owed_in(attempt, _owing(attempt, spot.place), own.first if own and is_on_path else None)
 
 
 def check_order(attempt: Attempt, spot: Spot, inside: str | None = None) -> None:
@@ -81,12 +91,15 @@ def may_borrow(attempt: Attempt, place: Place, request: bytes, hint: str | None)
     if attempt.has_record(_cleared(rivalry)):
         return False
     rival = functools.partial(attempt.trail.rival, *rivalry)
-    if (yield from _until(attempt, place.id, rival, lambda: bool(halts.pauses))) is None:
-        return False
+    with contextlib.suppress(asyncio.CancelledError):  # a timeout that this wait has let expire
+        if (yield from _until(attempt, place.id, rival, lambda: bool(halts.pauses))) is None:
+            return False
     raise _step_aside(attempt, rivalry)
 
 
-def in_turn(attempt: Attempt, spot: Spot) -> Flow[None]:
+def in_turn(
+    attempt: Attempt, spot: Spot, is_hurried: Callable[[], bool] = lambda: False
+) -> Flow[None]:
     """Wait until code has seen all that it saw before this outcome. A new outcome comes last.
 
     So a race has the winner that it had, also if that was a timer.
@@ -100,7 +113,7 @@ def in_turn(attempt: Attempt, spot: Spot) -> Flow[None]:
 
     def earlier() -> Mark | None:
         first = trail.next_up(scope)
-        if first is None or first is own or (own and not own.queued):
+        if first is None or first is own or (own and not own.queued) or is_hurried():
             return None
         return None if spot.sequential and first.trace.sequential else first
 
@@ -122,8 +135,28 @@ def in_turn(attempt: Attempt, spot: Spot) -> Flow[None]:
                 yield from flow.sleep(0)
             if own is None:
                 trail.served.pop(scope, None)
+    except asyncio.CancelledError:
+        if attempt.halted:
+            raise
+        put_off_cancellation()
     finally:
         trail.passed(spot.key)
+
+
+def put_off_cancellation() -> None:
+    """The outcome is at hand, and only the wait for its turn has let a timeout expire.
+
+    So the code gets it. A task that then goes on to wait for something else is cancelled there.
+    """
+    task = asyncio.current_task()
+    assert task is not None
+
+    def cancel_again() -> None:
+        if task.cancelling():  # a timeout that has been left takes its request back
+            task.uncancel()
+            task.cancel()
+
+    task.get_loop().call_soon(cancel_again)
 
 
 def hold(
@@ -133,7 +166,7 @@ def hold(
     halts, scope = attempt.halts, _owing(attempt, spot.place)
     if not attempt.trail.owes(scope) or attempt.has_record(_cleared(spot)):
         return
-    owed = _owed_in(attempt, scope)
+    owed = _ahead_of(attempt, spot)
     left = yield from _until(attempt, scope, owed, lambda: is_abandoned() or bool(halts.pauses))
     if left is None or is_abandoned():
         return
@@ -168,7 +201,7 @@ def judge_aside(attempt: Attempt) -> Flow[None]:
                 note = _varies(who.place)
         else:
             scope = _owing(attempt, who.place)
-            if (left := (yield from _until(attempt, scope, _owed_in(attempt, scope)))) is not None:
+            if (left := (yield from _until(attempt, scope, _ahead_of(attempt, who)))) is not None:
                 if any(isinstance(one, Rivalry) for one in attempt.halts.aside):
                     continue  # that step may yet come to it
                 if not attempt.halts.is_over:
@@ -202,11 +235,12 @@ def settle(attempt: Attempt, place: Place, label: str) -> Flow[None]:
         attempt.diverged(f"{label} ended without coming to {left.label}")
 
 
-def rests_on(attempt: Attempt, spot: Spot, seen: Order) -> Flow[bool]:
+def rests_on(attempt: Attempt, spot: Spot, seen: Order, *, is_fatal: bool = False) -> Flow[bool]:
     """Whether the run has acted on an error, so that trying again could pay by both ways.
 
     What it did after the error may as well have been a sibling's work. If so, the replay comes to
-    that without the error.
+    that without the error. One that `is_fatal` does not wait to see: if it stood, the run would
+    only fail again, and what its next try sends is held like anything new.
     """
     trail, place = attempt.trail, spot.place
     around = place.path[0] if (yield from flow.can_wait()) else place.scope
@@ -216,16 +250,21 @@ def rests_on(attempt: Attempt, spot: Spot, seen: Order) -> Flow[bool]:
     later = [mark for mark in after if mark.owed]
     if spot.sequential and any(m.trace.sequential and (m.pins or m.result) for m in later):
         return True
-    pins = [mark for mark in later if mark.pins]
+    pins = [mark for mark in later if mark.pins and not is_fatal]
     if (yield from _until(attempt, around, lambda: next((m for m in pins if m.owed), None))):
         return True
-    trail.excuse(mark for mark in later if mark.owed and mark.trace.scope == place.scope)
+    steps = (mark for mark in later if mark.owed and not mark.pins)
+    trail.excuse(mark for mark in steps if mark.trace.scope == place.scope)
     return False
 
 
-def await_cancellation(attempt: Attempt, seconds: float) -> Flow[None]:
-    """Stand in for a step that was cancelled after `seconds`. Returns if that does not recur."""
+def await_cancellation(
+    attempt: Attempt, seconds: float, is_abandoned: Callable[[], bool]
+) -> Flow[None]:
+    """Stand in for work that was cancelled after `seconds`. Returns if that does not recur."""
     left = 2 * seconds + trails.PATIENCE
     while left > 0 and not attempt.halted and (yield from flow.can_wait()):
         yield from flow.sleep(_POLL)
+        if is_abandoned():
+            raise asyncio.CancelledError
         left -= _POLL

@@ -42,6 +42,8 @@ class Trace(NamedTuple):
     """The keys of earlier marks that the path has rightly left behind."""
     follows: tuple[str, ...] = ()
     """The keys of the latest errors that its own task or thread had seen."""
+    anywhere: str | None = None
+    """What an effect without an intent asked for, in whichever place."""
 
     def pack(self) -> str:
         return _encode(self)
@@ -120,7 +122,7 @@ class Record:
             for row in claim.journal
         )
         """Some effect, step or wait can be found only by its position."""
-        self._excused: set[str] = set()
+        self._excused: dict[str, Order] = {}
         for row in claim.journal:
             if row.trace is not None:
                 self._read_entry(row, claim.waits)
@@ -130,7 +132,8 @@ class Record:
                 mark.refused = link.state == EffectState.FAILED
                 mark.sent, mark.result = not mark.refused, link.state == EffectState.COMPLETED
         for key, mark in self.marks.items():
-            mark.excused = key in self._excused or mark.trace.order[0] <= self.allowed
+            last = mark.trace.order
+            mark.excused = last < self._excused.get(key, last) or last[0] <= self.allowed
         self.settled_errors = _untraced_errors_that_stand(claim)
 
     def _mark(self, packed: str, label: str) -> Mark:
@@ -138,7 +141,8 @@ class Record:
         mark = self.marks.setdefault(trace.key, Mark(trace, trace.order, label))
         mark.update(trace)
         mark.label = label
-        self._excused.update(trace.excuses)
+        for key in trace.excuses:
+            self._excused[key] = max(trace.order, self._excused.get(key, trace.order))
         return mark
 
     def _read_entry(self, row: Row, waits: dict[str, Row]) -> None:
@@ -146,7 +150,7 @@ class Record:
         mark = self._mark(row.trace, label_of(kind, row.name))
         if kind in ERRORS:
             mark.error = True
-            mark.doubtful = row.detail in (journal.DOUBTFUL, journal.CANCELLED)
+            mark.doubtful = row.detail in (journal.FATAL, journal.DOUBTFUL, journal.CANCELLED)
         elif kind is StepKind.PLAN or (kind is StepKind.WAIT and row.name in IDLE):
             mark.idle = True
         elif kind is StepKind.WAIT:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from outlive.kernel.attempt import Attempt
+from outlive.runs import journal
 
 
 @dataclass(frozen=True)
@@ -37,20 +38,21 @@ def _behind(error: BaseException, *, contexts: bool) -> list[BaseException]:
     return list(found.values())
 
 
-def errors_to_retry(attempt: Attempt, failure: BaseException) -> list[str]:
-    """The keys of the recorded errors that failed the run. Those that it got past stand.
+def errors_to_retry(attempt: Attempt, failure: BaseException) -> dict[str, str]:
+    """By key, the recorded errors that failed the run, or may have. Those that it got past stand.
 
     Even these are tried again only if nothing rests on them, which the next replay finds out.
     """
-    raised, chain = attempt.raised, set(map(id, _behind(failure, contexts=True)))
+    raised, chain = dict(attempt.raised), set(map(id, _behind(failure, contexts=True)))
     fatal = {key: spot.asked for key, (error, spot, _) in raised.items() if id(error) in chain}
     marks = attempt.trail.marks
     acted = max((mark.first for mark in tuple(marks.values()) if mark.pins), default=(0, 0))
     # Siblings that failed beside it would otherwise fail one retry each. And an error of the
     # code's own may stand for any of those that it has not acted on.
     since = min(fatal.values(), default=(0, 0))
-    return [
-        key
-        for key, (_, _, seen) in raised.items()
+    itself = set(map(id, _behind(failure, contexts=False)))
+    return {
+        key: journal.FATAL if id(error) in itself else journal.DOUBTFUL
+        for key, (error, _, seen) in raised.items()
         if key in fatal or (seen > since and (key not in marks or marks[key].trace.order > acted))
-    ]
+    }

@@ -4,6 +4,7 @@ A mark is *owed* from the moment that its place is entered until the replay asks
 skips something around it. `holding.py` says who has to wait for what is owed.
 """
 
+import dataclasses
 import heapq
 import itertools
 import threading
@@ -40,6 +41,7 @@ class Spot:
     asked: Order
     request: str | None = None
     hint: str | None = None
+    anywhere: str | None = None
     follows: tuple[str, ...] = field(default_factory=_errors_seen.get)
 
     def raised(self) -> None:
@@ -75,6 +77,7 @@ class Trail:
         self._under: dict[str, list[Mark]] = defaultdict(list)
         self._queues: dict[str, list[tuple[Order, str]]] = defaultdict(list)
         self._idle: dict[str, set[str]] = defaultdict(set)
+        self._adopted: set[str] = set()
         self._excuses: list[str] = []
         self._alike: dict[tuple[str, str | None], list[str]] = defaultdict(list)
         """Keys by request and hint. The hint "" has those without one, and None has all."""
@@ -144,6 +147,18 @@ class Trail:
             key = key or self._free_key(place, label, request, next_key, fits)
             place.taken.add(key)
             return Spot(place, key, label, place.sequential, self.now(), asked, hint)
+
+    def adopt(self, spot: Spot, anywhere: str) -> Spot:
+        """A run that was allowed a new path does not send again what the old one sent elsewhere."""
+        with self._lock:
+            key = spot.key
+            if self.record.allowed and key not in self.marks:
+                left = (mark for mark in self.marks.values() if mark.sent and mark.excused)
+                same = (mark.trace.key for mark in left if mark.trace.anywhere == anywhere)
+                key = next((one for one in same if one not in self._adopted), key)
+                spot.place.taken.add(key)
+            self._adopted.add(key)
+            return dataclasses.replace(spot, key=key, anywhere=anywhere)
 
     def rival(self, place: Place, request: bytes, hint: str) -> Mark | None:
         """What is owed of a record that differs in its hint alone, if this hint has none."""
@@ -348,6 +363,7 @@ class Trail:
             place.claims,
             tuple(self._excuses) if excuses else (),
             spot.follows,
+            spot.anywhere,
         )
 
     def add(self, spot: Spot, trace: Trace) -> Mark:

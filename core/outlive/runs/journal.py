@@ -1,6 +1,6 @@
 """A run's journal: what it recorded, and what happened to it, numbered without gaps."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from sqlalchemy import bindparam, func, null, select
@@ -17,7 +17,8 @@ ALLOWED = "divergence allowed"
 """The name of a note whose detail is who let the run leave its path."""
 
 # The details of entries that a replay looks for.
-DOUBTFUL = "failed the run"
+FATAL = "failed the run"
+DOUBTFUL = "may have failed the run"
 CANCELLED = "cancelled"
 TEMPORARY = "temporary"
 
@@ -122,10 +123,10 @@ def since(tx: Tx, store: Store, run: bytes, after: int, limit: int) -> list[Step
     ]
 
 
-def doubt(tx: Tx, run: bytes, keys: Iterable[str]) -> None:
-    """These errors failed the run, so a replay tries their work again if nothing rests on them."""
-    for key in keys:
-        tx.update(steps, {"run": run, "key": digest(key)}, detail=DOUBTFUL)
+def doubt(tx: Tx, run: bytes, details: Mapping[str, str]) -> None:
+    """A replay tries the work of these errors again, if nothing rests on them."""
+    for key, detail in details.items():
+        tx.update(steps, {"run": run, "key": digest(key)}, detail=detail)
 
 
 def forget(tx: Tx, run: bytes, key: bytes) -> None:

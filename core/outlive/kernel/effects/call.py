@@ -23,6 +23,8 @@ from outlive.kernel.trail import Spot
 from outlive.runs.model import Caller, StepKind
 from outlive.values import freshness
 
+_ANYWHERE = Place("")
+
 TOOK_OVER = "took over"
 """The hint of a call whose guard took the place of its tool's."""
 
@@ -153,6 +155,7 @@ class Call:
         spot = spot_despite_defaults(
             attempt, place, self.name, exact, loose, lambda: place.position("effect")
         )
+        spot = attempt.trail.adopt(spot, self._request_in(_ANYWHERE, self.args).hex()[:16])
         return dataclasses.replace(self, place=place, spot=spot, request=exact)
 
     @property

@@ -59,8 +59,18 @@ async def aguard(
 ) -> Any:
     """`guard` for an async body, which is not interrupted when the caller is cancelled."""
     guarded = _Guard(Call.of(store, policy, name, arguments, injected or {}), body)
+    task, began = background.spawn(flow.arun(guarded.run())), time.monotonic()
     try:
-        return await background.outcome(background.spawn(flow.arun(guarded.run())))
+        return await background.outcome(task)
+    except asyncio.CancelledError as error:
+        if guarded.is_answering:
+            guarded.hurry()
+            result = await background.outcome(task)
+            holding.put_off_cancellation()
+            return result
+        guarded.abandoned = True
+        await flow.arun(guarded.keep_cancellation(error, began))
+        raise
     except (Halt, Exception) as error:
         guarded.note(error)
         raise
@@ -80,7 +90,14 @@ class _Guard:
         elif not self._redundant:
             call = call.placed()
         self._call = call
-        self._is_done = self._has_given_way = False
+        self._entry: Entry | None = None
+        if call.attempt is not None and call.spot is not None:
+            request = ["effect", call.name]
+            self._entry = Entry(
+                call.attempt, call.spot, StepKind.EFFECT, call.name, request=request
+            )
+            self._entry.is_abandoned = lambda: self.abandoned
+        self._is_done = self._is_hurried = self._has_given_way = False
         self._sends = 0
         self._cause: BaseException | None = None
         self._asked_about: set[int] = set()
@@ -109,10 +126,9 @@ class _Guard:
             return (yield from flow.call(lambda: self._body(call.args), inline=True))
         if self._takes_over and self._outer is not None:
             yield from _withdraw(self._outer)
-        if attempt is None or call.spot is None:
+        if attempt is None or (entry := self._entry) is None:
             return (yield from self._pursue())
-        spot, trail = call.spot, attempt.trail
-        entry = Entry(attempt, spot, StepKind.EFFECT, call.name, request=["effect", call.name])
+        spot, trail = entry.spot, attempt.trail
         with attempt.halts.effect_in_flight():
             yield from entry.recall.flow()
             mark = trail.marks.get(spot.key)
@@ -124,11 +140,28 @@ class _Guard:
         try:
             with attempt.halts.effect_in_flight():
                 result = yield from self._pursue_on_record(attempt, spot, entry)
+            self._is_done = True
             if not was_done or (mark is not None and mark.queued):
-                yield from holding.in_turn(attempt, spot)
+                yield from holding.in_turn(
+                    attempt, spot, lambda: self._is_hurried or self.abandoned
+                )
         finally:
             trail.passed(spot.key)
         return result
+
+    @property
+    def is_answering(self) -> bool:
+        """Whether the effect is done, so that its caller waits only for the result's turn."""
+        return self._is_done and self._entry is not None and not self._entry.attempt.halted
+
+    def hurry(self) -> None:
+        self._is_hurried = True
+
+    def keep_cancellation(self, error: asyncio.CancelledError, began: float) -> Flow[None]:
+        """The effect goes on, but its caller does not hear of it, and must not on replay."""
+        if (entry := self._entry) is not None and not entry.attempt.has_record(entry.key):
+            entry.spot.raised()
+            yield from entry.keep_cancellation(error, began)
 
     def note(self, error: BaseException) -> None:
         """In the caller's own task, since the guard ran in another."""
@@ -146,7 +179,7 @@ class _Guard:
         return any((mark.label, mark.trace.hint) == (spot.label, TOOK_OVER) for mark in owed)
 
     def _pursue_on_record(self, attempt: Attempt, spot: Spot, entry: Entry) -> Flow[Any]:
-        if entry.replaces:
+        if entry.replaces and not self.abandoned:
             # Before the send, or a replay could be given the error of an effect that has happened.
             yield from entry.forget_error()
         try:
@@ -156,7 +189,7 @@ class _Guard:
             attempt.trail.cover(spot.key)
             if isinstance(error, EffectFailed) and (mark := attempt.trail.marks.get(spot.key)):
                 mark.sent, mark.refused = False, True
-            if not self._has_given_way:
+            if not (self._has_given_way or self.abandoned):
                 yield from entry.keep_error.flow(error)
             raise
         attempt.trail.cover(spot.key)
@@ -193,7 +226,7 @@ class _Guard:
         if attempt and not (self._is_done and attempt.halts.aside):
             attempt.proceed(beside_pauses=bool(call.policy.approval) and not call.approved)
         mark = attempt.trail.marks.get(call.spot.key) if attempt and call.spot else None
-        if attempt is None or call.spot is None or (mark is not None and mark.sent):
+        if attempt is None or call.spot is None or (mark and mark.sent and not mark.excused):
             return (yield from self._begin(call))
         trace = attempt.trail.trace(call.spot)
         start, sent = yield from self._begin(dataclasses.replace(call, trace=trace))
