@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import itertools
 import time
 
@@ -10,11 +11,13 @@ import pytest
 from outlive import (
     Ledger,
     NotRetryable,
+    Refused,
     ReplayDiverged,
     UnstorableValue,
     UsageError,
     current_run,
 )
+from outlive.adapter import Durable, Finished, Place, at
 
 
 class Outage(Exception):
@@ -509,3 +512,51 @@ async def test_a_task_that_is_cancelled_while_it_waits_for_its_turn_still_ends(l
         return beating.cancelled()
 
     assert (await twice(work)).output is True
+
+
+@pytest.mark.parametrize("error", [Refused, TimeoutError])
+def test_an_effect_with_a_step_in_its_body_can_be_sent_again(ledger, sent, error):
+    @ledger.effect(idempotent_for=60, attempts=1)
+    def pay():
+        token = current_run().step("token", str, "abc")
+        if is_first():
+            raise error
+        sent.append(token)
+
+    job = ledger.job(lambda: pay(), name="job")
+    with contextlib.suppress(Refused):
+        job.run_sync(run_id="r")
+    assert (job.resume_sync("r").status, sent) == ("completed", ["abc"])
+
+
+async def test_a_new_question_does_not_take_an_answer_from_its_sibling(ledger, sent):
+    pay = ledger.effect(name="pay", approval=True)(lambda who: sent.append(who))
+
+    @ledger.job
+    async def payroll():
+        people = ["ann"] if is_first() else ["bob", "ann"]
+
+        async def one(who):
+            pay(who)
+
+        await asyncio.gather(*map(one, people), return_exceptions=True)
+
+    run, asked = await payroll.run(run_id="r"), []
+    while run.waits:
+        asked += [ledger.waits.approve(wait, by="eve").args["who"] for wait in run.waits]
+        run = await payroll.resume("r")
+    assert (run.status, asked, sorted(sent)) == ("completed", ["ann", "bob"], ["ann", "bob"])
+
+
+async def test_a_subclass_that_skips_work_by_itself_is_not_taken_to_diverge(ledger, send, sent):
+    class Loop(Durable):
+        framework = "loop"
+
+        async def _execute(self, attempt, options):
+            with at(Place("run")):
+                for what in "ab":
+                    await attempt.step.aio(what, functools.partial(send, what))
+                    fail_at_first()
+            return Finished(attempt.lost, None, None)
+
+    assert ((await twice(Loop(ledger, "loop"))).status, sent) == ("completed", ["a", "b"])

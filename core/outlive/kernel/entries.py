@@ -88,7 +88,7 @@ class Entry:
         is_untraced = mark is None and (
             attempt.has_record(self.key) or self.key in trail.record.untraced_calls
         )
-        if not is_untraced:
+        if found is None and not is_untraced:
             holding.check_order(attempt, spot, self._inside)
         if found is None:
             if mark is None and not (is_untraced or trail.under(place_id(self._inside))):
@@ -187,16 +187,12 @@ class Entry:
 
     def _write(self, value: Any, kind: StepKind, **about: Any) -> Flow[Any]:
         attempt, trace = self.attempt, self.attempt.trail.trace(self.spot)
-        done = yield from attempt.record.flow(
-            self.key,
-            value,
-            kind=kind,
-            name=self._name,
-            request=self._request,
-            trace=trace,
-            replaces=self.replaces,
-            **about,
-        )
+        about.update(kind=kind, name=self._name, request=self._request, replaces=self.replaces)
+        try:
+            done = yield from attempt.record.flow(self.key, value, trace=trace, **about)
+        except Exception:
+            attempt.trail.take_back(trace)
+            raise
         mark = attempt.trail.add(self.spot, trace)
         mark.error, mark.doubtful = kind is StepKind.ERROR, about.get("detail") == journal.CANCELLED
         mark.idle, mark.soft = kind is StepKind.PLAN, kind is StepKind.NOTE

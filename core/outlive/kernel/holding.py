@@ -16,7 +16,7 @@ from outlive.kernel import trail as trails
 from outlive.kernel.attempt import Attempt
 from outlive.kernel.halts import Rivalry, inside_effect
 from outlive.kernel.marks import Mark, Order
-from outlive.kernel.places import Place, strand
+from outlive.kernel.places import Place, place_id, strand
 from outlive.kernel.trail import Spot, patience_for
 from outlive.runs.model import Halt, StepKind
 
@@ -32,27 +32,30 @@ def _until(
     is_moot: Callable[[], bool] = lambda: False,
 ) -> Flow[Mark | None]:
     """Wait until `awaited` gives None. If the replay stands still instead, return what it gives."""
-    trail, moves, still = attempt.trail, -1, 0.0
+    trail, moves, still, pause = attempt.trail, -1, 0.0, _POLL / 2
     while (mark := awaited()) is not None:
         if moves != trail.moves:
-            moves, still = trail.moves, 0.0
+            # While the replay gets on, a thousand waiters must not keep the loop from it.
+            moves, still, pause = trail.moves, 0.0, min(2 * pause, 16 * _POLL)
         if still >= patience_for(mark) or attempt.halts.is_over or is_moot():
             return mark
         if not (yield from flow.can_wait()):
             return mark
-        yield from trail.bells.wait(topic, lambda: awaited() is None, _POLL)
-        still += _POLL  # and not the clock's time, in which a blocked loop gave nobody a chance
+        yield from trail.bells.wait(topic, lambda: awaited() is None, pause)
+        still += pause  # and not the clock's time, in which a blocked loop gave nobody a chance
     return None
 
 
-def _owed_in(attempt: Attempt, id: str, before: Order | None = None) -> Callable[[], Mark | None]:
+def _owed_in(
+    attempt: Attempt, id: str, counts: Callable[[Mark], bool] = lambda _: True
+) -> Callable[[], Mark | None]:
     trail, found = attempt.trail, None
 
     def awaited() -> Mark | None:
         nonlocal found
         if found is None or not found.owed:
             owed = trail.owed(id) if trail.owes(id) else ()
-            found = next((mark for mark in owed if before is None or mark.first < before), None)
+            found = next(filter(counts, owed), None)
         return found
 
     return awaited
@@ -60,9 +63,13 @@ def _owed_in(attempt: Attempt, id: str, before: Order | None = None) -> Callable
 
 def _ahead_of(attempt: Attempt, spot: Spot) -> Callable[[], Mark | None]:
     """All of the record, unless this very call was approved or begun: then what came before it."""
-    own = attempt.trail.marks.get(spot.key)
-    is_on_path = own is not None and own.pins and own.trace.request == spot.request
-    return _owed_in(attempt, _owing(attempt, spot.place), own.first if own and is_on_path else None)
+    own, body = attempt.trail.marks.get(spot.key), place_id(spot.key)
+    on_path = own if own and own.pins and own.trace.request == spot.request else None
+
+    def counts(mark: Mark) -> bool:
+        return body not in mark.trace.path and (on_path is None or mark.first < on_path.first)
+
+    return _owed_in(attempt, _owing(attempt, spot.place), counts)
 
 
 def check_order(attempt: Attempt, spot: Spot, inside: str | None = None) -> None:
@@ -244,7 +251,7 @@ def rests_on(attempt: Attempt, spot: Spot, seen: Order, *, is_fatal: bool = Fals
     """
     trail, place = attempt.trail, spot.place
     around = place.path[0] if (yield from flow.can_wait()) else place.scope
-    after = [mark for mark in trail.under(around) if mark.first > seen]
+    after = [m for m in trail.under(around) if m.trace.order > seen and m.trace.key != spot.key]
     if any(mark.pins and spot.key in mark.trace.follows for mark in after):
         return True
     later = [mark for mark in after if mark.owed]

@@ -60,6 +60,7 @@ class Job(Durable):
         omit = first is None or first.name in options or first.default is not first.empty
         args = () if input is None and omit else (input,)
 
+        attempt.trail.checks_path = True
         places: list[Place] = []
 
         def call() -> Any:

@@ -72,6 +72,7 @@ class Mark:
     sent: bool = False
     wait: str | None = None
     """The id of its approval or question, unless that was withdrawn."""
+    approved: bool = False
     idle: bool = False
     """Code need not come to it again: a change to the plan, or a wait for a time or an event."""
     refused: bool = False
@@ -155,6 +156,7 @@ class Record:
             mark.idle = True
         elif kind is StepKind.WAIT:
             mark.wait = wait.id if wait and wait.status != WaitStatus.WITHDRAWN else None
+            mark.approved = wait is not None and wait.status == WaitStatus.APPROVED
             mark.label = label_of(StepKind.EFFECT, wait.tool) if wait and wait.tool else mark.label
         elif kind is StepKind.NOTE and row.name == journal.CHILD:
             mark.sent = True

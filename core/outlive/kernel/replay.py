@@ -36,6 +36,7 @@ class Replay:
     def __init__(self, attempt: Attempt, root: str = "run") -> None:
         self.attempt = attempt
         self.root = Place(root)
+        attempt.trail.checks_path = True
         self._briefings = Briefings(attempt)
         self._busy: dict[object, Place] = {}
 

@@ -18,7 +18,7 @@ from outlive.base.bells import Bells
 from outlive.kernel.marks import IDLE, Mark, Order, Record, Trace
 from outlive.kernel.places import Place, place_id, strand
 from outlive.runs.claims import Claim
-from outlive.waits.model import Wait
+from outlive.waits.model import Wait, WaitStatus
 
 PATIENCE = 3.0
 """How many seconds a replay may stand still before a mark counts as out of its reach.
@@ -66,6 +66,8 @@ class Trail:
         """Rung for a key when its turn has come, and for a place's id when nothing is owed."""
         self.moves = 0
         """Grows whenever the replay gets further."""
+        self.checks_path = False
+        """Set by whoever says what it skips. A `Durable` that uses no `Replay` does not."""
         self.has_expected = False
         """Whether anything has been owed at all. In most first attempts nothing is."""
         self.served: dict[str, object] = {}
@@ -197,10 +199,14 @@ class Trail:
                 continue
             if earlier:
                 return key if key in earlier else earlier[0]
+            if not self.checks_path:
+                return key
             if (mark := self.marks.get(key)) is not None:
                 # An approval covers what was shown, so other arguments are a new question.
                 if mark.label == label and not (mark.sent or mark.result or mark.error):
-                    return key
+                    if not mark.approved:
+                        return key  # where the old one is withdrawn, or known again
+                    self.excuse([mark])  # the approval is kept, in case a sibling comes for it
             elif key not in self._holders and (not self.record.allowed or fits(key)):
                 return key
 
@@ -208,7 +214,7 @@ class Trail:
 
     def enter(self, place: Place) -> None:
         """Expect what earlier executions of the place, and of those around it, recorded."""
-        if place.entered:
+        if place.entered or not self.checks_path:
             return
         with self._lock:
             if place.entered:
@@ -342,7 +348,7 @@ class Trail:
         if first is None or (inside is not None and place_id(inside) in first.trace.path):
             return None
         own = self.marks.get(spot.key)
-        if own is not None and (own.result or (own.error and not own.doubtful)):
+        if own is not None and own.result:
             return None  # to be answered in another order sends nothing
         return first if own is None or first.first < own.first else None
 
@@ -350,7 +356,10 @@ class Trail:
 
     def trace(self, spot: Spot, *, excuses: bool = True) -> Trace:
         """Leave out the `excuses` if it may not be stored."""
-        place = spot.place
+        place, pending = spot.place, []
+        if excuses and self._excuses:
+            with self._lock:
+                pending, self._excuses = self._excuses, []
         return Trace(
             spot.key,
             self.now(),
@@ -361,17 +370,18 @@ class Trail:
             spot.request,
             spot.hint,
             place.claims,
-            tuple(self._excuses) if excuses else (),
+            tuple(pending),
             spot.follows,
             spot.anywhere,
         )
 
+    def take_back(self, unstored: Trace) -> None:
+        with self._lock:
+            self._excuses += unstored.excuses
+
     def add(self, spot: Spot, trace: Trace) -> Mark:
         """The mark for a trace that has been committed. The caller says what it stands for."""
         with self._lock:
-            if trace.excuses:
-                stored = set(trace.excuses)
-                self._excuses = [key for key in self._excuses if key not in stored]
             if (mark := self.marks.get(spot.key)) is None:
                 mark = self.marks[spot.key] = Mark(trace, trace.order, spot.label)
                 self._index(mark)
@@ -385,7 +395,8 @@ class Trail:
     def add_wait(self, spot: Spot, trace: Trace, wait: Wait) -> None:
         mark = self.marks.get(spot.key)
         if wait.kind not in IDLE and (mark is None or mark.wait != wait.id):
-            self.add(spot, trace).wait = wait.id
+            mark = self.add(spot, trace)
+            mark.wait, mark.approved = wait.id, wait.status is WaitStatus.APPROVED
 
 
 def _identity(place: Place, request: bytes, hint: str | None) -> str:

@@ -233,6 +233,8 @@ class _Guard:
         if start.found in (Found.SEND, Found.HELD):
             mark = attempt.trail.add(call.spot, trace)
             mark.sent, mark.refused = True, False
+        else:
+            attempt.trail.take_back(trace)
         return start, sent
 
     def _begin(self, call: Call) -> Flow[tuple[Start, Sent | None]]:
