@@ -93,7 +93,8 @@ class Trial:
         try:
             return agent.run_sync(input, run_id=self.run_id, user="ann", timeout=PATIENCE)
         except Exception:
-            if (run := agent.ledger.runs.get(self.run_id)).status != "failed":
+            run: Run = agent.ledger.runs.get(self.run_id)
+            if run.status != "failed":
                 raise
             return run
 

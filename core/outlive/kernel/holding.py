@@ -74,7 +74,7 @@ def _ahead_of(attempt: Attempt, spot: Spot) -> Callable[[], Mark | None]:
 
 def check_order(attempt: Attempt, spot: Spot, inside: str | None = None) -> None:
     """A job's own task does one thing at a time, so there nobody is merely early."""
-    if (skipped := attempt.trail.skipped_by(spot, inside)) is not None:
+    if spot.sequential and (skipped := attempt.trail.skipped_by(spot.key, inside)):
         attempt.diverged(_instead(spot, skipped))
 
 

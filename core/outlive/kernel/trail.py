@@ -1,22 +1,16 @@
-"""How far an attempt has come along its run's record.
-
-A mark is *owed* from the moment that its place is entered until the replay asks for it again, or
-skips something around it. `holding.py` says who has to wait for what is owed.
-"""
+"""An attempt's way through its run's record: whose record a key is, and the marks that it adds."""
 
 import dataclasses
-import heapq
 import itertools
-import threading
 import time
-from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
-from outlive.base.bells import Bells
 from outlive.kernel.marks import IDLE, Mark, Order, Record, Trace
-from outlive.kernel.places import Place, place_id, strand
+from outlive.kernel.owing import Owing
+from outlive.kernel.places import Place, place_id
 from outlive.runs.claims import Claim
 from outlive.waits.model import Wait, WaitStatus
 
@@ -56,37 +50,17 @@ class Spot:
         return inner
 
 
-class Trail:
-    """Its methods never block, and may be called from any thread."""
-
+class Trail(Owing):
     def __init__(self, claim: Claim) -> None:
-        self.record = record = Record(claim)
-        self.marks = record.marks
-        self.bells = Bells()
-        """Rung for a key when its turn has come, and for a place's id when nothing is owed."""
-        self.moves = 0
-        """Grows whenever the replay gets further."""
-        self.checks_path = False
-        """Set by whoever says what it skips. A `Durable` that uses no `Replay` does not."""
-        self.has_expected = False
-        """Whether anything has been owed at all. In most first attempts nothing is."""
-        self.served: dict[str, object] = {}
-        """By scope, the task or thread that was last handed an outcome from the record."""
+        super().__init__(record := Record(claim))
         self._orders = zip(itertools.repeat(claim.run.attempt), itertools.count(1))
-        self._lock = threading.RLock()
-        self._entered: set[str] = set()
-        self._owed: Counter[str] = Counter()
-        self._under: dict[str, list[Mark]] = defaultdict(list)
-        self._queues: dict[str, list[tuple[Order, str]]] = defaultdict(list)
-        self._idle: dict[str, set[str]] = defaultdict(set)
         self._adopted: set[str] = set()
-        self._excuses: list[str] = []
         self._alike: dict[tuple[str, str | None], list[str]] = defaultdict(list)
         """Keys by request and hint. The hint "" has those without one, and None has all."""
         self._holders: dict[str, str] = {}
         self._untraced: dict[bytes, list[str]] = defaultdict(list)
         marks = sorted(self.marks.values(), key=lambda mark: mark.first)
-        self._sequence = deque(mark for mark in marks if mark.trace.sequential)
+        self._sequence.extend(mark for mark in marks if mark.trace.sequential)
         for mark in marks:
             self._index(mark)
         for key, link in record.untraced_calls.items():
@@ -209,148 +183,6 @@ class Trail:
                     self.excuse([mark])  # the approval is kept, in case a sibling comes for it
             elif key not in self._holders and (not self.record.allowed or fits(key)):
                 return key
-
-    # What is owed
-
-    def enter(self, place: Place) -> None:
-        """Expect what earlier executions of the place, and of those around it, recorded."""
-        if place.entered or not self.checks_path:
-            return
-        with self._lock:
-            if place.entered:
-                return
-            if place.outer is not None:
-                self.enter(place.outer)
-            again = place.id in self._entered
-            self._entered.add(place.id)
-            if again:  # its framework retries it, and the new try may go another way
-                self.doubt_errors(place.id)
-                self.excuse(mark for mark in self.under(place.id) if not mark.pins)
-            for mark in self.under(place.id):
-                if mark.idle:
-                    self._idle[mark.trace.scope].add(mark.trace.key)
-                if mark.binds and not mark.owed:
-                    mark.owed = True
-                    self._owed.update(mark.trace.path)
-                if (mark.owed or (mark.soft and not mark.excused)) and not mark.queued:
-                    mark.queued = self.has_expected = True
-                    heapq.heappush(
-                        self._queues[mark.trace.scope], (mark.trace.order, mark.trace.key)
-                    )
-            place.entered = True
-
-    def under(self, id: str) -> list[Mark]:
-        return self._under.get(id, [])
-
-    def owes(self, id: str) -> bool:
-        return self._owed[id] > 0
-
-    def is_replaying(self, place: Place | None) -> bool:
-        """Whether the record goes on from here. Without a place, whether it does anywhere."""
-        if place is not None:
-            self.enter(place)
-            return place.repeats or self.owes(place.scope) or bool(self._idle.get(place.scope))
-        with self._lock:
-            if not self._entered:
-                return any(mark.binds or mark.idle for mark in self.marks.values())
-            return any(self._idle.values()) or any(count > 0 for count in self._owed.values())
-
-    def went_on(self, place: Place) -> None:
-        """Something new begins here, so the waits that are still ahead have been skipped."""
-        if not self.owes(place.scope):
-            self._idle.pop(place.scope, None)
-
-    def owed(self, id: str) -> Iterator[Mark]:
-        return (mark for mark in self.under(id) if mark.owed)
-
-    def meet(self, key: str, *, answered: bool = False) -> None:
-        """The replay has come to `key`. If it is `answered` from the record, call `passed` too."""
-        if (mark := self.marks.get(key)) is not None:
-            self._release(mark, queued=answered)
-
-    def passed(self, key: str) -> None:
-        """Its outcome is about to be handed to the code."""
-        if (mark := self.marks.get(key)) is not None and mark.queued:
-            self.served[mark.trace.scope] = strand()
-            self._release(mark)
-
-    def cover(self, name: str) -> None:
-        """The body of the place with this name is skipped, and all that was recorded in it."""
-        for mark in tuple(self.under(place_id(name))) if self._under else ():
-            self._release(mark)
-
-    def pass_over(self, place: Place) -> None:
-        """Like `cover`. Places inside this one still expect their marks, if they are entered."""
-        if place.outer is not None:
-            self.enter(place.outer)
-        place.entered = True
-        self.cover(place.name)
-
-    def excuse(self, marks: Iterable[Mark]) -> None:
-        """The path need not lead to these again, now or in a later attempt."""
-        with self._lock:
-            for mark in list(marks):
-                if mark.binds:
-                    self._excuses.append(mark.trace.key)
-                mark.excused = True
-                self._release(mark)
-
-    def doubt_errors(self, id: str) -> None:
-        for mark in self.under(id):
-            if mark.error:
-                mark.doubtful = True
-                if not mark.binds:
-                    self._release(mark)
-
-    def _release(self, mark: Mark, *, queued: bool = False) -> None:
-        with self._lock:
-            if mark.idle:
-                self._idle[mark.trace.scope].discard(mark.trace.key)
-            if mark.owed:
-                mark.owed = False
-                self.moves += 1
-                self._owed.subtract(mark.trace.path)
-                for id in mark.trace.path:
-                    if not self._owed[id]:
-                        self.bells.ring(id)
-            if mark.queued and not queued:
-                mark.queued = False
-                self.moves += 1
-                following = self.next_up(mark.trace.scope)
-                self.bells.ring(following.trace.key if following else mark.trace.scope)
-
-    # Order
-
-    def next_up(self, scope: str) -> Mark | None:
-        """The mark of this scope whose outcome code saw first, of those that it has yet to see."""
-        with self._lock:
-            queue = self._queues.get(scope)
-            while queue and not self.marks[queue[0][1]].queued:
-                heapq.heappop(queue)
-            return self.marks[queue[0][1]] if queue else None
-
-    def give_up_order(self, scope: str) -> None:
-        """What the others wait for is not coming."""
-        with self._lock:
-            for _, key in self._queues.pop(scope, ()):
-                self.marks[key].queued = False
-                self.bells.ring(key)
-            self.bells.ring(scope)
-
-    def skipped_by(self, spot: Spot, inside: str | None = None) -> Mark | None:
-        """What a job's own task did before this point, and has not done this time."""
-        if not spot.sequential:
-            return None
-        with self._lock:
-            while self._sequence and not self._sequence[0].owed:
-                self._sequence.popleft()
-            first = self._sequence[0] if self._sequence else None
-        if first is None or (inside is not None and place_id(inside) in first.trace.path):
-            return None
-        own = self.marks.get(spot.key)
-        if own is not None and own.result:
-            return None  # to be answered in another order sends nothing
-        return first if own is None or first.first < own.first else None
 
     # New marks
 
