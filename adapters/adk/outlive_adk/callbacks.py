@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 from google.adk.agents import Context, InvocationContext
+from google.adk.events import Event
 from google.adk.models.llm_request import LlmRequest
 from google.adk.models.llm_response import LlmResponse
 from google.adk.plugins import BasePlugin
@@ -17,6 +18,7 @@ from outlive import StepKind
 from outlive.adapter import Codec, Entry, Place, at, current_place, digest, values
 from outlive_adk import plugin_memory, private
 from outlive_adk.changes import TEMP, ActionsWatch, can_keep, storable
+from outlive_adk.events import shape
 from outlive_adk.notes import Unkept
 from outlive_adk.places import Lanes
 from outlive_adk.replies import Replies, Reply, name_calls
@@ -122,7 +124,7 @@ class Callbacks:
         is_partial = getattr(given.get("llm_response"), "partial", False)
         is_cleanup = isinstance(given.get("error"), asyncio.CancelledError) or _is_cancelled()
         if kind in _UNRECORDED or is_partial or is_cleanup:
-            with at(current_place.get() if self._lanes.by_position else self._unrecorded):
+            with at(self._place_apart(plugin, given.get("event"))):
                 return await work()
         # An agent's go by their order, so that a function can be renamed while a run waits.
         name = plugin.name if plugin else ""
@@ -144,6 +146,16 @@ class Callbacks:
                     return verdict
             self._replay.pass_over(place)
             return entry.load(outcome, found)
+
+    def _place_apart(self, plugin: BasePlugin | None, event: Event | None) -> Place | None:
+        """For a callback that a replay may not come to. If it does, it must send the same."""
+        if self._lanes.by_position:
+            return current_place.get()
+        if plugin is None or event is None or event.partial:
+            return self._unrecorded
+        lane = self._lanes.lane(event.node_info.path, event.branch)
+        author, _, _, *rest = shape(event, set())
+        return Place(self._lanes.next_key("event", plugin.name, *lane, repr([author, rest])))
 
     async def _keep(self, entry: Entry, kind: str, outcome: _Outcome, verdict: Any) -> Any:
         starts = outcome.context if kind == "before_agent" else None

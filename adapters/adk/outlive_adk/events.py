@@ -64,7 +64,7 @@ def _lasting_path(path: str, callers: set[str]) -> str:
     )
 
 
-def shape(event: Event, callers: set[str]) -> Hashable:
+def shape(event: Event, callers: set[str]) -> tuple[Hashable, ...]:
     """What an event keeps on replay, though ids, clocks and callbacks give other values."""
     actions = event.actions
     return (

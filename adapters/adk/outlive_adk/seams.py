@@ -1,6 +1,6 @@
 """Where ADK has no public seam: around a node, a node's child, and each single callback.
 
-No plugin is told of a node, and none can stand in for a callback that returns None. So four of
+No plugin is told of a node, and none can stand in for a callback that returns None. So five of
 ADK's private functions are wrapped, once in a process. Outside a run they only call ADK's own.
 `tests/test_private.py` fails when one moves.
 """
@@ -111,4 +111,5 @@ SEAMS: list[tuple[object, str, Callable[[Any], Any]]] = [
     (DynamicNodeScheduler, "_execute_step", _around_a_child),
     (_callback_pipeline, "_invoke_callback", _around_an_agents_callback),
     (PluginManager, "_run_callbacks", _around_a_plugins_callback),
+    (PluginManager, "_run_notification_callbacks", _around_a_plugins_callback),
 ]

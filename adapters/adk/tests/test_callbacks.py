@@ -1,13 +1,15 @@
 """A callback that has finished is answered from the record."""
 
 import asyncio
+import contextlib
 
 import pytest
 from google.adk.apps import App
 from google.adk.plugins import BasePlugin, ReflectAndRetryToolPlugin
 from google.genai import types
 
-from outlive import Ledger, current_run
+from outlive import Ledger, ReplayDiverged, current_run
+from outlive.kernel import trail
 from outlive_adk import durable
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -147,3 +149,38 @@ def test_a_plugin_counts_each_failure_once(world, lite, process):
         return durable(App(name="shop", root_agent=root, plugins=plugins), lite)
 
     assert approve_all(lite, build).text == "2"
+
+
+def test_an_alert_about_an_error_does_not_keep_it_from_being_tried_again(world, lite):
+    alert = world.pay(lite, name="alert")
+
+    class Alerts(BasePlugin):
+        async def on_agent_error_callback(self, **_):
+            await alert("alert")
+
+    def answer(heard):
+        if not world.noted("paid"):
+            raise ConnectionError
+        return "done"
+
+    app = App(name="shop", root_agent=world.agent("shop", answer), plugins=[Alerts("alerts")])
+    with pytest.raises(ConnectionError):
+        durable(app, lite).run_sync("go", run_id="r")
+    assert (durable(app, lite).resume_sync("r").text, world.noted("paid")) == ("done", ["alert"])
+
+
+@pytest.mark.parametrize("about", ["author", "id"])
+def test_an_effect_about_an_event_is_not_sent_again(world, lite, monkeypatch, about):
+    monkeypatch.setattr(trail, "PATIENCE", 0.2)
+    audit = world.pay(lite, name="audit")
+
+    class Audit(BasePlugin):
+        async def on_event_callback(self, *, event, **_):
+            if event.get_function_calls():
+                await audit(getattr(event, about))
+
+    root = world.agent("shop", PAY, "done", tools=[world.pay(lite, approval=True)])
+    app = App(name="shop", root_agent=root, plugins=[Audit("audit")])
+    with pytest.raises(ReplayDiverged) if about == "id" else contextlib.nullcontext():
+        approve_all(lite, lambda: durable(app, lite))
+    assert len([what for what in world.noted("paid") if what != "a"]) == 1

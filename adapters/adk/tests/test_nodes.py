@@ -8,12 +8,16 @@ from google.adk.agents import Context, RunConfig
 from google.adk.agents.invocation_context import LlmCallsLimitExceededError
 from google.adk.events import Event, RequestInput
 from google.adk.workflow import RetryConfig, Workflow, node
+from pydantic import BaseModel
 
 from outlive import ReplayDiverged
 from outlive.kernel import trail
 from outlive_adk import durable
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning"),
+]
 
 AT_ONCE = RetryConfig(max_attempts=2, initial_delay=0, jitter=0)
 
@@ -152,7 +156,8 @@ def test_a_retried_agent_whose_tool_raised_after_an_effect_sends_it_once(world, 
     assert world.noted("paid") == ["a", "notice"]
 
 
-def test_a_node_that_takes_another_way_stops_before_it_sends(world, lite, pay, gated, monkeypatch):
+def test_a_node_that_takes_another_way_stops_before_it_sends(world, lite, gated, monkeypatch):
+    pay = world.pay(lite, intent="ship:{order}")
     monkeypatch.setattr(trail, "PATIENCE", 0.2)
 
     async def ship():
@@ -202,3 +207,22 @@ def test_the_limit_on_model_calls_counts_those_of_finished_nodes(world, lite, ga
     with pytest.raises(LlmCallsLimitExceededError):
         finish(lite, flow(lite, *nodes, options=lambda run: options, retries=2))
     assert (world.noted("reply"), lite.runs.get("r").status) == (["one"], "failed")
+
+
+def test_a_child_is_found_again_when_its_input_is_a_message_or_an_agents_output(
+    world, lite, pay, gated
+):
+    class Bill(BaseModel):
+        cents: int
+
+    reader = world.agent("reader", '{"cents": 5}', output_schema=Bill)
+
+    async def settle(node_input):
+        return await pay(str(node_input["cents"]))
+
+    async def order(ctx: Context, node_input):
+        await ctx.run_node(settle, await ctx.run_node(reader, node_input))
+        return await gated("notice")
+
+    finish(lite, flow(lite, parent(order)))
+    assert (world.noted("paid"), world.noted("reply")) == (["5", "notice"], ["reader"])

@@ -89,7 +89,8 @@ def test_the_functions_that_the_adapter_wraps_still_take_what_it_passes():
     assert taken[0] == ["self", "ctx", "node_input"]
     assert taken[1][:4] == ["self", "ctx", "node", "node_input"]
     assert {"run_id", "node_name"} <= set(taken[1])
-    assert taken[2:] == [["_callback", "args", "kwargs"], ["self", "callback_name", "kwargs"]]
+    assert taken[2] == ["_callback", "args", "kwargs"]
+    assert taken[3] == taken[4] == ["self", "callback_name", "kwargs"]
 
 
 def test_adk_still_shows_a_tools_schema_and_a_summarizers_model(world):
