@@ -8,6 +8,7 @@ from typing import Any
 from langchain_core.runnables import RunnableConfig
 from langgraph.types import Command
 
+from outlive import LeaseLost, StepKind
 from outlive.adapter import Flow, Halt, Replay, flow
 from outlive_langgraph import private, tasks
 from outlive_langgraph.places import Graph, GraphCall, Scope, identify, number
@@ -25,6 +26,9 @@ def stream(
     twin = flow.run(inner.begin())
     try:
         yield from stock(twin, input, config, **kw)
+    except GeneratorExit:
+        flow.run(inner.left())
+        raise
     except Exception as error:
         flow.run(inner.failed(error))
         raise
@@ -39,6 +43,9 @@ async def astream(
         async with contextlib.aclosing(stock(twin, input, config, **kw)) as events:
             async for event in events:
                 yield event
+    except GeneratorExit:
+        await flow.arun(inner.left())
+        raise
     except (Exception, asyncio.CancelledError) as error:
         await flow.arun(inner.failed(error))
         raise
@@ -51,6 +58,7 @@ class _Subgraph:
         self._scope, self._replay, self._graph, self._input = scope, replay, graph, input
         self._is_own = OWN in private.config_of(graph, config)["configurable"]
         self._error: Fallible | None = None
+        self._left: str | None = None
 
     def begin(self) -> Flow[Graph]:
         scope, graph, run = self._scope, self._graph, self._scope.run
@@ -85,7 +93,19 @@ class _Subgraph:
             if not replay.attempt.trail.under(call.place.id):
                 yield from replay.hold.flow(spot)
             yield from keep_number(replay, spot, call.place)
+            # The record does not lead past where its reader left, so what it sends has to wait.
+            self._left = f"left {spot.key}"
+            call.resumes = not replay.attempt.has_record(self._left)
         return own
+
+    def left(self) -> Flow[None]:
+        """Its reader has stopped reading, which the garbage collector may report late."""
+        attempt = self._replay.attempt
+        if self._left is not None and not attempt.halts.lost:
+            with contextlib.suppress(LeaseLost):
+                yield from attempt.record.flow(
+                    self._left, None, kind=StepKind.NOTE, name="stream left"
+                )
 
     def failed(self, error: Exception | asyncio.CancelledError) -> Flow[None]:
         if self._scope.here.halted and isinstance(error, Exception):

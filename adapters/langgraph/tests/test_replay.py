@@ -534,3 +534,18 @@ def test_work_that_timed_out_does_not_pay_beside_its_fallback(world, kind):
     answered(world, app(world, ship), {})
 
     assert world.seen("sent") == ["by road"]
+
+
+def test_a_subgraph_whose_stream_was_left_early_sends_nothing_more_on_a_replay(world):
+    pay = payer(world)
+    inner = builder(lambda _: {"who": "ann"}, lambda _: {"log": [pay("inside")]}).compile()
+
+    def peek(_):
+        for _ in inner.stream({"who": ""}, stream_mode="updates"):
+            break
+        pay("outside")
+        interrupt("Done?")
+
+    with pytest.raises(ReplayDiverged):
+        answered(world, app(world, peek), {})
+    assert world.seen("sent") == ["outside"]
