@@ -21,7 +21,7 @@ from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from langgraph.checkpoint.serde.types import RESUME
 
 from outlive import ConfigurationError, Ledger, UsageError
-from outlive.adapter import ImportConflict, Source, SourceError, flow
+from outlive.adapter import ImportConflict, Source, SourceError, flow, store_of
 from outlive.history.checkpoints import reading, writing
 from outlive.history.checkpoints.model import Address
 from outlive.history.threads import ThreadOwnedByAnother, ThreadRef
@@ -46,7 +46,7 @@ class Importer:
         self._source = source
         self._stock = stock
         self._saver = OutliveSaver(ledger, serde=stock.serde)
-        self._store = ledger._store
+        self._store = store_of(ledger)
         self._writes = _writes_table(source)
         self._thread = ThreadPoolExecutor(1)
 
