@@ -105,8 +105,8 @@ def _overwrite(target: Any, source: Any) -> None:
 
 
 class Callbacks:
-    def __init__(self, lanes: Lanes, replies: Replies) -> None:
-        self._lanes, self._replies = lanes, replies
+    def __init__(self, lanes: Lanes, replies: Replies, is_stored: Callable[[Event], bool]) -> None:
+        self._lanes, self._replies, self._is_stored = lanes, replies, is_stored
         self._replay, self._attempt, self._notes = lanes.replay, lanes.attempt, lanes.notes
         self._unrecorded = Place("unrecorded callbacks")
         self._replay.pass_over(self._unrecorded)
@@ -155,7 +155,9 @@ class Callbacks:
             return self._unrecorded
         lane = self._lanes.lane(event.node_info.path, event.branch)
         author, _, _, *rest = shape(event, set())
-        return Place(self._lanes.next_key("event", plugin.name, *lane, repr([author, rest])))
+        place = Place(self._lanes.next_key("event", plugin.name, *lane, repr([author, rest])))
+        place.repeats = self._is_stored(event)
+        return place
 
     async def _keep(self, entry: Entry, kind: str, outcome: _Outcome, verdict: Any) -> Any:
         starts = outcome.context if kind == "before_agent" else None

@@ -42,7 +42,9 @@ class Recorder:
         self.lanes = lanes = Lanes(notes, in_host=history is None)
         self.replies = Replies(lanes, history.expects_calls if history else lambda *_: False)
         self.calls = Calls(lanes, guard, own_pauses=own_pauses)
-        self.callbacks = Callbacks(lanes, self.replies)
+        self.callbacks = Callbacks(
+            lanes, self.replies, history.has_stored if history else lambda _: False
+        )
         self.nodes = Nodes(lanes, history.catch_up if history else lambda _: None)
 
     @contextlib.contextmanager

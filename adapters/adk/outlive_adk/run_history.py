@@ -119,6 +119,11 @@ class RunSessionService(BaseSessionService):
         kept = {event.id for event in self._kept if event.error_code}
         return [event for event in self.live.events[self.start + 1 :] if event.id not in kept]
 
+    def has_stored(self, event: Event) -> bool:
+        """Whether an earlier attempt has stored this event, which has yet to be appended."""
+        is_skipped = event.node_info.path in self._finished
+        return is_skipped or bool(self._unmatched.get(shape(event, self._callers)))
+
     def catch_up(self, path: str) -> None:
         """Apply to state what a node did, now that ADK has skipped it."""
         for delta in self._unapplied.pop(path, ()):

@@ -184,3 +184,13 @@ def test_an_effect_about_an_event_is_not_sent_again(world, lite, monkeypatch, ab
     with pytest.raises(ReplayDiverged) if about == "id" else contextlib.nullcontext():
         approve_all(lite, lambda: durable(app, lite))
     assert len([what for what in world.noted("paid") if what != "a"]) == 1
+
+
+def test_an_event_callback_knows_which_events_it_has_seen_before(world, lite):
+    class Log(BasePlugin):
+        async def on_event_callback(self, **_):
+            world.note("replaying", current_run().replaying)
+
+    root = world.agent("shop", PAY, "done", tools=[world.pay(lite, approval=True)])
+    approve_all(lite, lambda: durable(App(name="a", root_agent=root, plugins=[Log("log")]), lite))
+    assert world.noted("replaying") == [False, True, False, False]
