@@ -4,6 +4,7 @@ It runs again only to rebuild what no record can hold, and then `replaying` is t
 """
 
 import asyncio
+import functools
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
@@ -17,6 +18,7 @@ from pydantic import BaseModel
 from outlive import StepKind
 from outlive.adapter import Codec, Entry, Place, at, current_place, digest, values
 from outlive_adk import plugin_memory, private
+from outlive_adk.alerts import Report
 from outlive_adk.changes import TEMP, ActionsWatch, can_keep, storable
 from outlive_adk.events import shape
 from outlive_adk.notes import Unkept
@@ -108,6 +110,7 @@ class Callbacks:
     def __init__(self, lanes: Lanes, replies: Replies, is_stored: Callable[[Event], bool]) -> None:
         self._lanes, self._replies, self._is_stored = lanes, replies, is_stored
         self._replay, self._attempt, self._notes = lanes.replay, lanes.attempt, lanes.notes
+        self._alerts = lanes.alerts
         self._unrecorded = Place("unrecorded callbacks")
         self._replay.pass_over(self._unrecorded)
 
@@ -131,7 +134,33 @@ class Callbacks:
         outcome = _Outcome(kind, given, plugin)
         around, what, reply = self._position(kind, given, outcome)
         place = around.within(around.key("callback", kind, name, *what))
-        key = digest(place.name, self._error_seen(kind, given, reply)).hex()
+        about = self._key_of_subject(kind, given, reply)
+        # An error that is tried again may be followed by another, which has its own verdict.
+        has_raised = not kind.startswith("before") and about in self._attempt.raised
+        key = digest(place.name, self._alerts.occasion(about) if about and has_raised else "").hex()
+        answer = functools.partial(self._answer, key, place, kind, plugin, outcome, reply, work)
+        if not isinstance(error := given.get("error"), Exception):
+            return await answer()
+        subject = given["tool"].name if "tool" in kind else given["llm_request"].model or ""
+        report = self._alerts.told(around, place, Report(error, about, subject))
+        try:
+            verdict = await answer()
+        except Exception as raised:
+            report.declined += raised is error
+            raise
+        report.declined += verdict is None
+        return verdict
+
+    async def _answer(
+        self,
+        key: str,
+        place: Place,
+        kind: str,
+        plugin: BasePlugin | None,
+        outcome: _Outcome,
+        reply: Reply | None,
+        work: Callable[[], Awaitable[Any]],
+    ) -> Any:
         entry, found = self._notes.entry(key, f"{kind}_callback"), self._attempt.recorded(key)
         is_news = plugin is not None and plugin_memory.is_news(plugin, self._attempt.key, key)
         async with self._lanes.halting(place):
@@ -205,15 +234,14 @@ class Callbacks:
         call = self._replies.call_of(given["tool"].name, _args(given), context)
         return call.around if call else self._lanes.place_of(context), [], None
 
-    def _error_seen(self, kind: str, given: Mapping[str, Any], reply: Reply | None) -> str:
-        """An error that is tried again may be followed by another, which has its own verdict."""
-        key = reply.key if reply else None
-        if "tool" in kind:
-            call = self._replies.call_of(given["tool"].name, _args(given), given["tool_context"])
-            key = call.key if call else None
-        if key is None or kind.startswith("before") or key not in self._attempt.raised:
-            return ""
-        return str(self._attempt.trail.marks[key].trace.order)
+    def _key_of_subject(
+        self, kind: str, given: Mapping[str, Any], reply: Reply | None
+    ) -> str | None:
+        """Of the reply or call that the callback is about."""
+        if "tool" not in kind:
+            return reply.key if reply else None
+        call = self._replies.call_of(given["tool"].name, _args(given), given["tool_context"])
+        return call.key if call else None
 
 
 def _args(given: Mapping[str, Any]) -> dict[str, Any]:

@@ -84,6 +84,7 @@ class Nodes:
         if in_graph and ctx.node.retry_config is None:
             # The run fails, and the node will start over: its error event must not change state.
             ctx.actions.state_delta.clear()
+        await self._lanes.alerts.raised_in(self._lanes.place_of(ctx))
         self._errors.add((ctx.node_path, str(error)))
         self._skipped(ctx.node_path)  # an error from the record skips the node's children
         cause = private.error_of_child(error)

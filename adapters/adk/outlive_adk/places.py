@@ -17,6 +17,7 @@ from google.adk.workflow import Workflow
 from outlive import OutliveError, StepKind, UsageError
 from outlive.adapter import Halt, Place, ToolCall, background, current_place, digest
 from outlive_adk import private
+from outlive_adk.alerts import Alerts
 from outlive_adk.notes import Notes
 
 _BY_POSITION = "callbacks by position"
@@ -74,6 +75,7 @@ class Lanes:
             trail.record.has_untraced and not trail.marks
         )
         """The run is from a release in which an agent's callbacks all counted in one place."""
+        self.alerts = Alerts(notes)
         self._in_host = in_host
         self._counts: Counter[Hashable] = Counter()
         self._nodes: dict[Context, _Node] = {}

@@ -147,7 +147,7 @@ class Replies:
         reply = self._latest.get(self._replies_of(context)) if context.node is None else None
         return reply.call(name, args, context) if reply else None
 
-    def agent_raised(self, context: Context) -> None:
+    async def agent_raised(self, context: Context) -> None:
         """A node's retry asks again for the reply that failed, and a replay must find it there.
 
         So it does for a reply with an unanswered call that has sent something. ADK would hide that
@@ -155,6 +155,7 @@ class Replies:
         """
         if (reply := self._latest.pop(lane := self._replies_of(context), None)) is None:
             return
+        await self.lanes.alerts.raised_in(reply.place)
         under = self.attempt.trail.under
         failed = (call for call in reply.calls.values() if not call.returned)
         if reply.raised or any(m.sent for call in failed for m in under(Place(call.key).id)):

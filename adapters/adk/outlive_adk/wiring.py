@@ -51,7 +51,7 @@ class Interceptor(OwnPlugin):
         self, *, agent: BaseAgent, callback_context: Context, error: Exception
     ) -> None:
         if recorder := current_recorder():
-            recorder.replies.agent_raised(callback_context)
+            await recorder.replies.agent_raised(callback_context)
 
     async def on_event_callback(
         self, *, invocation_context: InvocationContext, event: Event
