@@ -10,7 +10,7 @@ from google.adk.events import Event
 from google.adk.workflow import Workflow
 
 from outlive import StepKind
-from outlive.adapter import Entry, Halt, Place, at, current_place, flow, storable
+from outlive.adapter import Entry, Halt, Place, at, flow, storable
 from outlive_adk import private
 from outlive_adk.notes import Unkept
 from outlive_adk.places import Lanes, current_call, is_in_graph
@@ -40,7 +40,7 @@ class Nodes:
 
     async def run(self, context: Context, execute: Callable[[], Awaitable[None]]) -> None:
         """One try of a node."""
-        place, within = self._lanes.place_of(context), current_place.get()
+        place, within = self._lanes.place_of(context), self._lanes.within(context)
         assert context.node is not None
         key, name, in_graph = f"{place.name} error", context.node.name, is_in_graph(context)
         entry = self._replay.entry(key, StepKind.NOTE, name, inside=place.name, place=place.outer)
@@ -52,7 +52,7 @@ class Nodes:
             invocation.resumability_config = None
 
         async def work() -> None:
-            with at(within):  # the names of places inside a node do not start with its own
+            with at(within):
                 await execute()
             if context.interrupt_ids or context.error:
                 self._replay.pass_over(place)

@@ -52,7 +52,7 @@ class Call(ToolCall):
 class _Node(NamedTuple):
     place: Place
     within: Place | None
-    """The call or step in which it was started."""
+    """The call, step or inner runner in which it was started."""
 
 
 current_call: contextvars.ContextVar[Call | None] = contextvars.ContextVar(
@@ -141,14 +141,34 @@ class Lanes:
         """The place of one try of a node, or of a tool call that ADK itself has resumed."""
         if context not in self._nodes:
             lane, outer = self.lane(context.node_path, None), self.around()
+            within = current_place.get()
             if context.node is None:
                 call_id = context.function_call_id or ""
                 name = self.next_key("resumed", *lane, call_id)
                 place = Place(name, call_id=call_id, outer=outer, anchored=True)
             else:
+                if (own := self._of_inner_runner(context, outer, lane)) is not None:
+                    outer, within, lane = own, own, (own.name, *lane[1:])
                 place = outer.within(digest("node", *lane).hex(), anchored=is_in_graph(context))
-            self._nodes[context] = _Node(place, current_place.get())
+            self._nodes[context] = _Node(place, within)
         return self._nodes[context].place
+
+    def _of_inner_runner(
+        self, context: Context, outer: Place, lane: tuple[str, ...]
+    ) -> Place | None:
+        """Each runner that code starts, as an `AgentTool` does, gives its root the same path."""
+        parent = context.parent_ctx
+        is_root = parent is None or not (parent.node or parent.function_call_id)
+        if self.by_position or not is_root or outer is self.replay.root:
+            return None
+        self._counts[outer, lane] += context.attempt_count == 1
+        if (number := self._counts[outer, lane]) == 1 and outer is current_place.get():
+            return None  # the lane has the name of its call or step
+        return outer.within(digest("runner", outer.name, *lane, number).hex())
+
+    def within(self, context: Context) -> Place | None:
+        """What the names of the places inside a node start with, which is not its own."""
+        return self._nodes[context].within
 
     def has_run(self, context: Context) -> bool:
         return context in self._nodes

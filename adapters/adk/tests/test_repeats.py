@@ -1,0 +1,92 @@
+"""An agent that runs twice under one path has a record for each time."""
+
+import pytest
+from google.adk.agents import Context
+from google.adk.runners import InMemoryRunner
+from google.adk.tools import AgentTool
+from google.adk.workflow import Workflow
+from google.genai import types
+
+from outlive_adk import durable
+
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning")
+
+
+def approve_and_finish(ledger, root):
+    agent = durable(root, ledger)
+    ledger.waits.approve(agent.run_sync("go", run_id="r").waits[0], by="ann")
+    assert agent.resume_sync("r").status == "completed"
+
+
+async def as_a_tool(root, context):
+    await AgentTool(root).run_async(args={"request": "go"}, tool_context=context)
+
+
+async def with_a_runner(root, context):
+    runner = InMemoryRunner(node=root)
+    session = await runner.session_service.create_session(app_name=runner.app_name, user_id="u")
+    message = types.UserContent("go")
+    async for _ in runner.run_async(user_id="u", session_id=session.id, new_message=message):
+        pass
+
+
+@pytest.mark.parametrize("caller", ["tool", "node"])
+@pytest.mark.parametrize(
+    ("ask", "inner"), [(as_a_tool, "agent"), (with_a_runner, "agent"), (with_a_runner, "workflow")]
+)
+def test_code_may_start_one_agent_twice(world, lite, caller, ask, inner):
+    pay, gated = world.pay(lite), world.pay(lite, name="gated", approval=True)
+
+    async def fee(callback_context=None):
+        await pay("fee")
+
+    if inner == "agent":
+        clerk = world.agent("clerk", "done", before_agent_callback=fee)
+    else:
+        clerk = Workflow(name="clerk", edges=[("START", fee)])
+
+    async def twice(ctx: Context):
+        await ask(clerk, ctx)
+        await ask(clerk, ctx)
+        return await gated("notice")
+
+    if caller == "tool":
+        approve_and_finish(lite, world.agent("shop", ("twice", {}), "done", tools=[twice]))
+    else:
+        approve_and_finish(lite, Workflow(name="shop", edges=[("START", twice)]))
+    assert world.noted("paid") == ["fee", "fee", "notice"]
+
+
+def test_two_nodes_may_each_start_the_same_agent(world, lite):
+    gated = world.pay(lite, name="gated", approval=True)
+    clerk = world.agent("clerk", ("pay", {"order": "a"}), "done", tools=[world.pay(lite)])
+
+    async def first(ctx: Context):
+        await as_a_tool(clerk, ctx)
+        return "paid"
+
+    async def second(ctx: Context):
+        await gated("notice")
+        await as_a_tool(clerk, ctx)
+
+    approve_and_finish(lite, Workflow(name="shop", edges=[("START", first, second)]))
+    assert world.noted("paid") == ["a", "notice", "a"]
+
+
+def test_an_agent_may_be_transferred_to_twice(world, lite):
+    pay, gated = world.pay(lite), world.pay(lite, name="gated", approval=True)
+
+    async def fee(callback_context):
+        await pay(callback_context.agent_name)
+
+    def to(name):
+        return "transfer_to_agent", {"agent_name": name}
+
+    def step(heard):
+        return next(script)
+
+    script = iter([to("desk"), to("shop"), to("desk"), ("pay", {"order": "notice"}), "done"])
+    desk = world.agent("desk", *[step] * 5, tools=[gated], before_agent_callback=fee)
+    shop = world.agent("shop", *[step] * 5, sub_agents=[desk], before_agent_callback=fee)
+    approve_and_finish(lite, shop)
+    assert world.noted("paid") == ["shop", "desk", "shop", "desk", "notice"]
