@@ -1,5 +1,6 @@
 """Ledgers with one safeguard taken out, to show that the suite notices. Pass one as `setup`."""
 
+import dataclasses
 import secrets
 import time
 from typing import Any
@@ -15,6 +16,7 @@ from outlive.kernel.attempt import Attempt
 from outlive.kernel.effects import guard, outcomes, sending
 from outlive.kernel.effects.call import Call
 from outlive.kernel.program import Program
+from outlive.kernel.trail import Trail
 from outlive.retention import tombstones
 from outlive.runs import journal
 from outlive.runs.api import Following
@@ -123,9 +125,10 @@ def streams_start_afresh() -> None:
     """A streamed attempt does not look at the run's record, so that it has all events to show."""
     begin = Attempt.__init__
 
-    def forget(self: Attempt, *args: Any, **kwargs: Any) -> None:
-        begin(self, *args, **kwargs)
+    def forget(self: Attempt, store: Any, claim: Any, **kwargs: Any) -> None:
+        begin(self, store, claim, **kwargs)
         if self.emit is not None:
+            self.trail = Trail(dataclasses.replace(claim, journal=(), links=()))
             _replace(self, "recorded", lambda key, **_: None)
 
     _replace(Attempt, "__init__", forget)

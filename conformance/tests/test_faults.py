@@ -15,6 +15,8 @@ from outlive_conformance.report import Report
 from outlive_conformance.scenario import LEDGERS, Case, Cell, everything
 from outlive_conformance.suite import Suite
 
+pytestmark = pytest.mark.slow
+
 FAULTS = [name for name, one in everything().items() if one.fault]
 ONLY_ON = {
     **dict.fromkeys(("server-crash", "connections-cut", "commit-reply-lost"), ("postgres",)),

@@ -11,6 +11,8 @@ from outlive import EffectPolicy, Refused, current_run
 from outlive_conformance import harnesses
 from outlive_conformance.protocol import Call, Message
 
+pytestmark = pytest.mark.slow
+
 BRIEFING = "This task was interrupted and is being continued."
 PLAN = use("set_plan", objective="Settle up", steps=[{"id": "a", "description": "Pay"}])
 LATER = 0.02

@@ -4,9 +4,10 @@ import contextlib
 import threading
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from outlive.errors import OutliveError
+from outlive.kernel.marks import Mark
 from outlive.kernel.places import Place
 from outlive.kernel.trail import Spot
 from outlive.runs.model import Halt, RunReason
@@ -29,6 +30,20 @@ class Rivalry(NamedTuple):
     hint: str
 
 
+class Doubt(NamedTuple):
+    """The error that failed the run, and what was sent after it: by a sibling, or as a fallback."""
+
+    place: Place
+    name: str
+    pins: list[Mark]
+
+    def unmet(self) -> Mark | None:
+        return next((mark for mark in self.pins if mark.owed), None)
+
+
+Aside: TypeAlias = Spot | Rivalry | Doubt
+
+
 class Halts:
     def __init__(self) -> None:
         self.lost: OutliveError | None = None
@@ -36,7 +51,7 @@ class Halts:
         self.fault: OutliveError | None = None
         """The run fails with this."""
         self.pauses: list[Pause] = []
-        self.aside: list[Spot | Rivalry] = []
+        self.aside: list[Aside] = []
         """What could not wait for the record. The attempt's end says whether that was met."""
         self.draining = False
         self.drained = False

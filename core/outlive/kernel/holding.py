@@ -14,7 +14,7 @@ from outlive.base import flow
 from outlive.base.flow import Flow
 from outlive.kernel import trail as trails
 from outlive.kernel.attempt import Attempt
-from outlive.kernel.halts import Rivalry, inside_effect
+from outlive.kernel.halts import Aside, Doubt, Rivalry, inside_effect
 from outlive.kernel.marks import Mark, Order
 from outlive.kernel.places import Place, place_id, strand
 from outlive.kernel.trail import Spot, patience_for
@@ -180,7 +180,7 @@ def hold(
     raise _step_aside(attempt, spot)
 
 
-def _step_aside(attempt: Attempt, who: Spot | Rivalry) -> Halt:
+def _step_aside(attempt: Attempt, who: Aside) -> Halt:
     """It may itself be what the others wait for: it holds their lock, or blocks their loop."""
     halts = attempt.halts
     if not (halts.is_over or halts.pauses):
@@ -206,21 +206,30 @@ def judge_aside(attempt: Attempt) -> Flow[None]:
             varies = attempt.has_record(_varies(who.place))
             if varies or (yield from _until(attempt, who.place.id, rival)):
                 note = _varies(who.place)
+        elif isinstance(who, Doubt):
+            if (yield from _until(attempt, who.place.path[0], who.unmet)):
+                note = _stands(who)
         else:
             scope = _owing(attempt, who.place)
             if (left := (yield from _until(attempt, scope, _ahead_of(attempt, who)))) is not None:
-                if any(isinstance(one, Rivalry) for one in attempt.halts.aside):
+                if not all(isinstance(one, Spot) for one in attempt.halts.aside):
                     continue  # that step may yet come to it
                 if not attempt.halts.is_over:
                     attempt.halts.fault = attempt.divergence(_instead(who, left))
                 return
+        if attempt.halts.is_over:
+            return
         yield from attempt.record.flow(note, None, kind=StepKind.NOTE, name="cleared")
 
 
-def _cleared(who: Spot | Rivalry) -> str:
+def _cleared(who: Aside) -> str:
     if isinstance(who, Rivalry):
         return f"cleared {who.place.id} {who.request.hex()} {who.hint}"
-    return f"cleared {who.request or who.key}"
+    return f"cleared {who.name if isinstance(who, Doubt) else who.request or who.key}"
+
+
+def _stands(doubt: Doubt) -> str:
+    return f"stands {doubt.name}"
 
 
 def _varies(place: Place) -> str:
@@ -246,8 +255,8 @@ def rests_on(attempt: Attempt, spot: Spot, seen: Order, *, is_fatal: bool = Fals
     """Whether the run has acted on an error, so that trying again could pay by both ways.
 
     What it did after the error may as well have been a sibling's work. If so, the replay comes to
-    that without the error. One that `is_fatal` does not wait to see: if it stood, the run would
-    only fail again, and what its next try sends is held like anything new.
+    that without the error. If it only stands still, one that `is_fatal` steps aside to make sure,
+    since a wrong verdict would fail the run for good.
     """
     trail, place = attempt.trail, spot.place
     around = place.path[0] if (yield from flow.can_wait()) else place.scope
@@ -257,8 +266,14 @@ def rests_on(attempt: Attempt, spot: Spot, seen: Order, *, is_fatal: bool = Fals
     later = [mark for mark in after if mark.owed]
     if spot.sequential and any(m.trace.sequential and (m.pins or m.result) for m in later):
         return True
-    pins = [mark for mark in later if mark.pins and not is_fatal]
-    if (yield from _until(attempt, around, lambda: next((m for m in pins if m.owed), None))):
+    doubt = Doubt(place, f"{spot.key} {seen}", [mark for mark in later if mark.pins])
+    if attempt.has_record(_stands(doubt)):
+        return True
+    if not attempt.has_record(_cleared(doubt)) and (
+        yield from _until(attempt, around, doubt.unmet)
+    ):
+        if is_fatal:
+            raise _step_aside(attempt, doubt)
         return True
     steps = (mark for mark in later if mark.owed and not mark.pins)
     trail.excuse(mark for mark in steps if mark.trace.scope == place.scope)
