@@ -212,7 +212,13 @@ async def with_their_effects(output: Any) -> Any:
 
 
 def run_tool(
-    scope: Scope, stock: Callable[..., Any], tool: BaseTool, tool_input: Any, *args: Any, **kw: Any
+    scope: Scope,
+    stock: Callable[..., Any],
+    tool: BaseTool,
+    /,
+    tool_input: Any,
+    *args: Any,
+    **kw: Any,
 ) -> Flow[Any]:
     """Every call of a tool in a run comes here. A wired `ToolNode` has already placed its own."""
     if scope.called is tool:
@@ -222,7 +228,9 @@ def run_tool(
     position = _committed(scope, tool.name, id, shown)
     if position is None:
         own = {name: value for name, value in shown.items() if name in tool.args} or tool_input
-        spot = scope.match(f"tool {tool.name!r}", own, lambda: here.key("tool", tool.name))
+        spot = yield from scope.match(
+            f"tool {tool.name!r}", own, lambda: here.key("tool", tool.name)
+        )
         place = spot.inside()
     else:
         place = here.within(_name_of(scope, position))

@@ -69,11 +69,8 @@ class _Reply(GraphEntry):
                 break
             attempt.trail.meet(key)
             key += "+"
-        if found is None:
-            # A prompt may hold the time. Whatever was sent on the old reply is still expected.
-            marks = attempt.trail.owed(place.id) if attempt.trail.owes(place.id) else ()
-            own = (m for m in marks if m.trace.path[-1] == place.id)
-            attempt.trail.excuse(m for m in own if m.trace.key.startswith(_KEY))
+        # A prompt may hold the time. Whatever was sent on the old reply is still expected.
+        self._instead_of = _excuse_replies(scope) if found is None else []
         spot = attempt.trail.at(place, key, f"model {model!r}")
         super().__init__(attempt, spot, StepKind.MODEL, model)
 
@@ -93,7 +90,25 @@ class _Reply(GraphEntry):
         with contextlib.suppress(UnstorableValue):  # then it is counted, and asked for again
             line.value["reply"] = values.capture([said, stored.llm_output])
         self._name = line.name
+        if any(key not in self._scope.run.replies for key in self._instead_of):
+            # A new outcome waits for the recorded ones, but those come after this one.
+            self.attempt.trail.give_up_order(self.spot.place.scope)
         return super().keep.flow(line.value, usage=line.usage)
+
+
+def _excuse_replies(scope: Scope) -> list[str]:
+    """Those that are owed here. A chain whose input has changed had a place beside this one."""
+    trail, place = scope.run.attempt.trail, scope.here
+    around = place if place is scope.place else place.outer or place
+    marks = [
+        mark
+        for mark in (trail.owed(around.id) if trail.owes(around.id) else ())
+        if mark.trace.key.startswith(_KEY)
+        and len(mark.trace.path) == len(place.path)
+        and mark.trace.scope == place.scope
+    ]
+    trail.excuse(marks)
+    return [mark.trace.key for mark in marks]
 
 
 def _is_acted_on(scope: Scope, key: str) -> bool:
@@ -138,7 +153,7 @@ def _prepare(scope: Scope, messages: list[BaseMessage], options: dict[str, Any])
 
 
 def generate(
-    scope: Scope, stock: Callable[..., Any], model: BaseChatModel, messages: Any, **kwargs: Any
+    scope: Scope, stock: Callable[..., Any], model: BaseChatModel, /, messages: Any, **kwargs: Any
 ) -> Flow[Any]:
     task, name = scope.task, private.name_of(model, kwargs)
     briefed = yield from _prepare(scope, messages, kwargs)
@@ -197,7 +212,13 @@ class _Counter(BaseCallbackHandler):
 
 
 def stream_events(
-    scope: Scope, stock: Callable[..., Any], model: Any, input: Any, config: Any = None, **kw: Any
+    scope: Scope,
+    stock: Callable[..., Any],
+    model: Any,
+    /,
+    input: Any,
+    config: Any = None,
+    **kw: Any,
 ) -> Any:
     """Version 3 hands out a live object, which no record can stand in for. It is only counted."""
     if kw.get("version") == "v3":
@@ -208,7 +229,13 @@ def stream_events(
 
 
 def stream(
-    scope: Scope, stock: Callable[..., Any], model: Any, input: Any, config: Any = None, **kw: Any
+    scope: Scope,
+    stock: Callable[..., Any],
+    model: Any,
+    /,
+    input: Any,
+    config: Any = None,
+    **kw: Any,
 ) -> Iterator[Any]:
     if not private.streams(model, kw, awaited=False):  # then it invokes the model
         yield from stock(model, input, config, **kw)
@@ -228,7 +255,13 @@ def stream(
 
 
 async def astream(
-    scope: Scope, stock: Callable[..., Any], model: Any, input: Any, config: Any = None, **kw: Any
+    scope: Scope,
+    stock: Callable[..., Any],
+    model: Any,
+    /,
+    input: Any,
+    config: Any = None,
+    **kw: Any,
 ) -> AsyncIterator[Any]:
     if not private.streams(model, kw, awaited=True):
         async for chunk in stock(model, input, config, **kw):

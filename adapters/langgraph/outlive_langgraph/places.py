@@ -10,12 +10,15 @@ from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 from langchain_core.messages import AIMessage, BaseMessage, ToolCall
+from langgraph.prebuilt import ToolRuntime
 from langgraph.pregel import Pregel
+from langgraph.runtime import Runtime
 from pydantic import BaseModel
 
 from outlive import UnstorableValue
 from outlive.adapter import (
     Attempt,
+    Flow,
     Place,
     Replay,
     Spot,
@@ -28,12 +31,15 @@ from outlive.adapter import (
     is_storable,
     values,
 )
+from outlive_langgraph import private
 from outlive_langgraph.run_history import Line, RunSaver
 
 Graph: TypeAlias = Pregel[Any, Any, Any, Any]
 
 _PER_CALL = 10**6
 """How many subgraphs and tasks one tool call can start."""
+_MADE = ("__", "checkpoint_", "langgraph_")
+"""How the keys begin that LangGraph puts in a config."""
 
 
 @dataclass(eq=False)
@@ -144,15 +150,17 @@ class Scope:
             return self.position * _PER_CALL + next(self.counts[what])
         return int(self.here.key(what)[:15], 16)
 
-    def match(self, label: str, input: Any, next_key: Callable[[], str]) -> Spot:
+    def match(self, label: str, input: Any, next_key: Callable[[], str]) -> Flow[Spot]:
         """The key that this input had here before, or else a free one."""
         request, hint = identify([label, input])
-        return self.run.attempt.trail.find(self.here, label, request, next_key, hint=hint)
+        return self.replay.match_hinted.flow(label, request, hint, next_key, self.here)
 
-    def numbered(self, what: str, name: str, input: Any) -> tuple[Spot, int]:
+    def numbered(self, what: str, name: str, input: Any) -> Flow[tuple[Spot, int]]:
         """LangGraph finds the stored work of a `@task` or a subgraph by this number alone."""
         here = self.here.name
-        spot = self.match(f"{what} {name!r}", input, lambda: f"{what} {self.count(what)} {here}")
+        spot = yield from self.match(
+            f"{what} {name!r}", input, lambda: f"{what} {self.count(what)} {here}"
+        )
         return spot, int(spot.key.split()[1])
 
 
@@ -175,15 +183,35 @@ def identify(value: Any) -> tuple[bytes, str | None]:
     """
     others: list[str] = []
 
+    def hint_at(one: Any, depth: int) -> None:
+        others.append(values.canonical(shown(one, depth + 1)))
+
     def shown(one: Any, depth: int) -> Any:
         if one is None or type(one) in (str, int, bool) or depth > 40:
             return one if depth <= 40 else None
+        # LangGraph makes a task's runtime and most of its config anew for each attempt.
+        if isinstance(one, Runtime | ToolRuntime):
+            return None
+        if isinstance(one, dict) and _is_a_config(one):
+            parts = one["configurable"], one.get("metadata") or {}
+            own = [{k: part[k] for k in part if not str(k).startswith(_MADE)} for part in parts]
+            hint_at(own, depth)
+            return None
+        if isinstance(one, dict) and _has_a_made_up_id(one):
+            one = {name: value for name, value in one.items() if name != "id"}
         if isinstance(one, BaseMessage):  # without its id, which is made up anew
             calls = [[call["name"], call["args"]] for call in getattr(one, "tool_calls", ())]
+            if one.name is not None:
+                hint_at(one.name, depth)
             one = [one.type, one.content, calls]
         elif isinstance(one, BaseModel):
+            # A default may be a fresh id, but an empty container may have been filled since.
+            unset = (value for name, value in one if name not in one.model_fields_set)
+            filled = [value for value in unset if isinstance(value, list | dict | set) and value]
+            hint_at([type(one).__name__, filled], depth)
             one = {name: getattr(one, name) for name in sorted(one.model_fields_set)}
         elif dataclasses.is_dataclass(one) and not isinstance(one, type):
+            hint_at(type(one).__name__, depth)
             one = {each.name: getattr(one, each.name, None) for each in dataclasses.fields(one)}
         if isinstance(one, Mapping):
             return {values.canonical(shown(k, depth + 1)): shown(one[k], depth + 1) for k in one}
@@ -197,6 +225,19 @@ def identify(value: Any) -> tuple[bytes, str | None]:
 
     request = digest(values.canonical(shown(value, 0)))
     return request, digest(*others).hex()[:8] if others else None
+
+
+def _is_a_config(one: dict[Any, Any]) -> bool:
+    return isinstance(given := one.get("configurable"), dict) and private.CALL in given
+
+
+def _has_a_made_up_id(one: dict[Any, Any]) -> bool:
+    """A message that is written as a dict, or a content block that LangChain has numbered."""
+    if not isinstance(id := one.get("id"), str):
+        return False
+    if "content" in one and isinstance(role := one.get("role", one.get("type")), str):
+        return role in ("user", "human", "assistant", "ai", "system", "developer", "tool")
+    return "type" in one and id.startswith("lc_")
 
 
 def calls_in(input: Any, key: str = "messages") -> list[ToolCall]:

@@ -21,6 +21,7 @@ def invoke(
     scope: Scope,
     stock: Callable[..., Any],
     chain: RunnableRetry[Any, Any],
+    /,
     input: Any,
     *args: Any,
     **kwargs: Any,
@@ -33,7 +34,7 @@ def invoke(
     if attempt.trail.record.untraced_calls:
         return (yield from flow.call(lambda: stock(chain, input, *args, **kwargs), inline=True))
     name = chain.bound.get_name()
-    spot = scope.match(f"chain {name!r}", input, lambda: here.key("chain", name))
+    spot = yield from scope.match(f"chain {name!r}", input, lambda: here.key("chain", name))
     twin = chain.model_copy(update={"bound": _Try(scope, spot, chain.bound)})
     error = Fallible(attempt, here, spot.key, name)
     yield from error.recall.flow()

@@ -6,7 +6,9 @@ on their classes, as tracers do it. Outside a durable run's tasks, each is the s
 """
 
 import functools
+import inspect
 from collections.abc import Callable
+from types import MethodType
 from typing import Any
 
 from langchain_core.language_models import BaseChatModel
@@ -37,12 +39,30 @@ def install() -> None:
 
 
 def _one_by_one(batch: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda scope, stock, *args, **kwargs: batch(*args, **kwargs)
+    return lambda scope, stock, /, *args, **kwargs: batch(*args, **kwargs)
 
 
 def _wrap_both(cls: type, name: str, async_name: str, ours: Callable[..., Flow[Any]]) -> None:
     _wrap(cls, name, lambda *args, **kwargs: flow.run(ours(*args, **kwargs)))
     _wrap(cls, async_name, lambda *args, **kwargs: flow.arun(ours(*args, **kwargs)))
+
+
+class _Generating:
+    """A method that returns a generator, and that `inspect` takes for a generator function.
+
+    LangChain and web frameworks ask that to decide how to call it.
+    """
+
+    def __init__(self, stock: Callable[..., Any], call: Callable[..., Any]) -> None:
+        as_a_function = "__code__", "__defaults__", "__kwdefaults__"
+        functools.update_wrapper(self, stock, (*functools.WRAPPER_ASSIGNMENTS, *as_a_function))
+        self._call = call
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._call(*args, **kwargs)
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else MethodType(self, instance)
 
 
 def _wrap(cls: type, name: str, ours: Callable[..., Any]) -> None:
@@ -57,6 +77,8 @@ def _wrap(cls: type, name: str, ours: Callable[..., Any]) -> None:
     async def awaited(*args: Any, **kwargs: Any) -> Any:
         return await call(*args, **kwargs)
 
-    wrapper = functools.wraps(stock)(awaited if flow.is_async(stock) else call)
+    wrapper: Any = functools.wraps(stock)(awaited if flow.is_async(stock) else call)
+    if inspect.isgeneratorfunction(stock) or inspect.isasyncgenfunction(stock):
+        wrapper = _Generating(stock, call)
     setattr(wrapper, _MARK, True)
     setattr(cls, name, wrapper)

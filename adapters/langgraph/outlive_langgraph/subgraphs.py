@@ -11,7 +11,7 @@ from langgraph.types import Command
 from outlive import LeaseLost, StepKind
 from outlive.adapter import Flow, Halt, Replay, flow
 from outlive_langgraph import private, tasks
-from outlive_langgraph.places import Graph, GraphCall, Scope, identify, number
+from outlive_langgraph.places import Graph, GraphCall, Scope, number
 from outlive_langgraph.recording import Fallible, keep_number
 from outlive_langgraph.run_history import OWN, starting_nodes
 from outlive_langgraph.wiring import Wiring
@@ -82,10 +82,9 @@ class _Subgraph:
 
     def _match(self, call: GraphCall) -> Flow[int]:
         scope, replay, name = self._scope, call.replay, self._graph.get_name()
-        spot, own = scope.numbered("subgraph" if self._is_own else "graph", name, self._input)
-        call.place = spot.inside()
-        if not call.resumes:
-            call.request = identify([name, self._input])[0].hex()
+        what = "subgraph" if self._is_own else "graph"
+        spot, own = yield from scope.numbered(what, name, self._input)
+        call.place, call.request = spot.inside(), spot.key
         self._error = Fallible(replay.attempt, spot.place, spot.key, name)
         yield from self._error.recall.flow()
         if call.resumes:

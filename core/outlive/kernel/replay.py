@@ -61,6 +61,23 @@ class Replay:
         return self.attempt.trail.find(self._here(place), label, digest_of(request), next_key)
 
     @operation
+    def match_hinted(
+        self,
+        label: str,
+        request: bytes,
+        hint: str | None,
+        next_key: Callable[[], str],
+        place: Place | None = None,
+    ) -> Flow[Spot]:
+        """Like `match`, for a request's digest and a hint that tells equal ones apart.
+
+        A record with another hint is given only once it is clear that no sibling comes for it.
+        """
+        attempt, here = self.attempt, self._here(place)
+        borrows = yield from holding.may_borrow(attempt, here, request, hint)
+        return attempt.trail.find(here, label, request, next_key, hint=hint, borrows=borrows)
+
+    @operation
     def hold(self, spot: Spot) -> Flow[None]:
         """Before something that is not in the record: wait until the record has been met."""
         return holding.hold(self.attempt, spot)
