@@ -22,6 +22,11 @@ from outlive_langgraph.recording import GraphEntry
 from outlive_langgraph.run_history import Line
 
 _KEY = "model "
+_FORMS = (
+    *("tools", "tool_choice", "functions", "function_call", "stop", "format"),
+    *("response_format", "response_schema", "response_json_schema", "output_config"),
+)
+"""The options that say what kind of reply is wanted. Others may hold a fresh id."""
 
 
 class _Messages(Items[BaseMessage]):
@@ -55,9 +60,11 @@ def _line(key: str, model: str, result: ChatResult) -> Line:
 class _Reply(GraphEntry):
     """The record of one request, whose key says what was asked."""
 
-    def __init__(self, scope: Scope, model: str, request: Any) -> None:
+    def __init__(self, scope: Scope, model: str, request: Any, options: dict[str, Any]) -> None:
         attempt, place = scope.run.attempt, scope.here
         self._scope, self._model = scope, model
+        if form := {name: options[name] for name in _FORMS if options.get(name)}:
+            request = [request, {k: getattr(v, "__name__", v) for k, v in form.items()}]
         key = _KEY + place.key("model", model, identify(request)[0].hex())
         self._spent = []
         attempt.trail.enter(place)
@@ -171,7 +178,7 @@ def generate(
         result = yield from flow.call(ask)
         task.journal(_line(f"{_KEY}{uuid.uuid4()}", name, result))
     else:
-        result = yield from _Reply(scope, name, messages).perform.flow(
+        result = yield from _Reply(scope, name, messages, kwargs).perform.flow(
             ask, _Replies(), cancellations=True
         )
     return result
@@ -183,7 +190,7 @@ class _Streamed:
     def __init__(self, scope: Scope, model: BaseChatModel, input: Any, options: Any) -> None:
         self._scope, self._options = scope, options
         self.messages = private.messages_for(model, input)
-        self.entry = _Reply(scope, private.name_of(model, options), self.messages)
+        self.entry = _Reply(scope, private.name_of(model, options), self.messages, options)
         self.chunks: list[AIMessageChunk] = []
 
     def begin(self) -> Flow[BaseMessage | None]:

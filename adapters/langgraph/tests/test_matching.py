@@ -244,3 +244,30 @@ def test_the_wrapped_streams_are_still_generator_functions(world):
         assert inspect.signature(cls.stream) == inspect.signature(cls.stream.__wrapped__)
         assert cls.stream.__doc__ == cls.stream.__wrapped__.__doc__
     assert RunnableLambda(model.stream).invoke("?").content == "a b"
+
+
+@pytest.mark.parametrize("form", ["invoke", "stream"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        lambda who: {"tools": [{"type": "function", "function": {"name": who}}]},
+        lambda who: {"response_format": {"ann": Ann, "bob": Bob}[who]},
+    ],
+    ids=["tools", "schema"],
+)
+def test_one_prompt_has_a_reply_for_each_form_that_is_asked_for(world, options, form):
+    model = GenericFakeChatModel(messages=iter(["ann", "bob"]))
+
+    def ask(who):
+        bound = model.bind(**options(who))
+        replies = [bound.invoke("Who?")] if form == "invoke" else list(bound.stream("Who?"))
+        return replies[0].content
+
+    @entrypoint()
+    def extract(_):
+        people = ["ann", "bob"] if current_run().attempt == 1 else ["bob", "ann"]
+        said = {who: ask(who) for who in people}
+        interrupt("Done?")
+        return said
+
+    assert answered(world, extract) == {"ann": "ann", "bob": "bob"}
