@@ -40,6 +40,7 @@ class Nodes:
 
     async def run(self, context: Context, execute: Callable[[], Awaitable[None]]) -> None:
         """One try of a node."""
+        await self._lanes.start(context)
         place, within = self._lanes.place_of(context), self._lanes.within(context)
         assert context.node is not None
         key, name, in_graph = f"{place.name} error", context.node.name, is_in_graph(context)

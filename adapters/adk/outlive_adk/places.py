@@ -77,7 +77,8 @@ class Lanes:
         """The run is from a release in which an agent's callbacks all counted in one place."""
         self.alerts = Alerts(notes)
         self._in_host = in_host
-        self._counts: Counter[Hashable] = Counter()
+        self._counts: Counter[tuple[Hashable, ...]] = Counter()
+        self._runners: dict[Hashable, Place | None] = {}
         self._nodes: dict[Context, _Node] = {}
         self._places: dict[Hashable, Place] = {}
         self._sync_turn = asyncio.Lock()
@@ -110,9 +111,12 @@ class Lanes:
             for token in tokens:
                 token.var.reset(token)  # type: ignore[arg-type]
 
-    def next_key(self, *what: str) -> str:
+    def next_number(self, *what: Hashable) -> int:
         self._counts[what] += 1
-        return digest(*what, self._counts[what]).hex()
+        return self._counts[what]
+
+    def next_key(self, *what: str) -> str:
+        return digest(*what, self.next_number(*what)).hex()
 
     def take_back(self, *what: str) -> None:
         self._counts[what] -= 1
@@ -141,30 +145,56 @@ class Lanes:
         """The place of one try of a node, or of a tool call that ADK itself has resumed."""
         if context not in self._nodes:
             lane, outer = self.lane(context.node_path, None), self.around()
-            within = current_place.get()
             if context.node is None:
                 call_id = context.function_call_id or ""
                 name = self.next_key("resumed", *lane, call_id)
                 place = Place(name, call_id=call_id, outer=outer, anchored=True)
             else:
-                if (own := self._of_inner_runner(context, outer, lane)) is not None:
-                    outer, within, lane = own, own, (own.name, *lane[1:])
                 place = outer.within(digest("node", *lane).hex(), anchored=is_in_graph(context))
-            self._nodes[context] = _Node(place, within)
+            self._nodes[context] = _Node(place, current_place.get())
         return self._nodes[context].place
 
-    def _of_inner_runner(
-        self, context: Context, outer: Place, lane: tuple[str, ...]
-    ) -> Place | None:
-        """Each runner that code starts, as an `AgentTool` does, gives its root the same path."""
-        parent = context.parent_ctx
+    async def start(self, context: Context) -> None:
+        """Call it before a node's first use. Every runner that code starts has the same paths."""
+        parent, outer, within = context.parent_ctx, self.around(), current_place.get()
         is_root = parent is None or not (parent.node or parent.function_call_id)
         if self.by_position or not is_root or outer is self.replay.root:
-            return None
-        self._counts[outer, lane] += context.attempt_count == 1
-        if (number := self._counts[outer, lane]) == 1 and outer is current_place.get():
-            return None  # the lane has the name of its call or step
-        return outer.within(digest("runner", outer.name, *lane, number).hex())
+            return
+        lane = self.lane(context.node_path, None)
+        if context.attempt_count == 1:
+            self._runners[outer, lane] = await self._scope_of_runner(outer, lane)
+        if (own := self._runners.get((outer, lane))) is not None:
+            outer, within, lane = own, own, (own.name, *lane[1:])
+        place = outer.within(digest("node", *lane).hex(), anchored=is_in_graph(context))
+        self._nodes[context] = _Node(place, within)
+
+    async def _scope_of_runner(self, outer: Place, lane: tuple[str, str, str]) -> Place | None:
+        """None for the first in a call or a step, whose name is in the lane already.
+
+        Code that is retried starts it anew, as ADK would, unless that would send again.
+        """
+        number, turn = self.next_number(outer, lane), 0
+        while True:
+            name = digest("runner", outer.name, *lane, number, turn).hex()
+            is_first = (number, turn) == (1, 0) and outer is current_place.get()
+            scope, replaced = lane[0] if is_first else name, f"{name} replaced"
+            if replaced not in self.notes:
+                if self.next_number(name) == 1:
+                    break
+                marks = self.attempt.trail.under(Place(digest("node", scope, *lane[1:]).hex()).id)
+                if any(mark.pins for mark in marks):
+                    self._rewind(scope, lane[1])
+                    break
+                self.attempt.trail.excuse(marks)
+                await self.notes.keep(replaced, "runner", None)
+            turn += 1
+        return None if is_first else outer.within(name)
+
+    def _rewind(self, scope: str, path: str) -> None:
+        """The agents at and under `path` are given their recorded replies again."""
+        for what in list(self._counts):
+            if what[:2] == ("reply", scope) and str(what[2]).startswith(path):
+                del self._counts[what]
 
     def within(self, context: Context) -> Place | None:
         """What the names of the places inside a node start with, which is not its own."""

@@ -4,7 +4,7 @@ import pytest
 from google.adk.agents import Context
 from google.adk.runners import InMemoryRunner
 from google.adk.tools import AgentTool
-from google.adk.workflow import Workflow
+from google.adk.workflow import RetryConfig, Workflow, node
 from google.genai import types
 
 from outlive_adk import durable
@@ -71,6 +71,33 @@ def test_two_nodes_may_each_start_the_same_agent(world, lite):
 
     approve_and_finish(lite, Workflow(name="shop", edges=[("START", first, second)]))
     assert world.noted("paid") == ["a", "notice", "a"]
+
+
+@pytest.mark.parametrize("caller", ["tool", "node"])
+@pytest.mark.parametrize("idle_tries", [0, 1])
+def test_retried_code_starts_an_agent_anew_only_if_it_has_sent_nothing(
+    world, lite, caller, idle_tries
+):
+    gated, retry = world.pay(lite, name="gated", approval=True), RetryConfig(initial_delay=0)
+
+    def decide(heard):
+        return "not yet" if len(world.noted("tried")) < idle_tries else ("pay", {"order": "a"})
+
+    clerk = world.agent("clerk", decide, "done", tools=[world.pay(lite)])
+
+    async def settle(ctx: Context):
+        await as_a_tool(clerk, ctx)
+        world.note("tried", None)
+        if len(world.noted("tried")) <= idle_tries + 1:
+            raise ConnectionError
+        return await gated("notice")
+
+    if caller == "tool":
+        root = world.agent("boss", ("settle", {}), "done", tools=[settle], retry_config=retry)
+    else:
+        root = node(settle, retry_config=retry)
+    approve_and_finish(lite, Workflow(name="shop", edges=[("START", root)]))
+    assert world.noted("paid") == ["a", "notice"]
 
 
 def test_an_agent_may_be_transferred_to_twice(world, lite):
