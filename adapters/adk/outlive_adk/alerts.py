@@ -41,7 +41,7 @@ class Alerts:
         return f"unanswered {key} {self._attempt.trail.marks[key].trace.order}"
 
     async def raised_in(self, place: Place) -> None:
-        """An agent or a node has failed, and no code outside it has seen that yet."""
+        """A reply, an agent or a node has failed, and no code outside it has seen that yet."""
         for around in [one for one in self._reports if place in (one, one.outer)]:
             report = self._reports.pop(around)
             if report.declined == len(report.places) and not self._attempt.halted:
@@ -62,6 +62,7 @@ class Alerts:
         # Only what comes after an error can rest on it, so it is recorded again, after the alerts.
         occasion = self.occasion(key)
         error, spot, _ = attempt.raised[key]
+        assert isinstance(error, Exception)
         entry = Entry(attempt, spot, StepKind.ERROR, report.name)
         entry.replaces = True
         await entry.keep_error.aio(error)

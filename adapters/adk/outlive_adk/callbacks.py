@@ -23,7 +23,7 @@ from outlive_adk.changes import TEMP, ActionsWatch, can_keep, storable
 from outlive_adk.events import shape
 from outlive_adk.notes import Unkept
 from outlive_adk.places import Lanes
-from outlive_adk.replies import Replies, Reply, name_calls
+from outlive_adk.replies import Replies, Reply, is_error, name_calls
 
 _EDITABLE = ("args", "tool_args", "tool_response", "result", "llm_response", "user_message")
 """The arguments that a callback may change in place."""
@@ -139,16 +139,19 @@ class Callbacks:
         has_raised = not kind.startswith("before") and about in self._attempt.raised
         key = digest(place.name, self._alerts.occasion(about) if about and has_raised else "").hex()
         answer = functools.partial(self._answer, key, place, kind, plugin, outcome, reply, work)
-        if not isinstance(error := given.get("error"), Exception):
+        error, response = given.get("error"), given.get("llm_response")
+        if about and has_raised and response is not None:
+            error = self._attempt.raised[about][0]  # which the model gave in place of a reply
+        if not isinstance(error, Exception):
             return await answer()
-        subject = given["tool"].name if "tool" in kind else given["llm_request"].model or ""
+        subject = reply.model if reply else given["tool"].name
         report = self._alerts.told(around, place, Report(error, about, subject))
         try:
             verdict = await answer()
         except Exception as raised:
             report.declined += raised is error
             raise
-        report.declined += verdict is None
+        report.declined += verdict is None and (response is None or is_error(response))
         return verdict
 
     async def _answer(

@@ -43,6 +43,7 @@ class Reply:
     around: Place
     """Where its callbacks are."""
     has_own_runner: bool
+    model: str = ""
     raised: bool = False
     events: list[Event] = field(default_factory=list)
     calls: dict[Context, Call] = field(default_factory=dict)
@@ -182,7 +183,7 @@ class Replies:
         entry = self.replay.entry(reply.key, StepKind.MODEL, model.model, place=reply.place)
         if reply.has_own_runner:
             entry.spot = replace(entry.spot, hint=_OWN_RUNNER)
-        reply.raised, whole = True, []
+        reply.model, reply.raised, whole = model.model, True, []
         async with self.lanes.halting(reply.around), self.replay.busy(reply.around):
             if (texts := await self._recorded(reply, entry)) is not None:
                 whole = [encoding.load(_as_bytes(text), LlmResponse) for text in texts]
@@ -220,7 +221,7 @@ class Replies:
         for response in whole:
             name_calls(response)
         texts, usage = list(map(_as_text, whole)), usage_of(model.model, whole)
-        if not whole or not all(r.error_code and not r.content for r in whole):
+        if not whole or not all(map(is_error, whole)):
             await entry.keep.aio(texts, usage=usage)
             return
         # Like an exception, it is asked about again unless the run has gone on from it.
@@ -230,13 +231,21 @@ class Replies:
 
     async def saw(self, event: Event) -> None:
         reply = next((r for r in self._latest.values() if r.actions is event.actions), None)
-        if reply is None or event.partial or event.content is None:
+        if reply is None or event.partial:
+            return
+        if is_error(event):
+            await self.lanes.alerts.raised_in(reply.around)
+        if event.content is None:
             return
         reply.events.append(event)
         # A callback that has stood in for the model may be gone on replay.
         if not (self.attempt.has_record(reply.key) or self.attempt.halted):
             made = [_as_text(LlmResponse(content=event.content))]
             await self.lanes.notes.keep(reply.key, "reply", made)
+
+
+def is_error(response: LlmResponse) -> bool:
+    return bool(response.error_code and not response.content)
 
 
 def name_calls(response: LlmResponse) -> None:

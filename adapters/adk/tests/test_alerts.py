@@ -1,15 +1,17 @@
 """An error callback that answers nothing has only sent an alert, and the error is tried again."""
 
 import pytest
-from google.adk.agents import Context
+from google.adk.agents import Context, LlmAgent
 from google.adk.apps import App
+from google.adk.models import BaseLlm, LlmResponse
 from google.adk.plugins import BasePlugin
 from google.adk.tools import FunctionTool
 from google.adk.workflow import RetryConfig, Workflow, node
+from google.genai import types
 
-from outlive_adk import durable
+from outlive_adk import ModelError, durable
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning")]
 
 
 class Shop:
@@ -78,6 +80,26 @@ def test_so_is_that_of_a_workflows_tool_node(world, lite):
     root = Workflow(name="shop", edges=[("START", begin, FunctionTool(card))])
     app = App(name="shop", root_agent=root, plugins=[Alerts("alerts")])
     fail_twice_then_finish(world, durable(app, lite))
+
+
+def test_so_is_an_error_that_a_model_gave_in_place_of_a_reply(world, lite):
+    shop = Shop(world, lite, 1)
+
+    class Busy(BaseLlm):
+        async def generate_content_async(self, llm_request, stream=False):
+            try:
+                yield LlmResponse(content=types.ModelContent(shop.reach()))
+            except ConnectionError:
+                yield LlmResponse(error_code="BUSY")
+
+    async def alert(llm_response, **_):
+        if llm_response.error_code:
+            await shop.alert()
+
+    agent = durable(LlmAgent(name="a", model=Busy(model="m"), after_model_callback=alert), lite)
+    with pytest.raises(ModelError):
+        agent.run_sync("go", run_id="r")
+    assert (agent.resume_sync("r").text, world.noted("paid")) == ("done", ["alert"])
 
 
 def test_a_node_retries_an_error_that_was_only_reported(world, lite):

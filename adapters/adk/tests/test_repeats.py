@@ -9,7 +9,10 @@ from google.genai import types
 
 from outlive_adk import durable
 
-pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning"),
+]
 
 
 def approve_and_finish(ledger, root):
