@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping
@@ -31,7 +32,7 @@ from outlive.adapter import (
     is_storable,
     values,
 )
-from outlive_langgraph import private
+from outlive_langgraph import namesakes, private
 from outlive_langgraph.run_history import Line, RunSaver
 
 Graph: TypeAlias = Pregel[Any, Any, Any, Any]
@@ -56,6 +57,16 @@ class Running:
     """By checkpoint: what to answer the tool calls that a person did not let past a breakpoint."""
     replies: dict[str, bool] = field(default_factory=dict)
     """The keys of the models' replies that code has seen, and whether each came from the record."""
+
+    @functools.cached_property
+    def hints_at_namesakes(self) -> bool:
+        """False if tasks or subgraphs were recorded without hints, and so were counted together."""
+        traces = (mark.trace for mark in tuple(self.attempt.trail.marks.values()))
+        return not any(
+            request and hint is None and key.startswith(("task ", "subgraph ", "graph "))
+            for trace in traces
+            for key, request, hint in (*trace.claims, (trace.key, trace.request, trace.hint))
+        )
 
 
 @dataclass(eq=False)
@@ -150,16 +161,20 @@ class Scope:
             return self.position * _PER_CALL + next(self.counts[what])
         return int(self.here.key(what)[:15], 16)
 
-    def match(self, label: str, input: Any, next_key: Callable[[], str]) -> Flow[Spot]:
+    def match(
+        self, label: str, input: Any, next_key: Callable[[], str], doer: object = None
+    ) -> Flow[Spot]:
         """The key that this input had here before, or else a free one."""
         request, hint = identify([label, input])
+        if doer is not None and self.run.hints_at_namesakes:
+            hint = digest(hint or "", *namesakes.traits(doer)).hex()[:8]
         return self.replay.match_hinted.flow(label, request, hint, next_key, self.here)
 
-    def numbered(self, what: str, name: str, input: Any) -> Flow[tuple[Spot, int]]:
+    def numbered(self, what: str, name: str, doer: object, input: Any) -> Flow[tuple[Spot, int]]:
         """LangGraph finds the stored work of a `@task` or a subgraph by this number alone."""
         here = self.here.name
         spot = yield from self.match(
-            f"{what} {name!r}", input, lambda: f"{what} {self.count(what)} {here}"
+            f"{what} {name!r}", input, lambda: f"{what} {self.count(what)} {here}", doer
         )
         return spot, int(spot.key.split()[1])
 

@@ -83,7 +83,7 @@ class _Subgraph:
     def _match(self, call: GraphCall) -> Flow[int]:
         scope, replay, name = self._scope, call.replay, self._graph.get_name()
         what = "subgraph" if self._is_own else "graph"
-        spot, own = yield from scope.numbered(what, name, self._input)
+        spot, own = yield from scope.numbered(what, name, self._graph, self._input)
         call.place, call.request = spot.inside(), spot.key
         self._error = Fallible(replay.attempt, spot.place, spot.key, name)
         yield from self._error.recall.flow()

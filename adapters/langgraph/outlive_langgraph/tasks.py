@@ -176,7 +176,7 @@ def _start_task(
     """Stands in for LangGraph's own start of a `@task`."""
     caller = current_scope() or parent
     name = getattr(fn, "__name__", None) or getattr(fn, "func", type(fn)).__name__
-    spot, own_number = flow.run(caller.numbered("task", name, input))
+    spot, own_number = flow.run(caller.numbered("task", name, fn, input))
     started, graph = _Started(caller, spot, name), caller.task.call.graph
     if graph.cache is not None and (options.get("cache_policy") or graph.cache_policy):
         flow.run(keep_number(caller.replay, spot, started.around))

@@ -271,3 +271,48 @@ def test_one_prompt_has_a_reply_for_each_form_that_is_asked_for(world, options, 
         return said
 
     assert answered(world, extract) == {"ann": "ann", "bob": "bob"}
+
+
+@pytest.mark.parametrize("kind", ["closure", "method", "subgraph", "nodes"])
+def test_namesakes_with_one_input_are_told_apart(world, pay, kind):
+    class Payee(Person):
+        def settle(self):
+            return pay(self.name)
+
+    def graph(name, node):
+        return StateGraph(dict).add_node(name, node).add_edge(START, name).compile()
+
+    nodes = {"ann": lambda _: {"paid": pay("ann")}, "bob": lambda _: {"paid": pay("bob")}}
+    start = {
+        "closure": lambda who: task(lambda: pay(who))().result(),
+        "method": lambda who: task(Payee(who).settle)().result(),
+        "subgraph": lambda who: graph("n", lambda _: {"paid": pay(who)}).invoke({"a": 1})["paid"],
+        "nodes": lambda who: graph(who, nodes[who]).invoke({"a": 1})["paid"],
+    }[kind]
+
+    @entrypoint()
+    def payroll(_):
+        people = ["ann", "bob"] if current_run().attempt == 1 else ["bob", "ann"]
+        paid = {who: start(who) for who in people}
+        interrupt("Done?")
+        return paid
+
+    assert answered(world, payroll) == {"ann": "paid ann", "bob": "paid bob"}
+    assert world.seen("sent") == ["ann", "bob"]
+
+
+def test_a_task_that_counts_its_own_calls_finds_its_records(world, pay):
+    calls = 0
+
+    @task
+    def settle():
+        nonlocal calls
+        calls += 1
+        return pay(f"number {calls}")
+
+    @entrypoint()
+    def payroll(_):
+        return [settle().result(), settle().result(), interrupt("Done?")]
+
+    assert answered(world, payroll) == ["paid number 1", "paid number 2", "yes"]
+    assert calls == 2
