@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping
@@ -57,16 +56,6 @@ class Running:
     """By checkpoint: what to answer the tool calls that a person did not let past a breakpoint."""
     replies: dict[str, bool] = field(default_factory=dict)
     """The keys of the models' replies that code has seen, and whether each came from the record."""
-
-    @functools.cached_property
-    def hints_at_namesakes(self) -> bool:
-        """False if tasks or subgraphs were recorded without hints, and so were counted together."""
-        traces = (mark.trace for mark in tuple(self.attempt.trail.marks.values()))
-        return not any(
-            request and hint is None and key.startswith(("task ", "subgraph ", "graph "))
-            for trace in traces
-            for key, request, hint in (*trace.claims, (trace.key, trace.request, trace.hint))
-        )
 
 
 @dataclass(eq=False)
@@ -166,7 +155,7 @@ class Scope:
     ) -> Flow[Spot]:
         """The key that this input had here before, or else a free one."""
         request, hint = identify([label, input])
-        if doer is not None and self.run.hints_at_namesakes:
+        if doer is not None:
             hint = digest(hint or "", *namesakes.traits(doer)).hex()[:8]
         return self.replay.match_hinted.flow(label, request, hint, next_key, self.here)
 
