@@ -89,7 +89,9 @@ class Service:
 
     def close(self) -> None:
         self._closing = True
-        socket.create_connection(("127.0.0.1", self.port)).close()
+        # This wakes the listener, unless a last caller has done that, and it is gone already.
+        with contextlib.suppress(ConnectionRefusedError):
+            socket.create_connection(("127.0.0.1", self.port)).close()
 
     def _accept(self) -> None:
         with self._listener:

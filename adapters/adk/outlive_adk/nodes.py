@@ -1,13 +1,14 @@
 """Workflow nodes: each try in a place of its own, and each child given only its own record."""
 
+import contextlib
 import itertools
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from typing import Any
 
 from google.adk.agents import BaseAgent, Context
 from google.adk.apps import ResumabilityConfig
 from google.adk.events import Event
-from google.adk.workflow import Workflow
+from google.adk.workflow import FunctionNode, Workflow
 
 from outlive import StepKind
 from outlive.adapter import Entry, Halt, Place, at, flow, storable
@@ -30,9 +31,11 @@ def with_checkpoints(config: ResumabilityConfig | None) -> ResumabilityConfig:
 class Nodes:
     """`skipped` is told the path of each node that ADK answers from the session."""
 
-    def __init__(self, lanes: Lanes, skipped: Callable[[str], None]) -> None:
+    def __init__(
+        self, lanes: Lanes, skipped: Callable[[str], None], at_work: dict[str, Place]
+    ) -> None:
         self._lanes, self._replay, self._attempt = lanes, lanes.replay, lanes.attempt
-        self._skipped = skipped
+        self._skipped, self._at_work = skipped, at_work
         self._errors: set[tuple[str, str | None]] = set()
         self._children: dict[Context, Place] = {}
         self._harmless: dict[str, Place] = {}
@@ -53,7 +56,7 @@ class Nodes:
             invocation.resumability_config = None
 
         async def work() -> None:
-            with at(within):
+            with at(within), self._waited_for(context, place):
                 await execute()
             if context.interrupt_ids or context.error:
                 self._replay.pass_over(place)
@@ -77,6 +80,19 @@ class Nodes:
                 raise
         if entry.replaces:
             await flow.arun(entry.forget_error())
+
+    @contextlib.contextmanager
+    def _waited_for(self, context: Context, place: Place) -> Iterator[None]:
+        """A sibling's pause waits for a function node, whose output is then stored."""
+        if not (isinstance(context.node, FunctionNode) and is_in_graph(context)):
+            yield
+            return
+        self._at_work[context.node_path], end = place, self._replay.begin(place)
+        try:
+            yield
+        finally:
+            self._at_work.pop(context.node_path, None)
+            end()
 
     async def _failed(
         self, ctx: Context, entry: Entry, error: Exception, *, in_graph: bool

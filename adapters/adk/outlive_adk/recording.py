@@ -45,7 +45,11 @@ class Recorder:
         self.callbacks = Callbacks(
             lanes, self.replies, history.has_stored if history else lambda _: False
         )
-        self.nodes = Nodes(lanes, history.catch_up if history else lambda _: None)
+        self.nodes = Nodes(
+            lanes,
+            history.catch_up if history else lambda _: None,
+            history.at_work if history else {},
+        )
 
     @contextlib.contextmanager
     def bind(self, run_config: RunConfig | None) -> Iterator[None]:

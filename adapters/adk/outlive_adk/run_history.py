@@ -17,7 +17,7 @@ from google.adk.sessions import BaseSessionService, Session, State
 from google.adk.sessions.base_session_service import GetSessionConfig, ListSessionsResponse
 
 from outlive import StepKind
-from outlive.adapter import Attempt
+from outlive.adapter import Attempt, Place
 from outlive_adk import typed
 from outlive_adk.changes import restored, storable
 from outlive_adk.events import (
@@ -81,6 +81,8 @@ class RunSessionService(BaseSessionService):
         self._service, self._message_id = service, message_id
         self._undo = Undo(self._attempt)
         self._begun = False
+        self.at_work: dict[str, Place] = {}
+        """By path, the function nodes that are running. A sibling's pause lets them finish."""
         events = own_events(stored, start, agents)
         start = start if events else len(stored.events)
         self.stored, self.start = stored, start
@@ -173,7 +175,9 @@ class RunSessionService(BaseSessionService):
 
     def _is_new(self, event: Event) -> bool:
         # What ADK emits while it unwinds is not true, and a replay emits again whatever is.
-        if self._attempt.halted or event.node_info.path in self._finished:
+        path, halts = event.node_info.path, self._attempt.halts
+        goes_on = path in self.at_work and not (self.at_work[path].halted or halts.is_over)
+        if (halts.any and not goes_on) or path in self._finished:
             return False
         # A checkpoint from the middle of a replay would be taken for news of later nodes.
         return event.actions.agent_state is None or not any(

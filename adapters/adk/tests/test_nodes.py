@@ -7,7 +7,7 @@ import pytest
 from google.adk.agents import Context, RunConfig
 from google.adk.agents.invocation_context import LlmCallsLimitExceededError
 from google.adk.events import Event, RequestInput
-from google.adk.workflow import RetryConfig, Workflow, node
+from google.adk.workflow import JoinNode, RetryConfig, Workflow, node
 from pydantic import BaseModel
 
 from outlive import ReplayDiverged
@@ -226,3 +226,24 @@ def test_a_child_is_found_again_when_its_input_is_a_message_or_an_agents_output(
 
     finish(lite, flow(lite, parent(order)))
     assert (world.noted("paid"), world.noted("reply")) == (["5", "notice"], ["reader"])
+
+
+def test_a_node_that_ends_beside_a_pause_does_not_run_again(world, lite):
+    pay, paused = world.pay(lite, approval=True), asyncio.Event()
+
+    async def left():
+        try:
+            return await pay("a")
+        finally:
+            paused.set()
+
+    async def right():
+        world.note("began", "right")
+        await paused.wait()
+        await asyncio.sleep(0.05)
+        return "looked"
+
+    join = JoinNode(name="join")
+    edges = [("START", left, join), ("START", right, join)]
+    finish(lite, durable(Workflow(name="shop", edges=edges), lite))
+    assert (world.noted("began"), world.noted("paid")) == (["right"], ["a"])
