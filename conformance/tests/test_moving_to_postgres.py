@@ -21,6 +21,8 @@ from outlive.db.schema import BUILD
 from outlive.operating import moving
 from outlive_conformance.postgres import scratch_database
 
+pytestmark = pytest.mark.slow
+
 RELEASE = Path(__file__).parent / "released" / f"{BUILD:04}"
 
 

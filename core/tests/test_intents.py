@@ -22,6 +22,8 @@ from outlive.effects.parameters import Arguments
 from outlive.effects.tables import effects
 from outlive.retention.tombstones import bury_effect
 
+pytestmark = pytest.mark.slow
+
 NOON = datetime(2026, 1, 1, 12, tzinfo=UTC)
 ATHENS = NOON.astimezone(timezone(timedelta(hours=2)))
 ID = UUID("a7c1f3de-9b52-4e0a-8f36-5d2e71c4b9a0")

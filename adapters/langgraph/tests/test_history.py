@@ -30,6 +30,8 @@ from outlive.history.checkpoints.model import ThreadDeleted
 from outlive.history.threads import ThreadOwnedByAnother
 from outlive_langgraph import OutliveSaver
 
+pytestmark = pytest.mark.slow
+
 T = {"configurable": {"thread_id": "t"}}
 TABLES = [tables.checkpoints, tables.writes, tables.pieces, tables.logs]
 
