@@ -31,6 +31,8 @@ KNOWN = {
     "langgraph": _Known(
         "langgraph:LangGraph", ("langgraph", "langchain"), ("langgraph-checkpoint-sqlite",)
     ),
+    "agent-framework": _Known("agent_framework:AgentFramework", ("agent-framework-core",), ()),
+    "pydantic-ai": _Known("pydantic_ai:PydanticAi", ("pydantic-ai-slim",), ()),
 }
 
 

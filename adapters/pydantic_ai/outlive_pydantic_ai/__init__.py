@@ -1,0 +1,1 @@
+"""Outlive for Pydantic AI."""
