@@ -1,6 +1,7 @@
 """What an adapter needs of core beyond the public API, to give durable runs and guarded tools."""
 
 from outlive import values
+from outlive.adapter.seams import Probe, Seams
 from outlive.base import background, flow
 from outlive.base.extras import needs_extra
 from outlive.base.flow import Flow
@@ -66,10 +67,12 @@ __all__ = [
     "LedgerLike",
     "ModelUsage",
     "Place",
+    "Probe",
     "Record",
     "Recorded",
     "Replay",
     "Results",
+    "Seams",
     "Source",
     "SourceError",
     "Spot",
