@@ -1,0 +1,164 @@
+"""The framework's values as stored ones, and back with the types that they had.
+
+The framework's `to_dict` loses types, and skips what it cannot write. Here a message, a content,
+a response or a session is a dict of those attributes that differ from a blank one's, and all else
+is left to `values.capture`. Only `raw_representation`, the provider's own object, stays out, as it
+does from the framework's own copies.
+"""
+
+from collections.abc import Callable
+from enum import Enum
+from typing import Any, TypeVar
+
+from agent_framework import (
+    AgentResponse,
+    AgentResponseUpdate,
+    AgentSession,
+    ChatResponse,
+    ChatResponseUpdate,
+    Content,
+    Message,
+)
+
+from outlive import UnreadableValue, UnstorableValue
+from outlive.adapter import Codec, attributes_of, contents_of, set_attributes, values
+
+T = TypeVar("T")
+
+KIND, _CLASS, _RAW = "@", "@class", "raw_representation"
+_SCALARS = frozenset({type(None), bool, int, float, str, bytes})
+# A blank one supplies the attributes that a later release of the framework adds.
+_BLANKS: dict[type, Callable[[dict[str, Any]], Any]] = {
+    Content: lambda held: Content(held["type"]),
+    Message: lambda _: Message(""),
+    ChatResponse: lambda _: ChatResponse(),
+    ChatResponseUpdate: lambda _: ChatResponseUpdate(),
+    AgentResponse: lambda _: AgentResponse(),
+    AgentResponseUpdate: lambda _: AgentResponseUpdate(),
+    AgentSession: lambda _: AgentSession(session_id="-"),
+}
+_KINDS = {cls.__name__: cls for cls in _BLANKS}
+
+
+def dump(value: Any, what: str = "value") -> Any:
+    """A form that the ledger stores. Raises `UnstorableValue`, naming the place under `what`."""
+    return values.capture(flatten(value, what), what)
+
+
+def load(stored: Any) -> Any:
+    """The value that `dump` was given."""
+    return _Building().walk(values.restore(stored))
+
+
+def flatten(value: Any, what: str = "value") -> Any:
+    """The first half of `dump`: `value` with a dict in the place of each framework object."""
+    try:
+        return _Flattening().walk(value)
+    except RecursionError:
+        raise UnstorableValue(f"{what} contains itself or is nested too deeply.") from None
+
+
+class Values(Codec[T]):
+    """For whatever a run records that may hold the framework's objects."""
+
+    def dump(self, value: T) -> Any:
+        return dump(value)
+
+    def load(self, stored: Any) -> T:
+        return load(stored)  # type: ignore[no-any-return]
+
+
+class _Walk:
+    """Copies lists and dicts, and any other object only if something in it is replaced."""
+
+    def __init__(self) -> None:
+        self._replaced = 0
+        self._met: dict[int, tuple[Any, Any]] = {}  # holds the original, so that its id is not used
+
+    def walk(self, value: Any) -> Any:
+        kind = type(value)
+        if kind in _SCALARS:
+            return value
+        if kind is list or kind is tuple:
+            return kind(map(self.walk, value))
+        return self._dict(value) if kind is dict else self._object(value)
+
+    def _dict(self, value: dict[Any, Any]) -> Any:
+        return self._each(value)
+
+    def _each(self, value: dict[Any, Any]) -> dict[Any, Any]:
+        return {key: self.walk(item) for key, item in value.items()}
+
+    def _object(self, value: Any) -> Any:
+        if isinstance(value, type | Enum | set | frozenset):
+            return value
+        if id(value) in self._met:
+            made = self._met[id(value)][1]
+            self._replaced += made is not value
+            return made
+        try:
+            contents = contents_of(value)
+        except TypeError:
+            return value  # `values` knows it as a whole, or refuses it by name
+        before, self._met[id(value)] = self._replaced, (value, value)
+        contents, attributes = self.walk(contents), self._each(attributes_of(value))
+        if self._replaced == before:
+            return value
+        made = values.objects.assemble(type(value), contents, attributes)
+        self._met[id(value)] = value, made
+        return made
+
+
+class _Flattening(_Walk):
+    def _dict(self, value: dict[Any, Any]) -> Any:
+        if KIND not in value:
+            return self._each(value)
+        self._replaced += 1
+        return {KIND: "dict", "items": [[key, self.walk(item)] for key, item in value.items()]}
+
+    def _object(self, value: Any) -> Any:
+        base = next((cls for cls in type(value).__mro__ if cls in _BLANKS), None)
+        if base is None:
+            return super()._object(value)
+        self._replaced += 1
+        held = vars(value) if type(value) is base else attributes_of(value)
+        blank = vars(_BLANKS[base](held))
+        node: dict[str, Any] = {KIND: base.__name__}
+        if type(value) is not base:
+            node[_CLASS] = type(value)
+        for name, item in held.items():
+            if name == "annotations" and item:
+                item = [_without_raw(annotation) for annotation in item]
+            is_blank = name in blank and _is_default(item, blank[name])
+            if name == "type" or not (is_blank or name == _RAW):
+                node[name] = self.walk(item)
+        return node
+
+
+class _Building(_Walk):
+    def _dict(self, value: dict[Any, Any]) -> Any:
+        held = self._each(value)
+        if KIND not in held:
+            return held
+        self._replaced += 1
+        if (kind := held.pop(KIND)) == "dict":
+            return dict(held["items"])
+        if kind not in _KINDS:
+            raise UnreadableValue(f"A stored {kind} cannot be rebuilt: upgrade Outlive.")
+        made = _BLANKS[_KINDS[kind]](held)
+        if (cls := held.pop(_CLASS, None)) is None:
+            vars(made).update(held)
+            return made
+        own = object.__new__(cls)
+        set_attributes(own, vars(made) | held)
+        return own
+
+
+def _is_default(item: Any, default: Any) -> bool:
+    return item is default or (type(item) is type(default) in (dict, list) and item == default)
+
+
+def _without_raw(annotation: Any) -> Any:
+    if type(annotation) is not dict:
+        return annotation
+    return {name: item for name, item in annotation.items() if name != _RAW}

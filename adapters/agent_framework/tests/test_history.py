@@ -1,0 +1,81 @@
+import itertools
+import threading
+
+import pytest
+from agent_framework import (
+    Agent,
+    AgentSession,
+    FileHistoryProvider,
+    InMemoryHistoryProvider,
+    Message,
+)
+
+from outlive import ThreadOwnedByAnother, UnstorableValue, UsageError
+from outlive_agent_framework.history import OutliveHistoryProvider, count_resent
+
+
+def said(messages):
+    return [(m.role, [(c.type, c.text, c.result) for c in m.contents]) for m in messages]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_an_agent_is_asked_and_stores_what_it_would_with_the_file_store(
+    ledger, world, refund, tmp_path, stream
+):
+    seen = []
+    for provider in FileHistoryProvider(tmp_path / "stock"), OutliveHistoryProvider(ledger):
+        model = world.model("m", [("refund", {"order": "A", "cents": 5})], "Done.")
+        agent = Agent(model, tools=[refund(None)], context_providers=[provider])
+        for text in "Refund A.", "Again.":
+            running = agent.run(text, session=AgentSession(session_id="t"), stream=stream)
+            await (running.get_final_response() if stream else running)
+        seen.append((said(world.asked[-1]), said(await provider.get_messages("t"))))
+    assert seen[0] == seen[1]
+    assert len(seen[1][1]) == 8
+
+
+async def test_a_thread_is_its_first_users_and_its_tenants(ledger, world):
+    def session(**state):
+        made = AgentSession(session_id="t")
+        made.state.update(state)
+        return made
+
+    provider = OutliveHistoryProvider(ledger)
+    by_login = OutliveHistoryProvider(ledger, user=lambda session: session.state["login"])
+    await Agent(world.model("m", "Hi."), context_providers=[provider]).run(
+        "I am Ann.", session=session(user_id="ann")
+    )
+    for other, state in (provider, {"user_id": "bob"}), (by_login, {"login": "bob"}):
+        with pytest.raises(ThreadOwnedByAnother):
+            await Agent(world.model("m", "Hi."), context_providers=[other]).run(
+                "Who am I?", session=session(**state)
+            )
+    with pytest.raises(ThreadOwnedByAnother):
+        await provider.for_user("bob").save_messages("t", [Message("user", ["Mine."])])
+    assert world.events == ["m 0"]
+    assert len(await provider.for_user("ann").get_messages("t")) == 2
+    assert await OutliveHistoryProvider(ledger.scoped("acme")).get_messages("t") == []
+
+
+async def test_a_batch_is_stored_whole_or_not_at_all(book):
+    provider = OutliveHistoryProvider(book, skip_excluded=True)
+    bad = Message("user", ["b"], additional_properties={"lock": threading.Lock()})
+    with pytest.raises(UnstorableValue, match=r"messages\[1\]"):
+        await provider.save_messages("t", [Message("user", ["a"]), bad])
+    with pytest.raises(UsageError, match="list of Message"):
+        await provider.save_messages("t", Message("user", ["a"]))
+    bad.additional_properties = {"_excluded": True}
+    await provider.save_messages("t", [bad, Message("user", ["c"])])
+    assert [message.text for message in await provider.get_messages("t")] == ["c"]
+
+
+async def test_resent_messages_are_dropped_as_by_the_framework_but_a_repeated_exchange_is_kept():
+    words = [Message("user", ["a"]), Message("assistant", ["b"]), Message("user", message_id="1")]
+    lists = [list(one) for n in (1, 2, 3) for one in itertools.product(words, repeat=n)]
+    for history, batch in itertools.product(lists, lists):
+        state = {"messages": list(history)}
+        await InMemoryHistoryProvider().save_messages("t", batch, state=state)
+        added = state["messages"][len(history) :]
+        if not added and history[-1].message_id is None:
+            added = batch
+        assert batch[count_resent(history, batch) :] == added
