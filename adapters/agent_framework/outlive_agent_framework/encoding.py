@@ -45,6 +45,14 @@ def dump(value: Any, what: str = "value") -> Any:
     return values.capture(flatten(value, what), what)
 
 
+def dump_text(value: Any, what: str = "value") -> str:
+    """`dump` as JSON that shows all of its structure. `values.loads` reads it, for `load`."""
+    form = dump(value, what)
+    if isinstance(form, values.packing.Captured):
+        return form.text
+    return values.dumps(form, what).decode("utf-8", "surrogatepass")
+
+
 def load(stored: Any) -> Any:
     """The value that `dump` was given."""
     return _Building().walk(values.restore(stored))

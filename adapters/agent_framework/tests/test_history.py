@@ -11,7 +11,10 @@ from agent_framework import (
 )
 
 from outlive import ThreadOwnedByAnother, UnstorableValue, UsageError
-from outlive_agent_framework.history import OutliveHistoryProvider, count_resent
+from outlive_agent_framework import OutliveHistoryProvider, OutliveSessionStore
+from outlive_agent_framework.history import count_resent
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*is experimental")
 
 
 def said(messages):
@@ -79,3 +82,16 @@ async def test_resent_messages_are_dropped_as_by_the_framework_but_a_repeated_ex
         if not added and history[-1].message_id is None:
             added = batch
         assert batch[count_resent(history, batch) :] == added
+
+
+async def test_a_session_comes_back_with_its_state_to_its_user_only(ledger):
+    store, session = OutliveSessionStore(ledger), AgentSession(session_id="s")
+    for text in "first", "second":
+        session.state = {"user_id": "ann", "draft": Message("user", [text])}
+        await store.set("key", session)
+    found = await OutliveSessionStore(ledger, user="ann").get("key")
+    assert (found.session_id, found.state["draft"].text) == ("s", "second")
+    with pytest.raises(ThreadOwnedByAnother):
+        await OutliveSessionStore(ledger, user="bob").get("key")
+    await store.delete("key")
+    assert await store.get("key") is None

@@ -1,0 +1,38 @@
+"""A session's state, kept in a ledger as the framework's `FileSessionStore` keeps it in a file."""
+
+from agent_framework import AgentSession
+
+from outlive.adapter import LedgerLike, as_ledger, check_name, check_optional_name, store_of
+from outlive.history.transcripts import Transcript
+from outlive_agent_framework.history import FRAMEWORK, user_of
+
+
+class OutliveSessionStore:
+    """Has the methods of `SessionStore`, which is experimental and so is not inherited from.
+
+    Args:
+        ledger: A `Ledger`, or whatever `Ledger()` takes.
+        user: Whose sessions they are. By default, one that is stored belongs to its
+            `state["user_id"]`. The first user to write owns a session, and any other is refused.
+    """
+
+    def __init__(self, ledger: LedgerLike = None, *, user: str | None = None) -> None:
+        self.ledger = as_ledger(ledger)
+        self.user = check_optional_name(user, "The user's id")
+
+    async def get(self, session_id: str) -> AgentSession | None:
+        found = await self.snapshots(session_id, self.user).read.aio(1)
+        return AgentSession.from_dict(found[0]) if found else None
+
+    async def set(self, session_id: str, session: AgentSession) -> None:
+        # The framework's own form, so that the codecs given to `register_state_type` apply.
+        snapshots = self.snapshots(session_id, user_of(session, self.user))
+        await snapshots.replace.aio([session.to_dict()])
+
+    async def delete(self, session_id: str) -> None:
+        await self.snapshots(session_id, self.user).clear.aio()
+
+    def snapshots(self, session_id: str, user: str | None) -> Transcript:
+        """Holds only the latest one."""
+        name = check_name(session_id, "The session's id")
+        return Transcript(store_of(self.ledger), f"{FRAMEWORK}/sessions", name, user)
