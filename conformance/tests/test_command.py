@@ -25,7 +25,8 @@ from outlive_conformance.suite import Suite, cells
 
 pytestmark = pytest.mark.slow
 
-LOOP = "loop_harness:Loop"
+LOOP = "released_loop:Loop"
+SUPPORT = Path(__file__).parent / "support"
 EXAMPLES = Path(__file__).parents[2] / "docs" / "examples"
 
 
@@ -144,7 +145,7 @@ def test_a_command_that_is_terminated_removes_its_schemas(postgres_url):
     made = "SELECT 1 FROM pg_tables WHERE schemaname LIKE 'outlive_conformance%'"
     with (
         psycopg.connect(postgres_url, autocommit=True) as theirs,
-        subprocess.Popen(command, cwd=EXAMPLES) as process,
+        subprocess.Popen(command, cwd=SUPPORT) as process,
     ):
         while not theirs.execute(made).fetchone():
             with pytest.raises(subprocess.TimeoutExpired):
@@ -154,10 +155,16 @@ def test_a_command_that_is_terminated_removes_its_schemas(postgres_url):
         assert not theirs.execute(made).fetchone()
 
 
-def test_the_manuals_harness_fails_only_the_scenario_that_the_manual_names(suite):
-    chosen = cells([LOOP], ["sqlite"], [n for n, one in everything().items() if not one.fault])
+@pytest.mark.parametrize(
+    ("harness", "fails"),
+    # The second leaves a superseded run out of its transcript.
+    [("loop_harness:Loop", set()), (LOOP, {"unknown-is-told"})],
+    ids=["the manual's", "on the first release's hooks"],
+)
+def test_an_adapter_from_outside_keeps_the_promises(suite, harness, fails):
+    chosen = cells([harness], ["sqlite"], [n for n, one in everything().items() if not one.fault])
     results = list(suite.run(chosen))
-    assert {r.cell.scenario for r in results if r.status == "failed"} == {"unknown-is-told"}
+    assert {r.cell.scenario for r in results if r.status == "failed"} == fails
     assert len({r.cell.scenario for r in results if r.status == "passed"}) > 20
 
 

@@ -116,7 +116,7 @@ def test_an_adapter_that_starts_over_is_caught_at_its_second_payment(sites):
 def test_an_adapter_that_loses_state_is_caught_with_the_point_and_the_first_difference(
     files, monkeypatch
 ):
-    monkeypatch.setattr("outlive_openai_agents.context.make", lambda context, change: None)
+    monkeypatch.setattr("outlive.kernel.context.make", lambda context, change: None)
 
     class Forgets(Driver):
         def durable(self, built, ledger, **settings):

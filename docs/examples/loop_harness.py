@@ -1,73 +1,16 @@
-"""A harness for a fourth framework: a plain tool loop, with a backend of its own called "file".
+"""A harness for the framework in loop.py, with a backend of its own called "file".
 
 outlive conformance --framework loop_harness:Loop --scenario refund-once --backend sqlite
 """
 
-import asyncio
 import contextlib
-import json
-from dataclasses import asdict
+import dataclasses
 
-from outlive import EffectError
-from outlive.adapter import Durable, Finished, Place, StepKind, at
-from outlive.history.transcripts import Transcript
-from outlive_conformance.protocol import Call, Message, NotApplicable, Outcome
+import loop
+from loop_adapter import DurableLoop, LoopMessages
 
-
-async def loop(blueprint, said, step):
-    """The framework. `step(key, kind, work)` is its hook around each model call and tool."""
-    tools = {tool.__name__: tool for tool in blueprint.tools}
-
-    async def use(call):
-        try:
-            result = await asyncio.to_thread(tools[call.tool], **call.args)
-        except EffectError as error:  # a conflict, say, in words for the model
-            result = str(error)
-        return Message("tool", json.dumps(result), answers=call.id)
-
-    while True:
-        reply = await step(str(len(said)), StepKind.MODEL, lambda: blueprint.model(said))
-        said.append(reply)
-        for call in reply.calls:
-            said.append(await step(str(len(said)), StepKind.TOOL, lambda call=call: use(call)))
-        if not reply.calls:
-            return reply.text
-
-
-def revive(fields):
-    return Message(**fields | {"calls": tuple(Call(**call) for call in fields["calls"])})
-
-
-class DurableLoop(Durable):
-    """The adapter: it replays from the top, over the recorded steps."""
-
-    framework = "loop"
-
-    def __init__(self, blueprint, ledger, **settings):
-        super().__init__(ledger, blueprint.name, **settings)
-        self.blueprint = blueprint
-
-    def transcript(self, thread, user):
-        return Transcript(self.ledger._store, self.framework, thread, user)
-
-    async def _execute(self, attempt, options):
-        async def step(key, kind, work):
-            if (recorded := attempt.recorded(key)) is not None:
-                return revive(recorded.value)
-            attempt.proceed()
-            with at(Place(key)):
-                message = await work()
-            await attempt.record.aio(key, asdict(message), kind=kind)
-            if attempt.emit:  # someone streams this attempt
-                attempt.emit(message)
-            return message
-
-        transcript = self.transcript(attempt.thread, attempt.user)
-        earlier = [revive(fields) for fields in await transcript.read.aio()]
-        said = [*earlier, Message("user", attempt.input)]
-        text = await loop(self.blueprint, said, step)
-        new = [asdict(message) for message in said[len(earlier) :]]
-        return Finished(text, text, stored=text, also=transcript.appending(new))
+from outlive.adapter import PLAN_TOOLS, Transcript, store_of, values
+from outlive_conformance.protocol import Message, NotApplicable, Outcome
 
 
 class SavedAtTheEnd:
@@ -78,31 +21,31 @@ class SavedAtTheEnd:
 
     async def send(self, message):
         said = [*await self.history(message.thread, message.user), Message("user", message.text)]
-        text = await loop(self.blueprint, said, lambda key, kind, work: work())
-        (self.folder / message.thread).write_text(json.dumps([asdict(one) for one in said]))
+        text = await loop.run(self.blueprint, said, loop.Hooks())
+        (self.folder / message.thread).write_bytes(values.dumps(said))
         return Outcome("completed", text=text)
 
     resume = send
 
     async def history(self, thread, user):
         path = self.folder / thread
-        return [revive(fields) for fields in json.loads(path.read_text())] if path.exists() else []
-
-
-def check(blueprint):
-    if blueprint.needs_approval or blueprint.plan or blueprint.memory:
-        raise NotApplicable("The loop has no approvals, plan tools or memory tools.")
-    return blueprint
+        return values.loads(path.read_bytes()) if path.exists() else []
 
 
 class Loop:
     def durable(self, blueprint, ledger, **settings):
-        return DurableLoop(check(blueprint), ledger, **settings)
+        if blueprint.memory:
+            raise NotApplicable("The loop has no memory tools.")
+        tools = [*blueprint.tools, *(PLAN_TOOLS if blueprint.plan else ())]
+        return DurableLoop(dataclasses.replace(blueprint, tools=tools), ledger, **settings)
 
     async def history(self, agent, thread, user):
-        return [revive(fields) for fields in await agent.transcript(thread, user).read.aio()]
+        transcript = Transcript(store_of(agent.ledger), agent.framework, thread, user)
+        return [LoopMessages().load(stored) for stored in await transcript.read.aio()]
 
     def native(self, blueprint, backend, folder):
         if backend != "file":
             raise NotApplicable(f"The loop has no backend {backend!r}.")
-        return contextlib.nullcontext(SavedAtTheEnd(check(blueprint), folder))
+        if blueprint.needs_approval:
+            raise NotApplicable("Without Outlive the loop cannot wait for an approval.")
+        return contextlib.nullcontext(SavedAtTheEnd(blueprint, folder))

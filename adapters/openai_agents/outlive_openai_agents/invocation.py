@@ -15,7 +15,6 @@ from agents.result import RunResultBase
 from outlive import StepKind, UsageError
 from outlive.adapter import Attempt, Finished, Replay
 from outlive_openai_agents import callbacks, guardrails, results
-from outlive_openai_agents.context import Context
 from outlive_openai_agents.places import Scope, Shared, discarded, inside
 from outlive_openai_agents.run_history import RunSession
 from outlive_openai_agents.wiring import configure
@@ -28,9 +27,9 @@ class Invocation:
         self._agent, self._attempt, self._options = agent, attempt, options
         context = options.get("context")
         own = context.context if isinstance(context, RunContextWrapper) else context
-        replay = Replay(attempt)
+        replay = Replay(attempt, context=own, keep=keep)
         self._session = RunSession(replay)
-        shared = Shared(replay, self._session, Context(attempt, own, keep))
+        shared = Shared(replay, self._session, replay.context)
         self._scope = Scope(shared, replay.root, edits=self._session.edits)
 
     async def finish(self) -> Finished:

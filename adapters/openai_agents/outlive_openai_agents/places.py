@@ -10,8 +10,7 @@ from typing import Any
 from agents import RunConfig, Usage
 
 from outlive import UsageError
-from outlive.adapter import Place, Replay, at
-from outlive_openai_agents.context import Context
+from outlive.adapter import Context, Place, Replay, at
 from outlive_openai_agents.run_history import RunSession
 
 

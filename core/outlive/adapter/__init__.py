@@ -1,4 +1,4 @@
-"""What an adapter needs of core beyond the public API, to give durable runs and guarded tools."""
+"""What an adapter gives durable runs and guarded tools with. `docs/adapters.md` shows how."""
 
 from outlive import values
 from outlive.adapter.seams import Probe, Seams
@@ -12,9 +12,12 @@ from outlive.db.records import PAGE_SIZE, Record
 from outlive.effects import mcp
 from outlive.effects.parameters import Arguments
 from outlive.effects.policy import ToolPolicies, names_of
+from outlive.history.transcripts import Transcript
 from outlive.kernel.attempt import Attempt, Recorded, current_attempt
 from outlive.kernel.briefing import Items
-from outlive.kernel.calls import Results, ToolCall, edit_of, tool_raised
+from outlive.kernel.calls import Results, ToolCall, tool_raised
+from outlive.kernel.context import Context, Noting
+from outlive.kernel.conversing import History, Messages, Requested
 from outlive.kernel.current import CurrentRun, acting_for
 from outlive.kernel.deferring import DeferredWaits
 from outlive.kernel.durable import Durable, DurableSettings
@@ -27,6 +30,7 @@ from outlive.kernel.frameworks import ContextWatch, FrameworkHooks
 from outlive.kernel.halts import inside_effect
 from outlive.kernel.hosting import adopt
 from outlive.kernel.leftovers import Unfinished, note_stored, split_unstored, unfinished_before
+from outlive.kernel.looping import Loop, Replies
 from outlive.kernel.places import Place, at, current_place
 from outlive.kernel.plan_tools import PLAN_TOOLS
 from outlive.kernel.program import Finished, store_of
@@ -40,7 +44,7 @@ from outlive.runs.storing import is_storable, storable
 from outlive.runs.tables import run_key
 from outlive.tokens.operations import LIFETIME as TOKEN_LIFETIME
 from outlive.usage.model import ModelUsage
-from outlive.values.objects import attributes_of, contents_of, set_attributes
+from outlive.values.objects import assemble, attributes_of, contents_of, set_attributes
 
 __all__ = [
     "PAGE_SIZE",
@@ -50,6 +54,7 @@ __all__ = [
     "Attempt",
     "Caller",
     "Codec",
+    "Context",
     "ContextWatch",
     "CurrentRun",
     "DeferredWaits",
@@ -61,16 +66,22 @@ __all__ = [
     "Flow",
     "FrameworkHooks",
     "Halt",
+    "History",
     "ImportConflict",
     "Items",
     "Keys",
     "LedgerLike",
+    "Loop",
+    "Messages",
     "ModelUsage",
+    "Noting",
     "Place",
     "Probe",
     "Record",
     "Recorded",
     "Replay",
+    "Replies",
+    "Requested",
     "Results",
     "Seams",
     "Source",
@@ -81,6 +92,7 @@ __all__ = [
     "Tool",
     "ToolCall",
     "ToolPolicies",
+    "Transcript",
     "Truth",
     "Tx",
     "Unfinished",
@@ -88,6 +100,7 @@ __all__ = [
     "adopt",
     "aguard",
     "as_ledger",
+    "assemble",
     "at",
     "attributes_of",
     "background",
@@ -100,7 +113,6 @@ __all__ = [
     "current_place",
     "declare_tools",
     "digest",
-    "edit_of",
     "flow",
     "guard",
     "harmless",

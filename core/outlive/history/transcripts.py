@@ -28,6 +28,7 @@ _of_another_user = exists().where(_threads.key == _key, _threads.user_id != _use
 _NEWEST = Query(_rows.where(~_of_another_user).order_by(_items.seq.desc()).limit(_limit))
 _OLDEST = Query(_rows.order_by(_items.seq).limit(_limit))
 _AFTER = Query(_rows.where(_items.seq > _seq).order_by(_items.seq.desc()))
+_NAMED = Query(_rows.add_columns(_items.ref).where(_items.seq > _seq, _items.ref.is_not(None)))
 _DELETE_FROM = Query(tables.items.delete().where(_items.thread == _key, _items.seq >= _seq))
 _DELETE_THROUGH = Query(tables.items.delete().where(_items.thread == _key, _items.seq <= _seq))
 _RESERVE = Query(
@@ -90,6 +91,31 @@ class Transcript:
             threads.advance(tx, thread)
 
         return op
+
+    def exchanging(
+        self, gone: Sequence[bytes], new: Mapping[bytes, object], *, through: int = 0
+    ) -> Callable[[Tx], None]:
+        """Likewise, append `new` by name, for the values named `gone` and those up to a seq."""
+        ref, payloads = self.ref, self.pack(list(new.values()))
+
+        def op(tx: Tx) -> None:
+            if (gone or through) and threads.lock(tx, ref) is not None:
+                tx.execute(_DELETE_THROUGH, thread_key=ref.key, at_seq=through)
+                for name in gone:
+                    tx.delete(tables.items, thread=ref.key, ref=name)
+            if gone or new:
+                append(tx, ref, payloads, list(new))
+
+        return op
+
+    @operation
+    def named(self, after: int) -> Flow[dict[bytes, Any]]:
+        """The values past seq `after` that `exchanging` added, by name."""
+        key = self.ref.key
+        rows = yield from self._store.read(
+            lambda tx: tx.tuples(_NAMED, thread_key=key, at_seq=after), single=True
+        )
+        return {name: self._store.unpack(payload) for _, payload, name in rows}
 
     @operation
     def append(self, batch: Sequence[object]) -> Flow[None]:
@@ -204,13 +230,15 @@ class Transcript:
         return found
 
 
-def append(tx: Tx, ref: ThreadRef, payloads: Sequence[bytes]) -> None:
+def append(tx: Tx, ref: ThreadRef, payloads: Sequence[bytes], names: Sequence[bytes] = ()) -> None:
     """Add packed values to a thread, which is started if need be and stays locked."""
     reserve = {"thread_key": ref.key, "user": ref.user, "count": len(payloads)}
     while (last := tx.scalar(_RESERVE, **reserve)) is None:
         threads.lock_or_create(tx, ref)
     numbered = enumerate(payloads, last - len(payloads) + 1)
     rows = [{"thread": ref.key, "seq": seq, "payload": payload} for seq, payload in numbered]
+    for row, name in zip(rows, names, strict=False):
+        row["ref"] = name
     tx.insert_many(tables.items, rows)
 
 

@@ -35,6 +35,13 @@ class FrameworkHooks:
         """Whether the framework raises this to pause, and will call the tool again."""
         return False
 
+    def is_outcome(self, error: BaseException) -> bool:
+        """Whether a tool raises this once it has done its work, to tell its framework something.
+
+        An effect that raises it is completed, and a replay gets the same error.
+        """
+        return False
+
     def watch(self, injected: Mapping[str, Any]) -> ContextWatch | None:
         """Called before the tool, with the arguments that were left out of the record."""
         return None
@@ -63,6 +70,5 @@ def is_pause(error: BaseException) -> bool:
     return any(hooks.is_pause(error) for hooks in active())
 
 
-def watch(injected: Mapping[str, Any]) -> ContextWatch:
-    watches = (hooks.watch(injected) for hooks in active())
-    return next((found for found in watches if found is not None), ContextWatch())
+def is_outcome(error: BaseException) -> bool:
+    return any(hooks.is_outcome(error) for hooks in active())

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Sequence
 from typing import Any, TypeVar
 
 from outlive.base import flow
@@ -11,6 +11,7 @@ from outlive.kernel import calls, holding
 from outlive.kernel.attempt import Attempt, Recorded, digest_of
 from outlive.kernel.briefing import Briefings, Items
 from outlive.kernel.calls import Results, ToolCall
+from outlive.kernel.context import Context
 from outlive.kernel.entries import Codec, Entry
 from outlive.kernel.marks import label_of
 from outlive.kernel.places import Place, place_id
@@ -33,7 +34,16 @@ class Replay:
     Wherever a call takes a `place`, that is where it is asked for: by default the current one.
     """
 
-    def __init__(self, attempt: Attempt, root: str = "run") -> None:
+    def __init__(
+        self,
+        attempt: Attempt,
+        root: str = "run",
+        *,
+        context: Any = None,
+        keep: Collection[str] = (),
+    ) -> None:
+        """`context` is the application's object that tools may change, and `keep` its fields."""
+        self.context = Context(attempt, context, keep)
         self.attempt = attempt
         self.root = Place(root)
         attempt.trail.checks_path = True
@@ -233,6 +243,13 @@ class Replay:
             finally:  # a sibling's halt may come out first, and have this task cancelled
                 attempt.park([wait])
         return wait
+
+    @operation
+    def approval(self, tool: str, args: dict[str, Any], **shown: Any) -> Flow[Wait]:
+        """Inside a tool's call: the framework's approval of it, as a wait that has been decided."""
+        key, payload = self._here(None).key("approval"), {"tool": tool, "args": args, **shown}
+        about = {"tool": tool, "args": args, "payload": payload}
+        return self.decided.flow(key, WaitKind.APPROVAL, **about)
 
     def begin(self, place: Place) -> Callable[[], None]:
         """Note work that a sibling's halt waits for, until the returned function is called."""

@@ -1,13 +1,17 @@
 """Which of an agent's tools are effects, in any framework."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from outlive import values
 from outlive.effects import mcp
+from outlive.effects.parameters import Arguments
 from outlive.effects.policy import EffectPolicy, ToolPolicies
 from outlive.errors import UsageError
+from outlive.kernel.attempt import current_attempt
 from outlive.kernel.effects.decorator import policy_of
+from outlive.kernel.effects.guard import aguard
 from outlive.kernel.program import Host
 
 
@@ -24,6 +28,8 @@ class Tool:
     is_mcp: bool = False
     hints: Any = None
     """An MCP tool's annotations."""
+    schema: Mapping[str, Any] | None = None
+    """The JSON schema of its arguments."""
 
     @property
     def is_unhinted_mcp(self) -> bool:
@@ -51,6 +57,38 @@ class Tool:
             one.policy_for(self.names[0], unhinted_mcp=self.is_unhinted_mcp) for one in layers
         )
         return next(filter(None, assumed), None)
+
+    async def run(
+        self,
+        policies: ToolPolicies,
+        arguments: Mapping[str, Any],
+        body: Callable[[dict[str, Any]], Awaitable[Any]],
+    ) -> Any:
+        """In a durable run, `body(arguments)`, behind a guard if this tool is an effect.
+
+        The guard may give `body` other arguments: an approver's, or those of an earlier try.
+        """
+        if (policy := self.policy(policies)) is None:
+            return await body(dict(arguments))
+        if (attempt := current_attempt()) is None:
+            raise UsageError(f"{self.names[0]} is guarded only inside a durable run.")
+        if self.is_mcp and self.schema is not None:
+            mcp.check_arguments(self.names[0], self.schema, arguments)
+        # A default counts for the intent, but is the tool's own to fill in.
+        defaults = {
+            name: about["default"]
+            for name, about in (self.schema or {}).get("properties", {}).items()
+            if isinstance(about, dict) and "default" in about and name not in arguments
+        }
+        ignored = {name: value for name, value in arguments.items() if name in policy.ignore}
+
+        async def send(args: dict[str, Any]) -> Any:
+            given = {name: one for name, one in args.items() if one != defaults.get(name, ...)}
+            return values.capture(await body(given | ignored))
+
+        asked = Arguments({**defaults, **arguments}, schema=self.schema)
+        name = policy.name or self.names[0]
+        return values.restore(await aguard(attempt.store, policy, name, asked, send))
 
 
 def _is_ours(fn: object) -> bool:

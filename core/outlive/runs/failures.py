@@ -1,12 +1,20 @@
 """Exceptions as values, so that a replay takes the same `except` branch as the first attempt."""
 
 import contextlib
+from dataclasses import dataclass
 from typing import Any, cast
 
 from outlive.values.exceptions import RecordedError, class_for, message_of
 from outlive.values.storing import revive, salvage
 
-__all__ = ["RecordedError", "describe", "freeze", "thaw"]
+__all__ = ["Raised", "RecordedError", "describe", "freeze", "thaw"]
+
+
+@dataclass(frozen=True)
+class Raised:
+    """As an effect's result: it was done, and said so with this frozen error."""
+
+    error: dict[str, Any]
 
 
 def describe(error: BaseException) -> str:

@@ -22,6 +22,7 @@ from outlive.kernel.effects.pursuit import Pursuit
 from outlive.kernel.effects.sending import Body
 from outlive.kernel.entries import Entry
 from outlive.kernel.trail import Spot
+from outlive.runs import failures
 from outlive.runs.model import Halt, StepKind
 
 
@@ -99,6 +100,11 @@ class _Guard(Pursuit):
             self._redundant = inner.intent is None or same_intent
 
     def run(self) -> Flow[Any]:
+        if isinstance(result := (yield from self._result()), failures.Raised):
+            raise failures.thaw(result.error)
+        return result
+
+    def _result(self) -> Flow[Any]:
         call, attempt = self._call, self._call.attempt
         if self._redundant:
             return (yield from flow.call(lambda: self._body(call.args), inline=True))

@@ -19,7 +19,6 @@ from outlive.effects.errors import (
 from outlive.effects.model import EffectState
 from outlive.effects.tables import effects
 from outlive.errors import UnreadableValue
-from outlive.kernel import frameworks
 from outlive.kernel.attempt import Attempt
 from outlive.kernel.effects import approval, starting, telling
 from outlive.kernel.effects.call import Call
@@ -172,7 +171,7 @@ class Pursuit:
                 call.attempt.stop(error)
             raise
         if "changes" in stored:
-            frameworks.watch(call.injected).reapply(stored["changes"])
+            context.watch(call.injected).reapply(stored["changes"])
         return stored["value"]
 
     def _wait_out(self, start: Start) -> Flow[None]:

@@ -16,13 +16,14 @@ from outlive.effects import states
 from outlive.effects.model import EffectState
 from outlive.effects.tables import effects
 from outlive.errors import DatabaseError, DatabaseUnavailable, UsageError
-from outlive.kernel import frameworks
+from outlive.kernel import context, frameworks
 from outlive.kernel.effects import outcomes, starting
 from outlive.kernel.effects.call import Call
 from outlive.kernel.effects.current import Sending, sending
 from outlive.kernel.effects.outcomes import Outcome
 from outlive.kernel.halts import inside_effect
 from outlive.kernel.places import at
+from outlive.runs import failures
 
 Body: TypeAlias = Callable[[dict[str, Any]], Any]
 """Does the work, given the arguments to send."""
@@ -56,14 +57,17 @@ def send(call: Call, row: Row, body: Body, args: dict[str, Any]) -> Flow[Sent]:
     lease = heartbeat.hold(leases.Lease(effects, row.key, row.attempt))
     now, value, failure = Sending(call, row), None, None
     try:
-        watch = frameworks.watch(call.injected)
+        watch = context.watch(call.injected)
         try:
             with _inside(now):
                 value = yield from flow.call(lambda: body(args), inline=True)
         except GeneratorExit:
             raise
         except BaseException as error:
-            failure = error
+            if isinstance(error, Exception) and frameworks.is_outcome(error):
+                value = failures.Raised(failures.freeze(error))
+            else:
+                failure = error
         if now.handed_over:
             return Sent(row, value, failure, passes=True, handed_over=True)
         if watch.paused() if failure is None else frameworks.is_pause(failure):
@@ -107,7 +111,7 @@ class _BodyRaised(Exception):
 
 def transact(call: Call, packed: bytes, body: Body) -> Flow[tuple[starting.Start, Sent | None]]:
     """Start, run and complete a transactional effect in one transaction, or leave no trace."""
-    context = contextvars.copy_context()
+    variables = contextvars.copy_context()
 
     def run_body(now: Sending) -> Any:
         with _inside(now):
@@ -121,7 +125,7 @@ def transact(call: Call, packed: bytes, body: Body) -> Flow[tuple[starting.Start
         for ending in ("commit", "rollback"):
             event.listen(connection, ending, _refuse_to_end)
         try:
-            value = context.run(run_body, Sending(call, start.row, connection))
+            value = variables.run(run_body, Sending(call, start.row, connection))
         except Exception as error:
             if isinstance(error, DBAPIError) and error.connection_invalidated:
                 raise

@@ -11,8 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pydantic import BaseModel
 
-from outlive.adapter import values
-from outlive_openai_agents.changes import Change, Observer, make
+from outlive import values
+from outlive.values.changes import Change, Observer, make
 
 
 @dataclass

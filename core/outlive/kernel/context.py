@@ -1,12 +1,19 @@
 """What tools and hooks change in the application's context is recorded, and set again on replay."""
 
-from collections.abc import Collection, Mapping, MutableMapping
+import contextlib
+from collections.abc import Collection, Iterator, Mapping, MutableMapping
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, Self, TypeVar
 
-from outlive import OutliveError, UnstorableValue, UsageError
-from outlive.adapter import Attempt, ContextWatch, current_attempt, values
-from outlive_openai_agents.changes import Change, Observer, Seen, make
+from outlive import values
+from outlive.errors import OutliveError, UnreadableValue, UnstorableValue, UsageError
+from outlive.kernel import frameworks
+from outlive.kernel.attempt import Attempt, current_attempt
+from outlive.kernel.entries import Codec
+from outlive.kernel.frameworks import ContextWatch
+from outlive.values.changes import Change, Observer, Seen, make
+
+T = TypeVar("T")
 
 
 class Kept:
@@ -17,7 +24,7 @@ class Kept:
         self._context = context
         self.names = names
         if names and context is None:
-            raise UsageError('keep= needs a context. Return {"context": ...} from options(run).')
+            raise UsageError("keep= needs a context. Return one from options(run).")
         missing = sorted(name for name in names if not hasattr(context, name))
         if missing and not isinstance(context, Mapping):
             raise UsageError(
@@ -137,7 +144,7 @@ class Work:
         return {name: value for name, value in stored.items() if value}
 
 
-current_work: ContextVar[Work | None] = ContextVar("outlive_openai_work", default=None)
+current_work: ContextVar[Work | None] = ContextVar("outlive_work", default=None)
 
 
 class Watch(ContextWatch):
@@ -162,3 +169,60 @@ class Watch(ContextWatch):
         # Another call with this intent had another context, whose values would undo this one's.
         if isinstance(changes, dict) and changes.get("call") == self._call:
             self._work.context.restore(changes, at_once=True)
+
+
+def watch(injected: Mapping[str, Any]) -> ContextWatch:
+    """For an effect's call: its framework's own watch, or else that of the work around it."""
+    watches = (hooks.watch(injected) for hooks in frameworks.active())
+    return next(filter(None, watches), None) or Watch.current() or ContextWatch()
+
+
+class Noting(Codec[T]):
+    """For one record. Enter it around the kernel's call, and `working` around the code itself."""
+
+    def __init__(self, context: Context, key: str, around: Collection[str] = ()) -> None:
+        """`around` has the keys of the unfinished work that this is part of."""
+        self._context, self._key, self._around = context, key, around
+        self.work: Work | None = None
+        self.stored: dict[str, Any] = {}
+        self.is_replayed = False
+
+    def encode(self, value: T) -> Any:
+        return values.capture(value)
+
+    def decode(self, stored: Any) -> T:
+        return values.restore(stored)  # type: ignore[no-any-return]
+
+    def dump(self, value: T) -> Any:
+        changes = self.work.changes() if self.work else {}
+        return {"result": self.encode(value), **changes}
+
+    def load(self, stored: Any) -> T:
+        self.stored, self.is_replayed = stored, True
+        return self.decode(stored["result"])
+
+    @contextlib.contextmanager
+    def working(self) -> Iterator[None]:
+        context = self._context
+        self.work = context.unfinished[self._key] = Work(context, self._key, self._around)
+        token = current_work.set(self.work)
+        try:
+            yield
+        finally:
+            current_work.reset(token)
+        context.release(self.work)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error: object, *_: object) -> None:
+        if error is not None:
+            return
+        unfinished = self._context.unfinished
+        for key, work in tuple(unfinished.items()):
+            if self._key == key or self._key in work.around:
+                del unfinished[key]
+        try:
+            self._context.restore(self.stored)
+        except UnreadableValue as unreadable:
+            self._context.attempt.stop(unreadable)

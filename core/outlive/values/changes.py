@@ -18,8 +18,9 @@ from uuid import UUID
 
 from pydantic import BaseModel
 
-from outlive import UnstorableValue
-from outlive.adapter import attributes_of, contents_of, set_attributes, values
+from outlive import values
+from outlive.errors import UnstorableValue
+from outlive.values.objects import attributes_of, contents_of, set_attributes
 
 Path: TypeAlias = tuple[Any, ...]
 
