@@ -5,6 +5,7 @@ Each adapter has an `Importer`, registered in the entry-point group `outlive.imp
 
 import asyncio
 import contextlib
+import os
 import sqlite3
 import tempfile
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
@@ -33,11 +34,11 @@ class ImportConflict(OutliveError):
 
 @dataclass(frozen=True)
 class Source:
-    """A stock store's database, known to exist. `str` of it shows no password."""
+    """A stock store's database or folder, known to exist. `str` of it shows no password."""
 
-    location: Location
+    location: Location | Path
     path: Path | None
-    """For SQLite, a private copy of the file, since stock stores write when they are opened."""
+    """The folder. For SQLite, a private copy of the file, since stock stores write when opened."""
     options: Mapping[str, str] = field(default_factory=dict, repr=False)
 
     def __str__(self) -> str:
@@ -95,7 +96,10 @@ class Source:
 
 
 class Importer(Protocol):
-    """An open stock store and the ledger that it goes to. It reads through the store's own API."""
+    """An open stock store and the ledger that it goes to.
+
+    One whose store is a folder of files says so with a class attribute, `reads_folder = True`.
+    """
 
     options: Sequence[str]
     """A class attribute: the names that `Source.options` may hold."""
@@ -156,7 +160,8 @@ async def import_threads(
         raise UsageError(f"Unknown option {unknown[0]!r}. This importer takes: {takes}.")
     if not str(source).strip():
         raise UsageError("The source is empty. Give the stock store's path or URL.")
-    location, report = locate(source), Report()
+    location = _folder(source) if getattr(importer, "reads_folder", False) else locate(source)
+    report = Report()
 
     async with _opened(importer, location, ledger, options) as (store, opened, threads):
         for done, thread in enumerate(threads):
@@ -177,6 +182,14 @@ async def import_threads(
     return report
 
 
+def _folder(source: str | Path) -> Path:
+    folder = Path(os.path.expanduser(source))
+    if not os.path.isdir(folder):
+        # Not repeated, since it may be a URL with a password.
+        raise SourceError("The source is not a folder. Give the stock store's storage_path.")
+    return folder
+
+
 @contextlib.contextmanager
 def _noting(report: Report, thread: object, source: Source) -> Iterator[None]:
     try:
@@ -189,10 +202,10 @@ def _noting(report: Report, thread: object, source: Source) -> Iterator[None]:
 
 @contextlib.asynccontextmanager
 async def _opened(
-    importer: type[Importer], location: Location, ledger: Ledger, options: Mapping[str, str]
+    importer: type[Importer], location: Location | Path, ledger: Ledger, options: Mapping[str, str]
 ) -> AsyncIterator[tuple[Importer, Source, Sequence[Any]]]:
     async with contextlib.AsyncExitStack() as stack:
-        path = None
+        path = location if isinstance(location, Path) else None
         if isinstance(location, SqliteFile):
             folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="outlive-import-"))
             path = Path(folder) / "source.db"
