@@ -93,14 +93,13 @@ class Transcript:
         return op
 
     def exchanging(
-        self, gone: Sequence[bytes], new: Mapping[bytes, object], *, through: int = 0
+        self, gone: Sequence[bytes], new: Mapping[bytes, object]
     ) -> Callable[[Tx], None]:
-        """Likewise, append `new` by name, for the values named `gone` and those up to a seq."""
+        """Likewise, remove the values with these names, and append others under theirs."""
         ref, payloads = self.ref, self.pack(list(new.values()))
 
         def op(tx: Tx) -> None:
-            if (gone or through) and threads.lock(tx, ref) is not None:
-                tx.execute(_DELETE_THROUGH, thread_key=ref.key, at_seq=through)
+            if gone and threads.lock(tx, ref) is not None:
                 for name in gone:
                     tx.delete(tables.items, thread=ref.key, ref=name)
             if gone or new:

@@ -93,7 +93,7 @@ class History(Generic[M]):
         self._own = [values.dumps(named[ref]) if ref in named else b"" for ref in refs]
 
     async def _begin(self) -> None:
-        close = self._transcript.exchanging([], self._closing())
+        close = self._transcript.appending(self._start["closing"])
         say = self.saving(self.messages.of_input(self._attempt.input))
 
         def write(tx: Tx) -> None:
@@ -102,9 +102,6 @@ class History(Generic[M]):
 
         about: dict[str, Any] = {"kind": StepKind.NOTE, "name": _START, "also": write}
         await self._attempt.record.aio(_START, self._start, **about)
-
-    def _closing(self) -> dict[bytes, Any]:
-        return {self._ref(-1 - n): value for n, value in enumerate(self._start["closing"])}
 
     async def _missing(self) -> list[M]:
         """Results for the open calls, then the messages of runs that never got to store theirs."""
@@ -137,12 +134,6 @@ class History(Generic[M]):
         gone = [self._ref(n) for n in range(same, len(before))]
         new = {self._ref(n): stored[n] for n in range(same, len(stored))}
         return self._transcript.exchanging(gone, new)
-
-    def replacing(self, thread: Sequence[M]) -> Callable[[Tx], None]:
-        """Like `saving`, for a run's end, if it has rewritten `earlier` too, as a summary does."""
-        gone = [*self._closing(), *map(self._ref, range(len(self._own)))]
-        new = {self._ref(n): self.messages.dump(message) for n, message in enumerate(thread)}
-        return self._transcript.exchanging(gone, new, through=self._start["seq"])
 
     def _ref(self, position: int) -> bytes:
         return digest("said", self._attempt.key.hex(), position)

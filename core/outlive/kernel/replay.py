@@ -245,11 +245,10 @@ class Replay:
         return wait
 
     @operation
-    def approval(self, tool: str, args: dict[str, Any], **shown: Any) -> Flow[Wait]:
+    def approval(self, /, tool: str, args: dict[str, Any], **shown: Any) -> Flow[Wait]:
         """Inside a tool's call: the framework's approval of it, as a wait that has been decided."""
         key, payload = self._here(None).key("approval"), {"tool": tool, "args": args, **shown}
-        about = {"tool": tool, "args": args, "payload": payload}
-        return self.decided.flow(key, WaitKind.APPROVAL, **about)
+        return self.decided.flow(key, WaitKind.APPROVAL, tool=tool, args=args, payload=payload)
 
     def begin(self, place: Place) -> Callable[[], None]:
         """Note work that a sibling's halt waits for, until the returned function is called."""

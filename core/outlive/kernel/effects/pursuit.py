@@ -19,6 +19,7 @@ from outlive.effects.errors import (
 from outlive.effects.model import EffectState
 from outlive.effects.tables import effects
 from outlive.errors import UnreadableValue
+from outlive.kernel import context
 from outlive.kernel.attempt import Attempt
 from outlive.kernel.effects import approval, starting, telling
 from outlive.kernel.effects.call import Call
