@@ -4,7 +4,6 @@ import json
 import pickle
 import random
 import sqlite3
-import threading
 from decimal import Decimal
 from typing import Never
 
@@ -144,9 +143,7 @@ async def test_a_workflow_paused_for_a_person_goes_on_in_another_process_without
 
 async def test_a_save_that_the_workflow_swallowed_is_logged_and_can_be_raised(book, world, caplog):
     storage = OutliveCheckpointStorage(book)
-    result = await reviewed(world, storage, keep=[Review(Message("user"), threading.Lock())]).run(
-        "Go"
-    )
+    result = await reviewed(world, storage, keep=[Review(Message("user"), lambda: 5)]).run("Go")
     assert len(result.get_request_info_events()) == 1
     with pytest.raises(UnstorableValue, match=r"checkpoint\['state'\]\['kept'\]") as raised:
         storage.raise_if_unsaved()

@@ -17,8 +17,10 @@ _PHASES = {"copy": "Copying", "compare": "Comparing"}
 
 
 def import_(
-    framework: Annotated[str, typer.Argument(help="adk, openai-agents or langgraph.")],
-    source: Annotated[str, typer.Argument(help="The stock store's file or database URL.")],
+    framework: Annotated[
+        str, typer.Argument(help="adk, openai-agents, langgraph or agent-framework.")
+    ],
+    source: Annotated[str, typer.Argument(help="The stock store's file, folder or database URL.")],
     url: Url = None,
     tenant: Tenant = "default",
     option: Annotated[
