@@ -17,6 +17,7 @@ from google.genai import types
 import outlive_adk
 from outlive import Ledger
 from outlive.db import Store
+from outlive_agent_framework import OutliveHistoryProvider
 from outlive_conformance import harnesses
 from outlive_conformance.protocol import Blueprint, Message
 from outlive_langgraph import OutliveSaver
@@ -116,6 +117,7 @@ DELETE = {
     ),
     "openai-agents": lambda ledger: OutliveSession("t", ledger).clear_session(),
     "langgraph": lambda ledger: OutliveSaver(ledger).adelete_thread("t"),
+    "agent-framework": lambda ledger: OutliveHistoryProvider(ledger).clear("t"),
 }
 
 

@@ -5,7 +5,13 @@ import graphlib
 import grimp
 import pytest
 
-PACKAGES = ["outlive", "outlive_adk", "outlive_langgraph", "outlive_openai_agents"]
+PACKAGES = [
+    "outlive",
+    "outlive_adk",
+    "outlive_langgraph",
+    "outlive_openai_agents",
+    "outlive_agent_framework",
+]
 
 
 @pytest.fixture(scope="module")

@@ -22,7 +22,7 @@ from outlive_agent_framework import (
 )
 from outlive_agent_framework.importing import Importer
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*is experimental")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*is experimental")]
 SAID = [Message("user", ["Grüße\u2028aus"]), Message("assistant", ["Köln €"], message_id="m")]
 
 
