@@ -21,7 +21,7 @@ from agent_framework import (
 )
 
 from outlive import UnreadableValue, UnstorableValue
-from outlive.adapter import Codec, attributes_of, contents_of, set_attributes, values
+from outlive.adapter import Codec, assemble, attributes_of, contents_of, set_attributes, values
 
 T = TypeVar("T")
 
@@ -112,7 +112,7 @@ class _Walk:
         contents, attributes = self.walk(contents), self._each(attributes_of(value))
         if self._replaced == before:
             return value
-        made = values.objects.assemble(type(value), contents, attributes)
+        made = assemble(type(value), contents, attributes)
         self._met[id(value)] = value, made
         return made
 

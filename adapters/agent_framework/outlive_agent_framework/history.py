@@ -7,8 +7,7 @@ from typing import Any, ClassVar, Self, TypeAlias
 from agent_framework import AgentSession, HistoryProvider, Message, SessionContext
 
 from outlive import UsageError
-from outlive.adapter import LedgerLike, as_ledger, check_optional_name, store_of
-from outlive.history.transcripts import Transcript
+from outlive.adapter import LedgerLike, Transcript, as_ledger, check_optional_name, store_of
 from outlive_agent_framework import encoding
 
 FRAMEWORK = "agent-framework"
@@ -59,6 +58,8 @@ class OutliveHistoryProvider(HistoryProvider):
 
     def for_user(self, user: str | None) -> Self:
         """A provider like this one, for that user's threads."""
+        if user == self.user:
+            return self
         bound = copy.copy(self)
         bound.user = check_user(user)
         return bound
@@ -66,14 +67,18 @@ class OutliveHistoryProvider(HistoryProvider):
     async def before_run(
         self, *, agent: Any, session: AgentSession, context: SessionContext, state: dict[str, Any]
     ) -> None:
-        bound = super(OutliveHistoryProvider, self.for_user(user_of(session, self.user)))
-        await bound.before_run(agent=agent, session=session, context=context, state=state)
+        own = self.for_user(user_of(session, self.user))
+        await HistoryProvider.before_run(
+            own, agent=agent, session=session, context=context, state=state
+        )
 
     async def after_run(
         self, *, agent: Any, session: AgentSession, context: SessionContext, state: dict[str, Any]
     ) -> None:
-        bound = super(OutliveHistoryProvider, self.for_user(user_of(session, self.user)))
-        await bound.after_run(agent=agent, session=session, context=context, state=state)
+        own = self.for_user(user_of(session, self.user))
+        await HistoryProvider.after_run(
+            own, agent=agent, session=session, context=context, state=state
+        )
 
     async def get_messages(
         self, session_id: str | None, *, state: dict[str, Any] | None = None, **kwargs: Any

@@ -13,8 +13,7 @@ from typing import Any, Self, TypeAlias
 from agent_framework import Message, WorkflowCheckpoint
 
 from outlive import Ledger, UsageError
-from outlive.adapter import ImportConflict, Source, SourceError, digest, store_of
-from outlive.history.transcripts import Transcript
+from outlive.adapter import ImportConflict, Source, SourceError, Transcript, digest, store_of
 from outlive_agent_framework import stock_files
 from outlive_agent_framework.checkpoints import OutliveCheckpointStorage
 from outlive_agent_framework.history import (

@@ -2,8 +2,14 @@
 
 from agent_framework import AgentSession
 
-from outlive.adapter import LedgerLike, as_ledger, check_name, check_optional_name, store_of
-from outlive.history.transcripts import Transcript
+from outlive.adapter import (
+    LedgerLike,
+    Transcript,
+    as_ledger,
+    check_name,
+    check_optional_name,
+    store_of,
+)
 from outlive_agent_framework.history import FRAMEWORK, user_of
 
 

@@ -101,7 +101,7 @@ def _lines(data: bytes) -> Iterator[tuple[str, Any]]:
         except json.JSONDecodeError as error:
             if not line.endswith("\n"):
                 raise Torn(f"Line {number}") from None
-            raise SourceError(f"Line {number} is not JSON: {error.msg}.") from None
+            raise SourceError(f"Line {number} is not JSON, at character {error.pos + 1}.") from None
 
 
 def _records(data: bytes) -> Iterator[tuple[str, Any]]:
