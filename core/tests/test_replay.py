@@ -5,6 +5,7 @@ import contextlib
 import functools
 import itertools
 import time
+from types import SimpleNamespace
 
 import pytest
 
@@ -17,7 +18,9 @@ from outlive import (
     UsageError,
     current_run,
 )
-from outlive.adapter import Durable, Finished, Place, at
+from outlive.adapter import Durable, Finished, Place, at, current_attempt
+from outlive.base.bells import Bells
+from outlive.kernel import trail
 
 
 class Outage(Exception):
@@ -560,3 +563,36 @@ async def test_a_subclass_that_skips_work_by_itself_is_not_taken_to_diverge(ledg
             return Finished(attempt.lost, None, None)
 
     assert ((await twice(Loop(ledger, "loop"))).status, sent) == ("completed", ["a", "b"])
+
+
+async def test_only_the_codes_own_time_makes_a_later_replay_more_patient(ledger, monkeypatch):
+    clock, wait = SimpleNamespace(now=0.0), Bells.wait
+    clock.monotonic = lambda: clock.now
+
+    def at_once(bells, topic, ready, seconds):
+        clock.now += seconds
+        return wait(bells, topic, ready, 0)
+
+    monkeypatch.setattr(Bells, "wait", at_once)
+    for module in ("trail", "places", "holding"):
+        monkeypatch.setattr(f"outlive.kernel.{module}.time", clock)
+
+    async def steps():
+        await current_run().step.aio("first" if is_first() else "waits in vain for its turn", str)
+        if not is_first():
+            clock.now += 1
+            await current_run().step.aio("later", str)
+            seen.extend(map(trail.patience_for, current_attempt().trail.marks.values()))
+        raise Outage
+
+    seen = []
+
+    @ledger.job
+    async def job(_):
+        await asyncio.create_task(steps())
+
+    for _ in range(2):
+        with pytest.raises(Outage):
+            await job.run(run_id="r")
+    assert clock.now >= trail.PATIENCE + 1
+    assert seen == [trail.PATIENCE, trail.PATIENCE, trail.PATIENCE + 2]

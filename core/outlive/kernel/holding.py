@@ -38,6 +38,7 @@ def _until(
             # While the replay gets on, a thousand waiters must not keep the loop from it.
             moves, still, pause = trail.moves, 0.0, min(2 * pause, 16 * _POLL)
         if still >= patience_for(mark) or attempt.halts.is_over or is_moot():
+            trail.stalled(still)
             return mark
         if not (yield from flow.can_wait()):
             return mark
@@ -284,9 +285,10 @@ def await_cancellation(
     attempt: Attempt, seconds: float, is_abandoned: Callable[[], bool]
 ) -> Flow[None]:
     """Stand in for work that was cancelled after `seconds`. Returns if that does not recur."""
-    left = 2 * seconds + trails.PATIENCE
+    left = patience = 2 * seconds + trails.PATIENCE
     while left > 0 and not attempt.halted and (yield from flow.can_wait()):
         yield from flow.sleep(_POLL)
         if is_abandoned():
             raise asyncio.CancelledError
         left -= _POLL
+    attempt.trail.stalled(patience - left)

@@ -54,6 +54,8 @@ class Trail(Owing):
     def __init__(self, claim: Claim) -> None:
         super().__init__(record := Record(claim))
         self._orders = zip(itertools.repeat(claim.run.attempt), itertools.count(1))
+        self._stalls: list[tuple[float, float]] = []
+        """From when to when the attempt has waited in vain. They do not overlap."""
         self._adopted: set[str] = set()
         self._alike: dict[tuple[str, str | None], list[str]] = defaultdict(list)
         """Keys by request and hint. The hint "" has those without one, and None has all."""
@@ -198,7 +200,7 @@ class Trail(Owing):
             place.path,
             place.scope,
             spot.sequential,
-            round(time.monotonic() - place.began, 2),
+            round(self._time_since(place.began), 2),
             spot.request,
             spot.hint,
             place.claims,
@@ -206,6 +208,16 @@ class Trail(Owing):
             spot.follows,
             spot.anywhere,
         )
+
+    def stalled(self, seconds: float) -> None:
+        """Those were not the code's time. Counted, each such wait would triple the next."""
+        with self._lock:
+            now, last = time.monotonic(), self._stalls[-1][1] if self._stalls else 0
+            self._stalls.append((max(now - seconds, last), now))
+
+    def _time_since(self, began: float) -> float:
+        lost = sum(end - max(start, began) for start, end in tuple(self._stalls) if end > began)
+        return time.monotonic() - began - lost
 
     def take_back(self, unstored: Trace) -> None:
         with self._lock:
