@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
-from sqlalchemy import Column, LargeBinary, MetaData, Table, Text, func, select
+from sqlalchemy import Column, LargeBinary, MetaData, Table, Text, func, literal, select
 
 from outlive import Ledger, UnreadableValue, UsageError, WrongKey, current_run, generate_key
 from outlive.base import flow
@@ -377,7 +377,7 @@ def test_a_statement_is_encrypted_if_it_shows_the_row_and_otherwise_refused(conn
         return lambda dialect: (
             dialect_insert(dialect, notes)
             .values(id="a", name="n", body=value)
-            .on_conflict_do_update(index_elements=[by], set_={"body": body})
+            .on_conflict_do_update(index_elements=[by], set_={"body": literal(body, c.body.type)})
         )
 
     other = notes.alias()

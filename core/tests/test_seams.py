@@ -62,7 +62,8 @@ def test_a_new_optional_parameter_is_no_move_and_a_pass_is_remembered(framework)
 
 def test_what_is_gone_raises_only_when_it_is_used(framework):
     gone = seams_of(framework).need("made_up.inner:thing")
-    for use in (gone, lambda: gone.part, lambda: isinstance(1, gone)):
+    assert not isinstance(1, gone)
+    for use in (gone, lambda: gone.part):
         with pytest.raises(ConfigurationError, match=r"made_up\.inner:thing is gone"):
             use()
 

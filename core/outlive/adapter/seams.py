@@ -4,6 +4,7 @@ No extra has a minor ceiling, so this is what stands between a new release and a
 """
 
 import asyncio
+import contextlib
 import contextvars
 import functools
 import inspect
@@ -37,6 +38,7 @@ class Seams:
     def __init__(self, tested: Mapping[str, tuple[str, str]]) -> None:
         self.tested = dict(tested)
         self._needed: list[tuple[str, str | None, str]] = []
+        self._found: set[tuple[str, str | None, str]] = set()
         self._passed = False
 
     def need(self, path: str, takes: str | None = None, *, uses: str = "") -> Any:
@@ -55,6 +57,13 @@ class Seams:
             return pkgutil.resolve_name(path)
         except (ImportError, AttributeError):
             return _Gone(functools.partial(self._refusal, [f"{path} is gone"]))
+
+    def insist(self, path: str, takes: str | None = None, *, uses: str = "") -> None:
+        """Check a seam at once. This is for an optional part, at the moment that it is met."""
+        if (seam := (path, takes, uses)) not in self._found:
+            if fault := _fault(*seam):
+                raise self._refusal([fault])
+            self._found.add(seam)
 
     def at_least(self, distribution: str, version: str) -> bool:
         """For a seam that older releases lack. A release without metadata counts as the newest."""
@@ -100,6 +109,8 @@ class Probe:
 
     def __init__(self, ledger: Ledger) -> None:
         self.ledger = ledger
+        self.stack = contextlib.ExitStack()
+        """For what must hold until the trial ends, such as tracing being off."""
         self._calls: Counter[str] = Counter()
         self._unguarded: list[str] = []
 
@@ -142,11 +153,15 @@ def _try_out(make: Callable[[Probe], Durable]) -> list[str]:
         missed = [seam for seam, calls in probe._calls.items() if not calls]
         return f"did not reach {', '.join(missed)}" if missed else None
 
+    async def scoped(probe: Probe) -> str | None:
+        with probe.stack:
+            return await run(probe)
+
     _probing.set(True)
     with Ledger(":memory:") as ledger:
         probe = Probe(ledger)
         try:
-            failure = asyncio.run(asyncio.wait_for(run(probe), _PROBE_SECONDS))
+            failure = asyncio.run(asyncio.wait_for(scoped(probe), _PROBE_SECONDS))
         except Exception as error:
             failure = f"raised {error!r}"
     return [*probe._faults(), *([f"a trial run {failure}"] if failure else [])]
@@ -159,7 +174,11 @@ class _Gone:
     def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise self._refusal()
 
-    __instancecheck__ = __call__
+    __int__ = __call__
+
+    def __instancecheck__(self, value: object) -> bool:
+        """So that a store goes on with the values that never were of this class."""
+        return False
 
     def __getattr__(self, name: str) -> NoReturn:
         # `inspect` and `typing` ask anything for special names.

@@ -11,6 +11,7 @@ from sqlalchemy import (
     BinaryExpression,
     BindParameter,
     BooleanClauseList,
+    ClauseElement,
     Column,
     CompoundSelect,
     Insert,
@@ -98,7 +99,10 @@ def _written(statement: Any, table: Table, parameters: Mapping[str, str]) -> Ite
         given = [values[column.key]] if column.key in values else []
         if upsert and column.key in changes:
             change = changes[column.key]
-            if not change.compare(statement.excluded[column.key]):
+            # SQLAlchemy 2.0 leaves a plain value unbound here, so it counts as no parameter.
+            if not (
+                isinstance(change, ClauseElement) and change.compare(statement.excluded[column.key])
+            ):
                 given.append(change)
         for name in {parameter(value) for value in given if not isinstance(value, Null)}:
             yield Written(column, _name(column), name, names if same_row else None)
