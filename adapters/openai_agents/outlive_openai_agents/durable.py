@@ -17,9 +17,10 @@ from agents import (
 
 from outlive import Durable, Run
 from outlive.adapter import Attempt, DurableSettings, Finished, LedgerLike, as_ledger, names_of
-from outlive_openai_agents import messages, results
+from outlive_openai_agents import messages, probe, results
 from outlive_openai_agents.history import FRAMEWORK
 from outlive_openai_agents.invocation import Invocation
+from outlive_openai_agents.needs import SEAMS
 from outlive_openai_agents.wiring import Wiring
 
 _AT_THE_PROVIDER = "history that the provider keeps cannot be replayed. Use thread=."
@@ -54,6 +55,7 @@ class DurableAgent(Durable):
         keep: Collection[str] = (),
         **settings: Unpack[DurableSettings],
     ) -> None:
+        SEAMS.check(lambda trial: probe.program(trial, DurableAgent))
         own_name = getattr(agent, "name", "agent")
         super().__init__(as_ledger(ledger), own_name if name is None else name, **settings)
         wiring = Wiring(self.policies)

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from agents import ModelResponse
+from agents import Model, ModelResponse, Usage
 from agents.items import TResponseStreamEvent
 from agents.usage import deserialize_usage, serialize_usage
 from openai.types import responses as api
@@ -34,9 +34,25 @@ def load_items(items: Iterable[Any]) -> list[Any]:
     return api.Response.construct(output=list(items)).output
 
 
+def usage_between(before: Usage, after: Usage) -> Usage:
+    return deserialize_usage(_minus(serialize_usage(after), serialize_usage(before)))
+
+
+def _minus(after: Any, before: Any, name: str = "") -> Any:
+    if before is None or after is None:
+        return after
+    if isinstance(after, dict):
+        return {key: _minus(part, before.get(key), key) for key, part in after.items()}
+    if name == "request_usage_entries":
+        return after[len(before) :]
+    # Details are stored as a list of one.
+    return list(map(_minus, after, before)) if isinstance(after, list) else after - before
+
+
 def dump(reply: ModelResponse) -> dict[str, Any]:
-    return {
-        "output": [dump_item(item) for item in reply.output],
+    end_turn = getattr(reply, "end_turn", None)
+    return ({} if end_turn is None else {"end_turn": end_turn}) | {
+        "output": [dump_item(item) for item in private.output_of(reply)],
         "usage": serialize_usage(reply.usage),
         "response_id": reply.response_id,
         "request_id": reply.request_id,
@@ -44,18 +60,21 @@ def dump(reply: ModelResponse) -> dict[str, Any]:
 
 
 def load(stored: dict[str, Any]) -> ModelResponse:
-    reply = ModelResponse([], deserialize_usage(stored["usage"]), stored["response_id"])
-    reply.output, reply.request_id = load_items(stored["output"]), stored["request_id"]
+    output, usage = load_items(stored["output"]), deserialize_usage(stored["usage"])
+    reply = private.make_reply(output, usage, stored["response_id"], stored.get("end_turn"))
+    reply.request_id = stored["request_id"]
     return reply
 
 
-def of_stream(response: api.Response, items_done: list[Any]) -> ModelResponse:
-    return ModelResponse(response.output or items_done, private.usage_of(response), response.id)
+def of_stream(event: api.ResponseCompletedEvent, items_done: list[Any]) -> ModelResponse:
+    response, end_turn = event.response, getattr(private.decision_on(event), "end_turn", None)
+    output = list(response.output or items_done)
+    return private.make_reply(output, private.usage_of(response), response.id, end_turn)
 
 
 def as_stream(reply: ModelResponse, model: str) -> Iterator[TResponseStreamEvent]:
     """Each text arrives as one delta."""
-    numbers, used = itertools.count(), reply.usage
+    numbers, used, output = itertools.count(), reply.usage, list(private.output_of(reply))
     head: dict[str, Any] = {"id": reply.response_id, "object": "response", "model": model}
     usage = api.ResponseUsage.construct(
         input_tokens=used.input_tokens,
@@ -72,7 +91,7 @@ def as_stream(reply: ModelResponse, model: str) -> Iterator[TResponseStreamEvent
 
     begun = api.Response.construct(**head, status="in_progress", output=[])
     yield event(api.ResponseCreatedEvent, "created", response=begun)
-    for index, item in enumerate(reply.output):
+    for index, item in enumerate(output):
         whole = {"output_index": index, "item": item}
         within = {"output_index": index, "item_id": getattr(item, "id", None)}
         empty: dict[str, Any] = {}
@@ -96,5 +115,7 @@ def as_stream(reply: ModelResponse, model: str) -> Iterator[TResponseStreamEvent
                 yield event(api.ResponseTextDoneEvent, "output_text.done", **text, text=part.text)
             yield event(api.ResponseContentPartDoneEvent, "content_part.done", **here, part=part)
         yield event(api.ResponseOutputItemDoneEvent, "output_item.done", **whole)
-    ended = begun.model_copy(update={"status": "completed", "output": reply.output, "usage": usage})
-    yield event(api.ResponseCompletedEvent, "completed", response=ended)
+    ended = begun.model_copy(update={"status": "completed", "output": output, "usage": usage})
+    last = event(api.ResponseCompletedEvent, "completed", response=ended)
+    end_turn = getattr(reply, "end_turn", None)
+    yield last if end_turn is None else Model.with_turn_decision(last, end_turn=end_turn)

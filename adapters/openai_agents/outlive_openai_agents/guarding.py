@@ -20,7 +20,7 @@ def describe(tool: FunctionTool, *, runs_agent: bool) -> Tool:
         (tool.qualified_name, tool.name),
         () if fn is None else (fn,),
         delegates=runs_agent,
-        is_mcp=private.mcp_source(tool) is not None,
+        is_mcp=private.is_mcp(tool),
         hints=tool.mcp_annotations,
     )
 
@@ -29,7 +29,9 @@ def guarded(tool: FunctionTool, body: Invoke, policy: EffectPolicy) -> Invoke:
     """`body` as an effect. The tool's timeout ends an attempt, whose outcome is then unknown."""
     body, source = _mcp_body(tool) or body, private.mcp_source(tool)
     mcp_schema = source and source[1].model_dump(by_alias=True)["inputSchema"]
-    name, required = policy.name or tool.qualified_name, tool.params_json_schema.get("required", ())
+    # A strict schema requires every argument, also those that the server does not.
+    required = (mcp_schema or tool.params_json_schema).get("required", ())
+    name = policy.name or tool.qualified_name
     defaults = {
         parameter: schema["default"]
         for parameter, schema in tool.params_json_schema.get("properties", {}).items()
@@ -38,6 +40,7 @@ def guarded(tool: FunctionTool, body: Invoke, policy: EffectPolicy) -> Invoke:
 
     async def invoke(context: ToolContext[Any], arguments: str) -> Any:
         invalid = f"Invalid JSON input for tool {context.tool_name}"
+        arguments = private.mcp_arguments(tool, arguments)
         given = pauses.parsed(arguments)
         if mcp_schema and given is not None:
             mcp.check_arguments(tool.name, mcp_schema, given)
@@ -68,8 +71,13 @@ def guarded(tool: FunctionTool, body: Invoke, policy: EffectPolicy) -> Invoke:
 
 def _mcp_body(tool: FunctionTool) -> Invoke | None:
     """Sends once, and takes an error result for the error that it is."""
-    if (source := private.mcp_source(tool)) is None:
+    if not private.is_mcp(tool):
         return None
+    if (source := private.mcp_source(tool)) is None:
+        raise UsageError(
+            f"{tool.name} is an effect on an MCP server that its wrapper hides. Give the tool as "
+            "the SDK made it, or use openai-agents 0.28 or later."
+        )
     server, definition = source
     if getattr(server, "max_retry_attempts", 0):
         raise UsageError(

@@ -1,6 +1,6 @@
 """Every use of a private name of the SDK, each with its reason.
 
-`tests/test_private.py` fails when one of them moves.
+`needs.py` lists them for the check that `durable` makes, and `tests/test_private.py` tries them.
 """
 
 import contextlib
@@ -10,13 +10,14 @@ import inspect
 import types
 import weakref
 from collections.abc import Awaitable, Callable, Iterator, Sequence
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from agents import (
     Agent,
     FunctionTool,
     Handoff,
     Model,
+    ModelResponse,
     ModelRetryAdvice,
     ModelRetryAdviceRequest,
     ModelSettings,
@@ -26,25 +27,10 @@ from agents import (
     TResponseInputItem,
     Usage,
 )
-from agents.mcp.util import _mcp_invocation_tool, _MCPPolicyInvoker
-from agents.memory.session import _CompactionSnapshot
-from agents.run_internal.model_retry import apply_retry_attempt_usage
-from agents.run_state import _saved_run_states
-from agents.tool import (
-    _DEFAULT_FAILURE_HANDLED_ATTR,
-    _FailureHandlingFunctionToolInvoker,
-    _invoke_function_tool_with_metadata,
-)
 from agents.tool_context import ToolContext
-from agents.usage import (
-    _attach_normalized_usage,
-    _requests_for_response_without_usage,
-    _response_usage_to_usage,
-    _usage_delta,
-)
-from agents.util._approvals import evaluate_function_tool_approval
 
 from outlive.history.transcripts import Transcript
+from outlive_openai_agents import needs
 
 Invoke: TypeAlias = Callable[[ToolContext[Any], str], Awaitable[Any]]
 
@@ -70,7 +56,8 @@ class SessionHooks(SQLiteSession):
 
     def _report_window(self, limit: int | None) -> None:
         """Tell the runner that history was cut, so it drops outputs whose calls were cut off."""
-        if (window := self._take_history_window()) is not None:
+        take = getattr(self, "_take_history_window", None)  # since 0.27
+        if take is not None and (window := take()) is not None:
             window.limit = limit
 
     async def _pop_item_with_validation(
@@ -88,7 +75,7 @@ class SessionHooks(SQLiteSession):
 
     async def _get_compaction_snapshot(
         self, limit: int, *, prune_prefix: Callable[[TResponseInputItem], bool] | None = None
-    ) -> _CompactionSnapshot | None:
+    ) -> Any:
         """Lets automatic compaction swap the newest items, unless another writer came between."""
         if self._is_customised():
             return None
@@ -99,7 +86,7 @@ class SessionHooks(SQLiteSession):
                 tail, start, self._storable(items), expired=prune_prefix
             )
 
-        return _CompactionSnapshot(tail.values, tail.complete, replace_suffix)
+        return needs.CompactionSnapshot(tail.values, tail.complete, replace_suffix)
 
     def _is_customised(self) -> bool:
         """Whether a subclass filters or transforms items, which compaction must not go round."""
@@ -119,9 +106,17 @@ def snapshot_without_context(state: RunState[Any, Any]) -> dict[str, Any]:
     A blank serializer is not enough: the SDK copies a mapping into each run without asking it.
     """
     snapshot = state.to_json(context_serializer=lambda _: {}, strict_context=True)
-    for saved in _saved_run_states(snapshot):
-        saved["context"]["context"] = {}
+    _blank_contexts(snapshot)
     return snapshot
+
+
+def _blank_contexts(part: object) -> None:
+    if isinstance(part, dict):
+        if "$schemaVersion" in part and isinstance(part.get("context"), dict):
+            part["context"]["context"] = {}
+        part = list(part.values())
+    for inner in part if isinstance(part, list) else ():
+        _blank_contexts(inner)
 
 
 class ModelWrapper(Model):
@@ -135,6 +130,9 @@ class ModelWrapper(Model):
 
     def get_retry_advice(self, request: ModelRetryAdviceRequest) -> ModelRetryAdvice | None:
         return self.wrapped.get_retry_advice(request)
+
+    def get_live_input_mode(self) -> Literal["steer", "queue", "defer"]:
+        return self.wrapped.get_live_input_mode()
 
     async def close(self) -> None:
         await self.wrapped.close()
@@ -150,22 +148,44 @@ class ModelWrapper(Model):
         return bool(supports and supports())
 
 
+def make_reply(
+    output: list[Any], usage: Usage, id: str | None, end_turn: bool | None
+) -> ModelResponse:
+    """Without validation. The SDK keeps a provider's configuration updates apart from the rest."""
+    if needs.HAS_TURN_DECISIONS:
+        return ModelResponse._from_provider_output(
+            output=output,
+            usage=usage,
+            response_id=id,
+            end_turn=end_turn,
+            restored_program_output=True,
+        )
+    reply = ModelResponse([], usage, id)
+    reply.output = output
+    return reply
+
+
+def output_of(reply: ModelResponse) -> Sequence[Any]:
+    """The reverse of `make_reply`."""
+    return reply._ordered_output() if needs.HAS_TURN_DECISIONS else reply.output
+
+
+def decision_on(event: object) -> Any:
+    """A model's note on its stream's last event: `end_turn`, `checkpoint_reason`, `rejected`."""
+    return getattr(event, "_agents_control", None)
+
+
 def usage_of(response: Any) -> Usage:
     """What the runner counts for a streamed response, on which a model notes more than tokens."""
     if response.usage:
-        return _response_usage_to_usage(response.usage)
-    return Usage(requests=_requests_for_response_without_usage(response))
+        usage: Usage = needs.response_usage_to_usage(response.usage)
+        return usage
+    return Usage(requests=needs.requests_without_usage(response))
 
 
 def attach_usage(streamed: object, usage: Usage) -> None:
     """The reverse of `usage_of`."""
-    _attach_normalized_usage(streamed, usage)
-
-
-def usage_between(before: Usage, after: Usage) -> Usage:
-    added = _usage_delta(before, after)
-    added.request_usage_entries = after.request_usage_entries[len(before.request_usage_entries) :]
-    return added
+    needs.attach_normalized_usage(streamed, usage)
 
 
 def usage_of_failure(error: BaseException) -> Usage | None:
@@ -176,14 +196,15 @@ def usage_of_failure(error: BaseException) -> Usage | None:
 def with_retries(usage: Usage, failures: Sequence[Usage | None]) -> Usage:
     """As the runner counts a reply that came after these failed requests."""
     billed = {number: each for number, each in enumerate(failures, 1) if each is not None}
-    return apply_retry_attempt_usage(copy.deepcopy(usage), len(failures), billed)
+    total: Usage = needs.apply_retry_attempt_usage(copy.deepcopy(usage), len(failures), billed)
+    return total
 
 
-def _failure_handler(tool: FunctionTool) -> _FailureHandlingFunctionToolInvoker | None:
-    invoker: object = tool.on_invoke_tool
-    while isinstance(invoker, _MCPPolicyInvoker):
+def _failure_handler(tool: FunctionTool) -> Any:
+    invoker: Any = tool.on_invoke_tool
+    while needs.KEEPS_MCP_SOURCE and isinstance(invoker, needs.McpPolicyInvoker):
         invoker = invoker._invoke
-    return invoker if isinstance(invoker, _FailureHandlingFunctionToolInvoker) else None
+    return invoker if isinstance(invoker, needs.FailureHandler) else None
 
 
 def body_of(tool: FunctionTool) -> Invoke | None:
@@ -202,7 +223,7 @@ def set_body(copied: FunctionTool, body: Invoke) -> None:
 
 async def invoke(tool: FunctionTool, context: ToolContext[Any], arguments: str) -> dict[str, Any]:
     """A call's output, with the two things that the SDK notes on its context beside it."""
-    done = await _invoke_function_tool_with_metadata(
+    done = await needs.invoke_with_metadata(
         function_tool=tool, context=context, arguments=arguments
     )
     noted = {"failed": done.is_sdk_generated_error, "custom_data": context._custom_data}
@@ -211,17 +232,17 @@ async def invoke(tool: FunctionTool, context: ToolContext[Any], arguments: str) 
 
 def deliver(context: ToolContext[Any], result: dict[str, Any]) -> Any:
     """The reverse of `invoke`. A failure's text is not held to the tool's output schema."""
-    setattr(context, _DEFAULT_FAILURE_HANDLED_ATTR, result.get("failed", False))
+    setattr(context, needs.FAILURE_HANDLED, result.get("failed", False))
     context._custom_data = result.get("custom_data")
     return result["output"]
 
 
 async def needs_approval(tool: FunctionTool, context: ToolContext[Any]) -> bool:
     """The SDK's own rule, which also asks whenever validation would change the arguments."""
-    verdict = await evaluate_function_tool_approval(
+    verdict = await needs.evaluate_approval(
         tool, context, context.tool_arguments, context.tool_call_id
     )
-    return verdict.outcome == "require_approval"
+    return bool(verdict.outcome == "require_approval")
 
 
 def handoff_target(handoff: Handoff[Any, Any]) -> Agent[Any] | None:
@@ -262,28 +283,50 @@ class AgentTool:
         self, agent: Agent[Any], hooks: object, configure: Callable[[RunConfig], RunConfig]
     ) -> Invoke:
         """The same tool with another agent and hooks, whose run config goes through `configure`."""
-        resolve = self.given("resolve_run_config")
-        cells = self._cells | {
-            "self": types.CellType(agent),
-            "hooks": types.CellType(hooks),
-            "resolve_run_config": types.CellType(lambda parent: configure(resolve(parent))),
-        }
-        code, scope = self._body.__code__, self._body.__globals__
-        return types.FunctionType(code, scope, closure=tuple(cells.values()))
+
+        def invoke(context: ToolContext[Any], arguments: str) -> Any:
+            if "resolve_run_config" in self._cells:
+                config = configure(self.given("resolve_run_config")(context.run_config))
+            else:  # before 0.27
+                config = configure(self.given("run_config") or context.run_config)
+            ours = {"self": agent, "hooks": hooks, "run_config": config}
+            ours["resolve_run_config"] = lambda parent: config
+            cells = (types.CellType(ours[n]) if n in ours else c for n, c in self._cells.items())
+            code, scope = self._body.__code__, self._body.__globals__
+            return types.FunctionType(code, scope, closure=tuple(cells))(context, arguments)
+
+        return invoke
+
+
+def is_mcp(tool: FunctionTool) -> bool:
+    return tool._mcp_tool_binding is not None
 
 
 def mcp_source(tool: FunctionTool) -> tuple[Any, Any] | None:
     """The server and the definition that an MCP tool was made from."""
-    source: Any = tool._mcp_server_ref
-    return None if source is None else source.resolve()
+    if needs.KEEPS_MCP_SOURCE:
+        source: Any = tool._mcp_server_ref
+        return None if source is None else source.resolve()
+    body = body_of(tool) if is_mcp(tool) else None
+    held = inspect.getclosurevars(body).nonlocals if inspect.isfunction(body) else {}
+    return (held["server"], held["tool"]) if {"server", "tool"} <= held.keys() else None
+
+
+def mcp_arguments(tool: FunctionTool, arguments: str) -> str:
+    """As the server gets them: without the nulls that only a strict schema made the model send."""
+    source = getattr(tool, "_mcp_server_ref", None)
+    return str(getattr(source, "normalize_arguments", str)(arguments))
 
 
 @contextlib.contextmanager
 def mcp_call_to(server: Any) -> Iterator[None]:
     """A server checks that an approved tool has not changed only for a call that names it."""
-    call = _mcp_invocation_tool.get()
-    token = _mcp_invocation_tool.set(call and dataclasses.replace(call, server=server))
+    if not needs.KEEPS_MCP_SOURCE:
+        yield
+        return
+    call = needs.mcp_invocation.get()
+    token = needs.mcp_invocation.set(call and dataclasses.replace(call, server=server))
     try:
         yield
     finally:
-        _mcp_invocation_tool.reset(token)
+        needs.mcp_invocation.reset(token)

@@ -113,7 +113,7 @@ def _metered(context: ToolContext[Any]) -> Iterator[list[Usage]]:
         yield added
     finally:
         if context.usage != before:
-            added.append(private.usage_between(before, context.usage))
+            added.append(encoding.usage_between(before, context.usage))
             shared.add(added[0])
         context.usage = shared
 

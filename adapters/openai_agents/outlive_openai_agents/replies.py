@@ -24,7 +24,7 @@ from agents import (
 from agents.items import TResponseStreamEvent
 from agents.usage import deserialize_usage, serialize_usage
 
-from outlive import StepKind
+from outlive import StepKind, UsageError
 from outlive.adapter import Items, ModelUsage, background
 from outlive_openai_agents import encoding, private
 from outlive_openai_agents.messages import with_edits
@@ -66,6 +66,7 @@ class RecordedModel(ModelWrapper):
         if (reply := await turn.recorded()) is None:
             with turn.asking():
                 reply = await ask(input=await turn.request(input))
+                _refuse_checkpoint(reply)
                 await turn.record(reply)
         return turn.accept(reply)
 
@@ -97,14 +98,27 @@ class RecordedModel(ModelWrapper):
             if turn is not None:
                 stack.enter_context(turn.asking())
             async for event in stream:
+                decision = private.decision_on(event)
+                stands = turn is not None and not getattr(decision, "rejected", False)
+                if stands:
+                    _refuse_checkpoint(decision)
                 if event.type == "response.output_item.done":
                     items_done.append(event.item)
-                elif event.type == "response.completed" and turn is not None:
-                    reply = encoding.of_stream(event.response, items_done)
+                elif event.type == "response.completed" and turn is not None and stands:
+                    reply = encoding.of_stream(event, items_done)
                     await turn.record(reply)
                     if (counted := turn.accept(reply)) is not reply and event.response.usage:
                         private.attach_usage(event.response.usage, counted.usage)
                 yield event
+
+
+def _refuse_checkpoint(reply: object) -> None:
+    """The runner would return without an output. The reply is not kept, so a resume asks again."""
+    if reason := getattr(reply, "checkpoint_reason", None):
+        raise UsageError(
+            f"The model paused at a checkpoint ({reason}), from which a durable run cannot go on. "
+            "Leave persistent reasoning's deadline out, or make it longer."
+        )
 
 
 class RecordedProvider(ModelProvider):

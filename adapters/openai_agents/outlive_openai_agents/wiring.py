@@ -118,6 +118,11 @@ def configure(config: RunConfig) -> RunConfig:
     scope = require_scope()
     if config.sandbox is not None:
         raise UsageError("A sandbox is not recorded, so a durable run cannot use one.")
+    if getattr(config, "input_queue", None) is not None:
+        raise UsageError(
+            "Messages in an input_queue are not committed, so a durable run cannot have one. Send "
+            'each as a run of its own, with on_waiting="queue".'
+        )
     wired = scope.config = copy.copy(config)
     wired.model = replies.recorded(config.model)
     if not isinstance(config.model_provider, replies.RecordedProvider):
@@ -133,7 +138,7 @@ def configure(config: RunConfig) -> RunConfig:
 
 
 def _is_mcp(tool: Tool) -> bool:
-    return isinstance(tool, FunctionTool) and private.mcp_source(tool) is not None
+    return isinstance(tool, FunctionTool) and private.is_mcp(tool)
 
 
 def _check(agent: object, *, in_run: bool) -> None:

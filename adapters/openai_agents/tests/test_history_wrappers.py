@@ -14,6 +14,7 @@ from cryptography.fernet import Fernet, InvalidToken
 from outlive import Ledger
 from outlive.db import Tx
 from outlive_openai_agents import OutliveSession
+from outlive_openai_agents.needs import SEAMS
 
 KEY = Fernet.generate_key().decode()
 OLD = [{"role": "user", "content": f"secret {n}"} for n in range(12)]
@@ -113,6 +114,7 @@ async def test_compaction_keeps_the_items_that_the_model_did_not_see(ledger):
     assert await session.get_items(100) == OLD[:10] + SUMMARY
 
 
+@pytest.mark.skipif(not SEAMS.at_least("openai-agents", "0.27"), reason="It came in 0.27.")
 async def test_behind_a_wrapper_the_model_gets_no_output_whose_call_the_limit_cut_off(ledger):
     session = OutliveSession("t1", ledger, session_settings={"limit": 2})
     call = {"type": "function_call", "call_id": "c1", "name": "weather", "arguments": "{}"}

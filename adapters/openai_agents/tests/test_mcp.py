@@ -11,6 +11,7 @@ from agents.mcp import MCPServerStdio
 from outlive import EffectPolicy, McpToolError
 from outlive.errors import UsageError
 from outlive_openai_agents import durable
+from outlive_openai_agents.needs import SEAMS
 
 pytestmark = pytest.mark.slow
 
@@ -62,11 +63,22 @@ async def test_policies_errors_approvals_and_resends_on_one_server(world, book):
         await support("nobody", EffectPolicy(fail_on=McpToolError)).run("Hi")
         assert "was not done" in world.heard()[0]
 
+        # Before 0.28 only the server could ask.
+        server._needs_approval_policy = not SEAMS.at_least("openai-agents", "0.28")
         asking = support("bob", mcp_config={"tool_needs_approval": True})
         run = await asking.run("Hi")
         book.waits.approve(run.waits[0].id, by="ann", args={"to": "cy"})
         assert (await asking.resume(run.id)).text == "Done."
         assert "send cy" in world.events and "send bob" not in world.events
+        server._needs_approval_policy = False
+
+        if SEAMS.at_least("openai-agents", "0.29"):  # where a strict schema's null means "left out"
+            call, strict = (
+                ("send", {"to": "eve", "subject": None}),
+                {"convert_schemas_to_strict": True},
+            )
+            await durable(clerk(world, server, call, mcp_config=strict), book).run("Hi")
+            assert "send eve" in world.events
 
         unknown = len(list(book.effects.list(state="unknown")))
         assert (await support(7).run("Hi")).text == "Done."

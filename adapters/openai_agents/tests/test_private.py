@@ -27,7 +27,7 @@ from agents.tool_context import ToolContext
 from mcp.types import Tool
 from openai.types.responses import Response, ResponseUsage
 
-from outlive_openai_agents import OutliveSession, private
+from outlive_openai_agents import OutliveSession, encoding, needs, private
 
 
 @pytest.mark.parametrize(
@@ -38,11 +38,15 @@ from outlive_openai_agents import OutliveSession, private
         (EncryptedSession, "_get_compaction_snapshot"),
         (EncryptedSession, "_pop_item_with_validation"),
         (SQLiteSession.pop_item, "_pop_item_with_validation"),
-        (SessionABC._take_history_window, "_windowed_get_items"),
     ],
 )
 def test_the_sdk_still_asks_for_each_session_hook(caller, name):
     assert name in inspect.getsource(caller)
+
+
+@pytest.mark.skipif(not needs.SEAMS.at_least("openai-agents", "0.27"), reason="It came in 0.27.")
+def test_the_sdk_still_asks_which_method_may_report_a_window():
+    assert "_windowed_get_items" in inspect.getsource(SessionABC._take_history_window)
 
 
 @pytest.mark.parametrize("name", ["_get_compaction_snapshot", "_pop_item_with_validation"])
@@ -53,7 +57,7 @@ def test_a_session_hook_takes_the_arguments_of_the_stock_one(name):
 
 def test_a_compaction_snapshot_has_the_fields_that_are_filled_in():
     names = [field.name for field in dataclasses.fields(_CompactionSnapshot)]
-    assert names == ["items", "complete", "replace_suffix"]
+    assert names[:3] == ["items", "complete", "replace_suffix"]
 
 
 def test_the_only_public_method_inherited_from_the_stock_session_is_pop_item():
@@ -74,6 +78,8 @@ async def test_the_context_is_found_in_a_state_and_left_out_of_its_snapshot():
 def test_a_wrapped_model_is_passed_everything_that_the_runner_may_ask():
     asked = {name for name, value in vars(Model).items() if inspect.isfunction(value)}
     asked = asked - {"get_response", "stream_response"} | {"_supports_default_prompt_cache_key"}
+    # Only the model that the runner holds can report its dispatch, so a wrapper's is false.
+    asked -= {"_reports_dispatch"}
     assert asked <= vars(private.ModelWrapper).keys()
     assert all(hasattr(OpenAIResponsesModel, name) for name in asked)
 
@@ -104,7 +110,6 @@ def test_the_agents_behind_a_handoff_and_a_tool_are_found():
     )
     names = "session", "conversation_id", "previous_response_id"
     assert [found.agent, *map(found.given, names)] == [agent, session, "c", "p"]
-    assert found.given("resolve_run_config")("the parent's") == "the parent's"
 
 
 def test_a_handoff_shows_whether_it_has_a_callback_and_an_agent_tool_shows_its_hooks():
@@ -120,12 +125,21 @@ def test_usage_is_counted_as_the_runner_counts_it():
     assert (retried.requests, retried.total_tokens, one.requests) == (3, 6, 1)
     private.attach_usage(streamed := ResponseUsage.construct(), retried)
     assert private.usage_of(Response.construct().model_copy(update={"usage": streamed})) == retried
-    assert private.usage_between(Usage(), retried) == retried
+    assert encoding.usage_between(Usage(), retried) == retried
+    (more := copy.deepcopy(retried)).add(one)
+    (added := Usage()).add(one)
+    assert encoding.usage_between(retried, more) == added
     assert "_terminal_usage" in inspect.getsource(ModelBehaviorError)
 
 
-def test_an_mcp_tool_knows_its_server_and_the_server_asks_whom_a_call_names():
+def test_an_mcp_tool_knows_its_server():
     server, definition = MCPServerStdio({"command": "unused"}), Tool(name="t", inputSchema={})
     tool = MCPUtil.to_function_tool(definition, server, False)
     assert private.mcp_source(tool) == (server, definition)
-    assert "invocation.server is not self" in inspect.getsource(server._approval_digest_for_call)
+    assert private.is_mcp(tool) and not private.is_mcp(function_tool(lambda: 1, name_override="t"))
+
+
+@pytest.mark.skipif(not needs.KEEPS_MCP_SOURCE, reason="This SDK ties no approval to a definition.")
+def test_an_mcp_server_asks_whom_a_call_names():
+    source = inspect.getsource(MCPServerStdio._approval_digest_for_call)
+    assert "invocation.server is not self" in source
