@@ -65,7 +65,7 @@ class OutliveArtifactService(BaseArtifactService):
         session_id: str | None = None,
         version: int | None = None,
     ) -> types.Part | None:
-        depth = private.REFERENCE_DEPTH
+        depth = private.reference_depth()
         while True:
             folder, name = _locate(app_name, user_id, session_id, filename)
             found = await self._artifacts.get.aio(folder, name, version)

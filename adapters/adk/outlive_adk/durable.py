@@ -15,11 +15,12 @@ from google.genai import types
 
 from outlive import Durable, Ledger, Run, UsageError
 from outlive.adapter import Attempt, DurableSettings, Finished, LedgerLike, as_ledger, store_of
-from outlive_adk import messages, results
+from outlive_adk import messages, probe, results
 from outlive_adk.guarding import ToolGuard, warn_of_unguarded
 from outlive_adk.history import FRAMEWORK, OutliveSessionService
 from outlive_adk.invocation import Invocation, Wired
 from outlive_adk.layout import Layout
+from outlive_adk.needs import SEAMS
 from outlive_adk.nodes import with_checkpoints
 from outlive_adk.replayed_services import with_recorded_summaries
 from outlive_adk.run_history import RunSessionService
@@ -60,6 +61,7 @@ class DurableAgent(Durable):
         name: str | None = None,
         **settings: Unpack[DurableSettings],
     ) -> None:
+        check_seams()
         if not isinstance(agent, BaseNode | App):
             raise UsageError(
                 f"durable takes an ADK agent, Workflow or App, not a {type(agent).__name__}."
@@ -115,6 +117,10 @@ def durable(
     made = DurableAgent(agent, ledger, name=name, **settings)
     _declared.add(made)
     return made
+
+
+def check_seams() -> None:
+    SEAMS.check(lambda trial: probe.program(trial, DurableAgent))
 
 
 def declared_workflow(ledger: Ledger, name: str, version: str) -> BaseNode | None:

@@ -134,7 +134,7 @@ def in_view(events: list[Event], went_on: Callable[[str], bool]) -> tuple[set[st
         if "/" in path and (result or event.actions.route is not None) and not went_on(path):
             finished.add(path)
         for name, node in ((event.actions.agent_state or {}).get("nodes") or {}).items():
-            if node.get("status") == private.NODE_COMPLETED and f"{path}/{name}" in latest:
+            if node.get("status") == private.node_completed() and f"{path}/{name}" in latest:
                 finished.add(latest[f"{path}/{name}"])
     # An agent that starts over calls its tools again, with whatever runs inside them.
     starting_over = agents - finished

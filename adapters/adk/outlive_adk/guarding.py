@@ -41,6 +41,8 @@ class ToolGuard:
     def policy(self, tool: BaseTool) -> EffectPolicy | None:
         """None if the tool is harmless or guards itself."""
         function, definition = getattr(tool, "func", None), getattr(tool, "raw_mcp_tool", None)
+        if definition is not None:
+            private.check_mcp()
         return Tool(
             [tool.name],
             [] if function is None else [function],

@@ -9,6 +9,7 @@ from google.genai import types
 from outlive import EffectPolicy
 from outlive.adapter import LedgerLike, as_ledger, check_name, declare_tools, store_of
 from outlive_adk import private
+from outlive_adk.durable import check_seams
 from outlive_adk.guarding import ToolGuard
 from outlive_adk.hosting import Hosts
 from outlive_adk.leftovers import close_open_calls, correct_aborted
@@ -39,6 +40,7 @@ class OutlivePlugin(Interceptor):
         version: str = "1",
         name: str = "outlive",
     ) -> None:
+        check_seams()
         self.ledger = as_ledger(ledger)
         policies = declare_tools(self.ledger, effects, strict=strict, read_only=read_only)
         super().__init__(name, ToolGuard(store_of(self.ledger), policies))

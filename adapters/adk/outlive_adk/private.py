@@ -1,4 +1,7 @@
-"""ADK's private names, but those of `seams.py`. `tests/test_private.py` fails when one moves."""
+"""ADK's private names, but those of `seams.py`.
+
+`needs.py` lists them for the check that `durable` makes, and `tests/test_private.py` tries them.
+"""
 
 import contextlib
 import copy
@@ -6,17 +9,13 @@ from collections.abc import Awaitable, Callable, Iterator
 from typing import Any
 
 from google.adk.agents import Context, InvocationContext, LlmAgent
-from google.adk.agents._callback_metadata import CallbackType
-from google.adk.artifacts import artifact_util
-from google.adk.events import Event, _abort_events
-from google.adk.sessions import BaseSessionService, Session, _session_util
-from google.adk.tools._node_tool import NodeTool
+from google.adk.events import Event
+from google.adk.sessions import BaseSessionService, Session
 from google.adk.tools.base_tool import BaseTool
-from google.adk.utils import _callback_pipeline, _sync_runner
-from google.adk.workflow import BaseNode, _base_node, _errors
-from google.adk.workflow._node_status import NodeStatus
-from google.adk.workflow.utils import _workflow_hitl_utils
+from google.adk.workflow import BaseNode
 from google.genai import types
+
+from outlive_adk import needs
 
 
 def revision_of(session: Session) -> int | None:
@@ -42,19 +41,22 @@ def skip_table_setup(service: BaseSessionService, *, legacy: bool) -> None:
 
 def json_safe(state: dict[str, Any]) -> dict[str, Any]:
     """State as ADK's persistent services store it, which no public function gives."""
-    return _session_util.make_json_safe_state(state)
+    return dict(needs.json_safe_state(state))
 
 
 def is_tombstone(part: types.Part) -> bool:
     """Whether a rewind saved this part to remove an artifact. ADK alone defines the marker."""
-    return artifact_util._is_rewind_tombstone(part)
+    return bool(needs.is_rewind_tombstone(part))
 
 
-# How many references in a row ADK's own artifact services follow.
-REFERENCE_DEPTH = artifact_util._MAX_ARTIFACT_REFERENCE_DEPTH
+def reference_depth() -> int:
+    """How many references in a row ADK's own artifact services follow."""
+    return int(needs.REFERENCE_DEPTH)
 
-# How a workflow's checkpoint says that a node has finished.
-NODE_COMPLETED = NodeStatus.COMPLETED.value
+
+def node_completed() -> object:
+    """How a workflow's checkpoint says that a node has finished."""
+    return needs.COMPLETED.value
 
 
 def invocation_of(context: Context) -> InvocationContext:
@@ -68,32 +70,35 @@ def set_invocation(context: Context, invocation: InvocationContext) -> None:
 
 def running_context() -> Context | None:
     """The context of the node or tool whose code is running. No plugin is told of a node."""
-    return _sync_runner._SYNC_CALLABLE_CONTEXT.get()
+    context: Context | None = needs.running_context.get()
+    return context
 
 
 def sync_calls_through(
     run: Callable[[Callable[..., Any], dict[str, Any]], Awaitable[Any]] | None,
 ) -> contextlib.AbstractContextManager[None]:
     """Choose how sync tools and nodes are called. The public option offers only a small pool."""
-    return _sync_runner.use_sync_callable_runner(run)
+    scope: contextlib.AbstractContextManager[None] = needs.use_sync_runner(run)
+    return scope
 
 
 def nodes_under(root: BaseNode) -> Iterator[BaseNode]:
-    return _base_node._walk_static_nodes(root)
+    return iter(needs.walk_nodes(root))
 
 
 def children_of(node: BaseNode) -> Iterator[BaseNode]:
     return node._iter_static_children()
 
 
-def node_of(tool: object) -> BaseNode | None:
+def node_of(tool: Any) -> BaseNode | None:
     """The workflow or node that a tool runs."""
-    return tool.node if isinstance(tool, NodeTool) else None
+    return tool.node if isinstance(tool, needs.NodeTool) else None
 
 
 def error_of_child(error: Exception) -> Exception:
     """What the node raised, if this is the error in which `run_node` wraps that."""
-    return error.error if isinstance(error, _errors.DynamicNodeFailError) else error
+    inner: Exception = vars(error)["error"] if isinstance(error, needs.ChildFailed) else error
+    return inner
 
 
 def model_of(summarizer: object) -> str | None:
@@ -110,26 +115,32 @@ def schema_of(tool: BaseTool) -> dict[str, Any] | None:
 
 
 def is_abort(event: Event) -> bool:
-    return _abort_events.is_abort_event(event)
+    return bool(needs.is_abort_event(event))
 
 
 def is_confirmation_of_node(call_id: str | None, path: str) -> bool:
     """A node's confirmation looks like any other request for input, apart from its id."""
-    return call_id == _workflow_hitl_utils.confirmation_interrupt_id(path)
+    return bool(call_id == needs.confirmation_id(path))
 
 
 async def before_tool_callbacks(
     agent: LlmAgent, tool: BaseTool, args: dict[str, Any], context: Context
 ) -> Any:
     """Run an agent's callbacks as ADK does, which adapts to the names of their parameters."""
-    return await _callback_pipeline._run_callbacks(
+    return await needs.callback_pipeline._run_callbacks(
         agent.canonical_before_tool_callbacks,
-        _callback_pipeline._stop_on_non_none,
+        needs.callback_pipeline._stop_on_non_none,
         tool=tool,
         args=args,
         tool_context=context,
-        callback_type=CallbackType.BEFORE_TOOL,
+        callback_type=needs.BEFORE_TOOL,
     )
+
+
+def check_mcp() -> None:
+    """Left until an MCP tool is met, since importing those takes long and needs another package."""
+    caller = "google.adk.tools.mcp_tool:McpTool._run_async_impl"
+    needs.SEAMS.insist(caller, uses="_call_tool_on_session")
 
 
 def sending_through(tool: BaseTool, send: Callable[[Callable[[], Any]], Any]) -> BaseTool:

@@ -2,7 +2,7 @@
 
 No plugin is told of a node, and none can stand in for a callback that returns None. So five of
 ADK's private functions are wrapped, once in a process. Outside a run they only call ADK's own.
-`tests/test_private.py` fails when one moves.
+`needs.py` checks that each is there, and `probe.py` that ADK still calls it.
 """
 
 import copy
@@ -14,10 +14,8 @@ from typing import Any
 
 from google.adk.agents import Context
 from google.adk.plugins import BasePlugin, PluginManager
-from google.adk.utils import _callback_pipeline
-from google.adk.workflow._dynamic_node_scheduler import DynamicNodeScheduler
-from google.adk.workflow._node_runner import NodeRunner
 
+from outlive_adk import needs
 from outlive_adk.places import RunHalted
 from outlive_adk.recording import current_recorder
 
@@ -26,16 +24,28 @@ class OwnPlugin(BasePlugin):
     """Its callbacks are the adapter's, and are never recorded."""
 
 
+called: set[str] = set()
+"""The wrapped functions that ADK has been seen to call."""
+
+
 @functools.cache
 def open_seams() -> None:
-    for owner, name, wrapper in SEAMS:
+    for owner, name, wrapper in WRAPPED:
         stock = getattr(owner, name)
-        setattr(owner, name, functools.wraps(stock)(wrapper(stock)))
+        setattr(owner, name, functools.wraps(stock)(wrapper(_noting(name, stock))))
+
+
+def _noting(name: str, stock: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        called.add(name)
+        return stock(*args, **kwargs)
+
+    return call
 
 
 def _around_a_node(stock: Callable[..., Any]) -> Callable[..., Any]:
-    async def execute(runner: NodeRunner, ctx: Context, node_input: Any) -> None:
-        recorder, work = current_recorder(), functools.partial(stock, runner, ctx, node_input)
+    async def execute(runner: Any, ctx: Context, *args: Any, **kwargs: Any) -> None:
+        recorder, work = current_recorder(), functools.partial(stock, runner, ctx, *args, **kwargs)
         await (recorder.nodes.run(ctx, work) if recorder else work())
 
     return execute
@@ -106,10 +116,10 @@ def _recorded(plugin: BasePlugin, name: str) -> Any:
     return SimpleNamespace(name=plugin.name, **{name: callback})
 
 
-SEAMS: list[tuple[object, str, Callable[[Any], Any]]] = [
-    (NodeRunner, "_execute_node", _around_a_node),
-    (DynamicNodeScheduler, "_execute_step", _around_a_child),
-    (_callback_pipeline, "_invoke_callback", _around_an_agents_callback),
+WRAPPED: list[tuple[object, str, Callable[[Any], Any]]] = [
+    (needs.NodeRunner, "_execute_node", _around_a_node),
+    (needs.Scheduler, "_execute_step", _around_a_child),
+    (needs.callback_pipeline, "_invoke_callback", _around_an_agents_callback),
     (PluginManager, "_run_callbacks", _around_a_plugins_callback),
     (PluginManager, "_run_notification_callbacks", _around_a_plugins_callback),
 ]

@@ -1,7 +1,6 @@
 """Each private name of ADK's that the adapter relies on is still there, and means the same."""
 
 import datetime as dt
-import inspect
 
 from google.adk.agents import Context, LlmAgent
 from google.adk.apps import App, ResumabilityConfig
@@ -16,7 +15,7 @@ from google.adk.tools.mcp_tool import McpTool
 from google.adk.workflow import Workflow
 from google.genai import types
 
-from outlive_adk import private, seams
+from outlive_adk import private
 
 
 def test_adk_copies_the_revision_from_handle_to_handle():
@@ -34,7 +33,7 @@ def test_adk_still_gives_state_its_json_form():
 def test_adk_still_defines_the_tombstone_and_the_depth_of_references():
     assert private.is_tombstone(artifact_util._new_rewind_tombstone())
     assert not private.is_tombstone(types.Part(text=""))
-    assert private.REFERENCE_DEPTH >= 1
+    assert private.reference_depth() >= 1
 
 
 async def test_the_stock_service_can_be_kept_from_creating_tables(tmp_path):
@@ -71,7 +70,7 @@ async def test_adk_still_shows_its_nodes_and_lets_their_sync_code_be_moved():
     assert seen == ["moved", True, True]
     assert {"flow", "first", "second"} <= {node.name for node in private.nodes_under(flow)}
     assert [node.name for node in private.children_of(flow)] == ["first", "second"]
-    assert events[-1].actions.agent_state["nodes"]["first"]["status"] == private.NODE_COMPLETED
+    assert events[-1].actions.agent_state["nodes"]["first"]["status"] == private.node_completed()
     (asking,) = [event for event in events if event.get_function_calls()]
     assert private.is_confirmation_of_node(asking.get_function_calls()[0].id, asking.node_info.path)
 
@@ -82,15 +81,6 @@ async def test_adk_still_wraps_workflows_marks_aborts_and_sends_mcp_requests_in_
     assert private.node_of(tool).name == "flow"
     assert private.is_abort(Event(error_code=_abort_events._INVOCATION_ABORTED))
     assert callable(McpTool._call_tool_on_session)
-
-
-def test_the_functions_that_the_adapter_wraps_still_take_what_it_passes():
-    taken = [list(inspect.signature(getattr(*seam[:2])).parameters) for seam in seams.SEAMS]
-    assert taken[0] == ["self", "ctx", "node_input"]
-    assert taken[1][:4] == ["self", "ctx", "node", "node_input"]
-    assert {"run_id", "node_name"} <= set(taken[1])
-    assert taken[2] == ["_callback", "args", "kwargs"]
-    assert taken[3] == taken[4] == ["self", "callback_name", "kwargs"]
 
 
 def test_adk_still_shows_a_tools_schema_and_a_summarizers_model(world):
