@@ -68,7 +68,7 @@ def to_draft(
     carried: dict[str, Append] = {}
     unchanged = []
     for channel, value in values.items():
-        if isinstance(value, TranscriptWrite | TranscriptRef):
+        if isinstance(value, (TranscriptWrite, TranscriptRef)):
             append = _to_append(codec, channel, value)
             (changed if channel in new_versions else carried)[channel] = append
         elif channel in new_versions or channel not in versions:
@@ -91,7 +91,7 @@ def to_draft(
     )
 
 
-def _to_append(codec: Codec, channel: str, value: TranscriptWrite | TranscriptRef) -> Append:
+def _to_append(codec: Codec, channel: str, value: "TranscriptWrite | TranscriptRef") -> Append:
     if isinstance(value, TranscriptRef):
         return Append(value.transcript_id, value.head, value.head)
     what = f"Transcript {value.transcript_id!r} of channel {channel!r}"

@@ -14,11 +14,12 @@ from langgraph.pregel import Pregel
 
 from outlive import Durable, Ledger, Run, UsageError
 from outlive.adapter import Attempt, DurableSettings, Finished, LedgerLike, as_ledger, store_of
-from outlive_langgraph import messages, reach, results, seams
+from outlive_langgraph import messages, probe, reach, results, seams
 from outlive_langgraph.checkpoints import FRAMEWORK
 from outlive_langgraph.history import OutliveSaver
 from outlive_langgraph.invocation import Invocation, Wired
 from outlive_langgraph.memory import OutliveStore
+from outlive_langgraph.needs import SEAMS
 from outlive_langgraph.pauses import has_breakpoints
 from outlive_langgraph.places import Graph
 from outlive_langgraph.run_history import for_tenant
@@ -52,6 +53,7 @@ class DurableGraph(Durable):
         name: str | None = None,
         **settings: Unpack[DurableSettings],
     ) -> None:
+        check_seams()
         if not isinstance(graph, Pregel):
             hint = " Call its compile() first." if hasattr(graph, "compile") else ""
             raise UsageError(f"durable takes a compiled graph, not a {type(graph).__name__}.{hint}")
@@ -96,6 +98,10 @@ def durable(
     `config` and `stream_mode`. The graph is left as it is; the wired copy is `.graph`.
     """
     return DurableGraph(graph, ledger, name=name, **settings)
+
+
+def check_seams() -> None:
+    SEAMS.check(lambda trial: probe.program(trial, DurableGraph))
 
 
 def _warn_of_remote_graphs(graph: Graph) -> None:

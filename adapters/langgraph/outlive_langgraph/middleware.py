@@ -22,6 +22,7 @@ from outlive.adapter import (
 )
 from outlive_langgraph import guarding, wiring
 from outlive_langgraph.checkpoints import settings, text
+from outlive_langgraph.durable import check_seams
 
 
 class OutliveMiddleware(AgentMiddleware[Any, Any, Any]):
@@ -44,6 +45,7 @@ class OutliveMiddleware(AgentMiddleware[Any, Any, Any]):
         strict: bool = False,
         read_only: Collection[str] = (),
     ) -> None:
+        check_seams()
         super().__init__()
         self.ledger = as_ledger(ledger)
         self._policies = declare_tools(self.ledger, effects, strict=strict, read_only=read_only)

@@ -1,50 +1,61 @@
-"""Every private name of LangGraph that Outlive uses. tests/test_private.py fails when one moves."""
+"""Every private name of LangGraph that Outlive uses.
+
+`needs.py` lists them for the check that `durable` makes, and `tests/test_private.py` tries them.
+"""
 
 import copy
 import functools
 import sys
 import traceback
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import BaseMessage
 from langchain_core.runnables import RunnableConfig
 from langchain_core.runnables.config import run_in_executor
 from langchain_core.tools import BaseTool
-
-# How a graph merges its config with that of the task which invokes it.
-from langgraph._internal._config import ensure_config
-
-# Keys of a task's config, and of its writes. A run's saver has to set or recognise them.
-from langgraph._internal._constants import CONFIG_KEY_CALL as CALL
-from langgraph._internal._constants import CONFIG_KEY_CHECKPOINTER as CHECKPOINTER
-from langgraph._internal._constants import CONFIG_KEY_DURABILITY as DURABILITY
-from langgraph._internal._constants import CONFIG_KEY_NODE_ERROR as _NODE_ERROR
-from langgraph._internal._constants import CONFIG_KEY_READ as _READ
-from langgraph._internal._constants import CONFIG_KEY_RESUMING as RESUMING
-from langgraph._internal._constants import CONFIG_KEY_SCRATCHPAD as _SCRATCHPAD
-from langgraph._internal._constants import CONFIG_KEY_SEND as _SEND
-from langgraph._internal._constants import (
-    ERROR,
-    ERROR_SOURCE_NODE,
-    INTERRUPT,
-    NULL_TASK_ID,
-    RESUME,
-    RETURN,
-)
-
-# What a node's function is compiled to.
-from langgraph._internal._runnable import RunnableCallable
-
-# A saver for delta and transcript channels takes and returns these, which have no public name.
-from langgraph.checkpoint.serde.types import _DeltaSnapshot as DeltaSnapshot
-from langgraph.checkpoint.serde.types import _Transcript as Transcript
-from langgraph.checkpoint.serde.types import _TranscriptEntry as TranscriptEntry
-from langgraph.checkpoint.serde.types import _TranscriptRef as TranscriptRef
-from langgraph.checkpoint.serde.types import _TranscriptWrite as TranscriptWrite
 from langgraph.prebuilt import ToolNode
 from langgraph.types import StateSnapshot, interrupt
+
+from outlive_langgraph.needs import SEAMS, SNAPSHOT_TAKES_SAVER, ensure_config
+
+
+def _constant(name: str) -> Any:
+    """A key of a task's config, or of its writes. A run's saver has to set or recognise them."""
+    return SEAMS.need(f"langgraph._internal._constants:{name}")
+
+
+CALL = _constant("CONFIG_KEY_CALL")
+CHECKPOINTER = _constant("CONFIG_KEY_CHECKPOINTER")
+DURABILITY = _constant("CONFIG_KEY_DURABILITY")
+RESUMING = _constant("CONFIG_KEY_RESUMING")
+_NODE_ERROR = _constant("CONFIG_KEY_NODE_ERROR")
+_READ = _constant("CONFIG_KEY_READ")
+_SCRATCHPAD = _constant("CONFIG_KEY_SCRATCHPAD")
+_SEND = _constant("CONFIG_KEY_SEND")
+ERROR = _constant("ERROR")
+NULL_TASK_ID = _constant("NULL_TASK_ID")
+RETURN = _constant("RETURN")
+
+if TYPE_CHECKING:
+    from langgraph._internal._runnable import RunnableCallable
+    from langgraph.checkpoint.serde.types import _DeltaSnapshot as DeltaSnapshot
+    from langgraph.checkpoint.serde.types import _Transcript as Transcript
+    from langgraph.checkpoint.serde.types import _TranscriptEntry as TranscriptEntry
+    from langgraph.checkpoint.serde.types import _TranscriptRef as TranscriptRef
+    from langgraph.checkpoint.serde.types import _TranscriptWrite as TranscriptWrite
+else:
+    # What a node's function is compiled to.
+    RunnableCallable = SEAMS.need("langgraph._internal._runnable:RunnableCallable")
+
+    # A saver for delta and transcript channels takes and returns these, which have no public name.
+    _TYPES = "langgraph.checkpoint.serde.types"
+    DeltaSnapshot = SEAMS.need(f"{_TYPES}:_DeltaSnapshot", "value")
+    Transcript = SEAMS.need(f"{_TYPES}:_Transcript", "transcript_id, entries, has_later_entries")
+    TranscriptEntry = SEAMS.need(f"{_TYPES}:_TranscriptEntry", "seq, message_id, value")
+    TranscriptRef = SEAMS.need(f"{_TYPES}:_TranscriptRef", "transcript_id, head")
+    TranscriptWrite = SEAMS.need(f"{_TYPES}:_TranscriptWrite", "transcript_id, base, head, entries")
 
 __all__ = [
     "CALL",
@@ -64,7 +75,7 @@ __all__ = [
 ]
 
 
-UNFINISHED = (ERROR, ERROR_SOURCE_NODE, INTERRUPT, RESUME)
+UNFINISHED = (ERROR, *map(_constant, ["ERROR_SOURCE_NODE", "INTERRUPT", "RESUME"]))
 """What a task that has not finished may have written."""
 
 GENERATE = "_generate_with_cache", "_agenerate_with_cache"
@@ -85,7 +96,8 @@ def next_nodes(channel_values: Mapping[str, Any]) -> set[str]:
 
 def config_of(graph: Any, config: RunnableConfig | None) -> RunnableConfig:
     """The config under which this invocation of the graph will run."""
-    return ensure_config(graph.config, config)
+    merged: RunnableConfig = ensure_config(graph.config, config)
+    return merged
 
 
 def watch_writes(task: RunnableConfig) -> list[tuple[str, Any]]:
@@ -209,7 +221,9 @@ def lacks_async_form(error: NotImplementedError) -> bool:
 
 def is_mcp_error_result(error: Exception) -> bool:
     """`langchain.mcp` raises one type for the server's answer and, with a cause, for a timeout."""
-    kind = getattr(sys.modules.get("langchain.mcp.tools"), "_MCPToolError", ())
+    module = sys.modules.get("langchain.mcp.tools")
+    # The second is its earlier name. With neither, the outcome is unknown, which is safe.
+    kind = getattr(module, "_MCPToolError", None) or getattr(module, "_MCPToolExecutionError", ())
     return isinstance(error, kind) and error.__cause__ is None
 
 
@@ -266,5 +280,9 @@ def bodies_of(tool: BaseTool) -> list[Callable[..., Any]]:
 async def own_state(graph: Any, saver: Any, config: RunnableConfig) -> StateSnapshot:
     """A graph's state at a checkpoint. `aget_state` would look for a subgraph in its namespace."""
     saved = await saver.aget_tuple(config)
-    state: StateSnapshot = await graph._aprepare_state_snapshot(config, saved, saver=saver)
+    if SNAPSHOT_TAKES_SAVER:
+        prepare = functools.partial(graph._aprepare_state_snapshot, saver=saver)
+    else:  # in early releases of 1.2
+        prepare = graph.copy({"checkpointer": saver})._aprepare_state_snapshot
+    state: StateSnapshot = await prepare(config, saved)
     return state

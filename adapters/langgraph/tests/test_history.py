@@ -15,7 +15,6 @@ import sqlalchemy as sa
 from cryptography.fernet import Fernet
 from langchain_core.messages import AIMessage, HumanMessage, RemoveMessage
 from langgraph.channels.delta import DeltaChannel
-from langgraph.channels.transcript import TranscriptChannel
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
@@ -29,6 +28,11 @@ from outlive.history.checkpoints import tables
 from outlive.history.checkpoints.model import ThreadDeleted
 from outlive.history.threads import ThreadOwnedByAnother
 from outlive_langgraph import OutliveSaver
+
+try:
+    from langgraph.channels.transcript import TranscriptChannel
+except ModuleNotFoundError:
+    TranscriptChannel = None
 
 pytestmark = pytest.mark.slow
 
@@ -54,8 +58,13 @@ class Transcript(TypedDict):
     messages: Annotated[list, TranscriptChannel]
 
 
+def with_transcripts(case):
+    lacking = pytest.mark.skipif(TranscriptChannel is None, reason="It came in LangGraph 1.3.")
+    return pytest.param(case, marks=lacking)
+
+
 every_channel = pytest.mark.parametrize(
-    "schema", [MessagesState, Delta, DeltaWithoutSnapshot, Transcript]
+    "schema", [MessagesState, Delta, DeltaWithoutSnapshot, with_transcripts(Transcript)]
 )
 
 
@@ -278,7 +287,7 @@ def test_a_copy_goes_on_by_itself_after_its_source_is_deleted(ledger, schema):
     assert stored(ledger) == b""
 
 
-@pytest.mark.parametrize("schema", [MessagesState, Delta, Transcript])
+@pytest.mark.parametrize("schema", [MessagesState, Delta, with_transcripts(Transcript)])
 def test_pruning_beside_a_running_conversation_loses_nothing(ledger, schema):
     def talk():
         graph = chat(OutliveSaver(ledger), schema)
@@ -362,7 +371,9 @@ def test_a_copy_with_an_allowlist_reads_with_its_own_serializer(ledger):
     assert strict.get(T)["channel_values"]["orders"][1] == {"id": 7}
 
 
-@pytest.mark.parametrize("kind", ["plain", "encrypted", "subgraph", "delta", "transcript"])
+@pytest.mark.parametrize(
+    "kind", ["plain", "encrypted", "subgraph", "delta", with_transcripts("transcript")]
+)
 def test_bytes_grow_linearly_with_the_turns(sqlite_url, kind):
     schema = {"delta": Delta, "transcript": Transcript}.get(kind, MessagesState)
     serde = EncryptedSerializer(Cipher()) if kind == "encrypted" else None
