@@ -1,15 +1,18 @@
 """Installs Outlive as a user would, in fresh environments outside the checkout: `make installs`.
 
-Each extra goes in alone, from the built wheel, on the oldest and the newest Python found. All of
-them go in together from the repository's git URL, and once at the lowest versions that are allowed.
+Each extra goes in alone, from the built wheel, and all together from the repository's git URL. The
+cases are shared between the oldest and the newest Python found. Then core and each framework go in
+alone at the lowest versions allowed, since together they lift each other's, and are tested there.
 """
 
 import argparse
+import itertools
 import os
 import shutil
 import subprocess
 import sys
 import tempfile
+import time
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -25,6 +28,8 @@ FRAMEWORKS = {
     "adk": "outlive_adk",
     "openai-agents": "outlive_openai_agents",
     "langgraph": "outlive_langgraph",
+    "agent-framework": "outlive_agent_framework",
+    "pydantic-ai": "outlive_pydantic_ai",
 }
 IMPORTS = {
     "console": "from outlive.console import create_app",
@@ -37,6 +42,19 @@ IN_THE_WHEEL = [
     "outlive/db/migrations/versions/0002_traces.py",
     "outlive/console/templates/",
     *(f"{name}/py.typed" for name in ("outlive", "outlive_conformance", *FRAMEWORKS.values())),
+]
+# These go in after the rest, so that they neither supply nor lift what Outlive should have named.
+TESTING = ["pytest", "pytest-asyncio", "pytest-timeout"]
+ALSO_TESTING = {
+    "": ["httpx", "hypothesis", "psycopg-pool"],
+    "adk": ["aiosqlite", "greenlet", "mcp"],
+}
+CORE_EXTRAS = ["postgres", "console", "a2a"]
+# What leans most on each of core's dependencies.
+CORE_TESTS = [
+    *("test_a2a.py", "test_database.py", "test_encryption.py", "test_migrations.py"),
+    *("test_pipeline.py", "test_recall.py", "test_schedules.py", "test_waits.py"),
+    *("operating/test_cli.py", "operating/test_console.py"),
 ]
 
 
@@ -57,10 +75,11 @@ class Failed(Exception):
     pass
 
 
-def call(*command: str | Path, cwd: Path = ROOT, succeeds: bool = True) -> str:
+def call(*command: str | Path, cwd: Path = ROOT, succeeds: bool = True, **more: str) -> str:
     unset = ("VIRTUAL_ENV", "PYTHONPATH", "OUTLIVE_URL", "OUTLIVE_KEYS")
     env = {name: value for name, value in os.environ.items() if name not in unset}
     env.update(OPENAI_AGENTS_DISABLE_TRACING="1", LANGSMITH_TRACING="false", NO_GCE_CHECK="true")
+    env.update(more)
     done = subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True, timeout=900)
     if (done.returncode == 0) != succeeds:
         shown = " ".join(map(str, command))
@@ -83,19 +102,52 @@ def pythons() -> list[str]:
     return [path for _, path in dict.fromkeys([usable[0], usable[-1]])]
 
 
+def install(case: Case, folder: Path) -> Path:
+    python = folder / "env/bin/python"
+    call(UV, "venv", "--quiet", "--python", case.python, folder / "env", cwd=folder)
+    extras = [case.extra] if case.extra else CORE_EXTRAS if case.lowest else []
+    wanted = [f"outlive[{','.join(extras)}] @ {case.source}"]
+    if case.lowest:  # the bounds are direct requirements only when read from the project
+        wanted += ["--resolution", "lowest-direct", "-r", str(ROOT / "pyproject.toml")]
+        wanted += [f"--extra={extra}" for extra in extras]
+    call(UV, "pip", "install", "--quiet", "--python", python, *wanted, cwd=folder)
+    return python
+
+
+def check_lowest(case: Case, server_url: str) -> None:
+    """The checkout's tests, on the installed wheel: core's on both databases, or an adapter's."""
+    with tempfile.TemporaryDirectory(prefix="outlive-install-") as name:
+        folder = Path(name)
+        python = install(case, folder)
+        held = folder / "held.txt"
+        found = call(UV, "pip", "freeze", "--quiet", "--python", python, cwd=folder).splitlines()
+        held.write_text("\n".join(line for line in found if "==" in line))
+        more = [*TESTING, *ALSO_TESTING.get(case.extra, ())]
+        call(UV, "pip", "install", "--quiet", "--python", python, "-c", held, *more, cwd=folder)
+        if case.extra:
+            own = ROOT / "adapters" / case.extra.replace("-", "_") / "tests"
+            seams = [path for n in ("private", "needs") for path in own.glob(f"test_{n}.py")]
+            chosen = f"not postgres and (test_private or test_needs or {case.extra})"
+            tests: list[str | Path] = [
+                *seams,
+                ROOT / "conformance/tests/test_rules.py",
+                "-k",
+                chosen,
+            ]
+        else:
+            tests = [ROOT / "core/tests" / name for name in CORE_TESTS]
+        pytest = python, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"
+        call(*pytest, *tests, cwd=folder, OUTLIVE_TEST_POSTGRES=server_url)
+
+
 def check(case: Case, server_url: str) -> None:
     with tempfile.TemporaryDirectory(prefix="outlive-install-") as name:
         folder = Path(name)
-        python, outlive = folder / "env/bin/python", folder / "env/bin/outlive"
-        call(UV, "venv", "--quiet", "--python", case.python, folder / "env", cwd=folder)
-        wanted = [f"outlive{f'[{case.extra}]' if case.extra else ''} @ {case.source}"]
-        if case.lowest:  # the bounds are direct requirements only when read from the project
-            wanted += ["--resolution", "lowest-direct", "-r", str(ROOT / "pyproject.toml")]
-            wanted += ["--extra", case.extra]
-        call(UV, "pip", "install", "--quiet", "--python", python, *wanted, cwd=folder)
-
+        python, outlive = install(case, folder), folder / "env/bin/outlive"
         frameworks = [extra for extra in FRAMEWORKS if case.extra in (extra, "all")]
-        for example in ("job", *(f"support_{extra.replace('-', '_')}" for extra in frameworks)):
+        # Together, the demo is enough to show that each framework works.
+        alone = [case.extra.replace("-", "_")] if case.extra in FRAMEWORKS else []
+        for example in ("job", *(f"support_{extra}" for extra in alone)):
             call(python, shutil.copy(EXAMPLES / f"{example}.py", folder), cwd=folder)
         with postgres.scratch_database(server_url) as url:
             for extra, code in IMPORTS.items():
@@ -115,17 +167,18 @@ def check(case: Case, server_url: str) -> None:
 
 
 def report(case: Case, server_url: str) -> bool:
+    began = time.monotonic()
     try:
-        check(case, server_url)
+        (check_lowest if case.lowest else check)(case, server_url)
     except Failed as failure:
         print(f"FAILED {case}\n{failure}", flush=True)
         return False
-    print(f"ok     {case}", flush=True)
+    print(f"ok     {case} ({time.monotonic() - began:.0f} s)", flush=True)
     return True
 
 
 def main() -> None:
-    extras = ["", *IMPORTS, "embed"]
+    extras = [*FRAMEWORKS, "", *CORE_EXTRAS, "embed"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("extras", nargs="*", help="Only these, such as core, adk or all.")
     only = parser.parse_args().extras
@@ -138,9 +191,11 @@ def main() -> None:
         if lacking := [n for n in IN_THE_WHEEL if not any(p.startswith(n) for p in packed)]:
             sys.exit(f"The wheel lacks {', '.join(lacking)}.")
         found, git = pythons(), f"git+{ROOT.as_uri()}"
-        cases = [Case(python, "all", git) for python in found]
-        cases += [Case(found[0], "all", wheel.as_uri(), lowest=True)]
-        cases += [Case(python, extra, wheel.as_uri()) for python in found for extra in extras]
+        # The longest come first, so that both workers end together.
+        cases = [Case(found[0], extra, wheel.as_uri(), lowest=True) for extra in ("", *FRAMEWORKS)]
+        cases += [Case(found[-1], "all", git)]
+        in_turn = zip(itertools.cycle(reversed(found)), extras, strict=False)
+        cases += [Case(python, extra, wheel.as_uri()) for python, extra in in_turn]
         cases = [case for case in cases if not only or (case.extra or "core") in only]
         with ThreadPoolExecutor(2) as pool:
             results = list(pool.map(lambda case: report(case, server.url), cases))
