@@ -15,6 +15,7 @@ from outlive.adapter import (
     Requested,
     Results,
     Tool,
+    at,
 )
 from outlive_conformance.protocol import Message
 
@@ -53,9 +54,10 @@ class Recording(loop.Hooks):
 
     async def model(self, agent, said, ask):
         if (reply := await self.turns.recorded([t.__name__ for t in agent.tools])) is None:
-            async with self.turns.asking(said) as request:
+            own = said[len(self.history.earlier) :]
+            async with self.turns.asking(said, own) as request:
                 reply = await ask(request)
-            await self.turns.keep(reply, [*said[len(self.history.earlier) :], reply])
+            await self.turns.keep(reply, [*own, reply])
         if emit := self.turns.replay.attempt.emit:  # someone streams this attempt
             emit(reply)
         return reply
@@ -86,6 +88,7 @@ class DurableLoop(Durable):
         history = await History.open(replay, self.framework, messages)
         hooks = Recording(Loop(replay, self.name, messages, history), history, self.policies)
         said = [*history.earlier, *messages.of_input(attempt.input)]
-        text = await loop.run(self.agent, said, hooks)
+        with at(replay.root):
+            text = await loop.run(self.agent, said, hooks)
         await replay.finish.aio()
         return Finished(text, text, stored=text, also=history.saving(said[len(history.earlier) :]))

@@ -17,7 +17,7 @@ from outlive.kernel.attempt import Attempt, Recorded, current_attempt
 from outlive.kernel.briefing import Items
 from outlive.kernel.calls import Results, ToolCall, tool_raised
 from outlive.kernel.context import Context, Noting
-from outlive.kernel.conversing import History, Messages, Requested
+from outlive.kernel.conversing import History, Messages, Requested, messages_of
 from outlive.kernel.current import CurrentRun, acting_for
 from outlive.kernel.deferring import DeferredWaits
 from outlive.kernel.durable import Durable, DurableSettings
@@ -120,6 +120,7 @@ __all__ = [
     "is_storable",
     "keys_of",
     "mcp",
+    "messages_of",
     "names_of",
     "needs_extra",
     "note_stored",

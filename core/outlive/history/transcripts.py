@@ -28,7 +28,7 @@ _of_another_user = exists().where(_threads.key == _key, _threads.user_id != _use
 _NEWEST = Query(_rows.where(~_of_another_user).order_by(_items.seq.desc()).limit(_limit))
 _OLDEST = Query(_rows.order_by(_items.seq).limit(_limit))
 _AFTER = Query(_rows.where(_items.seq > _seq).order_by(_items.seq.desc()))
-_NAMED = Query(_rows.add_columns(_items.ref).where(_items.seq > _seq, _items.ref.is_not(None)))
+_NAMED = Query(_rows.add_columns(_items.ref).where(_items.seq > _seq).order_by(_items.seq))
 _DELETE_FROM = Query(tables.items.delete().where(_items.thread == _key, _items.seq >= _seq))
 _DELETE_THROUGH = Query(tables.items.delete().where(_items.thread == _key, _items.seq <= _seq))
 _RESERVE = Query(
@@ -108,13 +108,13 @@ class Transcript:
         return op
 
     @operation
-    def named(self, after: int) -> Flow[dict[bytes, Any]]:
-        """The values past seq `after` that `exchanging` added, by name."""
+    def named(self, after: int) -> Flow[list[tuple[bytes | None, Any]]]:
+        """The values past seq `after`, each with the name that `exchanging` gave it, if any."""
         key = self.ref.key
         rows = yield from self._store.read(
             lambda tx: tx.tuples(_NAMED, thread_key=key, at_seq=after), single=True
         )
-        return {name: self._store.unpack(payload) for _, payload, name in rows}
+        return [(name, self._store.unpack(payload)) for _, payload, name in rows]
 
     @operation
     def append(self, batch: Sequence[object]) -> Flow[None]:

@@ -33,6 +33,8 @@ class ToolCall:
     """The name of its place, if that is not its key."""
     inner_ids: list[str] = field(default_factory=list)
     """Other ids under which effects inside it are filed."""
+    waits: list[str] = field(default_factory=list)
+    """The keys of waits that are about it, and were asked outside it."""
     failure: BaseException | None = None
     """What its tool raised, whoever has turned that into a result."""
     place: Place | None = None
@@ -99,7 +101,8 @@ async def _waits_of(attempt: Attempt, call: ToolCall) -> list[Wait]:
     """Those of the call itself, and not of the calls of an agent inside it."""
     trail, store, id = attempt.trail, attempt.store, place_id(call.inside or call.key)
     own = [mark for mark in trail.under(id) if mark.trace.scope == id]
-    ids = [mark.wait for mark in (trail.marks.get(call.key), *own) if mark and mark.wait]
+    keys = call.key, *call.waits
+    ids = [mark.wait for mark in (*map(trail.marks.get, keys), *own) if mark and mark.wait]
 
     def read(tx: Tx) -> list[Wait]:
         return [asking.view(tx, store, tx.get(waits, id=wait_id)) for wait_id in ids]

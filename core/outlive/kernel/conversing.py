@@ -5,7 +5,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from outlive import values
 from outlive.base.names import digest
-from outlive.db import Tx
+from outlive.db import Store, Tx
 from outlive.history.transcripts import Transcript
 from outlive.kernel.attempt import Attempt
 from outlive.kernel.briefing import Items
@@ -13,7 +13,8 @@ from outlive.kernel.effects.telling import call_outcomes
 from outlive.kernel.entries import Codec
 from outlive.kernel.leftovers import Unfinished, split_unstored, unfinished_before
 from outlive.kernel.replay import Replay
-from outlive.runs.model import StepKind
+from outlive.runs.model import Run, StepKind
+from outlive.runs.tables import run_key
 
 M = TypeVar("M")
 
@@ -85,7 +86,7 @@ class History(Generic[M]):
         if count != start["count"]:
             replay.left_path("its thread's history was rewritten after it began")
         self.earlier = [messages.load(v) for v in (*thread.values[:count], *start["closing"])]
-        named = await self._transcript.named.aio(start["seq"])
+        named = dict(await self._transcript.named.aio(start["seq"]))
         # Where someone has removed one, the gap differs from any message, and so is filled again.
         refs = [self._ref(n) for n in range(max(seqs, default=0) - start["seq"])]
         while refs and refs[-1] not in named:
@@ -136,7 +137,23 @@ class History(Generic[M]):
         return self._transcript.exchanging(gone, new)
 
     def _ref(self, position: int) -> bytes:
-        return digest("said", self._attempt.key.hex(), position)
+        return _name(self._attempt.key, position)
+
+
+async def messages_of(
+    store: Store, framework: str, run: Run, messages: Messages[M]
+) -> tuple[list[M], list[M]]:
+    """For `_load_output`: the thread before this run, and the run's own part, as they are now."""
+    transcript = Transcript(Store(store.database, run.tenant), framework, run.thread, run.user)
+    rows, key = await transcript.named.aio(0), run_key(run.tenant, run.id)
+    names = {_name(key, position) for position in range(len(rows))}
+    own = [n for n, (name, _) in enumerate(rows) if name in names]
+    earlier = [messages.load(value) for _, value in rows[: min(own, default=0)]]
+    return earlier, [messages.load(rows[n][1]) for n in own]
+
+
+def _name(run: bytes, position: int) -> bytes:
+    return digest("said", run.hex(), position)
 
 
 def _has_stored(run: Unfinished) -> bool:

@@ -1,13 +1,12 @@
-"""One model in a loop with its tools: the keys and places of its replies and of their calls."""
+"""One model in a loop with its tools: its replies, each committed before anything acts on it."""
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Sequence
+from collections.abc import AsyncIterator, Collection, Sequence
 from typing import Any, Generic, TypeVar
 
-from outlive.base import background
-from outlive.kernel.calls import Results, ToolCall
-from outlive.kernel.context import Context, Noting
+from outlive.base import background, flow
+from outlive.kernel.calling import Calls
 from outlive.kernel.conversing import History, Requested
 from outlive.kernel.entries import Codec, Entry
 from outlive.kernel.places import Place
@@ -17,7 +16,6 @@ from outlive.usage.model import ModelUsage
 
 M = TypeVar("M")
 R = TypeVar("R")
-T = TypeVar("T")
 
 
 class Replies(Codec[R]):
@@ -30,7 +28,7 @@ class Replies(Codec[R]):
         raise NotImplementedError
 
 
-class Loop(Generic[R]):
+class Loop(Calls, Generic[R]):
     """Make one for the run's agent, and one with `Loop.inside` for each agent that code runs.
 
     A reply is matched with its record by position, and not by the model's input: instructions may
@@ -53,18 +51,16 @@ class Loop(Generic[R]):
         *,
         place: Place | None = None,
     ) -> None:
-        self.replay, self.name, self.place = replay, name, place or replay.root
+        super().__init__(replay, place or replay.root)
+        self.name = name
         self._replies, self._history = replies, history
         self._count = 0
         self._offered: Collection[str] = ()
         self._entry: Entry | None = None
         """Of the reply that is being asked for."""
         self._saving: asyncio.Task[None] | None = None
-        self._latest = ""
-        self._calls: list[Requested] = []
-        self._being_served: dict[str, asyncio.Event] = {}
-        self._is_unused = False
-        """The latest reply is new, and none of its calls has begun."""
+        self._new: str | None = None
+        """The key of the latest reply, if this attempt has asked for it."""
 
     @classmethod
     def inside(cls, replay: Replay, name: str, replies: Replies[R], input: Any = None) -> "Loop[R]":
@@ -73,17 +69,16 @@ class Loop(Generic[R]):
         spot = replay.match(f"agent {name!r}", [name, input], lambda: here.key("agent"), here)
         return cls(replay, name, replies, place=spot.inside())
 
-    # The model
-
     async def recorded(self, tools: Collection[str]) -> R | None:
         """The next reply, or None if the model is to be asked. `tools` are those on offer now."""
+        self.park()
         if self._saving is not None:  # the framework has timed the request out, and asks again
             saving, self._saving = self._saving, None
             await background.outcome(saving)
         if self.place is self.replay.root:
             self.replay.context.begin_turn()
         entry = self.replay.entry(self._next_key(), StepKind.MODEL, self.name, place=self.place)
-        self._entry, self._offered, self._is_unused = entry, tools, False
+        self._entry, self._offered, self._new = entry, tools, None
         if (found := await self.replay.turn.aio(entry)) is None:
             return None
         # Told that a tool is gone, a model would do by other means what that may have done.
@@ -92,8 +87,13 @@ class Loop(Generic[R]):
         return self._take(entry, entry.load(self._replies, found._replace(value=found.value["it"])))
 
     @contextlib.asynccontextmanager
-    async def asking(self, request: Sequence[M]) -> AsyncIterator[list[M]]:
-        """Around a request to the model, whose error it records. It gives the messages to send."""
+    async def asking(
+        self, request: Sequence[M], said: Sequence[M] | None = None
+    ) -> AsyncIterator[list[M]]:
+        """Around a request to the model. It gives the messages to send.
+
+        An error is recorded, and `said`, the run's own messages so far, then goes to the thread.
+        """
         assert self._entry is not None, "Call `recorded` first."
         history, messages = self._history, list(request)
         if history is not None:
@@ -102,6 +102,8 @@ class Loop(Generic[R]):
             yield messages
         except Exception as error:
             await self._entry.keep_error.aio(error)
+            if history is not None and said is not None and not self.replay.attempt.halted:
+                await flow.arun(self.replay.attempt.store.write(history.saving(said)))
             raise
 
     async def keep(self, reply: R, said: Sequence[Any] | None = None) -> R:
@@ -118,7 +120,7 @@ class Loop(Generic[R]):
         commit = entry.keep.aio(stored, usage=replies.usage(reply), also=also)
         self._saving = background.spawn(commit)
         await background.outcome(self._saving)
-        self._is_unused = True
+        self._new = entry.key
         return self._take(entry, reply)
 
     async def discard(self) -> None:
@@ -126,8 +128,8 @@ class Loop(Generic[R]):
 
         It does nothing once a call of that reply has begun.
         """
-        if self._is_unused and not self.replay.attempt.halted:
-            key = _discarded(self._latest)
+        if self._new is not None and not (self._has_begun or self.replay.attempt.halted):
+            key = _discarded(self._new)
             await self.replay.attempt.record.aio(key, None, kind=StepKind.NOTE, name="discarded")
 
     def _next_key(self) -> str:
@@ -139,71 +141,9 @@ class Loop(Generic[R]):
         return key
 
     def _take(self, entry: Entry, reply: R) -> R:
-        self._latest, self._calls = entry.key, list(self._replies.calls(reply))
+        self._expect(entry.key, self._replies.calls(reply))
         self._count += 1
         return reply
-
-    # Its tools
-
-    async def call(
-        self, id: str, run: Callable[[], Awaitable[T]], results: Results[T], *, nth: int = 0
-    ) -> T:
-        """The outcome of the latest reply's call with this id: the recorded one, or `run`'s.
-
-        If the reply has that id more than once, `nth` says which is meant.
-        """
-        position = [n for n, call in enumerate(self._calls) if call.id == id][nth]
-        name, self._is_unused = self._calls[position].name, False
-        # The thread's transcript knows only the outermost call.
-        call = ToolCall(f"{self._latest}/{position}", name, self.place.call_id or id, request=name)
-        noting = _Noted(results, self.replay.context, call.key, self.place)
-
-        async def watched() -> T:
-            await self._after_recorded_calls(call.key)
-            with noting.working():
-                return await run()
-
-        if self.replay.attempt.has_record(call.key):
-            self._being_served[call.key] = asyncio.Event()
-        try:
-            with noting:
-                return await self.replay.call(call, watched, noting, place=self.place)
-        finally:
-            self._being_served.pop(call.key, asyncio.Event()).set()
-
-    async def _after_recorded_calls(self, key: str) -> None:
-        """Or their changes to the context would be made over those of a call that starts now."""
-        self._being_served.pop(key, asyncio.Event()).set()  # its recorded error is tried again
-        if self.replay.attempt.number > 1 and self.replay.context.value is not None:
-            await asyncio.sleep(0)  # for those that were started with it
-            for served in list(self._being_served.values()):
-                await served.wait()
-
-
-class _Noted(Noting[T], Results[T]):
-    """A tool's result, with what the tool changed in the context."""
-
-    def __init__(self, results: Results[T], context: Context, key: str, place: Place) -> None:
-        super().__init__(context, key, [each.name for each in place.and_outers()])
-        self._results = results
-
-    def encode(self, value: T) -> Any:
-        return self._results.dump(value)
-
-    def decode(self, stored: Any) -> T:
-        return self._results.load(stored)
-
-    def stands(self, value: T) -> bool:
-        return self._results.stands(value)
-
-    def refusal(self, text: str) -> T:
-        return self._results.refusal(text)
-
-    def amended(self, result: T, text: str, about: str) -> T:
-        return self._results.amended(result, text, about)
-
-    def is_failure(self, result: T) -> bool:
-        return self._results.is_failure(result)
 
 
 def _discarded(key: str) -> str:

@@ -214,6 +214,18 @@ class Replay:
     # Pauses
 
     @operation
+    def asked(
+        self, key: str, kind: WaitKind, /, *, place: Place | None = None, **shown: Any
+    ) -> Flow[Wait]:
+        """The wait at `key`, opened if it is new. While it is open, the attempt has to `park`."""
+        attempt, tool = self.attempt, shown.get("tool")
+        label = label_of(StepKind.TOOL, tool) if tool else label_of(StepKind.WAIT, kind)
+        spot = attempt.trail.at(self._here(place), key, label)
+        mark = attempt.trail.marks.get(key)
+        attempt.trail.meet(key, answered=bool(mark and mark.result))
+        return attempt.ask.flow(key, kind, spot=spot, **shown)
+
+    @operation
     def decided(
         self,
         key: str,
@@ -229,17 +241,13 @@ class Replay:
         An approval that has its call's key, or is asked in its place, tells the model of an edit.
         A parked run sends nothing. With `after_siblings`, those get as far as they can first.
         """
-        attempt, tool = self.attempt, shown.get("tool")
-        label = label_of(StepKind.TOOL, tool) if tool else label_of(StepKind.WAIT, kind)
-        spot = attempt.trail.at(self._here(place), key, label)
-        mark = attempt.trail.marks.get(key)
-        attempt.trail.meet(key, answered=bool(mark and mark.result))
-        wait = yield from attempt.ask.flow(key, kind, spot=spot, **shown)
+        attempt, place = self.attempt, self._here(place)
+        wait = yield from self.asked.flow(key, kind, place=place, **shown)
         if wait.status is WaitStatus.OPEN:
-            attempt.halts.halt(spot.place)
+            attempt.halts.halt(place)
             try:
                 if after_siblings:
-                    yield from self.halting.flow(spot.place)
+                    yield from self.halting.flow(place)
             finally:  # a sibling's halt may come out first, and have this task cancelled
                 attempt.park([wait])
         return wait
