@@ -15,6 +15,7 @@ from outlive_adk import seams
 
 
 def program(probe: Probe, durable: Callable[..., Durable]) -> Durable:
+    probe.streamed = True
     asked = probe.mark("LlmAgent.canonical_model_async")
     paid = probe.mark("LlmRequest.tools_dict", guarded=True)
     wrapped = {name: probe.mark(name) for _, name, _ in seams.WRAPPED}

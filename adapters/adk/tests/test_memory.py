@@ -14,6 +14,7 @@ from google.genai import types
 
 from outlive import UsageError
 from outlive_adk import OutliveMemoryService, durable, memory_tools, register_services
+from outlive_adk.needs import SEAMS
 
 ANN = {"app_name": "shop", "user_id": "ann"}
 
@@ -70,13 +71,14 @@ async def test_a_turn_is_found_by_its_neighbours_words_but_not_by_a_deleted_ones
 
 
 async def test_sessions_deltas_rewinds_and_deletions_leave_what_adks_service_leaves(ledger):
+    rewinds = SEAMS.at_least("google-adk", "2.17")  # before, its service kept what a delta rewound
     for seed in range(4):
         chance, who = random.Random(seed), {"app_name": "shop", "user_id": f"user{seed}"}
         stock, ours = InMemoryMemoryService(), OutliveMemoryService(ledger, limit=100)
         events, live, sent = [], [], 0
         for step in range(16):
             invocation = f"i{step}"
-            if live and chance.random() < 0.25:
+            if live and chance.random() < 0.25 and rewinds:
                 at = chance.randrange(len(live))
                 rewind = EventActions(rewind_before_invocation_id=live[at])
                 events.append(Event(author="user", invocation_id=invocation, actions=rewind))

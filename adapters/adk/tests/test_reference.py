@@ -36,6 +36,7 @@ from pydantic import BaseModel
 
 from outlive.base.names import new_id
 from outlive_adk import OutliveArtifactService, OutliveSessionService
+from outlive_adk.needs import SEAMS
 
 SEEDED = settings(
     max_examples=12,
@@ -198,6 +199,8 @@ names = st.sampled_from(["f", "f", "user:f", "d/\0\ud800"])
 files = st.fixed_dictionaries(
     {"app_name": st.just("shop"), "user_id": owners, "session_id": sessions, "filename": names}
 )
+if not SEAMS.at_least("google-adk", "2.17"):  # which first took a file that names no session
+    files = files.filter(lambda file: file["session_id"] or file["filename"].startswith("user:"))
 numbers = st.sampled_from([None, None, 0, 1, 2, -1, 2**70])
 uris = st.builds(get_artifact_uri, st.just("shop"), owners, names, st.integers(0, 1), sessions)
 parts = st.one_of(

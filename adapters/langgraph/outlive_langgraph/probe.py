@@ -42,6 +42,7 @@ class _Scripted(BaseChatModel):
 def program(probe: Probe, durable: Callable[..., Durable]) -> Durable:
     from langsmith import tracing_context
 
+    probe.streamed = True
     probe.stack.enter_context(tracing_context(enabled=False))
 
     def model(seam: str, calls: str | None = None) -> BaseChatModel:

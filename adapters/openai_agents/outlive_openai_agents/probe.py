@@ -13,6 +13,8 @@ from outlive.adapter import Probe
 def program(probe: Probe, durable: Callable[..., Durable]) -> Durable:
     from agents.testing import ModelStep, ScriptedModel, assistant_message, function_call
 
+    probe.streamed = True
+
     def model(seam: str, *replies: list[Any]) -> ScriptedModel:
         asked = probe.mark(seam)
 

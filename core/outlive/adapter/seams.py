@@ -109,6 +109,8 @@ class Probe:
 
     def __init__(self, ledger: Ledger) -> None:
         self.ledger = ledger
+        self.streamed = False
+        """Set it to replay as a stream, where the framework has other code for that."""
         self.stack = contextlib.ExitStack()
         """For what must hold until the trial ends, such as tracing being off."""
         self._calls: Counter[str] = Counter()
@@ -147,6 +149,9 @@ def _try_out(make: Callable[[Probe], Durable]) -> list[str]:
         if run.status == "waiting":
             for wait in await probe.ledger.waits.list.aio(run_id=run.id):
                 await probe.ledger.waits.answer.aio(wait, "Yes.", by="probe")
+            if probe.streamed:
+                async for _ in program.stream("Go.", run_id=run.id):
+                    pass
             run = await program.resume(run.id)
         if (run.status, run.attempt) != ("completed", 2):
             return f"ended as {run.status} in attempt {run.attempt} ({run.error})"
