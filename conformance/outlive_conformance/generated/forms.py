@@ -18,6 +18,7 @@ _GRAPHS = {
     "langgraph-nodes": "langgraph:nodes",
     "langgraph-tasks": "langgraph:tasks",
     "adk-workflow": "adk:workflow",
+    "agent-framework-workflow": "agent_framework:workflow",
 }
 FORMS = ["job", *harnesses.KNOWN, *_GRAPHS]
 

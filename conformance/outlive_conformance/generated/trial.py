@@ -26,6 +26,7 @@ _WARM = [
     "psycopg",
     *(f"{harnesses.__name__}.{known.harness.split(':')[0]}" for known in harnesses.KNOWN.values()),
     f"{__package__}.adk",
+    f"{__package__}.agent_framework",
     f"{__package__}.langgraph",
 ]
 

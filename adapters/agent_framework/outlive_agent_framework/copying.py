@@ -1,0 +1,246 @@
+"""A workflow of one run's own. A `Workflow` holds state, and so do its executors.
+
+Data is copied. Whatever is live, such as a client, a lock or a function, is shared.
+"""
+
+import asyncio
+import contextlib
+import copy
+import dataclasses
+import inspect
+import itertools
+import uuid
+from collections import deque
+from collections.abc import Callable, Collection
+from types import FunctionType, MethodType
+from typing import Any
+
+from agent_framework import (
+    AgentExecutor,
+    AgentSession,
+    Executor,
+    FunctionalWorkflow,
+    FunctionalWorkflowAgent,
+    FunctionalWorkflowDefinition,
+    InProcRunnerContext,
+    RawAgent,
+    Workflow,
+    WorkflowAgent,
+)
+from pydantic import BaseModel
+
+from outlive import UnstorableValue, UsageError
+from outlive.adapter import Replay, attributes_of, digest, set_attributes
+from outlive_agent_framework import encoding
+from outlive_agent_framework.engine import Engine
+from outlive_agent_framework.executor_state import ENGINES_OWN, state_of
+from outlive_agent_framework.executors import Recorder
+from outlive_agent_framework.holdings import SCALARS, holds_part, parts_of
+
+_FUNCTIONAL = (
+    "A functional workflow (@workflow) keeps a record of its own, which is not durable. Make the "
+    "function a @ledger.job, and call each @step through current_run().step(...)."
+)
+REFUSED: dict[type, str] = {
+    WorkflowAgent: (
+        "workflow.as_agent() turns requests for input into tool calls, which cannot wait. Give "
+        "durable the workflow itself, or put it inside another with WorkflowExecutor."
+    ),
+    FunctionalWorkflow: _FUNCTIONAL,
+    FunctionalWorkflowAgent: _FUNCTIONAL,
+    FunctionalWorkflowDefinition: _FUNCTIONAL,
+}
+
+
+class Copier:
+    """Makes one copy.
+
+    Args:
+        replay: What the copy is to record itself in. Without one, it is a plain workflow.
+        is_fresh: Whether an executor was built for this attempt. That one is used as it is, so
+            that a closure which holds it sees the run's state.
+    """
+
+    def __init__(
+        self, replay: Replay | None = None, is_fresh: Callable[[Executor], bool] = lambda _: False
+    ) -> None:
+        self._replay, self._is_fresh = replay, is_fresh
+        self._made: dict[int, Any] = {}
+        self._originals: list[Any] = []  # so that no id is used twice
+        self._shared: set[int] = set()
+        self._sessions = itertools.count()
+        self.agents: list[RawAgent[Any]] = []
+        self.engines: dict[int, Engine] = {}
+        """By the id of the workflow's copy."""
+
+    def copy(self, value: Any) -> Any:
+        if type(value) in SCALARS:
+            return value
+        if id(value) not in self._made:
+            self._originals.append(value)
+            self._made[id(value)] = self._copy(value)
+        return self._made[id(value)]
+
+    def _copy(self, value: Any) -> Any:
+        for kind, advice in REFUSED.items():
+            if isinstance(value, kind):
+                raise UsageError(advice)
+        if isinstance(value, Workflow):
+            return self._workflow(value)
+        if isinstance(value, Executor):
+            return self._executor(value)
+        if isinstance(value, RawAgent):
+            return self._agent(value)
+        if isinstance(value, AgentSession):
+            return self._session(value)
+        if isinstance(value, MethodType) and holds_part(value.__self__):
+            return MethodType(value.__func__, self.copy(value.__self__))
+        if isinstance(value, FunctionType):
+            self._check(value)
+            return value
+        if type(value) is tuple:
+            return tuple(map(self.copy, value))
+        if isinstance(value, list | dict | deque | set) or holds_part(value):
+            return self._opened(value)
+        with contextlib.suppress(UnstorableValue):
+            encoding.dump(value)
+            return copy.deepcopy(value, self._made)
+        if _is_record(value):
+            return self._opened(value)
+        self._shared.add(id(value))
+        return value
+
+    def _opened(self, value: Any) -> Any:
+        made = self._made[id(value)] = copy.copy(value)
+        if isinstance(value, dict):
+            made.update({key: self.copy(item) for key, item in value.items()})
+        elif isinstance(value, list | deque):
+            for index, item in enumerate(value):
+                made[index] = self.copy(item)
+        set_attributes(made, {name: self.copy(one) for name, one in attributes_of(value).items()})
+        return made
+
+    def _workflow(self, workflow: Workflow) -> Workflow:
+        made = self._made[id(workflow)] = copy.copy(workflow)
+        executors = {id: self.copy(executor) for id, executor in workflow.executors.items()}
+        groups = [self._edges(group) for group in workflow.edge_groups]
+        context = InProcRunnerContext()
+        if self._replay is not None:
+            context = engine = Engine(self._replay, workflow.start_executor_id, groups)
+            groups = [engine.recording(group) for group in groups]
+            self.engines[id(made)] = engine
+            for executor in executors.values():
+                if "execute" in vars(executor):
+                    raise UsageError(
+                        f"Executor {executor.id!r} is in two workflows, or in those of two runs. "
+                        "Make one for each."
+                    )
+                executor.execute = Recorder(executor, engine, _repeats(executor), self._shared)
+        shown = workflow.to_dict()
+        Workflow.__init__(
+            made,
+            groups,
+            executors,
+            executors[workflow.start_executor_id],
+            context,
+            workflow.name,
+            workflow.description,
+            workflow.max_iterations,
+            shown["output_executors"],
+            shown["intermediate_executors"],
+        )
+        return made
+
+    def _edges(self, group: Any) -> Any:
+        for case in getattr(group, "cases", ()):
+            self._check(getattr(case, "condition", None))
+        made = copy.copy(group)
+        for name, one in vars(group).items():
+            if callable(one):
+                setattr(made, name, self.copy(one))
+        made.edges = [self._opened(edge) for edge in group.edges]
+        return made
+
+    def _executor(self, executor: Executor) -> Executor:
+        made = executor if self._is_fresh(executor) else copy.copy(executor)
+        self._made[id(executor)] = made
+        for name, value in attributes_of(executor).items():
+            if name not in ENGINES_OWN or isinstance(value, dict | FunctionType):
+                set_attributes(made, {name: self.copy(value)})
+            elif isinstance(value, asyncio.Lock):
+                set_attributes(made, {name: asyncio.Lock()})
+        return made
+
+    def _agent(self, agent: RawAgent[Any]) -> Any:
+        """An agent's state is in its session. Only what it has in common with an executor follows.
+
+        That is how a handoff's middleware tells its executor whom the model has chosen.
+        """
+        made = copy.copy(agent)
+        for name, value in vars(agent).items():
+            if type(value) is list:
+                vars(made)[name] = [self._following(item) for item in value]
+        self.agents.append(made)
+        return made
+
+    def _following(self, item: Any) -> Any:
+        def moved(one: Any) -> bool:
+            return parts_of(one) is not None and self._made.get(id(one), one) is not one
+
+        if moved(item):
+            return self._made[id(item)]
+        if not (held := {name: one for name, one in attributes_of(item).items() if moved(one)}):
+            return item
+        made = copy.copy(item)
+        set_attributes(made, {name: self._made[id(one)] for name, one in held.items()})
+        return made
+
+    def _session(self, session: AgentSession) -> AgentSession:
+        """A store that goes by the session's id must not show one run what another has said."""
+        id = session.session_id
+        if self._replay is not None and is_random(id):
+            own = digest(self._replay.attempt.key.hex(), next(self._sessions))
+            id = str(uuid.UUID(bytes=own[:16]))
+        made = AgentSession(session_id=id, service_session_id=session.service_session_id)
+        made.state.update(self.copy(session.state))
+        return made
+
+    def _check(self, function: Any) -> None:
+        """Code that reaches an executor past its copy would read and write what all runs share."""
+        reached: Collection[Any] = ()
+        names: set[str] = set()
+        if isinstance(function, MethodType):
+            reached, names = [function.__self__], set(function.__code__.co_names)
+        elif isinstance(function, FunctionType):
+            with contextlib.suppress(ValueError):  # a variable of its closure is not assigned yet
+                found = inspect.getclosurevars(function)
+                reached = [*found.nonlocals.values(), *found.globals.values()]
+            names = set(function.__code__.co_names)
+        for one in reached:
+            if isinstance(one, Executor) and not self._is_fresh(one):
+                own = (set(dir(type(one))) - set(dir(Executor))) | state_of(one).keys()
+                if used := sorted(names & own):
+                    raise UsageError(
+                        f"{function.__qualname__} uses {used[0]} of executor {one.id!r}, but each "
+                        "run has a copy of that. Put it in the message, or give durable a "
+                        "function that builds the workflow and its executors."
+                    )
+
+
+def is_random(text: str) -> bool:
+    try:
+        return uuid.UUID(text[-36:]).version == 4
+    except ValueError:
+        return False
+
+
+def _is_record(value: Any) -> bool:
+    is_instance = dataclasses.is_dataclass(value) and not isinstance(value, type)
+    return (is_instance or isinstance(value, BaseModel)) and parts_of(value) is not None
+
+
+def _repeats(executor: Executor) -> bool:
+    """Whether its state is only rebuilt by running it again, which its own records make cheap."""
+    if isinstance(executor, AgentExecutor):
+        return isinstance(executor.agent, RawAgent)
+    return any(holds_part(one, kinds=Workflow) for one in state_of(executor).values())

@@ -1,0 +1,134 @@
+"""What an invocation changed in its executor and in its message, and making those changes again."""
+
+from collections import deque
+from typing import Any
+
+from agent_framework import Executor, FunctionExecutor, RawAgent, Workflow
+
+from outlive import UnstorableValue
+from outlive.adapter import attributes_of, set_attributes, values
+from outlive_agent_framework import encoding
+from outlive_agent_framework.holdings import holds_part, parts_of
+
+
+async def _nothing(message: str) -> None:
+    pass
+
+
+ENGINES_OWN = frozenset({*vars(FunctionExecutor(_nothing)), "execute"})
+"""The attributes that every executor has."""
+
+
+def state_of(executor: Executor) -> dict[str, Any]:
+    return {name: one for name, one in attributes_of(executor).items() if name not in ENGINES_OWN}
+
+
+class Held:
+    """The values of one record. An object that is in two places comes back as one object."""
+
+    def __init__(self, executor: Executor, message: Any, stored: list[Any] | None = None) -> None:
+        self.values = stored or []
+        self._executor, self._message = executor, message
+
+    def refer(self, value: Any, *, by_name: bool = True) -> int | str | None:
+        if value is self._message:
+            return None
+        if by_name and not isinstance(value, str | int | None):
+            for name, one in state_of(self._executor).items():
+                if one is value:
+                    return name
+        for index, one in enumerate(self.values):
+            if one is value:
+                return index
+        self.values.append(value)
+        return len(self.values) - 1
+
+    def find(self, reference: int | str | None) -> Any:
+        if isinstance(reference, str):
+            return state_of(self._executor)[reference]
+        return self._message if reference is None else self.values[reference]
+
+
+class Watch:
+    """Make it before the invocation. `shared` has the ids of what is not the run's own."""
+
+    def __init__(self, executor: Executor, message: Any, shared: set[int]) -> None:
+        self._executor, self._message, self._shared = executor, message, shared
+        self._before = {name: (one, self._look(one)) for name, one in state_of(executor).items()}
+        self._message_was = self._look(message)
+
+    async def changes(self, held: Held) -> dict[str, Any]:
+        """Raises `UnstorableValue`, or has the value that does, unless `restore` can make them."""
+        state = state_of(self._executor)
+        found: dict[str, Any] = {"set": {}, "edited": {}}
+        found["gone"] = [name for name in self._before if name not in state]
+        for name, value in state.items():
+            old, was = self._before.get(name, (None, None))
+            if name not in self._before or value is not old:
+                found["set"][name] = held.refer(value, by_name=False)
+            elif (now := self._look(value)) != was:
+                found["edited"][name] = _edit(value, was, now)
+        if (now := self._look(self._message)) != self._message_was:
+            found["message"] = _edit(self._message, self._message_was, now)
+        if self._saves_more(state):
+            found["saved"] = await self._executor.on_checkpoint_save()
+        if any(map(holds_part, [*held.values, *found["edited"].values()])):
+            raise UnstorableValue("An agent, an executor or a workflow cannot be stored.")
+        return {name: change for name, change in found.items() if change}
+
+    def _saves_more(self, state: dict[str, Any]) -> bool:
+        """Only its own hooks can say what an executor keeps inside a live object."""
+        is_own = not self._executor.on_checkpoint_save.__module__.startswith("agent_framework")
+        return is_own and any(id(value) in self._shared for value in state.values())
+
+    def _look(self, value: Any, within: tuple[int, ...] = ()) -> Any:
+        """Equal for as long as the value is unchanged."""
+        is_apart = isinstance(value, Executor | Workflow | RawAgent)
+        if is_apart or id(value) in self._shared or id(value) in within:
+            return id(value)
+        within += (id(value),)
+        if type(value) is not list and not holds_part(value):
+            try:
+                return values.dumps(encoding.dump(value))
+            except UnstorableValue:
+                pass
+        parts = parts_of(value)
+        return id(value) if parts is None else [self._look(part, within) for part in parts]
+
+
+def _edit(value: Any, was: Any, now: Any) -> list[Any]:
+    """Of a list, only what follows its unchanged start, so that a log is not stored again."""
+    if isinstance(value, tuple | frozenset):
+        raise UnstorableValue("A change inside a tuple cannot be made again.")
+    if type(value) is not list:
+        return [0, value]
+    same = [old == new for old, new in zip(was, now, strict=False)]
+    kept = [*same, False].index(False)
+    return [kept, value[kept:]]
+
+
+async def restore(executor: Executor, message: Any, done: dict[str, Any]) -> Held:
+    held = Held(executor, message, done["values"])
+    if "saved" in done:
+        await executor.on_checkpoint_restore(done["saved"])
+    if "message" in done:
+        _overwrite(message, *done["message"])
+    for name, edit in done.get("edited", {}).items():
+        _overwrite(state_of(executor)[name], *edit)
+    set_attributes(executor, {name: held.find(one) for name, one in done.get("set", {}).items()})
+    for name in done.get("gone", ()):
+        object.__delattr__(executor, name)
+    return held
+
+
+def _overwrite(old: Any, kept: int, new: Any) -> None:
+    """In place, since others may hold it too."""
+    if isinstance(old, list | bytearray):
+        old[kept:] = new
+    elif isinstance(old, dict | set | deque):
+        old.clear()
+        old.extend(new) if isinstance(old, deque) else old.update(new)
+    attributes = attributes_of(new)
+    for name in attributes_of(old).keys() - attributes.keys():
+        object.__delattr__(old, name)
+    set_attributes(old, attributes)

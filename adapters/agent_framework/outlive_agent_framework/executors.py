@@ -1,0 +1,238 @@
+"""Each message that an executor handles: run once, and afterwards answered from the record.
+
+The record has all that the invocation did: messages, events, requests, writes to the state, and
+changes to the executor and to the message. Where that cannot be stored, the invocation runs again
+over the steps, effects and replies that it recorded. So do those of agents and inner workflows,
+whose state would be stored over and over.
+"""
+
+import asyncio
+import copy
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from agent_framework import (
+    AgentResponseUpdate,
+    Executor,
+    WorkflowEvent,
+    WorkflowEventSource,
+    WorkflowMessage,
+)
+
+from outlive import UnstorableValue
+from outlive.adapter import Codec, Halt, Place, StepKind, digest, values
+from outlive_agent_framework import encoding
+from outlive_agent_framework.engine import Engine, SharedState
+from outlive_agent_framework.executor_state import Held, Watch, restore
+from outlive_agent_framework.outlines import outline
+from outlive_agent_framework.supersteps import Write, load
+
+
+class Recorder:
+    """Stands in for the `execute` of a run's own copy of an executor.
+
+    Args:
+        executor: The copy.
+        engine: Its workflow's.
+        repeats: Its invocations run again on a replay.
+        shared: The ids of what its attributes share with other runs.
+    """
+
+    def __init__(self, executor: Executor, engine: Engine, repeats: bool, shared: set[int]) -> None:
+        self.executor, self.engine, self.repeats, self.shared = executor, engine, repeats, shared
+        self.execute: Callable[..., Awaitable[None]] = executor.execute
+        self._lock = asyncio.Lock()
+        self._halted = False
+
+    async def __call__(
+        self, message: WorkflowMessage, sources: list[str], state: Any, _: Any, **traces: Any
+    ) -> None:
+        step, attempt = self.engine.step, self.engine.replay.attempt
+        who = step.place.key("executor", self.executor.id, *sources)
+        await step.turn(who, self.executor.id)
+        async with self._lock:
+            if self._halted:  # its attributes are as the halted invocation left them
+                raise attempt.halts.halt(step.place)
+            step.at_work += 1
+            try:
+                await _Invocation(self, who, message, sources, state, traces).perform()
+            except Halt:
+                self._halted = True
+                raise
+            finally:
+                step.at_work -= 1
+
+
+class _Invocation(Codec[Any]):
+    """It is also the runner context that the handler is given, and so sees all that that does."""
+
+    def __init__(
+        self,
+        recorder: Recorder,
+        who: str,
+        message: WorkflowMessage,
+        sources: list[str],
+        state: Any,
+        traces: dict[str, Any],
+    ) -> None:
+        self._recorder, self._executor, self._engine = recorder, recorder.executor, recorder.engine
+        self._replay, self._step = recorder.engine.replay, recorder.engine.step
+        self._who, self._message, self._sources, self._traces = who, message, sources, traces
+        self._state = SharedState(self._engine, who, state, self._write)
+        self._did: list[Any] = []
+        self._position, self._requests = 0, 0
+        self._has_run = False
+        # Only a workflow's input can be another than before: a sender answers for the rest.
+        is_input = message.original_request_info_event is None and self._is_internal()
+        self._entry = self._replay.entry(
+            who,
+            StepKind.STEP,
+            self._executor.id,
+            request=values.canonical(outline(message.data)) if is_input else None,
+            place=self._step.place,
+        )
+        self._place: Place = self._entry.spot.inside(anchored=True)
+
+    def _is_internal(self) -> bool:
+        return self._sources == [f"internal:{self._executor.id}"]
+
+    async def perform(self) -> None:
+        attempt, finished = self._replay.attempt, f"{self._entry.key} sent"
+        self._place.repeats |= attempt.has_record(finished)
+        async with self._replay.busy(self._place):
+            await self._step.log_before(self._executor.id)
+            if self._is_new():  # it may stand where another stood, which has sent
+                await self._replay.hold.aio(self._entry.spot)
+            done = await self._entry.perform.aio(
+                self._run, self, place=self._place, errors=False, beside_pauses=True
+            )
+            if not self._has_run:
+                await self._redo(load(self._replay, done))
+            elif done is None:
+                await self._check_sent(finished)
+
+    def _is_new(self) -> bool:
+        attempt, place = self._replay.attempt, self._place
+        has_begun = bool(attempt.trail.under(place.id))
+        return not (has_begun or place.repeats or attempt.has_record(self._entry.key))
+
+    def stands(self, value: Any) -> bool:
+        return value is not None
+
+    def dump(self, value: Any) -> Any:
+        return value
+
+    def load(self, stored: Any) -> Any:
+        return stored
+
+    # The first time
+
+    async def _run(self) -> Any:
+        recorder, self._has_run = self._recorder, True
+        repeats = recorder.repeats or self._place.repeats
+        watch = None if repeats else Watch(self._executor, self._message.data, recorder.shared)
+        try:
+            await recorder.execute(self._message, self._sources, self._state, self, **self._traces)
+        except (Halt, Exception):
+            if not self._replay.attempt.halts.is_over:
+                await self._step.log()
+            raise
+        self._step.forget_unmet(self._who)
+        try:
+            stored = watch and await self._stored(watch)
+        except UnstorableValue:
+            stored = None
+        await self._step.log()
+        return stored
+
+    async def _stored(self, watch: Watch) -> Any:
+        held = Held(self._executor, self._message.data)
+        changes = await watch.changes(held)
+        did: list[Any] = []
+        for deed in self._did:
+            if isinstance(deed, WorkflowMessage):
+                did.append(["send", held.refer(deed.data), deed.target_id])
+            elif isinstance(deed, Write):
+                did.append(["set", *deed])
+            elif deed.origin is WorkflowEventSource.EXECUTOR or deed.type == "request_info":
+                did.append(["event", deed])
+            elif deed.type == "executor_completed":
+                is_hidden = self._engine.classify_yielded_output(self._executor.id) is None
+                sent = sum(isinstance(one, WorkflowMessage) for one in self._did)
+                did.append(["end", (deed.data or [])[sent:] if is_hidden else []])
+            elif deed.type != "executor_invoked":
+                did.append(["yield", deed.type, held.refer(deed.data), deed.executor_id])
+        return encoding.dump({"did": did, "values": held.values, **changes})
+
+    async def _check_sent(self, key: str) -> None:
+        """What follows an invocation that runs again is served by position, so it must agree."""
+        attempt, name = self._replay.attempt, self._executor.id
+        sent = (deed for deed in self._did if isinstance(deed, WorkflowMessage))
+        now = digest(values.canonical([[one.target_id, outline(one.data)] for one in sent]))
+        if (before := attempt.recorded(key)) is None:
+            await attempt.record.aio(key, now, kind=StepKind.NOTE, name=name)
+        elif before.value != now:
+            self._replay.left_path(
+                f"executor {name!r}, which runs again since its work cannot be stored, has sent "
+                "other messages than before"
+            )
+
+    # From the record
+
+    async def _redo(self, done: dict[str, Any]) -> None:
+        id, data, sent, yielded = self._executor.id, self._message.data, [], []
+        await self._announce("executor_invoked", copy.deepcopy(data), id)
+        held = await restore(self._executor, data, done)
+        for verb, *about in done["did"]:
+            if verb == "send":
+                sent.append(held.find(about[0]))
+                await self.send_message(WorkflowMessage(sent[-1], id, about[1]))
+            elif verb == "set":
+                self._write(Write(*about))
+            elif verb == "yield":
+                yielded.append(held.find(about[1]))
+                await self._announce(about[0], yielded[-1], about[2])
+            elif verb == "end":
+                await self._announce("executor_completed", sent + yielded + about[0] or None, id)
+            elif about[0].type == "request_info":
+                await self.add_request_info_event(about[0])
+            else:
+                await self.add_event(about[0])
+        self._step.forget_unmet(self._who)
+
+    async def _announce(self, kind: Any, data: Any, id: str | None) -> None:
+        origin = WorkflowEventSource.FRAMEWORK
+        await self.add_event(WorkflowEvent(kind, data, origin=origin, executor_id=id))
+
+    # As the runner context
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._engine, name)
+
+    async def send_message(self, message: WorkflowMessage) -> None:
+        self._did.append(message)
+        self._engine.positions[id(message)] = self._step.note(self._who, "send")
+        await self._engine.send_message(message)
+
+    async def add_event(self, event: WorkflowEvent[Any]) -> None:
+        self._note(event)
+        await self._engine.add_event(event)
+
+    async def add_request_info_event(self, event: WorkflowEvent[Any]) -> None:
+        self._engine.request_keys[event.request_id] = f"{self._entry.key} asks {self._requests}"
+        self._requests += 1
+        self._note(event)
+        await self._engine.add_request_info_event(event)
+
+    def _note(self, event: WorkflowEvent[Any]) -> None:
+        self._did.append(event)
+        # A recorded reply streams in other pieces, so those stay behind the event before them.
+        if not isinstance(event.data, AgentResponseUpdate):
+            self._position = self._step.note(self._who, event.type)
+        self._engine.positions[id(event)] = self._position
+        if self._engine.emit is not None and not self._place.halted:
+            self._engine.emit(event)
+
+    def _write(self, write: Write) -> None:
+        self._did.append(write)
+        self._step.write(self._who, write)
