@@ -1,6 +1,7 @@
-"""The three adapters are laid out alike, and reach core only where it is meant to be reached."""
+"""The adapters are laid out alike, and reach core only where it is meant to be reached."""
 
 import ast
+import re
 from pathlib import Path
 
 import pytest
@@ -28,8 +29,18 @@ def test_an_adapter_imports_only_the_public_api_and_what_core_offers_to_adapters
     assert sorted(name for name in imported - public if not name.startswith(DOORS)) == []
 
 
-def test_the_architecture_page_lists_exactly_the_files_that_every_adapter_has():
-    common = set.intersection(*({p.name for p in package.glob("*.py")} for package in PACKAGES))
+def test_the_adapter_for_pydantic_ai_needs_no_more_than_the_page_on_adapters_names():
+    page = set(re.findall(r"\w+", (ROOT / "docs" / "adapters.md").read_text()))
+    paths = list((ROOT / "adapters/pydantic_ai/outlive_pydantic_ai").glob("*.py"))
+    imported = {name for path in paths for name in core_imports(path)}
+    beyond = imported - {f"outlive.{name}" for name in outlive.__all__}
+    assert all(name.startswith("outlive.adapter.") for name in beyond)
+    assert sorted({name.rpartition(".")[2] for name in beyond} - page) == []
+
+
+def test_the_architecture_page_lists_exactly_the_files_that_the_large_adapters_share():
+    large = [p for p in PACKAGES if p.parent.name in ("adk", "openai_agents", "langgraph")]
+    common = set.intersection(*({p.name for p in package.glob("*.py")} for package in large))
     rows = (ROOT / "docs" / "architecture.md").read_text().splitlines()
     cells = (row.split("|")[1] for row in rows if row.startswith("| `"))
     listed = {name for cell in cells for name in cell.split("`") if name.endswith(".py")}

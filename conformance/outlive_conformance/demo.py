@@ -31,7 +31,7 @@ class _Counted(NamedTuple):
 def demo(
     framework: Annotated[
         list[str] | None,
-        typer.Option(help="adk, openai-agents or langgraph. By default all that are installed."),
+        typer.Option(help="Such as adk or pydantic-ai. By default all that are installed."),
     ] = None,
 ) -> None:
     """Kill a refund agent just after the bank commits, with and without Outlive."""

@@ -19,14 +19,33 @@ SNAPSHOT = Path(__file__).parents[1] / "released" / "api.txt"
 MODULES = [
     "outlive",
     "outlive.a2a",
+    "outlive.adapter",
+    "outlive.adapter.memory",
     "outlive.console",
     "outlive.tokens",
     "outlive_adk",
+    "outlive_agent_framework",
     "outlive_langgraph",
     "outlive_openai_agents",
+    "outlive_pydantic_ai",
     "outlive_conformance.protocol",
     "outlive_conformance.testing",
 ]
+# An adapter only passes these on. Their members are core's own.
+HANDLES = {"Execution", "Keys", "Library", "Shelves", "Store", "Tx"}
+# Modules of which an adapter may use these functions.
+FUNCTIONS = {
+    "outlive.adapter.values": [
+        "canonical",
+        "capture",
+        "dumps",
+        "identical",
+        "loads",
+        "plain",
+        "restore",
+    ],
+    "outlive.adapter.mcp": ["check_arguments", "is_read_only", "raise_if_error"],
+}
 
 
 def ours(thing):
@@ -95,11 +114,13 @@ def library():
                 yield f"{name} class"
                 if issubclass(value, BaseException):
                     yield from (f"{name} is a {base.__name__}" for base in value.__mro__[1:-3])
-                yield from members(name, value)
+                yield from () if export in HANDLES else members(name, value)
             elif inspect.isfunction(value):
                 yield from function(name, value)
             else:
                 yield name
+                for key in FUNCTIONS.get(name, ()):
+                    yield from function(f"{name}.{key}", getattr(value, key))
     ledger = Ledger(":memory:")
     for part in ("runs", "effects", "waits", "memory", "schedules", "usage", "settings"):
         lines = members(f"ledger.{part}", type(getattr(ledger, part)))

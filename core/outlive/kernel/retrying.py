@@ -18,8 +18,7 @@ class Retries:
         return _is(error, self.never)
 
     def allow(self, error: BaseException, failures: int) -> bool:
-        wanted = any(isinstance(cause, self.on) for cause in _behind(error, contexts=False))
-        return failures <= self.limit and wanted and not self.is_final(error)
+        return failures <= self.limit and _is(error, self.on) and not self.is_final(error)
 
 
 def _is(error: BaseException, kinds: tuple[type[BaseException], ...]) -> bool:
