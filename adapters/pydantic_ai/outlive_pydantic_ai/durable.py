@@ -1,0 +1,176 @@
+"""`durable`, and one attempt's call of the framework."""
+
+import inspect
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any, ClassVar, Unpack
+
+from pydantic import TypeAdapter
+from pydantic_ai import (
+    Agent,
+    AgentRunResult,
+    FunctionToolset,
+    ModelMessage,
+    RunCancelled,
+    UnexpectedModelBehavior,
+    UsageLimitExceeded,
+    UserPromptPart,
+    capture_run_conversation,
+)
+from pydantic_ai.agent import AbstractAgent, WrapperAgent
+from pydantic_ai.capabilities import ReinjectSystemPrompt
+from pydantic_ai.conversation import Conversation
+from pydantic_ai.exceptions import ContentFilterError
+from pydantic_core import to_json
+
+from outlive import Run, UsageError, current_run
+from outlive.adapter import (
+    Attempt,
+    Durable,
+    DurableSettings,
+    Finished,
+    History,
+    LedgerLike,
+    Loop,
+    Replay,
+    as_ledger,
+    at,
+    flow,
+    messages_of,
+    store_of,
+    values,
+)
+from outlive_pydantic_ai import seams
+from outlive_pydantic_ai.calls import Acting
+from outlive_pydantic_ai.guarding import leaves
+from outlive_pydantic_ai.history import FRAMEWORK, MESSAGES
+from outlive_pydantic_ai.recording import REPLIES, USAGE, capture
+from outlive_pydantic_ai.surrounding import output_functions
+
+_RESULT = TypeAdapter(AgentRunResult[Any])
+_THREAD = "the run's thread is its history"
+
+
+class DurableAgent(Durable):
+    framework = FRAMEWORK
+    _final_errors = (UsageLimitExceeded, ContentFilterError, RunCancelled)
+    _refused_options: ClassVar[Mapping[str, str]] = {
+        **dict.fromkeys(["message_history", "conversation", "conversation_id"], _THREAD),
+        "user_prompt": "the run's input is its prompt",
+        "run_id": "the run's id is the framework's too",
+        "deferred_tool_results": "answer the run's waits instead",
+        "cancellation_token": "use ledger.runs.cancel",
+    }
+
+    def __init__(
+        self,
+        agent: AbstractAgent[Any, Any],
+        ledger: LedgerLike = None,
+        *,
+        name: str | None = None,
+        keep: Collection[str] = (),
+        later: Collection[str] = (),
+        **settings: Unpack[DurableSettings],
+    ) -> None:
+        inner = agent
+        while isinstance(inner, WrapperAgent):
+            inner = inner.wrapped
+        if not isinstance(inner, Agent):
+            raise UsageError(f"durable() takes an Agent, or a wrapper of one, not {agent!r}.")
+        if not (name := name or agent.name):
+            raise UsageError("Runs are found by their agent's name: give Agent or durable a name=.")
+        seams.install(durable)
+        super().__init__(as_ledger(ledger), name, **settings)
+        self.agent, self.keep, self.later = agent, keep, later
+
+    def _prepare_input(self, input: Any) -> Any:
+        if not isinstance(input, str | list | tuple):
+            raise UsageError(f"The input is a text or a list of user content, not {input!r}.")
+        [part] = MESSAGES.dump(MESSAGES.message(input))["parts"]
+        MESSAGES.of_input(stored := {"content": part["content"]})
+        return stored
+
+    async def _execute(self, attempt: Attempt, options: dict[str, Any]) -> Finished:
+        replay = Replay(attempt, context=options.get("deps"), keep=self.keep)
+        history = await History.open(replay, self.framework, MESSAGES)
+        earlier = list(history.earlier)
+        thread = Conversation(
+            messages=earlier, new_message_index=len(earlier), conversation_id=attempt.thread
+        )
+        if earlier and earlier[0].run_id is None:
+            # The framework gives the system prompt to an empty thread only, and never saw this one.
+            options = options | {
+                "capabilities": [*options.get("capabilities", ()), ReinjectSystemPrompt()]
+            }
+        [prompt] = MESSAGES.of_input(attempt.input)[0].parts
+        assert isinstance(prompt, UserPromptPart)
+
+        def so_far() -> list[ModelMessage]:
+            now = captured.conversation or thread
+            return now.messages[now.new_message_index :]
+
+        turns = Loop(replay, self.name, REPLIES, history)
+        names = {*self.later, *_tool_names(self.agent, set())}
+        acting = Acting(self.name, attempt.run_id, turns, self.policies, so_far, names)
+        try:
+            with (
+                capture_run_conversation() as captured,
+                seams.wiring(acting, thread),
+                at(replay.root),
+            ):
+                given = options | {"conversation": thread, "infer_name": False}
+                result = await self.agent.run(prompt.content, **given)
+        except Exception as error:
+            if not attempt.halted and not current_run().replaying and (said := so_far()):
+                await flow.arun(store_of(self.ledger).write(history.saving(said)))
+            if isinstance(error, UnexpectedModelBehavior):
+                await turns.discard()
+            raise
+        await replay.finish.aio()
+        output, said = result.output, so_far()
+        stored = {"output": capture(output), "usage": USAGE.dump_python(result.usage, mode="json")}
+        text = output if isinstance(output, str) else to_json(output, fallback=str).decode()
+        return Finished(result, text, stored, also=history.saving(said))
+
+    async def _load_output(self, run: Run) -> AgentRunResult[Any]:
+        earlier, said = await messages_of(store_of(self.ledger), self.framework, run, MESSAGES)
+        thread = {"messages": earlier + said, "new_message_index": len(earlier)}
+        ids = {"run_id": run.id, "conversation_id": run.thread}
+        output = {"output": values.restore(run.output["output"])}
+        return _RESULT.validate_python(run.output | thread | ids | output)
+
+
+def durable(
+    agent: AbstractAgent[Any, Any],
+    ledger: LedgerLike = None,
+    *,
+    name: str | None = None,
+    keep: Collection[str] = (),
+    later: Collection[str] = (),
+    **settings: Unpack[DurableSettings],
+) -> DurableAgent:
+    """Give the agent durable runs. It is not changed, and can still be run by itself.
+
+    Args:
+        agent: Its tools, and those of the agents that it runs, are recorded and guarded.
+        ledger: Or a path or URL.
+        name: By default the agent's.
+        keep: Fields of `deps` that tools change, and that must come back whole on replay.
+        later: Tools that `effects=` or `read_only=` names, and that only appear during a run.
+        **settings: Those of every `durable`. `options(run)` gives keywords of `Agent.run`.
+    """
+    return DurableAgent(agent, ledger, name=name, keep=keep, later=later, **settings)
+
+
+def _tool_names(agent: AbstractAgent[Any, Any], seen: set[int]) -> Iterator[str]:
+    """Of its functions, and of those of the agents that they refer to."""
+    seen.add(id(agent))
+    functions = output_functions(agent.output_type)
+    for toolset in (leaf for one in agent.toolsets for leaf in leaves(one)):
+        if isinstance(toolset, FunctionToolset):
+            functions |= {name: tool.function for name, tool in toolset.tools.items()}
+    yield from functions
+    for function in filter(inspect.isfunction, map(inspect.unwrap, functions.values())):
+        used = inspect.getclosurevars(function)
+        for value in (*used.nonlocals.values(), *used.globals.values()):
+            if isinstance(value, AbstractAgent) and id(value) not in seen:
+                yield from _tool_names(value, seen)

@@ -1,0 +1,176 @@
+"""The toolsets that put every call on the record, and the effects among them behind a guard."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic import ValidationError
+from pydantic_ai import (
+    AbstractToolset,
+    ExternalToolset,
+    FunctionToolset,
+    ModelRetry,
+    RunContext,
+    ToolFailed,
+    ToolsetTool,
+    WrapperToolset,
+)
+
+from outlive import Refused, UsageError
+from outlive.adapter import Tool, mcp
+from outlive_pydantic_ai.calls import Acting
+from outlive_pydantic_ai.recording import capture
+
+_OWN_KINDS = ("tool-search", "capability-load")
+"""The framework's own tools, which only change the run's state, and must do so on replay too."""
+
+calling: ContextVar[Acting | None] = ContextVar("calling", default=None)
+"""Whose tool this code is inside."""
+asked_with: ContextVar[dict[str, Any] | None] = ContextVar("asked_with", default=None)
+"""The arguments of the call in hand, before the user's hooks had them."""
+_sends: ContextVar[list[str] | None] = ContextVar("sends", default=None)
+"""The calls that have reached a toolset inside the guard around this code."""
+
+
+@contextmanager
+def setting(variable: ContextVar[Any], value: Any) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
+
+
+@dataclass
+class Guarded(WrapperToolset[Any]):
+    """Around the agent's toolsets, and with `outer` also around what capabilities add to them."""
+
+    acting: Acting
+    outer: bool = False
+
+    async def get_tools(self, ctx: RunContext[Any]) -> dict[str, ToolsetTool[Any]]:
+        tools = await super().get_tools(ctx)
+        if self.outer:
+            return tools
+        offer = self.acting.offer(ctx)
+        gone = [tool for name, tool in offer.items() if tool and name not in tools]
+        for name, stand_in in (await ExternalToolset[Any](gone).get_tools(ctx)).items():
+            tools[name] = _Gone(**vars(stand_in) | {"tool_def": offer[name], "max_retries": 1})
+        tools = {name: tool for name, tool in tools.items() if offer.get(name, tool)}
+        self.acting.listed = set(tools)
+        return tools
+
+    async def call_tool(
+        self, name: str, tool_args: dict[str, Any], ctx: RunContext[Any], tool: ToolsetTool[Any]
+    ) -> Any:
+        if self.outer and (name in self.acting.listed or tool.tool_def.tool_kind in _OWN_KINDS):
+            return await super().call_tool(name, tool_args, ctx, tool)
+
+        async def body(ctx: RunContext[Any]) -> Any:
+            with setting(calling, self.acting), setting(asked_with, None):
+                return await self._guard(name, tool_args, ctx, tool)
+
+        # A tool that calls others, as code mode does, has them on its own record.
+        if calling.get() is self.acting:
+            return await body(ctx)
+        # Not all the arguments: a default may be made anew in each attempt.
+        asked = asked_with.get() or {}
+        changes = {k: v for k, v in tool_args.items() if k not in asked or asked[k] != v}
+        return await self.acting.call(ctx, capture(changes), body)
+
+    async def _guard(
+        self, name: str, given: dict[str, Any], ctx: RunContext[Any], tool: ToolsetTool[Any]
+    ) -> Any:
+        if isinstance(tool, _Gone):
+            self.acting.turns.replay.left_path(f"the tool {name!r} is no longer offered")
+            raise ToolFailed(f"The tool {name!r} is no longer available.")
+        described = _describe(name, tool)
+        is_effect = described.policy(self.acting.policies) is not None
+
+        async def send(args: dict[str, Any]) -> Any:
+            if edits := [key for key in args if key not in given or args[key] != given[key]]:
+                try:
+                    valid = tool.args_validator.validate_python(
+                        args, context=ctx.validation_context
+                    )
+                except ValidationError as error:
+                    raise Refused(str(error)) from error
+                # Validators have been at the other arguments already.
+                args = args | {key: valid[key] for key in edits}
+            try:
+                with setting(_sends, [] if is_effect else None):
+                    return await self.wrapped.call_tool(name, args, ctx, tool)
+            except Exception as error:
+                if is_effect and described.is_mcp and _is_error_result(error):
+                    text = {"type": "text", "text": str(error)}
+                    mcp.raise_if_error({"isError": True, "content": [text]})
+                raise
+
+        return await described.run(self.acting.policies, given, send)
+
+
+class _Gone(ToolsetTool[Any]):
+    """Stands in for a tool that a recorded reply calls, so that its record is still served."""
+
+
+@dataclass
+class Leaf(WrapperToolset[Any]):
+    """Beneath the user's own wrappers."""
+
+    acting: Acting
+
+    async def get_tools(self, ctx: RunContext[Any]) -> dict[str, ToolsetTool[Any]]:
+        tools = dict(await super().get_tools(ctx))
+        for name, offered in self.acting.offer(ctx).items():
+            leaf = self.wrapped
+            if offered and isinstance(leaf, FunctionToolset) and name in leaf.tools.keys() - tools:
+                tools[name] = leaf.tool_for_tool_def(offered, ctx=ctx)
+        return tools
+
+    async def call_tool(
+        self, name: str, tool_args: dict[str, Any], ctx: RunContext[Any], tool: ToolsetTool[Any]
+    ) -> Any:
+        if (sends := _sends.get()) is not None:
+            if name in sends:
+                raise UsageError(
+                    f"A toolset that wraps the effect {name!r} called it a second time, which was "
+                    "not sent. Take the retry out of that toolset, and give the policy `retries=`."
+                )
+            sends.append(name)
+        return await super().call_tool(name, tool_args, ctx, tool)
+
+
+def leaves(toolset: AbstractToolset[Any]) -> list[AbstractToolset[Any]]:
+    found: list[AbstractToolset[Any]] = []
+    toolset.apply(found.append)
+    return found
+
+
+def _describe(name: str, tool: ToolsetTool[Any]) -> Tool:
+    source = tool
+    while inner := getattr(source, "source_tool", None):  # one for each combination of toolsets
+        source = inner
+    owners, original = leaves(source.toolset), getattr(source, "original_name", None)
+    functions = [
+        owner.tools[original].function
+        for owner in owners
+        if isinstance(owner, FunctionToolset) and original in owner.tools
+    ]
+    # Without the optional MCP client, no toolset can be of that kind.
+    client = sys.modules.get("pydantic_ai.mcp")
+    is_mcp = client is not None and any(isinstance(owner, client.MCPToolset) for owner in owners)
+    hints = (tool.tool_def.metadata or {}).get("annotations")
+    schema = tool.tool_def.parameters_json_schema
+    return Tool([name], functions, is_mcp=is_mcp, hints=hints, schema=schema)
+
+
+def _is_error_result(error: BaseException) -> bool:
+    """The client raises the same for a lost connection as for an error that the server sent."""
+    from fastmcp.exceptions import ToolError
+
+    if isinstance(error, ModelRetry | ToolFailed):
+        return error.__cause__ is None or isinstance(error.__cause__, ToolError)
+    return isinstance(error, ToolError)

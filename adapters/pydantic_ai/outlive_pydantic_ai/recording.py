@@ -1,0 +1,109 @@
+"""What is recorded of a model's reply and of a tool's call."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+from pydantic_ai import ModelResponse, ModelRetry, RunUsage, ToolFailed, ToolReturn
+from pydantic_ai.exceptions import ToolFailedError, ToolRetryError
+from pydantic_core import to_jsonable_python
+
+from outlive import UnstorableValue
+from outlive.adapter import ModelUsage, Replies, Requested, Results, values
+from outlive_pydantic_ai.history import MESSAGES
+
+USAGE = TypeAdapter(RunUsage)
+FAILURES = (ModelRetry, ToolRetryError, ValidationError, ToolFailed, ToolFailedError)
+"""What the framework tells the model of, and goes on."""
+
+
+@dataclass
+class Reply:
+    response: ModelResponse
+    beside: dict[str, Any]
+    """What a streamed request gives with its response, such as the mode of its output."""
+
+
+class Replying(Replies[Reply]):
+    def dump(self, reply: Reply) -> Any:
+        return {**reply.beside, "response": MESSAGES.dump(reply.response)}
+
+    def load(self, stored: Any) -> Reply:
+        response = MESSAGES.load(stored["response"])
+        assert isinstance(response, ModelResponse)
+        return Reply(response, {key: stored[key] for key in stored.keys() - {"response"}})
+
+    def calls(self, reply: Reply) -> list[Requested]:
+        return MESSAGES.calls(reply.response)
+
+    def usage(self, reply: Reply) -> ModelUsage:
+        model, usage = reply.response.model_name or "unknown", reply.response.usage
+        return ModelUsage(model, usage.input_tokens, usage.output_tokens)
+
+
+@dataclass
+class Outcome:
+    unit: dict[str, Any] = field(default_factory=dict)
+    """The framework's own record: how the call ended, and what it enqueued, emitted and set."""
+    value: Any = None
+    """Kept apart, because that record is JSON, from which it would come back as another type."""
+    usage: RunUsage = field(default_factory=RunUsage)
+    notes: tuple[str, ...] = ()
+    error: Exception | None = None
+    """Never stored: the framework makes it anew from `unit`."""
+
+    def given(self) -> Any:
+        """Return it or raise it, as the framework expects, with the notes for the model."""
+        if self.notes and isinstance(self.error, FAILURES):
+            kind = (
+                ToolFailed if isinstance(self.error, ToolFailed | ToolFailedError) else ModelRetry
+            )
+            raise kind("\n".join([str(self.error), *self.notes])) from self.error
+        if self.error is not None:
+            raise self.error
+        if self.notes and isinstance(self.value, ToolReturn):
+            return replace(self.value, return_value=[self.value.return_value, *self.notes])
+        return [self.value, *self.notes] if self.notes else self.value
+
+
+def capture(value: Any) -> Any:
+    """What cannot be stored as it is comes back in the form that a model is shown."""
+    try:
+        return values.capture(value)
+    except UnstorableValue:
+        return values.capture(to_jsonable_python(value, bytes_mode="base64", fallback=str))
+
+
+class Outcomes(Results[Outcome]):
+    def dump(self, outcome: Outcome) -> Any:
+        usage = USAGE.dump_python(outcome.usage, mode="json", exclude_defaults=True)
+        value = capture(outcome.value)
+        return {"unit": outcome.unit, "value": value, "usage": usage, "notes": outcome.notes}
+
+    def load(self, stored: Any) -> Outcome:
+        value, usage = values.restore(stored["value"]), USAGE.validate_python(stored["usage"])
+        return Outcome(stored["unit"], value, usage, stored["notes"])
+
+    def refusal(self, text: str) -> Outcome:
+        # Unlike `ModelRetry`, this neither asks the model to try again nor spends a retry.
+        return Outcome({"kind": "tool_failed", "message": text}, error=ToolFailed(text))
+
+    def amended(self, result: Outcome, text: str, about: str) -> Outcome:
+        return replace(result, notes=(*result.notes, text))
+
+    def is_failure(self, result: Outcome) -> bool:
+        kinds = ("model_retry", "tool_failed", "validation_error")
+        return result.unit.get("kind") in kinds or isinstance(result.error, FAILURES)
+
+
+class Verdicts(Outcomes):
+    def stands(self, outcome: Outcome) -> bool:
+        """An output goes to the application, which needs the thing itself."""
+        try:
+            values.capture(outcome.value)
+        except UnstorableValue:
+            return False
+        return True
+
+
+REPLIES, OUTCOMES, VERDICTS = Replying(), Outcomes(), Verdicts()

@@ -1,0 +1,25 @@
+"""The ready-made tools for the plan and for memory."""
+
+from typing import Any
+
+from pydantic_ai import RunContext, Tool
+
+from outlive.adapter import PLAN_TOOLS, harmless
+from outlive.adapter.memory import RECALL_MEMORIES, STORE_MEMORY, MemoryTools, Toolkit
+
+
+def _wrap(toolkit: Toolkit) -> list[Tool[Any]]:
+    async def store_memory(
+        ctx: RunContext[Any], text: str, category: str = "", ref: str = ""
+    ) -> str:
+        return await toolkit.store.aio(text, category, ref, ctx, ctx.user_id)
+
+    async def recall_memories(ctx: RunContext[Any], query: str) -> str:
+        return await toolkit.recall.aio(query, ctx, ctx.user_id)
+
+    store_memory.__doc__, recall_memories.__doc__ = STORE_MEMORY, RECALL_MEMORIES
+    return [Tool(harmless(store_memory)), Tool(harmless(recall_memories))]
+
+
+memory_tools = MemoryTools(_wrap)
+plan_tools: list[Tool[Any]] = [Tool(function) for function in PLAN_TOOLS]
