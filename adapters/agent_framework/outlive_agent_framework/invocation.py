@@ -1,0 +1,45 @@
+"""One attempt's call of the agent, from the top of the run."""
+
+from typing import Any
+
+from agent_framework import Agent, AgentResponse
+
+from outlive.adapter import Attempt, Finished, Replay, ToolPolicies, at
+from outlive_agent_framework import messages, places, results, wiring
+from outlive_agent_framework.run_history import RunHistory
+
+
+async def invoke(
+    agent: Agent[Any],
+    policies: ToolPolicies,
+    names: wiring.Names,
+    attempt: Attempt,
+    options: dict[str, Any],
+) -> Finished:
+    replay = Replay(attempt)
+    saves_each_reply = agent.require_per_service_call_history_persistence
+    history = RunHistory(replay, wiring.own_history(agent), saves_each_reply)
+    await history.open()
+    wired, options = wiring.with_history(agent, history), options | {"session": history.session}
+    try:
+        with places.recording(replay, policies, names, history), at(replay.root):
+            response = await _respond(wired, attempt, options)
+    except Exception:
+        if not attempt.halted:
+            await history.note_failure()
+        raise
+    await replay.finish.aio()
+    return Finished(response, response.text, results.dump(response), history.ending())
+
+
+async def _respond(agent: Any, attempt: Attempt, options: dict[str, Any]) -> AgentResponse[Any]:
+    input = messages.of_input(attempt.input)
+    if attempt.emit is None:
+        response = await agent.run(input, **options)
+    else:
+        async with agent.run(input, stream=True, **options) as stream:
+            async for update in stream:
+                attempt.emit(update)
+            response = await stream.get_final_response()
+    # Middleware may end a run without a response.
+    return response if isinstance(response, AgentResponse) else AgentResponse()

@@ -1,0 +1,133 @@
+"""One loop of a chat client between its model and its tools, with Outlive's middleware in it."""
+
+import copy
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from typing import Any
+
+from agent_framework import (
+    ChatContext,
+    ChatMiddleware,
+    ChatMiddlewareLayer,
+    ChatResponse,
+    ChatResponseUpdate,
+    FunctionTool,
+    Message,
+    ResponseStream,
+    normalize_messages,
+    normalize_tools,
+)
+
+from outlive import UsageError
+from outlive_agent_framework import messages
+from outlive_agent_framework.places import Recording, Scope
+from outlive_agent_framework.recording import Calls
+from outlive_agent_framework.running import AgentRun
+
+_ORIGINAL = "outlive_original"
+
+
+def original_of(client: Any) -> Any:
+    """Middleware sees a copy of its client, and may call that."""
+    return vars(client).get(_ORIGINAL, client)
+
+
+class Loop(Scope, ChatMiddleware):
+    """The arguments are as `AgentRun`'s. As chat middleware it is outside all the application's."""
+
+    def __init__(
+        self,
+        recording: Recording,
+        get_response: Callable[..., Any],
+        client: Any,
+        request: Sequence[Message],
+        given: dict[str, Any],
+    ) -> None:
+        self._request = normalize_messages(request)
+        super().__init__(recording, "chat", self._request)
+        self._get_response, self._client, self._given = get_response, original_of(client), given
+        parent, session = self.parent, (given.get("client_kwargs") or {}).get("session")
+        is_its_own = isinstance(parent, AgentRun) and session is parent.session
+        self._run = parent if isinstance(parent, AgentRun) and is_its_own else None
+        is_outermost = self._run is not None and self._run.outer is None
+        history = recording.history
+        self._history = history if history and is_outermost and session is history.session else None
+        self._latest: Sequence[Message] = ()
+        self.is_briefed: bool = is_outermost or self._stands_in_for(parent)
+        self._calls = Calls(self, self._run)
+
+    def _stands_in_for(self, parent: Scope | None) -> bool:
+        """Whether it takes over a briefed request, as another model does when the first is down."""
+        if not isinstance(parent, Loop) or not parent.is_briefed:
+            return False
+        return messages.contents(parent._latest[-1:]) == messages.contents(self._request[-1:])
+
+    def _start(self, *, stream: bool) -> Any:
+        client, given = copy.copy(self._client), dict(self._given)
+        vars(client)[_ORIGINAL] = self._client
+        client.function_middleware = [self._calls.outermost, *client.function_middleware]
+        if isinstance(client, ChatMiddlewareLayer):
+            client.chat_middleware = [self, *client.chat_middleware]
+        given["middleware"] = [*(given.get("middleware") or ()), self._calls.innermost]
+        options = given.get("options") or {}
+        tools = [self._counted_here(tool) for tool in normalize_tools(options.get("tools"))]
+        if tools:
+            given["options"] = {**options, "tools": tools}
+        if self._run is not None and self.recording.names is not None:
+            try:
+                self.recording.names.listed(self._run.agent, tools)
+            except UsageError as error:
+                self.attempt.stop(error)
+        return self._get_response(client, self._request, stream=stream, **given)
+
+    def _counted_here(self, tool: Any) -> Any:
+        """A tool's limits are counted on the object, which other runs and attempts share."""
+        if not isinstance(tool, FunctionTool):
+            return tool
+        if tool.max_invocations is None and tool.max_invocation_exceptions is None:
+            return tool
+        limited = self.recording.limited
+        if id(tool) not in limited:
+            own = copy.copy(tool)
+            own.invocation_count = own.invocation_exception_count = 0
+            limited[id(tool)] = limited[id(own)] = tool, own
+        return limited[id(tool)][1]
+
+    async def response(self) -> ChatResponse[Any]:
+        await self.open()
+        with self.inside():
+            response: ChatResponse[Any] = await self._start(stream=False)
+        return response
+
+    def stream(self) -> ResponseStream[ChatResponseUpdate, ChatResponse[Any]]:
+        response: ChatResponse[Any]
+
+        async def updates() -> AsyncIterator[ChatResponseUpdate]:
+            nonlocal response
+            await self.open()
+            stream = self._start(stream=True)
+            async for update in self.pulled(stream):
+                yield update
+            with self.inside():
+                response = await stream.get_final_response()
+
+        return ResponseStream(updates(), finalizer=lambda _: response)
+
+    async def process(self, context: ChatContext, call_next: Callable[[], Awaitable[None]]) -> None:
+        self._latest, remarks = context.messages, self._calls.remarks
+        for call_id in list(remarks):
+            if (result := messages.result_of(call_id, context.messages)) is not None:
+                messages.add_to(result, remarks.pop(call_id))
+        if self._history is not None:
+            self._history.note_request(context.messages)
+        if context.stream:
+            context.stream_result_hooks.append(self._accept)
+        await call_next()
+        if isinstance(context.result, ChatResponse):
+            await self._accept(context.result)
+
+    async def _accept(self, reply: ChatResponse[Any]) -> ChatResponse[Any]:
+        if self.place.halted:  # middleware has swallowed that, and made up a reply
+            raise self.attempt.halts.halt(self.place)
+        if self._history is not None:
+            await self._history.note_reply(reply.messages)
+        return reply

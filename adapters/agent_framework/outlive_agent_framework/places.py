@@ -1,0 +1,137 @@
+"""Where the framework stands in a run: in which run of an agent, and in which loop of a client."""
+
+import contextlib
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from agent_framework import FunctionTool, Message, ResponseStream
+
+from outlive.adapter import (
+    Place,
+    Replay,
+    Spot,
+    ToolPolicies,
+    at,
+    current_attempt,
+    current_place,
+    digest,
+)
+from outlive_agent_framework.run_history import RunHistory
+from outlive_agent_framework.wiring import Names
+
+T = TypeVar("T")
+
+
+@dataclass
+class Recording:
+    """What all the agents and clients of one attempt have in common."""
+
+    replay: Replay
+    policies: ToolPolicies
+    names: Names | None = None
+    history: RunHistory | None = None
+    limited: dict[int, tuple[FunctionTool, FunctionTool]] = field(default_factory=dict)
+    """By its id, each tool that counts its calls, and the copy that counts this run's."""
+    failed: dict[tuple[Place, bytes, str], Spot] = field(default_factory=dict)
+    """What raised after it had called tools, by where and how it was asked for."""
+
+    @property
+    def here(self) -> Place:
+        return current_place.get() or self.replay.root
+
+
+class Scope:
+    """Something that code may start at any time: an agent's run, a client's loop, a request.
+
+    Make it where it is asked for, and `open` it when it starts.
+    """
+
+    place: Place
+
+    def __init__(self, recording: Recording, label: str, messages: Sequence[Message]) -> None:
+        self.recording, self.replay = recording, recording.replay
+        self.attempt = recording.replay.attempt
+        self.outer = _scope.get()
+        self.has_calls = False
+        self._label = label
+        said = messages[-1].text if messages else ""
+        self._asked = recording.here, digest(label), digest(said).hex()
+
+    @property
+    def parent(self) -> "Scope | None":
+        """The scope that asked for this one itself, and not through a tool, a step or a provider."""
+        return self.outer if self.outer and self.outer.place is self._asked[0] else None
+
+    async def open(self) -> None:
+        """Started afresh, a model would not know what its tools did before. So a retry goes on."""
+        here, request, hint = self._asked
+        self._spot = self.recording.failed.pop(self._asked, None) or (
+            await self.replay.match_hinted.aio(
+                self._label, request, hint, lambda: here.key(self._label), here
+            )
+        )
+        self.place = self._spot.inside()
+
+    def note_call(self) -> None:
+        self.has_calls = True
+        if self.outer is not None:
+            self.outer.note_call()
+
+    @contextlib.contextmanager
+    def inside(self) -> Iterator[None]:
+        token = _scope.set(self)
+        try:
+            with at(self.place):
+                yield
+        except Exception as error:
+            if self.has_calls and not isinstance(error, StopAsyncIteration):
+                self.recording.failed[self._asked] = self._spot
+            raise
+        finally:
+            _scope.reset(token)
+
+    async def pulled(self, stream: ResponseStream[T, Any]) -> AsyncIterator[T]:
+        """A stream's work is done in its reader's context, so each pull enters this scope."""
+        async with stream:
+            while True:
+                try:
+                    with self.inside():
+                        update = await anext(stream)
+                except StopAsyncIteration:
+                    return
+                yield update
+
+
+_recording: ContextVar[Recording | None] = ContextVar("outlive_af_recording", default=None)
+_scope: ContextVar[Scope | None] = ContextVar("outlive_af_scope", default=None)
+
+
+@contextlib.contextmanager
+def recording(
+    replay: Replay,
+    policies: ToolPolicies,
+    names: Names | None = None,
+    history: RunHistory | None = None,
+) -> Iterator[Recording]:
+    """Each agent and chat client that runs in here is recorded, under the current place."""
+    made = Recording(replay, policies, names, history)
+    token, outermost = _recording.set(made), _scope.set(None)
+    try:
+        yield made
+    finally:
+        _scope.reset(outermost)
+        _recording.reset(token)
+
+
+def current() -> Recording | None:
+    """None outside a durable run of this framework, and in another run that such a one started."""
+    found = _recording.get()
+    return found if found and found.replay.attempt is current_attempt() else None
+
+
+def scope_here(recording: Recording) -> Scope | None:
+    """The scope whose own place is the current one."""
+    found = _scope.get()
+    return found if found and found.place is recording.here else None

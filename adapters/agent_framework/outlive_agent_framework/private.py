@@ -1,0 +1,142 @@
+"""Every private name of Agent Framework that durable agents use, each with its reason."""
+
+import contextlib
+import copy
+import dataclasses
+import inspect
+from collections.abc import AsyncIterable, Callable, Mapping
+from typing import Any
+
+from agent_framework import (
+    BaseChatClient,
+    ChatResponse,
+    ChatResponseUpdate,
+    FunctionInvocationContext,
+    FunctionTool,
+    MCPTool,
+    ResponseStream,
+)
+
+from outlive.adapter import Seams
+
+SEAMS = Seams({"agent-framework-core": ("1.26", "1.26")})
+
+
+def _need(name: str, takes: str | None = None, uses: str = "") -> Any:
+    return SEAMS.need(f"agent_framework{name}", takes, uses=uses)
+
+
+# A client's own request. Chat middleware sits above compaction, which a replay has to go through.
+
+_need(":BaseChatClient._inner_get_response", "self, *, messages, stream, options")
+_need(":BaseChatClient._build_response_stream", "self, stream, *, response_format")
+_need(":BaseChatClient.get_response", uses="_inner_get_response")
+
+
+def request_of(client: BaseChatClient[Any]) -> Callable[..., Any]:
+    return client._inner_get_response
+
+
+def with_request(client: BaseChatClient[Any], request: Callable[..., Any]) -> BaseChatClient[Any]:
+    """A copy of `client` that calls `request` in the place of its provider."""
+    other = copy.copy(client)
+    vars(other)["_inner_get_response"] = request
+    return other
+
+
+def stream_of(
+    client: BaseChatClient[Any], updates: AsyncIterable[ChatResponseUpdate], response_format: Any
+) -> ResponseStream[ChatResponseUpdate, ChatResponse[Any]]:
+    """Put together at its end as this client puts its own streams together."""
+    return client._build_response_stream(updates, response_format=response_format)
+
+
+# A call's arguments. The framework ignores an approver's edit, and checks arguments only inside
+# the call, where a guard would take the error for an unknown outcome.
+
+_APPROVED = _need("._tools:_APPROVED_ARGUMENTS_CONTEXT_KEY")
+_token_of = _need("._tools:_argument_authority_token", "value, *, boundary")
+_need(":FunctionTool._prepare_context_arguments", "self, context, arguments")
+_need(":FunctionTool._approval_visible_arguments", "arguments, context")
+_need(":FunctionTool._ensure_approved_arguments_unchanged", "context, approval_visible_arguments")
+
+
+def checked_arguments(context: FunctionInvocationContext) -> dict[str, Any]:
+    """What the function would be given. Raises as the call itself would, before any of it runs."""
+    tool = context.function
+    shown = tool._approval_visible_arguments(context.arguments, context)
+    checked = tool._prepare_context_arguments(context, context.arguments)
+    tool._ensure_approved_arguments_unchanged(context, shown)
+    return dict(checked)
+
+
+def edit_arguments(context: FunctionInvocationContext, arguments: Mapping[str, Any]) -> None:
+    """These are what was approved. Middleware that changes them again needs a new approval."""
+    context.arguments = dict(arguments)
+    with contextlib.suppress(TypeError):  # the call itself tells the model what is wrong
+        context.function._prepare_context_arguments(context, context.arguments)
+    if _APPROVED in context.metadata:
+        context.metadata[_APPROVED] = _token_of(dict(context.arguments), boundary="approval")
+
+
+# What a tool is. Nothing public leads from a tool to its agent, its server or its parameters.
+
+_need(":BaseAgent.as_tool", uses="_wrapped_agent propagate_session")
+_need(":FunctionTool", uses="_context_parameter_name")
+_need("._mcp:_make_mcp_tool_caller", "mcp_tool, remote_tool_name")
+_need(":MCPTool", uses="_tool_annotations_by_name _functions")
+
+
+def agent_of(tool: FunctionTool) -> Any:
+    """What `as_tool` made this of, or None."""
+    return getattr(tool, "_wrapped_agent", None)
+
+
+def shares_session(tool: FunctionTool) -> bool:
+    """Whether the tool is handed its caller's session."""
+    if agent_of(tool) is not None:
+        return bool(_closure(tool).get("propagate_session", True))
+    return tool._context_parameter_name is not None and mcp_source(tool) is None
+
+
+def mcp_source(tool: FunctionTool) -> tuple[MCPTool, Any] | None:
+    """The server of an MCP tool, and the annotations that it gave the tool."""
+    held = _closure(tool)
+    if not isinstance(server := held.get("mcp_tool"), MCPTool) or "remote_tool_name" not in held:
+        return None
+    return server, server._tool_annotations_by_name.get(held["remote_tool_name"])
+
+
+def mcp_names(server: MCPTool) -> list[str]:
+    """Also of the tools that progressive disclosure has yet to show."""
+    return [tool.name for tool in server._functions]
+
+
+def _closure(tool: FunctionTool) -> Mapping[str, Any]:
+    fn = tool.func
+    if not inspect.isfunction(fn) or not fn.__module__.startswith("agent_framework."):
+        return {}
+    return inspect.getclosurevars(fn).nonlocals
+
+
+# The MCP client sends a call again once this has returned, and has no setting against that.
+
+RECOVER = "_recover_connection_after_loss"
+RECOVERING_A_CALL = "tool call"
+_need(f":MCPTool.{RECOVER}", "self, *, operation, inner_exception, load_configured")
+_need(":MCPTool._call_tool_with_retries", uses=RECOVER)
+
+
+# What an MCP result has for the application alone travels beside it, and a replay must have it too.
+
+_CARRIER = _need("._tools:_FUNCTION_RESULT_CARRIER_CONTEXT_KEY")
+_Carrier = _need("._tools:_FunctionResultCarrier")
+
+
+def carried(context: FunctionInvocationContext) -> dict[str, Any] | None:
+    found = context.metadata.get(_CARRIER)
+    return None if found is None else dataclasses.asdict(found)
+
+
+def carry(context: FunctionInvocationContext, fields: Mapping[str, Any]) -> None:
+    context.metadata[_CARRIER] = _Carrier(**fields)

@@ -1,0 +1,142 @@
+"""A model's reply is committed before anything acts on it, and is never asked for twice."""
+
+import asyncio
+import contextlib
+import copy
+import time
+from collections.abc import AsyncIterator, Mapping, Sequence
+from typing import Any
+
+from agent_framework import (
+    BaseChatClient,
+    ChatResponse,
+    ChatResponseUpdate,
+    Message,
+    ResponseStream,
+)
+
+from outlive import StepKind
+from outlive.adapter import ModelUsage, flow
+from outlive_agent_framework import encoding, private
+from outlive_agent_framework.loops import Loop, original_of
+from outlive_agent_framework.messages import Messages
+from outlive_agent_framework.places import Recording, Scope, scope_here
+
+# Not a structured reply's value, which is read from its text again.
+_FIELDS = (
+    "messages",
+    "response_id",
+    "conversation_id",
+    "model",
+    "created_at",
+    "finish_reason",
+    "usage_details",
+    "continuation_token",
+    "additional_properties",
+)
+
+
+def recorded(recording: Recording, client: BaseChatClient[Any]) -> BaseChatClient[Any]:
+    """A copy for one request."""
+    loop = scope_here(recording)
+
+    def request(*, messages: Sequence[Message], stream: bool, options: Any, **rest: Any) -> Any:
+        scope = loop if isinstance(loop, Loop) else Scope(recording, "model", messages)
+        turn = _Turn(scope, original_of(client), messages, options, rest)
+        if stream:
+            return private.stream_of(client, turn.updates(), options.get("response_format"))
+        return turn.reply()
+
+    return private.with_request(client, request)
+
+
+class _Turn:
+    """One request to a model.
+
+    In a loop, a reply is matched with its record by position, not by the model's input: middleware
+    may read the clock, and the reply that was acted on is the truth either way.
+    """
+
+    def __init__(
+        self,
+        scope: Scope,
+        client: BaseChatClient[Any],
+        request: Sequence[Message],
+        options: Mapping[str, Any],
+        rest: dict[str, Any],
+    ) -> None:
+        self._scope, self._client, self._request = scope, client, request
+        self._options, self._rest = options, rest
+        model = options.get("model") or getattr(client, "model", None)
+        self._model = model if isinstance(model, str) else None
+
+    async def reply(self) -> ChatResponse[Any]:
+        if (found := await self._recorded()) is not None:
+            return found
+        request = await self._briefed()
+        async with self._asking():
+            reply: ChatResponse[Any] = await self._ask(request, stream=False)
+        await self._keep(reply)
+        return reply
+
+    async def updates(self) -> AsyncIterator[ChatResponseUpdate]:
+        if (found := await self._recorded()) is not None:
+            for update in found.to_updates():
+                yield update
+            return
+        request = await self._briefed()
+        async with self._asking():
+            stream = self._ask(request, stream=True)
+            async with stream if isinstance(stream, ResponseStream) else await stream as stream:
+                async for update in stream:
+                    # Middleware may change it in place, and will do so to the record's again.
+                    shown = copy.copy(update)
+                    shown.contents = list(map(copy.copy, update.contents))
+                    yield shown
+                reply = await stream.get_final_response()
+        await self._keep(reply)
+
+    async def _recorded(self) -> ChatResponse[Any] | None:
+        scope = self._scope
+        if not isinstance(scope, Loop):
+            await scope.open()
+        name = self._model or type(self._client).__name__
+        key = scope.place.key("reply")
+        self._entry = scope.replay.entry(key, StepKind.MODEL, name, place=scope.place)
+        if (found := await scope.replay.turn.aio(self._entry)) is None:
+            return None
+        fields = self._entry.load(encoding.Values[dict[str, Any]](), found)
+        return ChatResponse(**fields, response_format=self._options.get("response_format"))
+
+    async def _briefed(self) -> Sequence[Message]:
+        scope = self._scope
+        if isinstance(scope, Loop) and scope.is_briefed:
+            return await scope.replay.briefed.aio(self._request, Messages())
+        return self._request
+
+    def _ask(self, request: Sequence[Message], *, stream: bool) -> Any:
+        ask = private.request_of(self._client)
+        return ask(messages=request, stream=stream, options=self._options, **self._rest)
+
+    @contextlib.asynccontextmanager
+    async def _asking(self) -> AsyncIterator[None]:
+        """Middleware may act on an error or a timeout, by asking again or by asking another."""
+        began = time.monotonic()
+        try:
+            yield
+        except asyncio.CancelledError as error:
+            await flow.arun(self._entry.keep_cancellation(error, began))
+            raise
+        except Exception as error:
+            await self._entry.keep_error.aio(error)
+            raise
+
+    async def _keep(self, reply: ChatResponse[Any]) -> None:
+        used = reply.usage_details or {}
+        usage = ModelUsage(
+            self._model or reply.model or type(self._client).__name__,
+            used.get("input_token_count") or 0,
+            used.get("output_token_count") or 0,
+        )
+        fields = {name: value for name in _FIELDS if (value := getattr(reply, name))}
+        await self._entry.keep.aio(encoding.dump(fields, "The model's reply"), usage=usage)

@@ -1,0 +1,115 @@
+"""Outlive's hooks around the framework's own methods, for the whole process.
+
+Middleware reaches only the agent that it is given to. It does not reach an agent that a tool or a
+workflow runs, a client that middleware falls back to, or the one with which compaction summarises.
+Outside a durable run each wrapper only calls the method.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from agent_framework import (
+    Agent,
+    AgentMiddlewareLayer,
+    BaseChatClient,
+    ChatMiddlewareLayer,
+    ChatResponse,
+    Content,
+    FunctionInvocationLayer,
+    MCPTool,
+    Message,
+)
+from agent_framework.exceptions import ToolExecutionException
+
+from outlive import Durable, EffectPolicy
+from outlive.adapter import Probe, inside_effect
+from outlive_agent_framework import places, private, replies, wiring
+from outlive_agent_framework.loops import Loop
+from outlive_agent_framework.running import AgentRun
+
+Method = Callable[..., Any]
+
+
+def install() -> None:
+    """Raises `ConfigurationError` on a release of the framework whose seams have moved."""
+    _wrap_all()
+    private.SEAMS.check(_probe)
+
+
+@functools.cache
+def _wrap_all() -> None:
+    for cls, name, wrap in (
+        (AgentMiddlewareLayer, "run", _run),
+        (FunctionInvocationLayer, "get_response", _loop),
+        (BaseChatClient, "get_response", _request),
+        (MCPTool, private.RECOVER, _recover),
+    ):
+        method = vars(cls).get(name)
+        if method is not None and not hasattr(method, "is_outlives"):
+            wrapper = functools.update_wrapper(wrap(method), method)
+            vars(wrapper)["is_outlives"] = True
+            setattr(cls, name, wrapper)
+
+
+def _run(method: Method) -> Method:
+    def run(self: Any, messages: Any = None, *, stream: bool = False, **given: Any) -> Any:
+        if (recording := places.current()) is None or not wiring.is_recorded(self):
+            return method(self, messages, stream=stream, **given)
+        run = AgentRun(recording, method, self, messages, given)
+        return run.stream() if stream else run.response()
+
+    return run
+
+
+def _loop(method: Method) -> Method:
+    def get_response(self: Any, messages: Any, *, stream: bool = False, **given: Any) -> Any:
+        if (recording := places.current()) is None:
+            return method(self, messages, stream=stream, **given)
+        loop = Loop(recording, method, self, messages, given)
+        return loop.stream() if stream else loop.response()
+
+    return get_response
+
+
+def _request(method: Method) -> Method:
+    def get_response(self: Any, *args: Any, **given: Any) -> Any:
+        recording = places.current()
+        return method(replies.recorded(recording, self) if recording else self, *args, **given)
+
+    return get_response
+
+
+def _recover(method: Method) -> Method:
+    async def recover(self: MCPTool, **given: Any) -> None:
+        await method(self, **given)
+        if inside_effect.get() and given["operation"] == private.RECOVERING_A_CALL:
+            raise ToolExecutionException(
+                "The connection to the MCP server was lost, and the call is not sent again."
+            ) from given["inner_exception"]
+
+    return recover
+
+
+def _probe(probe: Probe) -> Durable:
+    from outlive_agent_framework.durable import durable
+
+    asked = probe.mark("BaseChatClient.get_response")
+    paid = probe.mark("FunctionInvocationLayer.get_response", guarded=True)
+
+    class Client(FunctionInvocationLayer[Any], ChatMiddlewareLayer[Any], BaseChatClient[Any]):
+        async def _inner_get_response(self, *, messages: Any, **_: Any) -> ChatResponse[Any]:  # type: ignore[override]
+            done = sum(message.role == "tool" for message in messages)
+            if done == 0:
+                asked()
+            calls = [Content.from_function_call(n, n, arguments={}) for n in ("pay", "pause")]
+            return ChatResponse(messages=[Message("assistant", calls[done : done + 1] or ["Done"])])
+
+    def pay() -> None:
+        paid()
+
+    async def pause() -> str:
+        return await probe.pause()
+
+    agent = Agent(Client(), name="probe", tools=[pay, pause])
+    return durable(agent, probe.ledger, effects={"pay": EffectPolicy()})
