@@ -4,16 +4,19 @@ from outlive.adapter import needs_extra
 
 with needs_extra("agent-framework"):
     from outlive_agent_framework.checkpoints import OutliveCheckpointStorage
+    from outlive_agent_framework.durable import DurableAgent, durable
     from outlive_agent_framework.history import OutliveHistoryProvider
     from outlive_agent_framework.memory import OutliveMemoryProvider, memory_tools
     from outlive_agent_framework.sessions import OutliveSessionStore
     from outlive_agent_framework.tools import plan_tools
 
 __all__ = [
+    "DurableAgent",
     "OutliveCheckpointStorage",
     "OutliveHistoryProvider",
     "OutliveMemoryProvider",
     "OutliveSessionStore",
+    "durable",
     "memory_tools",
     "plan_tools",
 ]

@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from agent_framework import SKIP_PARSING, Content, FunctionInvocationContext, FunctionTool, MCPTool
+from agent_framework import SKIP_PARSING, Content, FunctionInvocationContext, FunctionTool
 from agent_framework.exceptions import ToolExecutionException
 
 from outlive import EffectPolicy, McpToolError
@@ -13,7 +13,7 @@ from outlive_agent_framework import encoding, private, wiring
 
 def describe(tool: FunctionTool) -> Tool:
     source = private.mcp_source(tool)
-    loads_tools = isinstance(getattr(tool.func, "__self__", None), MCPTool)
+    loads_tools = isinstance(getattr(tool.func, "__self__", None), private.MCPTool)
     return Tool(
         (tool.name,),
         (tool.func,),

@@ -13,7 +13,6 @@ from agent_framework import (
     ChatResponseUpdate,
     FunctionInvocationContext,
     FunctionTool,
-    MCPTool,
     ResponseStream,
 )
 
@@ -84,7 +83,7 @@ def edit_arguments(context: FunctionInvocationContext, arguments: Mapping[str, A
 _need(":BaseAgent.as_tool", uses="_wrapped_agent propagate_session")
 _need(":FunctionTool", uses="_context_parameter_name")
 _need("._mcp:_make_mcp_tool_caller", "mcp_tool, remote_tool_name")
-_need(":MCPTool", uses="_tool_annotations_by_name _functions")
+MCPTool = _need("._mcp:MCPTool", uses="_tool_annotations_by_name _functions")
 
 
 def agent_of(tool: FunctionTool) -> Any:
@@ -99,7 +98,7 @@ def shares_session(tool: FunctionTool) -> bool:
     return tool._context_parameter_name is not None and mcp_source(tool) is None
 
 
-def mcp_source(tool: FunctionTool) -> tuple[MCPTool, Any] | None:
+def mcp_source(tool: FunctionTool) -> tuple[Any, Any] | None:
     """The server of an MCP tool, and the annotations that it gave the tool."""
     held = _closure(tool)
     if not isinstance(server := held.get("mcp_tool"), MCPTool) or "remote_tool_name" not in held:
@@ -107,7 +106,7 @@ def mcp_source(tool: FunctionTool) -> tuple[MCPTool, Any] | None:
     return server, server._tool_annotations_by_name.get(held["remote_tool_name"])
 
 
-def mcp_names(server: MCPTool) -> list[str]:
+def mcp_names(server: Any) -> list[str]:
     """Also of the tools that progressive disclosure has yet to show."""
     return [tool.name for tool in server._functions]
 
@@ -123,8 +122,8 @@ def _closure(tool: FunctionTool) -> Mapping[str, Any]:
 
 RECOVER = "_recover_connection_after_loss"
 RECOVERING_A_CALL = "tool call"
-_need(f":MCPTool.{RECOVER}", "self, *, operation, inner_exception, load_configured")
-_need(":MCPTool._call_tool_with_retries", uses=RECOVER)
+_need(f"._mcp:MCPTool.{RECOVER}", "self, *, operation, inner_exception, load_configured")
+_need("._mcp:MCPTool._call_tool_with_retries", uses=RECOVER)
 
 
 # What an MCP result has for the application alone travels beside it, and a replay must have it too.

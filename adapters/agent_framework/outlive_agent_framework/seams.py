@@ -17,7 +17,6 @@ from agent_framework import (
     ChatResponse,
     Content,
     FunctionInvocationLayer,
-    MCPTool,
     Message,
 )
 from agent_framework.exceptions import ToolExecutionException
@@ -43,7 +42,7 @@ def _wrap_all() -> None:
         (AgentMiddlewareLayer, "run", _run),
         (FunctionInvocationLayer, "get_response", _loop),
         (BaseChatClient, "get_response", _request),
-        (MCPTool, private.RECOVER, _recover),
+        (private.MCPTool, private.RECOVER, _recover),
     ):
         method = vars(cls).get(name)
         if method is not None and not hasattr(method, "is_outlives"):
@@ -81,7 +80,7 @@ def _request(method: Method) -> Method:
 
 
 def _recover(method: Method) -> Method:
-    async def recover(self: MCPTool, **given: Any) -> None:
+    async def recover(self: Any, **given: Any) -> None:
         await method(self, **given)
         if inside_effect.get() and given["operation"] == private.RECOVERING_A_CALL:
             raise ToolExecutionException(
