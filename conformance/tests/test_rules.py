@@ -312,8 +312,8 @@ def test_the_calls_that_an_earlier_run_left_open_are_closed_truthfully(desk):
 def test_a_call_that_the_stock_runner_left_open_is_closed_as_unknown(desk):
     pay = desk.sender("pay", raises=ConnectionError("The line went dead."))
     agent = desk.agent(pay)
-    # That SDK stores a call ahead of its result only when it pauses for an approval.
-    gated = ["pay"] if desk.framework == "openai-agents" else []
+    # These store a call ahead of its result only when they pause for an approval.
+    gated = ["pay"] if desk.framework in ("openai-agents", "agent-framework") else []
     stock = desk.harness.stock(desk.blueprint(pay, gated=gated), agent)
     with contextlib.suppress(ConnectionError):
         asyncio.run(stock.send(desk.script("Pay", use("pay"), run_id="stock")))

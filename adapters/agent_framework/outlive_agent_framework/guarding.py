@@ -6,8 +6,8 @@ from typing import Any
 from agent_framework import SKIP_PARSING, Content, FunctionInvocationContext, FunctionTool
 from agent_framework.exceptions import ToolExecutionException
 
-from outlive import EffectPolicy, McpToolError
-from outlive.adapter import Arguments, Attempt, Tool, aguard, mcp, values
+from outlive import McpToolError
+from outlive.adapter import Tool, ToolPolicies, mcp
 from outlive_agent_framework import encoding, private, wiring
 
 
@@ -20,46 +20,40 @@ def describe(tool: FunctionTool) -> Tool:
         delegates=loads_tools or wiring.is_recorded(private.agent_of(tool)),
         is_mcp=source is not None,
         hints=source and source[1],
+        schema=tool.parameters(),
     )
 
 
-async def guarded(
-    attempt: Attempt,
-    policy: EffectPolicy,
+async def result_of(
+    policies: ToolPolicies,
     context: FunctionInvocationContext,
     invoke: Callable[[], Awaitable[None]],
 ) -> Any:
-    """The result of `invoke`, as an effect."""
-    tool, schema = context.function, context.function.parameters()
-    if is_mcp := private.mcp_source(tool) is not None:
-        mcp.check_arguments(tool.name, schema, dict(context.arguments))
-    given = private.checked_arguments(context)
-    if _is_used_up(tool):
-        await invoke()  # raises before the function is called
-    defaults = {
-        name: about["default"]
-        for name, about in schema.get("properties", {}).items()
-        if isinstance(about, dict) and "default" in about
-    }
+    """What `invoke` leaves in the context, from behind a guard if the tool is an effect."""
+    tool = context.function
+    described = describe(tool)
+    # One that is used up raises before its function is called.
+    if described.policy(policies) is None or _is_used_up(tool):
+        await invoke()
+        return context.result
+    if described.is_mcp:  # first, since it says better than the framework what is wrong
+        mcp.check_arguments(tool.name, tool.parameters(), dict(context.arguments))
+    given, counted = private.checked_arguments(context), tool.invocation_count
     results: list[Any] = []
 
     async def send(args: dict[str, Any]) -> Any:
-        # A default counts for the intent, but is the tool's own to fill in.
-        sent = {k: v for k, v in args.items() if k in given or v != defaults.get(k, ...)}
-        sent |= {k: v for k, v in given.items() if k in policy.ignore}
-        if values.canonical(sent) != values.canonical(given):
-            private.edit_arguments(context, sent)
+        if args != given:
+            private.edit_arguments(context, args)
         try:
             await invoke()
         except ToolExecutionException as error:
-            if is_mcp and error.__context__ is None:  # no failure of the client's, but the result
+            if described.is_mcp and error.__context__ is None:  # the server's own answer
                 raise McpToolError(str(error)) from error
             raise
         results.append(context.result)
         return _stored(context.result)
 
-    asked, counted = Arguments(defaults | given, schema=schema), tool.invocation_count
-    stored = await aguard(attempt.store, policy, policy.name or tool.name, asked, send)
+    stored = await described.run(policies, given, send)
     if results:
         return results[-1]
     if tool.max_invocations is not None:
@@ -83,4 +77,4 @@ def _stored(result: Any) -> Any:
     match result:
         case [Content(type="text", text=str(text)) as only] if only == Content.from_text(text):
             return text
-    return encoding.dump(result, "The tool's result")
+    return encoding.flatten(result, "The tool's result")

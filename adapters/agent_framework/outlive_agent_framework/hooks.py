@@ -15,14 +15,17 @@ from outlive_agent_framework.recording import current_call
 class _StateWatch(ContextWatch):
     """An effect can be in the record while the call around it is not."""
 
-    def __init__(self, state: dict[str, Any]) -> None:
-        self._made = Changes(state)
+    def __init__(self, call: str, state: dict[str, Any]) -> None:
+        self._call, self._made = call, Changes(state)
 
     def changes(self) -> Any:
-        return self._made.stored() or None
+        stored = self._made.stored()
+        return {"call": self._call, "state": stored} if stored else None
 
     def reapply(self, stored: Any) -> None:
-        changes.apply(self._made.state, stored)
+        # Another call with this intent had another state, whose values would undo this one's.
+        if isinstance(stored, dict) and stored.get("call") == self._call:
+            changes.apply(self._made.state, stored["state"])
 
 
 class _Hooks(FrameworkHooks):
@@ -33,8 +36,10 @@ class _Hooks(FrameworkHooks):
         return isinstance(error, UserInputRequiredException)
 
     def watch(self, injected: Mapping[str, Any]) -> ContextWatch | None:
-        call = current_call.get() if places.current() else None
-        return _StateWatch(call.state) if call and call.state is not None else None
+        recording, call = places.current(), current_call.get()
+        if recording is None or call is None or call.state is None:
+            return None
+        return _StateWatch(f"{recording.replay.attempt.key.hex()} {call.key}", call.state)
 
 
 HOOKS = _Hooks()

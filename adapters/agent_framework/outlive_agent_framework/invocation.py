@@ -33,7 +33,7 @@ async def invoke(
 
 
 async def _respond(agent: Any, attempt: Attempt, options: dict[str, Any]) -> AgentResponse[Any]:
-    input = messages.of_input(attempt.input)
+    input = messages.Codec().of_input(attempt.input)
     if attempt.emit is None:
         response = await agent.run(input, **options)
     else:

@@ -8,7 +8,7 @@ from typing import Any
 from agent_framework import Content, Message, normalize_messages
 
 from outlive import UsageError
-from outlive.adapter import Items, values
+from outlive.adapter import Messages, Requested, values
 from outlive_agent_framework import encoding
 
 _APPROVALS = "function_approval_request", "function_approval_response"
@@ -29,13 +29,7 @@ def prepare(input: Any) -> Any:
             "In a durable run an approval is a wait. Answer it with ledger.waits.approve or "
             "ledger.waits.reject, and then use resume(run_id)."
         )
-    return [encoding.dump(message, "input") for message in given]
-
-
-def of_input(prepared: Any) -> list[Message]:
-    if isinstance(prepared, str):
-        return [Message("user", [prepared])]
-    return [encoding.load(message) for message in prepared]
+    return encoding.dump(given, "input")
 
 
 def contents(messages: Iterable[Message]) -> list[Content]:
@@ -52,18 +46,13 @@ def is_call(content: Content) -> bool:
 
 
 def open_calls(messages: Sequence[Message]) -> list[Content]:
-    """Those since the user last spoke. A result for an older one would be out of place."""
-    answered: set[str | None] = set()
-    found: list[Content] = []
-    for message in reversed(messages):
-        if message.role == "user" and any(one.type not in _APPROVALS for one in message.contents):
-            break
-        for content in reversed(message.contents):
-            if is_call(content) and content.call_id not in answered:
-                found.append(content)
-            if is_call(content) or content.type == "function_result":
-                answered.add(content.call_id)
-    return found[::-1]
+    calls: dict[str | None, Content] = {}
+    for content in contents(messages):
+        if is_call(content):
+            calls[content.call_id] = content
+        elif content.type == "function_result":
+            calls.pop(content.call_id, None)
+    return list(calls.values())
 
 
 def result_of(call_id: str | None, messages: Sequence[Message]) -> Content | None:
@@ -89,9 +78,41 @@ def without_approvals(messages: Iterable[Message]) -> list[Message]:
     return kept
 
 
-class Messages(Items[Message]):
+class Codec(Messages[Message]):
+    def __init__(self) -> None:
+        self.met: list[Any] = []
+        """The stored form of each message that has passed through, in order."""
+
+    def dump(self, value: Message) -> Any:
+        self.met.append(stored := encoding.dump(value, "A message"))
+        return stored
+
+    def load(self, stored: Any) -> Message:
+        self.met.append(stored)
+        message: Message = encoding.load(stored)
+        return message
+
     def identify(self, item: Message) -> str:
         return values.canonical([item.role, item.text, [one.call_id for one in item.contents]])
 
     def message(self, text: str) -> Message:
         return Message("user", [text])
+
+    def calls(self, message: Message) -> list[Requested]:
+        calls = (one.function_call or one for one in message.contents)
+        named = {call.call_id or "": call.name or "" for call in calls if is_call(call)}
+        return [Requested(*pair) for pair in named.items()]
+
+    def answers(self, message: Message) -> list[str]:
+        return [one.call_id or "" for one in message.contents if one.type == "function_result"]
+
+    def closing(self, told: Sequence[tuple[Requested, str]]) -> list[Message]:
+        return [Message("tool", [Content.from_function_result(c.id, result=t) for c, t in told])]
+
+    def of_input(self, input: Any) -> list[Message]:
+        """A workflow that has run on the same thread may have had any input."""
+        given = encoding.load(input)
+        if isinstance(given, str):
+            return [self.message(given)]
+        is_ours = isinstance(given, list) and all(isinstance(one, Message) for one in given)
+        return given if is_ours else []

@@ -195,12 +195,8 @@ class Calls:
         offered = list(map(id, context.tools or ()))
         if call.state is not None and key not in call.changes:
             call.changes[key] = Changes(call.state)
-        policy = guarding.describe(context.function).policy(self._loop.recording.policies)
         try:
-            if policy is None:
-                await invoke()
-            else:
-                context.result = await guarding.guarded(self._attempt, policy, context, invoke)
+            result = await guarding.result_of(self._loop.recording.policies, context, invoke)
         except UserInputRequiredException as error:
             return {"asks": [one for one in error.contents if isinstance(one, Content)]}
         finally:
@@ -210,7 +206,7 @@ class Calls:
             "carried": private.carried(context),
             "changed tools": call.state is not None and offered != [*map(id, context.tools or ())],
         }
-        return {"result": context.result} | {name: part for name, part in beside.items() if part}
+        return {"result": result} | {name: part for name, part in beside.items() if part}
 
     async def _keep_changes(self, key: str, made: Changes) -> None:
         """Before the outcome, and apart from it, since they stand whether that is an error or not."""

@@ -19,7 +19,7 @@ from outlive import StepKind
 from outlive.adapter import ModelUsage, flow
 from outlive_agent_framework import encoding, private
 from outlive_agent_framework.loops import Loop, original_of
-from outlive_agent_framework.messages import Messages
+from outlive_agent_framework.messages import Codec
 from outlive_agent_framework.places import Recording, Scope, scope_here
 
 # Not a structured reply's value, which is read from its text again.
@@ -111,7 +111,7 @@ class _Turn:
     async def _briefed(self) -> Sequence[Message]:
         scope = self._scope
         if isinstance(scope, Loop) and scope.is_briefed:
-            return await scope.replay.briefed.aio(self._request, Messages())
+            return await scope.replay.briefed.aio(self._request, Codec())
         return self._request
 
     def _ask(self, request: Sequence[Message], *, stream: bool) -> Any:

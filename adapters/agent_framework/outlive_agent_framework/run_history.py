@@ -18,13 +18,13 @@ from agent_framework import (
 )
 
 from outlive import StepKind
-from outlive.adapter import Replay, Tx, digest, values
-from outlive.history.transcripts import Transcript
+from outlive.adapter import History, Replay, Transcript, Tx, values
 from outlive_agent_framework import changes, encoding, messages
-from outlive_agent_framework.history import FRAMEWORK, count_resent, dump_messages, load_messages
-from outlive_agent_framework.leftovers import START, missing_messages
+from outlive_agent_framework.history import FRAMEWORK, count_resent, dump_messages
+from outlive_agent_framework.sessions import load_session
 
-_DRAFT = "history draft"
+_STATE = "state"
+"""In a run's record: the session that it began with, if its thread had one."""
 _SETTINGS = (
     "source_id",
     "store_inputs",
@@ -41,56 +41,39 @@ class RunHistory(InMemoryHistoryProvider):
     Args:
         replay: The attempt's.
         like: That provider, if the agent has one.
-        saves_each_reply: The agent saves after each request, so there is nothing to draft.
+        saves_each_reply: The agent saves after each request, so its replies need no draft.
     """
 
     def __init__(self, replay: Replay, like: HistoryProvider | None, saves_each_reply: bool):
         super().__init__(**{name: getattr(like, name) for name in _SETTINGS if like})
         self._replay, self._attempt = replay, (attempt := replay.attempt)
         self.session = AgentSession(session_id=attempt.thread)
-        self._thread = Transcript(attempt.store, FRAMEWORK, attempt.thread, attempt.user)
-        self._states = Transcript(
-            attempt.store, f"{FRAMEWORK}/sessions", attempt.thread, attempt.user
-        )
+        self._sessions = self._transcript(f"{FRAMEWORK}/sessions")
         self._saves_each_reply = saves_each_reply
-        self._unsaved: list[Message] = []
-        self._has_input = False
-        self._replies = 0
-        self._draft: dict[str, Any] = {"replies": 0, "names": []}
-        """What the thread holds of this run, and after how many replies that was written."""
+        self._unsaved: list[Message] | None = None
+        """None until the agent's middleware has let the input through."""
+        self._drafts = 0
+
+    def _transcript(self, framework: str) -> Transcript:
+        return Transcript(self._attempt.store, framework, self._attempt.thread, self._attempt.user)
 
     async def open(self) -> None:
-        attempt, thread = self._attempt, await self._thread.tail.aio(None)
-        seqs, history = [seq for seq, _ in thread.rows], load_messages(thread.values)
-        if (found := attempt.recorded(START)) is None:
-            self._start = {
-                "seq": max(seqs, default=0),
-                "count": len(seqs),
-                "closing": dump_messages(await missing_messages(attempt, history)),
-                "state": encoding.dump(await self._stored_state()),
-            }
-        else:
-            self._start = found.value
-            self._draft = (attempt.recorded(_DRAFT) or found).value
-        count = sum(seq <= self._start["seq"] for seq in seqs)
-        if count != self._start["count"]:
-            self._replay.left_path("its thread's history was rewritten after it began")
-        self._earlier, self._as_loaded = thread.values[:count], changes.picture(history[:count])
-        self.session.state = encoding.load(self._start["state"])
-        closing = load_messages(self._start["closing"])
-        self.session.state[self.source_id] = {"messages": [*history[:count], *closing]}
-
-    async def _stored_state(self) -> dict[str, Any]:
-        for stored in await self._states.read.aio(1):
-            session = encoding.load(stored)
-            is_ours = isinstance(session, AgentSession)
-            state: dict[str, Any] = (session if is_ours else AgentSession.from_dict(stored)).state
-            return state
-        return {}
+        attempt, self._codec = self._attempt, messages.Codec()
+        self._thread = await History.open(self._replay, FRAMEWORK, self._codec)
+        found = attempt.recorded(_STATE)
+        if stored := found.value if found else await self._sessions.read.aio(1):
+            await attempt.record.aio(_STATE, stored, kind=StepKind.NOTE, name=_STATE)
+            self.session.state = load_session(stored[0]).state
+        self._as_loaded = changes.picture([*self._thread.earlier]), changes.picture(self._state)
+        self.session.state[self.source_id] = {"messages": list(self._thread.earlier)}
 
     @property
     def _saved(self) -> list[Message]:
         return list(self.session.state.get(self.source_id, {}).get("messages", ()))
+
+    @property
+    def _state(self) -> dict[str, Any]:
+        return {key: value for key, value in self.session.state.items() if key != self.source_id}
 
     # What the framework calls
 
@@ -98,7 +81,6 @@ class RunHistory(InMemoryHistoryProvider):
         self, *, agent: Any, session: AgentSession, context: SessionContext, state: dict[str, Any]
     ) -> None:
         await super().before_run(agent=agent, session=session, context=context, state=state)
-        self._has_input = True
         self._unsaved = list(context.input_messages) if self.store_inputs else []
 
     async def save_messages(
@@ -117,74 +99,57 @@ class RunHistory(InMemoryHistoryProvider):
 
     def note_request(self, request: Sequence[Message]) -> None:
         """It has the results of the calls that were open."""
-        calls = messages.open_calls([*self._saved, *self._unsaved])
-        results = [found for call in calls if (found := messages.result_of(call.call_id, request))]
-        if results and self.store_outputs:
-            self._unsaved.append(Message("tool", results))
+        if self._unsaved is not None and self.store_outputs:
+            calls = messages.open_calls(self._draft())
+            found = (messages.result_of(call.call_id, request) for call in calls)
+            if results := [one for one in found if one is not None]:
+                self._unsaved.append(Message("tool", results))
 
     async def note_reply(self, reply: Sequence[Message]) -> None:
         """A reply with calls is in the thread before they start."""
-        self._replies += 1
-        if self.store_outputs and not self._saves_each_reply:
+        if not any(map(messages.is_call, messages.contents(reply))):
+            return
+        if self._unsaved is not None and self.store_outputs and not self._saves_each_reply:
             self._unsaved += messages.without_approvals(reply)
-        has_calls = any(map(messages.is_call, messages.contents(reply)))
-        if has_calls and self._replies > self._draft["replies"]:
-            await self._write_draft()
+        self._drafts += 1
+        if not self._attempt.has_record(key := f"draft {self._drafts}"):
+            also = self._thread.saving(self._draft())
+            await self._attempt.record.aio(key, None, kind=StepKind.NOTE, name="draft", also=also)
 
     async def note_failure(self) -> None:
-        """Input that the agent's middleware has not let through is left to the next run."""
-        if self._has_input and self._replies >= self._draft["replies"]:
-            await self._write_draft()
+        """The results since the last reply are true, and the next run need not guess at them."""
+        attempt, key = self._attempt, "draft at failure"
+        if self._unsaved is not None and not attempt.has_record(f"draft {self._drafts + 1}"):
+            about: dict[str, Any] = {"also": self._thread.saving(self._draft()), "replaces": True}
+            await attempt.record.aio(key, None, kind=StepKind.NOTE, name="draft", **about)
 
-    async def _write_draft(self) -> None:
-        own = [*self._saved[len(self._earlier) :], *self._unsaved]
-        draft = dump_messages(messages.without_approvals(own))
-        also = self._replacing(self._start["seq"], self._draft["names"], draft)
-        note = {"replies": self._replies, "names": list(map(_name_of, draft))}
-        is_first = not self._attempt.has_record(START)
-        key, value = (START, self._start | note) if is_first else (_DRAFT, note)
-        await self._attempt.record.aio(
-            key, value, kind=StepKind.NOTE, name=key, also=also, replaces=not is_first
-        )
-        self._draft = note
-
-    def _replacing(self, after: int, old: list[str], new: list[Any]) -> Callable[[Tx], None]:
-        """By name, so that what another writer has added meanwhile stays."""
-        same = 0
-        while same < min(len(old), len(new)) and old[same] == _name_of(new[same]):
-            same += 1
-        remove = self._thread.removing(after, Counter(old[same:]), _name_of)
-        return _both(remove if old[same:] else None, self._thread.appending(new[same:]))
+    def _draft(self) -> list[Message]:
+        own = self._saved[len(self._thread.earlier) :]
+        return messages.without_approvals([*own, *(self._unsaved or ())])
 
     # The end
 
     def ending(self) -> Callable[[Tx], None]:
         """What to write with the run's status. Raises `UnstorableValue`."""
-        saved, count, draft = self._saved, len(self._earlier), self._draft["names"]
-        if changes.picture(saved[:count]) == self._as_loaded:
-            history = self._replacing(self._start["seq"], draft, dump_messages(saved[count:]))
-        else:  # as compaction does
-            old = [*map(_name_of, self._earlier), *draft]
-            history = self._replacing(0, old, dump_messages(saved))
-        return _both(history, self._ending_state())
+        saved, count = self._saved, len(self._thread.earlier)
+        if changes.picture(saved[:count]) == self._as_loaded[0]:
+            writes = [self._thread.saving(saved[count:])]
+        else:  # compaction has rewritten what earlier runs said
+            thread = self._transcript(FRAMEWORK)
+            earlier = Counter(map(values.canonical, self._codec.met[:count]))
+            writes = [
+                self._thread.saving([]),
+                thread.removing(0, earlier, values.canonical),
+                thread.appending(dump_messages(saved)),
+            ]
+        if changes.picture(self._state) != self._as_loaded[1]:
+            writes.append(self._sessions.removing(0, {"": 1}, lambda _: ""))
+            kept = AgentSession(session_id=self.session.session_id)
+            kept.state = self._state
+            writes.append(self._sessions.appending([encoding.dump(kept, "session")]))
 
-    def _ending_state(self) -> Callable[[Tx], None] | None:
-        kept = AgentSession(session_id=self.session.session_id)
-        kept.state = {k: v for k, v in self.session.state.items() if k != self.source_id}
-        state = encoding.dump(kept.state, "session.state")
-        if values.identical(state, self._start["state"]):
-            return None
-        remove = self._states.removing(0, {"": 1}, lambda _: "")
-        return _both(remove, self._states.appending([encoding.dump(kept)]))
+        def write(tx: Tx) -> None:
+            for each in writes:
+                each(tx)
 
-
-def _name_of(stored: Any) -> str:
-    return digest(values.canonical(stored)).hex()[:16]
-
-
-def _both(*writes: Callable[[Tx], None] | None) -> Callable[[Tx], None]:
-    def write(tx: Tx) -> None:
-        for each in filter(None, writes):
-            each(tx)
-
-    return write
+        return write

@@ -1,5 +1,7 @@
 """A session's state, kept in a ledger as the framework's `FileSessionStore` keeps it in a file."""
 
+from typing import Any
+
 from agent_framework import AgentSession
 
 from outlive.adapter import (
@@ -10,6 +12,7 @@ from outlive.adapter import (
     check_optional_name,
     store_of,
 )
+from outlive_agent_framework import encoding
 from outlive_agent_framework.history import FRAMEWORK, user_of
 
 
@@ -28,7 +31,7 @@ class OutliveSessionStore:
 
     async def get(self, session_id: str) -> AgentSession | None:
         found = await self.snapshots(session_id, self.user).read.aio(1)
-        return AgentSession.from_dict(found[0]) if found else None
+        return load_session(found[0]) if found else None
 
     async def set(self, session_id: str, session: AgentSession) -> None:
         # The framework's own form, so that the codecs given to `register_state_type` apply.
@@ -42,3 +45,9 @@ class OutliveSessionStore:
         """Holds only the latest one."""
         name = check_name(session_id, "The session's id")
         return Transcript(store_of(self.ledger), f"{FRAMEWORK}/sessions", name, user)
+
+
+def load_session(stored: Any) -> AgentSession:
+    """From the framework's own form, or from a durable run's, which keeps every type."""
+    session = stored if type(stored) is dict and "type" in stored else encoding.load(stored)
+    return session if isinstance(session, AgentSession) else AgentSession.from_dict(session)
