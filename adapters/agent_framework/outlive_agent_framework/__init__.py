@@ -9,9 +9,11 @@ with needs_extra("agent-framework"):
     from outlive_agent_framework.memory import OutliveMemoryProvider, memory_tools
     from outlive_agent_framework.sessions import OutliveSessionStore
     from outlive_agent_framework.tools import plan_tools
+    from outlive_agent_framework.workflows import DurableWorkflow
 
 __all__ = [
     "DurableAgent",
+    "DurableWorkflow",
     "OutliveCheckpointStorage",
     "OutliveHistoryProvider",
     "OutliveMemoryProvider",

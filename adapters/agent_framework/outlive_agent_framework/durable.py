@@ -7,7 +7,7 @@ from agent_framework import Agent
 
 from outlive import Durable, Run
 from outlive.adapter import Attempt, DurableSettings, Finished, LedgerLike, as_ledger
-from outlive_agent_framework import messages, results, seams, wiring
+from outlive_agent_framework import messages, results, seams, wiring, workflows
 from outlive_agent_framework.history import FRAMEWORK
 from outlive_agent_framework.invocation import invoke
 
@@ -62,4 +62,6 @@ def durable(
         ledger: A `Ledger`, or whatever `Ledger()` takes.
         name: What its runs are stored under. By default its own name.
     """
+    if workflows.is_workflow(agent):
+        return workflows.DurableWorkflow(agent, ledger, name=name, **settings)
     return DurableAgent(agent, ledger, name=name, **settings)

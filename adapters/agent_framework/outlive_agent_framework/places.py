@@ -61,7 +61,7 @@ class Scope:
 
     @property
     def parent(self) -> "Scope | None":
-        """The scope that asked for this one itself, and not through a tool, a step or a provider."""
+        """The scope that asked for this one itself, not through a tool, a step or a provider."""
         return self.outer if self.outer and self.outer.place is self._asked[0] else None
 
     async def open(self) -> None:

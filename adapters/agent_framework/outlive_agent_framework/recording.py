@@ -209,7 +209,7 @@ class Calls:
         return {"result": result} | {name: part for name, part in beside.items() if part}
 
     async def _keep_changes(self, key: str, made: Changes) -> None:
-        """Before the outcome, and apart from it, since they stand whether that is an error or not."""
+        """Before the outcome and apart from it, since they stand even if that is an error."""
         try:
             stored = made.stored()
         except UnstorableValue as error:

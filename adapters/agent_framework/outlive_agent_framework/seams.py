@@ -9,21 +9,11 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from agent_framework import (
-    Agent,
-    AgentMiddlewareLayer,
-    BaseChatClient,
-    ChatMiddlewareLayer,
-    ChatResponse,
-    Content,
-    FunctionInvocationLayer,
-    Message,
-)
+from agent_framework import AgentMiddlewareLayer, BaseChatClient, FunctionInvocationLayer
 from agent_framework.exceptions import ToolExecutionException
 
-from outlive import Durable, EffectPolicy
-from outlive.adapter import Probe, inside_effect
-from outlive_agent_framework import places, private, replies, wiring
+from outlive.adapter import inside_effect
+from outlive_agent_framework import places, private, probe, replies, wiring
 from outlive_agent_framework.loops import Loop
 from outlive_agent_framework.running import AgentRun
 
@@ -33,7 +23,7 @@ Method = Callable[..., Any]
 def install() -> None:
     """Raises `ConfigurationError` on a release of the framework whose seams have moved."""
     _wrap_all()
-    private.SEAMS.check(_probe)
+    private.SEAMS.check(probe.program)
 
 
 @functools.cache
@@ -88,27 +78,3 @@ def _recover(method: Method) -> Method:
             ) from given["inner_exception"]
 
     return recover
-
-
-def _probe(probe: Probe) -> Durable:
-    from outlive_agent_framework.durable import durable
-
-    asked = probe.mark("BaseChatClient.get_response")
-    paid = probe.mark("FunctionInvocationLayer.get_response", guarded=True)
-
-    class Client(FunctionInvocationLayer[Any], ChatMiddlewareLayer[Any], BaseChatClient[Any]):
-        async def _inner_get_response(self, *, messages: Any, **_: Any) -> ChatResponse[Any]:  # type: ignore[override]
-            done = sum(message.role == "tool" for message in messages)
-            if done == 0:
-                asked()
-            calls = [Content.from_function_call(n, n, arguments={}) for n in ("pay", "pause")]
-            return ChatResponse(messages=[Message("assistant", calls[done : done + 1] or ["Done"])])
-
-    def pay() -> None:
-        paid()
-
-    async def pause() -> str:
-        return await probe.pause()
-
-    agent = Agent(Client(), name="probe", tools=[pay, pause])
-    return durable(agent, probe.ledger, effects={"pay": EffectPolicy()})
