@@ -54,6 +54,9 @@ _REASONS = {
     "It expects TypeError for a value that cannot be stored; Outlive raises UnstorableValue.": [
         "test_sqlite_session_failed_add_items_releases_write_lock",
     ],
+    "They make no session, and read the SDK's traces, which are off here.": [
+        "test_notification_cancellation_preserves_an_earlier_input_verdict[*",
+    ],
     "It tests the Redis session.": [
         "test_encrypted_session_scan_budget_does_not_turn_redis_negative_limit_into_history"
     ],

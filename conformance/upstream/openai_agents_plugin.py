@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import agents
+import agents.extensions.memory.advanced_sqlite_session  # it must go on extending the stock class
 import agents.extensions.memory.encrypt_session  # it must go on seeing the stock class
 import common
 
@@ -14,6 +15,8 @@ from outlive_openai_agents import OutliveSession
 
 class StandIn(OutliveSession):
     """Each file that a test names is a tenant, and so is each in-memory database."""
+
+    _preserves_history_on_append = vars(OutliveSession)["_preserves_history_on_append"]
 
     def __init__(
         self,

@@ -83,7 +83,7 @@ def sync_calls_through(
 
 
 def nodes_under(root: BaseNode) -> Iterator[BaseNode]:
-    return iter(needs.walk_nodes(root))
+    yield from needs.walk_nodes(root)
 
 
 def children_of(node: BaseNode) -> Iterator[BaseNode]:

@@ -4,7 +4,9 @@ from collections.abc import AsyncGenerator, Callable
 from typing import Any
 
 from google.adk.agents import Context, LlmAgent
-from google.adk.models import BaseLlm, LlmRequest, LlmResponse
+from google.adk.models.base_llm import BaseLlm
+from google.adk.models.llm_request import LlmRequest
+from google.adk.models.llm_response import LlmResponse
 from google.adk.plugins import PluginManager
 from google.adk.workflow import FunctionNode, Workflow
 from google.genai import types

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from langchain.agents import create_agent
 from langchain_core.language_models import BaseChatModel
-from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
+from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, ToolMessage
 from langchain_core.outputs import ChatGeneration, ChatResult
 from langchain_core.tools import BaseTool, StructuredTool
 from langgraph.func import entrypoint, task
@@ -70,7 +70,7 @@ def program(probe: Probe, durable: Callable[..., Durable]) -> Durable:
         await background.in_thread(lambda: (asks.invoke("Go."), pays.invoke({})))
         await aasks.ainvoke("Go.")
         await apays.ainvoke({})
-        await agent.ainvoke({"messages": [("user", "Go.")]})
+        await agent.ainvoke({"messages": [HumanMessage("Go.")]})
         await work()
         return await probe.pause()
 

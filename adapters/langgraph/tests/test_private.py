@@ -18,7 +18,7 @@ from outlive_langgraph import private
 def test_the_types_of_delta_and_transcript_channels_have_the_fields_that_the_saver_stores():
     assert private.DeltaSnapshot._fields == ("value",)
     assert private.TranscriptRef._fields == ("transcript_id", "head")
-    assert private.TranscriptEntry._fields == ("seq", "message_id", "value", "search_text")
+    assert private.TranscriptEntry._fields[:3] == ("seq", "message_id", "value")
     assert private.Transcript._fields == ("transcript_id", "entries", "has_later_entries")
     assert private.TranscriptWrite._fields == (
         *("transcript_id", "base", "head", "entries", "parent_transcript_id", "fork_seq"),

@@ -50,6 +50,8 @@ class SessionHooks(SQLiteSession):
         if SessionHooks in cls.__bases__:
             # The runner trusts a reported window only from the method that is named here.
             cls._windowed_get_items = cls.get_items
+            # Or compaction reads history again after each append. It asks the very class.
+            cls._preserves_history_on_append = True
 
     def _storable(self, items: list[TResponseInputItem]) -> list[object]:
         raise NotImplementedError
@@ -285,10 +287,11 @@ class AgentTool:
         """The same tool with another agent and hooks, whose run config goes through `configure`."""
 
         def invoke(context: ToolContext[Any], arguments: str) -> Any:
+            parents: Any = context.run_config
             if "resolve_run_config" in self._cells:
-                config = configure(self.given("resolve_run_config")(context.run_config))
+                config = configure(self.given("resolve_run_config")(parents))
             else:  # before 0.27
-                config = configure(self.given("run_config") or context.run_config)
+                config = configure(self.given("run_config") or parents)
             ours = {"self": agent, "hooks": hooks, "run_config": config}
             ours["resolve_run_config"] = lambda parent: config
             cells = (types.CellType(ours[n]) if n in ours else c for n, c in self._cells.items())
