@@ -220,7 +220,8 @@ async def stream(app: App, message: Envelope) -> Outcome:
 
     async def read() -> Run:
         events = app.durable.stream(message.text, **_address(message))
-        app.streamed = [repr(event) async for event in events]
+        # Some events show their text in one form only.
+        app.streamed = [f"{event!r} {event}" async for event in events]
         return events.run
 
     return await _outcome(read())

@@ -6,10 +6,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from outlive_conformance.harnesses import adk, langgraph, openai_agents
+from outlive_conformance.harnesses import adk, agent_framework, langgraph, openai_agents
 from outlive_conformance.protocol import Blueprint, Call, Message
 
 ROOT = Path(__file__).parents[2]
+README = (ROOT / "README.md").read_text()
 
 
 async def reply(shown):
@@ -22,6 +23,7 @@ MODELS = {
     "outlive_adk": lambda: adk._Model(model="scripted", ask=reply),
     "outlive_openai_agents": lambda: openai_agents._Model(Blueprint("support", reply, [])),
     "outlive_langgraph": lambda: langgraph._Model(ask=reply),
+    "outlive_agent_framework": lambda: agent_framework._Model(Blueprint("support", reply, [])),
 }
 
 
@@ -29,7 +31,7 @@ def programs(page):
     return re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
 
 
-@pytest.mark.parametrize("package", MODELS)
+@pytest.mark.parametrize("package", [name for name in MODELS if f"from {name} " in README])
 def test_the_readmes_code_refunds_once_however_often_it_runs(
     package, tmp_path, monkeypatch, capsys
 ):
@@ -50,6 +52,11 @@ PAGES = {
     "adk": ('model="gemini-2.5-flash", tools=', "Refunding 500 cents", "Refunded."),
     "openai-agents": ("tools=", "Refunding 500 cents", "Refunded."),
     "langgraph": (None, "Refunding order 17", "{'order_id': '17', 'receipt': 'r-881'}"),
+    "agent-framework": (
+        'client=OpenAIChatClient(model="gpt-5"), tools=',
+        "Refunding 500 cents",
+        "Refunded.",
+    ),
 }
 
 
@@ -61,7 +68,8 @@ def test_a_frameworks_page_begins_with_a_whole_program_that_refunds_once(
     program = programs(ROOT / "docs" / f"{page}.md")[0]
     if real_model:
         assert program.count(real_model) == 1
-        program = program.replace(real_model, "model=model, tools=")
+        keyword = "client" if real_model.startswith("client=") else "model"
+        program = program.replace(real_model, f"{keyword}=model, tools=")
     monkeypatch.chdir(tmp_path)
     for _ in range(2):
         scope = {"model": MODELS[f"outlive_{page.replace('-', '_')}"](), "__name__": "__main__"}

@@ -6,6 +6,7 @@ is left to `values.capture`. Only `raw_representation`, the provider's own objec
 does from the framework's own copies.
 """
 
+import functools
 from collections.abc import Callable
 from enum import Enum
 from typing import Any, TypeVar
@@ -130,7 +131,7 @@ class _Flattening(_Walk):
             return super()._object(value)
         self._replaced += 1
         held = vars(value) if type(value) is base else attributes_of(value)
-        blank = vars(_BLANKS[base](held))
+        blank = _defaults(base, held["type"] if base is Content else None)
         node: dict[str, Any] = {KIND: base.__name__}
         if type(value) is not base:
             node[_CLASS] = type(value)
@@ -160,6 +161,11 @@ class _Building(_Walk):
         own = object.__new__(cls)
         set_attributes(own, vars(made) | held)
         return own
+
+
+@functools.lru_cache(maxsize=256)
+def _defaults(base: type, kind: str | None) -> dict[str, Any]:
+    return dict(vars(_BLANKS[base]({"type": kind})))
 
 
 def _is_default(item: Any, default: Any) -> bool:
