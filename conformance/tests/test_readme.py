@@ -10,7 +10,6 @@ from outlive_conformance.harnesses import adk, agent_framework, langgraph, opena
 from outlive_conformance.protocol import Blueprint, Call, Message
 
 ROOT = Path(__file__).parents[2]
-README = (ROOT / "README.md").read_text()
 
 
 async def reply(shown):
@@ -31,7 +30,7 @@ def programs(page):
     return re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
 
 
-@pytest.mark.parametrize("package", [name for name in MODELS if f"from {name} " in README])
+@pytest.mark.parametrize("package", MODELS)
 def test_the_readmes_code_refunds_once_however_often_it_runs(
     package, tmp_path, monkeypatch, capsys
 ):

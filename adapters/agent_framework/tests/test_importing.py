@@ -19,6 +19,7 @@ from outlive_agent_framework import (
     OutliveCheckpointStorage,
     OutliveHistoryProvider,
     OutliveSessionStore,
+    durable,
 )
 from outlive_agent_framework.importing import Importer
 
@@ -159,3 +160,13 @@ async def test_a_source_that_is_no_stock_stores_folder_is_refused(book, folder):
     (folder / "history").mkdir(parents=True)
     with pytest.raises(SourceError, match="holds no history"):
         await move(folder, book)
+
+
+async def test_a_durable_run_continues_an_imported_conversation(book, folder, world):
+    agent, session = Agent(world.model("m", "Hi."), name="a"), AgentSession(session_id="t")
+    await agent.run("I am Ann.", session=session)
+    await FileSessionStore(folder).set("t", session)
+    assert await move(folder, book, user="ann") == (1, {})
+    await durable(agent, book).run("Who am I?", thread="t", user="ann")
+    assert [message.text for message in world.asked[-1]] == ["I am Ann.", "Hi.", "Who am I?"]
+    assert await move(folder, book, user="ann") == (0, {})

@@ -2,7 +2,7 @@ import pytest
 from agent_framework import Agent, AgentSession
 
 from outlive import UsageError
-from outlive_agent_framework import OutliveMemoryProvider, memory_tools
+from outlive_agent_framework import OutliveMemoryProvider, durable, memory_tools
 
 
 def session(thread, user):
@@ -44,3 +44,20 @@ async def test_the_tools_find_the_user_in_the_session_or_in_the_calls_arguments(
     for user, heard in ("ann", "Lives in Oslo."), ("bob", "Nothing is remembered"):
         await agent.run("Where?", function_invocation_kwargs={"user_id": user})
         assert heard in world.heard()[0]
+
+
+async def test_a_continued_run_is_shown_the_memories_that_it_began_with(book, world, refund):
+    def agent(ledger):
+        model = world.model("m", [("refund", {"order": "A", "cents": 5})], "Done.")
+        providers = [OutliveMemoryProvider(ledger, user="somebody else")]
+        tools = [refund(ledger, {"approval": True})]
+        return durable(Agent(model, name="a", tools=tools, context_providers=providers), ledger)
+
+    book.memory.remember("Refunds go to her card.", user="ann")
+    run = await agent(book).run("Refund A.", thread="t", user="ann")
+    book.memory.remember("Refunds go to her bank.", user="ann")
+    book.waits.approve(run.waits[0].id, by="bob")
+    assert (await agent(book).resume(run.id)).text == "Done."
+    first, second = (request[0].text for request in world.asked)
+    assert (first, "her card" in first) == (second, True)
+    assert [one.text for one in book.memory.list(user="ann")][2:] == ["Refund A.", "Done."]
