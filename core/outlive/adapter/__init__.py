@@ -15,7 +15,7 @@ from outlive.effects.policy import ToolPolicies, names_of
 from outlive.history.transcripts import Transcript
 from outlive.kernel.attempt import Attempt, Recorded, current_attempt
 from outlive.kernel.briefing import Items
-from outlive.kernel.calls import Results, ToolCall, tool_raised
+from outlive.kernel.calls import Results, ToolCall, edit_of, tool_raised
 from outlive.kernel.context import Context, Noting
 from outlive.kernel.conversing import History, Messages, Requested, messages_of
 from outlive.kernel.current import CurrentRun, acting_for
@@ -113,6 +113,7 @@ __all__ = [
     "current_place",
     "declare_tools",
     "digest",
+    "edit_of",
     "flow",
     "guard",
     "harmless",
