@@ -7,7 +7,6 @@ import asyncio
 import contextlib
 import copy
 import dataclasses
-import inspect
 import itertools
 import uuid
 from collections import deque
@@ -31,11 +30,11 @@ from pydantic import BaseModel
 
 from outlive import UnstorableValue, UsageError
 from outlive.adapter import Replay, attributes_of, digest, set_attributes
-from outlive_agent_framework import encoding
+from outlive_agent_framework import encoding, wiring
 from outlive_agent_framework.engine import Engine
 from outlive_agent_framework.executor_state import ENGINES_OWN, state_of
 from outlive_agent_framework.executors import Recorder
-from outlive_agent_framework.holdings import SCALARS, holds_part, parts_of
+from outlive_agent_framework.holdings import SCALARS, holds_part, is_frameworks, named_by, parts_of
 
 _FUNCTIONAL = (
     "A functional workflow (@workflow) keeps a record of its own, which is not durable. Make the "
@@ -69,7 +68,6 @@ class Copier:
         self._originals: list[Any] = []  # so that no id is used twice
         self._shared: set[int] = set()
         self._sessions = itertools.count()
-        self.agents: list[RawAgent[Any]] = []
         self.engines: dict[int, Engine] = {}
         """By the id of the workflow's copy."""
 
@@ -169,6 +167,8 @@ class Copier:
                 set_attributes(made, {name: self.copy(value)})
             elif isinstance(value, asyncio.Lock):
                 set_attributes(made, {name: asyncio.Lock()})
+        if isinstance(made, AgentExecutor):
+            _check_participant(made.agent)
         return made
 
     def _agent(self, agent: RawAgent[Any]) -> Any:
@@ -180,7 +180,6 @@ class Copier:
         for name, value in vars(agent).items():
             if type(value) is list:
                 vars(made)[name] = [self._following(item) for item in value]
-        self.agents.append(made)
         return made
 
     def _following(self, item: Any) -> Any:
@@ -212,10 +211,7 @@ class Copier:
         if isinstance(function, MethodType):
             reached, names = [function.__self__], set(function.__code__.co_names)
         elif isinstance(function, FunctionType):
-            with contextlib.suppress(ValueError):  # a variable of its closure is not assigned yet
-                found = inspect.getclosurevars(function)
-                reached = [*found.nonlocals.values(), *found.globals.values()]
-            names = set(function.__code__.co_names)
+            reached, names = named_by(function), set(function.__code__.co_names)
         for one in reached:
             if isinstance(one, Executor) and not self._is_fresh(one):
                 own = (set(dir(type(one))) - set(dir(Executor))) | state_of(one).keys()
@@ -239,8 +235,19 @@ def _is_record(value: Any) -> bool:
     return (is_instance or isinstance(value, BaseModel)) and parts_of(value) is not None
 
 
+def _check_participant(agent: Any) -> None:
+    """An agent that is the application's own code is recorded as any executor is."""
+    is_ready_made = isinstance(agent, RawAgent) or is_frameworks(type(agent))
+    if is_ready_made and not wiring.is_recorded(agent):
+        raise UsageError(
+            f"A durable run cannot see what this {type(agent).__name__} sends, so it would be "
+            "sent again after a crash. Call it from an executor of your own, in an effect if it "
+            "acts."
+        )
+
+
 def _repeats(executor: Executor) -> bool:
     """Whether its state is only rebuilt by running it again, which its own records make cheap."""
     if isinstance(executor, AgentExecutor):
-        return isinstance(executor.agent, RawAgent)
+        return wiring.is_recorded(executor.agent)
     return any(holds_part(one, kinds=Workflow) for one in state_of(executor).values())

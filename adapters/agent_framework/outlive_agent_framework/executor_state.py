@@ -8,7 +8,7 @@ from agent_framework import Executor, FunctionExecutor, RawAgent, Workflow
 from outlive import UnstorableValue
 from outlive.adapter import attributes_of, set_attributes, values
 from outlive_agent_framework import encoding
-from outlive_agent_framework.holdings import holds_part, parts_of
+from outlive_agent_framework.holdings import holds_part, is_frameworks, parts_of
 
 
 async def _nothing(message: str) -> None:
@@ -78,7 +78,7 @@ class Watch:
 
     def _saves_more(self, state: dict[str, Any]) -> bool:
         """Only its own hooks can say what an executor keeps inside a live object."""
-        is_own = not self._executor.on_checkpoint_save.__module__.startswith("agent_framework")
+        is_own = not is_frameworks(self._executor.on_checkpoint_save)
         return is_own and any(id(value) in self._shared for value in state.values())
 
     def _look(self, value: Any, within: tuple[int, ...] = ()) -> Any:

@@ -28,11 +28,11 @@ from outlive.adapter import (
     at,
     values,
 )
-from outlive_agent_framework import encoding
+from outlive_agent_framework import encoding, places, seams, wiring, workflow_probe
 from outlive_agent_framework.copying import REFUSED, Copier, is_random
 from outlive_agent_framework.engine import Engine
 from outlive_agent_framework.history import FRAMEWORK
-from outlive_agent_framework.holdings import parts_in
+from outlive_agent_framework.holdings import agents_in, parts_in
 from outlive_agent_framework.outlines import outline
 from outlive_agent_framework.requests import Requests
 
@@ -66,6 +66,8 @@ class DurableWorkflow(Durable):
         name: str | None = None,
         **settings: Unpack[DurableSettings],
     ) -> None:
+        seams.install()
+        workflow_probe.SEAMS.check(workflow_probe.program)
         self._build: Callable[[], Workflow] | None = None
         self._lasting: list[object] = []
         """What the function built first. An executor that it returns again is not a run's own."""
@@ -79,6 +81,11 @@ class DurableWorkflow(Durable):
             self.workflow.start_executor_id if is_random(self.workflow.name) else self.workflow.name
         )
         super().__init__(as_ledger(ledger), own if name is None else name, **settings)
+        self._names(self.workflow, late=bool(settings.get("options")))
+
+    def _names(self, workflow: Workflow, *, late: bool) -> wiring.Names:
+        """A name in `effects=` must be that of a tool, or something would be left unguarded."""
+        return wiring.Names(self.policies, agents_in(workflow), late=late)
 
     def _built(self) -> Workflow:
         assert self._build is not None
@@ -103,7 +110,8 @@ class DurableWorkflow(Durable):
         replay = Replay(attempt)
         copier = Copier(replay, self._is_fresh)
         workflow = copier.copy(self._built() if self._build else self.workflow)
-        with at(replay.root):
+        names = self._names(workflow, late="tools" in options)
+        with places.recording(replay, self.policies, names), at(replay.root):
             result = await _run(workflow, copier.engines[id(workflow)], options)
         await replay.finish.aio()
         outputs = [one for one in result if one.type in ("output", "intermediate")]

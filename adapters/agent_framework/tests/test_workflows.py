@@ -28,7 +28,7 @@ from pydantic import BaseModel, Field
 
 from outlive import NoAnswer, ReplayDiverged, UsageError, current_run
 from outlive.kernel import trail
-from outlive_agent_framework.workflows import DurableWorkflow as durable
+from outlive_agent_framework import durable
 
 
 @dataclass

@@ -11,15 +11,15 @@ from agent_framework import (
     response_handler,
 )
 
+import outlive_agent_framework
 from outlive import Durable
-from outlive_agent_framework.workflows import DurableWorkflow
 from outlive_conformance.generated import grammar as g
 from outlive_conformance.generated.forms import NAME
 from outlive_conformance.generated.interpreter import DONE, Interpreter, answer_to
 
 
 def workflow(program: g.Program, code: Interpreter) -> Durable:
-    return DurableWorkflow(_workflow(program, "", code), code.ledger, name=NAME)
+    return outlive_agent_framework.durable(_workflow(program, "", code), code.ledger, name=NAME)
 
 
 def _workflow(program: g.Program, outer: str, code: Interpreter) -> Workflow:
