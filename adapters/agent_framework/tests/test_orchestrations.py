@@ -31,8 +31,7 @@ async def test_an_edited_approval_reaches_the_tool_and_the_next_agent(book, worl
     run = await flow.resume(stream.run_id)
     assert world.events == ["clerk 0", "refund a 300", "clerk 1", "writer 0"]
     assert run.text == "Dear Ann."
-    kinds = [content.type for message in world.asked[-1] for content in message.contents]
-    assert kinds == ["text", "function_call", "function_result", "text"]
+    assert [one.text for one in world.asked[-1] if one.text] == ["Refund a.", "Refunded."]
 
 
 async def test_a_handoff_and_its_conversation_outlive_the_process(world, refund):
