@@ -13,6 +13,7 @@ from pydantic_ai import (
     RunCancelled,
     UnexpectedModelBehavior,
     UsageLimitExceeded,
+    UserContent,
     UserPromptPart,
     capture_run_conversation,
 )
@@ -47,6 +48,7 @@ from outlive_pydantic_ai.recording import REPLIES, USAGE, capture
 from outlive_pydantic_ai.surrounding import output_functions
 
 _RESULT = TypeAdapter(AgentRunResult[Any])
+_PROMPT: TypeAdapter[Any] = TypeAdapter(str | list[UserContent])
 _THREAD = "the run's thread is its history"
 
 
@@ -83,11 +85,11 @@ class DurableAgent(Durable):
         self.agent, self.keep, self.later = agent, keep, later
 
     def _prepare_input(self, input: Any) -> Any:
-        if not isinstance(input, str | list | tuple):
-            raise UsageError(f"The input is a text or a list of user content, not {input!r}.")
-        [part] = MESSAGES.dump(MESSAGES.message(input))["parts"]
-        MESSAGES.of_input(stored := {"content": part["content"]})
-        return stored
+        try:
+            [part] = MESSAGES.dump(MESSAGES.message(_PROMPT.validate_python(input)))["parts"]
+        except ValueError as error:
+            raise UsageError(f"The input is a text or a list of user content: {error}") from error
+        return {"content": part["content"]}
 
     async def _execute(self, attempt: Attempt, options: dict[str, Any]) -> Finished:
         replay = Replay(attempt, context=options.get("deps"), keep=self.keep)

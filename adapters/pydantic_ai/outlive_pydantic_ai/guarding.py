@@ -1,10 +1,11 @@
 """The toolsets that put every call on the record, and the effects among them behind a guard."""
 
+import math
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from pydantic import ValidationError
@@ -20,7 +21,7 @@ from pydantic_ai import (
 )
 
 from outlive import Refused, UsageError
-from outlive.adapter import Tool, mcp
+from outlive.adapter import Tool, mcp, policy_of
 from outlive_pydantic_ai.calls import Acting
 from outlive_pydantic_ai.recording import capture
 
@@ -89,6 +90,10 @@ class Guarded(WrapperToolset[Any]):
             raise ToolFailed(f"The tool {name!r} is no longer available.")
         described = _describe(name, tool)
         is_effect = described.policy(self.acting.policies) is not None
+
+        if any(map(policy_of, described.functions)):
+            # Its effect would go on, while the model was invited to send it again.
+            tool = replace(tool, tool_def=replace(tool.tool_def, timeout=math.inf))
 
         async def send(args: dict[str, Any]) -> Any:
             if edits := [key for key in args if key not in given or args[key] != given[key]]:

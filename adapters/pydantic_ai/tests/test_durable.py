@@ -1,0 +1,162 @@
+"""Runs: their input, history, output and stream, and what is refused."""
+
+import asyncio
+from dataclasses import dataclass
+from decimal import Decimal
+
+import pytest
+from pydantic_ai import (
+    Agent,
+    BinaryContent,
+    FunctionToolResultEvent,
+    ModelHTTPError,
+    ModelResponse,
+    PartDeltaEvent,
+    PartStartEvent,
+    RunContext,
+    SystemPromptPart,
+    TextPart,
+    Tool,
+    UnexpectedModelBehavior,
+    UsageLimitExceeded,
+    UsageLimits,
+)
+from pydantic_ai.capabilities import ModelFallback
+from pydantic_ai.models.function import FunctionModel
+
+from outlive import ConfigurationError, UsageError, current_run
+from outlive_pydantic_ai import OutliveHistory, durable, memory_tools, seams
+from outlive_pydantic_ai.engine import OutliveDurability
+
+PAY = ("pay", {"to": "ann"})
+
+
+@dataclass
+class Bill:
+    total: Decimal
+
+
+async def test_a_result_that_is_read_back_has_its_types_messages_and_usage(ledger, world):
+    steps = ("final_result", {"total": "2.50"}), ("final_result", {"total": "7"})
+    agent = durable(Agent(world.model(*steps), name="desk", output_type=Bill), ledger)
+    prompt = ["Add it up", BinaryContent(b"\xff\x00", media_type="image/png")]
+    await agent.run(prompt, thread="t", run_id="r1")
+    live, again = [await agent.run("And now?", thread="t", run_id="r2") for _ in range(2)]
+    await agent.run(prompt, thread="t", run_id="r1")
+    assert len(world.asked) == 2
+    assert world.asked[0][0].parts[0].content[1].data == b"\xff\x00"
+    assert again.output.output == live.output.output == Bill(Decimal(7))
+    assert (again.text, again.output.usage) == ('{"total":"7"}', live.output.usage)
+    assert again.output.new_messages() == live.output.new_messages()
+    assert again.output.all_messages() == await OutliveHistory("t", ledger).messages()
+    assert ledger.usage.total().input_tokens == 20
+
+
+async def test_one_object_serves_tenants_at_once_and_leaves_the_agent_as_it_was(
+    sqlite_ledger, world
+):
+    together = asyncio.Barrier(2)
+
+    async def whose(ctx: RunContext[str]) -> str:
+        if ctx.deps:
+            await together.wait()
+        return ctx.deps
+
+    steps = ("whose", {}), ("store_memory", {"text": "Likes tea"}), "Done."
+    desk = Agent(world.model(*steps), tools=[whose, *memory_tools])
+    agent = durable(desk, sqlite_ledger, name="desk", options=lambda run: {"deps": run.tenant})
+    runs = [agent.run("Hi", thread="t", user="ann", run_id="r", tenant=t) for t in "ab"]
+    await asyncio.gather(*runs)
+    for tenant in "ab":
+        scoped = sqlite_ledger.scoped(tenant)
+        assert (await OutliveHistory("t", scoped).messages())[2].parts[0].content == tenant
+        assert [memory.text for memory in scoped.memory.list(user="ann")] == ["Likes tea"]
+    assert (desk.name, OutliveDurability.from_agent(desk)) == (None, None)
+    assert (await desk.run("Hi", model=world.model(("whose", {}), "Alone."), deps="")).output
+
+
+async def test_a_stream_gives_live_deltas_and_then_the_record(sqlite_ledger, world, pay):
+    tools = [Tool(pay, requires_approval=True)]
+    agent = durable(
+        Agent(world.model(PAY, "All is paid."), name="desk", tools=tools), sqlite_ledger
+    )
+    sqlite_ledger.waits.approve((await agent.run("Pay", run_id="r1")).waits[0], by="bob")
+    events = [event async for event in agent.stream("Pay", run_id="r1")]
+    started = [event.part for event in events if isinstance(event, PartStartEvent)]
+    deltas = [event.delta.content_delta for event in events if isinstance(event, PartDeltaEvent)]
+    assert (started[0].tool_name, started[1].content, deltas) == ("pay", "All ", ["is ", "paid. "])
+    assert sum(isinstance(event, FunctionToolResultEvent) for event in events) == 1
+
+    stream = agent.stream("Pay", run_id="r2")
+    assert [event async for event in stream]
+    sqlite_ledger.waits.approve(stream.run.waits[0], by="bob")
+    assert (await agent.resume("r2")).text == "All is paid."
+    assert (len(world.asked), len(world.sent)) == (4, 2)
+
+
+async def test_a_model_that_was_fallen_back_from_is_not_asked_on_replay(sqlite_ledger, world, pay):
+    def down_at_first(messages, info):
+        if current_run().attempt == 1:
+            raise ModelHTTPError(503, "first")
+        return ModelResponse([TextPart(f"{len(messages)} messages")])
+
+    fallback, tools = ModelFallback(world.model(PAY)), [Tool(pay, requires_approval=True)]
+    desk = Agent(name="desk", tools=tools, capabilities=[fallback])
+    model = FunctionModel(down_at_first)
+    agent = durable(desk, sqlite_ledger, options=lambda run: {"model": model})
+    run = await agent.run("Pay")
+    sqlite_ledger.waits.approve(run.waits[0], by="bob")
+    assert ((await agent.resume(run.id)).text, len(world.sent)) == ("3 messages", 1)
+
+
+async def test_a_limit_is_final_and_a_malformed_reply_is_asked_for_again(sqlite_ledger, world, pay):
+    desk = Agent(world.model(PAY), name="desk", tools=[pay], retries=0)
+    limits = {"usage_limits": UsageLimits(request_limit=1)}
+    with pytest.raises(UsageLimitExceeded):
+        await durable(desk, sqlite_ledger, retries=3, options=lambda run: limits).run("Go")
+    assert [(run.attempt, run.reason) for run in sqlite_ledger.runs.list()] == [(1, "stopped")]
+
+    with pytest.raises(UnexpectedModelBehavior), desk.override(model=world.model(("pay", {}))):
+        await durable(desk, sqlite_ledger).run("Go", run_id="r2")
+    with desk.override(model=world.model("Better.")):
+        assert (await durable(desk, sqlite_ledger).resume("r2")).text == "Better."
+
+
+async def test_a_thread_whose_first_run_failed_early_still_gets_the_system_prompt(
+    sqlite_ledger, world
+):
+    desk = Agent(world.model("Hello."), name="desk", system_prompt="Be brief.")
+    with pytest.raises(ZeroDivisionError):
+        await durable(desk, sqlite_ledger, options=lambda run: 1 / 0).run("One", thread="t")
+    for text in ("Two", "Three"):
+        await durable(desk, sqlite_ledger).run(text, thread="t")
+    parts = [part for message in world.asked[-1] for part in message.parts]
+    assert isinstance(parts[0], SystemPromptPart)
+    assert [part.content for part in parts] == ["Be brief.", "One", "Two", "Hello.", "Three"]
+
+
+async def test_what_would_break_recovery_is_refused_with_advice(sqlite_ledger, world):
+    with pytest.raises(UsageError, match="name="):
+        durable(Agent(world.model("Hi.")), sqlite_ledger)
+    with pytest.raises(UsageError, match="takes an Agent"):
+        durable(object(), sqlite_ledger)
+    desk = Agent(world.model("Hi."), name="desk")
+    for input in ({"text": "Hi"}, [object()], None):
+        with pytest.raises(UsageError, match="list of user content"):
+            await durable(desk, sqlite_ledger).run(input)
+    with pytest.raises(UsageError, match="thread is its history"):
+        await durable(desk, sqlite_ledger, options=lambda run: {"message_history": []}).run("Hi")
+    assert world.asked == []
+
+
+def test_an_untested_release_is_refused_if_it_no_longer_calls_a_seam(
+    sqlite_ledger, world, monkeypatch
+):
+    desk = Agent(world.model("Hi."), name="desk")
+    monkeypatch.setitem(seams.SEAMS.tested, "pydantic-ai-slim", ("0.1", "0.1"))
+    monkeypatch.setattr(seams.SEAMS, "_passed", False)
+    durable(desk, sqlite_ledger)
+    monkeypatch.setattr(seams.SEAMS, "_passed", False)
+    monkeypatch.setattr(Agent, "iter", Agent.iter.__wrapped__)
+    with pytest.raises(ConfigurationError, match="pydantic-ai-slim"):
+        durable(desk, sqlite_ledger)

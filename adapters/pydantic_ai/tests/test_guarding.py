@@ -1,0 +1,186 @@
+"""No way in which the framework comes to a tool gets around the guard, or sends twice."""
+
+import asyncio
+import time
+import uuid
+from dataclasses import dataclass
+from typing import Annotated
+
+import pytest
+from fastmcp import FastMCP
+from pydantic import Field
+from pydantic_ai import Agent, FunctionToolset, ModelRetry, RunContext, Tool, WrapperToolset
+from pydantic_ai.capabilities import AbstractCapability, Hooks
+from pydantic_ai.mcp import MCPToolset
+from pydantic_ai.toolsets import CombinedToolset
+
+from outlive import EffectPolicy, McpToolError, OutliveError, current_run
+from outlive_pydantic_ai import durable
+
+PAY = ("pay", {"to": "ann"})
+GUARDED = {"effects": {"pay": EffectPolicy()}}
+
+
+@pytest.fixture
+def ledger(sqlite_ledger):
+    return sqlite_ledger
+
+
+async def confirm() -> str:
+    return await current_run().ask.aio("Go on?")
+
+
+async def agree(agent, run):
+    [wait] = run.waits
+    if wait.kind == "approval":
+        agent.ledger.waits.approve(wait, by="bob")
+    else:
+        agent.ledger.waits.answer(wait, "yes", by="bob")
+    return await agent.resume(run.id)
+
+
+@pytest.mark.parametrize("way", ["run", "dynamic", "capability", "opted out", "output"])
+async def test_strict_guards_a_tool_however_it_got_there(ledger, world, pay, way):
+    class Adds(AbstractCapability):
+        def get_wrapper_toolset(self, toolset):
+            return CombinedToolset([toolset, FunctionToolset([pay])])
+
+    fields = {
+        "dynamic": {"toolsets": [lambda ctx: FunctionToolset([pay])]},
+        "capability": {"capabilities": [Adds()]},
+        "opted out": {"tools": [Tool(pay, durable=False)]},
+        "output": {"output_type": pay},
+    }
+    first = ("final_result" if way == "output" else "pay", {"to": "ann"})
+    hooks = Hooks(after_run=lambda ctx, *, result: current_run().ask("Send it?") and result)
+    options = {"capabilities": [hooks], "toolsets": [FunctionToolset([pay] * (way == "run"))]}
+    desk = Agent(world.model(first, "Done."), name="desk", **fields.get(way, {}))
+    agent = durable(desk, ledger, strict=True, options=lambda run: options)
+    assert (await agree(agent, await agent.run("Pay"))).status == "completed"
+    assert world.sent == [("ann", 100)]
+    assert [effect.name for effect in ledger.effects.list()] == ["pay"]
+
+
+@pytest.mark.parametrize("own", [True, False], ids=["ledger.effect", "effects="])
+@pytest.mark.parametrize("trouble", ["ModelRetry", "timeout", "hook", "wrapper"])
+async def test_a_retry_after_a_send_does_not_send_again(ledger, world, trouble, own):
+    async def pay(to: str) -> str:
+        world.sent.append(to)
+        if trouble == "timeout":
+            await asyncio.sleep(0.3)
+            return "paid"
+        raise ModelRetry("Try again.") if trouble == "ModelRetry" else ConnectionError()
+
+    async def twice(call):
+        try:
+            return await call()
+        except Exception:
+            return await call()
+
+    @dataclass
+    class Retrying(WrapperToolset):
+        async def call_tool(self, *args):
+            return await twice(lambda: self.wrapped.call_tool(*args))
+
+    async def retrying(ctx, *, args, handler, **_):
+        return await twice(lambda: handler(args))
+
+    toolset = FunctionToolset([Tool(ledger.effect(pay) if own else pay, timeout=0.1)])
+    desk = Agent(
+        world.model(PAY, "Done."),
+        name="desk",
+        toolsets=[Retrying(toolset) if trouble == "wrapper" else toolset],
+        capabilities=[Hooks(tool_execute=retrying)] * (trouble == "hook"),
+    )
+    run = await durable(desk, ledger, on_unknown="report", **{} if own else GUARDED).run("Pay")
+    assert (run.text, world.sent) == ("Done.", ["ann"])
+    [effect], [heard] = ledger.effects.list(), world.heard()
+    if own and trouble == "timeout":
+        assert (effect.state, heard) == ("completed", "paid")
+    else:
+        assert effect.state == "unknown" and "unknown" in heard
+
+
+async def test_arguments_that_are_made_anew_do_not_make_a_call_another(ledger, world):
+    async def pay(to: str, ref: Annotated[str, Field(default_factory=lambda: uuid.uuid4().hex)]):
+        world.sent.append(ref)
+
+    desk = Agent(world.model(PAY, ("confirm", {}), "Done."), name="desk", tools=[pay, confirm])
+    agent = durable(desk, ledger, effects={"pay": EffectPolicy(approval=True)})
+    run = await agent.run("Pay")
+    shown = run.waits[0].args["ref"]
+    assert (await agree(agent, await agree(agent, run))).text == "Done."
+    assert world.sent == [shown]
+
+
+async def test_a_hook_that_stamps_the_arguments_does_not_send_again(ledger, world, pay):
+    def stamp(ctx, *, args, call, **_):
+        return args | {"cents": time.time_ns()} if call.tool_name == "pay" else args
+
+    desk = Agent(
+        world.model(PAY, ("confirm", {}), "Done."),
+        name="desk",
+        tools=[pay, confirm],
+        capabilities=[Hooks(before_tool_execute=stamp)],
+    )
+    agent = durable(desk, ledger, **GUARDED)
+    assert (await agree(agent, await agent.run("Pay"))).text == "Done."
+    assert len(world.sent) == 1
+
+
+async def test_a_tool_that_a_filter_hides_after_its_effect_is_still_on_record(ledger, world, pay):
+    unpaid = FunctionToolset([pay]).prefixed("bank").filtered(lambda ctx, tool: not world.sent)
+    steps = ("bank_pay", {"to": "ann"}), ("confirm", {}), "Done."
+    desk = Agent(world.model(*steps), name="desk", tools=[confirm], toolsets=[unpaid])
+    agent = durable(desk, ledger, effects={"bank_pay": EffectPolicy()})
+    assert (await agree(agent, await agent.run("Pay"))).text == "Done."
+    assert (len(world.sent), world.heard()) == (1, ["paid ann 100", "yes"])
+
+
+async def test_a_policy_must_name_a_tool_that_is_known_or_declared(ledger, world, pay):
+    clerk = Agent(world.model(PAY, "Paid."), tools=[pay])
+
+    async def refers() -> str:
+        return (await clerk.run("Pay")).output
+
+    async def is_given(ctx: RunContext[Agent]) -> str:
+        return (await ctx.deps.run("Pay")).output
+
+    def desk(tool, **settings):
+        agent = Agent(world.model((tool.__name__, {}), "Done."), name="desk", tools=[tool])
+        return durable(agent, ledger, options=lambda run: {"deps": clerk}, **GUARDED, **settings)
+
+    for _ in range(2):  # a second attempt does not get past it either
+        with pytest.raises(OutliveError, match="pay"):
+            await desk(is_given).run("Go", run_id="r1")
+    assert world.asked == []
+    await desk(is_given, later=["pay"]).run("Go")
+    await desk(refers).run("Go")
+    assert [effect.name for effect in ledger.effects.list()] == ["pay", "pay"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("errors", ["retry", "failed", "error"])
+async def test_an_mcp_tool_is_an_effect_unless_it_is_hinted_read_only(ledger, world, errors):
+    server = FastMCP("shop")
+
+    @server.tool(annotations={"readOnlyHint": True})
+    def look() -> str:
+        return "open"
+
+    def send(to: str) -> str:
+        world.sent.append(to)
+        raise ValueError("The line is busy.")
+
+    server.tool(send, name="mail")
+    server.tool(send, name="fax")
+    calls = [("s_look", {}), ("s_mail", {"to": 7}), ("s_mail", {"to": "a"}), ("s_fax", {"to": "b"})]
+    toolset = MCPToolset(server, tool_error_behavior=errors).prefixed("s")
+    desk = Agent(world.model(*calls, "Done."), name="desk", toolsets=[toolset])
+    effects = {"s_fax": EffectPolicy(fail_on=McpToolError)}
+    await durable(desk, ledger, effects=effects, on_unknown="report").run("Go")
+    looked, unfit, unknown, failed = world.heard()
+    assert (looked, world.sent) == ("open", ["a", "b"])
+    assert "unknown" in unknown and "unknown" not in unfit + failed and "busy" in failed
+    statuses = {effect.name: effect.state for effect in ledger.effects.list(state="unknown")}
+    assert statuses == {"s_mail": "unknown"}

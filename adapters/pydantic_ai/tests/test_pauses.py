@@ -1,0 +1,116 @@
+"""The framework's approvals and deferred calls are waits."""
+
+from decimal import Decimal
+from typing import Annotated
+
+from pydantic import Field
+from pydantic_ai import (
+    Agent,
+    CallDeferred,
+    ExternalToolset,
+    RunContext,
+    Tool,
+    ToolDefinition,
+)
+from pydantic_ai.capabilities import HandleDeferredToolCalls
+
+from outlive import EffectPolicy
+from outlive_pydantic_ai import durable
+
+
+async def test_the_approvals_of_a_reply_are_asked_together_and_answered_singly(ledger, world, pay):
+    calls = [("pay", {"to": to, "cents": 100}) for to in ("ann", "bea", "cy")]
+    tools = [Tool(ledger.effect(pay), requires_approval=True)]
+    agent = durable(Agent(world.model(calls, "Done."), name="desk", tools=tools), ledger)
+    run = await agent.run("Pay")
+    waits = {wait.args["to"]: wait for wait in run.waits if wait.tool == "pay"}
+    assert (len(waits), world.sent) == (3, [])
+
+    ledger.waits.approve(waits["bea"], by="bob", args={"cents": 25})
+    run = await agent.resume(run.id)
+    assert (len(run.waits), world.sent) == (2, [("bea", 25)])
+
+    ledger.waits.reject(waits["ann"], by="bob", reason="Too late.")
+    ledger.waits.approve(waits["cy"], by="bob")
+    assert (await agent.resume(run.id)).text == "Done."
+    assert world.sent == [("bea", 25), ("cy", 100)]
+    edited, rejected, plain = (
+        next(h for h in world.heard() if w in h) for w in ("bea", "late", "cy")
+    )
+    assert "25" in edited.partition("paid bea 25")[2]
+    assert ("paid" not in rejected, plain, len(world.asked)) == (True, "paid cy 100", 2)
+
+
+async def test_a_job_that_an_effect_starts_and_defers_is_started_once(sqlite_ledger, world):
+    ledger = sqlite_ledger
+
+    async def export(ctx: RunContext[None], table: str) -> str:
+        world.sent.append(table)
+        raise CallDeferred({"job": table})
+
+    tools = [
+        Tool(ledger.effect(export), name="own"),
+        Tool(export, name="foreign"),
+        Tool(export, name="gated", requires_approval=True),
+    ]
+    calls = [(tool.name, {"table": tool.name}) for tool in tools] + [("locate", {"what": "me"})]
+    outside = [ExternalToolset([ToolDefinition(name="locate")])]
+    desk = Agent(world.model(calls, "Done."), name="desk", tools=tools, toolsets=outside)
+    agent = durable(desk, ledger, effects={"foreign": EffectPolicy(), "gated": EffectPolicy()})
+    run = await agent.run("Export")
+    waits = {wait.tool: wait for wait in run.waits}
+    assert (waits["locate"].args, waits["gated"].kind) == ({"what": "me"}, "approval")
+    assert waits["own"].payload["metadata"] == {"job": "own"}
+
+    ledger.waits.approve(waits["gated"], by="bob")
+    ledger.waits.reject(waits["locate"], by="bob", reason="No signal.")
+    for wait in (await agent.resume(run.id)).waits:
+        ledger.waits.answer(wait, f"{wait.tool} is ready", by="exporter")
+    assert (await agent.resume(run.id)).text == "Done."
+    assert sorted(world.sent) == ["foreign", "gated", "own"]
+    assert {effect.state for effect in ledger.effects.list()} == {"completed"}
+    assert {f"{name} is ready" for name in world.sent} < set(world.heard())
+    assert "No signal." in str(world.heard())
+
+
+async def test_the_users_own_handler_comes_first_and_an_inner_agent_waits_too(
+    sqlite_ledger, world, pay
+):
+    def small_ones(ctx, requests):
+        small = [c.tool_call_id for c in requests.approvals if c.args_as_dict()["cents"] < 10]
+        return requests.build_results(approvals=dict.fromkeys(small, True))
+
+    calls = [("pay", {"to": "ann", "cents": 5}), ("pay", {"to": "bea", "cents": 500})]
+    clerk = Agent(
+        world.model(calls, "Paid."),
+        tools=[Tool(pay, requires_approval=True)],
+        capabilities=[HandleDeferredToolCalls(small_ones)],
+    )
+
+    async def delegate() -> str:
+        async with clerk.run_stream("Pay") as streamed:
+            return await streamed.get_output()
+
+    desk = Agent(world.model(("delegate", {}), "Done."), name="desk", tools=[delegate])
+    agent = durable(desk, sqlite_ledger, strict=True, read_only=["delegate"])
+    run = await agent.run("Go")
+    assert ([wait.args["to"] for wait in run.waits], world.sent) == (["bea"], [("ann", 5)])
+    sqlite_ledger.waits.approve(run.waits[0], by="bob")
+    assert (await agent.resume(run.id)).text == "Done."
+    assert (world.sent, len(world.asked)) == ([("ann", 5), ("bea", 500)], 4)
+    assert [effect.name for effect in sqlite_ledger.effects.list()] == ["pay", "pay"]
+
+
+async def test_an_edit_of_a_guarded_tools_arguments_is_validated(sqlite_ledger, world):
+    async def charge(amount: Annotated[Decimal, Field(gt=0)]) -> str:
+        world.sent.append(amount)
+        return "charged"
+
+    desk = Agent(world.model([("charge", {"amount": 9})] * 2, "Done."), name="desk", tools=[charge])
+    agent = durable(desk, sqlite_ledger, effects={"charge": EffectPolicy(approval=True)})
+    run = await agent.run("Charge")
+    for wait, amount in zip(run.waits, [Decimal("2.50"), Decimal(-1)], strict=True):
+        sqlite_ledger.waits.approve(wait, by="bob", args={"amount": amount})
+    assert (await agent.resume(run.id)).text == "Done."
+    assert world.sent == [Decimal("2.50")]
+    assert "was not done" in str(world.heard())
