@@ -13,7 +13,7 @@ from agent_framework import (
     tool,
 )
 
-from outlive import UsageError, current_run
+from outlive import UsageError
 from outlive.adapter import (
     LedgerLike,
     as_ledger,
@@ -82,16 +82,9 @@ class OutliveMemoryProvider(ContextProvider):
         shelf = self._shelf(session)
         if not (query := "\n".join(one.text for one in _spoken(context.input_messages))):
             return
-
-        async def recall(query: str) -> list[str]:
-            best = await flow.arun(self._library.search(shelf, query, limit=self.limit))
-            memories = (found.memory for found in best)
-            return [f"- {one.text} ({one.happened_at or one.updated_at:%F})" for one in memories]
-
-        if current_attempt() is None:
-            lines = await recall(query)
-        else:  # a replay is shown what the first attempt was, whatever has been learned since
-            lines = await current_run().step.aio(f"{self.source_id}.recall", recall, query)
+        best = await flow.arun(self._library.search(shelf, query, limit=self.limit))
+        memories = (found.memory for found in best)
+        lines = [f"- {one.text} ({one.happened_at or one.updated_at:%F})" for one in memories]
         if lines:
             # Memories are what people and models said, so they do not speak as the system.
             context.extend_messages(self, [Message("user", ["\n".join([HEADING, *lines])])])
