@@ -309,6 +309,25 @@ def test_the_calls_that_an_earlier_run_left_open_are_closed_truthfully(desk):
     assert sum(message.role == "tool" for message in desk.history(agent)) == 3
 
 
+@pytest.mark.parametrize("desk", ["agent-framework", "pydantic-ai"], indirect=True)
+def test_an_id_that_a_model_uses_again_does_not_stand_for_the_earlier_call(desk):
+    async def jam() -> str:
+        """Fail."""
+        raise ValueError("Jammed.")
+
+    async def one_id(shown):
+        desk.requests.append(tuple(shown))
+        due = ["pay", "jam", "confirm"][sum(message.role == "tool" for message in shown) :]
+        return Message("model", calls=(Call("0", due[0], {}),)) if due else Message("model", "Done")
+
+    agent = desk.agent(desk.effect("pay"), jam, confirm, model=one_id, tool_errors="tell")
+    desk.ledger.runs.cancel(desk.start(agent).id)
+    completed(desk.start(agent, text="What happened?", run_id="r2"))
+    paid, jammed, left_open = (m.text for m in desk.requests[-1] if m.role == "tool")
+    assert "receipt for pay" in paid
+    assert "receipt" not in jammed + left_open
+
+
 def test_a_call_that_the_stock_runner_left_open_is_closed_as_unknown(desk):
     pay = desk.sender("pay", raises=ConnectionError("The line went dead."))
     agent = desk.agent(pay)

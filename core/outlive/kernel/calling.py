@@ -3,7 +3,7 @@
 import asyncio
 from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 from outlive import values
@@ -29,6 +29,8 @@ class _Slot:
     arguments: list[Any] = field(default_factory=list)
     """Each set that its tool has been run with."""
     results: Counter[str] = field(default_factory=Counter)
+    insides: list[str] = field(default_factory=list)
+    """The name of the tool's place, for each of those."""
     waits: list[str] = field(default_factory=list)
     latest: ToolCall | None = None
     outcome: tuple[Any, ...] = ()
@@ -39,11 +41,11 @@ class _Slot:
         known = (n for n, one in enumerate(self.arguments) if values.identical(one, args))
         if (number := next(known, len(self.arguments))) == len(self.arguments):
             self.arguments.append(args)
-        inside = f"{self.key} other {number}" if number else self.key
+            self.insides.append(f"{self.key} other {number}" if number else self.key)
+        inside = self.insides[number]
         key = f"{inside} again {self.results[inside]}" if self.results[inside] else inside
-        assert self.place.call_id is not None
-        about: dict[str, Any] = {"request": self.name, "inside": inside, "waits": self.waits}
-        self.latest, self.outcome = ToolCall(key, self.name, self.place.call_id, **about), ()
+        self.latest = ToolCall(key, self.name, self.place.call_id or self.id, self.name, inside)
+        self.latest.places, self.latest.waits, self.outcome = [inside], self.waits, ()
         return self.latest
 
 
@@ -110,6 +112,9 @@ class Calls:
         was_told = any(map(results.is_failure, slot.outcome))
         if has_raised or (results.is_failure(result) and not was_told):
             call = slot.latest or ToolCall(slot.key, slot.name, slot.place.call_id or id)
+            # What a hook has sent on its way to a good result, that result speaks for.
+            places = [slot.place.name] if results.is_failure(result) else slot.insides
+            call = replace(call, places=places, place=None)
             replay.attempt.raised.pop(call.key, None)  # the model acts on it, so it stands
             return await replay.answered(call, result, results, place=slot.place)
         return result

@@ -33,6 +33,8 @@ class ToolCall:
     """The name of its place, if that is not its key."""
     inner_ids: list[str] = field(default_factory=list)
     """Other ids under which effects inside it are filed."""
+    places: list[str] = field(default_factory=list)
+    """If ids can repeat in a run: the names of the places whose effects are this call's."""
     waits: list[str] = field(default_factory=list)
     """The keys of waits that are about it, and were asked outside it."""
     failure: BaseException | None = None
@@ -77,7 +79,7 @@ async def with_the_truth(
     may_have_effects = attempt.number > 1 or call.place is None or call.place.met_effect
     if failed and may_have_effects:
         told = call.failure.effect if isinstance(call.failure, EffectError) else None
-        if text := await effects_behind(attempt, [call.id, *call.inner_ids], told):
+        if text := await effects_behind(attempt, [call.id, *call.inner_ids], told, call.places):
             result = results.amended(result, text, "effects")
     if text := " ".join(filter(None, map(edit_of, await _waits_of(attempt, call)))):
         result = results.amended(result, text, "edits")

@@ -1,5 +1,6 @@
 """A thread as one run reads and writes it, for a framework whose history is a list of messages."""
 
+from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -109,7 +110,9 @@ class History(Generic[M]):
         attempt, messages, calls = self._attempt, self.messages, self._open_calls()
         begun, unstored = await split_unstored(await unfinished_before(attempt), _has_stored)
         ids, runs = [call.id for call in calls], [run.id for run in begun]
-        told = await call_outcomes(attempt.store, attempt.caller, ids, runs)
+        seen = Counter(call.id for one in self.earlier for call in messages.calls(one) if calls)
+        reused = {id for id, count in Counter(ids).items() if seen[id] > count}
+        told = await call_outcomes(attempt.store, attempt.caller, ids, runs, reused=reused)
         closing = messages.closing([(call, told[call.id].text) for call in calls]) if calls else ()
         return [*closing, *(one for run in unstored for one in messages.of_input(run.input))]
 

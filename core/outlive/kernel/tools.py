@@ -74,19 +74,22 @@ class Tool:
             raise UsageError(f"{self.names[0]} is guarded only inside a durable run.")
         if self.is_mcp and self.schema is not None:
             mcp.check_arguments(self.names[0], self.schema, arguments)
+        schema = self.schema or {}
+        known = {k: v for k, v in schema.get("properties", {}).items() if isinstance(v, dict)}
         # A default counts for the intent, but is the tool's own to fill in.
         defaults = {
-            name: about["default"]
-            for name, about in (self.schema or {}).get("properties", {}).items()
-            if isinstance(about, dict) and "default" in about and name not in arguments
+            k: v["default"] for k, v in known.items() if "default" in v and k not in arguments
         }
+        # So a function's schema shows a parameter whose default is made anew for each call.
+        optional = known.keys() - schema.get("required", ()) if self.functions else ()
+        factories = {name for name in optional if "default" not in known[name]}
         ignored = {name: value for name, value in arguments.items() if name in policy.ignore}
 
         async def send(args: dict[str, Any]) -> Any:
             given = {name: one for name, one in args.items() if one != defaults.get(name, ...)}
             return values.capture(await body(given | ignored))
 
-        asked = Arguments({**defaults, **arguments}, schema=self.schema)
+        asked = Arguments({**defaults, **arguments}, schema=self.schema, factories=factories)
         name = policy.name or self.names[0]
         return values.restore(await aguard(attempt.store, policy, name, asked, send))
 

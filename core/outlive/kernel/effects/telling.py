@@ -1,7 +1,7 @@
 """What is true of an effect, in words for a model or a person."""
 
 import json
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Sequence
 from enum import StrEnum
 from typing import Any
 
@@ -17,8 +17,10 @@ from outlive.effects.model import Effect, EffectState
 from outlive.effects.tables import calls, effects
 from outlive.kernel.attempt import Attempt
 from outlive.kernel.effects.call import Call, tool_call_key
-from outlive.runs.model import Caller
-from outlive.runs.tables import run_key
+from outlive.kernel.marks import Order, Trace
+from outlive.kernel.places import place_id
+from outlive.runs.model import Caller, StepKind
+from outlive.runs.tables import run_key, steps
 
 
 def _brief(value: Any) -> str:
@@ -77,36 +79,69 @@ _UNTRACED = CallOutcome(
 
 
 async def call_outcomes(
-    store: Store, caller: Caller, call_ids: Collection[str], run_ids: Collection[str] = ()
+    store: Store,
+    caller: Caller,
+    call_ids: Collection[str],
+    run_ids: Sequence[str] = (),
+    *,
+    reused: Collection[str] = (),
 ) -> dict[str, CallOutcome]:
     """For each of a thread's open calls, by id, what its effects show.
 
     Models reuse ids, so give the runs that the calls belong to. Without any, they are taken for
     calls of the application's own runner, under which a tool may have done anything unrecorded.
+    An id that is `reused` in the thread stands for the call in the last run's latest reply.
     """
-    met = await _effects_met(store, caller, call_ids, run_ids)
+    once = [id for id in call_ids if id not in reused or not run_ids]
+    met = await _effects_met(store, caller, once, run_ids)
+    if again := [id for id in call_ids if id not in met]:
+        since = await _latest_reply(store, run_key(caller.tenant, run_ids[-1]))
+        met |= await _effects_met(store, caller, again, run_ids[-1:], lambda t: t.order > since)
     return {
         call_id: _outcome(found) if found or run_ids else _UNTRACED
         for call_id, found in met.items()
     }
 
 
+async def _latest_reply(store: Store, run: bytes) -> Order:
+    """When the run's outermost agent got it."""
+    query = select(steps.c.trace).where(steps.c.run == run, steps.c.kind == StepKind.MODEL)
+    rows = await flow.arun(store.read(lambda tx: tx.all(query), single=True))
+    traces = [Trace.unpack(row.trace) for row in rows if row.trace]
+    return max(((-len(one.path), one.order) for one in traces), default=(0, (0, 0)))[1]
+
+
 async def effects_behind(
-    attempt: Attempt, call_ids: Collection[str], besides: Effect | None = None
+    attempt: Attempt,
+    call_ids: Collection[str],
+    besides: Effect | None = None,
+    places: Collection[str] = (),
 ) -> str:
-    """What these calls of the run may have done, in words for a model that hears of a failure."""
-    met = await _effects_met(attempt.store, attempt.caller, call_ids, [attempt.run_id])
+    """What these calls of the run may have done, in words for a model that hears of a failure.
+
+    With the names of `places`, only what they did in those.
+    """
+    ids = set(map(place_id, places))
+
+    def counts(trace: Trace) -> bool:
+        return not ids or not ids.isdisjoint(trace.path)
+
+    met = await _effects_met(attempt.store, attempt.caller, call_ids, [attempt.run_id], counts)
     others = [[e for e in found if not besides or e.id != besides.id] for found in met.values()]
     outcomes = map(_outcome, others)
     return " ".join(one.text for one in outcomes if one.truth is not Truth.NOT_RUN)
 
 
 async def _effects_met(
-    store: Store, caller: Caller, call_ids: Collection[str], run_ids: Collection[str]
+    store: Store,
+    caller: Caller,
+    call_ids: Collection[str],
+    run_ids: Collection[str],
+    counts: Callable[[Trace], bool] = lambda _: True,
 ) -> dict[str, list[Effect]]:
     keys = {tool_call_key(caller, call_id): call_id for call_id in call_ids}
     query = (
-        select(calls.c.tool_call, effects)
+        select(calls.c.tool_call, calls.c.trace, effects)
         .join(effects, effects.c.key == calls.c.effect)
         .where(calls.c.tool_call.in_(keys))
         .order_by(effects.c.created_at)
@@ -117,7 +152,8 @@ async def _effects_met(
     def read(tx: Tx) -> dict[str, list[Effect]]:
         met: dict[str, list[Effect]] = {call_id: [] for call_id in call_ids}
         for row in tx.all(query):
-            met[keys[row.tool_call]].append(states.view(store, row))
+            if row.trace is None or counts(Trace.unpack(row.trace)):
+                met[keys[row.tool_call]].append(states.view(store, row))
         return met
 
     return await flow.arun(store.read(read, single=True)) if keys else {}
