@@ -1,0 +1,1 @@
+"""Microsoft Agent Framework: its driver and its programs."""
