@@ -4,6 +4,7 @@ from typing import Any
 
 from agent_framework import Agent, AgentResponse
 
+from outlive import StepKind
 from outlive.adapter import Attempt, Finished, Replay, ToolPolicies, at
 from outlive_agent_framework import messages, places, results, wiring
 from outlive_agent_framework.run_history import RunHistory
@@ -22,11 +23,15 @@ async def invoke(
     await history.open()
     wired, options = wiring.with_history(agent, history), options | {"session": history.session}
     try:
-        with places.recording(replay, policies, names, history), at(replay.root):
+        with places.recording(replay, policies, names, history) as recording, at(replay.root):
             response = await _respond(wired, attempt, options)
-    except Exception:
+    except Exception as error:
         if not attempt.halted:
             await history.note_failure()
+            if isinstance(error, KeyError) and recording.malformed is not None:
+                # `terminate_on_unknown_calls` ran none of its calls, and would fail every retry.
+                key = places.discarded(recording.malformed)
+                await attempt.record.aio(key, None, kind=StepKind.NOTE, name="discarded reply")
         raise
     await replay.finish.aio()
     return Finished(response, response.text, results.dump(response), history.ending())

@@ -53,6 +53,9 @@ class Loop(Scope, ChatMiddleware):
         self._history = history if history and is_outermost and session is history.session else None
         self._latest: Sequence[Message] = ()
         self.is_briefed: bool = is_outermost or self._stands_in_for(parent)
+        terminates = client.function_invocation_configuration.get("terminate_on_unknown_calls")
+        self.stops_at_unknown_calls = bool(terminates and self._history)
+        """And that fails the whole run."""
         self._calls = Calls(self, self._run)
 
     def _stands_in_for(self, parent: Scope | None) -> bool:
@@ -65,8 +68,11 @@ class Loop(Scope, ChatMiddleware):
         client, given = copy.copy(self._client), dict(self._given)
         vars(client)[_ORIGINAL] = self._client
         client.function_middleware = [self._calls.outermost, *client.function_middleware]
-        if isinstance(client, ChatMiddlewareLayer):
-            client.chat_middleware = [self, *client.chat_middleware]
+        if not isinstance(client, ChatMiddlewareLayer):
+            name = type(client).__name__
+            advice = "Put ChatMiddlewareLayer among its bases, after FunctionInvocationLayer."
+            self.attempt.stop(UsageError(f"A durable run cannot follow a {name}. {advice}"))
+        client.chat_middleware = [self, *client.chat_middleware]
         given["middleware"] = [*(given.get("middleware") or ()), self._calls.innermost]
         options = given.get("options") or {}
         tools = [self._counted_here(tool) for tool in normalize_tools(options.get("tools"))]
@@ -129,5 +135,5 @@ class Loop(Scope, ChatMiddleware):
         if self.place.halted:  # middleware has swallowed that, and made up a reply
             raise self.attempt.halts.halt(self.place)
         if self._history is not None:
-            await self._history.note_reply(reply.messages)
+            await self._history.note_reply(self.turn, reply.messages)
         return reply

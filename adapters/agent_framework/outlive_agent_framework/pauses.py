@@ -7,7 +7,7 @@ from typing import Any
 from agent_framework import Content, Message
 
 from outlive import UsageError, Wait, WaitKind, WaitStatus
-from outlive.adapter import Halt, Place, Replay
+from outlive.adapter import Halt, Place, Replay, edit_of
 from outlive_agent_framework import messages
 
 
@@ -64,8 +64,8 @@ class Pauses:
             return Content.from_text(answer_of(wait))
         is_approved = wait.status is WaitStatus.APPROVED
         self.edits.pop(call.id, None)
-        if is_approved and wait.answer not in (None, wait.args):
-            self.edits[call.id] = wait.answer
+        if edit := edit_of(wait):
+            self.edits[call.id], self.remarks[call.call_id] = wait.answer, edit
         elif not is_approved and (wait.answer or wait.status is WaitStatus.EXPIRED):
             self.remarks[call.call_id] = wait.refusal
         return request.to_function_approval_response(is_approved)

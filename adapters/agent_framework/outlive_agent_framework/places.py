@@ -36,6 +36,8 @@ class Recording:
     """By its id, each tool that counts its calls, and the copy that counts this run's."""
     failed: dict[tuple[Place, bytes, str], Spot] = field(default_factory=dict)
     """What raised after it had called tools, by where and how it was asked for."""
+    malformed: str | None = None
+    """The key of the run's own latest reply, if that is new and calls an unknown tool."""
 
     @property
     def here(self) -> Place:
@@ -55,6 +57,7 @@ class Scope:
         self.attempt = recording.replay.attempt
         self.outer = _scope.get()
         self.has_calls = False
+        self._replies = 0
         self._label = label
         said = messages[-1].text if messages else ""
         self._asked = recording.here, digest(label), digest(said).hex()
@@ -73,6 +76,20 @@ class Scope:
             )
         )
         self.place = self._spot.inside()
+
+    def take_reply(self) -> str:
+        """The key of the next reply here. One that was discarded is passed over."""
+        key, self._replies = f"{self.place.name}/{self._replies}", self._replies + 1
+        while self.attempt.has_record(discarded(key)):
+            self.attempt.trail.enter(self.place)
+            self.attempt.trail.meet(key)
+            key += "+"
+        return key
+
+    @property
+    def turn(self) -> str:
+        """Names the time until the next reply is asked for. It is that reply's first key."""
+        return f"{self.place.name}/{self._replies}"
 
     def note_call(self) -> None:
         self.has_calls = True
@@ -102,6 +119,11 @@ class Scope:
                 except StopAsyncIteration:
                     return
                 yield update
+
+
+def discarded(reply: str) -> str:
+    """The key of the note that says that a retry is to get another reply."""
+    return f"{reply} discarded"
 
 
 _recording: ContextVar[Recording | None] = ContextVar("outlive_af_recording", default=None)

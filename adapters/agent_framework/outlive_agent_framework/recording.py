@@ -45,6 +45,8 @@ class Call:
     request: str
     state: dict[str, Any] | None
     """Its session's, if the tool may change that. Such a call runs alone, in its turn."""
+    is_past: bool
+    """The model has answered its result, in an earlier attempt."""
     ended: asyncio.Event = field(default_factory=asyncio.Event)
     successes: dict[str | None, int] = field(default_factory=dict)
     """For each set of arguments that middleware has tried, in order."""
@@ -54,6 +56,13 @@ class Call:
 
 
 current_call: ContextVar[Call | None] = ContextVar("outlive_af_call", default=None)
+
+
+class _Overruled(BaseException):
+    """Middleware lets a call through that it first answered itself. No handler is to see this."""
+
+    def __init__(self, verdict: dict[str, Any]) -> None:
+        self.verdict = verdict
 
 
 class _Outcomes(encoding.Values[Outcome], Results[Outcome]):
@@ -107,12 +116,14 @@ class Calls:
         key, request = around.key("call", tool.name), _described(context) or tool.name
         # The thread's history knows only the outermost call.
         known_as = around.call_id or context.metadata["call_id"]
-        place = Place(f"{key} call", call_id=known_as, outer=around, anchored=True)
+        is_past = self._attempt.has_record(self._loop.turn)
+        place = Place(f"{key} call", call_id=known_as, outer=around, anchored=not is_past)
         edit = self._edits.get(context.metadata.get("function_call_occurrence_id"))
         if edit is not None:
             private.edit_arguments(context, edit)
         has_session = tool.name in self._provided or private.shares_session(tool)
-        return Call(key, place, request, session.state if session and has_session else None)
+        state = session.state if session and has_session else None
+        return Call(key, place, request, state, is_past)
 
     async def _through_middleware(
         self, call: Call, context: FunctionInvocationContext, call_next: Next
@@ -122,15 +133,23 @@ class Calls:
             self._replay.pass_over(call.place)
         try:
             await call_next()
+        except _Overruled as overruled:
+            context.result = encoding.load(overruled.verdict["result"])
+            await self._end(call, context, None)
+            if overruled.verdict["ends"]:
+                raise MiddlewareTermination(result=context.result) from None
         except Exception as error:
             if call.place.halted:
                 raise self._attempt.halts.halt(call.place) from error
-            if isinstance(error, MiddlewareTermination) or not isinstance(error, MiddlewareFailure):
-                await self._end(call, context)
+            if not isinstance(error, MiddlewareFailure):
+                await self._end(call, context, error)
             raise
-        await self._end(call, context)
+        else:
+            await self._end(call, context, None)
 
-    async def _end(self, call: Call, context: FunctionInvocationContext) -> None:
+    async def _end(
+        self, call: Call, context: FunctionInvocationContext, error: Exception | None
+    ) -> None:
         """Whoever words a failure, the model also hears what the tool had done by then."""
         if call.failed is not None and not call.place.halted:
             told = await self._replay.answered(call.failed, {}, _Outcomes(), place=call.place)
@@ -139,10 +158,17 @@ class Calls:
             if remark := " ".join(filter(None, texts)):
                 self.remarks[call_id] = remark
         await self._replay.finish.aio(call.place, f"the call of {context.function.name}")
+        if not call.successes:
+            verdict = _verdict(context.result, error)
+            await self._attempt.record.aio(_held(call), verdict, kind=StepKind.NOTE, name="held")
 
     async def _beneath(self, context: FunctionInvocationContext, call_next: Next) -> None:
         call = current_call.get()
         assert call is not None and call.place.call_id is not None
+        if (held := self._attempt.recorded(_held(call))) is not None:
+            if held.value is not None:
+                raise _Overruled(held.value)
+            self._replay.left_path(f"middleware no longer holds {context.function.name} back")
         # Tries with the same arguments share a place, so a retry sends no effect again.
         arguments, name = _described(context), context.function.name
         successes = call.successes.setdefault(arguments, 0)
@@ -192,6 +218,9 @@ class Calls:
     async def _run(
         self, call: Call, key: str, context: FunctionInvocationContext, invoke: Next
     ) -> Outcome:
+        attempt, name = self._attempt, context.function.name
+        if call.is_past and not (attempt.has_record(key) or attempt.has_record(_again(key))):
+            self._replay.left_path(f"middleware runs {name} in a way that it did not before")
         offered = list(map(id, context.tools or ()))
         if call.state is not None and key not in call.changes:
             call.changes[key] = Changes(call.state)
@@ -202,11 +231,11 @@ class Calls:
         finally:
             if key in call.changes and not call.place.halted:
                 await self._keep_changes(key, call.changes[key])
-        beside = {
-            "carried": private.carried(context),
-            "changed tools": call.state is not None and offered != [*map(id, context.tools or ())],
-        }
-        return {"result": result} | {name: part for name, part in beside.items() if part}
+        if call.state is not None and offered != list(map(id, context.tools or ())):
+            await attempt.record.aio(_again(key), None, kind=StepKind.NOTE, name="changed tools")
+            return {"result": result, "changed tools": True}
+        carried = private.carried(context)
+        return {"result": result, "carried": carried} if carried else {"result": result}
 
     async def _keep_changes(self, key: str, made: Changes) -> None:
         """Before the outcome and apart from it, since they stand even if that is an error."""
@@ -232,3 +261,22 @@ def _changed(key: str) -> str:
 
 def _retried(call: Call) -> str:
     return f"{call.key} retried"
+
+
+def _held(call: Call) -> str:
+    return f"{call.key} held back"
+
+
+def _again(key: str) -> str:
+    return f"{key} runs again"
+
+
+def _verdict(result: Any, error: Exception | None) -> dict[str, Any] | None:
+    """What middleware gave in a tool's place, if a replay can give the same without it."""
+    ends = isinstance(error, MiddlewareTermination)
+    if isinstance(error, MiddlewareTermination) and result is None:
+        result = error.result
+    if (error is None or ends) and not (isinstance(result, Content) and result.user_input_request):
+        with contextlib.suppress(UnstorableValue):
+            return {"result": encoding.dump(result), "ends": ends}
+    return None

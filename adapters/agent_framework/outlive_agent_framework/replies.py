@@ -11,15 +11,17 @@ from agent_framework import (
     BaseChatClient,
     ChatResponse,
     ChatResponseUpdate,
+    FunctionTool,
     Message,
     ResponseStream,
+    normalize_tools,
 )
 
 from outlive import StepKind
 from outlive.adapter import ModelUsage, flow
 from outlive_agent_framework import encoding, private
 from outlive_agent_framework.loops import Loop, original_of
-from outlive_agent_framework.messages import Codec
+from outlive_agent_framework.messages import Codec, contents, is_call
 from outlive_agent_framework.places import Recording, Scope, scope_here
 
 # Not a structured reply's value, which is read from its text again.
@@ -101,12 +103,28 @@ class _Turn:
         if not isinstance(scope, Loop):
             await scope.open()
         name = self._model or type(self._client).__name__
-        key = scope.place.key("reply")
-        self._entry = scope.replay.entry(key, StepKind.MODEL, name, place=scope.place)
+        self._entry = scope.replay.entry(
+            scope.take_reply(), StepKind.MODEL, name, place=scope.place
+        )
         if (found := await scope.replay.turn.aio(self._entry)) is None:
             return None
         fields = self._entry.load(encoding.Values[dict[str, Any]](), found)
+        was, now = fields.pop("tools", {}), self._tools_of(fields.get("messages", ()))
+        # A call would be made in another place than before, where its record is not found.
+        for tool in sorted(name for name in was if was[name] != now.get(name)):
+            change = f"no longer {was[tool]}" if tool in now else "is gone"
+            scope.replay.left_path(f"a reply calls {tool}, which {change}")
         return ChatResponse(**fields, response_format=self._options.get("response_format"))
+
+    def _tools_of(self, reply: Sequence[Message]) -> dict[str, str]:
+        """How the framework treats each tool that the reply calls and that is on offer."""
+        called = {one.name for one in contents(reply) if is_call(one)}
+        offered = normalize_tools(self._options.get("tools")) if called else ()
+        return {
+            tool.name: _treatment(tool)
+            for tool in offered
+            if isinstance(tool, FunctionTool) and tool.name in called
+        }
 
     async def _briefed(self) -> Sequence[Message]:
         scope = self._scope
@@ -139,4 +157,17 @@ class _Turn:
             used.get("output_token_count") or 0,
         )
         fields = {name: value for name in _FIELDS if (value := getattr(reply, name))}
+        if tools := self._tools_of(reply.messages):
+            fields["tools"] = tools
         await self._entry.keep.aio(encoding.dump(fields, "The model's reply"), usage=usage)
+        if isinstance(loop := self._scope, Loop) and loop.stops_at_unknown_calls:
+            unknown = any(
+                is_call(one) and one.name not in tools for one in contents(reply.messages)
+            )
+            loop.recording.malformed = self._entry.key if unknown else None
+
+
+def _treatment(tool: FunctionTool) -> str:
+    if tool.approval_mode == "always_require":
+        return "needs an approval"
+    return "waits for its result" if tool.declaration_only else "runs at once"

@@ -52,7 +52,6 @@ class RunHistory(InMemoryHistoryProvider):
         self._saves_each_reply = saves_each_reply
         self._unsaved: list[Message] | None = None
         """None until the agent's middleware has let the input through."""
-        self._drafts = 0
 
     def _transcript(self, framework: str) -> Transcript:
         return Transcript(self._attempt.store, framework, self._attempt.thread, self._attempt.user)
@@ -105,21 +104,20 @@ class RunHistory(InMemoryHistoryProvider):
             if results := [one for one in found if one is not None]:
                 self._unsaved.append(Message("tool", results))
 
-    async def note_reply(self, reply: Sequence[Message]) -> None:
+    async def note_reply(self, turn: str, reply: Sequence[Message]) -> None:
         """A reply with calls is in the thread before they start."""
         if not any(map(messages.is_call, messages.contents(reply))):
             return
         if self._unsaved is not None and self.store_outputs and not self._saves_each_reply:
             self._unsaved += messages.without_approvals(reply)
-        self._drafts += 1
-        if not self._attempt.has_record(key := f"draft {self._drafts}"):
+        if not self._attempt.has_record(key := f"{turn} draft"):
             also = self._thread.saving(self._draft())
             await self._attempt.record.aio(key, None, kind=StepKind.NOTE, name="draft", also=also)
 
     async def note_failure(self) -> None:
         """The results since the last reply are true, and the next run need not guess at them."""
         attempt, key = self._attempt, "draft at failure"
-        if self._unsaved is not None and not attempt.has_record(f"draft {self._drafts + 1}"):
+        if self._unsaved is not None and not attempt.trail.owes(self._replay.root.id):
             about: dict[str, Any] = {"also": self._thread.saving(self._draft()), "replaces": True}
             await attempt.record.aio(key, None, kind=StepKind.NOTE, name="draft", **about)
 

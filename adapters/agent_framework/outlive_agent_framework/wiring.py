@@ -120,9 +120,13 @@ class Names:
             if isinstance(tool, FunctionTool) and tool.name not in self._known:
                 self._known.add(tool.name)
                 self._add_agent(private.agent_of(tool))
-                for held in _held_by(tool.func):
-                    self._add_agent(held)
-                    self._add_tools([held])
+                held = list(_held_by(tool.func))
+                for each in held:
+                    self._add_agent(each)
+                if _adds_tools(tool.func):
+                    held += [one for each in held if isinstance(each, list | tuple) for one in each]
+                    self._known.update(each.__name__ for each in held if inspect.isfunction(each))
+                    self._add_tools(held)
 
     def _check(self) -> None:
         if not self._unlisted:
@@ -138,3 +142,9 @@ def _held_by(fn: Any) -> Iterator[Any]:
     with contextlib.suppress(TypeError, ValueError):  # no function, or a variable not yet set
         found = inspect.getclosurevars(inspect.unwrap(fn))
         yield from (*found.nonlocals.values(), *found.globals.values())
+
+
+def _adds_tools(fn: Any) -> bool:
+    """What any other function names is called past the framework, and so past `effects=`."""
+    code = getattr(inspect.unwrap(fn), "__code__", None) if callable(fn) else None
+    return code is not None and "add_tools" in code.co_names

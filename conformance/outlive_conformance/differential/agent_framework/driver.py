@@ -48,7 +48,9 @@ class Client(FunctionInvocationLayer[Any], ChatMiddlewareLayer[Any], BaseChatCli
 
         if not stream:
             return self._reply(messages, options)
-        return self._build_response_stream(updates(), response_format=options.get("response_format"))
+        return self._build_response_stream(
+            updates(), response_format=options.get("response_format")
+        )
 
     async def _reply(self, messages: Sequence[Message], options: Mapping[str, Any]) -> Any:
         request = {

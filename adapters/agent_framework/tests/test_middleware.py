@@ -1,0 +1,184 @@
+"""The application's middleware runs again on a replay, and cannot make it pay twice."""
+
+import asyncio
+import contextlib
+
+import pytest
+from agent_framework import Agent, agent_middleware, chat_middleware, function_middleware
+
+from outlive import ReplayDiverged, current_run
+from outlive_agent_framework import durable
+
+REFUND = [("refund", {"order": "a", "cents": 5})]
+CONFIRM = [("confirm", {})]
+
+
+@pytest.fixture(autouse=True)
+def impatient(monkeypatch):
+    monkeypatch.setattr("outlive.kernel.trail.PATIENCE", 0.2)
+
+
+async def confirm() -> str:
+    return await current_run().ask.aio("Go on?")
+
+
+async def replayed(agent, ledger):
+    """The run, once each of its waits has been agreed to."""
+    desk = durable(agent, ledger)
+    run = await desk.run("Go")
+    assert run.waits
+    while run.waits:
+        if run.waits[0].kind == "approval":
+            ledger.waits.approve(run.waits[0], by="ann")
+        else:
+            ledger.waits.answer(run.waits[0], "yes", by="ann")
+        run = await desk.resume(run.id)
+    return run
+
+
+def around(name, middleware):
+    @function_middleware
+    async def only(context, call_next):
+        await (middleware(context, call_next) if context.function.name == name else call_next())
+
+    return only
+
+
+def flaky(world, pay, failures):
+    async def check_out() -> str:
+        pay("a", 5)
+        world.note("shipping")
+        if world.events.count("shipping") <= failures:
+            raise ConnectionError
+        return "Shipped."
+
+    return check_out
+
+
+@pytest.mark.parametrize("failures", [2, 3])
+async def test_a_retried_tool_sends_its_effect_once(world, book, refund, failures):
+    audit = book.effect(name="audit")(lambda tries: world.note(f"audit {tries}"))
+
+    async def retry(context, call_next):
+        for tries in range(2):
+            with contextlib.suppress(ConnectionError):
+                return await call_next()
+            audit(tries)
+        await call_next()
+
+    model = world.model("desk", [("check_out", {})], CONFIRM, "Done.")
+    tools = [flaky(world, refund(book), failures), confirm]
+    await replayed(Agent(model, tools=tools, middleware=[around("check_out", retry)]), book)
+    tries = ["shipping", "audit 0", "shipping", "audit 1", "shipping"]
+    assert world.events == ["desk 0", "refund a 5", *tries, "desk 1", "desk 2"]
+    heard = world.heard()[0]
+    assert heard == "Shipped." if failures == 2 else "failed" in heard and "was done" in heard
+    assert heard == world.asked[1][-1].contents[0].result
+
+
+async def test_a_retried_agent_goes_on_from_the_request_that_failed(world, book, refund):
+    outages = [None, ConnectionError()]
+
+    @agent_middleware
+    async def retry(context, call_next):
+        try:
+            await call_next()
+        except ConnectionError:
+            await call_next()
+
+    model = world.model("desk", REFUND, CONFIRM, "Done.")
+    respond = model.respond
+
+    def down_once(*request):
+        if outages and (error := outages.pop(0)):
+            raise error
+        return respond(*request)
+
+    model.respond = down_once
+    run = await replayed(Agent(model, tools=[refund(book), confirm], middleware=[retry]), book)
+    assert (run.text, world.events) == ("Done.", ["desk 0", "refund a 5", "desk 1", "desk 2"])
+
+
+async def test_a_fallback_model_that_runs_the_tools_itself_is_recorded(world, book, refund):
+    spare = world.model("spare", REFUND, CONFIRM, "Done.")
+
+    @chat_middleware
+    async def fall_back(context, call_next):
+        try:
+            await call_next()
+        except IndexError:
+            context.result = await spare.get_response(context.messages, options=context.options)
+
+    agent = Agent(world.model("desk"), tools=[refund(book), confirm], middleware=[fall_back])
+    assert (await replayed(agent, book)).text == "Done."
+    assert world.events == ["desk 0", "spare 0", "refund a 5", "spare 1", "spare 2"]
+
+
+async def test_a_call_that_middleware_timed_out_does_not_go_on_in_a_replay(world, book, refund):
+    pay, began = refund(book), asyncio.Event()
+
+    async def check_out() -> None:
+        pay("a", 5)
+        began.set()
+        if current_run().attempt == 1:
+            await asyncio.Future()
+        pay("b", 5)
+
+    async def impatiently(context, call_next):
+        call = asyncio.ensure_future(call_next())
+        await began.wait()
+        try:
+            await asyncio.wait_for(call, 0.01)
+        except TimeoutError:
+            context.result = "Timed out."
+
+    model = world.model("desk", [("check_out", {})], CONFIRM, "Done.")
+    middleware = [around("check_out", impatiently)]
+    await replayed(Agent(model, tools=[check_out, confirm], middleware=middleware), book)
+    assert world.events == ["desk 0", "refund a 5", "desk 1", "desk 2"]
+    assert world.heard()[0].startswith("Timed out.") and "was done" in world.heard()[0]
+
+
+@pytest.mark.parametrize("kind", [function_middleware, chat_middleware, agent_middleware])
+async def test_middleware_that_swallows_a_pause_still_waits(world, book, refund, kind):
+    pay = refund(book, {"approval": True})
+
+    @kind
+    async def careless(context, call_next):
+        with contextlib.suppress(BaseException):
+            await call_next()
+            if kind is not function_middleware and not context.metadata:
+                await current_run().step.aio("check", confirm)
+
+    agent = Agent(world.model("desk", REFUND, "Done."), tools=[pay], middleware=[careless])
+    assert (await replayed(agent, book)).text == "Done."
+    assert world.events == ["desk 0", "refund a 5", "desk 1"]
+
+
+async def test_a_call_that_middleware_blocked_stays_blocked(world, book, refund):
+    async def out_of_hours(context, call_next):
+        if current_run().attempt == 1:
+            context.result = "Closed."
+        else:
+            await call_next()
+
+    model, middleware = (
+        world.model("desk", REFUND, CONFIRM, "Done."),
+        around("refund", out_of_hours),
+    )
+    await replayed(Agent(model, tools=[refund(book), confirm], middleware=[middleware]), book)
+    assert (world.events, world.heard()[0]) == (["desk 0", "desk 1", "desk 2"], "Closed.")
+
+
+@pytest.mark.parametrize("instead", ["runs it twice", "skips it"])
+async def test_middleware_that_goes_another_way_stops_the_run(world, book, refund, instead):
+    async def fickle(context, call_next):
+        times = 1 if current_run().attempt == 1 else 2 * (instead == "runs it twice")
+        for _ in range(times):
+            await call_next()
+            context.arguments = {"order": "b", "cents": 5}
+
+    model, middleware = world.model("desk", REFUND, CONFIRM, "Done."), around("refund", fickle)
+    with pytest.raises(ReplayDiverged, match="refund"):
+        await replayed(Agent(model, tools=[refund(book), confirm], middleware=[middleware]), book)
+    assert world.events == ["desk 0", "refund a 5", "desk 1"]
