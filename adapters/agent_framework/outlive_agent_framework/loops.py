@@ -19,8 +19,8 @@ from agent_framework import (
 
 from outlive import UsageError
 from outlive_agent_framework import messages
+from outlive_agent_framework.calls import Calls
 from outlive_agent_framework.places import Recording, Scope
-from outlive_agent_framework.recording import Calls
 from outlive_agent_framework.running import AgentRun
 
 _ORIGINAL = "outlive_original"

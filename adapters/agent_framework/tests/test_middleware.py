@@ -64,7 +64,7 @@ async def test_a_retried_tool_sends_its_effect_once(world, book, refund, failure
             with contextlib.suppress(ConnectionError):
                 return await call_next()
             audit(tries)
-        await call_next()
+        return await call_next()
 
     model = world.model("desk", [("check_out", {})], CONFIRM, "Done.")
     tools = [flaky(world, refund(book), failures), confirm]

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 from outlive import Durable, Ledger
 from outlive_conformance.differential.world import World
 
-FRAMEWORKS = ("adk", "openai-agents", "langgraph", "pydantic-ai")
+FRAMEWORKS = ("adk", "openai-agents", "langgraph", "agent-framework", "pydantic-ai")
 THREAD, USER = "t", "ann"
 
 

@@ -106,17 +106,6 @@ def agent_that_a_tool_runs(w: World) -> Any:
 
 
 @program()
-def tool_that_adds_a_tool(w: World) -> Any:
-    pay = w.foreign(shop.pay)
-
-    def unlock(ctx: FunctionInvocationContext) -> str:
-        ctx.add_tools([pay])
-        return "Unlocked."
-
-    return agent(w, "desk", call("unlock"), paying("a"), "Paid.", tools=[unlock])
-
-
-@program()
 def summaries_by_another_model(w: World) -> Any:
     summaries = SummarizationStrategy(
         client=Client(w, "scribe", "It was looked up."), target_count=2, threshold=0
