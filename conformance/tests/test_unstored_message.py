@@ -22,6 +22,7 @@ from outlive_conformance import harnesses
 from outlive_conformance.protocol import Blueprint, Message
 from outlive_langgraph import OutliveSaver
 from outlive_openai_agents import OutliveSession
+from outlive_pydantic_ai import OutliveHistory
 
 pytestmark = pytest.mark.slow
 
@@ -118,6 +119,7 @@ DELETE = {
     "openai-agents": lambda ledger: OutliveSession("t", ledger).clear_session(),
     "langgraph": lambda ledger: OutliveSaver(ledger).adelete_thread("t"),
     "agent-framework": lambda ledger: OutliveHistoryProvider(ledger).clear("t"),
+    "pydantic-ai": lambda ledger: OutliveHistory("t", ledger).clear(),
 }
 
 
