@@ -7,10 +7,12 @@ import asyncio
 import contextlib
 import copy
 import dataclasses
+import functools
 import itertools
+import typing
 import uuid
 from collections import deque
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Iterator
 from types import FunctionType, MethodType
 from typing import Any
 
@@ -34,7 +36,14 @@ from outlive_agent_framework import encoding, wiring
 from outlive_agent_framework.engine import Engine
 from outlive_agent_framework.executor_state import ENGINES_OWN, state_of
 from outlive_agent_framework.executors import Recorder
-from outlive_agent_framework.holdings import SCALARS, holds_part, is_frameworks, named_by, parts_of
+from outlive_agent_framework.holdings import (
+    SCALARS,
+    attributes_used_by,
+    holds_part,
+    is_frameworks,
+    methods_of,
+    parts_of,
+)
 
 _FUNCTIONAL = (
     "A functional workflow (@workflow) keeps a record of its own, which is not durable. Make the "
@@ -67,6 +76,7 @@ class Copier:
         self._made: dict[int, Any] = {}
         self._originals: list[Any] = []  # so that no id is used twice
         self._shared: set[int] = set()
+        self._classes: set[type] = set()
         self._sessions = itertools.count()
         self.engines: dict[int, Engine] = {}
         """By the id of the workflow's copy."""
@@ -93,6 +103,10 @@ class Copier:
             return self._session(value)
         if isinstance(value, MethodType) and holds_part(value.__self__):
             return MethodType(value.__func__, self.copy(value.__self__))
+        if isinstance(value, functools.partial):
+            keywords = {name: self._part(one) for name, one in value.keywords.items()}
+            args = map(self._part, value.args)
+            return functools.partial(self.copy(value.func), *args, **keywords)
         if isinstance(value, FunctionType):
             self._check(value)
             return value
@@ -107,6 +121,9 @@ class Copier:
             return self._opened(value)
         self._shared.add(id(value))
         return value
+
+    def _part(self, value: Any) -> Any:
+        return self.copy(value) if holds_part(value) else value
 
     def _opened(self, value: Any) -> Any:
         made = self._made[id(value)] = copy.copy(value)
@@ -124,7 +141,9 @@ class Copier:
         groups = [self._edges(group) for group in workflow.edge_groups]
         context = InProcRunnerContext()
         if self._replay is not None:
-            context = engine = Engine(self._replay, workflow.start_executor_id, groups)
+            context = engine = Engine(
+                self._replay, workflow.start_executor_id, groups, self._classes
+            )
             groups = [engine.recording(group) for group in groups]
             self.engines[id(made)] = engine
             for executor in executors.values():
@@ -167,6 +186,10 @@ class Copier:
                 set_attributes(made, {name: self.copy(value)})
             elif isinstance(value, asyncio.Lock):
                 set_attributes(made, {name: asyncio.Lock()})
+            if name in ENGINES_OWN and isinstance(value, dict):  # its handlers, by what they take
+                self._classes.update(_local_classes(tuple(value)))
+        for method in methods_of(executor):
+            self._check(method)
         if isinstance(made, AgentExecutor):
             _check_participant(made.agent)
         return made
@@ -205,22 +228,30 @@ class Copier:
         return made
 
     def _check(self, function: Any) -> None:
-        """Code that reaches an executor past its copy would read and write what all runs share."""
-        reached: Collection[Any] = ()
-        names: set[str] = set()
-        if isinstance(function, MethodType):
-            reached, names = [function.__self__], set(function.__code__.co_names)
-        elif isinstance(function, FunctionType):
-            reached, names = named_by(function), set(function.__code__.co_names)
-        for one in reached:
-            if isinstance(one, Executor) and not self._is_fresh(one):
-                own = (set(dir(type(one))) - set(dir(Executor))) | state_of(one).keys()
-                if used := sorted(names & own):
-                    raise UsageError(
-                        f"{function.__qualname__} uses {used[0]} of executor {one.id!r}, but each "
-                        "run has a copy of that. Put it in the message, or give durable a "
-                        "function that builds the workflow and its executors."
-                    )
+        """Code that reaches a part past its copy would read and write what all runs share."""
+        for held, name in attributes_used_by(function):
+            if isinstance(held, Workflow) and name == "run":
+                is_shared = not self._is_fresh(held.get_start_executor())
+                what, advice = "runs a workflow", "Make that an attribute of its executor"
+            elif isinstance(held, Executor):
+                is_own = name in state_of(held) or hasattr(type(held), name)
+                is_shared = is_own and not (hasattr(Executor, name) or self._is_fresh(held))
+                what, advice = f"uses {name} of executor {held.id!r}", "Put that in the message"
+            else:
+                continue
+            if is_shared:
+                raise UsageError(
+                    f"{function.__qualname__} {what}, which all runs would share. {advice}, or "
+                    "give durable a function that builds the workflow and all its parts."
+                )
+
+
+def _local_classes(annotation: Any) -> Iterator[type]:
+    parts = annotation if isinstance(annotation, tuple) else typing.get_args(annotation)
+    for part in parts:
+        yield from _local_classes(part)
+    if isinstance(annotation, type) and "<locals>" in annotation.__qualname__:
+        yield annotation
 
 
 def is_random(text: str) -> bool:

@@ -3,7 +3,7 @@
 import copy
 import inspect
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from agent_framework import (
@@ -16,21 +16,23 @@ from agent_framework import (
 )
 
 from outlive import UsageError
-from outlive.adapter import Replay, current_place
+from outlive.adapter import Replay, current_place, values
 from outlive_agent_framework.supersteps import Superstep, Write
 
 
 class Engine(InProcRunnerContext):
     """For one workflow in one attempt. It has no checkpoint storage: the record stands for that."""
 
-    def __init__(self, replay: Replay, start: str, edge_groups: Sequence[Any]) -> None:
+    def __init__(
+        self, replay: Replay, start: str, edge_groups: Sequence[Any], classes: Collection[type]
+    ) -> None:
         super().__init__()
-        self.replay, self._start = replay, start
+        self.replay, self._start, self._classes = replay, start, classes
         self.step = Superstep(replay, replay.root, [])
         self.written: dict[str, Write] = {}
         """The workflow's state, as the supersteps before this one left it."""
-        self.positions: dict[int, float] = {}
-        """Of this superstep's messages and events, by their `id`."""
+        self.positions: dict[int, tuple[float, object]] = {}
+        """By its `id`, the position of each message and event of this superstep, and the thing."""
         self.request_keys: dict[str, str] = {}
         """By the id of a request for input, which is random, a key that is not."""
         self.streams: bool | None = None
@@ -43,6 +45,15 @@ class Engine(InProcRunnerContext):
             for edge in group.edges:
                 way = group.id if isinstance(group, FanInEdgeGroup) else edge.source_id
                 self._routes[edge.source_id].append((way, edge.target_id))
+
+    def claim_classes(self) -> None:
+        """Call just before a record is read.
+
+        A function that builds the workflow may define its messages' classes anew each time, and
+        the engine drops a message of last time's class without a word.
+        """
+        for cls in self._classes:
+            values.remember(cls)
 
     def is_streaming(self) -> bool:
         return super().is_streaming() if self.streams is None else self.streams
@@ -64,6 +75,7 @@ class Engine(InProcRunnerContext):
         self.written |= self.step.written()
         self.positions = {}
         place = outer.within(outer.key("superstep", self._start))
+        self.claim_classes()
         self.step = Superstep(self.replay, place, deliveries)
         return ordered
 
@@ -83,7 +95,7 @@ class Engine(InProcRunnerContext):
         return sorted(events, key=self._position)
 
     def _position(self, sent: object) -> float:
-        return self.positions.get(id(sent), float("inf"))
+        return self.positions.get(id(sent), (float("inf"), None))[0]
 
     def recording(self, group: Any) -> Any:
         """For a copy of an edge group: one whose conditions are asked once for each message."""

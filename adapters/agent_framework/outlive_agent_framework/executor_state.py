@@ -8,7 +8,7 @@ from agent_framework import Executor, FunctionExecutor, RawAgent, Workflow
 from outlive import UnstorableValue
 from outlive.adapter import attributes_of, set_attributes, values
 from outlive_agent_framework import encoding
-from outlive_agent_framework.holdings import holds_part, is_frameworks, parts_of
+from outlive_agent_framework.holdings import SCALARS, holds_part, is_frameworks, parts_of
 
 
 async def _nothing(message: str) -> None:
@@ -29,6 +29,7 @@ class Held:
     def __init__(self, executor: Executor, message: Any, stored: list[Any] | None = None) -> None:
         self.values = stored or []
         self._executor, self._message = executor, message
+        self._indexes: dict[int, int] = {}
 
     def refer(self, value: Any, *, by_name: bool = True) -> int | str | None:
         if value is self._message:
@@ -37,11 +38,10 @@ class Held:
             for name, one in state_of(self._executor).items():
                 if one is value:
                     return name
-        for index, one in enumerate(self.values):
-            if one is value:
-                return index
-        self.values.append(value)
-        return len(self.values) - 1
+        if id(value) not in self._indexes:
+            self._indexes[id(value)] = len(self.values)
+            self.values.append(value)
+        return self._indexes[id(value)]
 
     def find(self, reference: int | str | None) -> Any:
         if isinstance(reference, str):
@@ -83,10 +83,14 @@ class Watch:
 
     def _look(self, value: Any, within: tuple[int, ...] = ()) -> Any:
         """Equal for as long as the value is unchanged."""
+        if type(value) in SCALARS:
+            return repr(value) if type(value) is float else (type(value), value)
         is_apart = isinstance(value, Executor | Workflow | RawAgent)
         if is_apart or id(value) in self._shared or id(value) in within:
             return id(value)
         within += (id(value),)
+        if type(value) is dict:
+            return {key: self._look(item, within) for key, item in value.items()}
         if type(value) is not list and not holds_part(value):
             try:
                 return values.dumps(encoding.dump(value))
@@ -97,14 +101,18 @@ class Watch:
 
 
 def _edit(value: Any, was: Any, now: Any) -> list[Any]:
-    """Of a list, only what follows its unchanged start, so that a log is not stored again."""
+    """Of a list or dict that has grown, only what is new: the rest is not stored again.
+
+    First comes how much of the old value is kept: so many items, or with None all.
+    """
     if isinstance(value, tuple | frozenset):
         raise UnstorableValue("A change inside a tuple cannot be made again.")
-    if type(value) is not list:
-        return [0, value]
-    same = [old == new for old, new in zip(was, now, strict=False)]
-    kept = [*same, False].index(False)
-    return [kept, value[kept:]]
+    if type(value) is list:
+        same = [old == new for old, new in zip(was, now, strict=False)]
+        return [kept := [*same, False].index(False), value[kept:]]
+    if type(value) is dict and list(now)[: len(was)] == list(was):
+        return [None, {key: value[key] for key in now if now[key] != was.get(key)}]
+    return [0, value]
 
 
 async def restore(executor: Executor, message: Any, done: dict[str, Any]) -> Held:
@@ -121,9 +129,11 @@ async def restore(executor: Executor, message: Any, done: dict[str, Any]) -> Hel
     return held
 
 
-def _overwrite(old: Any, kept: int, new: Any) -> None:
+def _overwrite(old: Any, kept: int | None, new: Any) -> None:
     """In place, since others may hold it too."""
-    if isinstance(old, list | bytearray):
+    if kept is None:
+        old.update(new)
+    elif isinstance(old, list | bytearray):
         old[kept:] = new
     elif isinstance(old, dict | set | deque):
         old.clear()

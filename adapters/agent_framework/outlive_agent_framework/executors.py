@@ -103,6 +103,7 @@ class _Invocation(Codec[Any]):
             await self._step.log_before(self._executor.id)
             if self._is_new():  # it may stand where another stood, which has sent
                 await self._replay.hold.aio(self._entry.spot)
+            self._engine.claim_classes()
             done = await self._entry.perform.aio(
                 self._run, self, place=self._place, errors=False, beside_pauses=True
             )
@@ -211,7 +212,7 @@ class _Invocation(Codec[Any]):
 
     async def send_message(self, message: WorkflowMessage) -> None:
         self._did.append(message)
-        self._engine.positions[id(message)] = self._step.note(self._who, "send")
+        self._engine.positions[id(message)] = self._step.note(self._who, "send"), message
         await self._engine.send_message(message)
 
     async def add_event(self, event: WorkflowEvent[Any]) -> None:
@@ -229,7 +230,7 @@ class _Invocation(Codec[Any]):
         # A recorded reply streams in other pieces, so those stay behind the event before them.
         if not isinstance(event.data, AgentResponseUpdate):
             self._position = self._step.note(self._who, event.type)
-        self._engine.positions[id(event)] = self._position
+        self._engine.positions[id(event)] = self._position, event
         if self._engine.emit is not None and not self._place.halted:
             self._engine.emit(event)
 

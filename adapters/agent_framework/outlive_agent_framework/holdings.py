@@ -1,9 +1,12 @@
 """What an object holds, as far as a workflow's copy and its record have to look."""
 
 import contextlib
+import dis
 import functools
 import inspect
+import itertools
 from collections import deque
+from collections.abc import Iterator
 from types import FunctionType, MethodType
 from typing import Any
 
@@ -14,6 +17,7 @@ from outlive.adapter import attributes_of, contents_of
 
 SCALARS = frozenset({type(None), bool, int, float, str, bytes})
 _REACH = 8
+_VARIABLES = "LOAD_GLOBAL", "LOAD_DEREF", "LOAD_FAST"
 
 
 def is_agent(value: Any) -> bool:
@@ -66,12 +70,33 @@ def parts_in(workflow: Workflow) -> list[object]:
     return list(found.values())
 
 
-def named_by(function: FunctionType) -> list[Any]:
-    """The values of the variables that its code takes from its closure and its module."""
+def _named_by(function: FunctionType) -> dict[str, Any]:
+    """The variables that its code takes from its closure and its module."""
     with contextlib.suppress(ValueError):  # one of them is not assigned yet
         found = inspect.getclosurevars(function)
-        return [*found.nonlocals.values(), *found.globals.values()]
-    return []
+        return {**found.globals, **found.nonlocals}
+    return {}
+
+
+def attributes_used_by(function: Any) -> Iterator[tuple[Any, str]]:
+    """Each part that its code reaches without being given it, and the attribute that it uses."""
+    named: dict[str, Any] = {}
+    if isinstance(function, MethodType) and isinstance(function.__func__, FunctionType):
+        named = dict.fromkeys(function.__code__.co_varnames[:1], function.__self__)
+        function = function.__func__
+    elif isinstance(function, FunctionType) and isinstance(inspect.unwrap(function), FunctionType):
+        named = _named_by(function := inspect.unwrap(function))
+    if parts := {name: one for name, one in named.items() if is_part(one)}:
+        for load, use in itertools.pairwise(dis.get_instructions(function)):
+            is_use = use.opname.endswith(("_ATTR", "_METHOD"))
+            if is_use and load.opname.startswith(_VARIABLES) and load.argval in parts:
+                yield parts[load.argval], use.argval
+
+
+def methods_of(executor: Executor) -> list[FunctionType]:
+    """Those that the application has written."""
+    own = (cls for cls in type(executor).__mro__ if not is_frameworks(cls))
+    return [one for cls in own for one in vars(cls).values() if isinstance(one, FunctionType)]
 
 
 def agents_in(workflow: Workflow) -> list[Any]:
@@ -89,12 +114,11 @@ def agents_in(workflow: Workflow) -> list[Any]:
 
 def _leads_to(value: Any) -> list[Any]:
     if isinstance(value, FunctionType):
-        return named_by(value)
+        return list(_named_by(value).values())
     if isinstance(value, MethodType | functools.partial):
         return [value.__func__] if isinstance(value, MethodType) else [value.func, *value.args]
     if isinstance(value, Executor):
-        own = (cls for cls in type(value).__mro__ if not is_frameworks(cls))
-        return [*attributes_of(value).values(), *(one for cls in own for one in vars(cls).values())]
+        return [*attributes_of(value).values(), *methods_of(value)]
     if isinstance(value, Workflow):
         return list(value.executors.values())
     return (parts_of(value) or []) if isinstance(value, list | tuple | dict) else []

@@ -46,6 +46,7 @@ class Requests:
         if not self._pending:
             return {}
         key = f"responses {next(self._rounds)}"
+        self._engine.claim_classes()
         recorded = self._attempt.recorded(key)
         for request in self._pending.values():
             if recorded is None or request.wait is None:
@@ -92,7 +93,7 @@ class Requests:
             )
             if wait.status is not WaitStatus.ANSWERED:
                 return
-            for response in _readings(wait.answer, event.response_type):
+            for response in _readings(wait.answer, event):
                 if await _fits(event, response):
                     request.response = (response,)
                     return
@@ -119,11 +120,14 @@ async def _fits(event: WorkflowEvent[Any], response: Any) -> bool:
     return True
 
 
-def _readings(answer: Any, wanted: Any) -> Iterator[Any]:
+def _readings(answer: Any, event: WorkflowEvent[Any]) -> Iterator[Any]:
     """What the answer may stand for. One that comes from a console or a command is JSON."""
     yield answer
     with contextlib.suppress(Exception):  # a validator may raise anything
-        yield _converted(answer, wanted)
+        if isinstance(event.data, Content) and event.data.type == "function_approval_request":
+            yield event.data.to_function_approval_response(_converted(answer, bool))
+        else:
+            yield _converted(answer, event.response_type)
 
 
 def _converted(answer: Any, wanted: Any) -> Any:
@@ -139,7 +143,8 @@ def _converted(answer: Any, wanted: Any) -> Any:
         if list(fields.values()) == [list[Message]]:  # how the orchestrations take a review
             (name,) = fields
             is_named = isinstance(answer, dict) and answer.keys() == {name}
-            return wanted(_converted(answer[name] if is_named else answer, list[Message]))
+            review: Any = wanted
+            return review(_converted(answer[name] if is_named else answer, list[Message]))
     elif isinstance(answer, dict) and hasattr(wanted, "from_dict"):
         return wanted.from_dict(answer)
     # In a tuple, since a model or a dataclass takes no settings from outside.

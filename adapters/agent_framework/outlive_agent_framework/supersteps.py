@@ -5,8 +5,9 @@ happen to act. A replay is faster in some places than in others, so it goes by a
 """
 
 import asyncio
+import bisect
 import itertools
-from collections import Counter
+from collections import Counter, defaultdict, deque
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -37,6 +38,12 @@ class Superstep:
         self._positions: dict[Deed, int] = {}
         self._next = itertools.count()
         self._writes: dict[Deed, Write] = {}
+        self._writers: dict[str, list[Deed]] = defaultdict(list)
+        """By key, in order."""
+        self._earlier: dict[str, list[Deed]] = defaultdict(list)
+        """What each has done in earlier attempts."""
+        self._queues: dict[str, deque[Deed]] = defaultdict(deque)
+        """By executor, the logged beginnings that are still to come."""
         self._verdicts: dict[Deed, Any] = {}
         self._met: set[Deed] = set()
         self._counts: Counter[tuple[str, str]] = Counter()
@@ -65,28 +72,36 @@ class Superstep:
     # State
 
     def write(self, who: str, write: Write) -> None:
-        self._writes[self._deed(who, f"set {write.key}")] = write
+        self._keep(self._deed(who, f"set {write.key}"), write)
+
+    def _keep(self, deed: Deed, write: Write) -> None:
+        if deed not in self._writes:
+            bisect.insort(self._writers[write.key], deed, key=self._positions.__getitem__)
+        self._writes[deed] = write
+
+    def _drop(self, deed: Deed) -> None:
+        if (write := self._writes.pop(deed, None)) is not None:
+            self._writers[write.key].remove(deed)
 
     def read(self, who: str, key: str) -> Write | None:
         """The last write that this read came after."""
-        position = self.note(who, f"get {key}")
-        seen = [
-            deed
-            for deed, write in list(self._writes.items())
-            if write.key == key and self._positions[deed] < position
-            if deed[0] != who or deed in self._met
-        ]
-        return self._writes[max(seen, key=self._positions.__getitem__)] if seen else None
+        position, writers = self.note(who, f"get {key}"), self._writers[key]
+        for index in reversed(
+            range(bisect.bisect(writers, position, key=self._positions.__getitem__))
+        ):
+            if writers[index][0] != who or writers[index] in self._met:
+                return self._writes[writers[index]]
+        return None
 
     def forget_unmet(self, who: str) -> None:
         """An executor that was tried again has not made all the writes of its first try."""
-        for deed in [one for one in list(self._writes) if one[0] == who and one not in self._met]:
-            del self._writes[deed]
-            self._unlogged.append(deed)
+        for deed in self._earlier.pop(who, ()):
+            if deed in self._writes and deed not in self._met:
+                self._drop(deed)
+                self._unlogged.append(deed)
 
     def written(self) -> dict[str, Write]:
-        ordered = sorted(self._writes, key=self._positions.__getitem__)
-        return {self._writes[deed].key: self._writes[deed] for deed in ordered}
+        return {key: self._writes[deeds[-1]] for key, deeds in self._writers.items() if deeds}
 
     # Edges and turns
 
@@ -109,18 +124,18 @@ class Superstep:
 
     async def turn(self, who: str, executor: str) -> None:
         """Wait until those that came to this executor before have come to it again."""
-        how, idle = f"begin {executor}", 0.0
-        position = self._positions.get((who, how, 0), float("inf"))
-        ahead = [d for d, p in list(self._positions.items()) if d[1] == how and p < position]
-        while not self._met.issuperset(ahead):
+        own, queue, idle = (who, f"begin {executor}", 0), self._queues[executor], 0.0
+        while queue and queue[0] != own:
             if idle > _PATIENCE:
                 self._replay.left_path(
                     f"executor {executor!r} no longer gets a message that it had"
                 )
-                break
+                queue.clear()
             await asyncio.sleep(_POLL)
             idle = 0 if self.at_work else idle + _POLL
-        self.note(who, how)
+        if queue:
+            queue.popleft()
+        self.note(*own[:2])
 
     async def log_before(self, executor: str) -> None:
         """Commit whatever has brought this message to this executor now, before it acts on it."""
@@ -161,13 +176,17 @@ class Superstep:
 
     def _read(self, row: list[Any]) -> None:
         deed, rest = (row[0], row[1], row[2]), row[3:]
-        self._positions.setdefault(deed, next(self._next))
+        if deed not in self._positions:
+            self._positions[deed] = next(self._next)
+            self._earlier[deed[0]].append(deed)
+            if deed[1].startswith("begin "):
+                self._queues[deed[1].removeprefix("begin ")].append(deed)
         self._logged[deed] = values.dumps(row)
-        self._writes.pop(deed, None)
+        self._drop(deed)
         if len(rest) == 1:
             self._verdicts[deed] = rest[0]
         elif rest:
-            self._writes[deed] = Write(rest[0], load(self._replay, rest[1]))
+            self._keep(deed, Write(rest[0], load(self._replay, rest[1])))
 
 
 def load(replay: Replay, stored: Any) -> Any:

@@ -71,7 +71,7 @@ class DurableWorkflow(Durable):
         self._build: Callable[[], Workflow] | None = None
         self._lasting: list[object] = []
         """What the function built first. An executor that it returns again is not a run's own."""
-        if not isinstance(workflow, (Workflow, *REFUSED)):
+        if callable(workflow) and not isinstance(workflow, tuple(REFUSED)):
             self._build = workflow
             self._lasting, workflow = parts_in(self._built()), self._built()
         copier = Copier(is_fresh=self._is_fresh)
@@ -139,6 +139,7 @@ async def _run(workflow: Workflow, engine: Engine, options: dict[str, Any]) -> W
     engine.streams, engine.emit = attempt.has_record(_STREAMS), attempt.emit
     events: list[WorkflowEvent[Any]] = []
     statuses: list[WorkflowEvent[Any]] = []
+    engine.claim_classes()
     given = {"message": encoding.load(attempt.input)}
     while True:
         stream = workflow.run(**given, **options, stream=True)

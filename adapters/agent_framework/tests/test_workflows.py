@@ -1,6 +1,7 @@
 """Workflows without agents: what is recorded of an executor, in which order, and for whom."""
 
 import asyncio
+import contextlib
 import os
 import signal
 import threading
@@ -143,16 +144,22 @@ class Tally(Executor):
     def __init__(self):
         super().__init__("tally")
         self.orders, self.total, self.lock = [], Decimal(0), threading.Lock()
+        self.counts, self.last = {"rounds": 0}, {}
 
     @handler
     async def add(self, order: Order, ctx: WorkflowContext[Order, object]) -> None:
+        assert list(self.last) == list(self.last.values()) == [len(self.orders)][: len(self.orders)]
         order.notes.append(uuid.uuid4().hex)
         self.orders.append(order.id)
         self.total += order.price
+        self.counts |= {"rounds": self.counts["rounds"] + 1, len(self.counts): True}
+        self.last.clear()
+        self.last[len(self.orders)] = self.counts["rounds"]
         ctx.set_state("rounds", (*ctx.get_state("rounds", ()), len(self.orders)))
         if len(self.orders) < 3:
             await ctx.send_message(order)
         else:
+            assert self.counts == {"rounds": 3, 1: True, 2: True, 3: True}
             await ctx.yield_output((self.orders, self.total, ctx.get_state("rounds"), order.notes))
 
 
@@ -400,16 +407,79 @@ async def test_a_condition_sees_its_executor_if_a_function_builds_both(book):
         assert len(run.output.get_outputs()[0].notes) == 2
 
 
+async def test_a_message_of_a_class_that_each_build_defines_anew_is_delivered(book):
+    def build():
+        @dataclass
+        class Note:
+            text: str
+
+        async def write(text: str, ctx: WorkflowContext[Note]) -> None:
+            await ctx.send_message(Note(text))
+
+        async def read(note: Note, ctx: WorkflowContext[str, str]) -> None:
+            await ctx.yield_output(note.text + await current_run().ask.aio("And?"))
+
+        return chain(FunctionExecutor(write), FunctionExecutor(read))
+
+    flow = durable(build, book)
+    assert (await answered(flow, await flow.run("a"), "b")).text == "ab"
+
+
+async def test_a_live_attribute_is_shared_and_restored_by_the_executors_own_hooks(book, world):
+    class Keeper(Executor):
+        def __init__(self):
+            super().__init__("keeper")
+            self.local = threading.local()
+
+        @handler
+        async def ask(self, text: str, ctx: WorkflowContext) -> None:
+            world.note(text)
+            self.local.text = text
+            await ctx.request_info(text, str)
+
+        @response_handler
+        async def hear(self, _: str, answer: str, ctx: WorkflowContext[str, str]) -> None:
+            await ctx.yield_output(self.local.text)
+
+        async def on_checkpoint_save(self):
+            return {"text": self.local.text}
+
+        async def on_checkpoint_restore(self, state):
+            self.local.text = state["text"]
+
+    flow = durable(lambda: chain(Keeper()), book)
+    assert ((await answered(flow, await flow.run("a"))).text, world.events) == ("a", ["a"])
+
+
+async def test_no_executor_starts_after_one_has_swallowed_the_loss_of_its_run(book, world):
+    async def careless(_, ctx):
+        await book.runs.cancel.aio(current_run().id)
+        with contextlib.suppress(BaseException):
+            await current_run().step.aio("look", str)
+        await ctx.send_message("on")
+
+    async def after(_, ctx):
+        world.note("after")
+
+    run = await durable(chain(node(careless), node(after)), book).run("go")
+    assert (run.status, world.events) == ("cancelled", [])
+
+
 @pytest.mark.filterwarnings("ignore:.*experimental")
 async def test_what_cannot_be_continued_is_refused_with_advice(book):
     async def plain(text: str) -> str:
         return text
 
+    async def runs_inner(text):
+        await inner.run(text)
+
+    inner = chain(node(show))
     as_agent = chain(node(show)).as_agent()
     for refused, advice in [
         (as_agent, "the workflow itself"),
         (lambda: chain(as_agent), "WorkflowExecutor"),
         (functional(plain), "ledger.job"),
+        (chain(FunctionExecutor(runs_inner, input=str)), "runs a workflow"),
         (lambda: None, "must return a Workflow"),
     ]:
         with pytest.raises(UsageError, match=advice):

@@ -50,6 +50,10 @@ def _executor(part: g.Node | g.Nested, label: str, code: Interpreter) -> Executo
         inner = _workflow(part.rounds, label, code)
         return WorkflowExecutor(inner, label, propagate_request=True)
 
+    return _part(part, label, code)
+
+
+def _part(part: g.Node, label: str, code: Interpreter) -> Executor:
     async def work(ctx: WorkflowContext[str], node: g.Node, at: str) -> None:
         await ctx.send_message(await code.part(node, at))
 
