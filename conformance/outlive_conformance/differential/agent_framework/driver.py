@@ -1,5 +1,6 @@
-"""A program builds an `Agent`, alone or in a `Setup`."""
+"""A program builds an `Agent`, alone or in a `Setup`, or a `Workflow`."""
 
+import dataclasses
 import json
 import uuid
 from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
@@ -8,6 +9,7 @@ from typing import Any
 
 from agent_framework import (
     Agent,
+    AgentResponse,
     AgentSession,
     BaseChatClient,
     ChatMiddlewareLayer,
@@ -17,6 +19,9 @@ from agent_framework import (
     FunctionInvocationLayer,
     InMemoryHistoryProvider,
     Message,
+    Workflow,
+    WorkflowEvent,
+    WorkflowRunResult,
 )
 
 import outlive_agent_framework
@@ -124,22 +129,68 @@ class _Stock:
         return _stored(state, state.get(_HISTORY, {}).get("messages", ()))
 
 
+class _StockWorkflow:
+    def __init__(self, workflow: Workflow, program: Program) -> None:
+        self._workflow, self._answer = workflow, program.answer
+
+    async def run(self, input: Any) -> Any:
+        result = await self._workflow.run(input)
+        events = list(result)
+        while requests := result.get_request_info_events():
+            responses = {one.request_id: self._reply_to(one) for one in requests}
+            result = await self._workflow.run(responses=responses)
+            events += result
+        events = [event for event in events if event.type != "request_info"]
+        return WorkflowRunResult(events, result.status_timeline())
+
+    def _reply_to(self, request: WorkflowEvent[Any]) -> Any:
+        wanted = request.response_type
+        if wanted == list[Message]:
+            return [Message("user", [self._answer])]
+        is_review = dataclasses.is_dataclass(wanted) and self._answer == []
+        return wanted([]) if is_review else self._answer
+
+    async def stored(self) -> dict[str, Any]:
+        return {}
+
+
+def _workflow_result(result: WorkflowRunResult, program: Program) -> dict[str, Any]:
+    def said(outputs: list[Any]) -> list[Any]:
+        return [shown(one.messages) if isinstance(one, AgentResponse) else one for one in outputs]
+
+    events = [f"{event.type} {event.executor_id} {event.iteration}" for event in result]
+    return {
+        "output": said(result.get_outputs()),
+        "intermediate": said(result.get_intermediate_outputs()),
+        "events": sorted(events) if program.concurrent else events,
+        "status": result.get_final_state().value,
+    }
+
+
 class Driver:
     def stock(self, built: Any, program: Program) -> Stock:
+        if isinstance(built, Workflow):
+            return _StockWorkflow(built, program)
         return _Stock(_setup(built), program)
 
     def durable(self, built: Any, ledger: Ledger, **settings: Any) -> Durable:
+        if isinstance(built, Workflow):
+            return outlive_agent_framework.durable(built, ledger, **settings)
         setup = _setup(built)
         return outlive_agent_framework.durable(
             setup.agent, ledger, options=lambda run: setup.options, **settings
         )
 
     async def stored(self, agent: Any, program: Program) -> dict[str, Any]:
+        if isinstance(agent, outlive_agent_framework.DurableWorkflow):
+            return {}
         session = await outlive_agent_framework.OutliveSessionStore(agent.ledger).get(THREAD)
         history = outlive_agent_framework.OutliveHistoryProvider(agent.ledger, user=USER)
         return _stored(session.state if session else {}, await history.get_messages(THREAD))
 
     def result(self, result: Any, program: Program) -> dict[str, Any]:
+        if isinstance(result, WorkflowRunResult):
+            return _workflow_result(result, program)
         return {
             "output": {"text": result.text, "value": result.value},
             "messages": shown(result.messages),
