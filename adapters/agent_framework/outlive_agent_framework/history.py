@@ -4,7 +4,7 @@ import copy
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Self, TypeAlias
 
-from agent_framework import AgentSession, HistoryProvider, Message, SessionContext
+from agent_framework import EXCLUDED_KEY, AgentSession, HistoryProvider, Message, SessionContext
 
 from outlive import UsageError
 from outlive.adapter import LedgerLike, Transcript, as_ledger, check_optional_name, store_of
@@ -86,7 +86,7 @@ class OutliveHistoryProvider(HistoryProvider):
         """The session's messages, oldest first."""
         messages = load_messages(await self.transcript(session_id).read.aio())
         if self.skip_excluded:
-            return [one for one in messages if not one.additional_properties.get("_excluded")]
+            return [one for one in messages if not one.additional_properties.get(EXCLUDED_KEY)]
         return messages
 
     async def save_messages(

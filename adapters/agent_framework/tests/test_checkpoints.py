@@ -31,6 +31,7 @@ def checkpoint(id, name="w", **fields):
     return WorkflowCheckpoint(name, "graph", id, **fields)
 
 
+@pytest.mark.slow
 async def test_it_answers_as_the_frameworks_storages_do(ledger, tmp_path):
     async def answer(storage, verb, id, name, made):
         try:
@@ -151,6 +152,7 @@ async def test_a_save_that_the_workflow_swallowed_is_logged_and_can_be_raised(bo
     assert [one.levelname for one in caplog.records if one.name == "outlive"] == ["ERROR"]
 
 
+@pytest.mark.slow
 async def test_what_is_stored_grows_with_the_job_and_not_with_its_square(world, book):
     def size():
         columns = ("checkpoints", "contents"), ("checkpoint_pieces", "payload")
