@@ -29,7 +29,7 @@ def guarded(tool: FunctionTool, body: Invoke, policy: EffectPolicy) -> Invoke:
     """`body` as an effect. The tool's timeout ends an attempt, whose outcome is then unknown."""
     body, source = _mcp_body(tool) or body, private.mcp_source(tool)
     mcp_schema = source and source[1].model_dump(by_alias=True)["inputSchema"]
-    # A strict schema requires every argument, also those that the server does not.
+    # A strict schema requires every argument, but the runner drops the nulls among them.
     required = (mcp_schema or tool.params_json_schema).get("required", ())
     name = policy.name or tool.qualified_name
     defaults = {
@@ -40,7 +40,6 @@ def guarded(tool: FunctionTool, body: Invoke, policy: EffectPolicy) -> Invoke:
 
     async def invoke(context: ToolContext[Any], arguments: str) -> Any:
         invalid = f"Invalid JSON input for tool {context.tool_name}"
-        arguments = private.mcp_arguments(tool, arguments)
         given = pauses.parsed(arguments)
         if mcp_schema and given is not None:
             mcp.check_arguments(tool.name, mcp_schema, given)

@@ -315,12 +315,6 @@ def mcp_source(tool: FunctionTool) -> tuple[Any, Any] | None:
     return (held["server"], held["tool"]) if {"server", "tool"} <= held.keys() else None
 
 
-def mcp_arguments(tool: FunctionTool, arguments: str) -> str:
-    """As the server gets them: without the nulls that only a strict schema made the model send."""
-    source = getattr(tool, "_mcp_server_ref", None)
-    return str(getattr(source, "normalize_arguments", str)(arguments))
-
-
 @contextlib.contextmanager
 def mcp_call_to(server: Any) -> Iterator[None]:
     """A server checks that an approved tool has not changed only for a call that names it."""

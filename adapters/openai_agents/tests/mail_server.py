@@ -1,9 +1,11 @@
 """An MCP server on stdio, which notes each call in the file that it is given."""
 
 import sys
+from typing import Annotated
 
 from mcp.server import MCPServer
 from mcp.types import ToolAnnotations
+from pydantic import Field
 
 server = MCPServer("mail")
 
@@ -14,7 +16,9 @@ def note(event):
 
 
 @server.tool()
-def send(to: str, subject: str = "Hello") -> str:
+def send(
+    to: str, subject: str = "Hello", *, cc: Annotated[list[str], Field(default_factory=list)]
+) -> str:
     note(f"send {to}")
     if to == "nobody":
         raise OSError("The relay hung up.")

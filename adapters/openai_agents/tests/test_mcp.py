@@ -74,7 +74,7 @@ async def test_policies_errors_approvals_and_resends_on_one_server(world, book):
 
         if SEAMS.at_least("openai-agents", "0.29"):  # where a strict schema's null means "left out"
             call, strict = (
-                ("send", {"to": "eve", "subject": None}),
+                ("send", {"to": "eve", "subject": None, "cc": None}),
                 {"convert_schemas_to_strict": True},
             )
             await durable(clerk(world, server, call, mcp_config=strict), book).run("Hi")
