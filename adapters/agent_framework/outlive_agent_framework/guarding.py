@@ -1,6 +1,7 @@
 """Which of the framework's tools are effects, and one call of a tool under its policy."""
 
 from collections.abc import Awaitable, Callable
+from contextvars import ContextVar
 from typing import Any
 
 from agent_framework import SKIP_PARSING, Content, FunctionInvocationContext, FunctionTool
@@ -9,6 +10,9 @@ from agent_framework.exceptions import ToolExecutionException
 from outlive import McpToolError
 from outlive.adapter import Tool, ToolPolicies, mcp
 from outlive_agent_framework import encoding, private, wiring
+
+_guarded: ContextVar[FunctionTool | None] = ContextVar("outlive_af_guarded", default=None)
+"""The tool whose guard the current code is behind."""
 
 
 def describe(tool: FunctionTool) -> Tool:
@@ -28,8 +32,28 @@ async def result_of(
     policies: ToolPolicies,
     context: FunctionInvocationContext,
     invoke: Callable[[], Awaitable[None]],
+    *,
+    raw: bool = False,
 ) -> Any:
     """What `invoke` leaves in the context, from behind a guard if the tool is an effect."""
+    token = _guarded.set(context.function)
+    try:
+        return await _result_of(policies, context, invoke, raw)
+    finally:
+        _guarded.reset(token)
+
+
+def needs_guard(policies: ToolPolicies, tool: FunctionTool) -> bool:
+    """Whether this is an effect that code, and not the framework's loop, is about to invoke."""
+    return _guarded.get() is not tool and describe(tool).policy(policies) is not None
+
+
+async def _result_of(
+    policies: ToolPolicies,
+    context: FunctionInvocationContext,
+    invoke: Callable[[], Awaitable[None]],
+    raw: bool,
+) -> Any:
     tool = context.function
     described = describe(tool)
     # One that is used up raises before its function is called.
@@ -59,7 +83,7 @@ async def result_of(
     if tool.max_invocations is not None:
         tool.invocation_count = max(tool.invocation_count, counted + 1)
     value = encoding.load(stored)
-    return value if tool.result_parser is SKIP_PARSING else FunctionTool.parse_result(value)
+    return value if raw or tool.result_parser is SKIP_PARSING else FunctionTool.parse_result(value)
 
 
 def _is_used_up(tool: FunctionTool) -> bool:

@@ -45,7 +45,7 @@ class Pauses:
         if call.type != "function_call":
             return await question(self._replay, [request], place)
         is_approval = request.type == "function_approval_request"
-        shown = {"tool": call.name, "args": dict(call.parse_arguments() or {})}
+        shown: dict[str, Any] = {"tool": call.name, "args": dict(call.parse_arguments() or {})}
         key = place.key("request", call.name or "")
         return await self._replay.decided.aio(
             key,

@@ -1,6 +1,7 @@
 """Where the framework stands in a run: in which run of an agent, and in which loop of a client."""
 
 import contextlib
+import functools
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -70,11 +71,10 @@ class Scope:
     async def open(self) -> None:
         """Started afresh, a model would not know what its tools did before. So a retry goes on."""
         here, request, hint = self._asked
-        self._spot = self.recording.failed.pop(self._asked, None) or (
-            await self.replay.match_hinted.aio(
-                self._label, request, hint, lambda: here.key(self._label), here
-            )
-        )
+        if (spot := self.recording.failed.pop(self._asked, None)) is None:
+            next_key = functools.partial(here.key, self._label)
+            spot = await self.replay.match_hinted.aio(self._label, request, hint, next_key, here)
+        self._spot: Spot = spot
         self.place = self._spot.inside()
 
     def take_reply(self) -> str:

@@ -10,24 +10,29 @@ from agent_framework import (
     Content,
     ContextProvider,
     FunctionInvocationLayer,
+    FunctionTool,
     Message,
 )
 
-from outlive import Durable, EffectPolicy
+from outlive import Durable
 from outlive.adapter import Probe
+
+_CALLS = "read", "pay", "pause"
 
 
 def program(probe: Probe) -> Durable:
     from outlive_agent_framework.durable import DurableAgent
 
     asked = probe.mark("BaseChatClient.get_response")
-    paid = probe.mark("FunctionInvocationLayer.get_response", guarded=True)
+    called = probe.mark("FunctionInvocationLayer.get_response")
+    paid = probe.mark("FunctionMiddleware.process", guarded=True)
+    mailed = probe.mark("FunctionTool.invoke", guarded=True)
     ended = probe.mark("AgentMiddlewareLayer.run")
 
     async def reply(messages: list[Message]) -> ChatResponse[Any]:
         if not (done := sum(message.role == "tool" for message in messages)):
             asked()
-        calls = [Content.from_function_call(n, n, arguments={}) for n in ("pay", "pause")]
+        calls = [Content.from_function_call(n, n, arguments={}) for n in _CALLS]
         return ChatResponse(messages=[Message("assistant", calls[done : done + 1] or ["Done."])])
 
     class Client(FunctionInvocationLayer[Any], ChatMiddlewareLayer[Any], BaseChatClient[Any]):
@@ -40,12 +45,18 @@ def program(probe: Probe) -> Durable:
 
     inner = Agent(Client(), context_providers=[Ending("ending")])
 
+    def read() -> None:
+        called()
+
     def pay() -> None:
         paid()
 
+    mail = FunctionTool(name="mail", func=mailed)
+
     async def pause() -> str:
-        await inner.run([Message("tool", ["1"]), Message("tool", ["2"])])
+        await mail.invoke()
+        await inner.run([Message("tool", [name]) for name in _CALLS])
         return await probe.pause()
 
-    agent = Agent(Client(), name="probe", tools=[pay, pause])
-    return DurableAgent(agent, probe.ledger, effects={"pay": EffectPolicy()})
+    agent = Agent(Client(), name="probe", tools=[read, pay, pause])
+    return DurableAgent(agent, probe.ledger, strict=True, read_only=["read", "pause"])

@@ -5,15 +5,22 @@ workflow runs, a client that middleware falls back to, or the one with which com
 Outside a durable run each wrapper only calls the method.
 """
 
+import copy
 import functools
 from collections.abc import Callable
 from typing import Any
 
-from agent_framework import AgentMiddlewareLayer, BaseChatClient, FunctionInvocationLayer
+from agent_framework import (
+    AgentMiddlewareLayer,
+    BaseChatClient,
+    FunctionInvocationContext,
+    FunctionInvocationLayer,
+    FunctionTool,
+)
 from agent_framework.exceptions import ToolExecutionException
 
 from outlive.adapter import inside_effect
-from outlive_agent_framework import places, private, probe, replies, wiring
+from outlive_agent_framework import guarding, places, private, probe, replies, wiring
 from outlive_agent_framework.loops import Loop
 from outlive_agent_framework.running import AgentRun
 
@@ -32,6 +39,7 @@ def _wrap_all() -> None:
         (AgentMiddlewareLayer, "run", _run),
         (FunctionInvocationLayer, "get_response", _loop),
         (BaseChatClient, "get_response", _request),
+        (FunctionTool, "invoke", _invoke),
         (private.MCPTool, private.RECOVER, _recover),
     ):
         method = vars(cls).get(name)
@@ -67,6 +75,30 @@ def _request(method: Method) -> Method:
         return method(replies.recorded(recording, self) if recording else self, *args, **given)
 
     return get_response
+
+
+def _invoke(method: Method) -> Method:
+    """Middleware or a tool may invoke a tool itself, past the loop. That is guarded too."""
+
+    async def invoke(self: FunctionTool, **given: Any) -> Any:
+        recording = places.current()
+        if recording is None or not guarding.needs_guard(recording.policies, self):
+            return await method(self, **given)
+        rest = {name: given.pop(name) for name in ("tool_call_id", "skip_parsing") if name in given}
+        context = copy.copy(given.pop("context", None)) or FunctionInvocationContext(self, {})
+        if (arguments := given.pop("arguments", None)) is not None or given:
+            context.arguments = given if arguments is None else arguments
+        context.function = self
+
+        async def send() -> None:
+            context.result = await method(
+                self, arguments=context.arguments, context=context, **rest
+            )
+
+        raw = rest.get("skip_parsing", False)
+        return await guarding.result_of(recording.policies, context, send, raw=raw)
+
+    return invoke
 
 
 def _recover(method: Method) -> Method:

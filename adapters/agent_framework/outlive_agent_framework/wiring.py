@@ -10,6 +10,7 @@ from typing import Any, TypeGuard
 from agent_framework import (
     Agent,
     AgentMiddlewareLayer,
+    BackgroundAgentsProvider,
     BaseChatClient,
     FunctionTool,
     HistoryProvider,
@@ -66,7 +67,12 @@ def with_history(agent: Agent[Any], history: HistoryProvider) -> Agent[Any]:
 
 
 def local_options(agent: Agent[Any], options: Mapping[str, Any] | None) -> dict[str, Any]:
-    """The options of one run, with which the provider keeps no history."""
+    """The options of one run, with which the provider keeps no history. Or else a refusal."""
+    if any(isinstance(one, BackgroundAgentsProvider) for one in agent.context_providers):
+        raise UsageError(
+            "BackgroundAgentsProvider keeps its tasks in this process, so a continued run would "
+            "start them again. Offer those agents with as_tool(), or run them as durable agents."
+        )
     given = {name: value for name, value in (options or {}).items() if value is not None}
     effective, client = agent.default_options | given, agent.client
     continuing = getattr(client, "SERVICE_CONTINUATION_OPTION_NAMES", ())

@@ -7,6 +7,7 @@ from decimal import Decimal
 import pytest
 from agent_framework import (
     Agent,
+    BackgroundAgentsProvider,
     BaseAgent,
     Content,
     FileHistoryProvider,
@@ -235,12 +236,13 @@ async def test_what_cannot_be_replayed_is_refused_with_advice(world, book, tmp_p
         return helper()
 
     for agent, settings, advice in [
+        (desk(context_providers=[BackgroundAgentsProvider([desk(name="a")])]), {}, "as_tool"),
         (BaseAgent(), {}, "Call it from a tool or a job"),
         (desk(default_options={"store": True}), {}, "use thread="),
         (
             desk(tools=[desk(name="in", default_options={"conversation_id": "c"}).as_tool()]),
             {},
-            "in",
+            "in sets conversation_id",
         ),
         (desk(context_providers=[FileHistoryProvider(tmp_path)]), {}, "load_messages=False"),
         (

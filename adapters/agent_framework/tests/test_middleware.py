@@ -6,7 +6,7 @@ import contextlib
 import pytest
 from agent_framework import Agent, agent_middleware, chat_middleware, function_middleware
 
-from outlive import ReplayDiverged, current_run
+from outlive import EffectPolicy, ReplayDiverged, current_run
 from outlive_agent_framework import durable
 
 REFUND = [("refund", {"order": "a", "cents": 5})]
@@ -22,9 +22,9 @@ async def confirm() -> str:
     return await current_run().ask.aio("Go on?")
 
 
-async def replayed(agent, ledger):
+async def replayed(agent, ledger, **settings):
     """The run, once each of its waits has been agreed to."""
-    desk = durable(agent, ledger)
+    desk = durable(agent, ledger, **settings)
     run = await desk.run("Go")
     assert run.waits
     while run.waits:
@@ -182,3 +182,16 @@ async def test_middleware_that_goes_another_way_stops_the_run(world, book, refun
     with pytest.raises(ReplayDiverged, match="refund"):
         await replayed(Agent(model, tools=[refund(book), confirm], middleware=[middleware]), book)
     assert world.events == ["desk 0", "refund a 5", "desk 1"]
+
+
+async def test_a_tool_that_middleware_invokes_itself_is_guarded(world, book, refund):
+    async def by_hand(context, call_next):
+        whole = await context.function.invoke(context=context)
+        raw = await context.function.invoke(order="b", cents=1, skip_parsing=True)
+        context.result = f"{whole[0].text} {raw['refunded']}"
+
+    model, middleware = world.model("desk", REFUND, CONFIRM, "Done."), around("refund", by_hand)
+    agent = Agent(model, tools=[refund(None), confirm], middleware=[middleware])
+    await replayed(agent, book, effects={"refund": EffectPolicy()})
+    assert world.events == ["desk 0", "refund a 5", "refund b 1", "desk 1", "desk 2"]
+    assert world.heard()[0] == '{"refunded": 5} 1'

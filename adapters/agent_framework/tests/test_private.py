@@ -1,7 +1,13 @@
 """A release whose seams have moved is refused by name."""
 
 import pytest
-from agent_framework import Agent, AgentMiddlewareLayer, BaseChatClient, FunctionInvocationLayer
+from agent_framework import (
+    Agent,
+    AgentMiddlewareLayer,
+    BaseChatClient,
+    FunctionInvocationLayer,
+    FunctionTool,
+)
 
 from outlive import ConfigurationError
 from outlive_agent_framework import durable
@@ -31,6 +37,7 @@ def test_a_private_name_that_is_gone_is_refused(check, monkeypatch):
         (AgentMiddlewareLayer, "run"),
         (FunctionInvocationLayer, "get_response"),
         (BaseChatClient, "get_response"),
+        (FunctionTool, "invoke"),
     ],
 )
 def test_an_untested_release_passes_only_if_it_calls_each_seam(check, monkeypatch, cls, name):

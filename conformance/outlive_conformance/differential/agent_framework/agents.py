@@ -22,7 +22,7 @@ from outlive_conformance.differential.shop import Receipt, paying
 from outlive_conformance.differential.world import World, call
 
 
-def gated(function: Any) -> FunctionTool:
+def gated(function: Any) -> Any:
     return tool(function, approval_mode="always_require")
 
 
