@@ -4,7 +4,6 @@ Data is copied. Whatever is live, such as a client, a lock or a function, is sha
 """
 
 import asyncio
-import contextlib
 import copy
 import dataclasses
 import functools
@@ -114,10 +113,9 @@ class Copier:
             return tuple(map(self.copy, value))
         if isinstance(value, list | dict | deque | set) or holds_part(value):
             return self._opened(value)
-        with contextlib.suppress(UnstorableValue):
-            encoding.dump(value)
+        if _is_storable(value):
             return copy.deepcopy(value, self._made)
-        if _is_record(value):
+        if _is_data(value):
             return self._opened(value)
         self._shared.add(id(value))
         return value
@@ -261,9 +259,24 @@ def is_random(text: str) -> bool:
         return False
 
 
-def _is_record(value: Any) -> bool:
-    is_instance = dataclasses.is_dataclass(value) and not isinstance(value, type)
-    return (is_instance or isinstance(value, BaseModel)) and parts_of(value) is not None
+def _is_data(value: Any, depth: int = 4) -> bool:
+    """Of what cannot be stored: a dataclass or model, and whatever holds no worse than functions."""
+    if (parts := parts_of(value)) is None or not depth:
+        return False
+    if dataclasses.is_dataclass(value) or isinstance(value, BaseModel):
+        return True
+    return all(
+        isinstance(part, FunctionType) or _is_storable(part) or _is_data(part, depth - 1)
+        for part in parts
+    )
+
+
+def _is_storable(value: Any) -> bool:
+    try:
+        encoding.dump(value)
+    except UnstorableValue:
+        return False
+    return True
 
 
 def _check_participant(agent: Any) -> None:

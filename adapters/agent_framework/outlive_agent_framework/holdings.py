@@ -37,15 +37,16 @@ def parts_of(value: Any) -> list[Any] | None:
     """Its items and attributes, or None if it has state that those do not show."""
     if type(value) in SCALARS or isinstance(value, Ledger | Durable):
         return None
-    try:
-        contents_of(value)
-    except TypeError:
-        return None
     items: list[Any] = []
     if isinstance(value, dict):
         items = [*value, *value.values()]
     elif isinstance(value, list | tuple | set | frozenset | deque):
         items = list(value)
+    else:
+        try:
+            contents_of(value)
+        except TypeError:
+            return None
     return [*items, *attributes_of(value).values()]
 
 

@@ -6,8 +6,10 @@ import os
 import signal
 import threading
 import uuid
+from collections import defaultdict
 from dataclasses import dataclass, field
 from decimal import Decimal
+from types import SimpleNamespace
 
 import pytest
 from agent_framework import (
@@ -423,6 +425,31 @@ async def test_a_message_of_a_class_that_each_build_defines_anew_is_delivered(bo
 
     flow = durable(build, book)
     assert (await answered(flow, await flow.run("a"), "b")).text == "ab"
+
+
+@pytest.mark.parametrize("name", ["counts", "plain"])
+async def test_state_that_holds_a_function_is_the_runs_own_and_is_rebuilt(book, name):
+    class Counting(Ask):
+        def __init__(self):
+            super().__init__()
+            self.counts = defaultdict(lambda: 10)
+            self.plain = SimpleNamespace(counts={"asked": 10}, on_change=lambda: None)
+
+        def counted(self):
+            return self.counts if name == "counts" else self.plain.counts
+
+        @handler
+        async def ask(self, about: object, ctx: WorkflowContext) -> None:
+            self.counted()["asked"] += 1
+            await ctx.request_info(about, str)
+
+        @response_handler
+        async def hear(self, _: object, answer: object, ctx: WorkflowContext[str, int]) -> None:
+            await ctx.yield_output(self.counted()["asked"])
+
+    flow = durable(chain(Counting()), book)
+    for _ in range(2):
+        assert (await answered(flow, await flow.run("a"))).output.get_outputs() == [11]
 
 
 async def test_a_live_attribute_is_shared_and_restored_by_the_executors_own_hooks(book, world):
