@@ -260,7 +260,7 @@ def is_random(text: str) -> bool:
 
 
 def _is_data(value: Any, depth: int = 4) -> bool:
-    """Of what cannot be stored: a dataclass or model, and whatever holds no worse than functions."""
+    """Of what cannot be stored: a dataclass or model, and what holds no worse than functions."""
     if (parts := parts_of(value)) is None or not depth:
         return False
     if dataclasses.is_dataclass(value) or isinstance(value, BaseModel):

@@ -244,6 +244,28 @@ async def test_siblings_keep_the_order_of_their_messages_outputs_and_writes(book
     assert world.events == ["pay fast ['fast', 'slow']", "pay fastslow ['fast', 'slow']"]
 
 
+async def test_an_executor_takes_its_messages_in_the_order_in_which_they_came(book, world):
+    pay, has_heard = paying(world, book), asyncio.Event()
+
+    class Last(Executor):
+        heard = ()
+
+        @handler
+        async def hear(self, _: object, ctx: WorkflowContext) -> None:
+            self.heard += (ctx.get_source_executor_id(),)
+            has_heard.set()
+            await pay(" ".join(self.heard))
+            if self.heard[1:]:
+                await current_run().ask.aio("Go on?")
+
+    start, one, two, last = node(forward), node(forward, "one"), node(forward, "two"), Last("last")
+    builder = WorkflowBuilder(start_executor=start).add_fan_out_edges(start, [one, two])
+    builder.add_edge(one, last, lambda _: has_heard.wait()).add_edge(two, last)
+    flow = durable(builder.build(), book)
+    assert (await answered(flow, await flow.run("go"))).status == "completed"
+    assert world.events == ["pay two", "pay two one"]
+
+
 async def test_a_paused_executor_does_not_see_what_a_sibling_wrote_after_it_had_read(book, world):
     pay, has_read = paying(world, book, approval=True), asyncio.Event()
 
