@@ -1,6 +1,6 @@
 """One run of one agent in an attempt, and the way of its tools' calls through the record."""
 
-from collections.abc import Awaitable, Callable, Collection
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from copy import copy
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -10,6 +10,7 @@ from pydantic_ai import (
     AbstractToolset,
     AgentStreamEvent,
     FunctionToolset,
+    MCPServerTool,
     ModelMessage,
     ModelResponse,
     RunContext,
@@ -17,8 +18,8 @@ from pydantic_ai import (
     ToolsetTool,
 )
 
-from outlive import StepKind
-from outlive.adapter import Attempt, Loop, Requested, ToolPolicies
+from outlive import StepKind, UsageError
+from outlive.adapter import Attempt, Loop, Requested, Tool, ToolPolicies
 from outlive_pydantic_ai.recording import FAILURES, OUTCOMES, Outcome, Reply
 
 Body = Callable[[RunContext[Any]], Awaitable[Any]]
@@ -50,9 +51,17 @@ class Acting:
         if self.attempt.emit is not None:
             self.attempt.emit(event)
 
-    def check_names(self, ctx: RunContext[Any]) -> None:
+    def check(self, ctx: RunContext[Any], native: Sequence[object]) -> None:
+        """Before a new request: no tool that it offers may go unguarded."""
+        hosted = [tool.unique_id for tool in native if isinstance(tool, MCPServerTool)]
         if self.so_far is not None and ctx.run_step == 1:
-            self.policies.check_names({*self.listed, *ctx.tools, *self.other_names})
+            self.policies.check_names({*self.listed, *ctx.tools, *hosted, *self.other_names})
+        for name in hosted:
+            if Tool([name], is_mcp=True).policy(self.policies):
+                raise UsageError(
+                    f"The provider calls the tools of {name!r} itself, so a repeated request would "
+                    "repeat them. Use MCPToolset, or name it in read_only= if it changes nothing."
+                )
 
     def offer(self, ctx: RunContext[Any]) -> dict[str, ToolDefinition | None]:
         """The tools that this step's recorded reply calls, as they were offered then, or None."""

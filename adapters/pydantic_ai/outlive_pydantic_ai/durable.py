@@ -53,6 +53,17 @@ _THREAD = "the run's thread is its history"
 
 
 class DurableAgent(Durable):
+    """Durable runs of an agent, which is not changed and can still be run by itself.
+
+    Args:
+        agent: Its tools, and those of the agents that it runs, are recorded and guarded.
+        ledger: Or a path or URL.
+        name: By default the agent's.
+        keep: Fields of `deps` that tools change, and that must come back whole on replay.
+        later: Tools that `effects=` or `read_only=` names, and that only appear during a run.
+        **settings: Those of every `durable`. `options(run)` gives keywords of `Agent.run`.
+    """
+
     framework = FRAMEWORK
     _final_errors = (UsageLimitExceeded, ContentFilterError, RunCancelled)
     _refused_options: ClassVar[Mapping[str, str]] = {
@@ -60,6 +71,7 @@ class DurableAgent(Durable):
         "user_prompt": "the run's input is its prompt",
         "run_id": "the run's id is the framework's too",
         "deferred_tool_results": "answer the run's waits instead",
+        "usage": "a replay would add to it again, so read run.output.usage",
         "cancellation_token": "use ledger.runs.cancel",
     }
 
@@ -80,7 +92,7 @@ class DurableAgent(Durable):
             raise UsageError(f"durable() takes an Agent, or a wrapper of one, not {agent!r}.")
         if not (name := name or agent.name):
             raise UsageError("Runs are found by their agent's name: give Agent or durable a name=.")
-        seams.install(durable)
+        seams.install(DurableAgent)
         super().__init__(as_ledger(ledger), name, **settings)
         self.agent, self.keep, self.later = agent, keep, later
 
@@ -119,7 +131,7 @@ class DurableAgent(Durable):
                 seams.wiring(acting, thread),
                 at(replay.root),
             ):
-                given = options | {"conversation": thread, "infer_name": False}
+                given: dict[str, Any] = options | {"conversation": thread, "infer_name": False}
                 result = await self.agent.run(prompt.content, **given)
         except Exception as error:
             if not attempt.halted and not current_run().replaying and (said := so_far()):
@@ -141,26 +153,7 @@ class DurableAgent(Durable):
         return _RESULT.validate_python(run.output | thread | ids | output)
 
 
-def durable(
-    agent: AbstractAgent[Any, Any],
-    ledger: LedgerLike = None,
-    *,
-    name: str | None = None,
-    keep: Collection[str] = (),
-    later: Collection[str] = (),
-    **settings: Unpack[DurableSettings],
-) -> DurableAgent:
-    """Give the agent durable runs. It is not changed, and can still be run by itself.
-
-    Args:
-        agent: Its tools, and those of the agents that it runs, are recorded and guarded.
-        ledger: Or a path or URL.
-        name: By default the agent's.
-        keep: Fields of `deps` that tools change, and that must come back whole on replay.
-        later: Tools that `effects=` or `read_only=` names, and that only appear during a run.
-        **settings: Those of every `durable`. `options(run)` gives keywords of `Agent.run`.
-    """
-    return DurableAgent(agent, ledger, name=name, keep=keep, later=later, **settings)
+durable = DurableAgent
 
 
 def _tool_names(agent: AbstractAgent[Any, Any], seen: set[int]) -> Iterator[str]:

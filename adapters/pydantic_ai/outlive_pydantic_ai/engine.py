@@ -168,7 +168,7 @@ class _Backend(JournalCallableOperationBackend[None]):
         acting, offer = self.acting, params.model_request_parameters
         names = [tool.name for tool in (*offer.function_tools, *offer.output_tools)]
         if (reply := await acting.turns.recorded(names)) is None:
-            acting.check_names(params.run_context)
+            acting.check(params.run_context, offer.native_tools)
             said = acting.so_far() if acting.so_far else None
             async with acting.turns.asking(params.messages, said) as request:
                 made = await unit.body(replace(params, messages=request))

@@ -11,7 +11,6 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic_ai import (
     AbstractToolset,
-    ExternalToolset,
     FunctionToolset,
     ModelRetry,
     RunContext,
@@ -19,12 +18,14 @@ from pydantic_ai import (
     ToolsetTool,
     WrapperToolset,
 )
+from pydantic_core import SchemaValidator, core_schema
 
 from outlive import Refused, UsageError
 from outlive.adapter import Tool, mcp, policy_of
 from outlive_pydantic_ai.calls import Acting
 from outlive_pydantic_ai.recording import capture
 
+_ANY = SchemaValidator(core_schema.any_schema())
 _OWN_KINDS = ("tool-search", "capability-load")
 """The framework's own tools, which only change the run's state, and must do so on replay too."""
 
@@ -57,10 +58,10 @@ class Guarded(WrapperToolset[Any]):
         if self.outer:
             return tools
         offer = self.acting.offer(ctx)
-        gone = [tool for name, tool in offer.items() if tool and name not in tools]
-        for name, stand_in in (await ExternalToolset[Any](gone).get_tools(ctx)).items():
-            tools[name] = _Gone(**vars(stand_in) | {"tool_def": offer[name], "max_retries": 1})
         tools = {name: tool for name, tool in tools.items() if offer.get(name, tool)}
+        for name, was in offer.items():
+            if was and name not in tools:
+                tools[name] = _Gone(toolset=self, tool_def=was, max_retries=1, args_validator=_ANY)
         self.acting.listed = set(tools)
         return tools
 
@@ -88,7 +89,7 @@ class Guarded(WrapperToolset[Any]):
         if isinstance(tool, _Gone):
             self.acting.turns.replay.left_path(f"the tool {name!r} is no longer offered")
             raise ToolFailed(f"The tool {name!r} is no longer available.")
-        described = _describe(name, tool)
+        described = _describe(name, given, tool)
         is_effect = described.policy(self.acting.policies) is not None
 
         if any(map(policy_of, described.functions)):
@@ -154,7 +155,7 @@ def leaves(toolset: AbstractToolset[Any]) -> list[AbstractToolset[Any]]:
     return found
 
 
-def _describe(name: str, tool: ToolsetTool[Any]) -> Tool:
+def _describe(name: str, given: dict[str, Any], tool: ToolsetTool[Any]) -> Tool:
     source = tool
     while inner := getattr(source, "source_tool", None):  # one for each combination of toolsets
         source = inner
@@ -169,7 +170,9 @@ def _describe(name: str, tool: ToolsetTool[Any]) -> Tool:
     is_mcp = client is not None and any(isinstance(owner, client.MCPToolset) for owner in owners)
     hints = (tool.tool_def.metadata or {}).get("annotations")
     schema = tool.tool_def.parameters_json_schema
-    return Tool([name], functions, is_mcp=is_mcp, hints=hints, schema=schema)
+    # A function whose one parameter is a model has that model's schema, which does not fit it.
+    fits = not functions or given.keys() <= schema.get("properties", {}).keys()
+    return Tool([name], functions, is_mcp=is_mcp, hints=hints, schema=schema if fits else None)
 
 
 def _is_error_result(error: BaseException) -> bool:

@@ -20,7 +20,9 @@ async def decided(turns: Loop[Any], requests: DeferredToolRequests) -> DeferredT
     for call in (*requests.approvals, *requests.calls):
         id, approval = call.tool_call_id, call in requests.approvals
         kind = WaitKind.APPROVAL if approval else WaitKind.QUESTION
-        shown = {"metadata": requests.metadata[id]} if requests.metadata.get(id) else {}
+        shown: dict[str, Any] = (
+            {"metadata": requests.metadata[id]} if requests.metadata.get(id) else {}
+        )
         if (wait := await turns.asked(id, kind, call.args_as_dict(), **shown)) is None:
             continue
         if wait.status is WaitStatus.APPROVED:

@@ -49,7 +49,7 @@ def _wrap_iter() -> None:
             given["capabilities"] = [*(given.get("capabilities") or ()), own, engine]
         return stock(agent, user_prompt, **given)
 
-    Agent.iter = iter  # type: ignore[method-assign]
+    Agent.iter = iter  # type: ignore[assignment, method-assign]
 
 
 def install(durable: Callable[..., Durable]) -> None:
@@ -59,7 +59,7 @@ def install(durable: Callable[..., Durable]) -> None:
         def script(messages: list[ModelMessage], info: AgentInfo) -> ModelResponse:
             if len(messages) == 1:
                 asked()
-            due = [ToolCallPart("pay"), ToolCallPart("pause"), TextPart("Done.")]
+            due: list[Any] = [ToolCallPart("pay"), ToolCallPart("pause"), TextPart("Done.")]
             return ModelResponse([due[len(messages) // 2]])
 
         tools: list[Tool[Any]] = [Tool(paid, name="pay"), Tool(p.pause, name="pause")]

@@ -67,8 +67,8 @@ class Outermost(AbstractCapability[Any]):
             # The framework hands a reply's pauses over once, and this one has come after that.
             later = DeferredToolRequests(calls=[call], metadata={id: outcome.error.metadata or {}})
             for answer in (await decided(self.turns, later)).calls.values():
-                failed = isinstance(answer, ToolFailed)
-                outcome.value, outcome.error = (None, answer) if failed else (answer, None)
+                outcome.value = answer
+                outcome.error = answer if isinstance(answer, ToolFailed) else None
         return outcome.given()
 
     async def wrap_output_process(

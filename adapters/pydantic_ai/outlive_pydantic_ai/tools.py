@@ -1,6 +1,6 @@
 """The ready-made tools for the plan and for memory."""
 
-from typing import Any
+from typing import Any, cast
 
 from pydantic_ai import RunContext, Tool
 
@@ -22,4 +22,4 @@ def _wrap(toolkit: Toolkit) -> list[Tool[Any]]:
 
 
 memory_tools = MemoryTools(_wrap)
-plan_tools: list[Tool[Any]] = [Tool(function) for function in PLAN_TOOLS]
+plan_tools: list[Tool[Any]] = [Tool(cast(Any, function)) for function in PLAN_TOOLS]

@@ -160,3 +160,31 @@ def test_an_untested_release_is_refused_if_it_no_longer_calls_a_seam(
     monkeypatch.setattr(Agent, "iter", Agent.iter.__wrapped__)
     with pytest.raises(ConfigurationError, match="pydantic-ai-slim"):
         durable(desk, sqlite_ledger)
+
+
+async def test_the_next_run_hears_the_truth_of_a_reply_whose_call_failed(sqlite_ledger, world, pay):
+    charge, looked = sqlite_ledger.effect(pay), asyncio.Semaphore(0)
+
+    async def look() -> str:
+        return "open"
+
+    async def check_out() -> str:
+        for _ in range(2):
+            await looked.acquire()
+        await charge("ann")
+        raise ConnectionError
+
+    async def watch(ctx, events):
+        async for event in events:
+            if isinstance(event, FunctionToolResultEvent):
+                looked.release()
+
+    model = world.model(("look", {}), [("check_out", {}), ("look", {})], "Sorry.")
+    desk = Agent(model, name="desk", tools=[look, check_out])
+    agent = durable(desk, sqlite_ledger, options=lambda run: {"event_stream_handler": watch})
+    with pytest.raises(ConnectionError):
+        await agent.run("Pay", thread="t")
+    await agent.run("What happened?", thread="t")
+    first, *others = world.heard()
+    assert first == "open" and len(others) == 2 and "open" in others
+    assert "was done" in str(others) and "paid ann 100" in str(others)

@@ -9,13 +9,23 @@ from typing import Annotated
 import pytest
 from fastmcp import FastMCP
 from pydantic import Field
-from pydantic_ai import Agent, FunctionToolset, ModelRetry, RunContext, Tool, WrapperToolset
-from pydantic_ai.capabilities import AbstractCapability, Hooks
+from pydantic_ai import (
+    Agent,
+    FunctionToolset,
+    MCPServerTool,
+    ModelRetry,
+    RunContext,
+    Tool,
+    WrapperToolset,
+)
+from pydantic_ai.capabilities import AbstractCapability, Capability, Hooks, NativeTool
 from pydantic_ai.mcp import MCPToolset
 from pydantic_ai.toolsets import CombinedToolset
 
 from outlive import EffectPolicy, McpToolError, OutliveError, current_run
 from outlive_pydantic_ai import durable
+
+pytestmark = pytest.mark.slow
 
 PAY = ("pay", {"to": "ann"})
 GUARDED = {"effects": {"pay": EffectPolicy()}}
@@ -159,7 +169,6 @@ async def test_a_policy_must_name_a_tool_that_is_known_or_declared(ledger, world
     assert [effect.name for effect in ledger.effects.list()] == ["pay", "pay"]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("errors", ["retry", "failed", "error"])
 async def test_an_mcp_tool_is_an_effect_unless_it_is_hinted_read_only(ledger, world, errors):
     server = FastMCP("shop")
@@ -184,3 +193,22 @@ async def test_an_mcp_tool_is_an_effect_unless_it_is_hinted_read_only(ledger, wo
     assert "unknown" in unknown and "unknown" not in unfit + failed and "busy" in failed
     statuses = {effect.name: effect.state for effect in ledger.effects.list(state="unknown")}
     assert statuses == {"s_mail": "unknown"}
+
+
+async def test_an_mcp_server_that_the_provider_calls_is_refused_unless_it_only_reads(ledger, world):
+    hosted = NativeTool(MCPServerTool(id="shop", url="http://127.0.0.1/mcp"))
+    desk = Agent(world.model("Hi."), name="desk", capabilities=[hosted])
+    with pytest.raises(OutliveError, match="Use MCPToolset"):
+        await durable(desk, ledger).run("Hi")
+    assert world.asked == []
+    assert (await durable(desk, ledger, read_only=["mcp_server:shop"]).run("Hi")).text == "Hi."
+
+
+async def test_a_tool_that_the_model_has_to_find_or_load_is_guarded(ledger, world, pay):
+    bank = Capability(id="bank", description="Pays.", tools=[pay], defer_loading=True)
+    finding = ("load_capability", {"id": "bank"}), ("search_tools", {"queries": ["confirm"]})
+    model = world.model(*finding, PAY, ("confirm", {}), "Done.")
+    desk = Agent(model, name="desk", tools=[Tool(confirm, defer_loading=True)], capabilities=[bank])
+    agent = durable(desk, ledger, strict=True, read_only=["confirm"])
+    assert (await agree(agent, await agent.run("Pay"))).text == "Done."
+    assert ([effect.name for effect in ledger.effects.list()], len(world.sent)) == (["pay"], 1)

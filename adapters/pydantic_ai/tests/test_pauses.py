@@ -3,7 +3,7 @@
 from decimal import Decimal
 from typing import Annotated
 
-from pydantic import Field
+from pydantic import BaseModel, Field
 from pydantic_ai import (
     Agent,
     CallDeferred,
@@ -16,6 +16,11 @@ from pydantic_ai.capabilities import HandleDeferredToolCalls
 
 from outlive import EffectPolicy
 from outlive_pydantic_ai import durable
+
+
+class Parcel(BaseModel):
+    to: str
+    grams: int = 100
 
 
 async def test_the_approvals_of_a_reply_are_asked_together_and_answered_singly(ledger, world, pay):
@@ -114,3 +119,17 @@ async def test_an_edit_of_a_guarded_tools_arguments_is_validated(sqlite_ledger, 
     assert (await agent.resume(run.id)).text == "Done."
     assert world.sent == [Decimal("2.50")]
     assert "was not done" in str(world.heard())
+
+
+async def test_an_approver_is_shown_the_model_that_is_a_tools_one_parameter(sqlite_ledger, world):
+    async def ship(parcel: Parcel) -> str:
+        world.sent.append(parcel)
+        return "shipped"
+
+    desk = Agent(world.model(("ship", {"to": "ann"}), "Done."), name="desk", tools=[ship])
+    agent = durable(desk, sqlite_ledger, effects={"ship": EffectPolicy(approval=True)})
+    [wait] = (run := await agent.run("Ship")).waits
+    assert wait.args == {"parcel": Parcel(to="ann")}
+    sqlite_ledger.waits.approve(wait, by="bob", args={"parcel": Parcel(to="bea")})
+    await agent.resume(run.id)
+    assert world.sent == [Parcel(to="bea")]

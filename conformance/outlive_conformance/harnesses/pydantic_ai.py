@@ -54,7 +54,7 @@ def _model(blueprint: Blueprint) -> FunctionModel:
 
     async def respond(messages: list[ModelMessage], info: AgentInfo) -> ModelResponse:
         reply = await ask(messages, info)
-        calls = [ToolCallPart(call.tool, call.args, call.id) for call in reply.calls]
+        calls: list[Any] = [ToolCallPart(call.tool, call.args, call.id) for call in reply.calls]
         return ModelResponse(calls or [TextPart(reply.text)])
 
     async def stream(messages: list[ModelMessage], info: AgentInfo) -> AsyncIterator[Any]:

@@ -9,7 +9,9 @@ pytestmark = pytest.mark.slow
 EXAMPLES = Path(__file__).parents[3] / "docs" / "examples"
 
 
-@pytest.mark.parametrize("framework", ["adk", "openai_agents", "langgraph", "agent_framework"])
+@pytest.mark.parametrize(
+    "framework", ["adk", "openai_agents", "langgraph", "agent_framework", "pydantic_ai"]
+)
 def test_the_support_agent_refunds_once_and_leaves_nothing_behind(framework, tmp_path):
     example = EXAMPLES / f"support_{framework}.py"
     done = subprocess.run([sys.executable, example], cwd=tmp_path, capture_output=True, text=True)

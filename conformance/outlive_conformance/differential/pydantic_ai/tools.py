@@ -142,7 +142,8 @@ def tool_that_hides_itself(w: World) -> Any:
 @program()
 def dynamic_toolset_under_a_prefix(w: World) -> Any:
     steps = call("shop_look_up", order="a"), call("shop_pay", order="a", cents=5), "Paid."
-    desk, tools = agent(w, "desk", *steps), [w.watched(shop.look_up), w.effect(shop.pay)]
+    desk = agent(w, "desk", *steps)
+    tools: list[Any] = [w.watched(shop.look_up), w.effect(shop.pay)]
 
     @desk.toolset
     def so_far(ctx: RunContext[None]) -> Any:
