@@ -20,7 +20,7 @@ from outlive import StepKind, UnstorableValue
 from outlive.adapter import Place, at
 from outlive_agent_framework import encoding, private
 from outlive_agent_framework.places import Scope
-from outlive_agent_framework.recording import Call, Next, Outcomes, current_call
+from outlive_agent_framework.recording import Call, Next, current_call
 from outlive_agent_framework.running import AgentRun
 
 
@@ -128,11 +128,10 @@ class Calls:
         if call.failed is None:
             return None
         attempt, key = self._attempt, f"{call.key} remark"
-        told = await self._replay.answered(call.failed, {}, Outcomes(), place=call.place)
-        found = attempt.recorded(key)
+        remark, found = await call.effects_of_failure(), attempt.recorded(key)
         if call.is_past:  # what the model has heard stays as it was
             return found.value if found else None
-        if (remark := " ".join(one.text for one in told.get("result", ()))) or found:
+        if remark or found:
             await attempt.record.aio(key, remark, kind=StepKind.NOTE, name="remark", replaces=True)
         return remark
 

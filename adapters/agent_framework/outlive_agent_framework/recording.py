@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import functools
 import time
 from collections.abc import Awaitable, Callable
@@ -22,7 +23,7 @@ Outcome: TypeAlias = dict[str, Any]
 """A tool's `result`, or else the input that it `asks` for."""
 
 
-class Outcomes(encoding.Values[Outcome], Results[Outcome]):
+class _Outcomes(encoding.Values[Outcome], Results[Outcome]):
     def refusal(self, text: str) -> Outcome:
         return {"result": [Content.from_text(text)]}
 
@@ -76,7 +77,7 @@ class Call:
         inside = f"{self.key}/{list(self.tries).index(arguments)}"
         if self.failed is not None and self.failed.inside == inside:
             await self._note(_retried(self.failed.key), "retry")
-        about: dict[str, Any] = {"request": self._request, "inside": inside}
+        about: dict[str, Any] = {"request": self._request, "inside": inside, "places": [inside]}
         self.failed = asked = ToolCall(
             f"{inside}/{number}", self._name, self.place.call_id, **about
         )
@@ -87,6 +88,15 @@ class Call:
             outcome = {"result": [Content.from_text(pauses.answer_of(wait))]}
         context.result = outcome["result"]
 
+    async def effects_of_failure(self) -> str:
+        """If the latest try raised: what the tool has done in any of them, in words for a model."""
+        if self.failed is None:
+            return ""
+        places = [f"{self.key}/{number}" for number in range(len(self.tries))]
+        whole = dataclasses.replace(self.failed, places=places, place=None)
+        told = await self._replay.answered(whole, {}, _Outcomes(), place=self.place)
+        return " ".join(one.text for one in told.get("result", ()))
+
     async def _outcome(
         self, asked: ToolCall, context: FunctionInvocationContext, invoke: Next
     ) -> Outcome:
@@ -96,7 +106,7 @@ class Call:
             if self._attempt.has_record(_retried(asked.key)):
                 # The kernel would run it, seeing that its place goes on. That is the next try's.
                 await self._entry(asked.key, None).recall.aio()
-            return await self._replay.call(asked, work, Outcomes(), place=self.place)
+            return await self._replay.call(asked, work, _Outcomes(), place=self.place)
         except asyncio.CancelledError as error:
             if asked.place is not None and not self.is_aborted:  # code may go on after a timeout
                 entry = self._entry(asked.key, asked.inside)

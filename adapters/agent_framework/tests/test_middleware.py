@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 
 import pytest
-from agent_framework import Agent, agent_middleware, chat_middleware, function_middleware
+from agent_framework import Agent, Content, agent_middleware, chat_middleware, function_middleware
 
 from outlive import EffectPolicy, ReplayDiverged, current_run
 from outlive_agent_framework import durable
@@ -195,3 +195,28 @@ async def test_a_tool_that_middleware_invokes_itself_is_guarded(world, book, ref
     await replayed(agent, book, effects={"refund": EffectPolicy()})
     assert world.events == ["desk 0", "refund a 5", "refund b 1", "desk 1", "desk 2"]
     assert world.heard()[0] == '{"refunded": 5} 1'
+
+
+async def test_a_failure_names_only_its_own_tools_effects_also_if_ids_repeat(
+    world, book, refund, scripted
+):
+    pay, audit = refund(book), book.effect(name="audit")(lambda: None)
+
+    def check_out(order: str) -> None:
+        pay(order, 5)
+        raise ConnectionError
+
+    async def audited(context, call_next):
+        audit()
+        await call_next()
+
+    def respond(messages, options):
+        world.asked.append(messages)
+        if (done := sum(message.role == "tool" for message in messages)) == 2:
+            return ["Done."]
+        return [Content.from_function_call("0", "check_out", arguments={"order": f"no. {done}"})]
+
+    agent = Agent(scripted(respond), tools=[check_out], middleware=[around("check_out", audited)])
+    await durable(agent, book).run("Go")
+    named = [[word in told for word in ("no. 0", "no. 1", "audit")] for told in world.heard()]
+    assert named == [[True, False, False], [False, True, False]]
