@@ -21,7 +21,7 @@ from outlive.history.checkpoints.memo import Memo
 from outlive.history.checkpoints.model import Address, Checkpoint, Draft, Value
 from outlive.history.threads import ThreadRef
 from outlive_agent_framework import cutting, encoding
-from outlive_agent_framework.history import DEFAULT_THREAD, FRAMEWORK
+from outlive_agent_framework.history import DEFAULT_THREAD, FRAMEWORK, or_the_runs
 
 logger = logging.getLogger("outlive")
 
@@ -44,7 +44,8 @@ class OutliveCheckpointStorage:
 
     Args:
         ledger: A `Ledger`, or whatever `Ledger()` takes.
-        user: Whose checkpoints they are. Those without a user are apart from every user's.
+        user: Whose checkpoints they are; by default, the durable run's user's. Those without a
+            user are apart from every user's.
         thread: Keeps one job's checkpoints apart from the user's others, and is the unit that
             retention removes.
     """
@@ -110,7 +111,7 @@ class OutliveCheckpointStorage:
 
     @property
     def _ref(self) -> ThreadRef:
-        return ThreadRef(self._store.tenant, FRAMEWORK, self.thread, self.user, _APP)
+        return ThreadRef(self._store.tenant, FRAMEWORK, self.thread, or_the_runs(self.user), _APP)
 
     def _handle(self, checkpoint_id: str) -> str:
         """The ledger removes checkpoints by their run, so each is a run of its own."""

@@ -7,7 +7,14 @@ from typing import Any, ClassVar, Self, TypeAlias
 from agent_framework import EXCLUDED_KEY, AgentSession, HistoryProvider, Message, SessionContext
 
 from outlive import UsageError
-from outlive.adapter import LedgerLike, Transcript, as_ledger, check_optional_name, store_of
+from outlive.adapter import (
+    LedgerLike,
+    Transcript,
+    as_ledger,
+    check_optional_name,
+    current_attempt,
+    store_of,
+)
 from outlive_agent_framework import encoding
 
 FRAMEWORK = "agent-framework"
@@ -22,8 +29,9 @@ class OutliveHistoryProvider(HistoryProvider):
     Args:
         ledger: A `Ledger`, or whatever `Ledger()` takes.
         user: Whose threads they are, or a function that finds the user in a session. By default,
-            `session.state["user_id"]`. The first user to write owns a thread, and any other is
-            refused.
+            `session.state["user_id"]`, or else the durable run's. The first user to write owns a
+            thread, and any other is refused.
+        load_messages: If false, it keeps a copy, apart from the history and under its `source_id`.
         skip_excluded: Leave out the messages that compaction has marked as excluded.
 
     The other arguments are `HistoryProvider`'s.
@@ -109,8 +117,10 @@ class OutliveHistoryProvider(HistoryProvider):
 
     def transcript(self, session_id: str | None) -> Transcript:
         """The session's thread, whose values are what `dump_messages` makes."""
-        user = None if callable(self.user) else self.user
-        return Transcript(store_of(self.ledger), FRAMEWORK, session_id or DEFAULT_THREAD, user)
+        user = or_the_runs(None if callable(self.user) else self.user)
+        # A copy is written beside the history, which would otherwise get each message twice.
+        kind = FRAMEWORK if self.load_messages else f"{FRAMEWORK}/copies/{self.source_id}"
+        return Transcript(store_of(self.ledger), kind, session_id or DEFAULT_THREAD, user)
 
 
 def check_user(user: UserLike) -> UserLike:
@@ -125,6 +135,12 @@ def user_of(session: AgentSession | None, user: UserLike = None) -> str | None:
         return None
     found = session.state.get("user_id") if user is None else user(session)
     return None if found is None else str(found)
+
+
+def or_the_runs(user: str | None) -> str | None:
+    """What a run stores is its user's, so that no other user reads it and erasure finds it."""
+    attempt = current_attempt()
+    return attempt.user if user is None and attempt is not None else user
 
 
 def dump_messages(messages: Sequence[Message]) -> list[Any]:

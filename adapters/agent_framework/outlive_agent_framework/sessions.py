@@ -13,7 +13,7 @@ from outlive.adapter import (
     store_of,
 )
 from outlive_agent_framework import encoding
-from outlive_agent_framework.history import FRAMEWORK, user_of
+from outlive_agent_framework.history import FRAMEWORK, or_the_runs, user_of
 
 
 class OutliveSessionStore:
@@ -22,7 +22,8 @@ class OutliveSessionStore:
     Args:
         ledger: A `Ledger`, or whatever `Ledger()` takes.
         user: Whose sessions they are. By default, one that is stored belongs to its
-            `state["user_id"]`. The first user to write owns a session, and any other is refused.
+            `state["user_id"]`, or else to the durable run's user. The first user to write owns a
+            session, and any other is refused.
     """
 
     def __init__(self, ledger: LedgerLike = None, *, user: str | None = None) -> None:
@@ -44,7 +45,7 @@ class OutliveSessionStore:
     def snapshots(self, session_id: str, user: str | None) -> Transcript:
         """Holds only the latest one."""
         name = check_name(session_id, "The session's id")
-        return Transcript(store_of(self.ledger), f"{FRAMEWORK}/sessions", name, user)
+        return Transcript(store_of(self.ledger), f"{FRAMEWORK}/sessions", name, or_the_runs(user))
 
 
 def load_session(stored: Any) -> AgentSession:

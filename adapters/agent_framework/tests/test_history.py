@@ -8,10 +8,16 @@ from agent_framework import (
     FileHistoryProvider,
     InMemoryHistoryProvider,
     Message,
+    WorkflowCheckpoint,
 )
 
 from outlive import ThreadOwnedByAnother, UnstorableValue, UsageError
-from outlive_agent_framework import OutliveHistoryProvider, OutliveSessionStore
+from outlive_agent_framework import (
+    OutliveCheckpointStorage,
+    OutliveHistoryProvider,
+    OutliveSessionStore,
+    durable,
+)
 from outlive_agent_framework.history import count_resent
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*is experimental")
@@ -95,3 +101,56 @@ async def test_a_session_comes_back_with_its_state_to_its_user_only(ledger):
         await OutliveSessionStore(ledger, user="bob").get("key")
     await store.delete("key")
     assert await store.get("key") is None
+
+
+@pytest.mark.parametrize("is_durable", [False, True])
+async def test_a_provider_that_only_keeps_a_copy_leaves_the_history_alone(book, world, is_durable):
+    copies = [
+        OutliveHistoryProvider(book, load_messages=False, source_id=name, store_outputs=outputs)
+        for name, outputs in (("audit", True), ("inputs", False))
+    ]
+    providers = [OutliveHistoryProvider(book, user="ann"), *copies]
+    agent, session = Agent(world.model("m", "Hi."), context_providers=providers), AgentSession()
+    agent.name, session.state["user_id"], id = "a", "ann", session.session_id
+    for text in "a", "b":
+        if is_durable:
+            await durable(agent, book).run(text, thread=id, user="ann")
+        else:
+            await agent.run(text, session=session)
+
+    async def kept():
+        return [[m.text for m in await one.get_messages(id)] for one in providers]
+
+    assert await kept() == [["a", "Hi.", "b", "Hi."]] * 2 + [["a", "b"]]
+    await book.erase.aio(user="ann")
+    assert await kept() == [[], [], []]
+
+
+async def test_inside_a_run_a_store_that_names_no_user_has_the_runs(book):
+    history, sessions = OutliveHistoryProvider(book), OutliveSessionStore(book)
+    checkpoints, found = OutliveCheckpointStorage(book), []
+
+    async def look():
+        for reading in (
+            history.get_messages("t"),
+            sessions.get("t"),
+            checkpoints.get_latest(workflow_name="w"),
+        ):
+            try:
+                found.append(bool(await reading))
+            except ThreadOwnedByAnother:
+                found.append("refused")
+
+    @book.job
+    async def work(writes):
+        if writes:
+            await history.save_messages("t", [Message("user", ["Mine."])])
+            await sessions.set("t", AgentSession())
+            await checkpoints.save(WorkflowCheckpoint("w", "graph"))
+        await look()
+
+    await work.run(True, user="ann")
+    await work.run(False, user="bob")
+    await book.erase.aio(user="ann")
+    await look()
+    assert found == [True] * 3 + ["refused", "refused", False] + [False] * 3
