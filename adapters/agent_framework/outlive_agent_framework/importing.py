@@ -61,29 +61,32 @@ class _History:
 
 @dataclass
 class _Snapshot:
-    """A session is overwritten as it goes on, so only a note tells which side has changed."""
+    """A session, or the messages in one.
 
-    snapshots: Transcript
+    These are overwritten as the session goes on, so only a note tells which side has changed.
+    """
+
+    transcript: Transcript
     notes: Transcript
-    theirs: dict[str, Any]
+    theirs: list[Any]
 
     async def plan(self) -> _Writes:
-        tail, imported = await self.snapshots.tail.aio(1), await self.notes.read.aio()
-        ours, theirs = _digest(tail.values[0]) if tail.values else None, _digest(self.theirs)
+        tail, imported = await self.transcript.tail.aio(None), await self.notes.read.aio()
+        ours, theirs = _digest(tail.values) if tail.values else None, _digest(self.theirs)
         has_gone_on = ours not in (None, theirs, *imported)
         if has_gone_on and theirs not in imported:
             raise ImportConflict("The ledger already has this session, with other state.")
         writes: _Writes = [] if theirs in imported else [partial(self.notes.append.aio, [theirs])]
         if ours is None:
-            writes.append(partial(self.snapshots.append.aio, [self.theirs]))
+            writes.append(partial(self.transcript.append_after.aio, 0, self.theirs))
         elif ours != theirs and not has_gone_on:
-            writes.append(partial(self.snapshots.replace_tail.aio, tail, 0, [self.theirs]))
+            writes.append(partial(self.transcript.replace_tail.aio, tail, 0, self.theirs))
         return writes
 
     async def compare(self) -> str | None:
-        ours, imported = await self.snapshots.read.aio(1), await self.notes.read.aio()
+        ours, imported = await self.transcript.read.aio(), await self.notes.read.aio()
         theirs = _digest(self.theirs)
-        if ours and theirs in imported and _digest(ours[0]) not in set(imported) - {theirs}:
+        if ours and theirs in imported and _digest(ours) not in set(imported) - {theirs}:
             return None
         return "the ledger lacks its latest state"
 
@@ -128,7 +131,8 @@ class Importer:
         self._folder, self._options, self._ledger = source.path, source.options, ledger
         self._files: list[str] = []
         self._workflows: defaultdict[str, list[Path]] = defaultdict(list)
-        self._owners: dict[str, Any] = {}  # by session id
+        self._owners: dict[str, set[str | None]] = {}  # by session id, which keys may share
+        self._fullest: dict[str, tuple[int, str]] = {}  # likewise: the most messages, and the file
         self._unreadable: list[str] = []
 
     @classmethod
@@ -150,10 +154,15 @@ class Importer:
         return units
 
     async def copy(self, unit: str, /) -> bool:
-        writes = [write for part in self._read(unit) for write in await part.plan()]
+        parts = self._read(unit)
+        writes = [write for part in parts for write in await part.plan()]
         for write in writes:
             if await write() is False:
                 raise ImportConflict("The ledger's session has been changed since it was imported.")
+        for part in parts:
+            if not isinstance(part, _Checkpoints) and part.transcript.ref.user is not None:
+                # Adds nothing, but gives the user a thread that an earlier import gave to nobody.
+                await part.transcript.append_after.aio(0, [])
         return bool(writes)
 
     async def compare(self, unit: str, /) -> str | None:
@@ -170,7 +179,10 @@ class Importer:
             return
         self._files.append(path.name)
         if document is not None:
-            self._owners[str(document["session_id"])] = document["state"].get("user_id")
+            id, size = str(document["session_id"]), (len(_said_in(document)), path.name)
+            users = self._owners.get(id, set()) | {self._user_in(document)}
+            self._owners[id] = users - {None} or users
+            self._fullest[id] = max(size, self._fullest.get(id, size))
 
     def _read(self, unit: str) -> list[_Part]:
         if unit in self._workflows:
@@ -179,27 +191,39 @@ class Importer:
         if not stock_files.is_history(path):
             return self._session(path)
         messages = stock_files.read_history(path, drop_torn="torn" in self._options)
-        return [self._history(stock_files.id_of(path, self._owners), messages)]
+        return [_History(self._thread(stock_files.id_of(path, self._owners)), messages)]
 
-    def _owner(self, session_id: str) -> str | None:
-        own = self._owners.get(session_id)
+    def _user_in(self, session: dict[str, Any]) -> str | None:
+        own = session["state"].get("user_id")
         return self._options.get("user") if own is None else str(own)
 
-    def _history(self, session_id: str, messages: list[Message]) -> _History:
-        provider = OutliveHistoryProvider(self._ledger, user=self._owner(session_id))
-        return _History(provider.transcript(session_id), messages)
+    def _thread(self, session_id: str) -> Transcript:
+        user, *others = self._owners.get(session_id) or [self._options.get("user")]
+        if others:
+            raise SourceError(
+                f"Sessions of several users have the id {session_id!r}, and a thread has one "
+                "user. Give each user's sessions an id of their own."
+            )
+        return OutliveHistoryProvider(self._ledger, user=user).transcript(session_id)
+
+    def _snapshot(self, transcript: Transcript, theirs: list[Any]) -> _Snapshot:
+        name, user = transcript.ref.name, transcript.ref.user
+        notes = Transcript(store_of(self._ledger), f"{FRAMEWORK}/imported", name, user)
+        return _Snapshot(transcript, notes, theirs)
 
     def _session(self, path: Path) -> list[_Part]:
         theirs = stock_files.read_document(path)
         if (version := theirs.pop("version", "1.0")) != "1.0":
             raise SourceError(f"It is a session of version {version}, and only 1.0 is known.")
-        id = str(theirs["session_id"])
-        key, user = stock_files.id_of(path, self._owners), self._owner(id)
-        notes = Transcript(store_of(self._ledger), f"{FRAMEWORK}/imported", key, user)
-        snapshot = _Snapshot(OutliveSessionStore(self._ledger).snapshots(key, user), notes, theirs)
-        # An agent without a history provider of its own keeps its messages in the session.
-        said = theirs["state"].get("in_memory", {}).get("messages", ())
-        return [self._history(id, [Message.from_dict(one) for one in said]), snapshot]
+        id, key = str(theirs["session_id"]), stock_files.id_of(path, self._owners)
+        snapshots = OutliveSessionStore(self._ledger).snapshots(key, self._user_in(theirs))
+        parts: list[_Part] = [self._snapshot(snapshots, [theirs])]
+        if (said := _said_in(theirs)) and self._fullest[id][1] == path.name:
+            messages = dump_messages([Message.from_dict(one) for one in said])
+            parts.append(self._snapshot(self._thread(id), messages))
+        elif said or len(self._owners[id]) == 1:
+            parts.append(_History(self._thread(id), []))  # it may come from another folder
+        return parts
 
     def _checkpoints(self, paths: list[Path]) -> _Checkpoints:
         documents = [stock_files.read_document(path) for path in paths]
@@ -219,6 +243,14 @@ class Importer:
         user, thread = self._options.get("user"), self._options.get("thread", DEFAULT_THREAD)
         storage = OutliveCheckpointStorage(self._ledger, user=user, thread=thread)
         return _Checkpoints(storage, theirs[0].workflow_name, theirs)
+
+
+def _said_in(session: dict[str, Any]) -> list[Any]:
+    """An agent without a history provider of its own keeps its messages in the session."""
+    match session["state"]:
+        case {"in_memory": {"messages": list(said)}}:
+            return said
+    return []
 
 
 def _oldest_first(checkpoints: list[WorkflowCheckpoint]) -> list[WorkflowCheckpoint]:

@@ -5,10 +5,13 @@ import pytest
 from agent_framework import (
     Agent,
     AgentSession,
+    CompactionProvider,
     FileCheckpointStorage,
     FileHistoryProvider,
     FileSessionStore,
+    InMemoryHistoryProvider,
     Message,
+    SlidingWindowStrategy,
     WorkflowCheckpoint,
 )
 
@@ -170,3 +173,57 @@ async def test_a_durable_run_continues_an_imported_conversation(book, folder, wo
     await durable(agent, book).run("Who am I?", thread="t", user="ann")
     assert [message.text for message in world.asked[-1]] == ["I am Ann.", "Hi.", "Who am I?"]
     assert await move(folder, book, user="ann") == (0, {})
+
+
+async def test_messages_that_a_session_has_rewritten_since_are_imported_again(
+    book, folder, world, refund
+):
+    model = world.model("m", [("refund", {"order": "A", "cents": 5})], "Done.")
+    agent = Agent(
+        model,
+        tools=[refund(None, approval_mode="always_require")],
+        context_providers=[
+            CompactionProvider(after_strategy=SlidingWindowStrategy(keep_last_groups=1)),
+            InMemoryHistoryProvider(),
+        ],
+    )
+    theirs, session = FileSessionStore(folder), AgentSession(session_id="t")
+    ours, text = OutliveHistoryProvider(book), "Refund."
+    for keys in ["b", "t"], ["t"], ["a"]:  # a host may store each response under a key of its own
+        asked = (await agent.run(text, session=session)).user_input_requests
+        text = Message("user", [one.to_function_approval_response(True) for one in asked] or ["Hm"])
+        for key in keys:
+            await theirs.set(key, session)
+        assert (await move(folder, book))[1] == {}
+        assert await said(ours, "t") == session.to_dict()["state"]["in_memory"]["messages"]
+    assert await move(folder, book) == (0, {})
+
+    await OutliveSessionStore(book).delete("b")
+    assert "has been changed" in (await move(folder, book))[1]["b.json"]
+    assert await OutliveSessionStore(book).get("b") is None
+
+
+async def test_each_session_goes_to_its_own_user_and_so_does_its_history_in_any_folder(
+    book, folder, tmp_path
+):
+    async def store(key, id, user, **state):
+        session = AgentSession(session_id=id)
+        session.state = {"user_id": user, **state}
+        await FileSessionStore(folder).set(key, session)
+
+    await FileHistoryProvider(tmp_path / "history").save_messages("early", SAID)
+    await FileHistoryProvider(folder).save_messages("chat", SAID)
+    await store("early", "early", "ann")
+    await store("hers", "chat", "ann")
+    await store("his", "chat", "bob")
+    await store("said", "chat", "bob", in_memory={"messages": SAID})
+    assert await move(tmp_path / "history", book) == (1, {})
+    problems = (await move(folder, book))[1]
+    assert {name: "several users" in why for name, why in problems.items()} == {
+        "chat.jsonl": True,
+        "said.json": True,
+    }
+    await book.erase.aio(user="ann")
+    ours = OutliveSessionStore(book)
+    assert [bool(await ours.get(key)) for key in ("hers", "his")] == [False, True]
+    assert await said(OutliveHistoryProvider(book), "early") == []
