@@ -41,6 +41,7 @@ from outlive.adapter.memory import (
 from outlive_agent_framework.history import FRAMEWORK, UserLike, check_user, user_of
 
 HEADING = "What is remembered from earlier conversations with this user:"
+_LONGEST = 2000  # characters shown of a memory: an input may have been a whole document
 
 
 class OutliveMemoryProvider(ContextProvider):
@@ -84,7 +85,7 @@ class OutliveMemoryProvider(ContextProvider):
             return
         best = await flow.arun(self._library.search(shelf, query, limit=self.limit))
         memories = (found.memory for found in best)
-        lines = [f"- {one.text} ({one.happened_at or one.updated_at:%F})" for one in memories]
+        lines = [f"- {_cut(one.text)} ({one.happened_at or one.updated_at:%F})" for one in memories]
         if lines:
             # Memories are what people and models said, so they do not speak as the system.
             context.extend_messages(self, [Message("user", ["\n".join([HEADING, *lines])])])
@@ -115,6 +116,10 @@ class OutliveMemoryProvider(ContextProvider):
                 'outside one, set session.state["user_id"], or pass user= to the provider.'
             )
         return self._library.shelf(self.space, user)
+
+
+def _cut(text: str) -> str:
+    return text if len(text) <= _LONGEST else f"{text[:_LONGEST]} [...]"
 
 
 def _spoken(messages: Sequence[Message]) -> list[Message]:

@@ -61,3 +61,11 @@ async def test_a_continued_run_is_shown_the_memories_that_it_began_with(book, wo
     first, second = (request[0].text for request in world.asked)
     assert (first, "her card" in first) == (second, True)
     assert [one.text for one in book.memory.list(user="ann")][2:] == ["Refund A.", "Done."]
+
+
+async def test_a_pasted_document_does_not_fill_every_later_request(book, world):
+    providers = [OutliveMemoryProvider(book, user="ann")]
+    agent = Agent(world.model("m", "Noted."), context_providers=providers)
+    await agent.run("The contract says this. " * 2000)
+    await agent.run("Which contract?")
+    assert 1000 < len(world.asked[-1][0].text) < 3000
