@@ -5,7 +5,7 @@ import contextlib
 
 import pytest
 
-from outlive import UsageError, WaitKind, current_run
+from outlive import ReplayDiverged, UsageError, WaitKind, current_run
 from outlive.adapter import (
     Durable,
     Finished,
@@ -270,3 +270,34 @@ async def test_a_tool_that_is_an_effect_does_not_run_outside_a_run(ledger):
 
     with pytest.raises(UsageError, match="only inside a durable run"):
         await Tool(["pay"]).run(Strict().policies, {}, asyncio.sleep)
+
+
+async def test_a_question_that_another_call_no_longer_asks_makes_no_error_stand(
+    ledger, monkeypatch
+):
+    monkeypatch.setattr("outlive.kernel.trail.PATIENCE", 0.1)
+    reserved = []
+
+    def reserve():
+        if current_run().attempt == 1:
+            raise ConnectionError
+        reserved.append("room")
+        return "reserved"
+
+    async def body(turns, history):
+        await reply(turns, "call a b")
+        a = asyncio.create_task(
+            turns.call("a", lambda: current_run().step.aio("a", reserve), TEXTS)
+        )
+        await asyncio.wait([a])
+        if current_run().attempt == 1:
+            await turns.call("b", pause, TEXTS)
+        return await a
+
+    program = Program(ledger, body)
+    ledger.waits.answer((await program.run("Go", run_id="r")).waits[0], "yes", by="ann")
+    with pytest.raises(ConnectionError):
+        await program.resume("r")
+    with pytest.raises(ReplayDiverged, match="question"):
+        await program.resume("r")
+    assert reserved == ["room"]
