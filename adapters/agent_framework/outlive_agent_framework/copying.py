@@ -26,6 +26,7 @@ from agent_framework import (
     RawAgent,
     Workflow,
     WorkflowAgent,
+    WorkflowExecutor,
 )
 from pydantic import BaseModel
 
@@ -190,6 +191,8 @@ class Copier:
             self._check(method)
         if isinstance(made, AgentExecutor):
             _check_participant(made.agent)
+        if isinstance(made, WorkflowExecutor) and id(made.workflow) in self.engines:
+            self.engines[id(made.workflow)].may_be_caught = False
         return made
 
     def _agent(self, agent: RawAgent[Any]) -> Any:

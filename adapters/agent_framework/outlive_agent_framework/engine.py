@@ -39,6 +39,9 @@ class Engine(InProcRunnerContext):
         """Whether agents stream, if the caller of `run` is not to say."""
         self.emit: Callable[[WorkflowEvent[Any]], None] | None = None
         """Takes an executor's events at once. The engine gets them when the superstep ends."""
+        self.may_be_caught = True
+        """An executor's own code runs this workflow, and may act on its error."""
+        self.executor_ids = {edge.target_id for group in edge_groups for edge in group.edges}
         self._held: list[WorkflowEvent[Any]] = []
         self._routes: dict[str, list[tuple[str, str]]] = defaultdict(list)
         for group in edge_groups:

@@ -83,7 +83,8 @@ class _Invocation(Codec[Any]):
         self._position, self._requests = 0, 0
         self._has_run = False
         # Only a workflow's input can be another than before: a sender answers for the rest.
-        is_input = message.original_request_info_event is None and self._is_internal()
+        is_sent = sources[0] in self._engine.executor_ids
+        is_input = not is_sent and message.original_request_info_event is None
         self._entry = self._replay.entry(
             who,
             StepKind.STEP,
@@ -91,10 +92,7 @@ class _Invocation(Codec[Any]):
             request=values.canonical(outline(message.data)) if is_input else None,
             place=self._step.place,
         )
-        self._place: Place = self._entry.spot.inside(anchored=True)
-
-    def _is_internal(self) -> bool:
-        return self._sources == [f"internal:{self._executor.id}"]
+        self._place: Place = self._entry.spot.inside(anchored=not self._engine.may_be_caught)
 
     async def perform(self) -> None:
         attempt, finished = self._replay.attempt, f"{self._entry.key} sent"
@@ -105,7 +103,11 @@ class _Invocation(Codec[Any]):
                 await self._replay.hold.aio(self._entry.spot)
             self._engine.claim_classes()
             done = await self._entry.perform.aio(
-                self._run, self, place=self._place, errors=False, beside_pauses=True
+                self._run,
+                self,
+                place=self._place,
+                errors=self._engine.may_be_caught,
+                beside_pauses=True,
             )
             if not self._has_run:
                 await self._redo(load(self._replay, done))

@@ -137,6 +137,7 @@ async def _run(workflow: Workflow, engine: Engine, options: dict[str, Any]) -> W
     if attempt.emit is not None and attempt.number == 1:
         await attempt.record.aio(_STREAMS, True, kind=StepKind.NOTE, name=_STREAMS)
     engine.streams, engine.emit = attempt.has_record(_STREAMS), attempt.emit
+    engine.may_be_caught = False
     events: list[WorkflowEvent[Any]] = []
     statuses: list[WorkflowEvent[Any]] = []
     engine.claim_classes()

@@ -366,6 +366,33 @@ async def test_an_executor_that_swallows_its_pause_is_not_finished(book, world):
     assert (await flow.resume("r")).output.get_outputs() == ["paid a"]
 
 
+async def test_an_inner_workflows_error_stands_once_its_fallback_has_paid(book, world):
+    pay = paying(world, book)
+
+    async def by_card(_, ctx):
+        await current_run().step.aio("look", str)
+        if current_run().attempt == 1:
+            raise ConnectionError
+        await pay("by card")
+
+    class Outer(Executor):
+        def __init__(self):
+            super().__init__("outer")
+            self.inner = chain(node(by_card))
+
+        @handler
+        async def handle(self, text: str, ctx: WorkflowContext) -> None:
+            try:
+                await self.inner.run(text)
+            except ConnectionError:
+                await pay("by cheque")
+            await current_run().ask.aio("Go on?")
+
+    flow = durable(chain(Outer()), book)
+    assert (await answered(flow, await flow.run("go"))).status == "completed"
+    assert world.events == ["pay by cheque"]
+
+
 async def test_a_stream_has_the_events_that_the_engine_gives_also_from_the_record(book):
     async def both(message, ctx):
         await ctx.yield_output("half")
