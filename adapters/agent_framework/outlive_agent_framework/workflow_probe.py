@@ -1,8 +1,10 @@
 """What durable workflows rely on in the engine, and a tiny one that shows it at work."""
 
-from agent_framework import FunctionExecutor, WorkflowBuilder, WorkflowContext
+from collections.abc import Callable
 
-from outlive import Durable
+from agent_framework import FunctionExecutor, Workflow, WorkflowBuilder, WorkflowContext
+
+from outlive import Durable, Ledger
 from outlive.adapter import Probe, Seams
 from outlive_agent_framework import private
 
@@ -18,9 +20,7 @@ SEAMS.need(
 SEAMS.need("agent_framework:Workflow.to_dict", uses="output_executors intermediate_executors")
 
 
-def program(probe: Probe) -> Durable:
-    from outlive_agent_framework.workflows import DurableWorkflow
-
+def program(durable: Callable[[Workflow, Ledger], Durable], probe: Probe) -> Durable:
     ran, routed = probe.mark("Executor.execute"), probe.mark("Edge.should_route")
     chose, kept = probe.mark("FanOutEdgeGroup.selection_func"), probe.mark("WorkflowContext.state")
 
@@ -49,4 +49,4 @@ def program(probe: Probe) -> Durable:
     builder = WorkflowBuilder(start_executor=first).add_edge(first, second, route)
     last = [FunctionExecutor(pause), FunctionExecutor(forward, "other")]
     builder.add_multi_selection_edge_group(second, last, choose)
-    return DurableWorkflow(builder.build(), probe.ledger)
+    return durable(builder.build(), probe.ledger)

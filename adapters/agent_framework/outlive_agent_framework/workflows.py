@@ -1,5 +1,6 @@
 """`durable(workflow, ledger)`: the framework's engine, replayed from the top over the record."""
 
+import functools
 import itertools
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, Unpack
@@ -67,7 +68,7 @@ class DurableWorkflow(Durable):
         **settings: Unpack[DurableSettings],
     ) -> None:
         seams.install()
-        workflow_probe.SEAMS.check(workflow_probe.program)
+        workflow_probe.SEAMS.check(functools.partial(workflow_probe.program, DurableWorkflow))
         self._build: Callable[[], Workflow] | None = None
         self._lasting: list[object] = []
         """What the function built first. An executor that it returns again is not a run's own."""
