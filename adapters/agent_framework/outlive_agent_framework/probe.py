@@ -15,14 +15,15 @@ from agent_framework import (
 )
 
 from outlive import Durable
-from outlive.adapter import Probe
+from outlive.adapter import Attempt, Finished, Probe
+from outlive_agent_framework.history import FRAMEWORK
+from outlive_agent_framework.invocation import invoke
+from outlive_agent_framework.wiring import Names
 
 _CALLS = "read", "pay", "pause"
 
 
 def program(probe: Probe) -> Durable:
-    from outlive_agent_framework.durable import DurableAgent
-
     asked = probe.mark("BaseChatClient.get_response")
     called = probe.mark("FunctionInvocationLayer.get_response")
     paid = probe.mark("FunctionMiddleware.process", guarded=True)
@@ -59,4 +60,12 @@ def program(probe: Probe) -> Durable:
         return await probe.pause()
 
     agent = Agent(Client(), name="probe", tools=[read, pay, pause])
-    return DurableAgent(agent, probe.ledger, strict=True, read_only=["read", "pause"])
+
+    class Trial(Durable):
+        framework = FRAMEWORK
+
+        async def _execute(self, attempt: Attempt, options: dict[str, Any]) -> Finished:
+            names = Names(self.policies, [agent])
+            return await invoke(agent, self.policies, names, attempt, options)
+
+    return Trial(probe.ledger, "probe", strict=True, read_only=["read", "pause"])
