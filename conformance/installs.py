@@ -46,7 +46,7 @@ IN_THE_WHEEL = [
 # These go in after the rest, so that they neither supply nor lift what Outlive should have named.
 TESTING = ["pytest", "pytest-asyncio", "pytest-timeout"]
 ALSO_TESTING = {
-    "": ["a2a-sdk[http-server]", "httpx", "hypothesis", "psycopg-pool"],
+    "": ["a2a-sdk[http-server]", "httpx", "hypothesis", "numpy", "psycopg-pool"],
     "adk": ["aiosqlite", "greenlet", "mcp"],
 }
 CORE_EXTRAS = ["postgres", "console", "a2a"]
