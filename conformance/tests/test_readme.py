@@ -56,6 +56,7 @@ PAGES = {
         "Refunding 500 cents",
         "Refunded.",
     ),
+    "pydantic-ai": (None, "Refunding 0 cents", '{"refund":"Refunded."}'),
 }
 
 
@@ -71,7 +72,8 @@ def test_a_frameworks_page_begins_with_a_whole_program_that_refunds_once(
         program = program.replace(real_model, f"{keyword}=model, tools=")
     monkeypatch.chdir(tmp_path)
     for _ in range(2):
-        scope = {"model": MODELS[f"outlive_{page.replace('-', '_')}"](), "__name__": "__main__"}
+        model = MODELS[f"outlive_{page.replace('-', '_')}"]() if real_model else None
+        scope = {"model": model, "__name__": "__main__"}
         exec(program, scope)
         scope["ledger"].close()
     assert capsys.readouterr().out.splitlines() == [refunding, answer, answer]

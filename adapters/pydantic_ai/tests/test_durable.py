@@ -1,7 +1,7 @@
 """Runs: their input, history, output and stream, and what is refused."""
 
 import asyncio
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from decimal import Decimal
 
 import pytest
@@ -21,7 +21,7 @@ from pydantic_ai import (
     UsageLimitExceeded,
     UsageLimits,
 )
-from pydantic_ai.capabilities import ModelFallback
+from pydantic_ai.capabilities import Hooks, ModelFallback
 from pydantic_ai.models.function import FunctionModel
 
 from outlive import ConfigurationError, UsageError, current_run
@@ -107,6 +107,14 @@ async def test_a_model_that_was_fallen_back_from_is_not_asked_on_replay(sqlite_l
     run = await agent.run("Pay")
     sqlite_ledger.waits.approve(run.waits[0], by="bob")
     assert ((await agent.resume(run.id)).text, len(world.sent)) == ("3 messages", 1)
+
+
+async def test_a_model_that_a_hook_picks_is_recorded_too(sqlite_ledger, world):
+    picked = world.model("Picked.")
+    hooks = Hooks(before_model_request=lambda ctx, request: replace(request, model=picked))
+    desk = Agent("test", name="desk", capabilities=[hooks])
+    assert (await durable(desk, sqlite_ledger).run("Hi")).text == "Picked."
+    assert sqlite_ledger.usage.total().input_tokens == 10
 
 
 async def test_a_limit_is_final_and_a_malformed_reply_is_asked_for_again(sqlite_ledger, world, pay):

@@ -7,12 +7,13 @@ from pydantic import BaseModel, Field
 from pydantic_ai import (
     Agent,
     CallDeferred,
+    DeferredToolRequests,
     ExternalToolset,
     RunContext,
     Tool,
     ToolDefinition,
 )
-from pydantic_ai.capabilities import HandleDeferredToolCalls
+from pydantic_ai.capabilities import HandleDeferredToolCalls, Hooks
 
 from outlive import EffectPolicy
 from outlive_pydantic_ai import durable
@@ -26,7 +27,10 @@ class Parcel(BaseModel):
 async def test_the_approvals_of_a_reply_are_asked_together_and_answered_singly(ledger, world, pay):
     calls = [("pay", {"to": to, "cents": 100}) for to in ("ann", "bea", "cy")]
     tools = [Tool(ledger.effect(pay), requires_approval=True)]
-    agent = durable(Agent(world.model(calls, "Done."), name="desk", tools=tools), ledger)
+    ended = []
+    hooks = Hooks(after_run=lambda ctx, *, result: ended.append(result.output) or result)
+    fields = {"tools": tools, "capabilities": [hooks], "output_type": [str, DeferredToolRequests]}
+    agent = durable(Agent(world.model(calls, "Done."), name="desk", **fields), ledger)
     run = await agent.run("Pay")
     waits = {wait.args["to"]: wait for wait in run.waits if wait.tool == "pay"}
     assert (len(waits), world.sent) == (3, [])
@@ -38,7 +42,7 @@ async def test_the_approvals_of_a_reply_are_asked_together_and_answered_singly(l
     ledger.waits.reject(waits["ann"], by="bob", reason="Too late.")
     ledger.waits.approve(waits["cy"], by="bob")
     assert (await agent.resume(run.id)).text == "Done."
-    assert world.sent == [("bea", 25), ("cy", 100)]
+    assert (world.sent, ended) == ([("bea", 25), ("cy", 100)], ["Done."])
     edited, rejected, plain = (
         next(h for h in world.heard() if w in h) for w in ("bea", "late", "cy")
     )
