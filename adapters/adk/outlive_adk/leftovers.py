@@ -1,6 +1,6 @@
 """What interrupted invocations left out: true answers to open calls, and unstored messages."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
 from google.adk.events import Event
 from google.adk.plugins import BasePlugin
@@ -49,7 +49,7 @@ async def close_open_calls(
     service: BaseSessionService,
     session: Session,
     *,
-    run_ids: Collection[str] = (),
+    run_ids: Sequence[str] = (),
     pauses_too: bool = False,
 ) -> None:
     """Close the last invocation's calls. One that is merely paused is left alone, unless told."""

@@ -47,10 +47,11 @@ class _Hook(Noting[Any]):
 
     def __init__(self, scope: Scope, key: str) -> None:
         super().__init__(scope, key)
+        self._observer = scope.shared.context.observer
         self.has_changed = self.has_changed_itself = False
 
     async def watching(self, work: Callable[[], Awaitable[T]], objects: Sequence[Any]) -> T:
-        observer = self._context.observer
+        observer = self._observer
         itself = observer.see(objects[0])
         data = [each for each in objects[1:] if not isinstance(each, Agent | FunctionTool)]
         before, parts = [observer.see(each) for each in data], _parts_of_agents(objects)
