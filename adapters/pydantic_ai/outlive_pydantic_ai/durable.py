@@ -23,7 +23,7 @@ from pydantic_ai.conversation import Conversation
 from pydantic_ai.exceptions import ContentFilterError
 from pydantic_core import to_json
 
-from outlive import Run, UsageError, current_run
+from outlive import Run, UsageError
 from outlive.adapter import (
     Attempt,
     Durable,
@@ -35,7 +35,6 @@ from outlive.adapter import (
     Replay,
     as_ledger,
     at,
-    flow,
     messages_of,
     store_of,
     values,
@@ -134,8 +133,7 @@ class DurableAgent(Durable):
                 given: dict[str, Any] = options | {"conversation": thread, "infer_name": False}
                 result = await self.agent.run(prompt.content, **given)
         except Exception as error:
-            if not attempt.halted and not current_run().replaying and (said := so_far()):
-                await flow.arun(store_of(self.ledger).write(history.saving(said)))
+            await history.save(so_far())
             if isinstance(error, UnexpectedModelBehavior):
                 await turns.discard()
             raise

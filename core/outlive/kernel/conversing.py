@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from outlive import values
+from outlive.base import flow
 from outlive.base.names import digest
 from outlive.db import Store, Tx
 from outlive.history.transcripts import Transcript
@@ -138,6 +139,12 @@ class History(Generic[M]):
         gone = [self._ref(n) for n in range(same, len(before))]
         new = {self._ref(n): stored[n] for n in range(same, len(stored))}
         return self._transcript.exchanging(gone, new)
+
+    async def save(self, said: Sequence[M]) -> None:
+        """For a run that is failing. One that has yet to catch up with its record knows less."""
+        attempt = self._attempt
+        if said and not (attempt.halted or attempt.trail.is_replaying(None)):
+            await flow.arun(attempt.store.write(self.saving(said)))
 
     def _ref(self, position: int) -> bytes:
         return _name(self._attempt.key, position)

@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import AsyncIterator, Collection, Sequence
 from typing import Any, Generic, TypeVar
 
-from outlive.base import background, flow
+from outlive.base import background
 from outlive.kernel.calling import Calls
 from outlive.kernel.conversing import History, Requested
 from outlive.kernel.entries import Codec, Entry
@@ -102,8 +102,8 @@ class Loop(Calls, Generic[R]):
             yield messages
         except Exception as error:
             await self._entry.keep_error.aio(error)
-            if history is not None and said is not None and not self.replay.attempt.halted:
-                await flow.arun(self.replay.attempt.store.write(history.saving(said)))
+            if history is not None and said is not None:
+                await history.save(said)
             raise
 
     async def keep(self, reply: R, said: Sequence[Any] | None = None) -> R:
