@@ -286,13 +286,13 @@ async def test_a_question_that_another_call_no_longer_asks_makes_no_error_stand(
 
     async def body(turns, history):
         await reply(turns, "call a b")
-        a = asyncio.create_task(
-            turns.call("a", lambda: current_run().step.aio("a", reserve), TEXTS)
-        )
-        await asyncio.wait([a])
+        a = turns.call("a", lambda: current_run().step.aio("a", reserve), TEXTS)
+        [outcome] = await asyncio.gather(a, return_exceptions=True)
         if current_run().attempt == 1:
             await turns.call("b", pause, TEXTS)
-        return await a
+        if isinstance(outcome, BaseException):
+            raise outcome
+        return outcome
 
     program = Program(ledger, body)
     ledger.waits.answer((await program.run("Go", run_id="r")).waits[0], "yes", by="ann")
