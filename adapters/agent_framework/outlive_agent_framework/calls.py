@@ -51,7 +51,7 @@ class Calls:
         try:
             # A call that may change the state runs alone, so that its record has just its changes.
             for other in earlier:
-                if call.state is not None or other.state is not None:
+                if call.runs_alone or other.runs_alone:
                     await other.ended.wait()
                     if other.place.halted:
                         self._attempt.proceed()

@@ -22,6 +22,7 @@ from agent_framework import (
     FunctionalWorkflow,
     FunctionalWorkflowAgent,
     FunctionalWorkflowDefinition,
+    FunctionTool,
     InProcRunnerContext,
     RawAgent,
     Workflow,
@@ -32,7 +33,7 @@ from pydantic import BaseModel
 
 from outlive import UnstorableValue, UsageError
 from outlive.adapter import Replay, attributes_of, digest, set_attributes
-from outlive_agent_framework import encoding, wiring
+from outlive_agent_framework import encoding, private, wiring
 from outlive_agent_framework.engine import Engine
 from outlive_agent_framework.executor_state import ENGINES_OWN, state_of
 from outlive_agent_framework.executors import Recorder
@@ -40,6 +41,7 @@ from outlive_agent_framework.holdings import (
     SCALARS,
     attributes_used_by,
     holds_part,
+    holds_signal,
     is_frameworks,
     methods_of,
     parts_of,
@@ -204,19 +206,37 @@ class Copier:
         for name, value in vars(agent).items():
             if type(value) is list:
                 vars(made)[name] = [self._following(item) for item in value]
+        if tools := getattr(agent, "default_options", {}).get("tools"):
+            tools = [self._following(tool) for tool in tools]
+            vars(made)["default_options"] = vars(agent)["default_options"] | {"tools": tools}
         return made
 
     def _following(self, item: Any) -> Any:
         def moved(one: Any) -> bool:
+            if isinstance(one.__self__ if isinstance(one, MethodType) else one, Executor):
+                return True
             return parts_of(one) is not None and self._made.get(id(one), one) is not one
 
         if moved(item):
-            return self._made[id(item)]
+            return self.copy(item)
         if not (held := {name: one for name, one in attributes_of(item).items() if moved(one)}):
+            self._check_tool(item)
             return item
         made = copy.copy(item)
-        set_attributes(made, {name: self._made[id(one)] for name, one in held.items()})
+        set_attributes(made, {name: self.copy(one) for name, one in held.items()})
         return made
+
+    def _check_tool(self, tool: Any) -> None:
+        """Or middleware. An agent that is a tool is not copied, so its own tools cannot follow."""
+        if not isinstance(tool, FunctionTool):
+            self._check(tool)
+        elif wiring.is_recorded(agent := private.agent_of(tool)):
+            for inner in agent.default_options.get("tools") or ():
+                self._check_tool(inner)
+        elif tool.func is not None:
+            owners = (one for one in attributes_of(tool).values() if isinstance(one, Executor))
+            for function in (tool.func, *(MethodType(tool.func, one) for one in owners)):
+                self._check(function)
 
     def _session(self, session: AgentSession) -> AgentSession:
         """A store that goes by the session's id must not show one run what another has said."""
@@ -264,7 +284,7 @@ def is_random(text: str) -> bool:
 
 def _is_data(value: Any, depth: int = 4) -> bool:
     """Of what cannot be stored: a dataclass or model, and what holds no worse than functions."""
-    if (parts := parts_of(value)) is None or not depth:
+    if (parts := parts_of(value)) is None or not depth or holds_signal(value, 0):
         return False
     if dataclasses.is_dataclass(value) or isinstance(value, BaseModel):
         return True
@@ -279,7 +299,7 @@ def _is_storable(value: Any) -> bool:
         encoding.dump(value)
     except UnstorableValue:
         return False
-    return True
+    return not holds_signal(value)
 
 
 def _check_participant(agent: Any) -> None:

@@ -35,6 +35,8 @@ class Engine(InProcRunnerContext):
         """By its `id`, the position of each message and event of this superstep, and the thing."""
         self.request_keys: dict[str, str] = {}
         """By the id of a request for input, which is random, a key that is not."""
+        self.renamed: dict[str, WorkflowEvent[Any]] = {}
+        """Each request that a replay has made under a new id, by the id that it first had."""
         self.streams: bool | None = None
         """Whether agents stream, if the caller of `run` is not to say."""
         self.emit: Callable[[WorkflowEvent[Any]], None] | None = None

@@ -1,14 +1,15 @@
 """What an invocation changed in its executor and in its message, and making those changes again."""
 
 from collections import deque
+from contextvars import ContextVar
 from typing import Any
 
-from agent_framework import Executor, FunctionExecutor, RawAgent, Workflow
+from agent_framework import Executor, FunctionExecutor, FunctionTool, RawAgent, Workflow
 
 from outlive import UnstorableValue
 from outlive.adapter import attributes_of, set_attributes, values
 from outlive_agent_framework import encoding
-from outlive_agent_framework.holdings import SCALARS, holds_part, is_frameworks, parts_of
+from outlive_agent_framework.holdings import SCALARS, holds_part, is_frameworks, parts_of, reaches
 
 
 async def _nothing(message: str) -> None:
@@ -17,6 +18,9 @@ async def _nothing(message: str) -> None:
 
 ENGINES_OWN = frozenset({*vars(FunctionExecutor(_nothing)), "execute"})
 """The attributes that every executor has."""
+
+at_work: ContextVar[tuple[Executor, set[int]] | None] = ContextVar("outlive_af_work", default=None)
+"""The executor whose handler is running, and the ids of what it shares with other runs."""
 
 
 def state_of(executor: Executor) -> dict[str, Any]:
@@ -98,6 +102,29 @@ class Watch:
                 pass
         parts = parts_of(value)
         return id(value) if parts is None else [self._look(part, within) for part in parts]
+
+
+class ToolsOwner:
+    """An executor whose agent calls a tool that can change it. A replay skips that tool."""
+
+    def __init__(self, executor: Executor, shared: set[int]) -> None:
+        self._executor, self._shared = executor, shared
+
+    @classmethod
+    def of(cls, tool: FunctionTool) -> "ToolsOwner | None":
+        found = at_work.get()
+        return cls(*found) if found and reaches(tool, found[0]) else None
+
+    def watch(self) -> None:
+        self._watch = Watch(self._executor, None, self._shared)
+
+    async def stored(self) -> Any:
+        """The changes since `watch`, or None if there are none. Raises `UnstorableValue`."""
+        changes = await self._watch.changes(held := Held(self._executor, None))
+        return encoding.dump({"values": held.values, **changes}) if changes else None
+
+    async def restore(self, stored: Any) -> None:
+        await restore(self._executor, None, encoding.load(stored))
 
 
 def _edit(value: Any, was: Any, now: Any) -> list[Any]:

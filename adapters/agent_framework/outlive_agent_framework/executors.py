@@ -8,6 +8,7 @@ whose state would be stored over and over.
 
 import asyncio
 import copy
+import dataclasses
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -23,8 +24,9 @@ from outlive import UnstorableValue
 from outlive.adapter import Codec, Halt, Place, StepKind, digest, values
 from outlive_agent_framework import encoding
 from outlive_agent_framework.engine import Engine, SharedState
-from outlive_agent_framework.executor_state import Held, Watch, restore
+from outlive_agent_framework.executor_state import Held, Watch, at_work, restore
 from outlive_agent_framework.outlines import outline
+from outlive_agent_framework.recording import current_call
 from outlive_agent_framework.supersteps import Write, load
 
 
@@ -48,6 +50,9 @@ class Recorder:
         self, message: WorkflowMessage, sources: list[str], state: Any, _: Any, **traces: Any
     ) -> None:
         step, attempt = self.engine.step, self.engine.replay.attempt
+        if (asked := message.original_request_info_event) is not None:
+            asked = self.engine.renamed.pop(asked.request_id, asked)
+            message = dataclasses.replace(message, original_request_info_event=asked)
         who = step.place.key("executor", self.executor.id, *sources)
         await step.turn(who, self.executor.id)
         async with self._lock:
@@ -80,8 +85,9 @@ class _Invocation(Codec[Any]):
         self._who, self._message, self._sources, self._traces = who, message, sources, traces
         self._state = SharedState(self._engine, who, state, self._write)
         self._did: list[Any] = []
-        self._position, self._requests = 0, 0
-        self._has_run = False
+        self._position = 0
+        self._request_ids: list[str] = []
+        self._has_run, self._outer_call = False, current_call.get()
         # Only a workflow's input can be another than before: a sender answers for the rest.
         is_sent = sources[0] in self._engine.executor_ids
         is_input = not is_sent and message.original_request_info_event is None
@@ -93,10 +99,12 @@ class _Invocation(Codec[Any]):
             place=self._step.place,
         )
         self._place: Place = self._entry.spot.inside(anchored=not self._engine.may_be_caught)
+        self._sent_key = f"{self._entry.key} sent"
+        self._sent = self._replay.attempt.recorded(self._sent_key)
+        """If it has finished before and runs again: a digest of its messages, and its requests."""
 
     async def perform(self) -> None:
-        attempt, finished = self._replay.attempt, f"{self._entry.key} sent"
-        self._place.repeats |= attempt.has_record(finished)
+        self._place.repeats |= self._sent is not None
         async with self._replay.busy(self._place):
             await self._step.log_before(self._executor.id)
             if self._is_new():  # it may stand where another stood, which has sent
@@ -112,7 +120,7 @@ class _Invocation(Codec[Any]):
             if not self._has_run:
                 await self._redo(load(self._replay, done))
             elif done is None:
-                await self._check_sent(finished)
+                await self._check_sent()
 
     def _is_new(self) -> bool:
         attempt, place = self._replay.attempt, self._place
@@ -134,12 +142,15 @@ class _Invocation(Codec[Any]):
         recorder, self._has_run = self._recorder, True
         repeats = recorder.repeats or self._place.repeats
         watch = None if repeats else Watch(self._executor, self._message.data, recorder.shared)
+        token = at_work.set((self._executor, recorder.shared))
         try:
             await recorder.execute(self._message, self._sources, self._state, self, **self._traces)
         except (Halt, Exception):
             if not self._replay.attempt.halts.is_over:
                 await self._step.log()
             raise
+        finally:
+            at_work.reset(token)
         self._step.forget_unmet(self._who)
         try:
             stored = watch and await self._stored(watch)
@@ -167,14 +178,15 @@ class _Invocation(Codec[Any]):
                 did.append(["yield", deed.type, held.refer(deed.data), deed.executor_id])
         return encoding.dump({"did": did, "values": held.values, **changes})
 
-    async def _check_sent(self, key: str) -> None:
+    async def _check_sent(self) -> None:
         """What follows an invocation that runs again is served by position, so it must agree."""
         attempt, name = self._replay.attempt, self._executor.id
         sent = (deed for deed in self._did if isinstance(deed, WorkflowMessage))
         now = digest(values.canonical([[one.target_id, outline(one.data)] for one in sent]))
-        if (before := attempt.recorded(key)) is None:
-            await attempt.record.aio(key, now, kind=StepKind.NOTE, name=name)
-        elif before.value != now:
+        if self._sent is None:
+            note = {"messages": now, "requests": self._request_ids}
+            await attempt.record.aio(self._sent_key, note, kind=StepKind.NOTE, name=name)
+        elif self._sent.value["messages"] != now:
             self._replay.left_path(
                 f"executor {name!r}, which runs again since its work cannot be stored, has sent "
                 "other messages than before"
@@ -213,7 +225,7 @@ class _Invocation(Codec[Any]):
         return getattr(self._engine, name)
 
     async def send_message(self, message: WorkflowMessage) -> None:
-        self._did.append(message)
+        self._add(message)
         self._engine.positions[id(message)] = self._step.note(self._who, "send"), message
         await self._engine.send_message(message)
 
@@ -222,13 +234,25 @@ class _Invocation(Codec[Any]):
         await self._engine.add_event(event)
 
     async def add_request_info_event(self, event: WorkflowEvent[Any]) -> None:
-        self._engine.request_keys[event.request_id] = f"{self._entry.key} asks {self._requests}"
-        self._requests += 1
+        """A response that another executor has recorded names the request by its first id."""
+        number, first = len(self._request_ids), self._sent.value["requests"] if self._sent else []
+        if number < len(first) and first[number] != event.request_id:
+            self._engine.renamed[first[number]] = event
+            event = WorkflowEvent.request_info(
+                first[number], event.source_executor_id, event.data, event.response_type
+            )
+        self._request_ids.append(event.request_id)
+        self._engine.request_keys[event.request_id] = f"{self._entry.key} asks {number}"
         self._note(event)
         await self._engine.add_request_info_event(event)
 
+    def _add(self, deed: object) -> None:
+        self._did.append(deed)
+        if (call := current_call.get()) is not None and call is not self._outer_call:
+            call.runs_again = True
+
     def _note(self, event: WorkflowEvent[Any]) -> None:
-        self._did.append(event)
+        self._add(event)
         # A recorded reply streams in other pieces, so those stay behind the event before them.
         if not isinstance(event.data, AgentResponseUpdate):
             self._position = self._step.note(self._who, event.type)
@@ -237,5 +261,5 @@ class _Invocation(Codec[Any]):
             self._engine.emit(event)
 
     def _write(self, write: Write) -> None:
-        self._did.append(write)
+        self._add(write)
         self._step.write(self._who, write)

@@ -1,5 +1,6 @@
 """What an object holds, as far as a workflow's copy and its record have to look."""
 
+import asyncio
 import contextlib
 import dis
 import functools
@@ -10,12 +11,13 @@ from collections.abc import Iterator
 from types import FunctionType, MethodType
 from typing import Any
 
-from agent_framework import BaseAgent, Executor, Workflow
+from agent_framework import BaseAgent, Executor, FunctionTool, Workflow
 
 from outlive import Durable, Ledger
 from outlive.adapter import attributes_of, contents_of
 
 SCALARS = frozenset({type(None), bool, int, float, str, bytes})
+_SIGNALS = asyncio.Lock, asyncio.Semaphore, asyncio.Event, asyncio.Condition, asyncio.Queue
 _REACH = 8
 _VARIABLES = "LOAD_GLOBAL", "LOAD_DEREF", "LOAD_FAST"
 
@@ -58,6 +60,12 @@ def holds_part(value: Any, depth: int = 3, kinds: Any = object) -> bool:
     return any(holds_part(part, depth - 1, kinds) for part in inner)
 
 
+def holds_signal(value: Any, depth: int = 4) -> bool:
+    """What tasks coordinate by looks like plain data until one of them waits for it."""
+    inner = (parts_of(value) or ()) if depth else ()
+    return isinstance(value, _SIGNALS) or any(holds_signal(part, depth - 1) for part in inner)
+
+
 def parts_in(workflow: Workflow) -> list[object]:
     """The workflow, its executors, and the parts that those hold in turn."""
     found: dict[int, object] = {}
@@ -82,16 +90,27 @@ def _named_by(function: FunctionType) -> dict[str, Any]:
 def attributes_used_by(function: Any) -> Iterator[tuple[Any, str]]:
     """Each part that its code reaches without being given it, and the attribute that it uses."""
     named: dict[str, Any] = {}
+    if isinstance(function, FunctionType):
+        function = inspect.unwrap(function)
     if isinstance(function, MethodType) and isinstance(function.__func__, FunctionType):
         named = dict.fromkeys(function.__code__.co_varnames[:1], function.__self__)
         function = function.__func__
-    elif isinstance(function, FunctionType) and isinstance(inspect.unwrap(function), FunctionType):
-        named = _named_by(function := inspect.unwrap(function))
+    elif isinstance(function, FunctionType):
+        named = _named_by(function)
     if parts := {name: one for name, one in named.items() if is_part(one)}:
         for load, use in itertools.pairwise(dis.get_instructions(function)):
             is_use = use.opname.endswith(("_ATTR", "_METHOD"))
             if is_use and load.opname.startswith(_VARIABLES) and load.argval in parts:
                 yield parts[load.argval], use.argval
+
+
+def reaches(tool: FunctionTool, executor: Executor) -> bool:
+    """Whether the tool is a method of the executor, or names it."""
+    function: Any = tool.func
+    held = [*attributes_of(tool).values(), getattr(function, "__self__", None)]
+    if isinstance(function := inspect.unwrap(function), FunctionType | functools.partial):
+        held += _leads_to(function)
+    return any(one is executor for one in (*held, getattr(function, "__self__", None)))
 
 
 def methods_of(executor: Executor) -> list[FunctionType]:

@@ -16,6 +16,7 @@ from outlive import StepKind, UnstorableValue
 from outlive.adapter import Entry, Place, Results, ToolCall, flow, values
 from outlive_agent_framework import changes, encoding, guarding, pauses, private
 from outlive_agent_framework.changes import Changes
+from outlive_agent_framework.executor_state import ToolsOwner
 from outlive_agent_framework.places import Recording
 
 Next: TypeAlias = Callable[[], Awaitable[None]]
@@ -61,6 +62,10 @@ class Call:
         self._recording, self._replay = recording, recording.replay
         self._attempt, self._name = recording.replay.attempt, context.function.name
         self._request = _described(context) or self._name
+        self._owner = ToolsOwner.of(context.function)
+        self.runs_again = False
+        """It has done something to a workflow that its record cannot hold."""
+        self.runs_alone = state is not None or self._owner is not None
         self.ended = asyncio.Event()
         self.is_aborted = False
         """A sibling has failed the loop, which is why this one is cancelled."""
@@ -118,7 +123,7 @@ class Call:
             raise
         finally:
             if asked.place is None and not self._attempt.halts.is_over:
-                self._as_if_run(asked.key, context, raised=raised)
+                await self._as_if_run(asked.key, context, raised=raised)
 
     def _entry(self, key: str, inside: str | None) -> Entry:
         about: dict[str, Any] = {"request": self._request, "inside": inside, "place": self.place}
@@ -129,6 +134,8 @@ class Call:
             self._replay.left_path(f"middleware runs {self._name} as it did not before")
         offered = list(map(id, context.tools or ()))
         made = None if self.state is None else Changes(self.state)
+        if self._owner is not None:
+            self._owner.watch()
         try:
             result = await guarding.result_of(self._recording.policies, context, invoke)
         except UserInputRequiredException as error:
@@ -136,7 +143,8 @@ class Call:
         finally:
             if not self.place.halted:
                 await self._keep_beside(key, context, made)
-        if made is None or offered == list(map(id, context.tools or ())):
+        has_same_tools = made is None or offered == list(map(id, context.tools or ()))
+        if has_same_tools and not self.runs_again:
             return {"result": result}
         await self._note(_again(key), "changed tools")
         return {"result": result, "changed tools": True}
@@ -150,13 +158,21 @@ class Call:
             beside = {"state": made and made.stored(), "carried": private.carried(context)}
         except UnstorableValue as error:
             self._attempt.stop(error)
+        try:
+            beside["executor"] = self._owner and await self._owner.stored()
+        except UnstorableValue:
+            self.runs_again = True
         if (again := self._attempt.has_record(_beside(key))) or any(beside.values()):
             await self._note(_beside(key), f"beside {self._name}", beside, replaces=again)
 
-    def _as_if_run(self, key: str, context: FunctionInvocationContext, *, raised: bool) -> None:
+    async def _as_if_run(
+        self, key: str, context: FunctionInvocationContext, *, raised: bool
+    ) -> None:
         if (found := self._attempt.recorded(_beside(key))) is not None:
             if self.state is not None and found.value["state"]:
                 changes.apply(self.state, found.value["state"])
+            if self._owner is not None and found.value.get("executor"):
+                await self._owner.restore(found.value["executor"])
             if found.value["carried"]:
                 private.carry(context, found.value["carried"])
         if id(tool := context.function) in self._recording.limited:

@@ -17,7 +17,7 @@ from agent_framework import (
     WorkflowRunState,
 )
 
-from outlive import Durable, Run, UsageError
+from outlive import Durable, NoAnswer, Run, UsageError
 from outlive.adapter import (
     Attempt,
     DurableSettings,
@@ -57,7 +57,7 @@ class DurableWorkflow(Durable):
         "checkpoint_id": _BY_THE_RECORD,
         "checkpoint_storage": _BY_THE_RECORD,
     }
-    _final_errors = (WorkflowConvergenceException,)
+    _final_errors = (WorkflowConvergenceException, NoAnswer)
 
     def __init__(
         self,

@@ -5,11 +5,14 @@ from agent_framework import (
     Agent,
     AgentResponse,
     BaseAgent,
+    Executor,
     FunctionExecutor,
     Message,
     RawAgent,
     WorkflowBuilder,
     WorkflowContext,
+    handler,
+    tool,
 )
 from agent_framework.orchestrations import HandoffBuilder, SequentialBuilder
 
@@ -20,8 +23,8 @@ REFUND = [("refund", {"order": "a", "cents": 500})]
 
 
 async def test_an_edited_approval_reaches_the_tool_and_the_next_agent(book, world, refund):
-    tool = refund(book, approval_mode="always_require")
-    clerk = Agent(world.model("clerk", REFUND, "Refunded."), name="clerk", tools=[tool])
+    asks = refund(book, approval_mode="always_require")
+    clerk = Agent(world.model("clerk", REFUND, "Refunded."), name="clerk", tools=[asks])
     writer = Agent(world.model("writer", "Dear Ann."), name="writer")
     flow = durable(SequentialBuilder(participants=[clerk, writer]).build(), book)
     stream = flow.stream("Refund a.")
@@ -120,3 +123,67 @@ def test_an_untested_release_is_tried_and_refused_if_executors_go_unrecorded(boo
     monkeypatch.setattr(FunctionExecutor, "execute", property(execute, lambda *_: None), False)
     with pytest.raises(ConfigurationError, match=r"Executor\.execute no longer records"):
         durable(workflow, book)
+
+
+@pytest.mark.parametrize("kind", ["method", "tool", "effect", "closure", "unstorable"])
+async def test_a_tool_changes_its_own_runs_executor_and_a_replay_has_that(book, world, kind):
+    adds = [("add", {"item": "a"}), ("add", {"item": "b"})]
+
+    @tool(approval_mode="always_require")
+    def ship() -> None:
+        pass
+
+    class Shop(Executor):
+        def __init__(self):
+            super().__init__("shop")
+
+            def add(item: str) -> None:
+                self.add(item)
+
+            own = {"tool": self.as_tool, "effect": self.as_effect, "closure": add}
+            model = world.model("m", adds, [("ship", {})], "Shipped.")
+            self.cart, self.agent = [], Agent(model, tools=[own.get(kind, self.add), ship])
+
+        def add(self, item: str) -> None:
+            world.note("add")
+            self.cart.append(item)
+            self.live = world.note if kind == "unstorable" else None
+
+        as_tool, as_effect = tool(add), book.effect()(add)
+
+        @handler
+        async def sell(self, text: str, ctx: WorkflowContext[str, list]) -> None:
+            await self.agent.run(text)
+            await ctx.yield_output(self.cart)
+
+    def build():
+        return WorkflowBuilder(start_executor=Shop()).build()
+
+    if kind == "closure":
+        with pytest.raises(UsageError, match="uses add of executor 'shop'"):
+            durable(build(), book)
+    flow = durable(build if kind == "closure" else build(), book)
+    for _ in range(2):
+        run = await flow.run("Go.")
+        await book.waits.approve.aio(run.waits[0], by="ann")
+        assert (await flow.resume(run.id)).output.get_outputs() == [["a", "b"]]
+    assert world.events.count("add") == 4 or kind == "unstorable"
+
+
+async def test_what_a_tool_does_through_its_handlers_context_is_done_on_a_replay_too(book, world):
+    async def handle(text: str, ctx: WorkflowContext[str, str]) -> None:
+        async def remember() -> None:
+            ctx.set_state("tier", "gold")
+
+        async def announce() -> None:
+            await ctx.yield_output("Found.")
+
+        model = world.model("m", [("remember", {}), ("announce", {})], "Done.")
+        await Agent(model, tools=[remember, announce]).run(text)
+        await current_run().ask.aio("Go on?")
+        await ctx.yield_output(ctx.get_state("tier"))
+
+    flow = durable(WorkflowBuilder(start_executor=FunctionExecutor(handle)).build(), book)
+    run = await flow.run("Go.")
+    await book.waits.answer.aio(run.waits[0], "yes", by="ann")
+    assert (await flow.resume(run.id)).output.get_outputs() == ["Found.", "gold"]

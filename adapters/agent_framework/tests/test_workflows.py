@@ -19,6 +19,7 @@ from agent_framework import (
     FunctionExecutor,
     InMemoryCheckpointStorage,
     Message,
+    SubWorkflowRequestMessage,
     WorkflowBuilder,
     WorkflowContext,
     WorkflowConvergenceException,
@@ -337,8 +338,38 @@ async def test_requests_show_at_once_and_go_on_in_the_order_of_their_answers(boo
     assert run.output.get_request_info_events() == []
 
 
+async def test_an_inner_request_that_is_made_again_gets_the_response_to_the_first(book, world):
+    pay = paying(world, book)
+
+    class Inner(Executor):
+        @handler
+        async def ask(self, text: object, ctx: WorkflowContext) -> None:
+            self.live, self.asked = paying, str(uuid.uuid4())
+            await ctx.request_info(text, str, request_id=self.asked)
+
+        @response_handler
+        async def hear(self, _: object, answer: str, ctx: WorkflowContext) -> None:
+            await pay(f"{answer} {ctx.request_id == self.asked}")
+
+    class Desk(Executor):
+        @handler
+        async def ask(self, asked: SubWorkflowRequestMessage, ctx: WorkflowContext) -> None:
+            await ctx.request_info(asked, str)
+
+        @response_handler
+        async def hear(self, asked: object, answer: str, ctx: WorkflowContext[object]) -> None:
+            await ctx.send_message(asked.create_response(answer))
+
+    middle = WorkflowExecutor(chain(Inner("inner")), "middle", propagate_request=True)
+    outer, desk = WorkflowExecutor(chain(middle), "outer"), Desk("desk")
+    builder = WorkflowBuilder(start_executor=outer).add_edge(outer, desk).add_edge(desk, outer)
+    flow = durable(builder.build(), book)
+    assert (await answered(flow, await flow.run("go"))).status == "completed"
+    assert world.events == ["pay yes True"]
+
+
 async def test_text_answers_a_request_for_messages_and_a_rejection_fails_the_run(book):
-    flow = durable(chain(Ask(wanted=list[Message]), node(show)), book)
+    flow = durable(chain(Ask(wanted=list[Message]), node(show)), book, retries=3, backoff=0)
     run = await flow.run(Message("assistant", ["More?"]))
     assert run.waits[0].payload == {"role": "assistant", "text": "More?"}
     ((said,),) = (await answered(flow, run, "No.")).output.get_outputs()
@@ -347,6 +378,7 @@ async def test_text_answers_a_request_for_messages_and_a_rejection_fails_the_run
     await book.waits.reject.aio(run.waits[0], by="ann")
     with pytest.raises(NoAnswer):
         await flow.resume(run.id)
+    assert book.runs.get(run.id).attempt == 2
 
 
 async def test_an_executor_that_swallows_its_pause_is_not_finished(book, world):
@@ -525,6 +557,24 @@ async def test_a_live_attribute_is_shared_and_restored_by_the_executors_own_hook
 
     flow = durable(lambda: chain(Keeper()), book)
     assert ((await answered(flow, await flow.run("a"))).text, world.events) == ("a", ["a"])
+
+
+async def test_what_tasks_coordinate_by_is_the_applications_own_in_every_run(book):
+    class Service:
+        def __init__(self):
+            self.limit, self.calls = asyncio.Semaphore(), []
+
+    queue, lock, service = asyncio.Queue(), asyncio.Lock(), Service()
+
+    class Reporter(Executor):
+        @handler
+        async def report(self, text: str, ctx: WorkflowContext) -> None:
+            self.queue.put_nowait((self.held["lock"] is lock, self.service is service))
+
+    reporter = Reporter("reporter")
+    reporter.queue, reporter.held, reporter.service = queue, {"lock": lock}, service
+    await durable(chain(reporter), book).run("go")
+    assert queue.get_nowait() == (True, True)
 
 
 async def test_no_executor_starts_after_one_has_swallowed_the_loss_of_its_run(book, world):
