@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import functools
+from types import SimpleNamespace
 
 import pytest
 
@@ -301,3 +303,24 @@ async def test_a_question_that_another_call_no_longer_asks_makes_no_error_stand(
     with pytest.raises(ReplayDiverged, match="question"):
         await program.resume("r")
     assert reserved == ["room"]
+
+
+async def test_a_reply_is_kept_although_its_run_fails_while_it_is_being_written(ledger):
+    async def slowly(keep, *args, **kwargs):
+        await asyncio.sleep(0.05)
+        return await keep(*args, **kwargs)
+
+    async def body(turns, history):
+        if current_run().attempt > 1:
+            return await reply(turns, "Second")
+        await turns.recorded([])
+        turns._entry.keep = SimpleNamespace(aio=functools.partial(slowly, turns._entry.keep.aio))
+        sibling = asyncio.create_task(turns.keep("First"))
+        await asyncio.sleep(0)
+        sibling.cancel()
+        raise ConnectionError
+
+    program = Program(ledger, body)
+    with pytest.raises(ConnectionError):
+        await program.run("Go", run_id="r")
+    assert (await program.resume("r")).text == "First"

@@ -117,8 +117,13 @@ class Loop(Calls, Generic[R]):
         called = {call.name for call in replies.calls(reply)}
         stored = {"it": replies.dump(reply), "tools": sorted(called & set(self._offered))}
         also = None if history is None or said is None else history.saving(said)
-        commit = entry.keep.aio(stored, usage=replies.usage(reply), also=also)
-        self._saving = background.spawn(commit)
+
+        async def commit() -> None:
+            # It is paid for, so the attempt waits for this although a sibling's failure ends it.
+            with self.replay.attempt.halts.effect_in_flight():
+                await entry.keep.aio(stored, usage=replies.usage(reply), also=also)
+
+        self._saving = background.spawn(commit())
         await background.outcome(self._saving)
         self._new = entry.key
         return self._take(entry, reply)
