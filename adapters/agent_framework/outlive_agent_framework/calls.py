@@ -49,12 +49,10 @@ class Calls:
         self._unended.append(call)
         token = current_call.set(call)
         try:
-            # A call that may change the state runs alone, so that its record has just its changes.
-            for other in earlier:
-                if call.runs_alone or other.runs_alone:
-                    await other.ended.wait()
-                    if other.place.halted:
-                        self._attempt.proceed()
+            for other in filter(call.follows, earlier):
+                await other.ended.wait()
+                if other.place.halted:
+                    self._attempt.proceed()
             async with self._replay.busy(call.place):
                 with at(call.place):
                     await self._through_middleware(call, context, call_next)
@@ -101,6 +99,8 @@ class Calls:
                 await self._end(call, context, error)
             raise
         else:
+            if not call.tries:
+                await call.pass_if_cached(context)
             await self._end(call, context, None)
 
     async def _beneath(self, context: FunctionInvocationContext, call_next: Next) -> None:

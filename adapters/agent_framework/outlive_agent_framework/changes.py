@@ -12,14 +12,14 @@ State: TypeAlias = dict[Any, Any]
 
 
 class Changes:
-    """Those that are made to `state` from now on."""
+    """Those that are made to `state` from now on. An error calls it `what`."""
 
-    def __init__(self, state: State) -> None:
-        self.state, self._before = state, picture(state)
+    def __init__(self, state: State, what: str = "session.state") -> None:
+        self.state, self._before, self._what = state, picture(state), what
 
     def stored(self) -> Any:
         """Empty if there are none. Raises `UnstorableValue`."""
-        return encoding.dump(list(_differences(self._before, self.state, [])), "session.state")
+        return encoding.dump(list(_differences(self._before, self.state, [])), self._what)
 
 
 def apply(state: State, stored: Any) -> None:

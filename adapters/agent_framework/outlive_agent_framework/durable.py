@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar, Unpack
 
-from agent_framework import Agent
+from agent_framework import Agent, MiddlewareFailure
+from agent_framework.exceptions import AgentContentFilterException, ChatClientContentFilterException
 
 from outlive import Durable, Run
 from outlive.adapter import Attempt, DurableSettings, Finished, LedgerLike, as_ledger
@@ -16,6 +17,11 @@ class DurableAgent(Durable):
     """What `durable` returns for an agent. `run.output` is the framework's `AgentResponse`."""
 
     framework = FRAMEWORK
+    _final_errors = (
+        MiddlewareFailure,
+        AgentContentFilterException,
+        ChatClientContentFilterException,
+    )
     _refused_options: ClassVar[Mapping[str, str]] = {
         "messages": "the input is committed with the run.",
         "session": "history and state are kept in the ledger, under the run's thread.",

@@ -17,8 +17,8 @@ from agent_framework import (
     normalize_tools,
 )
 
-from outlive import UsageError
-from outlive_agent_framework import messages
+from outlive import StepKind, UsageError
+from outlive_agent_framework import encoding, messages
 from outlive_agent_framework.calls import Calls
 from outlive_agent_framework.places import Recording, Scope
 from outlive_agent_framework.running import AgentRun
@@ -52,6 +52,7 @@ class Loop(Scope, ChatMiddleware):
         history = recording.history
         self._history = history if history and is_outermost and session is history.session else None
         self._latest: Sequence[Message] = ()
+        self._latest_turn = ""
         self.is_briefed: bool = is_outermost or self._stands_in_for(parent)
         terminates = client.function_invocation_configuration.get("terminate_on_unknown_calls")
         self.stops_at_unknown_calls = bool(terminates and self._history)
@@ -120,6 +121,7 @@ class Loop(Scope, ChatMiddleware):
 
     async def process(self, context: ChatContext, call_next: Callable[[], Awaitable[None]]) -> None:
         self._latest, remarks = context.messages, self._calls.remarks
+        self._latest_turn = self.turn
         for call_id in list(remarks):
             if (result := messages.result_of(call_id, context.messages)) is not None:
                 messages.add_to(result, remarks.pop(call_id))
@@ -134,6 +136,17 @@ class Loop(Scope, ChatMiddleware):
     async def _accept(self, reply: ChatResponse[Any]) -> ChatResponse[Any]:
         if self.place.halted:  # middleware has swallowed that, and made up a reply
             raise self.attempt.halts.halt(self.place)
+        if self.turn == self._latest_turn:
+            await self._pass_if_cached(reply)
         if self._history is not None:
             await self._history.note_reply(self.turn, reply.messages)
         return reply
+
+    async def _pass_if_cached(self, reply: ChatResponse[Any]) -> None:
+        """Middleware has skipped the model. That is the same path if it gives the same reply."""
+        found = self.attempt.recorded(self.turn)
+        if found is not None and found.kind is StepKind.MODEL:
+            first = encoding.load(found.value).get("messages", ())
+            if messages.gist(first) == messages.gist(reply.messages):
+                key = self.take_reply()
+                await self.replay.entry(key, StepKind.MODEL, "model", place=self.place).recall.aio()

@@ -36,6 +36,11 @@ def contents(messages: Iterable[Message]) -> list[Content]:
     return [content for message in messages for content in message.contents]
 
 
+def gist(reply: Sequence[Message]) -> tuple[str, list[Any]]:
+    calls = [(one.call_id, one.name, one.arguments) for one in contents(reply) if is_call(one)]
+    return "".join(message.text for message in reply), calls
+
+
 def text_of(answer: Any) -> str:
     return answer if isinstance(answer, str) else json.dumps(values.plain(answer))
 

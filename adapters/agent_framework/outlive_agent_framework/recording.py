@@ -66,6 +66,8 @@ class Call:
         self.runs_again = False
         """It has done something to a workflow that its record cannot hold."""
         self.runs_alone = state is not None or self._owner is not None
+        is_limited = id(context.function) in recording.limited
+        self._limited = context.function if is_limited else None
         self.ended = asyncio.Event()
         self.is_aborted = False
         """A sibling has failed the loop, which is why this one is cancelled."""
@@ -73,6 +75,23 @@ class Call:
         """How many there have been, for each set of arguments in the order of its first."""
         self.failed: ToolCall | None = None
         """The latest try, if it raised."""
+
+    def follows(self, earlier: "Call") -> bool:
+        """Whether it must wait for that one, since each record must hold just its own changes."""
+        shares_limit = self._limited is not None and self._limited is earlier._limited
+        return shares_limit or self.runs_alone or earlier.runs_alone
+
+    async def pass_if_cached(self, context: FunctionInvocationContext) -> None:
+        """Middleware has skipped the tool. That is the same path if it gives the same result."""
+
+        async def is_recorded() -> None:
+            raise AssertionError
+
+        found = self._attempt.recorded(f"{self.key}/0/0")
+        if found is not None and found.kind is StepKind.TOOL:
+            first = encoding.load(found.value).get("result", ...)
+            if first in (context.result, FunctionTool.parse_result(context.result)):
+                await self.run(context, is_recorded)
 
     async def run(self, context: FunctionInvocationContext, invoke: Next) -> None:
         """One try. Those with the same arguments share a place, so a retry sends nothing again."""
@@ -105,7 +124,7 @@ class Call:
     async def _outcome(
         self, asked: ToolCall, context: FunctionInvocationContext, invoke: Next
     ) -> Outcome:
-        began, raised = time.monotonic(), False
+        began = time.monotonic()
         work = functools.partial(self._work, asked.key, context, invoke)
         try:
             if self._attempt.has_record(_retried(asked.key)):
@@ -118,12 +137,9 @@ class Call:
                 entry.replaces = True
                 await flow.arun(entry.keep_cancellation(error, began))
             raise
-        except Exception:
-            raised = True
-            raise
         finally:
             if asked.place is None and not self._attempt.halts.is_over:
-                await self._as_if_run(asked.key, context, raised=raised)
+                await self._as_if_run(asked.key, context)
 
     def _entry(self, key: str, inside: str | None) -> Entry:
         about: dict[str, Any] = {"request": self._request, "inside": inside, "place": self.place}
@@ -136,13 +152,14 @@ class Call:
         made = None if self.state is None else Changes(self.state)
         if self._owner is not None:
             self._owner.watch()
+        told = None if self.state is None else Changes(_told(context), "context.metadata")
         try:
             result = await guarding.result_of(self._recording.policies, context, invoke)
         except UserInputRequiredException as error:
             return {"asks": [one for one in error.contents if isinstance(one, Content)]}
         finally:
             if not self.place.halted:
-                await self._keep_beside(key, context, made)
+                await self._keep_beside(key, context, made, told)
         has_same_tools = made is None or offered == list(map(id, context.tools or ()))
         if has_same_tools and not self.runs_again:
             return {"result": result}
@@ -152,10 +169,22 @@ class Call:
     # What a try leaves beside its outcome. That stands even if the outcome is an error.
 
     async def _keep_beside(
-        self, key: str, context: FunctionInvocationContext, made: Changes | None
+        self,
+        key: str,
+        context: FunctionInvocationContext,
+        made: Changes | None,
+        told: Changes | None,
     ) -> None:
+        tool = self._limited
+        if told is not None:
+            told.state = _told(context)
         try:
-            beside = {"state": made and made.stored(), "carried": private.carried(context)}
+            beside = {
+                "state": made and made.stored(),
+                "metadata": told and told.stored(),
+                "carried": private.carried(context),
+                "counts": tool and [tool.invocation_count, tool.invocation_exception_count],
+            }
         except UnstorableValue as error:
             self._attempt.stop(error)
         try:
@@ -165,19 +194,21 @@ class Call:
         if (again := self._attempt.has_record(_beside(key))) or any(beside.values()):
             await self._note(_beside(key), f"beside {self._name}", beside, replaces=again)
 
-    async def _as_if_run(
-        self, key: str, context: FunctionInvocationContext, *, raised: bool
-    ) -> None:
-        if (found := self._attempt.recorded(_beside(key))) is not None:
-            if self.state is not None and found.value["state"]:
-                changes.apply(self.state, found.value["state"])
-            if self._owner is not None and found.value.get("executor"):
-                await self._owner.restore(found.value["executor"])
-            if found.value["carried"]:
-                private.carry(context, found.value["carried"])
-        if id(tool := context.function) in self._recording.limited:
-            tool.invocation_count += 1
-            tool.invocation_exception_count += raised
+    async def _as_if_run(self, key: str, context: FunctionInvocationContext) -> None:
+        if (found := self._attempt.recorded(_beside(key))) is None:
+            return
+        beside, tool = found.value, self._limited
+        for name, holder in (("state", self.state), ("metadata", context.metadata)):
+            if holder is not None and beside[name]:
+                changes.apply(holder, beside[name])
+        if self._owner is not None and beside.get("executor"):
+            await self._owner.restore(beside["executor"])
+        if beside["carried"]:
+            private.carry(context, beside["carried"])
+        if tool is not None and beside["counts"]:
+            calls, failures = beside["counts"]
+            tool.invocation_count = max(tool.invocation_count, calls)
+            tool.invocation_exception_count = max(tool.invocation_exception_count, failures)
 
     async def _note(
         self, key: str, name: str, value: Any = None, *, replaces: bool = False
@@ -192,6 +223,11 @@ def _described(context: FunctionInvocationContext) -> str | None:
     with contextlib.suppress(UnstorableValue):
         return values.canonical([context.function.name, context.arguments])
     return None
+
+
+def _told(context: FunctionInvocationContext) -> dict[Any, Any]:
+    """What a tool may tell middleware. The framework's own entries are rebuilt by the replay."""
+    return {k: v for k, v in context.metadata.items() if not str(k).startswith("_")}
 
 
 def _beside(key: str) -> str:

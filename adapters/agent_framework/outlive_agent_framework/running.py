@@ -64,7 +64,8 @@ class AgentRun(Scope):
         return self._run(self.agent, self._input, stream=stream, **self._given)
 
     async def _goes_on(self, response: AgentResponse[Any] | None) -> bool:
-        if response is None or not response.user_input_requests:
+        # Middleware may end a run without a response. A stream then has its list of updates.
+        if not isinstance(response, AgentResponse) or not response.user_input_requests:
             return False
         self._input = await self.pauses.answers(response.user_input_requests, self.place)
         return True

@@ -2,9 +2,19 @@
 
 import asyncio
 import contextlib
+import copy
 
 import pytest
-from agent_framework import Agent, Content, agent_middleware, chat_middleware, function_middleware
+from agent_framework import (
+    Agent,
+    Content,
+    FunctionInvocationContext,
+    MiddlewareFailure,
+    MiddlewareTermination,
+    agent_middleware,
+    chat_middleware,
+    function_middleware,
+)
 
 from outlive import EffectPolicy, ReplayDiverged, current_run
 from outlive_agent_framework import durable
@@ -220,3 +230,71 @@ async def test_a_failure_names_only_its_own_tools_effects_also_if_ids_repeat(
     await durable(agent, book).run("Go")
     named = [[word in told for word in ("no. 0", "no. 1", "audit")] for told in world.heard()]
     assert named == [[True, False, False], [False, True, False]]
+
+
+@pytest.mark.parametrize("kind", [function_middleware, chat_middleware])
+async def test_a_cache_that_the_run_has_filled_may_answer_its_replay(world, book, refund, kind):
+    cache = {}
+
+    @kind
+    async def cached(context, call_next):
+        key = len(context.messages) if kind is chat_middleware else context.function.name
+        if key in cache:
+            context.result = copy.deepcopy(cache[key])
+        else:
+            await call_next()
+            cache[key] = copy.deepcopy(context.result)
+
+    model = world.model("desk", REFUND, CONFIRM, "Done.")
+    await replayed(Agent(model, tools=[refund(book), confirm], middleware=[cached]), book)
+    assert world.events == ["desk 0", "refund a 5", "desk 1", "desk 2"]
+    assert world.heard() == ['{"refunded": 5}', "yes"]
+
+
+async def test_what_a_tool_tells_middleware_is_told_again_on_replay(world, book):
+    def look_up(ctx: FunctionInvocationContext) -> str:
+        ctx.metadata["is secret"] = True
+        return "4111"
+
+    async def redact(context, call_next):
+        await call_next()
+        if context.metadata.get("is secret"):
+            context.result = "****"
+
+    model, tools = world.model("desk", [("look_up", {})], CONFIRM, "Done."), [look_up, confirm]
+    await replayed(Agent(model, tools=tools, middleware=[around("look_up", redact)]), book)
+    assert world.heard() == ["****", "yes"]
+
+
+async def test_a_guardrails_stop_is_not_retried_until_it_passes(world, book, refund):
+    async def guardrail(context, call_next):
+        if current_run().attempt == 1:
+            raise MiddlewareFailure("Not allowed.")
+        await call_next()
+
+    model, middleware = world.model("desk", REFUND, "Done."), around("refund", guardrail)
+    agent = Agent(model, tools=[refund(book)], middleware=[middleware])
+    with pytest.raises(MiddlewareFailure):
+        await durable(agent, book, retries=1, backoff=0).run("Go")
+    assert world.events == ["desk 0"]
+
+
+async def test_middleware_may_end_a_stream_before_it_has_a_response(world, book):
+    @agent_middleware
+    async def end(context, call_next):
+        raise MiddlewareTermination
+
+    desk = durable(Agent(world.model("desk"), middleware=[end]), book)
+    assert [update async for update in desk.stream("Go", run_id="r")] == []
+    assert book.runs.get("r").status == "completed"
+
+
+@pytest.mark.parametrize("guard", ["decorator", "name"])
+async def test_a_tools_limit_refuses_the_same_calls_in_every_attempt(world, book, refund, guard):
+    bad, other = ("refund", {"order": "a", "cents": "many"}), ("refund", {"order": "b", "cents": 5})
+    model = world.model("desk", [bad], [*REFUND, other], CONFIRM, "Done.")
+    pay = refund(book if guard == "decorator" else None, {"approval": True}, max_invocations=1)
+    effects = {"refund": EffectPolicy(approval=True)} if guard == "name" else {}
+    await replayed(Agent(model, tools=[pay, confirm]), book, effects=effects)
+    assert world.heard()[1:3] == ['{"refunded": 5}', "Error: Function failed."]
+    assert [effect.state for effect in book.effects.list()] == ["completed"]
