@@ -7,10 +7,8 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from agent_framework import AgentSession, Message, WorkflowCheckpoint
-from every_record import fill, found_in, read
+from every_record import Markers, fill, fill_agent_framework, found_in, read
 
-import outlive_agent_framework as stores
 from outlive import Ledger, generate_key
 from outlive_conformance import postgres
 
@@ -58,33 +56,9 @@ async def test_the_same_search_finds_everything_until_a_plain_database_is_encryp
         assert search(url) == set()
 
 
-async def test_agent_frameworks_stores_are_encrypted_too_and_are_erased_with_their_user(url):
-    def opened(ledger):
-        kinds = stores.OutliveHistoryProvider, stores.OutliveSessionStore
-        return [kind(ledger, user="ann") for kind in (*kinds, stores.OutliveCheckpointStorage)]
-
-    async def write(ledger, id, suffix):
-        history, sessions, checkpoints = opened(ledger)
-        session = AgentSession(session_id=id)
-        session.state["note"] = f"XQ_session{suffix}_QX"
-        state = {"long": f"XQ_piece{suffix}_QX" + "." * 600, "short": f"XQ_inline{suffix}_QX"}
-        await history.save_messages(id, [Message("user", [f"XQ_message{suffix}_QX"])])
-        await sessions.set(id, session)
-        await checkpoints.save(WorkflowCheckpoint("w", "graph", id, state=state))
-
-    with Ledger(url) as ledger:
-        await write(ledger, "plain", "")
-        plain = search(url)
-        assert plain == {f"XQ_{name}_QX" for name in ("session", "piece", "inline", "message")}
+async def test_agent_frameworks_stores_are_erased_with_their_user(url):
     with Ledger(url, keys=OLD, encrypt=True) as ledger:
-        await write(ledger, "t", "_hidden")
-        assert search(url) <= plain
-    with Ledger(url, keys=[NEW, OLD]) as ledger:
-        ledger.reencrypt()
-    with Ledger(url, keys=NEW) as ledger:
-        history, sessions, checkpoints = opened(ledger)
-        assert (await history.get_messages("t"))[0].text == "XQ_message_hidden_QX"
-        assert (await sessions.get("t")).state == {"note": "XQ_session_hidden_QX"}
-        assert (await checkpoints.load("t")).state["short"] == "XQ_inline_hidden_QX"
+        await fill_agent_framework(ledger, Markers())
+        assert ledger.key_usage() != {}
         ledger.erase(user="ann")
         assert ledger.key_usage() == {}

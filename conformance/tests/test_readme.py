@@ -6,7 +6,13 @@ from types import SimpleNamespace
 
 import pytest
 
-from outlive_conformance.harnesses import adk, agent_framework, langgraph, openai_agents
+from outlive_conformance.harnesses import (
+    adk,
+    agent_framework,
+    langgraph,
+    openai_agents,
+    pydantic_ai,
+)
 from outlive_conformance.protocol import Blueprint, Call, Message
 
 ROOT = Path(__file__).parents[2]
@@ -22,6 +28,7 @@ MODELS = {
     "outlive_adk": lambda: adk._Model(model="scripted", ask=reply),
     "outlive_openai_agents": lambda: openai_agents._Model(Blueprint("support", reply, [])),
     "outlive_langgraph": lambda: langgraph._Model(ask=reply),
+    "outlive_pydantic_ai": lambda: pydantic_ai._model(Blueprint("support", reply, [])),
     "outlive_agent_framework": lambda: agent_framework._Model(Blueprint("support", reply, [])),
 }
 

@@ -19,6 +19,8 @@ from outlive.db.declared import metadata
 from outlive.db.schema import BUILD
 from outlive_openai_agents import RunStateSerializer
 
+FIRST_FRAMEWORKS = ["adk", "openai-agents", "langgraph"]
+
 
 def test_this_schema_has_released_databases():
     assert int(RELEASES[-1].name) == BUILD, "Run `make release-databases`."
@@ -37,7 +39,7 @@ async def test_a_released_database_opens_whole_and_its_runs_finish(release, url)
         assert ledger.memory.recall("XQ_memory_QX", user="ann")[0].ref == "m"
         assert ledger.scoped("gone").runs.get("erased").removed
         assert ledger.usage.total().amount == Decimal("9.99")
-        await finish_the_waiting_runs(ledger)
+        await finish_the_waiting_runs(ledger, facts.get("frameworks", FIRST_FRAMEWORKS))
         await spend_the_token(ledger, facts["tokens"])
 
 
@@ -46,8 +48,8 @@ def differences_from_the_declared_schema(tx):
     return compare_metadata(MigrationContext.configure(tx.sqlalchemy(), opts=options), metadata)
 
 
-async def finish_the_waiting_runs(ledger):
-    shop = Shop(ledger)
+async def finish_the_waiting_runs(ledger, frameworks):
+    shop = Shop(ledger, frameworks)
     for framework, agent in shop.agents.items():
         (wait,) = ledger.runs.get(framework).waits
         ledger.waits.approve(wait, by="bob")

@@ -6,6 +6,7 @@ import re
 import zlib
 from datetime import UTC, datetime
 
+import agent_framework as af
 import pytest
 from a2a.helpers import new_task_from_user_message, new_text_message
 from a2a.server.context import ServerCallContext
@@ -23,6 +24,11 @@ from outlive.base import flow
 from outlive.db import payloads
 from outlive.db.declared import metadata
 from outlive_adk import OutliveArtifactService, OutliveMemoryService, OutliveSessionService
+from outlive_agent_framework import (
+    OutliveCheckpointStorage,
+    OutliveHistoryProvider,
+    OutliveSessionStore,
+)
 from outlive_langgraph import OutliveSaver, OutliveStore
 from outlive_langgraph.private import TranscriptEntry, TranscriptWrite
 from outlive_openai_agents import OutliveSession
@@ -169,10 +175,35 @@ async def read_langgraph(ledger):
     ]
 
 
+def agent_framework_stores(ledger):
+    kinds = OutliveHistoryProvider, OutliveSessionStore, OutliveCheckpointStorage
+    return [kind(ledger, user="ann") for kind in kinds]
+
+
+async def fill_agent_framework(ledger, mark):
+    history, sessions, checkpoints = agent_framework_stores(ledger)
+    await history.save_messages("s", [af.Message("user", [mark("provided")])])
+    session = af.AgentSession(session_id="s")
+    session.state["note"] = mark("session_snapshot")
+    await sessions.set("s", session)
+    state = {"long": mark("workflow_piece") + "." * 600, "short": mark("workflow_state")}
+    await checkpoints.save(af.WorkflowCheckpoint("w", "graph", state=state))
+
+
+async def read_agent_framework(ledger):
+    history, sessions, checkpoints = agent_framework_stores(ledger)
+    session = await sessions.get("s")
+    return [
+        [message.text for message in await history.get_messages("s")],
+        session and session.state,
+        [one.state for one in await checkpoints.list_checkpoints(workflow_name="w")],
+    ]
+
+
 async def fill(ledger):
     """Store something in every payload column, and return the markers that it holds."""
     markers = Markers()
-    for filler in (fill_core, fill_adk, fill_openai_agents, fill_langgraph):
+    for filler in (fill_core, fill_adk, fill_openai_agents, fill_langgraph, fill_agent_framework):
         await filler(ledger, markers)
 
     def unused(tx):
@@ -185,7 +216,7 @@ async def fill(ledger):
 
 async def read(ledger):
     """The markers that can be read back through the public API."""
-    readers = (read_core, read_adk, read_openai_agents, read_langgraph)
+    readers = (read_core, read_adk, read_openai_agents, read_langgraph, read_agent_framework)
     return found_in(repr([await reader(ledger) for reader in readers]).encode())
 
 

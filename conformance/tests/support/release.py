@@ -12,6 +12,7 @@ from release_files import CENTURY, KINDS, RELEASED, dumped_to, open_ledger
 from released_agents import Customer, Shop, token_agent
 
 from outlive.db.schema import BUILD
+from outlive_conformance import harnesses
 from outlive_openai_agents import RunStateSerializer
 
 FOLDER = RELEASED / f"{BUILD:04}"
@@ -33,7 +34,7 @@ async def fill(ledger):
     await ledger.scoped("gone").job(lambda: None, name="job").run(run_id="erased", user="zelda")
     ledger.scoped("gone").erase(user="zelda")
     ledger.usage.charge("seat", "9.99", key="seat")
-    return {"markers": sorted(markers), "tokens": tokens}
+    return {"markers": sorted(markers), "tokens": tokens, "frameworks": list(harnesses.KNOWN)}
 
 
 def main():

@@ -15,7 +15,7 @@ ROUNDS = [("charge", {"order_id": "17"}), ("refund", {"order_id": "17", "cents":
 class Shop:
     """In each framework: charge an order, refund it behind the framework's approval, and say so."""
 
-    def __init__(self, ledger):
+    def __init__(self, ledger, frameworks=harnesses.KNOWN):
         self.done = []
 
         @ledger.effect
@@ -37,7 +37,7 @@ class Shop:
                 ),
                 ledger,
             )
-            for framework in harnesses.KNOWN
+            for framework in frameworks
         }
 
     async def reply(self, shown):

@@ -23,8 +23,8 @@ def add_shared_programs(family, agent, as_tool, durable, plan_tools):
         calls = [call("send", "a"), call("post", "b"), call("send", "a"), call("gated", "c")]
         return main(world, calls, last)
 
-    # LangChain's middleware asks before any call of the reply starts.
-    early, late = ("", "b") if family == "langgraph" else ("b", "")
+    # LangChain's middleware and Agent Framework ask before any call of the reply starts.
+    early, late = ("", "b") if family in ("langgraph", "agent_framework") else ("b", "")
 
     @shared(f"model:main a model:main {early}", f"{late} c model:main z model:main", "<a><b><c><z>")
     def own_approval(world):

@@ -7,9 +7,11 @@ import multiprocessing
 import signal
 
 import unfinished_runs_adk  # noqa: F401
+import unfinished_runs_agent_framework  # noqa: F401
 import unfinished_runs_jobs  # noqa: F401
 import unfinished_runs_langgraph  # noqa: F401
 import unfinished_runs_openai_agents  # noqa: F401
+import unfinished_runs_pydantic_ai  # noqa: F401
 from release_files import KINDS, dumped_to, open_ledger
 from unfinished_runs import EDIT, PROGRAMS, World, address
 
