@@ -14,7 +14,14 @@ class Scripted(af.FunctionInvocationLayer, af.ChatMiddlewareLayer, af.BaseChatCl
         super().__init__()
         self.script = script
 
-    async def _inner_get_response(self, *, messages, **_):
+    def _inner_get_response(self, *, messages, stream, **_):
+        async def updates():
+            for update in (await self.reply(messages)).to_updates():
+                yield update
+
+        return self._build_response_stream(updates()) if stream else self.reply(messages)
+
+    async def reply(self, messages):
         contents = (content for message in messages for content in message.contents)
         results = {c.call_id: str(c.result) for c in contents if c.type == "function_result"}
         if isinstance(reply := self.script(results), str):
