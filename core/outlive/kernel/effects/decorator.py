@@ -41,7 +41,9 @@ def effect_name(fn: object, policy: EffectPolicy) -> str:
 
 
 def decorate(store: Callable[[], Store], policy: EffectPolicy, fn: F) -> F:
-    if not (inspect.isroutine(fn) or isinstance(fn, functools.partial)) or not callable(fn):
+    # Any object with `__get__`, such as a framework's tool, passes for a routine.
+    is_function = inspect.isroutine(fn) and hasattr(fn, "__name__")
+    if not (is_function or isinstance(fn, functools.partial)) or not callable(fn):
         raise UsageError(
             f"@ledger.effect goes directly on a function, under any other decorator, not on a "
             f"{type(fn).__name__}. A tool that others wrote takes its policy through effects=."
