@@ -31,9 +31,9 @@ from agent_framework import (
 )
 from pydantic import BaseModel
 
-from outlive import UnstorableValue, UsageError
+from outlive import UsageError
 from outlive.adapter import Replay, attributes_of, digest, set_attributes
-from outlive_agent_framework import encoding, private, wiring
+from outlive_agent_framework import private, wiring
 from outlive_agent_framework.engine import Engine
 from outlive_agent_framework.executor_state import ENGINES_OWN, state_of
 from outlive_agent_framework.executors import Recorder
@@ -42,6 +42,7 @@ from outlive_agent_framework.holdings import (
     attributes_used_by,
     holds_part,
     holds_signal,
+    is_data,
     is_frameworks,
     methods_of,
     parts_of,
@@ -116,9 +117,9 @@ class Copier:
             return tuple(map(self.copy, value))
         if isinstance(value, list | dict | deque | set) or holds_part(value):
             return self._opened(value)
-        if _is_storable(value):
+        if is_data(value):
             return copy.deepcopy(value, self._made)
-        if _is_data(value):
+        if _holds_data(value):
             return self._opened(value)
         self._shared.add(id(value))
         return value
@@ -282,24 +283,16 @@ def is_random(text: str) -> bool:
         return False
 
 
-def _is_data(value: Any, depth: int = 4) -> bool:
+def _holds_data(value: Any, depth: int = 4) -> bool:
     """Of what cannot be stored: a dataclass or model, and what holds no worse than functions."""
     if (parts := parts_of(value)) is None or not depth or holds_signal(value, 0):
         return False
     if dataclasses.is_dataclass(value) or isinstance(value, BaseModel):
         return True
     return all(
-        isinstance(part, FunctionType) or _is_storable(part) or _is_data(part, depth - 1)
+        isinstance(part, FunctionType) or is_data(part) or _holds_data(part, depth - 1)
         for part in parts
     )
-
-
-def _is_storable(value: Any) -> bool:
-    try:
-        encoding.dump(value)
-    except UnstorableValue:
-        return False
-    return not holds_signal(value)
 
 
 def _check_participant(agent: Any) -> None:

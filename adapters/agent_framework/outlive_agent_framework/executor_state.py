@@ -1,14 +1,16 @@
 """What an invocation changed in its executor and in its message, and making those changes again."""
 
 from collections import deque
+from collections.abc import Callable, Collection
 from contextvars import ContextVar
+from types import SimpleNamespace
 from typing import Any
 
 from agent_framework import Executor, FunctionExecutor, FunctionTool, RawAgent, Workflow
 
 from outlive import UnstorableValue
 from outlive.adapter import attributes_of, set_attributes, values
-from outlive_agent_framework import encoding
+from outlive_agent_framework import aliases, encoding
 from outlive_agent_framework.holdings import SCALARS, holds_part, is_frameworks, parts_of, reaches
 
 
@@ -47,6 +49,15 @@ class Held:
             self.values.append(value)
         return self._indexes[id(value)]
 
+    def root(self, replaced: Collection[str]) -> Any:
+        """For `aliases`. An attribute that is `replaced` is among the values."""
+        state = {
+            name: one for name, one in state_of(self._executor).items() if name not in replaced
+        }
+        return SimpleNamespace(
+            state=SimpleNamespace(**state), message=self._message, values=self.values
+        )
+
     def find(self, reference: int | str | None) -> Any:
         if isinstance(reference, str):
             return state_of(self._executor)[reference]
@@ -62,7 +73,10 @@ class Watch:
         self._message_was = self._look(message)
 
     async def changes(self, held: Held) -> dict[str, Any]:
-        """Raises `UnstorableValue`, or has the value that does, unless `restore` can make them."""
+        """Raises `UnstorableValue`, or has the value that does, unless `restore` can make them.
+
+        Call it last, when `held` has all the record's other values.
+        """
         state = state_of(self._executor)
         found: dict[str, Any] = {"set": {}, "edited": {}}
         found["gone"] = [name for name in self._before if name not in state]
@@ -78,6 +92,8 @@ class Watch:
             found["saved"] = await self._executor.on_checkpoint_save()
         if any(map(holds_part, [*held.values, *found["edited"].values()])):
             raise UnstorableValue("An agent, an executor or a workflow cannot be stored.")
+        root = held.root(found["set"])
+        found["links"] = aliases.links(root, _stored_by(found, root), self._shared)
         return {name: change for name, change in found.items() if change}
 
     def _saves_more(self, state: dict[str, Any]) -> bool:
@@ -142,6 +158,28 @@ def _edit(value: Any, was: Any, now: Any) -> list[Any]:
     return [0, value]
 
 
+def _stored_by(changes: dict[str, Any], root: Any) -> Callable[[aliases.Path], bool]:
+    """Whether `restore` takes what is at a path from the record."""
+    edits: dict[aliases.Path, Any] = {
+        ("state", name): edit for name, edit in changes["edited"].items()
+    }
+    tops: dict[aliases.Path, Any] = {("state", name): one for name, one in vars(root.state).items()}
+    if "message" in changes:
+        edits["message",], tops["message",] = changes["message"], root.message
+    keys = {top: list(tops[top]) for top, (kept, _) in edits.items() if kept is None}
+
+    def is_stored(path: aliases.Path) -> bool:
+        top = path[: 2 if path[0] == "state" else 1]
+        if top not in edits or top == path:
+            return path[0] == "values"
+        (kept, new), step = edits[top], path[len(top)]
+        if isinstance(step, str):
+            return True
+        return bool(keys[top][step] in new if kept is None else step >= kept)
+
+    return is_stored
+
+
 async def restore(executor: Executor, message: Any, done: dict[str, Any]) -> Held:
     held = Held(executor, message, done["values"])
     if "saved" in done:
@@ -150,6 +188,7 @@ async def restore(executor: Executor, message: Any, done: dict[str, Any]) -> Hel
         _overwrite(message, *done["message"])
     for name, edit in done.get("edited", {}).items():
         _overwrite(state_of(executor)[name], *edit)
+    aliases.relink(held.root(done.get("set", ())), done.get("links", []))
     set_attributes(executor, {name: held.find(one) for name, one in done.get("set", {}).items()})
     for name in done.get("gone", ()):
         object.__delattr__(executor, name)

@@ -161,7 +161,6 @@ class _Invocation(Codec[Any]):
 
     async def _stored(self, watch: Watch) -> Any:
         held = Held(self._executor, self._message.data)
-        changes = await watch.changes(held)
         did: list[Any] = []
         for deed in self._did:
             if isinstance(deed, WorkflowMessage):
@@ -169,13 +168,15 @@ class _Invocation(Codec[Any]):
             elif isinstance(deed, Write):
                 did.append(["set", *deed])
             elif deed.origin is WorkflowEventSource.EXECUTOR or deed.type == "request_info":
-                did.append(["event", deed])
+                (bare := copy.copy(deed)).data = None
+                did.append(["event", bare, held.refer(deed.data)])
             elif deed.type == "executor_completed":
                 is_hidden = self._engine.classify_yielded_output(self._executor.id) is None
                 sent = sum(isinstance(one, WorkflowMessage) for one in self._did)
                 did.append(["end", (deed.data or [])[sent:] if is_hidden else []])
             elif deed.type != "executor_invoked":
                 did.append(["yield", deed.type, held.refer(deed.data), deed.executor_id])
+        changes = await watch.changes(held)
         return encoding.dump({"did": did, "values": held.values, **changes})
 
     async def _check_sent(self) -> None:
@@ -209,10 +210,10 @@ class _Invocation(Codec[Any]):
                 await self._announce(about[0], yielded[-1], about[2])
             elif verb == "end":
                 await self._announce("executor_completed", sent + yielded + about[0] or None, id)
-            elif about[0].type == "request_info":
-                await self.add_request_info_event(about[0])
             else:
-                await self.add_event(about[0])
+                about[0].data = held.find(about[1])
+                is_request = about[0].type == "request_info"
+                await (self.add_request_info_event if is_request else self.add_event)(about[0])
         self._step.forget_unmet(self._who)
 
     async def _announce(self, kind: Any, data: Any, id: str | None) -> None:

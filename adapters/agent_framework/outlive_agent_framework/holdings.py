@@ -6,15 +6,18 @@ import dis
 import functools
 import inspect
 import itertools
+import sys
 from collections import deque
 from collections.abc import Iterator
-from types import FunctionType, MethodType
+from enum import Enum
+from types import FunctionType, MethodType, SimpleNamespace
 from typing import Any
 
 from agent_framework import BaseAgent, Executor, FunctionTool, Workflow
 
-from outlive import Durable, Ledger
+from outlive import Durable, Ledger, UnstorableValue
 from outlive.adapter import attributes_of, contents_of
+from outlive_agent_framework import encoding
 
 SCALARS = frozenset({type(None), bool, int, float, str, bytes})
 _SIGNALS = asyncio.Lock, asyncio.Semaphore, asyncio.Event, asyncio.Condition, asyncio.Queue
@@ -64,6 +67,22 @@ def holds_signal(value: Any, depth: int = 4) -> bool:
     """What tasks coordinate by looks like plain data until one of them waits for it."""
     inner = (parts_of(value) or ()) if depth else ()
     return isinstance(value, _SIGNALS) or any(holds_signal(part, depth - 1) for part in inner)
+
+
+def is_data(value: Any) -> bool:
+    """Whether it can be stored, and a copy of it would serve as well."""
+    try:
+        encoding.dump(value)
+    except UnstorableValue:
+        return False
+    return not holds_signal(value)
+
+
+def is_applications(value: Any) -> bool:
+    """Whether it is an object whose attributes the application has chosen."""
+    cls = type(value)
+    is_given = is_frameworks(cls) or cls.__module__.partition(".")[0] in sys.stdlib_module_names
+    return cls is SimpleNamespace or not (is_given or isinstance(value, Enum | type))
 
 
 def parts_in(workflow: Workflow) -> list[object]:

@@ -9,6 +9,7 @@ from pydantic import BaseModel
 
 from outlive import UnstorableValue
 from outlive.adapter import attributes_of, is_storable, values
+from outlive_agent_framework.holdings import is_applications, is_data
 
 _MOST_DEPTH = 12
 
@@ -46,4 +47,7 @@ def _named_parts(value: Any) -> Mapping[Any, Any] | None:
         return dict(value)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return attributes_of(value)
-    return value if isinstance(value, Mapping) else None
+    if isinstance(value, Mapping):
+        return value
+    is_plain_object = is_applications(value) and not isinstance(value, list | tuple)
+    return attributes_of(value) if is_plain_object and is_data(value) else None

@@ -151,7 +151,10 @@ async def _run(workflow: Workflow, engine: Engine, options: dict[str, Any]) -> W
         result = await stream.get_final_response()
         statuses += result.status_timeline()
         events += (event for event in result if event.type != "request_info")
-        for event in result.get_request_info_events():
+        # The result hides a new request that has the id of one that was just answered.
+        pending = await engine.get_pending_request_info_events()
+        hidden = [pending[id] for id in given.get("responses", ()) if id in pending]
+        for event in (*result.get_request_info_events(), *hidden):
             requests.add(event)
         if not (responses := await requests.responses()):
             return WorkflowRunResult(events, statuses)

@@ -202,6 +202,45 @@ async def test_state_comes_back_as_it_was_and_each_run_has_its_own(book):
     assert await storage.list_checkpoints(workflow_name="loop") == []
 
 
+async def test_an_object_that_is_in_several_places_comes_back_as_one(book, world):
+    class Quote:
+        def __init__(self, cents):
+            self.cents = cents
+
+    class Desk(Executor):
+        def __init__(self):
+            super().__init__("desk")
+            self.by_id, self.quotes = {}, []
+
+        async def add(self, ctx):
+            world.note("add")
+            self.by_id[len(self.quotes)] = quote = Quote(10)
+            self.quotes.append(SimpleNamespace(quote=quote))
+            self.first = self.by_id[0]
+            await ctx.request_info(quote, int, request_id="the same each time")
+
+        @handler
+        async def start(self, _: str, ctx: WorkflowContext) -> None:
+            await self.add(ctx)
+
+        @response_handler
+        async def hear(self, quote: Quote, more: int, ctx: WorkflowContext[str, list]) -> None:
+            quote.cents += more
+            self.first.cents += 100
+            if len(self.quotes) < 3:
+                await self.add(ctx)
+                return
+            await ctx.yield_output([one.quote.cents for one in self.quotes])
+            await ctx.yield_output([one.cents for one in self.by_id.values()])
+
+    flow = durable(chain(Desk()), book)
+    run = await flow.run("go")
+    assert run.waits[0].payload == {"cents": 10}
+    for more in 1, 2, 3:
+        run = await answered(flow, run, more)
+    assert (run.output.get_outputs(), len(world.events)) == ([[311, 12, 13]] * 2, 3)
+
+
 async def test_the_iteration_limit_counts_across_pauses_and_is_not_retried(book):
     flow = durable(loop(max_iterations=5), book, retries=3, backoff=0)
     run = await flow.run(Order("a", Decimal(1)))
