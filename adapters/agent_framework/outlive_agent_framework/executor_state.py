@@ -6,7 +6,15 @@ from contextvars import ContextVar
 from types import SimpleNamespace
 from typing import Any
 
-from agent_framework import Executor, FunctionExecutor, FunctionTool, RawAgent, Workflow
+from agent_framework import (
+    Content,
+    Executor,
+    FunctionExecutor,
+    FunctionTool,
+    Message,
+    RawAgent,
+    Workflow,
+)
 
 from outlive import UnstorableValue
 from outlive.adapter import attributes_of, set_attributes, values
@@ -111,6 +119,9 @@ class Watch:
         within += (id(value),)
         if type(value) is dict:
             return {key: self._look(item, within) for key, item in value.items()}
+        if type(value) in (Message, Content):  # there are many, and most of their fields are empty
+            held = vars(value) | {"raw_representation": None}
+            return {name: self._look(one, within) for name, one in held.items() if one is not None}
         if type(value) is not list and not holds_part(value):
             try:
                 return values.dumps(encoding.dump(value))
