@@ -3,29 +3,60 @@
 from collections.abc import Mapping
 from typing import Any
 
-from agent_framework import FunctionInvocationContext
+from agent_framework import FunctionInvocationContext, FunctionTool
 from agent_framework.exceptions import UserInputRequiredException
 
-from outlive.adapter import ContextWatch, FrameworkHooks
-from outlive_agent_framework import changes, places
+from outlive import UnstorableValue, UsageError
+from outlive.adapter import Attempt, ContextWatch, FrameworkHooks
+from outlive_agent_framework import changes, places, wiring
 from outlive_agent_framework.changes import Changes
 from outlive_agent_framework.recording import current_call
 
 
-class _StateWatch(ContextWatch):
-    """An effect can be in the record while the call around it is not."""
+class _Watch(ContextWatch):
+    """An effect can be in the record while the call around it is not, or has to run again."""
 
-    def __init__(self, call: str, state: dict[str, Any]) -> None:
-        self._call, self._made = call, Changes(state)
+    def __init__(
+        self, attempt: Attempt, call: str, state: dict[str, Any], context: FunctionInvocationContext
+    ) -> None:
+        self._attempt, self._call = attempt, f"{attempt.key.hex()} {call}"
+        self._made, self._context = Changes(state), context
+        self._offered = self._tools()
+
+    def _tools(self) -> list[str]:
+        return [tool.name for tool in self._context.tools or () if isinstance(tool, FunctionTool)]
 
     def changes(self) -> Any:
-        stored = self._made.stored()
-        return {"call": self._call, "state": stored} if stored else None
+        before, now = self._offered, self._tools()
+        try:
+            state = self._made.stored()
+        except UnstorableValue:  # the effect is done all the same. Its call then stops the run.
+            return None
+        made = {
+            "state": state,
+            "removed": [name for name in before if name not in now],
+            "added": [name for name in now if name not in before],
+        }
+        return {"call": self._call, **made} if any(made.values()) else None
 
     def reapply(self, stored: Any) -> None:
         # Another call with this intent had another state, whose values would undo this one's.
-        if isinstance(stored, dict) and stored.get("call") == self._call:
-            changes.apply(self._made.state, stored["state"])
+        if not isinstance(stored, dict) or stored.get("call") != self._call:
+            return
+        changes.apply(self._made.state, stored["state"])
+        tool = self._context.function
+        if stored["removed"]:
+            self._context.remove_tools(stored["removed"])
+        for name in (name for name in stored["added"] if name not in self._offered):
+            if (added := wiring.tools_named_by(tool.func).get(name)) is None:
+                self._attempt.stop(UsageError(_MADE_INSIDE.format(tool.name, name)))
+            self._context.add_tools([added])
+
+
+_MADE_INSIDE = (
+    "{} added {} inside an effect, which does not run again, and a replay cannot find that tool. "
+    "Define it outside the effect, or add it in a tool that is no effect and calls this one."
+)
 
 
 class _Hooks(FrameworkHooks):
@@ -39,7 +70,7 @@ class _Hooks(FrameworkHooks):
         recording, call = places.current(), current_call.get()
         if recording is None or call is None or call.state is None:
             return None
-        return _StateWatch(f"{recording.replay.attempt.key.hex()} {call.key}", call.state)
+        return _Watch(recording.replay.attempt, call.key, call.state, call.context)
 
 
 HOOKS = _Hooks()

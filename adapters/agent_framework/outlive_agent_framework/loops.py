@@ -18,7 +18,7 @@ from agent_framework import (
 )
 
 from outlive import StepKind, UsageError
-from outlive_agent_framework import encoding, messages
+from outlive_agent_framework import encoding, messages, wiring
 from outlive_agent_framework.calls import Calls
 from outlive_agent_framework.places import Recording, Scope
 from outlive_agent_framework.running import AgentRun
@@ -79,11 +79,14 @@ class Loop(Scope, ChatMiddleware):
         tools = [self._counted_here(tool) for tool in normalize_tools(options.get("tools"))]
         if tools:
             given["options"] = {**options, "tools": tools}
-        if self._run is not None and self.recording.names is not None:
-            try:
+        of_the_agent = (given.get("client_kwargs") or {}).get("middleware")
+        of_the_agent = of_the_agent if isinstance(of_the_agent, Sequence) else [of_the_agent]
+        try:
+            wiring.check_middleware([*client.function_middleware, *of_the_agent])
+            if self._run is not None and self.recording.names is not None:
                 self.recording.names.listed(self._run.agent, tools)
-            except UsageError as error:
-                self.attempt.stop(error)
+        except UsageError as error:
+            self.attempt.stop(error)
         return self._get_response(client, self._request, stream=stream, **given)
 
     def _counted_here(self, tool: Any) -> Any:

@@ -87,10 +87,16 @@ class Codec(Messages[Message]):
     def __init__(self) -> None:
         self.met: list[Any] = []
         """The stored form of each message that has passed through, in order."""
+        self.drafted: dict[tuple[Any, ...], tuple[list[Content], Any]] = {}
+        """Each draft repeats the one before. Clear this to see what has changed in a content."""
 
     def dump(self, value: Message) -> Any:
-        self.met.append(stored := encoding.dump(value, "A message"))
-        return stored
+        about = value.role, value.author_name, value.message_id, str(value.additional_properties)
+        key = *about, *map(id, value.contents)
+        if key not in self.drafted or not value.contents:
+            self.met.append(stored := encoding.dump(value, "A message"))
+            self.drafted[key] = list(value.contents), stored  # so that their ids are not used again
+        return self.drafted[key][1]
 
     def load(self, stored: Any) -> Message:
         self.met.append(stored)

@@ -3,13 +3,21 @@
 import copy
 from typing import Any
 
-from agent_framework import AgentSession, ContextProvider, InMemoryHistoryProvider, SessionContext
+from agent_framework import (
+    AgentSession,
+    ContextProvider,
+    InMemoryHistoryProvider,
+    SessionContext,
+    normalize_tools,
+)
 
 from outlive import StepKind
 from outlive.adapter import at
 from outlive_agent_framework import changes, encoding
 from outlive_agent_framework.changes import Changes
 from outlive_agent_framework.places import Scope
+
+_ORIGINAL = "outlive_original"
 
 
 def recorded(provider: ContextProvider, scope: Scope, tools: set[str]) -> ContextProvider:
@@ -26,8 +34,8 @@ def recorded(provider: ContextProvider, scope: Scope, tools: set[str]) -> Contex
         place = scope.place.within(f"{key} provider")
         place.repeats = scope.attempt.has_record(key)
         with at(place):
-            await provider.before_run(session=session, context=context, **rest)
-        tools.update(getattr(tool, "name", "") for tool in context.tools)
+            await provider.before_run(session=session, context=context, **_as_built(rest))
+        tools.update(getattr(tool, "name", "") for tool in normalize_tools(context.tools))
         if (found := await entry.recall.aio()) is None:
             now = _given(context, name)
             added = {part: now[part][len(before[part]) :] for part in now}
@@ -37,7 +45,7 @@ def recorded(provider: ContextProvider, scope: Scope, tools: set[str]) -> Contex
         context.instructions[len(before["instructions"]) :] = added["instructions"]
         if added["messages"] or name in context.context_messages:
             context.context_messages[name] = [*before["messages"], *added["messages"]]
-        changes.apply(session.state, found.value["state"])
+        changes.apply(session.state, found.value["state"], has_run=True)
 
     async def after_run(*, session: AgentSession, **rest: Any) -> None:
         """It runs once, since this is where a provider writes to its store."""
@@ -46,7 +54,7 @@ def recorded(provider: ContextProvider, scope: Scope, tools: set[str]) -> Contex
         async def work() -> Any:
             nonlocal has_run
             has_run, made = True, Changes(session.state)
-            await provider.after_run(session=session, **rest)
+            await provider.after_run(session=session, **_as_built(rest))
             return made.stored()
 
         key = scope.place.key("after", name)
@@ -55,11 +63,19 @@ def recorded(provider: ContextProvider, scope: Scope, tools: set[str]) -> Contex
             changes.apply(session.state, stored)
 
     other = copy.copy(provider)
+    vars(other)[_ORIGINAL] = provider
     for hook in (before_run, after_run):
         own = getattr(provider, hook.__name__)
         if getattr(own, "__func__", None) is not getattr(ContextProvider, hook.__name__):
             vars(other)[hook.__name__] = hook
     return other
+
+
+def _as_built(given: dict[str, Any]) -> dict[str, Any]:
+    """A provider may look for itself among its agent's."""
+    agent = copy.copy(given["agent"])
+    agent.context_providers = [vars(one).get(_ORIGINAL, one) for one in agent.context_providers]
+    return given | {"agent": agent}
 
 
 def _given(context: SessionContext, source: str) -> dict[str, list[Any]]:

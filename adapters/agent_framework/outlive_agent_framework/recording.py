@@ -59,6 +59,7 @@ class Call:
         is_past: bool,
     ) -> None:
         self.key, self.place, self.state, self.is_past = key, place, state, is_past
+        self.context = context
         self._recording, self._replay = recording, recording.replay
         self._attempt, self._name = recording.replay.attempt, context.function.name
         self._request = _described(context) or self._name

@@ -130,6 +130,7 @@ class RunHistory(InMemoryHistoryProvider):
     def ending(self) -> Callable[[Tx], None]:
         """What to write with the run's status. Raises `UnstorableValue`."""
         saved, count = self._saved, len(self._thread.earlier)
+        self._codec.drafted.clear()
         if changes.picture(saved[:count]) == self._as_loaded[0]:
             writes = [self._thread.saving(saved[count:])]
         else:  # compaction has rewritten what earlier runs said

@@ -85,6 +85,14 @@ def local_options(agent: Agent[Any], options: Mapping[str, Any] | None) -> dict[
     return given | ({"store": False} if getattr(client, "STORES_BY_DEFAULT", False) else {})
 
 
+def check_middleware(middleware: Iterable[Any]) -> None:
+    if any(getattr(one, "auto_hide_untrusted", False) for one in middleware):
+        raise UsageError(
+            "Untrusted results are hidden behind random names, which a continued run could not "
+            "resolve: a tool would be sent the name itself. Set auto_hide_untrusted=False."
+        )
+
+
 class Names:
     """Checks that `effects=` and `read_only=` name real tools, as soon as all of those are known.
 
@@ -126,17 +134,24 @@ class Names:
             if isinstance(tool, FunctionTool) and tool.name not in self._known:
                 self._known.add(tool.name)
                 self._add_agent(private.agent_of(tool))
-                held = list(_held_by(tool.func))
-                for each in held:
+                for each in _held_by(tool.func):
                     self._add_agent(each)
                 if _adds_tools(tool.func):
-                    held += [one for each in held if isinstance(each, list | tuple) for one in each]
-                    self._known.update(each.__name__ for each in held if inspect.isfunction(each))
-                    self._add_tools(held)
+                    named = tools_named_by(tool.func)
+                    self._add_tools(named.values())
+                    self._known.update(named)
 
     def _check(self) -> None:
         if not self._unlisted:
             self._policies.check_names(self._known)
+
+
+def tools_named_by(fn: Any) -> dict[str, Any]:
+    """The tools and functions that its code names, alone or in a list, by their names as tools."""
+    held = list(_held_by(fn))
+    held += [one for each in held if isinstance(each, list | tuple) for one in each]
+    functions = {one.__name__: one for one in held if inspect.isfunction(one)}
+    return functions | {one.name: one for one in held if isinstance(one, FunctionTool)}
 
 
 def _held_by(fn: Any) -> Iterator[Any]:

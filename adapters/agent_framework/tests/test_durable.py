@@ -20,7 +20,7 @@ from agent_framework import (
 from pydantic import BaseModel
 
 from outlive import EffectPolicy, UsageError, current_run
-from outlive_agent_framework import OutliveHistoryProvider, OutliveSessionStore, durable
+from outlive_agent_framework import OutliveHistoryProvider, OutliveSessionStore, durable, encoding
 
 REFUND = [("refund", {"order": "a", "cents": 5})]
 TO = {"thread": "t", "user": "ann"}
@@ -120,10 +120,20 @@ async def test_state_that_cannot_be_stored_fails_the_run_by_name(world, book):
     def hold(ctx: FunctionInvocationContext) -> None:
         ctx.session.state["loop"] = (n for n in ())
 
-    desk = durable(Agent(world.model("desk", [("hold", {})], "Held."), tools=[hold]), book)
+    agent = Agent(world.model("desk", [("hold", {})], "Held."), tools=[hold])
+    desk = durable(agent, book, strict=True)
     with pytest.raises(Exception, match=r"session\.state"):
         await desk.run("Hold")
     assert world.events == ["desk 0"]
+    assert [effect.state for effect in book.effects.list()] == ["completed"]
+
+
+async def test_a_long_run_encodes_each_message_a_fixed_number_of_times(world, book, monkeypatch):
+    encoded, dump = [], encoding.dump
+    monkeypatch.setattr(encoding, "dump", lambda *given: encoded.append(given) or dump(*given))
+    model = world.model("desk", *[[("look", {})]] * 12, "Done.")
+    await durable(Agent(model, tools=[tool(lambda: "Seen.", name="look")]), book).run("Go", **TO)
+    assert sum(type(value) is Message for value, *_ in encoded) < 3 * len(await said(book))
 
 
 async def test_a_failed_run_leaves_its_true_results_and_only_its_redacted_input(
