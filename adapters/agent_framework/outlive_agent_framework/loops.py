@@ -82,7 +82,7 @@ class Loop(Scope, ChatMiddleware):
         of_the_agent = (given.get("client_kwargs") or {}).get("middleware")
         of_the_agent = of_the_agent if isinstance(of_the_agent, Sequence) else [of_the_agent]
         try:
-            wiring.check_middleware([*client.function_middleware, *of_the_agent])
+            wiring.check_middleware([*self._client.function_middleware, *of_the_agent])
             if self._run is not None and self.recording.names is not None:
                 self.recording.names.listed(self._run.agent, tools)
         except UsageError as error:

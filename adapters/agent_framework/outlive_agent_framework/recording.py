@@ -4,12 +4,13 @@ import asyncio
 import contextlib
 import dataclasses
 import functools
+import inspect
 import time
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 from typing import Any, TypeAlias
 
-from agent_framework import Content, FunctionInvocationContext, FunctionTool
+from agent_framework import Content, FunctionInvocationContext, FunctionTool, MiddlewareTermination
 from agent_framework.exceptions import UserInputRequiredException
 
 from outlive import StepKind, UnstorableValue
@@ -158,6 +159,12 @@ class Call:
             result = await guarding.result_of(self._recording.policies, context, invoke)
         except UserInputRequiredException as error:
             return {"asks": [one for one in error.contents if isinstance(one, Content)]}
+        except MiddlewareTermination as error:  # its result must be in the error's record
+            # Until a call returns, the framework leaves its coroutine there.
+            if context.result is not None and not inspect.isawaitable(context.result):
+                error.result = context.result
+            context.result = None
+            raise
         finally:
             if not self.place.halted:
                 await self._keep_beside(key, context, made, told)

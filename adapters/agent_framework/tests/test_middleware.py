@@ -298,3 +298,13 @@ async def test_a_tools_limit_refuses_the_same_calls_in_every_attempt(world, book
     await replayed(Agent(model, tools=[pay, confirm]), book, effects=effects)
     assert world.heard()[1:3] == ['{"refunded": 5}', "Error: Function failed."]
     assert [effect.state for effect in book.effects.list()] == ["completed"]
+
+
+async def test_a_tool_that_ends_the_loop_leaves_its_result_on_replay_too(world, book):
+    def hang_up(ctx: FunctionInvocationContext) -> None:
+        ctx.result = "Goodbye."
+        raise MiddlewareTermination
+
+    model = world.model("desk", [("hang_up", {}), *CONFIRM])
+    run = await replayed(Agent(model, tools=[hang_up, confirm]), book)
+    assert [one.result for one in run.output.messages[-1].contents] == ["Goodbye.", "yes"]
