@@ -196,7 +196,7 @@ async def test_calls_that_have_their_answer_go_on_while_others_wait(ledger, pay)
 async def test_calls_and_agents_that_code_starts_in_another_order_get_their_own(ledger, pay):
     async def body(turns, history):
         async def serve(who):
-            inner = Loop.inside(turns.replay, "inner", TEXTS, who)
+            inner = await turns.inside("inner", who)
             said = await reply(inner, f"{who} {current_run().attempt}")
             return said, await turns.other_call(Requested("x", "a"), who, lambda: pay(who), TEXTS)
 

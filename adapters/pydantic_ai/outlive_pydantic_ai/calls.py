@@ -9,20 +9,30 @@ from pydantic import TypeAdapter
 from pydantic_ai import (
     AbstractToolset,
     AgentStreamEvent,
+    ApprovalRequired,
+    CallDeferred,
     FunctionToolset,
     MCPServerTool,
     ModelMessage,
     ModelResponse,
+    ModelRetry,
     RunContext,
     ToolDefinition,
+    ToolFailed,
     ToolsetTool,
 )
 
 from outlive import StepKind, UsageError
 from outlive.adapter import Attempt, Loop, Requested, Tool, ToolPolicies
-from outlive_pydantic_ai.recording import FAILURES, OUTCOMES, Outcome, Reply
+from outlive_pydantic_ai.recording import FAILURES, OUTCOMES, VERDICTS, Outcome, Reply
 
 Body = Callable[[RunContext[Any]], Awaitable[Any]]
+_KINDS: dict[type[Exception], str] = {
+    ModelRetry: "model_retry",
+    ToolFailed: "tool_failed",
+    ApprovalRequired: "approval_required",
+    CallDeferred: "call_deferred",
+}
 _OFFER = TypeAdapter(dict[str, ToolDefinition | None])
 
 
@@ -92,6 +102,31 @@ class Acting:
         finally:
             ctx.usage.incr(call.outcome.usage)
         return call.outcome.given()
+
+    async def verdict(
+        self, ctx: RunContext[Any], name: str, judge: Callable[[], Awaitable[Any]]
+    ) -> Any:
+        """What a validator or an output function gives or raises, from the record if it can be."""
+        before, live = copy(ctx.usage), Outcome()
+
+        async def work() -> Outcome:
+            try:
+                live.value = await judge()
+            except (ModelRetry, ToolFailed, ApprovalRequired, CallDeferred) as error:
+                kind = next(kind for kind in _KINDS if isinstance(error, kind))
+                is_pause = isinstance(error, ApprovalRequired | CallDeferred)
+                live.value = getattr(error, "metadata" if is_pause else "message")
+                live.unit, live.error = {"kind": _KINDS[kind]}, error
+            finally:
+                live.usage = ctx.usage - before
+            return live
+
+        outcome = await self.turns.verdict(ctx.tool_call_id, name, work, VERDICTS)
+        ctx.usage.incr(outcome.usage - live.usage)
+        for kind, stored in _KINDS.items():
+            if outcome.unit.get("kind") == stored:
+                outcome.error = outcome.error or kind(outcome.value)
+        return outcome.given()
 
 
 class _Call(ToolsetTool[Any]):

@@ -33,9 +33,12 @@ from outlive.adapter import (
     LedgerLike,
     Loop,
     Replay,
+    Tool,
+    ToolPolicies,
     as_ledger,
     at,
     messages_of,
+    policy_of,
     store_of,
     values,
 )
@@ -122,7 +125,7 @@ class DurableAgent(Durable):
             return now.messages[now.new_message_index :]
 
         turns = Loop(replay, self.name, REPLIES, history)
-        names = {*self.later, *_tool_names(self.agent, set())}
+        names = {*self.later, *(name for name, _ in _tools(self.agent, self.policies, set()))}
         acting = Acting(self.name, attempt.run_id, turns, self.policies, so_far, names)
         try:
             with (
@@ -140,7 +143,8 @@ class DurableAgent(Durable):
         await replay.finish.aio()
         output, said = result.output, so_far()
         stored = {"output": capture(output), "usage": USAGE.dump_python(result.usage, mode="json")}
-        text = output if isinstance(output, str) else to_json(output, fallback=str).decode()
+        shown = to_json(output, bytes_mode="base64", fallback=str).decode()
+        text = output if isinstance(output, str) else shown
         return Finished(result, text, stored, also=history.saving(said))
 
     async def _load_output(self, run: Run) -> AgentRunResult[Any]:
@@ -154,16 +158,27 @@ class DurableAgent(Durable):
 durable = DurableAgent
 
 
-def _tool_names(agent: AbstractAgent[Any, Any], seen: set[int]) -> Iterator[str]:
-    """Of its functions, and of those of the agents that they refer to."""
+def _tools(
+    agent: AbstractAgent[Any, Any], policies: ToolPolicies, seen: set[int]
+) -> Iterator[tuple[str, bool]]:
+    """Of its functions, and those of agents that they refer to: the name, and whether it asks."""
     seen.add(id(agent))
-    functions = output_functions(agent.output_type)
+    found = [(name, one, False) for name, one in output_functions(agent.output_type).items()]
     for toolset in (leaf for one in agent.toolsets for leaf in leaves(one)):
         if isinstance(toolset, FunctionToolset):
-            functions |= {name: tool.function for name, tool in toolset.tools.items()}
-    yield from functions
-    for function in filter(inspect.isfunction, map(inspect.unwrap, functions.values())):
+            found += [(n, one.function, one.requires_approval) for n, one in toolset.tools.items()]
+    for name, function, asks in found:
+        policy = policy_of(function) or Tool([name], [function]).policy(policies)
+        yield name, asks or bool(policy and policy.approval)
+        if not inspect.isfunction(function := inspect.unwrap(function)):
+            continue
         used = inspect.getclosurevars(function)
         for value in (*used.nonlocals.values(), *used.globals.values()):
             if isinstance(value, AbstractAgent) and id(value) not in seen:
-                yield from _tool_names(value, seen)
+                for inner, inner_asks in _tools(value, policies, seen):
+                    if policy and inner_asks:
+                        raise UsageError(
+                            f"{inner!r} needs an approval, and nothing can wait inside an effect. "
+                            f"Name {name!r} in read_only=: its agent's tools have their own guards."
+                        )
+                    yield inner, inner_asks

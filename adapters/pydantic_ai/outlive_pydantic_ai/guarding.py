@@ -1,5 +1,6 @@
 """The toolsets that put every call on the record, and the effects among them behind a guard."""
 
+import inspect
 import math
 import sys
 from collections.abc import Iterator
@@ -23,7 +24,7 @@ from pydantic_core import SchemaValidator, core_schema
 from outlive import Refused, UsageError
 from outlive.adapter import Tool, mcp, policy_of
 from outlive_pydantic_ai.calls import Acting
-from outlive_pydantic_ai.recording import capture
+from outlive_pydantic_ai.recording import capture, storable
 
 _ANY = SchemaValidator(core_schema.any_schema())
 _OWN_KINDS = ("tool-search", "capability-load")
@@ -58,12 +59,26 @@ class Guarded(WrapperToolset[Any]):
         if self.outer:
             return tools
         offer = self.acting.offer(ctx)
-        tools = {name: tool for name, tool in tools.items() if offer.get(name, tool)}
+        tools = {name: self._checked(tool) for name, tool in tools.items() if offer.get(name, tool)}
         for name, was in offer.items():
             if was and name not in tools:
                 tools[name] = _Gone(toolset=self, tool_def=was, max_retries=1, args_validator=_ANY)
         self.acting.listed = set(tools)
         return tools
+
+    def _checked(self, tool: ToolsetTool[Any]) -> ToolsetTool[Any]:
+        """Asked again, its validator might see what the call itself has done."""
+        if (validator := tool.args_validator_func) is None:
+            return tool
+
+        async def recorded(ctx: RunContext[Any], /, **args: Any) -> None:
+            async def judge() -> None:
+                if inspect.isawaitable(result := validator(ctx, **args)):
+                    await result
+
+            await self.acting.verdict(ctx, "args_validator", judge)
+
+        return replace(tool, args_validator_func=recorded)
 
     async def call_tool(
         self, name: str, tool_args: dict[str, Any], ctx: RunContext[Any], tool: ToolsetTool[Any]
@@ -108,12 +123,13 @@ class Guarded(WrapperToolset[Any]):
                 args = args | {key: valid[key] for key in edits}
             try:
                 with setting(_sends, [] if is_effect else None):
-                    return await self.wrapped.call_tool(name, args, ctx, tool)
+                    result = await self.wrapped.call_tool(name, args, ctx, tool)
             except Exception as error:
                 if is_effect and described.is_mcp and _is_error_result(error):
                     text = {"type": "text", "text": str(error)}
                     mcp.raise_if_error({"isError": True, "content": [text]})
                 raise
+            return storable(result) if is_effect else result
 
         return await described.run(self.acting.policies, given, send)
 

@@ -66,12 +66,27 @@ class Outcome:
         return [self.value, *self.notes] if self.notes else self.value
 
 
+def storable(value: Any) -> Any:
+    """What cannot be stored as it is, in the form that a model is shown."""
+    if _can_store(value):
+        return value
+    if isinstance(value, ToolReturn):  # it must still say which part is for the model
+        shown, metadata = storable(value.return_value), storable(value.metadata)
+        if _can_store(kept := replace(value, return_value=shown, metadata=metadata)):
+            return kept
+    return to_jsonable_python(value, bytes_mode="base64", fallback=str)
+
+
 def capture(value: Any) -> Any:
-    """What cannot be stored as it is comes back in the form that a model is shown."""
+    return values.capture(storable(value))
+
+
+def _can_store(value: Any) -> bool:
     try:
-        return values.capture(value)
+        values.capture(value)
     except UnstorableValue:
-        return values.capture(to_jsonable_python(value, bytes_mode="base64", fallback=str))
+        return False
+    return True
 
 
 class Outcomes(Results[Outcome]):
@@ -97,13 +112,16 @@ class Outcomes(Results[Outcome]):
 
 
 class Verdicts(Outcomes):
+    def refusal(self, text: str) -> Outcome:
+        return Outcome({"kind": "model_retry"}, text)
+
+    def amended(self, result: Outcome, text: str, about: str) -> Outcome:
+        """Only a failure goes to the model."""
+        return super().amended(result, text, about) if self.is_failure(result) else result
+
     def stands(self, outcome: Outcome) -> bool:
         """An output goes to the application, which needs the thing itself."""
-        try:
-            values.capture(outcome.value)
-        except UnstorableValue:
-            return False
-        return True
+        return _can_store(outcome.value)
 
 
 REPLIES, OUTCOMES, VERDICTS = Replying(), Outcomes(), Verdicts()

@@ -5,8 +5,8 @@ ways to run one go through, is wrapped for the process. Outside a durable run it
 """
 
 import functools
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractContextManager, asynccontextmanager
 from contextvars import ContextVar
 from typing import Any
 
@@ -15,12 +15,11 @@ from pydantic_ai.conversation import Conversation
 from pydantic_ai.models.function import AgentInfo, FunctionModel
 
 from outlive import EffectPolicy
-from outlive.adapter import Durable, Loop, Probe, Seams, current_attempt
+from outlive.adapter import Durable, Probe, Seams, current_attempt
 from outlive_pydantic_ai.calls import Acting
 from outlive_pydantic_ai.engine import OutliveDurability
 from outlive_pydantic_ai.guarding import setting
 from outlive_pydantic_ai.history import MESSAGES
-from outlive_pydantic_ai.recording import REPLIES
 from outlive_pydantic_ai.surrounding import Outermost
 
 SEAMS = Seams({"pydantic-ai-slim": ("2.82", "2.84")})
@@ -36,18 +35,32 @@ def wiring(acting: Acting, thread: Conversation) -> AbstractContextManager[None]
 def _wrap_iter() -> None:
     stock = Agent.iter
 
+    def wired(acting: Acting, agent: Agent[Any, Any], prompt: Any, given: dict[str, Any]) -> Any:
+        own = Outermost(acting, given.get("output_type") or agent.output_type)
+        engine = OutliveDurability(acting, given.get("model"))
+        given["capabilities"] = [*(given.get("capabilities") or ()), own, engine]
+        return stock(agent, prompt, **given)
+
+    @asynccontextmanager
+    async def inner(
+        root: Acting, agent: Agent[Any, Any], prompt: Any, given: dict[str, Any]
+    ) -> AsyncIterator[Any]:
+        name, earlier = agent.name or "agent", list(given.get("message_history") or ())
+        last = MESSAGES.message(prompt or "") if prompt or not earlier else earlier.pop()
+        traits = [*map(MESSAGES.identify, earlier), given.get("instructions")]
+        turns = await root.turns.inside(
+            name, MESSAGES.identify(last), context=given.get("deps"), traits=traits
+        )
+        acting = Acting(name, f"{root.run_id}/{turns.place.name}", turns, root.policies)
+        async with wired(acting, agent, prompt, given) as run:
+            yield run
+
     @functools.wraps(stock)
     def iter(agent: Agent[Any, Any], user_prompt: Any = None, **given: Any) -> Any:
-        if (root := _root.get()) is not None and root[0].attempt is current_attempt():
-            acting, thread = root
-            if given.get("conversation") is not thread:
-                name, prompt = agent.name or "agent", MESSAGES.message(user_prompt or "")
-                turns = Loop.inside(acting.turns.replay, name, REPLIES, MESSAGES.identify(prompt))
-                acting = Acting(name, f"{acting.run_id}/{turns.place.name}", turns, acting.policies)
-            own = Outermost(acting, given.get("output_type") or agent.output_type)
-            engine = OutliveDurability(acting, given.get("model"))
-            given["capabilities"] = [*(given.get("capabilities") or ()), own, engine]
-        return stock(agent, user_prompt, **given)
+        if (root := _root.get()) is None or root[0].attempt is not current_attempt():
+            return stock(agent, user_prompt, **given)
+        start = wired if given.get("conversation") is root[1] else inner
+        return start(root[0], agent, user_prompt, given)
 
     Agent.iter = iter  # type: ignore[assignment, method-assign]
 

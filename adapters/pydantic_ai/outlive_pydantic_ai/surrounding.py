@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Callable
-from copy import copy
 from typing import Any
 
 from pydantic_ai import (
@@ -10,7 +9,6 @@ from pydantic_ai import (
     ApprovalRequired,
     CallDeferred,
     DeferredToolRequests,
-    ModelRetry,
     RunContext,
     SkipToolExecution,
     ToolCallPart,
@@ -23,7 +21,7 @@ from outlive.adapter import Tool
 from outlive_pydantic_ai.calls import Acting
 from outlive_pydantic_ai.guarding import Guarded, asked_with, calling, setting
 from outlive_pydantic_ai.pauses import decided
-from outlive_pydantic_ai.recording import FAILURES, OUTCOMES, VERDICTS, Outcome
+from outlive_pydantic_ai.recording import FAILURES, OUTCOMES, Outcome
 
 
 class Outermost(AbstractCapability[Any]):
@@ -77,31 +75,26 @@ class Outermost(AbstractCapability[Any]):
         """Validators and output functions may consult the world, so their verdict is recorded."""
         if ctx.partial_output:
             return await handler(output)
-        name, before, ran = output_context.function_name or "", copy(ctx.usage), False
+        name = output_context.function_name or ""
+        function = self.functions.get(name)
+        tool, one = Tool([name], [function], delegates=not name), _only_parameter(function, output)
 
-        async def work() -> Outcome:
-            nonlocal ran
-            ran, outcome = True, Outcome()
-            tool = Tool([name], [self.functions.get(name)], delegates=not name)
-            try:
-                given = {"output": output}
-                outcome.value = await tool.run(
-                    self.acting.policies, given, lambda args: handler(args["output"])
-                )
-            except ModelRetry as error:
-                outcome.unit = {"kind": "model_retry", "message": error.message}
-            outcome.usage = ctx.usage - before
-            return outcome
+        async def judge(args: dict[str, Any]) -> Any:
+            return await handler(args[one] if one else args)
 
-        # A reply that is discarded takes its verdicts along: the next one has another time.
-        reply = f"{ctx.messages[-1].timestamp} {ctx.tool_call_id}"
-        key = self.turns.place.key("output", reply)
-        outcome = await self.turns.replay.once(key, name or "output", work, VERDICTS)
-        if not ran:
-            ctx.usage.incr(outcome.usage)
-        if outcome.unit:
-            raise ModelRetry(outcome.unit["message"])
-        return outcome.value
+        given = {one: output} if one else output
+        return await self.acting.verdict(
+            ctx, name or "output", lambda: tool.run(self.acting.policies, given, judge)
+        )
+
+
+def _only_parameter(function: Callable[..., Any] | None, output: Any) -> str | None:
+    """Its name. None if the output is a dict of the function's arguments."""
+    if function is None:
+        return "output"
+    parameters = inspect.signature(function).parameters.values()
+    names = [one.name for one in parameters if "RunContext" not in str(one.annotation)]
+    return names[0] if len(names) == 1 else None if isinstance(output, dict) else "output"
 
 
 def output_functions(spec: Any) -> dict[str, Callable[..., Any]]:

@@ -2,16 +2,19 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 from outlive import values
-from outlive.kernel.calls import Results, ToolCall
+from outlive.kernel.calls import Results, ToolCall, tool_raised, with_the_truth
 from outlive.kernel.context import Context, Noting
 from outlive.kernel.conversing import Requested
-from outlive.kernel.places import Place, at
+from outlive.kernel.marks import label_of
+from outlive.kernel.places import Place, at, place_id
 from outlive.kernel.replay import Replay
+from outlive.runs.model import StepKind
+from outlive.values.objects import attributes_of
 from outlive.waits.model import Wait, WaitKind, WaitStatus
 
 T = TypeVar("T")
@@ -54,6 +57,10 @@ class Calls:
 
     def __init__(self, replay: Replay, place: Place) -> None:
         self.replay, self.place = replay, place
+        self._context = replay.context
+        self._contexts = [replay.context]
+        """Of all the attempt's agents, so that those which share an object share its watch."""
+        self._reply = place.name
         self._slots: list[_Slot] = []
         self._has_begun = False
         self._open: list[Wait] = []
@@ -61,7 +68,16 @@ class Calls:
 
     def _expect(self, reply: str, calls: Sequence[Requested]) -> None:
         self._slots = [_slot(f"{reply}/{n}", call, self.place) for n, call in enumerate(calls)]
-        self._has_begun = False
+        self._reply, self._has_begun = reply, False
+
+    def _context_of(self, value: Any) -> Context:
+        if value is None or isinstance(value, str | int):
+            return self._context
+        for known in self._contexts:
+            if any(value is part for part in (known.value, *parts_of(known.value))):
+                return known
+        self._contexts.append(Context(self.replay.attempt, value, ()))
+        return self._contexts[-1]
 
     def _find(self, id: str, nth: int) -> _Slot:
         self._has_begun = True
@@ -119,6 +135,35 @@ class Calls:
             return await replay.answered(call, result, results, place=slot.place)
         return result
 
+    async def verdict(
+        self, id: str | None, name: str, run: Callable[[], Awaitable[T]], results: Results[T]
+    ) -> T:
+        """What code makes of the latest reply, or of its call with this id, such as a validator.
+
+        It is recorded like a call, but a replay need not come to it, and `discard` drops it too.
+        """
+        replay, key = self.replay, self.place.key("verdict", self._reply, id or "", name)
+        call = ToolCall(key, name, self.place.call_id or id or key, places=[key])
+        here = replay.attempt.locate() or self.place
+        noting = _Noted(results, self._context, key, here)
+
+        async def work() -> T:
+            call.place = replay.attempt.locate()
+            assert call.place is not None
+            call.place.call_id = call.id
+            try:
+                with noting.working():
+                    result = await run()
+            except Exception as error:
+                if call.place.halted or (text := tool_raised(error)) is None:
+                    raise
+                call.failure, result = error, results.refusal(text)
+            failed = results.is_failure(result)
+            return await with_the_truth(replay.attempt, call, result, results, failed=failed)
+
+        with noting:
+            return await replay.once(key, name, work, noting)
+
     async def asked(
         self, id: str, kind: WaitKind, args: dict[str, Any], *, nth: int = 0, **shown: Any
     ) -> Wait | None:
@@ -144,9 +189,15 @@ class Calls:
         self, slot: _Slot, args: Any, run: Callable[[], Awaitable[T]], results: Results[T]
     ) -> T:
         replay, call = self.replay, slot.next_call(args)
-        noting = _Noted(results, replay.context, call.key, slot.place)
+        noting = _Noted(results, self._context, call.key, slot.place)
 
         async def watched() -> T:
+            self._check_way_to(slot)
+            if call.key != call.inside:
+                # An effect that only stopped to ask may come back with the approver's arguments.
+                trail = replay.attempt.trail
+                owed = trail.owed(place_id(call.inside or call.key))
+                trail.excuse(one for one in owed if one.sent and not (one.result or one.error))
             await self._after_recorded_calls(call.key)
             with noting.working():
                 return await run()
@@ -162,13 +213,40 @@ class Calls:
         slot.results[call.inside or call.key] += results.stands(result)
         return result
 
+    async def _note_left_out(self) -> None:
+        """Before the model hears of calls that never came to their tools."""
+        attempt = self.replay.attempt
+        for key in (_left_out(slot) for slot in self._slots if slot.latest is None):
+            if not attempt.has_record(key):
+                await attempt.record.aio(key, None, kind=StepKind.NOTE, name="left out")
+
+    def _check_way_to(self, slot: _Slot) -> None:
+        """What stood between a call and its tool runs again, and may now let it through."""
+        attempt, label = self.replay.attempt, label_of(StepKind.TOOL, slot.name)
+        if attempt.has_record(_left_out(slot)):
+            self.replay.left_path(f"it came to {label}, which the model was told had not run")
+        firsts = (Place(slot.place.name).key("wait", kind) for kind in WaitKind)
+        if any(key in attempt.trail.marks and key not in slot.waits for key in firsts):
+            self.replay.left_path(f"it came to {label} without the wait that it had before")
+
     async def _after_recorded_calls(self, key: str) -> None:
         """Or their changes to the context would be made over those of a call that starts now."""
         self._being_served.pop(key, asyncio.Event()).set()  # its recorded error is tried again
-        if self.replay.attempt.number > 1 and self.replay.context.value is not None:
+        if self.replay.attempt.number > 1 and self._context.value is not None:
             await asyncio.sleep(0)  # for those that were started with it
             for served in list(self._being_served.values()):
                 await served.wait()
+
+
+def parts_of(value: Any) -> list[Any]:
+    """What an object holds itself."""
+    if isinstance(value, list | tuple):
+        return list(value)
+    return list((value if isinstance(value, Mapping) else attributes_of(value)).values())
+
+
+def _left_out(slot: _Slot) -> str:
+    return f"{slot.key} left out"
 
 
 def _slot(key: str, call: Requested, outer: Place) -> _Slot:

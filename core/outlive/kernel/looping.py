@@ -5,8 +5,12 @@ import contextlib
 from collections.abc import AsyncIterator, Collection, Sequence
 from typing import Any, Generic, TypeVar
 
+from outlive import values
 from outlive.base import background
-from outlive.kernel.calling import Calls
+from outlive.base.names import digest
+from outlive.errors import UnstorableValue
+from outlive.kernel.attempt import digest_of
+from outlive.kernel.calling import Calls, parts_of
 from outlive.kernel.conversing import History, Requested
 from outlive.kernel.entries import Codec, Entry
 from outlive.kernel.places import Place
@@ -29,7 +33,7 @@ class Replies(Codec[R]):
 
 
 class Loop(Calls, Generic[R]):
-    """Make one for the run's agent, and one with `Loop.inside` for each agent that code runs.
+    """Make one for the run's agent, and one with its `inside` for each agent that code runs.
 
     A reply is matched with its record by position, and not by the model's input: instructions may
     read the clock, and the reply that was acted on is the truth either way.
@@ -62,12 +66,24 @@ class Loop(Calls, Generic[R]):
         self._new: str | None = None
         """The key of the latest reply, if this attempt has asked for it."""
 
-    @classmethod
-    def inside(cls, replay: Replay, name: str, replies: Replies[R], input: Any = None) -> "Loop[R]":
-        """For an agent that a tool or a node runs. `input` tells it from those beside it."""
+    async def inside(
+        self, name: str, input: Any = None, *, context: Any = None, traits: Any = None
+    ) -> "Loop[R]":
+        """For an agent that a tool or a hook runs.
+
+        A record is its own only if that has its name and its `input`. Its `context` and `traits`
+        may hold what varies, so they only tell apart agents that are otherwise equal.
+        """
+        replay, label = self.replay, f"agent {name!r}"
         here = replay.attempt.locate() or replay.root
-        spot = replay.match(f"agent {name!r}", [name, input], lambda: here.key("agent"), here)
-        return cls(replay, name, replies, place=spot.inside())
+        # The run's own context is the same for all, and is as far as their siblings have got.
+        own = None if context is replay.context.value else context
+        hint = digest(_outline(own), _outline(traits)).hex()[:16]
+        request = digest_of([name, input])
+        spot = await replay.match_hinted.aio(label, request, hint, lambda: here.key("agent"), here)
+        inner = Loop(replay, name, self._replies, place=spot.inside())
+        inner._contexts, inner._context = self._contexts, self._context_of(context)
+        return inner
 
     async def recorded(self, tools: Collection[str]) -> R | None:
         """The next reply, or None if the model is to be asked. `tools` are those on offer now."""
@@ -80,6 +96,7 @@ class Loop(Calls, Generic[R]):
         entry = self.replay.entry(self._next_key(), StepKind.MODEL, self.name, place=self.place)
         self._entry, self._offered, self._new = entry, tools, None
         if (found := await self.replay.turn.aio(entry)) is None:
+            await self._note_left_out()
             return None
         # Told that a tool is gone, a model would do by other means what that may have done.
         if gone := ", ".join(sorted(set(found.value["tools"]) - set(tools))):
@@ -153,3 +170,11 @@ class Loop(Calls, Generic[R]):
 
 def _discarded(key: str) -> str:
     return f"{key} discarded"
+
+
+def _outline(value: Any, depth: int = 3) -> str:
+    """As much of it as can be stored, without the clients and connections beside that."""
+    try:
+        return values.canonical(values.capture(value))
+    except UnstorableValue:
+        return repr([_outline(part, depth - 1) for part in parts_of(value) if depth])
