@@ -62,7 +62,7 @@ def underscore_names(paths, *, defined):
 
 @pytest.mark.parametrize("package", PACKAGES, ids=lambda package: package.name)
 def test_an_adapter_uses_no_private_name_of_core_but_the_hooks_of_a_subclass(package):
-    hooks = {"_execute", "_prepare_input", "_load_output"}
+    hooks = {"_execute", "_prepare_input", "_load_output", "_is_final", "_final_errors"}
     cores = {
         name for name, _ in underscore_names((ROOT / "core/outlive").rglob("*.py"), defined=True)
     }

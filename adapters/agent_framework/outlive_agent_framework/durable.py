@@ -3,8 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar, Unpack
 
-from agent_framework import Agent, MiddlewareFailure
-from agent_framework.exceptions import AgentContentFilterException, ChatClientContentFilterException
+from agent_framework import Agent
 
 from outlive import Durable, Run
 from outlive.adapter import Attempt, DurableSettings, Finished, LedgerLike, as_ledger
@@ -17,11 +16,6 @@ class DurableAgent(Durable):
     """What `durable` returns for an agent. `run.output` is the framework's `AgentResponse`."""
 
     framework = FRAMEWORK
-    _final_errors = (
-        MiddlewareFailure,
-        AgentContentFilterException,
-        ChatClientContentFilterException,
-    )
     _refused_options: ClassVar[Mapping[str, str]] = {
         "messages": "the input is committed with the run.",
         "session": "history and state are kept in the ledger, under the run's thread.",
@@ -41,6 +35,9 @@ class DurableAgent(Durable):
         own_name = agent.name or "agent"
         super().__init__(as_ledger(ledger), own_name if name is None else name, **settings)
         self._names = wiring.Names(self.policies, [agent], late=bool(settings.get("options")))
+
+    def _is_final(self, error: BaseException) -> bool:
+        return wiring.is_guardrails_stop(error)
 
     def _prepare_input(self, input: Any) -> Any:
         return messages.prepare(input)

@@ -15,13 +15,22 @@ from agent_framework import (
     FunctionTool,
     HistoryProvider,
     InMemoryHistoryProvider,
+    MiddlewareFailure,
     RawAgent,
 )
+from agent_framework.exceptions import AgentContentFilterException, ChatClientContentFilterException
 
 from outlive import UsageError
 from outlive.adapter import ToolPolicies
 from outlive_agent_framework import private
 from outlive_agent_framework.history import OutliveHistoryProvider
+
+
+def is_guardrails_stop(error: BaseException) -> bool:
+    """A retry would ask again until it passed. With a cause, the check itself has failed."""
+    if isinstance(error, MiddlewareFailure):
+        return error.__cause__ is None
+    return isinstance(error, AgentContentFilterException | ChatClientContentFilterException)
 
 
 def is_recorded(agent: object) -> TypeGuard[Agent[Any]]:

@@ -100,6 +100,9 @@ class DurableWorkflow(Durable):
     def _is_fresh(self, executor: Executor) -> bool:
         return self._build is not None and not any(executor is one for one in self._lasting)
 
+    def _is_final(self, error: BaseException) -> bool:
+        return isinstance(error, self._final_errors) or wiring.is_guardrails_stop(error)
+
     def _prepare_input(self, input: Any) -> Any:
         start = self.workflow.get_start_executor()
         if input is None or not start.can_handle(WorkflowMessage(input, "input")):

@@ -11,6 +11,7 @@ from agent_framework import (
     FunctionInvocationContext,
     MiddlewareFailure,
     MiddlewareTermination,
+    WorkflowBuilder,
     agent_middleware,
     chat_middleware,
     function_middleware,
@@ -266,7 +267,8 @@ async def test_what_a_tool_tells_middleware_is_told_again_on_replay(world, book)
     assert world.heard() == ["****", "yes"]
 
 
-async def test_a_guardrails_stop_is_not_retried_until_it_passes(world, book, refund):
+@pytest.mark.parametrize("in_a_workflow", [False, True])
+async def test_a_guardrails_stop_is_not_retried_until_it_passes(world, book, refund, in_a_workflow):
     async def guardrail(context, call_next):
         if current_run().attempt == 1:
             raise MiddlewareFailure("Not allowed.")
@@ -274,8 +276,9 @@ async def test_a_guardrails_stop_is_not_retried_until_it_passes(world, book, ref
 
     model, middleware = world.model("desk", REFUND, "Done."), around("refund", guardrail)
     agent = Agent(model, tools=[refund(book)], middleware=[middleware])
+    program = WorkflowBuilder(start_executor=agent).build() if in_a_workflow else agent
     with pytest.raises(MiddlewareFailure):
-        await durable(agent, book, retries=1, backoff=0).run("Go")
+        await durable(program, book, retries=1, backoff=0).run("Go")
     assert world.events == ["desk 0"]
 
 

@@ -105,7 +105,7 @@ class Durable(ABC):
             options,
             self._refused_options,
             on_unknown == "report",
-            _retries(settings, self._final_errors),
+            _retries(settings, self._is_final),
             self._execute,
             self._load_output,
         )
@@ -123,6 +123,10 @@ class Durable(ABC):
     async def _load_output(self, run: Run) -> Any:
         """The framework's result for a completed run, whose `output` is `Finished.stored`."""
         return run.output
+
+    def _is_final(self, error: BaseException) -> bool:
+        """For a stop that its class alone does not show. It is asked about each cause too."""
+        return isinstance(error, self._final_errors)
 
     # What users call
 
@@ -240,7 +244,7 @@ class Durable(ABC):
         return schedules.declare(store, name, self.name, self._prepare_input(input), when)
 
 
-def _retries(settings: DurableSettings, final: tuple[type[Exception], ...]) -> Retries:
+def _retries(settings: DurableSettings, final: Callable[[BaseException], bool]) -> Retries:
     limit = settings.get("retries", 0)
     if not isinstance(limit, int) or limit < 0:
         raise UsageError(f"retries must be 0 or more, not {limit!r}.")

@@ -1,5 +1,6 @@
 """Whether a run that raised is tried again, and which of its recorded errors are tried with it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from outlive.kernel.attempt import Attempt
@@ -11,18 +12,15 @@ class Retries:
     limit: int = 0
     backoff: float = 1
     on: tuple[type[BaseException], ...] = (Exception,)
-    never: tuple[type[BaseException], ...] = ()
-    """How the framework stops a run on purpose: a guardrail, a limit."""
+    stops: Callable[[BaseException], bool] = lambda _: False
+    """Whether the framework stops a run on purpose with this: a guardrail, a limit."""
 
     def is_final(self, error: BaseException) -> bool:
-        return _is(error, self.never)
+        return any(map(self.stops, _behind(error, contexts=False)))
 
     def allow(self, error: BaseException, failures: int) -> bool:
-        return failures <= self.limit and _is(error, self.on) and not self.is_final(error)
-
-
-def _is(error: BaseException, kinds: tuple[type[BaseException], ...]) -> bool:
-    return any(isinstance(cause, kinds) for cause in _behind(error, contexts=False))
+        wanted = any(isinstance(cause, self.on) for cause in _behind(error, contexts=False))
+        return failures <= self.limit and wanted and not self.is_final(error)
 
 
 def _behind(error: BaseException, *, contexts: bool) -> list[BaseException]:
