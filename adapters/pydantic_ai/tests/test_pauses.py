@@ -148,7 +148,7 @@ async def test_an_approver_is_shown_the_model_that_is_a_tools_one_parameter(sqli
     assert world.sent == [Parcel(to="bea")]
 
 
-@pytest.mark.parametrize("intent", [None, "pay:{to}:{cents}"])
+@pytest.mark.parametrize("intent", [None, "pay:{to}", "pay:{to}:{cents}"])
 async def test_an_effect_that_stops_to_ask_is_sent_as_it_was_edited(sqlite_ledger, world, intent):
     @sqlite_ledger.effect(intent=intent)
     async def pay(ctx: RunContext[None], to: str, cents: int) -> str:

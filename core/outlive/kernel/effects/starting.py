@@ -102,7 +102,7 @@ def _lock(tx: Tx, call: Call) -> tuple[Row | None, bool]:
     if row.call is None and row.state in (EffectState.RETRYABLE, EffectState.WAITING):
         return states.move(tx, row, EffectState.FAILED, "its arguments were removed"), False
     if row.state == EffectState.RETRYABLE and _is_displaced(tx, call, row):
-        why = "its run has ended, and a call with other arguments came"
+        why = "it was not sent, and a call with other arguments came"
         return states.move(tx, row, EffectState.FAILED, why), False
     if (
         repeat_after is not None
@@ -150,9 +150,13 @@ def _is_displaced(tx: Tx, call: Call, unsent: Row) -> bool:
 
     A call with the same ones resends it instead, which keeps the service's key.
     """
-    if unsent.run is None or (call.attempt is not None and call.attempt.key == unsent.run):
+    if unsent.run is None:
         return False
-    if tx.get(runs, key=unsent.run).status not in (RunStatus.CANCELLED, RunStatus.COMPLETED):
+    if call.attempt is not None and call.attempt.key == unsent.run:
+        # A try that does not count has only stopped to ask, and the answer may be other arguments.
+        if unsent.tries == unsent.attempt or unsent.due_at or unsent.error:
+            return False
+    elif tx.get(runs, key=unsent.run).status not in (RunStatus.CANCELLED, RunStatus.COMPLETED):
         return False
     return bool(call.differences(call.store.unpack(unsent.call, strict=False)["args"]))
 
