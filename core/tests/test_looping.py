@@ -196,8 +196,8 @@ async def test_calls_that_have_their_answer_go_on_while_others_wait(ledger, pay)
 async def test_calls_and_agents_that_code_starts_in_another_order_get_their_own(ledger, pay):
     async def body(turns, history):
         async def serve(who):
-            inner = await turns.inside("inner", who)
-            said = await reply(inner, f"{who} {current_run().attempt}")
+            async with turns.inside("inner", who) as inner:
+                said = await reply(inner, f"{who} {current_run().attempt}")
             return said, await turns.other_call(Requested("x", "a"), who, lambda: pay(who), TEXTS)
 
         order = ["ann", "bea"][:: 1 if current_run().attempt == 1 else -1]

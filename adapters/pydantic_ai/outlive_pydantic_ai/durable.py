@@ -138,7 +138,7 @@ class DurableAgent(Durable):
         except Exception as error:
             await history.save(so_far())
             if isinstance(error, UnexpectedModelBehavior):
-                await turns.discard()
+                await turns.discard(error)
             raise
         await replay.finish.aio()
         output, said = result.output, so_far()

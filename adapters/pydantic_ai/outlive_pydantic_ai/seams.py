@@ -48,12 +48,11 @@ def _wrap_iter() -> None:
         name, earlier = agent.name or "agent", list(given.get("message_history") or ())
         last = MESSAGES.message(prompt or "") if prompt or not earlier else earlier.pop()
         traits = [*map(MESSAGES.identify, earlier), given.get("instructions")]
-        turns = await root.turns.inside(
-            name, MESSAGES.identify(last), context=given.get("deps"), traits=traits
-        )
-        acting = Acting(name, f"{root.run_id}/{turns.place.name}", turns, root.policies)
-        async with wired(acting, agent, prompt, given) as run:
-            yield run
+        input, deps = MESSAGES.identify(last), given.get("deps")
+        async with root.turns.inside(name, input, context=deps, traits=traits) as turns:
+            acting = Acting(name, f"{root.run_id}/{turns.place.name}", turns, root.policies)
+            async with wired(acting, agent, prompt, given) as run:
+                yield run
 
     @functools.wraps(stock)
     def iter(agent: Agent[Any, Any], user_prompt: Any = None, **given: Any) -> Any:

@@ -1,6 +1,7 @@
 """Runs: their input, history, output and stream, and what is refused."""
 
 import asyncio
+import contextlib
 from dataclasses import dataclass, replace
 from decimal import Decimal
 
@@ -17,6 +18,7 @@ from pydantic_ai import (
     SystemPromptPart,
     TextPart,
     Tool,
+    ToolCallPart,
     UnexpectedModelBehavior,
     UsageLimitExceeded,
     UsageLimits,
@@ -196,3 +198,26 @@ async def test_the_next_run_hears_the_truth_of_a_reply_whose_call_failed(sqlite_
     first, *others = world.heard()
     assert first == "open" and len(others) == 2 and "open" in others
     assert "was done" in str(others) and "paid ann 100" in str(others)
+
+
+async def test_an_inner_agent_that_fails_is_retried_from_where_it_was(sqlite_ledger, world, pay):
+    replies = iter([PAY, None, ("pay", {}), ("pay", {"to": "bea"}), "Paid."])
+
+    def flaky(messages, info):
+        if (step := PAY if len(messages) == 1 and world.sent else next(replies)) is None:
+            raise ModelHTTPError(503, "flaky")
+        return ModelResponse([TextPart(step) if step == "Paid." else ToolCallPart(*step)])
+
+    clerk = Agent(FunctionModel(flaky), name="clerk", tools=[sqlite_ledger.effect(pay)], retries=0)
+
+    async def delegate() -> str:
+        with contextlib.suppress(ModelHTTPError):
+            return (await clerk.run("Pay")).output
+        return (await clerk.run("Pay")).output
+
+    desk = Agent(world.model(("delegate", {}), "Done."), name="desk", tools=[delegate])
+    agent = durable(desk, sqlite_ledger)
+    with pytest.raises(UnexpectedModelBehavior):
+        await agent.run("Go", run_id="r")
+    assert ((await agent.resume("r")).text, world.heard()) == ("Done.", ["Paid."])
+    assert world.sent == [("ann", 100), ("bea", 100)]

@@ -2,8 +2,9 @@
 
 import asyncio
 import contextlib
+import functools
 from collections.abc import AsyncIterator, Collection, Sequence
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from outlive import values
 from outlive.base import background
@@ -15,6 +16,7 @@ from outlive.kernel.conversing import History, Requested
 from outlive.kernel.entries import Codec, Entry
 from outlive.kernel.places import Place
 from outlive.kernel.replay import Replay
+from outlive.kernel.trail import Spot
 from outlive.runs.model import StepKind
 from outlive.usage.model import ModelUsage
 
@@ -30,6 +32,16 @@ class Replies(Codec[R]):
 
     def usage(self, reply: R) -> ModelUsage:
         raise NotImplementedError
+
+
+class _Failed(NamedTuple):
+    """An inner agent that has raised."""
+
+    loop: "Loop[Any]"
+    spot: Spot
+    error: Exception
+    retries: Sequence[object]
+    """The requests that go on in its place."""
 
 
 class Loop(Calls, Generic[R]):
@@ -65,25 +77,43 @@ class Loop(Calls, Generic[R]):
         self._saving: asyncio.Task[None] | None = None
         self._new: str | None = None
         """The key of the latest reply, if this attempt has asked for it."""
+        self._failed: list[_Failed] = []
 
+    @contextlib.asynccontextmanager
     async def inside(
         self, name: str, input: Any = None, *, context: Any = None, traits: Any = None
-    ) -> "Loop[R]":
-        """For an agent that a tool or a hook runs.
+    ) -> AsyncIterator["Loop[R]"]:
+        """Around an agent that a tool or a hook runs.
 
         A record is its own only if that has its name and its `input`. Its `context` and `traits`
         may hold what varies, so they only tell apart agents that are otherwise equal.
         """
         replay, label = self.replay, f"agent {name!r}"
-        here = replay.attempt.locate() or replay.root
-        # The run's own context is the same for all, and is as far as their siblings have got.
-        own = None if context is replay.context.value else context
-        hint = digest(_outline(own), _outline(traits)).hex()[:16]
-        request = digest_of([name, input])
-        spot = await replay.match_hinted.aio(label, request, hint, lambda: here.key("agent"), here)
+        here, request = replay.attempt.locate() or replay.root, digest_of([name, input])
+
+        def hint() -> str:
+            # The run's own context is the same for all, and is as far as their siblings have got.
+            own = None if context is replay.context.value else context
+            return digest(_outline(own), _outline(traits)).hex()[:16]
+
+        asked = here.name, request, hint()
+        # Started afresh, a model would not know what its tools have sent. So a retry goes on.
+        again = next((one for one in self._failed if asked in one.retries), None)
+        if again is None:
+            key = functools.partial(here.key, "agent")
+            spot = await replay.match_hinted.aio(label, request, asked[2], key, here)
+        else:
+            self._failed.remove(again)
+            spot = again.spot
         inner = Loop(replay, name, self._replies, place=spot.inside())
         inner._contexts, inner._context = self._contexts, self._context_of(context)
-        return inner
+        try:
+            yield inner
+        except Exception as error:
+            has_sent = any(mark.sent for mark in replay.attempt.trail.under(inner.place.id))
+            retries = [asked, (here.name, request, hint())] if has_sent else []
+            self._failed.append(_Failed(inner, spot, error, retries))
+            raise
 
     async def recorded(self, tools: Collection[str]) -> R | None:
         """The next reply, or None if the model is to be asked. `tools` are those on offer now."""
@@ -145,13 +175,15 @@ class Loop(Calls, Generic[R]):
         self._new = entry.key
         return self._take(entry, reply)
 
-    async def discard(self) -> None:
+    async def discard(self, error: Exception | None = None) -> None:
         """The framework has found the latest reply malformed, so a retry is to get another.
 
-        It does nothing once a call of that reply has begun.
+        It does nothing once a call of that reply has begun. If `error` came from an agent
+        inside this one, the reply is that agent's.
         """
-        if self._new is not None and not (self._has_begun or self.replay.attempt.halted):
-            key = _discarded(self._new)
+        loop = next((failed.loop for failed in self._failed if failed.error is error), self)
+        if loop._new is not None and not (loop._has_begun or self.replay.attempt.halted):
+            key = _discarded(loop._new)
             await self.replay.attempt.record.aio(key, None, kind=StepKind.NOTE, name="discarded")
 
     def _next_key(self) -> str:
