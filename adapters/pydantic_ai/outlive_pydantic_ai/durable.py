@@ -55,16 +55,7 @@ _THREAD = "the run's thread is its history"
 
 
 class DurableAgent(Durable):
-    """Durable runs of an agent, which is not changed and can still be run by itself.
-
-    Args:
-        agent: Its tools, and those of the agents that it runs, are recorded and guarded.
-        ledger: Or a path or URL.
-        name: By default the agent's.
-        keep: Fields of `deps` that tools change, and that must come back whole on replay.
-        later: Tools that `effects=` or `read_only=` names, and that only appear during a run.
-        **settings: Those of every `durable`. `options(run)` gives keywords of `Agent.run`.
-    """
+    """What `durable` returns."""
 
     framework = FRAMEWORK
     _final_errors = (UsageLimitExceeded, ContentFilterError, RunCancelled)
@@ -155,7 +146,26 @@ class DurableAgent(Durable):
         return _RESULT.validate_python(run.output | thread | ids | output)
 
 
-durable = DurableAgent
+def durable(
+    agent: AbstractAgent[Any, Any],
+    ledger: LedgerLike = None,
+    *,
+    name: str | None = None,
+    keep: Collection[str] = (),
+    later: Collection[str] = (),
+    **settings: Unpack[DurableSettings],
+) -> DurableAgent:
+    """Durable runs of an agent, which is not changed and can still be run by itself.
+
+    Args:
+        agent: Its tools, and those of the agents that it runs, are recorded and guarded.
+        ledger: Or a path or URL.
+        name: By default the agent's.
+        keep: Fields of `deps` that tools change, and that must come back whole on replay.
+        later: Tools that `effects=` or `read_only=` names, and that only appear during a run.
+        **settings: Those of every `durable`. `options(run)` gives keywords of `Agent.run`.
+    """
+    return DurableAgent(agent, ledger, name=name, keep=keep, later=later, **settings)
 
 
 def _tools(
