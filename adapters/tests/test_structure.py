@@ -1,6 +1,7 @@
 """The adapters are laid out alike, and reach core only where it is meant to be reached."""
 
 import ast
+import functools
 import re
 from pathlib import Path
 
@@ -60,12 +61,16 @@ def underscore_names(paths, *, defined):
             yield from ((alias.name, False) for alias in node.names if node.module == "outlive")
 
 
+@functools.cache
+def names_of_core():
+    paths = (ROOT / "core/outlive").rglob("*.py")
+    return {name for name, _ in underscore_names(paths, defined=True)}
+
+
 @pytest.mark.parametrize("package", PACKAGES, ids=lambda package: package.name)
 def test_an_adapter_uses_no_private_name_of_core_but_the_hooks_of_a_subclass(package):
     hooks = {"_execute", "_prepare_input", "_load_output", "_is_final", "_final_errors"}
-    cores = {
-        name for name, _ in underscore_names((ROOT / "core/outlive").rglob("*.py"), defined=True)
-    }
+    cores = names_of_core()
     private = {name for name in cores - hooks if name.startswith("_") and not name.endswith("__")}
     assert {"_store", "_policies"} <= private
     own = {name for name, _ in underscore_names(package.glob("*.py"), defined=True)}

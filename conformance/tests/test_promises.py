@@ -7,7 +7,12 @@ from outlive_conformance.scenario import LEDGERS, Case, Cell, everything
 from outlive_conformance.suite import cells
 
 FRAMEWORKS = list(harnesses.KNOWN)
-SCENARIOS = [name for name, one in everything().items() if not one.fault]  # see test_faults.py
+QUICK = ["refund-once", "approved", "across-frameworks", "memory-is-shared"]
+SCENARIOS = [
+    pytest.param(name, marks=[] if name in QUICK else [pytest.mark.slow])
+    for name, one in everything().items()
+    if not one.fault  # see test_faults.py
+]
 
 
 @pytest.mark.parametrize("scenario", SCENARIOS)
