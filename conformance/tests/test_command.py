@@ -42,8 +42,8 @@ def outlive(*arguments):
 def test_the_demo_counts_two_refunds_on_each_stock_backend_and_one_on_outlive():
     result = outlive("demo")
     assert result.exit_code == 0
-    assert re.findall(r"refunds made +(\d) +(\d)", result.output) == [("2", "1")] * 3
-    assert result.output.count("refund:17, receipt-0001") == 3
+    assert re.findall(r"refunds made +(\d) +(\d)", result.output) == [("2", "1")] * 5
+    assert result.output.count("refund:17, receipt-0001") == 5
 
 
 def test_the_demo_names_the_command_that_installs_a_missing_framework(monkeypatch):

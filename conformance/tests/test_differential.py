@@ -50,7 +50,12 @@ def sites(request):
     return request.getfixturevalue("files" if request.param == "sqlite" else "schemas")
 
 
-@pytest.mark.parametrize(("framework", "name"), PROGRAMS)
+# On PostgreSQL every kill waits for a lease, so it gets a third. The command runs them all.
+@pytest.mark.parametrize(
+    ("sites", "framework", "name"),
+    [*(("sqlite", *one) for one in PROGRAMS), *(("postgres", *one) for one in PROGRAMS[::3])],
+    indirect=["sites"],
+)
 def test_a_program_ends_as_on_the_stock_runner(framework, name, sites):
     driver, programs = LOADED[framework]
     results = list(compare(driver, programs[name], sites))

@@ -7,7 +7,7 @@ from outlive_conformance.scenario import LEDGERS, Case, Cell, everything
 from outlive_conformance.suite import cells
 
 FRAMEWORKS = list(harnesses.KNOWN)
-QUICK = ["refund-once", "approved", "across-frameworks", "memory-is-shared"]
+QUICK = ["refund-once", "across-frameworks", "memory-is-shared"]
 SCENARIOS = [
     pytest.param(name, marks=[] if name in QUICK else [pytest.mark.slow])
     for name, one in everything().items()
