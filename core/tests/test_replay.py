@@ -596,3 +596,28 @@ async def test_only_the_codes_own_time_makes_a_later_replay_more_patient(ledger,
             await job.run(run_id="r")
     assert clock.now >= trail.PATIENCE + 1
     assert seen == [trail.PATIENCE, trail.PATIENCE, trail.PATIENCE + 2]
+
+
+async def test_a_fallback_stays_left_behind_when_the_error_that_said_so_is_replaced(
+    ledger, impatient
+):
+    def reserve():
+        if current_run().attempt < 3:
+            raise ConnectionError
+
+    async def steps():
+        run = current_run()
+        try:
+            await run.step.aio("reserve", reserve)
+        except ConnectionError:
+            if is_first():
+                await run.step.aio("look elsewhere", str)
+            raise
+        if run.attempt == 3:
+            raise ConnectionError
+
+    @ledger.job(retries=3, backoff=0)
+    async def job(_):
+        await asyncio.create_task(steps())
+
+    assert (await job.run()).attempt == 4

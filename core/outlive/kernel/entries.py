@@ -179,6 +179,7 @@ class Entry:
 
     def forget_error(self) -> Flow[None]:
         """For work that is tried again, and whose result is stored elsewhere."""
+        self.attempt.trail.carry_excuses(self.key)
         yield from self.attempt.forget(self.key)
         self.attempt.raised.pop(self.key, None)
         self.replaces = False
@@ -186,6 +187,8 @@ class Entry:
             mark.error = mark.doubtful = False
 
     def _write(self, value: Any, kind: StepKind, **about: Any) -> Flow[Any]:
+        if self.replaces:
+            self.attempt.trail.carry_excuses(self.key)
         attempt, trace = self.attempt, self.attempt.trail.trace(self.spot)
         about.update(kind=kind, name=self._name, request=self._request, replaces=self.replaces)
         try:

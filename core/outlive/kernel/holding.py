@@ -267,8 +267,9 @@ def rests_on(attempt: Attempt, spot: Spot, seen: Order, *, is_fatal: bool = Fals
     later = [mark for mark in after if mark.owed]
     if spot.sequential and any(m.trace.sequential and (m.pins or m.result) for m in later):
         return True
-    # What another call has only asked cannot be paid twice. If it is gone, that call has diverged.
-    pins = [m for m in later if m.sent or (m.pins and m.trace.scope in place.path)]
+    # What another tool call has only asked cannot be paid twice. If it is gone, that has diverged.
+    own = [each.id for each in place.and_outers() if each.call_id][-1:] or place.path[:1]
+    pins = [mark for mark in later if mark.sent or (mark.pins and own[0] in mark.trace.path)]
     doubt = Doubt(place, f"{spot.key} {seen}", pins)
     if attempt.has_record(_stands(doubt)):
         return True

@@ -77,6 +77,8 @@ class Mark:
     """Code need not come to it again: a change to the plan, or a wait for a time or an event."""
     refused: bool = False
     excused: bool = False
+    excuses: tuple[str, ...] = ()
+    """The keys that its traces say are left behind."""
     owed: bool = False
     """This attempt has yet to come to it."""
     queued: bool = False
@@ -141,7 +143,7 @@ class Record:
         trace = Trace.unpack(packed)
         mark = self.marks.setdefault(trace.key, Mark(trace, trace.order, label))
         mark.update(trace)
-        mark.label = label
+        mark.label, mark.excuses = label, (*mark.excuses, *trace.excuses)
         for key in trace.excuses:
             self._excused[key] = max(trace.order, self._excused.get(key, trace.order))
         return mark

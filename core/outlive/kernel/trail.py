@@ -223,6 +223,13 @@ class Trail(Owing):
         with self._lock:
             self._excuses += unstored.excuses
 
+    def carry_excuses(self, key: str) -> None:
+        """Its row is about to go, so the next trace has to say what that one did."""
+        with self._lock:
+            if (mark := self.marks.get(key)) is not None:
+                keys, mark.excuses = mark.excuses, ()
+                self._excuses += [k for k in keys if k in self.marks and self.marks[k].excused]
+
     def add(self, spot: Spot, trace: Trace) -> Mark:
         """The mark for a trace that has been committed. The caller says what it stands for."""
         with self._lock:
@@ -233,7 +240,7 @@ class Trail(Owing):
                 self._release(mark)
                 mark.update(trace._replace(path=mark.trace.path, scope=mark.trace.scope))
                 self._hold(spot.key, trace.request, trace.hint)
-            mark.excused = False
+            mark.excused, mark.excuses = False, (*mark.excuses, *trace.excuses)
             return mark
 
     def add_wait(self, spot: Spot, trace: Trace, wait: Wait) -> None:
