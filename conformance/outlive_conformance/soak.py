@@ -44,7 +44,7 @@ class Load:
     frameworks: Sequence[str]
     """They share out the runs and the workers."""
     backend: str = "postgres"
-    workers: int = 4
+    workers: int = 5
     runs: int = 2000
     kill_every: float = 1
     seed: int = 0
@@ -216,7 +216,7 @@ def main(
         list[str] | None, typer.Option(help="By default all that are installed, side by side.")
     ] = None,
     backend: Annotated[str, typer.Option(help="postgres, or sqlite with no restart.")] = "postgres",
-    workers: Annotated[int, typer.Option(min=1)] = 4,
+    workers: Annotated[int, typer.Option(min=1)] = 5,
     runs: Annotated[int, typer.Option(min=1)] = 2000,
     kill_every: Annotated[float, typer.Option(min=0.05, help="Seconds between kills.")] = 1,
     seed: Annotated[int, typer.Option(help="Chooses which workers die.")] = 0,
