@@ -621,3 +621,28 @@ async def test_a_fallback_stays_left_behind_when_the_error_that_said_so_is_repla
         await asyncio.create_task(steps())
 
     assert (await job.run()).attempt == 4
+
+
+async def test_a_fallback_stays_left_behind_when_the_write_that_said_so_is_cancelled(
+    ledger, impatient
+):
+    async def reserve():
+        if is_first():
+            raise ConnectionError
+        if current_run().attempt == 2:
+            asyncio.current_task().cancel()  # which strikes while the result is being written
+
+    async def steps():
+        try:
+            await current_run().step.aio("reserve", reserve)
+        except ConnectionError:
+            await current_run().step.aio("look elsewhere", str)
+            raise
+
+    @ledger.job(retries=2, backoff=0)
+    async def job(_):
+        [outcome] = await asyncio.gather(steps(), return_exceptions=True)
+        if outcome is not None:
+            raise Outage from outcome
+
+    assert (await job.run()).attempt == 3

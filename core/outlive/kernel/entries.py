@@ -193,7 +193,7 @@ class Entry:
         about.update(kind=kind, name=self._name, request=self._request, replaces=self.replaces)
         try:
             done = yield from attempt.record.flow(self.key, value, trace=trace, **about)
-        except Exception:
+        except BaseException:  # a cancelled write may be committed, but is then replaced
             attempt.trail.take_back(trace)
             raise
         mark = attempt.trail.add(self.spot, trace)
