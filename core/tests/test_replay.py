@@ -646,3 +646,26 @@ async def test_a_fallback_stays_left_behind_when_the_write_that_said_so_is_cance
             raise Outage from outcome
 
     assert (await job.run()).attempt == 3
+
+
+@pytest.mark.parametrize("error", [None, ValueError])
+async def test_steps_that_end_at_once_are_seen_as_a_replay_sees_them(ledger, error):
+    seen = []
+
+    async def end(number):
+        if error:
+            raise error
+
+    @ledger.job
+    async def job(_):
+        steps = [asyncio.create_task(current_run().step.aio("end", end, n)) for n in range(6)]
+        pending, rounds = steps, []
+        while pending:
+            done, pending = await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
+            rounds.append(sorted((steps.index(one), bool(one.exception())) for one in done))
+        seen.append(rounds)
+        await current_run().ask.aio("Go on?")
+
+    ledger.waits.answer((await job.run(run_id="r")).waits[0], "yes", by="ann")
+    assert (await job.resume("r")).status == "completed"
+    assert seen[0] == seen[1]

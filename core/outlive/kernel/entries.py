@@ -244,16 +244,14 @@ class Entry:
             if inner.halted:
                 raise attempt.halts.halt(inner) from error
             if errors:
-                yield from self.keep_error.flow(error)
-                yield from holding.in_turn(attempt, self.spot)
+                yield from self._hand_over(self.keep_error.flow(error))
             raise
         yield from holding.settle(attempt, inner, self.spot.label)
         if not codec.stands(value):
             return value
         try:
-            yield from self.keep.flow(codec.dump(value))
-            if self._kind is not StepKind.NOTE:
-                yield from holding.in_turn(attempt, self.spot)
+            commit = self.keep.flow(codec.dump(value))
+            yield from commit if self._kind is StepKind.NOTE else self._hand_over(commit)
         except UnstorableValue as error:
             if errors:
                 yield from self.keep_error.flow(error)
@@ -264,6 +262,15 @@ class Entry:
                 yield from self.keep_cancellation(error, began)
             raise
         return value
+
+    def _hand_over(self, commit: Flow[Any]) -> Flow[None]:
+        def in_turn() -> Flow[None]:
+            yield from commit
+            yield from holding.in_turn(self.attempt, self.spot)
+
+        # Code races steps. A framework waits for all the calls of a reply.
+        is_step = self._kind is StepKind.STEP
+        return holding.in_line(self.attempt, self.spot, in_turn()) if is_step else in_turn()
 
     def load(self, codec: Codec[T], found: Recorded) -> T:
         """A value comes back as it was, or the run stops."""

@@ -8,6 +8,7 @@ import asyncio
 import contextlib
 import functools
 import time
+from collections import deque
 from collections.abc import Callable
 
 from outlive.base import flow
@@ -149,6 +150,34 @@ def in_turn(
         put_off_cancellation()
     finally:
         trail.passed(spot.key)
+
+
+def in_line(attempt: Attempt, spot: Spot, commit: Flow[None]) -> Flow[None]:
+    """Commit a step's new outcome, and hand it over as a replay will: alone, and in its order.
+
+    Otherwise two that end at once would both win their race, and on replay only one.
+    """
+    if spot.sequential or not (yield from flow.can_wait()):
+        return (yield from commit)
+    trail, scope, ticket = attempt.trail, spot.place.scope, object()
+    line = trail.lines.setdefault(scope, deque())
+    line.append(ticket)
+    try:
+        yield from commit
+        try:
+            # One that does not move may be on a loop that is blocked until this thread ends.
+            first = None
+            while first is not (first := line[0]) and first is not ticket:
+                yield from trail.bells.wait(ticket, lambda: line[0] is ticket, trails.PATIENCE)
+            for _ in range(_TICKS if trail.handed.get(scope) not in (None, strand()) else 0):
+                yield from flow.sleep(0)
+        except asyncio.CancelledError:
+            if attempt.halted:
+                raise
+            put_off_cancellation()
+        trail.handed[scope] = strand()
+    finally:
+        trail.leave(line, ticket)
 
 
 def put_off_cancellation() -> None:

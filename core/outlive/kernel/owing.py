@@ -30,6 +30,10 @@ class Owing:
         """Whether anything has been owed at all. In most first attempts nothing is."""
         self.served: dict[str, object] = {}
         """By scope, the task or thread that was last handed an outcome from the record."""
+        self.lines: dict[str, deque[object]] = {}
+        """By scope, a ticket for each new outcome that is on its way to the code."""
+        self.handed: dict[str, object] = {}
+        """Like `served`, for those."""
         self._lock = threading.RLock()
         self._entered: set[str] = set()
         self._owed: Counter[str] = Counter()
@@ -155,6 +159,12 @@ class Owing:
             while queue and not self.marks[queue[0][1]].queued:
                 heapq.heappop(queue)
             return self.marks[queue[0][1]] if queue else None
+
+    def leave(self, line: deque[object], ticket: object) -> None:
+        with self._lock:
+            line.remove(ticket)
+            if line:
+                self.bells.ring(line[0])
 
     def give_up_order(self, scope: str) -> None:
         """What the others wait for is not coming."""
