@@ -669,3 +669,23 @@ async def test_steps_that_end_at_once_are_seen_as_a_replay_sees_them(ledger, err
     ledger.waits.answer((await job.run(run_id="r")).waits[0], "yes", by="ann")
     assert (await job.resume("r")).status == "completed"
     assert seen[0] == seen[1]
+
+
+async def test_an_error_that_stands_for_a_send_which_is_gone_ends_as_diverged(
+    ledger, send, sent, impatient
+):
+    async def reserve():
+        await current_run().step.aio("reserve", fail_at_first)
+
+    @ledger.job
+    async def job(_):
+        reserving = asyncio.create_task(reserve())
+        if is_first():
+            await asyncio.wait([reserving])
+            await asyncio.create_task(send("mail"))
+        await reserving
+
+    with pytest.raises(ReplayDiverged, match="effect 'send'"):
+        await twice(job)
+    ledger.runs.retry("r", allow_divergence=True, by="ann")
+    assert ((await job.resume("r")).status, sent) == ("completed", ["mail"])

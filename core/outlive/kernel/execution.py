@@ -18,7 +18,7 @@ from outlive.kernel.attempt import Attempt
 from outlive.kernel.current import CurrentRun
 from outlive.kernel.effects.current import sending
 from outlive.kernel.program import Finished, Program
-from outlive.kernel.retrying import errors_to_retry
+from outlive.kernel.retrying import dead_end, errors_to_retry
 from outlive.runs import failures, journal, turns
 from outlive.runs.claims import Claim
 from outlive.runs.model import ReplayDiverged, Run, RunReason, RunStatus
@@ -163,6 +163,8 @@ class Execution:
 
     async def _commit(self, result: Finished | BaseException | None) -> Ending:
         attempt, store, halts = self.attempt, self.attempt.store, self.attempt.halts
+        if isinstance(result, Exception) and not attempt.halted:
+            halts.fault = dead_end(attempt, result)
         if attempt.halted:
             result = None if halts.lost else halts.fault
         if isinstance(result, BaseException) and not isinstance(result, Exception):

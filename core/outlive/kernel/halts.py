@@ -53,6 +53,8 @@ class Halts:
         self.pauses: list[Pause] = []
         self.aside: list[Aside] = []
         """What could not wait for the record. The attempt's end says whether that was met."""
+        self.standing: dict[str, Mark] = {}
+        """By key, errors that stand only because the replay did not come to this without them."""
         self.draining = False
         self.drained = False
         self.on_drain: Callable[[], None] = lambda: None

@@ -300,7 +300,8 @@ def rests_on(attempt: Attempt, spot: Spot, seen: Order, *, is_fatal: bool = Fals
     own = [each.id for each in place.and_outers() if each.call_id][-1:] or place.path[:1]
     pins = [mark for mark in later if mark.sent or (mark.pins and own[0] in mark.trace.path)]
     doubt = Doubt(place, f"{spot.key} {seen}", pins)
-    if attempt.has_record(_stands(doubt)):
+    if pins and attempt.has_record(_stands(doubt)):
+        attempt.halts.standing[spot.key] = pins[0]
         return True
     if not attempt.has_record(_cleared(doubt)) and (
         yield from _until(attempt, around, doubt.unmet)

@@ -4,7 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from outlive.kernel.attempt import Attempt
-from outlive.runs import journal
+from outlive.runs import failures, journal
+from outlive.runs.model import ReplayDiverged
 
 
 @dataclass(frozen=True)
@@ -18,9 +19,9 @@ class Retries:
     def is_final(self, error: BaseException) -> bool:
         return any(map(self.stops, _behind(error, contexts=False)))
 
-    def allow(self, error: BaseException, failures: int) -> bool:
+    def allow(self, error: BaseException, failed: int) -> bool:
         wanted = any(isinstance(cause, self.on) for cause in _behind(error, contexts=False))
-        return failures <= self.limit and wanted and not self.is_final(error)
+        return failed <= self.limit and wanted and not self.is_final(error)
 
 
 def _behind(error: BaseException, *, contexts: bool) -> list[BaseException]:
@@ -53,3 +54,15 @@ def errors_to_retry(attempt: Attempt, failure: BaseException) -> dict[str, str]:
         for key, (error, _, seen) in raised.items()
         if key in fatal or (seen > since and (key not in marks or marks[key].trace.order > acted))
     }
+
+
+def dead_end(attempt: Attempt, failure: Exception) -> ReplayDiverged | None:
+    """If an error that may not be tried again has failed the run, every retry would end alike."""
+    chain = set(map(id, _behind(failure, contexts=False)))
+    for key, mark in attempt.halts.standing.items():
+        if key in attempt.raised and id(attempt.raised[key][0]) in chain:
+            return attempt.divergence(
+                f"it comes to {mark.label} only, if at all, by the error that fails it "
+                f"({failures.describe(failure):.200})"
+            )
+    return None
