@@ -66,9 +66,9 @@ def doubt_is_forgotten() -> None:
     """A resend's "not applied" is believed, though an earlier attempt may have been applied."""
     record = outcomes.record
 
-    def forget(tx: Tx, call: Call, started: Row, outcome: outcomes.Outcome) -> Row:
+    def forget(tx: Tx, call: Call, started: Row, *outcome: Any) -> Row:
         tx.update(effects, {"key": started.key}, doubt=False)
-        return record(tx, call, started, outcome)
+        return record(tx, call, started, *outcome)
 
     _replace(outcomes, "record", forget)
 

@@ -648,17 +648,21 @@ async def test_a_fallback_stays_left_behind_when_the_write_that_said_so_is_cance
     assert (await job.run()).attempt == 3
 
 
-@pytest.mark.parametrize("error", [None, ValueError])
-async def test_steps_that_end_at_once_are_seen_as_a_replay_sees_them(ledger, error):
-    seen = []
+@pytest.mark.parametrize("as_effect", [False, True], ids=["steps", "effects"])
+@pytest.mark.parametrize("failing", [(), (0, 3, 4), range(6)], ids=["none", "some", "all"])
+async def test_work_that_ends_at_once_is_seen_as_a_replay_sees_it(ledger, as_effect, failing):
+    seen, all_begun = [], asyncio.Barrier(6)
 
     async def end(number):
-        if error:
-            raise error
+        await all_begun.wait()
+        if number in failing:
+            raise Refused("No.")
 
     @ledger.job
     async def job(_):
-        steps = [asyncio.create_task(current_run().step.aio("end", end, n)) for n in range(6)]
+        step = functools.partial(current_run().step.aio, "end", end)
+        work = ledger.effect(end) if as_effect else step
+        steps = [asyncio.create_task(work(n)) for n in range(6)]
         pending, rounds = steps, []
         while pending:
             done, pending = await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
@@ -669,6 +673,47 @@ async def test_steps_that_end_at_once_are_seen_as_a_replay_sees_them(ledger, err
     ledger.waits.answer((await job.run(run_id="r")).waits[0], "yes", by="ann")
     assert (await job.resume("r")).status == "completed"
     assert seen[0] == seen[1]
+
+
+@pytest.mark.parametrize("lag", [0, 0.5], ids=["at once", "late"])
+async def test_a_race_has_its_winner_again_though_a_sibling_has_paused(ledger, lag):
+    winners = []
+
+    @ledger.job
+    async def job(_):
+        run, decided, asked = current_run(), asyncio.Event(), asyncio.Event()
+
+        async def quote(way):
+            await asyncio.sleep(lag if way == "road" and not is_first() else 0)
+            return await run.step.aio("quote", answer, way)
+
+        async def answer(way):
+            await (decided.wait() if way == "air" else asyncio.sleep(0))
+            return way
+
+        async def race():
+            await (asyncio.sleep(0) if is_first() else asked.wait())
+            quotes = [asyncio.create_task(quote(way)) for way in ("air", "road")]
+            done, _ = await asyncio.wait(quotes, return_when=asyncio.FIRST_COMPLETED)
+            decided.set()
+            await asyncio.wait(quotes)
+            winners.append(next(one.result() for one in quotes if one in done))
+
+        async def ask():
+            await (decided.wait() if is_first() else asyncio.sleep(0))
+            fail_at_first()
+            try:
+                await run.ask.aio("Go on?")
+            finally:
+                asked.set()
+
+        for end in await asyncio.gather(ask(), race(), return_exceptions=True):
+            if end is not None:
+                raise end
+
+    ledger.waits.answer((await twice(job)).waits[0], "yes", by="ann")
+    assert (await job.resume("r")).status == "completed"
+    assert set(winners) == {"road"}
 
 
 async def test_an_error_that_stands_for_a_send_which_is_gone_ends_as_diverged(

@@ -10,6 +10,7 @@ import functools
 import time
 from collections import deque
 from collections.abc import Callable
+from typing import TypeVar
 
 from outlive.base import flow
 from outlive.base.flow import Flow
@@ -20,6 +21,8 @@ from outlive.kernel.marks import Mark, Order
 from outlive.kernel.places import Place, place_id, strand
 from outlive.kernel.trail import Spot, patience_for
 from outlive.runs.model import Halt, StepKind
+
+T = TypeVar("T")
 
 _POLL = 0.1
 _TICKS = 16
@@ -111,9 +114,10 @@ def in_turn(
 ) -> Flow[None]:
     """Wait until code has seen all that it saw before this outcome. A new outcome comes last.
 
-    So a race has the winner that it had, also if that was a timer.
+    So a race has the winner that it had, also if that was a timer. After a pause the others may
+    have been stopped on their way, so then it halts too rather than go first.
     """
-    trail, scope = attempt.trail, spot.place.scope
+    trail, halts, scope = attempt.trail, attempt.halts, spot.place.scope
     if not trail.has_expected:
         return
     own = trail.marks.get(spot.key)
@@ -128,16 +132,18 @@ def in_turn(
 
     def is_moot() -> bool:
         """The steps ahead of it may be a heartbeat's, which would take as long as they did."""
-        first, is_long = trail.next_up(scope), time.monotonic() - began > 10 * trails.PATIENCE
-        if is_long and own is not None and first is not None and not first.pins:
+        first, waited = trail.next_up(scope), time.monotonic() - began
+        if waited > 10 * trails.PATIENCE and own and first is not None and not first.pins:
             ahead = (mark for mark in trail.owed(scope) if mark.trace.order < own.trace.order)
             trail.excuse(mark for mark in ahead if not (mark.pins or mark.trace.sequential))
-        return bool(attempt.halts.pauses)
+        return bool(halts.pauses) and waited > _POLL
 
     try:
         if earlier() is not None and (yield from flow.can_wait()):
             began = time.monotonic()
             if (yield from _until(attempt, spot.key if own else scope, earlier, is_moot)):
+                if halts.pauses or halts.is_over:
+                    raise halts.halt(spot.place)
                 trail.give_up_order(scope)
         if trail.served.get(scope) not in (None, strand()) and (yield from flow.can_wait()):
             for _ in range(_TICKS):
@@ -152,10 +158,11 @@ def in_turn(
         trail.passed(spot.key)
 
 
-def in_line(attempt: Attempt, spot: Spot, commit: Flow[None]) -> Flow[None]:
-    """Commit a step's new outcome, and hand it over as a replay will: alone, and in its order.
+def in_line(attempt: Attempt, spot: Spot, commit: Flow[T]) -> Flow[T]:
+    """Commit a new outcome, and hand it over as a replay will: alone, and in its order.
 
-    Otherwise two that end at once would both win their race, and on replay only one.
+    Otherwise two that end at once would both win their race, and on replay only one. `commit` has
+    to take its trace before it waits for anything.
     """
     if spot.sequential or not (yield from flow.can_wait()):
         return (yield from commit)
@@ -163,7 +170,7 @@ def in_line(attempt: Attempt, spot: Spot, commit: Flow[None]) -> Flow[None]:
     line = trail.lines.setdefault(scope, deque())
     line.append(ticket)
     try:
-        yield from commit
+        done = yield from commit
         try:
             # One that does not move may be on a loop that is blocked until this thread ends.
             first = None
@@ -176,6 +183,7 @@ def in_line(attempt: Attempt, spot: Spot, commit: Flow[None]) -> Flow[None]:
                 raise
             put_off_cancellation()
         trail.handed[scope] = strand()
+        return done
     finally:
         trail.leave(line, ticket)
 

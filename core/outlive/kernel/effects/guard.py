@@ -174,7 +174,7 @@ class _Guard(Pursuit):
             if isinstance(error, EffectFailed) and (mark := attempt.trail.marks.get(spot.key)):
                 mark.sent, mark.refused = False, True
             if not (self._has_given_way or self.abandoned):
-                yield from entry.keep_error.flow(error)
+                yield from holding.in_line(attempt, spot, entry.keep_error.flow(error))
             raise
         attempt.trail.cover(spot.key)
         return result

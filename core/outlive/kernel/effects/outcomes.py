@@ -59,15 +59,20 @@ def of_error(call: Call, error: BaseException) -> Outcome:
     return Outcome(EffectState.UNKNOWN, "raised", error=text)
 
 
-def record(tx: Tx, call: Call, started: Row, outcome: Outcome) -> Row:
+def trace_of(call: Call) -> str | None:
+    """Its caller sees the result from now on, which orders it among the run's other outcomes."""
+    if call.attempt is None or call.spot is None:
+        return None
+    return call.attempt.trail.trace(call.spot, excuses=False).pack()
+
+
+def record(tx: Tx, call: Call, started: Row, outcome: Outcome, trace: str | None) -> Row:
     """Store the outcome of the attempt that made `started`, and return the effect's row.
 
     No run fences this: a result is evidence, whoever owns the run by now.
     """
     if call.attempt is not None and outcome.state is EffectState.COMPLETED:
         run = call.attempt
-        # Its caller sees the result from now on, which orders it among the run's other outcomes.
-        trace = call.spot and run.trail.trace(call.spot, excuses=False).pack()
         about: dict[str, Any] = {"claim": run.number, "detail": started.key.hex(), "trace": trace}
         journal.note(tx, run.key, StepKind.EFFECT, call.name, **about)
     row = tx.get(effects, key=started.key, lock=True)

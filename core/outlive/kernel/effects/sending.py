@@ -16,7 +16,7 @@ from outlive.effects import states
 from outlive.effects.model import EffectState
 from outlive.effects.tables import effects
 from outlive.errors import DatabaseError, DatabaseUnavailable, UsageError
-from outlive.kernel import context, frameworks
+from outlive.kernel import context, frameworks, holding
 from outlive.kernel.effects import outcomes, starting
 from outlive.kernel.effects.call import Call
 from outlive.kernel.effects.current import Sending, sending
@@ -76,7 +76,10 @@ def send(call: Call, row: Row, body: Body, args: dict[str, Any]) -> Flow[Sent]:
             outcome = outcomes.of_result(call, value, watch.changes())
         else:
             outcome = outcomes.of_error(call, failure)
-        row = yield from _record(call, row, outcome)
+        commit = _record(call, row, outcome)
+        if call.attempt and call.spot and outcome.state is EffectState.COMPLETED:
+            commit = holding.in_line(call.attempt, call.spot, commit)
+        row = yield from commit
     finally:
         heartbeat.drop(lease)
     interrupted = failure is not None and not isinstance(failure, Exception)
@@ -85,12 +88,12 @@ def send(call: Call, row: Row, body: Body, args: dict[str, Any]) -> Flow[Sent]:
 
 
 def _record(call: Call, started: Row, outcome: Outcome) -> Flow[Row]:
-    deadline = time.monotonic() + call.store.database.timeout
+    deadline, trace = time.monotonic() + call.store.database.timeout, outcomes.trace_of(call)
     while True:
         try:
             return (
                 yield from call.store.write(
-                    lambda tx: outcomes.record(tx, call, started, outcome), fenced=False
+                    lambda tx: outcomes.record(tx, call, started, outcome, trace), fenced=False
                 )
             )
         except DatabaseError as error:
@@ -133,7 +136,8 @@ def transact(call: Call, packed: bytes, body: Body) -> Flow[tuple[starting.Start
         done = Outcome(
             EffectState.COMPLETED, "returned", states.pack_result(call.store, call.name, value)
         )
-        return start, Sent(outcomes.record(tx, call, start.row, done), value, passes=True)
+        row = outcomes.record(tx, call, start.row, done, outcomes.trace_of(call))
+        return start, Sent(row, value, passes=True)
 
     try:
         return (yield from call.store.write(all_at_once))
