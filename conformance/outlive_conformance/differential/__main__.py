@@ -25,7 +25,7 @@ def _arguments() -> argparse.ArgumentParser:
         description="Compare programs on `durable` with their runs on the framework's own runner.",
     )
     add = parser.add_argument
-    add("--framework", action="append", help="or a package of your own; default: all three")
+    add("--framework", action="append", help="or a package of your own; default: all five")
     add("--program", action="append", help="a name or a pattern; default: all")
     add("--case", default="*", help="a name or a pattern, such as 'killed:*'")
     add("--backend", choices=["sqlite", "postgres"], default="sqlite")
