@@ -716,6 +716,61 @@ async def test_a_race_has_its_winner_again_though_a_sibling_has_paused(ledger, l
     assert set(winners) == {"road"}
 
 
+@pytest.mark.parametrize("lag", [0, 0.3], ids=["at once", "late"])
+async def test_a_race_has_its_winner_again_after_an_earlier_error_was_tried_again(
+    ledger, send, sent, lag
+):
+    @ledger.job
+    async def job(_):
+        run, decided = current_run(), asyncio.Event()
+        (outage,) = await asyncio.gather(
+            run.step.aio("check", fail_at_first), return_exceptions=True
+        )
+
+        async def answer(way):
+            await (decided.wait() if way == "air" else asyncio.sleep(0))
+            return way
+
+        async def quote(way):
+            await asyncio.sleep(lag if way == "road" and run.attempt == 3 else 0)
+            return await run.step.aio("quote", answer, way)
+
+        if outage:
+            await asyncio.create_task(quote("road"))
+            raise outage
+        quotes = [asyncio.create_task(quote(way)) for way in ("air", "road")]
+        done, _ = await asyncio.wait(quotes, return_when=asyncio.FIRST_COMPLETED)
+        decided.set()
+        await asyncio.wait(quotes)
+        await send(next(one.result() for one in quotes if one in done))
+        await run.ask.aio("Go on?")
+
+    ledger.waits.answer((await twice(job)).waits[0], "yes", by="ann")
+    assert (await job.resume("r")).status == "completed"
+    assert sent == ["road"]
+    assert [step.name for step in ledger.runs.steps("r")].count("quote") == 2
+
+
+async def test_a_timeout_does_not_take_away_a_result_that_the_path_comes_back_to(ledger):
+    @ledger.job
+    async def job(_):
+        run = current_run()
+        (outage,) = await asyncio.gather(
+            run.step.aio("check", fail_at_first), return_exceptions=True
+        )
+
+        async def quote():
+            async with asyncio.timeout(None if outage else 0):
+                return await run.step.aio("quote", lambda: run.attempt)
+
+        quoted = await asyncio.create_task(quote())
+        if outage:
+            raise outage
+        return quoted
+
+    assert (await twice(job)).output == 1
+
+
 async def test_an_error_that_stands_for_a_send_which_is_gone_ends_as_diverged(
     ledger, send, sent, impatient
 ):

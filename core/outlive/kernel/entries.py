@@ -98,7 +98,31 @@ class Entry:
             yield from holding.in_turn(attempt, spot)
         if found.kind in ERRORS:
             raise self._raised(failures.thaw(found.value))
+        is_raced = self._kind is StepKind.STEP and not spot.sequential
+        # It can go last only once the record is met, or it would follow what rests on it.
+        if is_raced and mark and mark.excused and trail.next_up(mark.trace.scope) is None:
+            yield from holding.in_line(attempt, spot, self._rejoin())
         return found
+
+    def _rejoin(self) -> Flow[None]:
+        """The path had left this result behind, and has come to it after all. So it gets a turn."""
+        attempt, trail = self.attempt, self.attempt.trail
+        trail.carry_excuses(self.key)
+        trace = trail.trace(self.spot)
+
+        def write(tx: Tx) -> None:
+            attempt.check(tx)
+            journal.retrace(tx, attempt.key, digest(self.key), trace.pack())
+
+        try:
+            yield from attempt.store.write_for(attempt, write)
+        except BaseException as error:
+            trail.take_back(trace)
+            if attempt.halted or not isinstance(error, asyncio.CancelledError):
+                raise
+            holding.put_off_cancellation()
+        else:
+            trail.add(self.spot, trace)
 
     def _stands(self, error: Recorded) -> Flow[bool]:
         attempt, mark = self.attempt, self.attempt.trail.marks.get(self.key)

@@ -129,6 +129,10 @@ def doubt(tx: Tx, run: bytes, details: Mapping[str, str]) -> None:
         tx.update(steps, {"run": run, "key": digest(key)}, detail=detail)
 
 
+def retrace(tx: Tx, run: bytes, key: bytes, trace: str) -> None:
+    tx.update(steps, {"run": run, "key": key}, trace=trace)
+
+
 def forget(tx: Tx, run: bytes, key: bytes) -> None:
     """The entry stays for people to read, but no replay finds it."""
     tx.update(steps, {"run": run, "key": key}, key=None, trace=None)
