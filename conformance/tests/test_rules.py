@@ -665,6 +665,50 @@ def test_the_error_that_failed_the_run_is_tried_again(anywhere, sibling):
     assert anywhere.sent == ["mail", "ship stock"]
 
 
+@pytest.mark.parametrize(
+    ("desk", "ids"),
+    [(name, "unique") for name in harnesses.KNOWN]
+    # The Agents SDK itself refuses an id that is used again.
+    + [(name, "by position") for name in harnesses.KNOWN if name != "openai-agents"],
+    indirect=["desk"],
+)
+def test_later_calls_get_their_own_results_after_one_of_several_has_failed(desk, ids):
+    rounds = [["pay", "reserve"], ["pay"], ["pay", "reserve"], ["confirm"]]
+
+    async def pay(what: str) -> str:
+        """Send."""
+        desk.sent.append(what)
+        return f"paid in {what}"
+
+    async def reserve(what: str) -> str:
+        """Fail once the other call has returned."""
+        await asyncio.sleep(5 * LATER if first_attempt() else 0)
+        return f"{down_at_first()} in {what}"
+
+    async def model(shown):
+        desk.requests.append(tuple(shown))
+        number = sum(bool(message.calls) for message in shown)
+        if number == len(rounds) or len(desk.requests) > 2 * len(rounds):
+            return Message("model", "Done")
+        prefix = f"{len(desk.requests)}-" if ids == "unique" else "call-"
+        calls = (
+            Call(f"{prefix}{i}", name, {} if name == "confirm" else {"what": f"round {number}"})
+            for i, name in enumerate(rounds[number])
+        )
+        return Message("model", calls=tuple(calls))
+
+    agent = desk.agent(desk.ledger.effect(pay), reserve, confirm, model=model, tool_errors="raise")
+    failed(desk.start(agent))
+    completed(desk.agree(agent, desk.resume(agent)))
+    assert desk.sent == ["round 0", "round 1", "round 2"]
+    due = ["paid in round 0", "stock in round 0", "paid in round 1"]
+    due += ["paid in round 2", "stock in round 2", "yes"]
+    for messages in desk.requests[-1], desk.history(agent):
+        results = [message.text for message in messages if message.role == "tool"]
+        assert len(results) == len(due), results
+        assert all(map(str.__contains__, results, due)), results
+
+
 # replaying and retry_on
 
 

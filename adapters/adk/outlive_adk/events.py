@@ -4,6 +4,7 @@ import copy
 import json
 import re
 from collections.abc import Callable, Collection, Hashable
+from typing import NamedTuple
 
 from google.adk.events import Event
 from google.adk.sessions import Session
@@ -33,6 +34,13 @@ def own_events(session: Session, start: int, agents: Collection[str] = ()) -> li
     ]
 
 
+class Answer(NamedTuple):
+    asked_in: str | None
+    """The id of the event with the call, if there is one in its branch."""
+    branch: str | None
+    call_id: str | None
+
+
 class Repeats:
     """Finds a reply that a retried agent was given again, because a call of it had raised."""
 
@@ -48,6 +56,24 @@ class Repeats:
             return False
         self._open[lane] = calls, {call.id for call in calls}
         return bool(unanswered) and calls == earlier
+
+
+class Answers:
+    """Which calls an event answers. A model may use an id again, so each goes with its event's."""
+
+    def __init__(self) -> None:
+        self._asked_in: dict[Hashable, str] = {}
+
+    def add(self, event: Event) -> None:
+        """Call it with each event in turn."""
+        for call in event.get_function_calls():
+            self._asked_in[event.branch, call.id] = event.id
+
+    def of(self, event: Event) -> list[Answer]:
+        return [
+            Answer(self._asked_in.get((event.branch, response.id)), event.branch, response.id)
+            for response in event.get_function_responses()
+        ]
 
 
 def static_path(path: str) -> str:
@@ -80,10 +106,6 @@ def shape(event: Event, callers: set[str]) -> tuple[Hashable, ...]:
         actions.compaction is None,
         json.dumps(actions.agent_state, sort_keys=True, default=str),
     )
-
-
-def answers_in(event: Event) -> list[Hashable]:
-    return [(event.branch, response.id) for response in event.get_function_responses()]
 
 
 def calls_tools(event: Event) -> bool:

@@ -21,9 +21,10 @@ from outlive.adapter import Attempt, Place
 from outlive_adk import typed
 from outlive_adk.changes import restored, storable
 from outlive_adk.events import (
+    Answer,
+    Answers,
     Repeats,
     ancestors,
-    answers_in,
     calls_tools,
     in_view,
     make_equal,
@@ -94,15 +95,19 @@ class RunSessionService(BaseSessionService):
         kept = {id(event) for event in self._kept}
         self._callers = {static_path(e.node_info.path) for e in own if calls_tools(e)}
         self._unmatched: dict[Hashable, deque[Event]] = defaultdict(deque)
-        self._answered: Counter[Hashable] = Counter()
+        self._answered: Counter[Answer] = Counter()
+        self._answers_by_event: dict[str, list[Answer]] = {}
         state = copy.deepcopy(stored.state)
         self._repeats, stored_twice = Repeats(), Repeats()
+        self._answers, stored_answers = Answers(), Answers()
         for event in own:
             for key in event.actions.state_delta:
                 state.pop(key, None)
             if not stored_twice.has(event) and id(event) not in kept:
                 self._unmatched[shape(event, self._callers)].append(event)
-                self._answered.update(answers_in(event))
+                stored_answers.add(event)
+                self._answers_by_event[event.id] = answers = stored_answers.of(event)
+                self._answered.update(answers)
         state.update(self._undo.before)
         ours = {id(event) for event in events}
         self._theirs = [event for event in stored.events[start:] if id(event) not in ours]
@@ -124,7 +129,19 @@ class RunSessionService(BaseSessionService):
     def has_stored(self, event: Event) -> bool:
         """Whether an earlier attempt has stored this event, which has yet to be appended."""
         is_skipped = event.node_info.path in self._finished
-        return is_skipped or bool(self._unmatched.get(shape(event, self._callers)))
+        return is_skipped or self._stored_as(event) is not None
+
+    def _stored_as(self, event: Event) -> Event | None:
+        """The first that is alike and answers the same calls.
+
+        Results that were stored apart are left over. Given for a later call, they would make ADK
+        hide that call from the model, which would then make it again.
+        """
+        alike = self._unmatched.get(shape(event, self._callers), ())
+        answers = self._answers.of(event)
+        if not any(answer.asked_in for answer in answers):
+            return next(iter(alike), None)
+        return next((one for one in alike if {*self._answers_by_event[one.id]} == {*answers}), None)
 
     def catch_up(self, path: str) -> None:
         """Apply to state what a node did, now that ADK has skipped it."""
@@ -139,9 +156,10 @@ class RunSessionService(BaseSessionService):
             return await self._begin(session, event)
         if self._repeats.has(event):
             return await super().append_event(session, event)
-        if alike := self._unmatched.get(shape(event, self._callers)):
-            make_equal(event, earlier := alike.popleft())
-            self._answered.subtract(answers_in(earlier))
+        if (earlier := self._stored_as(event)) is not None:
+            self._unmatched[shape(event, self._callers)].remove(earlier)
+            self._answered.subtract(self._answers_by_event[earlier.id])
+            make_equal(event, earlier)
         elif self._is_new(event):
             await self._undo.cover(event)
             await typed.keep(self._notes, event)
@@ -149,6 +167,7 @@ class RunSessionService(BaseSessionService):
             if event.output is not None and event.content is None:
                 key, name = f"output {event.id}", event.node_info.name
                 await self._notes.entry(key, name, StepKind.STEP).keep.aio(None)
+        self._answers.add(event)
         return await super().append_event(session, event)
 
     async def _begin(self, session: Session, event: Event) -> Event:
@@ -188,14 +207,15 @@ class RunSessionService(BaseSessionService):
 
     def _without_answered(self, event: Event) -> Event:
         """When one of several calls raises, ADK stores the others' results on their own."""
-        again = {answer for answer in answers_in(event) if self._answered[answer] > 0}
+        again = {answer for answer in self._answers.of(event) if self._answered[answer] > 0}
         if not again or event.content is None:
             return event
         self._answered.subtract(again)
+        ids = {answer.call_id for answer in again}
         parts = [
             part
             for part in event.content.parts or ()
-            if not part.function_response or (event.branch, part.function_response.id) not in again
+            if not part.function_response or part.function_response.id not in ids
         ]
         content = event.content.model_copy(update={"parts": parts}) if parts else None
         return event.model_copy(update={"content": content})
