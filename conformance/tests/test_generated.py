@@ -13,7 +13,18 @@ from hypothesis import HealthCheck, Phase, given, seed, settings
 
 from outlive_conformance.generated import oracle
 from outlive_conformance.generated.forms import FORMS
-from outlive_conformance.generated.grammar import Both, Branch, Retry, Send, Step, Then, Try
+from outlive_conformance.generated.grammar import (
+    Apart,
+    Both,
+    Branch,
+    Case,
+    Outage,
+    Retry,
+    Send,
+    Step,
+    Then,
+    Try,
+)
 from outlive_conformance.generated.trial import Trial
 from outlive_conformance.generated.world import World
 from outlive_conformance.protocol import Outcome
@@ -52,6 +63,13 @@ def test_a_program_sends_one_path_once(form, killed, ledger, url, tmp_path, requ
         assert not faults, "\n".join([*faults, repr(case), *trial.world.lines()])
 
     holds()
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_fallback_in_a_unit_of_its_own_is_left_behind(form, ledger, url, tmp_path):
+    part = Then(Try(Step(failures=1), Apart(Then(Step(), Outage()))), Outage())
+    trial = Trial(Case(((part,),)), form, url, tmp_path, programs.lose_patience)
+    assert trial.faults(ledger) == []
 
 
 DIVERGED = Outcome("failed", "diverged")

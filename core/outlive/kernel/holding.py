@@ -318,7 +318,7 @@ def rests_on(attempt: Attempt, spot: Spot, seen: Order, *, is_fatal: bool = Fals
             raise _step_aside(attempt, doubt)
         return True
     steps = (mark for mark in later if mark.owed and not mark.pins)
-    trail.excuse(mark for mark in steps if mark.trace.scope == place.scope)
+    trail.excuse(mark for mark in steps if place.scope in mark.trace.path)
     return False
 
 
