@@ -48,3 +48,22 @@ def spawn():
     for child in children:
         child.kill()
         child.join()
+
+
+@pytest.fixture
+def sent():
+    return []
+
+
+@pytest.fixture
+def send(ledger, sent):
+    @ledger.effect(intent="send:{what}")
+    async def send(what):
+        sent.append(what)
+
+    return send
+
+
+@pytest.fixture
+def impatient(monkeypatch):
+    monkeypatch.setattr("outlive.kernel.trail.PATIENCE", 0.2)

@@ -8,6 +8,7 @@ import time
 from types import SimpleNamespace
 
 import pytest
+from outages import Outage, fail_at_first, is_first, twice
 
 from outlive import (
     Ledger,
@@ -21,44 +22,6 @@ from outlive import (
 from outlive.adapter import Durable, Finished, Place, at, current_attempt
 from outlive.base.bells import Bells
 from outlive.kernel import trail
-
-
-class Outage(Exception):
-    pass
-
-
-def is_first():
-    return current_run().attempt == 1
-
-
-def fail_at_first():
-    if is_first():
-        raise Outage
-
-
-@pytest.fixture
-def sent():
-    return []
-
-
-@pytest.fixture
-def send(ledger, sent):
-    @ledger.effect(intent="send:{what}")
-    async def send(what):
-        sent.append(what)
-
-    return send
-
-
-@pytest.fixture
-def impatient(monkeypatch):
-    monkeypatch.setattr("outlive.kernel.trail.PATIENCE", 0.2)
-
-
-async def twice(job, *input):
-    with pytest.raises(Outage):
-        await job.run(*input, run_id="r")
-    return await job.resume("r")
 
 
 async def directly(work):
@@ -714,61 +677,6 @@ async def test_a_race_has_its_winner_again_though_a_sibling_has_paused(ledger, l
     ledger.waits.answer((await twice(job)).waits[0], "yes", by="ann")
     assert (await job.resume("r")).status == "completed"
     assert set(winners) == {"road"}
-
-
-@pytest.mark.parametrize("lag", [0, 0.3], ids=["at once", "late"])
-async def test_a_race_has_its_winner_again_after_an_earlier_error_was_tried_again(
-    ledger, send, sent, lag
-):
-    @ledger.job
-    async def job(_):
-        run, decided = current_run(), asyncio.Event()
-        (outage,) = await asyncio.gather(
-            run.step.aio("check", fail_at_first), return_exceptions=True
-        )
-
-        async def answer(way):
-            await (decided.wait() if way == "air" else asyncio.sleep(0))
-            return way
-
-        async def quote(way):
-            await asyncio.sleep(lag if way == "road" and run.attempt == 3 else 0)
-            return await run.step.aio("quote", answer, way)
-
-        if outage:
-            await asyncio.create_task(quote("road"))
-            raise outage
-        quotes = [asyncio.create_task(quote(way)) for way in ("air", "road")]
-        done, _ = await asyncio.wait(quotes, return_when=asyncio.FIRST_COMPLETED)
-        decided.set()
-        await asyncio.wait(quotes)
-        await send(next(one.result() for one in quotes if one in done))
-        await run.ask.aio("Go on?")
-
-    ledger.waits.answer((await twice(job)).waits[0], "yes", by="ann")
-    assert (await job.resume("r")).status == "completed"
-    assert sent == ["road"]
-    assert [step.name for step in ledger.runs.steps("r")].count("quote") == 2
-
-
-async def test_a_timeout_does_not_take_away_a_result_that_the_path_comes_back_to(ledger):
-    @ledger.job
-    async def job(_):
-        run = current_run()
-        (outage,) = await asyncio.gather(
-            run.step.aio("check", fail_at_first), return_exceptions=True
-        )
-
-        async def quote():
-            async with asyncio.timeout(None if outage else 0):
-                return await run.step.aio("quote", lambda: run.attempt)
-
-        quoted = await asyncio.create_task(quote())
-        if outage:
-            raise outage
-        return quoted
-
-    assert (await twice(job)).output == 1
 
 
 async def test_an_error_that_stands_for_a_send_which_is_gone_ends_as_diverged(

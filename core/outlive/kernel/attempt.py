@@ -323,8 +323,19 @@ class Attempt:
             self.check(tx)
             journal.forget(tx, self.key, place)
 
+        yield from self._keep_excuses()
         yield from self.store.write_for(self, write)
         self._recorded.pop(place, None)
+
+    def _keep_excuses(self) -> Flow[None]:
+        """Before a write that has no room for them, and after which no replay would make them."""
+        if (trace := self.trail.excuses_alone()) is not None:
+            about: dict[str, Any] = {"kind": StepKind.NOTE, "name": "left behind", "trace": trace}
+            try:
+                yield from self.record.flow(trace.key, None, **about)
+            except BaseException:
+                self.trail.take_back(trace)
+                raise
 
     @operation
     def step(
@@ -368,6 +379,7 @@ class Attempt:
         """
         if self.halts.was_swallowed:  # only a handler that caught the pause would ask this
             self.proceed()
+        yield from self._keep_excuses()
         trace = self.trail.trace(spot, excuses=False) if spot else None
         question = asking.Question(
             key, kind, payload, tool, args, None, event, after_signal, trace and trace.pack()

@@ -137,8 +137,9 @@ class Entry:
         if doubtful or (seconds is None and mark is not None and mark.doubtful):
             attempt.trail.meet(self.key)
             is_fatal = error.detail == journal.FATAL
-            if not (yield from holding.rests_on(attempt, self.spot, seen, is_fatal=is_fatal)):
-                return False
+            with attempt.trail.doubting(place_id(self._inside)):
+                if not (yield from holding.rests_on(attempt, self.spot, seen, is_fatal=is_fatal)):
+                    return False
         if seconds is None:
             return True
         attempt.trail.cover(self._inside)

@@ -69,7 +69,8 @@ def _owed_in(
 def _ahead_of(attempt: Attempt, spot: Spot) -> Callable[[], Mark | None]:
     """All of the record, unless this very call was approved or begun: then what came before it."""
     own, body = attempt.trail.marks.get(spot.key), place_id(spot.key)
-    on_path = own if own and own.pins and own.trace.request == spot.request else None
+    is_own = own and own.pins and not own.excused and own.trace.request == spot.request
+    on_path = own if is_own else None
 
     def counts(mark: Mark) -> bool:
         return body not in mark.trace.path and (on_path is None or mark.first < on_path.first)
@@ -140,11 +141,14 @@ def in_turn(
 
     try:
         if earlier() is not None and (yield from flow.can_wait()):
-            began = time.monotonic()
-            if (yield from _until(attempt, spot.key if own else scope, earlier, is_moot)):
+            began, verdicts = time.monotonic(), trail.verdicts
+            while (yield from _until(attempt, spot.key if own else scope, earlier, is_moot)):
                 if halts.pauses or halts.is_over:
                     raise halts.halt(spot.place)
-                trail.give_up_order(scope)
+                if trail.doubts == verdicts:
+                    trail.give_up_order(scope)
+                    break
+                verdicts = trail.verdicts  # what it waits for may follow an error in doubt
         if trail.served.get(scope) not in (None, strand()) and (yield from flow.can_wait()):
             for _ in range(_TICKS):
                 yield from flow.sleep(0)
@@ -237,7 +241,7 @@ def judge_aside(attempt: Attempt) -> Flow[None]:
     If the record is met now, this one attempt has come both to them and to it, so they are no
     alternative to anything in it.
     """
-    for who in list(attempt.halts.aside):
+    for who in attempt.halts.aside:  # others may join it meanwhile
         note = _cleared(who)
         if isinstance(who, Rivalry):
             rival = functools.partial(attempt.trail.rival, *who)

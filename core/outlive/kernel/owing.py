@@ -4,6 +4,7 @@ A mark is *owed* from the moment that its place is entered until the replay asks
 skips something around it. `holding.py` says who has to wait for what is owed.
 """
 
+import contextlib
 import heapq
 import threading
 from collections import Counter, defaultdict, deque
@@ -34,6 +35,8 @@ class Owing:
         """By scope, a ticket for each new outcome that is on its way to the code."""
         self.handed: dict[str, object] = {}
         """Like `served`, for those."""
+        self.doubts = self.verdicts = 0
+        """How many errors have waited to learn whether the run acted on them, and how many know."""
         self._lock = threading.RLock()
         self._entered: set[str] = set()
         self._owed: Counter[str] = Counter()
@@ -63,11 +66,7 @@ class Owing:
                 if mark.binds and not mark.owed:
                     mark.owed = True
                     self._owed.update(mark.trace.path)
-                if (mark.owed or (mark.soft and not mark.excused)) and not mark.queued:
-                    mark.queued = self.has_expected = True
-                    heapq.heappush(
-                        self._queues[mark.trace.scope], (mark.trace.order, mark.trace.key)
-                    )
+                self._enqueue(mark)
             place.entered = True
 
     def under(self, id: str) -> list[Mark]:
@@ -144,13 +143,38 @@ class Owing:
                 for id in mark.trace.path:
                     if not self._owed[id]:
                         self.bells.ring(id)
-            if mark.queued and not queued:
-                mark.queued = False
-                self.moves += 1
-                following = self.next_up(mark.trace.scope)
-                self.bells.ring(following.trace.key if following else mark.trace.scope)
+            if not queued:
+                self._dequeue(mark)
 
     # Order
+
+    def _enqueue(self, mark: Mark) -> None:
+        if (mark.owed or (mark.soft and not mark.excused)) and not mark.queued:
+            mark.queued = self.has_expected = True
+            heapq.heappush(self._queues[mark.trace.scope], (mark.trace.order, mark.trace.key))
+
+    def _dequeue(self, mark: Mark) -> None:
+        if mark.queued:
+            mark.queued = False
+            self.moves += 1
+            following = self.next_up(mark.trace.scope)
+            self.bells.ring(following.trace.key if following else mark.trace.scope)
+
+    @contextlib.contextmanager
+    def doubting(self, body: str) -> Iterator[None]:
+        """While an error waits for its siblings, they must not wait for the marks of its body."""
+        with self._lock:
+            self.doubts += 1
+            held = [mark for mark in self.under(body) if mark.queued]
+            for mark in held:
+                self._dequeue(mark)
+        try:
+            yield
+        finally:
+            with self._lock:
+                self.verdicts += 1
+                for mark in held:
+                    self._enqueue(mark)
 
     def next_up(self, scope: str) -> Mark | None:
         """The mark of this scope whose outcome code saw first, of those that it has yet to see."""

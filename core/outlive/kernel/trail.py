@@ -209,6 +209,15 @@ class Trail(Owing):
             spot.anywhere,
         )
 
+    def excuses_alone(self) -> Trace | None:
+        """A trace for those that are not stored yet. It is in no place, so no replay expects it."""
+        with self._lock:
+            pending, self._excuses = tuple(self._excuses), []
+            if not pending:
+                return None
+            order = self.now()
+        return Trace(f"left behind {order}", order, (), "", False, 0, excuses=pending)
+
     def stalled(self, seconds: float) -> None:
         """Those were not the code's time. Counted, each such wait would triple the next."""
         with self._lock:
