@@ -709,6 +709,33 @@ def test_later_calls_get_their_own_results_after_one_of_several_has_failed(desk,
         assert all(map(str.__contains__, results, due)), results
 
 
+@pytest.mark.timeout(60)
+def test_a_failure_ends_the_run_though_an_inner_agent_raises_as_it_is_cancelled(desk):
+    began = []
+
+    async def search() -> str:
+        """Take a while."""
+        began.append(True)
+        try:
+            await asyncio.sleep(25 * LATER if first_attempt() else 0)
+        except asyncio.CancelledError:
+            raise ConnectionError("The search was cut off.") from None
+        return "found"
+
+    async def reserve() -> str:
+        """Fail once the search has begun."""
+        while not began:
+            await asyncio.sleep(LATER)
+        return down_at_first()
+
+    desk.script("Search", use("search"))
+    inner = desk.blueprint(search, name="finder")
+    agent = desk.agent(reserve, agents=[inner], tool_errors="raise")
+    run = failed(desk.start(agent, [use("finder", request="Search"), use("reserve")]))
+    assert "stock is down" in run.error
+    completed(desk.resume(agent))
+
+
 # replaying and retry_on
 
 

@@ -1,5 +1,6 @@
 """Workflow nodes: each try in a place of its own, and each child given only its own record."""
 
+import asyncio
 import contextlib
 import itertools
 from collections.abc import Awaitable, Callable, Iterator
@@ -76,6 +77,9 @@ class Nodes:
                     await self._lanes.notes.keep(UNFINISHED + context.node_path, name, None)
                 raise
             except Exception as error:
+                if (task := asyncio.current_task()) and task.cancelling():
+                    # ADK would wait for ever for its runner, which has stopped, to take the error.
+                    raise asyncio.CancelledError from error
                 await self._failed(context, entry, error, in_graph=in_graph)
                 raise
         if entry.replaces:

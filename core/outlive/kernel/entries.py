@@ -181,8 +181,8 @@ class Entry:
         # A body that failed short of its own record has not shown what it would do.
         is_short = attempt.trail.owes(place_id(self._inside))
         if not (attempt.halts.is_over or is_short or frameworks.is_pause(error)):
+            self._raised(error)  # first, so that a sibling's failure meanwhile has it tried again
             yield from self._write(failures.freeze(error), StepKind.ERROR)
-            self._raised(error)
 
     def recall_error(self) -> Flow[None]:
         """For work that records its errors alone: raise the one that stands, if there is one."""
