@@ -57,8 +57,14 @@ class Nodes:
             invocation.resumability_config = None
 
         async def work() -> None:
-            with at(within), self._waited_for(context, place):
-                await execute()
+            try:
+                with at(within), self._waited_for(context, place):
+                    await execute()
+            except Exception as error:
+                if (task := asyncio.current_task()) and task.cancelling():
+                    # ADK would wait for ever for its runner, which has stopped, to take the error.
+                    raise asyncio.CancelledError from error
+                raise
             if context.interrupt_ids or context.error:
                 self._replay.pass_over(place)
 
@@ -77,9 +83,6 @@ class Nodes:
                     await self._lanes.notes.keep(UNFINISHED + context.node_path, name, None)
                 raise
             except Exception as error:
-                if (task := asyncio.current_task()) and task.cancelling():
-                    # ADK would wait for ever for its runner, which has stopped, to take the error.
-                    raise asyncio.CancelledError from error
                 await self._failed(context, entry, error, in_graph=in_graph)
                 raise
         if entry.replaces:
