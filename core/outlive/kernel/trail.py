@@ -190,10 +190,7 @@ class Trail(Owing):
 
     def trace(self, spot: Spot, *, excuses: bool = True) -> Trace:
         """Leave out the `excuses` if it may not be stored."""
-        place, pending = spot.place, []
-        if excuses and self._excuses:
-            with self._lock:
-                pending, self._excuses = self._excuses, []
+        place, pending = spot.place, self._take_excuses() if excuses else ()
         return Trace(
             spot.key,
             self.now(),
@@ -204,19 +201,22 @@ class Trail(Owing):
             spot.request,
             spot.hint,
             place.claims,
-            tuple(pending),
+            pending,
             spot.follows,
             spot.anywhere,
         )
 
     def excuses_alone(self) -> Trace | None:
         """A trace for those that are not stored yet. It is in no place, so no replay expects it."""
+        if not (pending := self._take_excuses()):
+            return None
+        order = self.now()
+        return Trace(f"left behind {order}", order, (), "", False, 0, excuses=pending)
+
+    def _take_excuses(self) -> tuple[str, ...]:
         with self._lock:
             pending, self._excuses = tuple(self._excuses), []
-            if not pending:
-                return None
-            order = self.now()
-        return Trace(f"left behind {order}", order, (), "", False, 0, excuses=pending)
+            return pending
 
     def stalled(self, seconds: float) -> None:
         """Those were not the code's time. Counted, each such wait would triple the next."""
