@@ -4,27 +4,9 @@ import asyncio
 
 import pytest
 from outages import Outage, fail_at_first, twice
+from races import race
 
 from outlive import EffectError, Refused, ReplayDiverged, current_run
-
-
-async def race(*, late=False):
-    """The way that wins, which is "road" if the record decides."""
-    decided = asyncio.Event()
-
-    async def answer(way):
-        await (decided.wait() if way == "air" else asyncio.sleep(0))
-        return way
-
-    async def quote(way):
-        await asyncio.sleep(0.1 if late and way == "road" else 0)
-        return await current_run().step.aio("quote", answer, way)
-
-    quotes = [asyncio.create_task(quote(way)) for way in ("air", "road")]
-    done, _ = await asyncio.wait(quotes, return_when=asyncio.FIRST_COMPLETED)
-    decided.set()
-    await asyncio.wait(quotes)
-    return next(one.result() for one in quotes if one in done)
 
 
 @pytest.mark.parametrize("in_a_task", [False, True])
@@ -107,7 +89,7 @@ async def test_a_race_keeps_its_winner_while_a_siblings_error_is_in_doubt(
 
         async def shipping():
             await (failed.wait() if run.attempt == 1 else asyncio.sleep(0))
-            await send(await race(late=run.attempt > 1))
+            await send(await race(0.1 if run.attempt > 1 else 0))
 
         async def both():
             for end in await asyncio.gather(checking(), shipping(), return_exceptions=True):
@@ -160,7 +142,7 @@ async def test_a_race_has_its_winner_again_after_an_earlier_error_was_tried_agai
         if outage:
             await asyncio.create_task(run.step.aio("quote", str, "road"))
             raise outage
-        await send(await race(late=run.attempt == 3))
+        await send(await race(0.1 if run.attempt == 3 else 0))
         await run.ask.aio("Go on?")
 
     ledger.waits.answer((await twice(job)).waits[0], "yes", by="ann")

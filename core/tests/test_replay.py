@@ -9,6 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 from outages import Outage, fail_at_first, is_first, twice
+from races import race
 
 from outlive import (
     Ledger,
@@ -646,21 +647,10 @@ async def test_a_race_has_its_winner_again_though_a_sibling_has_paused(ledger, l
     async def job(_):
         run, decided, asked = current_run(), asyncio.Event(), asyncio.Event()
 
-        async def quote(way):
-            await asyncio.sleep(lag if way == "road" and not is_first() else 0)
-            return await run.step.aio("quote", answer, way)
-
-        async def answer(way):
-            await (decided.wait() if way == "air" else asyncio.sleep(0))
-            return way
-
-        async def race():
+        async def racing():
             await (asyncio.sleep(0) if is_first() else asked.wait())
-            quotes = [asyncio.create_task(quote(way)) for way in ("air", "road")]
-            done, _ = await asyncio.wait(quotes, return_when=asyncio.FIRST_COMPLETED)
+            winners.append(await race(0 if is_first() else lag))
             decided.set()
-            await asyncio.wait(quotes)
-            winners.append(next(one.result() for one in quotes if one in done))
 
         async def ask():
             await (decided.wait() if is_first() else asyncio.sleep(0))
@@ -670,7 +660,7 @@ async def test_a_race_has_its_winner_again_though_a_sibling_has_paused(ledger, l
             finally:
                 asked.set()
 
-        for end in await asyncio.gather(ask(), race(), return_exceptions=True):
+        for end in await asyncio.gather(ask(), racing(), return_exceptions=True):
             if end is not None:
                 raise end
 
