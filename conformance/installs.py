@@ -39,7 +39,7 @@ IMPORTS = {
 }
 IN_THE_WHEEL = [
     "outlive/db/migrations/versions/0001_first.py",
-    "outlive/db/migrations/versions/0002_traces.py",
+    "outlive/db/migrations/versions/0002_second.py",
     "outlive/console/templates/",
     *(f"{name}/py.typed" for name in ("outlive", "outlive_conformance", *FRAMEWORKS.values())),
 ]

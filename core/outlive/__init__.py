@@ -46,6 +46,7 @@ from outlive.memory.local import LocalEmbedder
 from outlive.memory.model import EmbeddingFailed, Memory, MemoryConflict
 from outlive.plans.model import Plan, PlanError, PlanStep, PlanStepStatus
 from outlive.retention.model import Removed
+from outlive.runs.limits import Limit
 from outlive.runs.model import (
     Caller,
     NotRetryable,
@@ -64,6 +65,7 @@ from outlive.runs.model import (
 )
 from outlive.schedules.model import Schedule
 from outlive.settings.model import AgentSettings, StaleSettings
+from outlive.usage.budgets import Budget
 from outlive.usage.model import UsageEntry, UsageTotal
 from outlive.waits.model import NoAnswer, Wait, WaitClosed, WaitKind, WaitStatus
 from outlive.worker.worker import Worker
@@ -73,6 +75,7 @@ _moved.install()
 __all__ = [
     "AgentSettings",
     "Applied",
+    "Budget",
     "Caller",
     "ConfigurationError",
     "CurrentEffect",
@@ -92,6 +95,7 @@ __all__ = [
     "Job",
     "LeaseLost",
     "Ledger",
+    "Limit",
     "LocalEmbedder",
     "McpToolError",
     "Memory",

@@ -10,7 +10,7 @@ from outlive.adapter import ModelUsage, StepKind, current_attempt
 def test_model_calls_and_charges_are_counted_once_across_replays(ledger):
     @ledger.job(retries=2, backoff=0)
     def work():
-        used = ModelUsage("small", 100, 20)
+        used = ModelUsage("small", 100, 20, cached_tokens=60, reasoning_tokens=5)
         current_attempt().step("reply", lambda: "hi", kind=StepKind.MODEL, usage=lambda _: used)
         ledger.usage.charge("sms", "0.07")
         ledger.usage.charge("sms", 0.07)
@@ -25,6 +25,8 @@ def test_model_calls_and_charges_are_counted_once_across_replays(ledger):
         "model_calls": 1,
         "input_tokens": 100,
         "output_tokens": 20,
+        "cached_tokens": 60,
+        "reasoning_tokens": 5,
         "amount": Decimal("0.14"),
     }
     assert ledger.usage.total(user="ann") == ledger.scoped("acme").usage.total() == one

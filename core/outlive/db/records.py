@@ -80,6 +80,12 @@ def seconds(span: timedelta | float, what: str) -> float:
     return float(value)
 
 
+def positive(number: object, what: str) -> int:
+    if isinstance(number, bool) or not isinstance(number, int) or not 0 < number < 10**15:
+        raise UsageError(f"{what} must be a whole number from 1 to 10**15, not {number!r}.")
+    return number
+
+
 def member(kind: type[E], value: str, what: str) -> E:
     """The member of `kind` that a user named."""
     try:

@@ -54,6 +54,7 @@ meta = Table(
     Column("id", Integer, primary_key=True, autoincrement=False),
     Column("oldest_build", Integer, nullable=False),
     Column("encryption", Text),  # a `cipher.KeysInUse`; NULL while payloads are written plain
+    Column("handlers", Text),  # who is told of what; here because every write reads this row
 )
 
 # PostgreSQL only: each connection's latest write, read back when the reply to a COMMIT is lost.

@@ -51,6 +51,9 @@ effects = Table(
     Column("updated_at", Double, nullable=False),
     Column("last_seq", Integer, nullable=False),
     Column("reconciler", LargeBinary),  # digest of the `reconcile` that its caller had
+    Column("undoer", LargeBinary),  # likewise of its `undo`
+    Column("undoes", LargeBinary),  # the effect that this one takes back
+    Column("undoing", Text),  # an `Undoing`: how far the effect that takes this one back has got
     one_of("state", EffectState),
     CheckConstraint("(state = 'started') = (owner IS NOT NULL)", name="owner"),
     CheckConstraint("state = 'started' OR doubt = (state = 'unknown')", name="doubt"),

@@ -21,11 +21,13 @@ from outlive.kernel.marks import Order, Trace
 from outlive.kernel.places import Place, at, current_place
 from outlive.kernel.trail import Spot, Trail
 from outlive.runs import journal
+from outlive.runs.bounds import Bounds
 from outlive.runs.claims import Claim
 from outlive.runs.model import Caller, ReplayDiverged, RunReason, StepKind
 from outlive.runs.tables import runs
 from outlive.settings import tables as settings
 from outlive.settings.model import AgentSettings
+from outlive.usage import budgets
 from outlive.usage.model import ModelUsage
 from outlive.usage.tables import count_model_call
 from outlive.waits import asking
@@ -76,6 +78,7 @@ class Attempt:
         self.locate: Callable[[], Place | None] = current_place.get
         """Finds the current place. An adapter that cannot use `at(...)` everywhere replaces it."""
         self.halts = Halts()
+        self.bounds = Bounds(claim.run)
         self.trail = Trail(claim)
         self.raised: dict[str, tuple[BaseException, Spot, Order]] = {}
         """By key, the recorded errors that code has seen in this attempt, and when."""
@@ -175,6 +178,17 @@ class Attempt:
         """
         if self.halts.bars(pauses_too=not beside_pauses):
             raise self.halts.halt(self.locate())
+
+    @operation
+    def afford(self, *, model_call: bool = True) -> Flow[None]:
+        """Call before a new model call. Stops the run if its deadline or its budget forbids one."""
+        if inside_effect.get():  # which has to finish, or it would be unknown
+            return
+        error = self.bounds.overdue()
+        if error is None and self.row.budget is not None:
+            error = yield from self.store.read(lambda tx: self.bounds.exceeded(tx, model_call))
+        if error is not None:
+            self.stop(error)
 
     def park(self, waits: Iterable[Wait]) -> NoReturn:
         """Halt until one of these open waits is answered or expires."""
@@ -307,8 +321,11 @@ class Attempt:
                 detail=detail,
                 trace=trace and trace.pack(),
             )
-            if usage is not None:
-                count_model_call(tx, self.row, digest("usage", self.key.hex(), key), usage)
+            if usage and count_model_call(
+                tx, self.row, digest("usage", self.key.hex(), key), usage
+            ):
+                tokens = usage.input_tokens + usage.output_tokens
+                budgets.spend(tx, self.row, tokens=tokens, model_calls=1)
             return also(tx) if also else None
 
         # Numbering the entry checks the claim under the row's lock, as the fence would.
@@ -352,6 +369,7 @@ class Attempt:
         if (found := self.recorded(key, request=request)) is not None:
             return found.value
         self.proceed()
+        yield from self.afford.flow(model_call=kind is StepKind.MODEL)
         value = yield from call(fn)
         used = usage(value) if usage else None
         yield from self.record.flow(key, value, kind=kind, name=name, request=request, usage=used)

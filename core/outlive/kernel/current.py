@@ -83,6 +83,8 @@ class CurrentRun:
         if place.in_order and spot.key in attempt.trail.record.untraced_calls:
             attempt.diverged(f"step {name!r} stands where an effect was")
         entry = Entry(attempt, spot, StepKind.STEP, name, request=request)
+        if not attempt.has_record(spot.key):
+            yield from attempt.afford.flow(model_call=False)
         work = functools.partial(fn, *args, **kwargs)
         return (yield from entry.perform.flow(work, _AS_IT_IS, cancellations=True))
 

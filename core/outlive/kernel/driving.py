@@ -111,7 +111,7 @@ class Driver:
         locked = tx.get(runs, key=target.key, lock=True)
         if locked != target:
             return _Due()
-        return claims.claim(tx, self._store, locked) or _Due()
+        return claims.claim(tx, self._store, locked, self._agent.terms) or _Due()
 
     def _next(self, tx: Tx, run: Row) -> Row | Run | _Busy:
         """The row of the run to claim, if there is one."""

@@ -30,10 +30,13 @@ from outlive.kernel.program import Finished, Host, Options, Program, store_of
 from outlive.kernel.retrying import Retries
 from outlive.kernel.streaming import RunStream
 from outlive.kernel.tools import declare_tools
+from outlive.runs.limits import Limit
 from outlive.runs.model import Run
+from outlive.runs.terms import Terms
 from outlive.runs.turns import OnWaiting, Request
 from outlive.schedules import api as schedules
 from outlive.schedules.model import Schedule
+from outlive.usage.budgets import Budget
 
 
 class DurableSettings(TypedDict, total=False):
@@ -53,6 +56,11 @@ class DurableSettings(TypedDict, total=False):
     effects: Mapping[str, EffectPolicy] | None
     strict: bool
     read_only: Collection[str]
+    limits: Collection[Limit]
+    deadline: timedelta | float | None
+    """From a run's first start, waits included."""
+    budget: Budget | None
+    undo_on: Collection[Literal["failed", "cancelled"]]
 
 
 class Addressing(TypedDict, total=False):
@@ -108,6 +116,13 @@ class Durable(ABC):
             _retries(settings, self._is_final),
             self._execute,
             self._load_output,
+            Terms.of(
+                settings.get("limits", ()),
+                settings.get("deadline"),
+                settings.get("budget"),
+                settings.get("undo_on", ()),
+            ),
+            ledger._declared,
         )
 
     # What an adapter supplies

@@ -21,7 +21,7 @@ from outlive.kernel.program import Finished, Program
 from outlive.kernel.retrying import dead_end, errors_to_retry
 from outlive.runs import failures, journal, turns
 from outlive.runs.claims import Claim
-from outlive.runs.model import ReplayDiverged, Run, RunReason, RunStatus
+from outlive.runs.model import OutOfBounds, ReplayDiverged, Run, RunReason, RunStatus
 from outlive.runs.status import move
 from outlive.runs.tables import runs
 from outlive.runs.views import pack_outcome, view
@@ -165,6 +165,8 @@ class Execution:
         attempt, store, halts = self.attempt, self.attempt.store, self.attempt.halts
         if isinstance(result, Exception) and not attempt.halted:
             halts.fault = dead_end(attempt, result)
+        if halts.pauses and not halts.is_over:
+            halts.fault = attempt.bounds.overdue()
         if attempt.halted:
             result = None if halts.lost else halts.fault
         if isinstance(result, BaseException) and not isinstance(result, Exception):
@@ -196,7 +198,8 @@ class Execution:
             return Ending(run.model_copy(update={"output": result.output}))
         if result is not None and run.status is RunStatus.QUEUED:
             log.warning("Run %s raised %s, and will be retried", run.id, type(result).__name__)
-        return Ending(run, result if run.status is RunStatus.FAILED else None)
+        raises = run.status is RunStatus.FAILED and not isinstance(result, OutOfBounds)
+        return Ending(run, result if raises else None)
 
     def _end(
         self,
@@ -217,8 +220,8 @@ class Execution:
             return self._fail(tx, turn, run, result, outcome)
         if halts.pauses and not halts.is_over:
             reason = min((pause.reason for pause in halts.pauses), key=_REASONS.index)
-            times = [pause.until for pause in halts.pauses if pause.until is not None]
-            return turns.park(tx, turn, run, reason, min(times, default=None))
+            times = run.deadline_at, *(pause.until for pause in halts.pauses)
+            return turns.park(tx, turn, run, reason, min(filter(None, times), default=None))
         # After a database error, a pause keeps a worker from spinning on this run.
         delay = 1 if halts.lost else 0
         return move(tx, run, RunStatus.QUEUED, RunReason.HANDED_BACK, due_at=tx.now + delay)
@@ -232,4 +235,6 @@ class Execution:
         reason: RunReason | None = None if retries.is_final(error) else RunReason.ERROR
         if isinstance(error, ReplayDiverged):
             reason = RunReason.DIVERGED
+        elif isinstance(error, OutOfBounds):
+            reason = error.reason
         return turns.end(tx, turn, run, RunStatus.FAILED, reason, outcome, failures=failed)

@@ -10,6 +10,7 @@ from outlive.kernel.attempt import Attempt
 from outlive.kernel.current import CurrentRun
 from outlive.kernel.retrying import Retries
 from outlive.runs.model import Run
+from outlive.runs.terms import Terms
 
 Options: TypeAlias = Callable[[CurrentRun], Mapping[str, Any] | Awaitable[Mapping[str, Any]]]
 
@@ -55,6 +56,9 @@ class Program:
     retries: Retries
     execute: Callable[[Attempt, dict[str, Any]], Awaitable[Finished]]
     load_output: Callable[[Run], Awaitable[Any]]
+    terms: Terms
+    declared: Declared
+    """Its ledger's effects, among which an undo looks for their functions."""
 
     def serves(self, run: Row) -> bool:
         return run.agent == self.name and run.version in self.versions

@@ -148,6 +148,7 @@ class Replay:
         if (found := (yield from entry.recall.flow())) is None:
             yield from holding.hold(self.attempt, entry.spot)
             self.attempt.proceed()
+            yield from self.attempt.afford.flow()
         return found
 
     @operation

@@ -15,6 +15,7 @@ from outlive.runs import journal, turns
 from outlive.runs.model import RunReason, RunStatus, StepKind
 from outlive.runs.status import move
 from outlive.runs.tables import contents, runs
+from outlive.runs.terms import Terms
 from outlive.runs.views import pack_outcome
 from outlive.settings import tables as settings
 from outlive.waits.tables import waits
@@ -52,7 +53,7 @@ def needs_isolation(run: Row) -> bool:
     return bool(run.deaths + (run.status == RunStatus.RUNNING) >= DEATHS_BEFORE_ALONE)
 
 
-def claim(tx: Tx, store: Store, run: Row) -> Claim | None:
+def claim(tx: Tx, store: Store, run: Row, terms: Terms) -> Claim | None:
     """Own a due run whose row is locked. None if it has died so often that it is failed instead."""
     alone = needs_isolation(run) and not leases.heartbeat(store.database).holds_any(runs)
     recovered = run.status == RunStatus.RUNNING
@@ -84,6 +85,7 @@ def claim(tx: Tx, store: Store, run: Row) -> Claim | None:
         attempt=run.attempt + 1,
         alone=alone,
         settings_version=pinned.version if pinned else 0,
+        **terms.columns(tx, run),
     )
     if run.attempt == 1:
         return Claim(run, content(), pinned)

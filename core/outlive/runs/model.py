@@ -36,16 +36,23 @@ class RunReason(StrEnum):
     EVENT = "event"
     TIMER = "timer"
     UNKNOWN = "unknown"
+    CHILD = "child"
+    """Stored as `event`, which any build can read, beside the children that it waits for."""
     # Queued
     CRASHED = "crashed"
     HANDED_BACK = "handed_back"
     RETRY = "retry"
     UNSERVED = "unserved"
     """It is due, and no live worker serves its agent at its version."""
+    DELAYED = "delayed"
+    LIMITED = "limited"
+    """A `Limit` has no room for it."""
     # Ended
     ERROR = "error"
     STOPPED = "stopped"
     """A guardrail or a limit ended it on purpose. Stored as no reason, which any build can read."""
+    DEADLINE = "deadline"
+    BUDGET = "budget"
     DIVERGED = "diverged"
     CRASH_LOOP = "crash_loop"
     SUPERSEDED = "superseded"
@@ -163,6 +170,14 @@ class ThreadWaiting(RunError):
 
 class ReplayDiverged(OutliveError):
     """A replay asked for something other than what the run's record has in that place."""
+
+
+class OutOfBounds(OutliveError):
+    """Ends a run at its deadline or its budget. No code of the user's sees it."""
+
+    def __init__(self, message: str, reason: RunReason) -> None:
+        super().__init__(message)
+        self.reason = reason
 
 
 class Halt(BaseException):

@@ -7,6 +7,13 @@ from outlive.runs import journal
 from outlive.runs.model import TRANSITIONS, RunReason, RunStatus, StepKind
 from outlive.runs.tables import runs
 
+_STORED_AS: dict[RunReason | None, RunReason | None] = {
+    RunReason.CHILD: RunReason.EVENT,
+    RunReason.DEADLINE: None,
+    RunReason.BUDGET: None,
+}
+"""A build from before these reasons may share the database, and has to read every row."""
+
 
 def move(
     tx: Tx,
@@ -25,7 +32,8 @@ def move(
         runs,
         run,
         status=status,
-        reason=reason,
+        reason=_STORED_AS.get(reason, reason),
+        stopped_by=reason if reason in (RunReason.DEADLINE, RunReason.BUDGET) else None,
         due_at=due_at,
         owner=owner,
         woken=False,

@@ -70,6 +70,19 @@ runs = Table(
     Column("signal_floor", BigInteger, nullable=False),
     Column("created_at", Double, nullable=False),
     Column("updated_at", Double, nullable=False),
+    Column("parent", LargeBinary),
+    Column("detached", Boolean),  # it outlives its parent's cancellation; else NULL
+    Column("awaits", LargeBinary),  # while it is parked on children: `tag` of each, joined
+    Column("rank", Integer),  # its priority, negated so that an index gives the highest first
+    Column("ready", Boolean),  # it has been seen to be due, and stands in the queue; else NULL
+    Column("held", LargeBinary),  # the bucket that had no room. It waits while `due_at` is NULL
+    Column("has_slots", Boolean),
+    Column("deadline_at", Double),
+    Column("budget", LargeBinary),  # the nearest run that has one: itself, or an ancestor
+    Column("stopped_by", Text),  # a reason that older builds could not read in `reason`
+    Column("undo_on", Text),  # here because any process may cancel it
+    Column("undo", LargeBinary),  # the latest run that undoes it
+    Column("heard", Text),  # JSON: the handlers of the notices that led to it
     one_of("status", RunStatus),
     CheckConstraint("(status = 'running') = (owner IS NOT NULL)", name="owner"),
     Index(None, "turn", "position"),
@@ -78,6 +91,15 @@ runs = Table(
 )
 for _columns in (("agent_key", "due_at"), ("owner",), ("user_key",)):
     partial_index(*runs.c[_columns], where=runs.c[_columns[-1]].is_not(None))
+
+IS_READY = runs.c.ready.is_not(None)
+IS_TIMED = runs.c.ready.is_(None) & runs.c.due_at.is_not(None)
+IS_HELD = runs.c.held.is_not(None) & runs.c.due_at.is_(None)
+partial_index(*runs.c["agent_key", "rank", "tenant", "due_at"], where=IS_READY)
+partial_index(*runs.c["agent_key", "ready", "due_at"], where=IS_TIMED)
+partial_index(*runs.c["held", "rank", "tenant", "created_at"], where=IS_HELD)
+partial_index(*runs.c["parent", "created_at"], where=runs.c.parent.is_not(None))
+partial_index(*runs.c["agent_key", "key"], where=runs.c.awaits.is_not(None))
 
 # Apart from the run's row, which is rewritten at every step.
 contents = Table(
@@ -131,4 +153,34 @@ workers = Table(
     Column("owner", Text, nullable=False),
     Column("due_at", Double, nullable=False),
     Column("started_at", Double, nullable=False),
+)
+
+# A bucket is the runs that one `Limit` counts together. These three are never shown to anyone.
+slots = Table(
+    "outlive_slots",
+    metadata,
+    Column("bucket", LargeBinary, primary_key=True),
+    Column("run", LargeBinary, primary_key=True),
+    Index(None, "run"),
+    info={"run": "run"},
+)
+
+starts = Table(
+    "outlive_starts",
+    metadata,
+    Column("bucket", LargeBinary, primary_key=True),
+    Column("number", BigInteger, primary_key=True),
+    Column("agent", LargeBinary, nullable=False),  # digest of its name
+    Column("until_at", Double, nullable=False),  # when it no longer counts
+    Index(None, "agent", "until_at"),
+)
+
+# One row for each bucket that holds runs back.
+gates = Table(
+    "outlive_gates",
+    metadata,
+    Column("bucket", LargeBinary, primary_key=True),
+    Column("agent", Text, nullable=False),
+    Column("check_at", Double, nullable=False),  # when one of them is to ask again
+    Index(None, "check_at"),
 )

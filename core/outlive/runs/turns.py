@@ -255,6 +255,11 @@ def retry(tx: Tx, store: Store, run: Row, allowed_by: str | None = None) -> Row:
         if allowed_by is not None:
             run = tx.change(runs, run, last_seq=run.last_seq + 1)
             journal.add(tx, run.key, run, StepKind.NOTE, journal.ALLOWED, allowed_by)
-        counts: dict[str, Any] = {"deaths": 0, "deaths_alone": 0, "failures": 0}
+        counts: dict[str, Any] = {
+            "deaths": 0,
+            "deaths_alone": 0,
+            "failures": 0,
+            "deadline_at": None,
+        }
         return move(tx, run, RunStatus.QUEUED, RunReason.RETRY, due_at=tx.now, **counts)
     raise NotRetryable(f"Run {run.id!r} {why}", view(tx, store, run))

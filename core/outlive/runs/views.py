@@ -57,7 +57,7 @@ def is_stopped(row: Row) -> bool:
 
 def _reason(tx: Tx, row: Row) -> Any:
     if is_stopped(row):
-        return RunReason.STOPPED
+        return row.stopped_by or RunReason.STOPPED
     return RunReason.UNSERVED if _is_unserved(tx, row) else row.reason
 
 

@@ -1,4 +1,4 @@
-from sqlalchemy import Column, Double, Index, LargeBinary, Table, Text
+from sqlalchemy import Boolean, Column, Double, Index, LargeBinary, Table, Text
 
 from outlive.db import Payload, metadata
 
@@ -20,6 +20,10 @@ schedules = Table(
     Column("data", Payload, nullable=False),
     Column("due_at", Double),
     Column("last_run_id", Text),
+    Column("paused", Boolean),
+    # For `run_now`, in a process without the code: of the agent that last declared or served it.
+    Column("version", Text),
+    Column("framework", Text),
     Index(None, "due_at"),
     Index(None, "tenant"),
 )

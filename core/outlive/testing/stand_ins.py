@@ -20,6 +20,7 @@ from outlive.kernel.current import CurrentRun
 from outlive.kernel.places import Place, current_place
 from outlive.runs import claims, turns
 from outlive.runs.claims import Claim
+from outlive.runs.terms import NO_TERMS
 from outlive.waits.api import Waits
 from outlive.waits.model import Wait, WaitKind, WaitStatus
 
@@ -96,6 +97,8 @@ def _claim(tx: Tx, store: Store, settings: StandInSettings) -> Claim:
         input=store.pack(None, "input"),
         data=store.pack(settings.get("data"), "data"),
     )
-    claim = claims.claim(tx, store, turns.accept(tx, store, request, turns.OnWaiting.QUEUE))
+    claim = claims.claim(
+        tx, store, turns.accept(tx, store, request, turns.OnWaiting.QUEUE), NO_TERMS
+    )
     assert claim is not None
     return claim

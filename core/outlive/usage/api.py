@@ -1,7 +1,7 @@
 """`ledger.usage`: model calls and the application's own charges, each counted once."""
 
 from datetime import datetime
-from decimal import Decimal, InvalidOperation
+from decimal import Decimal
 from typing import Any
 
 from sqlalchemy import func, select
@@ -12,11 +12,13 @@ from outlive.db import Row, Store, Tx
 from outlive.db.records import PAGE_SIZE, Page, moment, read_page
 from outlive.errors import UsageError
 from outlive.kernel.attempt import current_attempt
+from outlive.runs.family import tree_of
 from outlive.runs.tables import run_key
-from outlive.usage.model import UsageEntry, UsageTotal
+from outlive.usage import budgets
+from outlive.usage.model import UsageEntry, UsageTotal, micros_of
 from outlive.usage.tables import usage
 
-_COUNTS = usage.c["model_calls", "input_tokens", "output_tokens", "micros"]
+_COUNTS = "model_calls", "input_tokens", "output_tokens", "cached_tokens", "reasoning_tokens"
 
 
 class Usage:
@@ -37,7 +39,8 @@ class Usage:
         Inside a run it belongs to that run and its user, and a replay adds nothing. Outside one,
         `key` is what makes a repeat harmless.
         """
-        tenant, attempt, micros = self._store.tenant, current_attempt(), _micros(amount)
+        tenant, attempt = self._store.tenant, current_attempt()
+        micros = micros_of(amount, "A charge")
         check_name(name, "name")
         user = check_optional_name(user, "user") or (attempt.user if attempt else None)
         if key is not None:
@@ -49,7 +52,7 @@ class Usage:
             raise UsageError("Outside a run a charge needs key=, so that a retry counts it once.")
 
         def add(tx: Tx) -> Row:
-            tx.insert(
+            is_new = tx.insert(
                 usage,
                 "ignore",
                 key=row_key,
@@ -65,6 +68,8 @@ class Usage:
                 micros=micros,
                 created_at=tx.now,
             )
+            if is_new and attempt is not None:
+                budgets.spend(tx, attempt.row, micros=micros)
             return tx.get(usage, key=row_key)
 
         row = yield from self._store.write(add)
@@ -77,42 +82,50 @@ class Usage:
         self,
         *,
         run_id: str | None = None,
+        children: bool = True,
         user: str | None = None,
         since: datetime | None = None,
         until: datetime | None = None,
     ) -> Flow[UsageTotal]:
         """The sum of what `list` gives for the same filters: by default, the whole tenant's."""
-        sums = select(*(func.coalesce(func.sum(column), 0) for column in _COUNTS))
-        query = sums.where(*self._filters(run_id, user, since, until))
-        (row,) = yield from self._store.read(lambda tx: tx.tuples(query), single=True)
-        return UsageTotal(**_counts(*map(int, row)))
+        sums = select(*(func.sum(usage.c[name]).label(name) for name in (*_COUNTS, "micros")))
+        query = sums.where(*self._filters(run_id, children, user, since, until))
+        row = yield from self._store.read(lambda tx: tx.first(query), single=True)
+        return UsageTotal(**_counts(row))
 
     @operation
     def list(
         self,
         *,
         run_id: str | None = None,
+        children: bool = True,
         user: str | None = None,
         since: datetime | None = None,
         until: datetime | None = None,
         limit: int = PAGE_SIZE,
         after: str | None = None,
     ) -> Flow[Page[UsageEntry]]:
-        query = select(usage).where(*self._filters(run_id, user, since, until))
+        """Oldest first. A run's include its `children`'s, and theirs."""
+        query = select(usage).where(*self._filters(run_id, children, user, since, until))
         order = [usage.c.created_at, usage.c.key]
         return self._store.read(
             lambda tx: read_page(tx, query, order, _entry, limit=limit, after=after)
         )
 
     def _filters(
-        self, run_id: str | None, user: str | None, since: datetime | None, until: datetime | None
+        self,
+        run_id: str | None,
+        children: bool,
+        user: str | None,
+        since: datetime | None,
+        until: datetime | None,
     ) -> tuple[Any, ...]:
         tenant = self._store.tenant
         if any(time is not None and time.tzinfo is None for time in (since, until)):
             raise UsageError("since= and until= need a time zone.")
         filters = (
             usage.c.tenant == tenant,
-            None if run_id is None else usage.c.run == run_key(tenant, run_id),
+            None if run_id is None else _of_run(run_key(tenant, run_id), children),
             None
             if user is None
             else usage.c.user_key == user_key(tenant, check_name(user, "user")),
@@ -122,27 +135,20 @@ class Usage:
         return tuple(found for found in filters if found is not None)
 
 
-def _micros(amount: Decimal | int | float | str) -> int:
-    try:
-        micros = Decimal(str(amount)).scaleb(6)
-        if micros == micros.to_integral_value() and abs(micros) < 10**18:
-            return int(micros)
-    except InvalidOperation:
-        pass
-    raise UsageError(f"A charge is a number with at most six decimal places, not {amount!r}.")
+def _of_run(run: bytes, children: bool) -> Any:
+    return usage.c.run.in_(select(tree_of(run).c.key)) if children else usage.c.run == run
 
 
-def _counts(model_calls: int, input_tokens: int, output_tokens: int, micros: int) -> dict[str, Any]:
-    return {
-        "model_calls": model_calls,
-        "input_tokens": input_tokens,
-        "output_tokens": output_tokens,
-        "amount": Decimal(micros) / 10**6,
-    }
+def _counts(row: Row) -> dict[str, Any]:
+    counts: dict[str, Any] = {name: int(getattr(row, name) or 0) for name in _COUNTS}
+    return counts | {"amount": Decimal(int(row.micros or 0)) / 10**6}
 
 
 def _entry(row: Row) -> UsageEntry:
-    counts = _counts(row.model_calls, row.input_tokens, row.output_tokens, row.micros)
     return UsageEntry(
-        name=row.name, run_id=row.run_id, user=row.user_id, at=moment(row.created_at), **counts
+        name=row.name,
+        run_id=row.run_id,
+        user=row.user_id,
+        at=moment(row.created_at),
+        **_counts(row),
     )

@@ -1,8 +1,9 @@
 from dataclasses import dataclass
 from datetime import datetime
-from decimal import Decimal
+from decimal import Decimal, InvalidOperation
 
 from outlive.db.records import Record
+from outlive.errors import UsageError
 
 
 @dataclass(frozen=True)
@@ -12,6 +13,10 @@ class ModelUsage:
     model: str
     input_tokens: int = 0
     output_tokens: int = 0
+    cached_tokens: int = 0
+    """Those of `input_tokens` that were read from the provider's cache."""
+    reasoning_tokens: int = 0
+    """Those of `output_tokens` that the model spent on thinking."""
 
 
 class UsageTotal(Record):
@@ -20,6 +25,10 @@ class UsageTotal(Record):
     output_tokens: int
     amount: Decimal
     """The sum of the application's charges, in its own unit."""
+    cached_tokens: int = 0
+    """Part of `input_tokens`."""
+    reasoning_tokens: int = 0
+    """Part of `output_tokens`."""
 
 
 class UsageEntry(UsageTotal):
@@ -30,3 +39,13 @@ class UsageEntry(UsageTotal):
     run_id: str | None
     user: str | None
     at: datetime
+
+
+def micros_of(amount: Decimal | int | float | str, what: str) -> int:
+    try:
+        micros = Decimal(str(amount)).scaleb(6)
+        if micros == micros.to_integral_value() and abs(micros) < 10**18:
+            return int(micros)
+    except InvalidOperation:
+        pass
+    raise UsageError(f"{what} is a number with at most six decimal places, not {amount!r}.")

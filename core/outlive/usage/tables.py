@@ -20,14 +20,32 @@ usage = Table(
     Column("output_tokens", BigInteger, nullable=False),
     Column("micros", BigInteger, nullable=False),  # a charge, in millionths of the user's unit
     Column("created_at", Double, nullable=False),
+    Column("cached_tokens", BigInteger),
+    Column("reasoning_tokens", BigInteger),
     Index(None, "tenant", "created_at"),
     Index(None, "run"),
     Index(None, "user_key"),
 )
 
+# What a run's tree may use, and has used. Summing a tree before each call would take too long.
+budgets = Table(
+    "outlive_budgets",
+    metadata,
+    Column("run", LargeBinary, primary_key=True),
+    Column("within", LargeBinary),  # the nearest ancestor that has one too
+    Column("most_tokens", BigInteger),
+    Column("most_model_calls", BigInteger),
+    Column("most_micros", BigInteger),
+    Column("tokens", BigInteger, nullable=False),
+    Column("model_calls", BigInteger, nullable=False),
+    Column("micros", BigInteger, nullable=False),
+    info={"run": "run"},
+)
 
-def count_model_call(tx: Tx, run: Row, key: bytes, used: ModelUsage) -> None:
-    tx.insert(
+
+def count_model_call(tx: Tx, run: Row, key: bytes, used: ModelUsage) -> bool:
+    """False if it has been counted before."""
+    return tx.insert(
         usage,
         "ignore",
         key=key,
@@ -40,6 +58,8 @@ def count_model_call(tx: Tx, run: Row, key: bytes, used: ModelUsage) -> None:
         model_calls=1,
         input_tokens=used.input_tokens,
         output_tokens=used.output_tokens,
+        cached_tokens=used.cached_tokens,
+        reasoning_tokens=used.reasoning_tokens,
         micros=0,
         created_at=tx.now,
     )

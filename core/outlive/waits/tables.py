@@ -29,6 +29,7 @@ waits = Table(
     Index(None, "run"),
     Index(None, "listening"),
     Index(None, "tenant", "status", "created_at"),
+    Index(None, "status", "created_at"),
     info={"run": "run"},
 )
 

@@ -13,6 +13,7 @@ from outlive.effects.tables import calls, effects
 from outlive.runs import claims
 from outlive.runs.claims import Claim
 from outlive.runs.tables import runs
+from outlive.runs.terms import NO_TERMS
 
 _due = (
     select(runs)
@@ -65,7 +66,7 @@ def take(tx: Tx, store: Store, served: Served, room: int, idle: bool) -> list[Cl
         alone = claims.needs_isolation(run)
         if alone and (taken or not idle):
             break
-        if (claim := claims.claim(tx, store, run)) is not None:
+        if (claim := claims.claim(tx, store, run, NO_TERMS)) is not None:
             taken.append(claim)
             if alone:
                 break

@@ -17,6 +17,7 @@ from outlive.errors import UnstorableValue, UsageError
 from outlive.kernel.attempt import Attempt, current_attempt
 from outlive.kernel.current import current_caller
 from outlive.kernel.effects.matching import spot_despite_defaults
+from outlive.kernel.halts import inside_effect
 from outlive.kernel.marks import Trace, label_of
 from outlive.kernel.places import Place, current_place
 from outlive.kernel.trail import Spot
@@ -53,6 +54,8 @@ class Call:
     approved: bool = False
     has_fresh_intent: bool = False
     """Its intent holds a fresh default, so a replay finds its effect by its key."""
+    is_inner: bool = dataclasses.field(default_factory=inside_effect.get)
+    """It is made in another effect's body."""
 
     @property
     def intent(self) -> str | None:

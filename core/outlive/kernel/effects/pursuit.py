@@ -63,6 +63,8 @@ class Pursuit:
                         raise sent.error
                     return sent.value
                 yield from self._after_error(sent)
+            elif start.found is Found.OUT_OF_BOUNDS and call.attempt is not None:
+                yield from call.attempt.afford.flow(model_call=False)
             elif start.found is not Found.HELD:
                 self._refuse(start)
             elif row.state == EffectState.COMPLETED:

@@ -38,6 +38,7 @@ class Found(Enum):
     OTHER_USER = auto()
     TOOL_IN_DOUBT = auto()
     """The row is an earlier call of this tool on this thread."""
+    OUT_OF_BOUNDS = auto()
 
 
 class Start(NamedTuple):
@@ -166,6 +167,8 @@ def _start_afresh(
 ) -> tuple[Found | None, Row | None]:
     if call.intent is None and (earlier := _earlier_call_in_doubt(tx, call)):
         return Found.TOOL_IN_DOUBT, earlier
+    if _is_out_of_bounds(tx, call):
+        return Found.OUT_OF_BOUNDS, None
     if call.policy.approval and not call.approved:
         return Found.NEEDS_APPROVAL, None
     columns = {
@@ -206,6 +209,12 @@ def _start_afresh(
     return Found.SEND, row
 
 
+def _is_out_of_bounds(tx: Tx, call: Call) -> bool:
+    """An effect inside another is part of that one, which has to finish."""
+    attempt = None if call.is_inner else call.attempt
+    return attempt is not None and attempt.bounds.exceeded(tx, model_call=False) is not None
+
+
 def _earlier_call_in_doubt(tx: Tx, call: Call) -> Row | None:
     """Without an intent, a model's second try at an unknown call looks like a new action."""
     attempt = call.attempt
@@ -230,6 +239,8 @@ def _meet(tx: Tx, call: Call, row: Row, may_resend: bool) -> tuple[Found, Row]:
             error = call.store.pack(f"{row.event} did not come in time.", "The error")
             row = states.move(tx, row, EffectState.FAILED, "its deadline passed", error=error)
         return Found.HELD, row
+    if not row.doubt and _is_out_of_bounds(tx, call):
+        return Found.OUT_OF_BOUNDS, row
     if call.policy.approval and not call.approved:
         return Found.NEEDS_APPROVAL, row
     # Read under the effect's lock, so that it covers the signal that this attempt answers.

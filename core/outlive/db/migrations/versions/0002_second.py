@@ -1,0 +1,96 @@
+"""Traces for replay, children, the queue and its limits, budgets, undo and notices."""
+
+import sqlalchemy as sa
+from alembic import op
+
+revision = "0002"
+down_revision = "0001"
+additive = True
+
+_COLUMNS: dict[str, dict[str, type[sa.types.TypeEngine]]] = {  # type: ignore[type-arg]
+    "outlive_meta": {"handlers": sa.Text},
+    "outlive_steps": {"trace": sa.Text},
+    "outlive_effect_calls": {"trace": sa.Text},
+    "outlive_effects": {
+        "reconciler": sa.LargeBinary,
+        "undoer": sa.LargeBinary,
+        "undoes": sa.LargeBinary,
+        "undoing": sa.Text,
+    },
+    "outlive_runs": {
+        "parent": sa.LargeBinary,
+        "detached": sa.Boolean,
+        "awaits": sa.LargeBinary,
+        "rank": sa.Integer,
+        "ready": sa.Boolean,
+        "held": sa.LargeBinary,
+        "has_slots": sa.Boolean,
+        "deadline_at": sa.Double,
+        "budget": sa.LargeBinary,
+        "stopped_by": sa.Text,
+        "undo_on": sa.Text,
+        "undo": sa.LargeBinary,
+        "heard": sa.Text,
+    },
+    "outlive_schedules": {"paused": sa.Boolean, "version": sa.Text, "framework": sa.Text},
+    "outlive_usage": {"cached_tokens": sa.BigInteger, "reasoning_tokens": sa.BigInteger},
+}
+
+_INDEXES = [
+    ("outlive_runs", ["parent", "created_at"], "parent IS NOT NULL"),
+    ("outlive_runs", ["agent_key", "key"], "awaits IS NOT NULL"),
+    ("outlive_runs", ["agent_key", "rank", "tenant", "due_at"], "ready IS NOT NULL"),
+    ("outlive_runs", ["agent_key", "ready", "due_at"], "ready IS NULL AND due_at IS NOT NULL"),
+    (
+        "outlive_runs",
+        ["held", "rank", "tenant", "created_at"],
+        "held IS NOT NULL AND due_at IS NULL",
+    ),
+    ("outlive_waits", ["status", "created_at"], None),
+    ("outlive_slots", ["run"], None),
+    ("outlive_starts", ["agent", "until_at"], None),
+    ("outlive_gates", ["check_at"], None),
+]
+
+
+def upgrade() -> None:
+    for table, columns in _COLUMNS.items():
+        for name, kind in columns.items():
+            op.add_column(table, sa.Column(name, kind(), nullable=True))
+    op.create_table(
+        "outlive_slots",
+        sa.Column("bucket", sa.LargeBinary(), nullable=False),
+        sa.Column("run", sa.LargeBinary(), nullable=False),
+        sa.PrimaryKeyConstraint("bucket", "run", name="outlive_slots_pk"),
+    )
+    op.create_table(
+        "outlive_starts",
+        sa.Column("bucket", sa.LargeBinary(), nullable=False),
+        sa.Column("number", sa.BigInteger(), nullable=False),
+        sa.Column("agent", sa.LargeBinary(), nullable=False),
+        sa.Column("until_at", sa.Double(), nullable=False),
+        sa.PrimaryKeyConstraint("bucket", "number", name="outlive_starts_pk"),
+    )
+    op.create_table(
+        "outlive_gates",
+        sa.Column("bucket", sa.LargeBinary(), nullable=False),
+        sa.Column("agent", sa.Text(), nullable=False),
+        sa.Column("check_at", sa.Double(), nullable=False),
+        sa.PrimaryKeyConstraint("bucket", name="outlive_gates_pk"),
+    )
+    op.create_table(
+        "outlive_budgets",
+        sa.Column("run", sa.LargeBinary(), nullable=False),
+        sa.Column("within", sa.LargeBinary(), nullable=True),
+        sa.Column("most_tokens", sa.BigInteger(), nullable=True),
+        sa.Column("most_model_calls", sa.BigInteger(), nullable=True),
+        sa.Column("most_micros", sa.BigInteger(), nullable=True),
+        sa.Column("tokens", sa.BigInteger(), nullable=False),
+        sa.Column("model_calls", sa.BigInteger(), nullable=False),
+        sa.Column("micros", sa.BigInteger(), nullable=False),
+        sa.PrimaryKeyConstraint("run", name="outlive_budgets_pk"),
+    )
+    for table, names, condition in _INDEXES:
+        where = None if condition is None else sa.text(condition)
+        name = f"{table}_{'_'.join(names)}_ix"
+        op.create_index(name, table, names, sqlite_where=where, postgresql_where=where)

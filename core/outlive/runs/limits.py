@@ -1,0 +1,88 @@
+"""`Limit`: how many of an agent's runs execute at once, and how many start in a period."""
+
+import inspect
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Literal, NamedTuple, TypeAlias
+
+from outlive.base import flow
+from outlive.db.records import positive, seconds
+from outlive.errors import UsageError
+from outlive.runs.model import Run
+
+Per: TypeAlias = Literal["tenant", "user"] | Callable[[Run], object] | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limit:
+    """It holds across all processes. A run for which there is no room stays queued.
+
+    Attributes:
+        running: How many execute at once. A run that waits does not count.
+        starts: How many begin within any span of `every`. Continuing a run does not count.
+        every: A timedelta or seconds.
+        per: Count apart by "tenant", by "user", or by what a quick function of the `Run` returns,
+            where None exempts the run. By default all of the agent's runs count together.
+    """
+
+    running: int | None = None
+    starts: int | None = None
+    every: timedelta | float | None = None
+    per: Per = None
+
+    def __post_init__(self) -> None:
+        if self.running is None and self.starts is None:
+            raise UsageError("A Limit needs running=, or starts= with every=.")
+        for name in ("running", "starts"):
+            if (most := getattr(self, name)) is not None:
+                positive(most, f"A Limit's {name}")
+        if (self.starts is None) != (self.every is None):
+            raise UsageError("starts= and every= go together, as in Limit(starts=60, every=60).")
+        if self.every is not None and seconds(self.every, "A Limit's every") == 0:
+            raise UsageError("A Limit's every must be longer than zero.")
+        if self.per not in (None, "tenant", "user") and not _takes_a_run(self.per):
+            raise UsageError(
+                'A Limit\'s per must be "tenant", "user" or a plain function of the run, '
+                f"not {self.per!r}."
+            )
+
+
+def _takes_a_run(fn: object) -> bool:
+    if not callable(fn) or flow.is_async(fn):
+        return False
+    try:
+        inspect.signature(fn).bind(None)
+    except TypeError:
+        return False
+    return True
+
+
+class Rule(NamedTuple):
+    name: str
+    """What is counted, but not how many are allowed, so that a deploy may change that."""
+    most: int
+    every: float | None
+    """None for a rule on running runs."""
+    per: Per
+
+
+def rules_of(given: Limit | Collection[Limit]) -> tuple[Rule, ...]:
+    limits = [given] if isinstance(given, Limit) else given
+    if not isinstance(limits, Collection) or not all(isinstance(one, Limit) for one in limits):
+        raise UsageError(f"limits takes a list such as [Limit(running=4)], not {given!r}.")
+    rules: dict[str, Rule] = {}
+    functions = [limit.per for limit in limits if callable(limit.per)]
+    for limit in limits:
+        per = f"function {functions.index(limit.per) + 1}" if callable(limit.per) else limit.per
+        every = None if limit.every is None else seconds(limit.every, "every")
+        for what, most, span in (
+            ("running runs", limit.running, None),
+            (f"starts in {every} s", limit.starts, every),
+        ):
+            if most is None:
+                continue
+            if (name := f"{what} per {per or 'agent'}") in rules:
+                raise UsageError(f"Two limits count {name}. Keep the smaller.")
+            rules[name] = Rule(name, most, span, limit.per)
+    return tuple(rules.values())
