@@ -19,7 +19,7 @@ from outlive.effects.errors import (
     TryAgain,
     WaitFor,
 )
-from outlive.effects.model import Applied, Effect, EffectState, NotApplied, Transition
+from outlive.effects.model import Applied, Effect, EffectState, NotApplied, Transition, Undo
 from outlive.effects.policy import EffectPolicy
 from outlive.errors import (
     ConfigurationError,
@@ -36,14 +36,17 @@ from outlive.errors import (
 )
 from outlive.history.checkpoints.model import ThreadDeleted
 from outlive.history.threads import ThreadOwnedByAnother
+from outlive.kernel.child import Child
 from outlive.kernel.current import CurrentRun, current_run
 from outlive.kernel.durable import Durable
 from outlive.kernel.effects.current import CurrentEffect, current_effect
 from outlive.kernel.jobs import Job
+from outlive.kernel.notices import Notice
 from outlive.kernel.streaming import RunStream
 from outlive.ledger import Ledger
 from outlive.memory.local import LocalEmbedder
 from outlive.memory.model import EmbeddingFailed, Memory, MemoryConflict
+from outlive.notices.handlers import Handler, NoticeKind
 from outlive.plans.model import Plan, PlanError, PlanStep, PlanStepStatus
 from outlive.retention.model import Removed
 from outlive.runs.limits import Limit
@@ -77,6 +80,7 @@ __all__ = [
     "Applied",
     "Budget",
     "Caller",
+    "Child",
     "ConfigurationError",
     "CurrentEffect",
     "CurrentRun",
@@ -90,6 +94,7 @@ __all__ = [
     "EffectState",
     "EffectWaiting",
     "EmbeddingFailed",
+    "Handler",
     "InProgress",
     "IntentConflict",
     "Job",
@@ -106,6 +111,8 @@ __all__ = [
     "NotApproved",
     "NotFound",
     "NotRetryable",
+    "Notice",
+    "NoticeKind",
     "OutcomeUnknown",
     "OutliveError",
     "Page",
@@ -136,6 +143,7 @@ __all__ = [
     "ThreadWaiting",
     "Transition",
     "TryAgain",
+    "Undo",
     "UnreadableValue",
     "UnstorableValue",
     "UsageEntry",

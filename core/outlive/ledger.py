@@ -13,19 +13,22 @@ from outlive.db.cipher import Encryption
 from outlive.db.database import Database
 from outlive.db.keys import Keyring, keyring, require_keyring
 from outlive.db.location import Location, SqliteFile, Target, locate
-from outlive.db.records import seconds
-from outlive.effects.api import Effects
+from outlive.db.records import member, seconds
+from outlive.effects.declared import Declared
 from outlive.effects.intent import IntentLike
-from outlive.effects.policy import Declared, EffectOptions, EffectPolicy
+from outlive.effects.policy import EffectOptions, EffectPolicy
 from outlive.errors import UsageError
 from outlive.kernel.current import CurrentRun
 from outlive.kernel.durable import Durable, DurableSettings
 from outlive.kernel.effects import decorator
 from outlive.kernel.jobs import Job
+from outlive.kernel.notices import NoticeJob
+from outlive.kernel.undo import UndoableEffects, UndoableRuns
 from outlive.memory import embedding
+from outlive.notices.api import Handlers
+from outlive.notices.handlers import NoticeKind
 from outlive.retention import erasing, pruning
 from outlive.retention.model import Removed
-from outlive.runs.api import Runs
 from outlive.schedules.api import Schedules
 from outlive.settings.api import Settings
 from outlive.testing import StandInSettings, stand_in
@@ -81,16 +84,21 @@ class Ledger:
             embedding.of_database[self._store.database] = embedding.Embedder(embed)
         self._declared = Declared()
         """The effects that this process knows, by name, for workers to reconcile."""
+        self._handlers: dict[str, NoticeJob] = {}
         self._workers: set[Worker] = set()
         """The workers that run in this process."""
 
     @property
-    def runs(self) -> Runs:
-        return Runs(self._store)
+    def runs(self) -> UndoableRuns:
+        return UndoableRuns(self)
 
     @property
-    def effects(self) -> Effects:
-        return Effects(self._store)
+    def effects(self) -> UndoableEffects:
+        return UndoableEffects(self)
+
+    @property
+    def handlers(self) -> Handlers:
+        return Handlers(self._store)
 
     @property
     def waits(self) -> Waits:
@@ -172,6 +180,25 @@ class Ledger:
 
         return make if fn is None else make(fn)
 
+    def on(
+        self, *kinds: str, name: str | None = None, **settings: Unpack[DurableSettings]
+    ) -> Callable[[Callable[..., Any] | Job], Job]:
+        """Have workers call a function with each `Notice` of these kinds, as a job with retries.
+
+        The kinds are "wait.opened", "wait.closed", "effect.unknown" and "run.ended".
+        """
+        wanted = [member(NoticeKind, kind, "A notice's kind") for kind in kinds or [""]]
+
+        def declare(fn: Any) -> Job:
+            job = fn if isinstance(fn, NoticeJob) else NoticeJob(fn, self, name, **settings)
+            known = self._handlers.setdefault(job.name, job)
+            if known.fn != job.fn or known.ledger._store != self._store:
+                raise UsageError(f"Two handlers are named {job.name!r}. Give each its own name=.")
+            known.listen(wanted)
+            return known
+
+        return declare
+
     def worker(
         self,
         *agents: Durable,
@@ -179,7 +206,7 @@ class Ledger:
         grace: timedelta | float = 25,
         poll: timedelta | float = 0.25,
     ) -> Worker:
-        """A worker for these agents and jobs. `Worker` describes the options."""
+        """A worker for these agents and jobs, and for the ledger's handlers. See `Worker`."""
         return Worker(self, agents, concurrency=concurrency, grace=grace, poll=poll)
 
     def _nudge_workers(self) -> None:

@@ -422,7 +422,8 @@ def test_every_prebuilt_statement_can_be_decrypted():
 # Binary columns that hold no payload, besides primary keys and those named `key` or `..._key`.
 READABLE = {
     "digests": "adopted alias claim context conversation effect exchange holder listening ref "
-    "reconciler request run scope slot slots space tool_call turn",
+    "reconciler request run scope slot slots space tool_call turn "
+    "awaits budget held parent undo undoer undoes within agent",
     "ids": "id",
     "the search index": "entries probe terms vector",
 }

@@ -4,7 +4,7 @@ from zoneinfo import ZoneInfo
 
 import pytest
 
-from outlive import Ledger, ThreadOwnedByAnother, UsageError, current_run
+from outlive import Ledger, NotFound, ThreadOwnedByAnother, UsageError, current_run
 from outlive.base import flow
 from outlive.history import threads
 from outlive.schedules.tables import schedules
@@ -102,3 +102,50 @@ def test_a_clock_that_steps_back_repeats_no_occurrence():
 def test_a_timing_that_makes_no_sense_is_refused(sqlite_ledger, when):
     with pytest.raises(UsageError):
         sqlite_ledger.job(lambda: None, name="job").schedule_sync(name="s", **when)
+
+
+def work_off(job):
+    asyncio.run(job.ledger.worker(job, poll=0.01).run(until_idle=True))
+
+
+@pytest.mark.parametrize("every", [3600, 1800], ids=["unchanged", "changed"])
+def test_a_pause_survives_the_next_declaration_and_skips_what_it_missed(ledger, sent, age, every):
+    job = ledger.job(sent.append, name="report")
+    job.schedule_sync("sales", name="hourly", every=3600)
+    ledger.schedules.pause("hourly")
+    declared = job.schedule_sync("sales", name="hourly", every=every)
+    assert (declared.paused, declared.next_at) == (True, None)
+    age(7200)
+    work_off(job)
+    assert not ledger.schedules.resume("hourly").paused
+    work_off(job)
+    assert sent == []
+    age(every)
+    work_off(job)
+    assert sent == ["sales"]
+
+
+def test_a_one_off_time_that_passed_in_a_pause_runs_once(ledger, sent):
+    job = ledger.job(sent.append, name="report")
+    job.schedule_sync("sales", name="once", at=datetime(2020, 1, 1, tzinfo=UTC))
+    for _ in range(2):
+        ledger.schedules.pause("once")
+        work_off(job)
+        ledger.schedules.resume("once")
+        work_off(job)
+    assert sent == ["sales"]
+
+
+def test_run_now_adds_a_run_for_the_served_version_and_keeps_the_next_time(ledger, sent):
+    before = ledger.job(print, name="report").schedule_sync("sales", name="daily", cron="@daily")
+    work_off(job := ledger.job(sent.append, name="report", version="2"))
+    run = ledger.schedules.run_now("daily")
+    work_off(job)
+    after = ledger.schedules.get("daily")
+    assert (sent, after.next_at, after.last_run_id) == (["sales"], before.next_at, run.id)
+
+
+@pytest.mark.parametrize("call", ["pause", "resume", "run_now"])
+def test_steering_a_schedule_that_is_not_there_is_an_error(ledger, call):
+    with pytest.raises(NotFound):
+        getattr(ledger.schedules, call)("nightly")

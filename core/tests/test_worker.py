@@ -285,7 +285,7 @@ async def test_a_worker_does_not_ask_one_effects_reconcile_about_its_namesake(
 
 
 async def test_a_worker_that_breaks_says_so_at_once(sqlite_ledger, monkeypatch, caplog):
-    monkeypatch.setattr(finding, "any_due", lambda *_: 1 / 0)
+    monkeypatch.setattr(finding, "with_work", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         await sqlite_ledger.worker().run()
     assert "ZeroDivisionError" in caplog.text

@@ -71,6 +71,19 @@ def is_async(fn: object) -> bool:
     return inspect.iscoroutinefunction(fn) or inspect.iscoroutinefunction(type(fn).__call__)
 
 
+def takes_one(fn: object) -> bool:
+    """Whether it is a function that can be called with one argument, and is no generator."""
+    if not callable(fn) or inspect.isgeneratorfunction(fn) or inspect.isasyncgenfunction(fn):
+        return False
+    try:
+        inspect.signature(fn).bind(None)
+    except TypeError:
+        return False
+    except ValueError:  # some builtins do not say
+        pass
+    return True
+
+
 def on_event_loop() -> bool:
     try:
         asyncio.get_running_loop()
@@ -127,6 +140,19 @@ class _CanWait:
 
     async def arun(self) -> bool:
         return True
+
+
+class _Performer:
+    def run(self) -> Callable[[Flow[T]], T]:
+        return run
+
+    async def arun(self) -> Callable[[Flow[T]], Awaitable[T]]:
+        return arun
+
+
+def as_function(flow: Flow[Any]) -> Flow[Callable[[], Any]]:
+    """For `call`: a function that performs `flow` in the form, sync or async, of this one."""
+    return functools.partial((yield _Performer()), flow)
 
 
 def sleep(seconds: float) -> Flow[None]:

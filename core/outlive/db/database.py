@@ -1,6 +1,7 @@
 """A database as one process holds it: opened on first use, and anew after a fork."""
 
 import contextlib
+import functools
 import os
 import threading
 import weakref
@@ -34,6 +35,8 @@ class Database:
         self.timeout = timeout
         self._make = _backend_for(location, lease, timeout, self.encryption)
         self._backend: Backend | None = None
+        self.pending: list[Op[None]] = []
+        """What a declaration has to store, and leaves to the next write. Each may be repeated."""
         with _lock:
             _databases.add(self)
 
@@ -111,10 +114,11 @@ class Read:
         return await waking.result(self.database._start(submit), outlast_cancellation=False)
 
 
-@dataclass(slots=True)
 class Write:
-    database: Database
-    op: Op[Any]
+    __slots__ = ("_pending", "database", "op")
+
+    def __init__(self, database: Database, op: Op[Any]) -> None:
+        self.database, self.op, self._pending = database, op, tuple(database.pending)
 
     def run(self) -> Any:
         return self._announce(*self.database.backend.write(self._apply))
@@ -125,7 +129,14 @@ class Write:
         return self._announce(*await waking.result(pending, outlast_cancellation=True))
 
     def _apply(self, tx: Tx) -> tuple[Any, list[Callable[[], None]]]:
+        for op in self._pending:
+            op(tx)
+            tx.once_committed.append(functools.partial(self._stored, op))
         return self.op(tx), tx.once_committed
+
+    def _stored(self, op: Op[None]) -> None:
+        with contextlib.suppress(ValueError):
+            self.database.pending.remove(op)
 
     @staticmethod
     def _announce(result: Any, callbacks: list[Callable[[], None]]) -> Any:

@@ -217,7 +217,7 @@ class Postgres(Backend):
             tx.start_if_plain(writer, number)
         else:
             tx.start(writer, number)
-            self._was_plain = not tx.encrypts
+            self._was_plain = not tx.encrypts and tx.handlers is None
         result = tx.run(op)
         tx.check_before_commit()
         doubt.append((writer, number, result))

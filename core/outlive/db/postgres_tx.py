@@ -26,12 +26,13 @@ def _noting_commit(number: str) -> str:
 LAST_COMMIT = f"{_noting_commit('0')} RETURNING number"
 _START = (
     f"{_noting_commit('%(number)s::bigint')}, number = excluded.number "
-    "RETURNING at, (SELECT oldest_build FROM outlive_meta), (SELECT encryption FROM outlive_meta)"
+    "RETURNING at, (SELECT oldest_build FROM outlive_meta), (SELECT encryption FROM outlive_meta), "
+    "(SELECT handlers FROM outlive_meta)"
 )
 # Otherwise the number is NULL, which fails, and the server skips the statements that follow.
 _IF_PLAIN = (
     "(SELECT %(number)s::bigint FROM outlive_meta "
-    f"WHERE encryption IS NULL AND oldest_build <= {BUILD})"
+    f"WHERE encryption IS NULL AND handlers IS NULL AND oldest_build <= {BUILD})"
 )
 _START_IF_PLAIN = f"{_noting_commit(_IF_PLAIN)}, number = excluded.number RETURNING at"
 
@@ -49,12 +50,12 @@ class PostgresTx(Tx):
     def start(self, writer: str, number: int) -> None:
         """Note the write, and learn whether and how this process may write."""
         self._cursor.execute(_START, {"writer": writer, "number": number})
-        [(self._now, oldest_build, keys_in_use)] = self._cursor.fetchall()
+        [(self._now, oldest_build, keys_in_use, self.handlers)] = self._cursor.fetchall()
         check_build(oldest_build)
         self._cipher = self._keys.writer(keys_in_use)
 
     def start_if_plain(self, writer: str, number: int) -> None:
-        """`start` without its round trip, for a database that is unencrypted and of this build."""
+        """`start` without its round trip, if there is no key, no handler and no newer build."""
 
         def started() -> None:
             [(self._now,)] = self._cursor.fetchall()

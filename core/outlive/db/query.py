@@ -147,3 +147,9 @@ def deleting(table: Table, where: tuple[str, ...]) -> Query:
 def selecting(table: Table, where: tuple[str, ...], lock: bool) -> Query:
     statement = select(table).where(*_matching(table, where))
     return Query(statement.with_for_update() if lock else statement)
+
+
+@functools.cache
+def selecting_keys(table: Table, count: int) -> Query:
+    keys: list[Any] = [bindparam(f"k{n}") for n in range(count)]
+    return Query(select(table).where(table.c.key.in_(keys)))

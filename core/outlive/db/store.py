@@ -45,6 +45,10 @@ class Store:
         fence = self._fence()
         return "default" if fence is None else fence.store.tenant
 
+    @property
+    def sees_all_tenants(self) -> bool:
+        return self.own_tenant is None and self._fence() is None
+
     def _fence(self) -> Fence | None:
         fence = current_fence.get()
         return fence if fence and fence.store.database.is_same(self.database) else None
@@ -55,11 +59,16 @@ class Store:
 
     def write(self, op: Op[T], *, fenced: bool = True) -> Flow[T]:
         """Run `op` in a transaction. Inside a run, it commits only while this process owns it."""
-        fence = self._fence() if fenced else None
-        if fence is None:
+        return self.write_after(None, op) if fenced else _perform(Write(self.database, op), None)
+
+    def write_after(self, locks: Op[Any] | None, op: Op[T]) -> Flow[T]:
+        """Like `write`. `locks` takes those that come before the run's own, as its children's."""
+        if (fence := self._fence()) is None:
             return _perform(Write(self.database, op), None)
 
         def checked(tx: Tx) -> T:
+            if locks is not None:
+                locks(tx)
             fence.check(tx)
             return op(tx)
 

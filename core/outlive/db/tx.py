@@ -1,6 +1,7 @@
 """A transaction, as the operations see it."""
 
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeAlias, TypeVar
 
@@ -17,6 +18,7 @@ from outlive.db.query import (
     inserting,
     row_type,
     selecting,
+    selecting_keys,
     updating,
     where_params,
 )
@@ -81,6 +83,8 @@ class Tx:
         self._cursor = cursor
         self._now = now
         self._borrowed: Any = None
+        self.handlers: str | None = None
+        """In a write, that column of `outlive_meta`."""
         self.once_committed: list[Callable[[], None]] = []
         """For logs and metrics, which must not report what was rolled back."""
 
@@ -218,6 +222,15 @@ class Tx:
     def find(self, table: Table, /, *, lock: bool = False, **where: Any) -> list[Row]:
         """The rows whose columns equal `where`, in no order."""
         return self.all(selecting(table, tuple(where), lock), **where_params(where))
+
+    def among(self, table: Table, keys: Iterable[bytes]) -> list[Row]:
+        """The rows with these values of `key`, in no order."""
+        rows, left = [], iter(keys)
+        while batch := list(itertools.islice(left, 256)):
+            size = 1 << (len(batch) - 1).bit_length()  # so that few statements are ever compiled
+            params = {f"k{n}": batch[n % len(batch)] for n in range(size)}
+            rows += self.all(selecting_keys(table, size), **params)
+        return rows
 
     def get(self, table: Table, /, *, lock: bool = False, **where: Any) -> Row:
         """The one row whose columns equal `where`, or None."""

@@ -42,7 +42,7 @@ class Effects:
     def get(self, id: str) -> Flow[Effect]:
         store, tenant = self._store, self._store.tenant
         yield from doubt_orphans(store)
-        return states.view(store, (yield from store.read(lambda tx: _find(tx, tenant, id))))
+        return states.view(store, (yield from store.read(lambda tx: find_effect(tx, tenant, id))))
 
     @operation
     def trail(self, effect: Effect | str) -> Flow[list[Transition]]:
@@ -50,7 +50,7 @@ class Effects:
         store, tenant = self._store, self._store.tenant
         effect_id = effect.id if isinstance(effect, Effect) else effect
         rows = yield from store.read(
-            lambda tx: tx.find(trail, effect=_find(tx, tenant, effect_id).key)
+            lambda tx: tx.find(trail, effect=find_effect(tx, tenant, effect_id).key)
         )
         return [
             Transition(
@@ -84,7 +84,7 @@ class Effects:
             effect_id, about = effect, attempt
         row = yield from store.write(
             lambda tx: states.settle(
-                tx, store, _find(tx, tenant, effect_id).key, about, verdict, by
+                tx, store, find_effect(tx, tenant, effect_id).key, about, verdict, by
             )
         )
         return states.view(store, row)
@@ -132,7 +132,7 @@ class Effects:
         )
 
 
-def _find(tx: Tx, tenant: str, effect_id: str) -> Row:
+def find_effect(tx: Tx, tenant: str, effect_id: str) -> Row:
     try:
         row = tx.get(effects, key=bytes.fromhex(effect_id), tenant=tenant)
     except (TypeError, ValueError):

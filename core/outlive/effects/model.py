@@ -4,7 +4,7 @@ from enum import StrEnum
 from typing import Any, TypeAlias
 
 from outlive.db.records import Record
-from outlive.runs.model import Caller
+from outlive.runs.model import Caller, Run, RunStatus
 
 
 class EffectState(StrEnum):
@@ -29,6 +29,11 @@ TRANSITIONS: dict[EffectState, frozenset[EffectState]] = {
 }
 
 
+class Undoing(StrEnum):
+    BEGUN = "begun"
+    DONE = "done"
+
+
 class Effect(Record):
     id: str
     tenant: str
@@ -50,10 +55,30 @@ class Effect(Record):
     """It was erased or pruned: done, with its arguments and result removed."""
     created_at: datetime
     updated_at: datetime
+    undone: bool = False
+    """It was completed, and has since been taken back."""
+    undoes: str | None = None
+    """The id of the effect that this one takes back."""
 
     @property
     def run_id(self) -> str | None:
         return self.run.id
+
+
+class Undo(Record):
+    """How far an undo has got. Each list has the newest effect first."""
+
+    run: Run
+    """The run that does the undoing. It waits for an unknown effect, and fails on a refusal."""
+    undone: tuple[Effect, ...]
+    pending: tuple[Effect, ...]
+    """Those that it has yet to take back, or to hear of."""
+    standing: tuple[Effect, ...]
+    """Those that stay: they have no `undo`, or that failed."""
+
+    @property
+    def status(self) -> RunStatus:
+        return self.run.status
 
 
 class Transition(Record):

@@ -1,27 +1,25 @@
 """How an effect is identified, retried and settled."""
 
+import inspect
 import random
 from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass
 from datetime import timedelta
-from functools import cached_property, partial
-from types import FunctionType
+from functools import cached_property
 from typing import Any, TypeAlias, TypedDict
 
+from outlive.base import flow
 from outlive.base.names import check_optional_name
-from outlive.base.telemetry import log
 from outlive.db.records import seconds
 from outlive.effects import reconcilers
+from outlive.effects.approving import Approval, ApprovalRule, check_answer
 from outlive.effects.intent import Intent, IntentLike
 from outlive.effects.model import Effect, Verdict
 from outlive.errors import UsageError
 
 Reconcile: TypeAlias = Callable[[Effect], Verdict | Awaitable[Verdict | None] | None]
+Undoer: TypeAlias = Callable[[Effect], Any]
 Errors: TypeAlias = type[BaseException] | Iterable[type[BaseException]]
-Reconcilers: TypeAlias = dict[bytes | None, "EffectPolicy"]
-"""The policies of one name, by an effect's `reconciler`. None is for effects that have none."""
-
-_MOST_NAMESAKES = 256
 
 
 @dataclass(frozen=True)
@@ -44,6 +42,8 @@ class EffectPolicy:
         backoff: The pause before the second attempt. It doubles from there.
         patience: How long a call waits for another caller's attempt. By default two leases.
         approval: Ask a person first. A timedelta is the deadline, which is otherwise 48 hours.
+            A function over the arguments, and `run` or `call`, returns one of those for each call.
+        undo: Takes a completed effect back. For options of its own, make it an effect too.
         transactional: The body only writes through `current_effect().connection`.
     """
 
@@ -61,8 +61,9 @@ class EffectPolicy:
     attempts: int = 3
     backoff: timedelta | float = 0.5
     patience: timedelta | float | None = None
-    approval: bool | timedelta = False
+    approval: Approval = False
     transactional: bool = False
+    undo: Undoer | None = None
 
     def __post_init__(self) -> None:
         check_optional_name(self.name, "An effect's name")
@@ -80,12 +81,23 @@ class EffectPolicy:
             raise UsageError("reconcile must be a function of the effect.")
         if self.parsed_intent is None and self.repeat_after is not None:
             raise UsageError("repeat_after needs an intent to repeat.")
-        if self.approval is not False and not isinstance(self.approval, bool | timedelta):
-            raise UsageError("approval must be True, False or a timedelta for its deadline.")
-        if isinstance(self.approval, timedelta) and self.approval <= timedelta(0):
-            # A zero timedelta is false, and the effect would go out with nobody asked.
-            raise UsageError("approval's deadline must be longer than zero.")
-        _ = self._fingerprint  # now, while its client is unused
+        if self.approval_rule is None:
+            check_answer(self.approval, "approval must be a function of the call, or")
+        if self.undo is not None and not flow.takes_one(self.undo):
+            raise UsageError("undo must be a function of one argument, the effect to take back.")
+        _ = self._fingerprint, self._undo_fingerprint  # now, while their clients are unused
+
+    @cached_property
+    def approval_rule(self) -> ApprovalRule | None:
+        return ApprovalRule(self.approval) if callable(self.approval) else None
+
+    @cached_property
+    def _undo_fingerprint(self) -> bytes | None:
+        return None if self.undo is None else reconcilers.fingerprint(inspect.unwrap(self.undo))
+
+    def _undoer(self, name: str) -> bytes | None:
+        """Stored with an effect, to tell its `undo` from that of a namesake."""
+        return self._undo_fingerprint and reconcilers.stored_form(self._undo_fingerprint, name)
 
     @cached_property
     def _fingerprint(self) -> bytes | None:
@@ -122,7 +134,8 @@ class EffectOptions(TypedDict, total=False):
     attempts: int
     backoff: timedelta | float
     patience: timedelta | float | None
-    approval: bool | timedelta
+    approval: Approval
+    undo: Undoer | None
     transactional: bool
 
 
@@ -140,78 +153,6 @@ def error_types(given: Any, option: str) -> tuple[type[BaseException], ...]:
     if not all(isinstance(kind, type) and issubclass(kind, BaseException) for kind in types):
         raise UsageError(f"{option} takes exception classes, not {given!r}.")
     return types
-
-
-class Declared:
-    """The effects that a process knows, among which a worker looks for a row's `reconcile`."""
-
-    def __init__(self) -> None:
-        self._by_name: dict[str, dict[bytes | None, EffectPolicy]] = {}
-        self._warned: set[str] = set()
-        self._twins: set[tuple[str, bytes | None]] = set()
-        """Other functions or clients, which their fingerprints do not tell apart."""
-
-    def __setitem__(self, name: str, policy: EffectPolicy) -> None:
-        first = next(iter(self._by_name.get(name, {}).values()), policy)
-        if name not in self._warned and not _ask_alike(first, policy):
-            self._warned.add(name)
-            log.warning(
-                "Effects named %r differ in their reconcile. Where a worker cannot tell whose an "
-                "effect is, it leaves it to its run or to the next call. Give each its own name=.",
-                name,
-            )
-        self._add(name, policy)
-
-    def _add(self, name: str, policy: EffectPolicy) -> None:
-        known = self._by_name.setdefault(name, {})
-        if not _ask_alike(known.setdefault(policy._fingerprint, policy), policy):
-            self._twins.add((name, policy._fingerprint))
-        if len(known) > _MOST_NAMESAKES:  # a factory may declare one for every run
-            known.pop(next(iter(known)), None)
-
-    @staticmethod
-    def reconcilers(sources: Iterable["Declared"]) -> dict[str, Reconcilers]:
-        merged = Declared()
-        for source in dict.fromkeys(sources):
-            merged._twins |= source._twins
-            for name, known in list(source._by_name.items()):
-                for policy in list(known.values()):
-                    merged._add(name, policy)
-        return {name: merged._of(name) for name, known in merged._by_name.items() if any(known)}
-
-    def _of(self, name: str) -> Reconcilers:
-        first, *rest = known = list(self._by_name[name].values())
-        sure = [policy for policy in known if (name, policy._fingerprint) not in self._twins]
-        found = {policy._reconciler(name): policy for policy in sure if policy.reconcile}
-        if len(sure) == len(known) and all(_ask_alike(first, policy) for policy in rest):
-            found[None] = first
-        return found
-
-
-def _ask_alike(one: EffectPolicy, other: EffectPolicy) -> bool:
-    if one is other or one.reconcile is other.reconcile is None:
-        return True
-    same = _makings(one.reconcile) == _makings(other.reconcile)
-    return same and one.span("settle_after") == other.span("settle_after")
-
-
-def _makings(fn: object) -> list[object]:
-    """Equal for the functions that a factory makes over the very same objects.
-
-    One that closes over another client may well be asking another account.
-    """
-    if isinstance(fn, partial):
-        keywords = [(name, id(value)) for name, value in fn.keywords.items()]
-        return [_makings(fn.func), *map(id, fn.args), *keywords]
-    if not isinstance(fn, FunctionType):
-        return [fn]
-    held = [*(fn.__defaults__ or ()), *(fn.__kwdefaults__ or {}).values()]
-    for cell in fn.__closure__ or ():
-        try:
-            held.append(cell.cell_contents)
-        except ValueError:  # not assigned yet
-            held.append(cell)
-    return [id(fn.__code__), *map(id, held)]
 
 
 class ToolPolicies:

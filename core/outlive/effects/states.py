@@ -10,11 +10,17 @@ from outlive.base.names import printable
 from outlive.db import Row, Store, Tx, leases
 from outlive.db.records import moment
 from outlive.effects.errors import StaleVerdict
-from outlive.effects.model import TRANSITIONS, Applied, Effect, EffectState, Verdict
+from outlive.effects.model import TRANSITIONS, Applied, Effect, EffectState, Undoing, Verdict
 from outlive.effects.tables import calls, effects, trail
+from outlive.notices import posting
 from outlive.runs import status as run_status
 from outlive.runs.model import Caller
 from outlive.runs.tables import runs
+
+_UNDOING: dict[str, tuple[Undoing | None, str]] = {
+    EffectState.COMPLETED: (Undoing.DONE, "undone"),
+    EffectState.FAILED: (None, "not undone"),
+}
 
 
 def this_process() -> str:
@@ -38,7 +44,10 @@ def move(
     if state is not EffectState.STARTED:
         columns["doubt"] = state is EffectState.UNKNOWN
     columns.update(state=state, due_at=due_at, owner=owner, updated_at=tx.now)
-    row = note(tx, row, why, by=by, detail=detail, **columns)
+    was_in_doubt, row = row.doubt, note(tx, row, why, by=by, detail=detail, **columns)
+    tell_original(tx, row, by)
+    if state is EffectState.UNKNOWN and not was_in_doubt:
+        posting.effect_unknown(tx, row)
     if state is EffectState.UNKNOWN:
         tx.once_committed.append(partial(telemetry.effect_unknown, row.name, row.key.hex(), why))
     elif state is not EffectState.STARTED:
@@ -77,6 +86,19 @@ def add_to_trail(
     )
 
 
+def tell_original(tx: Tx, undo: Row, by: str | None) -> None:
+    """If this effect takes another back, note on that one how far it has got."""
+    if undo.undoes is None:
+        return
+    undoing, why = _UNDOING.get(undo.state, (Undoing.BEGUN, "being undone"))
+    original = tx.get(effects, key=undo.undoes, lock=True)
+    if original.undoing != undoing:
+        # Only a declared intent can be called for again. Its old callers find it by their links.
+        frees = undoing is Undoing.DONE and original.turn is None
+        intent_key = None if frees else original.intent_key
+        note(tx, original, why, by=by, undoing=undoing, intent_key=intent_key)
+
+
 def _wake_blocked_runs(tx: Tx, row: Row) -> None:
     for call in tx.find(calls, effect=row.key, blocked=True):
         tx.change(calls, call, blocked=False)
@@ -99,10 +121,10 @@ def owner_died(tx: Tx, store: Store, run: Row) -> None:
         doubt(tx, row, "its owner is gone")
 
 
-def give_up_unsent(tx: Tx, run: bytes) -> None:
+def give_up_unsent(tx: Tx, run: bytes, why: str = "its run was cancelled") -> None:
     for row in tx.find(effects, run=run, lock=True):
         if row.state in (EffectState.RETRYABLE, EffectState.WAITING):
-            move(tx, row, EffectState.FAILED, "its run was cancelled")
+            move(tx, row, EffectState.FAILED, why)
 
 
 def pack_result(store: Store, name: str, value: Any, changes: Any = None) -> bytes:
@@ -161,4 +183,6 @@ def view(store: Store, row: Row, *, strict: bool = False) -> Effect:
         removed=row.call is None,
         created_at=moment(row.created_at),
         updated_at=moment(row.updated_at),
+        undone=row.undoing == Undoing.DONE,
+        undoes=row.undoes and row.undoes.hex(),
     )

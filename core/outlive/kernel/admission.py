@@ -8,10 +8,11 @@ from outlive.db import Row, Store, Tx
 from outlive.errors import UsageError
 from outlive.kernel.children import Parent
 from outlive.kernel.program import Program
-from outlive.runs import turns
+from outlive.runs import accepting, family, turns
+from outlive.runs.accepting import OnWaiting
+from outlive.runs.creating import Request
 from outlive.runs.model import ENDED, NotRetryable, Run, RunStatus
-from outlive.runs.tables import run_key
-from outlive.runs.turns import OnWaiting, Request
+from outlive.runs.tables import run_key, runs
 from outlive.runs.views import find, is_stopped, view
 
 
@@ -35,18 +36,10 @@ class Admission:
             yield from self.parent.hold(self._key)
 
     def admit(self, tx: Tx) -> Row:
+        """Like `accept`, and a failed run is queued again."""
+        run = self.accept(tx)
         if self.request is None:
-            self._note(tx)
-            return self._revive(tx, find(tx, self.store.tenant, self.run_id))
-        parent = self.parent.attempt if self.parent else None
-        if parent is not None:
-            parent.check(tx)
-        run = self._accept(tx)
-        if parent is not None and run.turn == parent.row.turn and run.status not in ENDED:
-            raise UsageError(
-                f"The calling run has the turn on thread {run.thread!r}, so it would wait "
-                "for ever. Use another thread, or enqueue."
-            )
+            return self._revive(tx, run)
         # A message that is delivered twice must not get a second try at a guardrail.
         if not is_stopped(run):
             with contextlib.suppress(NotRetryable):
@@ -55,17 +48,38 @@ class Admission:
 
     def enqueue(self) -> Flow[Run]:
         yield from self.hold()
-        return (yield from self.store.write(lambda tx: view(tx, self.store, self._accept(tx))))
 
-    def _accept(self, tx: Tx) -> Row:
-        assert self.request is not None
-        self._note(tx)
-        return turns.accept(tx, self.store, self.request, self.on_waiting)
+        def enqueue(tx: Tx) -> Run:
+            return view(tx, self.store, self.accept(tx, will_wait=False))
 
-    def _note(self, tx: Tx) -> None:
-        if self.parent is not None:
-            self.parent.note(tx, self._key)
+        if self.parent is None:
+            return (yield from self.store.write(enqueue))
+        return (yield from self.store.write_for(self.parent.attempt, enqueue))
+
+    def accept(self, tx: Tx, *, will_wait: bool = True) -> Row:
+        request, parent = self.request, self.parent
+        if request is None:
+            run = find(tx, self.store.tenant, self.run_id)
+        else:
+            run = accepting.accept(tx, self.store, request, self.on_waiting)
+        if parent is None:
+            return run
+        if request and parent.made_the_id and run.parent != request.inherited.get("parent"):
+            run = tx.change(runs, run, **request.inherited)  # an earlier release started it
+        if request and will_wait and run.status not in ENDED and run.thread != run.id:
+            callers = parent.attempt.row, *family.ancestors(tx, parent.attempt.row)
+            if any(one.turn == run.turn and one.status not in ENDED for one in callers):
+                raise UsageError(
+                    f"The calling run has the turn on thread {run.thread!r}, so it would wait "
+                    "for ever. Use another thread, or enqueue."
+                )
+        parent.note(tx, self._key)  # last, since a child is locked before its parent
+        return run
 
     def _revive(self, tx: Tx, run: Row) -> Row:
         failed = run.status == RunStatus.FAILED and self.program.serves(run)
-        return turns.retry(tx, self.store, run) if failed else run
+        if not failed or run.undo is not None:
+            return run
+        is_tied = self.parent and run.parent == self.parent.attempt.key and not run.detached
+        deadline_at = self.parent.attempt.row.deadline_at if self.parent and is_tied else None
+        return turns.retry(tx, self.store, run, deadline_at=deadline_at)

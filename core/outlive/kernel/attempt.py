@@ -15,7 +15,9 @@ from outlive.db import Query, Row, Store, Tx
 from outlive.db.keys import WrongKey
 from outlive.db.records import seconds
 from outlive.db.store import current_fence
+from outlive.effects.model import Undo
 from outlive.errors import LeaseLost, OutliveError, UnreadableValue, UsageError
+from outlive.kernel.brood import Brood
 from outlive.kernel.halts import Halts, Pause, inside_effect
 from outlive.kernel.marks import Order, Trace
 from outlive.kernel.places import Place, at, current_place
@@ -78,6 +80,9 @@ class Attempt:
         self.locate: Callable[[], Place | None] = current_place.get
         """Finds the current place. An adapter that cannot use `at(...)` everywhere replaces it."""
         self.halts = Halts()
+        self.brood = Brood()
+        self.undo: Callable[[Attempt], Flow[Undo]] | None = None
+        """Its program's."""
         self.bounds = Bounds(claim.run)
         self.trail = Trail(claim)
         self.raised: dict[str, tuple[BaseException, Spot, Order]] = {}
@@ -220,6 +225,7 @@ class Attempt:
         """Hand the run back after the step in hand."""
         self.halts.draining = True
         self.halts.on_drain()
+        self.brood.drain()
 
     def lose(self, error: OutliveError) -> None:
         self.halts.lost = self.halts.lost or error

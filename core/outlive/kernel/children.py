@@ -2,6 +2,7 @@
 
 import contextlib
 from dataclasses import dataclass
+from typing import Any
 
 from outlive.base.flow import Flow
 from outlive.base.names import digest, new_id
@@ -21,21 +22,37 @@ class Parent:
 
     attempt: Attempt
     spot: Spot | None
+    made_the_id: bool
 
     def __post_init__(self) -> None:
         spot = self.spot
         self._entry = Entry(self.attempt, spot, StepKind.STEP, journal.CHILD) if spot else None
 
-    def hold(self, child: bytes) -> Flow[None]:
+    @property
+    def is_noted(self) -> bool:
+        """Whether this very call has been committed before."""
+        mark = self.spot and self.attempt.trail.marks.get(self.spot.key)
+        return bool(mark and mark.sent)
+
+    def inheritance(self, *, is_child: bool, detached: bool = False) -> dict[str, Any]:
+        """The columns that a run has from the run that starts it."""
+        row = self.attempt.row
+        if not is_child or self.spot is None:
+            return {"heard": row.heard}
+        tie = {"detached": True} if detached else {"deadline_at": row.deadline_at}
+        return {"heard": row.heard, "parent": row.key, "budget": row.budget, **tie}
+
+    def hold(self, child: bytes, *, is_bounded: bool = True) -> Flow[None]:
         """Raises what the child raised before, if that stands: asking again would continue it."""
         if self._entry is None:
             return
         is_retry = self.attempt.has_record(self._entry.key)
         yield from self._entry.recall_error()
-        if is_retry or not self.attempt.has_record(child.hex()):
+        if is_retry or not (self.is_noted or self.attempt.has_record(child.hex())):
             yield from holding.hold(self.attempt, self._entry.spot)
-            if self.attempt.halts.was_swallowed:
-                self.attempt.proceed()
+            self.attempt.proceed(beside_pauses=True)
+            if is_bounded:
+                yield from self.attempt.afford.flow(model_call=False)
 
     def raised(self, error: Exception) -> Flow[None]:
         if self._entry is not None and not self.attempt.has_record(self._entry.key):
@@ -44,35 +61,46 @@ class Parent:
 
     def note(self, tx: Tx, child: bytes) -> None:
         """A replay will ask for the child's outcome again, so pruning must keep it."""
-        attempt = self.attempt
-        if not attempt.has_record(child.hex()):
-            journal.note(
-                tx,
-                attempt.key,
-                StepKind.NOTE,
-                journal.CHILD,
-                claim=attempt.number,
-                detail=child.hex(),
-                key=digest(child.hex()),
-                trace=self.spot and attempt.trail.trace(self.spot, excuses=False).pack(),
-            )
+        attempt, spot = self.attempt, self.spot
+        attempt.check(tx)
+        is_known = attempt.has_record(child.hex())
+        if self.is_noted or (is_known and spot is None):
+            return
+        trace = attempt.trail.trace(spot, excuses=False) if spot else None
+        journal.note(
+            tx,
+            attempt.key,
+            StepKind.NOTE,
+            journal.CHILD,
+            claim=attempt.number,
+            detail=child.hex(),
+            key=None if is_known else digest(child.hex()),
+            trace=trace and trace.pack(),
+        )
+
+        def mark() -> None:
+            if spot is not None and trace is not None:
+                attempt.trail.add(spot, trace).sent = True
+
+        tx.once_committed.append(mark)
 
 
 def place_run(
-    store: Store, agent: str, run_id: str | None, input: object = None
+    store: Store, agent: str, run_id: str | None, input: object = None, *, verb: str = "run"
 ) -> tuple[str, Parent | None]:
     """The run's id, which is the same when its parent is replayed, and that parent."""
     attempt = current_attempt()
     if attempt is None:
         return run_id or new_id(), None
+    made_the_id = run_id is None
     place, spot, label = attempt.locate(), None, f"a run of {agent!r}"
     if place is not None:
         if run_id is None:
-            request = digest_of(["run", agent, input])
-            spot = attempt.trail.find(place, label, request, lambda: place.key("run", agent))
+            request = digest_of([verb, agent, input])
+            spot = attempt.trail.find(place, label, request, lambda: place.key(verb, agent))
             run_id = digest(attempt.key.hex(), spot.key).hex()[:32]
         else:
             spot = attempt.trail.at(place, place.key("child", run_id), label)
         attempt.trail.meet(spot.key)
     is_here = attempt.store.database.is_same(store.database)
-    return run_id or new_id(), Parent(attempt, spot) if is_here else None
+    return run_id or new_id(), Parent(attempt, spot, made_the_id) if is_here else None

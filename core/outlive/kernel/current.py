@@ -5,15 +5,19 @@ import functools
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from datetime import datetime, timedelta
-from typing import Any
+from typing import Any, Unpack
 from uuid import UUID
 
 from outlive.base.flow import Flow, operation
-from outlive.base.names import check_name
+from outlive.base.names import check_name, check_optional_name
+from outlive.effects.model import Undo
 from outlive.errors import UsageError
 from outlive.kernel import holding
+from outlive.kernel.addressing import Queueing
 from outlive.kernel.attempt import Attempt, current_attempt, digest_of
+from outlive.kernel.child import AsCompleted, Child, Startable
 from outlive.kernel.entries import Codec, Entry
+from outlive.kernel.halts import inside_effect
 from outlive.kernel.marks import label_of
 from outlive.kernel.planning import Planner
 from outlive.runs.model import Caller, StepKind
@@ -110,6 +114,45 @@ class CurrentRun:
             duration = max(duration - datetime.now(duration.tzinfo), timedelta(0))
         with contextlib.suppress(NoAnswer):
             yield from self._wait(WaitKind.TIMER, timeout=duration)
+
+    @operation
+    def start(
+        self,
+        agent: Startable,
+        input: Any = None,
+        *,
+        name: str | None = None,
+        detached: bool = False,
+        **to: Unpack[Queueing],
+    ) -> Flow[Child]:
+        """Start a durable agent or a job as this run's child, once however often this is replayed.
+
+        It has this run's tenant, user and priority, unless `to` says otherwise. A `detached` child
+        is not cancelled or undone with this run, and does not share its deadline.
+        """
+        if not isinstance(agent, Startable):
+            raise UsageError(
+                "start takes what durable(...) or @ledger.job returns, "
+                f"not a {type(agent).__name__}."
+            )
+        self._attempt.require_place("Starting a child")
+        return agent._start_child(input, check_optional_name(name, "name"), detached, to)
+
+    @property
+    def as_completed(self) -> AsCompleted:
+        """Call it with children, to have them as they end. The order is recorded."""
+        return AsCompleted(self._attempt)
+
+    @operation
+    def undo(self) -> Flow[Undo]:
+        """Take back what this run and its children have sent so far, newest first, and go on.
+
+        Children that are still open are cancelled.
+        """
+        if self._attempt.undo is None or inside_effect.get():
+            where = "inside an effect" if inside_effect.get() else "by a stand-in run"
+            raise UsageError(f"current_run().undo() cannot be called {where}.")
+        return self._attempt.undo(self._attempt)
 
     def _wait(self, kind: WaitKind, **question: Any) -> Flow[Any]:
         attempt, event = self._attempt, question.get("event", "")

@@ -37,7 +37,7 @@ class DeferredWaits:
         rows = sorted(tx.find(waits, run=self._attempt.key), key=lambda row: -row.created_at)
         for row in rows:
             if row.status == WaitStatus.OPEN and asking.is_overdue(tx, row):
-                row = tx.change(waits, row, status=WaitStatus.EXPIRED, listening=None)
+                row = asking.close(tx, row, WaitStatus.EXPIRED)
             if row.status not in (WaitStatus.OPEN, WaitStatus.WITHDRAWN):
                 try:
                     closed[row.id] = asking.view(tx, self._attempt.store, row, strict=True)

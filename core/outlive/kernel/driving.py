@@ -1,19 +1,27 @@
 """A caller's way to a run's outcome: own the run, wait for its owner, or clear its thread first."""
 
 import asyncio
+import contextlib
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import Any
 
-from outlive.base import flow
-from outlive.db import Row, Tx
+from outlive.base import background, flow
+from outlive.db import Row, Store, Tx
+from outlive.db.database import Database
+from outlive.effects.declared import Declared
+from outlive.kernel import undoing
 from outlive.kernel.admission import Admission
-from outlive.kernel.execution import Execution
+from outlive.kernel.execution import Execution, outside_any_run
+from outlive.kernel.program import Program
 from outlive.runs import claims
 from outlive.runs.claims import Claim
 from outlive.runs.model import ENDED, Run, RunReason, RunStatus, RunTimeout, VersionMismatch
-from outlive.runs.tables import runs, turns
+from outlive.runs.outlook import Outlook, ahead_of, is_delayed, is_due, outlook
+from outlive.runs.staff import Staff
+from outlive.runs.tables import runs
 from outlive.runs.views import view
 
 _OWN_CALLER_FIRST = 1.0
@@ -25,9 +33,72 @@ class _Due:
     """A run can be claimed, which takes a write."""
 
 
-@dataclass(frozen=True)
-class _Busy:
+class Idle(Enum):
+    """Why there is nothing to claim."""
+
+    BUSY = auto()
     """Someone else is at work."""
+    RESTING = auto()
+
+
+def next_step(
+    tx: Tx,
+    database: Database,
+    program: Program,
+    run: Row,
+    *,
+    settles: bool,
+    staff: Staff | None = None,
+) -> Row | Idle:
+    """The row to claim so that an open run gets on: its own, or that of the run ahead of it.
+
+    Continuing a run that waits for an unknown effect is how it `settles` that again.
+    """
+    if is_due(tx, database, run):
+        return run
+    if run.status == RunStatus.WAITING:
+        ahead = outlook(tx, database, run, staff)
+        is_unknown = run.reason == RunReason.UNKNOWN or ahead is Outlook.UNKNOWN
+        if ahead is Outlook.DUE or (settles and is_unknown):
+            return run
+        return Idle.BUSY if ahead is Outlook.BUSY else Idle.RESTING
+    if (holder := ahead_of(tx, run)) is None:
+        return Idle.RESTING if is_delayed(tx, run) else Idle.BUSY
+    if (ahead := outlook(tx, database, holder, staff)) is not Outlook.DUE:
+        return Idle.BUSY if ahead is Outlook.BUSY else Idle.RESTING
+    overdue = tx.now - (holder.due_at or holder.updated_at)
+    if not program.serves(holder):
+        return Idle.RESTING if overdue > database.lease else Idle.BUSY
+    is_left_to_caller = holder.attempt == 0 and holder.parent is None
+    return Idle.BUSY if is_left_to_caller and overdue < _OWN_CALLER_FIRST else holder
+
+
+def mismatch(tx: Tx, store: Store, program: Program, run: Row) -> VersionMismatch:
+    return VersionMismatch(
+        f"Run {run.id!r} belongs to {run.agent!r} at version {run.version!r}, and this is "
+        f"{program.name!r} at {program.version!r}. Continue it with that code, or list its "
+        "version in accepts=.",
+        view(tx, store, run),
+    )
+
+
+async def drive_undo(
+    declared: Declared, store: Store, undo: bytes | None = None, *, of: bytes | None = None
+) -> None:
+    """Bring an undo, or that `of` a run, to its end or to a wait. Its run says how that went."""
+
+    async def drive() -> None:
+        row = await flow.arun(
+            store.read(lambda tx: tx.get(runs, key=undo or tx.get(runs, key=of).undo))
+        )
+        if row.status not in ENDED:
+            program = undoing.program_of(declared, row.version)
+            with contextlib.suppress(undoing.UndoIncomplete):
+                await Driver(
+                    Admission(program, Store(store.database, row.tenant), row.id, None)
+                ).outcome()
+
+    await background.outcome(background.spawn(drive(), outside_any_run()))
 
 
 class Driver:
@@ -55,19 +126,29 @@ class Driver:
 
     async def _outcome(self) -> Run:
         while isinstance(found := await self.own(), Claim):
-            ending = await Execution(self._agent, self._store, found, self._emit).perform()
-            if ending.error is not None:
-                raise ending.error
-            if ending.run is not None and ending.run.status is not RunStatus.QUEUED:
-                return ending.run
+            execution = Execution(self._agent, self._store, found, self._emit, is_patient=True)
+            run, error = await execution.perform()
+            await self._finish_undo(run)
+            if error is not None:
+                raise error
+            is_parked_on_children = (
+                run and run.status not in ENDED and execution.attempt.brood.awaited
+            )
+            if run and run.status is not RunStatus.QUEUED and not is_parked_on_children:
+                return run
+        await self._finish_undo(found)
         if found.status is not RunStatus.COMPLETED or found.removed:
             return found
         return found.model_copy(update={"output": await self._agent.load_output(found)})
 
+    async def _finish_undo(self, run: Run | None) -> None:
+        if run is not None and run.undone:
+            await drive_undo(self._agent.declared, self._store, of=self._key)
+
     async def own(self) -> Claim | Run:
         """The claim on the run, or the run itself if there is nothing for this caller to do."""
         pause = 0.01
-        step: Claim | Run | _Due | _Busy = _Due()
+        step: Claim | Run | _Due | Idle = _Due()
         while True:
             if isinstance(step, _Due):
                 try:
@@ -77,7 +158,7 @@ class Driver:
                     self.accepted = True
                 finally:
                     self.answered.set()
-            elif isinstance(step, _Busy):
+            elif isinstance(step, Idle):
                 await self._check_deadline()
                 await asyncio.sleep(pause)
                 pause = min(pause * 2, 0.2)
@@ -85,7 +166,7 @@ class Driver:
             elif isinstance(step, Run) or step.run.key == self._key:
                 return step
             else:
-                ending = await Execution(self._agent, self._store, step).perform()
+                ending = await Execution(self._agent, self._store, step, is_patient=True).perform()
                 if ending.error is not None and ending.run is None:
                     raise ending.error
                 step = _Due()
@@ -98,48 +179,33 @@ class Driver:
             )
             raise RunTimeout(f"Run {run.id!r} is still {run.status}. Ask again with resume.", run)
 
-    def _look(self, tx: Tx) -> Run | _Due | _Busy:
+    def _look(self, tx: Tx) -> Run | _Due | Idle:
         found = self._next(tx, tx.get(runs, key=self._key))
-        return found if isinstance(found, Run | _Busy) else _Due()
+        return found if isinstance(found, Run | Idle) else _Due()
 
-    def _claim(self, tx: Tx) -> Claim | Run | _Due | _Busy:
+    def _claim(self, tx: Tx) -> Claim | Run | _Due | Idle:
         run = tx.get(runs, key=self._key) if self.accepted else self._admission.admit(tx)
         self._key = run.key
         target = self._next(tx, run)
-        if isinstance(target, Run | _Busy):
+        if isinstance(target, Run | Idle):
             return target
         locked = tx.get(runs, key=target.key, lock=True)
         if locked != target:
             return _Due()
-        return claims.claim(tx, self._store, locked, self._agent.terms) or _Due()
+        by_parent = self._admission.parent is not None
+        return (
+            claims.claim(tx, self._store, locked, self._agent.terms, by_parent=by_parent) or _Due()
+        )
 
-    def _next(self, tx: Tx, run: Row) -> Row | Run | _Busy:
+    def _next(self, tx: Tx, run: Row) -> Row | Run | Idle:
         """The row of the run to claim, if there is one."""
-        store = self._store
+        store, program, parent = self._store, self._agent, self._admission.parent
         if run.status in ENDED:
             return view(tx, store, run)
-        if not self._agent.serves(run):
-            raise VersionMismatch(
-                f"Run {run.id!r} belongs to {run.agent!r} at version {run.version!r}, and this is "
-                f"{self._agent.name!r} at {self._agent.version!r}. Continue it with that code, or "
-                "list its version in accepts=.",
-                view(tx, store, run),
-            )
-        if claims.is_due(tx, store, run):
-            return run
-        if run.status == RunStatus.WAITING:
-            # Continuing is how settling an unknown effect is tried again.
-            settles = not self.accepted and run.reason == RunReason.UNKNOWN
-            return run if settles else view(tx, store, run)
-        if run.due_at is not None:
-            return _Busy()
-        holder = tx.get(runs, key=tx.get(turns, key=run.turn).holder)
-        if holder is None or holder.key == run.key:
-            return _Busy()  # the turn has passed since the run was read
-        if not claims.is_due(tx, store, holder):
-            return view(tx, store, run) if holder.status == RunStatus.WAITING else _Busy()
-        overdue = tx.now - holder.due_at
-        if not self._agent.serves(holder):
-            return view(tx, store, run) if overdue > store.database.lease else _Busy()
-        unstarted = holder.attempt == 0 and overdue < _OWN_CALLER_FIRST
-        return _Busy() if unstarted else holder
+        if not program.serves(run):
+            raise mismatch(tx, store, program, run)
+        step = next_step(tx, store.database, program, run, settles=not self.accepted)
+        # Its parent may hold the very slot that it needs, and has to park.
+        is_held_child = run.held and parent and run.parent == parent.attempt.key
+        gives_up = step is Idle.RESTING or (step is Idle.BUSY and is_held_child)
+        return view(tx, store, run) if gives_up else step

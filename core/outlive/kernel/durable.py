@@ -21,19 +21,24 @@ from outlive.db import Store
 from outlive.db.records import member, seconds
 from outlive.effects.policy import EffectPolicy, Errors, error_types, names_of
 from outlive.errors import UsageError
+from outlive.kernel.addressing import Addressing, Queueing, timing
 from outlive.kernel.admission import Admission
 from outlive.kernel.attempt import Attempt
+from outlive.kernel.child import Child
 from outlive.kernel.children import place_run
 from outlive.kernel.driving import Driver
-from outlive.kernel.execution import outside_any_run
+from outlive.kernel.execution import Ending, outside_any_run
+from outlive.kernel.parenting import Offspring
 from outlive.kernel.program import Finished, Host, Options, Program, store_of
 from outlive.kernel.retrying import Retries
 from outlive.kernel.streaming import RunStream
 from outlive.kernel.tools import declare_tools
+from outlive.kernel.undo import undo_so_far
+from outlive.runs.accepting import OnWaiting
+from outlive.runs.creating import Request
 from outlive.runs.limits import Limit
-from outlive.runs.model import Run
+from outlive.runs.model import ENDED, Run
 from outlive.runs.terms import Terms
-from outlive.runs.turns import OnWaiting, Request
 from outlive.schedules import api as schedules
 from outlive.schedules.model import Schedule
 from outlive.usage.budgets import Budget
@@ -61,17 +66,6 @@ class DurableSettings(TypedDict, total=False):
     """From a run's first start, waits included."""
     budget: Budget | None
     undo_on: Collection[Literal["failed", "cancelled"]]
-
-
-class Addressing(TypedDict, total=False):
-    """The keyword arguments that say whose run it is."""
-
-    thread: str | None
-    """By default the run has a thread of its own."""
-    user: str | None
-    tenant: str | None
-    run_id: str | None
-    data: Any
 
 
 class Durable(ABC):
@@ -123,7 +117,9 @@ class Durable(ABC):
                 settings.get("undo_on", ()),
             ),
             ledger._declared,
+            functools.partial(undo_so_far, ledger._declared),
         )
+        ledger._declared.agents.add(self.name)
 
     # What an adapter supplies
 
@@ -156,8 +152,10 @@ class Durable(ABC):
 
         Sending a `run_id` again continues that run or returns its outcome. `timeout` bounds the
         wait for another owner. Cancelling this call leaves the run going.
+
+        Inside another run it is that run's child, which is parked while this one waits.
         """
-        return await _drive(_driver(self._sending(input, to), timeout))
+        return await flow.arun(_call(self._calling(input, to), timeout))
 
     def run_sync(
         self,
@@ -166,18 +164,18 @@ class Durable(ABC):
         timeout: timedelta | float | None = None,
         **to: Unpack[Addressing],
     ) -> Run:
-        return background.block_on(_drive(_driver(self._sending(input, to), timeout)))
+        return flow.run(_call(self._calling(input, to), timeout))
 
     async def resume(
         self, run_id: str, *, tenant: str | None = None, timeout: timedelta | float | None = None
     ) -> Run:
         """Continue a run that died, failed or was freed, or return its outcome."""
-        return await _drive(_driver(self._resuming(run_id, tenant), timeout))
+        return await flow.arun(_call(self._resuming(run_id, tenant), timeout))
 
     def resume_sync(
         self, run_id: str, *, tenant: str | None = None, timeout: timedelta | float | None = None
     ) -> Run:
-        return background.block_on(_drive(_driver(self._resuming(run_id, tenant), timeout)))
+        return flow.run(_call(self._resuming(run_id, tenant), timeout))
 
     def stream(
         self,
@@ -187,14 +185,15 @@ class Durable(ABC):
         **to: Unpack[Addressing],
     ) -> RunStream:
         """Like `run`, giving the framework's own events on the way."""
-        admission = self._sending(input, to)
-        return RunStream(admission.run_id, functools.partial(_driver, admission, timeout))
+        admission = self._calling(input, to)
+        driver = functools.partial(_driver, admission, timeout)
+        return RunStream(admission.run_id, driver, functools.partial(_see_through, admission))
 
-    async def enqueue(self, input: Any = None, **to: Unpack[Addressing]) -> Run:
+    async def enqueue(self, input: Any = None, **to: Unpack[Queueing]) -> Run:
         """Commit a run for a worker to do, and return at once."""
         return await flow.arun(self._enqueue(input, to))
 
-    def enqueue_sync(self, input: Any = None, **to: Unpack[Addressing]) -> Run:
+    def enqueue_sync(self, input: Any = None, **to: Unpack[Queueing]) -> Run:
         return flow.run(self._enqueue(input, to))
 
     async def schedule(
@@ -218,8 +217,23 @@ class Durable(ABC):
             raise UsageError(f"This agent's ledger sees only tenant {own!r}, not {tenant!r}.")
         return Store(store.database, store.tenant if tenant is None else tenant)
 
-    def _sending(self, input: Any, to: Addressing) -> Admission:
+    @property
+    def _code(self) -> schedules.Code:
+        return schedules.Code(self.name, self.version, self.framework)
+
+    def _calling(self, input: Any, to: Addressing) -> Admission:
         check_keywords(to, Addressing)
+        return self._sending(input, to, is_child=True)
+
+    def _sending(
+        self,
+        input: Any,
+        to: Addressing,
+        *,
+        is_child: bool,
+        started_as: list[str | None] | None = None,
+        detached: bool = False,
+    ) -> Admission:
         given, user = (
             check_optional_name(to.get("run_id"), "run_id"),
             check_optional_name(to.get("user"), "user"),
@@ -227,7 +241,15 @@ class Durable(ABC):
         thread = check_optional_name(to.get("thread"), "thread")
         prepared, store = self._prepare_input(input), self._store_for(to.get("tenant"))
         packed, asked = store.pack(prepared, "input"), values.canonical(prepared)
-        run_id, parent = place_run(store, self.name, given, [thread, user, asked])
+        verb, about = "start" if started_as else "run", [thread, user, asked, *(started_as or ())]
+        run_id, parent = place_run(store, self.name, given, about, verb=verb)
+        inherited = parent.inheritance(is_child=is_child, detached=detached) if parent else {}
+        above = parent.attempt.row if parent and "parent" in inherited else None
+        heir = (
+            above.user_id if above and above.tenant == store.tenant and "user" not in to else None
+        )
+        # Runs of several users may have called on one thread that is nobody's, and still can.
+        takes_thread = thread is None or started_as is not None
         request = Request(
             tenant=store.tenant,
             id=run_id,
@@ -235,28 +257,47 @@ class Durable(ABC):
             version=self.version,
             framework=self.framework,
             thread=thread or run_id,
-            user=user,
+            user=user or (heir if takes_thread else None),
             input=packed,
             data=store.pack(to.get("data"), "data"),
             digest=digest(self.name, thread or run_id, user, asked),
+            inherited=inherited,
+            if_theirs=heir,
+            **timing(to, -(above.rank or 0) if above else 0),
         )
-        return Admission(self._program, store, run_id, parent, request, self._on_waiting)
+        on_waiting = OnWaiting.QUEUE if started_as else self._on_waiting
+        return Admission(self._program, store, run_id, parent, request, on_waiting)
+
+    def _start_child(
+        self, input: Any, name: str | None, detached: bool, to: Queueing
+    ) -> Flow[Child]:
+        check_keywords(to, Queueing)
+        admission = self._sending(input, to, is_child=True, started_as=[name], detached=detached)
+        if admission.parent is None:
+            raise UsageError(
+                f"{self.name} keeps its runs in {self.ledger}, and its parent does not."
+            )
+        child = Offspring(admission, name=name)
+        yield from child.start()
+        self.ledger._nudge_workers()
+        return child
 
     def _resuming(self, run_id: str, tenant: str | None) -> Admission:
         store = self._store_for(tenant)
         _, parent = place_run(store, self.name, check_name(run_id, "run_id"))
         return Admission(self._program, store, run_id, parent)
 
-    def _enqueue(self, input: Any, to: Addressing) -> Flow[Run]:
-        admission = dataclasses.replace(self._sending(input, to), on_waiting=OnWaiting.QUEUE)
-        run = yield from admission.enqueue()
+    def _enqueue(self, input: Any, to: Queueing) -> Flow[Run]:
+        check_keywords(to, Queueing)
+        admission = self._sending(input, to, is_child=False)
+        run = yield from dataclasses.replace(admission, on_waiting=OnWaiting.QUEUE).enqueue()
         self.ledger._nudge_workers()
         return run
 
     def _schedule(self, input: Any, name: str, when: schedules.Timing) -> Flow[Schedule]:
         check_keywords(when, schedules.Timing)
         store = self._store_for(when.get("tenant"))
-        return schedules.declare(store, name, self.name, self._prepare_input(input), when)
+        return schedules.declare(store, name, self._code, self._prepare_input(input), when)
 
 
 def _retries(settings: DurableSettings, final: Callable[[BaseException], bool]) -> Retries:
@@ -277,3 +318,23 @@ def _driver(
 
 async def _drive(driver: Driver) -> Run:
     return await background.outcome(background.spawn(driver.outcome(), outside_any_run()))
+
+
+def _call(admission: Admission, timeout: timedelta | float | None) -> Flow[Run]:
+    span = None if timeout is None else seconds(timeout, "timeout")
+    if admission.parent is not None and admission.parent.spot is not None:
+        child = Offspring(admission, is_awaited=True)
+        if (yield from child.start()):
+            return (yield from child.as_called(span))
+    return (yield from background.awaiting(lambda: _drive(_driver(admission, timeout))))
+
+
+async def _see_through(admission: Admission, run: Run) -> Run:
+    """After a child's stream. If the child only waits, its parent parks as it does for `run`."""
+    parent = admission.parent
+    if not (parent and parent.spot and run.parent == parent.attempt.run_id):
+        return run
+    child = Offspring(admission, is_awaited=True)
+    if run.status in ENDED:
+        parent.attempt.brood.ended[child._key] = Ending(run)
+    return await flow.arun(child.as_called(None))

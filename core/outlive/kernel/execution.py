@@ -4,8 +4,7 @@ import asyncio
 import contextlib
 import contextvars
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from outlive.base import background, flow, telemetry
 from outlive.base.telemetry import log
@@ -21,7 +20,7 @@ from outlive.kernel.program import Finished, Program
 from outlive.kernel.retrying import dead_end, errors_to_retry
 from outlive.runs import failures, journal, turns
 from outlive.runs.claims import Claim
-from outlive.runs.model import OutOfBounds, ReplayDiverged, Run, RunReason, RunStatus
+from outlive.runs.model import ENDED, OutOfBounds, ReplayDiverged, Run, RunReason, RunStatus
 from outlive.runs.status import move
 from outlive.runs.tables import runs
 from outlive.runs.views import pack_outcome, view
@@ -30,14 +29,14 @@ _REASONS = [
     RunReason.UNKNOWN,
     RunReason.APPROVAL,
     RunReason.QUESTION,
+    RunReason.CHILD,
     RunReason.EVENT,
     RunReason.TIMER,
 ]
 """A run that waits for several things gives the first of these."""
 
 
-@dataclass(frozen=True)
-class Ending:
+class Ending(NamedTuple):
     run: Run | None
     """None if the run has another owner by now."""
     error: BaseException | None = None
@@ -61,8 +60,13 @@ class Execution:
         store: Store,
         claim: Claim,
         emit: Callable[[Any], None] | None = None,
+        *,
+        is_patient: bool = False,
     ) -> None:
+        """It `is_patient` if a caller waits for it, so that it holds no worker's slot."""
         attempt = Attempt(store, claim, report_unknown=program.report_unknown, emit=emit)
+        attempt.undo, self._has_caller = program.undo, is_patient
+        attempt.brood.is_patient = is_patient and not claim.run.has_slots
         self.attempt, self._program = attempt, program
         self._work: asyncio.Task[Finished] | None = None
         self._patient = True
@@ -81,18 +85,31 @@ class Execution:
 
     def _on_lost(self) -> None:
         self.attempt.lose(self.attempt.lease_lost())
-        with contextlib.suppress(RuntimeError):  # the loop has been closed
-            self._loop.call_soon_threadsafe(self._interrupt)
+        self._interrupt()
 
     def _interrupt(self) -> None:
-        if self._work is not None:
-            self._work.cancel()
+        with contextlib.suppress(RuntimeError):  # the loop has been closed
+            self._loop.call_soon_threadsafe(lambda: self._work and self._work.cancel())
+
+    @property
+    def is_sending(self) -> bool:
+        guests = tuple(self.attempt.brood.guests.values())
+        return bool(self.attempt.halts.effects_in_flight) or any(
+            g.execution.is_sending for g in guests
+        )
+
+    def drain(self) -> None:
+        """Any thread may call it."""
+        self.attempt.halts.draining = True
+        with contextlib.suppress(RuntimeError):
+            self._loop.call_soon_threadsafe(self.attempt.drain)
 
     def hand_back_now(self) -> None:
         """Stop waiting for the step in hand. An effect in flight goes on under its own lease."""
         self.attempt.halts.draining = self.attempt.halts.drained = True
         self._patient = False
         self._interrupt()
+        self.attempt.brood.hand_back_now()
 
     async def perform(self) -> Ending:
         row = self.attempt.row
@@ -102,6 +119,9 @@ class Execution:
             span.set_attribute("outlive.status", str(ending.run.status) if ending.run else "lost")
         if ending.run:
             telemetry.attempt_ended(row.agent, row.id, ending.run.status, ending.run.reason)
+        if self.attempt.brood.guests:
+            has_ended = ending.run is None or ending.run.status in ENDED
+            await self.attempt.brood.see_off(has_ended=has_ended, has_caller=self._has_caller)
         return ending
 
     async def _execute(self) -> Finished:
@@ -144,7 +164,7 @@ class Execution:
         try:
             # Effects are shielded, and the process may exit once this returns: let them report.
             await asyncio.sleep(0)
-            while halts.effects_in_flight and self._patient:
+            while self._patient and (halts.effects_in_flight or self._children_get_on):
                 await asyncio.sleep(0.005)
             if halts.aside and not (halts.is_over or halts.pauses):
                 with contextlib.suppress(LeaseLost):
@@ -161,6 +181,12 @@ class Execution:
             attempt.lose(attempt.lease_lost())
             leases.heartbeat(attempt.store.database).drop(self._lease)
 
+    @property
+    def _children_get_on(self) -> bool:
+        """Beside a pause they get as far as they can, so that a person sees all at once."""
+        halts = self.attempt.halts
+        return bool(halts.pauses and not halts.is_over and self.attempt.brood.under_way.total())
+
     async def _commit(self, result: Finished | BaseException | None) -> Ending:
         attempt, store, halts = self.attempt, self.attempt.store, self.attempt.halts
         if isinstance(result, Exception) and not attempt.halted:
@@ -174,8 +200,11 @@ class Execution:
         outcome = None
         if isinstance(result, Finished):
             outcome = pack_outcome(store, text=result.text, output=result.stored)
+        elif isinstance(result, OutOfBounds):
+            outcome = pack_outcome(store, error=str(result))
         elif result is not None:
-            outcome = pack_outcome(store, error=failures.describe(result))
+            raised = failures.freeze(result) if attempt.row.parent else None
+            outcome = pack_outcome(store, error=failures.describe(result), raised=raised)
 
         def commit(tx: Tx) -> Run | UnreadableValue | None:
             turn, run = turns.lock(tx, attempt.row)
@@ -220,8 +249,9 @@ class Execution:
             return self._fail(tx, turn, run, result, outcome)
         if halts.pauses and not halts.is_over:
             reason = min((pause.reason for pause in halts.pauses), key=_REASONS.index)
-            times = run.deadline_at, *(pause.until for pause in halts.pauses)
-            return turns.park(tx, turn, run, reason, min(filter(None, times), default=None))
+            until = min(filter(None, (pause.until for pause in halts.pauses)), default=None)
+            store, children = self.attempt.store, frozenset(self.attempt.brood.awaited)
+            return turns.park(tx, store, turn, run, reason, until, children)
         # After a database error, a pause keeps a worker from spinning on this run.
         delay = 1 if halts.lost else 0
         return move(tx, run, RunStatus.QUEUED, RunReason.HANDED_BACK, due_at=tx.now + delay)

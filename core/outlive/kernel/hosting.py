@@ -7,9 +7,10 @@ from sqlalchemy import bindparam, select
 
 from outlive.db import Query, Row, Tx
 from outlive.history.threads import ThreadOwnedByAnother
+from outlive.kernel.addressing import Addressing
 from outlive.kernel.admission import Admission
 from outlive.kernel.driving import Driver
-from outlive.kernel.durable import Addressing, Durable
+from outlive.kernel.durable import Durable
 from outlive.kernel.execution import Execution
 from outlive.runs import turns
 from outlive.runs.claims import Claim
@@ -52,7 +53,7 @@ async def adopt(
 
     async def own(name: str) -> Execution | Run:
         to: Addressing = {"thread": name, "user": user, "run_id": run_id, "data": data}
-        admission = agent._sending(input, to)
+        admission = agent._sending(input, to, is_child=False)
         if name != otherwise:
             admission = _UnlessTaken(**vars(admission), otherwise=otherwise)
         found = await Driver(admission).own()

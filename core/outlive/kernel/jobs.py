@@ -54,9 +54,12 @@ class Job(Durable):
             raise UsageError(f"The job {self.name} takes no input.")
         return input
 
+    async def _input(self, attempt: Attempt) -> Any:
+        return attempt.input
+
     async def _execute(self, attempt: Attempt, options: dict[str, Any]) -> Finished:
         first = self._inputs[0] if self._inputs else None
-        input = attempt.input
+        input = await self._input(attempt)
         omit = first is None or first.name in options or first.default is not first.empty
         args = () if input is None and omit else (input,)
 

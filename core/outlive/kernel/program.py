@@ -1,11 +1,13 @@
 """An agent or a job, as the kernel runs it."""
 
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias
 
+from outlive.base.flow import Flow
 from outlive.db import Row, Store, Tx
-from outlive.effects.policy import Declared
+from outlive.effects.declared import Declared
+from outlive.effects.model import Undo
 from outlive.kernel.attempt import Attempt
 from outlive.kernel.current import CurrentRun
 from outlive.kernel.retrying import Retries
@@ -55,10 +57,12 @@ class Program:
     report_unknown: bool
     retries: Retries
     execute: Callable[[Attempt, dict[str, Any]], Awaitable[Finished]]
-    load_output: Callable[[Run], Awaitable[Any]]
+    load_output: Callable[[Run], Coroutine[Any, Any, Any]]
     terms: Terms
     declared: Declared
     """Its ledger's effects, among which an undo looks for their functions."""
+    undo: Callable[[Attempt], Flow[Undo]] | None = None
+    """For `current_run().undo`."""
 
     def serves(self, run: Row) -> bool:
         return run.agent == self.name and run.version in self.versions

@@ -1,7 +1,7 @@
 """A run's live events, for a reader who may go away."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any, Self
 
 from outlive.base import background
@@ -19,7 +19,14 @@ class RunStream:
     Only what this process executes is streamed. `ledger.runs.follow` works from anywhere.
     """
 
-    def __init__(self, run_id: str, driver: Callable[[Callable[[Any], None]], Driver]) -> None:
+    def __init__(
+        self,
+        run_id: str,
+        driver: Callable[[Callable[[Any], None]], Driver],
+        then: Callable[[Run], Awaitable[Run]] | None = None,
+    ) -> None:
+        self._then = then
+        self._run: Run | None = None
         self.run_id = run_id
         self._driver = driver(self._emit)
         self._task: asyncio.Task[Run] | None = None
@@ -30,7 +37,7 @@ class RunStream:
     def run(self) -> Run:
         if self._task is None or not self._task.done():
             raise UsageError("The stream has not ended. Iterate it to its end first.")
-        return self._task.result()
+        return self._run or self._task.result()
 
     async def start(self) -> Self:
         """Return once the input is committed, or raise the refusal, before any event is read."""
@@ -57,4 +64,5 @@ class RunStream:
         finally:
             self._abandoned = True
         assert self._task is not None
-        self._task.result()
+        run = self._task.result()
+        self._run = await self._then(run) if self._then else run

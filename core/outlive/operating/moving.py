@@ -50,7 +50,8 @@ def move_to_postgres(source: Ledger, target: Ledger) -> int:
 
         def copy_all(file: Tx) -> int:
             copied = sum(_copy(table, file, tx) for table in tables)
-            tx.update(schema.meta, {"id": 1}, encryption=file.get(schema.meta, id=1).encryption)
+            meta = file.get(schema.meta, id=1)
+            tx.update(schema.meta, {"id": 1}, encryption=meta.encryption, handlers=meta.handlers)
             return copied
 
         with _shut(old):

@@ -13,6 +13,7 @@ from outlive.db.records import Record, moment
 from outlive.effects.model import EffectState
 from outlive.effects.tables import effects
 from outlive.ledger import Ledger
+from outlive.runs import undoing
 from outlive.runs.model import RunStatus
 from outlive.runs.tables import runs, serves_tenant, workers
 from outlive.schedules.tables import schedules
@@ -182,7 +183,7 @@ class _Survey:
     def live_workers(self) -> Iterator[LiveWorker]:
         for name in sorted({row.worker for row in self._workers}):
             rows = [row for row in self._workers if row.worker == name]
-            serves = tuple(sorted(map(_versioned, rows)))
+            serves = tuple(sorted(_versioned(row) for row in rows if row.agent != undoing.AGENT))
             yield LiveWorker(name=name, serves=serves, started_at=moment(rows[0].started_at))
 
     def concerns(self) -> tuple[Concern, ...]:

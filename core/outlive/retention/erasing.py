@@ -41,12 +41,14 @@ def _stop_work(tx: Tx, user: bytes) -> int:
     ended_schedules = tx.delete(schedules, user_key=user)
     open_runs = select(runs).where(runs.c.user_key == user, runs.c.status.not_in(ENDED))
     for run in tx.all(open_runs.order_by(runs.c.turn, runs.c.position.desc())):
-        turns.cancel(tx, run)
+        turns.cancel(tx, run, may_undo=False)
     return ended_schedules
 
 
 def _erase_run(tx: Tx, found: Row) -> bool:
-    run = turns.cancel(tx, tx.get(runs, key=found.key))
+    _, run = turns.lock(tx, tx.get(runs, key=found.key))
+    if run.status not in ENDED:
+        run = turns.cancel(tx, run, may_undo=False)
     tombstones.bury_run(tx, run)
     tombstones.drop_turn_if_unused(tx, run.turn)
     return True

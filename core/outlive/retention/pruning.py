@@ -5,12 +5,12 @@ from sqlalchemy import func, select
 from outlive.a2a.tables import tasks
 from outlive.base.flow import Flow
 from outlive.db import Row, Store, Tx
-from outlive.effects.model import EffectState
+from outlive.effects.model import EffectState, Undoing
 from outlive.effects.tables import calls, effects
 from outlive.history.tables import threads
 from outlive.retention import tombstones
 from outlive.retention.model import Removed
-from outlive.runs import journal, turns
+from outlive.runs import family, journal, turns
 from outlive.runs.model import ENDED, RunStatus, StepKind
 from outlive.runs.tables import runs, steps, turn_key
 from outlive.runs.tables import turns as turn_rows
@@ -36,6 +36,8 @@ def prune(store: Store, age: float) -> Flow[Removed]:
         _, run = turns.lock(tx, found)
         if run.status not in ENDED or run.updated_at >= cutoff or _has_unsettled_effect(tx, run):
             return False
+        if _may_be_undone(tx, run, cutoff):
+            return False
         tombstones.bury_run(tx, run)
         if not _has_history(tx, run):
             tombstones.drop_turn_if_unused(tx, run.turn)
@@ -44,6 +46,8 @@ def prune(store: Store, age: float) -> Flow[Removed]:
     def prune_effect(tx: Tx, found: Row) -> bool:
         effect = tx.get(effects, key=found.key, lock=True)
         if effect.state not in _SETTLED or effect.updated_at >= cutoff or effect.flagged:
+            return False
+        if effect.undoing == Undoing.BEGUN:
             return False
         if any(call.run for call in tx.find(calls, effect=effect.key)):
             return False  # a run that was kept may replay it
@@ -102,6 +106,13 @@ def _needed_children(tx: Tx) -> set[str]:
 def _has_unsettled_effect(tx: Tx, run: Row) -> bool:
     """Whoever settles it will want to see what the run was doing."""
     return any(effect.state not in _SETTLED for effect in tx.find(effects, run=run.key))
+
+
+def _may_be_undone(tx: Tx, run: Row, cutoff: float) -> bool:
+    """Its undo is not through, or that of an ancestor which stays would have to reach it."""
+    others = [*family.ancestors(tx, run), *([tx.get(runs, key=run.undo)] if run.undo else [])]
+    kept = (row for row in others if row.request is not None)
+    return any(row.status not in ENDED or row.updated_at >= cutoff for row in kept)
 
 
 def _has_history(tx: Tx, run: Row) -> bool:

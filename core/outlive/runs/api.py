@@ -15,7 +15,7 @@ from outlive.db.records import PAGE_SIZE, Page, member, read_page
 from outlive.errors import UsageError
 from outlive.runs import journal, turns
 from outlive.runs.model import ENDED, Run, RunStatus, Step, StepKind
-from outlive.runs.tables import runs, turn_key
+from outlive.runs.tables import run_key, runs, turn_key
 from outlive.runs.views import find, view
 
 
@@ -87,9 +87,16 @@ class Runs:
 
     @operation
     def cancel(self, id: str) -> Flow[Run]:
-        """Stop a run. An effect in flight finishes and is recorded. An ended run stays as it is."""
+        """Stop a run, and its children that are not detached.
+
+        An effect in flight finishes and is recorded. An ended run stays as it is.
+        """
         store, tenant = self._store, self._store.tenant
-        return store.write(lambda tx: view(tx, store, turns.cancel(tx, find(tx, tenant, id))))
+
+        def cancel(tx: Tx) -> Run:
+            return view(tx, store, turns.cancel(tx, find(tx, tenant, id))._replace(id=id))
+
+        return store.write_after(lambda tx: turns.lock_tree(tx, find(tx, tenant, id)), cancel)
 
     @operation
     def retry(self, id: str, *, allow_divergence: bool = False, by: str | None = None) -> Flow[Run]:
@@ -114,6 +121,7 @@ class Runs:
         agent: str | None = None,
         thread: str | None = None,
         user: str | None = None,
+        parent: str | None = None,
         limit: int = PAGE_SIZE,
         after: str | None = None,
         newest_first: bool = False,
@@ -129,6 +137,8 @@ class Runs:
             query = query.where(runs.c.turn == turn_key(tenant, check_name(thread, "thread")))
         if user is not None:
             query = query.where(runs.c.user_key == user_key(tenant, check_name(user, "user")))
+        if parent is not None:
+            query = query.where(runs.c.parent == run_key(tenant, parent))
         order = [runs.c.created_at, runs.c.position, runs.c.id]
         return store.read(
             lambda tx: read_page(

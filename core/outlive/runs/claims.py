@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 from sqlalchemy import bindparam, select
 
@@ -11,8 +12,12 @@ from outlive.db import Query, Row, Store, Tx, leases
 from outlive.effects import states as effects
 from outlive.effects.tables import calls
 from outlive.effects.tables import effects as effect_rows
-from outlive.runs import journal, turns
+from outlive.errors import UsageError
+from outlive.runs import family, gates, journal, turns
+from outlive.runs.accepting import OnWaiting, make_way
+from outlive.runs.creating import NO_PLACE, add_to_thread
 from outlive.runs.model import RunReason, RunStatus, StepKind
+from outlive.runs.staff import Staff
 from outlive.runs.status import move
 from outlive.runs.tables import contents, runs
 from outlive.runs.terms import Terms
@@ -29,6 +34,13 @@ _LINKS = Query(
     .where(calls.c.run == bindparam("run"))
 )
 _WAITS = Query(select(*waits.c["id", "status", "tool"]).where(waits.c.run == bindparam("run")))
+# A parent that executes a child makes no progress of its own meanwhile.
+_GUEST_GOT_ON = Query(
+    select(runs.c.key)
+    .where(runs.c.parent == bindparam("run"), runs.c.owner == bindparam("owner"))
+    .where(runs.c.deaths == 0, runs.c.attempt > 1)
+    .limit(1)
+)
 
 
 @dataclass(frozen=True)
@@ -42,38 +54,36 @@ class Claim:
     waits: dict[str, Row] = field(default_factory=dict)
 
 
-def is_due(tx: Tx, store: Store, run: Row) -> bool:
-    if run.status == RunStatus.RUNNING:
-        return leases.owner_gone(tx, store.database, run)
-    return run.due_at is not None and run.due_at <= tx.now
-
-
 def needs_isolation(run: Row) -> bool:
     """Whether a due run may be what kills its processes, and so should have one to itself."""
     return bool(run.deaths + (run.status == RunStatus.RUNNING) >= DEATHS_BEFORE_ALONE)
 
 
-def claim(tx: Tx, store: Store, run: Row, terms: Terms) -> Claim | None:
-    """Own a due run whose row is locked. None if it has died so often that it is failed instead."""
+def claim(tx: Tx, store: Store, run: Row, terms: Terms, *, by_parent: bool = False) -> Claim | None:
+    """Own a due run whose row is locked. None if it has to wait for others, or fails instead."""
     alone = needs_isolation(run) and not leases.heartbeat(store.database).holds_any(runs)
-    recovered = run.status == RunStatus.RUNNING
-    waited = tx.now - (run.due_at or tx.now)
-    tx.once_committed.append(partial(telemetry.run_claimed, run.agent, run.id, waited, recovered))
+    recovered, waited = run.status == RunStatus.RUNNING, tx.now - (run.due_at or tx.now)
     if recovered:
-        effects.owner_died(tx, store, run)
-        deaths = {"deaths": run.deaths + 1, "deaths_alone": run.deaths_alone + bool(run.alone)}
-        if deaths["deaths_alone"] >= DEATHS_ALONE_BEFORE_FAILING:
-            error = (
-                f"Its process died {deaths['deaths']} times without progress, "
-                f"{deaths['deaths_alone']} of them while it ran alone. Mend the cause, then retry."
-            )
-            outcome = pack_outcome(store, error=error)
-            turn, run = turns.lock(tx, run)
-            turns.end(tx, turn, run, RunStatus.FAILED, RunReason.CRASH_LOOP, outcome, **deaths)
-            return None
-        run = move(tx, run, RunStatus.QUEUED, RunReason.CRASHED, due_at=tx.now, **deaths)
+        run = _recover(tx, store, run)
     elif run.status == RunStatus.WAITING:
         run = move(tx, run, RunStatus.QUEUED, due_at=tx.now)
+    elif run.position == NO_PLACE:
+        run = _join_thread(tx, store, run)
+    if run.due_at is None and run.held is None:
+        return None
+    try:
+        buckets = gates.buckets_of(tx, store, run, terms.rules)
+    except UsageError as error:
+        owner = store.database.backend.owner
+        run = move(tx, run, RunStatus.RUNNING, due_at=tx.now, owner=owner)
+        _fail(tx, store, run, RunReason.ERROR, str(error))
+        return None
+    # With no worker, only its parent can execute it, and parking that would get nowhere.
+    is_guest = buckets and by_parent and not Staff(tx, store.database).serving(run)
+    lenders = [row.key for row in family.ancestors(tx, run)] if is_guest else []
+    if not gates.admit(tx, store, run, buckets, partial(_recover, tx, store), lenders):
+        return None
+    tx.once_committed.append(partial(telemetry.run_claimed, run.agent, run.id, waited, recovered))
     content = tx.get_soon(contents, run=run.key)
     pinned = settings.find(tx, settings.settings_key(run.tenant, run.agent), run.settings_version)
     run = move(
@@ -84,6 +94,7 @@ def claim(tx: Tx, store: Store, run: Row, terms: Terms) -> Claim | None:
         owner=store.database.backend.owner,
         attempt=run.attempt + 1,
         alone=alone,
+        has_slots=any(bucket.rule.every is None for bucket in buckets) or None,
         settings_version=pinned.version if pinned else 0,
         **terms.columns(tx, run),
     )
@@ -93,3 +104,31 @@ def claim(tx: Tx, store: Store, run: Row, terms: Terms) -> Claim | None:
     has_waits = any(entry.kind == StepKind.WAIT for entry in entries)
     asked = {row.id: row for row in tx.all(_WAITS, run=run.key)} if has_waits else {}
     return Claim(run, content(), pinned, entries, links, asked)
+
+
+def _recover(tx: Tx, store: Store, run: Row) -> Row:
+    """Queue a run whose owner is gone, or fail it if that has happened too often."""
+    effects.owner_died(tx, store, run)
+    deaths = {"deaths": run.deaths + 1, "deaths_alone": run.deaths_alone + bool(run.alone)}
+    if run.deaths and tx.first(_GUEST_GOT_ON, run=run.key, owner=run.owner):
+        deaths = {"deaths": 1, "deaths_alone": 0}
+    if deaths["deaths_alone"] < DEATHS_ALONE_BEFORE_FAILING:
+        return move(tx, run, RunStatus.QUEUED, RunReason.CRASHED, due_at=tx.now, **deaths)
+    error = (
+        f"Its process died {deaths['deaths']} times without progress, "
+        f"{deaths['deaths_alone']} of them while it ran alone. Mend the cause, then retry."
+    )
+    return _fail(tx, store, run, RunReason.CRASH_LOOP, error, **deaths)
+
+
+def _fail(tx: Tx, store: Store, run: Row, reason: RunReason, error: str, **columns: Any) -> Row:
+    turn, run = turns.lock(tx, run)
+    outcome = pack_outcome(store, error=error)
+    return turns.end(tx, turn, run, RunStatus.FAILED, reason, outcome, **columns)
+
+
+def _join_thread(tx: Tx, store: Store, run: Row) -> Row:
+    turn = make_way(tx, store, turns.lock(tx, run)[0], OnWaiting.QUEUE)
+    turn = add_to_thread(tx, turn, run.key)
+    behind = {} if turn.holder == run.key else {"due_at": None, "ready": None}
+    return tx.change(runs, run, position=turn.last_position, **behind)

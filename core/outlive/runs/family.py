@@ -1,17 +1,72 @@
 """A run's children, and theirs."""
 
+from collections import deque
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-from sqlalchemy import CTE, literal_column, select
+from sqlalchemy import CTE, bindparam, literal_column, select
 
+from outlive.db import Query, Row, Tx
+from outlive.runs.model import ENDED, RunStatus
 from outlive.runs.tables import runs
 
 
 def tree_of(run: Any, *, detached: bool = True) -> CTE:
     """The `key` and `depth` of the run and of its descendants, with or without the `detached`."""
-    root = select(runs.c.key, literal_column("0").label("depth")).where(runs.c.key == run)
+    root: Any = select(runs.c.key, literal_column("0").label("depth")).where(runs.c.key == run)
     tree, child = root.cte("tree", recursive=True), runs.alias("child")
     below = select(child.c.key, tree.c.depth + literal_column("1")).where(
         child.c.parent == tree.c.key
     )
-    return tree.union_all(below if detached else below.where(child.c.detached.is_(None)))
+    whole: CTE = tree.union_all(below if detached else below.where(child.c.detached.is_(None)))
+    return whole
+
+
+_attached = tree_of(bindparam("run", type_=runs.c.key.type), detached=False)
+_ATTACHED = Query(
+    select(runs)
+    .join(_attached, _attached.c.key == runs.c.key)
+    .order_by(_attached.c.depth, runs.c.key)
+)
+_OPEN_CHILDREN = Query(
+    select(runs)
+    .where(runs.c.parent == bindparam("run"), runs.c.status.not_in(sorted(ENDED)))
+    .order_by(runs.c.created_at)
+)
+_TAG = 8
+
+
+def attached(tx: Tx, run: bytes) -> list[Row]:
+    """The run, and then its descendants that are not detached, by their depth."""
+    return tx.all(_ATTACHED, run=run)
+
+
+def ancestors(tx: Tx, run: Row) -> Iterator[Row]:
+    while run.parent is not None:
+        yield (run := tx.get(runs, key=run.parent))
+
+
+def tags(children: Iterable[bytes]) -> bytes | None:
+    return b"".join(sorted(key[:_TAG] for key in children)) or None
+
+
+def is_parked_on(parent: Row, child: bytes) -> bool:
+    return parent.status == RunStatus.WAITING and child[:_TAG] in (parent.awaits or b"")
+
+
+def awaited(tx: Tx, run: Row) -> tuple[list[Row], bool]:
+    """The open children that a run is parked on, and whether any other of them has ended."""
+    if run.status != RunStatus.WAITING or run.awaits is None:
+        return [], False
+    wanted = {run.awaits[at : at + _TAG] for at in range(0, len(run.awaits), _TAG)}
+    found = [row for row in tx.all(_OPEN_CHILDREN, run=run.key) if row.key[:_TAG] in wanted]
+    return found, len(found) < len(wanted)
+
+
+def waiting_under(tx: Tx, run: Row) -> Iterator[Row]:
+    """The run if it is parked, and the parked descendants that it waits for."""
+    left = deque([run])
+    while left:
+        if (one := left.popleft()).status == RunStatus.WAITING:
+            yield one
+            left += awaited(tx, one)[0]

@@ -1,6 +1,6 @@
 """A run's journal: what it recorded, and what happened to it, numbered without gaps."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from sqlalchemy import bindparam, func, null, select
@@ -121,6 +121,12 @@ def since(tx: Tx, store: Store, run: bytes, after: int, limit: int) -> list[Step
         )
         for row in tx.all(_SINCE, run=run, after=after, limit=limit)
     ]
+
+
+def last_moved(tx: Tx, run: bytes, reasons: Collection[str]) -> float | None:
+    """When its status last changed for one of these reasons."""
+    moves = steps.c.run == run, steps.c.kind == StepKind.STATUS, steps.c.detail.in_(reasons)
+    return tx.scalar(select(func.max(steps.c.at)).where(*moves))  # type: ignore[no-any-return]
 
 
 def doubt(tx: Tx, run: bytes, details: Mapping[str, str]) -> None:

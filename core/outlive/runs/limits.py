@@ -1,6 +1,5 @@
 """`Limit`: how many of an agent's runs execute at once, and how many start in a period."""
 
-import inspect
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from datetime import timedelta
@@ -41,21 +40,12 @@ class Limit:
             raise UsageError("starts= and every= go together, as in Limit(starts=60, every=60).")
         if self.every is not None and seconds(self.every, "A Limit's every") == 0:
             raise UsageError("A Limit's every must be longer than zero.")
-        if self.per not in (None, "tenant", "user") and not _takes_a_run(self.per):
+        is_function = flow.takes_one(self.per) and not flow.is_async(self.per)
+        if self.per not in (None, "tenant", "user") and not is_function:
             raise UsageError(
                 'A Limit\'s per must be "tenant", "user" or a plain function of the run, '
                 f"not {self.per!r}."
             )
-
-
-def _takes_a_run(fn: object) -> bool:
-    if not callable(fn) or flow.is_async(fn):
-        return False
-    try:
-        inspect.signature(fn).bind(None)
-    except TypeError:
-        return False
-    return True
 
 
 class Rule(NamedTuple):

@@ -117,12 +117,17 @@ class Run(Record):
     output: Any
     error: str | None
     waits: tuple[Wait, ...]
-    """The waits that are open."""
+    """The waits that are open: its own, and those of the children that it waits for."""
     plan: Plan | None
     removed: bool
     """The run was erased or pruned: it is done, and its content is gone."""
     created_at: datetime
     updated_at: datetime
+    parent: str | None = None
+    """The id of the run whose child it is."""
+    priority: int = 0
+    undone: bool = False
+    """Its undo has been asked for, or its parent's. The effects say how far that has got."""
 
     def raise_for_status(self) -> Self:
         """Return the run if it completed, and raise `RunNotCompleted` otherwise."""

@@ -182,5 +182,6 @@ gates = Table(
     Column("bucket", LargeBinary, primary_key=True),
     Column("agent", Text, nullable=False),
     Column("check_at", Double, nullable=False),  # when one of them is to ask again
+    Column("last", Text),  # the tenant that had the latest turn
     Index(None, "check_at"),
 )

@@ -6,8 +6,11 @@ from outlive.db import Row, Store, Tx
 from outlive.db.records import moment
 from outlive.errors import NotFound
 from outlive.plans import tables as plans
+from outlive.runs import family
 from outlive.runs.model import Run, RunReason, RunStatus
-from outlive.runs.tables import contents, run_key, runs, serves_tenant, workers
+from outlive.runs.outlook import is_delayed
+from outlive.runs.staff import Staff
+from outlive.runs.tables import contents, run_key, runs
 from outlive.waits import asking
 
 
@@ -19,9 +22,16 @@ def find(tx: Tx, tenant: str, run_id: str) -> Row:
 
 
 def pack_outcome(
-    store: Store, *, text: str | None = None, output: Any = None, error: str | None = None
+    store: Store,
+    *,
+    text: str | None = None,
+    output: Any = None,
+    error: str | None = None,
+    raised: dict[str, Any] | None = None,
 ) -> bytes:
-    return store.pack({"text": text, "output": output, "error": error}, "The run's outcome")
+    """`raised` is a child's frozen exception, for its parent."""
+    outcome = {"text": text, "output": output, "error": error}
+    return store.pack(outcome | ({"raised": raised} if raised else {}), "The run's outcome")
 
 
 def view(tx: Tx, store: Store, row: Row) -> Run:
@@ -43,11 +53,18 @@ def view(tx: Tx, store: Store, row: Row) -> Run:
         text=outcome.get("text"),
         output=outcome.get("output"),
         error=outcome.get("error"),
-        waits=asking.open_waits(tx, store, row.key) if row.status == RunStatus.WAITING else (),
+        waits=tuple(
+            wait
+            for one in family.waiting_under(tx, row)
+            for wait in asking.open_waits(tx, store, one.key)
+        ),
         plan=plan,
         removed=row.request is None,
         created_at=moment(row.created_at),
         updated_at=moment(row.updated_at),
+        parent=(row.parent and tx.get(runs, key=row.parent).id) or None,
+        priority=-(row.rank or 0),
+        undone=row.undo is not None,
     )
 
 
@@ -58,11 +75,13 @@ def is_stopped(row: Row) -> bool:
 def _reason(tx: Tx, row: Row) -> Any:
     if is_stopped(row):
         return row.stopped_by or RunReason.STOPPED
-    return RunReason.UNSERVED if _is_unserved(tx, row) else row.reason
-
-
-def _is_unserved(tx: Tx, row: Row) -> bool:
-    if row.status != RunStatus.QUEUED or row.due_at is None or row.due_at > tx.now:
-        return False
-    known = tx.find(workers, agent=row.agent, version=row.version)
-    return not any(worker.due_at > tx.now and serves_tenant(worker, row.tenant) for worker in known)
+    if row.status == RunStatus.WAITING and row.reason == RunReason.EVENT and row.awaits:
+        return RunReason.CHILD
+    if row.status != RunStatus.QUEUED:
+        return row.reason
+    if row.due_at is None:
+        return RunReason.LIMITED if row.held else row.reason
+    if is_delayed(tx, row):
+        return RunReason.DELAYED
+    is_unserved = row.due_at <= tx.now and not Staff(tx).serving(row)
+    return RunReason.UNSERVED if is_unserved else row.reason

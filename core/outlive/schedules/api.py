@@ -1,15 +1,20 @@
 """Declaring schedules, and `ledger.schedules`."""
 
 from datetime import datetime, timedelta
-from typing import Any, TypedDict
+from typing import Any, NamedTuple, TypedDict
 
 from sqlalchemy import select
 
 from outlive.base.flow import Flow, operation
-from outlive.base.names import check_name, check_optional_name, digest, user_key
+from outlive.base.names import check_name, check_optional_name, digest, new_id, user_key
 from outlive.db import Row, Store, Tx
 from outlive.db.records import PAGE_SIZE, Page, moment, read_page
-from outlive.errors import NotFound
+from outlive.errors import NotFound, UsageError
+from outlive.runs.accepting import OnWaiting, accept
+from outlive.runs.creating import Request
+from outlive.runs.model import Run
+from outlive.runs.tables import run_key, runs, turns
+from outlive.runs.views import view
 from outlive.schedules.model import Schedule
 from outlive.schedules.tables import schedules
 from outlive.schedules.timing import Rule
@@ -28,6 +33,12 @@ class Timing(TypedDict, total=False):
     data: Any
 
 
+class Code(NamedTuple):
+    agent: str
+    version: str
+    framework: str
+
+
 def _key(tenant: str, name: str) -> bytes:
     return digest("schedule", tenant, check_name(name, "The schedule's name", limit=512))
 
@@ -36,13 +47,13 @@ def rule_of(row: Row) -> Rule:
     return Rule(row.cron, row.timezone, row.every, row.at)
 
 
-def declare(store: Store, name: str, agent: str, input: Any, when: Timing) -> Flow[Schedule]:
+def declare(store: Store, name: str, code: Code, input: Any, when: Timing) -> Flow[Schedule]:
     tenant, key = store.tenant, _key(store.tenant, name)
     rule = Rule.of(when.get("cron"), when.get("timezone"), when.get("every"), when.get("at"))
     user = check_optional_name(when.get("user"), "user")
     columns = {
         **rule._asdict(),
-        "agent": agent,
+        **code._asdict(),
         "thread": check_optional_name(when.get("thread"), "thread"),
         "user_id": user,
         "user_key": user_key(tenant, user),
@@ -57,10 +68,48 @@ def declare(store: Store, name: str, agent: str, input: Any, when: Timing) -> Fl
             due_at = rule.first(tx.now)
             return tx.create(schedules, key=key, tenant=tenant, name=name, due_at=due_at, **columns)
         # Applications declare their schedules at every start, which must not lose an occurrence.
-        due_at = row.due_at if rule_of(row) == rule else rule.first(tx.now)
-        return tx.change(schedules, row, due_at=due_at, **columns)
+        if rule_of(row) == rule:
+            return tx.change(schedules, row, **columns)
+        if row.paused is not None:
+            return tx.change(schedules, row, paused=True, **columns)
+        return tx.change(schedules, row, due_at=rule.first(tx.now), **columns)
 
     return _view(store, (yield from store.write(put)))
+
+
+def occur(tx: Tx, store: Store, row: Row, run_id: str, code: Code) -> Row:
+    request = Request(
+        tenant=row.tenant,
+        id=run_id,
+        agent=code.agent,
+        version=code.version,
+        framework=code.framework,
+        thread=row.thread or run_id,
+        user=row.user_id,
+        digest=digest("occurrence", run_id),
+        input=row.input,
+        data=row.data,
+    )
+    return accept(tx, store, request, OnWaiting.QUEUE)
+
+
+def _code_of(tx: Tx, row: Row) -> Code:
+    if row.version is not None:
+        return Code(row.agent, row.version, row.framework)
+    # An earlier release stored it.
+    last = row.last_run_id and tx.get(runs, key=run_key(row.tenant, row.last_run_id))
+    if last and (turn := tx.get(turns, key=last.turn)):
+        return Code(row.agent, last.version, turn.framework)
+    raise UsageError(
+        f"Schedule {row.name!r} does not say which version of {row.agent} it is for. Declare it "
+        "again, or start a worker for that agent, and then ask again."
+    )
+
+
+def _find(tx: Tx, tenant: str, name: str, *, lock: bool = False) -> Row:
+    if (row := tx.get(schedules, key=_key(tenant, name), lock=lock)) is None:
+        raise NotFound(f"Tenant {tenant!r} has no schedule {name!r}.")
+    return row
 
 
 def _view(store: Store, row: Row) -> Schedule:
@@ -78,6 +127,7 @@ def _view(store: Store, row: Row) -> Schedule:
         user=row.user_id,
         next_at=moment(row.due_at),
         last_run_id=row.last_run_id,
+        paused=row.paused is not None,
     )
 
 
@@ -87,11 +137,48 @@ class Schedules:
 
     @operation
     def get(self, name: str) -> Flow[Schedule]:
-        tenant, key = self._store.tenant, _key(self._store.tenant, name)
-        row = yield from self._store.read(lambda tx: tx.get(schedules, key=key), single=True)
-        if row is None:
-            raise NotFound(f"Tenant {tenant!r} has no schedule {name!r}.")
-        return _view(self._store, row)
+        store, tenant = self._store, self._store.tenant
+        row = yield from store.read(lambda tx: _find(tx, tenant, name), single=True)
+        return _view(store, row)
+
+    @operation
+    def pause(self, name: str) -> Flow[Schedule]:
+        """Make no runs until `resume`. Declaring the schedule again leaves it paused."""
+        store, tenant = self._store, self._store.tenant
+
+        def pause(tx: Tx) -> Row:
+            if (row := _find(tx, tenant, name, lock=True)).paused is not None:
+                return row
+            return tx.change(schedules, row, paused=row.due_at is not None, due_at=None)
+
+        return _view(store, (yield from store.write(pause)))
+
+    @operation
+    def resume(self, name: str) -> Flow[Schedule]:
+        """Go on with the next occurrence. Those that were missed are skipped, but not an `at=`."""
+        store, tenant = self._store, self._store.tenant
+
+        def resume(tx: Tx) -> Row:
+            if (row := _find(tx, tenant, name, lock=True)).paused is None:
+                return row
+            due_at = rule_of(row).first(tx.now) if row.paused else None
+            return tx.change(schedules, row, paused=None, due_at=due_at)
+
+        return _view(store, (yield from store.write(resume)))
+
+    @operation
+    def run_now(self, name: str) -> Flow[Run]:
+        """Queue one more run, also while it is paused. Its next time stays as it is."""
+        store, tenant = self._store, self._store.tenant
+
+        def run_now(tx: Tx) -> Run:
+            row = _find(tx, tenant, name, lock=True)
+            run_id = f"{name}@{moment(tx.now).isoformat()}-{new_id()[:6]}"
+            run = occur(tx, store, row, run_id, _code_of(tx, row))
+            tx.change(schedules, row, last_run_id=run_id)
+            return view(tx, store, run)
+
+        return store.write(run_now)
 
     @operation
     def delete(self, name: str) -> Flow[bool]:

@@ -17,5 +17,6 @@ class Schedule(Record):
     thread: str | None
     user: str | None
     next_at: datetime | None
-    """None once a one-off time has passed."""
+    """None while it is paused, and once a one-off time has passed."""
     last_run_id: str | None
+    paused: bool = False

@@ -20,6 +20,7 @@ schedules = Table(
     Column("data", Payload, nullable=False),
     Column("due_at", Double),
     Column("last_run_id", Text),
+    # NULL unless it is paused, and then whether it had an occurrence ahead. `due_at` is NULL then.
     Column("paused", Boolean),
     # For `run_now`, in a process without the code: of the agent that last declared or served it.
     Column("version", Text),

@@ -18,8 +18,10 @@ from outlive.errors import UsageError
 from outlive.kernel.attempt import Attempt
 from outlive.kernel.current import CurrentRun
 from outlive.kernel.places import Place, current_place
-from outlive.runs import claims, turns
+from outlive.runs import claims
+from outlive.runs.accepting import OnWaiting, accept
 from outlive.runs.claims import Claim
+from outlive.runs.creating import Request
 from outlive.runs.terms import NO_TERMS
 from outlive.waits.api import Waits
 from outlive.waits.model import Wait, WaitKind, WaitStatus
@@ -85,7 +87,7 @@ def stand_in(databases: Iterable[Database], settings: StandInSettings) -> Iterat
 
 
 def _claim(tx: Tx, store: Store, settings: StandInSettings) -> Claim:
-    request = turns.Request(
+    request = Request(
         tenant=check_name(settings.get("tenant", "default"), "tenant", limit=MAX_TENANT),
         id=f"test-{new_id()}",
         agent="test",
@@ -97,8 +99,6 @@ def _claim(tx: Tx, store: Store, settings: StandInSettings) -> Claim:
         input=store.pack(None, "input"),
         data=store.pack(settings.get("data"), "data"),
     )
-    claim = claims.claim(
-        tx, store, turns.accept(tx, store, request, turns.OnWaiting.QUEUE), NO_TERMS
-    )
+    claim = claims.claim(tx, store, accept(tx, store, request, OnWaiting.QUEUE), NO_TERMS)
     assert claim is not None
     return claim

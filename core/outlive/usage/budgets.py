@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from decimal import Decimal
+from typing import Any
 
 from outlive.db import Row, Tx
 from outlive.db.records import positive
@@ -41,7 +42,7 @@ def _micros(budget: Budget) -> int | None:
 
 def declare(tx: Tx, run: Row, budget: Budget | None) -> bytes | None:
     """At each claim, so that a retry has what the code now allows. Returns the run's `budget`."""
-    most = {
+    most: dict[str, Any] = {
         "most_tokens": budget and budget.tokens,
         "most_model_calls": budget and budget.model_calls,
         "most_micros": budget and _micros(budget),

@@ -34,13 +34,16 @@ class Waits:
         status: str | None = None,
         kind: str | None = None,
         run_id: str | None = None,
+        all_tenants: bool = False,
         limit: int = PAGE_SIZE,
         after: str | None = None,
         newest_first: bool = False,
     ) -> Flow[Page[Wait]]:
         """Waits, oldest first."""
         store, tenant = self._store, self._store.tenant
-        query = select(waits).where(waits.c.tenant == tenant)
+        if all_tenants and not store.sees_all_tenants:
+            raise UsageError(f"This ledger sees only tenant {tenant!r}, so it cannot list all.")
+        query = select(waits) if all_tenants else select(waits).where(waits.c.tenant == tenant)
         if kind is not None:
             query = query.where(waits.c.kind == member(WaitKind, kind, "kind"))
         if run_id is not None:
@@ -81,6 +84,8 @@ class Waits:
     ) -> Flow[Wait]:
         store, tenant = self._store, self._store.tenant
         wait_id = id.id if isinstance(id, Wait) else id
+        if isinstance(id, Wait) and store.sees_all_tenants:
+            tenant = id.tenant
         check_name(by, "by")
 
         def close(tx: Tx) -> Wait:
@@ -103,9 +108,7 @@ class Waits:
                     f"Wait {wait.id} is already {wait.status}{who}, so this answer was not taken.",
                     wait,
                 )
-            row = tx.change(
-                waits, row, status=status, answer=packed, answered_by=by, answered_at=tx.now
-            )
+            row = asking.close(tx, row, status, answer=packed, answered_by=by, answered_at=tx.now)
             run_status.wake(tx, run)
             return asking.view(tx, store, row)
 

@@ -10,6 +10,7 @@ from outlive import values
 from outlive.base.names import digest, printable
 from outlive.db import Row, Store, Tx
 from outlive.db.records import moment
+from outlive.notices import posting
 from outlive.runs import journal
 from outlive.runs.model import StepKind
 from outlive.runs.tables import runs
@@ -58,7 +59,7 @@ def ask(tx: Tx, store: Store, run_key: bytes, question: Question) -> Wait:
             tx, tx.get(runs, key=run_key), wait_id, question, shown
         )
     if row.status == WaitStatus.OPEN and is_overdue(tx, row):
-        row = tx.change(waits, row, status=WaitStatus.EXPIRED, listening=None)
+        row = close(tx, row, WaitStatus.EXPIRED)
     return view(tx, store, row, strict=True)
 
 
@@ -86,7 +87,7 @@ def _open(tx: Tx, run: Row, wait_id: str, question: Question, shown: bytes) -> R
         if other.id == wait_id:
             tx.delete(waits, id=wait_id)
         elif other.slot == slot and other.status == WaitStatus.OPEN:
-            tx.change(waits, other, status=WaitStatus.WITHDRAWN, listening=None)
+            close(tx, other, WaitStatus.WITHDRAWN)
     event = question.event
     row = tx.create(
         waits,
@@ -105,6 +106,7 @@ def _open(tx: Tx, run: Row, wait_id: str, question: Question, shown: bytes) -> R
         created_at=tx.now,
     )
     journal.note(tx, run.key, StepKind.WAIT, question.kind, detail=wait_id, trace=question.trace)
+    posting.wait_changed(tx, row)
     if event is None:
         return row
     after = question.after_signal
@@ -116,21 +118,24 @@ def _open(tx: Tx, run: Row, wait_id: str, question: Question, shown: bytes) -> R
     return row if signal is None else deliver(tx, row, signal)
 
 
+def close(tx: Tx, row: Row, status: WaitStatus, **columns: Any) -> Row:
+    row = tx.change(waits, row, status=status, listening=None, **columns)
+    posting.wait_changed(tx, row)
+    return row
+
+
 def deliver(tx: Tx, row: Row, signal: Row) -> Row:
-    return tx.change(
-        waits,
-        row,
-        status=WaitStatus.ANSWERED,
-        listening=None,
-        signal=signal.number,
-        answer=signal.payload,
-        answered_at=tx.now,
-    )
+    answer = {"signal": signal.number, "answer": signal.payload, "answered_at": tx.now}
+    return close(tx, row, WaitStatus.ANSWERED, **answer)
 
 
 def withdraw_open(tx: Tx, run_key: bytes) -> None:
-    where = {"run": run_key, "status": WaitStatus.OPEN}
-    tx.update(waits, where, status=WaitStatus.WITHDRAWN, listening=None)
+    where: dict[str, Any] = {"run": run_key, "status": WaitStatus.OPEN}
+    if tx.handlers is None:  # then they need not be read
+        tx.update(waits, where, status=WaitStatus.WITHDRAWN, listening=None)
+        return
+    for row in tx.find(waits, **where):
+        close(tx, row, WaitStatus.WITHDRAWN)
 
 
 def open_waits(tx: Tx, store: Store, run_key: bytes) -> tuple[Wait, ...]:

@@ -1,87 +1,144 @@
 """What a worker looks for in the database. Runs that wait, or wait their turn, cost it nothing."""
 
-from collections.abc import Collection, Iterator, Mapping
-from typing import TypeAlias
+from collections.abc import Collection, Mapping
+from typing import Any
 
-from sqlalchemy import bindparam, select, true
+from sqlalchemy import bindparam, func, select, true
 
 from outlive.db import Query, Row, Store, Tx
 from outlive.effects import reconciling
+from outlive.effects.declared import Reconcilers
 from outlive.effects.model import EffectState
-from outlive.effects.policy import EffectPolicy, Reconcilers
+from outlive.effects.policy import EffectPolicy
 from outlive.effects.tables import calls, effects
-from outlive.runs import claims
+from outlive.runs import claims, gates, queue, status
 from outlive.runs.claims import Claim
-from outlive.runs.tables import runs
-from outlive.runs.terms import NO_TERMS
+from outlive.runs.model import RunStatus
+from outlive.runs.outlook import Outlook, is_due, outlook
+from outlive.runs.tables import IS_HELD, IS_READY, IS_TIMED, runs
+from outlive.worker.duties import Duties, Duty
 
-_due = (
-    select(runs)
-    .where(runs.c.agent_key == bindparam("agent_key"), runs.c.due_at <= bindparam("now"))
-    .order_by(runs.c.due_at)
-    .limit(bindparam("limit"))
+_of_agent, _of_tenant = (
+    runs.c.agent_key == bindparam("agent_key"),
+    runs.c.tenant == bindparam("only"),
 )
-_own = _due.where(runs.c.tenant == bindparam("tenant"))
-_DUE = Query(_due), Query(_own)
-_TAKE = Query(_due.with_for_update(skip_locked=True)), Query(_own.with_for_update(skip_locked=True))
+_come_due = select(runs.c.key).where(_of_agent, IS_TIMED, runs.c.due_at <= bindparam("now"))
+_PROMOTE = Query(
+    runs.update()
+    .where(runs.c.key.in_(_come_due.limit(1000).with_for_update(skip_locked=True)))
+    .values(ready=true(), rank=func.coalesce(runs.c.rank, 0))
+)
+
+
+def _anything(*scope: Any) -> Query:
+    ready = select(runs.c.key).where(_of_agent, IS_READY, *scope)
+    ready = ready.order_by(runs.c.rank, runs.c.tenant)  # so that no planner reads the table
+    timed = _come_due.where(*scope).order_by(runs.c.ready, runs.c.due_at)
+    return Query(select(*(one.limit(1).scalar_subquery() for one in (ready, timed))))
+
+
+_ANYTHING, _ANYTHING_OF_TENANT = _anything(), _anything(_of_tenant)
 _OWNERS = Query(select(runs.c.owner).where(runs.c.owner.is_not(None)).distinct())
-
-Served: TypeAlias = Mapping[bytes, str | None]
-"""By agent key, the one tenant that the agent's ledger sees, or None if it sees all."""
-
-
-def _find(
-    tx: Tx, queries: tuple[Query, Query], served: Served, now: float, limit: int
-) -> Iterator[Row]:
-    anyones, own = queries
-    for key, tenant in served.items():
-        if tenant is None:
-            yield from tx.all(anyones, agent_key=key, now=now, limit=limit)
-        else:
-            yield from tx.all(own, agent_key=key, now=now, limit=limit, tenant=tenant)
+_PARENTS = Query(
+    select(runs)
+    .where(_of_agent, runs.c.awaits.is_not(None), runs.c.key > bindparam("after"))
+    .order_by(runs.c.key)
+    .limit(100)
+)
 
 
-def any_due(tx: Tx, store: Store, served: Served) -> bool:
-    return any_pending(tx, served, 0) or bool(_dead_owners(tx, store))
+def _scope(key: bytes, duty: Duty) -> dict[str, Any]:
+    return {"agent_key": key} | ({} if duty.tenant is None else {"only": duty.tenant})
 
 
-def _dead_owners(tx: Tx, store: Store) -> list[str]:
+def with_work(tx: Tx, duties: Duties, horizon: float = 0) -> list[bytes]:
+    """The agent keys that have a run that is due, or owned or due within `horizon` seconds."""
+    found = []
+    for key, duty in duties.items():
+        query = _ANYTHING if duty.tenant is None else _ANYTHING_OF_TENANT
+        if any(tx.tuples(query, now=tx.now + horizon, **_scope(key, duty))[0]):
+            found.append(key)
+    return found
+
+
+def dead_owners(tx: Tx, store: Store) -> list[str]:
     if tx.dialect.name != "sqlite":
         return []
     return [owner for (owner,) in tx.tuples(_OWNERS) if store.database.backend.is_dead(owner)]
 
 
-def take(tx: Tx, store: Store, served: Served, room: int, idle: bool) -> list[Claim]:
-    """Claim up to `room` due runs, longest due first.
+def take(
+    tx: Tx, store: Store, duties: Duties, turns: Mapping[bytes, str], room: int, idle: bool
+) -> tuple[list[Claim], bool]:
+    """Claim up to `room` due runs, and say whether any run has left the queue.
 
+    `turns` has the tenant that each agent served last. Agents take turns in the order of `duties`.
     Nothing behind a run that must execute alone is taken, so that the worker empties for it.
     """
-    for owner in _dead_owners(tx, store):
+    for owner in dead_owners(tx, store):
         tx.execute(
             runs.update().where(runs.c.owner == owner, runs.c.due_at > tx.now).values(due_at=tx.now)
         )
-    due = list(_find(tx, _TAKE, served, tx.now, room))
+    for name in sorted({one.program.name for one in duties.values() if one.program.terms.rules}):
+        gates.take_turn(tx, name)  # in one order for all workers
+    lanes = []
+    for key, duty in duties.items():
+        tx.execute(_PROMOTE, agent_key=key, now=tx.now)
+        ready = queue.READY if duty.tenant is None else queue.READY_OF_TENANT
+        lanes.append(ready.lock_next(tx, room, turns.get(key, ""), **_scope(key, duty)))
+    candidates = queue.interleaved(lanes)
+    highest = min((run.rank for run in candidates), default=0)
     taken: list[Claim] = []
-    for run in sorted(due, key=lambda row: row.due_at)[:room]:
-        alone = claims.needs_isolation(run)
-        if alone and (taken or not idle):
+    has_moved = False
+    for run in [run for run in candidates if run.rank == highest][:room]:
+        terms = duties[run.agent_key].program.terms
+        if has_moved and (terms.rules or run.status != RunStatus.QUEUED):
+            run = tx.get(runs, key=run.key)  # an earlier claim may have changed it
+        if (alone := claims.needs_isolation(run)) and (taken or not idle):
             break
-        if (claim := claims.claim(tx, store, run, NO_TERMS)) is not None:
+        has_moved = True
+        if run.ready is None:
+            continue
+        if run.due_at is None or not is_due(tx, store.database, run):
+            tx.change(runs, run, ready=None)  # its lease was renewed, or an older build took it
+        elif (claim := claims.claim(tx, store, run, terms)) is not None:
             taken.append(claim)
             if alone:
                 break
-    return taken
+    return taken, has_moved
 
 
-def any_pending(tx: Tx, served: Served, horizon: float) -> bool:
-    """Whether a run is owned, due, or due within `horizon` seconds."""
-    return any(_find(tx, _DUE, served, tx.now + horizon, 1))
+def any_held(tx: Tx, duties: Duties, horizon: float) -> bool:
+    """Whether a limit holds a run back that is to ask again within `horizon` seconds."""
+    for gate in tx.all(
+        gates.due({duty.program.name for duty in duties.values()}, tx.now + horizon)
+    ):
+        kinds = select(runs.c.agent_key, runs.c.tenant).where(IS_HELD, runs.c.held == gate.bucket)
+        if any(serves(duties, run) for run in tx.all(kinds.distinct())):
+            return True
+    return False
+
+
+def stranded(tx: Tx, store: Store, key: bytes, after: bytes) -> tuple[list[bytes], bytes]:
+    """Of the next few parked parents, those that should go on, and where to look next time.
+
+    An older build tells no parent of a child's end, and a child's last worker may have gone.
+    """
+    parents = tx.all(_PARENTS, agent_key=key, after=after)
+    waiting = (run for run in parents if run.status == RunStatus.WAITING)
+    due = [run.key for run in waiting if outlook(tx, store.database, run) is Outlook.DUE]
+    return due, parents[-1].key if len(parents) == 100 else b""
+
+
+def wake(tx: Tx, keys: Collection[bytes]) -> None:
+    for key in keys:
+        status.wake(tx, tx.get(runs, key=key, lock=True))
 
 
 def unknown_effects(
     tx: Tx,
     policies: Mapping[str, Reconcilers],
-    served: Served,
+    served: Duties,
     tenants: Collection[str | None],
     horizon: float = 0,
     *,
@@ -123,8 +180,8 @@ def unknown_effects(
     ]
 
 
-def serves(served: Served, run: Row) -> bool:
-    return run.agent_key in served and served[run.agent_key] in (None, run.tenant)
+def serves(duties: Duties, run: Row) -> bool:
+    return run.agent_key in duties and duties[run.agent_key].tenant in (None, run.tenant)
 
 
 def is_unasked(row: Row, policy: EffectPolicy | None) -> bool:

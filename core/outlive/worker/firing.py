@@ -6,9 +6,8 @@ from zoneinfo import ZoneInfoNotFoundError
 
 from sqlalchemy import Select, select
 
-from outlive.base.names import digest
 from outlive.base.telemetry import log
-from outlive.db import Row, Store, Tx
+from outlive.db import Store, Tx
 from outlive.db.records import moment
 from outlive.history.threads import ThreadOwnedByAnother
 from outlive.kernel.durable import Durable
@@ -16,7 +15,7 @@ from outlive.runs import turns
 from outlive.runs.model import RunConflict
 from outlive.runs.tables import turn_key
 from outlive.runs.tables import turns as turn_rows
-from outlive.schedules.api import rule_of
+from outlive.schedules.api import occur, rule_of
 from outlive.schedules.tables import schedules
 
 
@@ -37,27 +36,21 @@ def fire(tx: Tx, store: Store, agents: Mapping[str, Durable]) -> None:
             tx.change(schedules, row, due_at=tx.now + 60)
             continue
         run_id = f"{row.name}@{moment(row.due_at).isoformat()}"
-        request = _request(row, run_id, agents[row.agent])
         try:
-            turns.accept(tx, store, request, turns.OnWaiting.QUEUE)
+            occur(tx, store, row, run_id, agents[row.agent]._code)
         except (ThreadOwnedByAnother, RunConflict) as error:
             log.error("Schedule %r missed an occurrence: %s", row.name, error)
-            run_id = row.last_run_id
             # No rollback undoes the row that `accept` made, which would give this user the thread.
-            tx.delete(turn_rows, key=turn_key(row.tenant, request.thread), last_position=0)
+            if not turns.has_runs(tx, turn := turn_key(row.tenant, row.thread or run_id)):
+                tx.delete(turn_rows, key=turn, last_position=0)
+            run_id = row.last_run_id
         tx.change(schedules, row, due_at=following, last_run_id=run_id)
 
 
-def _request(row: Row, run_id: str, agent: Durable) -> turns.Request:
-    return turns.Request(
-        tenant=row.tenant,
-        id=run_id,
-        agent=agent.name,
-        version=agent.version,
-        framework=agent.framework,
-        thread=row.thread or run_id,
-        user=row.user_id,
-        digest=digest("occurrence", run_id),
-        input=row.input,
-        data=row.data,
-    )
+def adopt(tx: Tx, agents: Mapping[str, Durable]) -> None:
+    """So that `run_now` makes its run for the version that a worker would."""
+    for name, agent in agents.items():
+        stale = [schedules.c.agent == name, schedules.c.version.is_distinct_from(agent.version)]
+        if (tenant := agent.ledger._store.own_tenant) is not None:
+            stale.append(schedules.c.tenant == tenant)
+        tx.execute(schedules.update().where(*stale).values(agent._code._asdict()))

@@ -6,38 +6,35 @@ from outlive.base.flow import Flow
 from outlive.base.names import digest, new_id
 from outlive.db import Store, Tx, leases
 from outlive.effects.states import this_process
-from outlive.kernel.durable import Durable
 from outlive.runs.tables import agent_key, workers
+from outlive.worker.duties import Duty
 
 _FORGET_AFTER = 3600
 
 
 class Presence:
-    def __init__(self, store: Store, agents: Iterable[Durable]) -> None:
+    def __init__(self, store: Store) -> None:
         self._store = store
         self._id = new_id()
-        self._serves = {
-            digest(self._id, agent.name, version): (agent, version)
-            for agent in agents
-            for version in agent.versions
-        }
+        self._serves: dict[bytes, Duty] = {}
         self._leases: list[leases.Lease] = []
         self.announced = False
 
-    def announce(self, alive: Callable[[], bool]) -> Flow[None]:
+    def announce(self, duties: Iterable[Duty], alive: Callable[[], bool]) -> Flow[None]:
         database = self._store.database
+        self._serves = {digest(self._id, one.program.name, one.version): one for one in duties}
 
         def write(tx: Tx) -> None:
             tx.execute(workers.delete().where(workers.c.due_at < tx.now - _FORGET_AFTER))
-            for key, (agent, version) in self._serves.items():
+            for key, (program, version, tenant) in self._serves.items():
                 tx.insert(
                     workers,
                     "update",
                     key=key,
                     worker=f"{this_process()}/{self._id[:6]}",
-                    agent=agent.name,
+                    agent=program.name,
                     version=version,
-                    agent_key=agent_key(agent.name, version, agent.ledger._store.own_tenant),
+                    agent_key=agent_key(program.name, version, tenant),
                     attempt=0,
                     owner=database.backend.owner,
                     due_at=tx.now + database.lease,

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import time
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from functools import partial
 from typing import Protocol, Self, TypeVar
@@ -16,14 +16,14 @@ from outlive.db.keys import WrongKey
 from outlive.db.records import seconds
 from outlive.effects import reconciling
 from outlive.effects.api import doubt_orphans
-from outlive.effects.policy import Declared, EffectPolicy, Reconcilers
+from outlive.effects.declared import Declared, Reconcilers
+from outlive.effects.policy import EffectPolicy
 from outlive.errors import DatabaseError, SchemaMismatch, UsageError
 from outlive.kernel.durable import Durable
 from outlive.kernel.execution import Execution, outside_any_run
-from outlive.kernel.program import Host
+from outlive.runs import gates
 from outlive.runs.claims import Claim
-from outlive.runs.tables import agent_key
-from outlive.worker import finding, firing
+from outlive.worker import duties, finding, firing
 from outlive.worker.presence import Presence
 
 T = TypeVar("T")
@@ -33,7 +33,7 @@ _SOON = 5
 """`until_idle` waits for a retry or a timer that is due within a lease and this many seconds."""
 
 
-class Employer(Host, Protocol):
+class Employer(duties.Declaring, Protocol):
     """The `Ledger` that a worker was made with."""
 
     _workers: set["Worker"]
@@ -62,13 +62,18 @@ class Worker:
         self._ledger = ledger
         self._store = Store(ledger._store.database)
         self.agents = tuple(agents)
-        self._served = _by_key(ledger, agents)
-        self._scopes = {key: agent.ledger._store.own_tenant for key, agent in self._served.items()}
-        self._tenants = set(self._scopes.values()) or {ledger._store.own_tenant}
+        duties.check(ledger, agents)
+        self._duties: duties.Duties = {}
+        self._turns: dict[bytes, str] = {}
+        """The tenant that each agent served last, and the agent that did so last at the end."""
+        self._parents_seen: dict[bytes, bytes] = {}
+        self._parents_at = 0.0
+        scopes = {agent.ledger._store.own_tenant for agent in agents}
+        self._tenants = scopes or {ledger._store.own_tenant}
         self._by_name = {agent.name: agent for agent in agents}
         self._concurrency = concurrency
         self._grace, self._poll = seconds(grace, "grace"), seconds(poll, "poll")
-        self._presence = Presence(self._store, agents)
+        self._presence = Presence(self._store)
         self._executions: dict[asyncio.Task[None], Execution] = {}
         self._reconciling: dict[asyncio.Task[None], Row] = {}
         self._task: asyncio.Task[None] | None = None
@@ -107,13 +112,20 @@ class Worker:
     async def _start(self, until_idle: bool) -> asyncio.Task[None]:
         if self._task is not None and not self._task.done():
             raise UsageError("This worker is already running.")
-        self._stopping = False
+        self._stopping, self._parents_at = False, 0
         await self._announce()
+        await self._write(lambda tx: firing.adopt(tx, self._by_name))
         self._task = background.spawn(self._work(until_idle), outside_any_run())
         return self._task
 
     async def _announce(self) -> None:
-        await flow.arun(self._presence.announce(lambda: not (self._task and self._task.done())))
+        found = duties.duties(self._ledger, self.agents)
+        if found.keys() != self._duties.keys() or not self._presence.announced:
+            await flow.arun(self._presence.announce(found.values(), self._is_alive))
+            self._duties = found
+
+    def _is_alive(self) -> bool:
+        return not (self._task and self._task.done())
 
     async def _work(self, until_idle: bool) -> None:
         woken, loop = asyncio.Event(), asyncio.get_running_loop()
@@ -156,20 +168,30 @@ class Worker:
         return await flow.arun(self._store.write(op))
 
     async def _take_runs(self) -> None:
-        store, served = self._store, self._scopes
-        room = self._concurrency - len(self._executions)
+        store, served, turns = self._store, self._duties, self._turns
+        room, idle = self._concurrency - len(self._executions), not self._executions
         if not room or any(e.attempt.row.alone for e in self._executions.values()):
             return
-        if not await self._read(lambda tx: finding.any_due(tx, store, served)):
+
+        def look(tx: Tx) -> list[bytes]:
+            return list(served) if finding.dead_owners(tx, store) else finding.with_work(tx, served)
+
+        if not (keys := await self._read(look)):
             return
-        idle = not self._executions
-        taken = await self._write(lambda tx: finding.take(tx, store, served, room, idle))
+        order = {key: place for place, key in enumerate(turns)}
+        due = {key: served[key] for key in sorted(keys, key=lambda key: order.get(key, -1))}
+        taken, has_moved = await self._write(
+            lambda tx: finding.take(tx, store, due, turns, room, idle)
+        )
         for claim in taken:
+            turns.pop(claim.run.agent_key, None)
+            turns[claim.run.agent_key] = claim.run.tenant
             self._execute(claim)
+        if has_moved and len(taken) < room:
+            self.nudge()
 
     def _execute(self, claim: Claim) -> None:
-        agent = self._served[claim.run.agent_key]
-        execution = Execution(agent._program, self._store, claim)
+        execution = Execution(self._duties[claim.run.agent_key].program, self._store, claim)
 
         async def perform() -> None:
             try:
@@ -188,8 +210,8 @@ class Worker:
         return Declared.reconcilers(ledger._declared for ledger in ledgers)
 
     async def _chores(self) -> None:
-        if not self._presence.announced:
-            await self._announce()
+        await self._announce()
+        await self._wake_stranded()
         await flow.arun(doubt_orphans(self._store))
         policies, agents = self._reconcilers(), self._by_name
         # Each name has its own allowance, so that one silent service holds up no other.
@@ -199,13 +221,17 @@ class Worker:
 
         def find(tx: Tx, take: bool) -> list[Row]:
             return finding.unknown_effects(
-                tx, free, self._scopes, self._tenants, besides=in_hand, take=take
+                tx, free, self._duties, self._tenants, besides=in_hand, take=take
             )
 
-        def look(tx: Tx) -> tuple[bool, bool]:
-            return bool(tx.first(firing.due(agents, tx.now))), bool(find(tx, take=False))
+        def look(tx: Tx) -> tuple[Row, Row, list[Row]]:
+            occurrence = tx.first(firing.due(agents, tx.now))
+            return occurrence, tx.first(gates.due(names, tx.now).limit(1)), find(tx, take=False)
 
-        occurrences, unknown = await self._read(look)
+        names = {duty.program.name for duty in self._duties.values()}
+        occurrences, gate, unknown = await self._read(look)
+        if gate:
+            await self._write(lambda tx: gates.reopen(tx, names))
         if occurrences:
             await self._write(lambda tx: firing.fire(tx, self._store, agents))
         if unknown:
@@ -216,10 +242,22 @@ class Worker:
                 self._reconciling[task] = row
                 task.add_done_callback(self._reconciling.pop)
 
+    async def _wake_stranded(self) -> None:
+        if time.monotonic() < self._parents_at:
+            return
+        store, seen = self._store, self._parents_seen
+        self._parents_at = time.monotonic() + store.database.lease
+        found = await self._read(
+            lambda tx: {k: finding.stranded(tx, store, k, seen.get(k, b"")) for k in self._duties}
+        )
+        self._parents_seen = {key: after for key, (_, after) in found.items()}
+        if due := [parent for parents, _ in found.values() for parent in parents]:
+            await self._write(lambda tx: finding.wake(tx, due))
+
     async def _reconcile(self, policy: EffectPolicy | None, row: Row, now: float) -> None:
         if policy is None:
             # Each run asks its own. Queued with nobody to serve it, one would hold up its thread.
-            served = partial(finding.serves, self._scopes)
+            served = partial(finding.serves, self._duties)
             await self._write(lambda tx: reconciling.wake_parked(tx, row.key, served))
         else:
             await flow.arun(reconciling.reconcile(self._store, policy, row, now, by_name=True))
@@ -228,12 +266,14 @@ class Worker:
     async def _is_idle(self) -> bool:
         if self._executions or self._reconciling:
             return False
+        await self._announce()
         policies, horizon = self._reconcilers(), self._store.database.lease + _SOON
 
         def pending(tx: Tx) -> bool:
-            unknown = finding.unknown_effects(tx, policies, self._scopes, self._tenants, _SOON)
+            unknown = finding.unknown_effects(tx, policies, self._duties, self._tenants, _SOON)
             return (
-                finding.any_pending(tx, self._scopes, horizon)
+                bool(finding.with_work(tx, self._duties, horizon))
+                or finding.any_held(tx, self._duties, horizon)
                 or tx.first(firing.due(self._by_name, tx.now)) is not None
                 or any(
                     finding.is_unasked(row, policies[row.name].get(row.reconciler))
@@ -256,19 +296,3 @@ class Worker:
             await asyncio.wait(list(self._executions), timeout=self._store.database.timeout)
         with contextlib.suppress(DatabaseError):
             await flow.arun(self._presence.withdraw())
-
-
-def _by_key(ledger: Host, agents: Sequence[Durable]) -> Mapping[bytes, Durable]:
-    served: dict[bytes, Durable] = {}
-    for agent in agents:
-        if not isinstance(agent, Durable):
-            raise UsageError(
-                "A worker serves what durable(...) or @ledger.job returns, "
-                f"not a {type(agent).__name__}."
-            )
-        if not agent.ledger._store.database.is_same(ledger._store.database):
-            raise UsageError(f"{agent.name} keeps its runs in {agent.ledger}, not in {ledger}.")
-        for version in agent.versions:
-            if served.setdefault(agent_key(agent.name, version), agent) is not agent:
-                raise UsageError(f"Two agents are named {agent.name!r} at version {version!r}.")
-    return served

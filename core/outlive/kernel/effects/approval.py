@@ -47,7 +47,7 @@ def obtain(call: Call, args: dict[str, Any]) -> Flow[Call]:
     assert call.attempt is not None and call.key is not None
     if call.has_factories:
         args = (yield from _as_asked(call, args)) or args
-    deadline = call.policy.approval
+    deadline = call.approval
     wait = yield from call.attempt.ask.flow(
         call.key,
         WaitKind.APPROVAL,

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any, Self
 from urllib.parse import unquote
 
@@ -11,6 +12,7 @@ from outlive import values
 from outlive.base.names import digest
 from outlive.db import Store
 from outlive.effects import parameters, spelling
+from outlive.effects.approving import Asked
 from outlive.effects.intent import Spelled
 from outlive.effects.policy import DEFAULT_POLICY, EffectPolicy
 from outlive.errors import UnstorableValue, UsageError
@@ -51,7 +53,12 @@ class Call:
     """Without an intent, what it asks in its tool, node or job, at whichever position."""
     trace: Trace | None = None
     """For its link, unless that has one."""
+    approval: bool | timedelta = False
+    """What its policy says of this call."""
     approved: bool = False
+    undoes: bytes | None = None
+    by: str | None = None
+    """Who has asked for an undo."""
     has_fresh_intent: bool = False
     """Its intent holds a fresh default, so a replay finds its effect by its key."""
     is_inner: bool = dataclasses.field(default_factory=inside_effect.get)
@@ -81,6 +88,7 @@ class Call:
         name: str,
         arguments: Mapping[str, Any],
         injected: Mapping[str, Any],
+        caller: Caller | None = None,
     ) -> Self:
         attempt = current_attempt()
         if attempt is not None and not attempt.store.database.is_same(store.database):
@@ -88,16 +96,23 @@ class Call:
                 f"{name} is guarded by the ledger at {store.database.location}, but this run is in "
                 f"the one at {attempt.store.database.location}. Use one ledger for both."
             )
-        caller = current_caller() or Caller(tenant=store.tenant)
+        caller = caller or current_caller() or Caller(tenant=store.tenant)
         injected = {**injected, **{k: v for k, v in arguments.items() if k in policy.ignore}}
         args = {k: v for k, v in arguments.items() if k not in policy.ignore}
         scoped = Store(store.database, caller.tenant)
-        policy._reconciler(name)  # slow the first time, so not left for the transaction
+        # Slow the first time, so not left for the transaction.
+        policy._reconciler(name), policy._undoer(name)
         known = arguments if isinstance(arguments, parameters.Arguments) else _UNTYPED
         call = cls(
             scoped, policy, name, args, injected, caller, attempt, known.types, known.factories
         )
-        return call.with_args(args)
+        rule, asked = policy.approval_rule, Asked(name, arguments, caller)
+        approval: Any = policy.approval if rule is None else rule.decide(asked)
+        return (dataclasses.replace(call, approval=approval) if approval else call).with_args(args)
+
+    @property
+    def needs_approval(self) -> bool:
+        return bool(self.approval) and not self.approved
 
     def with_args(self, args: dict[str, Any], *, approved: bool = False) -> Self:
         intent = self.policy.parsed_intent
@@ -125,7 +140,7 @@ class Call:
                 'durable run. Say what identifies it, as in intent="refund:{order_id}". '
                 "Nothing was sent."
             )
-        if self.policy.approval:
+        if self.approval:
             raise UsageError(
                 f"{self.name} needs an approval, which only a tool, node or job of a durable run "
                 "can wait for. Nothing was sent."
@@ -211,6 +226,11 @@ class Call:
             return digest("call", self.attempt.key.hex(), self.key or self.intent_key.hex())
         tool_call = self.tool_call
         return tool_call and digest("call", tool_call.hex(), self.intent_key.hex())
+
+    @property
+    def may_be_replayed(self) -> bool:
+        attempt = self.attempt
+        return attempt is not None and (attempt.number > 1 or self.key in attempt.trail.marks)
 
     def pack(self) -> bytes:
         return self.store.pack(

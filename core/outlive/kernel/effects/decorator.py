@@ -5,7 +5,7 @@ import functools
 import inspect
 import typing
 from collections.abc import Callable, Iterator
-from types import GenericAlias
+from types import GenericAlias, MethodType
 from typing import Any, TypeVar, cast
 
 from pydantic.fields import FieldInfo
@@ -22,7 +22,7 @@ from outlive.kernel.effects.guard import aguard, guard
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-_MARK = "__outlive_policy__"
+_MARK, _BODY = "__outlive_policy__", "__outlive_body__"
 
 
 def policy_of(fn: object) -> EffectPolicy | None:
@@ -31,6 +31,14 @@ def policy_of(fn: object) -> EffectPolicy | None:
         fn = fn.func
     policy = getattr(fn, _MARK, None)
     return policy if isinstance(policy, EffectPolicy) else None
+
+
+def unguarded(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """What `@ledger.effect` was put on, bound as `fn` is."""
+    if isinstance(fn, functools.partial):
+        return functools.partial(unguarded(fn.func), *fn.args, **fn.keywords)
+    body: Callable[..., Any] = getattr(fn, _BODY)
+    return MethodType(body, fn.__self__) if isinstance(fn, MethodType) else body
 
 
 def effect_name(fn: object, policy: EffectPolicy) -> str:
@@ -66,6 +74,7 @@ def decorate(store: Callable[[], Store], policy: EffectPolicy, fn: F) -> F:
 
     wrapper = aguarded if flow.is_async(fn) or flow.is_async(inspect.unwrap(fn)) else guarded
     setattr(wrapper, _MARK, policy)
+    setattr(wrapper, _BODY, fn)
     return cast(F, wrapper)
 
 
@@ -85,6 +94,8 @@ class _Parameters:
             return
         if intent is not None:
             intent.check(names, name)
+        if policy.approval_rule is not None:
+            policy.approval_rule.check(names, name)
         if unknown := sorted({*policy.may_differ, *policy.ignore} - set(names)):
             raise UsageError(
                 f"may_differ= or ignore= names {', '.join(unknown)}, but the parameters of {name} "

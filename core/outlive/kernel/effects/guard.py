@@ -94,7 +94,7 @@ class _Guard(Pursuit):
             return
         if outer.call.policy is DEFAULT_POLICY and not outer.row.doubt:
             self._takes_over = True
-        elif inner.policy.approval and not outer.call.approved:
+        elif inner.approval and not outer.call.approved:
             raise UsageError(f"{inner.name} has two guards. Ask for approval on the outer one.")
         else:
             self._redundant = inner.intent is None or same_intent
@@ -111,7 +111,7 @@ class _Guard(Pursuit):
         if self._takes_over and self._outer is not None:
             yield from _withdraw(self._outer)
         if attempt is None or (entry := self._entry) is None:
-            return (yield from self._pursue())
+            return (yield from self.pursue())
         spot, trail = entry.spot, attempt.trail
         with attempt.halts.effect_in_flight():
             yield from entry.recall.flow()
@@ -167,7 +167,7 @@ class _Guard(Pursuit):
             # Before the send, or a replay could be given the error of an effect that has happened.
             yield from entry.forget_error()
         try:
-            result = yield from self._pursue()
+            result = yield from self.pursue()
         except Exception as error:
             # What the run does next rests on this answer, so a replay must get the same one.
             attempt.trail.cover(spot.key)

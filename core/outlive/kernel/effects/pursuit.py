@@ -46,7 +46,7 @@ class Pursuit:
         self.abandoned = False
         """Nobody awaits the result, so no further attempt starts."""
 
-    def _pursue(self) -> Flow[Any]:
+    def pursue(self) -> Flow[Any]:
         if self._call.policy.approval and (yield from approval.was_asked(self._call)):
             self._call = yield from approval.obtain(self._call, self._call.args)
         while True:
@@ -77,7 +77,7 @@ class Pursuit:
         if self.abandoned:
             raise asyncio.CancelledError
         if attempt and not (self._is_done and attempt.halts.aside):
-            attempt.proceed(beside_pauses=bool(call.policy.approval) and not call.approved)
+            attempt.proceed(beside_pauses=call.needs_approval)
         mark = attempt.trail.marks.get(call.spot.key) if attempt and call.spot else None
         if attempt is None or call.spot is None or (mark and mark.sent and not mark.excused):
             return (yield from self._begin(call))
@@ -143,6 +143,11 @@ class Pursuit:
         call = self._call
         if start.found is Found.TOOL_IN_DOUBT:
             raise telling.unknown(call.store, start.row, "This call was not sent. ")
+        if start.found is Found.BEING_UNDONE:
+            raise InProgress(
+                f"This call was not sent: an earlier {call.name} with its intent is being undone. "
+                "Call again later."
+            )
         if start.found is Found.OTHER_USER:
             raise IntentConflict("Conflict: this call was not sent. The action is another user's.")
         if call.intent is None and call.attempt is not None:

@@ -12,7 +12,7 @@ from sqlalchemy import bindparam, select
 from outlive.base.names import digest, new_id, user_key
 from outlive.db import Query, Row, Tx
 from outlive.effects import states
-from outlive.effects.model import EffectState
+from outlive.effects.model import EffectState, Undoing
 from outlive.effects.tables import calls, effects, trail
 from outlive.kernel.effects.call import Call
 from outlive.runs.model import RunStatus
@@ -39,6 +39,7 @@ class Found(Enum):
     TOOL_IN_DOUBT = auto()
     """The row is an earlier call of this tool on this thread."""
     OUT_OF_BOUNDS = auto()
+    BEING_UNDONE = auto()
 
 
 class Start(NamedTuple):
@@ -56,6 +57,8 @@ def start(tx: Tx, call: Call, packed: bytes, *, may_resend: bool) -> Start:
             found, row = _start_afresh(tx, call, packed, row, floor())
             if found is None:
                 continue  # another caller has just made the row
+        elif row.undoing == Undoing.BEGUN and not linked:
+            found = Found.BEING_UNDONE
         else:
             found, row = _meet(tx, call, row, may_resend)
         if found in (Found.SEND, Found.HELD) and not linked:
@@ -95,7 +98,13 @@ def _lock(tx: Tx, call: Call) -> tuple[Row | None, bool]:
             return states.doubt_if_orphaned(tx, call.store, row), True
     if call.spelled is not None and call.spelled.instant is not None:
         tx.lock(digest("instant", call.caller.tenant, call.spelled.instant))
+    earlier = tx.get_soon(calls, key=call.link_key) if call.may_be_replayed else None
     row = tx.get(effects, intent_key=call.intent_key, lock=True)
+    if earlier is not None and (met := earlier()) is not None:
+        # An undo frees the intent, and another call may have spent it again.
+        own = row if row and row.key == met.effect else tx.get(effects, key=met.effect)
+        if own is not None and own.undoing is not None:
+            return own, True
     if row is None or row.state == EffectState.FAILED:
         row = _spelled_otherwise(tx, call) or row
     if row is None:
@@ -169,7 +178,7 @@ def _start_afresh(
         return Found.TOOL_IN_DOUBT, earlier
     if _is_out_of_bounds(tx, call):
         return Found.OUT_OF_BOUNDS, None
-    if call.policy.approval and not call.approved:
+    if call.needs_approval:
         return Found.NEEDS_APPROVAL, None
     columns = {
         **_attempt_columns(tx, call, signal_floor),
@@ -182,13 +191,16 @@ def _start_afresh(
         "tries": 1,
         "retried": False,
         "first_at": tx.now,
+        "undoes": call.undoes,
     }
     if failed is not None:
         if failed.user_key != columns["user_key"]:
             # Erasing the earlier user would no longer find this row.
             tx.update(trail, {"effect": failed.key}, detail=None)
         columns.update(attempt=failed.attempt + 1, error=None)
-        return Found.SEND, states.move(tx, failed, EffectState.STARTED, "called anew", **columns)
+        return Found.SEND, states.move(
+            tx, failed, EffectState.STARTED, "called anew", by=call.by, **columns
+        )
     columns.update(
         key=secrets.token_bytes(16),
         tenant=call.caller.tenant,
@@ -205,7 +217,8 @@ def _start_afresh(
     row = tx.create(effects, "ignore", **columns)
     if row is None:
         return None, None
-    states.add_to_trail(tx, row, "called")
+    states.add_to_trail(tx, row, "called", call.by)
+    states.tell_original(tx, row, call.by)
     return Found.SEND, row
 
 
@@ -241,7 +254,7 @@ def _meet(tx: Tx, call: Call, row: Row, may_resend: bool) -> tuple[Found, Row]:
         return Found.HELD, row
     if not row.doubt and _is_out_of_bounds(tx, call):
         return Found.OUT_OF_BOUNDS, row
-    if call.policy.approval and not call.approved:
+    if call.needs_approval:
         return Found.NEEDS_APPROVAL, row
     # Read under the effect's lock, so that it covers the signal that this attempt answers.
     columns = _attempt_columns(tx, call, signals.latest(tx, call.caller.tenant))
@@ -277,4 +290,5 @@ def _attempt_columns(tx: Tx, call: Call, signal_floor: int) -> dict[str, Any]:
         "run_id": call.caller.id,
         "thread": call.caller.thread,
         "reconciler": call.policy._reconciler(call.name),
+        "undoer": call.policy._undoer(call.name),
     }

@@ -30,6 +30,8 @@ def _brief(value: Any) -> str:
 
 def describe(effect: Effect) -> str:
     call = f"{effect.name}({_brief(effect.args)})" if effect.args else effect.name
+    if effect.undone:
+        return f"{call} was done, and has since been undone."
     if effect.state is EffectState.COMPLETED:
         gone = effect.removed or effect.error
         result = "its result is not available" if gone else f"it returned {_brief(effect.result)}"

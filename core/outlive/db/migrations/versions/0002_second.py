@@ -76,6 +76,7 @@ def upgrade() -> None:
         sa.Column("bucket", sa.LargeBinary(), nullable=False),
         sa.Column("agent", sa.Text(), nullable=False),
         sa.Column("check_at", sa.Double(), nullable=False),
+        sa.Column("last", sa.Text(), nullable=True),
         sa.PrimaryKeyConstraint("bucket", name="outlive_gates_pk"),
     )
     op.create_table(

@@ -1,0 +1,78 @@
+"""What one attempt knows of its run's children. `vigil.py` acts on it."""
+
+import asyncio
+import contextlib
+import threading
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any, Literal, NamedTuple, Protocol
+
+
+class Stoppable(Protocol):
+    @property
+    def is_sending(self) -> bool: ...
+
+    def drain(self) -> None: ...
+
+    def hand_back_now(self) -> None: ...
+
+
+class Guest(NamedTuple):
+    """A child that its parent's process is executing."""
+
+    execution: Stoppable
+    is_awaited: bool
+    is_inside_effect: bool
+
+
+class Brood:
+    def __init__(self) -> None:
+        self.kin: list[Any] = []
+        """The children that code has come to, in that order."""
+        self.ended: dict[bytes, Any] = {}
+        """By key, with its `Ending` if it ended here."""
+        self.guests: dict[bytes, Guest] = {}
+        self.awaited: set[bytes] = set()
+        """Those on which the attempt has parked."""
+        self.vigils: dict[asyncio.AbstractEventLoop, Any] = {}
+        self.is_patient = False
+        """Parking would free no slot, of a worker or of a limit."""
+        self.under_way: Counter[str] = Counter()
+        self._lock = threading.Lock()
+
+    @contextlib.contextmanager
+    def doing(self, what: Literal["start", "wait"]) -> Iterator[None]:
+        with self._lock:
+            self.under_way[what] += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self.under_way[what] -= 1
+
+    def drain(self) -> None:
+        """An effect's body is left to finish, and so is a child that it waits for."""
+        for guest in tuple(self.guests.values()):
+            if not guest.is_inside_effect:
+                guest.execution.drain()
+
+    def hand_back_now(self) -> None:
+        for guest in tuple(self.guests.values()):
+            guest.execution.hand_back_now()
+
+    async def see_off(self, *, has_ended: bool, has_caller: bool) -> None:
+        """After the attempt. Once the run has ended, its started children are left to workers.
+
+        A caller may exit when this returns, so it waits at least for their effects in flight.
+        """
+        started = [guest for guest in tuple(self.guests.values()) if not guest.is_awaited]
+        for guest in started if has_ended else ():
+            guest.execution.drain()
+
+        def is_busy() -> bool:
+            if has_ended and has_caller:
+                return any(guest.execution.is_sending for guest in started)
+            return bool(self.guests)
+
+        while is_busy():
+            await asyncio.sleep(0.01)

@@ -1,0 +1,263 @@
+"""Starting a child once, and recording how it ended as a step's outcome is recorded."""
+
+import contextlib
+from collections.abc import Callable, Iterable
+from typing import Any, cast
+
+from outlive.base import background, flow
+from outlive.base.flow import Flow
+from outlive.db import Row, Tx
+from outlive.errors import UnreadableValue, UsageError
+from outlive.kernel import holding, vigil
+from outlive.kernel.admission import Admission
+from outlive.kernel.attempt import Attempt
+from outlive.kernel.child import Child, recorded
+from outlive.kernel.driving import drive_undo
+from outlive.kernel.entries import Codec, Entry
+from outlive.kernel.halts import inside_effect
+from outlive.kernel.trail import Spot
+from outlive.kernel.vigil import Kin, Waiter
+from outlive.runs import failures, journal, turns
+from outlive.runs.api import Runs
+from outlive.runs.model import (
+    ENDED,
+    NotRetryable,
+    Run,
+    RunConflict,
+    RunReason,
+    RunStatus,
+    RunTimeout,
+    StepKind,
+)
+from outlive.runs.tables import contents, run_key, runs
+from outlive.runs.views import is_stopped, view
+
+_BOUNDS = (RunReason.DEADLINE, RunReason.BUDGET)
+
+
+class _Verdict(Codec[Any]):
+    """The rest stays with the child, where erasing its user finds it."""
+
+    def dump(self, value: Run) -> Any:
+        return [str(value.status), value.reason and str(value.reason), value.error]
+
+    def load(self, stored: Any) -> Any:
+        status, reason, error = stored
+        return {"status": RunStatus(status), "reason": reason and RunReason(reason), "error": error}
+
+
+class Offspring(Child):
+    def __init__(
+        self, admission: Admission, *, name: str | None = None, is_awaited: bool = False
+    ) -> None:
+        assert admission.parent is not None
+        key = run_key(admission.store.tenant, admission.run_id)
+        super().__init__(
+            admission.parent.attempt, admission.run_id, key, name, admission.program.name
+        )
+        self._admission = admission
+        request, store = admission.request, admission.store
+        is_detached = request is not None and bool(request.inherited.get("detached"))
+        self._kin = Kin(key, admission.program, store, is_awaited, is_detached)
+
+    def _result(self) -> Flow[Any]:
+        run = yield from self._outcome(self._spot("result"), raises=True, insists=True)
+        return run.output
+
+    def _wait(self) -> Flow[Run]:
+        return self._outcome(self._spot("end"))
+
+    def _cancel(self) -> Flow[Run]:
+        return Runs(self._kin.store).cancel.flow(self.id)
+
+    def _watch(self, children: Iterable[Child]) -> Flow[Callable[[], Flow[str]]]:
+        attempt, own = self._attempt, cast(Iterable[Offspring], children)
+        waiter = yield from _waiter(attempt, [child._kin for child in own])
+
+        def next_to_end() -> Flow[str]:
+            return (yield from _next_of(attempt, waiter)).hex()
+
+        return next_to_end
+
+    def _spot(self, what: str) -> Spot:
+        place = self._attempt.require_place("Waiting for a child")
+        return self._attempt.trail.at(place, place.key(what, self.id), self._label)
+
+    @property
+    def _label(self) -> str:
+        return f"the end of {self.name or self.agent}"
+
+    def start(self, *, is_bounded: bool = True) -> Flow[bool]:
+        """Once, however often it is replayed. False if the id is that of a run that is no child."""
+        admission, attempt, kin = self._admission, self._attempt, self._kin
+        parent, brood = admission.parent, attempt.brood
+        assert parent is not None
+
+        def start(tx: Tx) -> Row:
+            if (row := admission.accept(tx)).parent != attempt.key:
+                why = f"Run {self.id!r} exists, and is not this run's child. Use another run_id."
+                raise RunConflict(why, view(tx, kin.store, row))
+            return row
+
+        yield from parent.hold(kin.key, is_bounded=is_bounded)
+        row = None
+        try:
+            with brood.doing("start"):
+                if not parent.is_noted and kin.is_awaited:
+                    row = yield from background.awaiting(
+                        lambda: vigil.begin(attempt, kin, admission.admit)
+                    )
+                elif not parent.is_noted:
+                    yield from kin.store.write_for(attempt, start)
+                elif kin.is_awaited and not parent.made_the_id:
+                    row = yield from kin.store.read(
+                        lambda tx: tx.get(runs, key=kin.key), single=True
+                    )
+        except Exception as error:
+            yield from parent.raised(error)
+            raise
+        if row is not None and row.parent != attempt.key:
+            return False
+        if row is not None and row.status not in ENDED and kin.key not in brood.guests:
+            brood.ended.pop(kin.key, None)
+        brood.kin.append(kin)
+        return True
+
+    def as_called(self, timeout: float | None) -> Flow[Run]:
+        """What `run` and `resume` give."""
+        assert self._admission.parent is not None and self._admission.parent.spot is not None
+        start = self._admission.parent.spot
+        spot = self._attempt.trail.at(start.place, f"{start.key} end", self._label)
+        return self._outcome(spot, raises=True, timeout=timeout)
+
+    def _outcome(
+        self,
+        spot: Spot,
+        *,
+        raises: bool = False,
+        insists: bool = False,
+        timeout: float | None = None,
+    ) -> Flow[Run]:
+        attempt = self._attempt
+        entry = Entry(attempt, spot, StepKind.STEP, self._label)
+
+        def work() -> Flow[Run]:
+            if entry.replaces:
+                yield from self._try_again(entry)
+            run, error = yield from self._end(timeout)
+            while run.reason in _BOUNDS:
+                # If the bound was the parent's, it ends for the same reason.
+                yield from attempt.afford.flow(model_call=run.reason is RunReason.BUDGET)
+                if not (yield from self._revive(_was_stopped_with)):
+                    break
+                run, error = yield from self._end(timeout)
+            if raises and error is not None:
+                raise error
+            return run.raise_for_status() if insists else run
+
+        found = yield from recorded(entry, work(), _Verdict())
+        if not isinstance(found, Run):
+            attempt.brood.ended.setdefault(self._kin.key, None)
+            found = (yield from self._read())[0].model_copy(update=found)
+        if insists and found.removed:
+            raise UsageError(f"Run {self.id!r} was erased, so it has no result.")
+        return found
+
+    def _try_again(self, entry: Entry) -> Flow[None]:
+        """Its failure failed the parent, and nothing rests on it. So it is continued with it."""
+        attempt = self._attempt
+        earlier = attempt.recorded(entry.key)
+        if earlier is None or earlier.detail == journal.CANCELLED:
+            return
+        yield from holding.hold(attempt, entry.spot)
+        # First, or a replay could be given the error of a child that has gone on.
+        yield from entry.forget_error()
+        # Not one that a guardrail has stopped.
+        yield from self._revive(lambda tx, row: row.stopped_by or not is_stopped(row))
+
+    def _revive(self, deserves: Callable[[Tx, Row], object]) -> Flow[bool]:
+        attempt, kin = self._attempt, self._kin
+
+        def retry(tx: Tx) -> bool:
+            row = tx.get(runs, key=kin.key)
+            if row.status == RunStatus.FAILED and deserves(tx, row):
+                deadline_at = None if row.detached else attempt.row.deadline_at
+                with contextlib.suppress(NotRetryable):
+                    row = turns.retry(tx, kin.store, row, deadline_at=deadline_at)
+            attempt.check(tx)
+            return row.status not in ENDED
+
+        if goes_on := (yield from kin.store.write_for(attempt, retry)):
+            attempt.brood.ended.pop(kin.key, None)
+        return goes_on
+
+    def _end(self, timeout: float | None) -> Flow[tuple[Run, BaseException | None]]:
+        attempt, kin = self._attempt, self._kin
+        while True:
+            if kin.key not in attempt.brood.ended:
+                try:
+                    yield from _next_of(attempt, (yield from _waiter(attempt, [kin], timeout)))
+                except TimeoutError:
+                    run, _ = yield from self._read()
+                    why = f"Run {run.id!r} is still {run.status}. Ask again with resume."
+                    raise RunTimeout(why, run) from None
+            ending, attempt.brood.ended[kin.key] = attempt.brood.ended.get(kin.key), None
+            run, error = ending or (yield from self._read())
+            if run.status in ENDED:
+                break
+            del attempt.brood.ended[kin.key]  # someone has retried it
+        if run.undone:
+            yield from background.awaiting(
+                lambda: drive_undo(kin.program.declared, kin.store, of=kin.key)
+            )
+        return run, error
+
+    def _read(self) -> Flow[tuple[Run, BaseException | None]]:
+        kin, store = self._kin, self._kin.store
+
+        def read(tx: Tx) -> tuple[Run, Row]:
+            content = tx.get_soon(contents, run=kin.key)
+            return view(tx, store, tx.get(runs, key=kin.key)._replace(id=self.id)), content()
+
+        run, content = yield from store.read(read)
+        if content is None or content.outcome is None:
+            return run, None
+        try:
+            outcome = store.unpack(content.outcome)  # a view would show a lost class as a dict
+        except UnreadableValue as error:
+            self._attempt.stop(error)
+        if run.status is not RunStatus.COMPLETED:
+            return run, failures.thaw(outcome["raised"]) if "raised" in outcome else None
+        run = run.model_copy(
+            update={"output": store.unpack(content.outcome, strict=False)["output"]}
+        )
+        output = yield from background.awaiting(lambda: kin.program.load_output(run))
+        return run.model_copy(update={"output": output}), None
+
+
+def _was_stopped_with(tx: Tx, child: Row) -> bool:
+    """Whether its parent was stopped by a bound and is continued, which the child has yet to be."""
+    stopped_at = journal.last_moved(tx, child.parent, _BOUNDS)
+    began_at = journal.last_moved(tx, child.key, [RunReason.RETRY]) or child.created_at
+    return stopped_at is not None and began_at < stopped_at
+
+
+def _waiter(attempt: Attempt, kin: Iterable[Kin], timeout: float | None = None) -> Flow[Waiter]:
+    # A child may be on the very loop that this call blocks.
+    may_stay = attempt.brood.is_patient and (yield from flow.can_wait())
+    is_patient = may_stay or timeout is not None or inside_effect.get()
+    return Waiter(kin, is_patient=is_patient, timeout=timeout)
+
+
+def _next_of(attempt: Attempt, waiter: Waiter) -> Flow[bytes]:
+    key = yield from background.awaiting(lambda: vigil.next_of(attempt, waiter))
+    if key is not None:
+        return key
+    attempt.proceed(beside_pauses=True)
+    if inside_effect.get():
+        raise UsageError(
+            "A child waits, and its parent cannot be parked inside an effect. Wait for the child "
+            "outside the effect, or list a tool that only runs children in read_only=."
+        )
+    attempt.brood.awaited.update(waiter.pending)
+    attempt.pause(RunReason.CHILD, None)

@@ -1,0 +1,125 @@
+"""`runs.undo`, `effects.undo` and `current_run().undo`: asking for it, and telling how it went."""
+
+from collections.abc import Callable
+
+from outlive.base import background
+from outlive.base.flow import Flow, operation
+from outlive.base.names import check_name
+from outlive.db import Row, Store, Tx
+from outlive.effects import states
+from outlive.effects.api import Effects, find_effect
+from outlive.effects.declared import Declared
+from outlive.effects.model import Effect, Undo, Undoing
+from outlive.effects.tables import effects
+from outlive.errors import UsageError
+from outlive.kernel import children, undoing
+from outlive.kernel.admission import Admission
+from outlive.kernel.attempt import Attempt, current_attempt
+from outlive.kernel.driving import drive_undo
+from outlive.kernel.parenting import Offspring
+from outlive.kernel.program import Host, store_of
+from outlive.runs import turns
+from outlive.runs import undoing as asking
+from outlive.runs.api import Runs
+from outlive.runs.creating import Request
+from outlive.runs.model import ENDED
+from outlive.runs.staff import Staff
+from outlive.runs.tables import run_key, runs
+from outlive.runs.views import find, view
+
+
+def _report(tx: Tx, store: Store, undo: bytes, has_undo: Callable[[Row], bool]) -> Undo:
+    run = tx.get(runs, key=undo)
+    lists: dict[str, list[Effect]] = {"undone": [], "pending": [], "standing": []}
+    for row in undoing.subjects(tx, store, run):
+        left = "pending" if run.status not in ENDED and has_undo(row) else "standing"
+        lists["undone" if row.undoing == Undoing.DONE else left].append(states.view(store, row))
+    return Undo.model_validate({"run": view(tx, store, run), **lists})
+
+
+def _carry_out(ledger: Host, store: Store, ask: Callable[[Tx], Row]) -> Flow[Undo]:
+    """Here, if this process has the functions. Otherwise a worker that has them does it."""
+    declared = ledger._declared
+    undoable = {name for name, _ in declared.undoable()}
+    undo = yield from store.write(ask)
+
+    def look(tx: Tx) -> tuple[list[Row], bool]:
+        return undoing.subjects(tx, store, undo), bool(Staff(tx).serving(undo))
+
+    rows, is_served = yield from store.read(look)
+    has_code = undo.version in declared.agents or all(map(declared.knows, rows))
+    if has_code or not (is_served or any(row.undoer for row in rows)):
+        yield from background.awaiting(lambda: drive_undo(declared, store, undo.key))
+    ledger._nudge_workers()
+
+    def has_undo(row: Row) -> bool:
+        return bool(row.undoer) or row.name in undoable
+
+    return (yield from store.read(lambda tx: _report(tx, store, undo.key, has_undo)))
+
+
+class UndoableRuns(Runs):
+    def __init__(self, ledger: Host) -> None:
+        super().__init__(store_of(ledger))
+        self._ledger = ledger
+
+    @operation
+    def undo(self, id: str, *, by: str) -> Flow[Undo]:
+        """Take back what a run and its children have sent, newest first. An open run is cancelled.
+
+        The run can then not be retried. Asking again goes on with what is left.
+        """
+        store, tenant, attempt = self._store, self._store.tenant, current_attempt()
+        check_name(by, "by")
+        if attempt is not None and attempt.key == run_key(tenant, id):
+            raise UsageError("A run undoes itself with current_run().undo().")
+
+        def ask(tx: Tx) -> Row:
+            run = find(tx, tenant, id)
+            if run.request is None or run.agent == asking.AGENT:
+                why = "was removed" if run.request is None else "is itself an undo"
+                raise UsageError(f"Run {id!r} {why}, so it cannot be undone.")
+            run = asking.ask_for_run(tx, turns.cancel(tx, run, may_undo=False), by)
+            return tx.get(runs, key=run.undo)
+
+        return _carry_out(self._ledger, store, ask)
+
+
+class UndoableEffects(Effects):
+    def __init__(self, ledger: Host) -> None:
+        super().__init__(store_of(ledger))
+        self._ledger = ledger
+
+    @operation
+    def undo(self, effect: Effect | str, *, by: str) -> Flow[Undo]:
+        """Take one effect back. Its run is left as it is, and does not send it again."""
+        store, tenant = self._store, self._store.tenant
+        effect_id = effect.id if isinstance(effect, Effect) else effect
+        check_name(by, "by")
+
+        def ask(tx: Tx) -> Row:
+            row = tx.get(effects, key=find_effect(tx, tenant, effect_id).key, lock=True)
+            if row.undoes is not None:
+                raise UsageError(f"Effect {effect_id} is itself an undo. Call the original again.")
+            run = row.run and tx.get(runs, key=row.run)
+            served_with = run.agent if run else asking.of_lone_effect(row.name, row.undoer)
+            return asking.ask(tx, row, served_with, {"effect": effect_id, "by": by})
+
+        return _carry_out(self._ledger, store, ask)
+
+
+def undo_so_far(declared: Declared, attempt: Attempt) -> Flow[Undo]:
+    """The undo is the run's child, so it is asked for once, and the run parks while it waits."""
+    store, row = attempt.store, attempt.row
+    attempt.require_place("An undo")
+    id, parent = children.place_run(store, asking.AGENT, None, verb="start")
+    what = {"run": attempt.key.hex(), "by": f"run {attempt.run_id}"}
+    inherited = {"parent": attempt.key, "detached": True, "heard": row.heard}
+    request = Request.of_job(
+        row.tenant, id, asking.AGENT, row.agent, row.user_id, what, **inherited
+    )
+    program = undoing.program_of(declared, row.agent)
+    child = Offspring(Admission(program, store, id, parent, request), is_awaited=True)
+    yield from child.start(is_bounded=False)
+    yield from child.wait.flow()
+    return (yield from store.read(lambda tx: _report(tx, store, child._key, lambda _: False)))

@@ -1,0 +1,1 @@
+"""Telling the application's handlers of what has happened."""

@@ -1,0 +1,34 @@
+"""`ledger.handlers`: those that the database knows, whichever process declared them."""
+
+import builtins
+
+from outlive.base.flow import Flow, operation
+from outlive.base.names import check_name
+from outlive.db import Store
+from outlive.db.schema import meta
+from outlive.notices import handlers
+from outlive.notices.handlers import Handler
+
+
+class Handlers:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+
+    @operation
+    def list(self) -> Flow[builtins.list[Handler]]:
+        """On a scoped ledger, those that are told of its tenant."""
+        store = self._store
+        if store.database.pending:
+            yield from store.write(lambda _: None)
+        row = yield from store.read(lambda tx: tx.get(meta, id=1), single=True)
+        known, own = handlers.parse(row.handlers), store.own_tenant
+        return [one for one in known if own is None or one.tenant in (None, own)]
+
+    @operation
+    def remove(self, name: str) -> Flow[bool]:
+        """Make no more notices for a handler whose code is gone. False if there was none.
+
+        One that was declared on a scoped ledger is removed through that.
+        """
+        store, name = self._store, check_name(name, "The handler's name")
+        return store.write(lambda tx: handlers.remove(tx, name, store.own_tenant))
