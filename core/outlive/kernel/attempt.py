@@ -17,6 +17,7 @@ from outlive.db.records import seconds
 from outlive.db.store import current_fence
 from outlive.effects.model import Undo
 from outlive.errors import LeaseLost, OutliveError, UnreadableValue, UsageError
+from outlive.kernel import frameworks
 from outlive.kernel.brood import Brood
 from outlive.kernel.halts import Halts, Pause, inside_effect
 from outlive.kernel.marks import Order, Trace
@@ -215,11 +216,12 @@ class Attempt:
         self.stop(self.divergence(what))
 
     def divergence(self, what: str) -> ReplayDiverged:
-        return ReplayDiverged(
+        text = (
             f"Run {self.run_id!r} no longer matches its record: {what}. Continue it with the code "
             "that started it, and record whatever varies with current_run().step(...). To let it "
             "go the new way, retry it with allow_divergence."
         )
+        return ReplayDiverged(frameworks.with_advice(text))
 
     def drain(self) -> None:
         """Hand the run back after the step in hand."""

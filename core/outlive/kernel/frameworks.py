@@ -10,6 +10,13 @@ from collections.abc import Mapping
 from importlib import metadata
 from typing import Any
 
+OWN_RUNNER = (
+    "If this run calls an agent through its framework's own runner, such as Runner.run, "
+    "graph.invoke or agent.run, nothing records that agent, and every replay asks its model again. "
+    "Make it durable(...) and await its .run() here, which makes it a child run. Or, if it has no "
+    "side effects, call it inside current_run().step(...) and return its answer as plain data."
+)
+
 
 class ContextWatch:
     """Follows what one call of a tool does to the context that its framework injected."""
@@ -64,6 +71,11 @@ def _load(name: str) -> FrameworkHooks:
 
 def active() -> list[FrameworkHooks]:
     return [_load(entry.name) for entry in _offered() if entry.name in sys.modules]
+
+
+def with_advice(text: str) -> str:
+    """For a replay that went another way. An agent that only answers leaves no sign of itself."""
+    return f"{text} {OWN_RUNNER}" if active() else text
 
 
 def is_pause(error: BaseException) -> bool:
