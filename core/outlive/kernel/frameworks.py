@@ -6,6 +6,7 @@ a module of its framework. They are loaded once the application has imported tha
 
 import functools
 import sys
+import traceback
 from collections.abc import Mapping
 from importlib import metadata
 from typing import Any
@@ -76,6 +77,15 @@ def active() -> list[FrameworkHooks]:
 def with_advice(text: str) -> str:
     """For a replay that went another way. An agent that only answers leaves no sign of itself."""
     return f"{text} {OWN_RUNNER}" if active() else text
+
+
+def has_raised(error: BaseException) -> bool:
+    """Whether the error is of a framework's class, or has come through a framework's code."""
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    modules = [cls.__module__ for cls in type(error).__mro__]
+    modules += (frame.f_globals.get("__name__", "") for frame in frames)
+    packages = tuple(f"{entry.name}." for entry in _offered())
+    return any(f"{module}.".startswith(packages) for module in modules)
 
 
 def is_pause(error: BaseException) -> bool:

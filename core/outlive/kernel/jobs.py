@@ -6,11 +6,12 @@ from typing import Any, Unpack
 
 from outlive.base import background, flow
 from outlive.errors import UsageError
-from outlive.kernel import holding
+from outlive.kernel import frameworks, holding
 from outlive.kernel.attempt import Attempt
 from outlive.kernel.durable import Durable, DurableSettings
 from outlive.kernel.places import Place, at
 from outlive.kernel.program import Finished, Host
+from outlive.runs import failures
 
 
 def _required_beside_the_input(fn: Callable[..., Any]) -> list[str]:
@@ -58,6 +59,16 @@ class Job(Durable):
         return attempt.input
 
     async def _execute(self, attempt: Attempt, options: dict[str, Any]) -> Finished:
+        try:
+            return await self._call(attempt, options)
+        except Exception as error:
+            # A stock runner may find what the earlier attempts left in its store, and never get on.
+            if attempt.trail.is_replaying(None) and frameworks.has_raised(error):
+                short = "The job failed before it got as far as it had been."
+                failures.advise(error, frameworks.with_advice(short))
+            raise
+
+    async def _call(self, attempt: Attempt, options: dict[str, Any]) -> Finished:
         first = self._inputs[0] if self._inputs else None
         input = await self._input(attempt)
         omit = first is None or first.name in options or first.default is not first.empty

@@ -7,7 +7,9 @@ from typing import Any, cast
 from outlive.values.exceptions import RecordedError, class_for, message_of
 from outlive.values.storing import revive, salvage
 
-__all__ = ["Raised", "RecordedError", "describe", "freeze", "thaw"]
+__all__ = ["Raised", "RecordedError", "advise", "describe", "freeze", "thaw"]
+
+_ADVICE = "Outlive: "
 
 
 @dataclass(frozen=True)
@@ -18,7 +20,21 @@ class Raised:
 
 
 def describe(error: BaseException) -> str:
-    return f"{type(error).__name__}: {message_of(error) or ''}"[:4000].removesuffix(": ")
+    text = f"{type(error).__name__}: {message_of(error) or ''}"[:4000].removesuffix(": ")
+    return "\n".join([text, *_advice_on(error)])
+
+
+def advise(error: BaseException, advice: str) -> None:
+    """Add to someone else's error, which keeps its class and its message."""
+    if not _advice_on(error):
+        with contextlib.suppress(AttributeError, TypeError):  # a frozen one takes no notes
+            error.add_note(_ADVICE + advice)
+
+
+def _advice_on(error: BaseException) -> list[str]:
+    notes = vars(error).get("__notes__")
+    listed = notes if isinstance(notes, list) else ()
+    return [note for note in listed if isinstance(note, str) and note.startswith(_ADVICE)]
 
 
 def freeze(error: Exception) -> dict[str, Any]:
