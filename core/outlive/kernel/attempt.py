@@ -11,6 +11,7 @@ from sqlalchemy import bindparam, select
 from outlive import values
 from outlive.base.flow import Flow, call, operation
 from outlive.base.names import digest
+from outlive.base.telemetry import log
 from outlive.db import Query, Row, Store, Tx
 from outlive.db.keys import WrongKey
 from outlive.db.records import seconds
@@ -41,6 +42,11 @@ _FENCE = Query(
     select(runs.c.attempt, runs.c.due_at)
     .where(runs.c.key == bindparam("run"), runs.c.owner.is_not(None))
     .with_for_update()
+)
+
+_ASKS_ANEW = (
+    "Run %s asks again, because its replay shows something else than a person was shown. If that "
+    "differs on every replay, the run never gets past it: record it with current_run().step(...)."
 )
 
 
@@ -419,6 +425,8 @@ class Attempt:
 
         wait = yield from self.store.write_for(self, ask)
         if spot is not None and trace is not None:
+            if self.trail.asks_anew(spot, wait):
+                log.warning(frameworks.with_advice(_ASKS_ANEW), self.run_id)
             self.trail.add_wait(spot, trace, wait)
         return wait
 

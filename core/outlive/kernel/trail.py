@@ -252,6 +252,15 @@ class Trail(Owing):
             mark.excused, mark.excuses = False, (*mark.excuses, *trace.excuses)
             return mark
 
+    def asks_anew(self, spot: Spot, wait: Wait) -> bool:
+        """Whether a wait that is not added yet takes the place of one that showed other values."""
+        if wait.status is not WaitStatus.OPEN:
+            return False
+        if (own := self.marks.get(spot.key)) is not None:
+            return own.wait not in (None, wait.id)
+        near = tuple(self.under(spot.place.id))
+        return any(m.approved and m.excused and not m.sent and m.label == spot.label for m in near)
+
     def add_wait(self, spot: Spot, trace: Trace, wait: Wait) -> None:
         mark = self.marks.get(spot.key)
         if wait.kind not in IDLE and (mark is None or mark.wait != wait.id):
