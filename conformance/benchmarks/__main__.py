@@ -21,6 +21,7 @@ SUITES = {
     "turns": "what a durable run adds to a turn, and bytes as a chat grows",
     "million": "100,000 stored rows against 1,000,000",
     "backlog": "a worker beside 10,000 waiting runs, and its memory over 20,000",
+    "composing": "a claim behind 10,000 queued runs, and a parent of 100 and of 1,000 children",
     "workers": "recovery after a kill, and throughput with more workers",
     "startup": "the time that `import outlive` takes",
 }

@@ -256,6 +256,19 @@ def test_asking_again_about_a_new_answer_is_logged_with_advice(ledger, way, show
     assert advises(warning) and "Bea" not in warning
 
 
+@pytest.mark.parametrize("shown_by", ["question", "approval", "approval with an intent"])
+def test_a_run_that_would_ask_anew_for_ever_is_stopped_with_advice(ledger, shown_by):
+    desk = Desk(JOB, ledger)
+    intent = (lambda: "letter:1") if "intent" in shown_by else None
+    post = ledger.effect(intent=intent, approval=True)(desk.sender("post", sync=True))
+    show = (lambda draft: current_run().ask(draft)) if shown_by == "question" else post
+    run = desk.start(job := desk.running(lambda: show(f"Draft {current_run().attempt}")))
+    for _ in range(4):
+        run = desk.agree(job, run)
+    assert "something else on every replay" in failed(run, "diverged").error
+    assert desk.sent == ledger.waits.list(status="open") == []
+
+
 # The runner keeps its history in the ledger
 
 

@@ -122,7 +122,16 @@ def library():
                 for key in FUNCTIONS.get(name, ()):
                     yield from function(f"{name}.{key}", getattr(value, key))
     ledger = Ledger(":memory:")
-    for part in ("runs", "effects", "waits", "memory", "schedules", "usage", "settings", "handlers"):
+    for part in (
+        "runs",
+        "effects",
+        "waits",
+        "memory",
+        "schedules",
+        "usage",
+        "settings",
+        "handlers",
+    ):
         lines = members(f"ledger.{part}", type(getattr(ledger, part)))
         yield from (line for line in lines if line.startswith(f"ledger.{part}."))
     yield from function("ledger.runs.follow", ledger.runs.follow)

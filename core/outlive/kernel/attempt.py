@@ -44,9 +44,10 @@ _FENCE = Query(
     .with_for_update()
 )
 
+_MOST_ANEW = 3
 _ASKS_ANEW = (
     "Run %s asks again, because its replay shows something else than a person was shown. If that "
-    "differs on every replay, the run never gets past it: record it with current_run().step(...)."
+    "differs on every replay, the run stops as diverged: record it with current_run().step(...)."
 )
 
 
@@ -426,9 +427,19 @@ class Attempt:
         wait = yield from self.store.write_for(self, ask)
         if spot is not None and trace is not None:
             if self.trail.asks_anew(spot, wait):
-                log.warning(frameworks.with_advice(_ASKS_ANEW), self.run_id)
+                yield from self._note_asking_anew(spot)
             self.trail.add_wait(spot, trace, wait)
         return wait
+
+    def _note_asking_anew(self, spot: Spot) -> Flow[None]:
+        """A value may change while a person decides. One that always does would never be sent."""
+        sent = sum(mark.sent for mark in tuple(self.trail.under(spot.place.id)))
+        about = spot.key if spot.key in self.trail.marks else f"{spot.place.id} {spot.label} {sent}"
+        keys = (f"asked anew {self.trail.record.allowed} {about} {n}" for n in range(_MOST_ANEW))
+        if (key := next((key for key in keys if not self.has_record(key)), None)) is None:
+            self.diverged(f"{spot.label} shows a person something else on every replay")
+        log.warning(frameworks.with_advice(_ASKS_ANEW), self.run_id)
+        yield from self.record.flow(key, None, kind=StepKind.NOTE, name="asked anew")
 
 
 class _Digest(bytes):
