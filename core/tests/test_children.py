@@ -224,6 +224,24 @@ async def test_many_children_cost_their_parent_no_replays(sqlite_ledger, how, mo
     assert (run.output, run.attempt) == (sum(range(60)), 1)
 
 
+async def test_a_parent_does_not_keep_the_only_slot_from_another_tenant(ledger, sent):
+    @ledger.job
+    async def work(what):
+        sent.append(what)
+        await asyncio.sleep(0.03)
+
+    @ledger.job
+    def parent():
+        for child in [current_run().start(work, n) for n in range(10)]:
+            child.result()
+
+    await parent.enqueue(tenant="big")
+    await work.enqueue("small", tenant="small")
+    await work.enqueue("small too", tenant="small")
+    await work_off(ledger, parent, work, concurrency=1)
+    assert sent.index("small too") < sent.index(9)
+
+
 async def test_a_started_child_is_left_to_the_worker_that_serves_it(ledger, url):
     with Ledger(url) as other:
         here = ledger.job(lambda: "here", name="child")

@@ -1,8 +1,9 @@
 """Waiting for children: executing those that are due, and knowing when to park instead.
 
-Each parking costs a replay of the parent. So it executes what it can itself, and it lingers on
-children that are at work elsewhere for longer than that replay would take. One task does this for
-all who wait on an event loop, and it looks at all open children only a tenth of the time.
+Each parking costs a replay of the parent. So before it parks on children that a worker would
+execute, or is executing, it stays for longer than that replay would take, and lends them its slot.
+One task does this for all who wait on an event loop, and it looks at all open children only a
+tenth of the time.
 """
 
 import asyncio
@@ -34,6 +35,7 @@ from outlive.runs.tables import runs
 WIDTH = 16
 """How many children that no worker serves are executed at once."""
 LINGER, LINGER_PER_MARK = 0.5, 0.002
+_OWN_SLOT = 1
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.005, 0.25
 
 
@@ -102,7 +104,7 @@ class Vigil:
         self._hosted: set[bytes] = set()
         self._stirred = asyncio.Event()
         self._pump: asyncio.Task[None] | None = None
-        self._moved_at = self._scan_at = self._earliest_scan = 0.0
+        self._since = self._scan_at = self._earliest_scan = time.monotonic()
         self._pause = _FIRST_PAUSE
 
     async def begin(self, kin: Kin, admit: Callable[[Tx], Row]) -> Row:
@@ -149,8 +151,8 @@ class Vigil:
                 self._wanted[key].append(waiter)
 
     def _stir(self) -> None:
-        self._moved_at, self._pause = time.monotonic(), _FIRST_PAUSE
-        self._scan_at = max(self._earliest_scan, self._moved_at + _FIRST_PAUSE)
+        self._pause = _FIRST_PAUSE
+        self._scan_at = min(self._scan_at, max(self._earliest_scan, time.monotonic() + self._pause))
         self._stirred.set()
 
     def _release(self, waiter: Waiter, outcome: bool | Exception) -> None:
@@ -205,14 +207,20 @@ class Vigil:
         """Generously."""
         return LINGER_PER_MARK * len(self._attempt.trail.marks)
 
+    @property
+    def _stays(self) -> bool:
+        is_early = time.monotonic() < self._since + max(LINGER, self._replay_time)
+        return is_early or any(waiter.is_patient for waiter in self._active)
+
     def _has_hope(self, now: float) -> bool:
-        lingers, has_hope = now < self._moved_at + max(LINGER, self._replay_time), False
+        stays, has_hope = self._stays, False
         for waiter in tuple(self._active):
             is_busy = not self._busy.isdisjoint(waiter.pending)
             if is_busy and now >= (waiter.deadline or math.inf):
                 self._release(waiter, TimeoutError())
-            has_hope |= is_busy and (lingers or waiter.is_patient)
-        has_work = self._hosted or self._fresh or any(self._due.values()) or self._stirred.is_set()
+            has_hope |= is_busy and stays
+        has_due = any(queue for width, queue in self._due.items() if stays or width != _OWN_SLOT)
+        has_work = self._hosted or self._fresh or has_due or self._stirred.is_set()
         return bool(has_hope or has_work or self._brood.under_way["start"])
 
     # Looking
@@ -249,7 +257,7 @@ class Vigil:
         elif kin.is_awaited or not workers:
             width = math.inf if kin.is_awaited else WIDTH
         elif database.backend.owner in workers and row.key in self._wanted:
-            width = 1  # the parent's own slot
+            width = _OWN_SLOT
         if row.status == RunStatus.QUEUED and row.held is not None and row.due_at is None:
             may_ask = width and row.held not in asked and is_due(tx, database, row)
             asked.add(row.held)
@@ -292,7 +300,7 @@ class Vigil:
 
     def _next_due(self) -> Kin | None:
         for width, queue in self._due.items():
-            if queue and len(self._hosted) < width:
+            if queue and len(self._hosted) < width and (width != _OWN_SLOT or self._stays):
                 return self._open[queue.popitem(last=False)[0]]
         return None
 
