@@ -1,5 +1,7 @@
 import pytest
+from desk import JOB, Desk
 
+from outlive_conformance import harnesses
 from outlive_conformance.suite import Suite
 
 
@@ -7,3 +9,13 @@ from outlive_conformance.suite import Suite
 def suite():
     with Suite() as suite:
         yield suite
+
+
+@pytest.fixture(params=list(harnesses.KNOWN))
+def desk(request, ledger):
+    return Desk(request.param, ledger)
+
+
+@pytest.fixture(params=[JOB, *harnesses.KNOWN])
+def anywhere(request, ledger):
+    return Desk(request.param, ledger)

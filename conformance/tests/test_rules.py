@@ -5,7 +5,7 @@ import contextlib
 from itertools import pairwise
 
 import pytest
-from desk import JOB, Desk, completed, failed, named, use
+from desk import completed, failed, named, use
 
 from outlive import EffectPolicy, Refused, current_run
 from outlive_conformance import harnesses
@@ -17,16 +17,6 @@ BRIEFING = "This task was interrupted and is being continued."
 PLAN = use("set_plan", objective="Settle up", steps=[{"id": "a", "description": "Pay"}])
 LATER = 0.02
 """Long enough for a sibling to get ahead. No verdict depends on its doing so."""
-
-
-@pytest.fixture(params=list(harnesses.KNOWN))
-def desk(request, ledger):
-    return Desk(request.param, ledger)
-
-
-@pytest.fixture(params=[JOB, *harnesses.KNOWN])
-def anywhere(request, ledger):
-    return Desk(request.param, ledger)
 
 
 @pytest.fixture

@@ -16,7 +16,6 @@ from outlive import StepKind
 from outlive.adapter import digest, inside_effect
 from outlive_adk import encoding, private
 from outlive_adk.notes import Notes, current_notes
-from outlive_adk.replies import usage_of
 
 S = TypeVar("S", bound=BaseArtifactService)
 
@@ -78,11 +77,8 @@ class _RecordedSummaries(BaseEventsSummarizer):
         if (found := notes.get(key)) is not None:
             return encoding.load(found, Event)
         if (event := await self._inner.maybe_summarize_events(events=events)) is not None:
-            model = private.model_of(self._inner)
-            await notes.entry(key, model or "summary", StepKind.MODEL).keep.aio(
-                encoding.dump(event, Event, "The summary"),
-                usage=usage_of(model, [event]) if model else None,
-            )
+            entry = notes.entry(key, private.model_of(self._inner) or "summary", StepKind.MODEL)
+            await entry.keep.aio(encoding.dump(event, Event, "The summary"))  # it has been counted
         return event
 
 

@@ -192,7 +192,7 @@ class Replies:
                 responses = model.generate_content_async(request, stream=stream)
                 try:
                     async with contextlib.aclosing(responses):
-                        async for response in responses:
+                        async for response in self.replay.pulled(responses):
                             if response.partial:
                                 yield response
                             else:
@@ -266,5 +266,10 @@ def usage_of(model: str, responses: list[LlmResponse]) -> ModelUsage:
     used = next((r.usage_metadata for r in reversed(responses) if r.usage_metadata), None)
     if used is None:
         return ModelUsage(model)
-    output = (used.candidates_token_count or 0) + (used.thoughts_token_count or 0)
-    return ModelUsage(model, used.prompt_token_count or 0, output)
+    input, output = used.prompt_token_count or 0, used.candidates_token_count or 0
+    thoughts = used.thoughts_token_count or 0
+    # Gemini counts thoughts beside the candidates, and LiteLLM among them.
+    if used.total_token_count != input + output:
+        output += thoughts
+    input += used.tool_use_prompt_token_count or 0
+    return ModelUsage(model, input, output, used.cached_content_token_count or 0, thoughts)

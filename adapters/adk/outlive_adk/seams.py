@@ -16,6 +16,7 @@ from google.adk.agents import Context
 from google.adk.plugins import BasePlugin, PluginManager
 
 from outlive_adk import needs
+from outlive_adk.metering import meter_models
 from outlive_adk.places import RunHalted
 from outlive_adk.recording import current_recorder
 
@@ -30,6 +31,7 @@ called: set[str] = set()
 
 @functools.cache
 def open_seams() -> None:
+    meter_models()
     for owner, name, wrapper in WRAPPED:
         stock = getattr(owner, name)
         setattr(owner, name, functools.wraps(stock)(wrapper(_noting(name, stock))))

@@ -75,10 +75,11 @@ class _Turn:
     async def reply(self) -> ChatResponse[Any]:
         if (found := await self._recorded()) is not None:
             return found
-        request = await self._briefed()
-        async with self._asking():
-            reply: ChatResponse[Any] = await self._ask(request, stream=False)
-        await self._keep(reply)
+        with self._scope.replay.in_flight():
+            request = await self._briefed()
+            async with self._asking():
+                reply: ChatResponse[Any] = await self._ask(request, stream=False)
+            await self._keep(reply)
         return reply
 
     async def updates(self) -> AsyncIterator[ChatResponseUpdate]:
@@ -90,13 +91,14 @@ class _Turn:
         async with self._asking():
             stream = self._ask(request, stream=True)
             async with stream if isinstance(stream, ResponseStream) else await stream as stream:
-                async for update in stream:
+                async for update in self._scope.replay.pulled(stream):
                     # Middleware may change it in place, and will do so to the record's again.
                     shown = copy.copy(update)
                     shown.contents = list(map(copy.copy, update.contents))
                     yield shown
                 reply = await stream.get_final_response()
-        await self._keep(reply)
+        with self._scope.replay.in_flight():
+            await self._keep(reply)
 
     async def _recorded(self) -> ChatResponse[Any] | None:
         scope = self._scope
@@ -155,6 +157,8 @@ class _Turn:
             self._model or reply.model or type(self._client).__name__,
             used.get("input_token_count") or 0,
             used.get("output_token_count") or 0,
+            cached_tokens=used.get("cache_read_input_token_count") or 0,
+            reasoning_tokens=used.get("reasoning_output_token_count") or 0,
         )
         fields = {name: value for name in _FIELDS if (value := getattr(reply, name))}
         if tools := self._tools_of(reply.messages):

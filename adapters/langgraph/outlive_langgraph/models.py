@@ -47,12 +47,23 @@ class _Replies(Codec[ChatResult]):
         return ChatResult(generations=generations, llm_output=output)
 
 
+def _part(details: dict[str, int | None] | None, kind: str) -> int:
+    """OpenAI's names begin with the tier of service, as in `priority_cache_read`."""
+    return max((n or 0 for name, n in (details or {}).items() if name.endswith(kind)), default=0)
+
+
 def _line(key: str, model: str, result: ChatResult) -> Line:
     replies = (one.message for one in result.generations)
     reply = next((m for m in replies if isinstance(m, AIMessage)), AIMessage(""))
     used: Any = reply.usage_metadata or {}
     model = reply.response_metadata.get("model_name") or model
-    usage = ModelUsage(model, used.get("input_tokens", 0), used.get("output_tokens", 0))
+    usage = ModelUsage(
+        model,
+        used.get("input_tokens", 0),
+        used.get("output_tokens", 0),
+        cached_tokens=_part(used.get("input_token_details"), "cache_read"),
+        reasoning_tokens=_part(used.get("output_token_details"), "reasoning"),
+    )
     said = {"text": str(reply.text), "tool_calls": reply.tool_calls}
     return Line(key, StepKind.MODEL, model, said, usage)
 
@@ -166,21 +177,24 @@ def generate(
     briefed = yield from _prepare(scope, messages, kwargs)
 
     def blocking() -> Any:
+        scope.replay.afford()
         return stock(model, briefed, **kwargs)
 
     async def awaited() -> Any:
+        await scope.replay.afford.aio()
         return await stock(model, briefed, **kwargs)
 
     ask = awaited if flow.is_async(stock) else blocking
-    if task.checkpointed and scope.here is task.place and private.only_asks_a_model(task.bound):
-        # No code sees this reply before the task's writes are stored.
-        scope.run.attempt.proceed()
-        result = yield from flow.call(ask)
-        task.journal(_line(f"{_KEY}{uuid.uuid4()}", name, result))
-    else:
-        result = yield from _Reply(scope, name, messages, kwargs).perform.flow(
-            ask, _Replies(), cancellations=True
-        )
+    with scope.replay.in_flight():
+        if task.checkpointed and scope.here is task.place and private.only_asks_a_model(task.bound):
+            # No code sees this reply before the task's writes are stored.
+            scope.run.attempt.proceed()
+            result = yield from flow.call(ask)
+            task.journal(_line(f"{_KEY}{uuid.uuid4()}", name, result))
+        else:
+            result = yield from _Reply(scope, name, messages, kwargs).perform.flow(
+                ask, _Replies(), cancellations=True
+            )
     return result
 
 
@@ -196,26 +210,26 @@ class _Streamed:
     def begin(self) -> Flow[BaseMessage | None]:
         if (found := (yield from self.entry.recall.flow())) is not None:
             return self.entry.load(_Replies(), found).generations[0].message
-        self._scope.run.attempt.proceed()
+        yield from self._scope.replay.afford.flow(beside_pauses=False)
         self.messages = yield from _prepare(self._scope, self.messages, self._options)
         return None
 
     def end(self) -> Flow[None]:
         whole = ChatGeneration(message=add_ai_message_chunks(*self.chunks))
-        yield from self.entry.keep.flow(ChatResult(generations=[whole]))
+        with self._scope.replay.in_flight():
+            yield from self.entry.keep.flow(ChatResult(generations=[whole]))
 
 
 class _Counter(BaseCallbackHandler):
-    run_inline = True
+    raise_error = True
 
     def __init__(self, scope: Scope, model: str) -> None:
         self._scope, self._model = scope, model
 
     def on_llm_end(self, response: LLMResult, *, run_id: uuid.UUID, **kwargs: Any) -> None:
         said = [one for one in response.generations[0] if isinstance(one, ChatGeneration)]
-        self._scope.task.journal(
-            _line(f"{_KEY}{run_id}", self._model, ChatResult(generations=said))
-        )
+        line = _line(f"{_KEY}{run_id}", self._model, ChatResult(generations=said))
+        flow.run(line.record(self._scope.run.attempt))
 
 
 def stream_events(
@@ -229,7 +243,7 @@ def stream_events(
 ) -> Any:
     """Version 3 hands out a live object, which no record can stand in for. It is only counted."""
     if kw.get("version") == "v3":
-        scope.run.attempt.proceed()
+        scope.replay.afford(beside_pauses=False)
         counter = _Counter(scope, private.name_of(model, {}))
         config = merge_configs(ensure_config(config), {"callbacks": [counter]})
     return stock(model, input, config, **kw)
@@ -280,7 +294,7 @@ async def astream(
         return
     try:
         async with contextlib.aclosing(stock(model, reply.messages, config, **kw)) as chunks:
-            async for chunk in chunks:
+            async for chunk in scope.replay.pulled(chunks):
                 reply.chunks.append(chunk)
                 yield chunk
     except Exception as error:

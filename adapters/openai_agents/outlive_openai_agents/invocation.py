@@ -14,7 +14,7 @@ from agents.result import RunResultBase
 
 from outlive import StepKind, UsageError
 from outlive.adapter import Attempt, Finished, Replay
-from outlive_openai_agents import callbacks, guardrails, results
+from outlive_openai_agents import callbacks, guardrails, metering, results
 from outlive_openai_agents.places import Scope, Shared, discarded, inside
 from outlive_openai_agents.run_history import RunSession
 from outlive_openai_agents.wiring import configure
@@ -33,6 +33,8 @@ class Invocation:
         self._scope = Scope(shared, replay.root, edits=self._session.edits)
 
     async def finish(self) -> Finished:
+        metering.install()
+        metering.bound_replay.set(self._scope.replay)
         await self._session.open()
         await callbacks.decide_on_recording(self._scope.shared)
         try:

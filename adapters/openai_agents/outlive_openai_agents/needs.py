@@ -15,6 +15,7 @@ _need("agents:RunState", uses="_context")
 _need("agents:Model._get_request_settings")
 _need("agents:Model._cleanup_on_run_end", "self, owner")
 _need("agents:ModelBehaviorError", uses="_terminal_usage")
+_need("agents.run_internal.run_loop:get_model", "agent, run_config")
 apply_retry_attempt_usage = _need(
     "agents.run_internal.model_retry:apply_retry_attempt_usage",
     "usage, failed_attempts, reported_usage",

@@ -6,6 +6,7 @@
 import contextlib
 import copy
 import dataclasses
+import functools
 import inspect
 import types
 import weakref
@@ -27,6 +28,7 @@ from agents import (
     TResponseInputItem,
     Usage,
 )
+from agents.run_internal import run_loop
 from agents.tool_context import ToolContext
 
 from outlive.history.transcripts import Transcript
@@ -148,6 +150,17 @@ class ModelWrapper(Model):
     def _supports_default_prompt_cache_key(self) -> bool:
         supports = getattr(self.wrapped, "_supports_default_prompt_cache_key", None)
         return bool(supports and supports())
+
+
+def wrap_models(wrap: Callable[[Model, Agent[Any], RunConfig], Model]) -> None:
+    """Of every runner in the process. Nothing public reaches the model of an agent unasked."""
+    stock = vars(run_loop)["get_model"]
+
+    @functools.wraps(stock)
+    def get_model(agent: Agent[Any], run_config: RunConfig) -> Model:
+        return wrap(stock(agent, run_config), agent, run_config)
+
+    vars(run_loop)["get_model"] = get_model
 
 
 def make_reply(

@@ -6,7 +6,7 @@ import copy
 import functools
 import inspect
 import itertools
-from collections.abc import AsyncGenerator, AsyncIterator, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator
 from typing import Any
 
 from agents import (
@@ -25,20 +25,15 @@ from agents.items import TResponseStreamEvent
 from agents.usage import deserialize_usage, serialize_usage
 
 from outlive import StepKind, UsageError
-from outlive.adapter import Items, ModelUsage, background
+from outlive.adapter import Items, background
 from outlive_openai_agents import encoding, private
 from outlive_openai_agents.messages import with_edits
+from outlive_openai_agents.metering import MeteredModel, billing, usage_of
 from outlive_openai_agents.places import Scope, current_scope
-from outlive_openai_agents.private import ModelWrapper
 from outlive_openai_agents.run_history import identity_of
 
 
-class RecordedModel(ModelWrapper):
-    def __init__(self, model: Model, name: str | None = None) -> None:
-        super().__init__(model)
-        own = getattr(model, "model", None)
-        self._name = own if isinstance(own, str) else name or type(model).__name__
-
+class RecordedModel(MeteredModel):
     async def get_response(
         self,
         system_instructions: str | None,
@@ -50,8 +45,9 @@ class RecordedModel(ModelWrapper):
         tracing: ModelTracing,
         **kwargs: Any,
     ) -> ModelResponse:
+        scope = current_scope.get()
         ask = functools.partial(
-            self.wrapped.get_response,
+            super().get_response if scope is None else self.wrapped.get_response,
             system_instructions=system_instructions,
             model_settings=model_settings,
             tools=tools,
@@ -60,14 +56,17 @@ class RecordedModel(ModelWrapper):
             tracing=tracing,
             **kwargs,
         )
-        if (scope := current_scope.get()) is None:
+        if scope is None:
             return await ask(input=input)
         turn = _Turn(scope, self._name, tools, handoffs)
         if (reply := await turn.recorded()) is None:
-            with turn.asking():
-                reply = await ask(input=await turn.request(input))
-                _refuse_checkpoint(reply)
-                await turn.record(reply)
+            async with turn.asking():
+                with scope.replay.in_flight():
+                    reply = await ask(input=await turn.request(input))
+                    if getattr(reply, "checkpoint_reason", None):
+                        await turn.count(reply.usage)
+                    _refuse_checkpoint(reply)
+                    await turn.record(reply)
         return turn.accept(reply)
 
     async def stream_response(
@@ -90,16 +89,20 @@ class RecordedModel(ModelWrapper):
                 return
             input = await turn.request(input)
         request = input, model_settings, tools, output_schema, handoffs, tracing
-        stream = self.wrapped.stream_response(system_instructions, *request, **kwargs)
+        ask = super().stream_response if scope is None else self.wrapped.stream_response
+        stream = ask(system_instructions, *request, **kwargs)
         items_done: list[Any] = []
         async with contextlib.AsyncExitStack() as stack:
             if isinstance(stream, AsyncGenerator):
                 stack.push_async_callback(stream.aclose)
             if turn is not None:
-                stack.enter_context(turn.asking())
-            async for event in stream:
+                await stack.enter_async_context(turn.asking())
+            async for event in scope.replay.pulled(stream) if scope else stream:
                 decision = private.decision_on(event)
                 stands = turn is not None and not getattr(decision, "rejected", False)
+                is_kept = stands and not getattr(decision, "checkpoint_reason", None)
+                if event.type == "response.completed" and turn is not None and not is_kept:
+                    await turn.count(private.usage_of(event.response))
                 if stands:
                     _refuse_checkpoint(decision)
                 if event.type == "response.output_item.done":
@@ -213,10 +216,15 @@ class _Turn:
             stored = billed and serialize_usage(billed)
             await self._attempt.record.aio(key, stored, kind=StepKind.NOTE, name="model retry")
 
-    @contextlib.contextmanager
-    def asking(self) -> Iterator[None]:
+    async def count(self, usage: Usage) -> None:
+        """A reply that is not kept has been paid for all the same."""
+        await self._scope.replay.count.aio(usage_of(self._model, usage))
+
+    @contextlib.asynccontextmanager
+    async def asking(self) -> AsyncIterator[None]:
         try:
-            yield
+            async with billing(self._scope.replay, self._model):
+                yield
         except (Exception, asyncio.CancelledError) as error:  # the second is the SDK's timeout
             self._scope.failures.append(private.usage_of_failure(error))
             raise
@@ -246,7 +254,7 @@ class _Turn:
             await session.flush()
         await self._entry.keep.aio(
             stored | encoding.dump(reply),
-            usage=ModelUsage(self._model, reply.usage.input_tokens, reply.usage.output_tokens),
+            usage=usage_of(self._model, reply.usage),
             also=session.ending_turn(early) if top else None,
         )
         scope.unused_reply = None if acts else self._key

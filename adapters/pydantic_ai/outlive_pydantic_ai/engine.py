@@ -23,19 +23,22 @@ from pydantic_ai.durable_exec import (
     DurableOperation,
     EventStreamHandlerId,
     JournalCallableOperationBackend,
+    ModelCompactMessagesId,
     ModelRequestId,
     ModelRequestParams,
     RoleBasedOperationConfig,
     ToolsetCallToolId,
     durable_unit_scope,
 )
+from pydantic_ai.exceptions import FallbackExceptionGroup
 from pydantic_ai.models import Model, ModelRequestContext
 
 from outlive import current_run
 from outlive_pydantic_ai.calls import Acting, Relay
 from outlive_pydantic_ai.guarding import Guarded, Leaf
+from outlive_pydantic_ai.metering import count_rejected
 from outlive_pydantic_ai.pauses import decided
-from outlive_pydantic_ai.recording import REPLIES
+from outlive_pydantic_ai.recording import REPLIES, Reply
 
 
 class OutliveDurability(BaseDurabilityCapability[Any]):
@@ -161,8 +164,13 @@ class _Backend(JournalCallableOperationBackend[None]):
                 return _Bound(operation, _Bound.body)
         return super().bind(operation)
 
-    async def execute(self, *, name: str, body: Callable[[], Awaitable[object]], **_: Any) -> Any:
-        return await current_run().step.aio(name, body)
+    async def execute(self, *, name: str, body: Callable[[], Awaitable[Any]], **about: Any) -> Any:
+        async def compact() -> Any:
+            replay = self.acting.turns.replay
+            return await replay.metered(body, lambda made: REPLIES.usage(_reply_of(made)))
+
+        is_paid = isinstance(about["operation_id"], ModelCompactMessagesId)
+        return await current_run().step.aio(name, compact if is_paid else body)
 
     async def _request(self, unit: _Bound, params: ModelRequestParams) -> Any:
         acting, offer = self.acting, params.model_request_parameters
@@ -171,8 +179,12 @@ class _Backend(JournalCallableOperationBackend[None]):
             acting.check(params.run_context, offer.native_tools)
             said = acting.so_far() if acting.so_far else None
             async with acting.turns.asking(params.messages, said) as request:
-                made = await unit.body(replace(params, messages=request))
-            reply = REPLIES.load(made if "response" in made else {"response": made})
+                try:
+                    reply = _reply_of(await unit.body(replace(params, messages=request)))
+                except FallbackExceptionGroup as error:
+                    await count_rejected(acting.turns.replay, error)
+                    raise
+                await count_rejected(acting.turns.replay, reply.response)
             await acting.turns.keep(reply, said and [*said, reply.response])
         elif acting.streams:
             for index, part in enumerate(reply.response.parts):
@@ -183,3 +195,7 @@ class _Backend(JournalCallableOperationBackend[None]):
         stored = REPLIES.dump(reply)
         streams = getattr(unit.operation.operation_id, "streaming", False)
         return stored if streams and reply.beside else stored["response"]
+
+
+def _reply_of(made: Any) -> Reply:
+    return REPLIES.load(made if "response" in made else {"response": made})

@@ -4,8 +4,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
-from pydantic_ai import ModelResponse, ModelRetry, RunUsage, ToolFailed, ToolReturn
+from pydantic_ai import ModelResponse, ModelRetry, RequestUsage, RunUsage, ToolFailed, ToolReturn
 from pydantic_ai.exceptions import ToolFailedError, ToolRetryError
+from pydantic_ai.messages import ModelRequestAttempt
 from pydantic_core import to_jsonable_python
 
 from outlive import UnstorableValue
@@ -37,8 +38,18 @@ class Replying(Replies[Reply]):
         return MESSAGES.calls(reply.response)
 
     def usage(self, reply: Reply) -> ModelUsage:
-        model, usage = reply.response.model_name or "unknown", reply.response.usage
-        return ModelUsage(model, usage.input_tokens, usage.output_tokens)
+        return usage_of(reply.response)
+
+
+def usage_of(paid: ModelResponse | ModelRequestAttempt) -> ModelUsage:
+    used = paid.usage or RequestUsage()
+    return ModelUsage(
+        paid.model_name or "unknown",
+        used.input_tokens,
+        used.output_tokens,
+        cached_tokens=used.cache_read_tokens,
+        reasoning_tokens=used.output_reasoning_tokens,
+    )
 
 
 @dataclass

@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager, asynccontextmanager
 from contextvars import ContextVar
 from typing import Any
 
-from pydantic_ai import Agent, ModelMessage, ModelResponse, TextPart, Tool, ToolCallPart
+from pydantic_ai import Agent, ModelMessage, ModelResponse, TextPart, Tool, ToolCallPart, direct
 from pydantic_ai.conversation import Conversation
 from pydantic_ai.models.function import AgentInfo, FunctionModel
 
@@ -20,9 +20,11 @@ from outlive_pydantic_ai.calls import Acting
 from outlive_pydantic_ai.engine import OutliveDurability
 from outlive_pydantic_ai.guarding import setting
 from outlive_pydantic_ai.history import MESSAGES
+from outlive_pydantic_ai.metering import metered
 from outlive_pydantic_ai.surrounding import Outermost
 
 SEAMS = Seams({"pydantic-ai-slim": ("2.82", "2.84")})
+SEAMS.need("pydantic_ai.direct:_prepare_model")
 _root: ContextVar[tuple[Acting, Conversation] | None] = ContextVar("root", default=None)
 
 
@@ -64,6 +66,21 @@ def _wrap_iter() -> None:
     Agent.iter = iter  # type: ignore[assignment, method-assign]
 
 
+@functools.cache
+def _wrap_direct() -> None:
+    """Code imports the functions of `direct` by name, and all of them get their model here."""
+    stock = vars(direct)["_prepare_model"]
+
+    @functools.wraps(stock)
+    def prepare(*args: Any, **given: Any) -> Any:
+        model, root = stock(*args, **given), _root.get()
+        if root is None or root[0].attempt is not current_attempt():
+            return model
+        return metered(model, root[0].turns.replay)
+
+    vars(direct)["_prepare_model"] = prepare
+
+
 def install(durable: Callable[..., Durable]) -> None:
     def probe(p: Probe) -> Durable:
         asked, paid = p.mark("Agent.iter"), p.mark("get_wrapper_toolset", guarded=True)
@@ -80,3 +97,4 @@ def install(durable: Callable[..., Durable]) -> None:
 
     _wrap_iter()
     SEAMS.check(probe)
+    _wrap_direct()

@@ -12,11 +12,15 @@ from importlib import metadata
 from typing import Literal, NamedTuple, TypeAlias
 
 from outlive import UsageError
+from outlive.adapter import ModelUsage
 from outlive.base.extras import install_command
 from outlive_conformance.protocol import Harness
 
 ToolErrors: TypeAlias = Literal["tell", "raise"] | None
 """Whether a tool's exception goes to the model or fails the run. None is the framework's habit."""
+
+USED = ModelUsage("scripted", 100, 20, cached_tokens=60, reasoning_tokens=5)
+"""What each scripted reply reports, in its framework's terms."""
 
 
 class _Known(NamedTuple):

@@ -20,7 +20,7 @@ from google.genai import types
 
 import outlive_adk
 from outlive import Durable, Ledger
-from outlive_conformance.harnesses import ToolErrors
+from outlive_conformance.harnesses import USED, ToolErrors
 from outlive_conformance.protocol import (
     Blueprint,
     Call,
@@ -48,7 +48,13 @@ class _Model(BaseLlm):
         ]
         yield LlmResponse(
             content=types.Content(role="model", parts=parts or [types.Part(text=reply.text)]),
-            usage_metadata=types.GenerateContentResponseUsageMetadata(total_token_count=1),
+            usage_metadata=types.GenerateContentResponseUsageMetadata(
+                prompt_token_count=USED.input_tokens,
+                candidates_token_count=USED.output_tokens - USED.reasoning_tokens,
+                cached_content_token_count=USED.cached_tokens,
+                thoughts_token_count=USED.reasoning_tokens,
+                total_token_count=USED.input_tokens + USED.output_tokens,
+            ),
         )
 
 

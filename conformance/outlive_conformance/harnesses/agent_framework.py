@@ -11,7 +11,7 @@ import agent_framework as af
 
 import outlive_agent_framework
 from outlive import Durable, Ledger
-from outlive_conformance.harnesses import ToolErrors
+from outlive_conformance.harnesses import USED, ToolErrors
 from outlive_conformance.protocol import (
     Blueprint,
     Call,
@@ -38,7 +38,14 @@ class _Model(af.FunctionInvocationLayer[Any], af.ChatMiddlewareLayer[Any], af.Ba
                 af.Content.from_function_call(call.id, call.tool, arguments=json.dumps(call.args))
                 for call in reply.calls
             ]
-            return af.ChatResponse(messages=af.Message("assistant", calls or [reply.text]))
+            usage = af.UsageDetails(
+                input_token_count=USED.input_tokens,
+                output_token_count=USED.output_tokens,
+                cache_read_input_token_count=USED.cached_tokens,
+                reasoning_output_token_count=USED.reasoning_tokens,
+            )
+            said = af.Message("assistant", calls or [reply.text])
+            return af.ChatResponse(messages=said, usage_details=usage)
 
         async def updates() -> AsyncIterator[af.ChatResponseUpdate]:
             for update in (await whole()).to_updates():

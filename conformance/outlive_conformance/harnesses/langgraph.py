@@ -17,7 +17,7 @@ from langgraph.types import Command
 
 import outlive_langgraph
 from outlive import Durable, Ledger
-from outlive_conformance.harnesses import ToolErrors
+from outlive_conformance.harnesses import USED, ToolErrors
 from outlive_conformance.protocol import (
     Blueprint,
     Call,
@@ -45,9 +45,15 @@ class _Model(BaseChatModel):
     async def _agenerate(self, messages: list[BaseMessage], *_: Any, **__: Any) -> ChatResult:
         reply = await self.ask(_messages(messages))
         calls = [{"id": call.id, "name": call.tool, "args": call.args} for call in reply.calls]
-        return ChatResult(
-            generations=[ChatGeneration(message=AIMessage(reply.text, tool_calls=calls))]
-        )
+        usage = {
+            "input_tokens": USED.input_tokens,
+            "output_tokens": USED.output_tokens,
+            "total_tokens": USED.input_tokens + USED.output_tokens,
+            "input_token_details": {"cache_read": USED.cached_tokens},
+            "output_token_details": {"reasoning": USED.reasoning_tokens},
+        }
+        message = AIMessage(reply.text, tool_calls=calls, usage_metadata=usage)
+        return ChatResult(generations=[ChatGeneration(message=message)])
 
 
 def _messages(messages: Iterable[BaseMessage]) -> list[Message]:

@@ -19,11 +19,12 @@ from agents import (
 )
 from agents.testing import assistant_message, function_call
 from openai.types.responses import Response, ResponseCompletedEvent
+from openai.types.responses.response_usage import InputTokensDetails, OutputTokensDetails
 from pydantic import BaseModel
 
 import outlive_openai_agents
 from outlive import Durable, Ledger
-from outlive_conformance.harnesses import ToolErrors
+from outlive_conformance.harnesses import USED, ToolErrors
 from outlive_conformance.protocol import (
     Blueprint,
     Call,
@@ -33,6 +34,16 @@ from outlive_conformance.protocol import (
     NotApplicable,
     Outcome,
 )
+
+_USED: dict[str, Any] = {
+    "input_tokens": USED.input_tokens,
+    "output_tokens": USED.output_tokens,
+    "total_tokens": USED.input_tokens + USED.output_tokens,
+    "input_tokens_details": InputTokensDetails.construct(
+        cached_tokens=USED.cached_tokens, cache_write_tokens=0
+    ),
+    "output_tokens_details": OutputTokensDetails(reasoning_tokens=USED.reasoning_tokens),
+}
 
 
 class _Model(Model):
@@ -46,11 +57,11 @@ class _Model(Model):
         reply = await self._ask([Message("system", system_instructions or ""), *_messages(items)])
         calls = [function_call(c.tool, c.args, call_id=c.id) for c in reply.calls]
         output = calls or [assistant_message(reply.text)]
-        return ModelResponse(output=output, usage=Usage(requests=1), response_id=None)
+        return ModelResponse(output=output, usage=Usage(requests=1, **_USED), response_id=None)
 
     async def stream_response(self, *args: Any, **kwargs: Any) -> AsyncIterator[Any]:
         output = (await self.get_response(*args, **kwargs)).output
-        response = Response.construct(id="scripted", status="completed", output=output)
+        response = Response.construct(id="scripted", status="completed", output=output, usage=_USED)
         yield ResponseCompletedEvent(
             type="response.completed", sequence_number=0, response=response
         )

@@ -19,6 +19,7 @@ from pydantic_ai import (
     ModelMessage,
     ModelMessagesTypeAdapter,
     ModelResponse,
+    RequestUsage,
     RunContext,
     TextPart,
     Tool,
@@ -33,7 +34,7 @@ from pydantic_ai.models.function import AgentInfo, DeltaToolCall, FunctionModel
 
 import outlive_pydantic_ai
 from outlive import Durable, Ledger
-from outlive_conformance.harnesses import ToolErrors
+from outlive_conformance.harnesses import USED, ToolErrors
 from outlive_conformance.protocol import (
     Blueprint,
     Call,
@@ -55,7 +56,13 @@ def _model(blueprint: Blueprint) -> FunctionModel:
     async def respond(messages: list[ModelMessage], info: AgentInfo) -> ModelResponse:
         reply = await ask(messages, info)
         calls: list[Any] = [ToolCallPart(call.tool, call.args, call.id) for call in reply.calls]
-        return ModelResponse(calls or [TextPart(reply.text)])
+        usage = RequestUsage(
+            input_tokens=USED.input_tokens,
+            output_tokens=USED.output_tokens,
+            cache_read_tokens=USED.cached_tokens,
+            output_reasoning_tokens=USED.reasoning_tokens,
+        )
+        return ModelResponse(calls or [TextPart(reply.text)], usage=usage)
 
     async def stream(messages: list[ModelMessage], info: AgentInfo) -> AsyncIterator[Any]:
         reply = await ask(messages, info)

@@ -146,7 +146,8 @@ class Loop(Calls, Generic[R]):
         if history is not None:
             messages = await self.replay.briefed.aio(request, history.messages)
         try:
-            yield messages
+            with self.replay.in_flight():
+                yield messages
         except Exception as error:
             await self._entry.keep_error.aio(error)
             if history is not None and said is not None:

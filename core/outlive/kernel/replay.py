@@ -2,7 +2,18 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Sequence
+import threading
+import uuid
+from collections.abc import (
+    AsyncIterable,
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Collection,
+    Iterator,
+    Sequence,
+)
+from contextvars import ContextVar
 from typing import Any, TypeVar
 
 from outlive.base import flow
@@ -16,12 +27,15 @@ from outlive.kernel.entries import Codec, Entry
 from outlive.kernel.marks import label_of
 from outlive.kernel.places import Place, place_id
 from outlive.kernel.trail import Spot
-from outlive.runs.model import Halt, StepKind
+from outlive.runs.model import Halt, OutOfBounds, StepKind
+from outlive.usage.model import ModelUsage
 from outlive.waits.model import Wait, WaitKind, WaitStatus
 
 T = TypeVar("T")
 
-_SIBLINGS = object()
+_SIBLINGS, _REQUESTS = object(), object()
+
+_enclosing: ContextVar[tuple[object, ...]] = ContextVar("outlive_requests", default=())
 
 
 class Replay:
@@ -49,6 +63,8 @@ class Replay:
         attempt.trail.checks_path = True
         self._briefings = Briefings(attempt)
         self._busy: dict[object, Place] = {}
+        self._requests: set[object] = set()
+        self._thread = threading.current_thread()
 
     def _here(self, place: Place | None) -> Place:
         return place or self.attempt.locate() or self.root
@@ -147,9 +163,74 @@ class Replay:
         """
         if (found := (yield from entry.recall.flow())) is None:
             yield from holding.hold(self.attempt, entry.spot)
-            self.attempt.proceed()
-            yield from self.attempt.afford.flow()
+            yield from self.afford.flow(beside_pauses=False)
         return found
+
+    @operation
+    def afford(self, *, beside_pauses: bool = True) -> Flow[None]:
+        """Before a new request to a model: halt if the deadline or the budget forbids it."""
+        try:
+            if not beside_pauses:
+                self.attempt.proceed()
+            yield from self.attempt.afford.flow()
+        except Halt:
+            yield from self._let_requests_end()
+            raise
+
+    @contextlib.contextmanager
+    def in_flight(self) -> Iterator[None]:
+        """Around a request, until its reply is kept. A deadline or a budget waits for it."""
+        self._requests.add(request := object())
+        token = _enclosing.set((*_enclosing.get(), request))
+        try:
+            yield
+        finally:
+            self._requests.discard(request)
+            self.attempt.trail.bells.ring(_REQUESTS)
+            with contextlib.suppress(ValueError):  # a collected coroutine ends in any context
+                _enclosing.reset(token)
+
+    async def pulled(self, stream: AsyncIterable[T]) -> AsyncIterator[T]:
+        """It is not `in_flight` while its reader has a piece: that may be the one to be stopped."""
+        pieces = aiter(stream)
+        while True:
+            try:
+                with self.in_flight():
+                    piece = await anext(pieces)
+            except StopAsyncIteration:
+                return
+            yield piece
+
+    @property
+    def is_asking(self) -> bool:
+        """Whether the calling code is part of a request that is `in_flight`."""
+        return not self._requests.isdisjoint(_enclosing.get())
+
+    def _let_requests_end(self) -> Flow[None]:
+        """They are paid for, and a resume would pay for them again."""
+        requests, bells = self._requests, self.attempt.trail.bells
+        if not isinstance(self.attempt.halts.fault, OutOfBounds):
+            return
+        requests.difference_update(_enclosing.get())
+        # Another thread must not wait: the loop that the requests need may be blocked on it.
+        while (
+            requests and threading.current_thread() is self._thread and (yield from flow.can_wait())
+        ):
+            yield from bells.wait(_REQUESTS, lambda: not requests, 1)
+
+    @operation
+    def count(self, used: ModelUsage) -> Flow[None]:
+        """For a reply that is not recorded, and so is paid for each time that it is asked for."""
+        about: dict[str, Any] = {"kind": StepKind.NOTE, "name": f"usage of {used.model}"}
+        yield from self.attempt.record.flow(f"usage {uuid.uuid4()}", None, usage=used, **about)
+
+    async def metered(self, ask: Callable[[], Awaitable[T]], usage: Callable[[T], ModelUsage]) -> T:
+        """`afford`, `in_flight` and `count`, around a request whose reply is not recorded."""
+        await self.afford.aio()
+        with self.in_flight():
+            reply = await ask()
+            await self.count.aio(usage(reply))
+        return reply
 
     @operation
     def briefed(self, request: Sequence[Any], items: Items[Any]) -> Flow[list[Any]]:
@@ -283,6 +364,7 @@ class Replay:
             return all(one.halted for one in tuple(self._busy.values()))
 
         yield from flow.sleep(0)  # for those that were started with it, and have yet to begin
+        yield from self._let_requests_end()
         while not is_quiet() and (yield from flow.can_wait()):
             yield from attempt.trail.bells.wait(_SIBLINGS, is_quiet, 1)
 
