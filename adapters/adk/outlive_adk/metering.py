@@ -23,7 +23,7 @@ def meter_models() -> None:
     """Also those to come, since ADK imports a model's class when it first needs it."""
     stock: Any = BaseLlm.__pydantic_init_subclass__
 
-    def on_subclass(cls: type[BaseLlm], **given: Any) -> None:
+    def on_subclass(cls: type[BaseLlm], /, **given: Any) -> None:
         stock.__func__(cls, **given)
         _meter(cls)
 
@@ -31,7 +31,7 @@ def meter_models() -> None:
     _meter(BaseLlm)
 
 
-def _meter(cls: type[BaseLlm]) -> None:
+def _meter(cls: type) -> None:
     if cls is not BaseLlm and inspect.isasyncgenfunction(stock := vars(cls).get(_METHOD)):
         setattr(cls, _METHOD, _metered(stock))
     for subclass in cls.__subclasses__():

@@ -5,7 +5,7 @@ from typing import Any
 from agent_framework import Agent, AgentResponse
 
 from outlive import StepKind
-from outlive.adapter import Attempt, Finished, Replay, ToolPolicies, at
+from outlive.adapter import Attempt, Finished, Halt, Replay, ToolPolicies, at
 from outlive_agent_framework import messages, places, results, wiring
 from outlive_agent_framework.run_history import RunHistory
 
@@ -25,8 +25,8 @@ async def invoke(
     try:
         with places.recording(replay, policies, names, history) as recording, at(replay.root):
             response = await _respond(wired, attempt, options)
-    except Exception as error:
-        if not attempt.halted:
+    except (Exception, Halt) as error:
+        if not attempt.halted or replay.is_out_of_bounds:
             await history.note_failure()
             if isinstance(error, KeyError) and recording.malformed is not None:
                 # `terminate_on_unknown_calls` ran none of its calls, and would fail every retry.

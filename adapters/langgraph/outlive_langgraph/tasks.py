@@ -14,7 +14,7 @@ from langgraph.constants import TAG_HIDDEN
 from pydantic import BaseModel, ValidationError
 
 from outlive import StepKind
-from outlive.adapter import Codec, Flow, Halt, Place, Spot, Tx, flow
+from outlive.adapter import Codec, Flow, Halt, Place, Spot, Tx, flow, inside_effect
 from outlive_langgraph import models, private, untracked
 from outlive_langgraph.checkpoints import config_for
 from outlive_langgraph.places import Graph, GraphCall, Scope, Task, calls_in, current_scope, number
@@ -88,7 +88,10 @@ class _Node(Runnable[Any, Any]):
     def _run(self, work: Callable[..., Any], input: Any, config: RunnableConfig) -> Flow[Any]:
         call, run = self._call, self._call.run
         halts, name = run.attempt.halts, config["metadata"]["langgraph_node"]
-        if halts.lost or halts.fault or isinstance(private.error_to_handle(config), Halt):
+        # A deadline or a budget lets an effect finish, with any graph that it runs.
+        is_spared = call.replay.is_out_of_bounds and inside_effect.get()
+        is_over = halts.lost or (halts.fault and not is_spared)
+        if is_over or isinstance(private.error_to_handle(config), Halt):
             raise Halt
         task = self._task(input, config)
         scope = Scope(task, task.place, call.caller.tool if call.caller else None)

@@ -175,9 +175,9 @@ class _Backend(JournalCallableOperationBackend[None]):
     async def _request(self, unit: _Bound, params: ModelRequestParams) -> Any:
         acting, offer = self.acting, params.model_request_parameters
         names = [tool.name for tool in (*offer.function_tools, *offer.output_tools)]
-        if (reply := await acting.turns.recorded(names)) is None:
+        said = acting.so_far() if acting.so_far else None
+        if (reply := await acting.turns.recorded(names, said)) is None:
             acting.check(params.run_context, offer.native_tools)
-            said = acting.so_far() if acting.so_far else None
             async with acting.turns.asking(params.messages, said) as request:
                 try:
                     reply = _reply_of(await unit.body(replace(params, messages=request)))

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Collection, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from outlive import values
-from outlive.base import background
+from outlive.base import background, flow
 from outlive.base.names import digest
 from outlive.errors import UnstorableValue
 from outlive.kernel.attempt import digest_of
@@ -17,7 +17,7 @@ from outlive.kernel.entries import Codec, Entry
 from outlive.kernel.places import Place
 from outlive.kernel.replay import Replay
 from outlive.kernel.trail import Spot
-from outlive.runs.model import StepKind
+from outlive.runs.model import Halt, StepKind
 from outlive.usage.model import ModelUsage
 
 M = TypeVar("M")
@@ -115,8 +115,11 @@ class Loop(Calls, Generic[R]):
             self._failed.append(_Failed(inner, spot, error, retries))
             raise
 
-    async def recorded(self, tools: Collection[str]) -> R | None:
-        """The next reply, or None if the model is to be asked. `tools` are those on offer now."""
+    async def recorded(self, tools: Collection[str], said: Sequence[Any] | None = None) -> R | None:
+        """The next reply, or None if the model is to be asked. `tools` are those on offer now.
+
+        If the run cannot afford to ask, `said`, its own messages so far, goes to the thread.
+        """
         self.park()
         if self._saving is not None:  # the framework has timed the request out, and asks again
             saving, self._saving = self._saving, None
@@ -125,7 +128,15 @@ class Loop(Calls, Generic[R]):
             self.replay.context.begin_turn()
         entry = self.replay.entry(self._next_key(), StepKind.MODEL, self.name, place=self.place)
         self._entry, self._offered, self._new = entry, tools, None
-        if (found := await self.replay.turn.aio(entry)) is None:
+        try:
+            found = await self.replay.turn.aio(entry)
+        except Halt:
+            attempt, history = self.replay.attempt, self._history
+            is_latest = self.replay.is_out_of_bounds and not attempt.trail.is_replaying(None)
+            if said and history is not None and is_latest:
+                await flow.arun(attempt.store.write(history.saving(said)))
+            raise
+        if found is None:
             await self._note_left_out()
             return None
         # Told that a tool is gone, a model would do by other means what that may have done.

@@ -18,6 +18,7 @@ from typing import Any, TypeVar
 
 from outlive.base import flow
 from outlive.base.flow import Flow, operation
+from outlive.errors import LeaseLost
 from outlive.kernel import calls, holding
 from outlive.kernel.attempt import Attempt, Recorded, digest_of
 from outlive.kernel.briefing import Briefings, Items
@@ -202,6 +203,11 @@ class Replay:
             yield piece
 
     @property
+    def is_out_of_bounds(self) -> bool:
+        """Whether its deadline or its budget has stopped the run."""
+        return isinstance(self.attempt.halts.fault, OutOfBounds)
+
+    @property
     def is_asking(self) -> bool:
         """Whether the calling code is part of a request that is `in_flight`."""
         return not self._requests.isdisjoint(_enclosing.get())
@@ -209,7 +215,7 @@ class Replay:
     def _let_requests_end(self) -> Flow[None]:
         """They are paid for, and a resume would pay for them again."""
         requests, bells = self._requests, self.attempt.trail.bells
-        if not isinstance(self.attempt.halts.fault, OutOfBounds):
+        if not self.is_out_of_bounds:
             return
         requests.difference_update(_enclosing.get())
         # Another thread must not wait: the loop that the requests need may be blocked on it.
@@ -222,7 +228,8 @@ class Replay:
     def count(self, used: ModelUsage) -> Flow[None]:
         """For a reply that is not recorded, and so is paid for each time that it is asked for."""
         about: dict[str, Any] = {"kind": StepKind.NOTE, "name": f"usage of {used.model}"}
-        yield from self.attempt.record.flow(f"usage {uuid.uuid4()}", None, usage=used, **about)
+        with contextlib.suppress(LeaseLost):  # an effect that outlives its attempt has to finish
+            yield from self.attempt.record.flow(f"usage {uuid.uuid4()}", None, usage=used, **about)
 
     async def metered(self, ask: Callable[[], Awaitable[T]], usage: Callable[[T], ModelUsage]) -> T:
         """`afford`, `in_flight` and `count`, around a request whose reply is not recorded."""
