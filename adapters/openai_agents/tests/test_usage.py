@@ -126,17 +126,22 @@ async def test_a_runner_outside_a_run_is_left_alone(world, book):
 
 
 async def test_an_effect_whose_run_is_cancelled_still_gets_its_agents_reply(world, book):
-    judge, has_ended = Agent(name="judge", model=world.model("judge", "Fine")), asyncio.Event()
+    judge = Agent(name="judge", model=world.model("judge", "Fine"))
+    has_begun, is_cancelled, has_ended = asyncio.Event(), asyncio.Event(), asyncio.Event()
 
     @book.effect
     async def pay() -> None:
-        await book.runs.cancel.aio("r1", by="ann")
+        has_begun.set()
+        await is_cancelled.wait()
         try:
             world.note((await Runner.run(judge, "Is it fine?")).final_output)
         finally:
             has_ended.set()
 
     agent = Agent(name="a", model=world.model("a", [("pay", {})]), tools=[function_tool(pay)])
-    await durable(agent, book).run("Go", run_id="r1")
-    await has_ended.wait()
+    running = asyncio.create_task(durable(agent, book).run("Go", run_id="r1"))
+    await has_begun.wait()
+    await book.runs.cancel.aio("r1")
+    is_cancelled.set()
+    await asyncio.gather(running, has_ended.wait())
     assert world.events[-1] == "Fine"
