@@ -34,7 +34,8 @@ def meter_models() -> None:
 def _meter(cls: type) -> None:
     if cls is not BaseLlm and inspect.isasyncgenfunction(stock := vars(cls).get(_METHOD)):
         setattr(cls, _METHOD, _metered(stock))
-    for subclass in cls.__subclasses__():
+    subclasses: list[type] = cls.__subclasses__()
+    for subclass in subclasses:
         _meter(subclass)
 
 

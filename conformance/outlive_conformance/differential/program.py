@@ -26,8 +26,8 @@ class Program:
     raises: str | None = None
     """The class of the error in which its last stock run ends. Any other is a broken program."""
     unseen: Mapping[str, str] = field(default_factory=dict)
-    """Models that Outlive cannot see, each with the reason. This is an exception to P9: they are
-    missing from the ledger's usage, and are asked again if the code that asks them runs again."""
+    """Models whose replies are not recorded, each with the reason. This is an exception to P9:
+    they are asked again, and counted again, if the code that asks them runs again."""
 
     @property
     def name(self) -> str:

@@ -114,7 +114,13 @@ async def _finish(framework: Framework, program: Program, world: World, url: str
                 if completed and turn + 1 < len(program.inputs):
                     continue
             total = await ledger.usage.total.aio()
-            usage = _usage(total.model_calls, total.input_tokens, total.output_tokens)
+            # An unseen model may be asked more often than on stock, and each answer counts.
+            unseen = sum(note.name in program.unseen for note in world.noted("answered"))
+            usage = _usage(
+                total.model_calls - unseen,
+                total.input_tokens - unseen * INPUT_TOKENS,
+                total.output_tokens - unseen * OUTPUT_TOKENS,
+            )
             return _end(world, await framework.stored(agent, program) | usage)
     return _end(world, {"output": f"still waiting after {_MOST_ATTEMPTS} attempts"})
 

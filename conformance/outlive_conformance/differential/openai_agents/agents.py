@@ -22,7 +22,7 @@ from outlive_conformance.differential.program import program
 from outlive_conformance.differential.shop import Receipt, paying
 from outlive_conformance.differential.world import Outage, World, call
 
-_OWN_RUNNER = "The program hands this agent to `Runner.run` itself, so `durable` never meets it."
+_OWN_RUNNER = "The program hands this agent to `Runner.run` itself, so `durable` never wires it."
 
 
 def payer(w: World, name: str = "desk", last: str = "Paid.", **fields: Any) -> Any:
