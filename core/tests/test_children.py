@@ -362,6 +362,18 @@ def test_another_child_is_not_started_in_a_recorded_ones_place(ledger, sent, imp
     assert sent == [1]
 
 
+def test_a_child_is_not_cancelled_from_another_path(ledger, asking, send, impatient):
+    @ledger.job(retries=1, backoff=0)
+    async def parent():
+        child = await current_run().start.aio(asking, "a")
+        await (send("keep it") if current_run().attempt == 1 else child.cancel.aio())
+        raise ConnectionError
+
+    with pytest.raises(ReplayDiverged):
+        parent.run_sync()
+    assert statuses(ledger, agent="asking") == ["queued"]
+
+
 async def test_a_timeout_around_a_child_expires_on_replay_too(ledger, send, sent):
     may_end = asyncio.Event()
 

@@ -42,7 +42,7 @@ class Child(ABC):
     @operation
     def cancel(self) -> Flow[None]:
         """Stop it, and its own children, unless it has ended."""
-        yield from self._checked()._cancel()
+        return self._checked()._cancel()
 
     def _checked(self) -> Self:
         if current_attempt() is not self._attempt:
@@ -59,7 +59,7 @@ class Child(ABC):
     def _wait(self) -> Flow[Run]: ...
 
     @abstractmethod
-    def _cancel(self) -> Flow[Run]: ...
+    def _cancel(self) -> Flow[None]: ...
 
     @abstractmethod
     def _watch(self, children: Iterable["Child"]) -> Flow[Callable[[], Flow[str]]]:
@@ -76,7 +76,7 @@ class Startable(Protocol):
 
 
 def recorded(entry: Entry, work: Flow[Any], codec: Codec[Any]) -> Flow[Any]:
-    """What a wait for children gave before, or else what it gives now."""
+    """What a call on children gave before, or else what it gives now."""
     with entry.attempt.brood.doing("wait"):
         perform = yield from flow.as_function(work)
         return (

@@ -10,7 +10,7 @@ from outlive.errors import OutliveError
 from outlive.kernel.marks import Mark
 from outlive.kernel.places import Place
 from outlive.kernel.trail import Spot
-from outlive.runs.model import Halt, RunReason
+from outlive.runs.model import Halt, OutOfBounds, RunReason
 
 inside_effect: ContextVar[bool] = ContextVar("outlive_inside_effect", default=False)
 
@@ -84,7 +84,8 @@ class Halts:
 
     def bars(self, *, pauses_too: bool = True) -> bool:
         """Whether new work must not start."""
-        if self.lost or self.fault:
+        is_spared = isinstance(self.fault, OutOfBounds) and inside_effect.get()
+        if self.lost or (self.fault and not is_spared):
             return True
         # An effect's body is left to finish, or the pause of a sibling would make it unknown.
         if inside_effect.get():

@@ -67,8 +67,15 @@ class Offspring(Child):
     def _wait(self) -> Flow[Run]:
         return self._outcome(self._spot("end"))
 
-    def _cancel(self) -> Flow[Run]:
-        return Runs(self._kin.store).cancel.flow(self.id)
+    def _cancel(self) -> Flow[None]:
+        attempt, label = self._attempt, f"cancelling {self.name or self.agent}"
+        spot = self._spot("cancel", label)
+
+        def work() -> Flow[None]:
+            yield from holding.hold(attempt, spot)
+            yield from Runs(self._kin.store).cancel.flow(self.id)
+
+        yield from recorded(Entry(attempt, spot, StepKind.STEP, label), work(), Codec())
 
     def _watch(self, children: Iterable[Child]) -> Flow[Callable[[], Flow[str]]]:
         attempt, own = self._attempt, cast(Iterable[Offspring], children)
@@ -79,9 +86,9 @@ class Offspring(Child):
 
         return next_to_end
 
-    def _spot(self, what: str) -> Spot:
+    def _spot(self, what: str, label: str | None = None) -> Spot:
         place = self._attempt.require_place("Waiting for a child")
-        return self._attempt.trail.at(place, place.key(what, self.id), self._label)
+        return self._attempt.trail.at(place, place.key(what, self.id), label or self._label)
 
     @property
     def _label(self) -> str:

@@ -87,6 +87,11 @@ def _on_this_loop(attempt: Attempt) -> "Vigil":
     return found
 
 
+def _order(run: Row) -> tuple[int, float]:
+    """In which children have ended, or are to be executed."""
+    return (0, run.updated_at) if run.status in ENDED else (run.rank or 0, run.created_at)
+
+
 class Vigil:
     def __init__(self, attempt: Attempt) -> None:
         self._attempt, self._brood = attempt, attempt.brood
@@ -143,12 +148,11 @@ class Vigil:
             if is_needed and kin.key not in ended:
                 self._open[kin.key] = kin
                 self._fresh.add(kin.key)
-        for key in list(waiter.pending):
-            if key in ended:
-                del waiter.pending[key]
+        for key in tuple(ended if len(waiter.pending) > 1 else waiter.pending):  # as they ended
+            if key in ended and waiter.pending.pop(key, None):
                 waiter.ready.append(key)
-            else:
-                self._wanted[key].append(waiter)
+        for key in waiter.pending:
+            self._wanted[key].append(waiter)
 
     def _stir(self) -> None:
         self._pause = _FIRST_PAUSE
@@ -180,11 +184,14 @@ class Vigil:
         """False once waiting is in vain."""
         halts = self._attempt.halts
         self._stirred.clear()
-        if halts.lost or halts.fault:
+        if halts.lost:
             return False
-        for waiter in tuple(self._active) if halts.draining else ():
+        # An effect's body is left to finish.
+        for waiter in tuple(self._active) if halts.draining or halts.fault else ():
             if not any(kin.is_inside_effect for kin in waiter.pending.values()):
                 self._release(waiter, False)
+        if not self._active:
+            return False
         if self._fresh:
             keys, self._fresh = self._fresh, set()
             await self._look(keys)
@@ -232,12 +239,7 @@ class Vigil:
 
         def read(tx: Tx) -> list[tuple[bytes, _Is | Exception, float]]:
             staff, asked = Staff(tx, self._store.database), set[bytes]()
-            rows = tx.among(runs, kin)
-            rows.sort(
-                key=lambda r: (
-                    (0, r.updated_at) if r.status in ENDED else (r.rank or 0, r.created_at)
-                )
-            )
+            rows = sorted(tx.among(runs, kin), key=_order)
             return [(row.key, *self._judge(tx, staff, asked, kin[row.key], row)) for row in rows]
 
         for key, state, width in await flow.arun(self._store.read(read)) if kin else ():
