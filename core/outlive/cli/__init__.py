@@ -7,7 +7,18 @@ from typing import Annotated
 
 import typer
 
-from outlive.cli import effects, keys, memory, output, retention, runs, schedules, upkeep, waits
+from outlive.cli import (
+    effects,
+    handlers,
+    keys,
+    memory,
+    output,
+    retention,
+    runs,
+    schedules,
+    upkeep,
+    waits,
+)
 from outlive.cli.console import console
 from outlive.cli.importing import import_
 from outlive.cli.status import status
@@ -42,7 +53,7 @@ def build_app() -> typer.Typer:
         app.command(rich_help_panel="Every day")(command)
     for command_of_records in (waits.signal, usage):
         app.command(rich_help_panel="Records")(command_of_records)
-    for group in (runs, effects, waits, schedules, memory):
+    for group in (runs, effects, waits, schedules, handlers, memory):
         app.add_typer(group.app, name=group.__name__.rpartition(".")[2], rich_help_panel="Records")
     for chore in (upkeep.doctor, upkeep.migrate, upkeep.backup, retention.prune, retention.erase):
         app.command(rich_help_panel="Upkeep")(chore)

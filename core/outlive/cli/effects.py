@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from outlive.cli import output
+from outlive.cli import output, undoing
 from outlive.cli.options import (
     After,
     AsJson,
@@ -22,9 +22,12 @@ from outlive.errors import UsageError
 from outlive.operating import steering
 from outlive.operating.showing import ago, brief, parse_json, stamp
 from outlive.operating.steering import SHORT_ID
+from outlive.operating.undos import UNDONE, UndoLink, undos_of
+from outlive.runs.model import RunStatus
 
 app = typer.Typer(
-    help="See what was done to the world, and settle what is unknown.", no_args_is_help=True
+    help="See what was done to the world, settle what is unknown, and take it back.",
+    no_args_is_help=True,
 )
 
 EffectId = Annotated[
@@ -32,8 +35,17 @@ EffectId = Annotated[
 ]
 
 
-def _state(effect: Effect) -> output.Cell:
-    return output.state(effect.state, "flagged" if effect.flagged else None)
+def _state(effect: Effect, undo: UndoLink | None = None) -> output.Cell:
+    mark = undo.mark if undo else UNDONE if effect.undone else None
+    if effect.flagged:
+        mark = f"flagged, {mark}" if mark else "flagged"
+    return output.state(effect.state, mark)
+
+
+def _link(effect: Effect, undo: UndoLink | None) -> str | None:
+    if effect.undoes is not None:
+        return f"undoes {effect.undoes[:SHORT_ID]}"
+    return f"its undo is {undo.id[:SHORT_ID]}" if undo else None
 
 
 @app.command("list")
@@ -62,20 +74,23 @@ def list_(
             after=after,
             newest_first=not oldest_first,
         )
+        undos = {} if as_json else undos_of(ledger, page)
+        has_links = bool(undos) or any(effect.undoes for effect in page)
         output.listing(
             ledger,
             page,
             as_json,
             "effects",
-            ("effect", "name", "state", "attempt", "intent", "run", "changed"),
+            ("effect", "name", "state", "attempt", "intent", "run", "changed", "undo" * has_links),
             lambda effect: (
                 effect.id[:SHORT_ID],
                 effect.name,
-                _state(effect),
+                _state(effect, undos.get(effect.id)),
                 effect.attempt,
                 effect.intent and brief(effect.intent, 40),
                 effect.run_id,
                 ago(effect.updated_at),
+                _link(effect, undos.get(effect.id)),
             ),
         )
 
@@ -88,10 +103,11 @@ def show(
     with existing_ledger(url, tenant) as ledger:
         effect = steering.find_effect(ledger, id)
         trail = ledger.effects.trail(effect)
+        undo = undos_of(ledger, [effect]).get(effect.id)
     if as_json:
-        output.emit({**dict(effect), "trail": trail})
+        output.emit({**dict(effect), "undo": undo, "trail": trail})
         return
-    _print(effect)
+    _print(effect, undo)
     output.heading("Trail")
     output.table(
         ("at", "attempt", "state", "by", "why", "detail"),
@@ -102,12 +118,14 @@ def show(
     )
 
 
-def _print(effect: Effect) -> None:
+def _print(effect: Effect, undo: UndoLink | None = None) -> None:
     output.fields(
         {
             "Effect": effect.id,
             "Name": effect.name,
-            "State": _state(effect),
+            "State": _state(effect, undo),
+            "Undo": f"{undo.id} ({undo.state})" if undo else None,
+            "Undoes": effect.undoes,
             "Attempt": effect.attempt,
             "Intent": effect.intent,
             "Arguments": "erased or pruned" if effect.removed else output.block(effect.args),
@@ -162,3 +180,19 @@ def acknowledge(id: EffectId, by: By = None, url: Url = None, tenant: Tenant = "
         effect = steering.find_effect(ledger, id)
         steering.acknowledge(ledger, effect, by=operator(by))
     output.say(f"Effect {effect.id[:SHORT_ID]} ({effect.name}) is no longer flagged.")
+
+
+@app.command()
+def undo(
+    id: EffectId,
+    by: By = None,
+    url: Url = None,
+    tenant: Tenant = "default",
+    as_json: AsJson = False,
+) -> None:
+    """Take one effect back. A worker does the sending, and the effect's run is left as it is."""
+    with existing_ledger(url, tenant) as ledger:
+        found = ledger.effects.undo(steering.find_effect(ledger, id), by=operator(by))
+    undoing.report(found, as_json)
+    if found.standing and found.status is RunStatus.COMPLETED:
+        raise typer.Exit(1)

@@ -89,6 +89,8 @@ def listing(
     what: str,
     columns: Sequence[str],
     row: Callable[[T], Sequence[Cell]],
+    *,
+    all_tenants: bool = False,
 ) -> None:
     if as_json:
         emit({"items": page, "cursor": page.cursor})
@@ -96,9 +98,11 @@ def listing(
     if page:
         table(columns, map(row, page))
     else:
-        say(f"No {what} match in tenant {ledger.tenant}.")
+        say(f"No {what} match in {'any tenant' if all_tenants else f'tenant {ledger.tenant}'}.")
     if page.cursor is not None:
         say(f"There are more: add --after {shlex.quote(page.cursor)}", err=True)
+    if all_tenants:
+        return
     elsewhere = [one for one in concerns(ledger, every_tenant=True) if one.tenant != ledger.tenant]
     if elsewhere:
         say("Other tenants have work that needs a person: see `outlive status`.", err=True)

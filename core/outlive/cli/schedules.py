@@ -6,9 +6,11 @@ import typer
 
 from outlive.cli import output
 from outlive.cli.options import After, AsJson, Limit, Tenant, Url, Yes, existing_ledger
-from outlive.operating.showing import ago, timing
+from outlive.operating.showing import ago, stamp, timing
 
-app = typer.Typer(help="List and delete schedules.", no_args_is_help=True)
+app = typer.Typer(help="List, pause, resume, run and delete schedules.", no_args_is_help=True)
+
+Name = Annotated[str, typer.Argument(help="The schedule's name.")]
 
 
 @app.command("list")
@@ -27,13 +29,49 @@ def list_(
             as_json,
             "schedules",
             ("schedule", "agent", "when", "next", "last run"),
-            lambda one: (one.name, one.agent, timing(one), ago(one.next_at), one.last_run_id),
+            lambda one: (
+                one.name,
+                one.agent,
+                timing(one),
+                output.state("paused") if one.paused else ago(one.next_at),
+                one.last_run_id,
+            ),
         )
 
 
 @app.command()
+def pause(name: Name, url: Url = None, tenant: Tenant = "default") -> None:
+    """Make no runs until it is resumed. Code that declares it again leaves it paused."""
+    with existing_ledger(url, tenant) as ledger:
+        ledger.schedules.pause(name)
+    output.say(f"Schedule {name} is paused. Runs that it has made go on.")
+
+
+@app.command()
+def resume(name: Name, url: Url = None, tenant: Tenant = "default") -> None:
+    """Go on with the next occurrence. Those that were missed are skipped, but not a one-off."""
+    with existing_ledger(url, tenant) as ledger:
+        at = ledger.schedules.resume(name).next_at
+    following = "It has no next time" if at is None else f"It is due at {stamp(at)}, {ago(at)}"
+    output.say(f"Schedule {name} is resumed. {following}.")
+
+
+@app.command("run-now")
+def run_now(
+    name: Name, url: Url = None, tenant: Tenant = "default", as_json: AsJson = False
+) -> None:
+    """Queue one more run, also while it is paused. Its next time stays as it is."""
+    with existing_ledger(url, tenant) as ledger:
+        run = ledger.schedules.run_now(name)
+    if as_json:
+        output.emit(run)
+    else:
+        output.say(f"Run {run.id} is ", output.state(run.status, run.reason), ".")
+
+
+@app.command()
 def delete(
-    name: Annotated[str, typer.Argument(help="The schedule's name.")],
+    name: Name,
     yes: Yes = False,
     url: Url = None,
     tenant: Tenant = "default",

@@ -9,8 +9,11 @@ from outlive.cli import output
 from outlive.cli.options import AsJson, Url, existing_ledger
 from outlive.db.location import SqliteFile
 from outlive.ledger import Ledger
-from outlive.operating.overview import Concern, Overview, Trouble, overview
+from outlive.operating.overview import Overview, overview
+from outlive.operating.roles import Role
 from outlive.operating.showing import ago, parse_span, span
+from outlive.operating.troubles import Concern, Trouble
+from outlive.runs import undoing
 
 NEEDS_A_PERSON = 3
 
@@ -20,8 +23,10 @@ _NEXT = {
     Trouble.APPROVAL: "waits list --kind approval",
     Trouble.QUESTION: "waits list --kind question",
     Trouble.DEAD: "runs list --status running",
+    Trouble.RETRYING: "runs list --status queued",
     Trouble.FAILED: "runs list --status failed",
 }
+_HELD_BACK = {"limited": "held back by a limit", "delayed": "not yet due"}
 
 
 def status(
@@ -71,10 +76,23 @@ def _print(found: Overview, url_option: str) -> None:
         ] or [(title, "none")]
     output.table(("", "state", "count", "oldest"), rows)
 
+    if found.held_back:
+        output.heading("Queued runs that start by themselves")
+    for reason, held in found.held_back.items():
+        said = f"{held.count:,} {_HELD_BACK[reason]}; the oldest was created {ago(held.oldest)}"
+        output.say(f"  {reason}: {said}")
+
     output.heading("Live workers" if found.workers else "No worker is alive.")
     for worker in found.workers:
         serves = ", ".join(worker.serves)
         output.say(f"  {worker.name}, started {ago(worker.started_at)}, serves {serves}")
+
+    if found.handlers:
+        output.heading("Handlers")
+    for handler in found.handlers:
+        where = "" if handler.tenant is None else f" in tenant {handler.tenant}"
+        lacking = "" if handler.served else "; no live worker serves it"
+        output.say(f"  {handler.name}, told of {', '.join(handler.kinds)}{where}{lacking}")
 
     output.heading("Needs a person" if found.concerns else "Nothing needs a person.")
     for concern in found.concerns:
@@ -88,4 +106,9 @@ def _next_command(concern: Concern, url_option: str) -> str:
     if concern.kind is Trouble.UNSERVED:
         return "outlive worker MODULE:OBJECT"
     tenant = "" if concern.tenant == "default" else f" --tenant {shlex.quote(concern.tenant)}"
-    return f"outlive {_NEXT[concern.kind]}{tenant}{url_option}"
+    command = _NEXT[concern.kind]
+    if concern.role is Role.UNDO and command.startswith("runs "):
+        command += f" --agent {undoing.AGENT}"
+    elif concern.role is Role.HANDLER and concern.kind is not Trouble.DEAD:
+        command += f" --agent {shlex.quote(concern.name or '')}"
+    return f"outlive {command}{tenant}{url_option}"

@@ -1,4 +1,4 @@
-"""Finding the durable agents and jobs that a `MODULE:OBJECT` argument names."""
+"""Finding the durable agents, jobs and handlers that a `MODULE:OBJECT` argument names."""
 
 import importlib
 import os
@@ -9,6 +9,7 @@ from typing import Any
 
 from outlive.errors import UsageError
 from outlive.kernel.durable import Durable
+from outlive.ledger import Ledger
 from outlive.values import scripts
 
 _MISSING = object()
@@ -24,14 +25,16 @@ def load(target: str) -> list[Durable]:
     else:
         instead = f"{where} has nothing that durable(...) or @ledger.job returned."
     if not attribute:
-        if not offered:
-            raise UsageError(instead)
-        return list(offered.values())
+        if not (held := list(offered.values()) or _handlers_of(module)):
+            raise UsageError(f"{instead[:-1]}, and no ledger with handlers.")
+        return held
 
     found: Any = module
     for part in attribute.split("."):
         if (found := getattr(found, part, _MISSING)) is _MISSING:
             raise UsageError(f"{where} has no {attribute!r}. {instead}")
+    if isinstance(found, Ledger) and found._handlers:
+        return list(found._handlers.values())
     agents = list(found) if isinstance(found, list | tuple) else [found]
     if not agents or not all(isinstance(agent, Durable) for agent in agents):
         raise UsageError(
@@ -39,6 +42,18 @@ def load(target: str) -> list[Durable]:
             f"@ledger.job returns, or a list of those. {instead if offered else ''}"
         )
     return agents
+
+
+def _handlers_of(module: ModuleType) -> list[Durable]:
+    """Those of its ledgers, or else of the ledgers of the modules that it has imported."""
+    own = list(vars(module).values())
+    beside = [v for one in own if isinstance(one, ModuleType) for v in list(vars(one).values())]
+    for values in (own, beside):
+        # By type: `isinstance` would wake every lazy proxy in another library's module.
+        ledgers = [value for value in values if issubclass(type(value), Ledger)]
+        if found := [job for ledger in ledgers for job in ledger._handlers.values()]:
+            return found
+    return []
 
 
 def _import(name: str, attribute: str) -> ModuleType:

@@ -18,7 +18,7 @@ from outlive.cli.options import (
     operator,
 )
 from outlive.errors import UsageError
-from outlive.operating.showing import ago, brief, parse_json, stamp
+from outlive.operating.showing import about, ago, parse_json, stamp
 from outlive.operating.steering import SHORT_ID, find_wait
 from outlive.waits.model import Wait, WaitKind, WaitStatus
 
@@ -39,18 +39,26 @@ def list_(
     after: After = None,
     oldest_first: OldestFirst = False,
     url: Url = None,
-    tenant: Tenant = "default",
+    tenant: Annotated[str | None, typer.Option(help="By default, the default tenant.")] = None,
+    all_tenants: Annotated[
+        bool, typer.Option("--all-tenants", help="Of every tenant, each with its name.")
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
     """List open waits, newest first."""
     if every and status is not None:
         raise UsageError("Give --all or --status, not both.")
+    if all_tenants and tenant is not None:
+        raise UsageError("Give --tenant or --all-tenants, not both.")
+    if all_tenants and run_id is not None:
+        raise UsageError("A run is in one tenant: give --run with --tenant, not --all-tenants.")
     wanted = None if every else status or WaitStatus.OPEN
     with existing_ledger(url, tenant) as ledger:
         page = ledger.waits.list(
             status=wanted,
             kind=kind,
             run_id=run_id,
+            all_tenants=all_tenants,
             limit=limit,
             after=after,
             newest_first=not oldest_first,
@@ -60,21 +68,18 @@ def list_(
             page,
             as_json,
             "waits" if wanted is None else f"{wanted} waits",
-            ("wait", "kind", "status", "run", "deadline", "about"),
+            ("wait", *["tenant"] * all_tenants, "kind", "status", "run", "deadline", "about"),
             lambda wait: (
                 wait.id[:SHORT_ID],
+                *[wait.tenant] * all_tenants,
                 wait.kind,
                 output.state(wait.status),
                 wait.run_id,
                 ago(wait.deadline) if wait.status is WaitStatus.OPEN else None,
-                _about(wait),
+                about(wait),
             ),
+            all_tenants=all_tenants,
         )
-
-
-def _about(wait: Wait) -> str:
-    shown = wait.payload if wait.args is None else wait.args
-    return f"{wait.tool or wait.event or ''} {'' if shown is None else brief(shown)}".strip()
 
 
 @app.command()

@@ -21,7 +21,7 @@ def worker(
         typer.Argument(
             metavar="MODULE:OBJECT...",
             help="Durable agents or jobs, or lists of them. A module or a .py file alone stands "
-            "for all that it holds.",
+            "for all that it holds. The handlers of their ledgers are served too.",
         ),
     ],
     concurrency: Annotated[int, typer.Option(help="How many runs to execute at once.")] = 16,
@@ -38,7 +38,11 @@ def worker(
     agents = list(dict.fromkeys(agent for target in targets for agent in load(target)))
     _log_to_the_terminal()
     made = agents[0].ledger.worker(*agents, concurrency=concurrency, grace=grace)
-    served = ", ".join(f"{agent.name} (version {agent.version})" for agent in agents)
+    handlers = [job for agent in agents for job in agent.ledger._handlers.values()]
+    served = ", ".join(
+        f"{'handler ' * (one in handlers)}{one.name} (version {one.version})"
+        for one in dict.fromkeys([*agents, *handlers])
+    )
     asyncio.run(_work(made, until_idle, f"Serving {served} from {agents[0].ledger}"))
 
 

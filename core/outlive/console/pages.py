@@ -6,8 +6,9 @@ from outlive.console.actions import DONE
 from outlive.console.visit import Visit
 from outlive.db.records import Page
 from outlive.effects.model import EffectState
-from outlive.operating.overview import Trouble, concerns, dead_runs, live_workers
+from outlive.operating.overview import concerns, dead_runs, live_workers
 from outlive.operating.timeline import timeline
+from outlive.operating.troubles import Trouble
 from outlive.runs.model import RunStatus
 from outlive.waits.model import WaitKind, WaitStatus
 
@@ -15,6 +16,7 @@ _PAGE = 50
 _ABOUT_RUNS = {
     Trouble.DEAD: RunStatus.RUNNING,
     Trouble.UNSERVED: RunStatus.QUEUED,
+    Trouble.RETRYING: RunStatus.QUEUED,
     Trouble.FAILED: RunStatus.FAILED,
 }
 
@@ -35,7 +37,11 @@ def inbox(visit: Visit) -> Response:
         effects={effect.id: effect for page in effects for effect in page}.values(),
         waits=[wait for page in waits for wait in page],
         more=any(page.cursor for page in effects) or any(page.cursor for page in waits),
-        notices=[one for one in found if one.kind in _ABOUT_RUNS or one.tenant != visit.tenant],
+        notices=[
+            one
+            for one in found
+            if one.kind in _ABOUT_RUNS or one.role or one.tenant != visit.tenant
+        ],
         about_runs=_ABOUT_RUNS,
         workers=live_workers(ledger),
         done=DONE.get(visit.asked("done") or ""),
@@ -43,12 +49,13 @@ def inbox(visit: Visit) -> Response:
 
 
 def runs(visit: Visit) -> Response:
-    filters = {name: visit.asked(name) for name in ("status", "agent", "thread", "user")}
+    filters = {name: visit.asked(name) for name in ("status", "agent", "thread", "user", "parent")}
     page = visit.ledger.runs.list(
         status=filters["status"],
         agent=filters["agent"],
         thread=filters["thread"],
         user=filters["user"],
+        parent=filters["parent"],
         limit=_PAGE,
         after=visit.asked("after"),
         newest_first=True,

@@ -11,7 +11,7 @@ from starlette.responses import HTMLResponse, Response
 
 from outlive.errors import NotFound
 from outlive.ledger import Ledger
-from outlive.operating import showing
+from outlive.operating import roles, showing, timeline
 
 
 def _as_text(value: object) -> object:
@@ -29,8 +29,9 @@ _templates = jinja2.Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-for _name in ("ago", "as_json", "brief", "in_full", "span", "stamp", "timing", "tone"):
+for _name in ("ago", "as_json", "brief", "in_full", "span", "stamp", "timing", "tone", "used"):
     _templates.filters[_name] = getattr(showing, _name)
+_templates.filters.update(agent=roles.title, folded=timeline.folded)
 
 
 @dataclass(frozen=True)

@@ -18,8 +18,9 @@ from outlive.effects.tables import calls, effects, trail
 from outlive.errors import OutliveError
 from outlive.ledger import Ledger
 from outlive.operating.opening import stored_revision
+from outlive.runs.creating import NO_PLACE
 from outlive.runs.model import ENDED, RunStatus
-from outlive.runs.tables import contents, runs, turns
+from outlive.runs.tables import contents, gates, runs, turns
 from outlive.waits.model import WaitStatus
 from outlive.waits.tables import waits
 
@@ -141,19 +142,25 @@ def _broken_rules() -> dict[str, Select[Any]]:
     has_turn = exists().where(turns.c.key == runs.c.turn, turns.c.holder == runs.c.key)
     asks = exists().where(waits.c.run == runs.c.key, waits.c.status == WaitStatus.OPEN)
     blocked = exists().where(calls.c.run == runs.c.key, calls.c.blocked)
+    is_held = exists().where(gates.c.bucket == runs.c.held)
+    child = runs.alias()
+    has_open_child = exists().where(
+        child.c.parent == runs.c.key, child.c.status.not_in(sorted(ENDED))
+    )
+    is_parked = runs.c.awaits.is_not(None) & has_open_child
     never_due = select(runs.c.id).where(runs.c.due_at.is_(None))
     return {
         "Open runs without their input": select(runs.c.id).where(
             is_open, ~exists().where(contents.c.run == runs.c.key)
         ),
         "Open runs on a thread where none has the turn": select(runs.c.id).where(
-            is_open, ~has_holder
+            is_open, runs.c.position != NO_PLACE, ~has_holder
         ),
         "Queued runs that have the turn but are never due": never_due.where(
-            runs.c.status == RunStatus.QUEUED, has_turn
+            runs.c.status == RunStatus.QUEUED, has_turn, ~is_held
         ),
         "Waiting runs that wait for nothing": never_due.where(
-            runs.c.status == RunStatus.WAITING, ~asks, ~blocked
+            runs.c.status == RunStatus.WAITING, ~asks, ~blocked, ~is_parked
         ),
         "Effects whose trail does not end in their state": select(effects.c.key).where(
             effects.c.call.is_not(None),

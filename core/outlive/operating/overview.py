@@ -8,56 +8,23 @@ from typing import Any
 from sqlalchemy import ColumnElement, Table, case, func, select, union
 
 from outlive.base import flow
-from outlive.db import Row, Store, Tx, leases
+from outlive.db import Store, Tx, leases
 from outlive.db.records import Record, moment
+from outlive.db.schema import meta
 from outlive.effects.model import EffectState
 from outlive.effects.tables import effects
 from outlive.ledger import Ledger
+from outlive.notices import handlers
+from outlive.operating.alarms import Alarms
+from outlive.operating.roles import versioned
+from outlive.operating.troubles import Concern
 from outlive.runs import undoing
-from outlive.runs.model import RunStatus
-from outlive.runs.tables import runs, serves_tenant, workers
-from outlive.schedules.tables import schedules
+from outlive.runs.creating import NO_PLACE
+from outlive.runs.model import RunReason, RunStatus
+from outlive.runs.tables import IS_HELD, runs, serves_tenant
 from outlive.waits.api import has_status
-from outlive.waits.model import WaitKind, WaitStatus
+from outlive.waits.model import WaitStatus
 from outlive.waits.tables import waits
-
-_FAILURES_MATTER_FOR = 86400  # a failed run stays failed for ever; an alarm must end
-
-
-class Trouble(StrEnum):
-    UNKNOWN = "unknown"
-    FLAGGED = "flagged"
-    APPROVAL = "approval"
-    QUESTION = "question"
-    DEAD = "dead"
-    UNSERVED = "unserved"
-    FAILED = "failed"
-
-
-_MEANINGS = {
-    Trouble.UNKNOWN: "effect{s} of {name} with an unknown outcome",
-    Trouble.FLAGGED: "effect{s} of {name} whose verdict a late result contradicted",
-    Trouble.APPROVAL: "call{s} of {name} to approve",
-    Trouble.QUESTION: "question{s} to answer",
-    Trouble.DEAD: "run{s} of {name} whose process died, not yet taken over",
-    Trouble.UNSERVED: "due run{s} or schedule{s} of {name} that no live worker serves",
-    Trouble.FAILED: "run{s} of {name} that failed in the last day",
-}
-
-
-class Concern(Record):
-    """Records of one tenant that need a person for the same reason."""
-
-    kind: Trouble
-    tenant: str
-    name: str | None
-    """The effect, tool or agent."""
-    count: int
-    since: datetime
-
-    def describe(self) -> str:
-        plural = "s" * (self.count > 1)
-        return f"{self.count} {_MEANINGS[self.kind].format(s=plural, name=self.name or 'a tool')}"
 
 
 class Count(Record):
@@ -73,6 +40,11 @@ class LiveWorker(Record):
     started_at: datetime
 
 
+class KnownHandler(handlers.Handler):
+    served: bool
+    """Whether a live worker has its code."""
+
+
 class Overview(Record):
     at: datetime
     runs: dict[str, Count]
@@ -80,6 +52,9 @@ class Overview(Record):
     waits: dict[str, Count]
     workers: tuple[LiveWorker, ...]
     concerns: tuple[Concern, ...]
+    held_back: dict[str, Count]
+    """Of the queued runs, those that are `limited` and those that are `delayed`."""
+    handlers: tuple[KnownHandler, ...]
 
 
 def overview(ledger: Ledger) -> Overview:
@@ -95,6 +70,10 @@ def concerns(ledger: Ledger, *, every_tenant: bool = False) -> tuple[Concern, ..
 
 def live_workers(ledger: Ledger) -> list[LiveWorker]:
     return flow.run(ledger._store.read(lambda tx: list(_Survey(tx, ledger._store).live_workers())))
+
+
+def known_handlers(ledger: Ledger) -> tuple[KnownHandler, ...]:
+    return flow.run(ledger._store.read(lambda tx: _Survey(tx, ledger._store).handlers()))
 
 
 def tenants(ledger: Ledger) -> list[str]:
@@ -118,39 +97,7 @@ def dead_runs(ledger: Ledger) -> set[str]:
     return flow.run(store.read(read))
 
 
-def _versioned(row: Row) -> str:
-    return f"{row.agent} (version {row.version})"
-
-
-class _Survey:
-    def __init__(self, tx: Tx, store: Store) -> None:
-        self._tx, self._tenant, self._database = tx, store.own_tenant, store.database
-        self._workers = [row for row in tx.all(select(workers)) if not self._is_gone(row)]
-
-    def _is_gone(self, row: Row) -> bool:
-        return leases.owner_gone(self._tx, self._database, row)
-
-    def _within(self, table: Table) -> list[ColumnElement[bool]]:
-        return [] if self._tenant is None else [table.c.tenant == self._tenant]
-
-    def _by_index(self, table: Table) -> list[ColumnElement[bool]]:
-        """Like `_within`. Naming the tenants lets an index that starts with them be used."""
-        if self._tenant is not None:
-            return self._within(table)
-        inner = table.alias()
-        least = select(func.min(inner.c.tenant).label("name"))
-        found = least.cte("tenants", recursive=True)
-        following = least.where(inner.c.tenant > found.c.name).correlate(found).scalar_subquery()
-        found = found.union_all(select(following).select_from(found).where(found.c.name > ""))
-        return [table.c.tenant.in_(select(found.c.name))]
-
-    def _abandoned(self, table: Table, *columns: ColumnElement[Any]) -> list[Row]:
-        owned = select(table.c.tenant, table.c.owner, table.c.due_at, table.c.updated_at, *columns)
-        owned = owned.where(table.c.owner.is_not(None), table.c.due_at.is_not(None))
-        return [
-            row for row in self._tx.all(owned.where(*self._within(table))) if self._is_gone(row)
-        ]
-
+class _Survey(Alarms):
     def overview(self) -> Overview:
         tx = self._tx
         expired = has_status(WaitStatus.EXPIRED, tx.now)
@@ -170,7 +117,28 @@ class _Survey:
             waits=_counts(WaitStatus, self._tally(waits, wait_status)),
             workers=tuple(self.live_workers()),
             concerns=self.concerns(),
+            held_back=self._held_back(),
+            handlers=self.handlers(),
         )
+
+    def _held_back(self) -> dict[str, Count]:
+        is_delayed = (runs.c.position == NO_PLACE) & (runs.c.due_at > self._tx.now)
+        why = case((IS_HELD, RunReason.LIMITED.value), else_=RunReason.DELAYED.value)
+        queued = runs.c.status == RunStatus.QUEUED, *self._by_index(runs)
+        return _counts(RunReason, self._tally(runs, why, *queued, IS_HELD | is_delayed))
+
+    def handlers(self) -> tuple[KnownHandler, ...]:
+        found = []
+        for one in handlers.parse(self._tx.get(meta, id=1).handlers):
+            if self._tenant is None or one.tenant in (None, self._tenant):
+                tenant = one.tenant or self._tenant
+                served = any(
+                    (worker.agent, worker.version) == (one.name, one.version)
+                    and (tenant is None or serves_tenant(worker, tenant))
+                    for worker in self._workers
+                )
+                found.append(KnownHandler(**dict(one), served=served))
+        return tuple(sorted(found, key=lambda one: (one.name, one.tenant or "")))
 
     def _tally(
         self, table: Table, state: ColumnElement[Any], *where: ColumnElement[bool]
@@ -183,65 +151,8 @@ class _Survey:
     def live_workers(self) -> Iterator[LiveWorker]:
         for name in sorted({row.worker for row in self._workers}):
             rows = [row for row in self._workers if row.worker == name]
-            serves = tuple(sorted(_versioned(row) for row in rows if row.agent != undoing.AGENT))
+            serves = tuple(sorted(versioned(row) for row in rows if row.agent != undoing.AGENT))
             yield LiveWorker(name=name, serves=serves, started_at=moment(rows[0].started_at))
-
-    def concerns(self) -> tuple[Concern, ...]:
-        totals: dict[tuple[Trouble, str, str | None], tuple[int, float]] = {}
-        for kind, tenant, name, count, since in self._troubles():
-            before, earliest = totals.get((kind, tenant, name), (0, since))
-            totals[kind, tenant, name] = before + count, min(earliest, since)
-        found = [
-            Concern(kind=kind, tenant=tenant, name=name, count=count, since=moment(since))
-            for (kind, tenant, name), (count, since) in totals.items()
-        ]
-        return tuple(sorted(found, key=lambda one: (list(Trouble).index(one.kind), one.since)))
-
-    def _groups(
-        self, table: Table, by: list[str], since: str, *where: ColumnElement[bool]
-    ) -> list[Row]:
-        columns = [table.c[name] for name in ("tenant", *by)]
-        totals = func.count().label("total"), func.min(table.c[since]).label("since")
-        return self._tx.all(select(*columns, *totals).where(*where).group_by(*columns))
-
-    def _versions_served(self, work: Row) -> set[str]:
-        own = (worker for worker in self._workers if worker.agent == work.agent)
-        return {worker.version for worker in own if serves_tenant(worker, work.tenant)}
-
-    def _troubles(self) -> Iterator[tuple[Trouble, str, str | None, int, float]]:
-        now = self._tx.now
-        unknown = [effects.c.state == EffectState.UNKNOWN, *self._by_index(effects)]
-        flagged = [effects.c.flagged, *self._within(effects)]
-        for kind, where in ((Trouble.UNKNOWN, unknown), (Trouble.FLAGGED, flagged)):
-            for row in self._groups(effects, ["name"], "began_at", *where):
-                yield kind, row.tenant, row.name, row.total, row.since
-        # Until someone asks about them, these are stored as started.
-        for row in self._abandoned(effects, effects.c.name):
-            yield Trouble.UNKNOWN, row.tenant, row.name, 1, row.updated_at
-
-        asked = has_status(WaitStatus.OPEN, now), *self._by_index(waits)
-        for row in self._groups(waits, ["kind", "tool"], "created_at", *asked):
-            if row.kind in (WaitKind.APPROVAL, WaitKind.QUESTION):
-                yield Trouble(row.kind), row.tenant, row.tool, row.total, row.since
-
-        for row in self._abandoned(runs, runs.c.agent, runs.c.version):
-            yield Trouble.DEAD, row.tenant, _versioned(row), 1, min(row.due_at, now)
-
-        unowned = runs.c.status.in_([RunStatus.QUEUED, RunStatus.WAITING])
-        due = unowned, runs.c.due_at <= now, *self._by_index(runs)
-        for row in self._groups(runs, ["agent", "version"], "due_at", *due):
-            if row.version not in self._versions_served(row):
-                yield Trouble.UNSERVED, row.tenant, _versioned(row), row.total, row.since
-        overdue = schedules.c.due_at <= now, *self._within(schedules)
-        for row in self._groups(schedules, ["agent"], "due_at", *overdue):
-            if not self._versions_served(row):
-                yield Trouble.UNSERVED, row.tenant, row.agent, row.total, row.since
-
-        failed = runs.c.status == RunStatus.FAILED, runs.c.updated_at > now - _FAILURES_MATTER_FOR
-        # Without a reason it was stopped on purpose.
-        kept = runs.c.request.is_not(None), runs.c.reason.is_not(None), *self._by_index(runs)
-        for row in self._groups(runs, ["agent"], "updated_at", *failed, *kept):
-            yield Trouble.FAILED, row.tenant, row.agent, row.total, row.since
 
 
 def _counts(states: type[StrEnum], tally: list[tuple[Any, ...]]) -> dict[str, Count]:

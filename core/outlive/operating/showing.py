@@ -14,6 +14,8 @@ from pydantic import BaseModel
 
 from outlive.errors import UsageError
 from outlive.schedules.model import Schedule
+from outlive.usage.model import UsageTotal
+from outlive.waits.model import Wait
 
 # What steers a terminal, reorders or hides text, or cannot be encoded. Newline and tab are let by.
 _UNSEEN = re.compile(
@@ -23,10 +25,29 @@ _UNSEEN = re.compile(
 _UNITS = {"w": 604800, "d": 86400, "h": 3600, "m": 60, "s": 1}
 
 _TONES = {
-    "good": ("completed", "approved", "answered", "done", "ok"),
-    "busy": ("running", "started", "queued", "retryable"),
-    "held": ("waiting", "open", "approval", "question", "warning"),
-    "bad": ("failed", "unknown", "crashed", "dead", "unserved", "flagged", "error", "missing"),
+    "good": ("completed", "approved", "answered", "done", "ok", "undone"),
+    "busy": ("running", "started", "queued", "retryable", "pending", "being undone"),
+    "held": (
+        "waiting",
+        "open",
+        "approval",
+        "question",
+        "warning",
+        "paused",
+        "retrying",
+        "left standing",
+    ),
+    "bad": (
+        "failed",
+        "unknown",
+        "crashed",
+        "dead",
+        "unserved",
+        "flagged",
+        "error",
+        "missing",
+        "not undone",
+    ),
 }
 
 
@@ -119,6 +140,26 @@ def timing(schedule: Schedule) -> str:
     if schedule.at is not None:
         return f"once, at {stamp(schedule.at)}"
     return f"{schedule.cron} ({schedule.timezone or 'UTC'})"
+
+
+def about(wait: Wait) -> str:
+    shown = wait.payload if wait.args is None else wait.args
+    return f"{wait.tool or wait.event or ''} {'' if shown is None else brief(shown)}".strip()
+
+
+def used(total: UsageTotal) -> str | None:
+    """None if nothing was used."""
+    parts = []
+    if calls := total.model_calls:
+        parts.append(f"{calls:,} model call{'s' * (calls > 1)}")
+    if total.input_tokens or total.output_tokens:
+        cached = f" ({total.cached_tokens:,} cached)" * bool(total.cached_tokens)
+        reasoning = f" ({total.reasoning_tokens:,} reasoning)" * bool(total.reasoning_tokens)
+        parts.append(f"{total.input_tokens:,} tokens in{cached}")
+        parts.append(f"{total.output_tokens:,} out{reasoning}")
+    if total.amount:
+        parts.append(f"{total.amount:,f} in charges")
+    return ", ".join(parts) or None
 
 
 def parse_span(text: str, what: str) -> timedelta:

@@ -12,6 +12,7 @@ from outlive.effects.model import Effect
 from outlive.effects.tables import effects
 from outlive.errors import UsageError
 from outlive.ledger import Ledger
+from outlive.runs import views
 from outlive.runs.model import ENDED, NotRetryable, Run, RunError, RunStatus
 from outlive.waits.model import Wait
 from outlive.waits.tables import waits
@@ -39,6 +40,12 @@ def _only(ledger: Ledger, column: Column[object], low: object, high: object) -> 
     if len(rows) > 1:
         raise UsageError("Several ids start like that. Give the whole id, which --json shows.")
     return next((key if isinstance(key, str) else key.hex() for (key,) in rows), None)
+
+
+def require_run(ledger: Ledger, run_id: str) -> None:
+    """So that a mistyped id is not taken for a run that has nothing to show."""
+    tenant = ledger.tenant
+    flow.run(ledger._store.read(lambda tx: views.find(tx, tenant, run_id)))
 
 
 def cancel(ledger: Ledger, run_id: str) -> Run:

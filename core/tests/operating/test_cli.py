@@ -1,38 +1,19 @@
 """The `outlive` command, called in this process. Its queries are tested on both databases apart."""
 
 import contextlib
-import io
-import json
 import shlex
 import sqlite3
 import subprocess
 import sys
 from importlib import metadata
-from typing import NamedTuple
 
 import pytest
 
 from outlive import Ledger, NotApplied, generate_key
-from outlive.cli import importing, main
+from outlive.cli import importing
 from outlive.operating.importing import Report
 
 HOSTILE = "[red]x[/red] \x1b]0;title\x07 \x9b2J \r \u202e :smile: \ud800"
-
-
-class Result(NamedTuple):
-    code: int
-    out: str
-    err: str
-
-    @property
-    def json(self):
-        assert self.code == 0, self.err
-        return json.loads(self.out)
-
-
-class Keyboard(io.StringIO):
-    def isatty(self):
-        return True
 
 
 @pytest.fixture
@@ -40,23 +21,11 @@ def url(sqlite_url):
     return sqlite_url
 
 
-@pytest.fixture
-def outlive(url, capsys, monkeypatch):
-    monkeypatch.setenv("OUTLIVE_URL", url)
-
-    def call(line, *, typing=None):
-        monkeypatch.setattr(sys, "stdin", io.StringIO() if typing is None else Keyboard(typing))
-        capsys.readouterr()
-        with pytest.raises(SystemExit) as ended:
-            main(shlex.split(line))
-        return Result(ended.value.code, *capsys.readouterr())
-
-    return call
-
-
 READS = ["status", "doctor", "usage", "keys list", "memory search a --user u", "runs show r"]
-READS += [f"{records} list" for records in ("runs", "effects", "waits", "schedules")]
+READS += [f"{records} list" for records in ("runs", "effects", "waits", "schedules", "handlers")]
 WRITES = ["signal e", "backup copy.db", "erase --user u -y", "prune --older-than 1d -y", "console"]
+WRITES += ["runs undo r", "effects undo e", "handlers remove h -y"]
+WRITES += [f"schedules {verb} s" for verb in ("pause", "resume", "run-now")]
 
 
 def test_no_command_but_migrate_makes_a_database(outlive, tmp_path):

@@ -1,5 +1,6 @@
 """`outlive worker`: finding what to serve, and what it prints."""
 
+import importlib
 import subprocess
 import sys
 
@@ -62,3 +63,39 @@ def test_stored_text_in_the_workers_log_stays_text(folder):
     assert r"Run r\x1b]0;x\x07\u202e raised AssertionError" in done.stderr
     assert r"\u202e of work\x1b[2J is completed" in done.stderr
     assert done.stderr.replace("\n", "").isprintable()
+
+
+HANDLERS = """
+def register():
+    @LEDGER.on("run.ended")
+    def tell(notice):
+        print("told of", notice.run_id)
+
+register()
+"""
+
+
+@pytest.mark.parametrize(
+    ("start", "ledger", "target"),
+    [
+        ("from shop_app import ledger", "ledger", "shop_handlers"),
+        ("from shop_app import ledger", "ledger", "shop_handlers:ledger"),
+        ("import shop_app", "shop_app.ledger", "shop_handlers.py"),
+        ("from shop_app import ledger, work", "ledger", "shop_handlers"),
+    ],
+)
+def test_handlers_are_served_though_their_functions_are_not_exported(
+    folder, capsys, monkeypatch, start, ledger, target
+):
+    (folder / "shop_handlers.py").write_text(start + HANDLERS.replace("LEDGER", ledger))
+    monkeypatch.syspath_prepend(folder)
+    try:
+        importlib.import_module("shop_handlers")
+        sys.modules["shop_app"].ledger.job(lambda: None, name="other").run_sync(run_id="r")
+        with pytest.raises(SystemExit) as ended:
+            main(["worker", target, "--until-idle"])
+    finally:
+        del sys.modules["shop_handlers"]
+    out, err = capsys.readouterr()
+    assert (ended.value.code, out) == (0, "told of r\n")
+    assert "handler tell (version 1)" in err

@@ -9,7 +9,7 @@ from starlette.applications import Starlette
 from starlette.routing import Mount
 from starlette.testclient import TestClient
 
-from outlive import ConfigurationError, NotApplied
+from outlive import Budget, ConfigurationError, EffectFailed, NotApplied
 from outlive.console import create_app
 from outlive.console.standalone import TokenGate, serve
 
@@ -186,3 +186,44 @@ def test_a_port_that_is_taken_is_a_clear_error(ledger):
         pytest.raises(ConfigurationError, match="--port"),
     ):
         serve(ledger, port=taken.getsockname()[1], by="ann", ready=print)
+
+
+def test_a_parent_links_its_children_and_takes_the_answer_to_their_question(client, agency):
+    agency.trip.run_sync(["hotel", "ask"], run_id="trip")
+    page = client.get("/ops/run?id=trip")
+    assert {"/ops/run?id=hotel", "/ops/run?id=ask"} <= set(links(page))
+    assert "Children: 1 waiting, 1 completed" in page.text and ">child</span>" in page.text
+    assert "/ops/run?id=trip" in links(client.get("/ops/run?id=hotel"))
+    listed = links(client.get("/ops/runs?parent=trip"))
+    assert "/ops/run?id=hotel" in listed and "/ops/run?id=trip" not in listed
+    assert press(client, "answer", on="/ops/run?id=trip", answer="That").url.params["id"] == "trip"
+    assert agency.trip.resume_sync("trip").output == ["ticket for hotel", "That"]
+
+
+def test_undos_pauses_and_bounds_show_on_their_pages(client, agency, ledger):
+    with pytest.raises(EffectFailed):
+        agency.trip.run_sync(["hotel", "car", "sold out"], run_id="trip")
+    agency.trouble["hotel"] = TimeoutError()
+    undo = ledger.runs.undo("trip", by="ann").run
+    page = client.get("/ops/run?id=trip")
+    assert "1 of 3 effects taken back" in page.text and f"/ops/run?id={undo.id}" in links(page)
+    assert not [link for link in links(page) if link.startswith("/ops/retry")]
+    assert ">undone</span>" in client.get("/ops/run?id=car").text
+    assert "/ops/run?id=trip" in links(client.get(f"/ops/run?id={undo.id}"))
+    assert "undo of trip" in client.get("/ops/runs").text
+    assert "1 undo of trip waiting for an unknown effect" in client.get("/ops/").text
+
+    agency.part.schedule_sync("bus", name="daily", every=86400)
+    ledger.schedules.pause("daily")
+    assert ">paused</span>" in client.get("/ops/schedules").text
+    agency.part.enqueue_sync("bus", run_id="later", delay=60, priority=7)
+    page = client.get("/ops/run?id=later").text
+    assert ">delayed</span>" in page and "<dt>Due</dt>" in page and "<dd>7</dd>" in page
+    ledger.job(
+        lambda: ledger.usage.charge("sms", 1) and None,
+        name="sms",
+        budget=Budget(amount=2),
+        deadline=9,
+    ).run_sync(run_id="sms")
+    page = client.get("/ops/run?id=sms").text
+    assert "1 of 2 in charges" in page and "<dt>Deadline</dt>" in page
