@@ -248,6 +248,27 @@ def test_a_process_without_the_functions_leaves_the_undo_to_a_worker(ledger, url
     assert agency.cancelled == ["car"]
 
 
+def test_a_failed_runs_children_stop_when_its_undo_is_asked_for(ledger, url, agency):
+    late = ledger.job(lambda: (current_run().wait_for("go"), agency.book("car")), name="late")
+
+    @ledger.job
+    def holiday():
+        agency.book("flight")
+        current_run().start(late, run_id="child")
+        raise KeyError
+
+    with pytest.raises(KeyError):
+        holiday.run_sync(run_id="r")
+    ledger.signal("go")
+    with Ledger(url) as operator:
+        operator.runs.undo("r", by="ann")
+        assert late.resume_sync("child").status == "cancelled"
+        work_off(ledger, holiday)
+        assert operator.runs.undo("r", by="ann").status == "completed"
+    assert agency.requests == ["book flight", "cancel flight"]
+    assert len(ledger.runs.list(agent="outlive.undo")) == 1
+
+
 def test_a_namesakes_undo_is_not_called(ledger, sent):
     def shop(account):
         return ledger.effect(name="pay", undo=lambda effect: sent.append(account))(lambda: None)

@@ -45,6 +45,9 @@ class Declared:
         known = [(name, list(found.values())) for name, found in list(self._by_undo.items())]
         return [(name, policy) for name, found in known for policy in found if policy.undo]
 
+    def has_undo(self, name: str) -> bool:
+        return any(list(self._by_undo.get(name, ())))
+
     def knows(self, effect: Row) -> bool:
         """Whether its name is declared here, with the very `undo` that it had if it had one."""
         known = list(self._by_undo.get(effect.name, {}).values())

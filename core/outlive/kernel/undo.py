@@ -1,6 +1,7 @@
 """`runs.undo`, `effects.undo` and `current_run().undo`: asking for it, and telling how it went."""
 
 from collections.abc import Callable
+from functools import partial
 
 from outlive.base import background
 from outlive.base.flow import Flow, operation
@@ -25,23 +26,34 @@ from outlive.runs.creating import Request
 from outlive.runs.model import ENDED
 from outlive.runs.staff import Staff
 from outlive.runs.tables import run_key, runs
+from outlive.runs.undoing import IsThrough
 from outlive.runs.views import find, view
 
 
-def _report(tx: Tx, store: Store, undo: bytes, has_undo: Callable[[Row], bool]) -> Undo:
+def _may_be_undone(declared: Declared, effect: Row) -> bool:
+    is_left = effect.undoing != Undoing.DONE and effect.call is not None
+    return is_left and (effect.undoer is not None or declared.has_undo(effect.name))
+
+
+def _is_through(declared: Declared, tx: Tx, store: Store, undo: Row) -> bool:
+    return not any(_may_be_undone(declared, row) for row in undoing.subjects(tx, store, undo))
+
+
+def _report(declared: Declared, tx: Tx, store: Store, undo: bytes) -> Undo:
     run = tx.get(runs, key=undo)
     lists: dict[str, list[Effect]] = {"undone": [], "pending": [], "standing": []}
     for row in undoing.subjects(tx, store, run):
-        left = "pending" if run.status not in ENDED and has_undo(row) else "standing"
+        left = (
+            "pending" if run.status not in ENDED and _may_be_undone(declared, row) else "standing"
+        )
         lists["undone" if row.undoing == Undoing.DONE else left].append(states.view(store, row))
     return Undo.model_validate({"run": view(tx, store, run), **lists})
 
 
-def _carry_out(ledger: Host, store: Store, ask: Callable[[Tx], Row]) -> Flow[Undo]:
+def _carry_out(ledger: Host, store: Store, ask: Callable[[Tx, IsThrough], Row]) -> Flow[Undo]:
     """Here, if this process has the functions. Otherwise a worker that has them does it."""
     declared = ledger._declared
-    undoable = {name for name, _ in declared.undoable()}
-    undo = yield from store.write(ask)
+    undo = yield from store.write(lambda tx: ask(tx, partial(_is_through, declared, tx, store)))
 
     def look(tx: Tx) -> tuple[list[Row], bool]:
         return undoing.subjects(tx, store, undo), bool(Staff(tx).serving(undo))
@@ -51,11 +63,7 @@ def _carry_out(ledger: Host, store: Store, ask: Callable[[Tx], Row]) -> Flow[Und
     if has_code or not (is_served or any(row.undoer for row in rows)):
         yield from background.awaiting(lambda: drive_undo(declared, store, undo.key))
     ledger._nudge_workers()
-
-    def has_undo(row: Row) -> bool:
-        return bool(row.undoer) or row.name in undoable
-
-    return (yield from store.read(lambda tx: _report(tx, store, undo.key, has_undo)))
+    return (yield from store.read(lambda tx: _report(declared, tx, store, undo.key)))
 
 
 class UndoableRuns(Runs):
@@ -74,13 +82,14 @@ class UndoableRuns(Runs):
         if attempt is not None and attempt.key == run_key(tenant, id):
             raise UsageError("A run undoes itself with current_run().undo().")
 
-        def ask(tx: Tx) -> Row:
+        def ask(tx: Tx, is_through: IsThrough) -> Row:
             run = find(tx, tenant, id)
             if run.request is None or run.agent == asking.AGENT:
                 why = "was removed" if run.request is None else "is itself an undo"
                 raise UsageError(f"Run {id!r} {why}, so it cannot be undone.")
-            run = asking.ask_for_run(tx, turns.cancel(tx, run, may_undo=False), by)
-            return tx.get(runs, key=run.undo)
+            run = asking.ask_for_run(tx, turns.cancel(tx, run, may_undo=False), by, is_through)
+            undoing.stop_work(tx, undo := tx.get(runs, key=run.undo), run.key)
+            return undo
 
         return _carry_out(self._ledger, store, ask)
 
@@ -97,13 +106,13 @@ class UndoableEffects(Effects):
         effect_id = effect.id if isinstance(effect, Effect) else effect
         check_name(by, "by")
 
-        def ask(tx: Tx) -> Row:
+        def ask(tx: Tx, is_through: IsThrough) -> Row:
             row = tx.get(effects, key=find_effect(tx, tenant, effect_id).key, lock=True)
             if row.undoes is not None:
                 raise UsageError(f"Effect {effect_id} is itself an undo. Call the original again.")
             run = row.run and tx.get(runs, key=row.run)
             served_with = run.agent if run else asking.of_lone_effect(row.name, row.undoer)
-            return asking.ask(tx, row, served_with, {"effect": effect_id, "by": by})
+            return asking.ask(tx, row, served_with, {"effect": effect_id, "by": by}, is_through)
 
         return _carry_out(self._ledger, store, ask)
 
@@ -122,4 +131,4 @@ def undo_so_far(declared: Declared, attempt: Attempt) -> Flow[Undo]:
     child = Offspring(Admission(program, store, id, parent, request), is_awaited=True)
     yield from child.start(is_bounded=False)
     yield from child.wait.flow()
-    return (yield from store.read(lambda tx: _report(tx, store, child._key, lambda _: False)))
+    return (yield from store.read(lambda tx: _report(declared, tx, store, child._key)))

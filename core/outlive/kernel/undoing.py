@@ -67,7 +67,7 @@ def subjects(tx: Tx, store: Store, undo: Row) -> list[Row]:
     return sorted(happened, key=lambda row: (row.began_at, row.key), reverse=True)
 
 
-def _stop_work(tx: Tx, undo: Row, run: bytes) -> None:
+def stop_work(tx: Tx, undo: Row, run: bytes) -> None:
     """After this no run of the tree sends anything, or can be retried."""
     for row in _tree(undo, turns.lock_tree(tx, tx.get(runs, key=run))):
         if row.key != undo.parent:
@@ -80,7 +80,7 @@ async def _execute(declared: Declared, attempt: Attempt, _: dict[str, Any]) -> F
     store, undo, what, errors = attempt.store, attempt.row, attempt.input, []
     if "run" in what:
         run = bytes.fromhex(what["run"])
-        await flow.arun(store.write(lambda tx: _stop_work(tx, undo, run), fenced=False))
+        await flow.arun(store.write(lambda tx: stop_work(tx, undo, run), fenced=False))
     for row in await flow.arun(store.read(lambda tx: subjects(tx, store, undo))):
         try:
             if row.undoing == Undoing.DONE or (policy := declared.undoing(row)) is None:

@@ -149,7 +149,7 @@ class Vigil:
                 self._open[kin.key] = kin
                 self._fresh.add(kin.key)
         for key in tuple(ended if len(waiter.pending) > 1 else waiter.pending):  # as they ended
-            if key in ended and waiter.pending.pop(key, None):
+            if key in ended and waiter.pending.pop(key, None) is not None:
                 waiter.ready.append(key)
         for key in waiter.pending:
             self._wanted[key].append(waiter)

@@ -1,33 +1,52 @@
 """Asking for an undo. It is a run of its own, so it survives, waits and shows as any run does."""
 
 import itertools
-from typing import Any
+from collections.abc import Callable
+from typing import TypeAlias
 
 from outlive.db import Row, Tx
 from outlive.runs.creating import Request, create_alone
-from outlive.runs.model import ENDED
+from outlive.runs.model import ENDED, RunStatus
 from outlive.runs.tables import run_key, runs
 
 AGENT = "outlive.undo"
 """Its version is the name of the agent, or of the effect, whose workers have the functions."""
 
+IsThrough: TypeAlias = Callable[[Row], bool]
+"""Whether a completed undo has left nothing that another could take back."""
 
-def ask_for_run(tx: Tx, run: Row, by: str) -> Row:
+
+def _never(_: Row) -> bool:
+    return False
+
+
+def ask_for_run(tx: Tx, run: Row, by: str, is_through: IsThrough = _never) -> Row:
     """For an ended run, which can then no longer be retried. Returns that run as it is now."""
-    undo = ask(tx, run, run.agent, {"run": run.key.hex(), "by": by}, heard=run.heard)
-    return tx.change(runs, run, undo=undo.key)
+    what = {"run": run.key.hex(), "by": by}
+    return tx.change(runs, run, undo=ask(tx, run, run.agent, what, is_through, run.heard).key)
 
 
-def ask(tx: Tx, subject: Row, served_with: str, what: dict[str, str], **inherited: Any) -> Row:
-    """The open undo of a run or an effect whose row is locked, or else a new one."""
+def ask(
+    tx: Tx,
+    subject: Row,
+    served_with: str,
+    what: dict[str, str],
+    is_through: IsThrough,
+    heard: str | None = None,
+) -> Row:
+    """For a run or an effect whose row is locked: its latest undo if that will do, or a new one."""
+    latest = None
     for number in itertools.count(1):
         id = f"undo-{subject.key.hex()[:24]}-{number}"
-        if (earlier := tx.get(runs, key=run_key(subject.tenant, id))) is None:
+        if (found := tx.get(runs, key=run_key(subject.tenant, id))) is None:
             break
-        if earlier.status not in ENDED:
-            return earlier
+        latest = found
+    if latest is not None and latest.request is not None:
+        has_completed = latest.status == RunStatus.COMPLETED
+        if latest.status not in ENDED or (has_completed and is_through(latest)):
+            return latest
     about = subject.tenant, id, AGENT, served_with, subject.user_id, what
-    return create_alone(tx, Request.of_job(*about, **inherited))
+    return create_alone(tx, Request.of_job(*about, heard=heard))
 
 
 def of_lone_effect(name: str, undoer: bytes | None) -> str:
