@@ -173,6 +173,23 @@ async def test_children_are_replayed_in_the_order_in_which_they_ended(
     assert (run.output, sent) == ("cab", ["c", "c seen", "a", "ca seen", "b", "cab seen"])
 
 
+async def test_a_child_that_waits_does_not_cut_off_the_work_on_its_siblings_result(
+    ledger, asking, send, sent
+):
+    async def follow_up(what):
+        await asking.run(what)
+        await current_run().step.aio("think", asyncio.sleep, 0.2)
+        await send(f"{what} seen")
+
+    @ledger.job
+    async def parent():
+        await asyncio.gather(*map(follow_up, "ab"))
+
+    await parent.run(run_id="p")
+    answer(ledger, "b")
+    assert ((await parent.resume("p")).reason, sent) == ("child", ["b", "b seen"])
+
+
 async def test_gathered_children_all_ask_at_once_beside_a_question_of_the_parents(
     ledger, asking, sent
 ):

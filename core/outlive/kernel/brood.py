@@ -3,9 +3,14 @@
 import asyncio
 import contextlib
 import threading
+import time
 from collections import Counter
 from collections.abc import Iterator
+from contextvars import ContextVar
 from typing import Any, Literal, NamedTuple, Protocol
+
+enclosing: ContextVar[tuple[object, ...]] = ContextVar("outlive_enclosing", default=())
+"""The recorded work that the calling code is part of."""
 
 
 class Stoppable(Protocol):
@@ -38,6 +43,9 @@ class Brood:
         self.is_patient = False
         """Parking would free no slot, of a worker or of a limit."""
         self.under_way: Counter[str] = Counter()
+        self.work: set[object] = set()
+        """The parent's steps, calls and effects that are under way. Parking would cut them off."""
+        self.worked_at = 0.0
         self._lock = threading.Lock()
 
     @contextlib.contextmanager
@@ -49,6 +57,17 @@ class Brood:
         finally:
             with self._lock:
                 self.under_way[what] -= 1
+
+    @contextlib.contextmanager
+    def working(self) -> Iterator[None]:
+        self.work.add(work := object())
+        token = enclosing.set((*enclosing.get(), work))
+        try:
+            yield
+        finally:
+            enclosing.reset(token)
+            self.worked_at = time.monotonic()
+            self.work.discard(work)
 
     def drain(self) -> None:
         """An effect's body is left to finish, and so is a child that it waits for."""

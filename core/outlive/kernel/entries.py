@@ -249,9 +249,21 @@ class Entry:
             cancellations: Record that it was cancelled, as by a timeout.
             beside_pauses: Start although a sibling has paused, so that all questions show at once.
         """
+        with self.attempt.brood.working():
+            if (found := (yield from self.recall.flow())) is not None:
+                return self.load(codec, found)
+            return (yield from self._do(work, codec, place, errors, cancellations, beside_pauses))
+
+    def _do(
+        self,
+        work: Callable[[], Any],
+        codec: Codec[Any],
+        place: Place | None,
+        errors: bool,
+        cancellations: bool,
+        beside_pauses: bool,
+    ) -> Flow[Any]:
         attempt = self.attempt
-        if (found := (yield from self.recall.flow())) is not None:
-            return self.load(codec, found)
         inner, began = place or self.spot.inside(self._inside), time.monotonic()
         attempt.trail.enter(inner)
         attempt.proceed(beside_pauses=beside_pauses or attempt.trail.owes(inner.id))

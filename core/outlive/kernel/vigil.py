@@ -21,7 +21,7 @@ from outlive.db import Row, Store, Tx
 from outlive.errors import DatabaseError, OutliveError
 from outlive.kernel import driving
 from outlive.kernel.attempt import Attempt
-from outlive.kernel.brood import Guest
+from outlive.kernel.brood import Guest, enclosing
 from outlive.kernel.execution import Execution, outside_any_run
 from outlive.kernel.halts import inside_effect
 from outlive.kernel.program import Program
@@ -35,6 +35,7 @@ from outlive.runs.tables import runs
 WIDTH = 16
 """How many children that no worker serves are executed at once."""
 LINGER, LINGER_PER_MARK = 0.5, 0.002
+_LONGEST_WORK = 60  # it may itself be waiting for the child
 _OWN_SLOT = 1
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.005, 0.25
 
@@ -60,6 +61,8 @@ class Waiter:
         self.is_patient = is_patient
         self.deadline = None if timeout is None else time.monotonic() + timeout
         self.vigil: Vigil | None = None
+        self.since = 0.0
+        self.within: tuple[object, ...] = ()
 
 
 class _Is(Enum):
@@ -128,6 +131,7 @@ class Vigil:
     async def next_of(self, waiter: Waiter) -> bytes | None:
         if waiter.vigil is not self:
             self._enrol(waiter)
+        waiter.since, waiter.within = time.monotonic(), enclosing.get()
         while not waiter.ready:
             self._active[waiter] = goes_on = asyncio.get_running_loop().create_future()
             self._stir()
@@ -228,7 +232,20 @@ class Vigil:
             has_hope |= is_busy and stays
         has_due = any(queue for width, queue in self._due.items() if stays or width != _OWN_SLOT)
         has_work = self._hosted or self._fresh or has_due or self._stirred.is_set()
-        return bool(has_hope or has_work or self._brood.under_way["start"])
+        return bool(
+            has_hope or has_work or self._brood.under_way["start"] or self._parent_works(now)
+        )
+
+    def _parent_works(self, now: float) -> bool:
+        """Whether its other tasks get on, perhaps with the result of a child that has ended."""
+        brood = self._brood
+        if self._attempt.halted:
+            return False
+        waiters = [waiter for one in tuple(brood.vigils.values()) for waiter in tuple(one._active)]
+        since = min((waiter.since for waiter in waiters), default=now)
+        if brood.work.copy().difference(*(waiter.within for waiter in waiters)):
+            return now < max(since, brood.worked_at) + _LONGEST_WORK
+        return since < brood.worked_at and now < brood.worked_at + LINGER
 
     # Looking
 

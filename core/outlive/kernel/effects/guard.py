@@ -1,6 +1,7 @@
 """The guard around one call: how it stands to another guard, and to its run's record."""
 
 import asyncio
+import contextlib
 import time
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
@@ -100,7 +101,10 @@ class _Guard(Pursuit):
             self._redundant = inner.intent is None or same_intent
 
     def run(self) -> Flow[Any]:
-        if isinstance(result := (yield from self._result()), failures.Raised):
+        attempt = self._call.attempt
+        with attempt.brood.working() if attempt else contextlib.nullcontext():
+            result = yield from self._result()
+        if isinstance(result, failures.Raised):
             raise failures.thaw(result.error)
         return result
 
