@@ -1,6 +1,7 @@
 """One process's attempt at a run: who it is, its record, and the fence on its writes."""
 
 import contextlib
+import contextvars
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator
 from datetime import timedelta
@@ -87,6 +88,8 @@ class Attempt:
         """If someone streams this attempt, takes the framework's own events, on the run's loop."""
         self.locate: Callable[[], Place | None] = current_place.get
         """Finds the current place. An adapter that cannot use `at(...)` everywhere replaces it."""
+        self.surroundings: contextvars.Context | None = None
+        """The context variables as they were when it was first bound."""
         self.halts = Halts()
         self.brood = Brood()
         self.undo: Callable[[Attempt], Flow[Undo]] | None = None
@@ -147,6 +150,8 @@ class Attempt:
     @contextlib.contextmanager
     def bind(self) -> Iterator[None]:
         """Make this the current run: writes are fenced by it, and effects belong to it."""
+        if self.surroundings is None:
+            self.surroundings = contextvars.copy_context()
         fence, inside = current_fence.set(self), inside_effect.set(False)
         try:
             with at(None):

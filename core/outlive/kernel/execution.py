@@ -13,7 +13,7 @@ from outlive.db.store import current_fence
 from outlive.effects.policy import backoff
 from outlive.errors import DatabaseError, LeaseLost, UnreadableValue, UnstorableValue, UsageError
 from outlive.kernel import holding
-from outlive.kernel.attempt import Attempt
+from outlive.kernel.attempt import Attempt, current_attempt
 from outlive.kernel.current import CurrentRun
 from outlive.kernel.effects.current import sending
 from outlive.kernel.program import Finished, Program
@@ -44,8 +44,13 @@ class Ending(NamedTuple):
 
 
 def outside_any_run() -> contextvars.Context:
-    """The caller's context, less its run and effect: a run that it starts is not part of those."""
-    context = contextvars.copy_context()
+    """The caller's context as it was before its run began: a run that it starts is no part of that.
+
+    Frameworks and adapters keep the current call, graph and trace in context variables. A worker
+    that executed the new run would have none of them.
+    """
+    outer = (attempt := current_attempt()) and attempt.surroundings
+    context = contextvars.copy_context() if outer is None else outer.copy()
     context.run(current_fence.set, None)
     context.run(sending.set, None)
     return context

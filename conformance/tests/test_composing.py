@@ -1,0 +1,226 @@
+"""Children, undo, limits and notices, with each framework as the parent and as the child."""
+
+import asyncio
+import contextvars
+from datetime import timedelta
+
+import pytest
+from desk import Desk, completed, named, use
+
+from outlive import EffectPolicy, Limit, current_run
+from outlive_conformance import harnesses
+
+pytestmark = pytest.mark.slow
+
+FRAMEWORKS = list(harnesses.KNOWN)
+
+
+@pytest.fixture(autouse=True)
+def brief_linger(monkeypatch):
+    monkeypatch.setattr("outlive.kernel.vigil.LINGER", 0.02)
+
+
+@pytest.fixture(params=FRAMEWORKS)
+def desk(request, ledger):
+    return Desk(request.param, ledger)
+
+
+def cashier(desk, *tools, gated=(), **settings):
+    """A child of the desk's framework. Told "Pay", it calls its tools one after another."""
+    desk.script("Pay", *(use(tool.__name__) for tool in tools))
+    blueprint = desk.blueprint(*tools, name="cashier", gated=gated)
+    return desk.harness.durable(blueprint, desk.ledger, **settings)
+
+
+def work_off(ledger, *agents):
+    asyncio.run(ledger.worker(*agents, poll=0.01, concurrency=1).run(until_idle=True))
+
+
+def asked(desk):
+    """How often the model was asked about each message."""
+    return [call.about for call in desk.model.calls]
+
+
+def calling(child, how):
+    """A tool that has `child` pay, and gives its last words."""
+
+    async def delegate() -> str:
+        if how == "run":
+            return (await child.run("Pay")).text
+        if how == "stream":
+            async for _ in (stream := child.stream("Pay")):
+                pass
+            return stream.run.text
+        started = await current_run().start.aio(child, "Pay")
+        if how == "as_completed":
+            (started,) = [one async for one in current_run().as_completed([started])]
+        return (await started.wait.aio()).text
+
+    def delegate_sync() -> str:
+        if how == "run_sync":
+            return child.run_sync("Pay").text
+        return current_run().start(child, "Pay").wait().text
+
+    return named("delegate", delegate_sync if how.endswith("sync") else delegate)
+
+
+WAYS = ["run", "stream", "start", "as_completed", "run_sync", "start_sync"]
+
+
+# Children
+
+
+@pytest.mark.parametrize("how", WAYS)
+def test_a_parent_is_parked_while_its_child_waits_and_nothing_is_done_twice(desk, how):
+    child = cashier(desk, desk.effect("pay"), desk.effect("mail", approval=True), gated=["pay"])
+    parent = desk.agent(calling(child, how), tool_errors="tell")
+    run = desk.start(parent, use("delegate"))
+    for tool in ("pay", "mail"):
+        assert (run.reason, [wait.tool for wait in run.waits]) == ("child", [tool]), run.error
+        run = desk.agree(parent, run)
+    assert "receipt for mail" in completed(run).text
+    assert (desk.sent, asked(desk)) == (["pay", "mail"], ["Go", "Pay", "Pay", "Pay", "Go"])
+    assert [(one.status, one.user) for one in desk.ledger.runs.list(parent="r1")] == [
+        ("completed", "ann")
+    ]
+    assert "Pay" not in [message.text for message in desk.history(parent)]
+
+
+@pytest.mark.parametrize("serves_both", [True, False])
+def test_one_slot_finishes_children_that_parallel_calls_start(desk, serves_both):
+    child = cashier(desk, desk.effect("pay"), gated=["pay"])
+    parent = desk.agent(calling(child, "start"), named("other", calling(child, "run_sync")))
+    desk.script("Go", [use("delegate"), use("delegate"), use("other")])
+    parent.enqueue_sync("Go", run_id="r1")
+    work_off(desk.ledger, parent, *[child] * serves_both)
+    waits = desk.ledger.runs.get("r1").waits
+    assert len(waits) == 3
+    for wait in waits:
+        desk.ledger.waits.approve(wait, by="ann")
+        work_off(desk.ledger, parent, *[child] * serves_both)
+    assert completed(desk.ledger.runs.get("r1")).text.count("receipt for pay") == 3
+    assert (desk.sent, sorted(asked(desk))) == (["pay"] * 3, ["Go"] * 2 + ["Pay"] * 6)
+
+
+def test_a_later_tool_call_collects_a_child_by_its_id(desk):
+    child = cashier(desk, desk.effect("pay", approval=True))
+
+    async def begin() -> str:
+        return (await current_run().start.aio(child, "Pay", run_id="c1")).id
+
+    async def collect() -> str:
+        return (await child.resume("c1")).text
+
+    parent = desk.agent(named("begin", begin), named("collect", collect))
+    run = desk.agree(parent, desk.start(parent, use("begin"), use("collect")))
+    assert "receipt for pay" in completed(run).text
+    assert (desk.sent, sorted(asked(desk))) == (["pay"], ["Go"] * 3 + ["Pay"] * 2)
+
+
+@pytest.mark.parametrize("how", ["run", "stream", "start_sync"])
+def test_a_child_sees_the_context_of_its_parents_caller_and_nothing_set_since(desk, how):
+    request, seen = contextvars.ContextVar("request"), []
+
+    child = desk.ledger.job(lambda _: seen.append(contextvars.copy_context()), name="child")
+    parent = desk.agent(calling(child, how))
+    request.set("from the application")
+    child.run_sync("Pay")
+    completed(desk.start(parent, use("delegate")))
+    alone, as_child = seen
+    assert as_child[request] == "from the application"
+    assert {var.name for var in as_child} <= {var.name for var in alone}
+
+
+async def crash() -> str:
+    """Fail."""
+    raise KeyError("no car")
+
+
+def failing(desk, how):
+    """A tool whose grandchild pays, and whose child mails and then fails."""
+    pay = desk.effect("pay")
+    grandchild = desk.ledger.job(name="grandchild")(pay)
+    child = cashier(
+        desk, desk.effect("mail"), calling(grandchild, "run"), crash, tool_errors="raise"
+    )
+
+    async def delegate() -> str:
+        if how == "run":
+            return (await child.run("Pay")).text
+        return await (await current_run().start.aio(child, "Pay")).result.aio()
+
+    return named("delegate", delegate)
+
+
+def test_a_strict_parents_tool_may_run_a_child_and_wait_for_it_if_it_is_read_only(desk):
+    child = cashier(desk, desk.sender("pay"), strict=True)
+    asking = desk.ledger.job(name="asking")(desk.effect("mail", approval=True))
+    tools = calling(child, "start"), named("listed", calling(asking, "run"))
+    parent = desk.agent(
+        *tools, named("other", calling(asking, "run")), strict=True, read_only=["listed"]
+    )
+    run = desk.agree(parent, desk.start(parent, use("delegate"), use("listed"), use("other")))
+    assert (run.reason, desk.sent) == ("unknown", ["pay", "mail Pay"])
+    assert desk.effect_names() == ["delegate", "mail", "other", "pay"]
+    assert "read_only=" in desk.ledger.effects.list(name="other")[0].error
+
+
+# Undo
+
+
+def booking(desk, *, sync=False):
+    """A tool that somebody else wrote, and its policy."""
+
+    def book(what: str, nights: int = 1) -> dict:
+        desk.sent.append(f"book {what}")
+        return {"ticket": f"{what}-{nights}"}
+
+    async def abook(what: str, nights: int = 1) -> dict:
+        return book(what, nights)
+
+    def cancel(effect):
+        desk.sent.append(f"cancel {effect.args['nights']} of {effect.result['ticket']}")
+
+    policy = EffectPolicy(intent="book:{what}", undo=cancel, approval=lambda nights: nights > 1)
+    return named("book", book if sync else abook), {"book": policy}
+
+
+# Limits and notices
+
+
+def test_threads_keep_their_order_under_a_limit_a_priority_and_a_delay(desk):
+    agent = desk.agent(limits=[Limit(running=1, per="user")])
+    for text, to in {
+        "first": {"thread": "a"},
+        "second": {"thread": "a", "priority": 9},
+        "urgent": {"thread": "b", "priority": 5},
+        "later": {"thread": "c", "priority": 9, "delay": timedelta(hours=1)},
+    }.items():
+        desk.script(text)
+        agent.enqueue_sync(text, user="ann", run_id=text, **to)
+    work_off(desk.ledger, agent)
+    assert asked(desk) == ["urgent", "first", "second"]
+    assert desk.ledger.runs.get("later").status == "queued"
+
+
+def test_a_handler_is_told_once_of_a_frameworks_own_pause_in_a_child(desk):
+    heard = []
+
+    @desk.ledger.on("wait.opened", "wait.closed", "run.ended")
+    def approver(notice):
+        heard.append((notice.kind, notice.run.agent))
+        if notice.kind == "wait.opened":
+            assert (notice.wait.tool, notice.run.parent) == ("pay", "r1")
+            desk.ledger.waits.approve(notice.wait, by="bob")
+
+    child = cashier(desk, desk.sender("pay"), gated=["pay"])
+    parent = desk.agent(calling(child, "run"))
+    desk.start(parent, use("delegate"))
+    work_off(desk.ledger, parent, child)
+    completed(desk.ledger.runs.get("r1"))
+    assert sorted(heard) == [
+        ("run.ended", "cashier"),
+        ("run.ended", "clerk"),
+        ("wait.closed", "cashier"),
+        ("wait.opened", "cashier"),
+    ]
