@@ -138,11 +138,13 @@ async def crash() -> str:
 
 def failing(desk, how):
     """A tool whose grandchild pays, and whose child mails and then fails."""
-    pay = desk.effect("pay")
-    grandchild = desk.ledger.job(name="grandchild")(pay)
-    child = cashier(
-        desk, desk.effect("mail"), calling(grandchild, "run"), crash, tool_errors="raise"
-    )
+    grandchild, mail = cashier(desk, desk.effect("pay")), desk.effect("mail")
+
+    @desk.ledger.job
+    async def child(text):
+        await grandchild.run(text)
+        await mail()
+        await crash()
 
     async def delegate() -> str:
         if how == "run":
@@ -150,6 +152,45 @@ def failing(desk, how):
         return await (await current_run().start.aio(child, "Pay")).result.aio()
 
     return named("delegate", delegate)
+
+
+@pytest.mark.parametrize("how", ["run", "start"])
+def test_a_model_that_hears_of_a_childs_failure_hears_what_it_has_sent(desk, how):
+    parent = desk.agent(failing(desk, how), desk.effect("note"), tool_errors="tell")
+    completed(desk.start(parent, [use("delegate"), use("note")]))
+    told, beside = desk.heard()
+    assert "receipt for mail" in told
+    assert "receipt for pay" in told
+    assert "note" not in told
+    assert "pay" not in beside
+
+
+@pytest.mark.parametrize("undo_on", [[], ["cancelled"]])
+def test_cancelling_a_parent_cancels_its_child_and_the_next_run_hears_what_stands(desk, undo_on):
+    pay = desk.effect("pay", undo=lambda effect: desk.sent.append("refund"))
+    child = cashier(desk, pay, desk.effect("mail"), gated=["mail"])
+    parent = desk.agent(calling(child, "start"), undo_on=undo_on)
+    assert desk.start(parent, use("delegate")).reason == "child"
+    desk.ledger.runs.cancel("r1")
+    work_off(desk.ledger, parent)
+    assert desk.ledger.runs.list(agent="cashier")[0].status == "cancelled"
+    assert desk.ledger.waits.list(status="open") == []
+    completed(desk.start(parent, text="Well?", run_id="r2"))
+    assert desk.sent == ["pay", *["refund"] * len(undo_on)]
+    assert ("has since been undone" if undo_on else "receipt for pay") in desk.heard()[0]
+
+
+def test_the_next_run_hears_of_a_detached_child_that_is_still_at_work(desk):
+    child = cashier(desk, desk.effect("pay", approval=True))
+
+    async def delegate() -> str:
+        return await (await current_run().start.aio(child, "Pay", detached=True)).result.aio()
+
+    parent = desk.agent(named("delegate", delegate))
+    assert desk.start(parent, use("delegate")).reason == "child"
+    desk.ledger.runs.cancel("r1")
+    completed(desk.start(parent, text="Well?", run_id="r2"))
+    assert "has not ended" in desk.heard()[0]
 
 
 def test_a_strict_parents_tool_may_run_a_child_and_wait_for_it_if_it_is_read_only(desk):

@@ -76,7 +76,8 @@ async def with_the_truth(
     attempt: Attempt, call: ToolCall, result: T, results: Results[T], *, failed: bool
 ) -> T:
     """Told only of a failure, a model would do it all again. Nor does it know of an edit."""
-    may_have_effects = attempt.number > 1 or call.place is None or call.place.met_effect
+    place = call.place
+    may_have_effects = attempt.number > 1 or place is None or place.met_effect or place.met_run
     if failed and may_have_effects:
         told = call.failure.effect if isinstance(call.failure, EffectError) else None
         if text := await effects_behind(attempt, [call.id, *call.inner_ids], told, call.places):

@@ -11,6 +11,7 @@ from outlive.errors import LeaseLost
 from outlive.kernel import holding
 from outlive.kernel.attempt import Attempt, current_attempt, digest_of
 from outlive.kernel.entries import Entry
+from outlive.kernel.places import tool_call_key
 from outlive.kernel.trail import Spot
 from outlive.runs import journal
 from outlive.runs.model import StepKind
@@ -67,6 +68,7 @@ class Parent:
         if self.is_noted or (is_known and spot is None):
             return
         trace = attempt.trail.trace(spot, excuses=False) if spot else None
+        call_id = spot and spot.place.call_id
         journal.note(
             tx,
             attempt.key,
@@ -75,6 +77,7 @@ class Parent:
             claim=attempt.number,
             detail=child.hex(),
             key=None if is_known else digest(child.hex()),
+            request=tool_call_key(attempt.caller, call_id) if call_id else None,
             trace=trace and trace.pack(),
         )
 
@@ -102,5 +105,7 @@ def place_run(
         else:
             spot = attempt.trail.at(place, place.key("child", run_id), label)
         attempt.trail.meet(spot.key)
+        for each in place.and_outers():
+            each.met_run = True
     is_here = attempt.store.database.is_same(store.database)
     return run_id or new_id(), Parent(attempt, spot, made_the_id) if is_here else None

@@ -11,6 +11,7 @@ from contextvars import ContextVar
 from typing import TypeAlias
 
 from outlive.base.names import digest
+from outlive.runs.model import Caller
 
 Claims: TypeAlias = tuple[tuple[str, str, str | None], ...]
 """The key, the request and the hint of each unfinished step or task that a place is inside."""
@@ -27,6 +28,10 @@ def strand() -> object:
 def place_id(name: str) -> str:
     """Traces hold it, so it must never change."""
     return hashlib.blake2b(name.encode("utf-8", "surrogatepass"), digest_size=8).hexdigest()
+
+
+def tool_call_key(caller: Caller, call_id: str) -> bytes:
+    return digest("tool call", caller.tenant, caller.thread, caller.user, call_id)
 
 
 class Place:
@@ -70,6 +75,8 @@ class Place:
         self.repeats: bool = outer is not None and outer.repeats
         """Its code has finished before, and runs again only to rebuild what it held in memory."""
         self.met_effect = False
+        self.met_run = False
+        """Another run, whose effects count as its own when it has to be told what it has done."""
         self.taken: set[str] = set()
         self.asked: dict[tuple[bytes, str | None], int] = {}
         """How often each request has been made here, by its hint."""

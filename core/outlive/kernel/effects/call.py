@@ -21,7 +21,7 @@ from outlive.kernel.current import current_caller
 from outlive.kernel.effects.matching import spot_despite_defaults
 from outlive.kernel.halts import inside_effect
 from outlive.kernel.marks import Trace, label_of
-from outlive.kernel.places import Place, current_place
+from outlive.kernel.places import Place, current_place, tool_call_key
 from outlive.kernel.trail import Spot
 from outlive.runs.model import Caller, StepKind
 from outlive.values import freshness
@@ -280,7 +280,3 @@ class Call:
 def _as(kind: type, old: Any, otherwise: Any) -> Any:
     read = parameters.read(old, kind)
     return read if values.canonical(read) == values.canonical(old) else otherwise
-
-
-def tool_call_key(caller: Caller, call_id: str) -> bytes:
-    return digest("tool call", caller.tenant, caller.thread, caller.user, call_id)

@@ -3,24 +3,25 @@
 import json
 from collections.abc import Callable, Collection, Sequence
 from enum import StrEnum
-from typing import Any
+from typing import Any, NamedTuple
 
-from sqlalchemy import select
+from sqlalchemy import bindparam, select
 
 from outlive import values
 from outlive.base import flow
-from outlive.db import Row, Store, Tx
+from outlive.db import Query, Row, Store, Tx
 from outlive.db.records import Record
 from outlive.effects import states
 from outlive.effects.errors import IntentConflict, OutcomeUnknown
 from outlive.effects.model import Effect, EffectState
 from outlive.effects.tables import calls, effects
 from outlive.kernel.attempt import Attempt
-from outlive.kernel.effects.call import Call, tool_call_key
+from outlive.kernel.effects.call import Call
 from outlive.kernel.marks import Order, Trace
-from outlive.kernel.places import place_id
-from outlive.runs.model import Caller, StepKind
-from outlive.runs.tables import run_key, steps
+from outlive.kernel.places import place_id, tool_call_key
+from outlive.runs import family, journal
+from outlive.runs.model import ENDED, Caller, StepKind
+from outlive.runs.tables import run_key, runs, steps
 
 
 def _brief(value: Any) -> str:
@@ -73,6 +74,24 @@ class CallOutcome(Record):
     """The result to put there."""
 
 
+class _Met(NamedTuple):
+    """What a tool call came to, itself and through the runs that it started."""
+
+    effects: dict[str, Effect]
+    open_runs: dict[bytes, Row]
+
+
+_tree = family.tree_of(bindparam("run", type_=runs.c.key.type))
+_OPEN_IN_TREE = Query(
+    select(runs).join(_tree, _tree.c.key == runs.c.key).where(runs.c.status.not_in(sorted(ENDED)))
+)
+_MET_IN_TREE = Query(
+    select(effects)
+    .join(calls, calls.c.effect == effects.c.key)
+    .join(_tree, _tree.c.key == calls.c.run)
+    .order_by(effects.c.created_at)
+)
+
 _UNTRACED = CallOutcome(
     truth=Truth.UNKNOWN,
     text="This call was interrupted, and its outcome is unknown: it may or may not have been run. "
@@ -100,7 +119,7 @@ async def call_outcomes(
         since = await _latest_reply(store, run_key(caller.tenant, run_ids[-1]))
         met |= await _effects_met(store, caller, again, run_ids[-1:], lambda t: t.order > since)
     return {
-        call_id: _outcome(found) if found or run_ids else _UNTRACED
+        call_id: _outcome(found) if found.effects or run_ids else _UNTRACED
         for call_id, found in met.items()
     }
 
@@ -129,8 +148,10 @@ async def effects_behind(
         return not ids or not ids.isdisjoint(trace.path)
 
     met = await _effects_met(attempt.store, attempt.caller, call_ids, [attempt.run_id], counts)
-    others = [[e for e in found if not besides or e.id != besides.id] for found in met.values()]
-    outcomes = map(_outcome, others)
+    if besides is not None:
+        for found in met.values():
+            found.effects.pop(besides.id, None)
+    outcomes = map(_outcome, met.values())
     return " ".join(one.text for one in outcomes if one.truth is not Truth.NOT_RUN)
 
 
@@ -140,7 +161,7 @@ async def _effects_met(
     call_ids: Collection[str],
     run_ids: Collection[str],
     counts: Callable[[Trace], bool] = lambda _: True,
-) -> dict[str, list[Effect]]:
+) -> dict[str, _Met]:
     keys = {tool_call_key(caller, call_id): call_id for call_id in call_ids}
     query = (
         select(calls.c.tool_call, calls.c.trace, effects)
@@ -148,24 +169,45 @@ async def _effects_met(
         .where(calls.c.tool_call.in_(keys))
         .order_by(effects.c.created_at)
     )
-    runs = [run_key(caller.tenant, id) for id in run_ids]
-    query = query.where(calls.c.run.in_(runs) if runs else calls.c.run.is_(None))
+    own = [run_key(caller.tenant, id) for id in run_ids]
+    query = query.where(calls.c.run.in_(own) if own else calls.c.run.is_(None))
+    started = (
+        select(steps.c.request, steps.c.detail, steps.c.trace)
+        .where(steps.c.run.in_(own), steps.c.name == journal.CHILD, steps.c.request.in_(keys))
+        .order_by(steps.c.seq)
+    )
 
-    def read(tx: Tx) -> dict[str, list[Effect]]:
-        met: dict[str, list[Effect]] = {call_id: [] for call_id in call_ids}
+    def read(tx: Tx) -> dict[str, _Met]:
+        met = {call_id: _Met({}, {}) for call_id in call_ids}
+
+        def add(to: _Met, row: Row) -> None:
+            to.effects[row.key.hex()] = states.view(store, row)
+
         for row in tx.all(query):
             if row.trace is None or counts(Trace.unpack(row.trace)):
-                met[keys[row.tool_call]].append(states.view(store, row))
+                add(met[keys[row.tool_call]], row)
+        for note in tx.all(started) if own else ():
+            if counts(Trace.unpack(note.trace)):
+                found, run = met[keys[note.request]], bytes.fromhex(note.detail)
+                # First, or one that ended in between would be missed with its last effect.
+                found.open_runs.update((row.key, row) for row in tx.all(_OPEN_IN_TREE, run=run))
+                for row in tx.all(_MET_IN_TREE, run=run):
+                    add(found, row)
         return met
 
-    return await flow.arun(store.read(read, single=True)) if keys else {}
+    return await flow.arun(store.read(read)) if keys else {}
 
 
-def _outcome(met: list[Effect]) -> CallOutcome:
-    reached = {effect.state for effect in met}
-    if reached & {EffectState.UNKNOWN, EffectState.STARTED}:
+def _outcome(met: _Met) -> CallOutcome:
+    reached = {effect.state for effect in met.effects.values()}
+    if met.open_runs or reached & {EffectState.UNKNOWN, EffectState.STARTED}:
         truth = Truth.UNKNOWN
     else:
         truth = Truth.DONE if EffectState.COMPLETED in reached else Truth.NOT_RUN
-    told = " ".join(map(describe, met)) or "It was not run to its end, and sent no guarded effect."
+    going_on = (
+        f"It started run {run.id} of {run.agent}, which has not ended. Do not start that again."
+        for run in met.open_runs.values()
+    )
+    told = " ".join([*map(describe, met.effects.values()), *going_on])
+    told = told or "It was not run to its end, and sent no guarded effect."
     return CallOutcome(truth=truth, text=f"This call was interrupted. {told}")
