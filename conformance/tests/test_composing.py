@@ -5,7 +5,7 @@ import contextvars
 from datetime import timedelta
 
 import pytest
-from desk import Desk, completed, named, use
+from desk import Desk, completed, failed, named, use
 
 from outlive import EffectPolicy, Limit, current_run
 from outlive_conformance import harnesses
@@ -163,6 +163,27 @@ def test_a_model_that_hears_of_a_childs_failure_hears_what_it_has_sent(desk, how
     assert "receipt for pay" in told
     assert "note" not in told
     assert "pay" not in beside
+
+
+def test_a_childs_failure_fails_its_parent_and_the_threads_next_run_hears_what_it_sent(desk):
+    parent = desk.agent(failing(desk, "start"), tool_errors="raise")
+    assert "no car" in failed(desk.start(parent, use("delegate"))).error
+    completed(desk.start(parent, text="Well?", run_id="r2"))
+    (told,) = desk.heard()
+    assert "receipt for mail" in told
+    assert "receipt for pay" in told
+
+
+def test_the_threads_next_run_hears_what_a_tool_sent_before_it_failed_its_run(desk):
+    pay = desk.effect("pay")
+
+    async def work() -> str:
+        return await pay() + await crash()
+
+    agent = desk.running(work)
+    failed(desk.start(agent))
+    completed(desk.start(agent, text="Well?", run_id="r2"))
+    assert "receipt for pay" in desk.heard()[0]
 
 
 @pytest.mark.parametrize("undo_on", [[], ["cancelled"]])

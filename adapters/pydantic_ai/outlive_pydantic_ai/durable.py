@@ -127,7 +127,8 @@ class DurableAgent(Durable):
                 given: dict[str, Any] = options | {"conversation": thread, "infer_name": False}
                 result = await self.agent.run(prompt.content, **given)
         except Exception as error:
-            await history.save(so_far())
+            # The framework ends on an empty request, which would hide the calls that are open.
+            await history.save([message for message in so_far() if message.parts])
             if isinstance(error, UnexpectedModelBehavior):
                 await turns.discard(error)
             raise
