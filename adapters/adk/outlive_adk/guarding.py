@@ -67,7 +67,9 @@ class ToolGuard:
 
         injected = {"tool_context": context, "state": context.state}
         injected = {name: value for name, value in injected.items() if name not in args}
-        typed = Arguments(args, schema=private.schema_of(tool) if policy.intent else None)
+        schema = private.schema_of(tool) if policy.intent else None
+        defaults = _defaults(tool, policy) if policy.undo or policy.approval_rule else None
+        typed = Arguments(args, schema=schema, defaults=defaults)
         return await aguard(self.store, policy, policy.name or tool.name, typed, body, injected)
 
     def check_known_names(self, root: BaseNode) -> None:
@@ -90,6 +92,15 @@ class ToolGuard:
                 names.add(_name_of(tool))
         self.policies.check_names(names)
         self._checked = True
+
+
+def _defaults(tool: BaseTool, policy: EffectPolicy) -> dict[str, Any]:
+    listed = (private.schema_of(tool) or {}).get("properties", {}).items()
+    return {
+        name: one["default"]
+        for name, one in listed
+        if isinstance(one, dict) and "default" in one and name not in policy.ignore
+    }
 
 
 def _delegates(tool: BaseTool) -> bool:

@@ -39,6 +39,7 @@ class Arguments(dict[str, Any]):
         annotations: Of the parameters.
         schema: The tool's JSON schema, for parameters without an annotation.
         factories: The parameters whose default is made anew for each call.
+        defaults: Of parameters that the tool fills in by itself. They do not identify the call.
     """
 
     def __init__(
@@ -48,8 +49,10 @@ class Arguments(dict[str, Any]):
         *,
         schema: Mapping[str, Any] | None = None,
         factories: Collection[str] = (),
+        defaults: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__(given)
+        self.defaults = defaults or {}
         self.types, self.factories = annotations or {}, factories
         if schema is not None:
             self.types = {**_Schema(schema, schema).properties(), **self.types}

@@ -46,6 +46,8 @@ class Call:
     types: Mapping[str, Any]
     factories: Collection[str]
     """The parameters whose default is made anew for each call."""
+    defaults: Mapping[str, Any]
+    """Those that are not among `args`, for an approval's function and for an undo."""
     spelled: Spelled | None = None
     place: Place | None = None
     spot: Spot | None = None
@@ -103,10 +105,9 @@ class Call:
         # Slow the first time, so not left for the transaction.
         policy._reconciler(name), policy._undoer(name)
         known = arguments if isinstance(arguments, parameters.Arguments) else _UNTYPED
-        call = cls(
-            scoped, policy, name, args, injected, caller, attempt, known.types, known.factories
-        )
-        rule, asked = policy.approval_rule, Asked(name, arguments, caller)
+        typing = known.types, known.factories, known.defaults
+        call = cls(scoped, policy, name, args, injected, caller, attempt, *typing)
+        rule, asked = policy.approval_rule, Asked(name, {**known.defaults, **arguments}, caller)
         approval: Any = policy.approval if rule is None else rule.decide(asked)
         return (dataclasses.replace(call, approval=approval) if approval else call).with_args(args)
 
@@ -233,9 +234,10 @@ class Call:
         return attempt is not None and (attempt.number > 1 or self.key in attempt.trail.marks)
 
     def pack(self) -> bytes:
-        return self.store.pack(
-            {"intent": self.intent, "args": self.args}, f"The call of {self.name}"
-        )
+        call: dict[str, Any] = {"intent": self.intent, "args": self.args}
+        if self.defaults:
+            call["defaults"] = dict(self.defaults)
+        return self.store.pack(call, f"The call of {self.name}")
 
     def restored(self, packed: bytes) -> Self:
         """The call as `pack` gave it, whatever a body has done to its arguments since."""

@@ -34,8 +34,10 @@ def take_back(attempt: Attempt, policy: EffectPolicy, key: bytes, by: str) -> Fl
     if row.state != EffectState.COMPLETED or row.undoing == Undoing.DONE or row.call is None:
         return
     effect = states.view(attempt.store, row, strict=True)
+    args = attempt.store.unpack(row.call).get("defaults", {}) | effect.args
     # An approval covers exactly what was shown, so leave out what may change meanwhile.
-    effect = effect.model_copy(update={"result": values.restore(effect.result), "flagged": False})
+    given = {"args": args, "result": values.restore(effect.result), "flagged": False}
+    effect = effect.model_copy(update=given)
     own, name, parameter, fn = _guard_for(policy.undo, effect)
     with at(Place(effect.id)):
         call = Call.of(attempt.store, own, name, {parameter: effect}, {}, _caller(attempt, effect))
