@@ -247,6 +247,48 @@ def booking(desk, *, sync=False):
     return named("book", book if sync else abook), {"book": policy}
 
 
+@pytest.mark.parametrize("sync", [False, True])
+def test_a_policy_picks_calls_for_approval_and_undoes_a_tool_that_others_wrote(desk, sync):
+    book, effects = booking(desk, sync=sync)
+    agent = desk.agent(book, effects=effects)
+    run = desk.start(agent, use("book", what="car"), use("book", what="inn", nights=3))
+    assert [wait.args["what"] for wait in run.waits] == ["inn"]
+    completed(desk.agree(agent, run))
+    undo = desk.ledger.runs.undo("r1", by="ann")
+    assert undo.status == "completed", undo.run.error
+    assert desk.sent == ["book car", "book inn", "cancel 3 of inn-3", "cancel 1 of car-1"]
+    completed(desk.start(agent, use("book", what="car"), text="Again", run_id="r2"))
+    assert desk.sent[4:] == ["book car"]
+
+
+def test_a_run_that_fails_is_undone_with_its_children(desk):
+    book, effects = booking(desk)
+    child = cashier(desk, desk.effect("pay", undo=lambda effect: desk.sent.append("refund")))
+    tools = book, calling(child, "run"), crash
+    agent = desk.agent(*tools, effects=effects, undo_on=["failed"], tool_errors="raise")
+    failed(desk.start(agent, use("book", what="car"), use("delegate"), use("crash")))
+    assert desk.sent == ["book car", "pay", "refund", "cancel 1 of car-1"]
+    completed(desk.start(agent, text="Well?", run_id="r2"))
+
+
+@pytest.mark.parametrize("sync", [False, True])
+def test_a_tool_undoes_its_run_so_far_and_a_replay_sends_nothing_again(desk, sync):
+    book, effects = booking(desk)
+
+    def start_over() -> str:
+        return f"{len(current_run().undo().undone)} undone, {current_run().ask('Go on?')}"
+
+    async def astart_over() -> str:
+        undo = await current_run().undo.aio()
+        return f"{len(undo.undone)} undone, {await current_run().ask.aio('Go on?')}"
+
+    tool = named("start_over", start_over if sync else astart_over)
+    agent = desk.agent(book, tool, effects=effects)
+    run = desk.start(agent, use("book", what="car"), use("start_over"), use("book", what="car"))
+    assert "1 undone, yes" in completed(desk.agree(agent, run)).text
+    assert desk.sent == ["book car", "cancel 1 of car-1", "book car"]
+
+
 # Limits and notices
 
 

@@ -1,5 +1,7 @@
 """Which of the framework's tools are effects, and one call of a tool under its policy."""
 
+import contextlib
+import json
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 from typing import Any
@@ -75,7 +77,7 @@ async def _result_of(
                 raise McpToolError(str(error)) from error
             raise
         results.append(context.result)
-        return _stored(context.result)
+        return _stored(context.result, tool)
 
     stored = await described.run(policies, given, send)
     if results:
@@ -96,9 +98,22 @@ def _is_used_up(tool: FunctionTool) -> bool:
     )
 
 
-def _stored(result: Any) -> Any:
+def _stored(result: Any, tool: FunctionTool) -> Any:
     """Text stays text, for a person who looks at the effect and for any other framework."""
     match result:
         case [Content(type="text", text=str(text)) as only] if only == Content.from_text(text):
-            return text
+            result = _returned(text, tool)
     return encoding.flatten(result, "The tool's result")
+
+
+def _returned(text: str, tool: FunctionTool) -> Any:
+    """The data that the framework has written as this text, which is what an `undo` wants."""
+    declared = getattr(tool.func, "__annotations__", {}).get("return")
+    if declared in (str, "str") or tool.result_parser or private.mcp_source(tool):
+        return text
+    with contextlib.suppress(ValueError):
+        data = json.loads(text)
+        is_data = declared is not None or isinstance(data, dict | list)
+        if is_data and FunctionTool.parse_result(data) == [Content.from_text(text)]:
+            return data
+    return text
