@@ -117,6 +117,26 @@ def test_a_later_tool_call_collects_a_child_by_its_id(desk):
     assert (desk.sent, sorted(asked(desk))) == (["pay"], ["Go"] * 3 + ["Pay"] * 2)
 
 
+def test_a_childs_result_is_the_same_live_and_on_replay(desk):
+    child, seen = cashier(desk, desk.effect("pay")), []
+
+    async def work() -> str:
+        seen.append(await (await current_run().start.aio(child, "Pay")).result.aio())
+        return await current_run().ask.aio("Go on?")
+
+    parent = desk.running(work)
+    completed(desk.agree(parent, desk.start(parent)))
+    live, replayed = seen
+    assert type(live) is type(replayed)
+    assert contents(live) == contents(replayed)
+
+
+def contents(output):
+    if hasattr(output, "raw_responses"):
+        return output.to_input_list(), output.raw_responses, output.context_wrapper.usage
+    return (output.to_dict(), output.raw_representation) if hasattr(output, "to_dict") else output
+
+
 @pytest.mark.parametrize("how", ["run", "stream", "start_sync"])
 def test_a_child_sees_the_context_of_its_parents_caller_and_nothing_set_since(desk, how):
     request, seen = contextvars.ContextVar("request"), []

@@ -209,6 +209,8 @@ class Offspring(Child):
                     why = f"Run {run.id!r} is still {run.status}. Ask again with resume."
                     raise RunTimeout(why, run) from None
             ending, attempt.brood.ended[kin.key] = attempt.brood.ended.get(kin.key), None
+            if ending and not kin.is_awaited and ending.run.status is RunStatus.COMPLETED:
+                ending = None  # a framework's live result holds more than a replay would get
             run, error = ending or (yield from self._read())
             if run.status in ENDED:
                 break
