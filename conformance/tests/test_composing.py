@@ -291,6 +291,17 @@ def test_a_run_that_fails_is_undone_with_its_children(desk):
     completed(desk.start(agent, text="Well?", run_id="r2"))
 
 
+def test_a_threads_next_run_hears_that_what_its_transcript_shows_was_undone(desk):
+    book, effects = booking(desk)
+    agent = desk.agent(book, effects=effects)
+    completed(desk.start(agent, use("book", what="car")))
+    desk.ledger.runs.undo("r1", by="ann")
+    completed(desk.start(agent, text="Well?", run_id="r2"))
+    completed(desk.start(agent, text="Thanks", run_id="r3"))
+    told = [sum("has since been undone" in one.text for one in shown) for shown in desk.requests]
+    assert told == [0, 0, 1, 0]
+
+
 @pytest.mark.parametrize("sync", [False, True])
 def test_a_tool_undoes_its_run_so_far_and_a_replay_sends_nothing_again(desk, sync):
     book, effects = booking(desk)

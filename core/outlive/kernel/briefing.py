@@ -1,4 +1,4 @@
-"""Showing the stored plan to a model that takes up an interrupted run.
+"""Showing the stored plan to a model that takes up an interrupted run, and what was undone.
 
 Some providers bind a reply's thinking to all that came before it. So the briefing is a message of
 its own, after those that the model has seen, and stays there in every later request of the run.
@@ -11,6 +11,7 @@ from typing import Any, Generic, TypeVar
 from outlive.base.flow import Flow
 from outlive.base.names import digest
 from outlive.kernel.attempt import Attempt
+from outlive.kernel.effects.telling import undone_lately
 from outlive.kernel.planning import Planner
 from outlive.runs.model import StepKind
 
@@ -33,7 +34,7 @@ class Briefings:
     def __init__(self, attempt: Attempt) -> None:
         self._attempt = attempt
         self._given: list[dict[str, Any]] = []
-        self._has_looked = attempt.number == 1
+        self._has_looked = attempt.number == 1 and attempt.row.position == 1
         self._text: str | None = None
         for number in itertools.count():
             if (found := attempt.recorded(f"briefing {number}")) is None:
@@ -41,16 +42,15 @@ class Briefings:
             self._given.append(found.value)
 
     def added(self, request: Sequence[T], items: Items[T]) -> Flow[list[T]]:
-        planner = Planner(self._attempt)
         if not self._has_looked:
-            self._text, self._has_looked = (yield from planner.briefing.flow()), True
+            self._text, self._has_looked = (yield from self._news()), True
         if not request or not (self._text or self._given):
             return list(request)
         anchors = _anchors(request, items)
         shown = {one["text"] for one in self._given if one["after"] in anchors}
         if self._text is not None and self._text not in shown:
             # The plan may have changed since, if the last one has been summarised away.
-            self._text = yield from planner.briefing.flow()
+            self._text = yield from self._news()
             if self._text not in shown:
                 key, new = (
                     f"briefing {len(self._given)}",
@@ -63,6 +63,11 @@ class Briefings:
             briefed.append(item)
             briefed += [items.message(one["text"]) for one in self._given if one["after"] == anchor]
         return briefed
+
+    def _news(self) -> Flow[str | None]:
+        undone = yield from undone_lately(self._attempt)
+        plan = yield from Planner(self._attempt).briefing.flow()
+        return "\n".join(filter(None, [undone, plan])) or None
 
 
 def _anchors(request: Sequence[T], items: Items[T]) -> list[str]:

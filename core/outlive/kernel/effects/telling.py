@@ -9,18 +9,19 @@ from sqlalchemy import bindparam, select
 
 from outlive import values
 from outlive.base import flow
+from outlive.base.flow import Flow
 from outlive.db import Query, Row, Store, Tx
 from outlive.db.records import Record
 from outlive.effects import states
 from outlive.effects.errors import IntentConflict, OutcomeUnknown
-from outlive.effects.model import Effect, EffectState
+from outlive.effects.model import Effect, EffectState, Undoing
 from outlive.effects.tables import calls, effects
 from outlive.kernel.attempt import Attempt
 from outlive.kernel.effects.call import Call
 from outlive.kernel.marks import Order, Trace
 from outlive.kernel.places import place_id, tool_call_key
 from outlive.runs import family, journal
-from outlive.runs.model import ENDED, Caller, StepKind
+from outlive.runs.model import ENDED, Caller, RunStatus, StepKind
 from outlive.runs.tables import run_key, runs, steps
 
 
@@ -153,6 +154,41 @@ async def effects_behind(
             found.effects.pop(besides.id, None)
     outcomes = map(_outcome, met.values())
     return " ".join(one.text for one in outcomes if one.truth is not Truth.NOT_RUN)
+
+
+_RECENT = 50
+"""How many of a thread's runs are searched for an undo, so that a long thread costs no more."""
+_earlier = runs.c.turn == bindparam("turn"), runs.c.position.between(bindparam("a"), bindparam("b"))
+_UNDONE_RUNS = Query(
+    select(runs.c.key).where(*_earlier, runs.c.undo.is_not(None)).order_by(runs.c.position)
+)
+_LAST_COMPLETED = Query(
+    select(runs.c.created_at)
+    .where(*_earlier, runs.c.status == RunStatus.COMPLETED)
+    .order_by(runs.c.position.desc())
+    .limit(1)
+)
+
+
+def undone_lately(attempt: Attempt) -> Flow[str | None]:
+    """The transcript still shows it as done. It is told until a run completes that has heard it."""
+    store, row = attempt.store, attempt.row
+    span = {"turn": row.turn, "a": row.position - _RECENT, "b": row.position - 1}
+
+    def read(tx: Tx) -> list[str]:
+        if not (undone := tx.all(_UNDONE_RUNS, **span)):
+            return []
+        since = max((last.created_at for last in tx.all(_LAST_COMPLETED, **span)), default=0)
+        tree = (run for one in undone for run in family.attached(tx, one.key))
+        return [
+            describe(states.view(store, effect))
+            for run in tree
+            for effect in tx.find(effects, run=run.key)
+            if effect.undoing == Undoing.DONE and effect.updated_at >= since
+        ]
+
+    told = (yield from store.read(read, single=True)) if row.position > 1 else []
+    return " ".join(["Earlier in this conversation:", *told]) if told else None
 
 
 async def _effects_met(
