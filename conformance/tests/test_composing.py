@@ -2,10 +2,12 @@
 
 import asyncio
 import contextvars
+import itertools
 from datetime import timedelta
 
 import pytest
 from desk import Desk, completed, failed, named, use
+from parents import PARENTS
 
 from outlive import EffectPolicy, Limit, current_run
 from outlive_conformance import harnesses
@@ -100,6 +102,39 @@ def test_one_slot_finishes_children_that_parallel_calls_start(desk, serves_both)
         work_off(desk.ledger, parent, *[child] * serves_both)
     assert completed(desk.ledger.runs.get("r1")).text.count("receipt for pay") == 3
     assert (desk.sent, sorted(asked(desk))) == (["pay"] * 3, ["Go"] * 2 + ["Pay"] * 6)
+
+
+@pytest.mark.parametrize("how", ["run", "stream", "as_completed", "run_sync", "start_sync"])
+@pytest.mark.parametrize(
+    ("framework", "build"),
+    [pytest.param(name, one, id=one.__name__) for name in PARENTS for one in PARENTS[name]],
+)
+def test_a_node_or_a_hook_waits_for_a_child(ledger, framework, build, how):
+    desk = Desk(framework, ledger)
+    child = cashier(desk, desk.effect("pay"), gated=["pay"])
+    delegate, mail, seen = calling(child, how), desk.effect("mail", approval=True), []
+
+    async def work():
+        seen.append(delegate() if how.endswith("sync") else await delegate())
+        return await mail()
+
+    parent = build(desk, work)
+    run = desk.start(parent)
+    assert (run.reason, [wait.tool for wait in run.waits]) == ("child", ["pay"]), run.error
+    completed(desk.agree(parent, desk.agree(parent, run)))
+    assert set(seen) == {ledger.runs.list(parent="r1")[0].text}
+    assert (desk.sent, asked(desk).count("Pay")) == (["pay", "mail"], 2)
+    assert asked(desk).count("Go") <= 1
+
+
+@pytest.mark.parametrize("how", ["run", "start_sync"])
+@pytest.mark.parametrize(("outer", "inner"), list(itertools.permutations(FRAMEWORKS, 2)))
+def test_a_child_may_be_of_another_framework(ledger, outer, inner, how):
+    desk, other = Desk(outer, ledger), Desk(inner, ledger)
+    parent = desk.agent(calling(cashier(other, other.effect("pay"), gated=["pay"]), how))
+    run = desk.agree(parent, desk.start(parent, use("delegate")))
+    assert "receipt for pay" in completed(run).text
+    assert (other.sent, asked(desk), asked(other)) == (["pay"], ["Go"] * 2, ["Pay"] * 2)
 
 
 def test_a_later_tool_call_collects_a_child_by_its_id(desk):
