@@ -6,7 +6,7 @@ import itertools
 from datetime import timedelta
 
 import pytest
-from desk import Desk, completed, failed, named, use
+from desk import JOB, Desk, completed, failed, named, use
 from parents import PARENTS
 
 from outlive import EffectPolicy, Limit, current_run
@@ -335,6 +335,32 @@ def test_a_threads_next_run_hears_that_what_its_transcript_shows_was_undone(desk
     completed(desk.start(agent, text="Thanks", run_id="r3"))
     told = [sum("has since been undone" in one.text for one in shown) for shown in desk.requests]
     assert told == [0, 0, 1, 0]
+
+
+def test_a_run_that_supersedes_another_begins_once_that_is_undone(desk):
+    book, effects = booking(desk)
+    settings = {"effects": effects, "undo_on": ["cancelled"], "on_waiting": "supersede"}
+    agent = desk.agent(book, desk.sender("pay"), gated=["pay"], **settings)
+    desk.start(agent, use("book", what="car"), use("pay"))
+    completed(desk.start(agent, use("book", what="car"), text="Again", run_id="r2"))
+    work_off(desk.ledger, agent)
+    assert desk.sent == ["book car", "cancel 1 of car-1", "book car"]
+
+
+def test_an_undo_may_call_the_agent_on_the_thread_that_it_undoes(ledger):
+    desk = Desk(JOB, ledger)
+
+    async def tell(effect):
+        await asyncio.wait_for(job.run("tell", thread="t1", user="ann"), 10)
+
+    pay = desk.effect("pay", undo=tell)
+
+    @ledger.job
+    async def job(text):
+        return text == "Go" and await pay()
+
+    completed(desk.start(job))
+    assert ledger.runs.undo("r1", by="ann").status == "completed"
 
 
 @pytest.mark.parametrize("sync", [False, True])

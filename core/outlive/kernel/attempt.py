@@ -94,6 +94,8 @@ class Attempt:
         self.brood = Brood()
         self.undo: Callable[[Attempt], Flow[Undo]] | None = None
         """Its program's."""
+        self.undone_before: list[bytes] = []
+        """The keys of its thread's recent runs that have an undo."""
         self.bounds = Bounds(claim.run)
         self.trail = Trail(claim)
         self.raised: dict[str, tuple[BaseException, Spot, Order]] = {}

@@ -34,7 +34,7 @@ class Briefings:
     def __init__(self, attempt: Attempt) -> None:
         self._attempt = attempt
         self._given: list[dict[str, Any]] = []
-        self._has_looked = attempt.number == 1 and attempt.row.position == 1
+        self._has_looked = attempt.number == 1 and not attempt.undone_before
         self._text: str | None = None
         for number in itertools.count():
             if (found := attempt.recorded(f"briefing {number}")) is None:

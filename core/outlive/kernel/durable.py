@@ -33,7 +33,7 @@ from outlive.kernel.program import Finished, Host, Options, Program, store_of
 from outlive.kernel.retrying import Retries
 from outlive.kernel.streaming import RunStream
 from outlive.kernel.tools import declare_tools
-from outlive.kernel.undo import undo_so_far
+from outlive.kernel.undo import finish_earlier, undo_so_far
 from outlive.runs.accepting import OnWaiting
 from outlive.runs.creating import Request
 from outlive.runs.limits import Limit
@@ -108,7 +108,7 @@ class Durable(ABC):
             self._refused_options,
             on_unknown == "report",
             _retries(settings, self._is_final),
-            self._execute,
+            self._attempt_run,
             self._load_output,
             Terms.of(
                 settings.get("limits", ()),
@@ -209,6 +209,10 @@ class Durable(ABC):
         self, input: Any = None, *, name: str, **when: Unpack[schedules.Timing]
     ) -> Schedule:
         return flow.run(self._schedule(input, name, when))
+
+    async def _attempt_run(self, attempt: Attempt, options: dict[str, Any]) -> Finished:
+        await finish_earlier(self._program.declared, attempt)
+        return await self._execute(attempt, options)
 
     def _store_for(self, tenant: str | None) -> Store:
         store = store_of(self.ledger)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
-from outlive.base import background
+from outlive.base import background, flow
 from outlive.base.flow import Flow, operation
 from outlive.base.names import check_name
 from outlive.db import Row, Store, Tx
@@ -19,7 +19,7 @@ from outlive.kernel.attempt import Attempt, current_attempt
 from outlive.kernel.driving import drive_undo
 from outlive.kernel.parenting import Offspring
 from outlive.kernel.program import Host, store_of
-from outlive.runs import turns
+from outlive.runs import family, turns
 from outlive.runs import undoing as asking
 from outlive.runs.api import Runs
 from outlive.runs.creating import Request
@@ -115,6 +115,21 @@ class UndoableEffects(Effects):
             return asking.ask(tx, row, served_with, {"effect": effect_id, "by": by}, is_through)
 
         return _carry_out(self._ledger, store, ask)
+
+
+async def finish_earlier(declared: Declared, attempt: Attempt) -> None:
+    """Before a thread's next run, which would otherwise count on what is about to be taken back."""
+    store, row = attempt.store, attempt.row
+
+    def read(tx: Tx) -> list[Row]:
+        found = asking.before(tx, row)
+        callers = {run.key for run in family.ancestors(tx, row)} if found else set()
+        return [earlier for earlier in found if earlier.undo not in callers]
+
+    for earlier in await flow.arun(store.read(read, single=True)) if row.position > 1 else ():
+        attempt.undone_before.append(earlier.key)
+        if earlier.status not in ENDED and earlier.version in declared.agents:
+            await drive_undo(declared, store, earlier.undo)
 
 
 def undo_so_far(declared: Declared, attempt: Attempt) -> Flow[Undo]:

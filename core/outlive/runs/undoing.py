@@ -4,7 +4,9 @@ import itertools
 from collections.abc import Callable
 from typing import TypeAlias
 
-from outlive.db import Row, Tx
+from sqlalchemy import bindparam, select
+
+from outlive.db import Query, Row, Tx
 from outlive.runs.creating import Request, create_alone
 from outlive.runs.model import ENDED, RunStatus
 from outlive.runs.tables import run_key, runs
@@ -14,6 +16,22 @@ AGENT = "outlive.undo"
 
 IsThrough: TypeAlias = Callable[[Row], bool]
 """Whether a completed undo has left nothing that another could take back."""
+
+_RECENT = 50
+"""How many of a thread's runs are searched for an undo, so that a long thread costs no more."""
+_undo = runs.alias("undo")
+_BEFORE = Query(
+    select(runs.c.key, runs.c.undo, _undo.c.status, _undo.c.version)
+    .join(_undo, _undo.c.key == runs.c.undo)
+    .where(runs.c.turn == bindparam("turn"))
+    .where(runs.c.position.between(bindparam("first"), bindparam("last")))
+    .order_by(runs.c.position)
+)
+
+
+def before(tx: Tx, run: Row) -> list[Row]:
+    """Its thread's recent runs that have an undo, with that undo's `status` and `version`."""
+    return tx.all(_BEFORE, turn=run.turn, first=run.position - _RECENT, last=run.position - 1)
 
 
 def _never(_: Row) -> bool:

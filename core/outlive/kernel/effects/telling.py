@@ -156,30 +156,18 @@ async def effects_behind(
     return " ".join(one.text for one in outcomes if one.truth is not Truth.NOT_RUN)
 
 
-_RECENT = 50
-"""How many of a thread's runs are searched for an undo, so that a long thread costs no more."""
-_earlier = runs.c.turn == bindparam("turn"), runs.c.position.between(bindparam("a"), bindparam("b"))
-_UNDONE_RUNS = Query(
-    select(runs.c.key).where(*_earlier, runs.c.undo.is_not(None)).order_by(runs.c.position)
-)
-_LAST_COMPLETED = Query(
-    select(runs.c.created_at)
-    .where(*_earlier, runs.c.status == RunStatus.COMPLETED)
-    .order_by(runs.c.position.desc())
-    .limit(1)
-)
-
-
 def undone_lately(attempt: Attempt) -> Flow[str | None]:
     """The transcript still shows it as done. It is told until a run completes that has heard it."""
     store, row = attempt.store, attempt.row
-    span = {"turn": row.turn, "a": row.position - _RECENT, "b": row.position - 1}
 
     def read(tx: Tx) -> list[str]:
-        if not (undone := tx.all(_UNDONE_RUNS, **span)):
-            return []
-        since = max((last.created_at for last in tx.all(_LAST_COMPLETED, **span)), default=0)
-        tree = (run for one in undone for run in family.attached(tx, one.key))
+        completed = select(runs.c.created_at).where(
+            runs.c.turn == row.turn,
+            runs.c.position < row.position,
+            runs.c.status == RunStatus.COMPLETED,
+        )
+        since = tx.scalar(completed.order_by(runs.c.position.desc()).limit(1)) or 0
+        tree = (run for key in attempt.undone_before for run in family.attached(tx, key))
         return [
             describe(states.view(store, effect))
             for run in tree
@@ -187,7 +175,7 @@ def undone_lately(attempt: Attempt) -> Flow[str | None]:
             if effect.undoing == Undoing.DONE and effect.updated_at >= since
         ]
 
-    told = (yield from store.read(read, single=True)) if row.position > 1 else []
+    told = (yield from store.read(read)) if attempt.undone_before else []
     return " ".join(["Earlier in this conversation:", *told]) if told else None
 
 
