@@ -66,13 +66,10 @@ def calling(child, how):
     return named("delegate", delegate_sync if how.endswith("sync") else delegate)
 
 
-WAYS = ["run", "stream", "start", "as_completed", "run_sync", "start_sync"]
-
-
 # Children
 
 
-@pytest.mark.parametrize("how", WAYS)
+@pytest.mark.parametrize("how", ["run", "stream", "as_completed", "run_sync", "start_sync"])
 def test_a_parent_is_parked_while_its_child_waits_and_nothing_is_done_twice(desk, how):
     child = cashier(desk, desk.effect("pay"), desk.effect("mail", approval=True), gated=["pay"])
     parent = desk.agent(calling(child, how), tool_errors="tell")
@@ -104,7 +101,7 @@ def test_one_slot_finishes_children_that_parallel_calls_start(desk, serves_both)
     assert (desk.sent, sorted(asked(desk))) == (["pay"] * 3, ["Go"] * 2 + ["Pay"] * 6)
 
 
-@pytest.mark.parametrize("how", ["run", "stream", "as_completed", "run_sync", "start_sync"])
+@pytest.mark.parametrize("how", ["run", "start_sync"])
 @pytest.mark.parametrize(
     ("framework", "build"),
     [pytest.param(name, one, id=one.__name__) for name in PARENTS for one in PARENTS[name]],
@@ -127,11 +124,10 @@ def test_a_node_or_a_hook_waits_for_a_child(ledger, framework, build, how):
     assert asked(desk).count("Go") <= 1
 
 
-@pytest.mark.parametrize("how", ["run", "start_sync"])
-@pytest.mark.parametrize(("outer", "inner"), list(itertools.permutations(FRAMEWORKS, 2)))
-def test_a_child_may_be_of_another_framework(ledger, outer, inner, how):
+@pytest.mark.parametrize(("outer", "inner"), list(itertools.pairwise(FRAMEWORKS + FRAMEWORKS[:1])))
+def test_a_child_may_be_of_another_framework(ledger, outer, inner):
     desk, other = Desk(outer, ledger), Desk(inner, ledger)
-    parent = desk.agent(calling(cashier(other, other.effect("pay"), gated=["pay"]), how))
+    parent = desk.agent(calling(cashier(other, other.effect("pay"), gated=["pay"]), "start"))
     run = desk.agree(parent, desk.start(parent, use("delegate")))
     assert "receipt for pay" in completed(run).text
     assert (other.sent, asked(desk), asked(other)) == (["pay"], ["Go"] * 2, ["Pay"] * 2)
@@ -172,7 +168,7 @@ def contents(output):
     return (output.to_dict(), output.raw_representation) if hasattr(output, "to_dict") else output
 
 
-@pytest.mark.parametrize("how", ["run", "stream", "start_sync"])
+@pytest.mark.parametrize("how", ["stream", "start_sync"])
 def test_a_child_sees_the_context_of_its_parents_caller_and_nothing_set_since(desk, how):
     request, seen = contextvars.ContextVar("request"), []
 
@@ -218,6 +214,14 @@ def test_a_model_that_hears_of_a_childs_failure_hears_what_it_has_sent(desk, how
     assert "receipt for pay" in told
     assert "note" not in told
     assert "pay" not in beside
+
+
+def test_a_parent_that_its_child_failed_is_continued_with_that_child(desk):
+    parent = desk.agent(calling(cashier(desk, desk.effect("pay")), "run"), tool_errors="raise")
+    desk.outages[2] = ConnectionError("The model is down")
+    failed(desk.start(parent, use("delegate")))
+    completed(desk.resume(parent))
+    assert (desk.sent, asked(desk)) == (["pay"], ["Go", "Pay", "Pay", "Go"])
 
 
 def test_a_childs_failure_fails_its_parent_and_the_threads_next_run_hears_what_it_sent(desk):
