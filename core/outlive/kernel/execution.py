@@ -49,7 +49,7 @@ def outside_any_run() -> contextvars.Context:
     Frameworks and adapters keep the current call, graph and trace in context variables. A worker
     that executed the new run would have none of them.
     """
-    outer = (attempt := current_attempt()) and attempt.surroundings
+    outer = attempt.surroundings if (attempt := current_attempt()) else None
     context = contextvars.copy_context() if outer is None else outer.copy()
     context.run(current_fence.set, None)
     context.run(sending.set, None)
