@@ -199,7 +199,7 @@ async def test_what_never_reaches_a_guarded_function_is_no_effect(world, book, r
             '{"refunded": 5',
             "Error: Functio",
         ]
-    assert [effect.result for effect in book.effects.list()] == ['{"refunded": 5}'] * 2
+    assert [effect.result for effect in book.effects.list()] == [{"refunded": 5}] * 2
 
 
 @pytest.mark.slow
