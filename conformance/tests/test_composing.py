@@ -169,7 +169,7 @@ def contents(output):
 
 
 @pytest.mark.parametrize("how", ["stream", "start_sync"])
-def test_a_child_sees_the_context_of_its_parents_caller_and_nothing_set_since(desk, how):
+def test_a_child_sees_the_applications_context_and_nothing_of_its_parents_framework(desk, how):
     request, seen = contextvars.ContextVar("request"), []
 
     child = desk.ledger.job(lambda _: seen.append(contextvars.copy_context()), name="child")

@@ -1,4 +1,5 @@
 import asyncio
+import contextvars
 import itertools
 import threading
 from datetime import timedelta
@@ -74,6 +75,15 @@ def test_a_child_starts_once_and_has_its_parents_tenant_user_and_priority(ledger
     assert [(c.id, c.parent, c.user, c.priority) for c in children] == [
         (id, "p", "ann", 3) for id in ids
     ]
+
+
+def test_a_child_that_is_called_sees_the_applications_context_variables(sqlite_ledger):
+    locale = contextvars.ContextVar("locale")
+    child = sqlite_ledger.job(lambda: locale.get(), name="child")
+    parent = sqlite_ledger.job(
+        lambda: (locale.set("de"), child.run_sync().output)[1], name="parent"
+    )
+    assert parent.run_sync().output == "de"
 
 
 def test_started_children_run_side_by_side_with_no_worker(ledger):

@@ -33,6 +33,8 @@ def _marks_injection(annotation: Any) -> bool:
 
 
 class Hooks(FrameworkHooks):
+    built_on = ("langgraph", "langchain", "langsmith")
+
     def injects(self, name: str, annotation: Any, value: Any) -> bool:
         if isinstance(value, _loaded(*_INJECTED_VALUES)) or _marks_injection(annotation):
             return True

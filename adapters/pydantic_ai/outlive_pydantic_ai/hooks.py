@@ -8,6 +8,8 @@ from outlive.adapter import FrameworkHooks
 
 
 class _Hooks(FrameworkHooks):
+    built_on = ("anyio", "sniffio")
+
     def injects(self, name: str, annotation: Any, value: Any) -> bool:
         return isinstance(value, RunContext)
 

@@ -93,10 +93,11 @@ def tell_original(tx: Tx, undo: Row, by: str | None) -> None:
     undoing, why = _UNDOING.get(undo.state, (Undoing.BEGUN, "being undone"))
     original = tx.get(effects, key=undo.undoes, lock=True)
     if original.undoing != undoing:
-        # Only a declared intent can be called for again. Its old callers find it by their links.
-        frees = undoing is Undoing.DONE and original.turn is None
-        intent_key = None if frees else original.intent_key
-        note(tx, original, why, by=by, undoing=undoing, intent_key=intent_key)
+        columns: dict[str, Any] = {"undoing": undoing}
+        if undoing is Undoing.DONE:
+            # Only a declared intent can be called for again. Old callers find it by their links.
+            columns.update(updated_at=tx.now, intent_key=original.turn and original.intent_key)
+        note(tx, original, why, by=by, **columns)
 
 
 def _wake_blocked_runs(tx: Tx, row: Row) -> None:

@@ -12,7 +12,7 @@ from outlive.db import Row, Store, Tx, leases
 from outlive.db.store import current_fence
 from outlive.effects.policy import backoff
 from outlive.errors import DatabaseError, LeaseLost, UnreadableValue, UnstorableValue, UsageError
-from outlive.kernel import holding
+from outlive.kernel import frameworks, holding
 from outlive.kernel.attempt import Attempt, current_attempt
 from outlive.kernel.current import CurrentRun
 from outlive.kernel.effects.current import sending
@@ -44,13 +44,17 @@ class Ending(NamedTuple):
 
 
 def outside_any_run() -> contextvars.Context:
-    """The caller's context as it was before its run began: a run that it starts is no part of that.
+    """The caller's context, less its run: a run that it starts is no part of that.
 
-    Frameworks and adapters keep the current call, graph and trace in context variables. A worker
-    that executed the new run would have none of them.
+    Frameworks and adapters keep the current call, graph and trace in context variables, so theirs
+    are as they were before the run began. The application's own are passed on.
     """
-    outer = attempt.surroundings if (attempt := current_attempt()) else None
-    context = contextvars.copy_context() if outer is None else outer.copy()
+    context = now = contextvars.copy_context()
+    if (attempt := current_attempt()) is not None and attempt.surroundings is not None:
+        context, theirs = attempt.surroundings.copy(), frameworks.context_variables()
+        for variable, value in now.items():
+            if variable not in theirs:
+                context.run(variable.set, value)
     context.run(current_fence.set, None)
     context.run(sending.set, None)
     return context

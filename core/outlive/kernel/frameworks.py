@@ -8,6 +8,7 @@ import functools
 import sys
 import traceback
 from collections.abc import Mapping
+from contextvars import ContextVar
 from importlib import metadata
 from typing import Any
 
@@ -35,6 +36,9 @@ class ContextWatch:
 
 
 class FrameworkHooks:
+    built_on: tuple[str, ...] = ()
+    """Other packages in whose context variables the framework keeps the current call."""
+
     def injects(self, name: str, annotation: Any, value: Any) -> bool:
         """Whether the framework, not the model, supplies this parameter."""
         return False
@@ -72,6 +76,22 @@ def _load(name: str) -> FrameworkHooks:
 
 def active() -> list[FrameworkHooks]:
     return [_load(entry.name) for entry in _offered() if entry.name in sys.modules]
+
+
+def context_variables() -> frozenset[ContextVar[Any]]:
+    """Those of Outlive, of its adapters, and of the frameworks that have been imported."""
+    return _context_variables(len(sys.modules))
+
+
+@functools.lru_cache(maxsize=1)
+def _context_variables(_: int) -> frozenset[ContextVar[Any]]:
+    packages = {"outlive", *(entry.name for entry in _offered())}
+    packages.update(entry.module.partition(".")[0] for entry in _offered())
+    packages.update(name for hooks in active() for name in hooks.built_on)
+    prefixes = tuple(f"{package}." for package in packages)
+    loaded = [one for name, one in sys.modules.copy().items() if f"{name}.".startswith(prefixes)]
+    held = (value for one in loaded for value in list(getattr(one, "__dict__", {}).values()))
+    return frozenset(value for value in held if type(value) is ContextVar)
 
 
 def with_advice(text: str) -> str:

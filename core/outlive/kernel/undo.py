@@ -126,7 +126,8 @@ async def finish_earlier(declared: Declared, attempt: Attempt) -> None:
         callers = {run.key for run in family.ancestors(tx, row)} if found else set()
         return [earlier for earlier in found if earlier.undo not in callers]
 
-    for earlier in await flow.arun(store.read(read, single=True)) if row.position > 1 else ():
+    may_have_any = row.position > 1 and declared.undoable()
+    for earlier in await flow.arun(store.read(read, single=True)) if may_have_any else ():
         attempt.undone_before.append(earlier.key)
         if earlier.status not in ENDED and earlier.version in declared.agents:
             await drive_undo(declared, store, earlier.undo)
