@@ -9,8 +9,8 @@ import inspect
 import sys
 import traceback
 import types
-from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, Literal
@@ -57,6 +57,12 @@ class Agent:
     memory: bool = False
     waits: bool = False
     """It also has the tools `await_parcel` and `sleep`."""
+    undo: bool = False
+    """A refund has an undo, which is settled in the same way."""
+    equip: "Callable[[App], Sequence[Callable[..., Any]]] | None" = None
+    """An importable function that returns more tools. It may also declare handlers."""
+    delegates: bool = False
+    """There is also `app.clerk`, which has the same tools and none of the `settings`."""
     policy: Mapping[str, Any] = field(default_factory=dict)
     """More options for `@ledger.effect`."""
     settings: Mapping[str, Any] = field(default_factory=dict)
@@ -96,6 +102,7 @@ def sleep(hours: int) -> str:
 class App:
     ledger: Ledger
     durable: Durable
+    clerk: Durable
 
     def __init__(self, harness: Harness, brief: Brief, client: Client) -> None:
         self.harness, self.brief, self.client = harness, brief, client
@@ -109,6 +116,8 @@ class App:
         tools = [self._refund_tool()]
         if agent.waits:
             tools += [await_parcel, sleep]
+        if agent.equip:
+            tools += agent.equip(self)
         blueprint = Blueprint(
             "support",
             self.client.ask_model,
@@ -119,9 +128,28 @@ class App:
         )
         if brief.url is not None:
             self.durable = self.harness.durable(blueprint, self.ledger, **agent.settings)
+            if agent.delegates:
+                self.clerk = self.harness.durable(replace(blueprint, name="clerk"), self.ledger)
         else:
             opening = self.harness.native(blueprint, brief.backend, brief.folder)
             self.native = await stack.enter_async_context(opening)
+
+    @property
+    def agents(self) -> list[Durable]:
+        return [self.durable, self.clerk] if self.brief.agent.delegates else [self.durable]
+
+    def settling(self) -> dict[str, Any]:
+        """The options of `@ledger.effect` that settle an unknown request to the bank."""
+        client = self.client
+
+        def find_refund(effect: Effect) -> Applied | NotApplied:
+            found = client.request("find", key=effect.key)
+            return Applied(found) if found else NotApplied()
+
+        if self.brief.agent.settle == "reconcile":
+            # The service drops a dead process's requests, so none can still be on its way.
+            return {"reconcile": find_refund, "settle_after": 0}
+        return {"idempotent_for": 86400} if self.brief.agent.settle == "keys" else {}
 
     def _refund_tool(self) -> Callable[..., Any]:
         agent, client, guarded = self.brief.agent, self.client, self.brief.url is not None
@@ -138,18 +166,16 @@ class App:
                     raise WaitFor(PARCEL) from None
                 raise
 
-        def find_refund(effect: Effect) -> Applied | NotApplied:
-            found = client.request("find", key=effect.key)
-            return Applied(found) if found else NotApplied()
+        def reverse(effect: Effect) -> None:
+            order, cents = f"undo {effect.args['order_id']}", -effect.args["cents"]
+            receipt, key = effect.result["receipt"], current_effect().key
+            client.request("refund", order_id=order, cents=cents, note=receipt, key=key)
 
-        options: dict[str, Any] = {"approval": agent.approval == "effect"}
+        options: dict[str, Any] = {"approval": agent.approval == "effect", **self.settling()}
         if agent.intent:
             options.update(intent="refund:{order_id}", may_differ=["note"])
-        if agent.settle == "reconcile":
-            # The service drops a dead process's requests, so none can still be on its way.
-            options.update(reconcile=find_refund, settle_after=0)
-        elif agent.settle == "keys":
-            options.update(idempotent_for=86400)
+        if agent.undo:
+            options.update(undo=self.ledger.effect(**self.settling())(reverse))
         return self.ledger.effect(**{**options, **agent.policy})(refund) if guarded else refund
 
 
@@ -264,7 +290,12 @@ async def schedule(app: App, message: Envelope, **when: Any) -> None:
 
 
 async def work(app: App, *, until_idle: bool = True, **options: Any) -> None:
-    await app.ledger.worker(app.durable, **options).run(until_idle=until_idle)
+    await app.ledger.worker(*app.agents, **options).run(until_idle=until_idle)
+
+
+async def work_alone(app: App) -> None:
+    """One run at a time, so that a worker with a short lease is never its own rival."""
+    await work(app, concurrency=1, poll=0.1)
 
 
 def work_as_command(app: App, **options: Any) -> None:
@@ -276,7 +307,7 @@ def work_as_command(app: App, **options: Any) -> None:
 
 async def leave_to_worker(app: App, message: Envelope) -> Outcome:
     """Nobody names the run to the worker. It takes one at a time, so never its own twice."""
-    await work(app, concurrency=1, poll=0.1)
+    await work_alone(app)
     return outcome_of(await app.ledger.scoped(message.tenant).runs.get.aio(message.run_id))
 
 

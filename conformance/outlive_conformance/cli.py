@@ -23,8 +23,9 @@ def conformance(
     framework: Annotated[
         Names,
         typer.Option(
-            help="adk, openai-agents, langgraph, or your harness as module:Class. Repeat it for "
-            "several. By default all that are installed."
+            help="adk, openai-agents, langgraph, agent-framework, pydantic-ai, job, or your "
+            "harness as module:Class. Repeat it for several. By default job, and all that are "
+            "installed."
         ),
     ] = None,
     url: Annotated[
@@ -65,6 +66,7 @@ def conformance(
 ) -> None:
     """Kill real agents mid-run, recover them, and check Outlive's promises."""
     from outlive_conformance import harnesses
+    from outlive_conformance.jobs import JOB
     from outlive_conformance.progress import progress
     from outlive_conformance.report import Report
     from outlive_conformance.scenario import CONTROLS, Case, Cell, everything
@@ -81,8 +83,9 @@ def conformance(
             raise UsageError(f"{path} cannot be written. Name another file.")
     if sample != 1 and not sweep:
         raise UsageError("--sample is a share of a sweep. Add --sweep.")
-    frameworks = list(dict.fromkeys(map(harnesses.check, framework or harnesses.installed())))
-    if not frameworks:
+    named = dict.fromkeys(framework or [*harnesses.installed(), JOB])
+    frameworks = [name if name == JOB else harnesses.check(name) for name in named]
+    if not framework and frameworks == [JOB]:
         raise UsageError(f"No framework is installed. Run: {install_command('all')}")
     backends = [*(CONTROLS if controls else ()), *(backend or _ledgers(url or []))]
     backends = list(dict.fromkeys(backends))
@@ -139,11 +142,12 @@ def _ledgers(urls: list[str]) -> Iterator[str]:
 
 def _check_backends(frameworks: list[str], backends: list[str]) -> None:
     from outlive_conformance import harnesses
+    from outlive_conformance.jobs import JOB
     from outlive_conformance.scenario import CONTROLS, LEDGERS
 
     known = (*LEDGERS, *CONTROLS)
     for name in backends:
-        if name not in known and set(frameworks) <= harnesses.KNOWN.keys():
+        if name not in known and set(frameworks) <= {*harnesses.KNOWN, JOB}:
             raise UsageError(f"There is no backend {name!r}. There are: {', '.join(known)}.")
     if "stock" in backends and not all(map(harnesses.has_stock, frameworks)):
         raise UsageError(f"A stock backend is missing. Run: {install_command('demo')}")

@@ -21,6 +21,7 @@ from typing import Any, NoReturn
 from outlive import UsageError
 from outlive_conformance import child, harnesses, probes
 from outlive_conformance.child import Brief
+from outlive_conformance.jobs import JOB, Jobs
 from outlive_conformance.points import PATIENCE
 from outlive_conformance.protocol import Envelope, Harness
 from outlive_conformance.scenario import everything
@@ -83,7 +84,7 @@ def _serve(framework: str, link: Connection, children: set[int]) -> None:
     gc.disable()  # imports make little garbage, and collecting it takes a third of their time
     everything()  # or each child would import the module of each command that it is given
     try:
-        harness = harnesses.load(framework)
+        harness = Jobs() if framework == JOB else harnesses.load(framework)
     except Exception as error:
         traceback.print_exc(limit=-1)
         harness = UsageError(f"The harness {framework} did not load: {error!r}")

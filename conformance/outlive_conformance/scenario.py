@@ -4,10 +4,11 @@ import importlib
 import pkgutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Self, TypeVar
+from typing import Any, Literal, Self, TypeVar
 
 from outlive import UsageError
 from outlive_conformance import scenarios
+from outlive_conformance.jobs import JOB
 from outlive_conformance.points import Point
 
 F = TypeVar("F", bound=Callable[..., None])
@@ -27,6 +28,10 @@ class Scenario:
     native: bool
     fault: bool
     stops_server: bool
+    jobs: Literal["fixed", "swept"] | None
+
+    def sweep_on(self, framework: str) -> bool | str:
+        return self.jobs == "swept" if framework == JOB else self.sweep
 
     @property
     def claim(self) -> str:
@@ -86,6 +91,7 @@ def scenario(
     native: bool = False,
     fault: bool = False,
     stops_server: bool = False,
+    jobs: Literal["fixed", "swept"] | None = None,
 ) -> Callable[[F], F]:
     """Register `play(stage, **variant)` under its own name. Its docstring is what it shows.
 
@@ -95,10 +101,11 @@ def scenario(
         kills: The crash points of the fixed cases, for all variants or for each. Each must be
             reached. An empty string stands for a case with no kill.
         sweep: It recovers from a kill at any point, so a sweep tries them all. Or the one kind of
-            point to try, such as "before-commit".
+            point to try, such as "before-commit" or "after".
         native: It needs no ledger, so it also runs on the controls.
         fault: It is about a fault other than a kill. On PostgreSQL it gets the suite's own server.
         stops_server: It gets one that no other case is using.
+        jobs: It also runs with plain jobs for agents: its fixed cases, or every point of a sweep.
     """
     named = variants or {"plain": {}}
     fixed = kills if isinstance(kills, Mapping) else dict.fromkeys(named, kills or [""])
@@ -106,7 +113,7 @@ def scenario(
     def register(play: F) -> F:
         name = play.__name__.replace("_", "-")
         _registered[name] = Scenario(
-            name, promises, play, named, fixed, sweep, native, fault, stops_server
+            name, promises, play, named, fixed, sweep, native, fault, stops_server, jobs
         )
         return play
 

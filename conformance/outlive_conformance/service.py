@@ -77,6 +77,8 @@ class Service:
         self.events: list[Event] = []
         self.hooks: list[Callable[[Event], None]] = []
         """Called before an event is logged. One may block, kill, or raise `ServiceError`."""
+        self.seen: list[Any] = []
+        """What the agents' code says that it has seen. Saying so is no crash point."""
         self.dead: set[int] = set()
         self.changed = threading.Condition()
         """Guards all of the above, and is notified of each event and death."""
@@ -116,6 +118,9 @@ class Service:
         if op == "find":
             with self.changed:
                 return self.bank.find(body["key"])
+        if op == "saw":
+            with self.changed:
+                return self.seen.append(body["what"])
         if op == "commit":
             writes = tuple(body["writes"])
             ours = any(" outlive_" in write for write in writes)

@@ -23,6 +23,7 @@ from outlive.db.location import PostgresServer, SqliteFile, locate
 from outlive_conformance import harnesses, postgres
 from outlive_conformance.child import Agent
 from outlive_conformance.databases import Files, Schemas, Sites
+from outlive_conformance.jobs import JOB
 from outlive_conformance.nursery import Nursery
 from outlive_conformance.points import Point, points_of
 from outlive_conformance.protocol import NotApplicable
@@ -66,8 +67,8 @@ def cells(
     backends: Iterable[str] = LEDGERS,
     scenarios: Iterable[str] | None = None,
 ) -> list[Cell]:
-    """By default every scenario, on every installed framework and both databases."""
-    frameworks = list(harnesses.installed() if frameworks is None else frameworks)
+    """By default every scenario, on every installed framework and as jobs, on both databases."""
+    frameworks = list([*harnesses.installed(), JOB] if frameworks is None else frameworks)
     backends = list(backends)
     return [
         Cell(find(name).name, framework, backend)
@@ -203,6 +204,8 @@ class Suite:
         scenario = find(case.scenario)
         if cell.backend not in LEDGERS and not scenario.native:
             return Result(cell, case, "not applicable", ("It needs a ledger.",))
+        if cell.framework == JOB and not (scenario.jobs and cell.backend in LEDGERS):
+            return Result(cell, case, "not applicable", ("It needs an agent framework.",))
         try:
             sites = self._sites_for(scenario, cell.backend)
         except Missing as reason:
@@ -249,7 +252,7 @@ class Suite:
             cell, cases = (item, item.cases()) if isinstance(item, Cell) else (item[0], item[1:])
             for case in cases:
                 submit(cell, case, False)
-            if sweep and cell.backend in LEDGERS and find(cell.scenario).sweep:
+            if sweep and cell.backend in LEDGERS and find(cell.scenario).sweep_on(cell.framework):
                 for variant in find(cell.scenario).variants:
                     submit(cell, Case(cell.scenario, variant), True)
         try:
@@ -304,8 +307,8 @@ def _further(result: Result, seed: int, sample: float) -> list[Case]:
     case, points = result.case, list(result.next_points)
     dice = random.Random(f"{seed} {result.cell} {case}")
     if not case.kills:
-        if isinstance(kind := find(case.scenario).sweep, str):
-            points = [point for point in points if f"{point.when}-{point.what}" == kind]
+        if isinstance(kind := find(case.scenario).sweep_on(result.cell.framework), str):
+            points = [point for point in points if str(point).startswith(f"{kind}-")]
         chosen = [point for point in points if dice.random() < sample]
     elif result.kills == len(case.kills) == 1 and points and dice.random() < _SECOND_KILLS:
         chosen = [dice.choice(points)]
