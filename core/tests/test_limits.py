@@ -179,6 +179,15 @@ async def test_no_more_start_in_a_period_than_the_limit_and_continuing_is_free(l
     assert await after(3600) == {"ann": 5, "bob": 1}
 
 
+async def test_a_worker_with_a_long_lease_is_idle_while_a_period_has_no_start_left(url, sent):
+    with Ledger(url, lease=600) as ledger:
+        job = ledger.job(sent.append, name="job", limits=[Limit(starts=1, every=86400)])
+        for n in range(2):
+            await job.enqueue(n)
+        await asyncio.wait_for(work_off(ledger, job, concurrency=1), 30)
+    assert sent == [0]
+
+
 @pytest.mark.parametrize("limits", [[], [Limit(starts=9, every=3600)]], ids=["gone", "raised"])
 async def test_held_runs_go_on_after_a_deploy_has_eased_the_limit(ledger, sent, age, limits):
     old = ledger.job(sent.append, name="job", limits=[Limit(starts=1, every=3600)])

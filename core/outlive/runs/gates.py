@@ -22,7 +22,7 @@ from outlive.runs.tables import IS_READY, gates, runs, slots, starts
 from outlive.runs.views import view
 
 RECHECK = 1.0
-_LONGEST_HOLD = 60  # a deploy may raise the limit, so even a long period is looked at again
+LONGEST_HOLD = 60  # a deploy may raise the limit, so even a long period is looked at again
 _AT_ONCE = 16
 _WINDOW = 500
 
@@ -149,7 +149,7 @@ def _started(tx: Tx, run: Row, bucket: Bucket) -> tuple[int, int, float]:
 
 
 def _hold(tx: Tx, run: Row, bucket: Bucket, opens_at: float) -> None:
-    check_at = min(opens_at, tx.now + _LONGEST_HOLD)
+    check_at = min(opens_at, tx.now + LONGEST_HOLD)
     tx.insert(gates, "update", bucket=bucket.key, agent=run.agent, check_at=check_at)
     tx.change(runs, run, held=bucket.key, due_at=None, ready=None, rank=run.rank or 0)
     if run.held is None and not callable(bucket.rule.per):

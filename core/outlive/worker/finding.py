@@ -110,6 +110,8 @@ def take(
 
 def any_held(tx: Tx, duties: Duties, horizon: float) -> bool:
     """Whether a limit holds a run back that is to ask again within `horizon` seconds."""
+    # However far off its room is, it asks again within the longest hold, which a lease may exceed.
+    horizon = min(horizon, gates.LONGEST_HOLD / 2)
     for gate in tx.all(
         gates.due({duty.program.name for duty in duties.values()}, tx.now + horizon)
     ):
