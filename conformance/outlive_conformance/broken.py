@@ -3,24 +3,32 @@
 import dataclasses
 import secrets
 import time
+from collections import Counter
 from typing import Any
 from unittest.mock import patch
 
 from outlive import values
-from outlive.base.names import digest
+from outlive.base import background, flow
+from outlive.base.names import digest, new_id
 from outlive.db import Row, Tx, backend
 from outlive.effects import states
 from outlive.effects.model import EffectState
 from outlive.effects.tables import effects
+from outlive.kernel import child, children, durable, holding, parenting, undoing, vigil
 from outlive.kernel.attempt import Attempt
-from outlive.kernel.effects import guard, outcomes, sending
+from outlive.kernel.effects import guard, outcomes, sending, taking_back
 from outlive.kernel.effects.call import Call
+from outlive.kernel.execution import Execution
 from outlive.kernel.program import Program
 from outlive.kernel.trail import Trail
+from outlive.notices import posting
 from outlive.retention import tombstones
-from outlive.runs import journal
+from outlive.runs import gates, journal, turns
 from outlive.runs.api import Following
 from outlive.runs.tables import runs
+from outlive.schedules import api as scheduling
+from outlive.schedules.tables import schedules
+from outlive.usage import budgets
 from outlive.waits import signals
 from outlive.waits.asking import Question
 
@@ -170,3 +178,144 @@ def any_version_is_served() -> None:
 def any_build_may_write() -> None:
     """The oldest build that the database admits is not heeded."""
     _replace(backend, "BUILD", float("inf"))
+
+
+def children_start_anew() -> None:
+    """A replay does not know the child that it started before."""
+    place_run = children.place_run
+
+    def forget(store: Any, agent: str, run_id: str | None, *args: Any, **kwargs: Any) -> Any:
+        return place_run(store, agent, run_id or new_id(), *args, **kwargs)
+
+    _replace(durable, "place_run", forget)
+    _replace(holding, "hold", lambda *_, **__: iter(()))  # or the run would stop as diverged
+
+
+def order_is_not_recorded() -> None:
+    """`as_completed` asks the children themselves on every replay."""
+    _replace(child, "recorded", lambda entry, work, codec: work)
+
+
+def parents_do_not_park() -> None:
+    """An awaited child that waits is handed to its parent as it is."""
+
+    def as_called(self: parenting.Offspring, timeout: float | None) -> Any:
+        waiter = yield from parenting._waiter(self._attempt, [self._kin])
+        yield from background.awaiting(lambda: vigil.next_of(self._attempt, waiter))
+        return (yield from self._read())[0]
+
+    _replace(parenting.Offspring, "as_called", as_called)
+
+
+def cancelling_stops_at_the_parent() -> None:
+    """A run is cancelled without its descendants."""
+    lock_tree = turns.lock_tree
+    _replace(turns, "lock_tree", lambda tx, run: lock_tree(tx, run)[:1])
+
+
+def undone_oldest_first() -> None:
+    """Effects are taken back in the order in which they were sent."""
+    subjects = undoing.subjects
+    _replace(undoing, "subjects", lambda *args: subjects(*args)[::-1])
+
+
+def unknown_is_not_undone() -> None:
+    """An undo passes over an effect that did not report back."""
+
+    def as_it_is(attempt: Attempt, policy: Any, key: bytes) -> Any:
+        return attempt.store.read(lambda tx: tx.get(effects, key=key))
+
+    _replace(taking_back, "_settled", as_it_is)
+
+
+def undone_is_free_to_its_replay() -> None:
+    """A replay looks its effect up by the intent alone, which the undo has freed."""
+    _replace(Call, "may_be_replayed", False)
+
+
+def undone_runs_go_on() -> None:
+    """A failed run is retried although it has been undone."""
+    retry = turns.retry
+
+    def regardless(tx: Tx, store: Any, run: Row, *args: Any, **kwargs: Any) -> Row:
+        return retry(tx, store, tx.change(runs, run, undo=None), *args, **kwargs)
+
+    _replace(turns, "retry", regardless)
+
+
+def each_process_counts_its_own_runs() -> None:
+    """A slot is taken only if this process has taken it."""
+
+    def own(tx: Tx, store: Any, bucket: gates.Bucket, recover: Any) -> list[bytes]:
+        rows = tx.all(gates._OCCUPANTS, bucket=bucket.key)
+        return [row.key for row in rows if row.owner == store.database.backend.owner]
+
+    _replace(gates, "_occupants", own)
+
+
+def the_dead_keep_their_slots() -> None:
+    """Whoever asks for a slot does not look whether its owner lives."""
+    occupants = gates._occupants
+
+    def all_of_them(tx: Tx, store: Any, bucket: gates.Bucket, recover: Any) -> list[bytes]:
+        kept: list[Row] = []
+        return [*occupants(tx, store, bucket, kept.append), *(row.key for row in kept)]
+
+    _replace(gates, "_occupants", all_of_them)
+
+
+def starts_are_counted_in_memory() -> None:
+    """A new process begins a new period."""
+    started, own = gates._started, Counter[bytes]()
+
+    def in_memory(tx: Tx, run: Row, bucket: gates.Bucket) -> tuple[int, int, float]:
+        used, number, opens_at = started(tx, run, bucket)
+        own[bucket.key] += 1
+        return min(used, own[bucket.key] - 1), number, opens_at
+
+    _replace(gates, "_started", in_memory)
+
+
+def each_attempt_has_its_own_budget() -> None:
+    """What earlier attempts used is not held against a run."""
+    declare = budgets.declare
+
+    def afresh(tx: Tx, run: Row, budget: Any) -> bytes | None:
+        tx.update(budgets.budgets, {"run": run.key}, tokens=0, model_calls=0, micros=0)
+        return declare(tx, run, budget)
+
+    _replace(budgets, "declare", afresh)
+
+
+def declaring_ends_a_pause() -> None:
+    """A schedule that is declared again is due again."""
+    declare = scheduling.declare
+
+    def unpause(tx: Tx) -> None:
+        paused = schedules.update().where(schedules.c.paused.is_not(None))
+        tx.execute(paused.values(paused=None, due_at=tx.now + schedules.c.every))
+
+    def afresh(store: Any, *args: Any) -> Any:
+        yield from store.write(unpause)
+        return (yield from declare(store, *args))
+
+    _replace(scheduling, "declare", afresh)
+
+
+def notices_follow_their_change() -> None:
+    """A notice is kept in memory, and committed after its process's next attempt."""
+    post, perform = posting._post, Execution.perform
+    kept: list[Any] = []
+
+    def commit(tx: Tx) -> None:
+        while kept:
+            args, about = kept.pop(0)
+            post(tx, *args, **about)
+
+    async def perform_and_post(self: Execution) -> Any:
+        ending = await perform(self)
+        await flow.arun(self.attempt.store.write(commit, fenced=False))
+        return ending
+
+    _replace(posting, "_post", lambda tx, *args, **about: kept.append((args, about)))
+    _replace(Execution, "perform", perform_and_post)

@@ -3,7 +3,8 @@
 import pytest
 
 from outlive_conformance import harnesses, postgres
-from outlive_conformance.scenario import LEDGERS, Case, Cell, everything
+from outlive_conformance.jobs import JOB
+from outlive_conformance.scenario import LEDGERS, Case, Cell, everything, find
 from outlive_conformance.suite import cells
 
 FRAMEWORKS = list(harnesses.KNOWN)
@@ -18,7 +19,8 @@ SCENARIOS = [
 @pytest.mark.parametrize("scenario", SCENARIOS)
 def test_the_promise_holds(suite, scenario):
     """All its cells at once, so that their waits for leases overlap."""
-    chosen = cells(FRAMEWORKS, LEDGERS if postgres.is_available() else ["sqlite"], [scenario])
+    forms = [*FRAMEWORKS, JOB] if find(scenario).jobs else FRAMEWORKS
+    chosen = cells(forms, LEDGERS if postgres.is_available() else ["sqlite"], [scenario])
     passed = {result.cell for result in suite.check(*chosen) if result.status == "passed"}
     assert passed == set(chosen)
 
