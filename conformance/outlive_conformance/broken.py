@@ -15,6 +15,7 @@ from outlive.effects import states
 from outlive.effects.model import EffectState
 from outlive.effects.tables import effects
 from outlive.kernel import child, children, durable, holding, parenting, undoing, vigil
+from outlive.kernel.admission import Admission
 from outlive.kernel.attempt import Attempt
 from outlive.kernel.effects import guard, outcomes, sending, taking_back
 from outlive.kernel.effects.call import Call
@@ -29,6 +30,7 @@ from outlive.runs.tables import runs
 from outlive.schedules import api as scheduling
 from outlive.schedules.tables import schedules
 from outlive.usage import budgets
+from outlive.usage import tables as usage_tables
 from outlive.waits import signals
 from outlive.waits.asking import Question
 
@@ -235,12 +237,12 @@ def undone_is_free_to_its_replay() -> None:
 
 def undone_runs_go_on() -> None:
     """A failed run is retried although it has been undone."""
-    retry = turns.retry
+    revive = Admission._revive
 
-    def regardless(tx: Tx, store: Any, run: Row, *args: Any, **kwargs: Any) -> Row:
-        return retry(tx, store, tx.change(runs, run, undo=None), *args, **kwargs)
+    def regardless(self: Admission, tx: Tx, run: Row) -> Row:
+        return revive(self, tx, tx.change(runs, run, undo=None))
 
-    _replace(turns, "retry", regardless)
+    _replace(Admission, "_revive", regardless)
 
 
 def each_process_counts_its_own_runs() -> None:
@@ -281,7 +283,7 @@ def each_attempt_has_its_own_budget() -> None:
     declare = budgets.declare
 
     def afresh(tx: Tx, run: Row, budget: Any) -> bytes | None:
-        tx.update(budgets.budgets, {"run": run.key}, tokens=0, model_calls=0, micros=0)
+        tx.update(usage_tables.budgets, {"run": run.key}, tokens=0, model_calls=0, micros=0)
         return declare(tx, run, budget)
 
     _replace(budgets, "declare", afresh)

@@ -4,7 +4,7 @@ import importlib
 import pkgutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, Self, TypeVar
+from typing import Any, Self, TypeVar
 
 from outlive import UsageError
 from outlive_conformance import scenarios
@@ -28,10 +28,11 @@ class Scenario:
     native: bool
     fault: bool
     stops_server: bool
-    jobs: Literal["fixed", "swept"] | None
+    jobs: bool
+    job_sweep: bool | str
 
     def sweep_on(self, framework: str) -> bool | str:
-        return self.jobs == "swept" if framework == JOB else self.sweep
+        return self.job_sweep if framework == JOB else self.sweep
 
     @property
     def claim(self) -> str:
@@ -91,7 +92,8 @@ def scenario(
     native: bool = False,
     fault: bool = False,
     stops_server: bool = False,
-    jobs: Literal["fixed", "swept"] | None = None,
+    jobs: bool = False,
+    job_sweep: bool | str = False,
 ) -> Callable[[F], F]:
     """Register `play(stage, **variant)` under its own name. Its docstring is what it shows.
 
@@ -105,7 +107,9 @@ def scenario(
         native: It needs no ledger, so it also runs on the controls.
         fault: It is about a fault other than a kill. On PostgreSQL it gets the suite's own server.
         stops_server: It gets one that no other case is using.
-        jobs: It also runs with plain jobs for agents: its fixed cases, or every point of a sweep.
+        jobs: It also runs with plain jobs for agents.
+        job_sweep: What `sweep` is for those. They are cheap, so they get the points that no
+            framework bears on.
     """
     named = variants or {"plain": {}}
     fixed = kills if isinstance(kills, Mapping) else dict.fromkeys(named, kills or [""])
@@ -113,7 +117,7 @@ def scenario(
     def register(play: F) -> F:
         name = play.__name__.replace("_", "-")
         _registered[name] = Scenario(
-            name, promises, play, named, fixed, sweep, native, fault, stops_server, jobs
+            name, promises, play, named, fixed, sweep, native, fault, stops_server, jobs, job_sweep
         )
         return play
 

@@ -76,7 +76,14 @@ def _expect_heard(stage: Stage, root: Ask) -> None:
 
 
 @scenario(
-    "P2", "P4", "P5", "P8", kills=["after-effect-1", "after-effect-2"], sweep="after", jobs="swept"
+    "P2",
+    "P4",
+    "P5",
+    "P8",
+    kills=["after-effect-1", "after-effect-2"],
+    sweep="after",
+    jobs=True,
+    job_sweep=True,
 )
 def fanned_out(stage: Stage) -> None:
     """Children that are started or awaited start once, and are replayed in the order they ended."""
@@ -103,7 +110,7 @@ def fanned_out(stage: Stage) -> None:
     stage.expect(waits == ["approved"] * 2, f"There are not just two approvals, but: {waits}")
 
 
-@scenario("P2", "P4", kills=["after-effect-1", "after-effect-2"], jobs="swept")
+@scenario("P2", "P4", kills=["after-effect-1", "after-effect-2"], jobs=True, job_sweep="after")
 def one_slot(stage: Stage) -> None:
     """Workers that take one run at a time finish a tree, and other runs while it waits."""
     middle = ask("Refund both", _fan_out(SLOW, QUICK))
@@ -129,7 +136,7 @@ def cancel(app: App, message: Ask) -> None:
     app.ledger.runs.cancel(message.run_id)
 
 
-@scenario("P1", "P5", kills=["before-commit-1", "after-commit-1"], jobs="fixed")
+@scenario("P1", "P5", kills=["before-commit-1", "after-commit-1"], jobs=True)
 def tree_cancelled(stage: Stage) -> None:
     """A cancellation that is killed stops all of a tree or none, and never a detached child."""
     middle = ask("Pass it on", _fan_out(SLOW))

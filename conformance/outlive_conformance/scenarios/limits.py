@@ -34,7 +34,7 @@ async def _send_if_there_is_room(app: App, message: Ask) -> None:
         )
 
 
-@scenario("P4", jobs="fixed")
+@scenario("P4", jobs=True)
 def running_limited(stage: Stage) -> None:
     """Three workers fill two slots and no more, and a slot is free once its owner is killed."""
     agent = Agent(settings={"limits": [Limit(running=SLOTS)]})
@@ -86,7 +86,7 @@ def running_limited(stage: Stage) -> None:
     campaign.expect_runs("completed", *load)
 
 
-@scenario("P4", kills=["before-model-2", "after-model-1"], jobs="swept")
+@scenario("P4", kills=["before-model-2", "after-model-1"], jobs=True, job_sweep="after")
 def starts_limited(stage: Stage) -> None:
     """A kill gives back no start of a period, and continuing the killed run takes none."""
     load = _greetings(3)
@@ -121,7 +121,8 @@ SPEND: Use = "spend", {}
         "model-calls": {"budget": Budget(model_calls=2), "uses": [SPEND, refund("17")]},
     },
     kills=["after-effect-1"],
-    jobs="swept",
+    jobs=True,
+    job_sweep="after",
 )
 def over_budget(stage: Stage, budget: Budget, uses: list[Use]) -> None:
     """What a run used before a kill counts once: its budget ends it where it would have."""
@@ -149,7 +150,7 @@ async def _declare_and_work(app: App, message: Ask) -> None:
     await child.work_alone(app)
 
 
-@scenario("P4", kills=["after-commit-1"], jobs="fixed")
+@scenario("P4", kills=["after-commit-1"], jobs=True)
 def schedule_paused(stage: Stage) -> None:
     """A pause outlives its process and the next start's declaration, and is not caught up on."""
     message = ask("Refund order 17", refund("17"), run_id="hourly")

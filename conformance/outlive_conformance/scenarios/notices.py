@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from outlive import Notice, current_effect
+from outlive import EffectState, Notice, current_effect
 from outlive_conformance import child
 from outlive_conformance.campaign import Campaign
 from outlive_conformance.child import Agent, App
@@ -29,7 +29,9 @@ def _listening(app: App) -> list[Callable[..., Any]]:
     return []
 
 
-@scenario("P1", "P2", "P4", kills=["after-effect-1", "after-effect-3"], jobs="swept")
+@scenario(
+    "P1", "P2", "P4", kills=["after-effect-1", "after-effect-3"], jobs=True, job_sweep="after"
+)
 def noticed(stage: Stage) -> None:
     """Each change is told of once, whether its own process is killed or its handler's worker."""
     maker = Agent(approval="effect")  # it lacks the handler's code, as a web server may
@@ -42,7 +44,7 @@ def noticed(stage: Stage) -> None:
     effects = stage.ledger.effects
     trail = [step.state for one in effects.list(name="refund") for step in effects.trail(one)]
     told = ["wait.opened r1 open", "wait.closed r1 approved", "run.ended r1 completed"]
-    doubts = ["effect.unknown r1 unknown"] * trail.count("unknown")
+    doubts = ["effect.unknown r1 unknown"] * trail.count(EffectState.UNKNOWN)
     campaign.expect_sent(["17", *told, *doubts], in_order=False)
     campaign.expect_sound()
     handled = {run.status.value for run in stage.ledger.runs.list(agent="listener")}

@@ -80,8 +80,9 @@ def _expect_undone(campaign: Campaign, sent: list[str]) -> None:
         "on-cancel": ["before-effect-2"],
         "on-failure": ["after-effect-1"],
     },
-    sweep="after",
-    jobs="swept",
+    sweep="after-effect",
+    jobs=True,
+    job_sweep=True,
 )
 def undone(stage: Stage, command: Command, undo_on: str | None = None) -> None:
     """A tree's effects are each taken back once, newest first, and its runs send nothing more."""
@@ -104,11 +105,19 @@ def undone(stage: Stage, command: Command, undo_on: str | None = None) -> None:
     _expect_undone(campaign, [*SENT, "17"])
 
 
-@scenario("P2", "P4", "P8", kills=["after-effect-2", "after-effect-4"], sweep="after", jobs="swept")
+@scenario(
+    "P2",
+    "P4",
+    "P8",
+    kills=["after-effect-2", "after-effect-4"],
+    sweep="after-commit",
+    jobs=True,
+    job_sweep=True,
+)
 def undoes_itself(stage: Stage) -> None:
     """A run undoes its effects once and goes on: no replay repeats them, or undoes a later one."""
-    more = (("think_again", {}),), (refund("17"),), (AWAIT_PARCEL,)
-    root = replace(ROOT, rounds=(*ROOT.rounds, *more))
+    more = ask("", ("think_again", {}), refund("17"), AWAIT_PARCEL)
+    root = replace(ROOT, rounds=ROOT.rounds + more.rounds)
     campaign = Campaign(stage, AGENT, root, CHILD)
     campaign.set_scene(child.send, root)
     stage.ledger.signal(PARCEL)
@@ -128,7 +137,7 @@ def undoes_itself(stage: Stage) -> None:
         "reconcile": ["before-effect-2", "after-effect-2"],
         "person": ["after-effect-2+after-effect-1"],
     },
-    jobs="fixed",
+    jobs=True,
 )
 def undone_in_doubt(stage: Stage, settle: Literal["reconcile", "person"]) -> None:
     """An unknown effect is settled before it is undone, and an unknown undo before the next."""
