@@ -5,6 +5,7 @@ A command is any importable function, sync or async, whose first parameter is th
 
 import asyncio
 import contextlib
+import functools
 import inspect
 import sys
 import traceback
@@ -99,6 +100,14 @@ def sleep(hours: int) -> str:
     return "Awake."
 
 
+def _plain(tool: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(tool)
+    def blocking(*args: Any, **kwargs: Any) -> Any:
+        return asyncio.run(tool(*args, **kwargs))
+
+    return blocking if inspect.iscoroutinefunction(tool) else tool
+
+
 class App:
     ledger: Ledger
     durable: Durable
@@ -117,7 +126,9 @@ class App:
         if agent.waits:
             tools += [await_parcel, sleep]
         if agent.equip:
-            tools += agent.equip(self)
+            # A harness from outside is promised plain functions.
+            is_ours = type(self.harness).__module__.startswith(f"{__package__}.")
+            tools += [tool if is_ours else _plain(tool) for tool in agent.equip(self)]
         blueprint = Blueprint(
             "support",
             self.client.ask_model,

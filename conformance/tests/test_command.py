@@ -157,8 +157,8 @@ def test_a_command_that_is_terminated_removes_its_schemas(postgres_url):
 
 @pytest.mark.parametrize(
     ("harness", "fails"),
-    # The second leaves a superseded run out of its transcript.
-    [("loop_harness:Loop", set()), (LOOP, {"unknown-is-told"})],
+    # The second leaves a superseded run out of its transcript, and asks its model past a budget.
+    [("loop_harness:Loop", set()), (LOOP, {"unknown-is-told", "over-budget"})],
     ids=["the manual's", "on the first release's hooks"],
 )
 def test_an_adapter_from_outside_keeps_the_promises(suite, harness, fails):

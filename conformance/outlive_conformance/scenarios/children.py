@@ -81,7 +81,7 @@ def _expect_heard(stage: Stage, root: Ask) -> None:
     "P5",
     "P8",
     kills=["after-effect-1", "after-effect-2"],
-    sweep="after",
+    sweep="after-commit",
     jobs=True,
     job_sweep=True,
 )
@@ -110,7 +110,9 @@ def fanned_out(stage: Stage) -> None:
     stage.expect(waits == ["approved"] * 2, f"There are not just two approvals, but: {waits}")
 
 
-@scenario("P2", "P4", kills=["after-effect-1", "after-effect-2"], jobs=True, job_sweep="after")
+@scenario(
+    "P2", "P4", kills=["after-effect-1", "after-effect-2"], jobs=True, job_sweep="after-commit"
+)
 def one_slot(stage: Stage) -> None:
     """Workers that take one run at a time finish a tree, and other runs while it waits."""
     middle = ask("Refund both", _fan_out(SLOW, QUICK))

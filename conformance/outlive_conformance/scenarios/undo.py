@@ -80,7 +80,6 @@ def _expect_undone(campaign: Campaign, sent: list[str]) -> None:
         "on-cancel": ["before-effect-2"],
         "on-failure": ["after-effect-1"],
     },
-    sweep="after-effect",
     jobs=True,
     job_sweep=True,
 )
@@ -110,7 +109,7 @@ def undone(stage: Stage, command: Command, undo_on: str | None = None) -> None:
     "P4",
     "P8",
     kills=["after-effect-2", "after-effect-4"],
-    sweep="after-commit",
+    sweep="after-effect",
     jobs=True,
     job_sweep=True,
 )
