@@ -24,6 +24,8 @@ from outlive.base import flow
 from outlive.kernel import vigil
 from outlive.runs.tables import runs
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def brief_linger(monkeypatch):
@@ -652,8 +654,8 @@ def test_a_bad_call_is_refused_and_starts_nothing(sqlite_ledger, call, advice):
     assert len(sqlite_ledger.runs.list()) == 1
 
 
-def test_pruning_keeps_a_child_as_long_as_its_parent(ledger, age):
-    child = ledger.job(lambda: None, name="child")
+def test_pruning_keeps_a_child_as_long_as_undoing_its_parent_would_need_it(ledger, age):
+    child = ledger.job(ledger.effect(name="book", undo=print)(lambda: None), name="child")
     parent = ledger.job(lambda: child.run_sync().id and current_run().ask("end"), name="parent")
     parent.run_sync(run_id="p")
     age(3600)

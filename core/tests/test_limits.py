@@ -15,6 +15,8 @@ from outlive.runs import gates, queue
 from outlive.runs.tables import runs
 from outlive.worker import finding
 
+pytestmark = pytest.mark.slow
+
 
 async def work_off(ledger, *agents, **options):
     await ledger.worker(*agents, poll=0.01, **options).run(until_idle=True)

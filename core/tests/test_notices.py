@@ -241,3 +241,30 @@ def test_waits_are_listed_and_answered_across_tenants_but_not_from_within_one(le
     with pytest.raises(NotFound):
         ledger.scoped("a").waits.answer(second, "yes", by="ann")
     assert ledger.waits.answer(second, "yes", by="ann").status == "answered"
+
+
+def test_a_handlers_retry_sees_the_notice_that_it_saw(ledger):
+    sent, down = [], [True]
+    mail = ledger.effect(name="mail")(lambda text: sent.append(text))
+    job = ledger.job(lambda: current_run().ask("ok?"), name="j")
+
+    @ledger.on("wait.opened", backoff=0.01)
+    def tell(notice):
+        mail(f"Run {notice.run_id} is {notice.run.status}")
+        if down:
+            down.clear()
+            ledger.runs.cancel(notice.run_id)  # anyone may, meanwhile
+            raise ConnectionError
+        mail("audit")
+
+    job.run_sync(run_id="a")
+    work_off(ledger)
+    [run] = ledger.runs.list(agent="tell")
+    assert (run.status, run.reason, len(sent)) == ("completed", None, 2), sent
+
+
+def test_a_handler_and_a_job_cannot_share_a_name():
+    ledger = Ledger(":memory:")
+    ledger.on("run.ended", name="notify")(print)
+    with pytest.raises(UsageError, match="A handler counts"):
+        ledger.worker(ledger.job(print, name="notify"))

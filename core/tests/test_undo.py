@@ -18,6 +18,8 @@ from outlive import (
     current_run,
 )
 
+pytestmark = pytest.mark.slow
+
 
 class Agency:
     """Books and cancels. `trouble` has, by request, what the service does instead of answering."""

@@ -11,6 +11,8 @@ from google.genai import types
 from outlive import Budget
 from outlive_adk import durable
 
+pytestmark = pytest.mark.slow
+
 
 def spent(ledger):
     total = ledger.usage.total()

@@ -11,6 +11,8 @@ from outlive import Budget
 from outlive.adapter import current_attempt
 from outlive_agent_framework import durable
 
+pytestmark = pytest.mark.slow
+
 
 @tool
 def look() -> str:

@@ -21,6 +21,8 @@ from outlive import Budget
 from outlive.adapter import current_attempt
 from outlive_langgraph import durable
 
+pytestmark = pytest.mark.slow
+
 USED = {
     "input_tokens": 7,
     "output_tokens": 3,

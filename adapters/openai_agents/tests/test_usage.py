@@ -22,6 +22,8 @@ from agents.testing import ScriptedModel
 from outlive import Budget
 from outlive_openai_agents import durable
 
+pytestmark = pytest.mark.slow
+
 PLACES = ["input", "output", "tool input", "tool output", "hook", "instructions"]
 
 

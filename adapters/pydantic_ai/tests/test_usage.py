@@ -11,6 +11,8 @@ from pydantic_ai.models.wrapper import WrapperModel
 from outlive import Budget
 from outlive_pydantic_ai import durable
 
+pytestmark = pytest.mark.slow
+
 QUESTION = [ModelRequest.user_text_prompt("Is it fine?")]
 
 

@@ -51,7 +51,7 @@ def move(
     if state is EffectState.UNKNOWN:
         tx.once_committed.append(partial(telemetry.effect_unknown, row.name, row.key.hex(), why))
     elif state is not EffectState.STARTED:
-        _wake_blocked_runs(tx, row)
+        wake_blocked_runs(tx, row)
     return row
 
 
@@ -98,9 +98,11 @@ def tell_original(tx: Tx, undo: Row, by: str | None) -> None:
             # Only a declared intent can be called for again. Old callers find it by their links.
             columns.update(updated_at=tx.now, intent_key=original.turn and original.intent_key)
         note(tx, original, why, by=by, **columns)
+        if undoing is not Undoing.BEGUN:
+            wake_blocked_runs(tx, original)
 
 
-def _wake_blocked_runs(tx: Tx, row: Row) -> None:
+def wake_blocked_runs(tx: Tx, row: Row) -> None:
     for call in tx.find(calls, effect=row.key, blocked=True):
         tx.change(calls, call, blocked=False)
         run_status.wake(tx, tx.get(runs, key=call.run, lock=True))

@@ -54,6 +54,8 @@ effects = Table(
     Column("undoer", LargeBinary),  # likewise of its `undo`
     Column("undoes", LargeBinary),  # the effect that this one takes back
     Column("undoing", Text),  # an `Undoing`: how far the effect that takes this one back has got
+    Column("undo", LargeBinary),  # the latest run that is to take it back
+    Column("within", LargeBinary),  # the effect whose undo has sent this one from its body
     one_of("state", EffectState),
     CheckConstraint("(state = 'started') = (owner IS NOT NULL)", name="owner"),
     CheckConstraint("state = 'started' OR doubt = (state = 'unknown')", name="doubt"),
@@ -76,6 +78,9 @@ trail = Table(
     Column("detail", Payload),
 )
 
+ONLY_WAITS = "waits"
+"""As a call's `place`: it is no call, but has its run woken."""
+
 # Which call met which effect. Several calls, of several runs, can meet one.
 calls = Table(
     "outlive_effect_calls",
@@ -88,6 +93,7 @@ calls = Table(
     Column("tool_call", LargeBinary),  # digest of the thread and the model's id for the call
     Column("blocked", Boolean, nullable=False),  # its run is parked until the effect is settled
     Column("trace", Text),  # as in a run's journal
+    Column("pending", Boolean),  # it has only waited for another's effect, and had no result
     Index(None, "effect"),
     Index(None, "run"),
     Index(None, "tool_call"),

@@ -5,7 +5,7 @@ import contextvars
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeVar, cast
 
 from sqlalchemy import bindparam, select
 
@@ -37,6 +37,8 @@ from outlive.usage.model import ModelUsage
 from outlive.usage.tables import count_model_call
 from outlive.waits import asking
 from outlive.waits.model import Wait, WaitKind
+
+T = TypeVar("T")
 
 # Under a lock: with a plain read, a stale write could still commit after a takeover.
 _FENCE = Query(
@@ -354,6 +356,14 @@ class Attempt:
         result = yield from self.store.write_for(self, write)
         self._recorded[place] = entry
         return result
+
+    def first_seen(self, key: str, name: str, read: Flow[T]) -> Flow[T]:
+        """Records as they were when the run first read them, since its path may rest on that."""
+        if (found := self.recorded(key)) is not None:
+            return cast(T, found.value)
+        value = yield from read
+        yield from self.record.flow(key, value, kind=StepKind.NOTE, name=name)
+        return value
 
     def forget(self, key: str) -> Flow[None]:
         place = digest(key)

@@ -2,11 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
+from datetime import timedelta
 from typing import Any, Protocol, Self, runtime_checkable
 
 from outlive.base import flow
 from outlive.base.flow import Flow, operation
 from outlive.base.names import digest
+from outlive.db.records import seconds
 from outlive.errors import UsageError
 from outlive.kernel.addressing import Queueing
 from outlive.kernel.attempt import Attempt, current_attempt
@@ -27,17 +29,18 @@ class Child(ABC):
         return f"<Child {self.name or self.id} of {self.agent}>"
 
     @operation
-    def result(self) -> Flow[Any]:
+    def result(self, *, timeout: timedelta | float | None = None) -> Flow[Any]:
         """Its output, once it has completed. The run parks while the child waits.
 
-        Raises what the child raised, or `RunNotCompleted` if it ended otherwise.
+        Raises what the child raised, or `RunNotCompleted` if it ended otherwise. After `timeout`,
+        which holds while the run is parked, it raises `RunTimeout` and the child goes on.
         """
-        return self._checked()._result()
+        return self._checked()._result(None if timeout is None else seconds(timeout, "timeout"))
 
     @operation
-    def wait(self) -> Flow[Run]:
+    def wait(self, *, timeout: timedelta | float | None = None) -> Flow[Run]:
         """Like `result`, but returns the ended `Run`, however it ended."""
-        return self._checked()._wait()
+        return self._checked()._wait(None if timeout is None else seconds(timeout, "timeout"))
 
     @operation
     def cancel(self) -> Flow[None]:
@@ -53,10 +56,10 @@ class Child(ABC):
         return self
 
     @abstractmethod
-    def _result(self) -> Flow[Any]: ...
+    def _result(self, timeout: float | None) -> Flow[Any]: ...
 
     @abstractmethod
-    def _wait(self) -> Flow[Run]: ...
+    def _wait(self, timeout: float | None) -> Flow[Run]: ...
 
     @abstractmethod
     def _cancel(self) -> Flow[None]: ...

@@ -29,7 +29,7 @@ RETRIES = 10
 
 
 class Notice(Record):
-    """Its records are as they are now, and None if they are not its subject, or were removed."""
+    """Its records are as they were at the handler's first try, or None if they do not apply."""
 
     id: str
     """The same on every try."""
@@ -90,4 +90,4 @@ class NoticeJob(Job):
                 effect=states.view(store, effect) if effect else None,
             )
 
-        return await flow.arun(store.read(read))
+        return await flow.arun(attempt.first_seen("notice", "notice", store.read(read)))

@@ -1,7 +1,8 @@
 """Starting a child once, and recording how it ended as a step's outcome is recorded."""
 
 import contextlib
-from collections.abc import Callable, Iterable
+import time
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, cast
 
 from outlive.base import background, flow
@@ -43,7 +44,9 @@ class _Verdict(Codec[Any]):
 
     def load(self, stored: Any) -> Any:
         status, reason, error = stored
-        return {"status": RunStatus(status), "reason": reason and RunReason(reason), "error": error}
+        then = {"status": RunStatus(status), "reason": reason and RunReason(reason), "error": error}
+        # Someone may have retried it since.
+        return then if status == RunStatus.COMPLETED else then | {"output": None, "text": None}
 
 
 class Offspring(Child):
@@ -60,12 +63,14 @@ class Offspring(Child):
         is_detached = request is not None and bool(request.inherited.get("detached"))
         self._kin = Kin(key, admission.program, store, is_awaited, is_detached)
 
-    def _result(self) -> Flow[Any]:
-        run = yield from self._outcome(self._spot("result"), raises=True, insists=True)
+    def _result(self, timeout: float | None) -> Flow[Any]:
+        run = yield from self._outcome(
+            self._spot("result"), raises=True, insists=True, timeout=timeout
+        )
         return run.output
 
-    def _wait(self) -> Flow[Run]:
-        return self._outcome(self._spot("end"))
+    def _wait(self, timeout: float | None) -> Flow[Run]:
+        return self._outcome(self._spot("end"), timeout=timeout)
 
     def _cancel(self) -> Flow[None]:
         attempt, label = self._attempt, f"cancelling {self.name or self.agent}"
@@ -151,13 +156,22 @@ class Offspring(Child):
         def work() -> Flow[Run]:
             if entry.replaces:
                 yield from self._try_again(entry)
-            run, error = yield from self._end(timeout)
+            until = None
+            if timeout is not None and self._kin.is_awaited:
+                until = time.time() + timeout
+            elif timeout is not None:  # it holds across a pause, and starts anew after a failure
+                failed_at = yield from attempt.store.read(
+                    lambda tx: journal.last_moved(tx, attempt.key, [RunReason.RETRY])
+                )
+                key = f"{spot.key} since {failed_at}"
+                until = timeout + (yield from attempt.first_seen(key, "timeout", _now()))
+            run, error = yield from self._end(until)
             while run.reason in _BOUNDS:
                 # If the bound was the parent's, it ends for the same reason.
                 yield from attempt.afford.flow(model_call=run.reason is RunReason.BUDGET)
                 if not (yield from self._revive(_was_stopped_with)):
                     break
-                run, error = yield from self._end(timeout)
+                run, error = yield from self._end(until)
             if raises and error is not None:
                 raise error
             return run.raise_for_status() if insists else run
@@ -198,15 +212,15 @@ class Offspring(Child):
             attempt.brood.ended.pop(kin.key, None)
         return goes_on
 
-    def _end(self, timeout: float | None) -> Flow[tuple[Run, BaseException | None]]:
+    def _end(self, until: float | None) -> Flow[tuple[Run, BaseException | None]]:
         attempt, kin = self._attempt, self._kin
         while True:
             if kin.key not in attempt.brood.ended:
                 try:
-                    yield from _next_of(attempt, (yield from _waiter(attempt, [kin], timeout)))
+                    yield from _next_of(attempt, (yield from _waiter(attempt, [kin], until)), until)
                 except TimeoutError:
                     run, _ = yield from self._read()
-                    why = f"Run {run.id!r} is still {run.status}. Ask again with resume."
+                    why = f"Run {run.id!r} is still {run.status}. It goes on."
                     raise RunTimeout(why, run) from None
             ending, attempt.brood.ended[kin.key] = attempt.brood.ended.get(kin.key), None
             if ending and not kin.is_awaited and ending.run.status is RunStatus.COMPLETED:
@@ -251,14 +265,20 @@ def _was_stopped_with(tx: Tx, child: Row) -> bool:
     return stopped_at is not None and began_at < stopped_at
 
 
-def _waiter(attempt: Attempt, kin: Iterable[Kin], timeout: float | None = None) -> Flow[Waiter]:
+def _now() -> Flow[float]:
+    return flow.call(time.time, inline=True)
+
+
+def _waiter(attempt: Attempt, kin: Sequence[Kin], until: float | None = None) -> Flow[Waiter]:
     # A child may be on the very loop that this call blocks.
     may_stay = attempt.brood.is_patient and (yield from flow.can_wait())
-    is_patient = may_stay or timeout is not None or inside_effect.get()
-    return Waiter(kin, is_patient=is_patient, timeout=timeout)
+    # The `timeout` of `run` bounds only the wait for another owner, and within one attempt.
+    must_stay = inside_effect.get() or (until is not None and kin[0].is_awaited)
+    timeout = None if until is None else until - time.time()
+    return Waiter(kin, may_stay=may_stay, must_stay=must_stay, timeout=timeout)
 
 
-def _next_of(attempt: Attempt, waiter: Waiter) -> Flow[bytes]:
+def _next_of(attempt: Attempt, waiter: Waiter, until: float | None = None) -> Flow[bytes]:
     key = yield from background.awaiting(lambda: vigil.next_of(attempt, waiter))
     if key is not None:
         return key
@@ -269,4 +289,4 @@ def _next_of(attempt: Attempt, waiter: Waiter) -> Flow[bytes]:
             "outside the effect, or list a tool that only runs children in read_only=."
         )
     attempt.brood.awaited.update(waiter.pending)
-    attempt.pause(RunReason.CHILD, None)
+    attempt.pause(RunReason.CHILD, None if waiter.must_stay else until)

@@ -112,7 +112,9 @@ class UndoableEffects(Effects):
                 raise UsageError(f"Effect {effect_id} is itself an undo. Call the original again.")
             run = row.run and tx.get(runs, key=row.run)
             served_with = run.agent if run else asking.of_lone_effect(row.name, row.undoer)
-            return asking.ask(tx, row, served_with, {"effect": effect_id, "by": by}, is_through)
+            undo = asking.ask(tx, row, served_with, {"effect": effect_id, "by": by}, is_through)
+            asking.reserve(tx, undo, [row])
+            return undo
 
         return _carry_out(self._ledger, store, ask)
 
@@ -147,4 +149,5 @@ def undo_so_far(declared: Declared, attempt: Attempt) -> Flow[Undo]:
     child = Offspring(Admission(program, store, id, parent, request), is_awaited=True)
     yield from child.start(is_bounded=False)
     yield from child.wait.flow()
-    return (yield from store.read(lambda tx: _report(declared, tx, store, child._key)))
+    report = store.read(lambda tx: _report(declared, tx, store, child._key))
+    return (yield from attempt.first_seen(f"report {id}", "undo", report))

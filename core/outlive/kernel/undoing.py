@@ -14,8 +14,8 @@ from outlive.kernel.attempt import Attempt
 from outlive.kernel.effects.taking_back import take_back
 from outlive.kernel.program import Finished, Program
 from outlive.kernel.retrying import Retries
-from outlive.runs import failures, family, turns, undoing
-from outlive.runs.model import Run
+from outlive.runs import failures, family, journal, turns, undoing
+from outlive.runs.model import Run, RunReason
 from outlive.runs.tables import contents, runs
 from outlive.runs.terms import NO_TERMS
 
@@ -76,16 +76,30 @@ def stop_work(tx: Tx, undo: Row, run: bytes) -> None:
             states.give_up_unsent(tx, row.key, "its run was undone")
 
 
+def _leave(undo: Row, effect: bytes, tx: Tx) -> None:
+    """Whoever waits for this undo to take the effect back can go on."""
+    if (row := tx.get(effects, key=effect, lock=True)).undo == undo.key:
+        states.wake_blocked_runs(tx, tx.change(effects, row, undo=None))
+
+
 async def _execute(declared: Declared, attempt: Attempt, _: dict[str, Any]) -> Finished:
     store, undo, what, errors = attempt.store, attempt.row, attempt.input, []
     if "run" in what:
         run = bytes.fromhex(what["run"])
         await flow.arun(store.write(lambda tx: stop_work(tx, undo, run), fenced=False))
-    for row in await flow.arun(store.read(lambda tx: subjects(tx, store, undo))):
+
+    def reserve(tx: Tx) -> tuple[list[Row], float]:
+        undoing.reserve(tx, undo, found := subjects(tx, store, undo))
+        # A refusal stands until a person asks again.
+        asked_at = 0 if what["by"] == undoing.BY_ITSELF else undo.created_at
+        return found, journal.last_moved(tx, undo.key, [RunReason.RETRY]) or asked_at
+
+    rows, since = await flow.arun(store.write(reserve, fenced=False))
+    for row in rows:
         try:
             if row.undoing == Undoing.DONE or (policy := declared.undoing(row)) is None:
                 continue
-            work = take_back(attempt, policy, row.key, what["by"])
+            work = take_back(attempt, policy, row.key, what["by"], since)
             if flow.is_async(policy.undo):
                 await background.outcome(background.spawn(flow.arun(work)))
             else:
@@ -93,6 +107,7 @@ async def _execute(declared: Declared, attempt: Attempt, _: dict[str, Any]) -> F
         except Exception as error:
             # It is known to stand, like one that has no undo, and that holds up no other.
             errors.append(f"{row.name} (effect {row.key.hex()}): {failures.describe(error)}")
+            await flow.arun(store.write(functools.partial(_leave, undo, row.key), fenced=False))
     if errors:
         raise UndoIncomplete(f"{len(errors)} could not be undone. {' '.join(errors[:10])}")
     return Finished(None, None, None)

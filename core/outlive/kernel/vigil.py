@@ -55,10 +55,12 @@ class Kin:
 class Waiter:
     """Wants to hear of the end of each of these."""
 
-    def __init__(self, kin: Iterable[Kin], *, is_patient: bool, timeout: float | None) -> None:
+    def __init__(
+        self, kin: Iterable[Kin], *, may_stay: bool, must_stay: bool, timeout: float | None
+    ) -> None:
         self.pending = {one.key: one for one in kin}
         self.ready: deque[bytes] = deque()
-        self.is_patient = is_patient
+        self.may_stay, self.must_stay = may_stay, must_stay
         self.deadline = None if timeout is None else time.monotonic() + timeout
         self.vigil: Vigil | None = None
         self.since = 0.0
@@ -219,17 +221,23 @@ class Vigil:
         return LINGER_PER_MARK * len(self._attempt.trail.marks)
 
     @property
+    def _is_early(self) -> bool:
+        return time.monotonic() < self._since + max(LINGER, self._replay_time)
+
+    @property
     def _stays(self) -> bool:
-        is_early = time.monotonic() < self._since + max(LINGER, self._replay_time)
-        return is_early or any(waiter.is_patient for waiter in self._active)
+        return self._is_early or any(one.may_stay or one.must_stay for one in self._active)
 
     def _has_hope(self, now: float) -> bool:
         stays, has_hope = self._stays, False
+        # A limit may hold a child for hours, and only a parked run is ended by its deadline.
+        at_work = set() if self._attempt.bounds.overdue() else self._busy - self._blocked.keys()
         for waiter in tuple(self._active):
             is_busy = not self._busy.isdisjoint(waiter.pending)
-            if is_busy and now >= (waiter.deadline or math.inf):
+            if now >= (waiter.deadline or math.inf) and (is_busy or not waiter.must_stay):
                 self._release(waiter, TimeoutError())
-            has_hope |= is_busy and stays
+            has_hope |= is_busy and (self._is_early or waiter.must_stay)
+            has_hope |= waiter.may_stay and not at_work.isdisjoint(waiter.pending)
         has_due = any(queue for width, queue in self._due.items() if stays or width != _OWN_SLOT)
         has_work = self._hosted or self._fresh or has_due or self._stirred.is_set()
         return bool(
@@ -312,7 +320,7 @@ class Vigil:
                 self._due[width].move_to_end(key, last=False)
         elif state is not _Is.RESTING:
             self._busy.add(key)
-            if state is _Is.BLOCKED and width:
+            if state is _Is.BLOCKED:
                 self._blocked[key] = width
 
     # Executing
@@ -341,7 +349,9 @@ class Vigil:
             step = driving.next_step(tx, self._store.database, kin.program, row, settles=settles)
         if isinstance(step, driving.Idle) or tx.get(runs, key=step.key, lock=True) != step:
             return None
-        return claims.claim(tx, kin.store, step, kin.program.terms, by_parent=True)
+        return claims.claim(
+            tx, kin.store, step, kin.program.terms, by_parent=True, must_lend=kin.is_inside_effect
+        )
 
     def _host(self, kin: Kin, claim: Claim) -> None:
         """`claim` may also be on the run that is ahead of it on its thread."""
@@ -363,7 +373,7 @@ class Vigil:
                 self._fresh.add(key)
                 if self._blocked:  # it may have made room
                     following, width = self._blocked.popitem(last=False)
-                    self._file(following, _Is.DUE, width)
+                    self._file(following, _Is.DUE if width else _Is.BLOCKED, width)
                 self._stir()
 
         self._file(key, _Is.RESTING, 0)

@@ -51,7 +51,8 @@ def require_run(ledger: Ledger, run_id: str) -> None:
 def cancel(ledger: Ledger, run_id: str) -> Run:
     run = ledger.runs.cancel(run_id)
     if run.status is not RunStatus.CANCELLED:
-        raise RunError(f"Run {run.id!r} has already {run.status}, so it was not cancelled.", run)
+        why = f"Run {run.id!r} has already {run.status}, so it was not cancelled."
+        raise RunError(f"{why} Its open children, if any, were.", run)
     return run
 
 

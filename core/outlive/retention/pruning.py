@@ -110,7 +110,9 @@ def _has_unsettled_effect(tx: Tx, run: Row) -> bool:
 
 def _may_be_undone(tx: Tx, run: Row, cutoff: float) -> bool:
     """Its undo is not through, or that of an ancestor which stays would have to reach it."""
-    others = [*family.ancestors(tx, run), *([tx.get(runs, key=run.undo)] if run.undo else [])]
+    others = [tx.get(runs, key=run.undo)] if run.undo else []
+    if run.parent and any(effect.undoer for effect in tx.find(effects, run=run.key)):
+        others += family.ancestors(tx, run)
     kept = (row for row in others if row.request is not None)
     return any(row.status not in ENDED or row.updated_at >= cutoff for row in kept)
 

@@ -89,7 +89,7 @@ class Runs:
     def cancel(self, id: str) -> Flow[Run]:
         """Stop a run, and its children that are not detached.
 
-        An effect in flight finishes and is recorded. An ended run stays as it is.
+        An effect in flight finishes and is recorded. An ended run itself stays as it is.
         """
         store, tenant = self._store, self._store.tenant
 

@@ -10,7 +10,7 @@ from sqlalchemy import bindparam, select
 from outlive.base import telemetry
 from outlive.db import Query, Row, Store, Tx, leases
 from outlive.effects import states as effects
-from outlive.effects.tables import calls
+from outlive.effects.tables import ONLY_WAITS, calls
 from outlive.effects.tables import effects as effect_rows
 from outlive.errors import UsageError
 from outlive.runs import family, gates, journal, turns
@@ -31,7 +31,7 @@ DEATHS_ALONE_BEFORE_FAILING = 3
 _LINKS = Query(
     select(*calls.c["place", "request", "trace"], *effect_rows.c["name", "state", "first_at"])
     .join(effect_rows, effect_rows.c.key == calls.c.effect)
-    .where(calls.c.run == bindparam("run"))
+    .where(calls.c.run == bindparam("run"), calls.c.place != ONLY_WAITS)
 )
 _WAITS = Query(select(*waits.c["id", "status", "tool"]).where(waits.c.run == bindparam("run")))
 # A parent that executes a child makes no progress of its own meanwhile.
@@ -59,7 +59,15 @@ def needs_isolation(run: Row) -> bool:
     return bool(run.deaths + (run.status == RunStatus.RUNNING) >= DEATHS_BEFORE_ALONE)
 
 
-def claim(tx: Tx, store: Store, run: Row, terms: Terms, *, by_parent: bool = False) -> Claim | None:
+def claim(
+    tx: Tx,
+    store: Store,
+    run: Row,
+    terms: Terms,
+    *,
+    by_parent: bool = False,
+    must_lend: bool = False,
+) -> Claim | None:
     """Own a due run whose row is locked. None if it has to wait for others, or fails instead."""
     alone = needs_isolation(run) and not leases.heartbeat(store.database).holds_any(runs)
     recovered, waited = run.status == RunStatus.RUNNING, tx.now - (run.due_at or tx.now)
@@ -79,7 +87,8 @@ def claim(tx: Tx, store: Store, run: Row, terms: Terms, *, by_parent: bool = Fal
         _fail(tx, store, run, RunReason.ERROR, str(error))
         return None
     # With no worker, only its parent can execute it, and parking that would get nowhere.
-    is_guest = buckets and by_parent and not Staff(tx, store.database).serving(run)
+    # And inside an effect a parent cannot park.
+    is_guest = buckets and by_parent and (must_lend or not Staff(tx, store.database).serving(run))
     lenders = [row.key for row in family.ancestors(tx, run)] if is_guest else []
     if not gates.admit(tx, store, run, buckets, partial(_recover, tx, store), lenders):
         return None

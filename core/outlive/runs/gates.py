@@ -12,6 +12,7 @@ from sqlalchemy import bindparam, func, null, select
 from outlive import values
 from outlive.base.names import digest
 from outlive.db import Query, Row, Store, Tx, leases
+from outlive.effects.tables import effects
 from outlive.errors import UsageError
 from outlive.runs import failures, queue
 from outlive.runs.creating import NO_PLACE
@@ -113,7 +114,7 @@ def admit(
         rooms[bucket.key] = max(bucket.rule.most - used - 1, bucket.rule.every is not None)
     for key, rule in buckets:
         if rule.every is None:
-            tx.insert(slots, bucket=key, run=run.key)
+            tx.insert_many(slots, [{"bucket": key, "run": run.key}], "ignore")
         else:
             agent, until_at = digest(run.agent), tx.now + rule.every
             tx.insert(starts, bucket=key, number=numbers[key], agent=agent, until_at=until_at)
@@ -130,8 +131,11 @@ def _occupants(
         return bool(row and row.owner and leases.owner_gone(tx, store.database, row))
 
     for row in tx.all(_OCCUPANTS, bucket=bucket.key):
-        if row.status != RunStatus.RUNNING:  # an older build has ended its attempt
-            tx.delete(slots, bucket=bucket.key, run=row.key)
+        if row.status != RunStatus.RUNNING:  # it was cancelled, or an older build has ended it
+            if any(one.owner and not is_orphan(one) for one in tx.find(effects, run=row.key)):
+                yield row.key
+            else:
+                tx.delete(slots, bucket=bucket.key, run=row.key)
         elif is_orphan(row) and is_orphan(locked := tx.first(_UNLESS_LOCKED, run=row.key)):
             recover(locked)
         else:

@@ -21,7 +21,7 @@ def move(
 ) -> Row:
     """`_move`, and what follows from it for other runs."""
     if run.has_slots:
-        _free_slots(tx, run)
+        _free_slots(tx, run, at_once=status is not RunStatus.CANCELLED)
     run = _move(tx, run, status, reason, **columns)
     _tell_ancestors(tx, run)
     return run
@@ -86,9 +86,11 @@ def let_ask_again(tx: Tx, bucket: bytes, count: int, last_tenant: str) -> None:
         make_due(tx, run, run.created_at)
 
 
-def _free_slots(tx: Tx, run: Row) -> None:
+def _free_slots(tx: Tx, run: Row, *, at_once: bool) -> None:
+    """A cancelled run may have an effect in flight, which whoever counts next looks for."""
     held = tx.find(slots, run=run.key)
-    tx.delete(slots, run=run.key)
+    if at_once:
+        tx.delete(slots, run=run.key)
     for slot in held:
         let_ask_again(tx, slot.bucket, 1, run.tenant)
 

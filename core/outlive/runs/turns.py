@@ -74,7 +74,7 @@ def end(
         if successor is not None:
             make_due(tx, successor)
     if may_undo and run.undo is None and status in (run.undo_on or "").split():
-        return undoing.ask_for_run(tx, run, "undo_on")
+        return undoing.ask_for_run(tx, run, undoing.BY_ITSELF)
     return run
 
 
@@ -133,22 +133,22 @@ def back_off(tx: Tx, run: Row, pause: float, outcome: bytes | None) -> Row:
 
 def lock_tree(tx: Tx, run: Row) -> list[Row]:
     """Lock a run and its descendants that are not detached. Parents come first in the result."""
+    locked: set[bytes] = set()
     tree = family.attached(tx, run.key)
-    if len(tree) > 1:
-        for key in dict.fromkeys(row.turn for row in tree):
+    # Until it is locked, a run may start another.
+    while new := [row for row in tree if row.key not in locked]:
+        for key in dict.fromkeys(row.turn for row in new):
             tx.get_soon(turns, key=key, lock=True)
-        for row in reversed(tree):
+        for row in reversed(new):
             tx.get_soon(runs, key=row.key, lock=True)
-    else:
-        lock(tx, run)
-    return family.attached(tx, run.key)  # a child may have started meanwhile
+            locked.add(row.key)
+        tree = family.attached(tx, run.key)
+    return tree
 
 
 def cancel(tx: Tx, run: Row, reason: RunReason | None = None, *, may_undo: bool = True) -> Row:
-    """With its descendants. Returns the run as it is now."""
+    """With its descendants, also if it has ended itself. Returns the run as it is now."""
     root, *descendants = lock_tree(tx, run)
-    if root.status in ENDED:
-        return root
     root = cancel_alone(tx, root, reason, may_undo)
     # Where an ancestor is undone, that takes back the effects of them all in one order.
     undoes = {root.key: may_undo and root.undo is None}

@@ -1,18 +1,24 @@
 """Asking for an undo. It is a run of its own, so it survives, waits and shows as any run does."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TypeAlias
 
 from sqlalchemy import bindparam, select
 
 from outlive.db import Query, Row, Tx
+from outlive.effects.model import Undoing
+from outlive.effects.tables import effects
+from outlive.runs import family
 from outlive.runs.creating import Request, create_alone
 from outlive.runs.model import ENDED, RunStatus
 from outlive.runs.tables import run_key, runs
 
 AGENT = "outlive.undo"
 """Its version is the name of the agent, or of the effect, whose workers have the functions."""
+
+BY_ITSELF = "undo_on"
+"""As who has asked."""
 
 IsThrough: TypeAlias = Callable[[Row], bool]
 """Whether a completed undo has left nothing that another could take back."""
@@ -41,7 +47,23 @@ def _never(_: Row) -> bool:
 def ask_for_run(tx: Tx, run: Row, by: str, is_through: IsThrough = _never) -> Row:
     """For an ended run, which can then no longer be retried. Returns that run as it is now."""
     what = {"run": run.key.hex(), "by": by}
-    return tx.change(runs, run, undo=ask(tx, run, run.agent, what, is_through, run.heard).key)
+    undo = ask(tx, run, run.agent, what, is_through, run.heard)
+    for one in family.attached(tx, run.key):
+        reserve(tx, undo, tx.find(effects, run=one.key))
+    return tx.change(runs, run, undo=undo.key)
+
+
+def reserve(tx: Tx, undo: Row, subjects: Iterable[Row]) -> None:
+    """From now on no new call is answered with these, and no other undo takes them back."""
+    for effect in subjects if undo.status not in ENDED else ():
+        is_left = effect.undoer is not None and effect.undoing != Undoing.DONE
+        if is_left and effect.undo != undo.key and open_undo_of(tx, effect) is None:
+            tx.change(effects, effect, undo=undo.key)
+
+
+def open_undo_of(tx: Tx, effect: Row) -> Row | None:
+    undo = effect.undo and tx.get(runs, key=effect.undo)
+    return undo if undo and undo.status not in ENDED else None
 
 
 def ask(

@@ -27,9 +27,9 @@ Duties: TypeAlias = Mapping[bytes, Duty]
 """By agent key."""
 
 
-def check(ledger: Host, agents: Sequence[Durable]) -> None:
+def check(ledger: Declaring, agents: Sequence[Durable]) -> None:
     served: dict[bytes, Durable] = {}
-    for agent in agents:
+    for agent in (*agents, *ledger._handlers.values()):
         if not isinstance(agent, Durable):
             raise UsageError(
                 "A worker serves what durable(...) or @ledger.job returns, "
@@ -39,7 +39,10 @@ def check(ledger: Host, agents: Sequence[Durable]) -> None:
             raise UsageError(f"{agent.name} keeps its runs in {agent.ledger}, not in {ledger}.")
         for version in agent.versions:
             if served.setdefault(agent_key(agent.name, version), agent) is not agent:
-                raise UsageError(f"Two agents are named {agent.name!r} at version {version!r}.")
+                raise UsageError(
+                    f"Two agents are named {agent.name!r} at version {version!r}. "
+                    "A handler counts as one."
+                )
 
 
 def duties(ledger: Declaring, agents: Sequence[Durable]) -> Duties:

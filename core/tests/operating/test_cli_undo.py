@@ -81,4 +81,5 @@ def test_one_effect_is_undone_unless_it_has_no_undo(outlive, agency, ledger):
     begun, done = ledger.effects.trail(bus)[-2:]
     assert (begun.why, begun.by, done.why) == ("being undone", "ann", "undone")
     assert agency.cancelled == ["bus"]
-    outlive(f"effects undo {bus.id}").has("1 undone, 0 pending", "nothing to send")
+    outlive(f"effects undo {bus.id}").has("1 undone, 0 pending", "has ended")
+    assert agency.cancelled == ["bus"]

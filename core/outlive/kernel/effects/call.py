@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 from collections.abc import Collection, Mapping
+from contextvars import ContextVar
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, Self
@@ -30,6 +31,8 @@ _ANYWHERE = Place("")
 
 TOOK_OVER = "took over"
 """The hint of a call whose guard took the place of its tool's."""
+
+being_undone: ContextVar[bytes | None] = ContextVar("outlive_being_undone", default=None)
 
 _UNTYPED = parameters.Arguments({})
 
@@ -59,6 +62,8 @@ class Call:
     """What its policy says of this call."""
     approved: bool = False
     undoes: bytes | None = None
+    within: bytes | None = dataclasses.field(default_factory=being_undone.get)
+    """The effect whose undo makes this call from its body."""
     by: str | None = None
     """Who has asked for an undo."""
     has_fresh_intent: bool = False
@@ -212,7 +217,9 @@ class Call:
     @property
     def intent_key(self) -> bytes:
         if self.intent is None:
-            return digest("placed", self.caller.tenant, self.caller.id, self.key)
+            # Any number of runs may try one undo. Its places are named after its effect.
+            run = self.caller.id if self.within is None else None
+            return digest("placed", self.caller.tenant, run, self.key)
         return digest("intent", self.caller.tenant, self.intent)
 
     @property

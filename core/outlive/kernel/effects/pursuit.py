@@ -23,6 +23,7 @@ from outlive.kernel import context
 from outlive.kernel.attempt import Attempt
 from outlive.kernel.effects import approval, starting, telling
 from outlive.kernel.effects.call import Call
+from outlive.kernel.effects.outwaiting import outwait_undo
 from outlive.kernel.effects.sending import Body, Sent, send, transact
 from outlive.kernel.effects.starting import Found, Start
 from outlive.runs.model import RunReason
@@ -65,6 +66,8 @@ class Pursuit:
                 yield from self._after_error(sent)
             elif start.found is Found.OUT_OF_BOUNDS and call.attempt is not None:
                 yield from call.attempt.afford.flow(model_call=False)
+            elif start.found is Found.BEING_UNDONE and call.attempt and not call.is_inner:
+                yield from outwait_undo(call.attempt, row.key)
             elif start.found is not Found.HELD:
                 self._refuse(start)
             elif row.state == EffectState.COMPLETED:
@@ -147,6 +150,11 @@ class Pursuit:
             raise InProgress(
                 f"This call was not sent: an earlier {call.name} with its intent is being undone. "
                 "Call again later."
+            )
+        if start.found is Found.SPENT_BY_AN_UNDO:
+            raise IntentConflict(
+                f"This call was not sent: {call.intent} was spent to undo an earlier effect with "
+                "the same intent as this one. Put the key of the effect to undo in its intent."
             )
         if start.found is Found.OTHER_USER:
             raise IntentConflict("Conflict: this call was not sent. The action is another user's.")

@@ -15,6 +15,7 @@ from outlive.effects import states
 from outlive.effects.model import EffectState, Undoing
 from outlive.effects.tables import calls, effects, trail
 from outlive.kernel.effects.call import Call
+from outlive.runs import undoing
 from outlive.runs.model import RunStatus
 from outlive.runs.tables import runs
 from outlive.waits import signals
@@ -40,6 +41,8 @@ class Found(Enum):
     """The row is an earlier call of this tool on this thread."""
     OUT_OF_BOUNDS = auto()
     BEING_UNDONE = auto()
+    SPENT_BY_AN_UNDO = auto()
+    """Its result would pass for the undo of a second booking, which it has not cancelled."""
 
 
 class Start(NamedTuple):
@@ -57,13 +60,30 @@ def start(tx: Tx, call: Call, packed: bytes, *, may_resend: bool) -> Start:
             found, row = _start_afresh(tx, call, packed, row, floor())
             if found is None:
                 continue  # another caller has just made the row
-        elif row.undoing == Undoing.BEGUN and not linked:
+        elif not linked and _is_being_undone(tx, call, row):
             found = Found.BEING_UNDONE
+        elif call.within and row.within and _is_repeat(tx, call, row.within):
+            found = Found.SPENT_BY_AN_UNDO
         else:
             found, row = _meet(tx, call, row, may_resend)
         if found in (Found.SEND, Found.HELD) and not linked:
-            link(tx, call, row, blocked=False)
+            link(tx, call, row, blocked=False, sends=found is Found.SEND)
         return Start(found, row, tx.now)
+
+
+def _is_being_undone(tx: Tx, call: Call, row: Row) -> bool:
+    if row.state != EffectState.COMPLETED or row.undoes is not None:
+        return False
+    is_asked = call.within is None and undoing.open_undo_of(tx, row) is not None
+    return is_asked or row.undoing == Undoing.BEGUN
+
+
+def _is_repeat(tx: Tx, call: Call, earlier: bytes) -> bool:
+    """Whether the effect that is being undone had spent the intent that undoing `earlier` freed."""
+    if earlier == call.within:
+        return False
+    ours, theirs = (states.view(call.store, tx.get(effects, key=k)) for k in (call.within, earlier))
+    return ours.intent is not None and ours.intent == theirs.intent
 
 
 def stands(tx: Tx, started: Row) -> bool:
@@ -72,8 +92,9 @@ def stands(tx: Tx, started: Row) -> bool:
     return row is not None and (row.state, row.attempt) == (EffectState.STARTED, started.attempt)
 
 
-def link(tx: Tx, call: Call, row: Row, *, blocked: bool) -> None:
+def link(tx: Tx, call: Call, row: Row, *, blocked: bool, sends: bool = False) -> None:
     if (key := call.link_key) is not None:
+        is_own = sends or call.attempt is None or row.run == call.attempt.key
         tx.insert(
             calls,
             "update",
@@ -84,6 +105,7 @@ def link(tx: Tx, call: Call, row: Row, *, blocked: bool) -> None:
             request=call.request,
             tool_call=call.tool_call,
             blocked=blocked,
+            pending=(not is_own and row.state != EffectState.COMPLETED) or None,
             **({} if call.trace is None else {"trace": call.trace.pack()}),
         )
 
@@ -94,16 +116,17 @@ def _lock(tx: Tx, call: Call) -> tuple[Row | None, bool]:
     if (repeat_after is not None or call.has_fresh_intent) and call.key is not None:
         # A replay gets the effect that it had, however long ago that was.
         earlier = tx.get(calls, key=call.link_key)
-        if earlier and (row := tx.get(effects, key=earlier.effect, lock=True)):
-            return states.doubt_if_orphaned(tx, call.store, row), True
+        row = earlier and tx.get(effects, key=earlier.effect, lock=True)
+        if row and not (earlier.pending and row.undoing == Undoing.DONE):
+            return states.doubt_if_orphaned(tx, call.store, row), not earlier.pending
     if call.spelled is not None and call.spelled.instant is not None:
         tx.lock(digest("instant", call.caller.tenant, call.spelled.instant))
     earlier = tx.get_soon(calls, key=call.link_key) if call.may_be_replayed else None
     row = tx.get(effects, intent_key=call.intent_key, lock=True)
-    if earlier is not None and (met := earlier()) is not None:
+    if earlier is not None and (met := earlier()) is not None and not met.pending:
         # An undo frees the intent, and another call may have spent it again.
         own = row if row and row.key == met.effect else tx.get(effects, key=met.effect)
-        if own is not None and own.undoing is not None:
+        if own is not None and own.state == EffectState.COMPLETED and (own.undoing or own.undo):
             return own, True
     if row is None or row.state == EffectState.FAILED:
         row = _spelled_otherwise(tx, call) or row
@@ -192,6 +215,8 @@ def _start_afresh(
         "retried": False,
         "first_at": tx.now,
         "undoes": call.undoes,
+        "within": call.within,
+        "undo": None,
     }
     if failed is not None:
         if failed.user_key != columns["user_key"]:
@@ -259,6 +284,10 @@ def _meet(tx: Tx, call: Call, row: Row, may_resend: bool) -> tuple[Found, Row]:
     # Read under the effect's lock, so that it covers the signal that this attempt answers.
     columns = _attempt_columns(tx, call, signals.latest(tx, call.caller.tenant))
     columns.update(attempt=row.attempt + 1, tries=row.tries + 1)
+    if row.doubt and row.run is not None:  # it may have happened, and then it is its sender's
+        columns.update(run=row.run, run_id=row.run_id, thread=row.thread)
+    elif columns["run"] != row.run:
+        columns["undo"] = None
     return Found.SEND, states.move(tx, row, EffectState.STARTED, why, **columns)
 
 

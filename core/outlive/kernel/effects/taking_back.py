@@ -1,5 +1,6 @@
 """Taking one effect back: it is settled first, and then its undo is an effect like any other."""
 
+import contextlib
 import dataclasses
 import functools
 import inspect
@@ -10,26 +11,33 @@ from typing import Any
 from outlive import values
 from outlive.base import flow
 from outlive.base.flow import Flow
-from outlive.base.names import digest
 from outlive.db import Row, Tx
 from outlive.effects import reconciling, states
-from outlive.effects.errors import InProgress
+from outlive.effects.errors import EffectFailed, InProgress, ResultUnavailable
 from outlive.effects.model import Effect, EffectState, Undoing
 from outlive.effects.policy import DEFAULT_POLICY, EffectPolicy
-from outlive.effects.tables import calls, effects
+from outlive.effects.tables import effects
 from outlive.kernel.attempt import Attempt
-from outlive.kernel.effects import decorator
-from outlive.kernel.effects.call import Call
+from outlive.kernel.effects import decorator, telling
+from outlive.kernel.effects.call import Call, being_undone
+from outlive.kernel.effects.outwaiting import block_on, outwait_undo
 from outlive.kernel.effects.pursuit import Pursuit
 from outlive.kernel.places import Place, at
+from outlive.runs import undoing
 from outlive.runs.model import Caller, RunReason
 
 _UNSENT = (EffectState.RETRYABLE, EffectState.WAITING)
 
 
-def take_back(attempt: Attempt, policy: EffectPolicy, key: bytes, by: str) -> Flow[None]:
-    """Returns once it is undone, or has turned out not to have happened. Until then it parks."""
+def take_back(
+    attempt: Attempt, policy: EffectPolicy, key: bytes, by: str, since: float
+) -> Flow[None]:
+    """Returns once it is undone, or has turned out not to have happened. Until then it parks.
+
+    An undo that was refused `since` that time is not sent again.
+    """
     assert policy.undo is not None
+    yield from outwait_undo(attempt, key)
     row = yield from _settled(attempt, policy, key)
     if row.state != EffectState.COMPLETED or row.undoing == Undoing.DONE or row.call is None:
         return
@@ -42,11 +50,18 @@ def take_back(attempt: Attempt, policy: EffectPolicy, key: bytes, by: str) -> Fl
     with at(Place(effect.id)):
         call = Call.of(attempt.store, own, name, {parameter: effect}, {}, _caller(attempt, effect))
         call = dataclasses.replace(call, undoes=key, by=by).placed()
+    earlier = yield from attempt.store.read(lambda tx: tx.get(effects, intent_key=call.intent_key))
+    if earlier and earlier.state == EffectState.FAILED and earlier.updated_at >= since:
+        raise EffectFailed(telling.describe(states.view(attempt.store, earlier)))
+    token = being_undone.set(key)
     try:
-        with attempt.halts.effect_in_flight():
+        # Nobody needs its result.
+        with attempt.halts.effect_in_flight(), contextlib.suppress(ResultUnavailable):
             yield from Pursuit(call, lambda args: fn(args[parameter])).pursue()
-    except InProgress:  # another undo has come to it, and what is older waits for that
+    except InProgress:  # an earlier attempt's process still has it in flight
         attempt.pause(RunReason.TIMER, time.time() + 1)
+    finally:
+        being_undone.reset(token)
 
 
 def _caller(attempt: Attempt, effect: Effect) -> Caller:
@@ -83,13 +98,11 @@ def _settled(attempt: Attempt, policy: EffectPolicy, key: bytes) -> Flow[Row]:
 
     def look(tx: Tx) -> tuple[Row, float]:
         row = states.doubt_if_orphaned(tx, store, tx.get(effects, key=key, lock=True))
+        undoing.reserve(tx, attempt.row, [row])
         if row.state in _UNSENT:
             row = states.move(tx, row, EffectState.FAILED, "it was undone before it was sent")
         elif row.state == EffectState.UNKNOWN:
-            link = digest("call", attempt.key.hex(), key.hex())
-            tx.insert(
-                calls, "update", key=link, effect=key, run=attempt.key, place="", blocked=True
-            )
+            block_on(tx, attempt, key)
         return row, tx.now
 
     while True:

@@ -10,12 +10,14 @@ additive = True
 _COLUMNS: dict[str, dict[str, type[sa.types.TypeEngine]]] = {  # type: ignore[type-arg]
     "outlive_meta": {"handlers": sa.Text},
     "outlive_steps": {"trace": sa.Text},
-    "outlive_effect_calls": {"trace": sa.Text},
+    "outlive_effect_calls": {"trace": sa.Text, "pending": sa.Boolean},
     "outlive_effects": {
         "reconciler": sa.LargeBinary,
         "undoer": sa.LargeBinary,
         "undoes": sa.LargeBinary,
         "undoing": sa.Text,
+        "undo": sa.LargeBinary,
+        "within": sa.LargeBinary,
     },
     "outlive_runs": {
         "parent": sa.LargeBinary,
