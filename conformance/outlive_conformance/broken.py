@@ -17,7 +17,7 @@ from outlive.effects.tables import effects
 from outlive.kernel import child, children, durable, holding, parenting, undoing, vigil
 from outlive.kernel.admission import Admission
 from outlive.kernel.attempt import Attempt
-from outlive.kernel.effects import guard, outcomes, sending, taking_back
+from outlive.kernel.effects import guard, outcomes, sending, starting, taking_back
 from outlive.kernel.effects.call import Call
 from outlive.kernel.execution import Execution
 from outlive.kernel.program import Program
@@ -233,6 +233,7 @@ def unknown_is_not_undone() -> None:
 def undone_is_free_to_its_replay() -> None:
     """A replay looks its effect up by the intent alone, which the undo has freed."""
     _replace(Call, "may_be_replayed", False)
+    _replace(starting, "_is_being_undone", lambda *_: False)  # or that would hold the replay up
 
 
 def undone_runs_go_on() -> None:

@@ -115,7 +115,8 @@ class Schema:
             connection.execute(statements)
 
     def empty(self) -> None:
-        self.execute(";".join(f"DELETE FROM {table}" for table in self._used))
+        deletes = (f"DELETE FROM {table}" for table in self._used)
+        self.execute(";".join([*deletes, f"UPDATE {self.name}.outlive_meta SET handlers = NULL"]))
 
     def faults(self) -> list[str]:
         """amcheck's findings. Where that cannot be had, every row is read instead."""

@@ -11,6 +11,8 @@ from deadlines import HOUR, pass_while_parked, pass_while_running
 from outlive import Budget, StepKind, UsageError, current_run
 from outlive.adapter import ModelUsage, current_attempt
 
+pytestmark = pytest.mark.slow
+
 
 def ended(run):
     return run.status, run.reason

@@ -6,6 +6,7 @@ from datetime import timedelta
 from decimal import Decimal
 
 import pytest
+from working import work_off
 
 from outlive import (
     Applied,
@@ -41,10 +42,6 @@ def asking(ledger, send):
         return f"{what} {answer}"
 
     return asking
-
-
-async def work_off(ledger, *agents, **options):
-    await ledger.worker(*agents, poll=0.01, **options).run(until_idle=True)
 
 
 def answer(ledger, *questions):

@@ -4,18 +4,11 @@ import asyncio
 import threading
 
 import pytest
+from working import work_off_sync
 
 from outlive import Ledger, Limit, RunTimeout, current_run
 
 pytestmark = pytest.mark.slow
-
-
-def work_off(ledger, *agents):
-    async def work():
-        async with asyncio.timeout(60):
-            await ledger.worker(*agents, poll=0.01, grace=1).run(until_idle=True)
-
-    asyncio.run(work())
 
 
 def test_a_cancelled_run_keeps_its_slot_while_its_effect_is_in_flight(ledger):
@@ -56,7 +49,7 @@ def test_cancelling_a_failed_parent_stops_its_children(ledger):
         raise ValueError
 
     parent.enqueue_sync(run_id="p")
-    work_off(ledger, parent, child)
+    work_off_sync(ledger, parent, child)
     ledger.runs.cancel("p")
     assert [run.status for run in ledger.runs.list(parent="p")] == ["cancelled"]
 
@@ -65,7 +58,7 @@ def test_a_child_awaited_inside_an_effect_gets_past_its_parents_limit(ledger):
     inner = ledger.effect(name="inner")(lambda n: job.run_sync(n - 1).output)
     job = ledger.job(lambda n: inner(n) if n else 0, name="j", limits=[Limit(running=1)])
     job.enqueue_sync(1, run_id="a")
-    work_off(ledger, job)
+    work_off_sync(ledger, job)
     assert ledger.runs.get("a").status == "completed"
 
 
@@ -146,11 +139,11 @@ def test_a_timeout_on_a_childs_result_holds_while_the_parent_is_parked(ledger):
         return current_run().ask("end")
 
     assert parent.run_sync(run_id="p").reason == "child"
-    work_off(ledger, parent, child)
+    work_off_sync(ledger, parent, child)
     assert ledger.runs.get("p").reason == "question"
     for wait in ledger.waits.list(status="open"):
         ledger.waits.answer(wait, "yes", by="ann")
-    work_off(ledger, child)
+    work_off_sync(ledger, child)
     assert parent.resume_sync("p").output == "yes"
 
 

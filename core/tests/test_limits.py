@@ -8,6 +8,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 from sqlalchemy import text
+from working import work_off
 
 from outlive import Ledger, Limit, RunTimeout, UsageError, current_run
 from outlive.base import flow
@@ -16,10 +17,6 @@ from outlive.runs.tables import runs
 from outlive.worker import finding
 
 pytestmark = pytest.mark.slow
-
-
-async def work_off(ledger, *agents, **options):
-    await ledger.worker(*agents, poll=0.01, **options).run(until_idle=True)
 
 
 async def until(condition):

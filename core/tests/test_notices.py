@@ -3,6 +3,7 @@ import contextlib
 from datetime import timedelta
 
 import pytest
+from working import work_off_sync
 
 from outlive import Ledger, NotFound, OutcomeUnknown, UsageError, current_run
 from outlive.base import flow
@@ -10,10 +11,6 @@ from outlive.db.tx import Tx
 from outlive.runs import turns
 
 KINDS = "wait.opened", "wait.closed", "effect.unknown", "run.ended"
-
-
-def work_off(ledger, *agents):
-    asyncio.run(ledger.worker(*agents, poll=0.01, concurrency=1).run(until_idle=True))
 
 
 @pytest.fixture
@@ -42,7 +39,7 @@ def test_an_approver_is_told_once_of_what_waits(ledger, sent):
         ledger.waits.approve(notice.wait, by="bob")
 
     job.run_sync(run_id="r", tenant="acme", user="ann")
-    work_off(ledger, job)
+    work_off_sync(ledger, job, concurrency=1)
     assert sent == [("acme", "ann", "refund", {"cents": 500})]
     assert ledger.scoped("acme").runs.get("r").status == "completed"
 
@@ -59,7 +56,7 @@ def test_a_process_without_the_handler_makes_its_notices_too(
             "expired": lambda: age(3600),
             "withdrawn": lambda: operator.runs.cancel("r"),
         }[ending]()
-    work_off(ledger, asking)
+    work_off_sync(ledger, asking, concurrency=1)
     end = {"answered": "completed", "withdrawn": "cancelled"}.get(ending, "failed")
     assert sorted(told(heard)) == [
         ("run.ended", end),
@@ -73,7 +70,7 @@ def test_an_event_is_told_of_and_a_timer_is_not(ledger, heard):
     job = ledger.job(lambda: (current_run().sleep(0), current_run().wait_for("go")), name="job")
     job.run_sync()
     ledger.signal("go")
-    work_off(ledger)
+    work_off_sync(ledger, concurrency=1)
     assert [(n.kind, n.wait.event) for n in heard] == [("wait.opened", "go"), ("wait.closed", "go")]
 
 
@@ -84,14 +81,14 @@ def test_an_unknown_effect_is_told_of_once_also_outside_a_run(ledger, heard):
 
     with pytest.raises(OutcomeUnknown):
         pay()
-    work_off(ledger)
+    work_off_sync(ledger, concurrency=1)
     (notice,) = heard
     assert (notice.kind, notice.effect.name, notice.run) == ("effect.unknown", "pay", None)
 
 
 def test_a_change_that_is_rolled_back_is_told_to_nobody(ledger, heard, asking):
     asking.run_sync(run_id="r")
-    work_off(ledger)
+    work_off_sync(ledger, concurrency=1)
 
     def cancel_and_fail(tx):
         turns.cancel(tx, tx.get(turns.runs, id="r"))
@@ -99,7 +96,7 @@ def test_a_change_that_is_rolled_back_is_told_to_nobody(ledger, heard, asking):
 
     with pytest.raises(KeyError):
         flow.run(ledger._store.write(cancel_and_fail))
-    work_off(ledger)
+    work_off_sync(ledger, concurrency=1)
     assert told(heard) == [("wait.opened", "open")]
 
 
@@ -111,7 +108,7 @@ def test_a_handler_that_fails_is_retried_with_its_record(ledger, send, sent):
             raise ConnectionError
 
     ledger.job(lambda: None, name="job").run_sync()
-    work_off(ledger)
+    work_off_sync(ledger, concurrency=1)
     (run,) = ledger.runs.list(agent="report")
     assert (run.status, run.attempt, sent) == ("completed", 3, [run.id])
 
@@ -125,7 +122,7 @@ def test_handlers_are_not_told_of_what_they_cause_themselves(ledger, heard):
         follow_up.enqueue_sync()
 
     ledger.job(lambda: None, name="job").run_sync()
-    work_off(ledger, follow_up)
+    work_off_sync(ledger, follow_up, concurrency=1)
     assert sorted(notice.run.agent for notice in heard) == ["follow up", "follow up", "job"]
 
 
@@ -133,7 +130,7 @@ def test_a_scoped_handler_is_told_of_its_tenant_alone(ledger, sent):
     ledger.scoped("acme").on("run.ended", name="own")(lambda notice: sent.append(notice.tenant))
     for tenant in ("acme", "other"):
         ledger.job(lambda: None, name="job").run_sync(tenant=tenant)
-    work_off(ledger)
+    work_off_sync(ledger, concurrency=1)
     assert (sent, len(ledger.scoped("other").runs.list())) == (["acme"], 1)
     assert ledger.scoped("other").handlers.list() == []
 
@@ -161,7 +158,7 @@ def test_a_removed_handler_gets_no_more_and_then_notices_cost_no_statement(
 def test_erasing_a_user_removes_the_notices_about_them(ledger, heard, asking):
     asking.run_sync(user="ann")
     ledger.erase(user="ann")
-    work_off(ledger)
+    work_off_sync(ledger, concurrency=1)
     assert (heard, ledger.runs.list()) == ([], [])
 
 
@@ -258,7 +255,7 @@ def test_a_handlers_retry_sees_the_notice_that_it_saw(ledger):
         mail("audit")
 
     job.run_sync(run_id="a")
-    work_off(ledger)
+    work_off_sync(ledger, concurrency=1)
     [run] = ledger.runs.list(agent="tell")
     assert (run.status, run.reason, len(sent)) == ("completed", None, 2), sent
 

@@ -3,6 +3,7 @@ import threading
 from datetime import timedelta
 
 import pytest
+from working import work_off_sync
 
 from outlive import (
     Applied,
@@ -64,10 +65,6 @@ def agency(ledger):
 
 def whats(effects):
     return [effect.args.get("what", effect.name) for effect in effects]
-
-
-def work_off(ledger, *agents):
-    asyncio.run(ledger.worker(*agents, poll=0.01).run(until_idle=True))
 
 
 def test_a_run_and_its_children_are_undone_newest_first_and_once(ledger, agency):
@@ -157,7 +154,7 @@ def test_an_unknown_effect_is_settled_before_it_or_an_older_one_is_undone(
     )
     found = Applied("ticket for car") if verdict is Applied else NotApplied()
     ledger.effects.resolve(undo.pending[0], found, by="ann")
-    work_off(ledger, agency.trip)
+    work_off_sync(ledger, agency.trip)
     assert agency.requests == [
         "book flight",
         "book car",
@@ -205,7 +202,7 @@ def test_an_undo_can_need_an_approval(ledger):
     (wait,) = ledger.runs.undo("r", by="ann").run.waits
     assert agency.cancelled == ["hotel"]
     ledger.waits.approve(wait, by="bob")
-    work_off(ledger, agency.trip)
+    work_off_sync(ledger, agency.trip)
     assert agency.cancelled == ["hotel", "car", "flight"]
 
 
@@ -246,7 +243,7 @@ def test_a_process_without_the_functions_leaves_the_undo_to_a_worker(ledger, url
         else:
             undo = operator.effects.undo(operator.effects.list()[0], by="ann")
     assert (undo.status, whats(undo.pending), agency.cancelled) == ("queued", ["car"], [])
-    work_off(ledger, agency.trip)
+    work_off_sync(ledger, agency.trip)
     assert agency.cancelled == ["car"]
 
 
@@ -265,7 +262,7 @@ def test_a_failed_runs_children_stop_when_its_undo_is_asked_for(ledger, url, age
     with Ledger(url) as operator:
         operator.runs.undo("r", by="ann")
         assert late.resume_sync("child").status == "cancelled"
-        work_off(ledger, holiday)
+        work_off_sync(ledger, holiday)
         assert operator.runs.undo("r", by="ann").status == "completed"
     assert agency.requests == ["book flight", "cancel flight"]
     assert len(ledger.runs.list(agent="outlive.undo")) == 1
@@ -306,7 +303,7 @@ def test_a_run_that_fails_is_undone_once_its_retries_are_spent(ledger, agency, w
 
     holiday.enqueue_sync(run_id="r")
     if who == "worker":
-        work_off(ledger, holiday)
+        work_off_sync(ledger, holiday)
     else:
         with pytest.raises(ConnectionError):
             holiday.resume_sync("r")
@@ -326,7 +323,7 @@ def test_a_run_that_any_process_cancels_is_undone_in_one_order_with_its_children
     with Ledger(url) as operator:
         operator.runs.cancel("r")
     assert len(ledger.runs.list(agent="outlive.undo")) == 1
-    work_off(ledger, part)
+    work_off_sync(ledger, part)
     assert agency.cancelled == ["hotel", "flight"]
 
 
@@ -364,7 +361,7 @@ def test_erasing_a_user_undoes_nothing_and_leaves_no_copy(ledger, agency):
     agency.trip.run_sync(["car"], user="ann", run_id="r")
     ledger.runs.undo("r", by="bob")
     ledger.erase(user="ann")
-    work_off(ledger, job, agency.trip)
+    work_off_sync(ledger, job, agency.trip)
     assert (agency.cancelled, ledger.effects.list(), ledger.runs.list()) == (["car"], [], [])
 
 
@@ -429,7 +426,7 @@ def test_pruning_keeps_what_an_open_undo_needs(ledger, url, agency, age):
         operator.runs.undo("r", by="ann")
     age(3600)
     ledger.prune(older_than=timedelta(minutes=1))
-    work_off(ledger, agency.trip)
+    work_off_sync(ledger, agency.trip)
     assert agency.cancelled == ["car"]
 
 

@@ -1,21 +1,13 @@
 """Undos beside other undos, other runs, and effects of their own."""
 
-import asyncio
 import threading
 
 import pytest
+from working import work_off_sync
 
 from outlive import Applied, NotApplied, Refused, current_effect, current_run
 
 pytestmark = pytest.mark.slow
-
-
-def work_off(ledger, *agents):
-    async def work():
-        async with asyncio.timeout(60):
-            await ledger.worker(*agents, poll=0.01, grace=1).run(until_idle=True)
-
-    asyncio.run(work())
 
 
 def test_a_spent_refund_does_not_pass_for_the_undo_of_a_second_charge(ledger):
@@ -128,7 +120,7 @@ def test_a_new_run_does_not_rest_on_a_booking_whose_undo_is_committed(ledger, ho
     if how == "cancel":
         ledger.runs.cancel("a")
     trip.run_sync(False, thread="t" if how == "supersede" else None, run_id="b")
-    work_off(ledger, trip)
+    work_off_sync(ledger, trip)
     assert (ledger.runs.get("b").output, sent) == ("ticket 3", ["book", "cancel", "book"])
 
 
@@ -169,10 +161,10 @@ def test_the_undo_of_a_failed_child_is_finished_before_its_parent_books_again(le
         current_run().start(child, False).result()
 
     parent.enqueue_sync(run_id="p")
-    work_off(ledger, parent, child)
+    work_off_sync(ledger, parent, child)
     for wait in ledger.waits.list(status="open"):
         ledger.waits.approve(wait, by="ann")
-    work_off(ledger, parent, child)
+    work_off_sync(ledger, parent, child)
     assert (ledger.runs.get("p").status, sent) == ("completed", ["book", "cancel", "book"])
 
 
@@ -183,7 +175,7 @@ def test_a_second_undo_waits_for_the_childs_own_before_older_effects(ledger):
     child = ledger.job(lambda: book() / 0, name="child", undo_on=["failed"])
     parent = ledger.job(lambda: child.run_sync(), name="parent", undo_on=["failed"])
     parent.enqueue_sync(run_id="p")
-    work_off(ledger, parent, child)
+    work_off_sync(ledger, parent, child)
     assert len(ledger.waits.list(status="open")) == 1
 
 
@@ -198,7 +190,7 @@ def test_a_parents_undo_does_not_send_again_what_its_childs_undo_was_refused(led
     child = ledger.job(lambda: book() / 0, name="child", undo_on=["failed"])
     parent = ledger.job(lambda: child.run_sync(), name="parent", undo_on=["failed"])
     parent.enqueue_sync(run_id="p")
-    work_off(ledger, parent, child)
+    work_off_sync(ledger, parent, child)
     assert len(sent) == 1
 
 
@@ -231,5 +223,5 @@ def test_a_parents_undo_does_not_repeat_the_inner_refund_of_its_childs(ledger):
     child = ledger.job(lambda: book(1) / 0, name="child", undo_on=["failed"])
     parent = ledger.job(lambda: child.run_sync(), name="parent", undo_on=["failed"])
     parent.enqueue_sync(run_id="p")
-    work_off(ledger, parent, child)
+    work_off_sync(ledger, parent, child)
     assert sent == ["refund"]

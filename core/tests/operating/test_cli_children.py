@@ -9,6 +9,8 @@ from outlive.operating.doctor import examine
 from outlive.operating.overview import concerns
 from outlive.runs.tables import runs
 
+pytestmark = pytest.mark.slow
+
 
 def integrity(ledger):
     return [one.text for one in examine(ledger) if one.check == "integrity" and one.level != "ok"]

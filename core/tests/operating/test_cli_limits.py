@@ -2,8 +2,12 @@
 
 import asyncio
 
+import pytest
+
 from outlive import Limit
 from outlive.operating.overview import concerns, overview
+
+pytestmark = pytest.mark.slow
 
 
 def test_limited_and_delayed_runs_are_counted_and_are_no_alarm(outlive, ledger, age):

@@ -2,7 +2,11 @@
 
 import asyncio
 
+import pytest
+
 from outlive.operating.overview import concerns, known_handlers
+
+pytestmark = pytest.mark.slow
 
 
 def said(ledger):

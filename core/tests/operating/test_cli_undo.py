@@ -1,8 +1,12 @@
 """Undoing from the command line, which has none of the application's code. On both databases."""
 
+import pytest
+
 from outlive import Applied, Refused
 from outlive.operating.doctor import examine
 from outlive.operating.overview import concerns
+
+pytestmark = pytest.mark.slow
 
 
 def said(ledger):
