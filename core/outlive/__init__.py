@@ -35,6 +35,7 @@ from outlive.errors import (
     WriteInDoubt,
 )
 from outlive.history.checkpoints.model import ThreadDeleted
+from outlive.history.messages import Message, ToolUse
 from outlive.history.threads import ThreadOwnedByAnother
 from outlive.kernel.child import Child
 from outlive.kernel.current import CurrentRun, current_run
@@ -48,7 +49,7 @@ from outlive.memory.local import LocalEmbedder
 from outlive.memory.model import EmbeddingFailed, Memory, MemoryConflict
 from outlive.notices.handlers import Handler, NoticeKind
 from outlive.plans.model import Plan, PlanError, PlanStep, PlanStepStatus
-from outlive.retention.model import Removed
+from outlive.retention.model import Removed, Revoked
 from outlive.runs.limits import Limit
 from outlive.runs.model import (
     Caller,
@@ -68,6 +69,8 @@ from outlive.runs.model import (
 )
 from outlive.schedules.model import Schedule
 from outlive.settings.model import AgentSettings, StaleSettings
+from outlive.streams.model import EventKind, RunEvent
+from outlive.threads.model import Thread, ThreadExists
 from outlive.usage.budgets import Budget
 from outlive.usage.model import UsageEntry, UsageTotal
 from outlive.waits.model import NoAnswer, Wait, WaitClosed, WaitKind, WaitStatus
@@ -94,6 +97,7 @@ __all__ = [
     "EffectState",
     "EffectWaiting",
     "EmbeddingFailed",
+    "EventKind",
     "Handler",
     "InProgress",
     "IntentConflict",
@@ -105,6 +109,7 @@ __all__ = [
     "McpToolError",
     "Memory",
     "MemoryConflict",
+    "Message",
     "MissingExtra",
     "NoAnswer",
     "NotApplied",
@@ -124,9 +129,11 @@ __all__ = [
     "Removed",
     "ReplayDiverged",
     "ResultUnavailable",
+    "Revoked",
     "Run",
     "RunConflict",
     "RunError",
+    "RunEvent",
     "RunNotCompleted",
     "RunReason",
     "RunStatus",
@@ -138,9 +145,12 @@ __all__ = [
     "StaleVerdict",
     "Step",
     "StepKind",
+    "Thread",
     "ThreadDeleted",
+    "ThreadExists",
     "ThreadOwnedByAnother",
     "ThreadWaiting",
+    "ToolUse",
     "Transition",
     "TryAgain",
     "Undo",

@@ -27,11 +27,12 @@ from outlive.kernel.undo import UndoableEffects, UndoableRuns
 from outlive.memory import embedding
 from outlive.notices.api import Handlers
 from outlive.notices.handlers import NoticeKind
-from outlive.retention import erasing, pruning
-from outlive.retention.model import Removed
+from outlive.retention import erasing, pruning, revoking
+from outlive.retention.model import Removed, Revoked
 from outlive.schedules.api import Schedules
 from outlive.settings.api import Settings
 from outlive.testing import StandInSettings, stand_in
+from outlive.threads.api import Threads
 from outlive.usage.api import Usage
 from outlive.waits.api import Waits, send_signal
 from outlive.worker.worker import Worker
@@ -95,6 +96,10 @@ class Ledger:
     @property
     def effects(self) -> UndoableEffects:
         return UndoableEffects(self)
+
+    @property
+    def threads(self) -> Threads:
+        return Threads(self._store)
 
     @property
     def handlers(self) -> Handlers:
@@ -225,6 +230,14 @@ class Ledger:
         Tombstones without personal data stay, so that no run or effect can be repeated.
         """
         return erasing.erase(Store(self._store.database, self.tenant), user)
+
+    @operation
+    def revoke(self, source: str, *, user: str | None, by: str | None = None) -> Flow[Revoked]:
+        """Withhold what the user's runs have drawn from a source that they cited. None is everyone.
+
+        That is the tools' results, the replies that followed, and what those runs remembered.
+        """
+        return revoking.revoke(Store(self._store.database, self.tenant), source, user, by)
 
     @operation
     def prune(self, *, older_than: timedelta | float) -> Flow[Removed]:

@@ -6,15 +6,18 @@ from outlive.base import background, flow
 from outlive.base.extras import needs_extra
 from outlive.base.flow import Flow
 from outlive.base.names import check_name, check_optional_name, digest
+from outlive.citations.withholding import withheld
 from outlive.db import Store, Tx
 from outlive.db.keys import Keys, require_keyring
 from outlive.db.records import PAGE_SIZE, Record
 from outlive.effects import mcp
 from outlive.effects.parameters import Arguments
 from outlive.effects.policy import ToolPolicies, names_of
+from outlive.history.archives import Archive, Cut, TranscriptArchive, Window
+from outlive.history.messages import Items, Message, ToolUse, as_args, as_text
+from outlive.history.threads import ThreadRef
 from outlive.history.transcripts import Transcript
 from outlive.kernel.attempt import Attempt, Recorded, current_attempt
-from outlive.kernel.briefing import Items
 from outlive.kernel.calls import Results, ToolCall, edit_of, tool_raised
 from outlive.kernel.context import Context, Noting
 from outlive.kernel.conversing import History, Messages, Requested, messages_of
@@ -39,9 +42,11 @@ from outlive.kernel.tools import Tool, check_unpacked, declare_tools, harmless
 from outlive.kernel.trail import Spot
 from outlive.ledger import LedgerLike, as_ledger, keys_of
 from outlive.operating.importing import ImportConflict, Source, SourceError
+from outlive.retention.deleting import delete_stored
 from outlive.runs.model import Caller, Halt, StepKind
 from outlive.runs.storing import is_storable, storable
 from outlive.runs.tables import run_key
+from outlive.streams.voice import Said, Speech
 from outlive.tokens.operations import LIFETIME as TOKEN_LIFETIME
 from outlive.usage.model import ModelUsage
 from outlive.values.objects import assemble, attributes_of, contents_of, set_attributes
@@ -50,6 +55,7 @@ __all__ = [
     "PAGE_SIZE",
     "PLAN_TOOLS",
     "TOKEN_LIFETIME",
+    "Archive",
     "Arguments",
     "Attempt",
     "Caller",
@@ -57,6 +63,7 @@ __all__ = [
     "Context",
     "ContextWatch",
     "CurrentRun",
+    "Cut",
     "DeferredWaits",
     "Durable",
     "DurableSettings",
@@ -72,6 +79,7 @@ __all__ = [
     "Keys",
     "LedgerLike",
     "Loop",
+    "Message",
     "Messages",
     "ModelUsage",
     "Noting",
@@ -83,23 +91,31 @@ __all__ = [
     "Replies",
     "Requested",
     "Results",
+    "Said",
     "Seams",
     "Source",
     "SourceError",
+    "Speech",
     "Spot",
     "StepKind",
     "Store",
+    "ThreadRef",
     "Tool",
     "ToolCall",
     "ToolPolicies",
+    "ToolUse",
     "Transcript",
+    "TranscriptArchive",
     "Truth",
     "Tx",
     "Unfinished",
+    "Window",
     "acting_for",
     "adopt",
     "aguard",
+    "as_args",
     "as_ledger",
+    "as_text",
     "assemble",
     "at",
     "attributes_of",
@@ -112,6 +128,7 @@ __all__ = [
     "current_attempt",
     "current_place",
     "declare_tools",
+    "delete_stored",
     "digest",
     "edit_of",
     "flow",
@@ -135,4 +152,5 @@ __all__ = [
     "tool_raised",
     "unfinished_before",
     "values",
+    "withheld",
 ]

@@ -16,6 +16,11 @@ class Bells:
         self._listeners: dict[Hashable, list[Callable[[], object]]] = {}
         self._lock = threading.Lock()
 
+    def topics(self) -> list[Hashable]:
+        """Those that someone waits for."""
+        with self._lock:
+            return list(self._listeners)
+
     def ring(self, topic: Hashable) -> None:
         for wake in tuple(self._listeners.get(topic, ())):
             with contextlib.suppress(RuntimeError):  # its loop has been closed

@@ -17,3 +17,5 @@ for _table in metadata.tables.values():
         if "where" in _index.info:
             for _dialect in ("sqlite", "postgresql"):
                 _index.dialect_options[_dialect]["where"] = _index.info["where"]
+        if "using" in _index.info:
+            _index.dialect_options["postgresql"]["using"] = _index.info["using"]

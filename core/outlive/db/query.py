@@ -150,6 +150,6 @@ def selecting(table: Table, where: tuple[str, ...], lock: bool) -> Query:
 
 
 @functools.cache
-def selecting_keys(table: Table, count: int) -> Query:
+def selecting_keys(table: Table, count: int, columns: tuple[str, ...] = ()) -> Query:
     keys: list[Any] = [bindparam(f"k{n}") for n in range(count)]
-    return Query(select(table).where(table.c.key.in_(keys)))
+    return Query(select(*(table.c[columns] if columns else table.c)).where(table.c.key.in_(keys)))

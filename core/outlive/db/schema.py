@@ -76,6 +76,11 @@ def partial_index(*columns: Column[Any], where: ColumnElement[bool], unique: boo
     Index(None, *columns, unique=unique, info={"where": where})
 
 
+def hash_index(column: Column[Any], *, where: ColumnElement[bool] | None = None) -> None:
+    """For equality on a user's text, which may be too long for an entry of PostgreSQL's B-tree."""
+    Index(None, column, info={"using": "hash"} | ({} if where is None else {"where": where}))
+
+
 def one_of(column: str, states: type[StrEnum]) -> CheckConstraint:
     listed = ", ".join(f"'{state}'" for state in states)
     return CheckConstraint(f"{column} IN ({listed})", name=column)

@@ -13,7 +13,7 @@ from sqlalchemy import (
 )
 
 from outlive.db import Payload, metadata
-from outlive.db.schema import one_of, partial_index
+from outlive.db.schema import hash_index, one_of, partial_index
 from outlive.effects.model import EffectState
 
 effects = Table(
@@ -63,6 +63,7 @@ effects = Table(
 )
 for _columns in (("run",), ("turn", "state"), ("due_at",), ("user_key",)):
     partial_index(*effects.c[_columns], where=effects.c[_columns[0]].is_not(None))
+hash_index(effects.c.thread, where=effects.c.run.is_(None) & effects.c.thread.is_not(None))
 partial_index(effects.c.tenant, where=effects.c.flagged == true())
 
 trail = Table(

@@ -7,7 +7,7 @@ Any table whose rows go when their thread does names the column with the thread'
 from sqlalchemy import BigInteger, Column, Double, Index, LargeBinary, Table, Text
 
 from outlive.db import Payload, metadata
-from outlive.db.schema import partial_index
+from outlive.db.schema import hash_index, partial_index
 
 # Sorts by code point on both databases, as Python does.
 _Name = Text().with_variant(Text(collation="C"), "postgresql")
@@ -32,6 +32,7 @@ threads = Table(
     Index(None, "user_key"),
     info={"thread": "key"},
 )
+hash_index(threads.c.name)
 
 items = Table(
     "outlive_items",

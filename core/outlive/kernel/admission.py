@@ -11,7 +11,7 @@ from outlive.kernel.program import Program
 from outlive.runs import accepting, family, turns
 from outlive.runs.accepting import OnWaiting
 from outlive.runs.creating import Request
-from outlive.runs.model import ENDED, NotRetryable, Run, RunStatus
+from outlive.runs.model import ENDED, NotRetryable, Run, RunStatus, Watched
 from outlive.runs.tables import run_key, runs
 from outlive.runs.views import find, is_stopped, view
 
@@ -26,6 +26,7 @@ class Admission:
     request: Request | None = None
     """None to resume a run that exists."""
     on_waiting: OnWaiting = OnWaiting.QUEUE
+    watched: Watched | None = None
 
     @property
     def _key(self) -> bytes:
@@ -62,6 +63,8 @@ class Admission:
             run = find(tx, self.store.tenant, self.run_id)
         else:
             run = accepting.accept(tx, self.store, request, self.on_waiting)
+        if self.watched and self.watched > (run.watched or 0) and run.request is not None:
+            run = tx.change(runs, run, watched=int(self.watched))
         if parent is None:
             return run
         if request and parent.made_the_id and run.parent != request.inherited.get("parent"):

@@ -32,6 +32,7 @@ from outlive.runs.model import Caller, ReplayDiverged, RunReason, StepKind
 from outlive.runs.tables import runs
 from outlive.settings import tables as settings
 from outlive.settings.model import AgentSettings
+from outlive.streams.voice import Said, Voice
 from outlive.usage import budgets
 from outlive.usage.model import ModelUsage
 from outlive.usage.tables import count_model_call
@@ -100,6 +101,7 @@ class Attempt:
         """The keys of its thread's recent runs that have an undo."""
         self.bounds = Bounds(claim.run)
         self.trail = Trail(claim)
+        self.voice = Voice(self.store, claim.run, claim.journal)
         self.raised: dict[str, tuple[BaseException, Spot, Order]] = {}
         """By key, the recorded errors that code has seen in this attempt, and when."""
         self._content = claim.content
@@ -313,6 +315,7 @@ class Attempt:
         detail: str | None = None,
         trace: Trace | None = None,
         replaces: bool = False,
+        said: Said | None = None,
     ) -> Flow[Any]:
         """Commit `value` under `key`, unless something is recorded there that it does not replace.
 
@@ -326,6 +329,8 @@ class Attempt:
         entry = _Entry(
             None if request is None else bytes(digest_of(request)), kind, name, packed, detail
         )
+
+        saying, say = self.voice.saying(said, packed) if said else (None, None)
 
         def write(tx: Tx) -> Any:
             if self.halts.lost is not None or replaces:
@@ -344,7 +349,10 @@ class Attempt:
                 value=packed,
                 detail=detail,
                 trace=trace and trace.pack(),
+                said=saying,
             )
+            if say is not None:
+                say(tx)
             if usage and count_model_call(
                 tx, self.row, digest("usage", self.key.hex(), key), usage
             ):

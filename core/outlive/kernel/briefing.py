@@ -6,28 +6,17 @@ its own, after those that the model has seen, and stays there in every later req
 
 import itertools
 from collections.abc import Sequence
-from typing import Any, Generic, TypeVar
+from typing import Any, TypeVar
 
 from outlive.base.flow import Flow
 from outlive.base.names import digest
+from outlive.history.messages import Items
 from outlive.kernel.attempt import Attempt
 from outlive.kernel.effects.telling import undone_lately
 from outlive.kernel.planning import Planner
 from outlive.runs.model import StepKind
 
 T = TypeVar("T")
-
-
-class Items(Generic[T]):
-    """The items of a request to a model, in one framework."""
-
-    def identify(self, item: T) -> str:
-        """Text that is the same for this item in every request, and seldom for another."""
-        raise NotImplementedError
-
-    def message(self, text: str) -> T:
-        """A user's message."""
-        raise NotImplementedError
 
 
 class Briefings:

@@ -48,6 +48,7 @@ class _Slot:
         inside = self.insides[number]
         key = f"{inside} again {self.results[inside]}" if self.results[inside] else inside
         self.latest = ToolCall(key, self.name, self.place.call_id or self.id, self.name, inside)
+        self.latest.own_id = self.id
         self.latest.places, self.latest.waits, self.outcome = [inside], self.waits, ()
         return self.latest
 
@@ -280,3 +281,6 @@ class _Noted(Noting[T], Results[T]):
 
     def is_failure(self, result: T) -> bool:
         return self._results.is_failure(result)
+
+    def text(self, result: T) -> str | None:
+        return self._results.text(result)

@@ -41,6 +41,8 @@ class ToolCall:
     """What its tool raised, whoever has turned that into a result."""
     place: Place | None = None
     """Set once its tool starts."""
+    own_id: str | None = None
+    """Inside another call: the id under which the inner agent's model knows it."""
 
 
 class Results(Codec[T]):
@@ -57,6 +59,10 @@ class Results(Codec[T]):
     def is_failure(self, result: T) -> bool:
         """Whether it reports a failure that `tool_raised` has not been told of."""
         return False
+
+    def text(self, result: T) -> str | None:
+        """What readers of the run's events get. If None, they get it with the next request."""
+        return None
 
 
 current_call: ContextVar[ToolCall | None] = ContextVar("outlive_tool_call", default=None)

@@ -8,9 +8,9 @@ from outlive import values
 from outlive.base import flow
 from outlive.base.names import digest
 from outlive.db import Store, Tx
+from outlive.history.messages import Items
 from outlive.history.transcripts import Transcript
 from outlive.kernel.attempt import Attempt
-from outlive.kernel.briefing import Items
 from outlive.kernel.effects.telling import call_outcomes
 from outlive.kernel.entries import Codec
 from outlive.kernel.leftovers import Unfinished, split_unstored, unfinished_before

@@ -10,9 +10,10 @@ from uuid import UUID
 
 from outlive.base.flow import Flow, operation
 from outlive.base.names import check_name, check_optional_name
+from outlive.citations.log import source_key
 from outlive.effects.model import Undo
 from outlive.errors import UsageError
-from outlive.kernel import holding
+from outlive.kernel import citing, holding
 from outlive.kernel.addressing import Queueing
 from outlive.kernel.attempt import Attempt, current_attempt, digest_of
 from outlive.kernel.child import AsCompleted, Child, Startable
@@ -91,6 +92,13 @@ class CurrentRun:
             yield from attempt.afford.flow(model_call=False)
         work = functools.partial(fn, *args, **kwargs)
         return (yield from entry.perform.flow(work, _AS_IT_IS, cancellations=True))
+
+    @operation
+    def cite(self, source: str, /, *more: str) -> Flow[None]:
+        """Say that this tool's result draws on `source`, so `ledger.revoke` can withhold it."""
+        row, names = self._attempt.row, (check_name(one, "A source") for one in (source, *more))
+        keys = [source_key(self.tenant, name) for name in names]
+        return citing.cite(self._attempt, dict.fromkeys(keys, row.created_at))
 
     @operation
     def ask(

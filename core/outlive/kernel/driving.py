@@ -3,10 +3,8 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Any
 
 from outlive.base import background, flow
 from outlive.db import Row, Store, Tx
@@ -102,14 +100,9 @@ async def drive_undo(
 
 
 class Driver:
-    def __init__(
-        self,
-        admission: Admission,
-        timeout: float | None = None,
-        emit: Callable[[Any], None] | None = None,
-    ) -> None:
+    def __init__(self, admission: Admission, timeout: float | None = None) -> None:
         self._agent, self._store = admission.program, admission.store
-        self._admission, self._emit = admission, emit
+        self._admission = admission
         self._deadline = None if timeout is None else time.monotonic() + timeout
         self._key = b""
         self.accepted = False
@@ -126,7 +119,7 @@ class Driver:
 
     async def _outcome(self) -> Run:
         while isinstance(found := await self.own(), Claim):
-            execution = Execution(self._agent, self._store, found, self._emit, is_patient=True)
+            execution = Execution(self._agent, self._store, found, is_patient=True)
             run, error = await execution.perform()
             await self._finish_undo(run)
             if error is not None:

@@ -21,6 +21,8 @@ from outlive.db import Store
 from outlive.db.records import member, seconds
 from outlive.effects.policy import EffectPolicy, Errors, error_types, names_of
 from outlive.errors import UsageError
+from outlive.history import archives
+from outlive.history.archives import Archive
 from outlive.kernel.addressing import Addressing, Queueing, timing
 from outlive.kernel.admission import Admission
 from outlive.kernel.attempt import Attempt
@@ -66,6 +68,8 @@ class DurableSettings(TypedDict, total=False):
     """From a run's first start, waits included."""
     budget: Budget | None
     undo_on: Collection[Literal["failed", "cancelled"]]
+    live: bool | None
+    """Whether models are asked to stream. By default, once someone reads the run's events."""
 
 
 class Durable(ABC):
@@ -74,6 +78,9 @@ class Durable(ABC):
     """The framework's keyword arguments that would break recovery, each with the reason."""
     _final_errors: ClassVar[tuple[type[Exception], ...]] = ()
     """What the framework raises to stop a run on purpose. Those are never retried."""
+
+    archive: ClassVar[Archive | None] = None
+    """How `ledger.threads` reads its threads, if no entry point offers that."""
 
     ledger: Any
     """The `Ledger` that it was made with."""
@@ -99,6 +106,8 @@ class Durable(ABC):
         on_unknown = settings.get("on_unknown", "wait")
         if on_unknown not in ("wait", "report"):
             raise UsageError(f'on_unknown must be "wait" or "report", not {on_unknown!r}.')
+        if not isinstance(live := settings.get("live"), bool | None):
+            raise UsageError(f"live must be True, False or None, not {live!r}.")
         self._on_waiting = member(OnWaiting, settings.get("on_waiting", "refuse"), "on_waiting")
         self._program = Program(
             self.name,
@@ -118,7 +127,10 @@ class Durable(ABC):
             ),
             ledger._declared,
             functools.partial(undo_so_far, ledger._declared),
+            live,
         )
+        if self.archive is not None:
+            archives.known[self.framework] = self.archive
         ledger._declared.agents.add(self.name)
 
     # What an adapter supplies
@@ -185,9 +197,13 @@ class Durable(ABC):
         **to: Unpack[Addressing],
     ) -> RunStream:
         """Like `run`, giving the framework's own events on the way."""
-        admission = self._calling(input, to)
-        driver = functools.partial(_driver, admission, timeout)
-        return RunStream(admission.run_id, driver, functools.partial(_see_through, admission))
+        return _stream(self._calling(input, to), timeout)
+
+    def resume_stream(
+        self, run_id: str, *, tenant: str | None = None, timeout: timedelta | float | None = None
+    ) -> RunStream:
+        """Like `resume`, giving the framework's own events on the way."""
+        return _stream(self._resuming(run_id, tenant), timeout)
 
     async def enqueue(self, input: Any = None, **to: Unpack[Queueing]) -> Run:
         """Commit a run for a worker to do, and return at once."""
@@ -312,12 +328,9 @@ def _retries(settings: DurableSettings, final: Callable[[BaseException], bool]) 
     return Retries(limit, seconds(settings.get("backoff", 1), "backoff"), on, final)
 
 
-def _driver(
-    admission: Admission,
-    timeout: timedelta | float | None,
-    emit: Callable[[Any], None] | None = None,
-) -> Driver:
-    return Driver(admission, None if timeout is None else seconds(timeout, "timeout"), emit)
+def _stream(admission: Admission, timeout: timedelta | float | None) -> RunStream:
+    span = None if timeout is None else seconds(timeout, "timeout")
+    return RunStream(admission, span, functools.partial(_see_through, admission))
 
 
 async def _drive(driver: Driver) -> Run:
@@ -330,7 +343,7 @@ def _call(admission: Admission, timeout: timedelta | float | None) -> Flow[Run]:
         child = Offspring(admission, is_awaited=True)
         if (yield from child.start()):
             return (yield from child.as_called(span))
-    return (yield from background.awaiting(lambda: _drive(_driver(admission, timeout))))
+    return (yield from background.awaiting(lambda: _drive(Driver(admission, span))))
 
 
 async def _see_through(admission: Admission, run: Run) -> Run:

@@ -18,6 +18,7 @@ from outlive.kernel.places import Place, at, place_id
 from outlive.kernel.trail import Spot
 from outlive.runs import failures, journal
 from outlive.runs.model import Halt, StepKind
+from outlive.streams.voice import Said
 from outlive.usage.model import ModelUsage
 
 T = TypeVar("T")
@@ -67,6 +68,8 @@ class Entry:
         self._inside = inside or spot.key
         self.replaces = False
         """What is recorded here gives way to the next write, as an error that is tried again."""
+        self.says: Callable[[Any], Said | None] = lambda _: None
+        """For `perform`: what its result says to readers."""
         self.is_abandoned: Callable[[], bool] = lambda: False
         """For work in a task of its own, which its caller's cancellation does not reach."""
 
@@ -164,13 +167,14 @@ class Entry:
         usage: ModelUsage | None = None,
         also: Callable[[Tx], Any] | None = None,
         temporary: bool = False,
+        said: Said | None = None,
     ) -> Flow[Any]:
         """Commit the result. `also` runs in that transaction, and what it returns is returned.
 
         A `temporary` one is removed once the run can no longer be continued.
         """
         about = {"usage": usage, "also": also, "detail": journal.TEMPORARY if temporary else None}
-        done = yield from self._write(stored, self._kind, **about)
+        done = yield from self._write(stored, self._kind, said=said, **about)
         self.attempt.raised.pop(self.key, None)
         return done
 
@@ -287,7 +291,7 @@ class Entry:
         if not codec.stands(value):
             return value
         try:
-            commit = self.keep.flow(codec.dump(value))
+            commit = self.keep.flow(codec.dump(value), said=self.says(value))
             yield from commit if self._kind is StepKind.NOTE else self._hand_over(commit)
         except UnstorableValue as error:
             if errors:

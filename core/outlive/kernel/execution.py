@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import contextvars
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from outlive.base import background, flow, telemetry
@@ -12,7 +12,7 @@ from outlive.db import Row, Store, Tx, leases
 from outlive.db.store import current_fence
 from outlive.effects.policy import backoff
 from outlive.errors import DatabaseError, LeaseLost, UnreadableValue, UnstorableValue, UsageError
-from outlive.kernel import frameworks, holding
+from outlive.kernel import audience, frameworks, holding
 from outlive.kernel.attempt import Attempt, current_attempt
 from outlive.kernel.current import CurrentRun
 from outlive.kernel.effects.current import sending
@@ -20,7 +20,15 @@ from outlive.kernel.program import Finished, Program
 from outlive.kernel.retrying import dead_end, errors_to_retry
 from outlive.runs import failures, journal, turns
 from outlive.runs.claims import Claim
-from outlive.runs.model import ENDED, OutOfBounds, ReplayDiverged, Run, RunReason, RunStatus
+from outlive.runs.model import (
+    ENDED,
+    OutOfBounds,
+    ReplayDiverged,
+    Run,
+    RunReason,
+    RunStatus,
+    Watched,
+)
 from outlive.runs.status import move
 from outlive.runs.tables import runs
 from outlive.runs.views import pack_outcome, view
@@ -68,12 +76,12 @@ class Execution:
         program: Program,
         store: Store,
         claim: Claim,
-        emit: Callable[[Any], None] | None = None,
         *,
         is_patient: bool = False,
     ) -> None:
         """It `is_patient` if a caller waits for it, so that it holds no worker's slot."""
-        attempt = Attempt(store, claim, report_unknown=program.report_unknown, emit=emit)
+        attempt = Attempt(store, claim, report_unknown=program.report_unknown)
+        attempt.voice.live = program.live
         attempt.undo, self._has_caller = program.undo, is_patient
         attempt.brood.is_patient = is_patient and not claim.run.has_slots
         self.attempt, self._program = attempt, program
@@ -120,10 +128,15 @@ class Execution:
         self._interrupt()
         self.attempt.brood.hand_back_now()
 
-    async def perform(self) -> Ending:
-        row = self.attempt.row
+    async def perform(self, *, by_worker: bool = False) -> Ending:
+        row, database = self.attempt.row, self.attempt.store.database
+        hand_back, was_streamed = self.drain if by_worker else None, row.watched == Watched.STREAM
         about = {"run": row.id, "agent": row.agent, "version": row.version, "attempt": row.attempt}
-        with telemetry.span("attempt", **about) as span:
+        with (
+            telemetry.span("attempt", **about) as span,
+            audience.performing(database, row.key, hand_back, was_streamed=was_streamed) as emit,
+        ):
+            self.attempt.emit = emit
             ending = await self._perform()
             span.set_attribute("outlive.status", str(ending.run.status) if ending.run else "lost")
         if ending.run:

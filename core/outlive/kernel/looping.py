@@ -10,6 +10,7 @@ from outlive import values
 from outlive.base import background, flow
 from outlive.base.names import digest
 from outlive.errors import UnstorableValue
+from outlive.history.messages import Items, Message
 from outlive.kernel.attempt import digest_of
 from outlive.kernel.calling import Calls, parts_of
 from outlive.kernel.conversing import History, Requested
@@ -18,6 +19,7 @@ from outlive.kernel.places import Place
 from outlive.kernel.replay import Replay
 from outlive.kernel.trail import Spot
 from outlive.runs.model import Halt, StepKind
+from outlive.streams.voice import Said, Speech
 from outlive.usage.model import ModelUsage
 
 M = TypeVar("M")
@@ -32,6 +34,10 @@ class Replies(Codec[R]):
 
     def usage(self, reply: R) -> ModelUsage:
         raise NotImplementedError
+
+    def said(self, reply: R) -> Sequence[Message]:
+        """What `Items.read` will give for it, once it is in the history."""
+        return ()
 
 
 class _Failed(NamedTuple):
@@ -56,6 +62,7 @@ class Loop(Calls, Generic[R]):
         replies: For the framework's replies.
         history: The thread, if this is the run's own agent.
         place: Around all of it. By default the root.
+        items: For its requests, if it has no `history`.
     """
 
     def __init__(
@@ -66,10 +73,16 @@ class Loop(Calls, Generic[R]):
         history: History[Any] | None = None,
         *,
         place: Place | None = None,
+        items: Items[Any] | None = None,
     ) -> None:
         super().__init__(replay, place or replay.root)
         self.name = name
         self._replies, self._history = replies, history
+        self._items: Items[Any] = items or (history.messages if history else Items())
+        self.is_shown = history is not None
+        """Whether its replies are for those who read the run's events."""
+        self.speech: Speech[Any] | None = None
+        """Of the latest request. Inside `asking`, if it `is_live`, `add` the text as it comes."""
         self._count = 0
         self._offered: Collection[str] = ()
         self._entry: Entry | None = None
@@ -105,7 +118,7 @@ class Loop(Calls, Generic[R]):
         else:
             self._failed.remove(again)
             spot = again.spot
-        inner = Loop(replay, name, self._replies, place=spot.inside())
+        inner = Loop(replay, name, self._replies, place=spot.inside(), items=self._items)
         inner._contexts, inner._context = self._contexts, self._context_of(context)
         try:
             yield inner
@@ -153,13 +166,21 @@ class Loop(Calls, Generic[R]):
         An error is recorded, and `said`, the run's own messages so far, then goes to the thread.
         """
         assert self._entry is not None, "Call `recorded` first."
-        history, messages = self._history, list(request)
+        if self.speech is not None:
+            self.speech.end()
+        about: dict[str, Any] = {"agent": self.name, "shown": self.is_shown, "place": self.place}
+        speech = self.speech = await self.replay.speech.aio(request, self._items, **about)
+        history, messages = self._history, speech.request
         if history is not None:
-            messages = await self.replay.briefed.aio(request, history.messages)
+            messages = await self.replay.briefed.aio(messages, history.messages)
         try:
             with self.replay.in_flight():
                 yield messages
+        except asyncio.CancelledError:
+            speech.end()
+            raise
         except Exception as error:
+            speech.end()
             await self._entry.keep_error.aio(error)
             if history is not None and said is not None:
                 await history.save(said)
@@ -176,11 +197,12 @@ class Loop(Calls, Generic[R]):
         called = {call.name for call in replies.calls(reply)}
         stored = {"it": replies.dump(reply), "tools": sorted(called & set(self._offered))}
         also = None if history is None or said is None else history.saving(said)
+        spoken = self.speech.said(replies.said(reply)) if self.speech else None
 
         async def commit() -> None:
             # It is paid for, so the attempt waits for this although a sibling's failure ends it.
             with self.replay.attempt.halts.effect_in_flight():
-                await entry.keep.aio(stored, usage=replies.usage(reply), also=also)
+                await entry.keep.aio(stored, usage=replies.usage(reply), also=also, said=spoken)
 
         self._saving = background.spawn(commit())
         await background.outcome(self._saving)
@@ -195,8 +217,9 @@ class Loop(Calls, Generic[R]):
         """
         loop = next((failed.loop for failed in self._failed if failed.error is error), self)
         if loop._new is not None and not (loop._has_begun or self.replay.attempt.halted):
-            key = _discarded(loop._new)
-            await self.replay.attempt.record.aio(key, None, kind=StepKind.NOTE, name="discarded")
+            key, said = _discarded(loop._new), Said(retracts=loop._new)
+            about: dict[str, Any] = {"kind": StepKind.NOTE, "name": "discarded", "said": said}
+            await self.replay.attempt.record.aio(key, None, **about)
 
     def _next_key(self) -> str:
         key, attempt = f"{self.place.name}/{self._count}", self.replay.attempt

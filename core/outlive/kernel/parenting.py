@@ -9,7 +9,7 @@ from outlive.base import background, flow
 from outlive.base.flow import Flow
 from outlive.db import Row, Tx
 from outlive.errors import UnreadableValue, UsageError
-from outlive.kernel import holding, vigil
+from outlive.kernel import citing, holding, vigil
 from outlive.kernel.admission import Admission
 from outlive.kernel.attempt import Attempt
 from outlive.kernel.child import Child, recorded
@@ -172,6 +172,7 @@ class Offspring(Child):
                 if not (yield from self._revive(_was_stopped_with)):
                     break
                 run, error = yield from self._end(until)
+            yield from citing.inherit(attempt, [self.id])
             if raises and error is not None:
                 raise error
             return run.raise_for_status() if insists else run

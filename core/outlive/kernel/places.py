@@ -61,6 +61,8 @@ class Place:
     ) -> None:
         self.name = name
         self.call_id = call_id
+        self.own_call: str | None = None
+        """In a tool's body: the id that the model which called the tool knows the call by."""
         self.outer = outer
         self.id = place_id(name)
         self.path: tuple[str, ...] = (*outer.path, self.id) if outer else (self.id,)
@@ -111,6 +113,14 @@ class Place:
         while place is not None:
             yield place
             place = place.outer
+
+
+def call_path(place: Place | None) -> tuple[str, ...]:
+    """The ids of the tool calls around it, the outermost first."""
+    places = list(place.and_outers())[::-1] if place else []
+    own = tuple(one.own_call for one in places if one.own_call)
+    outermost = next((one.call_id for one in places if one.call_id), None)
+    return own if outermost is None or own[:1] == (outermost,) else (outermost, *own)
 
 
 current_place: ContextVar[Place | None] = ContextVar("outlive_place", default=None)

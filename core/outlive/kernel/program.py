@@ -63,6 +63,7 @@ class Program:
     """Its ledger's effects, among which an undo looks for their functions."""
     undo: Callable[[Attempt], Flow[Undo]] | None = None
     """For `current_run().undo`."""
+    live: bool | None = None
 
     def serves(self, run: Row) -> bool:
         return run.agent == self.name and run.version in self.versions

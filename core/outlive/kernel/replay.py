@@ -19,9 +19,10 @@ from typing import Any, TypeVar
 from outlive.base import flow
 from outlive.base.flow import Flow, operation
 from outlive.errors import LeaseLost
-from outlive.kernel import calls, holding
+from outlive.history.messages import Items
+from outlive.kernel import calls, holding, speaking
 from outlive.kernel.attempt import Attempt, Recorded, digest_of
-from outlive.kernel.briefing import Briefings, Items
+from outlive.kernel.briefing import Briefings
 from outlive.kernel.calls import Results, ToolCall
 from outlive.kernel.context import Context
 from outlive.kernel.entries import Codec, Entry
@@ -29,6 +30,7 @@ from outlive.kernel.marks import label_of
 from outlive.kernel.places import Place, place_id
 from outlive.kernel.trail import Spot
 from outlive.runs.model import Halt, OutOfBounds, StepKind
+from outlive.streams.voice import Speech
 from outlive.usage.model import ModelUsage
 from outlive.waits.model import Wait, WaitKind, WaitStatus
 
@@ -244,6 +246,23 @@ class Replay:
         """The items of a new request, with the plan's briefing if the run has been interrupted."""
         return self._briefings.added(request, items)
 
+    @operation
+    def speech(
+        self,
+        request: Sequence[Any],
+        items: Items[Any],
+        *,
+        agent: str | None = None,
+        shown: bool = True,
+        place: Place | None = None,
+    ) -> Flow[Speech[Any]]:
+        """Before every new request, an inner agent's too. Send its `request`, `briefed` after that.
+
+        Keep the reply with `said=speech.said(...)`. Readers get it if it is `shown`, and is not
+        that of an agent inside a tool.
+        """
+        return speaking.speech(self.attempt, request, items, self._here(place), agent, shown=shown)
+
     # Tools
 
     async def call(
@@ -257,7 +276,8 @@ class Replay:
         """The call's recorded outcome, or else what `run` makes of it, once that is committed."""
         attempt, entry = self.attempt, self._entry_of(call, place)
         inner = entry.spot.inside(call.inside or entry.key, anchored=True)
-        inner.call_id = call.id
+        inner.call_id, inner.own_call = call.id, call.own_id or call.id
+        entry.says = lambda result: speaking.result_of(inner, result, results)
 
         async def work() -> T:
             call.place, token = inner, calls.current_call.set(call)

@@ -1,14 +1,19 @@
 """A run's live events, for a reader who may go away."""
 
 import asyncio
+import contextlib
+import dataclasses
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any, Self
 
 from outlive.base import background
 from outlive.errors import UsageError
+from outlive.kernel import audience
+from outlive.kernel.admission import Admission
 from outlive.kernel.driving import Driver
 from outlive.kernel.execution import outside_any_run
-from outlive.runs.model import Run
+from outlive.runs.model import Run, Watched
+from outlive.runs.tables import run_key
 
 _END = object()
 
@@ -16,19 +21,17 @@ _END = object()
 class RunStream:
     """Iterate it for the framework's own events; then `run` is the outcome.
 
-    Only what this process executes is streamed. `ledger.runs.follow` works from anywhere.
+    They come from whichever caller or worker executes the run in this process.
+    `ledger.runs.events` works from anywhere.
     """
 
     def __init__(
-        self,
-        run_id: str,
-        driver: Callable[[Callable[[Any], None]], Driver],
-        then: Callable[[Run], Awaitable[Run]] | None = None,
+        self, admission: Admission, timeout: float | None, then: Callable[[Run], Awaitable[Run]]
     ) -> None:
-        self._then = then
+        self._then, self._store = then, admission.store
         self._run: Run | None = None
-        self.run_id = run_id
-        self._driver = driver(self._emit)
+        self.run_id = admission.run_id
+        self._driver = Driver(dataclasses.replace(admission, watched=Watched.STREAM), timeout)
         self._task: asyncio.Task[Run] | None = None
         self._events: asyncio.Queue[Any] = asyncio.Queue()
         self._read = self._abandoned = False
@@ -42,8 +45,17 @@ class RunStream:
     async def start(self) -> Self:
         """Return once the input is committed, or raise the refusal, before any event is read."""
         if self._task is None:
+            loop, heard = asyncio.get_running_loop(), contextlib.ExitStack()
+
+            def hear(event: Any) -> None:
+                with contextlib.suppress(RuntimeError):  # the loop has been closed
+                    loop.call_soon_threadsafe(self._emit, event)
+
+            key = run_key(self._store.tenant, self.run_id)
+            heard.enter_context(audience.listening(self._store.database, key, hear))
+            heard.callback(hear, _END)
             self._task = background.spawn(self._driver.outcome(), outside_any_run())
-            self._task.add_done_callback(lambda _: self._emit(_END))
+            self._task.add_done_callback(lambda _: heard.close())
         await self._driver.answered.wait()
         if not self._driver.accepted:
             await background.outcome(self._task)
@@ -55,7 +67,7 @@ class RunStream:
 
     async def __aiter__(self) -> AsyncIterator[Any]:
         if self._read:
-            raise UsageError("A stream is read once. To catch up, use ledger.runs.follow.")
+            raise UsageError("A stream is read once. To catch up, use ledger.runs.events.")
         self._read = True
         try:
             await self.start()
@@ -65,4 +77,4 @@ class RunStream:
             self._abandoned = True
         assert self._task is not None
         run = self._task.result()
-        self._run = await self._then(run) if self._then else run
+        self._run = await self._then(run)

@@ -209,7 +209,9 @@ class Memories:
                 after=after,
             )
 
-        return store.read(read, single=True)
+        page = yield from store.read(read, single=True)
+        yield from self._library.recalled(page)
+        return page
 
     @operation
     def forget(

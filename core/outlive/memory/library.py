@@ -5,7 +5,7 @@ import functools
 import hashlib
 import itertools
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from sqlalchemy import bindparam
@@ -14,11 +14,22 @@ from outlive.base.flow import Flow
 from outlive.base.names import check_name, digest, printable
 from outlive.db import Query, Row, Store, Tx
 from outlive.errors import DatabaseError
+from outlive.kernel import citing
+from outlive.kernel.attempt import Attempt, current_attempt
 from outlive.kernel.current import current_caller
-from outlive.memory import conversations, embedding, once, ranking, reading, vectors, words
+from outlive.memory import (
+    conversations,
+    embedding,
+    once,
+    ranking,
+    reading,
+    vectors,
+    withholding,
+    words,
+)
 from outlive.memory.drafts import Draft, Stamp, found_in
 from outlive.memory.embedding import Embedder, Vector
-from outlive.memory.model import MAX_SPACE, EmbeddingFailed, Found, Shelf
+from outlive.memory.model import MAX_SPACE, EmbeddingFailed, Found, Memory, Shelf
 from outlive.memory.tables import memories, shelves
 from outlive.memory.writing import Source, Writer, alias_key
 
@@ -80,6 +91,19 @@ class Library:
         check_name(space, "space", limit=MAX_SPACE)
         return Shelf(self.store.tenant, space, None if user is None else check_name(user, "user"))
 
+    def _attempt(self) -> Attempt | None:
+        attempt = current_attempt()
+        return attempt if attempt and attempt.store.database.is_same(self.store.database) else None
+
+    def _run(self) -> Row | None:
+        attempt = self._attempt()
+        return attempt and attempt.row
+
+    def recalled(self, found: Iterable[Memory]) -> Flow[None]:
+        """A run that reads a memory has drawn on what that drew on."""
+        if (attempt := self._attempt()) is not None:
+            yield from citing.inherit(attempt, (memory.run_id for memory in found))
+
     # Writing
 
     def write(
@@ -88,7 +112,7 @@ class Library:
         """Make all the changes or none. A memory that was not there to forget gives None."""
         if not changes:
             return []
-        store, first, source = self.store, changes[0].shelf, _source(thread)
+        store, first, source, run = self.store, changes[0].shelf, _source(thread), self._run()
         receipt: once.Receipt | None
         if key is not None:
             request = _fingerprint(changes, whole=True)
@@ -108,7 +132,7 @@ class Library:
             return list(Stamp.of(row)) if writer.forget(row) else None
 
         def write(tx: Tx) -> Any:
-            with contextlib.ExitStack() as stack:
+            with withholding.heeding(tx, store, run), contextlib.ExitStack() as stack:
                 in_order = sorted(keys, key=lambda shelf: shelf.key)  # or two batches deadlock
                 writers = {s: stack.enter_context(Writer(tx, s)) for s in in_order}
 
@@ -127,9 +151,10 @@ class Library:
     def take_in(self, shelf: Shelf, conversation: conversations.Conversation) -> Flow[None]:
         """Store a conversation's turns. It may be taken in again as it grows."""
         source = _source(conversation.thread and printable(conversation.thread))
+        run = self._run()
 
         def write(tx: Tx) -> None:
-            with Writer(tx, shelf) as writer:
+            with withholding.heeding(tx, self.store, run), Writer(tx, shelf) as writer:
                 conversations.take_in(writer, self.store, conversation, source)
 
         yield from self.store.write(write)
@@ -163,7 +188,10 @@ class Library:
     # Reading
 
     def get(self, shelf: Shelf, key: bytes) -> Flow[Found | None]:
-        return self.store.read(lambda tx: reading.get(tx, self.store, shelf, key), single=True)
+        store = self.store
+        found = yield from store.read(lambda tx: reading.get(tx, store, shelf, key), single=True)
+        yield from self.recalled([found.memory] if found else [])
+        return found
 
     def shelves(self, which: Shelves) -> Flow[list[Shelf]]:
         tenant = self.store.tenant
@@ -205,7 +233,9 @@ class Library:
         def read(tx: Tx) -> list[Found]:
             return list(itertools.islice(filter(keep, candidates(tx)), offset, end))
 
-        return (yield from store.read(read))
+        best = yield from store.read(read)
+        yield from self.recalled(found.memory for found in best)
+        return best
 
     def _meaning(self, query: str) -> Flow[tuple[int, Vector] | None]:
         if self.embedder is None or not query.strip():

@@ -15,7 +15,7 @@ from sqlalchemy import (
 )
 
 from outlive.db import Payload, metadata
-from outlive.db.schema import partial_index
+from outlive.db.schema import hash_index, partial_index
 
 SPACE_START = 200
 
@@ -66,6 +66,7 @@ memories = Table(
 )
 for _column in (memories.c.conversation, memories.c.alias, memories.c.expires_at):
     partial_index(_column, where=_column.is_not(None))
+hash_index(memories.c.run_id, where=memories.c.run_id.is_not(None))
 
 versions = Table(
     "outlive_memory_versions",

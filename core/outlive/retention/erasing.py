@@ -5,8 +5,6 @@ from sqlalchemy import select
 from outlive.base.flow import Flow
 from outlive.base.names import check_name, user_key
 from outlive.db import Row, Store, Tx
-from outlive.effects import states
-from outlive.effects.model import EffectState
 from outlive.effects.tables import effects
 from outlive.history.tables import threads
 from outlive.retention import tombstones
@@ -18,6 +16,8 @@ from outlive.runs.tables import turns as turn_rows
 from outlive.schedules.tables import schedules
 from outlive.usage.tables import usage
 
+_WHY = "its user was erased"
+
 
 def erase(store: Store, user: str) -> Flow[Removed]:
     key = user_key(store.tenant, check_name(user, "user"))
@@ -27,7 +27,7 @@ def erase(store: Store, user: str) -> Flow[Removed]:
     counts = {}
     for name, table, remove in (
         ("runs", runs, _erase_run),
-        ("effects", effects, _erase_effect),
+        ("effects", effects, lambda tx, row: tombstones.erase_effect(tx, row.key, _WHY)),
         ("threads", threads, lambda tx, row: tombstones.delete_thread(tx, row.key)),
     ):
         theirs = select(table.c.key).where(table.c.user_key == key)
@@ -51,16 +51,6 @@ def _erase_run(tx: Tx, found: Row) -> bool:
         run = turns.cancel(tx, run, may_undo=False)
     tombstones.bury_run(tx, run)
     tombstones.drop_turn_if_unused(tx, run.turn)
-    return True
-
-
-def _erase_effect(tx: Tx, found: Row) -> bool:
-    effect = tx.get(effects, key=found.key, lock=True)
-    if effect is None:
-        return False
-    if effect.state in (EffectState.RETRYABLE, EffectState.WAITING):
-        effect = states.move(tx, effect, EffectState.FAILED, "its user was erased")
-    tombstones.bury_effect(tx, effect)
     return True
 
 

@@ -11,3 +11,11 @@ class Removed(Record):
     signals: int = 0
     other: dict[str, int] = {}  # noqa: RUF012
     """Rows of further kinds, such as schedules and user-scoped state and artifacts."""
+
+
+class Revoked(Record):
+    """What a revocation has reached."""
+
+    runs: int
+    """In the threads that cite the source, how many runs now have something withheld."""
+    memories: int

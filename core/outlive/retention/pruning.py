@@ -41,6 +41,7 @@ def prune(store: Store, age: float) -> Flow[Removed]:
         tombstones.bury_run(tx, run)
         if not _has_history(tx, run):
             tombstones.drop_turn_if_unused(tx, run.turn)
+            tombstones.drop_citations_if_unused(tx, tenant, run.thread)
         return True
 
     def prune_effect(tx: Tx, found: Row) -> bool:
@@ -62,7 +63,9 @@ def prune(store: Store, age: float) -> Flow[Removed]:
         if thread is None or thread.updated_at >= cutoff:
             return False
         tombstones.drop_turn_if_unused(tx, turn)
-        return tombstones.delete_thread(tx, thread.key)
+        tombstones.delete_thread(tx, thread.key)
+        tombstones.drop_citations_if_unused(tx, tenant, thread.name)
+        return True
 
     old_runs = select(runs.c.key, runs.c.turn).where(
         runs.c.tenant == tenant, runs.c.updated_at < cutoff, runs.c.request.is_not(None)

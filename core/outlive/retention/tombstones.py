@@ -6,13 +6,16 @@ from typing import Any
 from sqlalchemy import Select
 
 from outlive.base.flow import Flow
+from outlive.citations import log as citations
 from outlive.db import Row, Store, Tx
+from outlive.effects import states
+from outlive.effects.model import EffectState
 from outlive.effects.tables import calls, effects, trail
 from outlive.history import threads as history
 from outlive.history.checkpoints import removing as checkpoints
 from outlive.history.tables import threads
 from outlive.runs import turns
-from outlive.runs.tables import runs
+from outlive.runs.tables import runs, turn_key
 from outlive.runs.tables import turns as turn_rows
 
 BATCH = 100
@@ -20,13 +23,16 @@ BATCH = 100
 
 
 def in_batches(
-    store: Store, query: Select[*tuple[Any, ...]], remove: Callable[[Tx, Row], bool]
+    store: Store,
+    query: Select[*tuple[Any, ...]],
+    remove: Callable[[Tx, Row], int],
+    size: int | None = None,
 ) -> Flow[int]:
-    """Call `remove` on every row of `query`, whose first column is a unique key. Counts True."""
+    """Sum `remove` over the rows of `query`, whose first column is a unique key."""
     key, removed, last = query.selected_columns[0], 0, None
     while True:
         rest = query if last is None else query.where(key > last)
-        batch = rest.order_by(key).limit(BATCH)
+        batch = rest.order_by(key).limit(size or BATCH)
         rows = yield from store.read(lambda tx, batch=batch: tx.all(batch), single=True)  # type: ignore[misc]
         if not rows:
             return removed
@@ -58,6 +64,23 @@ def delete_thread(tx: Tx, key: bytes) -> bool:
     tx.get(threads, key=key, lock=True)
     checkpoints.bury(tx, key)
     return history.delete(tx, key)
+
+
+def drop_citations_if_unused(tx: Tx, tenant: str, thread: str) -> None:
+    """Once no history has that name: in ADK, several apps may."""
+    key = turn_key(tenant, thread)
+    if tx.get(turn_rows, key=key) is None and not tx.find(threads, tenant=tenant, name=thread):
+        citations.retire(tx, key)
+
+
+def erase_effect(tx: Tx, key: bytes, why: str) -> bool:
+    effect = tx.get(effects, key=key, lock=True)
+    if effect is None:
+        return False
+    if effect.state in (EffectState.RETRYABLE, EffectState.WAITING):
+        effect = states.move(tx, effect, EffectState.FAILED, why)
+    bury_effect(tx, effect)
+    return True
 
 
 def bury_effect(tx: Tx, effect: Row) -> None:

@@ -17,6 +17,7 @@ from outlive.runs import journal, turns
 from outlive.runs.model import ENDED, Run, RunStatus, Step, StepKind
 from outlive.runs.tables import run_key, runs, turn_key
 from outlive.runs.views import find, view
+from outlive.streams.events import EventsOf
 
 
 class Following:
@@ -71,6 +72,7 @@ class Runs:
     def __init__(self, store: Store) -> None:
         self._store = store
         self.follow = _Follow(store)
+        self.events = EventsOf(store)
 
     @operation
     def get(self, id: str) -> Flow[Run]:

@@ -90,6 +90,7 @@ def create(tx: Tx, request: Request, turn: Row, signal_floor: int) -> Row:
         signal_floor=signal_floor,
         created_at=tx.now,
         updated_at=tx.now,
+        origin=turn.origin,
         **request.inherited,
     )
 

@@ -81,6 +81,7 @@ def add(
     request: bytes | None = None,
     value: bytes | None = None,
     trace: str | None = None,
+    said: bytes | None = None,
 ) -> None:
     """Add the entry for which the run's `last_seq` has just been raised."""
     tx.insert(
@@ -96,6 +97,7 @@ def add(
         attempt=numbered.attempt,
         at=tx.now,
         trace=trace,
+        said=said,
     )
 
 
@@ -146,4 +148,5 @@ def forget(tx: Tx, run: bytes, key: bytes) -> None:
 
 def drop_temporary(tx: Tx, run: bytes) -> None:
     mine = steps.c.run == run, steps.c.detail == TEMPORARY
-    tx.execute(steps.update().where(*mine).values(value=null(), key=null(), trace=null()))
+    gone = "value", "said", "key", "trace"
+    tx.execute(steps.update().where(*mine).values(dict.fromkeys(gone, null())))

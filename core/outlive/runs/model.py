@@ -1,5 +1,5 @@
 from datetime import datetime
-from enum import StrEnum
+from enum import IntEnum, StrEnum
 from typing import Any, Self
 
 from outlive.db.records import Record
@@ -56,6 +56,12 @@ class RunReason(StrEnum):
     DIVERGED = "diverged"
     CRASH_LOOP = "crash_loop"
     SUPERSEDED = "superseded"
+
+
+class Watched(IntEnum):
+    EVENTS = 1
+    STREAM = 2
+    """By `stream`, whose reader wants the framework's own events, also from a worker."""
 
 
 class StepKind(StrEnum):

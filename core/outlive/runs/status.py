@@ -7,6 +7,7 @@ from outlive.runs import family, journal, queue
 from outlive.runs.model import ENDED, TRANSITIONS, RunReason, RunStatus, StepKind
 from outlive.runs.staff import Staff
 from outlive.runs.tables import runs, slots
+from outlive.streams.tables import drafts
 
 _STORED_AS: dict[RunReason | None, RunReason | None] = {
     RunReason.CHILD: RunReason.EVENT,
@@ -42,6 +43,8 @@ def _move(
 ) -> Row:
     if status not in TRANSITIONS[run.status]:
         raise AssertionError(f"A run cannot go from {run.status} to {status}.")
+    if run.drafted and run.status == RunStatus.RUNNING:
+        tx.delete(drafts, run=run.key)
     run = tx.change(
         runs,
         run,

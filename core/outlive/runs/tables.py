@@ -83,6 +83,9 @@ runs = Table(
     Column("undo_on", Text),  # here because any process may cancel it
     Column("undo", LargeBinary),  # the latest run that undoes it
     Column("heard", Text),  # JSON: the handlers of the notices that led to it
+    Column("watched", Integer),  # a `Watched`, once someone has wanted its text as it comes
+    Column("drafted", BigInteger),  # how many rows of live text it has had
+    Column("origin", Text),  # its thread's
     one_of("status", RunStatus),
     CheckConstraint("(status = 'running') = (owner IS NOT NULL)", name="owner"),
     Index(None, "turn", "position"),
@@ -126,6 +129,7 @@ steps = Table(
     Column("attempt", Integer, nullable=False),
     Column("at", Double, nullable=False),
     Column("trace", Text),  # where and when the run met it, if a replay must meet it again
+    Column("said", Payload),  # for readers of its events. It can be read only beside `value`
     info={"run": "run"},
 )
 
@@ -138,6 +142,7 @@ turns = Table(
     Column("user_key", LargeBinary),
     Column("holder", LargeBinary),
     Column("last_position", BigInteger, nullable=False),
+    Column("origin", Text),  # of a fork: the first thread of its line, whose intents it shares
 )
 
 # One row for each agent and version that a live worker serves.

@@ -195,7 +195,7 @@ class Worker:
 
         async def perform() -> None:
             try:
-                ending = await execution.perform()
+                ending = await execution.perform(by_worker=True)
                 if ending.error is not None:
                     telemetry.failure(f"Run {claim.run.id}", ending.error)
             finally:

@@ -124,7 +124,10 @@ class Call:
         intent = self.policy.parsed_intent
         spelled = None
         if intent is not None:
-            spelled = Spelled(intent, args, self.types, self.injected, self.caller, self.name)
+            caller = self.caller
+            if self.attempt is not None and (origin := self.attempt.row.origin):
+                caller = caller.model_copy(update={"thread": origin})
+            spelled = Spelled(intent, args, self.types, self.injected, caller, self.name)
         return dataclasses.replace(self, args=args, spelled=spelled, approved=approved)
 
     def placed(self, taken_over: Place | None = None) -> Self:

@@ -19,7 +19,7 @@ from outlive.effects.errors import (
 from outlive.effects.model import EffectState
 from outlive.effects.tables import effects
 from outlive.errors import UnreadableValue
-from outlive.kernel import context
+from outlive.kernel import citing, context
 from outlive.kernel.attempt import Attempt
 from outlive.kernel.effects import approval, starting, telling
 from outlive.kernel.effects.call import Call
@@ -71,6 +71,8 @@ class Pursuit:
             elif start.found is not Found.HELD:
                 self._refuse(start)
             elif row.state == EffectState.COMPLETED:
+                if call.attempt is not None:
+                    yield from citing.inherit(call.attempt, [row.run_id])
                 return self._replay(row)
             else:
                 yield from self._wait_out(start)

@@ -17,7 +17,7 @@ from outlive.effects.tables import calls, effects, trail
 from outlive.kernel.effects.call import Call
 from outlive.runs import undoing
 from outlive.runs.model import RunStatus
-from outlive.runs.tables import runs
+from outlive.runs.tables import runs, turn_key
 from outlive.waits import signals
 
 _IN_DOUBT = Query(
@@ -208,7 +208,7 @@ def _start_afresh(
         "name": call.name,
         "call": packed,
         "service_key": f"outlive-{new_id()}",
-        "turn": call.attempt.row.turn if call.attempt and call.intent is None else None,
+        "turn": _line_of(call.attempt.row) if call.attempt and call.intent is None else None,
         "user_id": call.caller.user,
         "user_key": user_key(call.caller.tenant, call.caller.user),
         "tries": 1,
@@ -257,11 +257,16 @@ def _earlier_call_in_doubt(tx: Tx, call: Call) -> Row | None:
     """Without an intent, a model's second try at an unknown call looks like a new action."""
     attempt = call.attempt
     assert attempt is not None
-    for row in tx.all(_IN_DOUBT, turn=attempt.row.turn, name=call.name):
+    for row in tx.all(_IN_DOUBT, turn=_line_of(attempt.row), name=call.name):
         # This run's model cannot be retrying a call of its own that it has not heard about.
         if row.run != attempt.key or (attempt.report_unknown and row.state == EffectState.UNKNOWN):
             return row
     return None
+
+
+def _line_of(run: Row) -> bytes:
+    """A thread and its forks count as one."""
+    return turn_key(run.tenant, run.origin) if run.origin else bytes(run.turn)
 
 
 def _meet(tx: Tx, call: Call, row: Row, may_resend: bool) -> tuple[Found, Row]:

@@ -1,4 +1,4 @@
-"""Traces for replay, children, the queue and its limits, budgets, undo and notices."""
+"""Traces for replay, children, the queue and its limits, budgets, undo, notices and streams."""
 
 import sqlalchemy as sa
 from alembic import op
@@ -9,7 +9,8 @@ additive = True
 
 _COLUMNS: dict[str, dict[str, type[sa.types.TypeEngine]]] = {  # type: ignore[type-arg]
     "outlive_meta": {"handlers": sa.Text},
-    "outlive_steps": {"trace": sa.Text},
+    "outlive_steps": {"trace": sa.Text, "said": sa.LargeBinary},
+    "outlive_turns": {"origin": sa.Text},
     "outlive_effect_calls": {"trace": sa.Text, "pending": sa.Boolean},
     "outlive_effects": {
         "reconciler": sa.LargeBinary,
@@ -33,6 +34,9 @@ _COLUMNS: dict[str, dict[str, type[sa.types.TypeEngine]]] = {  # type: ignore[ty
         "undo_on": sa.Text,
         "undo": sa.LargeBinary,
         "heard": sa.Text,
+        "watched": sa.Integer,
+        "drafted": sa.BigInteger,
+        "origin": sa.Text,
     },
     "outlive_schedules": {"paused": sa.Boolean, "version": sa.Text, "framework": sa.Text},
     "outlive_usage": {"cached_tokens": sa.BigInteger, "reasoning_tokens": sa.BigInteger},
@@ -52,6 +56,15 @@ _INDEXES = [
     ("outlive_slots", ["run"], None),
     ("outlive_starts", ["agent", "until_at"], None),
     ("outlive_gates", ["check_at"], None),
+    ("outlive_citations", ["user_key"], None),
+    ("outlive_citations", ["source"], "source IS NOT NULL"),
+    ("outlive_revocations", ["source"], None),
+]
+_HASH_INDEXES = [
+    ("outlive_threads", ["name"], None),
+    ("outlive_effects", ["thread"], "run IS NULL AND thread IS NOT NULL"),
+    ("outlive_memories", ["run_id"], "run_id IS NOT NULL"),
+    ("outlive_citations", ["run_id"], None),
 ]
 
 
@@ -93,7 +106,46 @@ def upgrade() -> None:
         sa.Column("micros", sa.BigInteger(), nullable=False),
         sa.PrimaryKeyConstraint("run", name="outlive_budgets_pk"),
     )
-    for table, names, condition in _INDEXES:
-        where = None if condition is None else sa.text(condition)
-        name = f"{table}_{'_'.join(names)}_ix"
-        op.create_index(name, table, names, sqlite_where=where, postgresql_where=where)
+    op.create_table(
+        "outlive_drafts",
+        sa.Column("run", sa.LargeBinary(), nullable=False),
+        sa.Column("number", sa.BigInteger(), nullable=False),
+        sa.Column("draft", sa.Text(), nullable=False),
+        sa.Column("payload", sa.LargeBinary(), nullable=True),
+        sa.PrimaryKeyConstraint("run", "number", name="outlive_drafts_pk"),
+    )
+    op.create_table(
+        "outlive_citations",
+        sa.Column("turn", sa.LargeBinary(), nullable=False),
+        sa.Column("seq", sa.BigInteger(), nullable=False),
+        sa.Column("tenant", sa.Text(), nullable=False),
+        sa.Column("run_id", sa.Text(), nullable=False),
+        sa.Column("user_key", sa.LargeBinary(), nullable=True),
+        sa.Column("source", sa.LargeBinary(), nullable=True),
+        sa.Column("since", sa.Double(), nullable=True),
+        sa.Column("seen", sa.BigInteger(), nullable=True),
+        sa.Column("about", sa.LargeBinary(), nullable=True),
+        sa.PrimaryKeyConstraint("turn", "seq", name="outlive_citations_pk"),
+    )
+    op.create_table(
+        "outlive_revocations",
+        sa.Column("tenant", sa.Text(), nullable=False),
+        sa.Column("number", sa.BigInteger(), nullable=False),
+        sa.Column("source", sa.LargeBinary(), nullable=False),
+        sa.Column("user_key", sa.LargeBinary(), nullable=True),
+        sa.Column("actor", sa.Text(), nullable=True),
+        sa.Column("at", sa.Double(), nullable=False),
+        sa.PrimaryKeyConstraint("tenant", "number", name="outlive_revocations_pk"),
+    )
+    for using, indexes in ((None, _INDEXES), ("hash", _HASH_INDEXES)):
+        for table, names, condition in indexes:
+            where = None if condition is None else sa.text(condition)
+            name = f"{table}_{'_'.join(names)}_ix"
+            op.create_index(
+                name,
+                table,
+                names,
+                sqlite_where=where,
+                postgresql_where=where,
+                postgresql_using=using,
+            )

@@ -1,0 +1,1 @@
+"""An AG-UI endpoint for a durable agent."""

@@ -1,0 +1,1 @@
+"""What runs have drawn on, and what is withheld once access to that is revoked."""

@@ -1,0 +1,149 @@
+"""Which of a list of messages give way to a notice.
+
+No framework says which run a message came from, and code may trim or rewrite history on its way to
+a model. So messages are paired with the log's entries by their texts and their calls' ids, from the
+end: an id or a text that repeats then meets its own entry, and what is left over is older.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+from outlive.base.flow import Flow
+from outlive.citations.log import QUOTABLE, Entry, Mark, Path, read_if_revoked
+from outlive.db import Store
+from outlive.errors import UsageError
+from outlive.history.messages import Items, Message
+from outlive.runs.tables import turn_key
+
+T = TypeVar("T")
+
+RESULT = "[Withheld: this call was made, but the user no longer has access to what it returned.]"
+REPLY = "[Withheld: this drew on something to which the user no longer has access.]"
+
+
+@dataclass
+class _Call:
+    entry: Entry
+    """Its reply, or its citation if the reply is older than the log."""
+    result_is_revoked: bool = False
+
+
+def notice_for(message: Message) -> Message:
+    """A call keeps its id and its name, so the history stays valid, and tells what was done."""
+    calls = tuple(call.model_copy(update={"args": {}}) for call in message.calls)
+    text = RESULT if message.role == "tool" else REPLY if message.text or not calls else ""
+    changes = {"text": text, "calls": calls, "attachments": (), "withheld": True}
+    return message.model_copy(update=changes)
+
+
+class Withholding:
+    """For the thread's own messages, or those of the agent at `path` in run `run_id`."""
+
+    def __init__(self, entries: Sequence[Entry], path: Path = (), run_id: str = "") -> None:
+        self._entries, self._path = entries, path
+        self._own = [
+            entry
+            for entry in entries
+            if entry.path[: len(path)] == path and (not path or entry.row.run_id == run_id)
+        ]
+        self._marks = {mark for entry in entries if entry.is_revoked for mark in entry.marks}
+        # What the user has said, or a tool has read again since, is theirs to see.
+        allowed = {entry.asked for entry in entries}
+        allowed.update(m.digest for entry in entries if not entry.is_revoked for m in entry.marks)
+        quotable = (m for m in self._marks if m.length >= QUOTABLE and m.digest not in allowed)
+        self._quotable = sorted(quotable, key=lambda mark: -mark.length)
+
+    @property
+    def seen(self) -> int:
+        """The latest revocation that it heeds."""
+        return max((entry.row.revocation or 0 for entry in self._entries), default=0)
+
+    def applied(self, messages: Sequence[Message]) -> list[Message]:
+        """The messages, one for one."""
+        replies = [entry for entry in self._own if entry.is_reply]
+        clean_turns = {entry.asked for entry in replies if not entry.is_revoked}
+        clean_turns -= {entry.asked for entry in replies if entry.is_revoked}
+        verdicts = [verdict for verdict, _ in self._paired(messages)][::-1]
+        result, follows, is_clean = [], False, False
+        for message, verdict in zip(messages, verdicts, strict=True):
+            if message.role == "user":
+                is_clean = Mark.of(message.text).digest in clean_turns
+            elif verdict is None and message.role == "assistant":
+                # Code has written it or changed it, and may have had anything that went before.
+                verdict = (follows and not is_clean) or Mark.of(message.text) in self._marks
+            follows |= bool(verdict)
+            result.append(notice_for(message) if verdict else self._without_quotes(message))
+        return result
+
+    def applied_to(self, request: Sequence[T], items: Items[T]) -> list[T]:
+        if not items.can_read:
+            raise UsageError(
+                "Access to something in this thread was revoked, and this adapter cannot withhold "
+                "it: its Items have no read(). Nothing was sent to the model."
+            )
+        before = [list(items.read(item)) for item in request]
+        after = iter(self.applied([message for some in before for message in some]))
+        pairs = enumerate((some, [next(after) for _ in some]) for some in before)
+        return items.rewritten(request, {n: new for n, (old, new) in pairs if new != old})
+
+    def before(self, messages: Sequence[Message], count: int) -> list[Entry]:
+        """The entries that a thread with only the first `count` of these messages has."""
+        dropped = zip(range(len(messages) - count), self._paired(messages), strict=False)
+        first = min((e.row.seq for _, (_, entries) in dropped for e in entries), default=None)
+        # An older entry that was paired by chance must not take a kept result's citation with it.
+        kept = list(self._paired(messages))[len(messages) - count :]
+        last = max((entry.row.seq for _, entries in kept for entry in entries), default=0)
+        return [e for e in self._entries if first is None or e.row.seq < first or e.row.seq <= last]
+
+    def _paired(self, messages: Sequence[Message]) -> Iterator[tuple[bool | None, list[Entry]]]:
+        """For each message, the newest first: whether it is revoked, if the log says so."""
+        texts, calls = self._stacks()
+        for message in reversed(messages):
+            if message.role == "tool" and (stack := calls.get(message.call_id or "")):
+                yield stack[-1].result_is_revoked, []
+            elif message.role == "assistant":
+                found = [calls[call.id].pop().entry for call in message.calls if calls.get(call.id)]
+                if said := texts.get(Mark.of(message.text)):
+                    found.append(said.pop())
+                yield any(e.is_reply and e.is_revoked for e in found) if found else None, found
+            else:
+                yield None, []
+
+    def _stacks(self) -> tuple[dict[Mark, list[Entry]], dict[str, list[_Call]]]:
+        texts: dict[Mark, list[Entry]] = defaultdict(list)
+        calls: dict[str, list[_Call]] = defaultdict(list)
+        depth = len(self._path)
+        for entry in self._own:
+            if entry.is_reply and len(entry.path) == depth:
+                for mark in entry.marks:
+                    texts[mark].append(entry)
+                for id in entry.calls:
+                    calls[id].append(_Call(entry))
+            elif entry.is_citation and len(entry.path) > depth:
+                stack = calls[entry.path[depth]]
+                if not stack or stack[-1].entry.row.run_id != entry.row.run_id:
+                    stack.append(_Call(entry))
+                stack[-1].result_is_revoked |= entry.is_revoked
+        return texts, calls
+
+    def _without_quotes(self, message: Message) -> Message:
+        """As in a summary, a handoff's digest or a prompt that code has put together."""
+        text = message.text
+        for mark in self._quotable if message.role != "assistant" else ():
+            at = text.find(mark.start)
+            while at >= 0:
+                if Mark.of(text[at : at + mark.length]) == mark:
+                    text = text[:at] + REPLY + text[at + mark.length :]
+                at = text.find(mark.start, at + 1)
+        if text == message.text:
+            return message
+        return message.model_copy(update={"text": text, "withheld": True})
+
+
+def withheld(store: Store, thread: str, history: Sequence[T], items: Items[T]) -> Flow[list[T]]:
+    """A thread's history less what is withheld, for what reads it beside a request to a model."""
+    turn = turn_key(store.tenant, thread)
+    entries = yield from store.read(lambda tx: read_if_revoked(tx, store, turn))
+    return Withholding(entries).applied_to(history, items) if entries else list(history)

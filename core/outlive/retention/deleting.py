@@ -1,0 +1,83 @@
+"""Deleting a conversation with all that its runs have stored, in one transaction."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+from sqlalchemy import bindparam, select
+
+from outlive.db import Query, Row, Tx
+from outlive.effects.tables import effects
+from outlive.history.tables import threads
+from outlive.history.threads import ThreadRef
+from outlive.retention import tombstones
+from outlive.retention.model import Removed
+from outlive.runs import family, turns
+from outlive.runs.tables import runs, turn_key
+from outlive.runs.tables import turns as turn_rows
+
+_WHY = "its thread was deleted"
+
+_tree = family.tree_of(bindparam("run", type_=runs.c.key.type))
+_TREE = Query(select(runs).join(_tree, _tree.c.key == runs.c.key).order_by(_tree.c.depth))
+
+
+def delete(tx: Tx, tenant: str, name: str, histories: Iterable[Row], *, with_runs: bool) -> Removed:
+    """`histories` are rows of threads with this name. A turn is locked before its history."""
+    counts: Counter[str] = Counter()
+    if with_runs:
+        _delete_runs(tx, tenant, name, counts)
+    for row in sorted(histories, key=lambda row: row.key):
+        counts["threads"] += tombstones.delete_thread(tx, row.key)
+        counts["effects"] += _erase_lone_effects(tx, row)
+    tombstones.drop_citations_if_unused(tx, tenant, name)
+    return Removed(runs=counts["runs"], effects=counts["effects"], threads=counts["threads"])
+
+
+def delete_stored(tx: Tx, thread: ThreadRef, *, runs_of: str | None = None) -> None:
+    """For a framework's own call that deletes a thread.
+
+    `runs_of` names the thread of its durable runs, if that may have another name or another
+    owner. They go only if they are this framework's.
+    """
+    name = runs_of or thread.name
+    turn = tx.get(turn_rows, key=turn_key(thread.tenant, name), lock=True)
+    is_ours = turn is not None and turn.framework == thread.framework
+    found = tx.find(threads, key=thread.key)
+    delete(tx, thread.tenant, name, found, with_runs=is_ours)
+
+
+def _delete_runs(tx: Tx, tenant: str, name: str, counts: Counter[str]) -> None:
+    turn = turn_key(tenant, name)
+    if tx.get(turn_rows, key=turn, lock=True) is None:
+        return
+    # The last first, so that cancelling one does not pass the turn to the next.
+    own = sorted(tx.find(runs, turn=turn), key=lambda run: -run.position)
+    doomed: dict[bytes, Row] = {}
+    left = own[::-1]
+    while left:
+        if (run := left.pop()).key not in doomed and run.request is not None:
+            doomed[run.key] = turns.cancel(tx, run, may_undo=False)
+            left += tx.all(_TREE, run=run.key)[1:]  # also the detached: they hold its text too
+            left += [tx.get(runs, key=run.undo)] if run.undo else []
+    for run in doomed.values():
+        for effect in tx.find(effects, run=run.key):
+            counts["effects"] += tombstones.erase_effect(tx, effect.key, _WHY)
+        tombstones.bury_run(tx, tx.get(runs, key=run.key))
+        counts["runs"] += 1
+    for run in doomed.values():
+        # A child's own thread goes with it. One that it was sent to may be another conversation.
+        if run.thread == run.id and run.turn != turn and not turns.has_runs(tx, run.turn):
+            tombstones.drop_turn_if_unused(tx, run.turn)
+            theirs = tx.find(threads, tenant=run.tenant, name=run.thread)
+            delete(tx, run.tenant, run.thread, theirs, with_runs=False)
+    tombstones.drop_turn_if_unused(tx, turn)
+
+
+def _erase_lone_effects(tx: Tx, thread: Row) -> int:
+    """Those that were sent in it under the framework's own runner."""
+    query = select(effects.c.key).where(
+        effects.c.tenant == thread.tenant, effects.c.thread == thread.name, effects.c.run.is_(None)
+    )
+    if thread.user_key is not None:
+        query = query.where(effects.c.user_key.is_(None) | (effects.c.user_key == thread.user_key))
+    return sum(tombstones.erase_effect(tx, key, _WHY) for (key,) in tx.tuples(query))

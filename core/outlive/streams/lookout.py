@@ -1,0 +1,92 @@
+"""Waiting for runs to change. One thread polls for all of a process's readers."""
+
+import os
+import threading
+import time
+import weakref
+from typing import Any, NamedTuple, cast
+
+from outlive.base import flow
+from outlive.base.bells import Bells
+from outlive.base.flow import Flow
+from outlive.db import Row, Store
+from outlive.db.database import Database
+from outlive.runs.model import RunStatus
+from outlive.runs.tables import runs
+
+PACE = 0.02
+"""Seconds from one look at running runs to the next."""
+_OTHERS_EVERY = 0.1
+_SHARE = 0.05
+"""However many runs are watched, looking takes about this much of the time, for each of the two."""
+
+
+class Sight(NamedTuple):
+    """A run as a reader last saw it."""
+
+    key: bytes
+    last_seq: int
+    drafted: int | None
+    status: str
+
+    @classmethod
+    def of(cls, run: Row) -> "Sight":
+        return cls(*(getattr(run, name) for name in cls._fields))
+
+
+class _Lookout:
+    def __init__(self) -> None:
+        self.bells = Bells()
+        self._lock = threading.Lock()
+        self._is_looking = False
+
+    def start(self, database: Database) -> bool:
+        with self._lock:
+            if not self._is_looking:
+                about: dict[str, Any] = {"name": "outlive-lookout", "daemon": True}
+                threading.Thread(target=self._work, args=[Store(database)], **about).start()
+                self._is_looking = True
+        return False
+
+    def _work(self, store: Store) -> None:
+        due = {True: 0.0, False: 0.0}
+        quiet_since = time.monotonic()
+        while True:
+            time.sleep(PACE)
+            with self._lock:
+                if sights := cast(list[Sight], self.bells.topics()):
+                    quiet_since = time.monotonic()
+                elif time.monotonic() - quiet_since > 1:  # readers are away while they read
+                    self._is_looking = False
+                    return
+            for is_running, pause in ((True, 0), (False, _OTHERS_EVERY)):
+                if (began := time.monotonic()) >= due[is_running]:
+                    self._look(
+                        store, [s for s in sights if (s.status == RunStatus.RUNNING) == is_running]
+                    )
+                    due[is_running] = began + max(
+                        pause,
+                        min((time.monotonic() - began) / _SHARE, 1) if len(sights) > 16 else 0,
+                    )
+
+    def _look(self, store: Store, sights: list[Sight]) -> None:
+        if not sights:
+            return
+        keys = {sight.key for sight in sights}
+        try:
+            rows = flow.run(store.read(lambda tx: tx.among(runs, keys, Sight._fields), single=True))
+        except Exception:
+            rows = []  # each reader meets the error itself
+            time.sleep(_OTHERS_EVERY)
+        for sight in set(sights) - set(map(Sight.of, rows)):
+            self.bells.ring(sight)
+
+
+_lookouts: weakref.WeakKeyDictionary[Database, _Lookout] = weakref.WeakKeyDictionary()
+os.register_at_fork(after_in_child=_lookouts.clear)
+
+
+def changed(database: Database, sight: Sight, seconds: float = 3600) -> Flow[None]:
+    """Return once the run is no longer so, or after `seconds`."""
+    lookout = _lookouts.get(database) or _lookouts.setdefault(database, _Lookout())
+    return lookout.bells.wait(sight, lambda: lookout.start(database), seconds)

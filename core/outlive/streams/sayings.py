@@ -1,0 +1,48 @@
+"""What an entry of the journal says to a reader, who need not have its framework.
+
+Nearly all of that text is in the entry's value already, in the framework's own form. So it is
+deflated with the value as its dictionary, and takes a few dozen bytes however long it is.
+"""
+
+import json
+import zlib
+from typing import Any
+
+from outlive.db import Row, Store
+from outlive.errors import UnreadableValue
+from outlive.history.messages import as_text
+
+_CHUNK = 16_000
+_RAW = -zlib.MAX_WBITS
+
+
+def _dictionary(value: bytes, offset: int) -> bytes:
+    """Deflate looks back 32 KB, so each chunk gets the part of the value where it should be."""
+    return value[max(offset - 2_000, 0) : offset + 28_000]
+
+
+def pack(store: Store, saying: dict[str, Any], value: bytes) -> bytes:
+    """`value` is the entry's, sealed."""
+    text = json.dumps(saying, ensure_ascii=False, separators=(",", ":"), default=as_text)
+    data, known, packed = text.encode(errors="surrogatepass"), store.unseal(value), []
+    for offset in range(0, len(data), _CHUNK):
+        deflater = zlib.compressobj(wbits=_RAW, zdict=_dictionary(known, offset))
+        chunk = deflater.compress(data[offset : offset + _CHUNK]) + deflater.flush()
+        packed += [len(chunk).to_bytes(2), chunk]
+    return store.seal(b"".join(packed), "What a reply says")
+
+
+def unpack(store: Store, entry: Row) -> dict[str, Any]:
+    packed, known = store.unseal(entry.said), store.unseal(entry.value)
+    chunks: list[bytes] = []
+    at = 0
+    try:
+        while at < len(packed):
+            end = at + 2 + int.from_bytes(packed[at : at + 2])
+            inflater = zlib.decompressobj(_RAW, _dictionary(known, len(chunks) * _CHUNK))
+            chunks.append(inflater.decompress(packed[at + 2 : end]))
+            at = end
+        saying: dict[str, Any] = json.loads(b"".join(chunks).decode(errors="surrogatepass"))
+    except (zlib.error, ValueError) as error:
+        raise UnreadableValue(f"A stored value is damaged: {error}.") from error
+    return saying

@@ -1,0 +1,1 @@
+"""`ledger.threads`: conversations, whichever framework has held them."""
