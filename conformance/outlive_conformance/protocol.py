@@ -1,6 +1,6 @@
 """What the suite asks of a framework. A harness builds and drives an agent, and judges nothing."""
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from pathlib import Path
@@ -29,6 +29,10 @@ class Message:
     """The id of the call whose result this is."""
 
 
+async def whole(text: str) -> AsyncIterator[str]:
+    yield text
+
+
 @dataclass(frozen=True)
 class Blueprint:
     """The agent to build: one model in a loop with its tools."""
@@ -43,6 +47,8 @@ class Blueprint:
     """Add the adapter's `plan_tools`."""
     memory: bool = False
     """Add the adapter's `memory_tools`."""
+    pieces: Callable[[str], AsyncIterator[str]] = whole
+    """If the framework asks its model to stream: a reply's text, as the model is to give it."""
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import copy
-import functools
 import inspect
 import itertools
 from collections.abc import AsyncGenerator, AsyncIterator
@@ -25,12 +24,12 @@ from agents.items import TResponseStreamEvent
 from agents.usage import deserialize_usage, serialize_usage
 
 from outlive import StepKind, UsageError
-from outlive.adapter import Items, background
-from outlive_openai_agents import encoding, private
+from outlive.adapter import Speech, background
+from outlive_openai_agents import encoding, private, speaking
+from outlive_openai_agents.items import ITEMS
 from outlive_openai_agents.messages import with_edits
 from outlive_openai_agents.metering import MeteredModel, billing, usage_of
 from outlive_openai_agents.places import Scope, current_scope
-from outlive_openai_agents.run_history import identity_of
 
 
 class RecordedModel(MeteredModel):
@@ -46,8 +45,7 @@ class RecordedModel(MeteredModel):
         **kwargs: Any,
     ) -> ModelResponse:
         scope = current_scope.get()
-        ask = functools.partial(
-            super().get_response if scope is None else self.wrapped.get_response,
+        request = dict(
             system_instructions=system_instructions,
             model_settings=model_settings,
             tools=tools,
@@ -57,12 +55,13 @@ class RecordedModel(MeteredModel):
             **kwargs,
         )
         if scope is None:
-            return await ask(input=input)
+            return await super().get_response(input=input, **request)
         turn = _Turn(scope, self._name, tools, handoffs)
         if (reply := await turn.recorded()) is None:
             async with turn.asking():
                 with scope.replay.in_flight():
-                    reply = await ask(input=await turn.request(input))
+                    input = await turn.request(input)
+                    reply = await speaking.ask(turn.speech, self.wrapped, input=input, **request)
                     if getattr(reply, "checkpoint_reason", None):
                         await turn.count(reply.usage)
                     _refuse_checkpoint(reply)
@@ -105,6 +104,8 @@ class RecordedModel(MeteredModel):
                     await turn.count(private.usage_of(event.response))
                 if stands:
                     _refuse_checkpoint(decision)
+                if turn is not None:
+                    speaking.heard(turn.speech, event)
                 if event.type == "response.output_item.done":
                     items_done.append(event.item)
                 elif event.type == "response.completed" and turn is not None and stands:
@@ -166,20 +167,15 @@ def _withheld(turn: str, tool: str) -> str:
     return f"{turn} withheld {tool}"
 
 
-class _Items(Items[Any]):
-    def identify(self, item: Any) -> str:
-        return identity_of(item)
-
-    def message(self, text: str) -> Any:
-        return {"role": "user", "content": text}
-
-
 class _Turn:
     """One request to a model.
 
     A reply is matched with its record by position and agent, not by the model's input: instructions
     and filters may read the clock, and the reply that was acted on is the truth either way.
     """
+
+    speech: Speech[Any]
+    """Set by `request`."""
 
     def __init__(self, scope: Scope, model: str, tools: list[Tool], handoffs: list[Handoff]):
         self._scope, self._model, self._attempt = scope, model, scope.attempt
@@ -228,14 +224,18 @@ class _Turn:
         except (Exception, asyncio.CancelledError) as error:  # the second is the SDK's timeout
             self._scope.failures.append(private.usage_of_failure(error))
             raise
+        finally:
+            if hasattr(self, "speech"):
+                self.speech.end()
 
     async def request(self, input: str | list[Any]) -> str | list[Any]:
-        if isinstance(input, str):
+        items = [ITEMS.message(input)] if isinstance(input, str) else input
+        self.speech = await speaking.begin(self._scope, with_edits(items, self._scope.edits))
+        if isinstance(input, str) and self.speech.request == items:
             return input
-        items = with_edits(input, self._scope.edits)
         if self._scope.outer is not None:
-            return items
-        return await self._scope.replay.briefed.aio(items, _Items())
+            return self.speech.request
+        return await self._scope.replay.briefed.aio(self.speech.request, ITEMS)
 
     async def record(self, reply: ModelResponse) -> None:
         # The SDK may time the request out and ask again. It must then find this commit.
@@ -256,6 +256,7 @@ class _Turn:
             stored | encoding.dump(reply),
             usage=usage_of(self._model, reply.usage),
             also=session.ending_turn(early) if top else None,
+            said=speaking.said(self.speech, reply),
         )
         scope.unused_reply = None if acts else self._key
 

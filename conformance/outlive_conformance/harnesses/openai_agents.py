@@ -18,7 +18,7 @@ from agents import (
     function_tool,
 )
 from agents.testing import assistant_message, function_call
-from openai.types.responses import Response, ResponseCompletedEvent
+from openai.types.responses import Response, ResponseCompletedEvent, ResponseTextDeltaEvent
 from openai.types.responses.response_usage import InputTokensDetails, OutputTokensDetails
 from pydantic import BaseModel
 
@@ -48,7 +48,7 @@ _USED: dict[str, Any] = {
 
 class _Model(Model):
     def __init__(self, blueprint: Blueprint) -> None:
-        self._ask = blueprint.model
+        self._ask, self._pieces = blueprint.model, blueprint.pieces
 
     async def get_response(
         self, system_instructions: str | None, input: Any, *_: Any, **__: Any
@@ -61,6 +61,11 @@ class _Model(Model):
 
     async def stream_response(self, *args: Any, **kwargs: Any) -> AsyncIterator[Any]:
         output = (await self.get_response(*args, **kwargs)).output
+        for text in (part.text for item in output for part in getattr(item, "content", ())):
+            async for piece in self._pieces(text):
+                yield ResponseTextDeltaEvent.construct(
+                    type="response.output_text.delta", delta=piece
+                )
         response = Response.construct(id="scripted", status="completed", output=output, usage=_USED)
         yield ResponseCompletedEvent(
             type="response.completed", sequence_number=0, response=response

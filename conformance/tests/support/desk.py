@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import re
 
 from outlive import WaitKind
 from outlive_conformance import harnesses
@@ -21,6 +22,11 @@ def named(name, fn):
     return fn
 
 
+async def words(text):
+    for word in re.findall(r"\S+\s*|\s+", text):
+        yield word
+
+
 class Desk:
     def __init__(self, framework, ledger):
         self.framework, self.ledger = framework, ledger
@@ -30,6 +36,8 @@ class Desk:
         """By the number of a model request, from 0, the error that it meets."""
         self.requests = []
         self.sent = []
+        self.pieces = words
+        """How the model streams a reply's text."""
 
     # The outside
 
@@ -62,6 +70,7 @@ class Desk:
     # Programs
 
     def blueprint(self, *tools, name="clerk", gated=(), model=None, **extras):
+        extras["pieces"] = lambda text: self.pieces(text)
         return Blueprint(name, model or self.reply, tools, frozenset(gated), **extras)
 
     def agent(self, *tools, gated=(), model=None, plan=False, memory=False, **settings):
@@ -81,13 +90,13 @@ class Desk:
 
     # Driving
 
-    def start(self, agent, *rounds, text="Go", run_id="r1"):
+    def start(self, agent, *rounds, text="Go", run_id="r1", thread="t1", user="ann"):
         if rounds or text not in self.model.scripts:
             self.script(text, *rounds)
-        return self._outcome(agent.run_sync, text, thread="t1", user="ann", run_id=run_id)
+        return self._outcome(agent.run_sync, text, thread=thread, user=user, run_id=run_id)
 
-    def resume(self, agent):
-        return self._outcome(agent.resume_sync, run_id="r1")
+    def resume(self, agent, run_id="r1"):
+        return self._outcome(agent.resume_sync, run_id=run_id)
 
     def _outcome(self, drive, *args, run_id, **to):
         """The run, also when the call raises the error that failed it."""
@@ -106,7 +115,7 @@ class Desk:
                 self.ledger.waits.approve(wait, by="ann")
             else:
                 self.ledger.waits.answer(wait, "yes", by="ann")
-        return self.resume(agent)
+        return self.resume(agent, run.id)
 
     # Looking
 
