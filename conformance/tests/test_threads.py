@@ -118,7 +118,9 @@ def test_a_fork_does_not_resend_what_is_in_doubt_in_its_source(desk):
     completed(desk.start(agent, use("mail"), text="One"))
     desk.ledger.threads.fork("t1", at=message(desk, "One").id, to="t2")
     completed(desk.start(agent, text="One", run_id="r2", thread="t2"))
-    assert desk.sent == ["mail"] and "unknown" in desk.heard()[0]
+    desk.ledger.threads.delete("t1")
+    completed(desk.start(agent, text="One", run_id="r3", thread="t2"))
+    assert desk.sent == ["mail"] and all("unknown" in told for told in desk.heard())
 
 
 @pytest.mark.parametrize("gated", [True, False])

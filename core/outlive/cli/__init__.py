@@ -16,6 +16,7 @@ from outlive.cli import (
     retention,
     runs,
     schedules,
+    threads,
     upkeep,
     waits,
 )
@@ -53,10 +54,11 @@ def build_app() -> typer.Typer:
         app.command(rich_help_panel="Every day")(command)
     for command_of_records in (waits.signal, usage):
         app.command(rich_help_panel="Records")(command_of_records)
-    for group in (runs, effects, waits, schedules, handlers, memory):
+    for group in (runs, threads, effects, waits, schedules, handlers, memory):
         app.add_typer(group.app, name=group.__name__.rpartition(".")[2], rich_help_panel="Records")
     for chore in (upkeep.doctor, upkeep.migrate, upkeep.backup, retention.prune, retention.erase):
         app.command(rich_help_panel="Upkeep")(chore)
+    app.command(rich_help_panel="Upkeep")(retention.revoke)
     app.command("import", rich_help_panel="Upkeep")(import_)
     app.add_typer(keys.app, name="keys", rich_help_panel="Upkeep")
     for entry in metadata.entry_points(group="outlive.commands"):

@@ -1,18 +1,18 @@
-"""`outlive erase` and `outlive prune`."""
+"""`outlive erase`, `outlive prune` and `outlive revoke`."""
 
 from typing import Annotated
 
 import typer
 
 from outlive.cli import output
-from outlive.cli.options import AsJson, Tenant, Url, Yes, existing_ledger
+from outlive.cli.options import AsJson, By, Tenant, Url, Yes, existing_ledger, operator
 from outlive.errors import UsageError
 from outlive.operating.overview import tenants
 from outlive.operating.showing import parse_span, span
 from outlive.retention.model import Removed
 
 
-def _describe(removed: Removed) -> str:
+def describe(removed: Removed) -> str:
     counts = removed.model_dump(exclude={"other"}) | removed.other
     return ", ".join(f"{name} {count}" for name, count in counts.items() if count) or "nothing"
 
@@ -32,7 +32,7 @@ def erase(
     if as_json:
         output.emit(removed)
     else:
-        output.say(f"Removed of {user} in tenant {tenant}: {_describe(removed)}.")
+        output.say(f"Removed of {user} in tenant {tenant}: {describe(removed)}.")
 
 
 def prune(
@@ -56,6 +56,30 @@ def prune(
         for name in names:
             removed[name] = ledger.scoped(name).prune(older_than=age)
             if not as_json:
-                output.say(f"Removed in tenant {name}: {_describe(removed[name])}.")
+                output.say(f"Removed in tenant {name}: {describe(removed[name])}.")
     if as_json:
         output.emit(removed)
+
+
+def revoke(
+    source: Annotated[str, typer.Argument(help="As tools have cited it, such as doc:42.")],
+    user: Annotated[str | None, typer.Option(help="Who has lost access.")] = None,
+    everyone: Annotated[bool, typer.Option("--everyone", help="All the tenant's users.")] = False,
+    by: By = None,
+    yes: Yes = False,
+    url: Url = None,
+    tenant: Tenant = "default",
+    as_json: AsJson = False,
+) -> None:
+    """Withhold what was drawn from a source, from later model requests and from messages."""
+    if everyone == (user is not None):
+        raise UsageError("Give --user or --everyone, and not both.")
+    whom = f"{user or 'everyone'} in tenant {tenant}"
+    with existing_ledger(url, tenant) as ledger:
+        if not yes:
+            output.confirm(f"Withhold {source} from {whom}? This cannot be undone.")
+        revoked = ledger.revoke(source, user=user, by=operator(by))
+    if as_json:
+        output.emit(revoked)
+    else:
+        output.say(f"Withheld from {whom}: runs {revoked.runs}, memories {revoked.memories}.")

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from sqlalchemy import bindparam, select
 
 from outlive.db import Query, Row, Tx
+from outlive.effects.model import EffectState
 from outlive.effects.tables import effects
 from outlive.history.tables import threads
 from outlive.history.threads import ThreadRef
@@ -62,6 +63,9 @@ def _delete_runs(tx: Tx, tenant: str, name: str, counts: Counter[str]) -> None:
     for run in doomed.values():
         for effect in tx.find(effects, run=run.key):
             counts["effects"] += tombstones.erase_effect(tx, effect.key, _WHY)
+            if effect.turn and effect.state in (EffectState.UNKNOWN, EffectState.STARTED):
+                # Without an intent, this is all that keeps a fork from sending it again.
+                tx.update(effects, {"key": effect.key}, turn=effect.turn)
         tombstones.bury_run(tx, tx.get(runs, key=run.key))
         counts["runs"] += 1
     for run in doomed.values():
@@ -69,7 +73,7 @@ def _delete_runs(tx: Tx, tenant: str, name: str, counts: Counter[str]) -> None:
         if run.thread == run.id and run.turn != turn and not turns.has_runs(tx, run.turn):
             tombstones.drop_turn_if_unused(tx, run.turn)
             theirs = tx.find(threads, tenant=run.tenant, name=run.thread)
-            delete(tx, run.tenant, run.thread, theirs, with_runs=False)
+            counts["threads"] += delete(tx, run.tenant, run.thread, theirs, with_runs=False).threads
     tombstones.drop_turn_if_unused(tx, turn)
 
 
