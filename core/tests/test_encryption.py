@@ -423,7 +423,7 @@ def test_every_prebuilt_statement_can_be_decrypted():
 READABLE = {
     "digests": "adopted alias claim context conversation effect exchange holder listening ref "
     "reconciler request run scope slot slots space tool_call turn "
-    "awaits budget held parent undo undoer undoes within agent source",
+    "awaits budget held parent undo undoer undoes within agent source about",
     "ids": "id",
     "the search index": "entries probe terms vector",
 }

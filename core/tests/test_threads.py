@@ -5,6 +5,7 @@ import random
 
 import pytest
 from chatting import Chat, calls, says
+from working import work_off_sync
 
 from outlive import ConfigurationError, Message, NotFound, ThreadExists, UsageError, current_run
 from outlive.adapter import Transcript, flow, store_of
@@ -174,3 +175,26 @@ def test_a_preview_looks_past_any_number_of_tool_calls(ledger):
     pair = calls("look"), Message(role="tool", text="seen", call_id="c1")
     add(ledger, "t1", Message(role="user", text="word\n" * 99), *pair * 30)
     assert ledger.threads.get("t1").preview == "word " * 40
+
+
+def test_a_delete_reaches_what_handlers_and_undos_have_recorded(ledger):
+    told = []
+    ledger.on("wait.opened", "wait.closed", name="tell")(told.append)
+    book = ledger.effect(lambda what: what, intent="{what}", name="book", undo=lambda e: e.result)
+
+    @ledger.job
+    def trip(what):
+        book(what)
+        current_run().ask(what)
+
+    trip.run_sync("Zanzibar", thread="t1")
+    ledger.effects.undo(ledger.effects.list()[0], by="ann")
+    work_off_sync(ledger, trip)
+    assert ledger.threads.delete("t1").runs == 3
+    work_off_sync(ledger, trip)
+    assert [(notice.status, notice.wait is None) for notice in told] == [
+        ("open", False),
+        ("withdrawn", True),
+    ]
+    steps = [ledger.runs.steps(run.id) for run in ledger.runs.list()]
+    assert "Zanzibar" not in repr([ledger.runs.list(), ledger.effects.list(), steps])

@@ -48,4 +48,5 @@ def _post(tx: Tx, kind: NoticeKind, subject: Row, run: Row | None, **about: Any)
     }
     for name, version in versions.items():
         job = subject.tenant, f"{kind}-{new_id()}", name, version, subject.user_id, notice
-        create_alone(tx, Request.of_job(*job, heard=json.dumps([*heard, name])))
+        links = {"heard": json.dumps([*heard, name]), "about": run and run.key}
+        create_alone(tx, Request.of_job(*job, **links))

@@ -3,23 +3,20 @@
 from collections import Counter
 from collections.abc import Iterable
 
-from sqlalchemy import bindparam, select
+from sqlalchemy import select
 
-from outlive.db import Query, Row, Tx
+from outlive.db import Row, Tx
 from outlive.effects.model import EffectState
 from outlive.effects.tables import effects
 from outlive.history.tables import threads
 from outlive.history.threads import ThreadRef
 from outlive.retention import tombstones
 from outlive.retention.model import Removed
-from outlive.runs import family, turns
+from outlive.runs import turns
 from outlive.runs.tables import runs, turn_key
 from outlive.runs.tables import turns as turn_rows
 
 _WHY = "its thread was deleted"
-
-_tree = family.tree_of(bindparam("run", type_=runs.c.key.type))
-_TREE = Query(select(runs).join(_tree, _tree.c.key == runs.c.key).order_by(_tree.c.depth))
 
 
 def delete(tx: Tx, tenant: str, name: str, histories: Iterable[Row], *, with_runs: bool) -> Removed:
@@ -58,8 +55,7 @@ def _delete_runs(tx: Tx, tenant: str, name: str, counts: Counter[str]) -> None:
     while left:
         if (run := left.pop()).key not in doomed and run.request is not None:
             doomed[run.key] = turns.cancel(tx, run, may_undo=False)
-            left += tx.all(_TREE, run=run.key)[1:]  # also the detached: they hold its text too
-            left += [tx.get(runs, key=run.undo)] if run.undo else []
+            left += _holding_text_of(tx, doomed[run.key])
     for run in doomed.values():
         for effect in tx.find(effects, run=run.key):
             counts["effects"] += tombstones.erase_effect(tx, effect.key, _WHY)
@@ -75,6 +71,15 @@ def _delete_runs(tx: Tx, tenant: str, name: str, counts: Counter[str]) -> None:
             theirs = tx.find(threads, tenant=run.tenant, name=run.thread)
             counts["threads"] += delete(tx, run.tenant, run.thread, theirs, with_runs=False).threads
     tombstones.drop_turn_if_unused(tx, turn)
+
+
+def _holding_text_of(tx: Tx, run: Row) -> list[Row]:
+    """Its children, also the detached, its undos, and the handlers that have been told of it."""
+    undos = {run.undo, *(effect.undo for effect in tx.find(effects, run=run.key))} - {None}
+    # A notice that is still queued holds ids alone, and will find the run gone.
+    notices = (turns.lock(tx, notice)[1] for notice in tx.find(runs, about=run.key))
+    told = [notice for notice in notices if notice.attempt]
+    return [*tx.find(runs, parent=run.key), *tx.among(runs, undos), *told]
 
 
 def _erase_lone_effects(tx: Tx, thread: Row) -> int:

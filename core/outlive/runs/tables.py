@@ -83,6 +83,7 @@ runs = Table(
     Column("undo_on", Text),  # here because any process may cancel it
     Column("undo", LargeBinary),  # the latest run that undoes it
     Column("heard", Text),  # JSON: the handlers of the notices that led to it
+    Column("about", LargeBinary),  # of a notice: the run that it tells of
     Column("watched", Integer),  # a `Watched`, once someone has wanted its text as it comes
     Column("drafted", BigInteger),  # how many rows of live text it has had
     Column("origin", Text),  # its thread's
@@ -102,6 +103,7 @@ partial_index(*runs.c["agent_key", "rank", "tenant", "due_at"], where=IS_READY)
 partial_index(*runs.c["agent_key", "ready", "due_at"], where=IS_TIMED)
 partial_index(*runs.c["held", "rank", "tenant", "created_at"], where=IS_HELD)
 partial_index(*runs.c["parent", "created_at"], where=runs.c.parent.is_not(None))
+partial_index(runs.c.about, where=runs.c.about.is_not(None))
 partial_index(*runs.c["agent_key", "key"], where=runs.c.awaits.is_not(None))
 
 # Apart from the run's row, which is rewritten at every step.
