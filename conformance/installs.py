@@ -33,6 +33,7 @@ FRAMEWORKS = {
 }
 IMPORTS = {
     "console": "from outlive.console import create_app",
+    "agui": "from outlive.agui import create_app",
     "a2a": "from outlive.a2a import OutliveTaskStore",
     "postgres": "from outlive import Ledger; Ledger(sys.argv[1]).runs.list()",
     **{extra: f"import {package}" for extra, package in FRAMEWORKS.items()},
@@ -49,12 +50,12 @@ ALSO_TESTING = {
     "": ["a2a-sdk[http-server]", "httpx", "hypothesis", "numpy", "psycopg-pool"],
     "adk": ["aiosqlite", "greenlet", "mcp"],
 }
-CORE_EXTRAS = ["postgres", "console", "a2a"]
+CORE_EXTRAS = ["postgres", "console", "agui", "a2a"]
 # What leans most on each of core's dependencies.
 CORE_TESTS = [
     *("test_a2a.py", "test_database.py", "test_encryption.py", "test_migrations.py"),
     *("test_pipeline.py", "test_recall.py", "test_schedules.py", "test_waits.py"),
-    *("operating/test_cli.py", "operating/test_console.py"),
+    *("test_agui.py", "operating/test_cli.py", "operating/test_console.py"),
 ]
 
 

@@ -1,15 +1,18 @@
 """What you would replace: the login, the bank and the model."""
 
+import asyncio
 import os
 import re
 import uuid
+from collections.abc import AsyncIterator
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Any
 
 import psycopg
-from agents import Model
-from agents.testing import ModelCall, ModelStep, ScriptedModel, assistant_message, function_call
-from fastapi import Cookie, HTTPException
+from agents import Model, ModelResponse, Usage
+from agents.testing import assistant_message, function_call
+from fastapi import HTTPException, Request
+from openai.types.responses import Response, ResponseCompletedEvent, ResponseTextDeltaEvent
 
 
 @dataclass(frozen=True)
@@ -28,8 +31,9 @@ SESSIONS = {
 }
 
 
-async def log_in(session: Annotated[str, Cookie()] = "") -> Login:
-    if session not in SESSIONS:
+async def log_in(request: Request) -> Login:
+    """Whoever has no cookie is Ann, so that the page works as it is."""
+    if (session := request.cookies.get("session", "acme-ann")) not in SESSIONS:
         raise HTTPException(401, "Log in first.")
     return SESSIONS[session]
 
@@ -56,17 +60,36 @@ class Bank:
             return await (await db.execute(query, values)).fetchone()
 
 
-def scripted_model() -> str | Model:
+HELP = (
+    'I can help with your orders. Tell me the number of one, as in "Refund order 18", and I will '
+    "pay it back in full. You confirm a small refund yourself, and our staff approve a large one."
+)
+
+
+class StandInModel(Model):
     """It refunds the order that a message names, and passes on what the tool says."""
 
-    def reply(call: ModelCall) -> list[Any]:
-        model.enqueue(ModelStep.respond(reply))
-        last = call.input[-1]
+    async def get_response(
+        self, system_instructions: str | None, input: Any, *_: Any, **__: Any
+    ) -> ModelResponse:
+        last = input[-1]
         if last.get("type") == "function_call_output":
-            return [assistant_message(last["output"])]
-        if order := re.search(r"\d+", last["content"]):
-            return [function_call("refund", {"order_id": order[0]}, call_id=uuid.uuid4().hex)]
-        return [assistant_message("Which order is it about?")]
+            item = assistant_message(last["output"])
+        elif order := re.search(r"\d+", last["content"]):
+            item = function_call("refund", {"order_id": order[0]}, call_id=uuid.uuid4().hex)
+        else:
+            item = assistant_message(HELP)
+        return ModelResponse(output=[item], usage=Usage(), response_id=None)
 
-    model = ScriptedModel([ModelStep.respond(reply)] * 100)
-    return model
+    async def stream_response(self, *args: Any, **kwargs: Any) -> AsyncIterator[Any]:
+        [item] = (await self.get_response(*args, **kwargs)).output
+        text = item.content[0].text if item.type == "message" else ""
+        for word in re.findall(r"\S+\s*", text):
+            yield ResponseTextDeltaEvent.construct(type="response.output_text.delta", delta=word)
+            await take_time()
+        whole = Response.construct(id="stand-in", status="completed", output=[item])
+        yield ResponseCompletedEvent(type="response.completed", sequence_number=0, response=whole)
+
+
+async def take_time() -> None:
+    await asyncio.sleep(0.1)

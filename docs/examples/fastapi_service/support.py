@@ -6,13 +6,13 @@ from typing import Any
 
 from agents import Agent, RunContextWrapper, function_tool
 from psycopg_pool import AsyncConnectionPool
-from stand_ins import Bank, scripted_model
+from stand_ins import Bank, StandInModel
 
 from outlive import Applied, CurrentRun, Effect, Ledger, NotApplied, current_effect
 from outlive_openai_agents import durable
 
 URL = os.environ["DATABASE_URL"]
-MODEL = scripted_model()  # For a real model, put its name here and set OPENAI_API_KEY.
+MODEL = StandInModel()  # For a real model, put its name here and set OPENAI_API_KEY.
 
 # None of these connects yet, so gunicorn may fork after making them.
 ledger = Ledger(URL, lease=float(os.environ.get("LEASE", "15")))
