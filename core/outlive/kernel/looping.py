@@ -92,6 +92,11 @@ class Loop(Calls, Generic[R]):
         """The key of the latest reply, if this attempt has asked for it."""
         self._failed: list[_Failed] = []
 
+    @property
+    def reply_key(self) -> str:
+        """Of the latest reply's record, for `Said(retracts=)`."""
+        return self._reply
+
     @contextlib.asynccontextmanager
     async def inside(
         self, name: str, input: Any = None, *, context: Any = None, traits: Any = None
