@@ -24,7 +24,8 @@ from pydantic_ai import (
 
 from outlive import StepKind, UsageError
 from outlive.adapter import Attempt, Loop, Requested, Tool, ToolPolicies
-from outlive_pydantic_ai.recording import FAILURES, OUTCOMES, VERDICTS, Outcome, Reply
+from outlive_pydantic_ai.recording import FAILURES, OUTCOMES, SHOWN, VERDICTS, Outcome, Reply
+from outlive_pydantic_ai.speaking import Speaker, may_change_results
 
 Body = Callable[[RunContext[Any]], Awaitable[Any]]
 _KINDS: dict[type[Exception], str] = {
@@ -40,7 +41,7 @@ _OFFER = TypeAdapter(dict[str, ToolDefinition | None])
 class Acting:
     name: str
     run_id: str
-    turns: Loop[Reply]
+    speaker: Speaker
     policies: ToolPolicies
     so_far: Callable[[], list[ModelMessage]] | None = None
     """The run's own messages. An agent that a tool runs has no thread for them."""
@@ -48,6 +49,10 @@ class Acting:
     """Of tools that a policy may name, though the first request does not offer them."""
     listed: Collection[str] = ()
     unit: AbstractToolset[Any] = field(init=False)
+
+    @property
+    def turns(self) -> Loop[Reply]:
+        return self.speaker.turns
 
     @property
     def attempt(self) -> Attempt:
@@ -136,6 +141,7 @@ class _Call(ToolsetTool[Any]):
         self.tool_def = ToolDefinition(name=ctx.tool_name or "")
         self.turns, self.id, self.changes, self.body = turns, ctx.tool_call_id or "", changes, body
         self.outcome = Outcome()
+        self.results = OUTCOMES if may_change_results(ctx) else SHOWN
 
     async def record(self, unit: Callable[[], Awaitable[Any]]) -> Any:
         async def work() -> Outcome:
@@ -143,10 +149,10 @@ class _Call(ToolsetTool[Any]):
             return self.outcome
 
         if self.turns.has_call(self.id):
-            self.outcome = await self.turns.call(self.id, work, OUTCOMES, args=self.changes)
+            self.outcome = await self.turns.call(self.id, work, self.results, args=self.changes)
         else:
             made = Requested(self.id, self.tool_def.name)
-            self.outcome = await self.turns.other_call(made, self.changes, work, OUTCOMES)
+            self.outcome = await self.turns.other_call(made, self.changes, work, self.results)
         return self.outcome.unit
 
     async def run(self, ctx: RunContext[Any]) -> None:

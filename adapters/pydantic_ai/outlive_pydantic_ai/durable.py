@@ -45,8 +45,9 @@ from outlive.adapter import (
 from outlive_pydantic_ai import seams
 from outlive_pydantic_ai.calls import Acting
 from outlive_pydantic_ai.guarding import leaves
-from outlive_pydantic_ai.history import FRAMEWORK, MESSAGES
+from outlive_pydantic_ai.history import FRAMEWORK, MESSAGES, Conversing
 from outlive_pydantic_ai.recording import REPLIES, USAGE, capture
+from outlive_pydantic_ai.speaking import Speaker
 from outlive_pydantic_ai.surrounding import output_functions
 
 _RESULT = TypeAdapter(AgentRunResult[Any])
@@ -108,16 +109,19 @@ class DurableAgent(Durable):
             options = options | {
                 "capabilities": [*options.get("capabilities", ()), ReinjectSystemPrompt()]
             }
-        [prompt] = MESSAGES.of_input(attempt.input)[0].parts
+        [request] = MESSAGES.of_input(attempt.input)
+        [prompt] = request.parts
         assert isinstance(prompt, UserPromptPart)
 
         def so_far() -> list[ModelMessage]:
             now = captured.conversation or thread
             return now.messages[now.new_message_index :]
 
-        turns = Loop(replay, self.name, REPLIES, history)
+        items = Conversing([*earlier, request])
+        turns = Loop(replay, self.name, REPLIES, history, items=items)
         names = {*self.later, *(name for name, _ in _tools(self.agent, self.policies, set()))}
-        acting = Acting(self.name, attempt.run_id, turns, self.policies, so_far, names)
+        speaker = Speaker(turns, items)
+        acting = Acting(self.name, attempt.run_id, speaker, self.policies, so_far, names)
         try:
             with (
                 capture_run_conversation() as captured,
@@ -134,6 +138,8 @@ class DurableAgent(Durable):
             raise
         await replay.finish.aio()
         output, said = result.output, so_far()
+        if said and said[-1].kind == "request":  # no request will tell readers of these results
+            await replay.speech.aio(said, items)
         stored = {"output": capture(output), "usage": USAGE.dump_python(result.usage, mode="json")}
         shown = to_json(output, bytes_mode="base64", fallback=str).decode()
         text = output if isinstance(output, str) else shown

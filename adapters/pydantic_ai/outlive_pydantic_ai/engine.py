@@ -1,6 +1,7 @@
 """Outlive as an engine of `pydantic_ai.durable_exec`, for one run of one agent."""
 
 from collections.abc import AsyncIterable, Awaitable, Callable
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -34,11 +35,16 @@ from pydantic_ai.exceptions import FallbackExceptionGroup
 from pydantic_ai.models import Model, ModelRequestContext
 
 from outlive import current_run
+from outlive.adapter import Speech
 from outlive_pydantic_ai.calls import Acting, Relay
-from outlive_pydantic_ai.guarding import Guarded, Leaf
+from outlive_pydantic_ai.guarding import Guarded, Leaf, setting
 from outlive_pydantic_ai.metering import count_rejected
 from outlive_pydantic_ai.pauses import decided
 from outlive_pydantic_ai.recording import REPLIES, Reply
+from outlive_pydantic_ai.streaming import Live, heard
+
+_speech: ContextVar[Speech[Any] | None] = ContextVar("speech", default=None)
+"""Of the request whose unit this code is in."""
 
 
 class OutliveDurability(BaseDurabilityCapability[Any]):
@@ -51,16 +57,29 @@ class OutliveDurability(BaseDurabilityCapability[Any]):
 
     def __init__(self, acting: Acting, model: Model | str | None) -> None:
         async def stream(ctx: RunContext[Any], events: AsyncIterable[AgentStreamEvent]) -> None:
-            async for event in events:
+            async for event in heard(events, acting.turns.speech):
                 acting.emit(event)
 
-        super().__init__(name=acting.name, event_stream_handler=stream if acting.streams else None)
+        handler = stream if acting.speaker.is_root else None
+        super().__init__(name=acting.name, event_stream_handler=handler)
         self.acting, self.model, self.relay = acting, model, Relay(id="outlive")
         self.models: list[Model] = []
 
     @property
     def in_durable_context(self) -> bool:
         return True
+
+    @property
+    def has_wrap_run_event_stream(self) -> bool:
+        """Otherwise the handler only listens in, if the user's code has the run streamed."""
+        return self.acting.streams
+
+    def get_wrapper_model(self, model: Model) -> Model | None:
+        """The framework calls this once a step's own request is ready, and again in each unit."""
+        if (speech := _speech.get()) is None or speech is not self.acting.turns.speech:
+            self.acting.speaker.is_due = True
+            return None
+        return Live(model, speech) if speech.is_live else None
 
     def get_durable_operation_backend(self) -> "_Backend":
         return _Backend(self.acting)
@@ -106,6 +125,9 @@ class OutliveDurability(BaseDurabilityCapability[Any]):
     async def prepare_model_request(
         self, ctx: RunContext[Any], request_context: ModelRequestContext
     ) -> ModelRequestContext:
+        speaker = self.acting.speaker
+        speaker.is_due = False
+        request_context.messages = await speaker.withheld(request_context.messages, ctx.run_step)
         return await super().prepare_model_request(ctx, self._admit(request_context))
 
 
@@ -166,8 +188,10 @@ class _Backend(JournalCallableOperationBackend[None]):
 
     async def execute(self, *, name: str, body: Callable[[], Awaitable[Any]], **about: Any) -> Any:
         async def compact() -> Any:
-            replay = self.acting.turns.replay
-            return await replay.metered(body, lambda made: REPLIES.usage(_reply_of(made)))
+            speaker = self.acting.speaker
+            made = await speaker.replay.metered(body, lambda made: REPLIES.usage(_reply_of(made)))
+            await speaker.summarised([_reply_of(made).response])
+            return made
 
         is_paid = isinstance(about["operation_id"], ModelCompactMessagesId)
         return await current_run().step.aio(name, compact if is_paid else body)
@@ -176,11 +200,13 @@ class _Backend(JournalCallableOperationBackend[None]):
         acting, offer = self.acting, params.model_request_parameters
         names = [tool.name for tool in (*offer.function_tools, *offer.output_tools)]
         said = acting.so_far() if acting.so_far else None
+        await acting.speaker.asking(params.run_context)
         if (reply := await acting.turns.recorded(names, said)) is None:
             acting.check(params.run_context, offer.native_tools)
             async with acting.turns.asking(params.messages, said) as request:
                 try:
-                    reply = _reply_of(await unit.body(replace(params, messages=request)))
+                    with setting(_speech, acting.turns.speech):
+                        reply = _reply_of(await unit.body(replace(params, messages=request)))
                 except FallbackExceptionGroup as error:
                     await count_rejected(acting.turns.replay, error)
                     raise
@@ -190,6 +216,7 @@ class _Backend(JournalCallableOperationBackend[None]):
             for index, part in enumerate(reply.response.parts):
                 acting.emit(PartStartEvent(index=index, part=part))
                 acting.emit(PartEndEvent(index=index, part=part))
+        acting.speaker.replied(reply.response)
         await acting.note_offer(params.run_context, reply.response)
         # One attempt may stream, and the next not.
         stored = REPLIES.dump(reply)

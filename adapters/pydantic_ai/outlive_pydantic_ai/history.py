@@ -13,12 +13,22 @@ from pydantic_ai import (
     UserPromptPart,
 )
 
-from outlive.adapter import LedgerLike, Messages, Requested, Transcript, as_ledger, store_of
+from outlive.adapter import (
+    LedgerLike,
+    Messages,
+    Requested,
+    Transcript,
+    as_ledger,
+    flow,
+    store_of,
+    withheld,
+)
+from outlive_pydantic_ai.items import Parts
 
 FRAMEWORK = "pydantic-ai"
 
 
-class Conversing(Messages[ModelMessage]):
+class Conversing(Parts, Messages[ModelMessage]):
     def dump(self, message: ModelMessage) -> Any:
         return ModelMessagesTypeAdapter.dump_python([message], mode="json", fallback=str)[0]
 
@@ -54,10 +64,13 @@ class OutliveHistory:
     """The thread that durable runs keep, for reading, and for `message_history=` in your own."""
 
     def __init__(self, thread: str, ledger: LedgerLike = None, *, user: str | None = None) -> None:
-        self._transcript = Transcript(store_of(as_ledger(ledger)), FRAMEWORK, thread, user)
+        self._kept, self._thread = store_of(as_ledger(ledger)), thread
+        self._transcript = Transcript(self._kept, FRAMEWORK, thread, user)
 
     async def messages(self) -> list[ModelMessage]:
-        return ModelMessagesTypeAdapter.validate_python(await self._transcript.read.aio())
+        """With a notice in the place of what is withheld."""
+        stored = ModelMessagesTypeAdapter.validate_python(await self._transcript.read.aio())
+        return await flow.arun(withheld(self._kept, self._thread, stored, Parts(stored)))
 
     async def add(self, messages: Sequence[ModelMessage]) -> None:
         """All of them are stored, or none."""

@@ -4,13 +4,21 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
-from pydantic_ai import ModelResponse, ModelRetry, RequestUsage, RunUsage, ToolFailed, ToolReturn
+from pydantic_ai import (
+    ModelResponse,
+    ModelRetry,
+    RequestUsage,
+    RunUsage,
+    ToolFailed,
+    ToolReturn,
+    ToolReturnPart,
+)
 from pydantic_ai.exceptions import ToolFailedError, ToolRetryError
 from pydantic_ai.messages import ModelRequestAttempt
 from pydantic_core import to_jsonable_python
 
 from outlive import UnstorableValue
-from outlive.adapter import ModelUsage, Replies, Requested, Results, values
+from outlive.adapter import Message, ModelUsage, Replies, Requested, Results, values
 from outlive_pydantic_ai.history import MESSAGES
 
 USAGE = TypeAdapter(RunUsage)
@@ -39,6 +47,9 @@ class Replying(Replies[Reply]):
 
     def usage(self, reply: Reply) -> ModelUsage:
         return usage_of(reply.response)
+
+    def said(self, reply: Reply) -> list[Message]:
+        return MESSAGES.spoken(reply.response)
 
 
 def usage_of(paid: ModelResponse | ModelRequestAttempt) -> ModelUsage:
@@ -122,6 +133,17 @@ class Outcomes(Results[Outcome]):
         return result.unit.get("kind") in kinds or isinstance(result.error, FAILURES)
 
 
+class Shown(Outcomes):
+    """Of a tool whose result goes to the model as it is, so that readers can have it at once."""
+
+    def text(self, result: Outcome) -> str | None:
+        if result.unit.get("kind") != "tool_return":
+            return None
+        value = result.given()
+        content = value.return_value if isinstance(value, ToolReturn) else value
+        return ToolReturnPart("", content).model_response_str()
+
+
 class Verdicts(Outcomes):
     def refusal(self, text: str) -> Outcome:
         return Outcome({"kind": "model_retry"}, text)
@@ -135,4 +157,4 @@ class Verdicts(Outcomes):
         return _can_store(outcome.value)
 
 
-REPLIES, OUTCOMES, VERDICTS = Replying(), Outcomes(), Verdicts()
+REPLIES, OUTCOMES, SHOWN, VERDICTS = Replying(), Outcomes(), Shown(), Verdicts()

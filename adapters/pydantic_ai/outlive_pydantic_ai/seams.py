@@ -21,6 +21,7 @@ from outlive_pydantic_ai.engine import OutliveDurability
 from outlive_pydantic_ai.guarding import setting
 from outlive_pydantic_ai.history import MESSAGES
 from outlive_pydantic_ai.metering import metered
+from outlive_pydantic_ai.speaking import Speaker
 from outlive_pydantic_ai.surrounding import Outermost
 
 SEAMS = Seams({"pydantic-ai-slim": ("2.82", "2.84")})
@@ -51,8 +52,10 @@ def _wrap_iter() -> None:
         last = MESSAGES.message(prompt or "") if prompt or not earlier else earlier.pop()
         traits = [*map(MESSAGES.identify, earlier), given.get("instructions")]
         input, deps = MESSAGES.identify(last), given.get("deps")
+        root.speaker.items.admit([*earlier, last])
         async with root.turns.inside(name, input, context=deps, traits=traits) as turns:
-            acting = Acting(name, f"{root.run_id}/{turns.place.name}", turns, root.policies)
+            speaker = Speaker(turns, root.speaker.items)
+            acting = Acting(name, f"{root.run_id}/{turns.place.name}", speaker, root.policies)
             async with wired(acting, agent, prompt, given) as run:
                 yield run
 
@@ -76,7 +79,7 @@ def _wrap_direct() -> None:
         model, root = stock(*args, **given), _root.get()
         if root is None or root[0].attempt is not current_attempt():
             return model
-        return metered(model, root[0].turns.replay)
+        return metered(model, root[0].speaker)
 
     vars(direct)["_prepare_model"] = prepare
 

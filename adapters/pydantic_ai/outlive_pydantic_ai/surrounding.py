@@ -8,11 +8,14 @@ from pydantic_ai import (
     AbstractToolset,
     ApprovalRequired,
     CallDeferred,
+    CallToolsNode,
     DeferredToolRequests,
+    ModelRequestNode,
     RunContext,
     SkipToolExecution,
     ToolCallPart,
     ToolFailed,
+    UnexpectedModelBehavior,
 )
 from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering
 from pydantic_ai.output import OutputContext
@@ -37,9 +40,25 @@ class Outermost(AbstractCapability[Any]):
 
     async def wrap_node_run(self, ctx: RunContext[Any], *, node: Any, handler: Any) -> Any:
         try:
+            if isinstance(node, ModelRequestNode):
+                return await self._ask(ctx, node, handler)
+            if isinstance(node, CallToolsNode):
+                await self.acting.speaker.settle(node.model_response, ctx.run_step)
             return await handler(node)
         finally:  # the answered calls have run, and the framework would end on the others
             self.turns.park()
+
+    async def _ask(self, ctx: RunContext[Any], node: Any, handler: Any) -> Any:
+        speaker = self.acting.speaker
+        speaker.begin()
+        try:
+            following = await handler(node)
+        except Exception as error:
+            if not isinstance(error, UnexpectedModelBehavior):  # for that, it is discarded
+                await speaker.retract()
+            raise
+        await speaker.answered(ctx.messages)
+        return following
 
     async def wrap_run(self, ctx: RunContext[Any], *, handler: Any) -> Any:
         try:

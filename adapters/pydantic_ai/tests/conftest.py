@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 from pydantic_ai import ModelResponse, RequestUsage, TextPart, ToolCallPart, ToolReturnPart
@@ -33,8 +34,8 @@ class World:
 
         async def stream(messages, info):
             if isinstance(step := reply(messages), str):
-                for word in step.split(" "):
-                    yield f"{word} "
+                for word in re.findall(r"\S+\s*", step):
+                    yield word
             else:
                 for at, (name, args) in enumerate(step):
                     yield {at: DeltaToolCall(name, json.dumps(args), tool_call_id=f"call_{at}")}

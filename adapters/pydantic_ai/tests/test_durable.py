@@ -86,7 +86,7 @@ async def test_a_stream_gives_live_deltas_and_then_the_record(sqlite_ledger, wor
     events = [event async for event in agent.stream("Pay", run_id="r1")]
     started = [event.part for event in events if isinstance(event, PartStartEvent)]
     deltas = [event.delta.content_delta for event in events if isinstance(event, PartDeltaEvent)]
-    assert (started[0].tool_name, started[1].content, deltas) == ("pay", "All ", ["is ", "paid. "])
+    assert (started[0].tool_name, started[1].content, deltas) == ("pay", "All ", ["is ", "paid."])
     assert sum(isinstance(event, FunctionToolResultEvent) for event in events) == 1
 
     stream = agent.stream("Pay", run_id="r2")

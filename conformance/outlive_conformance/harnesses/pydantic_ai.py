@@ -48,6 +48,24 @@ from outlive_conformance.protocol import (
 pydantic_ai.BANNER_ENABLED = False  # it would ask the internet for the latest release
 
 
+def _usage() -> RequestUsage:
+    return RequestUsage(
+        input_tokens=USED.input_tokens,
+        output_tokens=USED.output_tokens,
+        cache_read_tokens=USED.cached_tokens,
+        output_reasoning_tokens=USED.reasoning_tokens,
+    )
+
+
+class _Scripted(FunctionModel):
+    @contextlib.asynccontextmanager
+    async def request_stream(self, *args: Any, **given: Any) -> AsyncIterator[Any]:
+        """A stream function cannot say what it has used, and would be billed by an estimate."""
+        async with super().request_stream(*args, **given) as stream:
+            yield stream
+        stream._usage = _usage()
+
+
 def _model(blueprint: Blueprint) -> FunctionModel:
     async def ask(messages: list[ModelMessage], info: AgentInfo) -> Message:
         system = Message("system", info.instructions or "")
@@ -56,13 +74,7 @@ def _model(blueprint: Blueprint) -> FunctionModel:
     async def respond(messages: list[ModelMessage], info: AgentInfo) -> ModelResponse:
         reply = await ask(messages, info)
         calls: list[Any] = [ToolCallPart(call.tool, call.args, call.id) for call in reply.calls]
-        usage = RequestUsage(
-            input_tokens=USED.input_tokens,
-            output_tokens=USED.output_tokens,
-            cache_read_tokens=USED.cached_tokens,
-            output_reasoning_tokens=USED.reasoning_tokens,
-        )
-        return ModelResponse(calls or [TextPart(reply.text)], usage=usage)
+        return ModelResponse(calls or [TextPart(reply.text)], usage=_usage())
 
     async def stream(messages: list[ModelMessage], info: AgentInfo) -> AsyncIterator[Any]:
         reply = await ask(messages, info)
@@ -70,9 +82,13 @@ def _model(blueprint: Blueprint) -> FunctionModel:
             position: DeltaToolCall(call.tool, json.dumps(call.args), tool_call_id=call.id)
             for position, call in enumerate(reply.calls)
         }
-        yield calls or reply.text
+        if calls or not reply.text:
+            yield calls or ""
+        else:
+            async for piece in blueprint.pieces(reply.text):
+                yield piece
 
-    return FunctionModel(respond, stream_function=stream, model_name="scripted")
+    return _Scripted(respond, stream_function=stream, model_name="scripted")
 
 
 def _messages(history: Iterable[ModelMessage]) -> list[Message]:
