@@ -21,6 +21,14 @@ async def run(agent, said, hooks):
     """Add replies and results to `said` until the model calls nothing, and return its text."""
     tools = {tool.__name__: tool for tool in agent.tools}
 
+    async def ask(messages, on_text=None):
+        """With `on_text`, the model streams its reply."""
+        reply = await agent.model(messages)
+        if on_text is not None:
+            async for piece in agent.pieces(reply.text):
+                on_text(piece)
+        return reply
+
     async def use(call):
         async def run_tool(args):
             result = await asyncio.to_thread(tools[call.tool], **args)
@@ -30,7 +38,7 @@ async def run(agent, said, hooks):
         return Message("tool", text, answers=call.id)
 
     while True:
-        said.append(reply := await hooks.model(agent, said, agent.model))
+        said.append(reply := await hooks.model(agent, said, ask))
         if not reply.calls:
             return reply.text
         said += await asyncio.gather(*map(use, reply.calls))

@@ -1,8 +1,10 @@
 """Durable runs for the framework in loop.py."""
 
+from dataclasses import replace
+
 import loop
 
-from outlive import WaitStatus
+from outlive import WaitStatus, adapter
 from outlive.adapter import (
     Durable,
     Finished,
@@ -15,6 +17,8 @@ from outlive.adapter import (
     Requested,
     Results,
     Tool,
+    ToolUse,
+    TranscriptArchive,
     at,
 )
 from outlive_conformance.protocol import Message
@@ -39,6 +43,26 @@ class LoopMessages(Messages, Replies):  # here a reply is one message
     def usage(self, reply):
         return ModelUsage("scripted")
 
+    def read(self, message):
+        role = "assistant" if message.role == "model" else message.role
+        calls = [ToolUse(id=call.id, name=call.tool, args=call.args) for call in message.calls]
+        return [adapter.Message(role=role, text=message.text, calls=calls, call_id=message.answers)]
+
+    said = read
+
+    def rewrite(self, message, messages):
+        [notice] = messages
+        calls = tuple(replace(call, args={}) for call in message.calls)
+        return replace(message, text=notice.text, calls=calls)
+
+
+class LoopArchive(TranscriptArchive):
+    def read(self, stored):
+        return LoopMessages().read(LoopMessages().load(stored))
+
+
+ARCHIVE = LoopArchive()  # for the entry point "loop" in the group "outlive.archives"
+
 
 class Texts(Results):
     def refusal(self, text):
@@ -46,6 +70,9 @@ class Texts(Results):
 
     def amended(self, result, text, about):
         return f"{result} {text}"
+
+    def text(self, result):
+        return result
 
 
 class Recording(loop.Hooks):
@@ -56,7 +83,8 @@ class Recording(loop.Hooks):
         if (reply := await self.turns.recorded([t.__name__ for t in agent.tools])) is None:
             own = said[len(self.history.earlier) :]
             async with self.turns.asking(said, own) as request:
-                reply = await ask(request)
+                speech = self.turns.speech
+                reply = await ask(request, speech.add if speech.is_live else None)
             await self.turns.keep(reply, [*own, reply])
         if emit := self.turns.replay.attempt.emit:  # someone streams this attempt
             emit(reply)
