@@ -82,13 +82,21 @@ class Voice:
         self._cited: set[Path] = set()
 
     @functools.cached_property
-    def unanswered(self) -> dict[str, str]:
-        """The calls that readers have heard of and have no result for: by id, the tool's name."""
-        found: dict[str, str] = {}
+    def _heard(self) -> "_Heard":
+        heard = _Heard()
         for entry in self._journal:
             if entry.said is not None:
-                _track(found, sayings.unpack(self._store, entry))
-        return found
+                heard.track(sayings.unpack(self._store, entry))
+        return heard
+
+    @property
+    def unanswered(self) -> dict[str, str]:
+        """The calls that readers have heard of and have no result for: by id, the tool's name."""
+        return self._heard.unanswered
+
+    def has_said(self, text: str) -> bool:
+        """Whether readers have had this text, in any attempt, whole or as part of a longer one."""
+        return "".join(text.split()) in "".join("".join(self._heard.texts).split())
 
     def cites(self, path: Path) -> None:
         self._has_citations = True
@@ -130,10 +138,10 @@ class Voice:
         saying = self._for_readers(said) if (speech.is_shown if speech else not said.path) else {}
         logged = list(self._for_log(said))
         has_draft = speech is not None and bool(speech.draft.close())
-        unanswered = self.unanswered
+        heard = self._heard
 
         def committed() -> None:
-            _track(unanswered, saying)
+            heard.track(saying)
             if speech is not None:
                 speech.is_kept = True
 
@@ -176,7 +184,13 @@ class Voice:
         return [({"path": list(p), "marks": marks(m)}, None) for m, p in paths if p in self._cited]
 
 
-def _track(unanswered: dict[str, str], saying: dict[str, Any]) -> None:
-    unanswered.update((id, name) for id, name, _ in saying.get("calls", ()))
-    for id, *_ in saying.get("results", ()):
-        unanswered.pop(id, None)
+class _Heard:
+    def __init__(self) -> None:
+        self.unanswered: dict[str, str] = {}
+        self.texts: list[str] = []
+
+    def track(self, saying: dict[str, Any]) -> None:
+        self.texts.append(saying.get("text", ""))
+        self.unanswered.update((id, name) for id, name, _ in saying.get("calls", ()))
+        for id, *_ in saying.get("results", ()):
+            self.unanswered.pop(id, None)
