@@ -130,6 +130,8 @@ class Reading:
     def _parts(self, saying: dict[str, Any]) -> Iterator[Callable[[], None]]:
         about = {"message": saying.get("id"), "agent": saying.get("agent")}
         replies = [entry for entry in self._revoked if entry.is_reply]
+        # Code has written it or changed it, and may have had anything that the run had.
+        is_doubtful = "unlogged" in saying and bool(self._revoked)
         if "instead" in saying:
             yield partial(self._discard, saying["instead"])
         if "retracts" in saying:
@@ -137,10 +139,10 @@ class Reading:
         if text := saying.get("text"):
             marks = (mark for entry in replies for mark in entry.marks)
             is_revoked = any(Mark.of(text[text.find(m.start) :][: m.length]) == m for m in marks)
-            yield partial(self._rest_of, text, is_revoked, about)
+            yield partial(self._rest_of, text, is_revoked or is_doubtful, about)
             yield partial(self._add, EventKind.TEXT_END, **about)
         for id, name, args in saying.get("calls", ()):
-            shown = {} if any(id in entry.calls for entry in replies) else args
+            shown = {} if is_doubtful or any(id in entry.calls for entry in replies) else args
             call = ToolUse(id=id, name=name, args=shown)
             yield partial(self._add, EventKind.TOOL_CALL, call=call, **about)
         for id, name, result in saying.get("results", ()):

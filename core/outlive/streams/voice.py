@@ -164,6 +164,7 @@ class Voice:
             "calls": [[call.id, call.name, call.args] for one in reply for call in one.calls],
             "results": [[m.call_id, self.unanswered[m.call_id or ""], m.text] for m in results],
             "retracts": said.retracts and digest(said.retracts).hex(),
+            "unlogged": bool(reply) and said.speech is None,
         }
         if draft and not text.startswith(draft.close()):  # the pieces were not what it came to say
             saying["instead"] = draft.id
