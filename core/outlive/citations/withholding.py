@@ -38,6 +38,15 @@ def notice_for(message: Message) -> Message:
     return message.model_copy(update=changes)
 
 
+def _asked_by_the_user(entries: Sequence[Entry]) -> Iterator[str | None]:
+    """Not what a run was itself told, and then handed to its next agent as a user's message."""
+    told: set[tuple[str, str | None]] = set()
+    for entry in entries:
+        if not entry.path and (entry.row.run_id, entry.asked) not in told:
+            yield entry.asked
+        told.update((entry.row.run_id, mark.digest) for mark in entry.marks)
+
+
 class Withholding:
     """For the thread's own messages, or those of the agent at `path` in run `run_id`."""
 
@@ -50,7 +59,7 @@ class Withholding:
         ]
         self._marks = {mark for entry in entries if entry.is_revoked for mark in entry.marks}
         # What the user has said, or a tool has read again since, is theirs to see.
-        allowed = {entry.asked for entry in entries}
+        allowed = set(_asked_by_the_user(entries))
         allowed.update(m.digest for entry in entries if not entry.is_revoked for m in entry.marks)
         quotable = (m for m in self._marks if m.length >= QUOTABLE and m.digest not in allowed)
         self._quotable = sorted(quotable, key=lambda mark: -mark.length)
