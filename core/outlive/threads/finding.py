@@ -36,7 +36,10 @@ class Found(NamedTuple):
         """The row whose messages are the thread's."""
         framework = self.turn and self.turn.framework
         rows = (row for row in self.rows if not is_beside(row))
-        return max(rows, key=lambda r: (r.framework == framework, r.updated_at), default=None)
+        # Agent Framework keeps a workflow's checkpoints in an app, beside the history.
+        return max(
+            rows, key=lambda r: (r.framework == framework, not r.app, r.updated_at), default=None
+        )
 
     @property
     def framework(self) -> str:
