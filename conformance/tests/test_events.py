@@ -223,5 +223,5 @@ async def test_a_stream_hears_the_worker_in_its_process_that_has_taken_the_run(d
         await entered.wait()
         stream = await agent.resume_stream("r1").start()
         gate.set()
-        assert "Finished" in repr([event async for event in stream])
+        assert "Finished" in repr([(event, str(event)) async for event in stream])
     assert (completed(stream.run).text, desk.sent) == (f"{ANSWER} held", ["mail"])
