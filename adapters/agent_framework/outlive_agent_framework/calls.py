@@ -22,6 +22,7 @@ from outlive_agent_framework import encoding, private
 from outlive_agent_framework.places import Scope
 from outlive_agent_framework.recording import Call, Next, current_call
 from outlive_agent_framework.running import AgentRun
+from outlive_agent_framework.speaking import Speaker
 
 
 class _Overruled(BaseException):
@@ -40,6 +41,8 @@ class Calls:
         self._edits = run.pauses.edits if run else {}
         self._provided = run.provided if run else set()
         self._unended: list[Call] = []
+        self.speaker: Speaker | None = None
+        """If readers are to get each result only as the application's middleware leaves it."""
         # The decorator sets an attribute, which a bound method cannot have.
         self.outermost = function_middleware(functools.partial(self._around))
         self.innermost = function_middleware(functools.partial(self._beneath))
@@ -77,6 +80,7 @@ class Calls:
         has_session = tool.name in self._provided or private.shares_session(tool)
         state = session.state if session and has_session else None
         call = Call(loop.recording, key, place, context, state, is_past)
+        call.tells = self.speaker is None
         edit = self._edits.get(context.metadata.get("function_call_occurrence_id"))
         if edit is not None:
             private.edit_arguments(context, edit)
@@ -122,6 +126,8 @@ class Calls:
         if not call.tries:
             verdict = _verdict(context.result, error)
             await self._attempt.record.aio(_held(call), verdict, kind=StepKind.NOTE, name="held")
+        if self.speaker is not None and (given := _given(context.result, error)):
+            await self.speaker.has_result(call.key, context.metadata["call_id"], *given)
 
     async def _remark(self, call: Call) -> str | None:
         """Whoever words a failure, the model also hears what the tool had done by then."""
@@ -141,12 +147,19 @@ def _held(call: Call) -> str:
     return f"{call.key} held back"
 
 
+def _given(result: Any, error: Exception | None) -> tuple[Any, ...]:
+    """The result that comes out of middleware. Empty after a failure, or a request for input."""
+    if isinstance(error, MiddlewareTermination):
+        result = error.result if result is None else result
+    elif error is not None:
+        return ()
+    return () if isinstance(result, Content) and result.user_input_request else (result,)
+
+
 def _verdict(result: Any, error: Exception | None) -> dict[str, Any] | None:
     """What middleware gave in a tool's place, if a replay can give the same without it."""
     ends = isinstance(error, MiddlewareTermination)
-    if isinstance(error, MiddlewareTermination) and result is None:
-        result = error.result
-    if (error is None or ends) and not (isinstance(result, Content) and result.user_input_request):
-        with contextlib.suppress(UnstorableValue):
-            return {"result": encoding.dump(result), "ends": ends}
+    with contextlib.suppress(UnstorableValue):
+        if given := _given(result, error):
+            return {"result": encoding.dump(*given), "ends": ends}
     return None

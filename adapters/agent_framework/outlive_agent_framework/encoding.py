@@ -155,10 +155,11 @@ class _Building(_Walk):
         if kind not in _KINDS:
             raise UnreadableValue(f"A stored {kind} cannot be rebuilt: upgrade Outlive.")
         made = _BLANKS[_KINDS[kind]](held)
-        if (cls := held.pop(_CLASS, None)) is None:
+        # A process that only shows the value may not have its class.
+        if not isinstance(cls := held.pop(_CLASS, None), type):
             vars(made).update(held)
             return made
-        own = object.__new__(cls)
+        own: Any = object.__new__(cls)
         set_attributes(own, vars(made) | held)
         return own
 

@@ -18,6 +18,7 @@ from outlive.adapter import (
 from outlive_agent_framework import encoding
 
 FRAMEWORK = "agent-framework"
+COPIES = f"{FRAMEWORK}/copies/"
 DEFAULT_THREAD = "default"  # as the framework's file store calls a session without an id
 
 UserLike: TypeAlias = str | Callable[[AgentSession], str | None] | None
@@ -119,7 +120,7 @@ class OutliveHistoryProvider(HistoryProvider):
         """The session's thread, whose values are what `dump_messages` makes."""
         user = or_the_runs(None if callable(self.user) else self.user)
         # A copy is written beside the history, which would otherwise get each message twice.
-        kind = FRAMEWORK if self.load_messages else f"{FRAMEWORK}/copies/{self.source_id}"
+        kind = FRAMEWORK if self.load_messages else f"{COPIES}{self.source_id}"
         return Transcript(store_of(self.ledger), kind, session_id or DEFAULT_THREAD, user)
 
 

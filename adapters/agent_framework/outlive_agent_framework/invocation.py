@@ -5,7 +5,7 @@ from typing import Any
 from agent_framework import Agent, AgentResponse
 
 from outlive import StepKind
-from outlive.adapter import Attempt, Finished, Halt, Replay, ToolPolicies, at
+from outlive.adapter import Attempt, Finished, Halt, Replay, Said, ToolPolicies, at
 from outlive_agent_framework import messages, places, results, wiring
 from outlive_agent_framework.run_history import RunHistory
 
@@ -30,8 +30,12 @@ async def invoke(
             await history.note_failure()
             if isinstance(error, KeyError) and recording.malformed is not None:
                 # `terminate_on_unknown_calls` ran none of its calls, and would fail every retry.
-                key = places.discarded(recording.malformed)
-                await attempt.record.aio(key, None, kind=StepKind.NOTE, name="discarded reply")
+                key, said = (
+                    places.discarded(recording.malformed),
+                    Said(retracts=recording.latest_said),
+                )
+                about: dict[str, Any] = {"name": "discarded reply", "said": said}
+                await attempt.record.aio(key, None, kind=StepKind.NOTE, **about)
         raise
     await replay.finish.aio()
     return Finished(response, response.text, results.dump(response), history.ending())

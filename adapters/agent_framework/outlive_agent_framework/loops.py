@@ -18,10 +18,11 @@ from agent_framework import (
 )
 
 from outlive import StepKind, UsageError
-from outlive_agent_framework import encoding, messages, wiring
+from outlive_agent_framework import encoding, messages, private, wiring
 from outlive_agent_framework.calls import Calls
 from outlive_agent_framework.places import Recording, Scope
 from outlive_agent_framework.running import AgentRun
+from outlive_agent_framework.speaking import Speaker
 
 _ORIGINAL = "outlive_original"
 
@@ -54,6 +55,8 @@ class Loop(Scope, ChatMiddleware):
         self._latest: Sequence[Message] = ()
         self._latest_turn = ""
         self.is_briefed: bool = is_outermost or self._stands_in_for(parent)
+        spoken_for = parent if self.is_briefed and isinstance(parent, Loop) else self._run
+        self.speaker: Speaker | None = spoken_for.speaker if spoken_for else None
         terminates = client.function_invocation_configuration.get("terminate_on_unknown_calls")
         self.stops_at_unknown_calls = bool(terminates and self._history)
         """And that fails the whole run."""
@@ -64,6 +67,10 @@ class Loop(Scope, ChatMiddleware):
         if not isinstance(parent, Loop) or not parent.is_briefed:
             return False
         return messages.contents(parent._latest[-1:]) == messages.contents(self._request[-1:])
+
+    def is_for(self, client: Any) -> bool:
+        """A client without a loop of its own, such as one that summarises, asks in here too."""
+        return original_of(client) is self._client
 
     def _start(self, *, stream: bool) -> Any:
         client, given = copy.copy(self._client), dict(self._given)
@@ -81,6 +88,13 @@ class Loop(Scope, ChatMiddleware):
             given["options"] = {**options, "tools": tools}
         of_the_agent = (given.get("client_kwargs") or {}).get("middleware")
         of_the_agent = of_the_agent if isinstance(of_the_agent, Sequence) else [of_the_agent]
+        of_the_agent = [one for one in of_the_agent if one is not None]
+        if self.speaker is not None:
+            around = self._client.function_middleware, given["middleware"][:-1], of_the_agent
+            self.speaker.meets("chat", self._client.chat_middleware, *around)
+            self._calls.speaker = (
+                self.speaker if private.middleware_of("function", *around) else None
+            )
         try:
             wiring.check_middleware([*self._client.function_middleware, *of_the_agent])
             if self._run is not None and self.recording.names is not None:
@@ -143,6 +157,8 @@ class Loop(Scope, ChatMiddleware):
             await self._pass_if_cached(reply)
         if self._history is not None:
             await self._history.note_reply(self.turn, reply.messages)
+        if self.speaker is not None:
+            await self.speaker.has_accepted(self, reply.messages)
         return reply
 
     async def _pass_if_cached(self, reply: ChatResponse[Any]) -> None:

@@ -5,13 +5,19 @@ import json
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from agent_framework import Content, Message, normalize_messages
+from agent_framework import (
+    GROUP_ANNOTATION_KEY,
+    SUMMARY_OF_MESSAGE_IDS_KEY,
+    Content,
+    Message,
+    normalize_messages,
+)
 
 from outlive import UsageError
 from outlive.adapter import Messages, Requested, values
 from outlive_agent_framework import encoding
 
-_APPROVALS = "function_approval_request", "function_approval_response"
+APPROVALS = "function_approval_request", "function_approval_response"
 
 
 def prepare(input: Any) -> Any:
@@ -24,7 +30,7 @@ def prepare(input: Any) -> Any:
             f"{type(input).__name__}. To continue a run, use resume(run_id)."
         )
     given = normalize_messages(list(parts))
-    if any(content.type in _APPROVALS for content in contents(given)):
+    if any(content.type in APPROVALS for content in contents(given)):
         raise UsageError(
             "In a durable run an approval is a wait. Answer it with ledger.waits.approve or "
             "ledger.waits.reject, and then use resume(run_id)."
@@ -48,6 +54,17 @@ def text_of(answer: Any) -> str:
 def is_call(content: Content) -> bool:
     """Whether this asks the application for a result, and not the provider."""
     return content.type == "function_call" and not (content.informational_only or content.hosted)
+
+
+def group_of(message: Message) -> dict[str, Any]:
+    """What compaction has noted on it."""
+    found = message.additional_properties.get(GROUP_ANNOTATION_KEY)
+    return found if isinstance(found, dict) else {}
+
+
+def is_summary(message: Message) -> bool:
+    """Compaction puts one before the messages that it stands for, which stay, as excluded."""
+    return SUMMARY_OF_MESSAGE_IDS_KEY in group_of(message)
 
 
 def open_calls(messages: Sequence[Message]) -> list[Content]:
@@ -78,7 +95,7 @@ def add_to(result: Content, text: str) -> None:
 def without_approvals(messages: Iterable[Message]) -> list[Message]:
     kept = []
     for message in map(copy.copy, messages):
-        message.contents = [one for one in message.contents if one.type not in _APPROVALS]
+        message.contents = [one for one in message.contents if one.type not in APPROVALS]
         kept += [message] if message.contents else []
     return kept
 

@@ -39,6 +39,8 @@ class Recording:
     """What raised after it had called tools, by where and how it was asked for."""
     malformed: str | None = None
     """The key of the run's own latest reply, if that is new and calls an unknown tool."""
+    latest_said: str | None = None
+    """The key of the record from which readers had the latest new calls."""
 
     @property
     def here(self) -> Place:
@@ -59,6 +61,8 @@ class Scope:
         self.outer = _scope.get()
         self.has_calls = False
         self._replies = 0
+        self.latest_reply = ""
+        """The key of the latest reply here."""
         self._label = label
         said = messages[-1].text if messages else ""
         self._asked = recording.here, digest(label), digest(said).hex()
@@ -84,6 +88,7 @@ class Scope:
             self.attempt.trail.enter(self.place)
             self.attempt.trail.meet(key)
             key += "+"
+        self.latest_reply = key
         return key
 
     @property
@@ -128,6 +133,12 @@ def discarded(reply: str) -> str:
 
 _recording: ContextVar[Recording | None] = ContextVar("outlive_af_recording", default=None)
 _scope: ContextVar[Scope | None] = ContextVar("outlive_af_scope", default=None)
+
+
+def agents_place(recording: Recording) -> Place:
+    """That of the nearest agent or client, from a context provider too."""
+    found = _scope.get()
+    return found.place if found else recording.here
 
 
 @contextlib.contextmanager

@@ -4,7 +4,7 @@ import contextlib
 import copy
 import dataclasses
 import inspect
-from collections.abc import AsyncIterable, Callable, Mapping
+from collections.abc import AsyncIterable, Callable, Iterable, Mapping
 from typing import Any
 
 from agent_framework import (
@@ -48,6 +48,43 @@ def stream_of(
 ) -> ResponseStream[ChatResponseUpdate, ChatResponse[Any]]:
     """Put together at its end as this client puts its own streams together."""
     return client._build_response_stream(updates, response_format=response_format)
+
+
+# Middleware by its kind. A bundle's members, and the kind of a function, are not public.
+
+_categorize = _need("._middleware:categorize_middleware")
+_Persisting = _need("._sessions:PerServiceCallHistoryPersistingMiddleware")
+
+
+def middleware_of(kind: str, *sources: Any) -> Iterable[Any]:
+    """But for the piece that the framework adds itself, to save history after each request."""
+    return [one for one in _categorize(*sources)[kind] if type(one) is not _Persisting]
+
+
+# Every compaction goes through this function. It reads history before any client does.
+
+COMPACTION = _need("._compaction")
+COMPACT = "_run_compaction_strategy"
+_need(f"._compaction:{COMPACT}", "messages, *, strategy, phase")
+_need(":apply_compaction", uses=COMPACT)
+_need(":CompactionProvider", uses=COMPACT)
+
+
+# What a session holds of approvals that are pending, which a fork must leave behind.
+
+_APPROVALS = _need("._tools:_TOOL_APPROVAL_STATE_KEY")
+_BUDGET = _need("._tools:_FUNCTION_INVOCATION_BUDGET_STATE_KEY")
+_QUEUED = _need("._harness._tool_approval:_QUEUED_APPROVAL_REQUESTS_KEY")
+_RULES = _need("._harness._tool_approval:_RULES_KEY")
+
+
+def without_pending_approvals(state: Mapping[str, Any]) -> dict[str, Any]:
+    """Standing rules stay. A `ToolApprovalMiddleware` may keep its part under any name."""
+    kept = {name: value for name, value in state.items() if name != _BUDGET}
+    for name, value in kept.items():
+        if isinstance(value, dict) and (name == _APPROVALS or _QUEUED in value):
+            kept[name] = {_RULES: value[_RULES]} if _RULES in value else {}
+    return kept
 
 
 # A call's arguments. The framework ignores an approver's edit, and checks arguments only inside

@@ -5,6 +5,7 @@ from typing import Any
 
 from agent_framework import (
     AgentSession,
+    CompactionProvider,
     ContextProvider,
     InMemoryHistoryProvider,
     SessionContext,
@@ -12,8 +13,9 @@ from agent_framework import (
 )
 
 from outlive import StepKind
-from outlive.adapter import at
-from outlive_agent_framework import changes, encoding
+from outlive.adapter import Message, Said, at
+from outlive.kernel.places import call_path
+from outlive_agent_framework import changes, encoding, items
 from outlive_agent_framework.changes import Changes
 from outlive_agent_framework.places import Scope
 
@@ -33,13 +35,19 @@ def recorded(provider: ContextProvider, scope: Scope, tools: set[str]) -> Contex
         made, before = Changes(session.state), _given(context, name)
         place = scope.place.within(f"{key} provider")
         place.repeats = scope.attempt.has_record(key)
+        if not isinstance(provider, CompactionProvider):  # its summary is the agent's own history
+            # As if it were a tool: what it adds goes with the sources that it cites.
+            place.own_call = f"context {key}"
         with at(place):
             await provider.before_run(session=session, context=context, **_as_built(rest))
         tools.update(getattr(tool, "name", "") for tool in normalize_tools(context.tools))
         if (found := await entry.recall.aio()) is None:
             now = _given(context, name)
             added = {part: now[part][len(before[part]) :] for part in now}
-            await entry.keep.aio({"added": encoding.dump(added), "state": made.stored()})
+            stored = {"added": encoding.dump(added), "state": made.stored()}
+            texts = [*added["instructions"], *items.texts_of(added["messages"])]
+            results = [Message(role="tool", text=text, call_id=place.own_call) for text in texts]
+            await entry.keep.aio(stored, said=Said(results, call_path(scope.place)))
             return
         added = encoding.load(found.value["added"])
         context.instructions[len(before["instructions"]) :] = added["instructions"]

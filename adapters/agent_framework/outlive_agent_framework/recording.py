@@ -15,7 +15,7 @@ from agent_framework.exceptions import UserInputRequiredException
 
 from outlive import StepKind, UnstorableValue
 from outlive.adapter import Entry, Place, Results, ToolCall, flow, values
-from outlive_agent_framework import changes, encoding, guarding, pauses, private
+from outlive_agent_framework import changes, encoding, guarding, items, pauses, private
 from outlive_agent_framework.changes import Changes
 from outlive_agent_framework.executor_state import ToolsOwner
 from outlive_agent_framework.places import Recording
@@ -26,6 +26,12 @@ Outcome: TypeAlias = dict[str, Any]
 
 
 class _Outcomes(encoding.Values[Outcome], Results[Outcome]):
+    def __init__(self, *, tells: bool = False) -> None:
+        self._tells = tells
+
+    def text(self, result: Outcome) -> str | None:
+        return items.text_of(result["result"]) if self._tells and "result" in result else None
+
     def refusal(self, text: str) -> Outcome:
         return {"result": [Content.from_text(text)]}
 
@@ -67,6 +73,8 @@ class Call:
         self._owner = ToolsOwner.of(context.function)
         self.runs_again = False
         """It has done something to a workflow that its record cannot hold."""
+        self.tells = True
+        """Readers get its result as the tool gives it."""
         self.runs_alone = state is not None or self._owner is not None
         is_limited = id(context.function) in recording.limited
         self._limited = context.function if is_limited else None
@@ -104,6 +112,7 @@ class Call:
         if self.failed is not None and self.failed.inside == inside:
             await self._note(_retried(self.failed.key), "retry")
         about: dict[str, Any] = {"request": self._request, "inside": inside, "places": [inside]}
+        about["own_id"] = context.metadata["call_id"]
         self.failed = asked = ToolCall(
             f"{inside}/{number}", self._name, self.place.call_id, **about
         )
@@ -132,7 +141,9 @@ class Call:
             if self._attempt.has_record(_retried(asked.key)):
                 # The kernel would run it, seeing that its place goes on. That is the next try's.
                 await self._entry(asked.key, None).recall.aio()
-            return await self._replay.call(asked, work, _Outcomes(), place=self.place)
+            return await self._replay.call(
+                asked, work, _Outcomes(tells=self.tells), place=self.place
+            )
         except asyncio.CancelledError as error:
             if asked.place is not None and not self.is_aborted:  # code may go on after a timeout
                 entry = self._entry(asked.key, asked.inside)

@@ -3,8 +3,9 @@
 import asyncio
 import contextlib
 import copy
+import functools
 import time
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from typing import Any
 
 from agent_framework import (
@@ -18,8 +19,8 @@ from agent_framework import (
 )
 
 from outlive import StepKind
-from outlive.adapter import ModelUsage, flow
-from outlive_agent_framework import encoding, private
+from outlive.adapter import ModelUsage, Speech, flow
+from outlive_agent_framework import encoding, items, private, speaking, withholding
 from outlive_agent_framework.loops import Loop, original_of
 from outlive_agent_framework.messages import Codec, contents, is_call
 from outlive_agent_framework.places import Recording, Scope, scope_here
@@ -59,6 +60,9 @@ class _Turn:
     may read the clock, and the reply that was acted on is the truth either way.
     """
 
+    _speech: Speech[Message]
+    """Set by `_prepared`."""
+
     def __init__(
         self,
         scope: Scope,
@@ -69,6 +73,7 @@ class _Turn:
     ) -> None:
         self._scope, self._client, self._request = scope, client, request
         self._options, self._rest = options, rest
+        self._speaker = scope.speaker if isinstance(scope, Loop) and scope.is_for(client) else None
         model = options.get("model") or getattr(client, "model", None)
         self._model = model if isinstance(model, str) else None
 
@@ -76,10 +81,11 @@ class _Turn:
         if (found := await self._recorded()) is not None:
             return found
         with self._scope.replay.in_flight():
-            request = await self._briefed()
-            async with self._asking():
-                reply: ChatResponse[Any] = await self._ask(request, stream=False)
-            await self._keep(reply)
+            ask = await self._prepared()
+            with self._speech:
+                async with self._asking():
+                    reply = await speaking.reply(self._speech, ask)
+                await self._keep(reply)
         return reply
 
     async def updates(self) -> AsyncIterator[ChatResponseUpdate]:
@@ -87,18 +93,20 @@ class _Turn:
             for update in found.to_updates():
                 yield update
             return
-        request = await self._briefed()
-        async with self._asking():
-            stream = self._ask(request, stream=True)
-            async with stream if isinstance(stream, ResponseStream) else await stream as stream:
-                async for update in self._scope.replay.pulled(stream):
-                    # Middleware may change it in place, and will do so to the record's again.
-                    shown = copy.copy(update)
-                    shown.contents = list(map(copy.copy, update.contents))
-                    yield shown
-                reply = await stream.get_final_response()
-        with self._scope.replay.in_flight():
-            await self._keep(reply)
+        ask = await self._prepared()
+        with self._speech:
+            async with self._asking():
+                stream = ask(stream=True)
+                async with stream if isinstance(stream, ResponseStream) else await stream as stream:
+                    async for update in self._scope.replay.pulled(stream):
+                        speaking.heard(self._speech, update)
+                        # Middleware may change it in place, and will do so to the record's again.
+                        shown = copy.copy(update)
+                        shown.contents = list(map(copy.copy, update.contents))
+                        yield shown
+                    reply = await stream.get_final_response()
+            with self._scope.replay.in_flight():
+                await self._keep(reply)
 
     async def _recorded(self) -> ChatResponse[Any] | None:
         scope = self._scope
@@ -128,15 +136,19 @@ class _Turn:
             if isinstance(tool, FunctionTool) and tool.name in called
         }
 
-    async def _briefed(self) -> Sequence[Message]:
-        scope = self._scope
+    async def _prepared(self) -> Callable[..., Any]:
+        """The client's own request, less what is withheld. It lacks only `stream=`."""
+        scope, speaker = self._scope, self._speaker
+        about = {"agent": speaker and speaker.name, "shown": speaker is not None}
+        self._speech, request, options = await withholding.request(
+            scope, self._client, self._request, self._options, **about
+        )
+        if speaker is not None and speaker.is_screened:
+            self._speech.is_shown = self._speech.is_live = False
         if isinstance(scope, Loop) and scope.is_briefed:
-            return await scope.replay.briefed.aio(self._request, Codec())
-        return self._request
-
-    def _ask(self, request: Sequence[Message], *, stream: bool) -> Any:
+            request = await scope.replay.briefed.aio(request, Codec())
         ask = private.request_of(self._client)
-        return ask(messages=request, stream=stream, options=self._options, **self._rest)
+        return functools.partial(ask, messages=request, options=options, **self._rest)
 
     @contextlib.asynccontextmanager
     async def _asking(self) -> AsyncIterator[None]:
@@ -163,7 +175,11 @@ class _Turn:
         fields = {name: value for name in _FIELDS if (value := getattr(reply, name))}
         if tools := self._tools_of(reply.messages):
             fields["tools"] = tools
-        await self._entry.keep.aio(encoding.dump(fields, "The model's reply"), usage=usage)
+        stored = encoding.dump(fields, "The model's reply")
+        said = self._speech.said([one for each in reply.messages for one in items.read(each)])
+        await self._entry.keep.aio(stored, usage=usage, said=said)
+        if self._speech.is_shown:
+            self._scope.recording.latest_said = self._entry.key
         if isinstance(loop := self._scope, Loop) and loop.stops_at_unknown_calls:
             unknown = any(
                 is_call(one) and one.name not in tools for one in contents(reply.messages)

@@ -19,9 +19,9 @@ from agent_framework import (
 
 from outlive import StepKind
 from outlive.adapter import History, Replay, Transcript, Tx, values
-from outlive_agent_framework import changes, encoding, messages
+from outlive_agent_framework import changes, encoding, forking, messages
 from outlive_agent_framework.history import FRAMEWORK, count_resent, dump_messages
-from outlive_agent_framework.sessions import load_session
+from outlive_agent_framework.sessions import SESSIONS, load_session
 
 _STATE = "state"
 """In a run's record: the session that it began with, if its thread had one."""
@@ -48,7 +48,7 @@ class RunHistory(InMemoryHistoryProvider):
         super().__init__(**{name: getattr(like, name) for name in _SETTINGS if like})
         self._replay, self._attempt = replay, (attempt := replay.attempt)
         self.session = AgentSession(session_id=attempt.thread)
-        self._sessions = self._transcript(f"{FRAMEWORK}/sessions")
+        self._sessions = self._transcript(SESSIONS)
         self._saves_each_reply = saves_each_reply
         self._unsaved: list[Message] | None = None
         """None until the agent's middleware has let the input through."""
@@ -63,6 +63,7 @@ class RunHistory(InMemoryHistoryProvider):
         if stored := found.value if found else await self._sessions.read.aio(1):
             await attempt.record.aio(_STATE, stored, kind=StepKind.NOTE, name=_STATE)
             self.session.state = load_session(stored[0]).state
+        self._began_with = stored
         self._as_loaded = changes.picture([*self._thread.earlier]), changes.picture(self._state)
         self.session.state[self.source_id] = {"messages": list(self._thread.earlier)}
 
@@ -146,6 +147,8 @@ class RunHistory(InMemoryHistoryProvider):
             kept = AgentSession(session_id=self.session.session_id)
             kept.state = self._state
             writes.append(self._sessions.appending([encoding.dump(kept, "session")]))
+            replaced = forking.replaced_state(self._began_with, saved)
+            writes.append(self._transcript(forking.STATES).appending([replaced]))
 
         def write(tx: Tx) -> None:
             for each in writes:

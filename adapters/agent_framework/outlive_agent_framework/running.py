@@ -15,7 +15,7 @@ from agent_framework import (
 )
 
 from outlive import UsageError
-from outlive_agent_framework import providers, wiring
+from outlive_agent_framework import providers, speaking, wiring
 from outlive_agent_framework.pauses import Pauses
 from outlive_agent_framework.places import Recording, Scope
 
@@ -57,6 +57,7 @@ class AgentRun(Scope):
             self.attempt.stop(error)
         if self.session.service_session_id is not None:
             self.attempt.stop(UsageError(_AT_THE_PROVIDER.format(name)))
+        self.speaker = speaking.speaker_of(self, agent, given.get("middleware"))
         self._run = run
         self._given = given | {"session": self.session, "options": options or None}
 
@@ -65,7 +66,11 @@ class AgentRun(Scope):
 
     async def _goes_on(self, response: AgentResponse[Any] | None) -> bool:
         # Middleware may end a run without a response. A stream then has its list of updates.
-        if not isinstance(response, AgentResponse) or not response.user_input_requests:
+        if not isinstance(response, AgentResponse):
+            return False
+        if self.speaker is not None:
+            await self.speaker.has_answered(response)
+        if not response.user_input_requests:
             return False
         self._input = await self.pauses.answers(response.user_input_requests, self.place)
         return True

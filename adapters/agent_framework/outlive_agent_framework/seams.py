@@ -20,7 +20,7 @@ from agent_framework import (
 from agent_framework.exceptions import ToolExecutionException
 
 from outlive.adapter import inside_effect
-from outlive_agent_framework import guarding, places, private, probe, replies, wiring
+from outlive_agent_framework import guarding, places, private, probe, replies, wiring, withholding
 from outlive_agent_framework.loops import Loop
 from outlive_agent_framework.running import AgentRun
 
@@ -41,6 +41,7 @@ def _wrap_all() -> None:
         (BaseChatClient, "get_response", _request),
         (FunctionTool, "invoke", _invoke),
         (private.MCPTool, private.RECOVER, _recover),
+        (private.COMPACTION, private.COMPACT, _compact),
     ):
         method = vars(cls).get(name)
         if method is not None and not hasattr(method, "is_outlives"):
@@ -99,6 +100,15 @@ def _invoke(method: Method) -> Method:
         return await guarding.result_of(recording.policies, context, send, raw=raw)
 
     return invoke
+
+
+def _compact(function: Method) -> Method:
+    def compact(messages: Any, *, strategy: Any, **given: Any) -> Any:
+        if (recording := places.current()) is not None:
+            strategy = withholding.Heeding(strategy, recording)
+        return function(messages, strategy=strategy, **given)
+
+    return compact
 
 
 def _recover(method: Method) -> Method:

@@ -6,14 +6,22 @@ from agent_framework import AgentSession
 
 from outlive.adapter import (
     LedgerLike,
+    ThreadRef,
     Transcript,
+    Tx,
     as_ledger,
     check_name,
     check_optional_name,
+    delete_stored,
+    flow,
     store_of,
 )
+from outlive.history import tables, threads
+from outlive.runs.tables import runs, turn_key
 from outlive_agent_framework import encoding
 from outlive_agent_framework.history import FRAMEWORK, or_the_runs, user_of
+
+SESSIONS = f"{FRAMEWORK}/sessions"
 
 
 class OutliveSessionStore:
@@ -40,12 +48,28 @@ class OutliveSessionStore:
         await snapshots.replace.aio([session.to_dict()])
 
     async def delete(self, session_id: str) -> None:
-        await self.snapshots(session_id, self.user).clear.aio()
+        """As `ledger.threads.delete`: the thread of that name goes too, with its runs."""
+        ref = self.snapshots(session_id, self.user).ref
+        await flow.arun(store_of(self.ledger).write(lambda tx: _delete(tx, ref), fenced=False))
 
     def snapshots(self, session_id: str, user: str | None) -> Transcript:
         """Holds only the latest one."""
         name = check_name(session_id, "The session's id")
-        return Transcript(store_of(self.ledger), f"{FRAMEWORK}/sessions", name, or_the_runs(user))
+        return Transcript(store_of(self.ledger), SESSIONS, name, or_the_runs(user))
+
+
+def _delete(tx: Tx, session: ThreadRef) -> None:
+    tenant, name = session.tenant, session.name
+    found = tx.find(tables.threads, tenant=tenant, name=name)
+    rows = [row for row in found if row.framework.partition("/")[0] == FRAMEWORK]
+    held = [*(row for row in rows if not row.app), *tx.find(runs, turn=turn_key(tenant, name))]
+    owners = {row.user_id for row in held}
+    for owner in owners:
+        threads.check_user(session, owner)
+    delete_stored(tx, ThreadRef(tenant, FRAMEWORK, name))
+    # Each user has checkpoints of their own under any name.
+    for row in (row for row in rows if row.user_id in {*owners, session.user, None}):
+        delete_stored(tx, ThreadRef(tenant, row.framework, name, row.user_id, row.app or None))
 
 
 def load_session(stored: Any) -> AgentSession:

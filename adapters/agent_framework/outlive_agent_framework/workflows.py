@@ -29,7 +29,7 @@ from outlive.adapter import (
     at,
     values,
 )
-from outlive_agent_framework import encoding, places, seams, wiring, workflow_probe
+from outlive_agent_framework import encoding, places, seams, speaking, wiring, workflow_probe
 from outlive_agent_framework.copying import REFUSED, Copier, is_random
 from outlive_agent_framework.engine import Engine
 from outlive_agent_framework.history import FRAMEWORK
@@ -120,7 +120,12 @@ class DurableWorkflow(Durable):
         await replay.finish.aio()
         outputs = [one for one in result if one.type in ("output", "intermediate")]
         stored = [[one.type, one.executor_id, one.data] for one in outputs]
-        return Finished(result, _text_of(result), encoding.dump(stored, "The workflow's output"))
+        output, text = encoding.dump(stored, "The workflow's output"), _text_of(result)
+        for last in result.get_outputs()[-1:]:
+            await speaking.say_output(
+                attempt, text if isinstance(last, AgentResponseUpdate) else last
+            )
+        return Finished(result, text, output)
 
     async def _load_output(self, run: Run) -> Any:
         if run.output is None:

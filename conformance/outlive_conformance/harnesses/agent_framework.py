@@ -26,7 +26,7 @@ from outlive_conformance.protocol import (
 class _Model(af.FunctionInvocationLayer[Any], af.ChatMiddlewareLayer[Any], af.BaseChatClient[Any]):
     def __init__(self, blueprint: Blueprint) -> None:
         super().__init__()
-        self._ask = blueprint.model
+        self._ask, self._pieces = blueprint.model, blueprint.pieces
 
     def _inner_get_response(
         self, *, messages: Sequence[af.Message], stream: bool, options: Mapping[str, Any], **_: Any
@@ -49,6 +49,11 @@ class _Model(af.FunctionInvocationLayer[Any], af.ChatMiddlewareLayer[Any], af.Ba
 
         async def updates() -> AsyncIterator[af.ChatResponseUpdate]:
             for update in (await whole()).to_updates():
+                for text in (one.text for one in update.contents if one.text):
+                    async for piece in self._pieces(text):
+                        said = [af.Content.from_text(piece)]
+                        yield af.ChatResponseUpdate(contents=said, role="assistant")
+                update.contents = [one for one in update.contents if not one.text]
                 yield update
 
         return self._build_response_stream(updates()) if stream else whole()

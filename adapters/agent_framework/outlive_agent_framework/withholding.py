@@ -1,0 +1,80 @@
+"""What was revoked, kept from each request to a model and from compaction."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from agent_framework import BaseChatClient, Message
+
+from outlive.adapter import Speech
+from outlive.citations.withholding import notice_for
+from outlive_agent_framework import items, places
+from outlive_agent_framework.messages import is_summary
+from outlive_agent_framework.places import Recording, Scope
+
+_HEEDS = "outlive_heeds"
+"""On a summary that was written after a revocation: the number of the latest one."""
+
+
+async def request(
+    scope: Scope,
+    client: BaseChatClient[Any],
+    messages: Sequence[Message],
+    options: Mapping[str, Any],
+    **about: Any,
+) -> tuple[Speech[Message], Sequence[Message], Mapping[str, Any]]:
+    """The speech of a new request, and the messages and options to send."""
+    instructions = options.get("instructions")  # a context provider may have added to them
+    given = [Message("system", [instructions] if isinstance(instructions, str) else []), *messages]
+    kind = items.Requests(signs="gemini" in client.OTEL_PROVIDER_NAME)
+    speech = await scope.replay.speech.aio(given, kind, place=scope.place, **about)
+    if not speech.seen:
+        return speech, messages, options
+    system, *shown = _without_stale_summaries(speech)
+    if system is not given[0]:
+        options = {**options, "instructions": system.text}
+    return speech, [one for one in shown if one.contents], options
+
+
+def _without_stale_summaries(speech: Speech[Message]) -> list[Message]:
+    """Nothing tells what an older one drew on: it may cut a result short, or reword it."""
+
+    def is_stale(message: Message) -> bool:
+        return is_summary(message) and message.additional_properties.get(_HEEDS, 0) < speech.seen
+
+    return [
+        items.Requests().rewrite(one, list(map(notice_for, items.read(one))))
+        if is_stale(one)
+        else one
+        for one in speech.request
+    ]
+
+
+class Heeding:
+    """A compaction strategy that reads notices, since a summary would keep what it has read."""
+
+    def __init__(self, strategy: Any, recording: Recording) -> None:
+        self._strategy, self._recording = strategy, recording
+        self.__name__ = getattr(strategy, "__name__", type(strategy).__name__)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._strategy, name)
+
+    async def __call__(self, messages: list[Message]) -> Any:
+        replay, place = self._recording.replay, places.agents_place(self._recording)
+        speech = await replay.speech.aio(messages, items.Requests(), shown=False, place=place)
+        if not speech.seen:
+            return await self._strategy(messages)
+        # It marks the very messages that it is given, so those hold the notices meanwhile.
+        before = [(message, message.contents) for message in messages]
+        pairs = zip(before, _without_stale_summaries(speech), strict=True)
+        lent = [(old, own, new.contents) for (old, own), new in pairs if new is not old]
+        for message, _, notice in lent:
+            message.contents = notice
+        try:
+            return await self._strategy(messages)
+        finally:
+            for message, own, _ in lent:
+                message.contents = own
+            known = {id(message) for message, _ in before}
+            for new in (one for one in messages if id(one) not in known and is_summary(one)):
+                new.additional_properties[_HEEDS] = speech.seen
