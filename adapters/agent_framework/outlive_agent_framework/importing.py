@@ -18,12 +18,11 @@ from outlive_agent_framework import stock_files
 from outlive_agent_framework.checkpoints import OutliveCheckpointStorage
 from outlive_agent_framework.history import (
     DEFAULT_THREAD,
-    FRAMEWORK,
     OutliveHistoryProvider,
     dump_messages,
     load_messages,
 )
-from outlive_agent_framework.sessions import OutliveSessionStore
+from outlive_agent_framework.sessions import IMPORTED, OutliveSessionStore
 
 _Writes: TypeAlias = list[Callable[[], Awaitable[object]]]
 """What the ledger lacks. A write returns False if it finds the ledger changed."""
@@ -208,7 +207,7 @@ class Importer:
 
     def _snapshot(self, transcript: Transcript, theirs: list[Any]) -> _Snapshot:
         name, user = transcript.ref.name, transcript.ref.user
-        notes = Transcript(store_of(self._ledger), f"{FRAMEWORK}/imported", name, user)
+        notes = Transcript(store_of(self._ledger), IMPORTED, name, user)
         return _Snapshot(transcript, notes, theirs)
 
     def _session(self, path: Path) -> list[_Part]:

@@ -12,6 +12,9 @@ from outlive.adapter import Items, ToolUse, as_args, as_text
 from outlive.adapter import Message as Neutral
 from outlive_agent_framework.messages import APPROVALS, contents, group_of, is_call
 
+HEEDS = "outlive_heeds"
+"""On a summary that was written after a revocation: the number of the latest one."""
+
 _ROLES: dict[str, Any] = {"user": "user", "assistant": "assistant"}
 _REASONING = "text_reasoning"
 _UNSPOKEN = _REASONING, "usage", *APPROVALS
@@ -82,6 +85,8 @@ class Requests(Items[Message]):
         self._signs = signs
 
     def read(self, item: Message) -> list[Neutral]:
+        if HEEDS in item.additional_properties:  # as a reply, it would go with those before it
+            return [one.model_copy(update={"role": "system"}) for one in read(item)]
         return read(item)
 
     def rewrite(self, item: Message, messages: Sequence[Neutral]) -> Message:

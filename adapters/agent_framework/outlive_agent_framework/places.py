@@ -135,10 +135,18 @@ _recording: ContextVar[Recording | None] = ContextVar("outlive_af_recording", de
 _scope: ContextVar[Scope | None] = ContextVar("outlive_af_scope", default=None)
 
 
-def agents_place(recording: Recording) -> Place:
-    """That of the nearest agent or client, from a context provider too."""
-    found = _scope.get()
-    return found.place if found else recording.here
+PROVIDER = "context of "
+"""How the id begins under which a context provider cites, as if it were a call of a tool."""
+
+
+def outside_providers(place: Place) -> Place:
+    """A model that a context provider asks may be shown its agent's history, and not its own."""
+    for one in place.and_outers():
+        if one.own_call is not None:
+            if one.outer is None or not one.own_call.startswith(PROVIDER):
+                break
+            place = one.outer
+    return place
 
 
 @contextlib.contextmanager

@@ -5,7 +5,6 @@ from typing import Any
 
 from agent_framework import (
     AgentSession,
-    CompactionProvider,
     ContextProvider,
     InMemoryHistoryProvider,
     SessionContext,
@@ -17,7 +16,7 @@ from outlive.adapter import Message, Said, at
 from outlive.kernel.places import call_path
 from outlive_agent_framework import changes, encoding, items
 from outlive_agent_framework.changes import Changes
-from outlive_agent_framework.places import Scope
+from outlive_agent_framework.places import PROVIDER, Scope
 
 _ORIGINAL = "outlive_original"
 
@@ -35,9 +34,7 @@ def recorded(provider: ContextProvider, scope: Scope, tools: set[str]) -> Contex
         made, before = Changes(session.state), _given(context, name)
         place = scope.place.within(f"{key} provider")
         place.repeats = scope.attempt.has_record(key)
-        if not isinstance(provider, CompactionProvider):  # its summary is the agent's own history
-            # As if it were a tool: what it adds goes with the sources that it cites.
-            place.own_call = f"context {key}"
+        place.own_call = PROVIDER + key  # what it adds goes with the sources that it cites
         with at(place):
             await provider.before_run(session=session, context=context, **_as_built(rest))
         tools.update(getattr(tool, "name", "") for tool in normalize_tools(context.tools))

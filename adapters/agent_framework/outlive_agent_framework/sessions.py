@@ -22,6 +22,8 @@ from outlive_agent_framework import encoding
 from outlive_agent_framework.history import FRAMEWORK, or_the_runs, user_of
 
 SESSIONS = f"{FRAMEWORK}/sessions"
+IMPORTED = f"{FRAMEWORK}/imported"
+"""The digests of what the importer has brought."""
 
 
 class OutliveSessionStore:
@@ -67,6 +69,10 @@ def _delete(tx: Tx, session: ThreadRef) -> None:
     for owner in owners:
         threads.check_user(session, owner)
     delete_stored(tx, ThreadRef(tenant, FRAMEWORK, name))
+    if any(row.framework == IMPORTED for row in rows):
+        # It stays as an empty one, so that importing its file again does not bring it back.
+        tx.delete(tables.items, thread=session.key)
+        rows = [row for row in rows if row.framework not in (SESSIONS, IMPORTED)]
     # Each user has checkpoints of their own under any name.
     for row in (row for row in rows if row.user_id in {*owners, session.user, None}):
         delete_stored(tx, ThreadRef(tenant, row.framework, name, row.user_id, row.app or None))

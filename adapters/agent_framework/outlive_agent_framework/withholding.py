@@ -11,9 +11,6 @@ from outlive_agent_framework import items, places
 from outlive_agent_framework.messages import is_summary
 from outlive_agent_framework.places import Recording, Scope
 
-_HEEDS = "outlive_heeds"
-"""On a summary that was written after a revocation: the number of the latest one."""
-
 
 async def request(
     scope: Scope,
@@ -26,7 +23,8 @@ async def request(
     instructions = options.get("instructions")  # a context provider may have added to them
     given = [Message("system", [instructions] if isinstance(instructions, str) else []), *messages]
     kind = items.Requests(signs="gemini" in client.OTEL_PROVIDER_NAME)
-    speech = await scope.replay.speech.aio(given, kind, place=scope.place, **about)
+    place = places.outside_providers(scope.place)
+    speech = await scope.replay.speech.aio(given, kind, place=place, **about)
     if not speech.seen:
         return speech, messages, options
     system, *shown = _without_stale_summaries(speech)
@@ -39,7 +37,9 @@ def _without_stale_summaries(speech: Speech[Message]) -> list[Message]:
     """Nothing tells what an older one drew on: it may cut a result short, or reword it."""
 
     def is_stale(message: Message) -> bool:
-        return is_summary(message) and message.additional_properties.get(_HEEDS, 0) < speech.seen
+        return (
+            is_summary(message) and message.additional_properties.get(items.HEEDS, 0) < speech.seen
+        )
 
     return [
         items.Requests().rewrite(one, list(map(notice_for, items.read(one))))
@@ -60,7 +60,7 @@ class Heeding:
         return getattr(self._strategy, name)
 
     async def __call__(self, messages: list[Message]) -> Any:
-        replay, place = self._recording.replay, places.agents_place(self._recording)
+        replay, place = self._recording.replay, places.outside_providers(self._recording.here)
         speech = await replay.speech.aio(messages, items.Requests(), shown=False, place=place)
         if not speech.seen:
             return await self._strategy(messages)
@@ -77,4 +77,4 @@ class Heeding:
                 message.contents = own
             known = {id(message) for message, _ in before}
             for new in (one for one in messages if id(one) not in known and is_summary(one)):
-                new.additional_properties[_HEEDS] = speech.seen
+                new.additional_properties[items.HEEDS] = speech.seen
