@@ -74,11 +74,11 @@ def _state_at(
     store: Store, cut: Cut, states: list[_Row], sessions: list[_Row]
 ) -> tuple[list[bytes], list[bytes]]:
     """The earlier states, and the session as it was before the runs that the cut undoes."""
-    session, later = [row.payload for row in sessions[-1:]], None
+    session, later = [row.payload for row in sessions[-1:]], len(cut.kept) + len(cut.dropped)
     while states and cut.dropped:
         replaced = store.unpack(states[-1].payload)
         # Counts from before the history was cleared or shortened say nothing of this cut.
-        if replaced["until"] <= len(cut.kept) or (later is not None and replaced["until"] > later):
+        if not len(cut.kept) < replaced["until"] <= later:
             break
         session = [store.seal(one, "The session") for one in replaced["session"]]
         states, later = states[:-1], replaced["until"]
