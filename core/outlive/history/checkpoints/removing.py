@@ -119,14 +119,25 @@ def _thin(
             tx.change(checkpoints, row, metadata=None, run_key=None, contents=rest.pack(store))
 
     live = [(row, contents[row.slot]) for row in rows if row.slot in contents]
+    sweep(store, tx, thread, live, [write for some in written.values() for write in some])
+    threads.advance(tx, thread_row)
+
+
+def sweep(
+    store: Store,
+    tx: Tx,
+    thread: bytes,
+    live: Sequence[tuple[Row, Contents]],
+    written: Sequence[StoredWrite],
+) -> None:
+    """Drop the content that none of these checkpoints and writes holds."""
     names = [name for _, its in live for name in its.names.values()]
-    names += [write.name for some in written.values() for write in some]
+    names += [write.name for write in written]
     pointers = [(row.namespace, p) for row, its in live for p in its.pointers.values()]
     names += logs.trim(store, tx, thread, pointers)
     used = Content(store, tx, thread, names, leaves=False).digests
     stored = tx.tuples(_DIGESTS, thread=thread)
     tx.many(_DROP_PIECE, [{"thread": thread, "d": d} for (d,) in stored if d not in used])
-    threads.advance(tx, thread_row)
 
 
 def _mark(

@@ -68,13 +68,13 @@ def put(
     """
     while True:
         try:
-            return (yield from store.write(_putting(store, thread, draft, imported)))
+            return (yield from store.write(putting(store, thread, draft, imported)))
         except _Lacks as lacks:
             encoded = {channel: encode(channel) for channel in lacks.args}
             draft = dataclasses.replace(draft, changed={**draft.changed, **encoded})
 
 
-def _putting(
+def putting(
     store: Store, thread: ThreadRef, draft: Draft, imported: Sequence[Write] | None
 ) -> Callable[[Tx], None]:
     namespace, slot = draft.address.namespace, draft.address.slot
@@ -211,24 +211,24 @@ _ANY = Query(select(_c.seq).where(_c.thread == bindparam("thread")).limit(1))
 
 def copy(store: Store, source: ThreadRef, target: ThreadRef) -> Flow[None]:
     """Give a thread without checkpoints all of another's, and its user. They share nothing."""
+    return store.write(lambda tx: copy_in(tx, source, target))
 
-    def op(tx: Tx) -> None:
-        original = threads.lock(tx, source)
-        if original is None:
-            return
-        row = threads.lock_or_create(tx, dataclasses.replace(target, user=original.user_id))
-        if tx.scalar(_ANY, thread=target.key) is not None:
-            raise UsageError(
-                f"Thread {target.name!r} already has checkpoints. Delete it, or copy to a new id."
-            )
-        for table in (tables.writes, tables.pieces, tables.logs):
-            tx.delete(table, thread=target.key)
-        for table, statement in _COPIES.items():
-            if tx.encrypts:
-                rows = tx.find(table, thread=source.key)
-                tx.insert_many(table, [{**one._asdict(), "thread": target.key} for one in rows])
-            else:
-                tx.execute(statement, source=source.key, target=target.key)
-        threads.advance(tx, row, original.last_seq)
 
-    return store.write(op)
+def copy_in(tx: Tx, source: ThreadRef, target: ThreadRef) -> None:
+    original = threads.lock(tx, source)
+    if original is None:
+        return
+    row = threads.lock_or_create(tx, dataclasses.replace(target, user=original.user_id))
+    if tx.scalar(_ANY, thread=target.key) is not None:
+        raise UsageError(
+            f"Thread {target.name!r} already has checkpoints. Delete it, or copy to a new id."
+        )
+    for table in (tables.writes, tables.pieces, tables.logs):
+        tx.delete(table, thread=target.key)
+    for table, statement in _COPIES.items():
+        if tx.encrypts:
+            rows = tx.find(table, thread=source.key)
+            tx.insert_many(table, [{**one._asdict(), "thread": target.key} for one in rows])
+        else:
+            tx.execute(statement, source=source.key, target=target.key)
+    threads.advance(tx, row, original.last_seq)
