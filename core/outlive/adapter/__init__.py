@@ -6,6 +6,7 @@ from outlive.base import background, flow
 from outlive.base.extras import needs_extra
 from outlive.base.flow import Flow
 from outlive.base.names import check_name, check_optional_name, digest
+from outlive.citations.withholding import REPLY as WITHHELD
 from outlive.citations.withholding import withheld
 from outlive.db import Store, Tx
 from outlive.db.keys import Keys, require_keyring
@@ -34,7 +35,7 @@ from outlive.kernel.halts import inside_effect
 from outlive.kernel.hosting import adopt
 from outlive.kernel.leftovers import Unfinished, note_stored, split_unstored, unfinished_before
 from outlive.kernel.looping import Loop, Replies
-from outlive.kernel.places import Place, at, current_place
+from outlive.kernel.places import Place, at, call_path, current_place
 from outlive.kernel.plan_tools import PLAN_TOOLS
 from outlive.kernel.program import Finished, store_of
 from outlive.kernel.replay import Replay
@@ -55,6 +56,7 @@ __all__ = [
     "PAGE_SIZE",
     "PLAN_TOOLS",
     "TOKEN_LIFETIME",
+    "WITHHELD",
     "Archive",
     "Arguments",
     "Attempt",
@@ -121,6 +123,7 @@ __all__ = [
     "attributes_of",
     "background",
     "call_outcomes",
+    "call_path",
     "check_name",
     "check_optional_name",
     "check_unpacked",
