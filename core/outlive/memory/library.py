@@ -212,7 +212,7 @@ class Library:
         """The memories that `keep` accepts, best first.
 
         Args:
-            pad: Those that do not match follow, in the order in which they were stored.
+            pad: Those that do not match follow, the last changed first.
             cosine: Score by similarity alone, provided that no match lacks its vector.
         """
         store, tenant, end = self.store, self.store.tenant, offset + limit
@@ -225,10 +225,9 @@ class Library:
             scores = self._scores(tx, rows, terms, meaning, cosine)
             for row, score in ranking.best_first(tx, scores, end):
                 yield found_in(store, on[row.shelf], row, score)
-            for number, shelf in on.items() if pad else ():
-                for row in reading.scan(tx, number, end):
-                    if (number, row.slot) not in scores:
-                        yield found_in(store, shelf, row)
+            for row in reading.latest_first(tx, list(on), end) if pad else ():
+                if (row.shelf, row.slot) not in scores:
+                    yield found_in(store, on[row.shelf], row)
 
         def read(tx: Tx) -> list[Found]:
             return list(itertools.islice(filter(keep, candidates(tx)), offset, end))

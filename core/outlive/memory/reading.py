@@ -1,9 +1,10 @@
 """Finding shelves, and reading memories other than by rank."""
 
-from collections.abc import Iterator
+import heapq
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from sqlalchemy import ColumnElement, and_, bindparam, exists, select
+from sqlalchemy import ColumnElement, and_, bindparam, exists, select, tuple_
 
 from outlive.base.names import printable, user_key
 from outlive.db import Query, Row, Store, Tx
@@ -67,15 +68,26 @@ def rows_after(tx: Tx, shelf: int, slot: int, limit: int) -> list[Row]:
     return tx.all(_AFTER, on=shelf, after=slot, limit=limit)
 
 
-def scan(tx: Tx, shelf: int, expected: int = _CHUNK) -> Iterator[Row]:
-    """A shelf's memories in order, fetched as they are needed."""
-    after, limit = 0, max(1, min(expected, _CHUNK))
-    while True:
-        rows = rows_after(tx, shelf, after, limit)
-        yield from (row for row in rows if is_live(tx, row))
-        if len(rows) < limit:
-            return
-        after, limit = rows[-1].slot, _CHUNK
+def latest_first(tx: Tx, on: Sequence[int], expected: int) -> Iterator[Row]:
+    """The memories of these shelves, the last changed first, fetched as they are needed."""
+    order = memories.c["updated_at", "shelf", "slot"]
+
+    def place(row: Row) -> tuple[float, int, int]:
+        return row.updated_at, row.shelf, row.slot
+
+    def of(some: Sequence[int]) -> Iterator[Row]:
+        query = select(memories).where(memories.c.shelf.in_(some), live_at(tx.now))
+        rest = query = query.order_by(*(column.desc() for column in order))
+        limit = max(1, min(expected, _CHUNK))
+        while True:
+            yield from (rows := tx.all(rest.limit(limit)))
+            if len(rows) < limit:
+                return
+            # No index has this order, so the pages grow, and few of them are sorted for.
+            rest, limit = query.where(tuple_(*order) < place(rows[-1])), limit * 8
+
+    groups = (of(on[start : start + _CHUNK]) for start in range(0, len(on), _CHUNK))
+    return heapq.merge(*groups, key=place, reverse=True)
 
 
 def get(tx: Tx, store: Store, shelf: Shelf, key: bytes) -> Found | None:
