@@ -26,6 +26,7 @@ from langgraph.store.base import (
 
 from outlive import UsageError
 from outlive.adapter import (
+    WITHHELD,
     Flow,
     LedgerLike,
     as_ledger,
@@ -131,13 +132,14 @@ class OutliveStore(BaseStore):
     def _search(self, op: SearchOp) -> Flow[list[Found]]:
         _check_page(op)
         test = filters.value_test(op.filter) if op.filter else None
+        query = op.query or ""
         return self._library.search(
             namespaces.under(tuple(op.namespace_prefix)),
-            op.query or "",
+            query,
             limit=op.limit,
             offset=op.offset,
             keep=(lambda found: test(_value(found))) if test else None,
-            pad=True,
+            pad=not (self._cosine and query.strip()),
             cosine=self._cosine,
         )
 
@@ -149,8 +151,8 @@ class OutliveStore(BaseStore):
         fixed = tuple(itertools.takewhile(lambda label: label != "*", prefix))
         which = namespaces.under(fixed, lambda namespace: all(test(namespace) for test in tests))
         shelves = yield from self._library.shelves(which)
-        listed = sorted({namespaces.namespace_of(shelf)[: op.max_depth] for shelf in shelves})
-        return listed[op.offset : op.offset + op.limit]
+        found = {namespaces.namespace_of(shelf)[: op.max_depth] for shelf in shelves}
+        return sorted(found, key=".".join)[op.offset : op.offset + op.limit]
 
     def _draft(self, shelf: Shelf, op: PutOp) -> Draft | None:
         if op.value is None:
@@ -217,12 +219,19 @@ def _texts(value: Any, depth: int = 0) -> Iterator[str]:
             yield from _texts(inner, depth + 1)
 
 
+class _Notice(dict[str, Any]):
+    """A withheld item. Code that reads a key which the item had gets the notice, and no error."""
+
+    def __missing__(self, key: str) -> str:
+        return WITHHELD
+
+
 def _value(found: Found) -> dict[str, Any]:
     memory = found.memory
     if "langgraph" in found.native:
         return memory.metadata
     own = {"text": memory.text, "category": memory.category, "importance": memory.importance}
-    return {**memory.metadata, **own}
+    return _Notice(own) if memory.text == WITHHELD else {**memory.metadata, **own}
 
 
 def _tools(toolkit: Toolkit) -> list[BaseTool]:

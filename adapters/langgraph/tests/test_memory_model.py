@@ -65,11 +65,22 @@ ops = st.one_of(
 
 
 def seen(result):
-    """Without times, which differ, and the order of a search, which LangGraph leaves open."""
+    """Without times, which differ, and the order of a search, which this store does not keep."""
     if hasattr(result, "key"):
         return result.namespace, result.key, result.value
     if result and hasattr(result[0], "key"):
         return sorted(map(seen, result), key=lambda item: item[:2])
+    return result
+
+
+def as_in_a_database(op, store):
+    """There `{}` asks nothing of a key, and `$ne` needs it to exist. The memory store differs."""
+    wanted = op.filter.get("u") if isinstance(op, SearchOp) and op.filter else None
+    if wanted == {}:
+        op = op._replace(filter={key: one for key, one in op.filter.items() if key != "u"})
+    [result] = store.batch([op])
+    if isinstance(wanted, dict) and "$ne" in wanted:
+        return [item for item in result if "u" in item.value]
     return result
 
 
@@ -88,7 +99,7 @@ def test_the_store_answers_as_langgraphs_own(ledger):
             for op in batch:  # the stock store lists any namespace that was ever looked into
                 fresh = InMemoryStore()
                 fresh.batch(PutOp(*seen(item)) for item in self.stock.search((), limit=100))
-                expected += fresh.batch([op])
+                expected.append(as_in_a_database(op, fresh))
             self.stock.batch(batch)
             assert list(map(seen, self.store.batch(batch))) == list(map(seen, expected))
 
