@@ -12,13 +12,17 @@ from langchain_core.messages import ToolMessage
 from langchain_core.tools import BaseTool
 from langgraph.errors import GraphBubbleUp
 from langgraph.prebuilt.tool_node import ToolCallRequest
+from langgraph.types import Command
 
 from outlive import StepKind, UnstorableValue
 from outlive.adapter import (
     Flow,
+    Message,
     Place,
     Results,
+    Said,
     ToolCall,
+    call_path,
     digest,
     flow,
     inside_effect,
@@ -26,6 +30,7 @@ from outlive.adapter import (
     values,
 )
 from outlive_langgraph import guarding
+from outlive_langgraph.messages import as_list
 from outlive_langgraph.places import Scope, current_scope, identify
 from outlive_langgraph.recording import Fallible, GraphEntry
 from outlive_langgraph.run_history import Line, Until
@@ -63,15 +68,23 @@ class _Results(Results[Any]):
     def is_failure(self, result: Any) -> bool:
         return isinstance(result, ToolMessage) and result.status == "error"
 
+    def text(self, result: Any) -> str | None:
+        found = as_list(result)
+        for one in as_list(result):
+            if isinstance(one, Command) and isinstance(one.update, dict):
+                found = [*found, *(m for update in one.update.values() for m in as_list(update))]
+        own = (m for m in found[::-1] if isinstance(m, ToolMessage))
+        return next((str(m.text) for m in own if m.tool_call_id == self._asked["id"]), None)
+
 
 def _name_of(node: Scope, position: int) -> str:
     return digest(node.place.name, "call", position).hex()
 
 
-def _line(name: str, tool: str, result: Any) -> Line:
+def _line(name: str, tool: str, result: Any, said: Said | None = None) -> Line:
     """For people to read. A replay is not answered from it."""
     text = str(result.text) if isinstance(result, ToolMessage) else None
-    return Line(f"tool {name}", StepKind.TOOL, tool, text)
+    return Line(f"tool {name}", StepKind.TOOL, tool, text, said=said)
 
 
 class Batch:
@@ -119,7 +132,7 @@ class _Call:
         found = batch.node.run.attempt.recorded(key)
         if found is not None and isinstance(found.value, str | None):
             key += " again"
-        self._call = ToolCall(key, asked["name"], id, inside=f"around {name}")
+        self._call = ToolCall(key, asked["name"], id, inside=f"around {name}", own_id=asked["id"])
         self._places: dict[str, str] = {}
         """By the arguments that its tool has been called with."""
 
@@ -147,7 +160,11 @@ class _Call:
             raise result
         task.has_progress = True
         if not attempt.has_record(call.key):
-            task.journal(_line(self._name, asked["name"], result))
+            said = None
+            if (text := results.text(result)) is not None:
+                message = Message(role="tool", text=text, call_id=asked["id"])
+                said = Said([message], call_path(node.here))
+            task.journal(_line(self._name, asked["name"], result, said))
         return result
 
     def _place_for(self, request: str) -> str:
@@ -235,6 +252,9 @@ def run_tool(
     else:
         place = here.within(_name_of(scope, position))
     place.call_id = place.call_id or id
+    # So that what it cites is traced to its result, also where a node passes only the arguments.
+    if (answered := position if id else _committed(scope, tool.name, ..., shown)) is not None:
+        place.own_call = scope.task.calls[answered]["id"]
     by_node = id is not None and (kw.get("metadata") or {}).get("lc_tool_call_id") == id
     if by_node or not inside_effect.get():
         asked = Asked(name=tool.name, args=shown, id=id)
@@ -246,11 +266,11 @@ def run_tool(
     return result
 
 
-def _committed(scope: Scope, name: str, id: str | None, args: dict[str, Any]) -> int | None:
-    """Which of the calls in its task's input this is, if any."""
+def _committed(scope: Scope, name: str, id: object, args: dict[str, Any]) -> int | None:
+    """Which of the calls in its task's input this is, if any. An `id` of `...` fits each."""
     alike = [
         (any(args.get(key) != value for key, value in call["args"].items()), position)
         for position, call in enumerate(scope.task.calls)
-        if (call["id"], call["name"]) == (id, name) and scope.called is None
+        if id in (call["id"], ...) and call["name"] == name and scope.called is None
     ]
     return min(alike)[1] if alike else None

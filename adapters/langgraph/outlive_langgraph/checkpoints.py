@@ -1,5 +1,6 @@
 """LangGraph's checkpoints, configs and writes in the ledger's terms, and back."""
 
+import secrets
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -50,6 +51,12 @@ def config_for(thread_id: object, namespace: str, id: str) -> RunnableConfig:
     return {
         "configurable": {"thread_id": thread_id, "checkpoint_ns": namespace, "checkpoint_id": id}
     }
+
+
+def next_version(current: object) -> str:
+    """As the stock savers write them, with a suffix that keeps two branches apart."""
+    number = 0 if current is None else int(str(current).partition(".")[0])
+    return f"{number + 1:032}.{secrets.token_hex(8)}"
 
 
 def encode_channel(codec: Codec, checkpoint: Checkpoint, channel: str) -> Value:

@@ -2,7 +2,6 @@
 
 import builtins
 import functools
-import secrets
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
@@ -22,12 +21,12 @@ from langgraph.checkpoint.base import (
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
 from outlive import UsageError
-from outlive.adapter import Flow, LedgerLike, Store, as_ledger, flow, store_of
+from outlive.adapter import Flow, LedgerLike, Store, Tx, as_ledger, delete_stored, flow, store_of
 from outlive.history.checkpoints import logs, reading, removing, writing
 from outlive.history.checkpoints.memo import Memo
 from outlive.history.checkpoints.model import Address, LogConflict, Pointer
 from outlive.history.threads import ThreadRef
-from outlive_langgraph import checkpoints
+from outlive_langgraph import checkpoints, serializers
 from outlive_langgraph.checkpoints import FRAMEWORK, id_of, namespace_of, settings, thread_of
 from outlive_langgraph.encoding import Codec, Reader, memo_owner
 from outlive_langgraph.private import Transcript, TranscriptEntry, TranscriptRef, is_plumbing
@@ -68,6 +67,7 @@ class OutliveSaver(BaseCheckpointSaver[str]):
         super().__init__(serde=serde)
         self.ledger = as_ledger(ledger)
         self._memo = memo_owner(self.serde), Memo()
+        serializers.note(self)
 
     @property
     def _store(self) -> Store:
@@ -80,9 +80,7 @@ class OutliveSaver(BaseCheckpointSaver[str]):
         return self
 
     def get_next_version(self, current: str | None, channel: None) -> str:
-        """As the stock savers write them, with a suffix that keeps two branches apart."""
-        number = 0 if current is None else int(str(current).partition(".")[0])
-        return f"{number + 1:032}.{secrets.token_hex(8)}"
+        return checkpoints.next_version(current)
 
     def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
         return flow.run(self._loading(config))
@@ -281,10 +279,15 @@ class OutliveSaver(BaseCheckpointSaver[str]):
 
     def _pruning(self, thread_ids: Sequence[str], strategy: str) -> Flow[None]:
         threads = [self._thread(id) for id in _many(thread_ids, "thread_ids")]
+
+        def delete(tx: Tx) -> None:
+            for thread in sorted(threads, key=lambda thread: thread.key):
+                delete_stored(tx, thread)
+
         if strategy == "keep_latest":
             return removing.keep_latest(self._store, threads, _replayed)
         if strategy in ("delete", "delete_all"):  # the second is the LangGraph server's word
-            return removing.delete(self._store, threads)
+            return self._store.write(delete)
         raise UsageError(f"strategy must be 'keep_latest' or 'delete', not {strategy!r}.")
 
     def _deleting_runs(self, run_ids: Sequence[str]) -> Flow[None]:

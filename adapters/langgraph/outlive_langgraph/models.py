@@ -8,18 +8,20 @@ from typing import Any
 
 from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.language_models import BaseChatModel
-from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage, HumanMessage
+from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage
 from langchain_core.messages.ai import add_ai_message_chunks
 from langchain_core.outputs import ChatGeneration, ChatResult, LLMResult
 from langchain_core.runnables.config import ensure_config, merge_configs
 from langgraph.errors import GraphBubbleUp
 
 from outlive import StepKind, UnstorableValue
-from outlive.adapter import Codec, Flow, Items, ModelUsage, flow, values
-from outlive_langgraph import private
+from outlive.adapter import Codec, Flow, ModelUsage, Said, Speech, flow, values
+from outlive_langgraph import private, speaking
+from outlive_langgraph.items import ITEMS
 from outlive_langgraph.places import Scope, identify
 from outlive_langgraph.recording import GraphEntry
 from outlive_langgraph.run_history import Line
+from outlive_langgraph.speaking import Asking
 
 _KEY = "model "
 _FORMS = (
@@ -27,14 +29,6 @@ _FORMS = (
     *("response_format", "response_schema", "response_json_schema", "output_config"),
 )
 """The options that say what kind of reply is wanted. Others may hold a fresh id."""
-
-
-class _Messages(Items[BaseMessage]):
-    def identify(self, item: BaseMessage) -> str:
-        return identify(item)[0].hex()
-
-    def message(self, text: str) -> BaseMessage:
-        return HumanMessage(text)
 
 
 class _Replies(Codec[ChatResult]):
@@ -52,7 +46,7 @@ def _part(details: dict[str, int | None] | None, kind: str) -> int:
     return max((n or 0 for name, n in (details or {}).items() if name.endswith(kind)), default=0)
 
 
-def _line(key: str, model: str, result: ChatResult) -> Line:
+def _line(key: str, model: str, result: ChatResult, said: Said | None) -> Line:
     replies = (one.message for one in result.generations)
     reply = next((m for m in replies if isinstance(m, AIMessage)), AIMessage(""))
     used: Any = reply.usage_metadata or {}
@@ -64,8 +58,8 @@ def _line(key: str, model: str, result: ChatResult) -> Line:
         cached_tokens=_part(used.get("input_token_details"), "cache_read"),
         reasoning_tokens=_part(used.get("output_token_details"), "reasoning"),
     )
-    said = {"text": str(reply.text), "tool_calls": reply.tool_calls}
-    return Line(key, StepKind.MODEL, model, said, usage)
+    value = {"text": str(reply.text), "tool_calls": reply.tool_calls}
+    return Line(key, StepKind.MODEL, model, value, usage, said)
 
 
 class _Reply(GraphEntry):
@@ -85,10 +79,14 @@ class _Reply(GraphEntry):
                 self._spent.append(key)
             elif "reply" in found.value and not attempt.has_record(f"spent {key}"):
                 break
+            elif "reply" not in found.value:
+                scope.task.passed_over.append(key)
             attempt.trail.meet(key)
             key += "+"
         # A prompt may hold the time. Whatever was sent on the old reply is still expected.
         self._instead_of = _excuse_replies(scope) if found is None else []
+        scope.task.passed_over += self._instead_of
+        self.is_recorded = found is not None and found.kind is StepKind.MODEL
         spot = attempt.trail.at(place, key, f"model {model!r}")
         super().__init__(attempt, spot, StepKind.MODEL, model)
 
@@ -102,16 +100,16 @@ class _Reply(GraphEntry):
         return found
 
     @flow.operation
-    def keep(self, /, stored: Any, **_: Any) -> Flow[Any]:
-        line = _line(self.key, self._model, stored)
-        said = [[one.message, one.generation_info] for one in stored.generations]
+    def keep(self, /, stored: Any, *, said: Said | None = None, **_: Any) -> Flow[Any]:
+        line = _line(self.key, self._model, stored, said)
+        choices = [[one.message, one.generation_info] for one in stored.generations]
         with contextlib.suppress(UnstorableValue):  # then it is counted, and asked for again
-            line.value["reply"] = values.capture([said, stored.llm_output])
+            line.value["reply"] = values.capture([choices, stored.llm_output])
         self._name = line.name
         if any(key not in self._scope.run.replies for key in self._instead_of):
             # A new outcome waits for the recorded ones, but those come after this one.
             self.attempt.trail.give_up_order(self.spot.place.scope)
-        return super().keep.flow(line.value, usage=line.usage)
+        return super().keep.flow(line.value, usage=line.usage, said=said)
 
 
 def _excuse_replies(scope: Scope) -> list[str]:
@@ -137,8 +135,22 @@ def _is_acted_on(scope: Scope, key: str) -> bool:
 
 def _spend(scope: Scope, key: str) -> Flow[None]:
     yield from scope.run.attempt.record.flow(
-        f"spent {key}", None, kind=StepKind.NOTE, name="reply set aside"
+        f"spent {key}", None, kind=StepKind.NOTE, name="reply set aside", said=Said(retracts=key)
     )
+
+
+def after_success(scope: Scope) -> Flow[None]:
+    """Readers discard the recorded replies that the task has finished without."""
+    attempt = scope.run.attempt
+    for key in scope.task.passed_over:
+        if key not in scope.run.replies and not attempt.has_record(f"spent {key}"):
+            yield from attempt.record.flow(
+                f"unused {key}",
+                None,
+                kind=StepKind.NOTE,
+                name="reply unused",
+                said=Said(retracts=key),
+            )
 
 
 def after_failure(scope: Scope, error: BaseException) -> Flow[None]:
@@ -156,7 +168,7 @@ def after_failure(scope: Scope, error: BaseException) -> Flow[None]:
             yield from _spend(scope, key)
 
 
-def _prepare(scope: Scope, messages: list[BaseMessage], options: dict[str, Any]) -> Flow[Any]:
+def _prepare(scope: Scope, speech: Speech[BaseMessage], options: dict[str, Any]) -> Flow[Any]:
     for tool in options.get("tools") or ():
         kind = tool.get("type") if isinstance(tool, dict) else None
         if kind not in (None, "function", "custom", "object", "namespace"):
@@ -166,69 +178,94 @@ def _prepare(scope: Scope, messages: list[BaseMessage], options: dict[str, Any])
                 stacklevel=1,
             )
     if scope.tool is not None:
-        return messages
-    return (yield from scope.replay.briefed.flow(messages, _Messages()))
+        return speech.request
+    return (yield from scope.replay.briefed.flow(speech.request, ITEMS))
 
 
 def generate(
     scope: Scope, stock: Callable[..., Any], model: BaseChatModel, /, messages: Any, **kwargs: Any
 ) -> Flow[Any]:
-    task, name = scope.task, private.name_of(model, kwargs)
-    briefed = yield from _prepare(scope, messages, kwargs)
+    task, name, manager = scope.task, private.name_of(model, kwargs), kwargs.get("run_manager")
+    asking = Asking(scope, manager.tags, manager.metadata) if manager else Asking(scope, ())
+    entry = None
+    # Otherwise no code sees this reply before the task's writes are stored.
+    if not (
+        task.checkpointed and scope.here is task.place and private.only_asks_a_model(task.bound)
+    ):
+        entry = _Reply(scope, name, messages, kwargs)
+        if entry.is_recorded:
+            result = yield from entry.perform.flow(lambda: None, _Replies())
+            asking.note(result)
+            return result
+    speech = yield from asking.begin(messages)
+    briefed = yield from _prepare(scope, speech, kwargs)
 
-    def blocking() -> Any:
-        scope.replay.afford()
-        return stock(model, briefed, **kwargs)
+    def request() -> Flow[Any]:
+        yield from scope.replay.afford.flow()
+        return (yield from speaking.ask(speech, stock, model, briefed, kwargs))
 
     async def awaited() -> Any:
-        await scope.replay.afford.aio()
-        return await stock(model, briefed, **kwargs)
+        return await flow.arun(request())
 
-    ask = awaited if flow.is_async(stock) else blocking
-    with scope.replay.in_flight():
-        if task.checkpointed and scope.here is task.place and private.only_asks_a_model(task.bound):
-            # No code sees this reply before the task's writes are stored.
-            scope.run.attempt.proceed()
-            result = yield from flow.call(ask)
-            task.journal(_line(f"{_KEY}{uuid.uuid4()}", name, result))
-        else:
-            result = yield from _Reply(scope, name, messages, kwargs).perform.flow(
-                ask, _Replies(), cancellations=True
-            )
+    ask = awaited if flow.is_async(stock) else lambda: flow.run(request())
+    with scope.replay.in_flight(), contextlib.ExitStack() as unless_kept:
+        unless_kept.enter_context(speech)
+        if entry is not None:
+            entry.says = lambda result: asking.said(speech, result)
+            return (yield from entry.perform.flow(ask, _Replies(), cancellations=True))
+        scope.run.attempt.proceed()
+        result = yield from flow.call(ask)
+        task.journal(_line(f"{_KEY}{uuid.uuid4()}", name, result, asking.said(speech, result)))
+        unless_kept.pop_all()
     return result
 
 
 class _Streamed:
     """A replay gets the whole reply as one chunk."""
 
-    def __init__(self, scope: Scope, model: BaseChatModel, input: Any, options: Any) -> None:
-        self._scope, self._options = scope, options
+    def __init__(
+        self, scope: Scope, model: BaseChatModel, input: Any, config: Any, options: Any
+    ) -> None:
+        self._scope, self._options, config = scope, options, ensure_config(config)
+        tags = [*speaking.tags_of(config), *(model.tags or ())]
+        self._asking = Asking(scope, tags, config.get("metadata", {}))
         self.messages = private.messages_for(model, input)
         self.entry = _Reply(scope, private.name_of(model, options), self.messages, options)
-        self.chunks: list[AIMessageChunk] = []
+        self._chunks: list[AIMessageChunk] = []
 
     def begin(self) -> Flow[BaseMessage | None]:
         if (found := (yield from self.entry.recall.flow())) is not None:
-            return self.entry.load(_Replies(), found).generations[0].message
+            result = self.entry.load(_Replies(), found)
+            self._asking.note(result)
+            return result.generations[0].message
         yield from self._scope.replay.afford.flow(beside_pauses=False)
-        self.messages = yield from _prepare(self._scope, self.messages, self._options)
+        self.speech = yield from self._asking.begin(self.messages)
+        self.messages = yield from _prepare(self._scope, self.speech, self._options)
         return None
 
+    def add(self, chunk: AIMessageChunk) -> None:
+        self._chunks.append(chunk)
+        self.speech.add(str(chunk.text))
+
     def end(self) -> Flow[None]:
-        whole = ChatGeneration(message=add_ai_message_chunks(*self.chunks))
+        whole = ChatGeneration(message=add_ai_message_chunks(*self._chunks))
+        result = ChatResult(generations=[whole])
         with self._scope.replay.in_flight():
-            yield from self.entry.keep.flow(ChatResult(generations=[whole]))
+            said = self._asking.said(self.speech, result)
+            yield from self.entry.keep.flow(result, said=said)
 
 
 class _Counter(BaseCallbackHandler):
     raise_error = True
 
-    def __init__(self, scope: Scope, model: str) -> None:
-        self._scope, self._model = scope, model
+    def __init__(self, scope: Scope, model: str, speech: Speech[BaseMessage]) -> None:
+        self._scope, self._model, self._speech = scope, model, speech
 
     def on_llm_end(self, response: LLMResult, *, run_id: uuid.UUID, **kwargs: Any) -> None:
-        said = [one for one in response.generations[0] if isinstance(one, ChatGeneration)]
-        line = _line(f"{_KEY}{run_id}", self._model, ChatResult(generations=said))
+        choices = [one for one in response.generations[0] if isinstance(one, ChatGeneration)]
+        result = ChatResult(generations=choices)
+        said = Asking(self._scope).said(self._speech, result)
+        line = _line(f"{_KEY}{run_id}", self._model, result, said)
         flow.run(line.record(self._scope.run.attempt))
 
 
@@ -244,7 +281,9 @@ def stream_events(
     """Version 3 hands out a live object, which no record can stand in for. It is only counted."""
     if kw.get("version") == "v3":
         scope.replay.afford(beside_pauses=False)
-        counter = _Counter(scope, private.name_of(model, {}))
+        # A replay asks again, so readers get only what the node makes of it.
+        speech = flow.run(Asking(scope).begin(private.messages_for(model, input)))
+        input, counter = speech.request, _Counter(scope, private.name_of(model, {}), speech)
         config = merge_configs(ensure_config(config), {"callbacks": [counter]})
     return stock(model, input, config, **kw)
 
@@ -261,18 +300,19 @@ def stream(
     if not private.streams(model, kw, awaited=False):  # then it invokes the model
         yield from stock(model, input, config, **kw)
         return
-    reply = _Streamed(scope, model, input, kw)
+    reply = _Streamed(scope, model, input, config, kw)
     if (recorded := flow.run(reply.begin())) is not None:
         yield recorded
         return
-    try:
-        for chunk in stock(model, reply.messages, config, **kw):
-            reply.chunks.append(chunk)
-            yield chunk
-    except Exception as error:
-        reply.entry.keep_error(error)
-        raise
-    flow.run(reply.end())
+    with reply.speech:
+        try:
+            for chunk in stock(model, reply.messages, config, **kw):
+                reply.add(chunk)
+                yield chunk
+        except Exception as error:
+            reply.entry.keep_error(error)
+            raise
+        flow.run(reply.end())
 
 
 async def astream(
@@ -288,16 +328,17 @@ async def astream(
         async for chunk in stock(model, input, config, **kw):
             yield chunk
         return
-    reply = _Streamed(scope, model, input, kw)
+    reply = _Streamed(scope, model, input, config, kw)
     if (recorded := await flow.arun(reply.begin())) is not None:
         yield recorded
         return
-    try:
-        async with contextlib.aclosing(stock(model, reply.messages, config, **kw)) as chunks:
-            async for chunk in scope.replay.pulled(chunks):
-                reply.chunks.append(chunk)
-                yield chunk
-    except Exception as error:
-        await reply.entry.keep_error.aio(error)
-        raise
-    await flow.arun(reply.end())
+    with reply.speech:
+        try:
+            async with contextlib.aclosing(stock(model, reply.messages, config, **kw)) as chunks:
+                async for chunk in scope.replay.pulled(chunks):
+                    reply.add(chunk)
+                    yield chunk
+        except Exception as error:
+            await reply.entry.keep_error.aio(error)
+            raise
+        await flow.arun(reply.end())

@@ -56,6 +56,12 @@ _need("langchain.agents:create_agent", uses="model_node wrap_model_call_handler"
 for _name in "invoke", "ainvoke", "batch", "abatch":
     _need(f"langchain_core.runnables.retry:RunnableRetry.{_name}")
 
+for _name in "_create_summary", "_acreate_summary":
+    _need(
+        f"langchain.agents.middleware:SummarizationMiddleware.{_name}",
+        "self, messages_to_summarize",
+    )
+
 # Tools
 _need("langchain_core.tools:BaseTool.run", "self, tool_input", uses="_run")
 _need("langchain_core.tools:BaseTool.arun", "self, tool_input", uses="_arun")

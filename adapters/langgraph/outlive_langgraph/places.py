@@ -56,6 +56,8 @@ class Running:
     """By checkpoint: what to answer the tool calls that a person did not let past a breakpoint."""
     replies: dict[str, bool] = field(default_factory=dict)
     """The keys of the models' replies that code has seen, and whether each came from the record."""
+    spoken: set[str] = field(default_factory=set)
+    """What identifies the replies that this attempt has given to readers."""
 
 
 @dataclass(eq=False)
@@ -99,6 +101,8 @@ class Task:
     has_ended: bool = False
     has_recorded_reads: bool = False
     """Of the store."""
+    passed_over: list[str] = field(default_factory=list)
+    """The keys of recorded replies in whose place a model may have been asked again."""
 
     def journal(self, line: Line) -> None:
         """Commit it with the writes of the nearest task that has any stored."""

@@ -81,6 +81,12 @@ UNFINISHED = (ERROR, *map(_constant, ["ERROR_SOURCE_NODE", "INTERRUPT", "RESUME"
 GENERATE = "_generate_with_cache", "_agenerate_with_cache"
 """A chat model's methods for one prompt. Above them, its callbacks would miss a replayed call."""
 
+SUMMARIZE = "_create_summary", "_acreate_summary"
+"""Where `SummarizationMiddleware` still has messages. Its public hooks are bound too early."""
+
+INTERNAL_CALL = "lc_internal_call"
+"""In the metadata of a middleware's own call of a model, which need not be tagged `nostream`."""
+
 
 def is_plumbing(channel: str) -> bool:
     """Whether LangGraph made this channel to trigger nodes. Pruning need not keep its writes."""
@@ -117,6 +123,11 @@ def state_after(task: RunnableConfig, channels: list[str]) -> dict[str, Any]:
     """With the task's own writes, as its conditional edges see it."""
     state: dict[str, Any] = task["configurable"][_READ](channels, True)
     return state
+
+
+def state_before(task: RunnableConfig, channel: str) -> Any:
+    """One channel as the task found it, which its input need not include."""
+    return task["configurable"][_READ]([channel], False).get(channel)
 
 
 class StepsLeft(int):
@@ -159,6 +170,11 @@ def name_of(model: BaseChatModel, options: Mapping[str, Any]) -> str:
 
 def streams(model: BaseChatModel, options: Mapping[str, Any], *, awaited: bool) -> bool:
     return model._should_stream(async_api=awaited, **{**options, "stream": True})
+
+
+def streams_anyway(model: BaseChatModel, options: Mapping[str, Any], *, awaited: bool) -> bool:
+    """Whether `invoke` streams with these options, of which one is the call's `run_manager`."""
+    return model._should_stream(async_api=awaited, **options)
 
 
 def messages_for(model: BaseChatModel, input: Any) -> list[BaseMessage]:

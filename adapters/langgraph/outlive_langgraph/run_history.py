@@ -20,7 +20,17 @@ from langgraph.checkpoint.base import (
 )
 
 from outlive import StepKind
-from outlive.adapter import Attempt, Flow, ModelUsage, Replay, Store, Tx, current_attempt, flow
+from outlive.adapter import (
+    Attempt,
+    Flow,
+    ModelUsage,
+    Replay,
+    Said,
+    Store,
+    Tx,
+    current_attempt,
+    flow,
+)
 from outlive_langgraph import private, untracked
 from outlive_langgraph.checkpoints import namespace_of, settings
 from outlive_langgraph.encoding import Reader
@@ -64,11 +74,18 @@ class Line:
     name: str
     value: Any = None
     usage: ModelUsage | None = None
+    said: Said | None = None
 
     def record(self, attempt: Attempt, also: Callable[[Tx], Any] | None = None) -> Flow[Any]:
-        return attempt.record.flow(
-            self.key, self.value, kind=self.kind, name=self.name, usage=self.usage, also=also
-        )
+        about: dict[str, Any] = {"usage": self.usage, "said": self.said, "also": also}
+        return attempt.record.flow(self.key, self.value, kind=self.kind, name=self.name, **about)
+
+    def taken_back(self) -> "Line":
+        """For a task that did not finish. Its model will be asked again, so readers get that."""
+        if self.said is None or self.said.speech is None:
+            return self
+        self.said.speech.end()
+        return dataclasses.replace(self, said=None)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -144,11 +161,20 @@ class RunSaver(OutliveSaver):
     def has_lines(self, task_id: str) -> bool:
         return bool(self._progress.lines.get(task_id))
 
+    def results_said(self, task_id: str) -> set[str | None]:
+        """The ids of the calls whose results readers will get with this task's writes."""
+        lines = self._progress.lines.get(task_id, ())
+        return {one.call_id for line in lines if line.said for one in line.said.messages}
+
+    def take_back(self, task_id: str) -> None:
+        if lines := self._progress.lines.get(task_id):
+            lines[:] = [line.taken_back() for line in lines]
+
     def journal_the_rest(self) -> Flow[None]:
         """What was paid for by tasks that did not finish still counts."""
         while self._progress.lines:
             for line in self._progress.lines.popitem()[1]:
-                yield from line.record(self._attempt)
+                yield from line.taken_back().record(self._attempt)
 
     def on_writes(self, task_id: str, then: Callable[[], None]) -> None:
         """Call `then` when LangGraph hands over that task's writes."""

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from types import MethodType
 from typing import Any
 
+from langchain.agents.middleware import SummarizationMiddleware
 from langchain_core.language_models import BaseChatModel
 from langchain_core.runnables import Runnable
 from langchain_core.runnables.retry import RunnableRetry
@@ -18,7 +19,7 @@ from langchain_core.tools import BaseTool
 from langgraph.pregel import Pregel
 
 from outlive.adapter import Flow, flow
-from outlive_langgraph import calls, models, private, retries, subgraphs
+from outlive_langgraph import calls, models, private, retries, subgraphs, summaries
 from outlive_langgraph.places import Scope, current_scope
 
 _MARK = "__outlive_seam__"
@@ -32,6 +33,7 @@ def install() -> None:
     _wrap(BaseChatModel, "stream_events", models.stream_events)
     _wrap(BaseChatModel, "astream_events", models.stream_events)
     _wrap_both(BaseChatModel, *private.GENERATE, models.generate)
+    _wrap_both(SummarizationMiddleware, *private.SUMMARIZE, summaries.summarize)
     _wrap_both(BaseTool, "run", "arun", calls.run_tool)
     _wrap_both(RunnableRetry, "invoke", "ainvoke", retries.invoke)
     _wrap(RunnableRetry, "batch", _one_by_one(Runnable.batch))

@@ -14,8 +14,8 @@ from langgraph.constants import TAG_HIDDEN
 from pydantic import BaseModel, ValidationError
 
 from outlive import StepKind
-from outlive.adapter import Codec, Flow, Halt, Place, Spot, Tx, flow, inside_effect
-from outlive_langgraph import models, private, untracked
+from outlive.adapter import Codec, Flow, Halt, Place, Said, Spot, Tx, flow, inside_effect
+from outlive_langgraph import models, private, speaking, untracked
 from outlive_langgraph.checkpoints import config_for
 from outlive_langgraph.places import Graph, GraphCall, Scope, Task, calls_in, current_scope, number
 from outlive_langgraph.recording import GraphEntry, Unkept, keep_number
@@ -108,15 +108,18 @@ class _Node(Runnable[Any, Any]):
                 result = yield from flow.call(lambda: work(input, config), inline=True)
             yield from call.replay.finish.flow(task.place, f"node {name!r}")
             _check_update(call, task, config, {channel for channel, _ in writes})
+            yield from models.after_success(scope)
             if task.checkpointed:
                 yield from untracked.keep_writes(run.attempt, call.graph.channels, task.id, writes)
-                _note_progress(task, name, config)
+                if TAG_HIDDEN not in config.get("tags", ()):
+                    _note_progress(task, name, list(speaking.of_node(scope, config, writes)))
                 if flow.is_async(work) and end is not None:
                     # Until LangGraph has its writes, a sibling's halt would still undo it.
                     run.saver.on_writes(task.id, end)
                     end = None
             return result
         except (Halt, Exception) as error:
+            run.saver.take_back(task.id)
             if not (isinstance(error, Halt) or task.place.halted):
                 yield from models.after_failure(scope, error)
                 raise
@@ -131,10 +134,14 @@ class _Node(Runnable[Any, Any]):
                 end()
 
 
-def _note_progress(task: Task, name: str, config: RunnableConfig) -> None:
+def _note_progress(task: Task, name: str, sayings: list[Said]) -> None:
     """A finished task is progress, which keeps a long graph from counting as a crash loop."""
     saver = task.call.run.saver
-    if not (TAG_HIDDEN in config.get("tags", ()) or task.has_progress or saver.has_lines(task.id)):
+    for position, said in enumerate(sayings):
+        saver.journal(
+            task.id, Line(f"said {position} by {task.id}", StepKind.STEP, name, said=said)
+        )
+    if not (task.has_progress or saver.has_lines(task.id)):
         saver.journal(task.id, Line(f"task {task.id}", StepKind.STEP, name))
 
 
@@ -239,6 +246,7 @@ class _Started:
                     work, codec, place=place, cancellations=True, beside_pauses=True
                 )
                 result = yield from done
+                yield from models.after_success(scope)
                 if entry.replaces:
                     yield from entry.forget_error()
                 return result

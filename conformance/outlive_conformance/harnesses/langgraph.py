@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import json
 from collections.abc import AsyncIterator, Iterable, Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -9,8 +10,8 @@ from typing import Any, Self
 from langchain.agents import create_agent
 from langchain.agents.middleware import HumanInTheLoopMiddleware, ToolRetryMiddleware
 from langchain_core.language_models import BaseChatModel
-from langchain_core.messages import AIMessage, BaseMessage
-from langchain_core.outputs import ChatGeneration, ChatResult
+from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage
+from langchain_core.outputs import ChatGeneration, ChatGenerationChunk, ChatResult
 from langchain_core.tools import BaseTool, tool
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.types import Command
@@ -31,6 +32,7 @@ from outlive_conformance.protocol import (
 
 class _Model(BaseChatModel):
     ask: Any
+    pieces: Any
 
     @property
     def _llm_type(self) -> str:
@@ -54,6 +56,22 @@ class _Model(BaseChatModel):
         }
         message = AIMessage(reply.text, tool_calls=calls, usage_metadata=usage)
         return ChatResult(generations=[ChatGeneration(message=message)])
+
+    async def _astream(
+        self, messages: list[BaseMessage], *_: Any, **__: Any
+    ) -> AsyncIterator[ChatGenerationChunk]:
+        whole: Any = (await self._agenerate(messages)).generations[0].message
+        if whole.text:
+            async for piece in self.pieces(str(whole.text)):
+                yield ChatGenerationChunk(message=AIMessageChunk(content=piece))
+        calls: Any = [
+            {"id": call["id"], "name": call["name"], "args": json.dumps(call["args"]), "index": n}
+            for n, call in enumerate(whole.tool_calls)
+        ]
+        last = AIMessageChunk(
+            content="", tool_call_chunks=calls, usage_metadata=whole.usage_metadata
+        )
+        yield ChatGenerationChunk(message=last)
 
 
 def _messages(messages: Iterable[BaseMessage]) -> list[Message]:
@@ -91,7 +109,7 @@ def _graph(
     gated: dict[str, Any] = dict.fromkeys(blueprint.needs_approval, True)
     middleware: list[Any] = [HumanInTheLoopMiddleware(gated)] if gated else []
     middleware += [ToolRetryMiddleware(max_retries=0)] if tool_errors == "tell" else []
-    model = _Model(ask=blueprint.model)
+    model = _Model(ask=blueprint.model, pieces=blueprint.pieces)
     return create_agent(model, tools, middleware=middleware, checkpointer=checkpointer)
 
 
