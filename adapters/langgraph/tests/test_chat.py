@@ -458,3 +458,12 @@ def test_a_store_item_gives_way_and_so_does_a_result_that_has_read_it(world):
     send(agent, run_id="r3", thread="other")
     assert "Zanzibar" not in repr(model.requests[-1])
     assert "Withheld" in recall() and "Zanzibar" not in repr(store.get(("facts",), "deal"))
+
+
+def test_it_reaches_the_events_of_a_reply_that_middleware_has_changed(world):
+    model = Talker(replies=[calling("read"), "Zanzibar, says bo@example.com"])
+    pii = PIIMiddleware("email", apply_to_output=True)
+    send(durable(create_agent(model, [read], middleware=[pii]), world.ledger, name="chat"))
+    assert heard(world.ledger)[-1] == "Zanzibar, says [REDACTED_EMAIL]"
+    world.ledger.revoke("doc:42", user="ann")
+    assert "Zanzibar" not in repr(heard(world.ledger)) + repr(texts(world.ledger, "t"))
