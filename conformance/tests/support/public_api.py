@@ -21,6 +21,7 @@ MODULES = [
     "outlive.a2a",
     "outlive.adapter",
     "outlive.adapter.memory",
+    "outlive.agui",
     "outlive.console",
     "outlive.tokens",
     "outlive_adk",

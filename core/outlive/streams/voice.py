@@ -86,7 +86,9 @@ class Voice:
         heard = _Heard()
         for entry in self._journal:
             if entry.said is not None:
-                heard.track(sayings.unpack(self._store, entry))
+                heard.track(saying := sayings.unpack(self._store, entry))
+                ids = (id for id, *_ in saying.get("calls", ()))
+                heard.earlier.add((saying.get("text", ""), *ids))
         return heard
 
     @property
@@ -97,6 +99,10 @@ class Voice:
     def has_said(self, text: str) -> bool:
         """Whether readers have had this text, in any attempt, whole or as part of a longer one."""
         return "".join(text.split()) in "".join("".join(self._heard.texts).split())
+
+    def said_earlier(self, reply: Message) -> bool:
+        """Whether an earlier attempt has given readers a reply with this text and these calls."""
+        return (reply.text, *(call.id for call in reply.calls)) in self._heard.earlier
 
     def cites(self, path: Path) -> None:
         self._has_citations = True
@@ -189,6 +195,7 @@ class _Heard:
     def __init__(self) -> None:
         self.unanswered: dict[str, str] = {}
         self.texts: list[str] = []
+        self.earlier: set[tuple[str, ...]] = set()
 
     def track(self, saying: dict[str, Any]) -> None:
         self.texts.append(saying.get("text", ""))
