@@ -10,7 +10,7 @@ from outlive.base import background, flow
 from outlive.db import Row, Store, Tx
 from outlive.db.database import Database
 from outlive.effects.declared import Declared
-from outlive.kernel import undoing
+from outlive.kernel import audience, undoing
 from outlive.kernel.admission import Admission
 from outlive.kernel.execution import Execution, outside_any_run
 from outlive.kernel.program import Program
@@ -19,7 +19,7 @@ from outlive.runs.claims import Claim
 from outlive.runs.model import ENDED, Run, RunReason, RunStatus, RunTimeout, VersionMismatch
 from outlive.runs.outlook import Outlook, ahead_of, is_delayed, is_due, outlook
 from outlive.runs.staff import Staff
-from outlive.runs.tables import runs
+from outlive.runs.tables import run_key, runs
 from outlive.runs.views import view
 
 _OWN_CALLER_FIRST = 1.0
@@ -100,9 +100,11 @@ async def drive_undo(
 
 
 class Driver:
-    def __init__(self, admission: Admission, timeout: float | None = None) -> None:
+    def __init__(
+        self, admission: Admission, timeout: float | None = None, emit: audience.Emit | None = None
+    ) -> None:
         self._agent, self._store = admission.program, admission.store
-        self._admission = admission
+        self._admission, self._emit = admission, emit
         self._deadline = None if timeout is None else time.monotonic() + timeout
         self._key = b""
         self.accepted = False
@@ -110,8 +112,11 @@ class Driver:
         """Set once the run has been accepted or refused."""
 
     async def outcome(self) -> Run:
+        key = run_key(self._store.tenant, self._admission.run_id)
+        heard = self._emit and audience.listening(self._store.database, key, self._emit)
         try:
-            return await self._outcome()
+            with heard or contextlib.nullcontext():
+                return await self._outcome()
         except Exception as error:
             if (parent := self._admission.parent) is not None:
                 await flow.arun(parent.raised(error))

@@ -39,7 +39,7 @@ from outlive.kernel.undo import finish_earlier, undo_so_far
 from outlive.runs.accepting import OnWaiting
 from outlive.runs.creating import Request
 from outlive.runs.limits import Limit
-from outlive.runs.model import ENDED, Run
+from outlive.runs.model import ENDED, Run, Watched
 from outlive.runs.terms import Terms
 from outlive.schedules import api as schedules
 from outlive.schedules.model import Schedule
@@ -330,7 +330,8 @@ def _retries(settings: DurableSettings, final: Callable[[BaseException], bool]) 
 
 def _stream(admission: Admission, timeout: timedelta | float | None) -> RunStream:
     span = None if timeout is None else seconds(timeout, "timeout")
-    return RunStream(admission, span, functools.partial(_see_through, admission))
+    driver = functools.partial(Driver, dataclasses.replace(admission, watched=Watched.STREAM), span)
+    return RunStream(admission.run_id, driver, functools.partial(_see_through, admission))
 
 
 async def _drive(driver: Driver) -> Run:

@@ -2,18 +2,14 @@
 
 import asyncio
 import contextlib
-import dataclasses
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any, Self
 
 from outlive.base import background
 from outlive.errors import UsageError
-from outlive.kernel import audience
-from outlive.kernel.admission import Admission
 from outlive.kernel.driving import Driver
 from outlive.kernel.execution import outside_any_run
-from outlive.runs.model import Run, Watched
-from outlive.runs.tables import run_key
+from outlive.runs.model import Run
 
 _END = object()
 
@@ -26,12 +22,15 @@ class RunStream:
     """
 
     def __init__(
-        self, admission: Admission, timeout: float | None, then: Callable[[Run], Awaitable[Run]]
+        self,
+        run_id: str,
+        driver: Callable[[Callable[[Any], None]], Driver],
+        then: Callable[[Run], Awaitable[Run]] | None = None,
     ) -> None:
-        self._then, self._store = then, admission.store
+        self._then = then
         self._run: Run | None = None
-        self.run_id = admission.run_id
-        self._driver = Driver(dataclasses.replace(admission, watched=Watched.STREAM), timeout)
+        self.run_id = run_id
+        self._driver = driver(self._emit)
         self._task: asyncio.Task[Run] | None = None
         self._events: asyncio.Queue[Any] = asyncio.Queue()
         self._read = self._abandoned = False
@@ -45,25 +44,18 @@ class RunStream:
     async def start(self) -> Self:
         """Return once the input is committed, or raise the refusal, before any event is read."""
         if self._task is None:
-            loop, heard = asyncio.get_running_loop(), contextlib.ExitStack()
-
-            def hear(event: Any) -> None:
-                with contextlib.suppress(RuntimeError):  # the loop has been closed
-                    loop.call_soon_threadsafe(self._emit, event)
-
-            key = run_key(self._store.tenant, self.run_id)
-            heard.enter_context(audience.listening(self._store.database, key, hear))
-            heard.callback(hear, _END)
             self._task = background.spawn(self._driver.outcome(), outside_any_run())
-            self._task.add_done_callback(lambda _: heard.close())
+            self._task.add_done_callback(lambda _: self._emit(_END))
         await self._driver.answered.wait()
         if not self._driver.accepted:
             await background.outcome(self._task)
         return self
 
     def _emit(self, event: Any) -> None:
-        if not self._abandoned:
-            self._events.put_nowait(event)
+        """A worker may be on another thread."""
+        if self._task is not None and not self._abandoned:
+            with contextlib.suppress(RuntimeError):  # the loop has been closed
+                self._task.get_loop().call_soon_threadsafe(self._events.put_nowait, event)
 
     async def __aiter__(self) -> AsyncIterator[Any]:
         if self._read:
@@ -77,4 +69,4 @@ class RunStream:
             self._abandoned = True
         assert self._task is not None
         run = self._task.result()
-        self._run = await self._then(run)
+        self._run = await self._then(run) if self._then else run
