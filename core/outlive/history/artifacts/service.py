@@ -1,5 +1,6 @@
 """The operations on one framework's artifacts."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -110,6 +111,16 @@ class Artifacts:
             lambda tx: [row for scope in scopes for row in tx.tuples(_NAMES, scope=scope)]
         )
         return sorted(self.store.unpack(name) for (name,) in rows)
+
+    def copy(self, tx: Tx, source: Folder, to: Folder, below: Mapping[str, int]) -> None:
+        """For a fork. Of a name in `below`, only the versions under that number."""
+        for (packed,) in tx.tuples(_NAMES, scope=self._scope(source)):
+            name = self.store.unpack(packed)
+            file = self._file(to, name)
+            tx.delete(artifacts, **file)  # a deleted session of that id may have left one
+            for row in tx.find(artifacts, **self._file(source, name)):
+                if row.version < below.get(name, _NEWEST):
+                    tx.insert(artifacts, **row._asdict() | file)
 
     @operation
     def delete(self, folder: Folder, name: str) -> Flow[None]:

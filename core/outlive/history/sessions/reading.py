@@ -34,8 +34,11 @@ _THREAD, _ITEM = -1, len(Scope)  # the kinds of row that a load returns, besides
 _ALL = 2**62
 _KEYS_AT_ONCE = 5000  # both databases bound the parameters of a statement
 _state = tables.state.c
-_STATE_ROWS = select(_state.scope, _state.position, _state.payload)
+_is_current = _state.position != tables.INITIAL
+_ROWS = select(_state.scope, _state.position, _state.payload)
+_STATE_ROWS = _ROWS.where(_is_current)
 STATE = Query(_STATE_ROWS.where(_state.scope == bindparam("scope")))
+INITIAL_STATE = Query(_ROWS.where(_state.scope == bindparam("scope"), ~_is_current))
 
 
 @functools.cache
@@ -57,7 +60,7 @@ def _load(since: bool) -> Query:
             part(_ITEM, newest.seq, no_stamp, newest.payload),
             *(
                 part(scope.value, _state.position, no_stamp, _state.payload).where(
-                    _state.scope == bindparam(scope.name, type_=LargeBinary)
+                    _state.scope == bindparam(scope.name, type_=LargeBinary), _is_current
                 )
                 for scope in Scope
             ),

@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +11,7 @@ from outlive.base.names import check_name
 from outlive.db import Store, Tx
 from outlive.db.records import PAGE_SIZE, Page, read_page
 from outlive.errors import UnstorableValue
-from outlive.history import threads
+from outlive.history import items, threads
 from outlive.history.artifacts.tables import artifacts
 from outlive.history.items import Item
 from outlive.history.sessions import adopting, appending, reading, state
@@ -48,6 +48,7 @@ class Sessions:
             if not threads.create(tx, ref, stamp):
                 raise SessionExists(f"Session with id {ref.name} already exists.")
             state.write(tx, changes)
+            state.keep_initial(tx, ref, changes)
             return reading.load(tx, ref, 0, None)
 
         created = reading.loaded(self.store, ref, (yield from self.store.write(op)))
@@ -63,6 +64,31 @@ class Sessions:
             lambda tx: reading.load(tx, ref, last, since), single=True
         )
         return reading.loaded(self.store, ref, rows)
+
+    @operation
+    def initial(self, ref: ThreadRef) -> Flow[State]:
+        """The state of its own that it was created with. Not known of one that was adopted."""
+        rows = yield from self.store.read(
+            lambda tx: tx.tuples(reading.INITIAL_STATE, scope=ref.key), single=True
+        )
+        return state.decode(self.store, [(Scope.SESSION, row[1], row[2]) for row in rows])
+
+    def filling(
+        self, ref: ThreadRef, entries: Sequence[Entry], initial: State, final: State
+    ) -> Callable[[Tx], None]:
+        """What writes a fork into its empty thread. The entries' changes are not made again."""
+        batch = [self._encode(ref, entry._replace(changes={})).item for entry in entries]
+        first, last = (
+            state.to_rows(self.store, ref, one, f"of session {ref.name!r}")
+            for one in (initial, final)
+        )
+
+        def write(tx: Tx) -> None:
+            items.append(tx, threads.lock_or_create(tx, ref), batch)
+            state.write(tx, last)
+            state.keep_initial(tx, ref, first)
+
+        return write
 
     @operation
     def append(self, ref: ThreadRef, revision: int, entries: Sequence[Entry]) -> Flow[Appended]:

@@ -9,7 +9,7 @@ from outlive.base.names import digest, user_key
 from outlive.db import Query, Store, Tx
 from outlive.db.query import dialect_insert
 from outlive.history.sessions.model import Scope, State
-from outlive.history.sessions.tables import state
+from outlive.history.sessions.tables import INITIAL, state
 from outlive.history.threads import ThreadRef, app_key
 
 
@@ -53,6 +53,13 @@ def write(tx: Tx, rows: Iterable[dict[str, Any]]) -> None:
     placed = {key: {**row, "position": first + n} for n, (key, row) in enumerate(latest.items())}
     # Writers of shared names lock them in one order, so they cannot deadlock.
     tx.many(_UPSERT, (placed[key] for key in sorted(placed)))
+
+
+def keep_initial(tx: Tx, ref: ThreadRef, rows: Iterable[dict[str, Any]]) -> None:
+    """No item says what a session's own state began as, and a rewind or a fork needs that."""
+    own = (row for row in rows if row["scope"] == ref.key)
+    kept = [{**r, "name": digest("initial", r["name"].hex()), "position": INITIAL} for r in own]
+    tx.many(_UPSERT, kept)
 
 
 def decode(store: Store, rows: Iterable[tuple[Scope, int, bytes]]) -> State:

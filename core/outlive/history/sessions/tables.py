@@ -4,6 +4,9 @@ from sqlalchemy import BigInteger, Column, Index, LargeBinary, Table, Text
 
 from outlive.db import Payload, metadata
 
+INITIAL = -1
+"""The position of a row that holds what a session began with, and is no part of its state."""
+
 state = Table(
     "outlive_state",
     metadata,
