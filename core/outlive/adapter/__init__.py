@@ -43,7 +43,7 @@ from outlive.kernel.tools import Tool, check_unpacked, declare_tools, harmless
 from outlive.kernel.trail import Spot
 from outlive.ledger import LedgerLike, as_ledger, keys_of
 from outlive.operating.importing import ImportConflict, Source, SourceError
-from outlive.retention.deleting import delete_stored
+from outlive.retention.deleting import delete_session, delete_stored
 from outlive.runs.model import Caller, Halt, StepKind
 from outlive.runs.storing import is_storable, storable
 from outlive.runs.tables import run_key
@@ -131,6 +131,7 @@ __all__ = [
     "current_attempt",
     "current_place",
     "declare_tools",
+    "delete_session",
     "delete_stored",
     "digest",
     "edit_of",

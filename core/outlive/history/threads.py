@@ -41,6 +41,11 @@ class ThreadRef:
         return digest("thread", self.tenant, self.framework, self.name, *within)
 
 
+def alias_of(app: str, user: str | None, name: str) -> str:
+    """The thread of a session's hosted runs, if the one with its name is another's."""
+    return digest(app, user, name).hex()
+
+
 def app_key(tenant: str, framework: str, app: str | None = None) -> bytes:
     return digest("app", tenant, framework, app)
 

@@ -1,15 +1,16 @@
 """Deleting a conversation with all that its runs have stored, in one transaction."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Container, Iterable
 
-from sqlalchemy import select
+from sqlalchemy import Table, select
 
 from outlive.db import Row, Tx
 from outlive.effects.model import EffectState
 from outlive.effects.tables import effects
+from outlive.history.artifacts.tables import artifacts
 from outlive.history.tables import threads
-from outlive.history.threads import ThreadRef
+from outlive.history.threads import ThreadRef, alias_of
 from outlive.retention import tombstones
 from outlive.retention.model import Removed
 from outlive.runs import turns
@@ -19,13 +20,29 @@ from outlive.runs.tables import turns as turn_rows
 _WHY = "its thread was deleted"
 
 
-def delete(tx: Tx, tenant: str, name: str, histories: Iterable[Row], *, with_runs: bool) -> Removed:
+Pick = Callable[[list[Row]], list[Row]]
+
+
+def delete(
+    tx: Tx,
+    tenant: str,
+    name: str,
+    histories: Iterable[Row],
+    *,
+    with_runs: bool,
+    pick: Pick = list,
+    keep: Container[Table] = (),
+) -> Removed:
     """`histories` are rows of threads with this name. A turn is locked before its history."""
     counts: Counter[str] = Counter()
     if with_runs:
-        _delete_runs(tx, tenant, name, counts)
-    for row in sorted(histories, key=lambda row: row.key):
-        counts["threads"] += tombstones.delete_thread(tx, row.key)
+        _delete_runs(tx, tenant, name, counts, pick)
+    histories = sorted(histories, key=lambda row: row.key)
+    for alias in (alias_of(row.app, row.user_id, row.name) for row in histories if row.app):
+        _delete_runs(tx, tenant, alias, counts, list)
+        tombstones.drop_citations_if_unused(tx, tenant, alias)
+    for row in histories:
+        counts["threads"] += tombstones.delete_thread(tx, row.key, keep=keep)
         counts["effects"] += _erase_lone_effects(tx, row)
     tombstones.drop_citations_if_unused(tx, tenant, name)
     return Removed(runs=counts["runs"], effects=counts["effects"], threads=counts["threads"])
@@ -44,12 +61,24 @@ def delete_stored(tx: Tx, thread: ThreadRef, *, runs_of: str | None = None) -> N
     delete(tx, thread.tenant, name, found, with_runs=is_ours)
 
 
-def _delete_runs(tx: Tx, tenant: str, name: str, counts: Counter[str]) -> None:
+def delete_session(tx: Tx, session: ThreadRef, pick: Pick) -> None:
+    """`delete_stored` where apps and users may share a name. Artifacts are another service's.
+
+    `pick` is given the runs of the thread with that name, and returns the session's own.
+    """
+    tenant, name = session.tenant, session.name
+    turn = tx.get(turn_rows, key=turn_key(tenant, name), lock=True)
+    is_ours = turn is not None and turn.framework == session.framework
+    found = tx.find(threads, key=session.key)
+    delete(tx, tenant, name, found, with_runs=is_ours, pick=pick, keep=[artifacts])
+
+
+def _delete_runs(tx: Tx, tenant: str, name: str, counts: Counter[str], pick: Pick) -> None:
     turn = turn_key(tenant, name)
     if tx.get(turn_rows, key=turn, lock=True) is None:
         return
     # The last first, so that cancelling one does not pass the turn to the next.
-    own = sorted(tx.find(runs, turn=turn), key=lambda run: -run.position)
+    own = sorted(pick(tx.find(runs, turn=turn)), key=lambda run: -run.position)
     doomed: dict[bytes, Row] = {}
     left = own[::-1]
     while left:
@@ -84,6 +113,8 @@ def _holding_text_of(tx: Tx, run: Row) -> list[Row]:
 
 def _erase_lone_effects(tx: Tx, thread: Row) -> int:
     """Those that were sent in it under the framework's own runner."""
+    if thread.app and tx.find(threads, name=thread.name, user_key=thread.user_key):
+        return 0  # they do not name their app, so they go with the user's last such session
     query = select(effects.c.key).where(
         effects.c.tenant == thread.tenant, effects.c.thread == thread.name, effects.c.run.is_(None)
     )

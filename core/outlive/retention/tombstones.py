@@ -1,9 +1,9 @@
 """What is left of a removed run or effect: a digest, a state, and nothing about anyone."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any
 
-from sqlalchemy import Select
+from sqlalchemy import Select, Table
 
 from outlive.base.flow import Flow
 from outlive.citations import log as citations
@@ -59,11 +59,11 @@ def drop_turn_if_unused(tx: Tx, key: bytes) -> None:
         tx.delete(turn_rows, key=key)
 
 
-def delete_thread(tx: Tx, key: bytes) -> bool:
+def delete_thread(tx: Tx, key: bytes, *, keep: Container[Table] = ()) -> bool:
     """Delete a thread so that a checkpoint that is still on its way cannot bring it back."""
     tx.get(threads, key=key, lock=True)
     checkpoints.bury(tx, key)
-    return history.delete(tx, key)
+    return history.delete(tx, key, keep=keep)
 
 
 def drop_citations_if_unused(tx: Tx, tenant: str, thread: str) -> None:

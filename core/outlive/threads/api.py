@@ -95,7 +95,7 @@ class Threads:
 
         def delete(tx: Tx) -> Removed:
             found = finding.find(tx, store.tenant, thread, user)
-            with_runs = found.turn is not None
+            with_runs = found.has_turn
             # A run may have begun its history before the thread's row was locked.
             removed = deleting.delete(tx, store.tenant, thread, found.rows, with_runs=with_runs)
             with contextlib.suppress(NotFound):

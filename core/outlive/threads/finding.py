@@ -8,7 +8,7 @@ from outlive.base.names import check_name, check_optional_name, user_key
 from outlive.db import Row, Tx
 from outlive.errors import NotFound, UsageError
 from outlive.history.tables import threads
-from outlive.history.threads import ThreadRef
+from outlive.history.threads import ThreadRef, alias_of
 from outlive.runs.model import ENDED
 from outlive.runs.tables import runs, turn_key, turns
 
@@ -30,6 +30,10 @@ class Found(NamedTuple):
     rows: list[Row]
     turn: Row | None
     latest_run: Row | None
+    has_turn: bool
+    """The runs under its name are its own."""
+    runs_of: str
+    """The name of `turn`."""
 
     @property
     def history(self) -> Row | None:
@@ -63,12 +67,17 @@ def find(tx: Tx, tenant: str, name: str, user: str | None) -> Found:
         ]
     elif len({row.user_key for row in rows} - {None}) > 1:
         raise UsageError(f"Several users have a thread {name!r}. Say whose is meant, with user=.")
-    latest = select(runs).where(runs.c.turn == turn_key(tenant, name))
+    found = Found(tenant, name, rows, turn, None, turn is not None, name)
+    if (row := found.history) is not None and row.app:
+        alias = alias_of(row.app, row.user_id, name)
+        if (own := tx.get(turns, key=turn_key(tenant, alias))) is not None:
+            turn, found = own, found._replace(turn=own, runs_of=alias)
+    latest = select(runs).where(runs.c.turn == turn_key(tenant, found.runs_of))
     run = turn and tx.first(latest.order_by(runs.c.position.desc()).limit(1))
     if not rows and not run:
         owner = f"Tenant {tenant!r}" if user is None else f"User {user!r}"
         raise NotFound(f"{owner} has no thread {name!r}.")
-    return Found(tenant, name, rows, turn, run)
+    return found._replace(latest_run=run)
 
 
 def listing(tenant: str, user: str | None) -> Select[*tuple[Any, ...]]:

@@ -25,8 +25,9 @@ def fork(store: Store, source: Found, at: str | None, to: str) -> Flow[None]:
         archive, messages, len(messages) if at is None else position_of(at, messages)
     )
     copy = yield from archive.fork(store, ref, new, Cut(messages[:count], messages[count:]))
+    key = turn_key(row.tenant, source.runs_of)
     # After the messages: a result's citation is committed before the result.
-    entries = yield from store.read(lambda tx: log.read(tx, store, turn_key(row.tenant, row.name)))
+    entries = yield from store.read(lambda tx: log.read(tx, store, key))
     entries = Withholding(entries).before(messages, count) if source.turn else []
     turn = source.turn
 
@@ -38,7 +39,7 @@ def fork(store: Store, source: Found, at: str | None, to: str) -> Flow[None]:
             framework=row.framework,
             user_key=(turn or row).user_key,
             last_position=0,
-            origin=(turn and turn.origin) or row.name,
+            origin=(turn and turn.origin) or source.runs_of,
         )
         if not (is_new and history.create(tx, new)):
             raise ThreadExists(f"Thread {to!r} exists. Give the fork another name.")

@@ -12,7 +12,6 @@ from outlive.db import Store, Tx
 from outlive.db.records import PAGE_SIZE, Page, read_page
 from outlive.errors import UnstorableValue
 from outlive.history import items, threads
-from outlive.history.artifacts.tables import artifacts
 from outlive.history.items import Item
 from outlive.history.sessions import adopting, appending, reading, state
 from outlive.history.sessions.model import (
@@ -136,13 +135,6 @@ class Sessions:
         """The names in another store's state whose values have not been adopted."""
         rows = state.to_rows(self.store, ref, theirs, f"of app {ref.app!r}")
         return (yield from self.store.read(lambda tx: adopting.lacking_state(tx, self.store, rows)))
-
-    @operation
-    def delete(self, ref: ThreadRef) -> Flow[bool]:
-        """Remove a session; False if there was none. Shared state and artifacts stay."""
-        return (
-            yield from self.store.write(lambda tx: threads.delete(tx, ref.key, keep=[artifacts]))
-        )
 
     @operation
     def user_state(self, app: str, user: str) -> Flow[dict[str, Any]]:
