@@ -10,11 +10,11 @@ from outlive.kernel.places import call_path
 from outlive.runs.tables import runs
 
 
-def cite(attempt: Attempt, sources: Mapping[bytes, float]) -> Flow[None]:
+def cite(attempt: Attempt, sources: Mapping[bytes, float], path: log.Path = ()) -> Flow[None]:
     """`sources` has when the run that read each one was accepted."""
     from outlive.memory import withholding
 
-    store, run, path = attempt.store, attempt.row, call_path(attempt.locate())
+    store, run, path = attempt.store, attempt.row, path or call_path(attempt.locate())
 
     def write(tx: Tx) -> None:
         if tx.get(runs, key=run.key, lock=True).request is None:  # its thread has been deleted
@@ -37,3 +37,10 @@ def inherit(attempt: Attempt, run_ids: Iterable[str | None]) -> Flow[None]:
         sources = yield from store.read(lambda tx: log.drawn_on(tx, store, attempt.tenant, others))
         if sources:
             yield from cite(attempt, sources)
+
+
+def relay(attempt: Attempt, call_id: str) -> Flow[None]:
+    """The call cites all that the run has drawn on so far."""
+    store, own = attempt.store, [attempt.run_id]
+    if sources := (yield from store.read(lambda tx: log.drawn_on(tx, store, attempt.tenant, own))):
+        yield from cite(attempt, sources, (call_id,))

@@ -20,7 +20,7 @@ from outlive.base import flow
 from outlive.base.flow import Flow, operation
 from outlive.errors import LeaseLost
 from outlive.history.messages import Items
-from outlive.kernel import calls, holding, speaking
+from outlive.kernel import calls, citing, holding, speaking
 from outlive.kernel.attempt import Attempt, Recorded, digest_of
 from outlive.kernel.briefing import Briefings
 from outlive.kernel.calls import Results, ToolCall
@@ -262,6 +262,11 @@ class Replay:
         that of an agent inside a tool.
         """
         return speaking.speech(self.attempt, request, items, self._here(place), agent, shown=shown)
+
+    @operation
+    def relays(self, call_id: str) -> Flow[None]:
+        """The call's result is what a model of this run has said, and is withheld as that is."""
+        return citing.relay(self.attempt, call_id)
 
     # Tools
 

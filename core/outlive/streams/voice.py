@@ -51,6 +51,8 @@ class Speech(Generic[T]):
         self.path, self.draft, self.is_shown = path, draft, shown
         self.is_kept = False
         self.seen = 0
+        self.follows_revoked = False
+        """This run has read something that is now revoked, so what its code passes on is suspect."""
         self.asked: str | None = None
 
     def add(self, text: str) -> None:
@@ -136,6 +138,7 @@ class Voice:
             entries = yield from store.read(lambda tx: log.read(tx, store, run.turn), single=True)
             withholding = Withholding(entries, path, run.id)
             speech.request, speech.seen = withholding.applied_to(request, items), withholding.seen
+            speech.follows_revoked = run.id in log.revoked_runs(entries)
         return speech
 
     def saying(self, said: Said, value: bytes) -> tuple[bytes | None, Callable[[Tx], None]]:
