@@ -148,14 +148,22 @@ class Library:
         yield from self._embed([bytes.fromhex(s.id) for c, s in pairs if s and c.draft])
         return stamps
 
-    def take_in(self, shelf: Shelf, conversation: conversations.Conversation) -> Flow[None]:
-        """Store a conversation's turns. It may be taken in again as it grows."""
+    def take_in(
+        self, shelf: Shelf, conversation: conversations.Conversation, *, runs_of: str | None = None
+    ) -> Flow[None]:
+        """Store a conversation's turns. It may be taken in again as it grows.
+
+        `runs_of` is the thread of its runs. Outside a run, new turns count as memories of the last
+        of those that drew on a citation, so that a revocation reaches them.
+        """
         source = _source(conversation.thread and printable(conversation.thread))
-        run = self._run()
+        current = self._run()
 
         def write(tx: Tx) -> None:
+            run = current or withholding.last_citing(tx, shelf.tenant, runs_of)
+            by = source._replace(run_id=run.id) if run else source
             with withholding.heeding(tx, self.store, run), Writer(tx, shelf) as writer:
-                conversations.take_in(writer, self.store, conversation, source)
+                conversations.take_in(writer, self.store, conversation, by)
 
         yield from self.store.write(write)
         yield from self._embed(conversation.keys(shelf))

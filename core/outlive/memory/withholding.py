@@ -7,12 +7,14 @@ from collections.abc import Iterable, Iterator
 from sqlalchemy import bindparam, select
 
 from outlive.citations import log
+from outlive.citations.tables import citations
 from outlive.citations.withholding import REPLY
 from outlive.db import Query, Row, Store, Tx
 from outlive.memory import reading
 from outlive.memory.drafts import Draft
 from outlive.memory.tables import memories, shelves
 from outlive.memory.writing import Source, Writer
+from outlive.runs.tables import turn_key
 
 _OF_RUN = Query(
     select(memories.c.key, shelves.c.tenant, shelves.c.space, shelves.c.user_id)
@@ -42,6 +44,15 @@ def _notice(tx: Tx, store: Store, row: Row) -> Draft:
     ttl = row.expires_at and row.expires_at - tx.now
     name = content.get("ref", content.get("name"))
     return Draft(REPLY, name, row.category, ttl=ttl, keywords="", passages=[])
+
+
+def last_citing(tx: Tx, tenant: str, thread: str | None) -> Row | None:
+    """For `heeding`: the run of the last entry in the thread's log, though it has been pruned."""
+    if thread is None:
+        return None
+    log_ = citations.c
+    query = select(log_.run_id.label("id"), log_.tenant, log_.turn).order_by(log_.seq.desc())
+    return tx.first(query.where(log_.turn == turn_key(tenant, thread)).limit(1))
 
 
 @contextlib.contextmanager
