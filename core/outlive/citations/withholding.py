@@ -11,11 +11,12 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from outlive.base.flow import Flow
-from outlive.citations.log import QUOTABLE, Entry, Mark, Path, read_if_revoked
+from outlive.citations.log import QUOTABLE, Entry, Mark, Path, read_if_revoked, state
 from outlive.db import Store
 from outlive.errors import UsageError
 from outlive.history.messages import Items, Message
-from outlive.runs.tables import turn_key
+from outlive.history.threads import alias_of
+from outlive.runs.tables import turn_key, turns
 
 T = TypeVar("T")
 
@@ -156,3 +157,17 @@ def withheld(store: Store, thread: str, history: Sequence[T], items: Items[T]) -
     turn = turn_key(store.tenant, thread)
     entries = yield from store.read(lambda tx: read_if_revoked(tx, store, turn))
     return Withholding(entries).applied_to(history, items) if entries else list(history)
+
+
+def has_revoked(store: Store, thread: str) -> Flow[bool]:
+    turn = turn_key(store.tenant, thread)
+    return store.read(lambda tx: state(tx, turn)[1], single=True)
+
+
+def thread_of_runs(store: Store, app: str, user: str, session: str) -> Flow[str]:
+    """Where a session's citations are."""
+    alias = alias_of(app, user, session)
+    turn = yield from store.read(
+        lambda tx: tx.get(turns, key=turn_key(store.tenant, alias)), single=True
+    )
+    return session if turn is None else alias

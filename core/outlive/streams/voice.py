@@ -52,7 +52,7 @@ class Speech(Generic[T]):
         self.is_kept = False
         self.seen = 0
         self.follows_revoked = False
-        """This run has read something that is now revoked, so what its code passes on is suspect."""
+        """This run has read something that is now revoked, which its code may pass on."""
         self.asked: str | None = None
 
     def add(self, text: str) -> None:
