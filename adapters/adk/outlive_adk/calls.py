@@ -10,11 +10,13 @@ from pydantic_core import to_jsonable_python
 
 from outlive import StepKind, Wait, WaitKind, WaitStatus
 from outlive.adapter import Place, Results, at, values
-from outlive_adk import pauses
+from outlive_adk import pauses, private
 from outlive_adk.changes import ActionsWatch, restored, split, storable
 from outlive_adk.guarding import ToolGuard
+from outlive_adk.items import result_text
 from outlive_adk.places import Call, Lanes, current_call
 from outlive_adk.replies import Reply
+from outlive_adk.screening import screens_results
 
 
 class _Results(Results[Any]):
@@ -41,6 +43,10 @@ class _Results(Results[Any]):
 
     def stands(self, value: Any) -> bool:
         return not self._watch.paused()
+
+    def text(self, result: Any) -> str | None:
+        is_screened = screens_results(private.invocation_of(self._call.context))
+        return None if is_screened else result_text(result)
 
     def refusal(self, text: str) -> Any:
         return {"error": text}

@@ -22,8 +22,8 @@ from outlive_adk.invocation import Invocation, Wired
 from outlive_adk.layout import Layout
 from outlive_adk.needs import SEAMS
 from outlive_adk.nodes import with_checkpoints
-from outlive_adk.replayed_services import with_recorded_summaries
 from outlive_adk.run_history import RunSessionService
+from outlive_adk.summaries import with_own_summaries
 from outlive_adk.wiring import Interceptor
 
 _declared: "weakref.WeakSet[DurableAgent]" = weakref.WeakSet()
@@ -80,7 +80,7 @@ class DurableAgent(Durable):
             wiring["resumability_config"] = with_checkpoints(app.resumability_config)
         if app.events_compaction_config is not None:
             config = app.events_compaction_config
-            wiring["events_compaction_config"] = with_recorded_summaries(config, self.agent)
+            wiring["events_compaction_config"] = with_own_summaries(config, self.agent)
         if app is not agent:
             wiring["name"] = self.name
         self.app = app.model_copy(update=wiring)

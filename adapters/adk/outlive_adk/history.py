@@ -1,6 +1,8 @@
 """ADK's session service on a ledger."""
 
 import asyncio
+import functools
+import re
 import weakref
 from collections.abc import Coroutine
 from typing import Any, Self, TypeVar
@@ -15,15 +17,19 @@ from google.adk.sessions import BaseSessionService, Session, State
 from google.adk.sessions.base_session_service import GetSessionConfig, ListSessionsResponse
 
 from outlive import OutliveError, Page
-from outlive.adapter import PAGE_SIZE, LedgerLike, as_ledger, store_of
+from outlive.adapter import PAGE_SIZE, LedgerLike, as_ledger, delete_session, flow, store_of
 from outlive.history import sessions
 from outlive.history.sessions import Entry, Sessions, StoredSession
 from outlive.history.threads import ThreadRef
-from outlive_adk import encoding, private
+from outlive_adk import encoding, private, rewinding
+from outlive_adk.messages import message_id_of
 
 T = TypeVar("T")
 
 FRAMEWORK = "adk"
+
+ANONYMOUS = "user"
+"""ADK needs a user id. This is the one that its command line gives."""
 
 
 class SessionExists(AlreadyExistsError, OutliveError):
@@ -112,8 +118,13 @@ class OutliveSessionService(BaseSessionService):
         return Page((to_session(app_name, one) for one in page), page.cursor)
 
     async def delete_session(self, *, app_name: str, user_id: str, session_id: str) -> None:
+        """With its runs, as `ledger.threads.delete` does. Its artifacts stay, as in ADK."""
         for ref in self._spellings(app_name, user_id, session_id):
-            if await self._sessions.delete.aio(ref):
+            stored = await self._sessions.load.aio(ref)
+            pick = functools.partial(_own_runs, ref, stored.items if stored else [])
+            delete = functools.partial(delete_session, session=ref, pick=pick)
+            await flow.arun(self._sessions.store.write(delete))
+            if stored:
                 return
 
     async def get_user_state(self, *, app_name: str, user_id: str) -> dict[str, Any]:
@@ -127,6 +138,10 @@ class OutliveSessionService(BaseSessionService):
     async def append_events(self, session: Session, events: list[Event]) -> list[Event]:
         events = list(events)
         if whole := [event for event in events if not event.partial]:
+            for rewind in (event for event in whole if event.actions.rewind_before_invocation_id):
+                ref = self._sessions.ref(session.app_name, session.user_id, session.id)
+                initial = encoding.from_scoped(await self._sessions.initial.aio(ref))
+                rewinding.keep_initial(rewind, session.events, initial)
             entries = [to_entry(event) for event in whole]
             handle = id(asyncio.get_running_loop()), id(session)
             async with _turns.setdefault(handle, asyncio.Lock()):
@@ -180,6 +195,15 @@ class OutliveSessionService(BaseSessionService):
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()
+
+
+def _own_runs(session: ThreadRef, items: list[bytes], runs: list[Any]) -> list[Any]:
+    """A run does not name its app. That is its agent's name, unless the agent is an `App`."""
+    theirs = [run for run in runs if (run.user_id or ANONYMOUS) == session.user]
+    # Not decoded: a session that cannot be read must still be deleted.
+    ids = {id for item in items for id in re.findall(rb'"id":"(run-[0-9a-f]{32})"', item)}
+    agents = {run.agent for run in theirs if message_id_of(run.tenant, run.id).encode() in ids}
+    return [run for run in theirs if run.agent in agents or run.agent == session.app]
 
 
 def to_entry(event: Event) -> Entry:

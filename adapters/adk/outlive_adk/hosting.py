@@ -21,9 +21,9 @@ from outlive.adapter import (
     adopt,
     background,
     current_attempt,
-    digest,
     store_of,
 )
+from outlive.history.threads import alias_of
 from outlive_adk import private, typed
 from outlive_adk.durable import DurableAgent, declared_workflow
 from outlive_adk.guarding import ToolGuard
@@ -37,6 +37,7 @@ from outlive_adk.recording import Recorder
 from outlive_adk.replayed_services import with_recorded_saves
 from outlive_adk.results import finished
 from outlive_adk.run_history import Undo
+from outlive_adk.summaries import History, with_own_summaries
 
 log = logging.getLogger("outlive")
 
@@ -144,7 +145,7 @@ class Hosts:
             host,
             message,
             thread=session.id,
-            otherwise=digest(session.app_name, session.user_id, session.id).hex(),
+            otherwise=alias_of(session.app_name, session.user_id, session.id),
             user=session.user_id,
             run_id=run_id,
             data={HOST: [session.app_name, session.id]},
@@ -161,9 +162,13 @@ class Hosts:
             task.add_done_callback(abandon := functools.partial(self._abandon, hosted))
             hosted.bound.callback(task.remove_done_callback, abandon)
         hosted.bound.enter_context(attempt.bind())
-        recorder = Recorder(hosted.notes, self._guard, None, own_pauses=False)
+        recorder = Recorder(hosted.notes, self._guard, session, None, own_pauses=False)
         if invocation.artifact_service is not None:
             invocation.artifact_service = with_recorded_saves(invocation.artifact_service)
+        if (config := invocation.events_compaction_config) is not None:
+            history = History(attempt.store, attempt.thread, session)
+            root = getattr(invocation.agent, "root_agent", None)
+            invocation.events_compaction_config = with_own_summaries(config, root, history)
         hosted.bound.enter_context(recorder.bind(invocation.run_config))
         if invocation.agent is None:
             invocation.resumability_config = with_checkpoints(invocation.resumability_config)

@@ -15,7 +15,7 @@ from outlive.adapter import Attempt, Finished
 from outlive_adk import pauses, results
 from outlive_adk.artifacts import OutliveArtifactService
 from outlive_adk.guarding import ToolGuard
-from outlive_adk.history import OutliveSessionService, SessionExists
+from outlive_adk.history import ANONYMOUS, OutliveSessionService, SessionExists
 from outlive_adk.layout import Layout
 from outlive_adk.leftovers import close_leftovers, note_failure
 from outlive_adk.memory import OutliveMemoryService
@@ -25,9 +25,6 @@ from outlive_adk.places import outer_call
 from outlive_adk.recording import Recorder
 from outlive_adk.replayed_services import with_recorded_saves
 from outlive_adk.run_history import RunSessionService
-
-ANONYMOUS = "user"
-"""ADK needs a user id. This is the one that its command line gives."""
 
 HOST = "outlive_adk.host"
 """In the data of a run that a host began: the names of its app and session."""
@@ -72,7 +69,7 @@ class Invocation:
     async def _invoke(self, history: RunSessionService) -> Recorder:
         attempt, session, runner = self._attempt, history.live, self._runner(history)
         own_pauses = self._host is None
-        recorder = Recorder(self._notes, self._wired.guard, history, own_pauses=own_pauses)
+        recorder = Recorder(self._notes, self._wired.guard, session, history, own_pauses=own_pauses)
         await recorder.lanes.open()
         message: types.Content | None = to_message(attempt.input)
         state_delta = self._options.get("state_delta")

@@ -30,6 +30,9 @@ from outlive.adapter.memory import (
     Turn,
     check_limit,
 )
+from outlive.citations.withholding import has_revoked, thread_of_runs
+from outlive_adk.history import OutliveSessionService
+from outlive_adk.withholding import shown_of
 
 
 class OutliveMemoryService(BaseMemoryService):
@@ -70,7 +73,12 @@ class OutliveMemoryService(BaseMemoryService):
         custom_metadata: Mapping[str, object] | None = None,
     ) -> None:
         """`custom_metadata` is kept with each memory. Its `"ttl"` is a timedelta or seconds."""
-        session_id = session_id or None
+        session_id, thread, events = session_id or None, None, list(events)
+        if session_id is not None:
+            store = store_of(self.ledger)
+            thread = await flow.arun(thread_of_runs(store, app_name, user_id, session_id))
+            given = Session(id=session_id, app_name=app_name, user_id=user_id, events=events)
+            events = await self._shown(given, thread)
 
         def name(event: Event) -> str:
             return digest("adk", app_name, session_id, event.id).hex()[:24]
@@ -90,7 +98,24 @@ class OutliveMemoryService(BaseMemoryService):
             retracted=list({*map(name, events)} - {*map(name, active)}),
             rewound_to=[invocation for invocation in rewinds if invocation],
         )
-        await flow.arun(self._library.take_in(self._shelf(app_name, user_id), conversation))
+        await flow.arun(
+            self._library.take_in(self._shelf(app_name, user_id), conversation, runs_of=thread)
+        )
+
+    async def _shown(self, given: Session, thread: str) -> list[Event]:
+        """A part of a session is judged within the whole, which says what went before it."""
+        store = store_of(self.ledger)
+        if not await flow.arun(has_revoked(store, thread)):
+            return given.events
+        whole = await OutliveSessionService(self.ledger).get_session(
+            app_name=given.app_name, user_id=given.user_id, session_id=given.id
+        )
+        stored = whole.events if whole else []
+        ids = {event.id for event in stored}
+        events = [*stored, *(event for event in given.events if event.id not in ids)]
+        shown = await shown_of(store, thread, given.model_copy(update={"events": events}))
+        changed = {old.id: new for old, new in zip(events, shown, strict=True) if old is not new}
+        return [changed.get(event.id, event) for event in given.events]
 
     async def add_memory(
         self,

@@ -33,6 +33,11 @@ _need(
     "workflow._dynamic_node_scheduler:DynamicNodeScheduler._execute_step",
     "self, ctx, node, node_input, *, run_id, node_name",
 )
+ContentsProcessor = _need("flows.llm_flows.context._contents:_ContentLlmRequestProcessor")
+_need(
+    "flows.llm_flows.context._contents:_ContentLlmRequestProcessor.run_async",
+    "self, invocation_context, llm_request",
+)
 callback_pipeline = _need("utils._callback_pipeline")
 _need("utils._callback_pipeline:_invoke_callback", "_callback")
 _need("plugins:PluginManager._run_callbacks", "self, callback_name", uses="plugins")

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from google.adk.agents import RunConfig
 from google.adk.events import Event
+from google.adk.sessions import Session
 
 from outlive.adapter import current_attempt
 from outlive_adk.callbacks import Callbacks
@@ -16,6 +17,7 @@ from outlive_adk.notes import Notes, bound_notes
 from outlive_adk.places import Lanes
 from outlive_adk.replies import Replies
 from outlive_adk.run_history import RunSessionService
+from outlive_adk.speaking import Speaker
 
 _recorder: contextvars.ContextVar["Recorder | None"] = contextvars.ContextVar(
     "outlive_adk_recorder", default=None
@@ -31,20 +33,29 @@ class Recorder:
     """Answers from the record what is in it, and records the rest.
 
     Args:
+        session: The run's own.
         history: None in a host, whose runner has its own session service.
         own_pauses: For `Calls`.
     """
 
     def __init__(
-        self, notes: Notes, guard: ToolGuard, history: RunSessionService | None, *, own_pauses: bool
+        self,
+        notes: Notes,
+        guard: ToolGuard,
+        session: Session,
+        history: RunSessionService | None,
+        *,
+        own_pauses: bool,
     ) -> None:
         self.attempt = notes.replay.attempt
         self.lanes = lanes = Lanes(notes, in_host=history is None)
-        self.replies = Replies(lanes, history.expects_calls if history else lambda *_: False)
-        self.calls = Calls(lanes, guard, own_pauses=own_pauses)
-        self.callbacks = Callbacks(
-            lanes, self.replies, history.has_stored if history else lambda _: False
+        self.replies = Replies(
+            lanes, session, history.expects_calls if history else lambda *_: False
         )
+        self.calls = Calls(lanes, guard, own_pauses=own_pauses)
+        is_stored = history.has_stored if history else lambda _: False
+        self.callbacks = Callbacks(lanes, self.replies, is_stored)
+        self.speaker = Speaker(lanes, self.replies, is_stored)
         self.nodes = Nodes(
             lanes,
             history.catch_up if history else lambda _: None,

@@ -1,20 +1,12 @@
-"""Two of ADK's services that a replay would otherwise use again: saving, and summarising."""
+"""Saving an artifact, which a replay would otherwise do again."""
 
 import copy
 from typing import Any, TypeVar
 
-from google.adk.agents import LlmAgent
-from google.adk.apps.app import EventsCompactionConfig
-from google.adk.apps.base_events_summarizer import BaseEventsSummarizer
-from google.adk.apps.llm_event_summarizer import LlmEventSummarizer
 from google.adk.artifacts import BaseArtifactService
 from google.adk.artifacts.base_artifact_service import ensure_part
-from google.adk.events import Event
-from google.adk.workflow import BaseNode
 
-from outlive import StepKind
 from outlive.adapter import digest, inside_effect
-from outlive_adk import encoding, private
 from outlive_adk.notes import Notes, current_notes
 
 S = TypeVar("S", bound=BaseArtifactService)
@@ -62,30 +54,3 @@ async def _save_once(
 
 def _digest(artifact: Any) -> bytes:
     return digest(ensure_part(artifact).model_dump_json(exclude_none=True))
-
-
-class _RecordedSummaries(BaseEventsSummarizer):
-    def __init__(self, inner: BaseEventsSummarizer | LlmAgent) -> None:
-        self._inner = inner
-
-    async def maybe_summarize_events(self, *, events: list[Event]) -> Event | None:
-        if isinstance(self._inner, LlmAgent):  # as late as ADK would look for its model
-            self._inner = LlmEventSummarizer(llm=self._inner.canonical_model)
-        if (notes := current_notes()) is None:
-            return await self._inner.maybe_summarize_events(events=events)
-        key = digest("summary", len(events), *(repr(e.timestamp) for e in events[-1:])).hex()
-        if (found := notes.get(key)) is not None:
-            return encoding.load(found, Event)
-        if (event := await self._inner.maybe_summarize_events(events=events)) is not None:
-            entry = notes.entry(key, private.model_of(self._inner) or "summary", StepKind.MODEL)
-            await entry.keep.aio(encoding.dump(event, Event, "The summary"))  # it has been counted
-        return event
-
-
-def with_recorded_summaries(config: EventsCompactionConfig, root: BaseNode) -> Any:
-    inner = config.summarizer or root
-    if isinstance(inner, _RecordedSummaries) or not isinstance(
-        inner, BaseEventsSummarizer | LlmAgent
-    ):
-        return config
-    return config.model_copy(update={"summarizer": _RecordedSummaries(inner)})

@@ -7,19 +7,24 @@ from collections.abc import AsyncGenerator, Callable, Hashable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from google.adk.agents import Context, RunConfig
+from google.adk.agents import Context, InvocationContext, RunConfig
 from google.adk.agents.invocation_context import LlmCallsLimitExceededError
 from google.adk.events import Event, EventActions
 from google.adk.models.base_llm import BaseLlm
 from google.adk.models.llm_request import LlmRequest
 from google.adk.models.llm_response import LlmResponse
+from google.adk.sessions import Session
 from google.genai import types
 
 from outlive import StepKind
-from outlive.adapter import Entry, Items, ModelUsage, Place, current_place, digest
-from outlive_adk import encoding, private
+from outlive.adapter import Entry, Items, ModelUsage, Place, Said, Speech, current_place, digest
+from outlive_adk import encoding, private, quoting
+from outlive_adk.items import read_content, text_of
 from outlive_adk.places import Call, Lanes, current_call, outer_call
 from outlive_adk.retries import Exchange
+from outlive_adk.screening import screens_replies
+from outlive_adk.streaming import streamed
+from outlive_adk.withholding import is_same, look
 
 _OWN_RUNNER = "own runner"
 """Marks the replies in an `AgentTool`, which ADK gives a runner, and so a limit, of its own."""
@@ -43,11 +48,20 @@ class Reply:
     around: Place
     """Where its callbacks are."""
     has_own_runner: bool
+    invocation: InvocationContext
+    agent: str
+    speech: Speech[Event] | None = None
+    is_said: bool = False
+    """Its record tells readers of it, so its events need not."""
     model: str = ""
     raised: bool = False
     events: list[Event] = field(default_factory=list)
     calls: dict[Context, Call] = field(default_factory=dict)
     _taken: set[tuple[str, int]] = field(default_factory=set)
+
+    def said(self, responses: list[LlmResponse]) -> Said | None:
+        messages = [one for r in responses for one in read_content(r.content, self.agent)]
+        return self.speech.said(messages) if self.speech else None
 
     def call(self, name: str, args: dict[str, Any], context: Context) -> Call:
         if context not in self.calls:
@@ -58,6 +72,7 @@ class Reply:
                 id = outer.id
             around = Place(f"around {key}", outer=self.place, anchored=True)
             self.calls[context] = Call(key, name, id, context=context, outer=outer, around=around)
+            self.calls[context].own_id = context.function_call_id
         return self.calls[context]
 
     def _key_of_call(self, name: str, call_id: str, args: dict[str, Any]) -> str:
@@ -89,7 +104,10 @@ class _Contents(Items[types.Content]):
 class Replies:
     """`expects_calls` says whether the transcript has further tool calls at a path and branch."""
 
-    def __init__(self, lanes: Lanes, expects_calls: Callable[[str, str | None], bool]) -> None:
+    def __init__(
+        self, lanes: Lanes, session: Session, expects_calls: Callable[[str, str | None], bool]
+    ) -> None:
+        self.session = session
         self.lanes, self.replay, self.attempt = lanes, lanes.replay, lanes.attempt
         self._expects_calls = expects_calls
         self._latest: dict[Hashable, Reply] = {}
@@ -135,9 +153,37 @@ class Replies:
             around = place.within(f"around {key}")
             top = outer_call.get()
             own = top is not None and top.session is not context.session
-            reply = Reply(key, path or "", context.branch, context.actions, place, around, own)
+            if reply is not None and reply.speech is not None:
+                reply.speech.end()
+            by = private.invocation_of(context), context.agent_name
+            reply = Reply(key, path or "", context.branch, context.actions, place, around, own, *by)
             self._latest[lane] = reply
         return reply
+
+    def is_heard(self, invocation: InvocationContext) -> bool:
+        """Readers hear no agent that is inside a tool, or under a runner that code has started."""
+        return current_call.get() is None and is_same(invocation.session, self.session)
+
+    def reply_in(self, event: Event) -> Reply | None:
+        return next((one for one in self._latest.values() if one.actions is event.actions), None)
+
+    async def withholding(
+        self, invocation: InvocationContext, request: LlmRequest
+    ) -> InvocationContext:
+        """The invocation from whose session ADK is to make the request's contents."""
+        context, session = Context(invocation), invocation.session
+        key = self.lanes.next_key(*(lane := self._replies_of(context)))
+        self.lanes.take_back(*lane)
+        if self._is_recorded(key):
+            return invocation
+        place = self.place_of_agent(context)
+        async with self.lanes.halting(place), self.replay.busy(Place(f"contents of {key}")):
+            sight = await look(self.replay, session, self.session, place, "", shown=False)
+        if not sight.changed:
+            return invocation
+        request.previous_interaction_id = None  # so that ADK sends all of the history
+        shown = session.model_copy(update={"events": sight.events})
+        return invocation.model_copy(update={"session": shown})
 
     def next_reply(self, context: Context, request: LlmRequest) -> Reply:
         self._exchanges[self._replies_of(context)].restore(request.contents)
@@ -156,6 +202,8 @@ class Replies:
         """
         if (reply := self._latest.pop(lane := self._replies_of(context), None)) is None:
             return
+        if reply.speech is not None:
+            reply.speech.end()
         await self.lanes.alerts.raised_in(reply.place)
         under = self.attempt.trail.under
         failed = (call for call in reply.calls.values() if not call.returned)
@@ -163,7 +211,10 @@ class Replies:
             self.lanes.take_back(*lane)
 
     def is_recorded(self, reply: Reply) -> bool:
-        found = self.attempt.recorded(reply.key)
+        return self._is_recorded(reply.key)
+
+    def _is_recorded(self, key: str) -> bool:
+        found = self.attempt.recorded(key)
         return found is not None and found.kind is not StepKind.ERROR
 
     def count(self, reply: Reply, config: RunConfig | None) -> None:
@@ -184,26 +235,47 @@ class Replies:
         if reply.has_own_runner:
             entry.spot = replace(entry.spot, hint=_OWN_RUNNER)
         reply.model, reply.raised, whole = model.model, True, []
+        is_screened = self.is_heard(reply.invocation) and screens_replies(reply.invocation)
         async with self.lanes.halting(reply.around), self.replay.busy(reply.around):
             if (texts := await self._recorded(reply, entry)) is not None:
                 whole = [encoding.load(_as_bytes(text), LlmResponse) for text in texts]
             else:
-                request.contents = await self.replay.briefed.aio(request.contents, _Contents())
-                responses = model.generate_content_async(request, stream=stream)
+                reply.speech = speech = await self._prepare(reply, request)
+                reply.is_said = not is_screened
+                is_beneath = speech.is_live and not (stream or is_screened)
+                if is_beneath:
+                    responses = streamed(model, request)
+                else:
+                    responses = model.generate_content_async(request, stream=stream)
                 try:
                     async with contextlib.aclosing(responses):
                         async for response in self.replay.pulled(responses):
-                            if response.partial:
-                                yield response
-                            else:
+                            if not response.partial:
                                 whole.append(response)
-                except Exception as error:
-                    await entry.keep_error.aio(error)
+                                continue
+                            if not is_screened:
+                                speech.add(text_of(response.content))
+                            if not is_beneath:
+                                yield response
+                except BaseException as error:
+                    speech.end()
+                    reply.speech, reply.is_said = None, False
+                    if isinstance(error, Exception):
+                        await entry.keep_error.aio(error)
                     raise
-                await self._keep(entry, model, whole)
-        reply.raised = False
+                await self._keep(entry, model, whole, None if is_screened else reply)
+        reply.raised, reply.is_said = False, not is_screened
         for response in whole:
             yield response
+
+    async def _prepare(self, reply: Reply, request: LlmRequest) -> Speech[Event]:
+        """It looks again, since the request's callbacks may have revoked something."""
+        session, place = reply.invocation.session, reply.place
+        shown = self.is_heard(reply.invocation)
+        sight = await look(self.replay, session, self.session, place, reply.agent, shown=shown)
+        quoting.take_out(request, sight)
+        request.contents = await self.replay.briefed.aio(request.contents, _Contents())
+        return sight.speech
 
     async def _recorded(self, reply: Reply, entry: Entry) -> list[str] | None:
         is_behind = current_place.get() is None and not self.attempt.has_record(reply.key)
@@ -217,20 +289,25 @@ class Replies:
             return list(error.args)
         return None if found is None else list(found.value)
 
-    async def _keep(self, entry: Entry, model: BaseLlm, whole: list[LlmResponse]) -> None:
+    async def _keep(
+        self, entry: Entry, model: BaseLlm, whole: list[LlmResponse], spoken: Reply | None
+    ) -> None:
+        """Without `spoken`, readers are told of its event."""
         for response in whole:
             name_calls(response)
         texts, usage = list(map(_as_text, whole)), usage_of(model.model, whole)
         if not whole or not all(map(is_error, whole)):
-            await entry.keep.aio(texts, usage=usage)
+            await entry.keep.aio(texts, usage=usage, said=spoken.said(whole) if spoken else None)
             return
+        if spoken is not None and spoken.speech is not None:
+            spoken.speech.end()
         # Like an exception, it is asked about again unless the run has gone on from it.
         paid = self.lanes.notes.entry(f"{entry.key} error", model.model, StepKind.MODEL)
         await paid.keep.aio(texts, usage=usage)
         await entry.keep_error.aio(ErrorReply(*texts))
 
     async def saw(self, event: Event) -> None:
-        reply = next((r for r in self._latest.values() if r.actions is event.actions), None)
+        reply = self.reply_in(event)
         if reply is None or event.partial:
             return
         if is_error(event):

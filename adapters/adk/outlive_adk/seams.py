@@ -1,29 +1,28 @@
-"""Where ADK has no public seam: around a node, a node's child, and each single callback.
+"""Where ADK has no public seam: around a node, its child, each callback, and a request's contents.
 
-No plugin is told of a node, and none can stand in for a callback that returns None. So five of
-ADK's private functions are wrapped, once in a process. Outside a run they only call ADK's own.
+No plugin is told of a node, none can stand in for a callback that returns None, and none can choose
+the events that a request is made from. So six of ADK's private functions are wrapped, once in a
+process. Outside a run they only call ADK's own.
 `needs.py` checks that each is there, and `probe.py` that ADK still calls it.
 """
 
+import contextlib
 import copy
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import AsyncGenerator, Callable
 from types import SimpleNamespace
 from typing import Any
 
-from google.adk.agents import Context
+from google.adk.agents import Context, InvocationContext
+from google.adk.models.llm_request import LlmRequest
 from google.adk.plugins import BasePlugin, PluginManager
 
 from outlive_adk import needs
 from outlive_adk.metering import meter_models
 from outlive_adk.places import RunHalted
 from outlive_adk.recording import current_recorder
-
-
-class OwnPlugin(BasePlugin):
-    """Its callbacks are the adapter's, and are never recorded."""
-
+from outlive_adk.screening import OwnPlugin, has_callback
 
 called: set[str] = set()
 """The wrapped functions that ADK has been seen to call."""
@@ -67,6 +66,19 @@ def _around_a_child(stock: Callable[..., Any]) -> Callable[..., Any]:
     return step
 
 
+def _around_the_contents(stock: Callable[..., Any]) -> Callable[..., Any]:
+    async def build(
+        processor: Any, invocation_context: InvocationContext, llm_request: LlmRequest
+    ) -> AsyncGenerator[Any, None]:
+        if (recorder := current_recorder()) is not None:
+            invocation_context = await recorder.replies.withholding(invocation_context, llm_request)
+        async with contextlib.aclosing(stock(processor, invocation_context, llm_request)) as events:
+            async for event in events:
+                yield event
+
+    return build
+
+
 def _around_an_agents_callback(stock: Callable[..., Any]) -> Callable[..., Any]:
     def invoke(callback: Callable[..., Any], /, *args: Any, **given: Any) -> Any:
         recorder = current_recorder()
@@ -94,20 +106,25 @@ def _around_a_plugins_callback(stock: Callable[..., Any]) -> Callable[..., Any]:
             manager = copy.copy(manager)
             manager.plugins = [_recorded(one, callback_name) for one in manager.plugins]
         try:
-            return await stock(manager, callback_name, **given)
+            verdict = await stock(manager, callback_name, **given)
         except RuntimeError as error:
             if isinstance(error.__cause__, RunHalted):
                 raise error.__cause__ from None
             raise
+        if callback_name == "on_event_callback" and (recorder := current_recorder()):
+            event = given["event"]
+            if verdict is not None and "content" in verdict.model_fields_set:
+                event = event.model_copy(update={"content": verdict.content})
+            await recorder.speaker.tell(given["invocation_context"], event)
+        return verdict
 
     return run
 
 
 def _recorded(plugin: BasePlugin, name: str) -> Any:
-    method = getattr(plugin, name)
-    is_absent = getattr(method, "__func__", None) is getattr(BasePlugin, name)
-    if is_absent or isinstance(plugin, OwnPlugin):
+    if not has_callback(plugin, name):
         return plugin
+    method = getattr(plugin, name)
 
     async def callback(**given: Any) -> Any:
         if (recorder := current_recorder()) is None:
@@ -121,6 +138,7 @@ def _recorded(plugin: BasePlugin, name: str) -> Any:
 WRAPPED: list[tuple[object, str, Callable[[Any], Any]]] = [
     (needs.NodeRunner, "_execute_node", _around_a_node),
     (needs.Scheduler, "_execute_step", _around_a_child),
+    (needs.ContentsProcessor, "run_async", _around_the_contents),
     (needs.callback_pipeline, "_invoke_callback", _around_an_agents_callback),
     (PluginManager, "_run_callbacks", _around_a_plugins_callback),
     (PluginManager, "_run_notification_callbacks", _around_a_plugins_callback),

@@ -27,7 +27,8 @@ from outlive_adk import private
 from outlive_adk.guarding import ToolGuard
 from outlive_adk.places import outer_call
 from outlive_adk.recording import current_recorder
-from outlive_adk.seams import OwnPlugin, open_seams
+from outlive_adk.screening import OwnPlugin
+from outlive_adk.seams import open_seams
 
 _STANDS_FOR = "outlive_stands_for"
 _REPLY = "outlive_reply"

@@ -36,12 +36,16 @@ _CONFIRMATION = "adk_request_confirmation"
 
 class _Model(BaseLlm):
     ask: Any
+    pieces: Any
 
     async def generate_content_async(
         self, llm_request: LlmRequest, stream: bool = False
     ) -> AsyncGenerator[LlmResponse, None]:
         system = Message("system", str(llm_request.config.system_instruction or ""))
         reply = await self.ask([system, *_messages(llm_request.contents)])
+        if stream and reply.text:
+            async for piece in self.pieces(reply.text):
+                yield LlmResponse(content=types.ModelContent(piece), partial=True)
         parts = [
             types.Part(function_call=types.FunctionCall(id=c.id, name=c.tool, args=c.args))
             for c in reply.calls
@@ -58,6 +62,12 @@ class _Model(BaseLlm):
         )
 
 
+def _text(response: dict[str, Any]) -> str:
+    """ADK's results are dicts, also where a tool has given a plain text."""
+    plain = response.get("result", response.get("error")) if len(response) == 1 else None
+    return plain if isinstance(plain, str) else json.dumps(response)
+
+
 def _messages(contents: Iterable[types.Content]) -> list[Message]:
     messages = []
     for content in contents:
@@ -69,7 +79,7 @@ def _messages(contents: Iterable[types.Content]) -> list[Message]:
             if call and call.name != _CONFIRMATION
         )
         messages += [
-            Message("tool", json.dumps(result.response), answers=result.id)
+            Message("tool", _text(result.response or {}), answers=result.id)
             for result in (part.function_response for part in parts)
             if result and result.name != _CONFIRMATION
         ]
@@ -92,7 +102,7 @@ def _agent(
     tools += [AgentTool(_agent(inner, (), tool_errors)) for inner in agents]
     tools += outlive_adk.plan_tools if blueprint.plan else []
     tools += outlive_adk.memory_tools if blueprint.memory else []
-    model = _Model(model="scripted", ask=blueprint.model)
+    model = _Model(model="scripted", ask=blueprint.model, pieces=blueprint.pieces)
     on_error: Any = _tell if tool_errors == "tell" else None
     return LlmAgent(name=blueprint.name, model=model, tools=tools, on_tool_error_callback=on_error)
 
