@@ -114,11 +114,12 @@ class Artifacts:
 
     def copy(self, tx: Tx, source: Folder, to: Folder, below: Mapping[str, int]) -> None:
         """For a fork. Of a name in `below`, only the versions under that number."""
-        for (packed,) in tx.tuples(_NAMES, scope=self._scope(source)):
+        scope = self._scope(source)
+        for (packed,) in tx.tuples(_NAMES, scope=scope):
             name = self.store.unpack(packed)
             file = self._file(to, name)
             tx.delete(artifacts, **file)  # a deleted session of that id may have left one
-            for row in tx.find(artifacts, **self._file(source, name)):
+            for row in tx.find(artifacts, scope=scope, file=self._file(source, name)["file"]):
                 if row.version < below.get(name, _NEWEST):
                     tx.insert(artifacts, **row._asdict() | file)
 
