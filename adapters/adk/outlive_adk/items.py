@@ -139,20 +139,23 @@ class Around(NamedTuple):
 
 def calls_around(events: Sequence[Event]) -> list[list[Around]]:
     """For each event, the outermost first. A delegated task is none: it talks to the user."""
+    if not any("@" in (event.branch or "") or "/" in event.node_info.path for event in events):
+        return [[] for _ in events]  # the usual case, and this runs for every request
     asked: dict[str, int] = {}
     unanswered: dict[str, int] = {}
     found: list[list[Around]] = []
     for position, event in enumerate(events):
         if unanswered and is_users(event) and not event.node_info.path:
             unanswered.clear()  # the thread has gone on without them
-        for result in _results(event):
+        for result in _results(event) if unanswered else ():
             unanswered.pop(result.id or "", None)
         named = [one.rpartition("@")[2] for one in (event.branch or "").split(".") if "@" in one]
         ids = {id for id in named if id in asked}
         # What a tool starts with `run_node` has no branch of its own.
         ids |= {id for id, at in unanswered.items() if _is_below(event, events[at], named)}
-        tasks = {event.isolation_scope, *(events[asked[id]].isolation_scope for id in ids)}
-        found.append(sorted(Around(asked[id], id) for id in ids - tasks))
+        if ids:
+            ids -= {event.isolation_scope, *(events[asked[id]].isolation_scope for id in ids)}
+        found.append(sorted(Around(asked[id], id) for id in ids) if ids else [])
         for call in event.get_function_calls():
             if call.id and not is_adks(call):
                 asked[call.id] = unanswered[call.id] = position

@@ -62,7 +62,7 @@ async def test_the_services_and_the_plugin(world, lite, runs):
         await artifacts.delete_artifact(**file)
         assert (await sessions.list_sessions(**user)).sessions
         assert await sessions.get_user_state(**user) == {}
+        assert len(await lite.effects.list.aio(state="completed")) == 2
         await sessions.delete_session(**user, session_id="t")
 
     assert seen == set()
-    assert len(await lite.effects.list.aio(state="completed")) == 2

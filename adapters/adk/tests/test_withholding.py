@@ -72,16 +72,23 @@ def revoke(lite, requests):
     return revoke
 
 
-async def test_calls_without_ids_lose_their_reasoning_and_stay_valid(lite, requests, revoke):
+@pytest.mark.parametrize("when", ["between runs", "in a callback"])
+async def test_calls_without_ids_lose_their_reasoning_and_stay_valid(lite, requests, revoke, when):
+    async def check(callback_context, llm_request):
+        if when == "in a callback" and llm_request.contents[-1].parts[0].text == "Again":
+            await revoke()
+
     def look(what: str) -> str:
         return "looked"
 
     thought = types.Part(text="Zanzibar, hm", thought=True, thought_signature=b"Zanzibar")
     call = types.Part.from_function_call(name="look", args={"what": "Zanzibar"})
     call.thought_signature = b"Zanzibar"
-    made = durable(agent("a", READ, [thought, call], requests=requests, tools=[read, look]), lite)
+    fields = {"tools": [read, look], "before_model_callback": check}
+    made = durable(agent("a", READ, [thought, call], requests=requests, **fields), lite)
     await made.run("Go", **TO)
-    await revoke()
+    if when == "between runs":
+        await revoke()
     await made.run("Again", **TO)
     assert_withheld(requests)
     [asked], [answer] = (content.parts for content in requests[0].contents[3:5])
