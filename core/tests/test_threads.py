@@ -198,3 +198,21 @@ def test_a_delete_reaches_what_handlers_and_undos_have_recorded(ledger):
     ]
     steps = [ledger.runs.steps(run.id) for run in ledger.runs.list()]
     assert "Zanzibar" not in repr([ledger.runs.list(), ledger.effects.list(), steps])
+
+
+def test_a_repeated_call_id_lets_nothing_through_when_a_later_call_is_gone(ledger):
+    async def pin():
+        await current_run().cite.aio("doc:42" if current_run().id == "r1" else "doc:7")
+        return f"PIN of {current_run().id}"
+
+    def model(request, add):
+        return calls("pin", "call_0") if request[-1].role == "user" else says("Done")
+
+    chat = Chat(ledger, model, pin)
+    for run_id in ("r1", "r2"):
+        chat.run_sync("Go", thread="t1", user="ann", run_id=run_id)
+    ledger.revoke("doc:42", user="ann")
+    assert [m.text for m in ledger.threads.messages("t1") if m.call_id] == [RESULT, "PIN of r2"]
+    for _ in range(4):
+        Transcript(store_of(ledger), "chat", "t1").pop()
+    assert [m.text for m in ledger.threads.messages("t1") if m.call_id] == [RESULT]

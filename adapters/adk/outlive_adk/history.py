@@ -17,7 +17,7 @@ from google.adk.sessions import BaseSessionService, Session, State
 from google.adk.sessions.base_session_service import GetSessionConfig, ListSessionsResponse
 
 from outlive import OutliveError, Page
-from outlive.adapter import PAGE_SIZE, LedgerLike, as_ledger, delete_session, flow, store_of
+from outlive.adapter import PAGE_SIZE, LedgerLike, as_ledger, delete_stored, flow, store_of
 from outlive.history import sessions
 from outlive.history.sessions import Entry, Sessions, StoredSession
 from outlive.history.threads import ThreadRef
@@ -122,7 +122,7 @@ class OutliveSessionService(BaseSessionService):
         for ref in self._spellings(app_name, user_id, session_id):
             stored = await self._sessions.load.aio(ref)
             pick = functools.partial(_own_runs, ref, stored.items if stored else [])
-            delete = functools.partial(delete_session, session=ref, pick=pick)
+            delete = functools.partial(delete_stored, thread=ref, pick=pick, keep_artifacts=True)
             await flow.arun(self._sessions.store.write(delete))
             if stored:
                 return

@@ -14,7 +14,17 @@ from google.adk.tools.tool_context import ToolContext
 from google.genai import types
 
 from outlive import UsageError
-from outlive.adapter import LedgerLike, as_ledger, check_name, digest, flow, harmless, store_of
+from outlive.adapter import (
+    LedgerLike,
+    as_ledger,
+    check_name,
+    digest,
+    flow,
+    harmless,
+    has_revoked,
+    store_of,
+    thread_of_runs,
+)
 from outlive.adapter.memory import (
     MAX_SPACE,
     RECALL_MEMORIES,
@@ -30,7 +40,6 @@ from outlive.adapter.memory import (
     Turn,
     check_limit,
 )
-from outlive.citations.withholding import has_revoked, thread_of_runs
 from outlive_adk.history import OutliveSessionService
 from outlive_adk.withholding import shown_of
 

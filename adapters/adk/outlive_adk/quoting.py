@@ -12,8 +12,7 @@ from google.adk.events import Event
 from google.adk.models.llm_request import LlmRequest
 from google.genai import types
 
-from outlive.citations.log import QUOTABLE
-from outlive.citations.withholding import REPLY, RESULT
+from outlive.adapter import QUOTABLE, WITHHELD, WITHHELD_RESULT
 from outlive_adk.items import saying, without_args
 from outlive_adk.withholding import Sight, strings_in, texts_of
 
@@ -38,7 +37,7 @@ def take_out(request: LlmRequest, sight: Sight) -> None:
     def cleaned(part: types.Part) -> types.Part:
         if _use(part) in uses:
             result = part.function_response
-            return saying(result, RESULT) if result else without_args(part)
+            return saying(result, WITHHELD_RESULT) if result else without_args(part)
         if part.text and (text := state.removed(quotes.removed(part.text))) != part.text:
             return types.Part(text=text, thought=part.thought)
         return part
@@ -47,9 +46,9 @@ def take_out(request: LlmRequest, sight: Sight) -> None:
         stock = content.parts or []
         parts = [cleaned(part) for part in stock]
         if stock and stock[0].text in files:  # as `load_artifacts` adds one
-            parts = [stock[0], types.Part(text=REPLY)]
+            parts = [stock[0], types.Part(text=WITHHELD)]
         if parts != stock:
-            parts = [part for part in parts if not part.thought] or [types.Part(text=REPLY)]
+            parts = [part for part in parts if not part.thought] or [types.Part(text=WITHHELD)]
             request.contents[position] = content.model_copy(update={"parts": parts})
 
 
@@ -63,11 +62,11 @@ class _Quotes:
     def removed(self, text: str) -> str:
         """A short one counts only as the whole text, or as all that another agent has said."""
         if text.strip() in self._short:
-            return REPLY
+            return WITHHELD
         for quote in self._long:
-            text = text.replace(quote, REPLY)
+            text = text.replace(quote, WITHHELD)
         fenced = r"(?<=>>>\n).*(?=\n<<<)"
-        return re.sub(fenced, lambda it: REPLY if it[0] in self._short else it[0], text)
+        return re.sub(fenced, lambda it: WITHHELD if it[0] in self._short else it[0], text)
 
 
 def _parts(events: Iterable[Event]) -> list[types.Part]:

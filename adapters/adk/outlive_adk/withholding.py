@@ -12,8 +12,18 @@ from google.adk.events import Event
 from google.adk.sessions import Session
 from google.genai import types
 
-from outlive.adapter import Place, Replay, Speech, Store, as_args, digest, flow, withheld
-from outlive.citations.withholding import REPLY, notice_for
+from outlive.adapter import (
+    WITHHELD,
+    Place,
+    Replay,
+    Speech,
+    Store,
+    as_args,
+    digest,
+    flow,
+    notice_for,
+    withheld,
+)
 from outlive_adk.items import ITEMS, Around, calls_around, is_users, text_of, with_content
 from outlive_adk.places import current_call
 
@@ -145,7 +155,9 @@ class _View:
         if withheld_in(event, self.stored[:position], self.shown[:position]) in (None, heeded):
             return event
         assert event.actions.compaction is not None
-        notice = {"compacted_content": types.Content(role="model", parts=[types.Part(text=REPLY)])}
+        notice = {
+            "compacted_content": types.Content(role="model", parts=[types.Part(text=WITHHELD)])
+        }
         compaction = event.actions.compaction.model_copy(update=notice)
         actions = event.actions.model_copy(update={"compaction": compaction})
         return event.model_copy(update={"actions": actions, "content": None})

@@ -5,8 +5,7 @@ from typing import Any
 
 from agent_framework import BaseChatClient, Message
 
-from outlive.adapter import Speech
-from outlive.citations.withholding import notice_for
+from outlive.adapter import Speech, notice_for
 from outlive_agent_framework import items, places
 from outlive_agent_framework.messages import is_summary
 from outlive_agent_framework.places import Recording, Scope

@@ -6,8 +6,10 @@ from outlive.base import background, flow
 from outlive.base.extras import needs_extra
 from outlive.base.flow import Flow
 from outlive.base.names import check_name, check_optional_name, digest
+from outlive.citations.log import QUOTABLE
 from outlive.citations.withholding import REPLY as WITHHELD
-from outlive.citations.withholding import withheld
+from outlive.citations.withholding import RESULT as WITHHELD_RESULT
+from outlive.citations.withholding import has_revoked, notice_for, thread_of_runs, withheld
 from outlive.db import Store, Tx
 from outlive.db.keys import Keys, require_keyring
 from outlive.db.records import PAGE_SIZE, Record
@@ -43,7 +45,7 @@ from outlive.kernel.tools import Tool, check_unpacked, declare_tools, harmless
 from outlive.kernel.trail import Spot
 from outlive.ledger import LedgerLike, as_ledger, keys_of
 from outlive.operating.importing import ImportConflict, Source, SourceError
-from outlive.retention.deleting import delete_session, delete_stored
+from outlive.retention.deleting import delete_stored
 from outlive.runs.model import Caller, Halt, StepKind
 from outlive.runs.storing import is_storable, storable
 from outlive.runs.tables import run_key
@@ -55,8 +57,10 @@ from outlive.values.objects import assemble, attributes_of, contents_of, set_att
 __all__ = [
     "PAGE_SIZE",
     "PLAN_TOOLS",
+    "QUOTABLE",
     "TOKEN_LIFETIME",
     "WITHHELD",
+    "WITHHELD_RESULT",
     "Archive",
     "Arguments",
     "Attempt",
@@ -131,13 +135,13 @@ __all__ = [
     "current_attempt",
     "current_place",
     "declare_tools",
-    "delete_session",
     "delete_stored",
     "digest",
     "edit_of",
     "flow",
     "guard",
     "harmless",
+    "has_revoked",
     "inside_effect",
     "is_storable",
     "keys_of",
@@ -146,6 +150,7 @@ __all__ = [
     "names_of",
     "needs_extra",
     "note_stored",
+    "notice_for",
     "policy_of",
     "require_keyring",
     "run_key",
@@ -153,6 +158,7 @@ __all__ = [
     "split_unstored",
     "storable",
     "store_of",
+    "thread_of_runs",
     "tool_raised",
     "unfinished_before",
     "values",

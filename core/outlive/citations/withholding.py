@@ -2,10 +2,11 @@
 
 No framework says which run a message came from, and code may trim or rewrite history on its way to
 a model. So messages are paired with the log's entries by their texts and their calls' ids, from the
-end: an id or a text that repeats then meets its own entry, and what is left over is older.
+end: an id or a text that repeats then meets its own entry, and what is left over is older. If some
+of an id's calls are missing, nobody can say which, and the others are withheld if any is revoked.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
@@ -31,6 +32,10 @@ class _Call:
     result_is_revoked: bool = False
 
 
+def _is_tainted(entry: Entry) -> bool:
+    return entry.is_reply and entry.is_revoked
+
+
 def notice_for(message: Message) -> Message:
     """A call keeps its id and its name, so the history stays valid, and tells what was done."""
     calls = tuple(call.model_copy(update={"args": {}}) for call in message.calls)
@@ -52,7 +57,7 @@ class Withholding:
     """For the thread's own messages, or those of the agent at `path` in run `run_id`."""
 
     def __init__(self, entries: Sequence[Entry], path: Path = (), run_id: str = "") -> None:
-        self._entries, self._path = entries, path
+        self._entries, self._path, self._run_id = entries, path, run_id
         self._own = [
             entry
             for entry in entries
@@ -63,7 +68,10 @@ class Withholding:
         allowed = set(_asked_by_the_user(entries))
         allowed.update(m.digest for entry in entries if not entry.is_revoked for m in entry.marks)
         quotable = (m for m in self._marks if m.length >= QUOTABLE and m.digest not in allowed)
-        self._quotable = sorted(quotable, key=lambda mark: -mark.length)
+        self._quotable: dict[str, list[Mark]] = defaultdict(list)
+        """By how they start, the longest first."""
+        for mark in sorted(quotable, key=lambda mark: -mark.length):
+            self._quotable[mark.start].append(mark)
 
     @property
     def seen(self) -> int:
@@ -110,15 +118,35 @@ class Withholding:
     def _paired(self, messages: Sequence[Message]) -> Iterator[tuple[bool | None, list[Entry]]]:
         """For each message, the newest first: whether it is revoked, if the log says so."""
         texts, calls = self._stacks()
+        counts = Counter(call.id for message in messages for call in message.calls)
+        unsure = {id: stack for id, stack in calls.items() if counts[id] < len(stack)}
+        unsure_results = {
+            id for id, some in unsure.items() if any(c.result_is_revoked for c in some)
+        }
+        unsure_calls = {
+            id for id, some in unsure.items() if any(_is_tainted(c.entry) for c in some)
+        }
+        is_last_turn = True
+
+        def is_fresh(call: _Call) -> bool:
+            """The model has to see what it has just done."""
+            return is_last_turn and call.entry.row.run_id == self._run_id
+
         for message in reversed(messages):
             if message.role == "tool" and (stack := calls.get(message.call_id or "")):
-                yield stack[-1].result_is_revoked, []
+                is_unsure = message.call_id in unsure_results and not is_fresh(stack[-1])
+                yield stack[-1].result_is_revoked or is_unsure, []
             elif message.role == "assistant":
-                found = [calls[call.id].pop().entry for call in message.calls if calls.get(call.id)]
+                own = {
+                    call.id: calls[call.id].pop() for call in message.calls if calls.get(call.id)
+                }
+                is_unsure = any(id in unsure_calls and not is_fresh(c) for id, c in own.items())
+                found = [call.entry for call in own.values()]
                 if said := texts.get(Mark.of(message.text)):
                     found.append(said.pop())
-                yield any(e.is_reply and e.is_revoked for e in found) if found else None, found
+                yield is_unsure or any(map(_is_tainted, found)) if found else None, found
             else:
+                is_last_turn &= message.role != "user"
                 yield None, []
 
     def _stacks(self) -> tuple[dict[Mark, list[Entry]], dict[str, list[_Call]]]:
@@ -140,16 +168,17 @@ class Withholding:
 
     def _without_quotes(self, message: Message) -> Message:
         """As in a summary, a handoff's digest or a prompt that code has put together."""
-        text = message.text
-        for mark in self._quotable if message.role != "assistant" else ():
-            at = text.find(mark.start)
-            while at >= 0:
-                if Mark.of(text[at : at + mark.length]) == mark:
-                    text = text[:at] + REPLY + text[at + mark.length :]
-                at = text.find(mark.start, at + 1)
-        if text == message.text:
+        text, quotable, end = message.text, self._quotable, 0
+        parts: list[str] = []
+        starts = range(len(text) if quotable and message.role != "assistant" else 0)
+        for at in [at for at in starts if text[at : at + QUOTABLE] in quotable]:
+            for mark in quotable[text[at : at + QUOTABLE]]:
+                if at >= end and Mark.of(text[at : at + mark.length]) == mark:
+                    parts += text[end:at], REPLY
+                    end = at + mark.length
+        if not parts:
             return message
-        return message.model_copy(update={"text": text, "withheld": True})
+        return message.model_copy(update={"text": "".join([*parts, text[end:]]), "withheld": True})
 
 
 def withheld(store: Store, thread: str, history: Sequence[T], items: Items[T]) -> Flow[list[T]]:

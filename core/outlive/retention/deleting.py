@@ -19,7 +19,6 @@ from outlive.runs.tables import turns as turn_rows
 
 _WHY = "its thread was deleted"
 
-
 Pick = Callable[[list[Row]], list[Row]]
 
 
@@ -48,29 +47,19 @@ def delete(
     return Removed(runs=counts["runs"], effects=counts["effects"], threads=counts["threads"])
 
 
-def delete_stored(tx: Tx, thread: ThreadRef, *, runs_of: str | None = None) -> None:
-    """For a framework's own call that deletes a thread.
+def delete_stored(
+    tx: Tx, thread: ThreadRef, *, pick: Pick = list, keep_artifacts: bool = False
+) -> None:
+    """For a framework's own call that deletes a thread. Another framework's runs stay.
 
-    `runs_of` names the thread of its durable runs, if that may have another name or another
-    owner. They go only if they are this framework's.
+    Where apps and users may share a name, `pick` is given the runs that have that name, and
+    returns the thread's own.
     """
-    name = runs_of or thread.name
-    turn = tx.get(turn_rows, key=turn_key(thread.tenant, name), lock=True)
-    is_ours = turn is not None and turn.framework == thread.framework
-    found = tx.find(threads, key=thread.key)
-    delete(tx, thread.tenant, name, found, with_runs=is_ours)
-
-
-def delete_session(tx: Tx, session: ThreadRef, pick: Pick) -> None:
-    """`delete_stored` where apps and users may share a name. Artifacts are another service's.
-
-    `pick` is given the runs of the thread with that name, and returns the session's own.
-    """
-    tenant, name = session.tenant, session.name
+    tenant, name = thread.tenant, thread.name
     turn = tx.get(turn_rows, key=turn_key(tenant, name), lock=True)
-    is_ours = turn is not None and turn.framework == session.framework
-    found = tx.find(threads, key=session.key)
-    delete(tx, tenant, name, found, with_runs=is_ours, pick=pick, keep=[artifacts])
+    is_ours = turn is not None and turn.framework == thread.framework
+    found, keep = tx.find(threads, key=thread.key), [artifacts] if keep_artifacts else []
+    delete(tx, tenant, name, found, with_runs=is_ours, pick=pick, keep=keep)
 
 
 def _delete_runs(tx: Tx, tenant: str, name: str, counts: Counter[str], pick: Pick) -> None:
