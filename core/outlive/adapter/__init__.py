@@ -45,6 +45,7 @@ from outlive.kernel.tools import Tool, check_unpacked, declare_tools, harmless
 from outlive.kernel.trail import Spot
 from outlive.ledger import LedgerLike, as_ledger, keys_of
 from outlive.operating.importing import ImportConflict, Source, SourceError
+from outlive.retention.clearing import clear_stored
 from outlive.retention.deleting import delete_stored
 from outlive.runs.model import Caller, Halt, StepKind
 from outlive.runs.storing import is_storable, storable
@@ -131,6 +132,7 @@ __all__ = [
     "check_name",
     "check_optional_name",
     "check_unpacked",
+    "clear_stored",
     "contents_of",
     "current_attempt",
     "current_place",
