@@ -4,6 +4,7 @@ Only parts that changed are stored, and they are set in place. So a record is no
 context, and whoever else holds a part of it goes on seeing the same object.
 """
 
+import asyncio
 import contextlib
 import dataclasses
 import functools
@@ -28,6 +29,8 @@ _DEEPEST = 50
 _ATOMS = frozenset(
     {type(None), bool, int, float, str, bytes, Decimal, UUID, date, datetime, time, timedelta}
 )
+_SIGNALS = asyncio.Queue, asyncio.Event, asyncio.Lock, asyncio.Semaphore, asyncio.Condition
+"""These look like plain data while no task waits on them, but are live all the same."""
 
 
 class Change(NamedTuple):
@@ -60,6 +63,8 @@ class Observer:
 
     def _see(self, value: Any, met: set[int], depth: int) -> Seen:
         if type(value) in _ATOMS or id(value) in met or id(value) in self._live or depth > _DEEPEST:
+            return Seen(value)
+        if isinstance(value, _SIGNALS):
             return Seen(value)
         if isinstance(value, dict | list | BaseModel) or dataclasses.is_dataclass(type(value)):
             if (pickled := _pickled(value)) is not None:
