@@ -7,11 +7,13 @@ from agents import SessionSettings, TResponseInputItem
 from agents.memory.session_settings import coerce_session_settings, resolve_session_limit
 
 from outlive import UsageError
-from outlive.adapter import LedgerLike, as_ledger, store_of
-from outlive.history.transcripts import Transcript
+from outlive.adapter import LedgerLike, as_ledger, clear_stored, current_attempt, flow, store_of
+from outlive_openai_agents import compaction
 from outlive_openai_agents.private import SessionHooks
 
 FRAMEWORK = "openai-agents"
+HANDOFFS = f"{FRAMEWORK}/handoffs"
+"""Beside a thread: where its next turn begins."""
 
 
 class OutliveSession(SessionHooks):
@@ -25,6 +27,8 @@ class OutliveSession(SessionHooks):
         user: Whose thread it is. The first user to write owns it, and any other is refused.
         session_settings: The SDK's settings: a default `limit` for `get_items`.
     """
+
+    _transcript: compaction.Compactable
 
     def __init__(
         self,
@@ -51,7 +55,13 @@ class OutliveSession(SessionHooks):
 
     @session_id.setter
     def session_id(self, value: str) -> None:
-        self._transcript = Transcript(store_of(self.ledger), FRAMEWORK, value, self.user)
+        self._transcript = compaction.Compactable(
+            store_of(self.ledger),
+            FRAMEWORK,
+            value,
+            self.user,
+            lambda: resolve_session_limit(None, self.session_settings),
+        )
 
     async def get_items(self, limit: int | None = None) -> list[TResponseInputItem]:
         """The newest `limit` items, oldest first. A limit of zero or less gives none."""
@@ -64,8 +74,16 @@ class OutliveSession(SessionHooks):
         await self._transcript.append.aio(self._storable(items))
 
     async def clear_session(self) -> None:
-        """Remove every item. The thread still belongs to its user."""
-        await self._transcript.clear.aio()
+        """Delete the thread as `ledger.threads.delete` does, except that it stays its user's."""
+        ref, attempt, steps = self._transcript.ref, current_attempt(), compaction.steps_under_way()
+        # A run that clears its own thread has yet to give its answer.
+        is_own = attempt is not None and (attempt.tenant, attempt.thread) == (ref.tenant, ref.name)
+        if compaction.is_replacing(steps):
+            await self._transcript.replace.aio([])
+        elif steps or is_own:
+            await self._transcript.clear.aio()
+        else:
+            await flow.arun(store_of(self.ledger).write(lambda tx: clear_stored(tx, ref)))
 
     def close(self) -> None:
         """There is nothing to release: the connections are the ledger's, and others share them."""

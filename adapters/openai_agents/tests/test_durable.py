@@ -291,7 +291,8 @@ async def test_a_rewritten_history_stops_a_replay(world, refund, book):
     session = OutliveSession("t", book)
     await session.add_items([{"role": "user", "content": "Earlier"}])
     await fail(support := durable(failing_once([refund(book)]), book))
-    await session.clear_session()
+    while await session.pop_item():
+        pass
     with pytest.raises(ReplayDiverged, match="rewritten"):
         await support.resume("r")
 
