@@ -1,14 +1,14 @@
-"""The SDK's input items as neutral messages, and with a notice in the place of one."""
+"""The SDK's input items as neutral messages."""
 
-import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from outlive.adapter import Items, Message, ToolUse, as_args, as_text
+from outlive_openai_agents import nesting, withholding
 from outlive_openai_agents.run_history import identity_of
 
 _ROLES = {"user": "user", "assistant": "assistant", "system": "system", "developer": "system"}
-_TEXTS = ("text", "refusal")
+_TEXTS = ("text", "refusal", "stdout", "stderr")
 _ARGUMENTS = {
     "function_call": "arguments",
     "custom_tool_call": "input",
@@ -21,12 +21,13 @@ _ARGUMENTS = {
 
 
 def _content(content: Any) -> dict[str, Any]:
-    if not isinstance(content, list) or not all(
-        isinstance(p, dict) and "type" in p for p in content
+    parts = [content] if isinstance(content, dict) else content
+    if not isinstance(parts, list) or not all(
+        isinstance(part, dict) and ("type" in part or "stdout" in part) for part in parts
     ):
         return {"text": "" if content is None else as_text(content)}
-    texts = [part[name] for part in content for name in _TEXTS if isinstance(part.get(name), str)]
-    others = (str(part["type"]) for part in content if part.keys().isdisjoint(_TEXTS))
+    texts = [part[name] for part in parts for name in _TEXTS if isinstance(part.get(name), str)]
+    others = (str(part["type"]) for part in parts if part.keys().isdisjoint(_TEXTS))
     return {"text": "".join(texts), "attachments": tuple(others)}
 
 
@@ -38,43 +39,42 @@ class InputItems(Items[Any]):
         return {"role": "user", "content": text}
 
     def read(self, item: Any) -> list[Message]:
-        if not isinstance(item, dict):
-            return []
-        kind, id = str(item.get("type")), item.get("call_id")
-        if kind in _ARGUMENTS and id:
-            name, args = item.get("name") or kind.removesuffix("_call"), item.get(_ARGUMENTS[kind])
-            call = ToolUse(id=id, name=name, args=as_args(args))
-            return [Message(role="assistant", calls=(call,))]
-        if kind.removesuffix("_output") in _ARGUMENTS and id:
-            return [Message(role="tool", call_id=id, **_content(item.get("output")))]
-        if (role := _ROLES.get(item.get("role", ""))) is not None:
-            return [Message(role=role, **_content(item.get("content")))]  # type: ignore[arg-type]
-        return []
+        """A handoff's nested history is read as the messages that it quotes."""
+        return [message for one in nesting.opened(item) if (message := _message_in(one))]
 
     def rewrite(self, item: Any, messages: Sequence[Message]) -> Any:
-        [message] = messages
-        if message.calls:
-            kept = {
-                name: item[name]
-                for name in ("type", "call_id", "name", "namespace")
-                if name in item
-            }
-            return kept | {"arguments": json.dumps(message.calls[0].args)}
-        if message.role == "tool":
-            return {"type": item["type"], "call_id": item["call_id"], "output": message.text}
-        return {"role": item["role"], "content": message.text}
+        return self.rewritten([item], {0: messages})[0]
 
     def rewritten(
         self, items: Sequence[Any], changes: Mapping[int, Sequence[Message]]
     ) -> list[Any]:
-        """A reply's reasoning goes with it."""
-        kept: list[Any] = []
-        for position, item in enumerate(super().rewritten(items, changes)):
-            if position in changes and changes[position][0].role == "assistant":
-                while kept and kept[-1].get("type") == "reasoning":
-                    kept.pop()
-            kept.append(item)
+        opened = [nesting.opened(item) for item in items]
+        flat: list[withholding.Part] = []
+        for position, some in enumerate(opened):
+            new = iter(changes.get(position, ()))
+            for item in some:
+                message = _message_in(item)
+                flat.append(withholding.Part(item, message and next(new, message)))
+        sent, kept = iter(withholding.applied(flat)), []
+        for item, some in zip(items, opened, strict=True):
+            now = [one for _ in some for one in next(sent)]
+            kept += [item] if now == some else now if some[0] is item else nesting.closed(now)
         return kept
+
+
+def _message_in(item: Any) -> Message | None:
+    if not isinstance(item, dict):
+        return None
+    kind, id = str(item.get("type")), item.get("call_id")
+    if kind in _ARGUMENTS and id:
+        name = item.get("name") or kind.removesuffix("_call")
+        args = item.get("actions") or item.get(_ARGUMENTS[kind])
+        return Message(role="assistant", calls=(ToolUse(id=id, name=name, args=as_args(args)),))
+    if kind.removesuffix("_output") in _ARGUMENTS and (id := id or item.get("id")):
+        return Message(role="tool", call_id=id, **_content(item.get("output")))
+    if (role := _ROLES.get(str(item.get("role")))) is not None and "content" in item:
+        return Message(role=role, **_content(item["content"]))  # type: ignore[arg-type]
+    return None
 
 
 ITEMS = InputItems()
