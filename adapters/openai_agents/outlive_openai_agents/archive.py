@@ -1,9 +1,10 @@
 """The SDK's threads, for `ledger.threads`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from outlive.adapter import Message, TranscriptArchive
+from outlive.adapter import Cut, Flow, Message, Store, ThreadRef, TranscriptArchive, Tx
+from outlive_openai_agents import continuing
 from outlive_openai_agents.items import ITEMS
 
 
@@ -14,6 +15,18 @@ class _Archive(TranscriptArchive):
     def of_input(self, input: Any) -> Sequence[Message]:
         items = [ITEMS.message(input)] if isinstance(input, str) else input or ()
         return [message for item in items for message in ITEMS.read(item)]
+
+    def fork(
+        self, store: Store, thread: ThreadRef, to: ThreadRef, cut: Cut
+    ) -> Flow[Callable[[Tx], None]]:
+        copy_items = yield from super().fork(store, thread, to, cut)
+        copy_handoffs = yield from continuing.forked(store, thread, to, cut)
+
+        def write(tx: Tx) -> None:
+            copy_items(tx)
+            copy_handoffs(tx)
+
+        return write
 
 
 ARCHIVE = _Archive()

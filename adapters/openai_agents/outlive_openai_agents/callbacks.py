@@ -1,5 +1,7 @@
 """Hooks, and the application's other callbacks, which a replay skips once they have finished."""
 
+import contextlib
+import copy
 import inspect
 import uuid
 import weakref
@@ -11,7 +13,7 @@ from agents.lifecycle import AgentHooksBase, RunHooksBase
 
 from outlive import StepKind, UnstorableValue
 from outlive.adapter import values
-from outlive_openai_agents import private
+from outlive_openai_agents import continuing, private
 from outlive_openai_agents.noting import Noting, noted
 from outlive_openai_agents.places import Scope, Shared, current_scope
 
@@ -139,12 +141,35 @@ def run_hooks(hooks: Any) -> Any:
     return _RunHooks(hooks, RunHooksBase, "run") if is_new else hooks
 
 
+def following(hooks: Any, handed: Callable[[Agent[Any]], Awaitable[None]]) -> Any:
+    """`run_hooks` that also tell of each handoff, on a replay too."""
+    if not isinstance(hooks, RunHooksBase | None):
+        return hooks
+    theirs = run_hooks(RunHooksBase() if hooks is None else hooks)
+    on_handoff, ours = theirs.on_handoff, copy.copy(theirs)
+
+    async def follow(context: Any, from_agent: Agent[Any], to_agent: Agent[Any]) -> None:
+        await on_handoff(context=context, from_agent=from_agent, to_agent=to_agent)
+        await handed(to_agent)
+
+    ours.on_handoff = follow
+    return ours
+
+
 def agent_hooks(hooks: Any) -> Any:
     is_new = hooks is not None and not isinstance(hooks, _Recorded)
     return _AgentHooks(hooks, AgentHooksBase, "agent") if is_new else hooks
 
 
 async def hand_off(
+    handoff: Handoff[Any, Any], context: RunContextWrapper[Any], arguments: str
+) -> Agent[Any]:
+    is_top = (scope := current_scope.get()) is not None and scope.outer is None
+    with continuing.current.get().watching() if is_top else contextlib.nullcontext():
+        return await _hand_off(handoff, context, arguments)
+
+
+async def _hand_off(
     handoff: Handoff[Any, Any], context: RunContextWrapper[Any], arguments: str
 ) -> Agent[Any]:
     """A handoff that finds its agent by itself runs again, since no record can hold an agent."""

@@ -1,7 +1,8 @@
 """`durable(agent, ledger)`: the SDK's runner, replayed from the top over the run's record."""
 
 from collections.abc import Collection, Iterable, Mapping
-from typing import Any, ClassVar, Unpack
+from datetime import timedelta
+from typing import Any, ClassVar, Literal, Unpack
 
 from agents import (
     Agent,
@@ -17,10 +18,13 @@ from agents import (
 
 from outlive import Durable, Run
 from outlive.adapter import Attempt, DurableSettings, Finished, LedgerLike, as_ledger, names_of
+from outlive.kernel.addressing import Addressing
 from outlive_openai_agents import messages, probe, results
+from outlive_openai_agents.continuing import Team
 from outlive_openai_agents.history import FRAMEWORK
 from outlive_openai_agents.invocation import Invocation
 from outlive_openai_agents.needs import SEAMS
+from outlive_openai_agents.streams import AgentStream
 from outlive_openai_agents.wiring import Wiring
 
 _AT_THE_PROVIDER = "history that the provider keeps cannot be replayed. Use thread=."
@@ -31,7 +35,7 @@ class DurableAgent(Durable):
 
     framework = FRAMEWORK
     _refused_options: ClassVar[Mapping[str, str]] = {
-        "starting_agent": "a replay starts with the agent that was given to durable.",
+        "starting_agent": "a replay must start with the same agent. See continue_with=.",
         "input": "the input is committed with the run.",
         "session": "history is kept in the ledger, under the run's thread.",
         "conversation_id": _AT_THE_PROVIDER,
@@ -53,6 +57,7 @@ class DurableAgent(Durable):
         *,
         name: str | None = None,
         keep: Collection[str] = (),
+        continue_with: Literal["starting_agent", "last_agent"] = "starting_agent",
         **settings: Unpack[DurableSettings],
     ) -> None:
         SEAMS.check(lambda trial: probe.program(trial, DurableAgent))
@@ -61,11 +66,28 @@ class DurableAgent(Durable):
         wiring = Wiring(self.policies)
         self.agent = wiring.agent(agent)
         """The wired copy."""
+        self._team = Team(self.agent, continue_with)
         self._agents = list({id(pair[0]): pair for pair in wiring.agents.values()}.values())
         self._keep = names_of(keep)
         self._names_checked = not (self.policies.effects or self.policies.read_only)
         if not any(_lists_tools_late(original) for original, _ in self._agents):
             self._check_names([])
+
+    def stream(
+        self,
+        input: Any = None,
+        *,
+        timeout: timedelta | float | None = None,
+        **to: Unpack[Addressing],
+    ) -> AgentStream:
+        """Like `run`, giving the SDK's own events on the way."""
+        return AgentStream.of(super().stream(input, timeout=timeout, **to))
+
+    def resume_stream(
+        self, run_id: str, *, tenant: str | None = None, timeout: timedelta | float | None = None
+    ) -> AgentStream:
+        """Like `resume`, giving the SDK's own events on the way."""
+        return AgentStream.of(super().resume_stream(run_id, tenant=tenant, timeout=timeout))
 
     def _prepare_input(self, input: Any) -> Any:
         return messages.prepare(input)
@@ -73,7 +95,7 @@ class DurableAgent(Durable):
     async def _execute(self, attempt: Attempt, options: dict[str, Any]) -> Finished:
         if not self._names_checked:
             await self._check_listed_names(options.get("context"))
-        return await Invocation(self.agent, self._keep, attempt, options).finish()
+        return await Invocation(self._team, self._keep, attempt, options).finish()
 
     async def _load_output(self, run: Run) -> Any:
         if run.output is None:
@@ -105,6 +127,7 @@ def durable(
     *,
     name: str | None = None,
     keep: Collection[str] = (),
+    continue_with: Literal["starting_agent", "last_agent"] = "starting_agent",
     **settings: Unpack[DurableSettings],
 ) -> DurableAgent:
     """An agent whose runs outlive the process. `agent` itself is not changed.
@@ -115,5 +138,9 @@ def durable(
         name: What its runs are stored under. By default the agent's name.
         keep: Fields of the context whose changes must come back exactly, even if parallel calls
             make them. Tools then run one at a time, and a value that cannot be stored is an error.
+        continue_with: With "last_agent", a thread's next turn starts with the agent that it was
+            last handed to, and its context has what the callbacks of its handoffs changed.
     """
-    return DurableAgent(agent, ledger, name=name, keep=keep, **settings)
+    return DurableAgent(
+        agent, ledger, name=name, keep=keep, continue_with=continue_with, **settings
+    )

@@ -1,21 +1,30 @@
 """A model's reply for those who read the run's events."""
 
 import contextlib
-from collections.abc import AsyncGenerator
+import inspect
+from collections.abc import AsyncGenerator, AsyncIterable
 from dataclasses import replace
 from typing import Any
 
-from agents import Model, ModelBehaviorError, ModelResponse
+from agents import FunctionTool, Model, ModelBehaviorError, ModelResponse
 from agents.items import TResponseStreamEvent
+from agents.models.fake_id import FAKE_RESPONSES_ID
+from openai import APIConnectionError
 
 from outlive.adapter import Said, Speech
-from outlive_openai_agents import encoding, private
+from outlive_openai_agents import encoding, holding, private
 from outlive_openai_agents.items import ITEMS
 from outlive_openai_agents.places import Scope
 
+_REFUSALS = 400, 403, 404, 405, 406, 415, 422, 501
+"""What a server may answer, before it does any work, to a request for a stream."""
+
 
 async def begin(scope: Scope, request: list[Any]) -> Speech[Any]:
-    return await scope.replay.speech.aio(request, ITEMS, agent=scope.agent, place=scope.place)
+    speech = await scope.replay.speech.aio(request, ITEMS, agent=scope.agent, place=scope.place)
+    if speech.is_shown:
+        await holding.current.get().before(speech)
+    return speech
 
 
 def heard(speech: Speech[Any], event: TResponseStreamEvent) -> None:
@@ -24,32 +33,93 @@ def heard(speech: Speech[Any], event: TResponseStreamEvent) -> None:
 
 
 def said(speech: Speech[Any], reply: ModelResponse) -> Said:
-    items = map(encoding.dump_item, reply.output)
-    return speech.said([message for item in items for message in ITEMS.read(item)])
+    if speech.is_shown:
+        holding.current.get().after(speech, reply)
+    return speech.said(holding.messages_of(reply))
 
 
 async def ask(speech: Speech[Any], model: Model, **request: Any) -> ModelResponse:
-    """`get_response`, by way of a stream if someone is listening and the model has one."""
-    if speech.is_live:
-        with contextlib.suppress(NotImplementedError):
-            return await _streamed(speech, model, request)
+    """`get_response`, by way of a stream if someone is listening and that comes to the same."""
+    # Only the SDK's own runner can read the provider's raw usage off a stream.
+    streams = speech.is_live and not request["model_settings"].preserve_raw_usage
+    if streams and _streams_alike(model) and (reply := await _streamed(speech, model, request)):
+        return reply
     return await model.get_response(**request)
 
 
-async def _streamed(speech: Speech[Any], model: Model, request: dict[str, Any]) -> ModelResponse:
+def _streams_alike(model: Model) -> bool:
+    """False if `get_response` alone was overridden: a stream would go round what that adds."""
+    for names in (getattr(model, "__dict__", {}), *map(vars, type(model).__mro__)):
+        if "stream_response" in names or "get_response" in names:
+            return "stream_response" in names
+    return False
+
+
+async def _streamed(
+    speech: Speech[Any], model: Model, request: dict[str, Any]
+) -> ModelResponse | None:
+    """None if the model is to be asked as usual, since a reader must not make a run fail."""
     if (settings := request["model_settings"]).include_usage is None:
         request = request | {"model_settings": replace(settings, include_usage=True)}
-    stream, items_done, reply = model.stream_response(**request), [], None
-    async with contextlib.AsyncExitStack() as stack:
-        if isinstance(stream, AsyncGenerator):
-            stack.push_async_callback(stream.aclose)
-        async for event in stream:
-            heard(speech, event)
-            stands = not getattr(private.decision_on(event), "rejected", False)
-            if event.type == "response.output_item.done":
-                items_done.append(event.item)
-            elif event.type == "response.completed" and stands:
-                reply = encoding.of_stream(event, items_done)
-    if reply is None:
+    items_done, reply, has_begun, has_failed = [], None, False, False
+    try:
+        async with contextlib.AsyncExitStack() as stack:
+            stream: Any = model.stream_response(**request)
+            if inspect.isawaitable(stream):  # as a rule a stub, which raises
+                stream = await stream
+            if not isinstance(stream, AsyncIterable):
+                return None
+            if isinstance(stream, AsyncGenerator):
+                stack.push_async_callback(stream.aclose)
+            async for event in stream:
+                has_begun = True
+                heard(speech, event)
+                if event.type == "response.output_item.done":
+                    items_done.append(event.item)
+                elif _is_whole(event):
+                    reply = _reply_of(event, items_done)
+                elif event.type in ("response.failed", "response.incomplete", "error"):
+                    has_failed = True
+    except Exception as error:
+        is_refused = getattr(error, "status_code", None) in _REFUSALS and not has_begun
+        is_cut = has_begun and _is_transports(error) and _may_repeat(request)
+        if isinstance(error, NotImplementedError) or is_refused or is_cut:
+            return None
+        raise
+    # A server that ignores `stream` seems to have said nothing, and to have used nothing.
+    if reply is not None and (reply.output or reply.usage.total_tokens):
+        return reply
+    if has_failed or (has_begun and not _may_repeat(request)):
         raise ModelBehaviorError("The model's stream ended without a whole reply.")
+    return None
+
+
+def _is_whole(event: TResponseStreamEvent) -> bool:
+    decision = private.decision_on(event)
+    is_last = event.type == "response.completed" or getattr(decision, "checkpoint_reason", None)
+    return bool(is_last) and not getattr(decision, "rejected", False)
+
+
+def _reply_of(event: Any, items_done: list[Any]) -> ModelResponse:
+    reply = encoding.of_stream(event, items_done)
+    reply.request_id = getattr(event.response, "_request_id", None)  # public, says its client
+    if reply.response_id == FAKE_RESPONSES_ID:
+        reply.response_id = None
+    if reason := getattr(private.decision_on(event), "checkpoint_reason", None):
+        reply.checkpoint_reason = reason
     return reply
+
+
+def _is_transports(error: Exception) -> bool:
+    """By name, since which package has `httpx`'s errors depends on the client's version."""
+    names = (cls.__name__ for cls in type(error).__mro__)
+    return isinstance(error, APIConnectionError) or "TransportError" in names
+
+
+def _may_repeat(request: dict[str, Any]) -> bool:
+    """The client asks again after a broken connection, but not once a stream has begun.
+
+    So that is done here, unless the application has its own rule or the provider may have acted.
+    """
+    is_local = all(isinstance(tool, FunctionTool) for tool in request["tools"])
+    return is_local and request.get("prompt") is None and request["model_settings"].retry is None
