@@ -6,15 +6,42 @@ from typing import Any
 
 from agents import FunctionTool, ModelBehaviorError
 from agents.mcp import MCPUtil
+from agents.sandbox.capabilities.tools import ExecCommandTool, WriteStdinTool
 from agents.tool_context import ToolContext
+from pydantic import ValidationError
 
 from outlive import EffectPolicy, Refused, UsageError
-from outlive.adapter import Arguments, Tool, aguard, current_attempt, mcp, values
+from outlive.adapter import Arguments, Tool, ToolPolicies, aguard, current_attempt, mcp, values
 from outlive_openai_agents import encoding, pauses, private
 from outlive_openai_agents.private import Invoke
 
+EVERY_TOOL = ToolPolicies(strict=True)
+"""For a tool that is known to act, so that it is an effect unless `read_only=` names it."""
 
-def describe(tool: FunctionTool, *, runs_agent: bool) -> Tool:
+
+def under_policy(
+    tool: FunctionTool, body: Invoke, policies: ToolPolicies, *, runs_agent: bool
+) -> Invoke:
+    """`body`, behind a guard if the tool is an effect."""
+    described = _describe(tool, runs_agent=runs_agent)
+    if not isinstance(tool, ExecCommandTool | WriteStdinTool):
+        policy = described.policy(policies)
+        return body if policy is None else _guarded(tool, body, policy)
+    if (policy := described.policy(policies, EVERY_TOOL)) is None:
+        return body
+    command = _guarded(tool, body, policy)
+
+    async def invoke(context: ToolContext[Any], arguments: str) -> Any:
+        try:
+            tool.args_model.model_validate_json(arguments)
+        except ValidationError:  # the tool runs nothing, and tells the model what is wrong
+            return await body(context, arguments)
+        return await command(context, arguments)
+
+    return invoke
+
+
+def _describe(tool: FunctionTool, *, runs_agent: bool) -> Tool:
     fn = getattr(tool, "__wrapped__", None)
     return Tool(
         (tool.qualified_name, tool.name),
@@ -25,7 +52,7 @@ def describe(tool: FunctionTool, *, runs_agent: bool) -> Tool:
     )
 
 
-def guarded(tool: FunctionTool, body: Invoke, policy: EffectPolicy) -> Invoke:
+def _guarded(tool: FunctionTool, body: Invoke, policy: EffectPolicy) -> Invoke:
     """`body` as an effect. The tool's timeout ends an attempt, whose outcome is then unknown."""
     body, source = _mcp_body(tool) or body, private.mcp_source(tool)
     mcp_schema = source and source[1].model_dump(by_alias=True)["inputSchema"]

@@ -46,6 +46,61 @@ _need(
 )
 _need("agents:handoff", uses="_agent_ref on_handoff")
 
+# Local tools
+LOCAL_CALLS = {
+    "execute_shell_calls": ("shell_tool", "calls"),
+    "execute_local_shell_calls": ("local_shell_tool", "calls"),
+    "execute_custom_tool_calls": ("custom_tool", "calls"),
+    "execute_apply_patch_calls": ("apply_patch_tool", "calls"),
+    "execute_computer_actions": ("computer_tool", "actions"),
+}
+"""For each executor, the field of a planned call that has its tool, and the argument of those."""
+for _name, (_, _listed) in LOCAL_CALLS.items():
+    _need(
+        f"agents.run_internal.tool_planning:{_name}",
+        f"*, public_agent, {_listed}, context_wrapper, hooks, config",
+    )
+_need(
+    "agents.run_internal.turn_resolution:_execute_tool_plan",
+    "*, plan, bindings, hooks, context_wrapper, run_config, parallel",
+    uses=" ".join(LOCAL_CALLS),
+)
+PLANNED = "shell_calls local_shell_calls custom_tool_calls apply_patch_calls computer_actions"
+_need("agents.run_internal.tool_planning:ToolExecutionPlan", uses=PLANNED)
+_ACTIONS, _EXECUTION = "agents.run_internal.tool_actions", "agents.run_internal.tool_execution"
+_need(f"{_ACTIONS}:ComputerAction._execute_action_and_capture", "computer, tool_call")
+_need(f"{_ACTIONS}:ComputerAction.execute", uses="_execute_action_and_capture")
+coerce_shell_call = _need(f"{_EXECUTION}:coerce_shell_call", "tool_call")
+coerce_patch_operations = _need(
+    f"{_EXECUTION}:coerce_apply_patch_operations", "tool_call, *, context_wrapper"
+)
+normalize_patch_result = _need(f"{_EXECUTION}:normalize_apply_patch_result", "result")
+normalize_patch_call = _need(f"{_EXECUTION}:normalize_apply_patch_fallback_call", "tool_call")
+is_patch_name = _need(f"{_EXECUTION}:is_apply_patch_name", "name, tool")
+TELLS_PARTIAL_PATCH = SEAMS.at_least("openai-agents", "0.28")
+"""Beside an editor's error, the model hears of the operations that came before it."""
+evaluate_approval_setting = _need("agents.util._approvals:evaluate_needs_approval_setting")
+
+# Sandboxes
+_MANAGER = "agents.sandbox.runtime_session_manager:SandboxRuntimeSessionManager"
+_SESSION = "agents.sandbox.session:BaseSandboxSession"
+SandboxManager = _need(_MANAGER, uses="_sandbox_config _sandbox_concurrency_guard active_runs lock")
+_need(
+    f"{_MANAGER}._create_resources",
+    "self, *, agent, capabilities, is_resumed_state",
+    uses="session_state",
+)
+_need(f"{_MANAGER}.ensure_session", uses="_create_resources ensure_started")
+_need(f"{_MANAGER}.cleanup", uses="cleanup")
+_need("agents.sandbox.runtime_session_manager:_SandboxSessionResources", uses="_started")
+_need("agents.sandbox.runtime:prepare_sandbox_agent", "*, agent, session, capabilities")
+_need("agents.sandbox.runtime:SandboxRuntime.prepare_agent", uses="prepare_sandbox_agent")
+_need("agents.sandbox.session:SandboxSession", uses="_inner")
+_need(_SESSION, uses="_pre_stop_hooks")
+_need(f"{_SESSION}._workspace_state_preserved_on_start", "self")
+_need(f"{_SESSION}._set_start_state_preserved", "self, workspace")
+_need(f"{_SESSION}._aclose_dependencies", "self")
+
 # MCP
 KEEPS_MCP_SOURCE = SEAMS.at_least("openai-agents", "0.28")
 if KEEPS_MCP_SOURCE:

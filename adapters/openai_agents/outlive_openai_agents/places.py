@@ -7,10 +7,11 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
-from agents import RunConfig, Usage
+from agents import Agent, RunConfig, Usage
 
 from outlive import UsageError
-from outlive.adapter import Context, Place, Replay, at
+from outlive.adapter import Context, Place, Replay, ToolPolicies, at
+from outlive_openai_agents import call_items
 from outlive_openai_agents.run_history import RunSession
 
 
@@ -55,6 +56,7 @@ class Scope:
     edits: dict[str, str] = field(default_factory=dict)
     """By a call's id, what the model is told of an approver's edit."""
     config: RunConfig | None = None
+    policies: ToolPolicies = field(default_factory=ToolPolicies)
     agent: str = ""
     replies: int = 0
     failures: list[Usage | None] = field(default_factory=list)
@@ -89,8 +91,9 @@ class Scope:
         yield self
         yield from self.outer.and_outers() if self.outer else ()
 
-    def begin_turn(self, agent: str) -> None:
+    def begin_turn(self, agent: str, policies: ToolPolicies) -> None:
         self.agent, self.offered, self.about_to_run = agent, {}, set()
+        self.policies = policies
         if self.outer is None:
             self.shared.context.begin_turn()
         if (found := self.attempt.recorded(self.next_reply)) is not None:
@@ -99,15 +102,20 @@ class Scope:
 
     def take_reply(self, key: str, output: Sequence[Any]) -> None:
         self.turn, self.calls, self.failures = self._turn_of(key), {}, []
-        for position, item in enumerate(output):
+        for position, item in call_items.calls_in(output).items():
+            # The thread's transcript knows only the outermost call.
+            own, known_as = f"{key}/{position}", self.place.call_id or item.call_id
+            place = Place(f"{own} call", call_id=known_as, outer=self.turn)
+            self.calls.setdefault(item.call_id, Call(own, item.call_id, place))
             if item.type == "function_call":
-                # The thread's transcript knows only the outermost call.
-                own, known_as = f"{key}/{position}", self.place.call_id or item.call_id
-                place = Place(f"{own} call", call_id=known_as, outer=self.turn)
-                self.calls.setdefault(item.call_id, Call(own, item.call_id, place))
                 self.about_to_run.add(item.name)
         self.replies += 1
         self._find_next_reply()
+
+    def call_of(self, context: Any) -> Call | None:
+        """For a tool's hook. Those of a shell, an editor or a computer get the run's context."""
+        own = getattr(context, "tool_call_id", "")
+        return current_call.get() or self.calls.get(own)
 
     async def after_recorded_calls(self, call: Call) -> None:
         """Or their changes to the context would be made over those of a call that starts now."""
@@ -125,6 +133,14 @@ def discarded(key: str) -> str:
 
 current_scope: ContextVar[Scope | None] = ContextVar("outlive_openai_scope", default=None)
 """None inside the application's tools, hooks and guardrails, which are recorded only as a whole."""
+
+current_call: ContextVar[Call | None] = ContextVar("outlive_openai_local_call", default=None)
+"""The call of a local tool that the current scope's runner is executing in this task."""
+
+
+def scope_of(agent: Agent[Any]) -> Scope | None:
+    """None for an agent that was not wired, such as one that instructions run by themselves."""
+    return require_scope() if "get_all_tools" in vars(agent) else None
 
 
 @contextlib.contextmanager

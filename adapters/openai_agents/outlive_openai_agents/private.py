@@ -15,6 +15,9 @@ from typing import Any, Literal, TypeAlias
 
 from agents import (
     Agent,
+    ApplyPatchOperation,
+    ApplyPatchResult,
+    ApplyPatchTool,
     FunctionTool,
     Handoff,
     Model,
@@ -23,12 +26,15 @@ from agents import (
     ModelRetryAdviceRequest,
     ModelSettings,
     RunConfig,
+    RunContextWrapper,
     RunState,
+    ShellActionRequest,
     SQLiteSession,
     TResponseInputItem,
     Usage,
 )
-from agents.run_internal import run_loop
+from agents.run_internal import run_loop, tool_actions, tool_planning, turn_resolution
+from agents.sandbox import runtime
 from agents.tool_context import ToolContext
 
 from outlive.history.transcripts import Transcript
@@ -128,6 +134,11 @@ class ModelWrapper(Model):
 
     def __init__(self, wrapped: Model) -> None:
         self.wrapped = wrapped
+
+    @property
+    def model(self) -> Any:
+        """By this name a sandbox agent chooses when to compact."""
+        return self.wrapped.model  # type: ignore[attr-defined]
 
     def get_default_model_settings(self) -> ModelSettings | None:
         return self.wrapped.get_default_model_settings()
@@ -340,3 +351,154 @@ def mcp_call_to(server: Any) -> Iterator[None]:
         yield
     finally:
         needs.mcp_invocation.reset(token)
+
+
+def _wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
+    """For every runner in the process. `around` gets the SDK's function before its arguments."""
+    stock = getattr(owner, name)
+
+    @functools.wraps(stock)
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        return around(stock, *args, **kwargs)
+
+    setattr(owner, name, wrapped)
+
+
+def wrap_local_calls(around: Callable[..., Awaitable[list[Any]]]) -> None:
+    """Around each call of a shell, an editor, a computer or a custom tool, from its approval on."""
+
+    async def execute_all(slot: str, listed: str, stock: Any, **given: Any) -> list[Any]:
+        def execute(planned: Any) -> Any:
+            return stock(**given | {listed: [planned]})
+
+        about = slot, given["public_agent"], given["context_wrapper"], execute
+        items, failure = [], given.get("sibling_category_failure")
+        for planned in given[listed]:
+            if failure is None or not failure.is_set():
+                items += await around(planned, *about)
+        return items
+
+    for name, (slot, listed) in needs.LOCAL_CALLS.items():
+        _wrap(tool_planning, name, functools.partial(execute_all, slot, listed))
+
+
+def wrap_computer_actions(around: Callable[..., Awaitable[str]]) -> None:
+    """Around a call's actions and its screenshot. The driver itself sees only single actions."""
+
+    def capture(stock: Any, computer: Any, tool_call: Any) -> Awaitable[str]:
+        return around(tool_call, functools.partial(stock, computer))
+
+    _wrap(tool_actions.ComputerAction, "_execute_action_and_capture", capture)
+
+
+def wrap_plans(is_serial: Callable[[Agent[Any]], bool]) -> None:
+    """The public limit on concurrency leaves the other kinds of tools running beside functions."""
+
+    def execute(stock: Any, **given: Any) -> Any:
+        has_local = any(getattr(given["plan"], kind) for kind in needs.PLANNED.split())
+        if has_local and is_serial(given["bindings"].public_agent):
+            given["parallel"] = False
+        return stock(**given)
+
+    _wrap(turn_resolution, "_execute_tool_plan", execute)
+
+
+def shell_action(call: Any) -> ShellActionRequest:
+    """As the executor will get it. Raises `ModelBehaviorError`, as does `patch_operations`."""
+    action: ShellActionRequest = needs.coerce_shell_call(call).action
+    return action
+
+
+def patch_operations(call: Any, context: RunContextWrapper[Any]) -> list[ApplyPatchOperation]:
+    return list(needs.coerce_patch_operations(call, context_wrapper=context))
+
+
+def patch_result(returned: Any) -> ApplyPatchResult | None:
+    result: ApplyPatchResult | None = needs.normalize_patch_result(returned)
+    return result
+
+
+def is_patch_name(name: str, tool: ApplyPatchTool) -> bool:
+    return bool(needs.is_patch_name(name, tool))
+
+
+def as_patch_call(call: Any) -> Any:
+    """What the runner keeps in history for a patch that came as another kind of call."""
+    return needs.normalize_patch_call(call)
+
+
+async def says_yes(needs_approval: Any, *args: Any) -> bool:
+    """The SDK's reading of a local tool's `needs_approval`, which refuses what is no rule."""
+    return bool(await needs.evaluate_approval_setting(needs_approval, *args))
+
+
+def wrap_sandboxes(around: Callable[..., Awaitable[Any]]) -> None:
+    """Around the making of an agent's session. What `around` returns starts it and takes it down.
+
+    A wrapped client would not do: the runner stops and shuts down a session without asking that.
+    """
+
+    async def create(stock: Any, manager: Any, **given: Any) -> Any:
+        own = manager._sandbox_config
+
+        async def acquire(config: Any) -> Any:
+            manager._sandbox_config = config
+            try:
+                return await stock(manager, **given)
+            finally:
+                manager._sandbox_config = own
+
+        return await around(given["agent"], own, acquire)
+
+    def prepare(stock: Any, **given: Any) -> Any:
+        clone = stock(**given)
+        vars(given["agent"]).get(_ON_PREPARED, id)(clone)
+        return clone
+
+    _wrap(needs.SandboxManager, "_create_resources", create)
+    _wrap(runtime, "prepare_sandbox_agent", prepare)
+
+
+_ON_PREPARED = "outlive_on_prepared"
+
+
+def on_prepared(agent: Agent[Any], wire: Callable[[Agent[Any]], None]) -> None:
+    """The runner asks a clone of a sandbox agent for its tools, and not the agent."""
+    vars(agent)[_ON_PREPARED] = wire
+
+
+class _NeverBusy:
+    lock = contextlib.nullcontext()
+    active_runs = property(lambda self: 0, lambda self, count: None)
+
+
+def share_between_runs(agent: Agent[Any]) -> None:
+    """The SDK lets one run at a time have a sandbox agent, though each works with its own clone."""
+    vars(agent)["_sandbox_concurrency_guard"] = _NeverBusy()
+
+
+def _backend(session: Any) -> Any:
+    return getattr(session, "_inner", session)
+
+
+def is_preserved(session: Any) -> bool:
+    """Whether `resume` found the sandbox. If it did not, it has made an empty one in silence."""
+    return bool(_backend(session)._workspace_state_preserved_on_start())
+
+
+def set_preserved(session: Any) -> None:
+    """Or a local session would write its manifest's files again when it starts."""
+    _backend(session)._set_start_state_preserved(True)
+
+
+def set_started(resources: Any) -> None:
+    resources._started = True
+
+
+def has_stop_hooks(session: Any) -> bool:
+    return bool(session._pre_stop_hooks or _backend(session)._pre_stop_hooks)
+
+
+async def close_dependencies(session: Any) -> None:
+    """The public `aclose` would shut the sandbox down too."""
+    await session._aclose_dependencies()

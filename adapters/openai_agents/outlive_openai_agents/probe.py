@@ -3,8 +3,17 @@
 from collections.abc import Callable
 from typing import Any
 
-from agents import Agent, RunConfig, RunContextWrapper, Tool, function_tool, input_guardrail
+from agents import (
+    Agent,
+    RunConfig,
+    RunContextWrapper,
+    ShellTool,
+    Tool,
+    function_tool,
+    input_guardrail,
+)
 from agents import GuardrailFunctionOutput as Verdict
+from openai.types.responses import ResponseFunctionShellToolCall
 
 from outlive import Durable, EffectPolicy
 from outlive.adapter import Probe
@@ -52,6 +61,15 @@ def program(probe: Probe, durable: Callable[..., Durable]) -> Durable:
     async def pause(input: str) -> str:
         return await probe.pause()
 
+    ran = probe.mark("ShellTool.executor", guarded=True)
+
+    def shell(request: object) -> str:
+        ran()
+        return "Done."
+
+    command = ResponseFunctionShellToolCall.construct(
+        type="shell_call", id="sh", call_id="sh", status="completed", action={"commands": ["go"]}
+    )
     done = [assistant_message("Done.")]
     inner = Agent(
         name="inner",
@@ -60,8 +78,13 @@ def program(probe: Probe, durable: Callable[..., Durable]) -> Durable:
     )
     outer = Listing(
         name="outer",
-        model=model("Agent.model", calls("pay", "late", "ask"), calls("pause"), done),
-        tools=[tool("pay", "FunctionTool.on_invoke_tool"), inner.as_tool("ask", "Ask."), pause],
+        model=model("Agent.model", [*calls("pay", "late", "ask"), command], calls("pause"), done),
+        tools=[
+            tool("pay", "FunctionTool.on_invoke_tool"),
+            inner.as_tool("ask", "Ask."),
+            pause,
+            ShellTool(shell),
+        ],
         input_guardrails=[check],
     )
     return durable(

@@ -41,7 +41,7 @@ def plain_body(tool: FunctionTool) -> Invoke:
     )
 
 
-class _Results(Noting[dict[str, Any]], Results[dict[str, Any]]):
+class Outputs(Noting[dict[str, Any]], Results[dict[str, Any]]):
     """What `private.invoke` gives: the output, and what goes with it."""
 
     def encode(self, value: dict[str, Any]) -> Any:
@@ -79,7 +79,7 @@ def recorded(tool: FunctionTool, body: Invoke, *, runs_agent: bool = False) -> F
                 result = await private.invoke(handled, context, call.arguments or arguments)
             return result | ({"usage": serialize_usage(used[0])} if used else {})
 
-        with _Results(scope, call.key) as results:
+        with Outputs(scope, call.key) as results:
             result = await scope.replay.call(asked, run, results, place=call.place)
         call.has_result.set()
         if results.is_replayed and "usage" in result:

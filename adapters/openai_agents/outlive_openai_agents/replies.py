@@ -12,6 +12,7 @@ from agents import (
     AgentOutputSchemaBase,
     Handoff,
     Model,
+    ModelBehaviorError,
     ModelProvider,
     ModelResponse,
     ModelSettings,
@@ -25,9 +26,8 @@ from agents.usage import deserialize_usage, serialize_usage
 
 from outlive import StepKind, UsageError
 from outlive.adapter import Speech, background
-from outlive_openai_agents import encoding, private, speaking
+from outlive_openai_agents import call_items, encoding, private, speaking
 from outlive_openai_agents.items import ITEMS
-from outlive_openai_agents.messages import with_edits
 from outlive_openai_agents.metering import MeteredModel, billing, usage_of
 from outlive_openai_agents.places import Scope, current_scope
 
@@ -179,7 +179,7 @@ class _Turn:
 
     def __init__(self, scope: Scope, model: str, tools: list[Tool], handoffs: list[Handoff]):
         self._scope, self._model, self._attempt = scope, model, scope.attempt
-        self._tools = {tool.name for tool in tools}
+        self._listed, self._tools = tools, {tool.name for tool in tools}
         self._offered = self._tools | {each.tool_name for each in handoffs}
         self._key = scope.next_reply
         self._entry = scope.replay.entry(self._key, StepKind.MODEL, scope.agent, place=scope.place)
@@ -230,7 +230,8 @@ class _Turn:
 
     async def request(self, input: str | list[Any]) -> str | list[Any]:
         items = [ITEMS.message(input)] if isinstance(input, str) else input
-        self.speech = await speaking.begin(self._scope, with_edits(items, self._scope.edits))
+        noted = call_items.with_notes(items, self._scope.edits)
+        self.speech = await speaking.begin(self._scope, noted)
         if isinstance(input, str) and self.speech.request == items:
             return input
         if self._scope.outer is not None:
@@ -244,11 +245,16 @@ class _Turn:
 
     async def _commit(self, reply: ModelResponse) -> None:
         scope, session = self._scope, self._scope.shared.session
-        called = {item.name for item in reply.output if item.type == "function_call"}
+        calls = call_items.calls_in(reply.output).values()
+        names = [call_items.name_called(call, self._listed) for call in calls]
+        called, items = set(names), self._items_of(reply) if calls else []
         refused = scope.config is not None and scope.config.tool_not_found_behavior == "raise_error"
-        acts = bool(called) and not (refused and called - self._offered)
+        acts = bool(items) and not any(
+            name not in self._offered and (refused or call.type != "function_call")
+            for name, call in zip(names, calls, strict=True)
+        )
         stored = {"agent": scope.agent, "tools": sorted(called & self._offered)}
-        early = reply.to_input_items() if acts and called & self._tools else []
+        early = items if acts and called & self._tools else []
         top = scope.outer is None
         if top:
             await session.flush()
@@ -259,6 +265,13 @@ class _Turn:
             said=speaking.said(self.speech, reply),
         )
         scope.unused_reply = None if acts else self._key
+
+    def _items_of(self, reply: ModelResponse) -> list[Any]:
+        """None of a reply that the runner will reject."""
+        try:
+            return call_items.as_kept(reply, self._listed)
+        except ModelBehaviorError:
+            return []
 
     def accept(self, reply: ModelResponse) -> ModelResponse:
         """Returns the reply as the runner must count it, which adds this attempt's retries."""
@@ -271,6 +284,6 @@ class _Turn:
             if self._attempt.has_record(_withheld(scope.turn.name, name)):
                 scope.offered.pop(name, None)
         if scope.outer is None:
-            items = reply.to_input_items() if scope.calls else ()
+            items = self._items_of(reply) if scope.calls else ()
             scope.shared.session.expect(items, ending=not scope.calls)
         return reply

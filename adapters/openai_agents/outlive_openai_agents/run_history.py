@@ -13,9 +13,9 @@ from agents import SessionSettings, TResponseInputItem
 from outlive import StepKind, UsageError
 from outlive.adapter import Replay, flow, values
 from outlive.history.transcripts import Transcript
+from outlive_openai_agents.call_items import is_call, with_notes
 from outlive_openai_agents.history import FRAMEWORK, as_json
 from outlive_openai_agents.leftovers import START, missing_items
-from outlive_openai_agents.messages import with_edits
 
 
 class RunSession:
@@ -60,7 +60,7 @@ class RunSession:
     async def add_items(self, items: list[TResponseInputItem]) -> None:
         if self._attempt.halted:
             return
-        self._add(copy.deepcopy(as_json(item)) for item in with_edits(items, self.edits))
+        self._add(copy.deepcopy(as_json(item)) for item in with_notes(items, self.edits))
         if not self._ending:
             await self.flush()
 
@@ -76,7 +76,7 @@ class RunSession:
     def _add(self, items: Iterable[Any]) -> None:
         for item in items:
             self._items.append(item)
-            if item.get("type") == "function_call":
+            if is_call(item):
                 self._call_ids.add(item["call_id"])
             self._expected[identity := identity_of(item)] -= 1
             if self._ahead[identity] > 0:

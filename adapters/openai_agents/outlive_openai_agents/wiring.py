@@ -1,9 +1,11 @@
 """Copies of an agent, and of all that it can reach, whose models and tools are recorded."""
 
+import contextlib
 import copy
 import dataclasses
 import inspect
 import warnings
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from agents import (
@@ -20,15 +22,33 @@ from agents import (
     WebSearchTool,
 )
 from agents.run_config import ToolExecutionConfig
+from agents.sandbox import SandboxAgent
+from agents.sandbox.capabilities import Filesystem, Shell, Skills
 from agents.tool import CodeInterpreterTool, HostedMCPTool, ProgrammaticToolCallingTool
 
 from outlive import UsageError
 from outlive.adapter import ToolPolicies, check_unpacked, values
-from outlive_openai_agents import callbacks, guarding, guardrails, private, recording, replies
+from outlive_openai_agents import (
+    callbacks,
+    guarding,
+    guardrails,
+    local_running,
+    local_tools,
+    private,
+    recording,
+    replies,
+    sandboxes,
+)
 from outlive_openai_agents.places import require_scope
 
 _HARMLESS = FileSearchTool | WebSearchTool | ImageGenerationTool | ToolSearchTool
-_HOSTED = HostedMCPTool | CodeInterpreterTool | ProgrammaticToolCallingTool
+_HOSTED = ShellTool | HostedMCPTool | CodeInterpreterTool | ProgrammaticToolCallingTool
+_TOOLS_OF = {
+    Shell: ("exec_command", "write_stdin"),
+    Filesystem: ("view_image", "apply_patch"),
+    Skills: ("load_skill",),
+}
+"""These capabilities make their tools only once they have a sandbox."""
 
 
 class Wiring:
@@ -59,15 +79,21 @@ class Wiring:
         ready = {id(each): each for each in wired.tools if not _is_mcp(each)}
         if isinstance(agent.output_type, type):
             values.remember(agent.output_type)
+        self._list_tools(wired, ready)
+        if isinstance(wired, SandboxAgent):
+            sandboxes.install()
+            private.share_between_runs(wired)
+            private.on_prepared(wired, lambda clone: self._list_tools(clone, ready))
+        return wired
 
+    def _list_tools(self, wired: Agent[Any], ready: dict[int, Tool]) -> None:
         async def get_all_tools(run_context: RunContextWrapper[Any]) -> list[Tool]:
-            require_scope().begin_turn(wired.name)
+            require_scope().begin_turn(wired.name, self._policies)
             listed = await type(wired).get_all_tools(wired, run_context)
             fork = self._fork()
             return [each if id(each) in ready else fork._tool(each) for each in listed]
 
         vars(wired)["get_all_tools"] = get_all_tools
-        return wired
 
     def _fork(self) -> "Wiring":
         """For what appears only during a run, and must not be kept beyond it."""
@@ -90,6 +116,9 @@ class Wiring:
         return wired
 
     def _tool(self, tool: Tool) -> Tool:
+        if local_tools.is_local(tool):
+            local_running.install()
+            return tool
         if not isinstance(tool, FunctionTool):
             _check_other_tool(tool)
             return tool
@@ -108,16 +137,13 @@ class Wiring:
         else:
             body = recording.plain_body(tool)
         runs_agent = nested is not None
-        if policy := guarding.describe(tool, runs_agent=runs_agent).policy(self._policies):
-            body = guarding.guarded(tool, body, policy)
+        body = guarding.under_policy(tool, body, self._policies, runs_agent=runs_agent)
         return recording.recorded(tool, body, runs_agent=runs_agent)
 
 
 def configure(config: RunConfig) -> RunConfig:
     """The run config for the current scope's runner."""
     scope = require_scope()
-    if config.sandbox is not None:
-        raise UsageError("A sandbox is not recorded, so a durable run cannot use one.")
     if getattr(config, "input_queue", None) is not None:
         raise UsageError(
             "Messages in an input_queue are not committed, so a durable run cannot have one. Send "
@@ -137,6 +163,23 @@ def configure(config: RunConfig) -> RunConfig:
     return wired
 
 
+def tool_names(agents: Iterable[Agent[Any]], listed: Iterable[Tool]) -> Iterator[str]:
+    """All that `effects=` and `read_only=` may name."""
+    tools = list(listed)
+    for agent in agents:
+        tools += agent.tools
+        for capability in agent.capabilities if isinstance(agent, SandboxAgent) else ():
+            for kind, names in _TOOLS_OF.items():
+                yield from names if isinstance(capability, kind) else ()
+            with contextlib.suppress(Exception):  # it may need a sandbox for that
+                tools += capability.clone().tools()
+    for tool in tools:
+        if isinstance(tool, FunctionTool):
+            yield from (tool.name, tool.qualified_name)
+        elif local_tools.is_local(tool):
+            yield from local_tools.names_of(tool)
+
+
 def _is_mcp(tool: Tool) -> bool:
     return isinstance(tool, FunctionTool) and private.is_mcp(tool)
 
@@ -147,8 +190,6 @@ def _check(agent: object, *, in_run: bool) -> None:
             f"durable takes an agents.Agent, not a {type(agent).__name__}. Realtime and voice "
             "sessions cannot be durable."
         )
-    if any(cls.__module__.startswith("agents.sandbox") for cls in type(agent).__mro__):
-        raise UsageError(f"{agent.name} works in a sandbox, which a durable run cannot record.")
     tools = (tool for tool in agent.tools if isinstance(tool, FunctionTool))
     if "get_all_tools" in vars(agent) or (not in_run and any(map(recording.is_recorded, tools))):
         raise UsageError(f"{agent.name} is wired to another durable(...). Give the original.")
@@ -158,7 +199,7 @@ def _check_other_tool(tool: Tool) -> None:
     check_unpacked(tool)
     if inspect.isroutine(tool):
         raise UsageError(f"{tool.__name__} is a function. Give function_tool({tool.__name__}).")
-    if isinstance(tool, _HOSTED) or (isinstance(tool, ShellTool) and tool.executor is None):
+    if isinstance(tool, _HOSTED):
         warnings.warn(
             f"{tool.name} runs at the model provider, where Outlive cannot guard it. If the "
             "process dies before the model's reply is recorded, it runs again.",

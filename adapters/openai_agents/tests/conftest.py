@@ -10,6 +10,7 @@ import warnings
 import pytest
 from agents import Usage, function_tool
 from agents.testing import ModelStep, ScriptedModel, assistant_message, function_call
+from openai.types.responses import Response, ResponseCompletedEvent
 
 from outlive import Ledger
 
@@ -54,6 +55,33 @@ class World:
 
         return ScriptedModel([ModelStep.respond(respond)] * 12)
 
+    def scripted(self, *steps, name="model"):
+        """A step is a text, or a reply's items. It is given once those before are answered."""
+
+        def respond(call):
+            answered = {i["call_id"] for i in call.input if i.get("type", "").endswith("_output")}
+            number, step = next(
+                (number, step)
+                for number, step in enumerate(steps)
+                if isinstance(step, str) or step[-1]["call_id"] not in answered
+            )
+            self.asked.append(call)
+            self.note(f"{name} {number}")
+            if isinstance(step, str):
+                return ModelStep(output=[assistant_message(step)])
+            reply = Response.construct(id="resp", output=step)
+            if not call.streamed:
+                return ModelStep(output=reply.output)
+            return ModelStep.stream(
+                [
+                    ResponseCompletedEvent(
+                        type="response.completed", response=reply, sequence_number=0
+                    )
+                ]
+            )
+
+        return ScriptedModel([ModelStep.respond(respond)] * 24)
+
     def heard(self):
         """The tool results in the latest request to a model."""
         items = self.asked[-1].input
@@ -80,6 +108,11 @@ class World:
 @pytest.fixture
 def world(tmp_path, sqlite_url):
     return World(tmp_path / "events", sqlite_url)
+
+
+@pytest.fixture
+def either_world(tmp_path, url):
+    return World(tmp_path / "events", url)
 
 
 @pytest.fixture

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import dataclasses
 from datetime import datetime
+from types import SimpleNamespace
 
 import pytest
 from agents import (
@@ -12,7 +13,6 @@ from agents import (
     GuardrailFunctionOutput,
     HostedMCPTool,
     InputGuardrailTripwireTriggered,
-    LocalShellTool,
     ModelBehaviorError,
     Runner,
     SQLiteSession,
@@ -360,7 +360,7 @@ async def test_what_cannot_be_durable_is_refused_or_warned_about(world, refund, 
     with pytest.raises(UsageError, match="Realtime"):
         durable(RealtimeAgent(name="voice"), book)
     with pytest.raises(UsageError, match="every replay would run again"):
-        durable(clerk(world, [LocalShellTool(executor=lambda request: "")]), book)
+        durable(clerk(world, [SimpleNamespace(name="of_a_later_release")]), book)
     with pytest.raises(UsageError, match="has session="):
         durable(clerk(world, [agent.as_tool("ask", "", session=SQLiteSession("s"))]), book)
     with pytest.warns(UserWarning, match="runs at the model provider"):

@@ -1,0 +1,203 @@
+"""The SDK's tools that act on this machine and are no function tools: one call of each kind."""
+
+import copy
+import dataclasses
+import inspect
+import types
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any, ClassVar, TypeAlias
+
+from agents import (
+    ApplyPatchOperation,
+    ApplyPatchResult,
+    ApplyPatchTool,
+    ComputerTool,
+    CustomTool,
+    LocalShellTool,
+    RunContextWrapper,
+    ShellResult,
+    ShellTool,
+    Tool,
+)
+
+from outlive_openai_agents import encoding, needs, private
+from outlive_openai_agents.call_items import field
+
+Args: TypeAlias = dict[str, Any]
+Perform: TypeAlias = Callable[[Args], Awaitable[Any]]
+Act: TypeAlias = Callable[[Perform], Awaitable[Any]]
+"""Gives the call's result: from the record, or from `Perform` behind its guard."""
+
+
+async def result_of(fn: Callable[..., Any], *args: Any) -> Any:
+    result = fn(*args)
+    return await result if inspect.isawaitable(result) else result
+
+
+def is_local(tool: Tool) -> bool:
+    is_shell = isinstance(tool, ShellTool) and tool.executor is not None
+    return is_shell or isinstance(tool, LocalShellTool | ApplyPatchTool | ComputerTool | CustomTool)
+
+
+def names_of(tool: Tool) -> tuple[str, ...]:
+    """Those under which a policy may name it. The first is that of its effects."""
+    return ("computer", tool.name) if isinstance(tool, ComputerTool) else (tool.name,)
+
+
+class LocalCall:
+    """What is particular to one kind of tool."""
+
+    tells_errors: ClassVar[bool] = True
+    """The runner shows the model what the tool raises. Otherwise that fails the run."""
+
+    def __init__(self, tool: Any, item: Any, context: RunContextWrapper[Any]) -> None:
+        self.tool, self.item, self.context = tool, item, context
+        self.id: str = field(item, "call_id")
+        self.needs_approval: Any = getattr(tool, "needs_approval", False)
+        self.on_approval: Any = getattr(tool, "on_approval", None)
+        self.subjects: Sequence[Any] = ()
+        """What `needs_approval` is asked about."""
+        self.args: Args = {}
+        """All that it will do, as an approver and a policy see it."""
+        self.functions: Sequence[object] = ()
+        """The application's, which may be effects themselves."""
+
+    def acting_through(self, act: Act) -> Any:
+        """A copy of the tool for this call alone, which asks for no approval."""
+        raise NotImplementedError
+
+    def error_text(self, error: Exception) -> str:
+        return str(error) or type(error).__name__
+
+    def _copy(self, **parts: Any) -> Any:
+        tool = copy.copy(self.tool)
+        vars(tool).update(parts, **({"needs_approval": False} if self.needs_approval else {}))
+        return tool
+
+
+class ShellCall(LocalCall):
+    def __init__(self, tool: Any, item: Any, context: RunContextWrapper[Any]) -> None:
+        super().__init__(tool, item, context)
+        action = private.shell_action(item)
+        self.subjects, self.functions = [action], [tool.executor]
+        self.args = {"commands": action.commands, "timeout_ms": action.timeout_ms}
+
+    def acting_through(self, act: Act) -> Any:
+        async def executor(request: Any) -> Any:
+            async def perform(args: Args) -> Any:
+                data = request.data
+                if args != self.args:
+                    action, raw = dataclasses.replace(data.action, **args), _edited(data.raw, args)
+                    data = dataclasses.replace(data, action=action, raw=raw)
+                done = await result_of(self.tool.executor, dataclasses.replace(request, data=data))
+                return done if isinstance(done, ShellResult) else str(done)
+
+            return await act(perform)
+
+        return self._copy(executor=executor)
+
+
+class LocalShellCall(LocalCall):
+    tells_errors = False
+
+    def __init__(self, tool: Any, item: Any, context: RunContextWrapper[Any]) -> None:
+        super().__init__(tool, item, context)
+        self.functions = [tool.executor]
+        self.args = item.action.model_dump(exclude={"type"}, warnings=False)
+
+    def acting_through(self, act: Act) -> Any:
+        async def executor(request: Any) -> Any:
+            async def perform(args: Args) -> Any:
+                data = request.data if args == self.args else _edited(request.data, args)
+                return await result_of(self.tool.executor, dataclasses.replace(request, data=data))
+
+            return await act(perform)
+
+        return self._copy(executor=executor)
+
+
+def _edited(call: Any, args: Args) -> Any:
+    return call.model_copy(update={"action": call.action.model_copy(update=args)})
+
+
+class CustomCall(LocalCall):
+    def __init__(self, tool: Any, item: Any, context: RunContextWrapper[Any]) -> None:
+        super().__init__(tool, item, context)
+        self.needs_approval = tool.runtime_needs_approval()
+        self.on_approval = tool.runtime_on_approval()
+        self.subjects, self.functions = [item.input], [tool.on_invoke_tool]
+        self.args = {"input": item.input}
+
+    def acting_through(self, act: Act) -> Any:
+        async def invoke(context: Any, _: str) -> Any:
+            async def perform(args: Args) -> str:
+                context.tool_arguments = args["input"]
+                return str(await result_of(self.tool.on_invoke_tool, context, args["input"]))
+
+            return await act(perform)
+
+        return self._copy(on_invoke_tool=invoke, runtime_needs_approval=lambda: False)
+
+
+class PatchCall(LocalCall):
+    """Its operations are one effect, as they have one approval and one output."""
+
+    _SHOWN = "type", "path", "diff", "move_to"
+
+    def __init__(self, tool: Any, item: Any, context: RunContextWrapper[Any]) -> None:
+        super().__init__(tool, item, context)
+        self.subjects = private.patch_operations(item, context)
+        self.functions = [getattr(tool.editor, one.type, None) for one in self.subjects]
+        shown = ({name: getattr(one, name) for name in self._SHOWN} for one in self.subjects)
+        self.args = {"operations": [{k: v for k, v in one.items() if v} for one in shown]}
+        self._outputs: list[str] = []
+
+    def acting_through(self, act: Act) -> Any:
+        is_first = True
+
+        async def apply(_: ApplyPatchOperation) -> Any:
+            nonlocal is_first
+            was_first, is_first = is_first, False
+            return await act(self._perform) if was_first else None
+
+        editor = types.SimpleNamespace(create_file=apply, update_file=apply, delete_file=apply)
+        return self._copy(editor=editor)
+
+    async def _perform(self, args: Args) -> ApplyPatchResult:
+        has_failed, self._outputs = False, []
+        for operation in private.patch_operations(args | {"call_id": self.id}, self.context):
+            done = await result_of(getattr(self.tool.editor, operation.type), operation)
+            result = private.patch_result(done) or ApplyPatchResult()
+            has_failed |= result.status == "failed"
+            self._outputs += [result.output] if result.output else []
+        return ApplyPatchResult("failed" if has_failed else "completed", "\n".join(self._outputs))
+
+    def error_text(self, error: Exception) -> str:
+        before = self._outputs if needs.TELLS_PARTIAL_PATCH else []
+        return "\n".join([*before, super().error_text(error)])
+
+
+class ComputerCall(LocalCall):
+    """Its actions are one effect. The screenshot is kept with the call, and not with that."""
+
+    tells_errors = False
+
+    def __init__(self, tool: Any, item: Any, context: RunContextWrapper[Any]) -> None:
+        super().__init__(tool, item, context)
+        actions = item.actions or ([] if item.action is None else [item.action])
+        self.args = {"actions": [encoding.dump_item(action) for action in actions]}
+        self.only_looks = all(field(one, "type") in ("screenshot", "wait") for one in actions)
+
+    def item_with(self, actions: list[Any]) -> Any:
+        is_own = actions == self.args["actions"]
+        return self.item if is_own else self.item.model_copy(update={"actions": actions})
+
+
+KINDS: dict[str, type[LocalCall]] = {
+    "shell_tool": ShellCall,
+    "local_shell_tool": LocalShellCall,
+    "custom_tool": CustomCall,
+    "apply_patch_tool": PatchCall,
+    "computer_tool": ComputerCall,
+}
+"""By the field in which the runner's plan holds the tool."""
