@@ -57,6 +57,9 @@ async def finish_the_waiting_runs(ledger, frameworks):
         run = await agent.run("Refund order 17", thread=framework, user="ann", run_id=framework)
         assert (run.status, shop.done) == ("completed", ["refund 500", "model"]), framework
         assert "charged" in run.text
+        fork = ledger.threads.fork(framework)
+        said = [message.text for message in ledger.threads.messages(fork.id) if message.text]
+        assert ("Refund order 17" in said, said[-1]) == (True, run.text), framework
 
 
 async def spend_the_token(ledger, tokens):

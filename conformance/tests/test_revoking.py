@@ -1,8 +1,10 @@
 """`cite` and `revoke`, on every adapter."""
 
+import asyncio
+
 import pytest
-from desk import completed, named, use
-from reading import page
+from desk import Desk, completed, named, use
+from reading import page, places_of
 
 from outlive import current_run
 from outlive_conformance.protocol import Call, Message
@@ -198,4 +200,19 @@ def test_it_holds_once_the_runs_have_been_pruned(desk):
     assert desk.ledger.prune(older_than=0).runs == 1
     revoke(desk)
     completed(desk.resume(agent, "r2"))
+    assert_withheld(desk)
+
+
+async def test_it_holds_for_what_an_application_puts_back_after_clearing_a_session(ledger):
+    from outlive_openai_agents import OutliveSession
+
+    desk, session = Desk("openai-agents", ledger), OutliveSession("t1", ledger)
+    agent = desk.agent(reader())
+    await asyncio.to_thread(desk.start, agent, use("read"))
+    items = await session.get_items()
+    await session.clear_session()
+    assert places_of(ledger, "The merger") == set()
+    await session.add_items(items)
+    revoke(desk)
+    completed(await asyncio.to_thread(desk.start, agent, text="Again", run_id="r2"))
     assert_withheld(desk)

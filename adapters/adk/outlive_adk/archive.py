@@ -55,7 +55,9 @@ class _Archive(Archive):
 
         def write(tx: Tx) -> None:
             fill(tx)
-            Artifacts(store, FRAMEWORK).copy(tx, source, source._replace(session=to.name), later)
+            Artifacts(store, FRAMEWORK).copy(
+                tx, source, Folder(source.app, source.user, to.name), later
+            )
 
         return write
 

@@ -12,8 +12,7 @@ from agent_framework import (
 )
 
 from outlive import StepKind
-from outlive.adapter import Message, Said, at
-from outlive.kernel.places import call_path
+from outlive.adapter import Message, Said, at, call_path
 from outlive_agent_framework import changes, encoding, items
 from outlive_agent_framework.changes import Changes
 from outlive_agent_framework.places import PROVIDER, Scope

@@ -15,9 +15,9 @@ from outlive.adapter import (
     delete_stored,
     flow,
     store_of,
+    users_of_runs,
 )
 from outlive.history import tables, threads
-from outlive.runs.tables import runs, turn_key
 from outlive_agent_framework import encoding
 from outlive_agent_framework.history import FRAMEWORK, or_the_runs, user_of
 
@@ -64,8 +64,7 @@ def _delete(tx: Tx, session: ThreadRef) -> None:
     tenant, name = session.tenant, session.name
     found = tx.find(tables.threads, tenant=tenant, name=name)
     rows = [row for row in found if row.framework.partition("/")[0] == FRAMEWORK]
-    held = [*(row for row in rows if not row.app), *tx.find(runs, turn=turn_key(tenant, name))]
-    owners = {row.user_id for row in held}
+    owners = {row.user_id for row in rows if not row.app} | users_of_runs(tx, tenant, name)
     for owner in owners:
         threads.check_user(session, owner)
     delete_stored(tx, ThreadRef(tenant, FRAMEWORK, name))

@@ -31,7 +31,7 @@ _OUTPUTS = {f"{kind}_output" for kind in _TAKEN_BY}
 
 _ABOUT = "About the computer call "
 
-_BLANK_SCREEN = (
+BLANK_SCREEN = (
     "data:image/png;base64,"
     "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAAAAAA6fptVAAAACklEQVR4nGP4DwABAQEAsTj2FAAAAABJRU5ErkJggg=="
 )
@@ -104,7 +104,7 @@ def closing(told: Iterable[tuple[Any, str]]) -> list[Any]:
         elif call["type"] == "apply_patch_call":
             output["status"] = "failed"
         elif call["type"] == "computer_call":
-            output["output"] = {"type": "computer_screenshot", "image_url": _BLANK_SCREEN}
+            output["output"] = {"type": "computer_screenshot", "image_url": BLANK_SCREEN}
             notes[call["call_id"]] = f"{text} No screenshot was taken, so that one is blank."
         outputs.append(output)
     return with_notes(outputs, notes)

@@ -114,7 +114,7 @@ class _Recorded:
                 await hook(*args, **kwargs)
                 return
             context, *handed = *args, *kwargs.values()
-            call = scope.calls.get(context.tool_call_id) if "on_tool" in name else None
+            call = scope.call_of(context) if "on_tool" in name else None
             key = f"{call.key} {name}" if call else scope.turn.key(name)
             noting, objects = _Hook(scope, key), [self._hooks, *handed]
             noting.owner = _name_of(self._hooks)

@@ -6,7 +6,6 @@ from typing import Any, ClassVar, Literal, Unpack
 
 from agents import (
     Agent,
-    FunctionTool,
     InputGuardrailTripwireTriggered,
     MaxTurnsExceeded,
     OutputGuardrailTripwireTriggered,
@@ -17,15 +16,22 @@ from agents import (
 )
 
 from outlive import Durable, Run
-from outlive.adapter import Attempt, DurableSettings, Finished, LedgerLike, as_ledger, names_of
-from outlive.kernel.addressing import Addressing
+from outlive.adapter import (
+    Addressing,
+    Attempt,
+    DurableSettings,
+    Finished,
+    LedgerLike,
+    as_ledger,
+    names_of,
+)
 from outlive_openai_agents import messages, probe, results
 from outlive_openai_agents.continuing import Team
 from outlive_openai_agents.history import FRAMEWORK
 from outlive_openai_agents.invocation import Invocation
 from outlive_openai_agents.needs import SEAMS
 from outlive_openai_agents.streams import AgentStream
-from outlive_openai_agents.wiring import Wiring
+from outlive_openai_agents.wiring import Wiring, tool_names
 
 _AT_THE_PROVIDER = "history that the provider keeps cannot be replayed. Use thread=."
 
@@ -109,11 +115,8 @@ class DurableAgent(Durable):
         self._check_names([tool for agent in late for tool in await agent.get_all_tools(wrapper)])
 
     def _check_names(self, listed: Iterable[Tool]) -> None:
-        tools = [*listed, *(tool for original, _ in self._agents for tool in original.tools)]
-        functions = [tool for tool in tools if isinstance(tool, FunctionTool)]
-        self.policies.check_names(
-            {n for tool in functions for n in (tool.name, tool.qualified_name)}
-        )
+        originals = (original for original, _ in self._agents)
+        self.policies.check_names(set(tool_names(originals, listed)))
         self._names_checked = True
 
 

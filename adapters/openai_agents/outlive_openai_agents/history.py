@@ -83,7 +83,8 @@ class OutliveSession(SessionHooks):
         elif steps or is_own:
             await self._transcript.clear.aio()
         else:
-            await flow.arun(store_of(self.ledger).write(lambda tx: clear_stored(tx, ref)))
+            store = store_of(self.ledger)
+            await flow.arun(store.write(lambda tx: clear_stored(tx, store, ref)))
 
     def close(self) -> None:
         """There is nothing to release: the connections are the ledger's, and others share them."""

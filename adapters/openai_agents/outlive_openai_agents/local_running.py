@@ -129,7 +129,9 @@ class _Running:
 
     async def _recorded(self, perform: Perform) -> dict[str, Any]:
         scope, call, name = self._scope, self._call, self._names[0]
-        asked = ToolCall(call.key, name, call.place.call_id or call.id, request=name)
+        asked = ToolCall(
+            call.key, name, call.place.call_id or call.id, request=name, own_id=call.id
+        )
 
         async def run() -> dict[str, Any]:
             assert asked.place is not None

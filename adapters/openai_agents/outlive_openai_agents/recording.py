@@ -20,7 +20,7 @@ from outlive.adapter import (
     tool_raised,
     values,
 )
-from outlive_openai_agents import callbacks, encoding, guardrails, pauses, private, replies
+from outlive_openai_agents import callbacks, encoding, guardrails, holding, pauses, private, replies
 from outlive_openai_agents.noting import Noting
 from outlive_openai_agents.places import Scope, inside, require_scope
 from outlive_openai_agents.private import Invoke
@@ -43,6 +43,12 @@ def plain_body(tool: FunctionTool) -> Invoke:
 
 class Outputs(Noting[dict[str, Any]], Results[dict[str, Any]]):
     """What `private.invoke` gives: the output, and what goes with it."""
+
+    is_told_at_once = False
+    """Otherwise readers get it as the model does."""
+
+    def text(self, result: dict[str, Any]) -> str | None:
+        return str(result["output"]) if self.is_told_at_once else None
 
     def encode(self, value: dict[str, Any]) -> Any:
         return value | {"output": encoding.dump_value(value["output"])}
@@ -69,7 +75,9 @@ def recorded(tool: FunctionTool, body: Invoke, *, runs_agent: bool = False) -> F
     async def invoke(context: ToolContext[Any], arguments: str) -> Any:
         scope = require_scope()
         call, name = scope.calls[context.tool_call_id], tool.qualified_name
-        asked = ToolCall(call.key, name, call.place.call_id or call.id, request=name)
+        asked = ToolCall(
+            call.key, name, call.place.call_id or call.id, request=name, own_id=call.id
+        )
 
         async def run() -> dict[str, Any]:
             assert asked.place is not None
@@ -80,6 +88,8 @@ def recorded(tool: FunctionTool, body: Invoke, *, runs_agent: bool = False) -> F
             return result | ({"usage": serialize_usage(used[0])} if used else {})
 
         with Outputs(scope, call.key) as results:
+            is_held = scope.outer is None and holding.current.get().holds_result_of(tool)
+            results.is_told_at_once = not is_held
             result = await scope.replay.call(asked, run, results, place=call.place)
         call.has_result.set()
         if results.is_replayed and "usage" in result:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from agents.models.fake_id import FAKE_RESPONSES_ID
 
 from outlive.adapter import Message, digest
+from outlive_openai_agents.call_items import BLANK_SCREEN
 
 _SUMMARY = (
     "[Withheld: a summary of the conversation so far, which may draw on something to which the "
@@ -25,10 +26,6 @@ _FRAME = "type", "call_id", "name", "namespace", "status", "caller", "environmen
 _NEEDS_ID = "computer_call", "local_shell_call"
 _UNSIGNED = "skip_thought_signature_validator"
 """What Gemini takes in the place of a call's signature, which is its reasoning in sealed form."""
-_BLANK_SCREEN = (
-    "data:image/png;base64,"
-    "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAAAAAA6fptVAAAACklEQVR4nGP4DwABAQEAsTj2FAAAAABJRU5ErkJggg=="
-)
 
 
 class Part(NamedTuple):
@@ -162,7 +159,7 @@ def _result(item: dict[str, Any], text: str) -> dict[str, Any]:
         outcome = (parts and parts[-1].get("outcome")) or {"type": "exit", "exit_code": 0}
         return {"output": [{"stdout": text, "stderr": "", "outcome": outcome}]}
     if item["type"] == "computer_call_output":
-        return {"output": {"type": "computer_screenshot", "image_url": _BLANK_SCREEN}}
+        return {"output": {"type": "computer_screenshot", "image_url": BLANK_SCREEN}}
     # The provider knows a local shell's result by this field.
     has_id = item["type"] == "local_shell_call_output" and "id" in item
     return {"output": text} | ({"id": item["id"]} if has_id else {})

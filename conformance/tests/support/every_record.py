@@ -18,11 +18,14 @@ from langgraph.checkpoint.base import empty_checkpoint
 from langgraph.graph import START, MessagesState, StateGraph
 from sqlalchemy import func, select
 
-from outlive import Applied, OutcomeUnknown, current_run
+from outlive import Applied, CurrentRun, Message, OutcomeUnknown, current_run
 from outlive.a2a import OutliveTaskStore
+from outlive.adapter import Attempt, Items, Replay
 from outlive.base import flow
 from outlive.db import payloads
 from outlive.db.declared import metadata
+from outlive.runs import tables
+from outlive.testing import stand_ins
 from outlive_adk import OutliveArtifactService, OutliveMemoryService, OutliveSessionService
 from outlive_agent_framework import (
     OutliveCheckpointStorage,
@@ -106,6 +109,26 @@ async def read_core(ledger):
         ledger.memory.versions(ref="m", user="ann"),
         await OutliveTaskStore(ledger).get("task", ServerCallContext()),
     ]
+
+
+async def fill_stream(ledger, mark):
+    """A run whose process has died in the middle of its second reply."""
+    store = ledger._store
+    claim = await flow.arun(store.write(lambda tx: stand_ins._claim(tx, store, {})))
+    replay = Replay(Attempt(store, claim, emit=print))
+    await CurrentRun(replay.attempt).cite.aio("doc")
+    first, second = [await replay.speech.aio([], Items()) for _ in range(2)]
+    said = first.said([Message(role="assistant", text=mark("said"))])
+    await replay.attempt.record.aio("reply", mark("said"), said=said)
+    second.add(mark("draft"))
+    await anext(e async for e in ledger.runs.events(claim.run.id) if e.text == mark("draft"))
+    await flow.arun(
+        store.write(lambda tx: tx.update(tables.runs, {"key": claim.run.key}, due_at=0))
+    )
+
+
+async def read_streams(ledger):
+    return [list(ledger.runs.events(run.id, until="now")) for run in ledger.runs.list()]
 
 
 async def fill_adk(ledger, mark):
@@ -203,7 +226,8 @@ async def read_agent_framework(ledger):
 async def fill(ledger):
     """Store something in every payload column, and return the markers that it holds."""
     markers = Markers()
-    for filler in (fill_core, fill_adk, fill_openai_agents, fill_langgraph, fill_agent_framework):
+    stores = fill_adk, fill_openai_agents, fill_langgraph, fill_agent_framework
+    for filler in (fill_core, fill_stream, *stores):
         await filler(ledger, markers)
 
     def unused(tx):
@@ -216,7 +240,8 @@ async def fill(ledger):
 
 async def read(ledger):
     """The markers that can be read back through the public API."""
-    readers = (read_core, read_adk, read_openai_agents, read_langgraph, read_agent_framework)
+    stores = read_adk, read_openai_agents, read_langgraph, read_agent_framework
+    readers = read_core, read_streams, *stores
     return found_in(repr([await reader(ledger) for reader in readers]).encode())
 
 

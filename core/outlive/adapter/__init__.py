@@ -20,6 +20,7 @@ from outlive.history.archives import Archive, Cut, TranscriptArchive, Window
 from outlive.history.messages import Items, Message, ToolUse, as_args, as_text
 from outlive.history.threads import ThreadRef
 from outlive.history.transcripts import Transcript
+from outlive.kernel.addressing import Addressing
 from outlive.kernel.attempt import Attempt, Recorded, current_attempt
 from outlive.kernel.calls import Results, ToolCall, edit_of, tool_raised
 from outlive.kernel.context import Context, Noting
@@ -46,7 +47,7 @@ from outlive.kernel.trail import Spot
 from outlive.ledger import LedgerLike, as_ledger, keys_of
 from outlive.operating.importing import ImportConflict, Source, SourceError
 from outlive.retention.clearing import clear_stored
-from outlive.retention.deleting import delete_stored
+from outlive.retention.deleting import delete_stored, users_of_runs
 from outlive.runs.model import Caller, Halt, StepKind
 from outlive.runs.storing import is_storable, storable
 from outlive.runs.tables import run_key
@@ -62,6 +63,7 @@ __all__ = [
     "TOKEN_LIFETIME",
     "WITHHELD",
     "WITHHELD_RESULT",
+    "Addressing",
     "Archive",
     "Arguments",
     "Attempt",
@@ -163,6 +165,7 @@ __all__ = [
     "thread_of_runs",
     "tool_raised",
     "unfinished_before",
+    "users_of_runs",
     "values",
     "withheld",
 ]

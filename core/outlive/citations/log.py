@@ -174,6 +174,12 @@ def copy(tx: Tx, entries: Iterable[Entry], turn: bytes, **changes: Any) -> None:
     tx.insert_many(citations, [{**row, "turn": turn, **changes} for row in rows])
 
 
+def without_text(store: Store, entry: Entry) -> Entry:
+    """It still finds whole messages, but no quotes."""
+    about = store.unpack(entry.row.about) | {"marks": [["", 0, m.digest] for m in entry.marks]}
+    return entry._replace(row=entry.row._replace(about=store.pack(about, "A citation")))
+
+
 def retire(tx: Tx, turn: bytes) -> None:
     """Its thread is gone. What its runs have remembered must stay within a revocation's reach."""
     from outlive.memory.tables import memories

@@ -63,11 +63,12 @@ class Withholding:
             for entry in entries
             if entry.path[: len(path)] == path and (not path or entry.row.run_id == run_id)
         ]
-        self._marks = {mark for entry in entries if entry.is_revoked for mark in entry.marks}
+        marks = {mark for entry in entries if entry.is_revoked for mark in entry.marks}
+        self._revoked = {mark.digest for mark in marks}
         # What the user has said, or a tool has read again since, is theirs to see.
         allowed = set(_asked_by_the_user(entries))
         allowed.update(m.digest for entry in entries if not entry.is_revoked for m in entry.marks)
-        quotable = (m for m in self._marks if m.length >= QUOTABLE and m.digest not in allowed)
+        quotable = (m for m in marks if m.length >= QUOTABLE and m.digest not in allowed)
         self._quotable: dict[str, list[Mark]] = defaultdict(list)
         """By how they start, the longest first."""
         for mark in sorted(quotable, key=lambda mark: -mark.length):
@@ -90,7 +91,9 @@ class Withholding:
                 is_clean = Mark.of(message.text).digest in clean_turns
             elif verdict is None and message.role == "assistant":
                 # Code has written it or changed it, and may have had anything that went before.
-                verdict = (follows and not is_clean) or Mark.of(message.text) in self._marks
+                verdict = (follows and not is_clean) or Mark.of(
+                    message.text
+                ).digest in self._revoked
             follows |= bool(verdict)
             result.append(notice_for(message) if verdict else self._without_quotes(message))
         return result
@@ -142,21 +145,21 @@ class Withholding:
                 }
                 is_unsure = any(id in unsure_calls and not is_fresh(c) for id, c in own.items())
                 found = [call.entry for call in own.values()]
-                if said := texts.get(Mark.of(message.text)):
+                if said := texts.get(Mark.of(message.text).digest):
                     found.append(said.pop())
                 yield is_unsure or any(map(_is_tainted, found)) if found else None, found
             else:
                 is_last_turn &= message.role != "user"
                 yield None, []
 
-    def _stacks(self) -> tuple[dict[Mark, list[Entry]], dict[str, list[_Call]]]:
-        texts: dict[Mark, list[Entry]] = defaultdict(list)
+    def _stacks(self) -> tuple[dict[str, list[Entry]], dict[str, list[_Call]]]:
+        texts: dict[str, list[Entry]] = defaultdict(list)
         calls: dict[str, list[_Call]] = defaultdict(list)
         depth = len(self._path)
         for entry in self._own:
             if entry.is_reply and len(entry.path) == depth:
                 for mark in entry.marks:
-                    texts[mark].append(entry)
+                    texts[mark.digest].append(entry)
                 for id in entry.calls:
                     calls[id].append(_Call(entry))
             elif entry.is_citation and len(entry.path) > depth:

@@ -28,7 +28,7 @@ from outlive.kernel.trail import Spot, Trail
 from outlive.runs import journal
 from outlive.runs.bounds import Bounds
 from outlive.runs.claims import Claim
-from outlive.runs.model import Caller, ReplayDiverged, RunReason, StepKind
+from outlive.runs.model import Caller, ReplayDiverged, RunReason, RunStatus, StepKind
 from outlive.runs.tables import runs
 from outlive.settings import tables as settings
 from outlive.settings.model import AgentSettings
@@ -264,6 +264,17 @@ class Attempt:
         lease = self.store.database.lease
         if locked.due_at < tx.now + lease / 2:
             tx.update(runs, {"key": self.key, "owner": self.row.owner}, due_at=tx.now + lease)
+
+    @operation
+    def status(self) -> Flow[RunStatus | None]:
+        """The run's, for what an attempt has to clean up. None if another attempt has followed.
+
+        A lost lease does not tell a cancellation from a takeover.
+        """
+        row = yield from self.store.read(lambda tx: tx.get(runs, key=self.key))
+        if row is None or row.status == RunStatus.CANCELLED:
+            return RunStatus.CANCELLED
+        return RunStatus(row.status) if row.attempt == self.number else None
 
     def lease_lost(self) -> LeaseLost:
         return LeaseLost(

@@ -48,5 +48,5 @@ def _post(tx: Tx, kind: NoticeKind, subject: Row, run: Row | None, **about: Any)
     }
     for name, version in versions.items():
         job = subject.tenant, f"{kind}-{new_id()}", name, version, subject.user_id, notice
-        links = {"heard": json.dumps([*heard, name]), "about": run and run.key}
+        links: dict[str, Any] = {"heard": json.dumps([*heard, name]), "about": run and run.key}
         create_alone(tx, Request.of_job(*job, **links))

@@ -62,6 +62,11 @@ def delete_stored(
     delete(tx, tenant, name, found, with_runs=is_ours, pick=pick, keep=keep)
 
 
+def users_of_runs(tx: Tx, tenant: str, thread: str) -> set[str | None]:
+    """For a framework's own call to check, before it deletes a thread that has no history."""
+    return {run.user_id for run in tx.find(runs, turn=turn_key(tenant, thread))}
+
+
 def _delete_runs(tx: Tx, tenant: str, name: str, counts: Counter[str], pick: Pick) -> None:
     turn = turn_key(tenant, name)
     if tx.get(turn_rows, key=turn, lock=True) is None:
