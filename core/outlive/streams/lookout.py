@@ -60,14 +60,11 @@ class _Lookout:
                     self._is_looking = False
                     return
             for is_running, pause in ((True, 0), (False, _OTHERS_EVERY)):
-                if (began := time.monotonic()) >= due[is_running]:
-                    self._look(
-                        store, [s for s in sights if (s.status == RunStatus.RUNNING) == is_running]
-                    )
-                    due[is_running] = began + max(
-                        pause,
-                        min((time.monotonic() - began) / _SHARE, 1) if len(sights) > 16 else 0,
-                    )
+                if (now := time.monotonic()) >= due[is_running]:
+                    began = time.thread_time()  # not the clock, which runs on while readers work
+                    alike = [s for s in sights if (s.status == RunStatus.RUNNING) == is_running]
+                    self._look(store, alike)
+                    due[is_running] = now + max(pause, (time.thread_time() - began) / _SHARE)
 
     def _look(self, store: Store, sights: list[Sight]) -> None:
         if not sights:
