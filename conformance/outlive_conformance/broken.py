@@ -1,6 +1,5 @@
 """Ledgers with one safeguard taken out, to show that the suite notices. Pass one as `setup`."""
 
-import dataclasses
 import secrets
 import time
 from collections import Counter
@@ -26,6 +25,7 @@ from outlive.notices import posting
 from outlive.retention import tombstones
 from outlive.runs import gates, journal, turns
 from outlive.runs.api import Following
+from outlive.runs.claims import Claim
 from outlive.runs.tables import runs
 from outlive.schedules import api as scheduling
 from outlive.schedules.tables import schedules
@@ -133,15 +133,15 @@ def timers_begin_anew() -> None:
 
 def streams_start_afresh() -> None:
     """A streamed attempt does not look at the run's record, so that it has all events to show."""
-    begin = Attempt.__init__
+    execute = Execution._execute
 
-    def forget(self: Attempt, store: Any, claim: Any, **kwargs: Any) -> None:
-        begin(self, store, claim, **kwargs)
-        if self.emit is not None:
-            self.trail = Trail(dataclasses.replace(claim, journal=(), links=()))
-            _replace(self, "recorded", lambda key, **_: None)
+    async def forget(self: Execution) -> Any:
+        if self.attempt.emit is not None:
+            self.attempt.trail = Trail(Claim(self.attempt.row, None, None))
+            _replace(self.attempt, "recorded", lambda key, **_: None)
+        return await execute(self)
 
-    _replace(Attempt, "__init__", forget)
+    _replace(Execution, "_execute", forget)
 
 
 def followers_leave_early() -> None:

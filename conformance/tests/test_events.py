@@ -1,6 +1,7 @@
 """`ledger.runs.events` and `stream`, on every adapter."""
 
 import asyncio
+import contextlib
 import itertools
 import multiprocessing
 import os
@@ -10,7 +11,8 @@ import pytest
 from desk import Desk, completed, use, words
 from reading import outline, page, rows
 
-from outlive import Ledger
+from outlive import Ledger, RunConflict, current_run
+from outlive.adapter import current_attempt
 
 pytestmark = pytest.mark.slow
 
@@ -225,3 +227,38 @@ async def test_a_stream_hears_the_worker_in_its_process_that_has_taken_the_run(d
         gate.set()
         assert "Finished" in repr([(event, str(event)) async for event in stream])
     assert (completed(stream.run).text, desk.sent) == (f"{ANSWER} held", ["mail"])
+
+
+async def test_a_worker_tries_without_a_stream_a_run_that_failed_in_one(desk):
+    async def refused(text):
+        raise ConnectionError("This account may not stream.")
+        yield
+
+    desk.pieces, agent = refused, desk.agent()
+    desk.script("Go")
+    with pytest.raises(Exception, match="may not stream"):
+        await anext(event async for event in agent.stream("Go", run_id="r1") if event is None)
+    await desk.ledger.runs.retry.aio("r1")
+    await desk.ledger.worker(agent, poll=0.01).run(until_idle=True)
+    completed(desk.ledger.runs.get("r1"))
+
+
+@pytest.mark.parametrize("why", ["refused", "rooted"])
+async def test_a_stream_leaves_with_its_worker_a_run_that_it_may_not_move(ledger, why):
+    entered, gate = asyncio.Event(), asyncio.Event()
+
+    @ledger.job
+    async def hold(text):
+        current_attempt().is_rooted = why == "rooted"
+        entered.set()
+        await gate.wait()
+        await current_run().step.aio("next", str)
+
+    await hold.enqueue("Go", run_id="r1")
+    async with ledger.worker(hold, poll=0.01):
+        await entered.wait()
+        with pytest.raises(RunConflict) if why == "refused" else contextlib.nullcontext():
+            await hold.stream("Other" if why == "refused" else "Go", run_id="r1").start()
+        gate.set()
+        *_, end = await until(ledger.runs.events("r1"), has_ended)
+    assert completed(end.run).attempt == 1

@@ -1,10 +1,11 @@
 """`cite` and `revoke`, on every adapter."""
 
 import asyncio
+import itertools
 
 import pytest
 from desk import Desk, completed, named, use
-from reading import page, places_of
+from reading import page, places_of, rows
 
 from outlive import current_run
 from outlive_conformance.protocol import Call, Message
@@ -216,3 +217,121 @@ async def test_it_holds_for_what_an_application_puts_back_after_clearing_a_sessi
     revoke(desk)
     completed(await asyncio.to_thread(desk.start, agent, text="Again", run_id="r2"))
     assert_withheld(desk)
+
+
+def assert_withheld_from_the_next_turn(desk, agent):
+    revoke(desk)
+    completed(desk.start(agent, text="Again", run_id="again"))
+    assert_withheld(desk)
+
+
+def test_a_run_that_recalls_its_own_memory_has_cited_its_source_again(desk):
+    agent = desk.agent(reader(), memory=True)
+    store, recall = use("store_memory", text="Zanzibar soon"), use("recall_memories", query="soon")
+    completed(desk.start(agent, use("read"), store, recall))
+    assert_withheld_from_the_next_turn(desk, agent)
+
+
+def test_so_has_one_that_is_given_its_own_intents_result_however_short(desk):
+    async def read() -> str:
+        await current_run().cite.aio("doc:42")
+        return "Zanzibar"
+
+    agent = desk.agent(desk.ledger.effect(named("read", read), intent="42"))
+    completed(desk.start(agent, use("read"), use("read")))
+    assert_withheld_from_the_next_turn(desk, agent)
+
+
+@pytest.mark.parametrize("kind", ["inner", "child"])
+def test_the_answer_of_an_agent_that_is_asked_after_the_citation_is_withheld(desk, kind):
+    async def model(shown):
+        return Message("model", "Zanzibar")
+
+    async def ask(request: str) -> str:
+        return (await child.run(request)).text
+
+    expert = desk.blueprint(name="expert", model=model)
+    if kind == "child":
+        child = desk.harness.durable(expert, desk.ledger)
+        agent = desk.agent(reader(), named("expert", ask))
+    else:
+        agent = desk.agent(reader(), agents=[expert])
+    completed(desk.start(agent, use("read"), use("expert", request="Shorten it")))
+    assert_withheld_from_the_next_turn(desk, agent)
+
+
+@pytest.mark.parametrize("told", ["before", "after"])
+@pytest.mark.parametrize("through", ["conflict", "closing"])
+def test_what_outlive_tells_a_model_of_an_effect_quotes_nothing_revoked(desk, through, told):
+    raises = TimeoutError() if through == "closing" else None
+    agent = desk.agent(reader(), desk.effect("mail", intent="once", raises=raises))
+    thread = "t1" if through == "closing" else "t0"
+    desk.start(agent, use("read"), use("mail", what="Zanzibar"), thread=thread)
+    if told == "after":
+        revoke(desk)
+    rounds = [use("mail", what="Other")] if through == "conflict" else []
+    completed(desk.start(agent, *rounds, text="Next", run_id="r2"))
+    assert ("Zanzibar" in desk.heard()[-1]) == (told == "before")
+    revoke(desk)
+    completed(desk.start(agent, text="Again", run_id="again"))
+    assert "Zanzibar" not in repr([desk.requests[-1], desk.ledger.threads.messages("t1")])
+    assert desk.sent == ["mail Zanzibar"]
+
+
+def test_an_effect_that_outlives_its_run_keeps_that_runs_citations(ledger):
+    desk, read = Desk("pydantic-ai", ledger), ledger.effect(reader(sync=True), intent="42")
+    ledger.job(name="job")(lambda: read()).run_sync(user="ann", run_id="r0")
+    agent = desk.agent(read, desk.effect("mail", approval=True))
+    desk.start(agent, use("read"), use("mail"), text="Waits", run_id="r2", thread="t2")
+    assert ledger.prune(older_than=0).runs == 1
+    completed(desk.start(agent, use("read")))
+    assert_withheld_from_the_next_turn(desk, agent)
+
+
+def test_a_chain_of_memories_costs_an_entry_a_link_and_is_withheld_to_its_end(ledger):
+    desk, sizes = Desk("pydantic-ai", ledger), []
+    agent = desk.agent(reader(), memory=True)
+    for n in range(42, 50):
+        recall = use("recall_memories", query=f"n{n - 1}")
+        rounds = recall, use("read", doc=str(n)), use("store_memory", text=f"n{n}")
+        completed(desk.start(agent, *rounds, text=f"Q{n}", run_id=f"r{n}", thread=f"t{n}"))
+        sizes.append(len(rows(ledger, "outlive_citations")))
+    assert len({after - before for before, after in itertools.pairwise(sizes)}) == 1
+    ledger.threads.delete("t45")
+    assert revoke(desk).memories == 8
+
+
+async def test_a_fresh_conversation_in_a_cleared_session_is_not_withheld(ledger):
+    from outlive_openai_agents import OutliveSession
+
+    desk = Desk("openai-agents", ledger)
+    agent = desk.agent(reader())
+    await asyncio.to_thread(desk.start, agent, use("read"))
+    await OutliveSession("t1", ledger).clear_session()
+    await asyncio.to_thread(desk.start, agent, text="Fresh", run_id="r2")
+    revoke(desk)
+    assert texts(ledger.threads.messages("t1")) == ["Fresh", "Finished."]
+
+
+@pytest.mark.parametrize("in_a_job", [True, False])
+def test_of_sessions_in_adks_memory_only_the_citing_agents_turns_give_way(ledger, in_a_job):
+    from google.adk.events import Event
+    from google.genai.types import UserContent
+
+    from outlive_adk import OutliveMemoryService, OutliveSessionService
+
+    async def take_in():
+        sessions, where = OutliveSessionService(ledger), {"app_name": "clerk", "session_id": "t1"}
+        bobs = await sessions.create_session(user_id="bob", **where)
+        await sessions.append_event(bobs, Event(author="clerk", content=UserContent("Tea")))
+        for session in (bobs, await sessions.get_session(user_id="ann", **where)):
+            await OutliveMemoryService(ledger, space="default").add_session_to_memory(session)
+
+    desk = Desk("adk", ledger)
+    completed(desk.start(desk.agent(reader()), use("read")))
+    ledger.job(name="nightly")(take_in).run_sync() if in_a_job else asyncio.run(take_in())
+    revoke(desk)
+    assert texts(ledger.memory.list(user="ann")) == ["Go", "withheld"]
+    assert texts(ledger.memory.list(user="bob")) == ["Tea"]
+    ledger.threads.delete("t1", user="ann")
+    assert "outlive_citations.about" not in places_of(ledger, "The merger")

@@ -3,7 +3,7 @@
 import asyncio
 
 import pytest
-from desk import completed, named, use
+from desk import Desk, completed, named, use
 from reading import places_of
 
 from outlive import NotFound, ThreadExists, ThreadOwnedByAnother, current_run
@@ -103,7 +103,11 @@ def test_a_fork_has_what_came_before_a_message_and_goes_its_own_way(desk, at, ke
     assert desk.sent == ["mail Bo"]
 
 
-@pytest.mark.parametrize("intent", ["mail:{what}", "mail:{run.thread}:{what}"])
+@pytest.mark.parametrize(
+    "intent",
+    ["mail:{what}", "mail:{run.thread}:{what}", lambda: current_run().thread],
+    ids=["plain", "run", "function"],
+)
 def test_no_fork_repeats_a_spent_intent(desk, intent):
     agent, threads = two_turns(desk, intent=intent), desk.ledger.threads
     for source, name in (("t1", "t2"), ("t2", "t3")):
@@ -171,4 +175,57 @@ async def test_a_thread_that_is_deleted_under_its_run_does_not_come_back(desk):
     agent = desk.agent(desk.ledger.effect(named("mail", mail)))
     run = await asyncio.to_thread(desk.start, agent, use("mail", what="Zanzibar"), text="Zanzibar")
     assert (run.status, run.removed) == ("cancelled", True)
+    assert places_of(desk.ledger, "Zanzibar") == set()
+
+
+async def test_no_fork_repeats_a_spent_intent_under_the_frameworks_own_runner(ledger):
+    from google.adk.runners import Runner
+    from google.genai.types import UserContent
+
+    from outlive_adk import OutlivePlugin, OutliveSessionService
+    from outlive_conformance.harnesses import adk
+
+    desk = Desk("adk", ledger)
+    desk.script("Go", use("mail"))
+    runner = Runner(
+        app_name="clerk",
+        agent=adk._agent(desk.blueprint(desk.effect("mail", intent="{run.thread}"))),
+        session_service=OutliveSessionService(ledger),
+        plugins=[OutlivePlugin(ledger)],
+        auto_create_session=True,
+    )
+    for thread in ("t1", "t2"):
+        if thread == "t2":
+            ledger.threads.fork("t1", at=message(desk, "Go").id, to=thread)
+        events = runner.run_async(user_id="ann", session_id=thread, new_message=UserContent("Go"))
+        assert [event async for event in events]
+    assert (desk.sent, desk.heard()) == (["mail"], ["receipt for mail"])
+
+
+def test_a_forks_unknown_effect_is_nothing_to_the_next_owner_of_its_sources_name(desk):
+    agent = desk.agent(desk.effect("mail", raises=TimeoutError()), on_unknown="report")
+    desk.start(agent, text="Hi")
+    desk.ledger.threads.fork("t1", to="t2")
+    desk.ledger.threads.delete("t1")
+    desk.start(agent, use("mail", what="Zanzibar"), text="Ann", run_id="r2", thread="t2")
+    desk.start(agent, use("mail", what="Hello"), text="Bob", run_id="r3", user="bob")
+    assert desk.sent == ["mail Zanzibar", "mail Hello"] and "Zanzibar" not in desk.heard()[0]
+
+
+def test_a_waiting_fork_keeps_a_result_from_its_deleted_source_until_it_goes_too(desk):
+    mail, threads = desk.effect("mail", intent=True), desk.ledger.threads
+
+    async def work() -> str:
+        receipt = await mail("Zanzibar")
+        await current_run().ask.aio("Sure?")
+        return receipt
+
+    agent = desk.agent(named("work", work))
+    completed(desk.agree(agent, desk.start(agent, use("work"))))
+    threads.fork("t1", at=message(desk, "Go").id, to="t2")
+    waiting = desk.start(agent, run_id="r2", thread="t2")
+    threads.delete("t1")
+    completed(desk.agree(agent, waiting))
+    assert (desk.sent, desk.heard()) == (["mail Zanzibar"], ["receipt for mail"])
+    threads.delete("t2")
     assert places_of(desk.ledger, "Zanzibar") == set()

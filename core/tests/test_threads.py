@@ -216,3 +216,11 @@ def test_a_repeated_call_id_lets_nothing_through_when_a_later_call_is_gone(ledge
     for _ in range(4):
         Transcript(store_of(ledger), "chat", "t1").pop()
     assert [m.text for m in ledger.threads.messages("t1") if m.call_id] == [RESULT]
+
+
+def test_threads_of_one_name_are_listed_whoever_has_them(ledger):
+    for framework, user in (("one", None), ("two", "ann"), ("three", "bob")):
+        Transcript(store_of(ledger), framework, "t1", user).append(["Hello"])
+    assert [thread.user for thread in ledger.threads.list()] == ["bob", "ann", None]
+    with pytest.raises(UsageError, match="Several users"):
+        ledger.threads.delete("t1")

@@ -96,7 +96,7 @@ class OutliveMemoryService(BaseMemoryService):
             when = datetime.fromtimestamp(event.timestamp).astimezone()
             about = {"id": event.id, "author": event.author}
             draft = _draft(event.content, name(event), event.id, when, about, custom_metadata)
-            return Turn(name(event), event.invocation_id, draft)
+            return Turn(name(event), event.invocation_id, draft, event.author == "user")
 
         active = [event for event in get_active_events(list(events)) if not event.partial]
         rewinds = (event.actions.rewind_before_invocation_id for event in events if event.actions)

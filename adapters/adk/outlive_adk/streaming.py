@@ -27,7 +27,7 @@ async def streamed(model: BaseLlm, request: LlmRequest) -> AsyncGenerator[LlmRes
         if pieces or whole or not _is_refusal(error):
             raise
         whole = [one async for one in model.generate_content_async(request, stream=False)]
-    if pieces:
+    if pieces or len(whole) > 1:
         is_summed_up = any(one.error_code or (one.content and one.content.parts) for one in whole)
         whole = [_joined(whole if is_summed_up else [*pieces, *whole])]
     for response in whole:

@@ -290,3 +290,22 @@ async def test_a_hosted_session_whose_id_is_taken_is_read_revoked_and_forked(lit
         world.reset()
         await send(runner, "Again", "bob", thread)
         assert "Zanzibar" not in repr(world.requests[0].contents)
+
+
+async def test_calls_that_are_streamed_apart_are_still_one_reply(ledger):
+    shapes = []
+
+    class Apart(BaseLlm):
+        async def generate_content_async(self, request, stream=False):
+            shapes.append([len(content.parts) for content in request.contents])
+            calls = [types.Part.from_function_call(name="look", args={"what": w}) for w in "ab"]
+            parts = [types.Part(text="Done")] if len(request.contents) > 1 else calls
+            for some in [[part] for part in parts] if stream else [parts]:
+                yield LlmResponse(content=types.Content(role="model", parts=some))
+
+    def look(what: str) -> str:
+        return what
+
+    agent = LlmAgent(name="clerk", model=Apart(model="apart"), tools=[look])
+    await durable(agent, ledger, live=True).run("Go")
+    assert shapes == [[1], [1, 2, 2]]

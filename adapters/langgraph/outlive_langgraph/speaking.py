@@ -119,6 +119,7 @@ def _for_streaming(
     counts = getattr(model, "stream_usage", True)
     if (
         counts is False
+        or not private.streams_alike(model)
         or (options.get("n") or getattr(model, "n", None)) not in (None, 1)
         or not private.streams_anyway(model, {"stream": True, **options}, awaited=awaited)
     ):

@@ -467,3 +467,21 @@ def test_it_reaches_the_events_of_a_reply_that_middleware_has_changed(world):
     assert heard(world.ledger)[-1] == "Zanzibar, says [REDACTED_EMAIL]"
     world.ledger.revoke("doc:42", user="ann")
     assert "Zanzibar" not in repr(heard(world.ledger)) + repr(texts(world.ledger, "t"))
+
+
+async def test_a_reader_does_not_go_round_what_a_subclass_adds_to_the_plain_call(ledger):
+    class Provider(BaseChatModel):
+        _llm_type = property(lambda self: "provider")
+
+        def _generate(self, *_, **__):
+            return ChatResult(generations=[ChatGeneration(message=AIMessage("card 4242"))])
+
+        def _stream(self, *_, **__):
+            yield ChatGenerationChunk(message=AIMessageChunk("card 4242"))
+
+    class Redacting(Provider):
+        def _generate(self, *_, **__):
+            return ChatResult(generations=[ChatGeneration(message=AIMessage("card ****"))])
+
+    agent = durable(create_agent(Redacting()), ledger, name="clerk", live=True)
+    assert (await agent.run("Go")).text == "card ****"

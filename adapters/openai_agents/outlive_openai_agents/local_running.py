@@ -129,6 +129,7 @@ class _Running:
 
     async def _recorded(self, perform: Perform) -> dict[str, Any]:
         scope, call, name = self._scope, self._call, self._names[0]
+        scope.attempt.is_rooted = True  # a computer is made anew for each attempt
         asked = ToolCall(
             call.key, name, call.place.call_id or call.id, request=name, own_id=call.id
         )

@@ -66,6 +66,7 @@ class _Sandbox:
     """Stands in for the SDK's hold on a session: `session`, `ensure_started` and `cleanup`."""
 
     def __init__(self, scope: Scope, agent: str) -> None:
+        scope.attempt.is_rooted = True
         self._scope, self._attempt, self._agent = scope, scope.attempt, agent
         self._key, self._known = "", _Known()
         self._stock: Any = None

@@ -20,6 +20,7 @@ from google.genai import types
 
 import outlive_adk
 from outlive import Durable, Ledger
+from outlive_conformance import protocol
 from outlive_conformance.harnesses import USED, ToolErrors
 from outlive_conformance.protocol import (
     Blueprint,
@@ -36,7 +37,7 @@ _CONFIRMATION = "adk_request_confirmation"
 
 class _Model(BaseLlm):
     ask: Any
-    pieces: Any
+    pieces: Any = protocol.whole
 
     async def generate_content_async(
         self, llm_request: LlmRequest, stream: bool = False

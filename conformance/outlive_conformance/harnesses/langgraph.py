@@ -18,6 +18,7 @@ from langgraph.types import Command
 
 import outlive_langgraph
 from outlive import Durable, Ledger
+from outlive_conformance import protocol
 from outlive_conformance.harnesses import USED, ToolErrors
 from outlive_conformance.protocol import (
     Blueprint,
@@ -32,7 +33,7 @@ from outlive_conformance.protocol import (
 
 class _Model(BaseChatModel):
     ask: Any
-    pieces: Any
+    pieces: Any = protocol.whole
 
     @property
     def _llm_type(self) -> str:

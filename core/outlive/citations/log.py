@@ -9,6 +9,8 @@ from sqlalchemy import bindparam, exists, func, select
 from outlive.base.names import digest
 from outlive.citations.tables import citations, revocations
 from outlive.db import Query, Row, Store, Tx
+from outlive.effects.tables import effects
+from outlive.runs.tables import run_key
 
 Path: TypeAlias = tuple[str, ...]
 """The ids of the tool calls that something happens inside, the outermost first."""
@@ -29,6 +31,8 @@ _ENTRIES = Query(
     select(citations, _first_revocation.label("revocation")).where(_in_thread).order_by(_log.seq)
 )
 _LAST = Query(select(func.max(_log.seq)).where(_in_thread))
+_LATEST = Query(select(func.max(_revoked.number)).where(_revoked.tenant == bindparam("tenant")))
+_NEWEST = Query(select(citations).where(_in_thread).order_by(_log.seq.desc()).limit(1))
 _CITED_LATELY = Query(
     select(citations).where(
         _in_thread,
@@ -91,6 +95,11 @@ def source_key(tenant: str, source: str) -> bytes:
     return digest("source", tenant, source)
 
 
+def link_key(tenant: str, run_id: str) -> bytes:
+    """A source that stands for all that a run has drawn on. It is revoked when any of that is."""
+    return digest("link", tenant, run_id)
+
+
 def take_turn(tx: Tx, tenant: str) -> None:
     """Revocations, and the writes of memories that one might have to withhold, do not overlap."""
     tx.lock(digest("revocations", tenant))
@@ -109,7 +118,8 @@ def read(tx: Tx, store: Store, turn: bytes) -> list[Entry]:
         about = store.unpack(row.about) or {}
         path = tuple(about.get("path", ()))
         if row.seen is not None:
-            is_revoked = latest > row.seen
+            if is_revoked := latest > row.seen:
+                withheld_calls.update((row.run_id, path[: n + 1]) for n in range(len(path)))
         elif row.source is None:
             is_revoked = (row.run_id, path) in withheld_calls
         elif is_revoked := row.revocation is not None:
@@ -152,13 +162,36 @@ def cite(tx: Tx, store: Store, run: Row, path: Path, source: bytes, since: float
     add(tx, store, run, {"path": list(path)}, source=source, since=since)
 
 
+def add_revocation(
+    tx: Tx, tenant: str, source: bytes, whose: bytes | None = None, actor: str | None = None
+) -> None:
+    """Under `take_turn`."""
+    number = (tx.scalar(_LATEST, tenant=tenant) or 0) + 1
+    about: dict[str, Any] = {"source": source, "user_key": whose, "actor": actor}
+    tx.insert(revocations, tenant=tenant, number=number, at=tx.now, **about)
+
+
+def revoke_link(tx: Tx, tenant: str, run_id: str) -> None:
+    if not tx.find(revocations, source=link_key(tenant, run_id)):
+        add_revocation(tx, tenant, link_key(tenant, run_id))
+
+
+def threads_of(tx: Tx, tenant: str, run_id: str) -> list[bytes]:
+    """The logs in which the run has an entry: its thread's, and those of its forks."""
+    return [turn for (turn,) in tx.tuples(_THREADS_OF_RUN, run_id=run_id, tenant=tenant)]
+
+
+def revoked_among(tx: Tx, store: Store, tenant: str, run_ids: Collection[str]) -> set[str]:
+    turns = {turn for id in run_ids for turn in threads_of(tx, tenant, id)}
+    return revoked_runs(e for turn in turns for e in read_if_revoked(tx, store, turn)) & set(
+        run_ids
+    )
+
+
 def drawn_on(tx: Tx, store: Store, tenant: str, run_ids: Collection[str]) -> dict[bytes, float]:
     """The sources that these runs have cited or been shown, each with its earliest `since`."""
     found: dict[bytes, float] = {}
-    turns = {
-        turn for id in run_ids for (turn,) in tx.tuples(_THREADS_OF_RUN, run_id=id, tenant=tenant)
-    }
-    for turn in turns:
+    for turn in {turn for id in run_ids for turn in threads_of(tx, tenant, id)}:
         entries = read(tx, store, turn)
         theirs = [entry for entry in entries if entry.row.run_id in run_ids]
         has_seen_revoked = any(entry.is_revoked for entry in theirs)
@@ -174,20 +207,39 @@ def copy(tx: Tx, entries: Iterable[Entry], turn: bytes, **changes: Any) -> None:
     tx.insert_many(citations, [{**row, "turn": turn, **changes} for row in rows])
 
 
-def without_text(store: Store, entry: Entry) -> Entry:
-    """It still finds whole messages, but no quotes."""
-    about = store.unpack(entry.row.about) | {"marks": [["", 0, m.digest] for m in entry.marks]}
+def as_cleared(store: Store, entry: Entry) -> Entry:
+    """For a thread that is emptied. It still finds whole messages, but holds none of their text."""
+    marks = [["", 0, mark.digest] for mark in entry.marks]
+    about = store.unpack(entry.row.about) | {"marks": marks, "cleared": True}
     return entry._replace(row=entry.row._replace(about=store.pack(about, "A citation")))
 
 
+def newest(tx: Tx, turn: bytes) -> Row | None:
+    return tx.first(_NEWEST, turn=turn)
+
+
+def is_cleared(tx: Tx, store: Store, turn: bytes) -> bool:
+    """Whether nothing has been logged since the thread was emptied."""
+    row = newest(tx, turn)
+    return row is not None and "cleared" in store.unpack(row.about)
+
+
 def retire(tx: Tx, turn: bytes) -> None:
-    """Its thread is gone. What its runs have remembered must stay within a revocation's reach."""
+    """Its thread is gone. What its runs have left must stay within a revocation's reach."""
     from outlive.memory.tables import memories
 
     if not (rows := tx.find(citations, turn=turn)):
         return
     tx.delete(citations, turn=turn)
-    remembered = select(memories.c.run_id).where(memories.c.run_id == bindparam("id")).limit(1)
-    query = Query(remembered)
-    if any(tx.first(query, id=id) for id in {row.run_id for row in rows}):
+    has_left = Query(
+        select(
+            exists().where(memories.c.run_id == bindparam("id"))
+            | exists().where(effects.c.run == bindparam("run"))
+            | exists().where(_log.source == bindparam("link"))
+        )
+    )
+    if any(
+        tx.scalar(has_left, id=id, run=run_key(tenant, id), link=link_key(tenant, id))
+        for tenant, id in {(row.tenant, row.run_id) for row in rows}
+    ):
         copy(tx, (Entry(row, False) for row in rows), secrets.token_bytes(20), about=None)

@@ -21,7 +21,7 @@ from outlive.runs.tables import turn_key, turns
 
 T = TypeVar("T")
 
-RESULT = "[Withheld: this call was made, but the user no longer has access to what it returned.]"
+RESULT = "[Withheld: the user no longer has access to this result. The call may have taken effect.]"
 REPLY = "[Withheld: this drew on something to which the user no longer has access.]"
 
 
@@ -162,7 +162,7 @@ class Withholding:
                     texts[mark.digest].append(entry)
                 for id in entry.calls:
                     calls[id].append(_Call(entry))
-            elif entry.is_citation and len(entry.path) > depth:
+            elif (entry.is_citation or entry.is_reply) and len(entry.path) > depth:
                 stack = calls[entry.path[depth]]
                 if not stack or stack[-1].entry.row.run_id != entry.row.run_id:
                     stack.append(_Call(entry))

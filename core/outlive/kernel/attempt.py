@@ -93,6 +93,8 @@ class Attempt:
         """Finds the current place. An adapter that cannot use `at(...)` everywhere replaces it."""
         self.surroundings: contextvars.Context | None = None
         """The context variables as they were when it was first bound."""
+        self.is_rooted = False
+        """Something ends with it, such as a sandbox's commands, so no stream may move it."""
         self.halts = Halts()
         self.brood = Brood()
         self.undo: Callable[[Attempt], Flow[Undo]] | None = None

@@ -60,13 +60,18 @@ def listening(database: Database, run: bytes, listener: Emit) -> Iterator[None]:
             for event in stage.so_far or ():
                 listener(event)
             stage.listeners.append(listener)
-            if stage.hand_back is not None:  # the next attempt replays what has been missed
-                stage.hand_back()
         try:
             yield
         finally:
             with _lock:
                 stage.listeners.remove(listener)
+
+
+def call_for(database: Database, run: bytes) -> None:
+    """Have a worker that makes no events hand the run back. The next attempt replays them."""
+    with _stage(database, run) as stage, _lock:
+        if stage.hand_back is not None:
+            stage.hand_back()
 
 
 @contextlib.contextmanager

@@ -27,6 +27,18 @@ from outlive.settings.model import AgentSettings
 from outlive.waits.asking import DEFAULT_DEADLINE
 from outlive.waits.model import NoAnswer, WaitKind, WaitStatus
 
+_is_spelling: ContextVar[bool] = ContextVar("outlive_is_spelling", default=False)
+
+
+@contextlib.contextmanager
+def spelling_intent() -> Iterator[None]:
+    """Around an intent's function. To that, a fork is the thread with which its line began."""
+    token = _is_spelling.set(True)
+    try:
+        yield
+    finally:
+        _is_spelling.reset(token)
+
 
 class CurrentRun:
     """From `current_run()`, and the argument of `options`.
@@ -39,7 +51,7 @@ class CurrentRun:
         self._attempt = attempt
         self.id = attempt.run_id
         self.tenant = attempt.tenant
-        self.thread = attempt.thread
+        self.thread: str = (_is_spelling.get() and attempt.row.origin) or attempt.thread
         self.user = attempt.user
         self.attempt = attempt.number
         self.agent: str = attempt.row.agent

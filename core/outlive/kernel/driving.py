@@ -153,6 +153,8 @@ class Driver:
                     if not self.accepted:
                         await flow.arun(self._admission.hold())
                     step = await flow.arun(self._store.write(self._claim, fenced=False))
+                    if self._emit and not self.accepted:
+                        audience.call_for(self._store.database, self._key)
                     self.accepted = True
                 finally:
                     self.answered.set()

@@ -121,6 +121,10 @@ class Execution:
         with contextlib.suppress(RuntimeError):
             self._loop.call_soon_threadsafe(self.attempt.drain)
 
+    def _hand_to_a_stream(self) -> None:
+        if not self.attempt.is_rooted:
+            self.drain()
+
     def hand_back_now(self) -> None:
         """Stop waiting for the step in hand. An effect in flight goes on under its own lease."""
         self.attempt.halts.draining = self.attempt.halts.drained = True
@@ -130,7 +134,8 @@ class Execution:
 
     async def perform(self, *, by_worker: bool = False) -> Ending:
         row, database = self.attempt.row, self.attempt.store.database
-        hand_back, was_streamed = self.drain if by_worker else None, row.watched == Watched.STREAM
+        hand_back = self._hand_to_a_stream if by_worker else None
+        was_streamed = row.watched == Watched.STREAM and self._program.live is not False
         about = {"run": row.id, "agent": row.agent, "version": row.version, "attempt": row.attempt}
         with (
             telemetry.span("attempt", **about) as span,
@@ -280,6 +285,8 @@ class Execution:
 
     def _fail(self, tx: Tx, turn: Row, run: Row, error: Exception, outcome: bytes | None) -> Row:
         attempt, retries, failed = self.attempt, self._program.retries, run.failures + 1
+        if run.watched == Watched.STREAM:  # it may be streaming that its model has refused
+            run = tx.change(runs, run, watched=None)
         if attempt.halts.fault is None:
             journal.doubt(tx, run.key, errors_to_retry(attempt, error))
             if retries.allow(error, failed):

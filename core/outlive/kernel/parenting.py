@@ -172,7 +172,10 @@ class Offspring(Child):
                 if not (yield from self._revive(_was_stopped_with)):
                     break
                 run, error = yield from self._end(until)
-            yield from citing.inherit(attempt, [self.id])
+            # An agent may answer with what it was handed, as one inside a tool does.
+            request = self._admission.request
+            asker = attempt.run_id if request and request.framework != "job" else None
+            yield from citing.inherit(attempt, [self.id, asker])
             if raises and error is not None:
                 raise error
             return run.raise_for_status() if insists else run

@@ -266,7 +266,7 @@ class Replay:
     @operation
     def relays(self, call_id: str) -> Flow[None]:
         """The call's result is what a model of this run has said, and is withheld as that is."""
-        return citing.relay(self.attempt, call_id)
+        return citing.link(self.attempt, [self.attempt.run_id], (call_id,))
 
     # Tools
 

@@ -19,6 +19,7 @@ class Turn(NamedTuple):
     """Shared by the turns that are taken back together."""
     draft: Draft | None
     """None for a turn without text, which may still mark where its exchange began."""
+    is_users: bool = False
 
 
 @dataclass
@@ -37,7 +38,9 @@ class Conversation:
         return [shelf.key_of(turn.name) for turn in self.turns]
 
 
-def take_in(writer: Writer, store: Store, conversation: Conversation, source: Source) -> None:
+def take_in(
+    writer: Writer, store: Store, conversation: Conversation, of_agent: Source, of_user: Source
+) -> None:
     shelf, keys = writer.shelf, conversation.keys(writer.shelf)
     key = digest("conversation", *shelf, conversation.name)
     stored = writer.tx.find(memories, conversation=key)
@@ -61,6 +64,7 @@ def take_in(writer: Writer, store: Store, conversation: Conversation, source: So
     writer.load(keys)
     for turn_key, turn in zip(keys, conversation.turns, strict=True):
         row, exchange = writer.row(turn_key), digest(turn.exchange)
+        source = of_user if turn.is_users else of_agent
         place = {"conversation": key, "exchange": exchange}
         if turn.draft is None:
             if row is None and exchange not in begun:

@@ -102,7 +102,7 @@ class Library:
     def recalled(self, found: Iterable[Memory]) -> Flow[None]:
         """A run that reads a memory has drawn on what that drew on."""
         if (attempt := self._attempt()) is not None:
-            yield from citing.inherit(attempt, (memory.run_id for memory in found))
+            yield from citing.link(attempt, (memory.run_id for memory in found))
 
     # Writing
 
@@ -153,17 +153,18 @@ class Library:
     ) -> Flow[None]:
         """Store a conversation's turns. It may be taken in again as it grows.
 
-        `runs_of` is the thread of its runs. Outside a run, new turns count as memories of the last
-        of those that drew on a citation, so that a revocation reaches them.
+        `runs_of` is the thread of its runs. Outside those, new turns of the agent count as memories
+        of the last that drew on a citation, so that a revocation reaches them.
         """
         source = _source(conversation.thread and printable(conversation.thread))
         current = self._run()
 
         def write(tx: Tx) -> None:
-            run = current or withholding.last_citing(tx, shelf.tenant, runs_of)
+            run = withholding.last_citing(tx, shelf, runs_of)
+            run = current if run is None or (current and current.turn == run.turn) else run
             by = source._replace(run_id=run.id) if run else source
             with withholding.heeding(tx, self.store, run), Writer(tx, shelf) as writer:
-                conversations.take_in(writer, self.store, conversation, by)
+                conversations.take_in(writer, self.store, conversation, by, source)
 
         yield from self.store.write(write)
         yield from self._embed(conversation.keys(shelf))

@@ -3,15 +3,17 @@
 import contextlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 from sqlalchemy import bindparam, select
 
+from outlive.base.names import user_key
 from outlive.citations import log
-from outlive.citations.tables import citations
 from outlive.citations.withholding import REPLY
 from outlive.db import Query, Row, Store, Tx
 from outlive.memory import reading
 from outlive.memory.drafts import Draft
+from outlive.memory.model import Shelf
 from outlive.memory.tables import memories, shelves
 from outlive.memory.writing import Source, Writer
 from outlive.runs.tables import turn_key
@@ -46,13 +48,17 @@ def _notice(tx: Tx, store: Store, row: Row) -> Draft:
     return Draft(REPLY, name, row.category, ttl=ttl, keywords="", passages=[])
 
 
-def last_citing(tx: Tx, tenant: str, thread: str | None) -> Row | None:
+class _Cited(NamedTuple):
+    id: str
+    tenant: str
+    turn: bytes
+
+
+def last_citing(tx: Tx, shelf: Shelf, thread: str | None) -> Row | None:
     """For `heeding`: the run of the last entry in the thread's log, though it has been pruned."""
-    if thread is None:
-        return None
-    log_ = citations.c
-    query = select(log_.run_id.label("id"), log_.tenant, log_.turn).order_by(log_.seq.desc())
-    return tx.first(query.where(log_.turn == turn_key(tenant, thread)).limit(1))
+    row = thread and log.newest(tx, turn_key(shelf.tenant, thread))
+    is_theirs = row and row.user_key in (None, user_key(shelf.tenant, shelf.user))
+    return _Cited(row.run_id, row.tenant, row.turn) if row and is_theirs else None
 
 
 @contextlib.contextmanager

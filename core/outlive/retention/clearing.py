@@ -13,8 +13,8 @@ from outlive.runs.tables import turn_key, turns
 def clear_stored(tx: Tx, store: Store, thread: ThreadRef) -> None:
     """Like `delete_stored`, with what is kept beside the thread. An empty thread remains.
 
-    Without that, whoever wrote to it next would own it. Its citations remain too, without any
-    text, since an application that trims a history clears it and then puts some of it back.
+    Without that, whoever wrote to it next would own it. Its citations remain until the next
+    request, without any text: an application that trims a history clears it and puts some back.
     """
     tenant, name = thread.tenant, thread.name
     turn = tx.get(turns, key=turn_key(tenant, name), lock=True)
@@ -29,7 +29,7 @@ def clear_stored(tx: Tx, store: Store, thread: ThreadRef) -> None:
     if turn is not None:
         tx.insert(turns, "ignore", **{**turn._asdict(), "holder": None})
         log.retire(tx, turn.key)
-        log.copy(tx, (log.without_text(store, entry) for entry in entries), turn.key)
+        log.copy(tx, (log.as_cleared(store, entry) for entry in entries), turn.key)
     for row in (row for row in rows if row.key == thread.key):
         tx.insert(threads, "ignore", **row._asdict())
         history.advance(tx, history.lock_or_create(tx, thread))

@@ -1,19 +1,20 @@
 """Deleting a conversation with all that its runs have stored, in one transaction."""
 
 from collections import Counter
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Collection, Container, Iterable
 
 from sqlalchemy import Table, select
 
 from outlive.db import Row, Tx
 from outlive.effects.model import EffectState
-from outlive.effects.tables import effects
+from outlive.effects.tables import calls, effects
 from outlive.history.artifacts.tables import artifacts
 from outlive.history.tables import threads
 from outlive.history.threads import ThreadRef, alias_of
 from outlive.retention import tombstones
 from outlive.retention.model import Removed
 from outlive.runs import turns
+from outlive.runs.model import RunStatus
 from outlive.runs.tables import runs, turn_key
 from outlive.runs.tables import turns as turn_rows
 
@@ -79,12 +80,12 @@ def _delete_runs(tx: Tx, tenant: str, name: str, counts: Counter[str], pick: Pic
         if (run := left.pop()).key not in doomed and run.request is not None:
             doomed[run.key] = turns.cancel(tx, run, may_undo=False)
             left += _holding_text_of(tx, doomed[run.key])
+    for effect in _effects_of(tx, doomed):
+        counts["effects"] += tombstones.erase_effect(tx, effect.key, _WHY)
+        if effect.turn and effect.state in (EffectState.UNKNOWN, EffectState.STARTED):
+            # Without an intent, this is all that keeps a fork from sending it again.
+            tx.update(effects, {"key": effect.key}, turn=effect.turn, user_key=effect.user_key)
     for run in doomed.values():
-        for effect in tx.find(effects, run=run.key):
-            counts["effects"] += tombstones.erase_effect(tx, effect.key, _WHY)
-            if effect.turn and effect.state in (EffectState.UNKNOWN, EffectState.STARTED):
-                # Without an intent, this is all that keeps a fork from sending it again.
-                tx.update(effects, {"key": effect.key}, turn=effect.turn)
         tombstones.bury_run(tx, tx.get(runs, key=run.key))
         counts["runs"] += 1
     for run in doomed.values():
@@ -94,6 +95,30 @@ def _delete_runs(tx: Tx, tenant: str, name: str, counts: Counter[str], pick: Pic
             theirs = tx.find(threads, tenant=run.tenant, name=run.thread)
             counts["threads"] += delete(tx, run.tenant, run.thread, theirs, with_runs=False).threads
     tombstones.drop_turn_if_unused(tx, turn)
+
+
+def _effects_of(tx: Tx, doomed: Collection[bytes]) -> list[Row]:
+    """Their own, and those that they have met and whose own run is gone.
+
+    One that an unfinished run of another thread has met stays: its replay needs the result. It
+    then goes with that thread, or is pruned.
+    """
+
+    def may_go_on(key: bytes | None) -> bool:
+        if key is None or key in doomed:
+            return False
+        return tx.get(runs, key=key).status not in (RunStatus.COMPLETED, RunStatus.CANCELLED)
+
+    found = {effect.key: effect for run in doomed for effect in tx.find(effects, run=run)}
+    met = {call.effect for run in doomed for call in tx.find(calls, run=run)} - found.keys()
+    for effect in tx.among(effects, met):
+        if effect.run and tx.get(runs, key=effect.run).request is None:
+            found[effect.key] = effect
+    return [
+        effect
+        for key, effect in sorted(found.items())
+        if not any(may_go_on(call.run) for call in tx.find(calls, effect=key))
+    ]
 
 
 def _holding_text_of(tx: Tx, run: Row) -> list[Row]:

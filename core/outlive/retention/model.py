@@ -17,5 +17,5 @@ class Revoked(Record):
     """What a revocation has reached."""
 
     runs: int
-    """In the threads that cite the source, how many runs now have something withheld."""
+    """How many runs of the threads that it concerns now have something withheld."""
     memories: int

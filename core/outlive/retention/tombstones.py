@@ -23,16 +23,13 @@ BATCH = 100
 
 
 def in_batches(
-    store: Store,
-    query: Select[*tuple[Any, ...]],
-    remove: Callable[[Tx, Row], int],
-    size: int | None = None,
+    store: Store, query: Select[*tuple[Any, ...]], remove: Callable[[Tx, Row], bool]
 ) -> Flow[int]:
-    """Sum `remove` over the rows of `query`, whose first column is a unique key."""
+    """Call `remove` on every row of `query`, whose first column is a unique key. Counts True."""
     key, removed, last = query.selected_columns[0], 0, None
     while True:
         rest = query if last is None else query.where(key > last)
-        batch = rest.order_by(key).limit(size or BATCH)
+        batch = rest.order_by(key).limit(BATCH)
         rows = yield from store.read(lambda tx, batch=batch: tx.all(batch), single=True)  # type: ignore[misc]
         if not rows:
             return removed
@@ -67,10 +64,12 @@ def delete_thread(tx: Tx, key: bytes, *, keep: Container[Table] = ()) -> bool:
 
 
 def drop_citations_if_unused(tx: Tx, tenant: str, thread: str) -> None:
-    """Once no history has that name: in ADK, several apps may."""
+    """Once its user has no history with that name: in ADK, several apps may."""
     key = turn_key(tenant, thread)
-    if tx.get(turn_rows, key=key) is None and not tx.find(threads, tenant=tenant, name=thread):
-        citations.retire(tx, key)
+    if tx.get(turn_rows, key=key) is None and (entry := citations.newest(tx, key)) is not None:
+        owners = {row.user_key for row in tx.find(threads, tenant=tenant, name=thread)}
+        if not (owners if entry.user_key is None else owners & {entry.user_key, None}):
+            citations.retire(tx, key)
 
 
 def erase_effect(tx: Tx, key: bytes, why: str) -> bool:

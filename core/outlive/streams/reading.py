@@ -146,7 +146,7 @@ class Reading:
             call = ToolUse(id=id, name=name, args=shown)
             yield partial(self._add, EventKind.TOOL_CALL, call=call, **about)
         for id, name, result in saying.get("results", ()):
-            if any(entry.is_citation and entry.path[:1] == (id,) for entry in self._revoked):
+            if any(entry.path[:1] == (id,) for entry in self._revoked):
                 result = RESULT
             yield partial(
                 self._add, EventKind.TOOL_RESULT, call=ToolUse(id=id, name=name), result=result

@@ -127,6 +127,8 @@ class Voice:
         [(watched, has_citations, has_revoked)] = yield from store.read(
             lambda tx: tx.tuples(_STATE, run=run.key, turn=run.turn), single=True
         )
+        if has_citations and not (self._has_citations or path) and items.can_read:
+            has_citations = yield from self._log_holds_for(request, items)
         self._has_citations |= bool(has_citations)
         live = streams or (bool(watched) if self.live is None else self.live)
         draft = Draft(store, run, self._next_id(), agent)
@@ -134,12 +136,22 @@ class Voice:
         if has_citations and items.can_read:
             said = (one for item in reversed(request) for one in reversed(items.read(item)))
             speech.asked = next((Mark.of(m.text).digest for m in said if m.role == "user"), None)
-        if has_revoked:
+        if has_citations and has_revoked:
             entries = yield from store.read(lambda tx: log.read(tx, store, run.turn), single=True)
             withholding = Withholding(entries, path, run.id)
             speech.request, speech.seen = withholding.applied_to(request, items), withholding.seen
             speech.follows_revoked = run.id in log.revoked_runs(entries)
         return speech
+
+    def _log_holds_for(self, request: Sequence[T], items: Items[T]) -> Flow[bool]:
+        """That of a thread which was emptied is dropped, unless messages have been put back."""
+        store, turn = self._store, self._run.turn
+        if not (yield from store.read(lambda tx: log.is_cleared(tx, store, turn), single=True)):
+            return True
+        if any(one.role in ("assistant", "tool") for item in request for one in items.read(item)):
+            return True
+        yield from store.write(lambda tx: log.retire(tx, turn))
+        return False
 
     def saying(self, said: Said, value: bytes) -> tuple[bytes | None, Callable[[Tx], None]]:
         """The entry's `said`, and what to do in its transaction, after its run's row is locked."""

@@ -40,7 +40,10 @@ class Threads:
                 tx, query, order, lambda row: row, limit=limit, after=after, newest_first=True
             )
             named = (row for row in page if row.name)
-            found = (finding.find(tx, store.tenant, r.name, r.user_id or None) for r in named)
+            found = (
+                finding.find(tx, store.tenant, r.name, r.user_id or None, is_nobodys=not r.user_id)
+                for r in named
+            )
             return Page(found, page.cursor)
 
         found = yield from store.read(read)

@@ -50,7 +50,7 @@ class Found(NamedTuple):
         return str((self.history or self.turn or self.rows[0]).framework)
 
 
-def find(tx: Tx, tenant: str, name: str, user: str | None) -> Found:
+def find(tx: Tx, tenant: str, name: str, user: str | None, *, is_nobodys: bool = False) -> Found:
     """With a `user`, another's thread is not found."""
     check_name(name, "The thread's id")
     whose = user_key(tenant, check_optional_name(user, "user"))
@@ -65,6 +65,9 @@ def find(tx: Tx, tenant: str, name: str, user: str | None) -> Found:
             for row in rows
             if row.user_key in (None, whose) and row.framework.partition("/")[0] in theirs
         ]
+    elif is_nobodys:
+        rows = [row for row in rows if row.user_key is None]
+        turn = turn if turn and turn.user_key is None else None
     elif len({row.user_key for row in rows} - {None}) > 1:
         raise UsageError(f"Several users have a thread {name!r}. Say whose is meant, with user=.")
     found = Found(tenant, name, rows, turn, None, turn is not None, name)

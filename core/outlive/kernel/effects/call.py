@@ -10,6 +10,7 @@ from typing import Any, Self
 from urllib.parse import unquote
 
 from outlive import values
+from outlive.base.flow import Flow
 from outlive.base.names import digest
 from outlive.db import Store
 from outlive.effects import parameters, spelling
@@ -18,13 +19,14 @@ from outlive.effects.intent import Spelled
 from outlive.effects.policy import DEFAULT_POLICY, EffectPolicy
 from outlive.errors import UnstorableValue, UsageError
 from outlive.kernel.attempt import Attempt, current_attempt
-from outlive.kernel.current import current_caller
+from outlive.kernel.current import current_caller, spelling_intent
 from outlive.kernel.effects.matching import spot_despite_defaults
 from outlive.kernel.halts import inside_effect
 from outlive.kernel.marks import Trace, label_of
 from outlive.kernel.places import Place, current_place, tool_call_key
 from outlive.kernel.trail import Spot
 from outlive.runs.model import Caller, StepKind
+from outlive.runs.tables import turn_key, turns
 from outlive.values import freshness
 
 _ANYWHERE = Place("")
@@ -66,6 +68,8 @@ class Call:
     """The effect whose undo makes this call from its body."""
     by: str | None = None
     """Who has asked for an undo."""
+    origin: str | None = None
+    """Outside a run, if its thread is a fork: the thread that its intent names instead."""
     has_fresh_intent: bool = False
     """Its intent holds a fresh default, so a replay finds its effect by its key."""
     is_inner: bool = dataclasses.field(default_factory=inside_effect.get)
@@ -124,11 +128,26 @@ class Call:
         intent = self.policy.parsed_intent
         spelled = None
         if intent is not None:
-            caller = self.caller
-            if self.attempt is not None and (origin := self.attempt.row.origin):
+            origin, caller = self.attempt.row.origin if self.attempt else self.origin, self.caller
+            if origin is not None:
                 caller = caller.model_copy(update={"thread": origin})
-            spelled = Spelled(intent, args, self.types, self.injected, caller, self.name)
+            with spelling_intent():
+                spelled = Spelled(intent, args, self.types, self.injected, caller, self.name)
         return dataclasses.replace(self, args=args, spelled=spelled, approved=approved)
+
+    def in_line_of(self, origin: str | None) -> Self:
+        if origin is None:
+            return self
+        return dataclasses.replace(self, origin=origin).with_args(self.args)
+
+    def with_origin(self) -> Flow[Self]:
+        """Outside a run, which would know it."""
+        intent, thread = self.policy.parsed_intent, self.caller.thread
+        if self.origin or thread is None or intent is None or not intent.reads("run"):
+            return self
+        key = turn_key(self.caller.tenant, thread)
+        turn = yield from self.store.read(lambda tx: tx.get(turns, key=key), single=True)
+        return self.in_line_of(turn and turn.origin)
 
     def placed(self, taken_over: Place | None = None) -> Self:
         """Find its spot in the current place, or in an outer guard's. Needs the caller's task."""

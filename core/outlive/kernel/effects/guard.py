@@ -73,6 +73,7 @@ class _Guard(Pursuit):
         self._outer = sending.get()
         self._takes_over = self._redundant = False
         if self._outer is not None and not (self._outer.handed_over or self._outer.ended):
+            call = call.in_line_of(self._outer.call.origin)
             self._relate_to(self._outer, call)
         if self._takes_over and self._outer is not None:
             call = call.placed(self._outer.call.place)
@@ -114,6 +115,8 @@ class _Guard(Pursuit):
             return (yield from flow.call(lambda: self._body(call.args), inline=True))
         if self._takes_over and self._outer is not None:
             yield from _withdraw(self._outer)
+        if attempt is None:
+            self._call = yield from call.with_origin()
         if attempt is None or (entry := self._entry) is None:
             return (yield from self.pursue())
         spot, trail = entry.spot, attempt.trail

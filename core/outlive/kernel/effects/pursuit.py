@@ -10,6 +10,7 @@ from outlive.base.flow import Flow
 from outlive.db import Row, Tx, leases
 from outlive.effects import reconciling, states
 from outlive.effects.errors import (
+    EffectError,
     EffectFailed,
     EffectWaiting,
     InProgress,
@@ -48,6 +49,19 @@ class Pursuit:
         """Nobody awaits the result, so no further attempt starts."""
 
     def pursue(self) -> Flow[Any]:
+        try:
+            return (yield from self._pursue())
+        except EffectError as error:
+            call, effect = self._call, error.effect
+            if effect is not None and call.attempt is not None:
+                [shown] = yield from citing.quotable(call.store, [effect], call.attempt)
+                whole, told = telling.describe(effect), telling.describe(shown)
+                error.args = (str(error).replace(whole, told),)
+            raise
+
+    def _pursue(self) -> Flow[Any]:
+        attempt = self._call.attempt
+        was_met = attempt is not None and self._call.key in attempt.trail.marks
         if self._call.policy.approval and (yield from approval.was_asked(self._call)):
             self._call = yield from approval.obtain(self._call, self._call.args)
         while True:
@@ -71,8 +85,9 @@ class Pursuit:
             elif start.found is not Found.HELD:
                 self._refuse(start)
             elif row.state == EffectState.COMPLETED:
-                if call.attempt is not None:
-                    yield from citing.inherit(call.attempt, [row.run_id])
+                is_own = attempt and row.run == attempt.key and (was_met or self._sends)
+                if attempt is not None and not is_own:
+                    yield from citing.inherit(attempt, [row.run_id])
                 return self._replay(row)
             else:
                 yield from self._wait_out(start)

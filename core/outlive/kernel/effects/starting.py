@@ -258,6 +258,8 @@ def _earlier_call_in_doubt(tx: Tx, call: Call) -> Row | None:
     attempt = call.attempt
     assert attempt is not None
     for row in tx.all(_IN_DOUBT, turn=_line_of(attempt.row), name=call.name):
+        if row.user_key != attempt.row.user_key:  # the name of a deleted thread has a new owner
+            continue
         # This run's model cannot be retrying a call of its own that it has not heard about.
         if row.run != attempt.key or (attempt.report_unknown and row.state == EffectState.UNKNOWN):
             return row

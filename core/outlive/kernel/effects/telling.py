@@ -16,7 +16,8 @@ from outlive.effects import states
 from outlive.effects.errors import IntentConflict, OutcomeUnknown
 from outlive.effects.model import Effect, EffectState, Undoing
 from outlive.effects.tables import calls, effects
-from outlive.kernel.attempt import Attempt
+from outlive.kernel import citing
+from outlive.kernel.attempt import Attempt, current_attempt
 from outlive.kernel.effects.call import Call
 from outlive.kernel.marks import Order, Trace
 from outlive.kernel.places import place_id, tool_call_key
@@ -119,10 +120,17 @@ async def call_outcomes(
     if again := [id for id in call_ids if id not in met]:
         since = await _latest_reply(store, run_key(caller.tenant, run_ids[-1]))
         met |= await _effects_met(store, caller, again, run_ids[-1:], lambda t: t.order > since)
+    for call_id, found in met.items():
+        await _screen(store, found, current_attempt() if run_ids else None, (call_id,))
     return {
         call_id: _outcome(found) if found.effects or run_ids else _UNTRACED
         for call_id, found in met.items()
     }
+
+
+async def _screen(store: Store, met: _Met, attempt: Attempt | None, path: tuple[str]) -> None:
+    shown = await flow.arun(citing.quotable(store, list(met.effects.values()), attempt, path))
+    met.effects.update(zip(met.effects, shown, strict=True))
 
 
 async def _latest_reply(store: Store, run: bytes) -> Order:
@@ -152,6 +160,8 @@ async def effects_behind(
     if besides is not None:
         for found in met.values():
             found.effects.pop(besides.id, None)
+    for call_id, found in met.items():
+        await _screen(attempt.store, found, attempt, (call_id,))
     outcomes = map(_outcome, met.values())
     return " ".join(one.text for one in outcomes if one.truth is not Truth.NOT_RUN)
 
@@ -160,7 +170,7 @@ def undone_lately(attempt: Attempt) -> Flow[str | None]:
     """The transcript still shows it as done. It is told until a run completes that has heard it."""
     store, row = attempt.store, attempt.row
 
-    def read(tx: Tx) -> list[str]:
+    def read(tx: Tx) -> list[Effect]:
         completed = select(runs.c.created_at).where(
             runs.c.turn == row.turn,
             runs.c.position < row.position,
@@ -169,13 +179,14 @@ def undone_lately(attempt: Attempt) -> Flow[str | None]:
         since = tx.scalar(completed.order_by(runs.c.position.desc()).limit(1)) or 0
         tree = (run for key in attempt.undone_before for run in family.attached(tx, key))
         return [
-            describe(states.view(store, effect))
+            states.view(store, effect)
             for run in tree
             for effect in tx.find(effects, run=run.key)
             if effect.undoing == Undoing.DONE and effect.updated_at >= since
         ]
 
-    told = (yield from store.read(read)) if attempt.undone_before else []
+    undone = (yield from store.read(read)) if attempt.undone_before else []
+    told = list(map(describe, (yield from citing.quotable(store, undone, None))))
     return " ".join(["Earlier in this conversation:", *told]) if told else None
 
 
