@@ -106,10 +106,84 @@ async def test_a_reload_has_each_message_once_though_the_user_repeats_themselves
 
         [thread] = await desk.ledger.threads.list.aio(user="ann")
         second = [message["id"] for message in ann.messages if message["role"] == "user"][1]
-        fork = await desk.ledger.threads.fork.aio(thread.id, at=second)
+        fork = await desk.ledger.threads.fork.aio(
+            thread.id, at=second.removeprefix("outlive:stored:")
+        )
         assert (await tab(thread=fork.id).load()).page == TURN
         assert (await tab(thread=fork.id).say("Go", "r4")).page == TURN * 2
         assert (await tab("cy", fork.id).load()).page == []
+
+
+async def test_a_message_that_came_from_the_endpoint_is_never_new(desk):
+    async with serving(mailing(desk), show_tools=False) as tab:
+        ann = await tab().say("Go")
+        desk.outages = {len(desk.requests) + 1: RuntimeError("down")}
+        await ann.say("Go", "r2")
+        for messages in (ann.messages, ann.messages[:1]):
+            await ann.post({"runId": "again", "messages": messages})
+            assert (ann.page, ann.last["code"]) == ([TURN[0], TURN[-1], TURN[0]], "failed")
+        assert (await ann.say("Go", ann.messages[0]["id"].split(":", 2)[2])).page[-1] == TURN[-1]
+    assert len(await desk.ledger.runs.list.aio()) == 3
+
+
+async def test_a_fork_is_open_only_if_its_line_is_this_agents(desk):
+    chat, threads = mailing(desk), desk.ledger.threads
+    review = desk.harness.durable(desk.blueprint(name="review"), desk.ledger)
+    desk.script("Fraud?")
+    await chat.run("Go", thread="old", user="ann")
+    await review.run("Fraud?", thread="case", user="ann")
+    async with serving(chat) as tab:
+
+        async def page_of_fork(thread, to):
+            await threads.fork.aio(thread, to=to, user="ann")
+            return (await tab(thread=to).load()).page
+
+        assert await page_of_fork("old", "a") == await page_of_fork("a", "b") == TURN
+        assert await page_of_fork("case", "c") == []
+        await threads.delete.aio("case")
+        assert await page_of_fork("c", "d") == []
+        await review.run("Fraud?", thread="b", user="ann")
+        assert await page_of_fork("b", "e") == []
+
+
+async def test_a_reply_whose_guardrail_raised_is_not_shown(ledger):
+    from agents import Agent, output_guardrail
+    from agents.testing import ModelStep, ScriptedModel, assistant_message
+
+    from outlive_openai_agents import durable
+
+    @output_guardrail
+    async def check(context, agent, output):
+        raise TimeoutError
+
+    model = ScriptedModel([ModelStep(output=[assistant_message("secret")])])
+    agent = durable(Agent(name="a", model=model, output_guardrails=[check]), ledger)
+    async with serving(agent) as tab:
+        for ann in (await tab().say("Go"), await tab().load()):
+            assert ann.page == [("user", "Go")] and "secret" not in json.dumps(ann.events)
+
+
+async def test_a_queued_message_does_not_have_the_thread_sent_with_each_reply(ledger):
+    desk, gate = Desk("openai-agents", ledger), asyncio.Event()
+
+    async def model(shown):
+        await gate.wait()
+        return await desk.reply(shown)
+
+    desk.script("Go", *[use("mail", what="it")] * 3)
+    desk.script("Next")
+    async with serving(desk.agent(desk.sender("mail"), model=model)) as tab:
+        await tab().say("Go", until=has("RUN_STARTED"))
+        await tab().say("Next", "r2", until=has("RUN_STARTED"))
+
+        def is_over(tab):
+            if tab.page:
+                gate.set()
+            return tab.last["type"] == "RUN_FINISHED"
+
+        ann = await tab().load(until=is_over)
+    assert ann.page[:7] == [MAILED[0], *MAILED[1:] * 3] and ann.page[8] == ("user", "Next")
+    assert [event["type"] for event in ann.events].count("MESSAGES_SNAPSHOT") <= 3
 
 
 async def test_a_message_whose_run_failed_stays_once_while_it_is_sent_again(desk):
@@ -230,18 +304,18 @@ async def test_the_official_client_follows_all_of_it(ledger, installed):
             entry = {"interruptId": asked["id"], "status": "resolved", "payload": payload}
             return await run("first", resume=[entry], **order)
 
-        asking = await run("first", say="Go", runId="r1")
+        asking = await run("first", say="Go", id="m1")
         reloaded = await run("second")
         assert asking["page"] == reloaded["page"] == MAILED[:2]
         assert asking["interrupts"] == reloaded["interrupts"]
         assert (await answer(asking, {"approved": True}, seeing=seeing))["page"] == TURN
         assert pages[pages.index([*MAILED, ("assistant", "Fin")]) + 1] == MAILED
 
-        whole = await run("whole", say="Go", runId="r1")
+        whole = await run("whole", say="Go", id="m1")
         for count in range(1, len(whole["events"])):
-            await run(count, say="Go", runId="r1", cutAfter=count)
+            await run(count, say="Go", id="m1", cutAfter=count)
             pages.clear()
-            assert (await run(count, seeing, runId="r1", goOn=True))["page"] == TURN
+            assert (await run(count, seeing, goOn=True))["page"] == TURN
             # Right by its events alone, before the last snapshot could mend anything.
             assert len(pages) < 2 or pages[-2] == TURN
 
@@ -253,4 +327,4 @@ async def test_the_official_client_follows_all_of_it(ledger, installed):
         desk.outages = dict.fromkeys(range(99), ConnectionError("down"))
         failed = await run("first", say="Go")
         assert failed["events"][-1]["code"] == "failed"
-        assert failed["page"] == [*refused["page"], ("user", "Go")]
+        assert failed["page"] == [*refused["page"], ("user", "Go")] == (await run("first"))["page"]

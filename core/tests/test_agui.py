@@ -2,12 +2,16 @@
 
 import asyncio
 import json
+import time
 
 import pytest
 from agui_tabs import anything, has, refusal, serving
 
 from outlive import NoAnswer, UsageError, current_run
 from outlive.agui import create_app
+from outlive.base import flow
+from outlive.db import Store
+from outlive.runs.tables import runs as rows
 
 pytestmark = pytest.mark.slow
 on_sqlite = pytest.mark.parametrize("url", ["sqlite"], indirect=True)
@@ -52,14 +56,15 @@ async def test_a_repeated_post_makes_no_second_run_and_a_job_has_a_thread(echo, 
         tabs = await asyncio.gather(*(tab().say("one") for _ in range(3)))
         assert [t.page for t in tabs] == [[("user", "one"), ("assistant", "You said one")]] * 3
         assert tabs[0].last["result"] == "You said one"
-        assert (tabs[0].last["threadId"], tabs[0].last["runId"]) == ("t1", "r1")
+        named = await tab().post({"runId": "r9", "messages": []})
+        assert (named.last["threadId"], named.last["runId"]) == ("t1", "r9")
         assert (await refusal(tab().say("other words"))).status == 409
-        assert (await refusal(tab(thread="t2").say("one"))).status == 409
+        assert (await tab(thread="t2").say("two")).last["result"] == "You said two"
         page = (await tabs[0].say("one", "r2")).page
         assert (
             page == tabs[1].page * 2 == (await tab().load()).page == (await tab().say("one")).page
         )
-    assert done == ["one", "one"]
+    assert done == ["one", "two", "one"]
 
 
 async def test_runs_go_on_in_their_order_when_their_clients_have_left(ledger):
@@ -89,6 +94,45 @@ async def test_without_drive_only_a_worker_executes(ledger, echo, done):
             assert (await ann.load(go_on=True)).last["result"] == "You said one"
         over = await ann.http.get("?threadId=t1", headers=seen_by(ann))
         assert (over.status_code, done) == (204, ["one"])
+
+
+@on_sqlite
+async def test_idle_connections_read_nothing_whatever_they_wait_for(ledger, monkeypatch):
+    gate, reads, read = asyncio.Event(), [time.monotonic()], Store.read
+
+    @ledger.job
+    async def child():
+        return await current_run().ask.aio("Where to?")
+
+    @ledger.job
+    async def job(text):
+        await (child.run() if text == "ask" else gate.wait())
+
+    def counted(self, *args, single=False):
+        if not single:  # as the lookout's are
+            reads.append(time.monotonic())
+        return read(self, *args, single=single)
+
+    async with serving(job) as tab, asyncio.timeout(10):
+        elsewhere = asyncio.create_task(job.run("work", thread="agui:job:ann:t1", user="ann"))
+        await tab(thread="t2").say("ask", until=has("CUSTOM"))
+        monkeypatch.setattr(Store, "read", counted)
+        idle = asyncio.gather(tab().load(), tab().say("next"), tab(thread="t2").load())
+        while time.monotonic() < reads[-1] + 1 or len(reads) == 1:
+            await asyncio.wait([idle], timeout=0.1)
+        gate.set()
+        await ledger.waits.answer.aio((await ledger.waits.list.aio())[0], "Oslo", by="bo")
+        assert [one.last["outcome"]["type"] for one in await idle] == ["success"] * 3
+        await elsewhere
+
+
+async def test_a_run_is_taken_over_when_its_owners_lease_ends(ledger, echo):
+    await echo.enqueue("one", thread="old", user="ann")
+    silent = rows.update().values(status="running", owner="silent", attempt=1, ready=None)
+    store = echo._store_for(None)
+    await flow.arun(store.write(lambda tx: tx.execute(silent.values(due_at=tx.now + 0.5))))
+    async with serving(echo) as tab, asyncio.timeout(10):
+        assert (await tab(thread="old").load()).last["result"] == "You said one"
 
 
 def seen_by(tab):

@@ -16,7 +16,7 @@ async function cut(response, count, tab) {
 }
 
 for await (const line of createInterface({ input: process.stdin })) {
-  const { name, threadId, say, cutAfter, goOn, ...parameters } = JSON.parse(line);
+  const { name, threadId, say, id = crypto.randomUUID(), cutAfter, goOn, ...parameters } = JSON.parse(line);
   const tab = (tabs[name] ??= { agent: new HttpAgent({ url: process.argv[2], threadId }) });
   const { agent } = tab;
   agent.headers = { "X-User": "ann", ...(goOn && { "Last-Event-ID": tab.lastId }) };
@@ -24,7 +24,7 @@ for await (const line of createInterface({ input: process.stdin })) {
     const response = await fetch(...request);
     return cutAfter ? cut(response, cutAfter, tab) : response;
   };
-  if (say) agent.addMessage({ id: crypto.randomUUID(), role: "user", content: say });
+  if (say) agent.addMessage({ id, role: "user", content: say });
   const events = [];
   let error = null;
   warnings = [];

@@ -14,7 +14,7 @@ from starlette.routing import Route
 
 from outlive.agui import inputs
 from outlive.agui.bookmarks import NOT_OURS, Bookmark, Stage
-from outlive.agui.chat import Chat, current
+from outlive.agui.chat import MAX_ID, Chat, current
 from outlive.agui.driving import Drivers
 from outlive.agui.interrupts import Interrupts, Permission
 from outlive.agui.refusals import Refusal, asked, refusal_for
@@ -109,28 +109,26 @@ class _Endpoint:
     async def _post(self, request: Request, store: Store, user: str) -> Response:
         given, bookmark = await inputs.read(request, self.max_body), inputs.bookmark(request)
         chat, ids = await self._chat(store, user, given.thread_id), (given.thread_id, given.run_id)
-        run_id = chat.run_id(given.run_id)
+        check_name(given.run_id, "runId", limit=MAX_ID)
         if bookmark and bookmark.stage is Stage.OVER:  # this request may have the run go on
             bookmark = bookmark._replace(stage=Stage.LEVEL)
         if given.resume:
             return await self._resume(chat, given.resume, bookmark, *ids)
-        if (text := inputs.new_message(given)) is not None:
-            run: Row | None = await self._accept(chat, text, run_id)
-        else:
-            run = await flow.arun(store.read(lambda tx: chat.run(tx, run_id)))
-        if run is None:
+        if (message := inputs.new_message(given)) is None:
             return await self._attach(chat, bookmark, *ids)
+        run = await self._accept(chat, *message)
         if bookmark is None or bookmark.position != run.position:
             bookmark = Bookmark(run.position)
         return self._stream(chat, run, _checked(bookmark, run), *ids, and_later=False)
 
-    async def _accept(self, chat: Chat, text: str, run_id: str) -> Row:
+    async def _accept(self, chat: Chat, message_id: str, text: str) -> Row:
+        run_id = chat.run_id(message_id)
         to = Addressing(tenant=chat.store.tenant, user=chat.user, thread=chat.thread, run_id=run_id)
         admission = self.agent._sending(text, to, is_child=False)
         admission = dataclasses.replace(admission, watched=Watched.EVENTS)
         run = await flow.arun(chat.store.write(admission.accept, fenced=False))
         if run.request is None:
-            raise Refusal(410, "This runId's run has been removed, and is not done again.")
+            raise Refusal(410, "This message's run has been removed, and is not done again.")
         self._get_going(chat)
         return run
 

@@ -14,7 +14,7 @@ from outlive.kernel.durable import Durable
 from outlive.ledger import Ledger
 from outlive.runs.creating import NO_PLACE
 from outlive.runs.model import ENDED, Caller
-from outlive.runs.tables import run_key, runs, turn_key
+from outlive.runs.tables import runs, turn_key
 from outlive.threads import finding
 
 MAX_ID = 512
@@ -37,14 +37,11 @@ class Chat:
             return None
 
         check_name(thread_id, "threadId", limit=MAX_ID)
-        prefix = f"agui:{quote(agent.name)}:{quote(user, safe='@')}:"
+        prefix = _prefix(agent, user)
         name = check_name(prefix + thread_id.removeprefix(prefix), "threadId, with its prefix,")
-        if theirs(name) is None and (found := theirs(thread_id)) is not None:
-            # What other agents do on a user's behalf is not for that user to read.
-            run = found.latest_run
-            is_chat = run is None or (run.agent == agent.name and run.parent is None)
-            if is_chat and found.framework == agent.framework:
-                name = thread_id
+        found = None if theirs(name) else theirs(thread_id)
+        if found and found.framework == agent.framework and _is_chat(tx, agent, user, found):
+            name = thread_id
         return cls(agent, store, user, name)
 
     @property
@@ -60,19 +57,41 @@ class Chat:
     def turn(self) -> bytes:
         return turn_key(self.store.tenant, self.thread)
 
-    def run_id(self, given: str) -> str:
-        """A digest, since a run's tombstone must not tell whose it was."""
-        check_name(given, "runId", limit=MAX_ID)
-        return f"agui-{digest('agui', self.agent.name, self.user, given).hex()}"
+    def run_id(self, message_id: str) -> str:
+        """From the message, since a client that sends it again makes up another runId.
 
-    def run(self, tx: Tx, run_id: str) -> Row | None:
-        run = tx.get(runs, key=run_key(self.store.tenant, run_id))
-        return run if run and (run.turn, run.user_id) == (self.turn, self.user) else None
+        A digest, since a run's tombstone must not tell whose it was.
+        """
+        check_name(message_id, "A message's id", limit=MAX_ID)
+        thread = self.thread.removeprefix(_prefix(self.agent, self.user))
+        return f"agui-{digest('agui', self.agent.name, self.user, thread, message_id).hex()}"
 
     def runs(self, tx: Tx) -> list[Row]:
         """In the thread's order."""
         query = select(runs).where(runs.c.turn == self.turn, runs.c.user_id == self.user)
         return tx.all(query.where(runs.c.position != NO_PLACE).order_by(runs.c.position))
+
+
+def _prefix(agent: Durable, user: str) -> str:
+    return f"agui:{quote(agent.name)}:{quote(user, safe='@')}:"
+
+
+def _is_chat(tx: Tx, agent: Durable, user: str, found: finding.Found) -> bool:
+    """What other agents do on a user's behalf is not for that user to read. In doubt it is not."""
+
+    def is_ours(run: Row | None) -> bool:
+        return run is not None and (run.agent, run.user_id, run.parent) == (agent.name, user, None)
+
+    if found.latest_run or not (turn := found.turn) or turn.origin is None:
+        return is_ours(found.latest_run)
+    # It may be a fork of any other fork in its line.
+    line = select(runs).where(runs.c.user_key == turn.user_key, runs.c.origin == turn.origin)
+    if tx.first(line.where((runs.c.agent != agent.name) | runs.c.parent.is_not(None)).limit(1)):
+        return False
+    first = select(runs).where(runs.c.turn == turn_key(found.tenant, turn.origin))
+    return turn.origin.startswith(_prefix(agent, user)) or is_ours(
+        tx.first(first.order_by(runs.c.position.desc()).limit(1))
+    )
 
 
 def current(thread: list[Row]) -> Row | None:

@@ -3,13 +3,16 @@
 import asyncio
 
 from outlive.agui.chat import Chat
+from outlive.agui.watching import Watch, watch
 from outlive.base import background, flow
 from outlive.base.telemetry import log
 from outlive.db import Row, Tx
 from outlive.kernel.admission import Admission
 from outlive.kernel.driving import Driver, Idle, next_step
 from outlive.kernel.execution import outside_any_run
+from outlive.runs.model import RunTimeout
 from outlive.runs.tables import runs, turns
+from outlive.streams import lookout
 
 
 class _Continuing(Admission):
@@ -43,22 +46,31 @@ class Drivers:
             self._tasks.pop(chat.turn, None)
 
 
-def _holder(tx: Tx, chat: Chat) -> Row | None:
-    """The run that has the turn, if there is or may soon be something to do for it."""
+def _holder(tx: Tx, chat: Chat) -> Row | Watch | None:
+    """The run that has the turn if there is something to do for it, or a watch if there may be."""
     turn, program = tx.get(turns, key=chat.turn), chat.agent._program
     run = turn and turn.holder and tx.get(runs, key=turn.holder)
     if not run or not program.serves(run):
         return None
     step = next_step(tx, chat.store.database, program, run, settles=False)
+    if step is Idle.BUSY:
+        return watch(tx, chat.store.database, run)
     return None if step is Idle.RESTING else run
 
 
 async def _drive(chat: Chat) -> None:
-    last = None
-    while (run := await flow.arun(chat.store.read(lambda tx: _holder(tx, chat)))) and run != last:
-        last = run
+    last, store = None, chat.store
+    while (found := await flow.arun(store.read(lambda tx: _holder(tx, chat)))) and found != last:
+        last = None
+        if isinstance(found, Watch):
+            await flow.arun(lookout.changed(store.database, found.sights, found.seconds))
+            continue
         try:
-            await Driver(_Continuing(chat.agent._program, chat.store, run.id, None)).outcome()
+            # With no time to wait, since a driver polls while someone else is at work.
+            await Driver(_Continuing(chat.agent._program, store, found.id, None), 0).outcome()
+        except RunTimeout:
+            continue
         except Exception:
             # The client is told no more than that it failed, and `run` has no caller to raise to.
-            log.exception("Run %s raised an error.", run.id)
+            log.exception("Run %s raised an error.", found.id)
+        last = found

@@ -43,11 +43,11 @@ async def _body(request: Request, limit: int) -> bytes:
     return bytes(body)
 
 
-def new_message(given: ag.RunAgentInput) -> str | None:
-    """The user's newest message, unless it has a reply or the client has it from this endpoint."""
+def new_message(given: ag.RunAgentInput) -> tuple[str, str] | None:
+    """The id and text of the user's newest message, unless it has a reply or came from here."""
     for message in reversed(given.messages):
         if isinstance(message, ag.UserMessage):
-            return None if message.id.startswith(OURS) else _text(message)
+            return None if message.id.startswith(OURS) else (message.id, _text(message))
         if isinstance(message, ag.AssistantMessage) and (message.content or message.tool_calls):
             break
     return None

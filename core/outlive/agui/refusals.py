@@ -21,7 +21,7 @@ class Refusal(Exception):
 
 
 _TOLD: dict[type[OutliveError], tuple[int, str]] = {
-    RunConflict: (409, "This runId was used for another message. Give each its own."),
+    RunConflict: (409, "This id was used for another message. Give each its own."),
     ThreadWaiting: (409, "This thread waits for something else first, so the message was refused."),
     ThreadOwnedByAnother: (409, "This threadId cannot be used. Choose another."),
     WaitClosed: (409, "The interrupt has expired or has another answer. Cancel it to go on."),

@@ -14,6 +14,7 @@ from outlive.agui import snapshots, wire
 from outlive.agui.bookmarks import Bookmark, Stage
 from outlive.agui.chat import Chat, current
 from outlive.agui.interrupts import Interrupts
+from outlive.agui.watching import Watch, watch
 from outlive.base import flow
 from outlive.base.telemetry import log
 from outlive.citations.withholding import REPLY
@@ -25,9 +26,6 @@ from outlive.runs.tables import runs
 from outlive.runs.views import view
 from outlive.streams.cursors import Cursor
 from outlive.streams.model import EventKind, RunEvent
-
-_LOOK_EVERY = 0.5
-"""Seconds. A timer that is due, an owner that has died and a child's wait are no events."""
 
 _BROKEN = "The assistant cannot be reached just now. Nothing is lost."
 _FAILED = "The assistant could not finish."
@@ -64,7 +62,6 @@ class Relay:
         self._settings, self._chat, self._at = settings, chat, bookmark
         self._thread_id, self._run_id = thread_id, run_id
         self._open: dict[str, None] = {}
-        self._has_queued = False
 
     async def events(self, run: Row | None, *, and_later: bool) -> AsyncIterator[Sent]:
         """`and_later` goes on through the runs that are queued behind this one."""
@@ -108,24 +105,23 @@ class Relay:
 
     async def _follow(self, run: Row) -> AsyncIterator[Sent | Run | ag.BaseEvent]:
         """The last is the run that has ended, or else the event that ends the connection."""
-        chat, pause = self._chat, 0.0
+        chat, until = self._chat, Watch(0, ())
         events = chat.ledger.runs.events(run.id, after=self._at.cursor)
         if self._at.stage is Stage.FRESH:
             yield await self._resync(run)
         while True:
-            ready, is_speaking = await flow.arun(events.more(pause)), False
+            ready, is_speaking = await flow.arun(events.more(*until)), False
             while ready:
                 if (event := ready.popleft()).kind is EventKind.END and event.run:
                     yield event.run
                     return
                 async for sent in self._translate(run, event):
                     yield sent
-                is_speaking = event.kind is EventKind.TEXT and pause > 0
-            pause = _LOOK_EVERY
+                is_speaking = event.kind is EventKind.TEXT and until.seconds > 0
             if is_speaking:
                 continue
-            self._settings.stir(chat)
-            waiting = await flow.arun(chat.store.read(lambda tx: self._waiting(tx, run)))
+            until, waiting = await flow.arun(chat.store.read(lambda tx: self._look(tx, run)))
+            self._settings.stir(chat)  # after the look, which leaves out what is already due
             if waiting is None:
                 continue
             ending = await self._pause(run, waiting)
@@ -139,8 +135,11 @@ class Relay:
                 told = ag.CustomEvent(name="outlive.waiting", value={"reason": str(reason)})
                 yield self._sent(told, stage=Stage.TOLD)
 
-    def _waiting(self, tx: Tx, run: Row) -> _Waiting | None:
+    def _look(self, tx: Tx, run: Row) -> tuple[Watch, _Waiting | None]:
         run = tx.get(runs, key=run.key)
+        return watch(tx, self._chat.store.database, run), self._waiting(tx, run)
+
+    def _waiting(self, tx: Tx, run: Row) -> _Waiting | None:
         if run.status != RunStatus.WAITING:
             return None
         # One that has a time to ask the service again may yet settle by itself.
@@ -183,9 +182,7 @@ class Relay:
             for sent in self._of_tool(run, event):
                 yield sent
         self._at = Bookmark(self._at.position, *past)
-        begins = is_new and event.kind in (EventKind.TEXT, EventKind.TOOL_CALL)
-        # A client appends a new message after the queued ones, and a notice to what it replaces.
-        if (begins and self._has_queued) or event.text == REPLY:
+        if event.text == REPLY:  # a client appends a notice to what it replaces
             yield await self._resync(run)
 
     def _of_tool(self, run: Row, event: RunEvent) -> Iterator[Sent]:
@@ -214,7 +211,6 @@ class Relay:
     async def _resync(self, run: Row, cursor: str | None = None) -> Sent:
         cursor = cursor or self._at.cursor
         snapshot = await snapshots.at(self._chat, run, cursor)
-        self._has_queued = snapshot.has_queued
         self._at = self._at._replace(cursor=cursor)
         return self._snapshot(
             snapshot.messages, Stage.BEHIND if snapshot.is_behind else Stage.LEVEL

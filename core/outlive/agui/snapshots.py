@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from sqlalchemy import exists, select
 
 from outlive.agui.chat import Chat, current
-from outlive.agui.wire import message_id
+from outlive.agui.wire import STORED, message_id
 from outlive.base import flow
 from outlive.base.names import digest
 from outlive.citations import log
@@ -21,7 +21,7 @@ from outlive.db import Row, Tx
 from outlive.errors import ConfigurationError, NotFound
 from outlive.history.archives import Archive, archive_of
 from outlive.history.messages import Message
-from outlive.runs.model import ENDED, RunStatus
+from outlive.runs.model import ENDED, RunStatus, StepKind
 from outlive.runs.tables import contents, runs, steps
 from outlive.streams.cursors import Cursor
 from outlive.streams.model import EventKind, RunEvent
@@ -32,7 +32,6 @@ _ALL = 10**9
 @dataclass
 class Snapshot:
     messages: list[Message]
-    has_queued: bool = False
     is_behind: bool = False
     """Another run has the turn, so the history before this one is not yet whole."""
 
@@ -43,18 +42,16 @@ async def at(chat: Chat, run: Row, cursor: str) -> Snapshot:
         return Snapshot(await now(chat), is_behind=True)
     said = await said_by(chat, run, cursor)
     messages = [*thread.before(run), *thread.input(run), *said]
-    queued = thread.queued(run, messages)
-    return Snapshot(messages + queued, bool(queued))
+    return Snapshot(messages + thread.queued(run, messages))
 
 
 async def now(chat: Chat) -> list[Message]:
-    """With the history's own ids, unless a run is open or the history lacks it."""
+    """Of a run that has not completed, the history may hold what no guardrail has passed."""
     run = current(await flow.arun(chat.store.read(chat.runs)))
     if run is None:
         return await _history(chat)
     thread, said = await _read(chat), await said_by(chat, run)
-    is_stored = said or run.status == RunStatus.COMPLETED or thread.start_of(run) is not None
-    if run.status in ENDED and thread.history and is_stored:
+    if run.status == RunStatus.COMPLETED and thread.history:
         messages = list(thread.history)
     else:
         messages = [*thread.before(run), *thread.input(run), *said]
@@ -112,7 +109,9 @@ class _Thread:
     def __init__(self, tx: Tx, chat: Chat) -> None:
         self._store, self._archive = chat.store, _archive(chat) or Archive()
         self.runs = chat.runs(tx)
-        spoke = exists().where(steps.c.run == runs.c.key, steps.c.said.is_not(None))
+        # A reply that is held back from readers has a record, which says nothing.
+        is_reply = steps.c.said.is_not(None) | (steps.c.kind == StepKind.MODEL)
+        spoke = exists().where(steps.c.run == runs.c.key, is_reply)
         query = select(contents, spoke.label("spoke")).join(runs, runs.c.key == contents.c.run)
         self._contents = {row.run: row for row in tx.all(query.where(runs.c.turn == chat.turn))}
         self._revoked = log.revoked_runs(log.read_if_revoked(tx, chat.store, chat.turn))
@@ -213,9 +212,10 @@ async def _history(chat: Chat) -> list[Message]:
     if _archive(chat) is None:
         return []
     try:
-        return await chat.ledger.threads.messages.aio(chat.thread, user=chat.user, limit=_ALL)
+        stored = await chat.ledger.threads.messages.aio(chat.thread, user=chat.user, limit=_ALL)
     except NotFound:
         return []
+    return [one.model_copy(update={"id": STORED + one.id}) for one in stored]
 
 
 async def _read(chat: Chat) -> _Thread:

@@ -11,7 +11,9 @@ from outlive.errors import UnstorableValue
 from outlive.history.messages import Message, ToolUse
 
 OURS = "outlive:"
-"""How the id of a message begins while it is not known by its id in the thread's history."""
+"""How the id of each message that a client is given begins, so that none is ever taken for new."""
+STORED = f"{OURS}stored:"
+"""What follows is the message's id in the thread's history."""
 
 
 def message_id(run: Row, name: str | None) -> str:

@@ -39,13 +39,15 @@ class Events:
         run = find(tx, self._store.tenant, self._run_id)
         return Reading(tx, self._store, run, self._cursor, self._read)
 
-    def more(self, seconds: float = 3600) -> Flow[deque[RunEvent]]:
-        """Wait this long at most for the run to change. The caller takes what it uses."""
+    def more(
+        self, seconds: float = 3600, others: tuple[lookout.Sight, ...] = ()
+    ) -> Flow[deque[RunEvent]]:
+        """Wait this long at most for the run or `others` to change. The caller takes its fill."""
         store = self._store
         if self._ready or self.is_over:
             return self._ready
         if self._sight is not None:
-            yield from lookout.changed(store.database, self._sight, seconds)
+            yield from lookout.changed(store.database, (self._sight, *others), seconds)
         found = yield from store.read(self._look)
         run = found.run
         rests = run.status in ENDED or self._until == "now" or self._until == run.status

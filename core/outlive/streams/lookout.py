@@ -28,10 +28,17 @@ class Sight(NamedTuple):
     last_seq: int
     drafted: int | None
     status: str
+    ready: bool | None
 
     @classmethod
     def of(cls, run: Row) -> "Sight":
         return cls(*(getattr(run, name) for name in cls._fields))
+
+    @classmethod
+    def from_afar(cls, run: Row) -> "Sight":
+        """It stays the same for as long as the run is running, whatever that says."""
+        is_running = run.status == RunStatus.RUNNING
+        return cls(run.key, 0, None, run.status, None) if is_running else cls.of(run)
 
 
 class _Lookout:
@@ -54,7 +61,7 @@ class _Lookout:
         while True:
             time.sleep(PACE)
             with self._lock:
-                if sights := cast(list[Sight], self.bells.topics()):
+                if topics := cast(list[tuple[Sight, ...]], self.bells.topics()):
                     quiet_since = time.monotonic()
                 elif time.monotonic() - quiet_since > 1:  # readers are away while they read
                     self._is_looking = False
@@ -62,28 +69,30 @@ class _Lookout:
             for is_running, pause in ((True, 0), (False, _OTHERS_EVERY)):
                 if (now := time.monotonic()) >= due[is_running]:
                     began = time.thread_time()  # not the clock, which runs on while readers work
-                    alike = [s for s in sights if (s.status == RunStatus.RUNNING) == is_running]
+                    alike = [t for t in topics if (t[0].status == RunStatus.RUNNING) == is_running]
                     self._look(store, alike)
                     due[is_running] = now + max(pause, (time.thread_time() - began) / _SHARE)
 
-    def _look(self, store: Store, sights: list[Sight]) -> None:
-        if not sights:
+    def _look(self, store: Store, topics: list[tuple[Sight, ...]]) -> None:
+        if not topics:
             return
-        keys = {sight.key for sight in sights}
+        keys = {sight.key for sights in topics for sight in sights}
         try:
             rows = flow.run(store.read(lambda tx: tx.among(runs, keys, Sight._fields), single=True))
         except Exception:
             rows = []  # each reader meets the error itself
             time.sleep(_OTHERS_EVERY)
-        for sight in set(sights) - set(map(Sight.of, rows)):
-            self.bells.ring(sight)
+        now = {*map(Sight.of, rows), *map(Sight.from_afar, rows)}
+        for sights in topics:
+            if not now.issuperset(sights):
+                self.bells.ring(sights)
 
 
 _lookouts: weakref.WeakKeyDictionary[Database, _Lookout] = weakref.WeakKeyDictionary()
 os.register_at_fork(after_in_child=_lookouts.clear)
 
 
-def changed(database: Database, sight: Sight, seconds: float = 3600) -> Flow[None]:
-    """Return once the run is no longer so, or after `seconds`."""
+def changed(database: Database, sights: tuple[Sight, ...], seconds: float) -> Flow[None]:
+    """Return once one of the runs is no longer so, or after `seconds`. The first sets the pace."""
     lookout = _lookouts.get(database) or _lookouts.setdefault(database, _Lookout())
-    return lookout.bells.wait(sight, lambda: lookout.start(database), seconds)
+    return lookout.bells.wait(sights, lambda: lookout.start(database), seconds)

@@ -2,6 +2,7 @@
 const $ = (selector) => document.querySelector(selector);
 const newId = () => crypto.getRandomValues(new Uint32Array(4)).join("-");
 const json = { "Content-Type": "application/json" };
+const stored = "outlive:stored:"; // what follows it in an id is the id in the history
 let thread, messages, interrupts, connection, isBusy;
 
 // Strings become text nodes, never markup.
@@ -18,7 +19,7 @@ function draw(status = "") {
   const articles = messages.filter(({ role }) => role !== "tool").map((message, n, all) => {
     const question = (asked = message.role === "user" ? message : asked);
     // Only a message that is in the thread's history can be forked at.
-    const canFork = isIdle && question && !question.id.startsWith("outlive:");
+    const canFork = isIdle && question && question.id.startsWith(stored);
     const endsTurn = message.role === "assistant" && all[n + 1]?.role !== "assistant";
     return element("article", { className: message.role },
       message.content && element("p", {}, message.content),
@@ -104,7 +105,7 @@ const send = (content) => run({ messages: [{ id: newId(), role: "user", content 
 // A fork keeps the messages before this one. The old thread stays in the list.
 async function redo(message, text) {
   if (!text?.trim()) return;
-  const body = JSON.stringify({ thread: await storedName(), at: message.id });
+  const body = JSON.stringify({ thread: await storedName(), at: message.id.slice(stored.length) });
   const response = await fetch("forks", { method: "POST", headers: json, body });
   const fork = await response.json();
   if (!response.ok) return draw(fork.detail);
