@@ -115,7 +115,8 @@ async def test_a_reload_has_each_message_once_though_the_user_repeats_themselves
 
 
 async def test_a_message_that_came_from_the_endpoint_is_never_new(desk):
-    async with serving(mailing(desk), show_tools=False) as tab:
+    desk.script("Go", use("mail", what="it"))
+    async with serving(desk.agent(desk.effect("mail")), show_tools=False) as tab:
         ann = await tab().say("Go")
         desk.outages = {len(desk.requests) + 1: RuntimeError("down")}
         await ann.say("Go", "r2")

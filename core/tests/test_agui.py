@@ -53,11 +53,10 @@ def refunds(ledger, done):
 
 async def test_a_repeated_post_makes_no_second_run_and_a_job_has_a_thread(echo, done):
     async with serving(echo) as tab:
-        tabs = await asyncio.gather(*(tab().say("one") for _ in range(3)))
+        tabs = await asyncio.gather(*(tab().say("one", run=run) for run in "aab"))
         assert [t.page for t in tabs] == [[("user", "one"), ("assistant", "You said one")]] * 3
         assert tabs[0].last["result"] == "You said one"
-        named = await tab().post({"runId": "r9", "messages": []})
-        assert (named.last["threadId"], named.last["runId"]) == ("t1", "r9")
+        assert (tabs[0].last["threadId"], tabs[0].last["runId"]) == ("t1", "a")
         assert (await refusal(tab().say("other words"))).status == 409
         assert (await tab(thread="t2").say("two")).last["result"] == "You said two"
         page = (await tabs[0].say("one", "r2")).page

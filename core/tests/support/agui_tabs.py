@@ -89,9 +89,9 @@ class Tab:
     def interrupts(self):
         return self.last["outcome"]["interrupts"]
 
-    def say(self, text, id="r1", **how):
+    def say(self, text, id="r1", run="r1", **how):
         messages = [{"id": id, "role": "user", "content": text}]
-        return self.post({"runId": uuid.uuid4().hex, "messages": messages}, **how)
+        return self.post({"runId": run, "messages": messages}, **how)
 
     def answer(self, interrupt, payload=None, status="resolved", **how):
         entry = {"interruptId": interrupt["id"], "status": status, "payload": payload}
