@@ -315,8 +315,8 @@ def notices_follow_their_change() -> None:
             args, about = kept.pop(0)
             post(tx, *args, **about)
 
-    async def perform_and_post(self: Execution) -> Any:
-        ending = await perform(self)
+    async def perform_and_post(self: Execution, **how: Any) -> Any:
+        ending = await perform(self, **how)
         await flow.arun(self.attempt.store.write(commit, fenced=False))
         return ending
 
