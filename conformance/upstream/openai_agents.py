@@ -48,6 +48,12 @@ _REASONS = {
         "test_compaction_preserves_unlimited_read[override]",
         "test_encrypted_session_scan_budget_rejects_negative_limit_before_read[*",
     ],
+    "They expect a manual compaction to drop the items that a limit hid; Outlive keeps them.": [
+        "test_automatic_compaction_does_not_reload_unbounded_hidden_history[*-False]",
+        "test_automatic_compaction_does_not_reload_unbounded_hidden_history[none-True]",
+        "test_manual_encrypted_compaction_respects_rollback_limit[logical-budget]",
+        "test_manual_compaction_uses_retained_history_after_append[retrieval-limit]",
+    ],
     "It expects a closed session to refuse calls; Outlive's still works.": [
         "test_sqlite_session_closed_rejects_empty_add_items",
     ],
