@@ -8,7 +8,6 @@ import io
 import json
 import os
 import runpy
-import shutil
 import signal
 import subprocess
 import sys
@@ -17,6 +16,7 @@ import warnings
 from pathlib import Path
 
 import pytest
+from browsing import chromium
 
 from outlive import Ledger
 from outlive.cli import main
@@ -26,18 +26,6 @@ pytestmark = pytest.mark.slow
 APP = Path(__file__).with_name("incident_app.py")
 OUTLIVE = [sys.executable, "-m", "outlive.cli"]
 REFUND, CREDIT = "msg-4711", "msg-4710"
-
-NO_CHROMIUM = "The browser test needs `chromium` on PATH (Debian: apt-get install chromium)."
-OFF_THE_NETWORK = [
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-gpu",
-    "--disable-quic",
-    "--disable-sync",
-    "--no-first-run",
-    "--no-proxy-server",
-    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
-]
 
 
 class Incident:
@@ -99,15 +87,7 @@ def incident(url, tmp_path, monkeypatch):
 
 @pytest.fixture
 def page():
-    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
-    if chromium is None:
-        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(NO_CHROMIUM)
-    from playwright.sync_api import sync_playwright
-
-    with (
-        sync_playwright() as playwright,
-        playwright.chromium.launch(executable_path=chromium, args=OFF_THE_NETWORK) as browser,
-    ):
+    with chromium() as browser:
         yield browser.new_page()
 
 

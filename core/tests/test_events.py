@@ -5,22 +5,14 @@ import random
 
 import pytest
 from chatting import Chat, calls, says
+from reading import page
 
 from outlive import Ledger, NotFound, UsageError, current_run, generate_key
 from outlive.adapter import store_of
-from outlive.streams import reading, sayings
+from outlive.streams import sayings
+from outlive.streams.reading import PAGE
 
 pytestmark = pytest.mark.slow
-
-
-def page(events):
-    replies = {}
-    for event in events:
-        if event.kind == "text":
-            replies[event.message] = replies.get(event.message, "") + event.text
-        elif event.kind == "discard":
-            del replies[event.message]
-    return list(replies.values())
 
 
 async def first(events, kind):
@@ -31,11 +23,11 @@ async def look():
     return "seen"
 
 
-@pytest.mark.parametrize("page_size", [2, reading.PAGE])
+@pytest.mark.parametrize("page_size", [2, PAGE])
 async def test_a_reader_that_reconnects_after_every_event_gets_what_one_that_stays_gets(
     ledger, monkeypatch, page_size
 ):
-    monkeypatch.setattr(reading, "PAGE", page_size)
+    monkeypatch.setattr("outlive.streams.reading.PAGE", page_size)
     pick, tries = random.Random(page_size), iter(range(99))
     texts = [f"Reply {n}: " + "ü\0\ud800😀" * 9 for n in range(4)]
 

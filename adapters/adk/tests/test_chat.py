@@ -12,6 +12,7 @@ from google.adk.plugins import BasePlugin
 from google.adk.runners import Runner
 from google.adk.tools import FunctionTool
 from google.genai import types
+from reading import page
 
 from outlive import current_run
 from outlive_adk import OutliveArtifactService, OutlivePlugin, OutliveSessionService, durable
@@ -23,16 +24,6 @@ ANN = {"app_name": "shop", "user_id": "ann"}
 
 def said(text, **fields):
     return LlmResponse(content=types.ModelContent(text), **fields)
-
-
-def page(events):
-    replies = {}
-    for event in events:
-        if event.kind == "text":
-            replies[event.message] = replies.get(event.message, "") + event.text
-        elif event.kind == "discard":
-            del replies[event.message]
-    return list(replies.values())
 
 
 async def told(ledger, run_id="r"):

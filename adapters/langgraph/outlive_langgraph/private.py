@@ -172,13 +172,8 @@ def streams(model: BaseChatModel, options: Mapping[str, Any], *, awaited: bool) 
     return model._should_stream(async_api=awaited, **{**options, "stream": True})
 
 
-def streams_alike(model: BaseChatModel) -> bool:
-    """False if a subclass has changed only the plain call: a stream would go round that."""
-    for names in map(vars, type(model).__mro__):
-        streams = "_stream" in names or "_astream" in names
-        if streams or "_generate" in names or "_agenerate" in names:
-            return streams
-    return False
+GENERATING, STREAMING = ("_generate", "_agenerate"), ("_stream", "_astream")
+"""What a subclass overrides to change a model's plain call, and its stream."""
 
 
 def streams_anyway(model: BaseChatModel, options: Mapping[str, Any], *, awaited: bool) -> bool:

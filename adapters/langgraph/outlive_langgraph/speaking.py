@@ -12,7 +12,7 @@ from langchain_core.runnables import RunnableConfig
 from langgraph.constants import TAG_NOSTREAM
 from langgraph.types import Overwrite
 
-from outlive.adapter import Flow, Said, Speech, call_path, flow
+from outlive.adapter import Flow, Said, Speech, call_path, flow, streams_alike
 from outlive_langgraph import private
 from outlive_langgraph.items import ITEMS, as_message, neutral
 from outlive_langgraph.messages import as_list, transcript_key
@@ -119,7 +119,7 @@ def _for_streaming(
     counts = getattr(model, "stream_usage", True)
     if (
         counts is False
-        or not private.streams_alike(model)
+        or not streams_alike(type(model).__mro__, private.GENERATING, private.STREAMING)
         or (options.get("n") or getattr(model, "n", None)) not in (None, 1)
         or not private.streams_anyway(model, {"stream": True, **options}, awaited=awaited)
     ):

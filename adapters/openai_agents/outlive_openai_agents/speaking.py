@@ -11,7 +11,7 @@ from agents.items import TResponseStreamEvent
 from agents.models.fake_id import FAKE_RESPONSES_ID
 from openai import APIConnectionError
 
-from outlive.adapter import Said, Speech
+from outlive.adapter import Said, Speech, streams_alike
 from outlive_openai_agents import encoding, holding, private
 from outlive_openai_agents.items import ITEMS
 from outlive_openai_agents.places import Scope
@@ -48,11 +48,7 @@ async def ask(speech: Speech[Any], model: Model, **request: Any) -> ModelRespons
 
 
 def _streams_alike(model: Model) -> bool:
-    """False if `get_response` alone was overridden: a stream would go round what that adds."""
-    for names in (getattr(model, "__dict__", {}), *map(vars, type(model).__mro__)):
-        if "stream_response" in names or "get_response" in names:
-            return "stream_response" in names
-    return False
+    return streams_alike([model, *type(model).__mro__], ["get_response"], ["stream_response"])
 
 
 async def _streamed(

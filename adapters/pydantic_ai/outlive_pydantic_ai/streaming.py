@@ -18,7 +18,7 @@ from pydantic_ai.models.fallback import FallbackModel
 from pydantic_ai.models.function import FunctionModel
 from pydantic_ai.models.wrapper import WrapperModel
 
-from outlive.adapter import Speech
+from outlive.adapter import Speech, streams_alike
 
 T = TypeVar("T")
 
@@ -66,8 +66,8 @@ class Live(WrapperModel):
 
 def _can_stream(model: Model) -> bool:
     """Not if that would go around a `request` of the user's, such as a cache's."""
-    owner = next(c for c in type(model).__mro__ if vars(c).keys() & {"request", "request_stream"})
-    if "request_stream" not in vars(owner) or isinstance(model, FallbackModel):
+    is_alike = streams_alike(type(model).__mro__, ["request"], ["request_stream"])
+    if not is_alike or isinstance(model, FallbackModel):
         return False
     if isinstance(model, WrapperModel):
         return _can_stream(model.wrapped)

@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import signal
 import socket
 import subprocess
@@ -13,23 +12,13 @@ from pathlib import Path
 import httpx
 import psycopg
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from browsing import chromium
+from playwright.sync_api import expect
 
 pytestmark = pytest.mark.slow
 
 EXAMPLE = Path(__file__).parents[3] / "docs/examples/fastapi_service"
 SERVE = "-m gunicorn paced:app --preload --workers 2 --worker-class uvicorn_worker.UvicornWorker"
-NO_CHROMIUM = "The browser test needs `chromium` on PATH (Debian: apt-get install chromium)."
-OFF_THE_NETWORK = [
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-gpu",
-    "--disable-quic",
-    "--disable-sync",
-    "--no-first-run",
-    "--no-proxy-server",
-    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
-]
 HOLD = """
 -- Whoever has lock 17 holds a payment up.
 CREATE FUNCTION hold() RETURNS trigger LANGUAGE plpgsql
@@ -89,13 +78,8 @@ def service(postgres_url, tmp_path):
 
 @pytest.fixture
 def page():
-    if (chromium := shutil.which("chromium") or shutil.which("chromium-browser")) is None:
-        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(NO_CHROMIUM)
     expect.set_options(timeout=60_000)
-    with (
-        sync_playwright() as playwright,
-        playwright.chromium.launch(executable_path=chromium, args=OFF_THE_NETWORK) as browser,
-    ):
+    with chromium() as browser:
         page, errors = browser.new_page(viewport={"width": 1000, "height": 680}), []
         page.on("pageerror", lambda error: errors.append(error))
         yield page

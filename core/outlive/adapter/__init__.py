@@ -2,6 +2,7 @@
 
 from outlive import values
 from outlive.adapter.seams import Probe, Seams
+from outlive.adapter.streaming import streams_alike
 from outlive.base import background, flow
 from outlive.base.extras import needs_extra
 from outlive.base.flow import Flow
@@ -162,6 +163,7 @@ __all__ = [
     "split_unstored",
     "storable",
     "store_of",
+    "streams_alike",
     "thread_of_runs",
     "tool_raised",
     "unfinished_before",

@@ -30,8 +30,8 @@ def cite(
         for source, since in cited.items():
             log.cite(tx, store, run, path, source, since)
         if log.state(tx, run.turn)[1]:
-            with withholding.heeding(tx, store, run):
-                pass
+            log.take_turn(tx, run.tenant)
+            withholding.withhold_if_revoked(tx, store, run)
 
     attempt.voice.cites(path)
     # Not fenced: an effect that outlives its attempt has to finish, and its result is kept.

@@ -69,5 +69,10 @@ def heeding(tx: Tx, store: Store, run: Row | None) -> Iterator[None]:
         return
     log.take_turn(tx, run.tenant)
     yield
+    withhold_if_revoked(tx, store, run)
+
+
+def withhold_if_revoked(tx: Tx, store: Store, run: Row) -> None:
+    """Under `log.take_turn`."""
     if run.id in log.revoked_runs(log.read_if_revoked(tx, store, run.turn)):
         withhold(tx, store, run.tenant, [run.id])
