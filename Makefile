@@ -4,13 +4,18 @@ BIN := $(VENV)/bin
 # One more than there are cores, since many tests wait for another process.
 JOBS ?= $(shell expr $$(getconf _NPROCESSORS_ONLN) + 1)
 
-.PHONY: bench demo test test-slow sweep generated soak upstream installs api release-databases lint
+.PHONY: servers bench demo test test-slow sweep generated soak upstream installs api release-databases lint
 
 demo: $(VENV)/.installed
 	$(BIN)/outlive demo
 
 test: $(VENV)/.installed
 	$(BIN)/pytest -n $(JOBS) --dist worksteal -m 'not slow' $(ARGS)
+
+# etcd and SeaweedFS, for the tests of failover and of S3. Without them those are skipped.
+servers: $(VENV)/.installed
+	test -x $(VENV)/servers/bin/weed || micromamba create -qy -p $(abspath $(VENV))/servers -c conda-forge etcd seaweedfs
+	ln -sf ../servers/bin/etcd ../servers/bin/weed $(BIN)/
 
 test-slow: $(VENV)/.installed
 	$(BIN)/pytest -n auto -m slow $(ARGS)

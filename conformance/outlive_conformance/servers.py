@@ -4,6 +4,7 @@ import contextlib
 import shutil
 import socket
 import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Iterator
@@ -71,6 +72,13 @@ class OwnServers:
 
     def close(self) -> None:
         self._stack.close()
+
+
+def find_program(name: str, how: str) -> str:
+    """Beside this Python, or on the PATH. `how` says how to install it."""
+    if found := shutil.which(name, path=Path(sys.executable).parent) or shutil.which(name):
+        return found
+    raise Missing(f"{name} is missing ({how}).")
 
 
 def find_pgbouncer() -> str:
