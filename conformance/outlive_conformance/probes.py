@@ -8,6 +8,8 @@ import sys
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
+from outlive.db.query import IN_SCHEMA
+
 Report: TypeAlias = Callable[[str, list[str]], object]
 
 _WRITE = re.compile(
@@ -16,14 +18,16 @@ _WRITE = re.compile(
 _COMMIT = re.compile(r"(^|;)\s*COMMIT\s*;?\s*$")
 # Heartbeats come by the clock. Counting them would give the same point a new number in every run.
 _RENEWAL = re.compile(r"UPDATE outlive_\w+ SET due_at=[^,]*? WHERE \S+ IN ")
+_NOT_RECORDS = ("outlive_commits", "outlive_shards")
 
 
 @functools.lru_cache(maxsize=1024)
 def _writes_of(statement: str) -> list[str]:
-    if _RENEWAL.match(statement):
+    statement = statement.replace(IN_SCHEMA, "")
+    if _RENEWAL.match(statement) or "SET oldest_build = NULL" in statement:  # a check, no write
         return []
     found = _WRITE.findall(statement)
-    return [f"{verb.lower()} {table}" for verb, table in found if table != "outlive_commits"]
+    return [f"{verb.lower()} {table}" for verb, table in found if table not in _NOT_RECORDS]
 
 
 def install(report: Report) -> None:

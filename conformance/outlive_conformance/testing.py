@@ -112,7 +112,8 @@ class CrashTest:
         with contextlib.ExitStack() as stack:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=parent)))
             file = SqliteFile(Path(stack.enter_context(files.lend(folder)).url))
-            stack.enter_context(patch("outlive.ledger.locate", lambda target: file))
+            for name in ("locate", "placed"):
+                stack.enter_context(patch(f"outlive.ledger.{name}", lambda *_: file))
             theirs = all_databases()
             keys = next((d.encryption.ring for d in theirs if d.encryption.ring), keyring(None))
             database = Database(file, lease=LONG_LEASE, timeout=30, encryption=Encryption(keys))

@@ -12,7 +12,7 @@ from outlive.db import Store, rotation
 from outlive.db.cipher import Encryption
 from outlive.db.database import Database
 from outlive.db.keys import Keyring, keyring, require_keyring
-from outlive.db.location import Location, SqliteFile, Target, locate
+from outlive.db.location import Location, SqliteFile, Target, locate, placed
 from outlive.db.records import member, seconds
 from outlive.effects.declared import Declared
 from outlive.effects.intent import IntentLike
@@ -56,6 +56,9 @@ class Ledger:
         timeout: How long an operation waits for a locked or restarting database.
         embed: Makes recall hybrid. A function, sync or async, from a list of texts to a list of
             vectors; a LangChain embeddings object; or `LocalEmbedder()`.
+        schema: On PostgreSQL, the schema for its tables. By default the search path's first.
+        shards: On PostgreSQL, over how many schemas a new ledger spreads its tenants. The database
+            remembers this, and refuses another number.
     """
 
     def __init__(
@@ -67,6 +70,8 @@ class Ledger:
         lease: timedelta | float = 15,
         timeout: timedelta | float = 30,
         embed: embedding.EmbedLike | None = None,
+        schema: str | None = None,
+        shards: int | None = None,
     ) -> None:
         if seconds(lease, "lease") == 0:
             raise UsageError("lease must be longer than zero.")
@@ -75,7 +80,7 @@ class Ledger:
         self._keys = require_keyring(keys, "encrypt=True") if encrypt else keyring(keys)
         self._store = Store(
             Database(
-                locate(database),
+                placed(locate(database), schema, shards),
                 lease=seconds(lease, "lease"),
                 timeout=seconds(timeout, "timeout"),
                 encryption=Encryption(self._keys, encrypt),

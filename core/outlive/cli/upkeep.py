@@ -10,7 +10,8 @@ from outlive.cli.options import AsJson, Url, existing_ledger
 from outlive.ledger import Ledger
 from outlive.operating import opening
 from outlive.operating.backup import back_up
-from outlive.operating.doctor import Level, examine
+from outlive.operating.doctor import examine
+from outlive.operating.findings import Level
 
 
 def doctor(url: Url = None, as_json: AsJson = False) -> None:

@@ -7,6 +7,7 @@ from typing import TypeAlias, TypeVar
 
 from outlive.base.names import new_id
 from outlive.db.cipher import Encryption
+from outlive.db.layout import Layout, Where
 from outlive.db.schema import BUILD, MOVED
 from outlive.db.tx import Tx
 from outlive.errors import SchemaMismatch
@@ -20,28 +21,31 @@ class Backend(ABC):
 
     def __init__(self, threads: int, encryption: Encryption) -> None:
         self.encryption = encryption
+        self.layout = Layout()
+        self.is_laid_out = True
+        """If not, `layout` has only the first shard, until an operation has opened the ledger."""
         self.owner = new_id()
         """What this process signs its leases with."""
         self.threads = ThreadPoolExecutor(threads, thread_name_prefix="outlive")
 
     @abstractmethod
-    def read(self, op: Op[T], single: bool) -> T:
+    def read(self, op: Op[T], single: bool, where: Where = 0) -> T:
         """Run `op` on one snapshot. With `single` it has one statement, so needs no transaction."""
 
     @abstractmethod
-    def write(self, op: Op[T]) -> T:
+    def write(self, op: Op[T], where: Where = 0) -> T:
         """Run `op` in a transaction, and return once that is on disk."""
 
     @abstractmethod
-    def submit(self, op: Op[T]) -> Future[T]:
+    def submit(self, op: Op[T], where: Where = 0) -> Future[T]:
         """`write`, from another thread."""
 
     @abstractmethod
-    def write_urgently(self, op: Op[T]) -> T:
+    def write_urgently(self, op: Op[T], where: Where = 0) -> T:
         """`write`, without waiting for a pooled connection."""
 
     @abstractmethod
-    def migrate(self, op: Op[T]) -> T:
+    def migrate(self, op: Op[T], shard: int = 0) -> T:
         """Run `op` alone among migrations, whatever state the schema is in."""
 
     @abstractmethod

@@ -5,15 +5,17 @@ import functools
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from outlive.base.extras import MissingExtra, install_command
 from outlive.db import waking
 from outlive.db.backend import Backend, Op
 from outlive.db.cipher import Encryption
+from outlive.db.layout import Where
 from outlive.db.location import Location, PostgresServer, SqliteFile
 from outlive.db.tx import Tx
 
@@ -49,10 +51,24 @@ class Database:
                 _backends.add(backend)
         return backend
 
+    @property
+    def is_sharded(self) -> bool:
+        """As far as is known without connecting."""
+        asked = isinstance(self.location, PostgresServer) and self.location.shards
+        return (asked or (self._backend.layout.count if self._backend else 1)) > 1
+
+    def by_shard(self, items: Iterable[T], where: Callable[[T], Where]) -> list[list[T]]:
+        """In groups that can share a transaction. It connects to nothing."""
+        backend, groups = self.backend, defaultdict[Where, list[T]](list)
+        shard_of = backend.layout.shard_of if backend.is_laid_out else lambda place: place
+        for item in items:
+            groups[shard_of(where(item))].append(item)
+        return list(groups.values())
+
     def is_same(self, other: "Database") -> bool:
         mine, theirs = self.location, other.location
         if isinstance(mine, PostgresServer) and isinstance(theirs, PostgresServer):
-            return mine.url == theirs.url
+            return (mine.url, mine.schema) == (theirs.url, theirs.schema)
         return self is other or (mine == theirs != SqliteFile(None))
 
     def _start(self, submit: Callable[[Backend], Future[T]]) -> Future[T]:
@@ -103,33 +119,43 @@ class Read:
     database: Database
     op: Op[Any]
     single: bool
+    where: Where
+    brought: dict[Hashable, Any] = field(default_factory=dict)
 
     def run(self) -> Any:
-        return self.database.backend.read(self.op, self.single)
+        return self.database.backend.read(self._apply, self.single, self.where)
 
     async def arun(self) -> Any:
         def submit(backend: Backend) -> Future[Any]:
-            return backend.threads.submit(backend.read, self.op, self.single)
+            return backend.threads.submit(backend.read, self._apply, self.single, self.where)
 
         return await waking.result(self.database._start(submit), outlast_cancellation=False)
 
+    def _apply(self, tx: Tx) -> Any:
+        tx.brought = self.brought
+        return self.op(tx)
 
+
+@dataclass(slots=True)
 class Write:
-    __slots__ = ("_pending", "database", "op")
-
-    def __init__(self, database: Database, op: Op[Any]) -> None:
-        self.database, self.op, self._pending = database, op, tuple(database.pending)
+    database: Database
+    op: Op[Any]
+    where: Where
+    pending: tuple[Op[None], ...] = ()
+    """Those of the database's that are stored once this has been committed."""
+    brought: dict[Hashable, Any] = field(default_factory=dict)
 
     def run(self) -> Any:
-        return self._announce(*self.database.backend.write(self._apply))
+        return self._announce(*self.database.backend.write(self._apply, self.where))
 
     async def arun(self) -> Any:
-        pending = self.database._start(lambda to: to.submit(self._apply))
+        pending = self.database._start(lambda to: to.submit(self._apply, self.where))
         # A cancellation waits for the write's end, so that no later write overtakes it.
         return self._announce(*await waking.result(pending, outlast_cancellation=True))
 
     def _apply(self, tx: Tx) -> tuple[Any, list[Callable[[], None]]]:
-        for op in self._pending:
+        tx.brought = self.brought
+        for op in self.pending:
             op(tx)
             tx.once_committed.append(functools.partial(self._stored, op))
         return self.op(tx), tx.once_committed

@@ -4,6 +4,7 @@ It has a thread and a connection of its own, so a blocked event loop or a busy p
 A leased table has the columns `key`, `attempt`, `owner` and `due_at`.
 """
 
+import functools
 import os
 import threading
 import time
@@ -16,6 +17,7 @@ from sqlalchemy import Table, select
 from outlive.base.telemetry import log
 from outlive.db import Row, Tx
 from outlive.db.database import Database
+from outlive.db.layout import Where
 from outlive.errors import OutliveError
 
 _BATCH = 500
@@ -26,6 +28,7 @@ class Lease:
     table: Table
     key: bytes
     attempt: int
+    where: Where
     alive: Callable[[], bool] = lambda: True
     """Whether a task still works under the claim. If none does, it is left to expire."""
     on_lost: Callable[[], None] = lambda: None
@@ -63,16 +66,18 @@ class Heartbeat:
                 if not held or database is None:
                     self._beating = False
                     return
-            try:
-                self._renew(database, [lease for lease in held if lease.alive()])
-            except Exception as error:
-                expected = isinstance(error, OutliveError)
-                log.warning("Leases were not renewed: %s", error, exc_info=not expected)
+            for alike in database.by_shard(
+                [lease for lease in held if lease.alive()], lambda lease: lease.where
+            ):
+                try:
+                    self._renew(database, alike)
+                except Exception as error:
+                    expected = isinstance(error, OutliveError)
+                    log.warning("Leases were not renewed: %s", error, exc_info=not expected)
 
     def _renew(self, database: Database, held: list[Lease]) -> None:
-        if not held:
-            return
-        for lease in database.backend.write_urgently(lambda tx: _renew(tx, held, database.lease)):
+        renew = functools.partial(_renew, held=held, span=database.lease)
+        for lease in database.backend.write_urgently(renew, held[0].where):
             self.drop(lease)
             lease.on_lost()
 

@@ -2,7 +2,7 @@
 
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeAlias
 from urllib.parse import unquote
@@ -11,6 +11,7 @@ from sqlalchemy import URL, Engine, make_url
 from sqlalchemy.exc import ArgumentError
 
 from outlive.db import engines
+from outlive.db.layout import check_schema, check_shards
 from outlive.errors import ConfigurationError
 
 Target: TypeAlias = str | os.PathLike[str] | URL | Engine | None
@@ -19,6 +20,8 @@ _SCHEME = re.compile(r"([A-Za-z][\w+.-]*)://")
 _NEAR_URL = re.compile(r"(?i)(jdbc:|outlive\+)?(postgres(ql)?|sqlite3?|mysql|file)(\+\w+)?(:|//)")
 _PASSWORD = re.compile(r"(?i)\bpassword\s*=|^[^/]*:.*@")
 _KEYWORDS = re.compile(r"(?i)(^|[\s;])(host|dbname)\s*=")
+_OWN = ("schema", "shards")
+"""The parameters of a URL that are the ledger's, and never reach the server."""
 _HINT = "Give a file path, sqlite:///path or postgresql://user:password@host/database."
 
 
@@ -36,10 +39,14 @@ class PostgresServer:
     url: URL
     engine: Engine | None = None
     """The user's engine, if it can make the connections: it may know more than its URL."""
+    schema: str | None = None
+    shards: int | None = None
+    """None takes a ledger as it is, and makes a new one without shards."""
 
     def __str__(self) -> str:
-        # Query parameters can hold secrets too, so none is shown.
-        return self.url.set(drivername="postgresql", query={}).render_as_string()
+        # The driver's query parameters can hold secrets too, so none is shown.
+        own = {name: str(value) for name in _OWN if (value := getattr(self, name)) is not None}
+        return self.url.set(drivername="postgresql", query=own).render_as_string()
 
     __repr__ = __str__
 
@@ -54,6 +61,20 @@ class PostgresServer:
 
 
 Location: TypeAlias = SqliteFile | PostgresServer
+
+
+def placed(location: Location, schema: object, shards: object) -> Location:
+    """With the ledger's arguments of those names. None leaves what the URL says."""
+    if schema is None and shards is None:
+        return location
+    if not isinstance(location, PostgresServer):
+        raise ConfigurationError(f"schema= and shards= need PostgreSQL, and {location} is a file.")
+    given: dict[str, Any] = {} if schema is None else {"schema": check_schema(schema)}
+    given |= {} if shards is None else {"shards": check_shards(shards)}
+    for name, value in given.items():
+        if (in_url := getattr(location, name)) not in (None, value):
+            raise ConfigurationError(f"{name}={value!r} was given, and the URL says {in_url!r}.")
+    return replace(location, **given)
 
 
 def locate(target: Target) -> Location:
@@ -148,7 +169,10 @@ def _from_url(url: URL, engine: Engine | None = None) -> Location:
     query.pop("prepared_statement_cache_size", None)  # this and `ssl` are asyncpg's
     if ssl := query.pop("ssl", None):
         query["sslmode"] = {"true": "require", "false": "disable"}.get(str(ssl).lower(), ssl)
-    return PostgresServer(url.set(drivername="postgresql+psycopg", query=query), engine)
+    schema, shards = (query.pop(name, None) for name in _OWN)
+    server = PostgresServer(url.set(drivername="postgresql+psycopg", query=query), engine)
+    is_number = isinstance(shards, str) and shards.isdecimal() and len(shards) < 10
+    return placed(server, schema, int(str(shards)) if is_number else shards)
 
 
 def _from_path(text: str) -> SqliteFile:

@@ -25,11 +25,13 @@ def turn_on(backend: Backend, timeout: float) -> None:
     """Mark the database as encrypted with the first key, unless it is encrypted already."""
     assert backend.encryption.ring is not None
     key = backend.encryption.ring.primary
-    change(backend, lambda now: now or KeysInUse(1, {key.fingerprint: key.id}), timeout)
+    first = KeysInUse(1, {key.fingerprint: key.id})
+    for shard in reversed(range(backend.layout.count)):  # the first then speaks for all
+        change(backend, lambda now: now or first, timeout, shard)
 
 
 def change(
-    backend: Backend, to: Callable[[KeysInUse | None], KeysInUse], timeout: float
+    backend: Backend, to: Callable[[KeysInUse | None], KeysInUse], timeout: float, shard: int
 ) -> KeysInUse:
     """Once this returns, every write that went by the earlier record has ended."""
 
@@ -50,7 +52,7 @@ def change(
     deadline = time.monotonic() + timeout
     while True:
         try:
-            return backend.migrate(op)
+            return backend.migrate(op, shard)
         except DatabaseUnavailable:
             if time.monotonic() > deadline:
                 raise

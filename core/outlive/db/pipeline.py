@@ -16,8 +16,11 @@ import psycopg
 from psycopg import adapt, errors, pq
 
 from outlive.base.names import new_id
+from outlive.db.layout import quoted
+from outlive.db.query import IN_SCHEMA
 
 _PLACEHOLDER = re.compile(r"%\((\w+)\)s|%%")
+_IN_SCHEMA = IN_SCHEMA.encode()
 _PREPARE_AT = 3  # uses of a statement; one that was built for a single call is not worth it
 _MOST_STATEMENTS = 1000
 _SUCCEEDED = (pq.ExecStatus.TUPLES_OK, pq.ExecStatus.COMMAND_OK)
@@ -52,6 +55,11 @@ class Pipeline:
         self._named = 0
         self._queued: list[tuple[_Statement, Any, Any, Callable[[], None] | None]] = []
         self._result: Any = None
+        self._prefix = b""
+
+    def use_schema(self, schema: str | None) -> None:
+        """Naming it in each statement leaves the search path to the user's own statements."""
+        self._prefix = b"" if schema is None else f"{quoted(schema)}.".encode(self._encoding)
 
     @property
     def status(self) -> int:
@@ -76,7 +84,7 @@ class Pipeline:
     ) -> None:
         """`reader` is called by the flush, while the statement's result is the current one."""
         text, names = _numbered(sql, self._encoding)
-        adapter = self._adapter
+        text, adapter = text.replace(_IN_SCHEMA, self._prefix), self._adapter
         values = adapter.dump_sequence(
             [params[name] for name in names], [adapt.PyFormat.AUTO] * len(names)
         )

@@ -18,13 +18,14 @@ from sqlalchemy import Engine, NullPool, create_engine, exc
 from sqlalchemy.pool import PoolProxiedConnection
 
 from outlive.base.names import digest, new_id
-from outlive.db import marking, migrations
+from outlive.db import marking, setup, stirring
 from outlive.db.backend import Backend, Op
 from outlive.db.cipher import Encryption
+from outlive.db.layout import Layout, Where, quoted
 from outlive.db.location import PostgresServer
 from outlive.db.pipeline import Pipeline
 from outlive.db.postgres_tx import LAST_COMMIT, PostgresTx, was_not_plain
-from outlive.db.query import POSTGRES_CLOCK
+from outlive.db.query import IN_SCHEMA, POSTGRES_CLOCK
 from outlive.errors import ConfigurationError, DatabaseError, DatabaseUnavailable, WriteInDoubt
 
 T = TypeVar("T")
@@ -32,8 +33,8 @@ T = TypeVar("T")
 _POOL = 8
 _BEGIN = "BEGIN ISOLATION LEVEL READ COMMITTED"
 _SWEEP = (
-    "DELETE FROM outlive_commits WHERE writer IN (SELECT writer FROM outlive_commits "
-    f"WHERE at < {POSTGRES_CLOCK} - 86400 FOR UPDATE SKIP LOCKED)"
+    f"DELETE FROM {IN_SCHEMA}outlive_commits WHERE writer IN (SELECT writer FROM "
+    f"{IN_SCHEMA}outlive_commits WHERE at < {POSTGRES_CLOCK} - 86400 FOR UPDATE SKIP LOCKED)"
 )
 _TRANSIENT = (
     errors.DeadlockDetected,
@@ -84,7 +85,9 @@ class Postgres(Backend):
             f"true), set_config('lock_timeout', '{_milliseconds(timeout + lease)}', true)"
         )
         self._force_sync = False
-        self._was_plain = False  # at the last write
+        self._were_plain: set[int] = set()  # the shards that were so at their last write
+        self.layout, self.is_laid_out = Layout(location.schema), False
+        self._stirring = stirring.Stirring(self._stir)
         self._ready = False
         self._opening = threading.Lock()
 
@@ -127,19 +130,31 @@ class Postgres(Backend):
         with self._opening:
             if self._ready:
                 return
+            wanted = self._location.shards
             # No patience yet: a wrong address should fail at once.
-            if not self._persist(self._engine, self._snapshot(migrations.is_current, False), 0):
-                self.migrate(migrations.upgrade)
-            marked = self._snapshot(marking.keys_in_use, True)
+            ready = self._snapshot(lambda tx: setup.if_ready(tx, wanted), False, 0)
+            if (layout := self._persist(self._engine, ready, 0)) is None:
+                setup.bring_up(self, wanted)
+            else:
+                self.layout = layout
+            marked = self._snapshot(marking.keys_in_use, True, 0)
             if self.encryption.wanted and not self._persist(self._engine, marked, 0):
                 marking.turn_on(self, self._timeout)
-            self._ready = True
+            self._ready = self.is_laid_out = True
 
-    def migrate(self, op: Op[T]) -> T:
+    def _shard(self, where: Where) -> int:
+        if not self._ready:
+            self._open()
+        return self.layout.shard_of(where)
+
+    def migrate(self, op: Op[T], shard: int = 0) -> T:
         def attempt(link: PoolProxiedConnection, cursor: Any) -> T:
+            tx = PostgresTx(self._engine, link, cursor).place(self, shard)
             cursor.queue(_BEGIN)
             cursor.queue("SET LOCAL idle_in_transaction_session_timeout = 60000")
-            tx = PostgresTx(self._engine, link, cursor)
+            if tx.schema is not None:  # a revision names no schema
+                path = {"path": quoted(tx.schema)}
+                cursor.queue("SELECT set_config('search_path', %(path)s, true)", path)
             tx.lock(digest("migrations"))
             cursor.flush()
             result = tx.run(op)
@@ -149,16 +164,18 @@ class Postgres(Backend):
 
         return self._persist(self._engine, attempt, 0)
 
-    def read(self, op: Op[T], single: bool) -> T:
-        if not self._ready:
-            self._open()
-        return self._persist(self._engine, self._snapshot(op, single), self._timeout)
+    def read(self, op: Op[T], single: bool, where: Where = 0) -> T:
+        attempt = self._snapshot(op, single, self._shard(where))
+        return self._persist(self._engine, attempt, self._timeout)
 
-    def _snapshot(self, op: Op[T], single: bool) -> Callable[[PoolProxiedConnection, Any], T]:
+    def _snapshot(
+        self, op: Op[T], single: bool, shard: int
+    ) -> Callable[[PoolProxiedConnection, Any], T]:
         def attempt(link: PoolProxiedConnection, cursor: Any) -> T:
+            tx = PostgresTx(self._engine, link, cursor, None, self.encryption).place(self, shard)
             if not single:
                 cursor.queue("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY")
-            result = op(PostgresTx(self._engine, link, cursor, None, self.encryption))
+            result = op(tx)
             if not single:
                 cursor.queue("COMMIT")
             cursor.flush()
@@ -166,21 +183,32 @@ class Postgres(Backend):
 
         return attempt
 
-    def write(self, op: Op[T]) -> T:
-        return self._write(self._engine, op)
+    def write(self, op: Op[T], where: Where = 0) -> T:
+        shard = self._shard(where)
+        if self.layout.count == 1:
+            return self._write(self._engine, op, shard)
+        with self._stirring.writing(shard):
+            return self._write(self._engine, op, shard)
 
-    def write_urgently(self, op: Op[T]) -> T:
-        return self._write(self._urgent, op)
+    def write_urgently(self, op: Op[T], where: Where = 0) -> T:
+        return self._write(self._urgent, op, self._shard(where))
 
-    def submit(self, op: Op[T]) -> Future[T]:
-        return self.threads.submit(self.write, op)
+    def submit(self, op: Op[T], where: Where = 0) -> Future[T]:
+        return self.threads.submit(self.write, op, where)
 
-    def _write(self, engine: Engine, op: Op[T]) -> T:
-        if not self._ready:
-            self._open()
+    def _stir(self, shard: int) -> None:
+        def attempt(link: PoolProxiedConnection, cursor: Any) -> None:
+            cursor.use_schema(self.layout.schema)
+            cursor.queue("SELECT set_config('synchronous_commit', 'off', true)")
+            cursor.queue("SELECT set_config('lock_timeout', '1000', true)")
+            cursor.execute(stirring.STIR, {"number": shard})
+
+        self._persist(self._engine, attempt, 0)
+
+    def _write(self, engine: Engine, op: Op[T], shard: int) -> T:
         doubt: list[tuple[str, int, T]] = []
         try:
-            attempt = functools.partial(self._transact, engine, op, doubt)
+            attempt = functools.partial(self._transact, engine, op, shard, doubt)
             return self._persist(engine, attempt, self._timeout)
         except DatabaseError as error:
             if not doubt:
@@ -193,10 +221,12 @@ class Postgres(Backend):
         self,
         engine: Engine,
         op: Op[T],
+        shard: int,
         doubt: list[tuple[str, int, T]],
         link: PoolProxiedConnection,
         cursor: Pipeline,
     ) -> T:
+        tx = PostgresTx(engine, link, cursor, None, self.encryption).place(self, shard)
         if doubt:
             writer, number, result = doubt[0]
             [(stored,)] = cursor.execute(LAST_COMMIT, {"writer": writer}).fetchall()
@@ -208,16 +238,18 @@ class Postgres(Backend):
         if self._force_sync:
             cursor.queue("SET LOCAL synchronous_commit = on")
         if "writer" not in link.info:
-            link.info.update(writer=new_id(), number=0)
+            link.info.update(writer=new_id(), number=0, swept=set())
+        if shard not in link.info["swept"]:
+            link.info["swept"].add(shard)
             cursor.queue(_SWEEP)
         link.info["number"] += 1
         writer, number = link.info["writer"], link.info["number"]
-        tx = PostgresTx(engine, link, cursor, None, self.encryption)
-        if self._was_plain:
+        if shard in self._were_plain:
             tx.start_if_plain(writer, number)
         else:
             tx.start(writer, number)
-            self._was_plain = not tx.encrypts and tx.handlers is None
+            if not tx.encrypts and tx.handlers is None:
+                self._were_plain.add(shard)
         result = tx.run(op)
         tx.check_before_commit()
         doubt.append((writer, number, result))
@@ -265,7 +297,7 @@ class Postgres(Backend):
             return attempt(link, link.info["pipeline"])
         except (psycopg.Error, exc.DBAPIError) as error:
             if was_not_plain(error):
-                self._was_plain = False
+                self._were_plain.clear()
                 raise _Stale from None
             if connection.closed and since < started:
                 raise _Stale from None

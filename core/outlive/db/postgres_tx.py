@@ -1,45 +1,44 @@
 """A transaction on PostgreSQL, and the statement with which every write starts."""
 
+import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 from psycopg import errors, pq
-from sqlalchemy import Connection
+from sqlalchemy import Connection, Table
 from sqlalchemy.dialects.postgresql import psycopg as psycopg_dialect
 
-from outlive.db.backend import check_build
+from outlive.base.flow import call
+from outlive.db.backend import Backend, check_build
 from outlive.db.pipeline import Pipeline
-from outlive.db.query import POSTGRES_CLOCK, Query
-from outlive.db.schema import BUILD, commits
+from outlive.db.query import IN_SCHEMA, POSTGRES_CLOCK, OnConflict, Query
+from outlive.db.schema import BUILD
 from outlive.db.tx import Row, Tx
-from outlive.errors import DatabaseError, WriteInDoubt
+from outlive.errors import DatabaseError, UsageError, WriteInDoubt
 
 
 def _noting_commit(number: str) -> str:
+    """Citus refuses a subquery in this statement."""
     return (
-        f"INSERT INTO outlive_commits VALUES (%(writer)s, {number}, {POSTGRES_CLOCK}) "
+        f"INSERT INTO {IN_SCHEMA}outlive_commits VALUES (%(writer)s, {number}, {POSTGRES_CLOCK}) "
         "ON CONFLICT (writer) DO UPDATE SET at = excluded.at"
     )
 
 
 # The row stays locked until a transaction in doubt has ended, so this waits for it.
 LAST_COMMIT = f"{_noting_commit('0')} RETURNING number"
-_START = (
-    f"{_noting_commit('%(number)s::bigint')}, number = excluded.number "
-    "RETURNING at, (SELECT oldest_build FROM outlive_meta), (SELECT encryption FROM outlive_meta), "
-    "(SELECT handlers FROM outlive_meta)"
+_START = f"{_noting_commit('%(number)s::bigint')}, number = excluded.number RETURNING at"
+_META = f"SELECT oldest_build, encryption, handlers FROM {IN_SCHEMA}outlive_meta"
+# It changes nothing, or fails. Then the server skips the statements that follow.
+_UNLESS_PLAIN = (
+    f"UPDATE {IN_SCHEMA}outlive_meta SET oldest_build = NULL "
+    f"WHERE encryption IS NOT NULL OR handlers IS NOT NULL OR oldest_build > {BUILD}"
 )
-# Otherwise the number is NULL, which fails, and the server skips the statements that follow.
-_IF_PLAIN = (
-    "(SELECT %(number)s::bigint FROM outlive_meta "
-    f"WHERE encryption IS NULL AND handlers IS NULL AND oldest_build <= {BUILD})"
-)
-_START_IF_PLAIN = f"{_noting_commit(_IF_PLAIN)}, number = excluded.number RETURNING at"
 
 
 def was_not_plain(error: Exception) -> bool:
     """Whether this is how `start_if_plain` fails."""
-    return isinstance(error, errors.NotNullViolation) and error.diag.table_name == commits.name
+    return isinstance(error, errors.NotNullViolation) and error.diag.column_name == "oldest_build"
 
 
 class PostgresTx(Tx):
@@ -47,20 +46,46 @@ class PostgresTx(Tx):
     _cursor: Pipeline
     _failed: BaseException | None = None
 
+    def place(self, backend: Backend, shard: int) -> Self:
+        layout = backend.layout
+        self._backend, self._layout = backend, layout
+        self.shard, self.schema = shard, layout.schema_of(shard)
+        self._cursor.use_schema(self.schema)
+        return self
+
+    def _note(self, writer: str, number: int) -> None:
+        def started() -> None:
+            [(self._now,)] = self._cursor.fetchall()
+
+        self._cursor.queue(_START, {"writer": writer, "number": number}, started)
+
     def start(self, writer: str, number: int) -> None:
         """Note the write, and learn whether and how this process may write."""
-        self._cursor.execute(_START, {"writer": writer, "number": number})
-        [(self._now, oldest_build, keys_in_use, self.handlers)] = self._cursor.fetchall()
+        self._note(writer, number)
+        [(oldest_build, keys_in_use, self.handlers)] = self._cursor.execute(_META).fetchall()
         check_build(oldest_build)
         self._cipher = self._keys.writer(keys_in_use)
 
     def start_if_plain(self, writer: str, number: int) -> None:
         """`start` without its round trip, if there is no key, no handler and no newer build."""
+        self._note(writer, number)
+        self._cursor.queue(_UNLESS_PLAIN)
 
-        def started() -> None:
-            [(self._now,)] = self._cursor.fetchall()
+    def in_first_shard(self, query: Query) -> list[Row]:
+        if not self.shard:
+            return self.all(query)
+        read = functools.partial(self._backend.read, lambda tx: tx.all(query), True)
+        rows: list[Row] = self.outside(query, lambda: call(read))
+        return rows
 
-        self._cursor.queue(_START_IF_PLAIN, {"writer": writer, "number": number}, started)
+    def insert(self, table: Table, /, on_conflict: OnConflict = "fail", **values: Any) -> bool:
+        # Nobody would find it there, and an effect that is not found is sent again.
+        if (tenant := values.get("tenant")) and self._layout.shard_of(tenant) != self.shard:
+            raise UsageError(
+                f"A record of tenant {tenant!r} cannot be written with another tenant's, in a "
+                "sharded ledger. Use ledger.scoped()."
+            )
+        return super().insert(table, on_conflict, **values)
 
     def check_before_commit(self) -> None:
         """The start is among the statements waited for: a lost commit is read back from its row."""
@@ -101,7 +126,7 @@ class PostgresTx(Tx):
         return float(self._cursor.execute(f"SELECT {POSTGRES_CLOCK}").fetchall()[0][0])
 
     def lock(self, key: bytes) -> None:
-        number = int.from_bytes(key[:8], signed=True)
+        number = int.from_bytes(key[:8], signed=True) ^ self.shard  # the locks are the server's
         self._write_rows("SELECT pg_advisory_xact_lock(%(key)s::bigint)", [{"key": number}])
 
     def sqlalchemy(self) -> Connection:

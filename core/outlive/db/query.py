@@ -15,7 +15,15 @@ from outlive.db.schema import Secret
 
 OnConflict: TypeAlias = Literal["fail", "ignore", "update"]
 
-POSTGRES_CLOCK = "date_part('epoch', clock_timestamp())"
+# Citus refuses a volatile function, such as clock_timestamp(), in some writes.
+POSTGRES_CLOCK = "date_part('epoch', statement_timestamp())"
+_SCHEMA = "outlive schema"
+IN_SCHEMA = f'"{_SCHEMA}".'
+"""Stands before each table's name on PostgreSQL. The pipeline puts the shard's schema there."""
+_QUALIFIED: dict[str, Any] = {
+    "schema_translate_map": {None: _SCHEMA},
+    "render_schema_translate": True,
+}
 SQLITE_CLOCK = "outlive_clock"
 
 
@@ -68,7 +76,8 @@ class Query:
         if found is None:
             given = self._statement
             statement = given if isinstance(given, ClauseElement) else given(dialect.name)
-            done: Any = statement.compile(dialect=dialect)
+            options = _QUALIFIED if dialect.name == "postgresql" else {}
+            done: Any = statement.compile(dialect=dialect, **options)
             defaults = {
                 name: bind.effective_value
                 for bind, name in done.bind_names.items()

@@ -1,8 +1,9 @@
 """Counting a database's payloads by key, and rewriting them under one. Both cover all tenants."""
 
 import functools
-from collections import Counter
-from collections.abc import Iterator
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeAlias
 
 from sqlalchemy import Column, LargeBinary, bindparam, func, select, tuple_
@@ -91,9 +92,9 @@ def _walks(store: Store) -> list[_Walk]:
 
 def key_usage(store: Store) -> Flow[dict[str | None, int]]:
     counts: Counter[str | None] = Counter()
-    for walk in _walks(store):
+    for walk, shard in itertools.product(_walks(store), (yield from store.shards())):
         after = None
-        while page := (yield from walk.page(store, after)):
+        while page := (yield from walk.page(shard, after)):
             after = page[-1].row
             counts.update(
                 envelope.key_id(start) if start[:1] == envelope.ENCRYPTED else None
@@ -108,27 +109,30 @@ def reencrypt(store: Store) -> Flow[int]:
     database, walks = store.database, _walks(store)
     key = _first_key(database.encryption.ring)
     yield from store.read(marking.keys_in_use)  # brings the schema up
-    epoch = (
-        yield from call(
-            lambda: marking.change(
-                database.backend, lambda now: _led_by(key, now), database.timeout
-            )
-        )
-    ).epoch
-    outcomes = {}
-    for walk in walks:
-        outcomes[str(walk.column)] = yield from _rewrite(store, walk, epoch, envelope.header(key))
+    # The first shard comes last, since it speaks for all when a ledger is opened.
+    shards = list(enumerate((yield from store.shards())))[::-1]
+
+    def change(number: int, to: Callable[[KeysInUse | None], KeysInUse]) -> Flow[KeysInUse]:
+        return call(lambda: marking.change(database.backend, to, database.timeout, number))
+
+    epochs, outcomes = {}, defaultdict[str, Counter[bool]](Counter)
+    for number, _ in shards:
+        epochs[number] = (yield from change(number, functools.partial(_led_by, key))).epoch
+    for (number, shard), walk in itertools.product(shards, walks):
+        done = yield from _rewrite(shard, walk, epochs[number], envelope.header(key))
+        outcomes[str(walk.column)] += done
     if damaged := [f"{n[False]} in {column}" for column, n in outcomes.items() if n[False]]:
         raise UnreadableValue(
             f"Some payloads are damaged or in the wrong row: {', '.join(damaged)}. The others were "
             "rewritten. Restore or delete those records, then run this again."
         )
 
-    def retire_others(now: KeysInUse | None) -> KeysInUse:
+    def retire_others(epoch: int, now: KeysInUse | None) -> KeysInUse:
         _same_rotation(now, epoch)
         return KeysInUse(epoch, {key.fingerprint: key.id})
 
-    yield from call(lambda: marking.change(database.backend, retire_others, database.timeout))
+    for number, epoch in epochs.items():
+        yield from change(number, functools.partial(retire_others, epoch))
     return sum(n[True] for n in outcomes.values())
 
 

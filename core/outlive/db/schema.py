@@ -55,6 +55,16 @@ meta = Table(
     Column("oldest_build", Integer, nullable=False),
     Column("encryption", Text),  # a `cipher.KeysInUse`; NULL while payloads are written plain
     Column("handlers", Text),  # who is told of what; here because every write reads this row
+    Column("shards", Integer),  # how many the ledger has, if it has several
+    Column("shard", Integer),  # which of them this is; NULL in the first
+)
+
+# Only the first of several shards has rows here. See `setup` and `stirring`.
+shards = Table(
+    "outlive_shards",
+    metadata,
+    Column("number", Integer, primary_key=True, autoincrement=False),
+    Column("stirred_until", Double, nullable=False),
 )
 
 # PostgreSQL only: each connection's latest write, read back when the reply to a COMMIT is lost.

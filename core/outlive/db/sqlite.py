@@ -20,6 +20,7 @@ from sqlalchemy.exc import DBAPIError
 from outlive.db import marking, migrations, waking
 from outlive.db.backend import Backend, Op, check_build
 from outlive.db.cipher import Encryption
+from outlive.db.layout import Where
 from outlive.db.location import SqliteFile
 from outlive.db.locks import Locks
 from outlive.db.query import SQLITE_CLOCK
@@ -162,7 +163,7 @@ class Sqlite(Backend):
                     marking.turn_on(self, self._timeout)
                 self._ready = True
 
-    def migrate(self, op: Op[T]) -> T:
+    def migrate(self, op: Op[T], shard: int = 0) -> T:
         with self._turn, self._file_locks(), self._connection() as (link, cursor):
             self._enter_wal(cursor)
             cursor.execute("BEGIN IMMEDIATE")
@@ -183,7 +184,7 @@ class Sqlite(Backend):
                     raise
                 time.sleep(0.01)
 
-    def read(self, op: Op[T], single: bool) -> T:
+    def read(self, op: Op[T], single: bool, where: Where = 0) -> T:
         if not self._ready:
             self._open()
         return self._snapshot(op, single)
@@ -194,12 +195,12 @@ class Sqlite(Backend):
                 cursor.execute("BEGIN")
             return op(_SqliteTx(self._engine, link, cursor, None, self.encryption))
 
-    def write(self, op: Op[T]) -> T:
+    def write(self, op: Op[T], where: Where = 0) -> T:
         return self.submit(op).result()
 
     write_urgently = write
 
-    def submit(self, op: Op[T]) -> Future[T]:
+    def submit(self, op: Op[T], where: Where = 0) -> Future[T]:
         if threading.current_thread() is self._writer:
             raise UsageError("Inside a transactional effect, write through its connection only.")
         future: Future[T] = Future()

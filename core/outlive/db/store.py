@@ -1,15 +1,16 @@
 """One tenant's view of a database, through which every record is read and written."""
 
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
 
 from outlive import values
-from outlive.base.flow import Blocking, Flow
+from outlive.base.flow import Flow
 from outlive.db import envelope
 from outlive.db.backend import Op
 from outlive.db.database import Database, Read, Write
-from outlive.db.tx import Tx
+from outlive.db.layout import Layout, Where
+from outlive.db.tx import Detour, Tx
 from outlive.errors import DatabaseError, LeaseLost, OutliveError
 
 T = TypeVar("T")
@@ -36,6 +37,8 @@ class Store:
     database: Database
     own_tenant: str | None = None
     """None on a ledger that was not scoped: it follows the current run."""
+    pinned: Where | None = field(default=None, kw_only=True)
+    """The shard that it reads and writes, if that is not its tenant's."""
 
     @property
     def tenant(self) -> str:
@@ -53,18 +56,44 @@ class Store:
         fence = current_fence.get()
         return fence if fence and fence.store.database.is_same(self.database) else None
 
+    @property
+    def where(self) -> Where:
+        return self.tenant if self.pinned is None else self.pinned
+
+    def shards(self) -> Flow[list["Store"]]:
+        """For work across tenants: a store for each shard that holds any which this one sees."""
+        if self.own_tenant is not None:
+            return [self]
+        count = (yield from self.layout()).count
+        return [Store(self.database, pinned=number) for number in range(count)]
+
+    def layout(self) -> Flow[Layout]:
+        while not (backend := self.database.backend).is_laid_out:
+            yield Read(self.database, lambda _: None, True, 0)
+        return backend.layout
+
+    def can_join(self, run: "Store") -> bool:
+        """Whether one transaction can write for this store and for that of a run in hand.
+
+        In a sharded ledger another tenant's never can, lest a program work by the luck of a hash.
+        """
+        is_here = run.database.is_same(self.database)
+        return is_here and (not run.database.is_sharded or self.where == run.where)
+
     def read(self, op: Op[T], *, single: bool = False) -> Flow[T]:
         """Run `op` on one snapshot. Pass `single` if it has only one statement."""
-        return _perform(Read(self.database, op, single), self._fence())
+        return _perform(Read(self.database, op, single, self.where), self._fence())
 
     def write(self, op: Op[T], *, fenced: bool = True) -> Flow[T]:
         """Run `op` in a transaction. Inside a run, it commits only while this process owns it."""
-        return self.write_after(None, op) if fenced else _perform(Write(self.database, op), None)
+        return self.write_after(None, op) if fenced else self._write(op, self.where, None)
 
     def write_after(self, locks: Op[Any] | None, op: Op[T]) -> Flow[T]:
         """Like `write`. `locks` takes those that come before the run's own, as its children's."""
         if (fence := self._fence()) is None:
-            return _perform(Write(self.database, op), None)
+            return self._write(op, self.where, None)
+        if not self.can_join(fence.store):
+            return self._write_apart(op, self.where, fence)
 
         def checked(tx: Tx) -> T:
             if locks is not None:
@@ -76,7 +105,22 @@ class Store:
 
     def write_for(self, fence: Fence, op: Op[T]) -> Flow[T]:
         """Like `write`, for an `op` that checks the claim itself."""
-        return _perform(Write(self.database, op), fence)
+        return self._write(op, self.where, fence)
+
+    def _write_apart(self, op: Op[T], where: Where, fence: Fence) -> Flow[T]:
+        yield from fence.store.write_for(fence, fence.check)
+        return (yield from self._write(op, where, fence))
+
+    def _write(self, op: Op[T], where: Where, fence: Fence | None) -> Flow[T]:
+        step = Write(self.database, op, where, tuple(self.database.pending))
+        return _guarded(self._declaring(step), fence) if step.pending else _perform(step, fence)
+
+    def _declaring(self, step: Write) -> Flow[Any]:
+        """Every shard gets what is pending, since a process without the code may write to any."""
+        layout = yield from self.layout()
+        for shard in {*range(layout.count)} - {layout.shard_of(step.where)}:
+            yield Write(self.database, lambda tx: [op(tx) for op in step.pending], shard)
+        return (yield from _perform(step, None))
 
     def seal(self, data: bytes, what: str) -> bytes:
         """Put bytes in the envelope. `what` names their place in an error."""
@@ -93,9 +137,22 @@ class Store:
         return None if stored is None else values.loads(self.unseal(stored), strict=strict)
 
 
-def _perform(step: Blocking, fence: Fence | None) -> Flow[Any]:
+def _perform(step: Read | Write, fence: Fence | None) -> Flow[Any]:
+    while True:
+        try:
+            return (yield step)
+        except Detour as detour:
+            key, fetch = detour.key, detour.fetch
+        except (DatabaseError, LeaseLost) as error:
+            if fence is not None:
+                fence.lose(error)
+            raise
+        step.brought[key] = yield from _guarded(fetch(), fence)
+
+
+def _guarded(flow: Flow[T], fence: Fence | None) -> Flow[T]:
     try:
-        return (yield step)
+        return (yield from flow)
     except (DatabaseError, LeaseLost) as error:
         if fence is not None:
             fence.lose(error)

@@ -2,13 +2,15 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from types import MappingProxyType
 from typing import Any, TypeAlias, TypeVar
 
 from sqlalchemy import ClauseElement, Connection, Engine, Table
 from sqlalchemy.engine import Dialect
 from sqlalchemy.pool import PoolProxiedConnection
 
+from outlive.base.flow import Flow
 from outlive.db import payloads
 from outlive.db.cipher import Cipher, Encryption
 from outlive.db.query import (
@@ -30,6 +32,13 @@ Row: TypeAlias = Any
 """A named tuple with a field for each selected column."""
 
 _NO_KEYS = Encryption()
+
+
+class Detour(BaseException):
+    """Ends a try of an operation. See `Tx.outside`."""
+
+    def __init__(self, key: Hashable, fetch: Callable[[], Flow[Any]]) -> None:
+        self.key, self.fetch = key, fetch
 
 
 class _Borrowed:
@@ -66,6 +75,11 @@ class Tx:
     """
 
     dialect: Dialect
+    shard = 0
+    schema: str | None = None
+    """None for the one that the search path gives."""
+    brought: Mapping[Hashable, Any] = MappingProxyType({})
+    """What `outside` has fetched for this operation."""
 
     def __init__(
         self,
@@ -97,6 +111,19 @@ class Tx:
                 "Leave it open, and raise an exception to undo a write."
             )
         return result
+
+    def outside(self, key: Hashable, fetch: Callable[[], Flow[T]]) -> T:
+        """What `fetch` gives, which must not run within a transaction: it reads another shard, say.
+
+        The first time, the operation is rolled back, and run again once that is at hand.
+        """
+        if key not in self.brought:
+            raise Detour(key, fetch)
+        return self.brought[key]  # type: ignore[no-any-return]
+
+    def in_first_shard(self, query: Query) -> list[Row]:
+        """The rows of a table that a ledger keeps only there."""
+        return self.all(query)
 
     @property
     def now(self) -> float:

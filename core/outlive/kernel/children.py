@@ -107,5 +107,5 @@ def place_run(
         attempt.trail.meet(spot.key)
         for each in place.and_outers():
             each.met_run = True
-    is_here = attempt.store.database.is_same(store.database)
+    is_here = store.can_join(attempt.store)
     return run_id or new_id(), Parent(attempt, spot, made_the_id) if is_here else None

@@ -25,7 +25,7 @@ from outlive.history import archives
 from outlive.history.archives import Archive
 from outlive.kernel.addressing import Addressing, Queueing, timing
 from outlive.kernel.admission import Admission
-from outlive.kernel.attempt import Attempt
+from outlive.kernel.attempt import Attempt, current_attempt
 from outlive.kernel.child import Child
 from outlive.kernel.children import place_run
 from outlive.kernel.driving import Driver
@@ -38,7 +38,7 @@ from outlive.kernel.tools import declare_tools
 from outlive.kernel.undo import finish_earlier, undo_so_far
 from outlive.runs.accepting import OnWaiting
 from outlive.runs.creating import Request
-from outlive.runs.limits import Limit
+from outlive.runs.limits import Limit, check_for_shards
 from outlive.runs.model import ENDED, Run, Watched
 from outlive.runs.terms import Terms
 from outlive.schedules import api as schedules
@@ -129,6 +129,8 @@ class Durable(ABC):
             functools.partial(undo_so_far, ledger._declared),
             live,
         )
+        if store_of(ledger).database.is_sharded:
+            check_for_shards(self._program.terms.rules)
         if self.archive is not None:
             archives.known[self.framework] = self.archive
         ledger._declared.agents.add(self.name)
@@ -294,6 +296,13 @@ class Durable(ABC):
         check_keywords(to, Queueing)
         admission = self._sending(input, to, is_child=True, started_as=[name], detached=detached)
         if admission.parent is None:
+            if (caller := current_attempt()) and caller.store.database.is_same(
+                admission.store.database
+            ):
+                raise UsageError(
+                    "In a sharded ledger a child has its parent's tenant. For another, use "
+                    f"{self.name}'s enqueue() or run()."
+                )
             raise UsageError(
                 f"{self.name} keeps its runs in {self.ledger}, and its parent does not."
             )

@@ -95,6 +95,7 @@ class Execution:
                 runs,
                 attempt.key,
                 attempt.number,
+                attempt.tenant,
                 alive=lambda: loop.is_running() and not (self.task and self.task.done()),
                 on_lost=self._on_lost,
             )

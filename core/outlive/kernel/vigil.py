@@ -100,7 +100,7 @@ def _order(run: Row) -> tuple[int, float]:
 class Vigil:
     def __init__(self, attempt: Attempt) -> None:
         self._attempt, self._brood = attempt, attempt.brood
-        self._store = Store(attempt.store.database)
+        self._store = Store(attempt.store.database, pinned=attempt.tenant)
         self._known = 0
         self._open: dict[bytes, Kin] = {}
         self._fresh: set[bytes] = set()

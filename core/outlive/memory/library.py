@@ -93,7 +93,7 @@ class Library:
 
     def _attempt(self) -> Attempt | None:
         attempt = current_attempt()
-        return attempt if attempt and attempt.store.database.is_same(self.store.database) else None
+        return attempt if attempt and self.store.can_join(attempt.store) else None
 
     def _run(self) -> Row | None:
         attempt = self._attempt()

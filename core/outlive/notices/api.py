@@ -20,8 +20,11 @@ class Handlers:
         store = self._store
         if store.database.pending:
             yield from store.write(lambda _: None)
-        row = yield from store.read(lambda tx: tx.get(meta, id=1), single=True)
-        known, own = handlers.parse(row.handlers), store.own_tenant
+        known: dict[Handler, None] = {}
+        for shard in (yield from Store(store.database).shards()):
+            row = yield from shard.read(lambda tx: tx.get(meta, id=1), single=True)
+            known.update(dict.fromkeys(handlers.parse(row.handlers)))
+        own = store.own_tenant
         return [one for one in known if own is None or one.tenant in (None, own)]
 
     @operation
@@ -31,4 +34,9 @@ class Handlers:
         One that was declared on a scoped ledger is removed through that.
         """
         store, name = self._store, check_name(name, "The handler's name")
-        return store.write(lambda tx: handlers.remove(tx, name, store.own_tenant))
+        was_there = False
+        for shard in (yield from Store(store.database).shards()):
+            was_there |= yield from shard.write(
+                lambda tx: handlers.remove(tx, name, store.own_tenant)
+            )
+        return was_there

@@ -4,7 +4,6 @@ import shutil
 import sqlite3
 import time
 from collections.abc import Callable, Iterator
-from enum import StrEnum
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +12,10 @@ from sqlalchemy import Select, exists, func, inspect, select, text
 from outlive.base import flow
 from outlive.db import Tx, marking, schema
 from outlive.db.location import SqliteFile
-from outlive.db.records import Record
 from outlive.effects.tables import calls, effects, trail
 from outlive.errors import OutliveError
 from outlive.ledger import Ledger
+from outlive.operating.findings import Finding, Findings, Level
 from outlive.operating.opening import stored_revision
 from outlive.runs.creating import NO_PLACE
 from outlive.runs.model import ENDED, RunStatus
@@ -27,24 +26,9 @@ from outlive.waits.tables import waits
 _LITTLE_SPACE = 256 * 2**20
 
 
-class Level(StrEnum):
-    OK = "ok"
-    WARNING = "warning"
-    FAILED = "failed"
-
-
-class Finding(Record):
-    check: str
-    level: Level
-    text: str
-
-
-_Findings = Iterator[tuple[Level, str]]
-
-
 def examine(ledger: Ledger) -> list[Finding]:
     """Run the checks. It migrates and mends nothing."""
-    checks: dict[str, Callable[[Ledger], _Findings]] = {
+    checks: dict[str, Callable[[Ledger], Findings]] = {
         "connection": _connection,
         "schema": _schema,
         "settings": _settings,
@@ -67,12 +51,12 @@ def _read(ledger: Ledger, op: Callable[[Tx], Any]) -> Any:
     return flow.run(ledger._store.read(op))
 
 
-def _connection(ledger: Ledger) -> _Findings:
+def _connection(ledger: Ledger) -> Findings:
     stored_revision(ledger)
     yield Level.OK, str(ledger._store.database.location)
 
 
-def _schema(ledger: Ledger) -> _Findings:
+def _schema(ledger: Ledger) -> Findings:
     from outlive.db.declared import metadata
 
     revision = stored_revision(ledger)
@@ -99,7 +83,7 @@ def _schema(ledger: Ledger) -> _Findings:
         yield Level.OK, f"Revision {revision}, with every table and column."
 
 
-def _settings(ledger: Ledger) -> _Findings:
+def _settings(ledger: Ledger) -> Findings:
     location = ledger._store.database.location
     if isinstance(location, SqliteFile):
         yield Level.OK, f"SQLite {sqlite3.sqlite_version}, in WAL mode and synced at each commit."
@@ -109,14 +93,14 @@ def _settings(ledger: Ledger) -> _Findings:
         yield from _read(ledger, lambda tx: list(_server_settings(tx)))
 
 
-def _file_settings(path: Path) -> _Findings:
+def _file_settings(path: Path) -> Findings:
     if path.stat().st_mode & 0o004:
         yield Level.WARNING, f"Every user of this machine may read the file: chmod o-r {path}*"
     if (free := shutil.disk_usage(path.parent).free) < _LITTLE_SPACE:
         yield Level.WARNING, f"The disk has only {free // 2**20} MB free."
 
 
-def _server_settings(tx: Tx) -> _Findings:
+def _server_settings(tx: Tx) -> Findings:
     def setting(name: str) -> str:
         return str(tx.scalar(text("SELECT current_setting(:name)"), name=name))
 
@@ -173,7 +157,7 @@ def _broken_rules() -> dict[str, Select[Any]]:
     }
 
 
-def _integrity(ledger: Ledger) -> _Findings:
+def _integrity(ledger: Ledger) -> Findings:
     def faults(tx: Tx) -> Iterator[str]:
         if tx.dialect.name == "sqlite":
             for (verdict,) in tx.tuples(text("PRAGMA integrity_check(5)")):
@@ -191,7 +175,7 @@ def _integrity(ledger: Ledger) -> _Findings:
         yield Level.OK, "No run is stranded, and every effect agrees with its trail."
 
 
-def _keys(ledger: Ledger) -> _Findings:
+def _keys(ledger: Ledger) -> Findings:
     if (in_use := _read(ledger, marking.keys_in_use)) is not None:
         # Raises as a write would. Unlike the counts, it tells another secret under the same id.
         ledger._store.database.encryption.writer(in_use.text())

@@ -21,7 +21,7 @@ from outlive.memory.tables import vectors
 from outlive.operating.opening import StillInUse, live_leases, stored_revision
 from outlive.runs.tables import workers
 
-_NOT_RECORDS = (schema.meta, schema.commits, workers)
+_NOT_RECORDS = (schema.meta, schema.commits, schema.shards, workers)
 _FINISHED = "outlive_moved"
 """A table left in a shut file once its copy is committed. An interrupted move leaves none."""
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from sqlalchemy import select
 
-from outlive.db import Tx, leases, migrations
+from outlive.db import Tx, leases, migrations, setup
 from outlive.db.database import Database
 from outlive.db.location import SqliteFile
 from outlive.db.records import Record
@@ -84,9 +84,8 @@ def migrate(ledger: Ledger) -> Migration:
                 "would shut them out. Nothing was changed. Stop them, then try again."
             )
 
-    def upgrade(tx: Tx) -> Migration:
-        before = migrations.revision(tx)
-        migrations.upgrade(tx, refuse_while_leased)
-        return Migration(before=before, after=migrations.revision(tx))
-
-    return database.backend.migrate(upgrade)
+    backend, location = database.backend, database.location
+    before = backend.migrate(migrations.revision)
+    wanted = None if isinstance(location, SqliteFile) else location.shards
+    setup.bring_up(backend, wanted, refuse_while_leased)
+    return Migration(before=before, after=backend.migrate(migrations.revision))

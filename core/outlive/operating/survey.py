@@ -5,13 +5,14 @@ from typing import Any
 from sqlalchemy import ColumnElement, Table, func, select
 
 from outlive.db import Row, Store, Tx, leases
-from outlive.runs.tables import serves_tenant, workers
+from outlive.runs.staff import all_workers
+from outlive.runs.tables import serves_tenant
 
 
 class Survey:
     def __init__(self, tx: Tx, store: Store) -> None:
         self._tx, self._tenant, self._database = tx, store.own_tenant, store.database
-        self._workers = [row for row in tx.all(select(workers)) if not self._is_gone(row)]
+        self._workers = [row for row in all_workers(tx) if not self._is_gone(row)]
 
     def _is_gone(self, row: Row) -> bool:
         return leases.owner_gone(self._tx, self._database, row)

@@ -16,7 +16,7 @@ from outlive.effects.tables import effects
 from outlive.errors import UsageError
 from outlive.runs import failures, queue
 from outlive.runs.creating import NO_PLACE
-from outlive.runs.limits import Rule
+from outlive.runs.limits import Rule, check_for_shards
 from outlive.runs.model import RunStatus
 from outlive.runs.status import let_ask_again
 from outlive.runs.tables import IS_READY, gates, runs, slots, starts
@@ -56,6 +56,8 @@ class Bucket(NamedTuple):
 
 def buckets_of(tx: Tx, store: Store, run: Row, rules: Sequence[Rule]) -> list[Bucket]:
     """Raises `UsageError` if a function of the user's cannot say."""
+    if rules and store.database.is_sharded:
+        check_for_shards(rules)
     counting = (rule for rule in rules if rule.every is None or run.attempt == 0)
     found = ((rule, _group(tx, store, run, rule)) for rule in counting)
     return [
@@ -71,9 +73,16 @@ def _group(tx: Tx, store: Store, run: Row, rule: Rule) -> tuple[str | None, ...]
     shown = view(tx, store, run)
     try:
         value = rule.per(shown)
-        return None if value is None else (values.canonical(value),)
+        group = None if value is None else (values.canonical(value),)
     except Exception as error:
         raise UsageError(f"Its limit's per= failed: {failures.describe(error)}") from error
+    is_own = isinstance(value, tuple) and value[:1] == (run.tenant,)
+    if group and store.database.is_sharded and not is_own:
+        raise UsageError(
+            "A sharded ledger counts no runs across tenants. Have the limit's per= return a "
+            "tuple that starts with run.tenant."
+        )
+    return group
 
 
 def take_turn(tx: Tx, agent: str) -> None:

@@ -76,3 +76,9 @@ def rules_of(given: Limit | Collection[Limit]) -> tuple[Rule, ...]:
                 raise UsageError(f"Two limits count {name}. Keep the smaller.")
             rules[name] = Rule(name, most, span, limit.per)
     return tuple(rules.values())
+
+
+def check_for_shards(rules: Collection[Rule]) -> None:
+    """Each shard counts by itself, and together they would let too many run."""
+    if any(rule.per is None for rule in rules):
+        raise UsageError("A sharded ledger counts no runs across tenants. Give the Limit a per=.")

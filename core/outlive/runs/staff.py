@@ -1,8 +1,21 @@
 """Which workers could take a run."""
 
-from outlive.db import Row, Tx
+from sqlalchemy import select
+
+from outlive.db import Query, Row, Tx
 from outlive.db.database import Database
 from outlive.runs.tables import serves_tenant, workers
+
+_ALL = Query(select(workers))
+
+
+def all_workers(tx: Tx) -> list[Row]:
+    """Their entries, also those that have expired."""
+    return tx.in_first_shard(_ALL)
+
+
+def _is_for(worker: Row, run: Row) -> bool:
+    return bool((worker.agent, worker.version) == (run.agent, run.version))
 
 
 class Staff:
@@ -15,7 +28,10 @@ class Staff:
     def serving(self, run: Row) -> set[str]:
         """The processes that have a live worker for it, as `Backend.owner` names them."""
         if (kind := (run.agent_key, run.tenant)) not in self._owners:
-            known = self._tx.find(workers, agent=run.agent, version=run.version)
+            if self._tx.shard:
+                known = [row for row in all_workers(self._tx) if _is_for(row, run)]
+            else:
+                known = self._tx.find(workers, agent=run.agent, version=run.version)
             live = (row for row in known if serves_tenant(row, run.tenant) and self._lives(row))
             self._owners[kind] = {row.owner for row in live}
         return self._owners[kind]

@@ -69,8 +69,9 @@ class _Scribe:
                 if not due:
                     self._is_writing = False
                     return
-            for start in range(0, len(due), _BATCH):
-                self._store(due[start : start + _BATCH])
+            for alike in due[0].store.database.by_shard(due, lambda draft: draft.run.tenant):
+                for start in range(0, len(alike), _BATCH):
+                    self._store(alike[start : start + _BATCH])
             time.sleep(PACE)
 
     def _store(self, due: list[Draft]) -> None:

@@ -1,5 +1,7 @@
 """Waiting for runs to change. One thread polls for all of a process's readers."""
 
+import functools
+import itertools
 import os
 import threading
 import time
@@ -9,7 +11,7 @@ from typing import Any, NamedTuple, cast
 from outlive.base import flow
 from outlive.base.bells import Bells
 from outlive.base.flow import Flow
-from outlive.db import Row, Store
+from outlive.db import Row, Store, Tx
 from outlive.db.database import Database
 from outlive.runs.model import RunStatus
 from outlive.runs.tables import runs
@@ -25,6 +27,7 @@ class Sight(NamedTuple):
     """A run as a reader last saw it."""
 
     key: bytes
+    tenant: str
     last_seq: int
     drafted: int | None
     status: str
@@ -38,7 +41,7 @@ class Sight(NamedTuple):
     def from_afar(cls, run: Row) -> "Sight":
         """It stays the same for as long as the run is running, whatever that says."""
         is_running = run.status == RunStatus.RUNNING
-        return cls(run.key, 0, None, run.status, None) if is_running else cls.of(run)
+        return cls(run.key, run.tenant, 0, None, run.status, None) if is_running else cls.of(run)
 
 
 class _Lookout:
@@ -51,11 +54,11 @@ class _Lookout:
         with self._lock:
             if not self._is_looking:
                 about: dict[str, Any] = {"name": "outlive-lookout", "daemon": True}
-                threading.Thread(target=self._work, args=[Store(database)], **about).start()
+                threading.Thread(target=self._work, args=[database], **about).start()
                 self._is_looking = True
         return False
 
-    def _work(self, store: Store) -> None:
+    def _work(self, database: Database) -> None:
         due = {True: 0.0, False: 0.0}
         quiet_since = time.monotonic()
         while True:
@@ -70,22 +73,27 @@ class _Lookout:
                 if (now := time.monotonic()) >= due[is_running]:
                     began = time.thread_time()  # not the clock, which runs on while readers work
                     alike = [t for t in topics if (t[0].status == RunStatus.RUNNING) == is_running]
-                    self._look(store, alike)
+                    self._look(database, alike)
                     due[is_running] = now + max(pause, (time.thread_time() - began) / _SHARE)
 
-    def _look(self, store: Store, topics: list[tuple[Sight, ...]]) -> None:
+    def _look(self, database: Database, topics: list[tuple[Sight, ...]]) -> None:
         if not topics:
             return
-        keys = {sight.key for sights in topics for sight in sights}
-        try:
-            rows = flow.run(store.read(lambda tx: tx.among(runs, keys, Sight._fields), single=True))
-        except Exception:
-            rows = []  # each reader meets the error itself
-            time.sleep(_OTHERS_EVERY)
+        rows: list[Row] = []
+        for alike in database.by_shard(itertools.chain(*topics), lambda sight: sight.tenant):
+            look = functools.partial(_runs, {sight.key for sight in alike})
+            try:
+                rows += flow.run(Store(database, alike[0].tenant).read(look, single=True))
+            except Exception:
+                time.sleep(_OTHERS_EVERY)  # each reader meets the error itself
         now = {*map(Sight.of, rows), *map(Sight.from_afar, rows)}
         for sights in topics:
             if not now.issuperset(sights):
                 self.bells.ring(sights)
+
+
+def _runs(keys: set[bytes], tx: Tx) -> list[Row]:
+    return tx.among(runs, keys, Sight._fields)
 
 
 _lookouts: weakref.WeakKeyDictionary[Database, _Lookout] = weakref.WeakKeyDictionary()

@@ -85,7 +85,7 @@ class Waits:
         store, tenant = self._store, self._store.tenant
         wait_id = id.id if isinstance(id, Wait) else id
         if isinstance(id, Wait) and store.sees_all_tenants:
-            tenant = id.tenant
+            store, tenant = Store(store.database, id.tenant), id.tenant
         check_name(by, "by")
 
         def close(tx: Tx) -> Wait:

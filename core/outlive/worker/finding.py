@@ -1,7 +1,7 @@
 """What a worker looks for in the database. Runs that wait, or wait their turn, cost it nothing."""
 
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from sqlalchemy import bindparam, func, select, true
 
@@ -67,13 +67,20 @@ def dead_owners(tx: Tx, store: Store) -> list[str]:
     return [owner for (owner,) in tx.tuples(_OWNERS) if store.database.backend.is_dead(owner)]
 
 
+class Taking(NamedTuple):
+    claims: list[Claim]
+    has_moved: bool = False
+    """Whether any run has left the queue."""
+    must_empty: bool = False
+    """The next run must execute alone. Nothing behind it is taken, so the worker empties for it."""
+
+
 def take(
     tx: Tx, store: Store, duties: Duties, turns: Mapping[bytes, str], room: int, idle: bool
-) -> tuple[list[Claim], bool]:
-    """Claim up to `room` due runs, and say whether any run has left the queue.
+) -> Taking:
+    """Claim up to `room` due runs.
 
     `turns` has the tenant that each agent served last. Agents take turns in the order of `duties`.
-    Nothing behind a run that must execute alone is taken, so that the worker empties for it.
     """
     for owner in dead_owners(tx, store):
         tx.execute(
@@ -95,7 +102,7 @@ def take(
         if has_moved and (terms.rules or run.status != RunStatus.QUEUED):
             run = tx.get(runs, key=run.key)  # an earlier claim may have changed it
         if (alone := claims.needs_isolation(run)) and (taken or not idle):
-            break
+            return Taking(taken, has_moved, must_empty=True)
         has_moved = True
         if run.ready is None:
             continue
@@ -105,7 +112,7 @@ def take(
             taken.append(claim)
             if alone:
                 break
-    return taken, has_moved
+    return Taking(taken, has_moved)
 
 
 def any_held(tx: Tx, duties: Duties, horizon: float) -> bool:

@@ -14,7 +14,7 @@ _FORGET_AFTER = 3600
 
 class Presence:
     def __init__(self, store: Store) -> None:
-        self._store = store
+        self._store = Store(store.database, pinned=0)  # so an idle worker renews one shard's rows
         self._id = new_id()
         self._serves: dict[bytes, Duty] = {}
         self._leases: list[leases.Lease] = []
@@ -44,7 +44,9 @@ class Presence:
         yield from self._store.write(write, fenced=False)
         self._drop_leases()
         self._leases = [
-            leases.heartbeat(database).hold(leases.Lease(workers, key, 0, alive, self._forgotten))
+            leases.heartbeat(database).hold(
+                leases.Lease(workers, key, 0, 0, alive, self._forgotten)
+            )
             for key in self._serves
         ]
         self.announced = True

@@ -7,9 +7,10 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from functools import partial
-from typing import Protocol, Self, TypeVar
+from typing import Protocol, Self
 
 from outlive.base import background, flow, telemetry
+from outlive.base.flow import Flow
 from outlive.base.telemetry import log
 from outlive.db import Row, Store, Tx
 from outlive.db.keys import WrongKey
@@ -23,11 +24,10 @@ from outlive.kernel.durable import Durable
 from outlive.kernel.execution import Execution, outside_any_run
 from outlive.runs import gates
 from outlive.runs.claims import Claim
+from outlive.runs.limits import check_for_shards
 from outlive.worker import duties, finding, firing
 from outlive.worker.presence import Presence
-
-T = TypeVar("T")
-
+from outlive.worker.rounds import Rounds
 
 _SOON = 5
 """`until_idle` waits for a retry or a timer that is due within a lease and this many seconds."""
@@ -64,9 +64,9 @@ class Worker:
         self.agents = tuple(agents)
         duties.check(ledger, agents)
         self._duties: duties.Duties = {}
-        self._turns: dict[bytes, str] = {}
-        """The tenant that each agent served last, and the agent that did so last at the end."""
-        self._parents_seen: dict[bytes, bytes] = {}
+        self._turns: dict[Store, dict[bytes, str]] = {}
+        """By shard, the tenant that each agent served last. The agent that was last comes last."""
+        self._parents_seen: dict[Store, dict[bytes, bytes]] = {}
         self._parents_at = 0.0
         scopes = {agent.ledger._store.own_tenant for agent in agents}
         self._tenants = scopes or {ledger._store.own_tenant}
@@ -74,6 +74,7 @@ class Worker:
         self._concurrency = concurrency
         self._grace, self._poll = seconds(grace, "grace"), seconds(poll, "poll")
         self._presence = Presence(self._store)
+        self._rounds = Rounds([], self._poll)
         self._executions: dict[asyncio.Task[None], Execution] = {}
         self._reconciling: dict[asyncio.Task[None], Row] = {}
         self._task: asyncio.Task[None] | None = None
@@ -113,8 +114,14 @@ class Worker:
         if self._task is not None and not self._task.done():
             raise UsageError("This worker is already running.")
         self._stopping, self._parents_at = False, 0
+        stores = await flow.arun(self._store.shards())
+        for agent in self.agents if len(stores) > 1 else ():
+            check_for_shards(agent._program.terms.rules)
+        self._rounds = rounds = Rounds(stores, self._poll)
         await self._announce()
-        await self._write(lambda tx: firing.adopt(tx, self._by_name))
+        for shard in rounds:
+            adopt = shard.store.write(lambda tx: firing.adopt(tx, self._by_name))
+            await flow.arun(rounds.sparing(shard, adopt))
         self._task = background.spawn(self._work(until_idle), outside_any_run())
         return self._task
 
@@ -136,7 +143,10 @@ class Worker:
             while not self._stopping:
                 woken.clear()
                 try:
-                    if time.monotonic() >= chores_at:
+                    if has_chores := time.monotonic() >= chores_at:
+                        await self._announce()
+                    await self._look(at_all=False)
+                    if has_chores:
                         await self._chores()
                         chores_at = time.monotonic() + self._poll
                     await self._take_runs()
@@ -161,34 +171,43 @@ class Worker:
             self._ledger._workers.discard(self)
             await self._drain()
 
-    async def _read(self, op: Callable[[Tx], T]) -> T:
-        return await flow.arun(self._store.read(op))
-
-    async def _write(self, op: Callable[[Tx], T]) -> T:
-        return await flow.arun(self._store.write(op))
+    async def _look(self, *, at_all: bool) -> None:
+        if self._store.database.is_sharded:
+            await flow.arun(self._rounds.look(self._duties, self._reconcilers(), at_all=at_all))
 
     async def _take_runs(self) -> None:
-        store, served, turns = self._store, self._duties, self._turns
-        room, idle = self._concurrency - len(self._executions), not self._executions
-        if not room or any(e.attempt.row.alone for e in self._executions.values()):
-            return
+        """Shards with runs of equal priority share the room."""
+        shards, may_be_more = self._rounds.with_runs(), False
+        for left, shard in zip(range(len(shards), 0, -1), shards, strict=True):
+            room = self._concurrency - len(self._executions)
+            if not room or any(e.attempt.row.alone for e in self._executions.values()):
+                return
+            taking = self._take_from(shard.store, -(-room // left))
+            took = await flow.arun(self._rounds.sparing(shard, taking)) or finding.Taking([])
+            if took.must_empty:
+                return
+            self._rounds.served(shard, took.has_moved)
+            may_be_more |= took.has_moved
+        may_be_more |= not {*shards}.issuperset(self._rounds.with_runs())  # of lower priority
+        if may_be_more and len(self._executions) < self._concurrency:
+            self.nudge()
+
+    def _take_from(self, store: Store, room: int) -> Flow[finding.Taking]:
+        served, turns, idle = self._duties, self._turns.setdefault(store, {}), not self._executions
 
         def look(tx: Tx) -> list[bytes]:
             return list(served) if finding.dead_owners(tx, store) else finding.with_work(tx, served)
 
-        if not (keys := await self._read(look)):
-            return
+        if not (keys := (yield from store.read(look))):
+            return finding.Taking([])
         order = {key: place for place, key in enumerate(turns)}
         due = {key: served[key] for key in sorted(keys, key=lambda key: order.get(key, -1))}
-        taken, has_moved = await self._write(
-            lambda tx: finding.take(tx, store, due, turns, room, idle)
-        )
-        for claim in taken:
+        took = yield from store.write(lambda tx: finding.take(tx, store, due, turns, room, idle))
+        for claim in took.claims:
             turns.pop(claim.run.agent_key, None)
             turns[claim.run.agent_key] = claim.run.tenant
             self._execute(claim)
-        if has_moved and len(taken) < room:
-            self.nudge()
+        return took
 
     def _execute(self, claim: Claim) -> None:
         execution = Execution(self._duties[claim.run.agent_key].program, self._store, claim)
@@ -210,9 +229,16 @@ class Worker:
         return Declared.reconcilers(ledger._declared for ledger in ledgers)
 
     async def _chores(self) -> None:
-        await self._announce()
-        await self._wake_stranded()
-        await flow.arun(doubt_orphans(self._store))
+        rounds = self._rounds
+        if time.monotonic() >= self._parents_at:
+            self._parents_at = time.monotonic() + self._store.database.lease
+            for shard in (shard for shard in rounds if shard.has_parents):
+                await flow.arun(rounds.sparing(shard, self._wake_stranded(shard.store)))
+        for shard in rounds.with_chores():
+            await flow.arun(rounds.sparing(shard, self._chores_in(shard.store)))
+
+    def _chores_in(self, store: Store) -> Flow[None]:
+        yield from doubt_orphans(store)
         policies, agents = self._reconcilers(), self._by_name
         # Each name has its own allowance, so that one silent service holds up no other.
         asking = Counter(row.name for row in self._reconciling.values())
@@ -229,38 +255,37 @@ class Worker:
             return occurrence, tx.first(gates.due(names, tx.now).limit(1)), find(tx, take=False)
 
         names = {duty.program.name for duty in self._duties.values()}
-        occurrences, gate, unknown = await self._read(look)
+        occurrences, gate, unknown = yield from store.read(look)
         if gate:
-            await self._write(lambda tx: gates.reopen(tx, names))
+            yield from store.write(lambda tx: gates.reopen(tx, names))
         if occurrences:
-            await self._write(lambda tx: firing.fire(tx, self._store, agents))
+            yield from store.write(lambda tx: firing.fire(tx, store, agents))
         if unknown:
-            rows, now = await self._write(lambda tx: (find(tx, take=True), tx.now))
+            rows, now = yield from store.write(lambda tx: (find(tx, take=True), tx.now))
             for row in rows:
                 policy = policies[row.name].get(row.reconciler)
-                task = background.spawn(self._reconcile(policy, row, now))
+                task = background.spawn(self._reconcile(store, policy, row, now))
                 self._reconciling[task] = row
                 task.add_done_callback(self._reconciling.pop)
 
-    async def _wake_stranded(self) -> None:
-        if time.monotonic() < self._parents_at:
-            return
-        store, seen = self._store, self._parents_seen
-        self._parents_at = time.monotonic() + store.database.lease
-        found = await self._read(
+    def _wake_stranded(self, store: Store) -> Flow[None]:
+        seen = self._parents_seen.get(store, {})
+        found = yield from store.read(
             lambda tx: {k: finding.stranded(tx, store, k, seen.get(k, b"")) for k in self._duties}
         )
-        self._parents_seen = {key: after for key, (_, after) in found.items()}
+        self._parents_seen[store] = {key: after for key, (_, after) in found.items()}
         if due := [parent for parents, _ in found.values() for parent in parents]:
-            await self._write(lambda tx: finding.wake(tx, due))
+            yield from store.write(lambda tx: finding.wake(tx, due))
 
-    async def _reconcile(self, policy: EffectPolicy | None, row: Row, now: float) -> None:
+    async def _reconcile(
+        self, store: Store, policy: EffectPolicy | None, row: Row, now: float
+    ) -> None:
         if policy is None:
             # Each run asks its own. Queued with nobody to serve it, one would hold up its thread.
             served = partial(finding.serves, self._duties)
-            await self._write(lambda tx: reconciling.wake_parked(tx, row.key, served))
+            await flow.arun(store.write(lambda tx: reconciling.wake_parked(tx, row.key, served)))
         else:
-            await flow.arun(reconciling.reconcile(self._store, policy, row, now, by_name=True))
+            await flow.arun(reconciling.reconcile(store, policy, row, now, by_name=True))
         self.nudge()
 
     async def _is_idle(self) -> bool:
@@ -281,7 +306,18 @@ class Worker:
                 )
             )
 
-        return not await self._read(pending)
+        async def has_pending() -> bool:
+            for shard in self._rounds.due_within(horizon):
+                if await flow.arun(shard.store.read(pending)):
+                    return True
+            return False
+
+        if await has_pending():
+            return False
+        if not self._store.database.is_sharded:
+            return True
+        await self._look(at_all=True)
+        return not await has_pending()
 
     async def _drain(self) -> None:
         for execution in self._executions.values():

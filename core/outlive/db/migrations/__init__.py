@@ -10,7 +10,8 @@ import threading
 from collections.abc import Callable
 from pathlib import Path
 
-from sqlalchemy import column, func, select, table, text
+from sqlalchemy import Column, MetaData, Table, Text, func, quoted_name, select, text
+from sqlalchemy.schema import CreateSchema
 
 from outlive.db import schema
 from outlive.db.backend import check_build
@@ -31,17 +32,21 @@ def _forget_other_threads() -> None:
 os.register_at_fork(after_in_child=_forget_other_threads)
 
 
+_versions = Table(VERSION_TABLE, MetaData(), Column("version_num", Text))
+
+
 def revision(tx: Tx) -> int:
     """The database's revision, or 0 if Outlive has never used it."""
     if tx.dialect.name == "sqlite":
         listed = text("SELECT 1 FROM sqlite_master WHERE name = :name")
     else:
         listed = text(
-            "SELECT 1 FROM pg_tables WHERE tablename = :name AND schemaname = current_schema()"
+            "SELECT 1 FROM pg_tables "
+            "WHERE tablename = :name AND schemaname = coalesce(:schema, current_schema())"
         )
-    if not tx.scalar(listed, name=VERSION_TABLE):
+    if not tx.scalar(listed, name=VERSION_TABLE, schema=tx.schema):
         return 0
-    return int(tx.scalar(select(func.max(column("version_num"))).select_from(table(VERSION_TABLE))))
+    return int(tx.scalar(select(func.max(_versions.c.version_num))))
 
 
 def is_current(tx: Tx) -> bool:
@@ -61,6 +66,9 @@ def upgrade(tx: Tx, before_breaking: Callable[[Tx], None] | None = None) -> list
 
     with _alembic:
         current = revision(tx)
+        # IF NOT EXISTS would need the right to create one.
+        if tx.schema is not None and tx.scalar(select(func.current_schema())) is None:
+            tx.sqlalchemy().execute(CreateSchema(quoted_name(tx.schema, quote=True)))
         scripts = ScriptDirectory(SCRIPTS)
         missing = [s for s in scripts.walk_revisions() if int(s.revision) > current][::-1]
         breaking = [int(script.revision) for script in missing if not script.module.additive]

@@ -54,7 +54,7 @@ def _inside(now: Sending) -> Iterator[None]:
 def send(call: Call, row: Row, body: Body, args: dict[str, Any]) -> Flow[Sent]:
     """Run the body of an effect that `row` shows as started by this call."""
     heartbeat = leases.heartbeat(call.store.database)
-    lease = heartbeat.hold(leases.Lease(effects, row.key, row.attempt))
+    lease = heartbeat.hold(leases.Lease(effects, row.key, row.attempt, row.tenant))
     now, value, failure = Sending(call, row), None, None
     try:
         watch = context.watch(call.injected)

@@ -1,4 +1,4 @@
-"""Traces for replay, children, the queue and its limits, budgets, undo, notices and streams."""
+"""Traces for replay, children, the queue and its limits, budgets, undo, streams and shards."""
 
 import sqlalchemy as sa
 from alembic import op
@@ -8,7 +8,7 @@ down_revision = "0001"
 additive = True
 
 _COLUMNS: dict[str, dict[str, type[sa.types.TypeEngine]]] = {  # type: ignore[type-arg]
-    "outlive_meta": {"handlers": sa.Text},
+    "outlive_meta": {"handlers": sa.Text, "shards": sa.Integer, "shard": sa.Integer},
     "outlive_steps": {"trace": sa.Text, "said": sa.LargeBinary},
     "outlive_turns": {"origin": sa.Text},
     "outlive_effect_calls": {"trace": sa.Text, "pending": sa.Boolean},
@@ -74,6 +74,12 @@ def upgrade() -> None:
     for table, columns in _COLUMNS.items():
         for name, kind in columns.items():
             op.add_column(table, sa.Column(name, kind(), nullable=True))
+    op.create_table(
+        "outlive_shards",
+        sa.Column("number", sa.Integer(), autoincrement=False, nullable=False),
+        sa.Column("stirred_until", sa.Double(), nullable=False),
+        sa.PrimaryKeyConstraint("number", name="outlive_shards_pk"),
+    )
     op.create_table(
         "outlive_slots",
         sa.Column("bucket", sa.LargeBinary(), nullable=False),
