@@ -23,6 +23,7 @@ SUITES = {
     "backlog": "a worker beside 10,000 waiting runs, and its memory over 20,000",
     "composing": "a claim behind 10,000 queued runs, and a parent of 100 and of 1,000 children",
     "streams": "how soon live text reaches a reader, idle readers, and the bytes that stay",
+    "shards": "an idle worker, a pickup and a run on 64 shards against one",
     "workers": "recovery after a kill, and throughput with more workers",
     "startup": "the time that `import outlive` takes",
 }

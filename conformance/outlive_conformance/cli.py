@@ -38,7 +38,7 @@ def conformance(
     backend: Annotated[
         Names,
         typer.Option(
-            help="sqlite, postgres, the controls stock and memory, or your harness's own."
+            help="sqlite, postgres, sharded, the controls stock and memory, or your harness's own."
         ),
     ] = None,
     scenario: Annotated[Names, typer.Option(help="Only these scenarios. See --list.")] = None,
@@ -127,7 +127,9 @@ def _ledgers(urls: list[str]) -> Iterator[str]:
     from outlive_conformance import postgres
 
     if urls:
-        yield from ("sqlite" if isinstance(locate(u), SqliteFile) else "postgres" for u in urls)
+        for place in map(locate, urls):
+            is_file = isinstance(place, SqliteFile)
+            yield "sqlite" if is_file else "sharded" if getattr(place, "shards", 0) else "postgres"
         return
     yield "sqlite"
     if postgres.is_available():
@@ -143,9 +145,9 @@ def _ledgers(urls: list[str]) -> Iterator[str]:
 def _check_backends(frameworks: list[str], backends: list[str]) -> None:
     from outlive_conformance import harnesses
     from outlive_conformance.jobs import JOB
-    from outlive_conformance.scenario import CONTROLS, LEDGERS
+    from outlive_conformance.scenario import ALL_LEDGERS, CONTROLS
 
-    known = (*LEDGERS, *CONTROLS)
+    known = (*ALL_LEDGERS, *CONTROLS)
     for name in backends:
         if name not in known and set(frameworks) <= {*harnesses.KNOWN, JOB}:
             raise UsageError(f"There is no backend {name!r}. There are: {', '.join(known)}.")

@@ -11,6 +11,7 @@ from typing import Any, Protocol
 from sqlalchemy import URL
 
 from outlive import DatabaseUnavailable, Ledger
+from outlive.db.layout import Layout
 from outlive_conformance.points import PATIENCE
 
 
@@ -23,7 +24,7 @@ class Site(Protocol):
         """What the database's own integrity check finds."""
 
     def execute(self, statements: str) -> None:
-        """Run SQL behind the ledger's back."""
+        """Run SQL behind the ledger's back, in each of its shards."""
 
 
 class Sites(Protocol):
@@ -67,21 +68,25 @@ class Files:
 
 
 class Schema:
-    def __init__(self, server: URL) -> None:
+    def __init__(self, server: URL, shards: int = 1) -> None:
         self.name = f"outlive_conformance_{secrets.token_hex(6)}"
         options = f"{server.query.get('options', '')} -csearch_path={self.name}".strip()
         url = server.set(drivername="postgresql").update_query_dict({"options": options})
+        url = url.update_query_dict({"shards": str(shards)} if shards > 1 else {})
+        layout = Layout(self.name, shards)
+        self._all = [str(layout.schema_of(number)) for number in range(shards)]
+        self._default = self._all[layout.shard_of("default")]
         self.url = url.render_as_string(hide_password=False)
         self._server = server
         self._used: list[str] = []
 
     @contextlib.contextmanager
-    def _connect(self) -> Iterator[Any]:
+    def _connect(self, schema: str | None = None) -> Iterator[Any]:
         import psycopg
 
         # libpq reads a plus in a URL as a plus, so the parts are passed one by one.
         parts = self._server.translate_connect_args(username="user", database="dbname")
-        options = f"{self._server.query.get('options', '')} -csearch_path={self.name}"
+        options = f"{self._server.query.get('options', '')} -csearch_path={schema or self.name}"
         settings: dict[str, Any] = {**parts, **self._server.query, "options": options}
         try:
             connection = psycopg.connect(autocommit=True, **settings)
@@ -102,8 +107,8 @@ class Schema:
             if connection.execute("SELECT current_schema()").fetchone()[0] != self.name:
                 raise DatabaseUnavailable("The search path was ignored. Connect without a pooler.")
             _migrate(self.url)
-            listed = "SELECT tablename FROM pg_tables WHERE schemaname = %s"
-            tables = [f"{self.name}.{t}" for (t,) in connection.execute(listed, [self.name])]
+            listed = "SELECT schemaname, tablename FROM pg_tables WHERE schemaname = ANY(%s)"
+            tables = [".".join(table) for table in connection.execute(listed, [self._all])]
             self._used = [
                 table
                 for table in tables
@@ -111,21 +116,29 @@ class Schema:
             ]
 
     def execute(self, statements: str) -> None:
-        with self._connect() as connection:
+        for schema in self._all:
+            self._execute(statements, schema)
+
+    def _execute(self, statements: str, schema: str | None = None) -> None:
+        with self._connect(schema) as connection:
             connection.execute(statements)
 
     def empty(self) -> None:
         deletes = (f"DELETE FROM {table}" for table in self._used)
-        self.execute(";".join([*deletes, f"UPDATE {self.name}.outlive_meta SET handlers = NULL"]))
+        resets = (f"UPDATE {schema}.outlive_meta SET handlers = NULL" for schema in self._all)
+        self._execute(";".join([*deletes, *resets]))
 
     def faults(self) -> list[str]:
         """amcheck's findings. Where that cannot be had, every row is read instead."""
         import psycopg
 
-        with self._connect() as connection, connection.transaction(force_rollback=True):
+        with (
+            self._connect(self._default) as connection,
+            connection.transaction(force_rollback=True),
+        ):
             try:
                 with connection.transaction():
-                    connection.execute(f"CREATE EXTENSION amcheck SCHEMA {self.name}")
+                    connection.execute(f"CREATE EXTENSION amcheck SCHEMA {self._default}")
                 checks = _AMCHECK
             except psycopg.Error:
                 checks = [f"SELECT 1 FROM {t} AS t WHERE t::text IS NULL" for t in self._used]
@@ -135,7 +148,7 @@ class Schema:
                 return [str(error)]
 
     def drop(self) -> None:
-        self.execute(f"DROP SCHEMA IF EXISTS {self.name} CASCADE")
+        self._execute(f"DROP SCHEMA IF EXISTS {', '.join(self._all)} CASCADE")
 
 
 _OURS = "SELECT oid FROM pg_class WHERE relnamespace = current_schema()::regnamespace"
@@ -149,13 +162,13 @@ _AMCHECK = [
 class Schemas:
     """As many as there are cases at one time. Each is emptied and lent again."""
 
-    def __init__(self, server: URL) -> None:
-        self._server = server
+    def __init__(self, server: URL, shards: int = 1) -> None:
+        self._server, self._shards = server, shards
         self._made: list[Schema] = []
         self._free = [self._make()]
 
     def _make(self) -> Schema:
-        schema = Schema(self._server)
+        schema = Schema(self._server, self._shards)
         self._made.append(schema)
         try:
             schema.create()

@@ -14,6 +14,9 @@ from outlive_conformance.points import Point
 F = TypeVar("F", bound=Callable[..., None])
 
 LEDGERS = ("sqlite", "postgres")
+SHARDED = "sharded"
+"""PostgreSQL again, with a ledger of several shards. It is played only on request."""
+ALL_LEDGERS = (*LEDGERS, SHARDED)
 CONTROLS = ("memory", "stock")
 
 

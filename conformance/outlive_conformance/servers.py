@@ -30,17 +30,17 @@ def _binaries() -> Path:
 
 
 @contextlib.contextmanager
-def shared_server() -> Iterator[Sites]:
+def shared_server(shards: int = 1) -> Iterator[Sites]:
     """Schemas for cases that may harm their connections and tables, and leave the server up."""
     with postgres.Server(_binaries()) as server:
-        yield Schemas(make_url(server.url))
+        yield Schemas(make_url(server.url), shards)
 
 
 class OwnServer(Schema):
     """An empty ledger on a server that nothing else uses."""
 
-    def __init__(self, server: postgres.Server) -> None:
-        super().__init__(make_url(server.url))
+    def __init__(self, server: postgres.Server, shards: int) -> None:
+        super().__init__(make_url(server.url), shards)
         self.server = server
 
     def faults(self) -> list[str]:
@@ -53,8 +53,8 @@ class OwnServer(Schema):
 class OwnServers:
     """As many as there are cases at one time. Each is emptied and lent again."""
 
-    def __init__(self) -> None:
-        self._binaries = _binaries()
+    def __init__(self, shards: int = 1) -> None:
+        self._binaries, self._shards = _binaries(), shards
         self._free: list[OwnServer] = []
         self._stack = contextlib.ExitStack()
 
@@ -63,7 +63,9 @@ class OwnServers:
         try:
             site = self._free.pop()
         except IndexError:
-            site = OwnServer(self._stack.enter_context(postgres.Server(self._binaries)))
+            site = OwnServer(
+                self._stack.enter_context(postgres.Server(self._binaries)), self._shards
+            )
             site.create()
         yield site
         with contextlib.suppress(DatabaseUnavailable):  # a case that failed has left it down

@@ -12,6 +12,7 @@ from outlive import DatabaseUnavailable, Ledger
 from outlive.base import flow
 from outlive.db import Store, Tx
 from outlive.db.declared import metadata
+from outlive.db.schema import shards
 from outlive_conformance.child import Agent, Brief
 from outlive_conformance.databases import Site
 from outlive_conformance.nursery import Nursery
@@ -38,7 +39,8 @@ def let_pass(store: Store, seconds: float) -> None:
             if times and table.name != "outlive_commits":
                 tx.execute(table.update().values(times))
 
-    flow.run(store.write(shift))
+    for shard in flow.run(store.shards()):
+        flow.run(shard.write(shift))
 
 
 class Stage:
@@ -170,10 +172,11 @@ class Stage:
         """All that the ledger holds, by table."""
 
         def read(tx: Tx) -> dict[str, list[str]]:
-            tables = metadata.tables.items()
+            tables = [item for item in metadata.tables.items() if item[1] is not shards]
             return {name: sorted(map(repr, tx.tuples(select(table)))) for name, table in tables}
 
-        return flow.run(self.ledger._store.read(read))
+        found = [flow.run(shard.read(read)) for shard in flow.run(self.ledger._store.shards())]
+        return {name: [row for rows in found for row in rows[name]] for name in found[0]}
 
     def close(self) -> None:
         for process in self.processes.values():

@@ -27,7 +27,16 @@ from outlive_conformance.jobs import JOB
 from outlive_conformance.nursery import Nursery
 from outlive_conformance.points import Point, points_of
 from outlive_conformance.protocol import NotApplicable
-from outlive_conformance.scenario import LEDGERS, Case, Cell, Scenario, everything, find
+from outlive_conformance.scenario import (
+    ALL_LEDGERS,
+    LEDGERS,
+    SHARDED,
+    Case,
+    Cell,
+    Scenario,
+    everything,
+    find,
+)
 from outlive_conformance.script import ask, refund
 from outlive_conformance.servers import Missing, OwnServers, shared_server
 from outlive_conformance.stage import Stage
@@ -125,28 +134,35 @@ class Suite:
 
     def sites(self, backend: str) -> Sites:
         def make() -> Sites:
-            sites = Files(self._folder) if backend == "sqlite" else Schemas(self._postgres())
+            sites = (
+                Files(self._folder)
+                if backend == "sqlite"
+                else Schemas(self._postgres(), _shards(backend))
+            )
             self._stack.callback(sites.close)
             return sites
 
         made: Sites = self._once(("sites", backend), make)
         return made
 
-    def own_servers(self) -> Sites:
+    def own_servers(self, shards: int = 1) -> Sites:
         """For cases that stop a server. None of them is ever the one in `urls`."""
 
         def make() -> Sites:
-            return self._stack.enter_context(contextlib.closing(OwnServers()))
+            return self._stack.enter_context(contextlib.closing(OwnServers(shards)))
 
-        made: Sites = self._once("own servers", make)
+        made: Sites = self._once(("own servers", shards), make)
         return made
 
     def _sites_for(self, scenario: Scenario, backend: str) -> Sites | None:
-        if backend != "postgres" or not scenario.fault:
+        if backend not in ("postgres", SHARDED) or not scenario.fault:
             return None
+        shards = _shards(backend)
         if scenario.stops_server:
-            return self.own_servers()
-        made: Sites = self._once("shared", lambda: self._stack.enter_context(shared_server()))
+            return self.own_servers(shards)
+        made: Sites = self._once(
+            ("shared", shards), lambda: self._stack.enter_context(shared_server(shards))
+        )
         return made
 
     def _postgres(self) -> URL:
@@ -185,10 +201,11 @@ class Suite:
         with contextlib.ExitStack() as stack:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=self._folder)))
             site = None
-            if backend in LEDGERS:
+            if backend in ALL_LEDGERS:
                 site = stack.enter_context((sites or self.sites(backend)).lend(folder))
+            kind = "postgres" if backend == SHARDED else backend
             stage = Stage(
-                framework, backend, site, folder, lambda f: self.nursery(f, backend), kills, setup
+                framework, kind, site, folder, lambda f: self.nursery(f, backend), kills, setup
             )
             yield stack.enter_context(contextlib.closing(stage))
 
@@ -202,9 +219,9 @@ class Suite:
     ) -> Result:
         """Run one case. With `exact`, a crash point that is never reached fails it."""
         scenario = find(case.scenario)
-        if cell.backend not in LEDGERS and not scenario.native:
+        if cell.backend not in ALL_LEDGERS and not scenario.native:
             return Result(cell, case, "not applicable", ("It needs a ledger.",))
-        if cell.framework == JOB and not (scenario.jobs and cell.backend in LEDGERS):
+        if cell.framework == JOB and not (scenario.jobs and cell.backend in ALL_LEDGERS):
             return Result(cell, case, "not applicable", ("It needs an agent framework.",))
         try:
             sites = self._sites_for(scenario, cell.backend)
@@ -252,7 +269,11 @@ class Suite:
             cell, cases = (item, item.cases()) if isinstance(item, Cell) else (item[0], item[1:])
             for case in cases:
                 submit(cell, case, False)
-            if sweep and cell.backend in LEDGERS and find(cell.scenario).sweep_on(cell.framework):
+            if (
+                sweep
+                and cell.backend in ALL_LEDGERS
+                and find(cell.scenario).sweep_on(cell.framework)
+            ):
                 for variant in find(cell.scenario).variants:
                     submit(cell, Case(cell.scenario, variant), True)
         try:
@@ -282,6 +303,11 @@ class Suite:
             reasons = {reason for result in skipped or results for reason in result.problems}
             raise unittest.SkipTest(" ".join(sorted(reasons)))
         return results
+
+
+def _shards(backend: str) -> int:
+    """Of three, the default tenant is not in the first, where a write that is astray would go."""
+    return 3 if backend == SHARDED else 1
 
 
 def _result(cell: Cell, case: Case, stage: Stage, seconds: float) -> Result:

@@ -12,7 +12,7 @@ import pytest
 from outlive import Ledger
 from outlive_conformance import harnesses, postgres, servers
 from outlive_conformance.report import Report
-from outlive_conformance.scenario import LEDGERS, Case, Cell, everything
+from outlive_conformance.scenario import LEDGERS, SHARDED, Case, Cell, everything
 from outlive_conformance.suite import Suite
 
 pytestmark = pytest.mark.slow
@@ -29,6 +29,7 @@ SAMPLE = [
     for name, framework in zip(FAULTS, TURNS, strict=False)
     for backend in ONLY_ON.get(name, LEDGERS)
 ]
+SAMPLE += [Cell(name, "openai-agents", SHARDED) for name in ("commit-reply-lost", "behind-pooler")]
 
 
 def test_nothing_is_lost_or_repeated(suite):

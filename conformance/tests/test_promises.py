@@ -4,7 +4,7 @@ import pytest
 
 from outlive_conformance import harnesses, postgres
 from outlive_conformance.jobs import JOB
-from outlive_conformance.scenario import LEDGERS, Case, Cell, everything, find
+from outlive_conformance.scenario import LEDGERS, SHARDED, Case, Cell, everything, find
 from outlive_conformance.suite import cells
 
 FRAMEWORKS = list(harnesses.KNOWN)
@@ -21,6 +21,9 @@ def test_the_promise_holds(suite, scenario):
     """All its cells at once, so that their waits for leases overlap."""
     forms = [*FRAMEWORKS, JOB] if find(scenario).jobs else FRAMEWORKS
     chosen = cells(forms, LEDGERS if postgres.is_available() else ["sqlite"], [scenario])
+    if postgres.is_available():  # shards are core's matter, so the frameworks take turns
+        turn = list(everything()).index(scenario) % len(forms)
+        chosen += cells([forms[turn]], [SHARDED], [scenario])
     passed = {result.cell for result in suite.check(*chosen) if result.status == "passed"}
     assert passed == set(chosen)
 

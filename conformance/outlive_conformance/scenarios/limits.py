@@ -37,7 +37,7 @@ async def _send_if_there_is_room(app: App, message: Ask) -> None:
 @scenario("P4", jobs=True)
 def running_limited(stage: Stage) -> None:
     """Three workers fill two slots and no more, and a slot is free once its owner is killed."""
-    agent = Agent(settings={"limits": [Limit(running=SLOTS)]})
+    agent = Agent(settings={"limits": [Limit(running=SLOTS, per="tenant")]})
     late, *load = _greetings(7)
     campaign = Campaign(stage, agent, late, *load)
     inside: dict[str | None, Event] = {}
@@ -90,7 +90,9 @@ def running_limited(stage: Stage) -> None:
 def starts_limited(stage: Stage) -> None:
     """A kill gives back no start of a period, and continuing the killed run takes none."""
     load = _greetings(3)
-    campaign = Campaign(stage, Agent(settings={"limits": [Limit(starts=2, every=HOUR)]}), *load)
+    campaign = Campaign(
+        stage, Agent(settings={"limits": [Limit(starts=2, every=HOUR, per="tenant")]}), *load
+    )
     campaign.set_scene(child.enqueue, *load)
     campaign.drive(child.work_alone)
     campaign.expect_runs("completed", *load[:2])

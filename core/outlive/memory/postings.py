@@ -12,6 +12,7 @@ from collections.abc import Iterable, Mapping
 from sqlalchemy import bindparam, select, text
 
 from outlive.db import Query, Tx
+from outlive.db.query import IN_SCHEMA
 from outlive.memory.among import Among
 from outlive.memory.tables import postings
 
@@ -26,8 +27,8 @@ _IN_BLOCK = Among(_on_shelf.where(postings.c.block == bindparam("block")), posti
 _DELETE = Query(postings.delete().where(*(c == bindparam(c.name) for c in postings.primary_key)))
 _SAVE_ARRAYS = Query(
     text(
-        f"INSERT INTO {postings.name} (shelf, block, term, entries) SELECT :shelf, :block, * "
-        "FROM unnest(CAST(:terms AS bigint[]), CAST(:entries AS bytea[])) "
+        f"INSERT INTO {IN_SCHEMA}{postings.name} (shelf, block, term, entries) "
+        "SELECT :shelf, :block, * FROM unnest(CAST(:terms AS bigint[]), CAST(:entries AS bytea[])) "
         "ON CONFLICT (shelf, term, block) DO UPDATE SET entries = excluded.entries"
     )
 )

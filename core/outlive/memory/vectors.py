@@ -11,6 +11,7 @@ from sqlalchemy import bindparam, exists, func, select, text
 
 from outlive.base.flow import Flow
 from outlive.db import Query, Row, Store, Tx
+from outlive.db.query import IN_SCHEMA
 from outlive.memory import reading
 from outlive.memory.among import Among
 from outlive.memory.drafts import passages_of
@@ -52,7 +53,7 @@ def _in_server(schema: str) -> Query:
         text(
             f"SELECT slot, {schema}.inner_product(CAST(vector AS {schema}.vector), "
             f"(SELECT CAST(CAST(:query AS real[]) AS {schema}.vector))) "
-            f"FROM {vectors.name} WHERE shelf = :on AND embedder = :embedder"
+            f"FROM {IN_SCHEMA}{vectors.name} WHERE shelf = :on AND embedder = :embedder"
         )
     )
 
