@@ -170,12 +170,11 @@ def test_ctrl_c_during_a_statement_stores_nothing_and_leaves_the_ledger_working(
 
 
 def test_ctrl_c_before_the_rollback_does_not_let_the_next_write_commit_half(ledger, monkeypatch):
-    def interrupted(link, connection):
-        link.close()  # as the garbage collector would
+    def interrupted(connection):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(ledger._store.database.backend, "_release", interrupted)
+        patch.setattr(psycopg.Connection, "rollback", interrupted)
         write(ledger, lambda tx: (note(1)(tx), 1 / 0))
     write(ledger, note(2))
     assert notes(ledger) == [2]

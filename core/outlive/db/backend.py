@@ -52,6 +52,9 @@ class Backend(ABC):
     def is_dead(self, owner: str) -> bool:
         """Whether the process that signed with `owner` has provably ended."""
 
+    def hurry(self, within: float) -> None:  # noqa: B027
+        """The process is ending: after so many seconds, wait no more for a server that is away."""
+
     @abstractmethod
     def close(self) -> None: ...
 

@@ -3,6 +3,7 @@
 import os
 import re
 from dataclasses import dataclass, replace
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any, TypeAlias
 from urllib.parse import unquote
@@ -20,7 +21,9 @@ _SCHEME = re.compile(r"([A-Za-z][\w+.-]*)://")
 _NEAR_URL = re.compile(r"(?i)(jdbc:|outlive\+)?(postgres(ql)?|sqlite3?|mysql|file)(\+\w+)?(:|//)")
 _PASSWORD = re.compile(r"(?i)\bpassword\s*=|^[^/]*:.*@")
 _KEYWORDS = re.compile(r"(?i)(^|[\s;])(host|dbname)\s*=")
-_OWN = ("schema", "shards")
+_AUTHORITY = re.compile(r"((?:[^:/]*(?::[^@]*)?@)?)([^/?]*)(.*)", re.DOTALL)
+_HOST = re.compile(r"(?:\[([^\[\]@]+)\]|([^\[\]:@]+))(?::([0-9]{1,5}))?")
+_OWN = ("schema", "shards", "pool")
 """The parameters of a URL that are the ledger's, and never reach the server."""
 _HINT = "Give a file path, sqlite:///path or postgresql://user:password@host/database."
 
@@ -42,11 +45,18 @@ class PostgresServer:
     schema: str | None = None
     shards: int | None = None
     """None takes a ledger as it is, and makes a new one without shards."""
+    pool: int | None = None
 
     def __str__(self) -> str:
         # The driver's query parameters can hold secrets too, so none is shown.
         own = {name: str(value) for name in _OWN if (value := getattr(self, name)) is not None}
-        return self.url.set(drivername="postgresql", query=own).render_as_string()
+        url, query = self.url.set(drivername="postgresql", query=own), self.url.query
+        if "," not in (hosts := str(query.get("host", ""))):
+            return url.render_as_string()
+        named = [f"[{host}]" if ":" in host else host for host in hosts.split(",")]
+        pairs = zip_longest(named, str(query.get("port", "")).split(","), fillvalue="")
+        listed = ",".join(f"{host}:{port}" if port else host for host, port in pairs)
+        return url.set(host="\0").render_as_string().replace("\0", listed, 1)
 
     __repr__ = __str__
 
@@ -75,6 +85,22 @@ def placed(location: Location, schema: object, shards: object) -> Location:
         if (in_url := getattr(location, name)) not in (None, value):
             raise ConfigurationError(f"{name}={value!r} was given, and the URL says {in_url!r}.")
     return replace(location, **given)
+
+
+def sized(location: Location, pool: object) -> Location:
+    """With the ledger's `pool`. A file has no server to spare, so there it changes nothing."""
+    if pool is None:
+        return location
+    if isinstance(pool, bool) or not isinstance(pool, int) or not 2 <= pool <= 10_000:
+        raise ConfigurationError(
+            f"pool must be a whole number from 2 to 10000, not {pool!r}. One connection is kept "
+            "for the heartbeat."
+        )
+    if not isinstance(location, PostgresServer):
+        return location
+    if location.pool not in (None, pool):
+        raise ConfigurationError(f"pool={pool} was given, and the URL says {location.pool}.")
+    return replace(location, pool=pool)
 
 
 def locate(target: Target) -> Location:
@@ -116,7 +142,7 @@ def _from_text(text: str) -> Location:
     if name == "sqlite":
         return _from_sqlite_url(rest)
     try:
-        url = make_url(f"postgresql://{rest}")
+        url = _parse_postgres(rest)
     except (ArgumentError, ValueError):
         url = None
     # After a bare @ in a password, the rest of it would be taken for the host, and shown.
@@ -126,6 +152,39 @@ def _from_text(text: str) -> Location:
             f"as %40 %2F %3F %23. {_HINT}"
         )
     return _from_url(url)
+
+
+def _parse_postgres(rest: str) -> URL:
+    """SQLAlchemy reads only one host and port before the path."""
+    user, hosts, tail = _AUTHORITY.findall(rest)[0]
+    if "," not in hosts:
+        return make_url(f"postgresql://{rest}")
+    url = make_url(f"postgresql://{user}{tail}")
+    if "host" in url.query or not all(_HOST.fullmatch(host.strip()) for host in hosts.split(",")):
+        raise ValueError
+    *others, (_, port) = listed = [_host_and_port(unquote(one)) for one in hosts.split(",")]
+    if port and not any(port for _, port in others):  # as SQLAlchemy reads `a,b:5433`
+        listed = [(host, port) for host, _ in listed]
+    return _with_hosts(url, listed)
+
+
+def _host_and_port(text: str) -> tuple[str, str]:
+    found = _HOST.fullmatch(text.strip())
+    return (found[1] or found[2], found[3] or "") if found else (text, "")  # a bare IPv6 address
+
+
+def _with_hosts(url: URL, listed: list[tuple[str, str]]) -> URL:
+    """Several hosts in the one form that SQLAlchemy and libpq both read, whatever they are."""
+    given = ",".join(url.normalized_query.get("port", [str(url.port or "")])).split(",")
+    if len(given) not in (1, len(listed)):
+        raise ConfigurationError(f"The URL has {len(listed)} hosts and {len(given)} ports.")
+    ports = [port or given[n % len(given)] for n, (_, port) in enumerate(listed)]
+    if not all(port.isdecimal() and 0 < int(port[:6]) < 65536 for port in filter(None, ports)):
+        raise ConfigurationError(f"The PostgreSQL URL is malformed. Check the ports. {_HINT}")
+    query = {name: value for name, value in url.query.items() if name != "port"}
+    query["host"] = ",".join(host for host, _ in listed)
+    query |= {"port": ",".join(ports)} if any(ports) else {}
+    return URL.create(url.drivername, url.username, url.password, None, None, url.database, query)
 
 
 def _database_name(scheme: str) -> str:
@@ -165,14 +224,20 @@ def _from_url(url: URL, engine: Engine | None = None) -> Location:
     if engine is not None and (engine.dialect.driver != "psycopg" or engine.dialect.is_async):
         engines.require_url_suffices(engine)
         engine = None
+    hosts = ",".join(url.normalized_query.get("host", [url.host or ""])).split(",")
+    if len(hosts) > 1:
+        url = _with_hosts(url, [_host_and_port(host) for host in hosts])
     query = dict(url.query)
     query.pop("prepared_statement_cache_size", None)  # this and `ssl` are asyncpg's
     if ssl := query.pop("ssl", None):
         query["sslmode"] = {"true": "require", "false": "disable"}.get(str(ssl).lower(), ssl)
-    schema, shards = (query.pop(name, None) for name in _OWN)
+    schema, shards, pool = (query.pop(name, None) for name in _OWN)
     server = PostgresServer(url.set(drivername="postgresql+psycopg", query=query), engine)
-    is_number = isinstance(shards, str) and shards.isdecimal() and len(shards) < 10
-    return placed(server, schema, int(str(shards)) if is_number else shards)
+    return sized(placed(server, schema, _number(shards)), _number(pool))
+
+
+def _number(text: object) -> object:
+    return int(text) if isinstance(text, str) and text.isdecimal() and len(text) < 10 else text
 
 
 def _from_path(text: str) -> SqliteFile:

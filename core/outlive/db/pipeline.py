@@ -44,8 +44,12 @@ def _numbered(sql: str, encoding: str) -> tuple[bytes, tuple[str, ...]]:
 class Pipeline:
     """What a transaction needs of a cursor. A failure is raised by the call that sends it."""
 
-    def __init__(self, connection: psycopg.Connection[Any], *, prepare: bool) -> None:
+    def __init__(
+        self, connection: psycopg.Connection[Any], pulse: Callable[[bool], None], *, prepare: bool
+    ) -> None:
+        """`pulse` is told, while it waits, whether anything has moved. It may end the wait."""
         self._connection = connection
+        self._pulse = pulse
         self._pgconn = connection.pgconn
         self._encoding = connection.info.encoding
         self._adapter = adapt.Transformer(connection)
@@ -141,7 +145,7 @@ class Pipeline:
             # Cut off in the middle of an exchange, the connection is of no more use.
             if not isinstance(error, psycopg.Error):
                 with contextlib.suppress(psycopg.Error):
-                    self._connection.cancel_safe(timeout=5)
+                    self._connection.cancel_safe(timeout=2)
             self._connection.close()
             raise
         if failure := self._failure(results):
@@ -186,13 +190,14 @@ class Pipeline:
         """A result for each statement. Unlike a wait inside libpq, `poll` lets Ctrl-C through."""
         pgconn, socket, waiting = self._pgconn, self._pgconn.socket, select.poll()
         results: list[Any] = []
+        self._pulse(True)
         try:
             while pgconn.status == pq.ConnStatus.OK:
                 if pgconn.is_busy():
                     unsent = pgconn.flush()
                     if unsent or pgconn.is_busy():  # sending may have read the replies too
                         waiting.register(socket, select.POLLIN | (select.POLLOUT if unsent else 0))
-                        waiting.poll()
+                        self._pulse(bool(waiting.poll(100)))
                         pgconn.consume_input()
                 elif (result := pgconn.get_result()) is not None:
                     if result.status == pq.ExecStatus.PIPELINE_SYNC:

@@ -1,4 +1,4 @@
-"""PostgreSQL: pooled connections that ride out a restart and never leave a commit in doubt.
+"""PostgreSQL: transactions that ride out a restart or a failover, and leave no commit in doubt.
 
 Nothing outlives a transaction (no session settings, locks or LISTEN), so a pooler in transaction
 mode can sit in between.
@@ -9,29 +9,36 @@ import random
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import psycopg
 from psycopg import errors, pq
-from sqlalchemy import Engine, NullPool, create_engine, exc
-from sqlalchemy.pool import PoolProxiedConnection
+from sqlalchemy import exc
 
-from outlive.base.names import digest, new_id
+from outlive.base.names import digest
 from outlive.db import marking, setup, stirring
 from outlive.db.backend import Backend, Op
 from outlive.db.cipher import Encryption
 from outlive.db.layout import Layout, Where, quoted
 from outlive.db.location import PostgresServer
-from outlive.db.pipeline import Pipeline
+from outlive.db.postgres_hosts import Hosts, Unreachable
+from outlive.db.postgres_link import Link, Silent
+from outlive.db.postgres_pool import Pool, Rank
 from outlive.db.postgres_tx import LAST_COMMIT, PostgresTx, was_not_plain
+from outlive.db.postgres_watch import Vigil, Watch
 from outlive.db.query import IN_SCHEMA, POSTGRES_CLOCK
-from outlive.errors import ConfigurationError, DatabaseError, DatabaseUnavailable, WriteInDoubt
+from outlive.errors import DatabaseError, DatabaseUnavailable, WriteInDoubt
 
 T = TypeVar("T")
 
-_POOL = 8
+_POOL = 17
+_THREADS = 8
 _BEGIN = "BEGIN ISOLATION LEVEL READ COMMITTED"
+_DURABLY = (
+    "CASE WHEN current_setting('synchronous_commit') <> 'remote_apply' "
+    "THEN set_config('synchronous_commit', 'on', true) END"
+)
 _SWEEP = (
     f"DELETE FROM {IN_SCHEMA}outlive_commits WHERE writer IN (SELECT writer FROM "
     f"{IN_SCHEMA}outlive_commits WHERE at < {POSTGRES_CLOCK} - 86400 FOR UPDATE SKIP LOCKED)"
@@ -41,117 +48,118 @@ _TRANSIENT = (
     errors.SerializationFailure,
     errors.LockNotAvailable,
     errors.DiskFull,
+    errors.QueryCanceled,
 )
-_NETWORK_DEFAULTS = {
-    "connect_timeout": 10,
-    "keepalives_idle": 15,
-    "keepalives_interval": 5,
-    "keepalives_count": 3,
-    "tcp_user_timeout": 30_000,
-}
 
 
 def _milliseconds(seconds: float) -> int:
     return min(max(int(seconds * 1000), 1000), 2**31 - 1)
 
 
+def _is_lost(error: object) -> bool:
+    """Whether a proxy or a coordinator says that it has lost the server behind it."""
+    return str(getattr(error, "sqlstate", "")).startswith("08")
+
+
 class _Retry(Exception):
-    """The operation had no effect, and may well work next time."""
+    """The operation may well work next time."""
+
+    def __init__(self, why: str, *, is_outage: bool, has_begun: bool = True) -> None:
+        super().__init__(why)
+        self.is_outage, self.has_begun = is_outage, has_begun
 
 
 class _Stale(Exception):
     """What was known before the operation no longer holds: a connection, or how to write."""
 
 
+class _Demoted(Exception):
+    """What was read may be out of date."""
+
+
+class _Threads(ThreadPoolExecutor):
+    """Remembers when each call was made, since its timeout runs while it waits for a thread."""
+
+    def __init__(self, count: int) -> None:
+        super().__init__(count, thread_name_prefix="outlive")
+        self._call = threading.local()
+
+    def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
+        def call(at: float) -> T:
+            self._call.at = at
+            return fn(*args, **kwargs)
+
+        return super().submit(call, time.monotonic())
+
+    def called_at(self) -> float:
+        return getattr(self._call, "at", None) or time.monotonic()
+
+
 class Postgres(Backend):
+    threads: _Threads
+
     def __init__(
         self, location: PostgresServer, timeout: float, lease: float, encryption: Encryption
     ) -> None:
-        super().__init__(_POOL, encryption)
+        super().__init__(_THREADS, encryption)
+        self.threads = _Threads(location.pool - 1 if location.pool else _THREADS)
         self._location = location
         self._timeout = timeout
-        options = {k: v for k, v in _NETWORK_DEFAULTS.items() if k not in location.url.query}
-        try:
-            self._source = location.engine or create_engine(
-                location.url, poolclass=NullPool, connect_args=options
-            )
-        except exc.ArgumentError as error:
-            raise ConfigurationError(f"{location}: {location.scrub(error)}") from None
-        self._engine = self._pool(_POOL)
-        self._urgent = self._pool(1)
+        self._pool = Pool(Hosts(location), location.pool or _POOL)
+        self._watch = Watch(self._pool, timeout)
         # The first keeps an owner that is frozen in a transaction from holding its run's row.
         self._settings = (
             f"SELECT set_config('idle_in_transaction_session_timeout', '{_milliseconds(lease)}', "
-            f"true), set_config('lock_timeout', '{_milliseconds(timeout + lease)}', true)"
+            f"true), set_config('lock_timeout', '{_milliseconds(timeout + lease)}', true), "
+            f"{_DURABLY}"
         )
-        self._force_sync = False
         self._were_plain: set[int] = set()  # the shards that were so at their last write
         self.layout, self.is_laid_out = Layout(location.schema), False
         self._stirring = stirring.Stirring(self._stir)
-        self._ready = False
+        self._outage: tuple[float, str] | None = None  # its latest sign, until something works
+        self._has_connected = self._ready = False
         self._opening = threading.Lock()
 
-    def _pool(self, size: int) -> Engine:
-        return create_engine(
-            "postgresql+psycopg://",
-            creator=self._connect,
-            isolation_level="AUTOCOMMIT",
-            pool_size=size,
-            max_overflow=size,
-            pool_timeout=self._timeout,
-            pool_use_lifo=True,
-            pool_reset_on_return=None,
-            use_native_hstore=False,
-        )
-
-    def _connect(self) -> psycopg.Connection[Any]:
-        # A copy of the pool connects as the user's engine does, and takes nothing that it holds.
-        link = self._source.pool.recreate().connect()
-        connection: Any = link.driver_connection
-        link.detach()
-        connection.rollback()
-        connection.autocommit = True
-        connection.row_factory = psycopg.rows.tuple_row
-        connection.cursor_factory = psycopg.Cursor
-        return connection  # type: ignore[no-any-return]
-
-    def _pipeline(self, connection: psycopg.Connection[Any]) -> Pipeline:
-        [(pid, sync)] = connection.execute(
-            "SELECT pg_backend_pid(), current_setting('synchronous_commit')", prepare=False
-        )
-        self._force_sync |= sync == "off"
-        # A pooler greets its clients with a made-up process id, and mixes up prepared statements.
-        prepare = pid == connection.info.backend_pid and connection.prepare_threshold is not None
-        # Otherwise psycopg would deallocate the pipeline's statements with its own, at a rollback.
-        connection.prepare_threshold = None
-        return Pipeline(connection, prepare=prepare)
-
-    def _open(self) -> None:
-        with self._opening:
-            if self._ready:
-                return
-            wanted = self._location.shards
-            # No patience yet: a wrong address should fail at once.
-            ready = self._snapshot(lambda tx: setup.if_ready(tx, wanted), False, 0)
-            if (layout := self._persist(self._engine, ready, 0)) is None:
-                setup.bring_up(self, wanted)
+    def _shard(self, where: Where, since: float) -> int:
+        while not self._ready:
+            if self._opening.acquire(timeout=0.1):
+                try:
+                    if not self._ready:
+                        self._open(since)
+                finally:
+                    self._opening.release()
             else:
-                self.layout = layout
-            marked = self._snapshot(marking.keys_in_use, True, 0)
-            if self.encryption.wanted and not self._persist(self._engine, marked, 0):
-                marking.turn_on(self, self._timeout)
-            self._ready = self.is_laid_out = True
-
-    def _shard(self, where: Where) -> int:
-        if not self._ready:
-            self._open()
+                self._deadline(since)
         return self.layout.shard_of(where)
 
+    def _open(self, since: float) -> None:
+        wanted = self._location.shards
+        ready = self._snapshot(lambda tx: setup.if_ready(tx, wanted), False, 0)
+        while (layout := self._persist(ready, since)) is None:
+            try:
+                setup.bring_up(self, wanted)
+                break
+            except DatabaseUnavailable:  # it can be taken up wherever it has stopped
+                if time.monotonic() >= min(since + self._timeout, self._watch.last_moment):
+                    raise
+                time.sleep(0.1)
+        self.layout = layout or self.layout
+        marked = self._snapshot(marking.keys_in_use, True, 0)
+        if self.encryption.wanted and not self._persist(marked, since):
+            marking.turn_on(self, self._timeout)
+        self._ready = self.is_laid_out = True
+
+    def _tx(self, link: Link, shard: int) -> PostgresTx:
+        tx = PostgresTx(self._pool.engine, link.proxied, link.cursor, None, self.encryption)
+        return tx.place(self, shard)
+
     def migrate(self, op: Op[T], shard: int = 0) -> T:
-        def attempt(link: PoolProxiedConnection, cursor: Any) -> T:
-            tx = PostgresTx(self._engine, link, cursor).place(self, shard)
+        def attempt(link: Link) -> T:
+            cursor = link.cursor
+            tx = PostgresTx(self._pool.engine, link.proxied, cursor).place(self, shard)
             cursor.queue(_BEGIN)
             cursor.queue("SET LOCAL idle_in_transaction_session_timeout = 60000")
+            cursor.queue(f"SELECT {_DURABLY}")
             if tx.schema is not None:  # a revision names no schema
                 path = {"path": quoted(tx.schema)}
                 cursor.queue("SELECT set_config('search_path', %(path)s, true)", path)
@@ -160,56 +168,68 @@ class Postgres(Backend):
             result = tx.run(op)
             tx.check_before_commit()
             cursor.execute("COMMIT")
+            link.require_replicated()
             return result
 
-        return self._persist(self._engine, attempt, 0)
+        return self._persist(attempt, self.threads.called_at(), repeats=False)
 
     def read(self, op: Op[T], single: bool, where: Where = 0) -> T:
-        attempt = self._snapshot(op, single, self._shard(where))
-        return self._persist(self._engine, attempt, self._timeout)
+        since = self.threads.called_at()
+        return self._persist(self._snapshot(op, single, self._shard(where, since)), since)
 
-    def _snapshot(
-        self, op: Op[T], single: bool, shard: int
-    ) -> Callable[[PoolProxiedConnection, Any], T]:
-        def attempt(link: PoolProxiedConnection, cursor: Any) -> T:
-            tx = PostgresTx(self._engine, link, cursor, None, self.encryption).place(self, shard)
+    def _snapshot(self, op: Op[T], single: bool, shard: int) -> Callable[[Link], T]:
+        def attempt(link: Link) -> T:
+            tx, cursor = self._tx(link, shard), link.cursor
             if not single:
                 cursor.queue("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY")
-            result = op(tx)
-            if not single:
-                cursor.queue("COMMIT")
-            cursor.flush()
+            link.ask_if_read_only()
+            try:
+                result = op(tx)
+                if not single:
+                    cursor.queue("COMMIT")
+                cursor.flush()
+            except Exception:  # "not found" is an answer too
+                self._require_current(link)
+                raise
+            self._require_current(link)
             return result
 
         return attempt
 
+    def _require_current(self, link: Link) -> None:
+        if link.is_read_only and self._pool.hosts.needs_primary:
+            raise _Demoted("the server is read-only")
+
     def write(self, op: Op[T], where: Where = 0) -> T:
-        shard = self._shard(where)
+        since = self.threads.called_at()
+        shard = self._shard(where, since)
         if self.layout.count == 1:
-            return self._write(self._engine, op, shard)
+            return self._write(Rank.ORDINARY, op, shard, since)
         with self._stirring.writing(shard):
-            return self._write(self._engine, op, shard)
+            return self._write(Rank.ORDINARY, op, shard, since)
 
     def write_urgently(self, op: Op[T], where: Where = 0) -> T:
-        return self._write(self._urgent, op, self._shard(where))
+        since = time.monotonic()
+        return self._write(Rank.HEARTBEAT, op, self._shard(where, since), since)
 
     def submit(self, op: Op[T], where: Where = 0) -> Future[T]:
         return self.threads.submit(self.write, op, where)
 
     def _stir(self, shard: int) -> None:
-        def attempt(link: PoolProxiedConnection, cursor: Any) -> None:
+        def attempt(link: Link) -> None:
+            cursor = link.cursor
             cursor.use_schema(self.layout.schema)
             cursor.queue("SELECT set_config('synchronous_commit', 'off', true)")
             cursor.queue("SELECT set_config('lock_timeout', '1000', true)")
             cursor.execute(stirring.STIR, {"number": shard})
 
-        self._persist(self._engine, attempt, 0)
+        self._persist(attempt, self.threads.called_at(), repeats=False)
 
-    def _write(self, engine: Engine, op: Op[T], shard: int) -> T:
+    def _write(self, rank: Rank, op: Op[T], shard: int, since: float) -> T:
         doubt: list[tuple[str, int, T]] = []
         try:
-            attempt = functools.partial(self._transact, engine, op, shard, doubt)
-            return self._persist(engine, attempt, self._timeout)
+            attempt = functools.partial(self._transact, op, shard, doubt)
+            return self._persist(attempt, since, rank)
         except DatabaseError as error:
             if not doubt:
                 raise
@@ -217,120 +237,146 @@ class Postgres(Backend):
                 f"The connection was lost during a commit, which may have been stored. {error}"
             ) from None
 
-    def _transact(
-        self,
-        engine: Engine,
-        op: Op[T],
-        shard: int,
-        doubt: list[tuple[str, int, T]],
-        link: PoolProxiedConnection,
-        cursor: Pipeline,
-    ) -> T:
-        tx = PostgresTx(engine, link, cursor, None, self.encryption).place(self, shard)
+    def _transact(self, op: Op[T], shard: int, doubt: list[tuple[str, int, T]], link: Link) -> T:
+        tx, cursor, writer = self._tx(link, shard), link.cursor, link.writer
         if doubt:
-            writer, number, result = doubt[0]
-            [(stored,)] = cursor.execute(LAST_COMMIT, {"writer": writer}).fetchall()
+            lost_writer, number, result = doubt[0]
+            # A commit that can be seen may still lack its standby's word. The read-back is a write
+            # that comes later in the log, so its own synchronous commit speaks for both.
+            cursor.queue(f"SELECT set_config('lock_timeout', '1000', true), {_DURABLY}")
+            [(stored,)] = cursor.execute(LAST_COMMIT, {"writer": lost_writer}).fetchall()
+            link.require_replicated()
             doubt.clear()
             if stored == number:
                 return result
         cursor.queue(_BEGIN)
         cursor.queue(self._settings)
-        if self._force_sync:
-            cursor.queue("SET LOCAL synchronous_commit = on")
-        if "writer" not in link.info:
-            link.info.update(writer=new_id(), number=0, swept=set())
-        if shard not in link.info["swept"]:
-            link.info["swept"].add(shard)
+        if shard not in writer.swept:
+            writer.swept.add(shard)
             cursor.queue(_SWEEP)
-        link.info["number"] += 1
-        writer, number = link.info["writer"], link.info["number"]
+        writer.number += 1
         if shard in self._were_plain:
-            tx.start_if_plain(writer, number)
+            tx.start_if_plain(writer.id, writer.number)
         else:
-            tx.start(writer, number)
+            tx.start(writer.id, writer.number)
             if not tx.encrypts and tx.handlers is None:
                 self._were_plain.add(shard)
         result = tx.run(op)
         tx.check_before_commit()
-        doubt.append((writer, number, result))
+        if tx.was_lent:  # its borrower may have changed the setting
+            cursor.queue(f"SELECT {_DURABLY}")
+        doubt.append((writer.id, writer.number, result))
+        link.is_spent = True  # while in doubt: another write of this writer's would hide the answer
         try:
             cursor.execute("COMMIT")
-        except psycopg.Error:
-            if cursor.status in (pq.TransactionStatus.IDLE, pq.TransactionStatus.INERROR):
-                doubt.clear()  # the server has answered, with a refusal
+        except psycopg.Error as error:
+            has_answered = cursor.status in (
+                pq.TransactionStatus.IDLE,
+                pq.TransactionStatus.INERROR,
+            )
+            if has_answered and not _is_lost(error):
+                doubt.clear()
+                link.is_spent = False
             raise
+        link.require_replicated()
+        link.is_spent = False
         return result
 
+    def _deadline(self, since: float) -> float:
+        """A call's wait in a queue counts against it only if the server was away meanwhile."""
+        now, outage, last_moment = time.monotonic(), self._outage, self._watch.last_moment
+        if outage is None or (outage[0] < since and now < last_moment):
+            return now + self._timeout
+        if now >= min(since + self._timeout, last_moment):
+            raise self._unavailable(outage[1])
+        return since + self._timeout
+
+    def _unavailable(self, why: object) -> DatabaseUnavailable:
+        return DatabaseUnavailable(f"PostgreSQL at {self._location} is not available: {why}")
+
     def _persist(
-        self, engine: Engine, attempt: Callable[[PoolProxiedConnection, Any], T], patience: float
+        self,
+        attempt: Callable[[Link], T],
+        since: float,
+        rank: Rank = Rank.ORDINARY,
+        *,
+        repeats: bool = True,
     ) -> T:
+        """Without `repeats`, it is tried again only if it had not begun."""
+        deadline, watch, pause = self._deadline(since), self._watch, 0.005
         started = time.monotonic()
-        pause = 0.005
+        answer_by = deadline - self._timeout + watch.tolerance
+
+        def until() -> float:
+            return min(answer_by, max(watch.last_moment, started + 1))
+
         while True:
             try:
-                return self._once(engine, attempt, started)
+                result = self._once(attempt, rank, started, until)
             except _Stale:
                 continue
             except _Retry as retry:
-                if time.monotonic() >= started + patience:
-                    raise DatabaseUnavailable(
-                        f"PostgreSQL at {self._location} is not available: {retry}"
-                    ) from None
+                now = time.monotonic()
+                if retry.is_outage:
+                    self._outage = now, str(retry)
+                if now >= min(deadline, watch.last_moment) or (retry.has_begun and not repeats):
+                    raise self._unavailable(retry) from None
+            else:
+                self._outage = None
+                return result
             time.sleep(pause * random.uniform(0.5, 1))
             pause = min(pause * 2, 0.5)
 
     def _once(
-        self, engine: Engine, attempt: Callable[[PoolProxiedConnection, Any], T], started: float
+        self, attempt: Callable[[Link], T], rank: Rank, started: float, until: Callable[[], float]
     ) -> T:
         try:
-            link = engine.raw_connection()
-        except (psycopg.Error, exc.DBAPIError, exc.TimeoutError) as error:
-            raise _Retry(self._location.scrub(error)) from None
-        connection: Any = link.driver_connection
-        since = link.info.setdefault("since", time.monotonic())
+            link = self._pool.take(rank, until)
+        except Unreachable as failure:
+            if failure.may_pass or self._has_connected:
+                raise _Retry(str(failure), is_outage=True, has_begun=False) from None
+            raise self._unavailable(failure) from None  # a wrong address should fail at once
         try:
-            if connection.pgconn.transaction_status != pq.TransactionStatus.IDLE:
-                connection.rollback()  # its last user was interrupted while returning it
-            if "pipeline" not in link.info:
-                link.info["pipeline"] = self._pipeline(connection)
-            link.info["pipeline"].discard()
-            return attempt(link, link.info["pipeline"])
-        except (psycopg.Error, exc.DBAPIError) as error:
+            self._has_connected = True
+            link.pulse.judge = Vigil(self._watch, link, rank, until)
+            self._pool.adopt(link)
+            return attempt(link)
+        except (psycopg.Error, exc.DBAPIError, _Demoted) as error:
+            cause, why = getattr(error, "orig", error), self._location.scrub(error)
             if was_not_plain(error):
                 self._were_plain.clear()
                 raise _Stale from None
-            if connection.closed and since < started:
-                raise _Stale from None
-            if connection.closed or isinstance(getattr(error, "orig", error), _TRANSIENT):
-                raise _Retry(self._location.scrub(error)) from None
-            raise DatabaseError(f"PostgreSQL refused: {self._location.scrub(error)}") from error
+            if isinstance(cause, Silent):
+                self._pool.drop_idle()  # each would be as slow to find out
+                raise _Retry(why, is_outage=True) from None
+            is_demoted = isinstance(cause, _Demoted) or self._was_refused_as_read_only(link, cause)
+            if is_demoted or link.connection.closed or _is_lost(cause):
+                link.is_spent = True
+                if link.made < started:
+                    raise _Stale from None
+                raise _Retry(why, is_outage=True, has_begun=not is_demoted) from None
+            if isinstance(cause, _TRANSIENT):
+                raise _Retry(why, is_outage=False) from None
+            raise DatabaseError(f"PostgreSQL refused: {why}") from error
         finally:
-            self._release(link, connection)
+            self._pool.give_back(link)
 
     @staticmethod
-    def _release(link: PoolProxiedConnection, connection: psycopg.Connection[Any]) -> None:
-        if connection.pgconn.transaction_status != pq.TransactionStatus.IDLE:
-            try:
-                connection.rollback()
-            except psycopg.Error:
-                if link.is_valid:
-                    link.invalidate()
-                return
-        pipeline = link.info.get("pipeline")
-        if pipeline is not None:
-            pipeline.discard()
-        if pipeline is not None and pipeline.is_worn:
-            link.invalidate()
-        else:
-            link.close()
+    def _was_refused_as_read_only(link: Link, error: BaseException) -> bool:
+        """By the server, that is, and not by a transaction that was begun so."""
+        return isinstance(error, errors.ReadOnlySqlTransaction) and (
+            link.is_read_only or not link.is_told
+        )
 
     def is_dead(self, owner: str) -> bool:
         return False
 
+    def hurry(self, within: float) -> None:
+        self._watch.last_moment = time.monotonic() + within
+
     def close(self) -> None:
         self.threads.shutdown()
-        self._engine.dispose()
-        self._urgent.dispose()
+        self._pool.close()
 
     def before_fork(self) -> None:
         """The child leaves these connections alone and makes its own."""

@@ -1,0 +1,172 @@
+"""A bounded number of connections, handed out in order, and closed when they lie idle."""
+
+import enum
+import math
+import threading
+import time
+from collections.abc import Callable
+
+import psycopg
+from psycopg import pq
+from sqlalchemy import NullPool, create_engine
+
+from outlive.db.postgres_hosts import Hosts, Unreachable
+from outlive.db.postgres_link import Link, Writer
+
+_IDLE = 5.0
+_LEAST_TO_CONNECT = 0.5
+
+
+class Rank(enum.IntEnum):
+    """Who is served first. The last place in the pool is never an ordinary call's."""
+
+    PROBE = 0
+    HEARTBEAT = 1
+    NESTED = 2
+    """A call from within a transaction, which would otherwise wait for itself."""
+    ORDINARY = 3
+
+
+class _Thread(threading.local):
+    places = 0
+    connection: psycopg.Connection[object] | None = None
+
+
+class Pool:
+    def __init__(self, hosts: Hosts, size: int) -> None:
+        self.hosts, self._size = hosts, size
+        self._lock = threading.Lock()
+        self._changed = threading.Condition(self._lock)
+        self._taken = 0
+        self._waiting: list[tuple[Rank, object]] = []
+        self._idle: list[Link] = []
+        self._writers: list[Writer] = []  # of closed connections, so that their rows stay few
+        self._is_trimming = False
+        self._closed = threading.Event()
+        self._thread = thread = _Thread()
+        self.engine = create_engine(
+            "postgresql+psycopg://",
+            creator=lambda: thread.connection,
+            isolation_level="AUTOCOMMIT",
+            poolclass=NullPool,
+            pool_reset_on_return=None,
+            use_native_hstore=False,
+        )
+
+    @property
+    def keeps_a_probe_waiting(self) -> bool:
+        with self._lock:
+            return any(rank is Rank.PROBE for rank, _ in self._waiting)
+
+    def take(self, rank: Rank, until: Callable[[], float]) -> Link:
+        """A probe's connection is always a new one: only that shows where the address leads now."""
+        if rank is Rank.ORDINARY and self._thread.places:
+            rank = Rank.NESTED
+        with self._lock:
+            if self._waiting or not self._has_room(rank):
+                self._wait(rank, until)
+            self._taken += 1
+            self._thread.places += 1
+            if rank is Rank.PROBE:
+                self._retire(self._taken + len(self._idle) - self._size)
+            while self._idle and rank is not Rank.PROBE:
+                link = self._idle.pop()
+                if self.hosts.primary in (None, link.server):
+                    return link
+                self._close(link)
+        try:
+            soonest = time.monotonic() + _LEAST_TO_CONNECT
+            return self.hosts.connect(lambda: max(until(), soonest))
+        except BaseException:
+            self._leave(None)
+            raise
+
+    def adopt(self, link: Link) -> None:
+        """Finish a new connection. SQLAlchemy queries the first one, so it must be watched."""
+        if not hasattr(link, "proxied"):
+            self._thread.connection = link.connection
+            link.proxied = self.engine.raw_connection()
+            self._thread.connection = None
+            with self._lock:
+                link.writer = self._writers.pop() if self._writers else link.writer
+
+    def _has_room(self, rank: Rank) -> bool:
+        return self._taken < self._size - (rank is Rank.ORDINARY)
+
+    def _wait(self, rank: Rank, until: Callable[[], float]) -> None:
+        ticket = (rank, object())
+        self._waiting.append(ticket)
+        try:
+            self._waiting.sort(key=lambda waiter: waiter[0])
+            while self._waiting[0] is not ticket or not self._has_room(rank):
+                if time.monotonic() >= until():
+                    why = f"all of the ledger's connections are in use (pool={self._size})"
+                    raise Unreachable(why, may_pass=True)
+                self._changed.wait(0.1)
+        finally:
+            self._waiting.remove(ticket)
+            self._changed.notify_all()
+
+    def give_back(self, link: Link) -> None:
+        is_clean = False
+        try:
+            connection = link.connection
+            if connection.pgconn.transaction_status != pq.TransactionStatus.IDLE:
+                connection.rollback()
+            link.cursor.discard()
+            is_clean = not link.is_spent and not link.cursor.is_worn and hasattr(link, "proxied")
+        except psycopg.Error:
+            pass
+        finally:
+            try:
+                if not is_clean:
+                    self._close(link)
+            finally:
+                self._leave(link if is_clean else None)
+
+    def _leave(self, link: Link | None) -> None:
+        with self._lock:
+            self._taken -= 1
+            self._thread.places -= 1
+            if self._waiting:
+                self._changed.notify_all()
+            if link is None:
+                return
+            link.returned = time.monotonic()
+            self._idle.append(link)
+            if self._closed.is_set():
+                self._retire(len(self._idle))
+            elif len(self._idle) > 1 and not self._is_trimming:
+                self._is_trimming = True
+                threading.Thread(target=self._trim, name="outlive-pool", daemon=True).start()
+
+    def _trim(self) -> None:
+        """The last one stays. The latest to return is the first to be taken, so the others age."""
+        while not self._closed.wait(_IDLE / 4):
+            with self._lock:
+                long_ago = time.monotonic() - _IDLE
+                self._retire(sum(link.returned < long_ago for link in self._idle[:-1]))
+                if len(self._idle) <= 1:
+                    self._is_trimming = False
+                    return
+
+    def _retire(self, count: float) -> None:
+        while self._idle and count > 0:
+            link, count = self._idle.pop(0), count - 1
+            self._writers.append(link.writer)
+            self._close(link)
+
+    @staticmethod
+    def _close(link: Link) -> None:
+        """It does not wait for the server."""
+        link.connection.close()
+        if hasattr(link, "proxied") and link.proxied.is_valid:
+            link.proxied.invalidate()
+
+    def drop_idle(self) -> None:
+        with self._lock:
+            self._retire(math.inf)
+
+    def close(self) -> None:
+        self._closed.set()
+        self.drop_idle()
