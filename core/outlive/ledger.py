@@ -12,7 +12,7 @@ from outlive.db import Store, rotation
 from outlive.db.cipher import Encryption
 from outlive.db.database import Database
 from outlive.db.keys import Keyring, keyring, require_keyring
-from outlive.db.location import Location, SqliteFile, Target, locate, placed
+from outlive.db.location import Location, SqliteFile, Target, locate, placed, sized
 from outlive.db.records import member, seconds
 from outlive.effects.declared import Declared
 from outlive.effects.intent import IntentLike
@@ -59,6 +59,7 @@ class Ledger:
         schema: On PostgreSQL, the schema for its tables. By default the search path's first.
         shards: On PostgreSQL, over how many schemas a new ledger spreads its tenants. The database
             remembers this, and refuses another number.
+        pool: On PostgreSQL, the most connections that it holds, the heartbeat's among them.
     """
 
     def __init__(
@@ -72,6 +73,7 @@ class Ledger:
         embed: embedding.EmbedLike | None = None,
         schema: str | None = None,
         shards: int | None = None,
+        pool: int | None = None,
     ) -> None:
         if seconds(lease, "lease") == 0:
             raise UsageError("lease must be longer than zero.")
@@ -80,7 +82,7 @@ class Ledger:
         self._keys = require_keyring(keys, "encrypt=True") if encrypt else keyring(keys)
         self._store = Store(
             Database(
-                placed(locate(database), schema, shards),
+                sized(placed(locate(database), schema, shards), pool),
                 lease=seconds(lease, "lease"),
                 timeout=seconds(timeout, "timeout"),
                 encryption=Encryption(self._keys, encrypt),
