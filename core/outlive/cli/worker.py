@@ -11,6 +11,7 @@ import typer
 
 from outlive.cli import output
 from outlive.cli.targets import load
+from outlive.db.database import all_databases
 from outlive.operating.showing import visible
 from outlive.worker.worker import Worker
 
@@ -43,7 +44,7 @@ def worker(
         f"{'handler ' * (one in handlers)}{one.name} (version {one.version})"
         for one in dict.fromkeys([*agents, *handlers])
     )
-    asyncio.run(_work(made, until_idle, f"Serving {served} from {agents[0].ledger}"))
+    asyncio.run(_work(made, until_idle, grace, f"Serving {served} from {agents[0].ledger}"))
 
 
 class _Escaping(logging.Formatter):
@@ -64,12 +65,14 @@ def _log_to_the_terminal() -> None:
         own.setLevel(logging.INFO)
 
 
-async def _work(made: Worker, until_idle: bool, greeting: str) -> None:
+async def _work(made: Worker, until_idle: bool, grace: float, greeting: str) -> None:
     loop = asyncio.get_running_loop()
 
     def drain() -> None:
         output.say("Finishing the steps in hand. A second signal ends the process.", err=True)
         made.stop()
+        for database in all_databases():
+            database.backend.hurry(grace)
         for number in (signal.SIGTERM, signal.SIGINT):
             loop.remove_signal_handler(number)
             signal.signal(number, signal.SIG_DFL)

@@ -80,6 +80,7 @@ class Worker:
         self._task: asyncio.Task[None] | None = None
         self._wake: Callable[[], object] = lambda: None
         self._stopping = False
+        self._stopped_at = 0.0
 
     async def __aenter__(self) -> Self:
         await self._start(until_idle=False)
@@ -100,7 +101,8 @@ class Worker:
 
     def stop(self) -> None:
         """Take no more work, let the steps in hand finish, and hand the runs back."""
-        self._stopping = True
+        if not self._stopping:
+            self._stopping, self._stopped_at = True, time.monotonic()
         for execution in tuple(self._executions.values()):
             execution.attempt.drain()
         self.nudge()
@@ -325,7 +327,8 @@ class Worker:
         for task in self._reconciling:
             task.cancel()  # it only asks, and the next worker asks again
         if busy := [*self._executions, *self._reconciling]:
-            await asyncio.wait(busy, timeout=self._grace)
+            spent = time.monotonic() - self._stopped_at if self._stopping else 0
+            await asyncio.wait(busy, timeout=max(self._grace - spent, 0))
         for execution in self._executions.values():
             execution.hand_back_now()
         if self._executions:
