@@ -16,7 +16,7 @@ from sqlalchemy.schema import CreateSchema
 from outlive.db import schema
 from outlive.db.backend import check_build
 from outlive.db.tx import Tx
-from outlive.errors import SchemaMismatch
+from outlive.errors import ConfigurationError, SchemaMismatch
 
 VERSION_TABLE = "outlive_schema_version"
 SCRIPTS = Path(__file__).parent
@@ -56,6 +56,20 @@ def is_current(tx: Tx) -> bool:
     return True
 
 
+def _refuse_to_hide_another(tx: Tx) -> None:
+    """A schema that is named after the role comes first in the search path once it is made."""
+    visible = text(
+        "SELECT nspname::text, current_schema()::text FROM pg_namespace "
+        "WHERE oid = (SELECT relnamespace FROM pg_class WHERE oid = to_regclass(:name))"
+    )
+    for theirs, first in tx.tuples(visible, name=VERSION_TABLE):
+        raise ConfigurationError(
+            f"The search path starts with the schema {first!r}, and has a ledger further on, in "
+            f"{theirs!r}. Add schema={theirs} to the URL for that one, or schema={first} for a "
+            "new one, which knows of no earlier effect."
+        )
+
+
 def upgrade(tx: Tx, before_breaking: Callable[[Tx], None] | None = None) -> list[str]:
     """Apply the missing revisions and name them. Only `before_breaking` admits a breaking one."""
     if is_current(tx):
@@ -69,6 +83,8 @@ def upgrade(tx: Tx, before_breaking: Callable[[Tx], None] | None = None) -> list
         # IF NOT EXISTS would need the right to create one.
         if tx.schema is not None and tx.scalar(select(func.current_schema())) is None:
             tx.sqlalchemy().execute(CreateSchema(quoted_name(tx.schema, quote=True)))
+        if not current and tx.dialect.name == "postgresql":
+            _refuse_to_hide_another(tx)
         scripts = ScriptDirectory(SCRIPTS)
         missing = [s for s in scripts.walk_revisions() if int(s.revision) > current][::-1]
         breaking = [int(script.revision) for script in missing if not script.module.additive]
