@@ -102,7 +102,7 @@ class Postgres(Backend):
         self, location: PostgresServer, timeout: float, lease: float, encryption: Encryption
     ) -> None:
         super().__init__(_THREADS, encryption)
-        self.threads = _Threads(location.pool - 1 if location.pool else _THREADS)
+        self.threads = _Threads(max((location.pool or 0) - 1, _THREADS))
         self._location = location
         self._timeout = timeout
         self._pool = Pool(Hosts(location), location.pool or _POOL)
@@ -319,7 +319,8 @@ class Postgres(Backend):
                 now = time.monotonic()
                 if retry.is_outage:
                     self._outage = now, str(retry)
-                if now >= min(deadline, watch.last_moment) or (retry.has_begun and not repeats):
+                    deadline = min(deadline, watch.last_moment)
+                if now >= deadline or (retry.has_begun and not repeats):
                     raise self._unavailable(retry) from None
             else:
                 self._outage = None
@@ -347,7 +348,6 @@ class Postgres(Backend):
                 self._were_plain.clear()
                 raise _Stale from None
             if isinstance(cause, Silent):
-                self._pool.drop_idle()  # each would be as slow to find out
                 raise _Retry(why, is_outage=True) from None
             is_demoted = isinstance(cause, _Demoted) or self._was_refused_as_read_only(link, cause)
             if is_demoted or link.connection.closed or _is_lost(cause):

@@ -6,6 +6,7 @@ name lookup or a user's hook. Here each try has a thread, and the first good con
 
 import contextlib
 import contextvars
+import functools
 import inspect
 import math
 import os
@@ -45,6 +46,15 @@ _IN_TRANSITION = re.compile(
     "|session is read-only|hot standby mode|server login has been failing|_timeout$"
 )
 _IS_FULL = re.compile("too many (clients|connections)|connection slots|no more connections")
+
+
+def start_thread(work: Callable[[], None], name: str) -> bool:
+    """False if there is none to be had, as in an `atexit` handler."""
+    try:
+        threading.Thread(target=work, name=name, daemon=True).start()
+    except RuntimeError:
+        return False
+    return True
 
 
 class _NotPrimary(Exception):
@@ -113,6 +123,9 @@ class Hosts:
         silent = Silent("the server does not answer")
         raise self._unreachable({host: failures.get(host, silent) for host in range(count)})
 
+    def try_others_before(self, host: int) -> None:
+        self._first = (host + 1) % len(self._hosts)
+
     def _unreachable(self, failures: dict[int, BaseException]) -> Unreachable:
         reasons, may_pass, alive = [], False, set()
         for host, failure in failures.items():
@@ -134,7 +147,7 @@ class Hosts:
         dialect, pulses = self._source.dialect, []
 
         def create(record: Any) -> Any:
-            args: list[Any] = []
+            args = list(dialect.create_connect_args(self._source.url)[0])
             params = _DEFAULTS | self._params | self._hosts[host]
             made = (hook(dialect, record, args, params) for hook in dialect.dispatch.do_connect)
             connection: Any = next(filter(None, made), None) or dialect.connect(*args, **params)
@@ -190,8 +203,9 @@ class _Race:
     def enter(self, host: int) -> None:
         self.entered.add(host)
         self.running += 1
-        run = contextvars.copy_context().run
-        threading.Thread(None, run, "outlive-connect", (self._try, host), daemon=True).start()
+        attempt = functools.partial(contextvars.copy_context().run, self._try, host)
+        if not start_thread(attempt, "outlive-connect"):
+            attempt()
 
     def _try(self, host: int) -> None:
         try:

@@ -10,7 +10,7 @@ import psycopg
 from psycopg import pq
 from sqlalchemy import NullPool, create_engine
 
-from outlive.db.postgres_hosts import Hosts, Unreachable
+from outlive.db.postgres_hosts import Hosts, Unreachable, start_thread
 from outlive.db.postgres_link import Link, Writer
 
 _IDLE = 5.0
@@ -137,8 +137,7 @@ class Pool:
             if self._closed.is_set():
                 self._retire(len(self._idle))
             elif len(self._idle) > 1 and not self._is_trimming:
-                self._is_trimming = True
-                threading.Thread(target=self._trim, name="outlive-pool", daemon=True).start()
+                self._is_trimming = start_thread(self._trim, "outlive-pool")
 
     def _trim(self) -> None:
         """The last one stays. The latest to return is the first to be taken, so the others age."""

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 
 import psycopg
 
-from outlive.db.postgres_hosts import CONNECT_TIMEOUT, Unreachable
+from outlive.db.postgres_hosts import CONNECT_TIMEOUT, Unreachable, start_thread
 from outlive.db.postgres_link import SERVER, Link, Silent
 from outlive.db.postgres_pool import Pool, Rank
 
@@ -53,8 +53,10 @@ class Watch:
         self._probed = -math.inf
 
     def probe(self) -> None:
-        if time.monotonic() - self._probed >= self.quiet and self._probing.acquire(blocking=False):
-            threading.Thread(target=self._probe, name="outlive-probe", daemon=True).start()
+        if time.monotonic() - self._probed < self.quiet or not self._probing.acquire(False):
+            return
+        if not start_thread(self._probe, "outlive-probe"):
+            self._probe()
 
     def _probe(self) -> None:
         began = time.monotonic()
@@ -89,6 +91,13 @@ class Vigil:
         self._why = "the server does not answer"
 
     def __call__(self, now: float) -> None:
+        try:
+            self._judge(now)
+        except Silent:
+            self._watch.pool.drop_idle()  # each would be as slow to find out
+            raise
+
+    def _judge(self, now: float) -> None:
         watch, pulse = self._watch, self._link.pulse
         if now - pulse.heard < watch.quiet:
             return
@@ -125,6 +134,7 @@ class Vigil:
             return True
         if awaits_standby:
             self._why = "no synchronous standby has confirmed the commit"
+            self._watch.pool.hosts.try_others_before(link.host)  # it may have been promoted
             return False
         # The first time, the answer may be on its way.
         self._misses = [at for at in self._misses if at > link.pulse.heard] + [report.asked]
