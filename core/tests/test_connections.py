@@ -327,6 +327,15 @@ def test_the_smallest_pool_serves_a_call_from_within_a_transaction(postgres_url)
 
 
 @slow
+def test_the_heartbeat_and_a_call_do_not_keep_each_other_from_the_smallest_pool(postgres_url):
+    with Ledger(postgres_url, pool=2, timeout=0) as ledger, ThreadPoolExecutor() as threads:
+        backend = ledger._store.database.backend
+        ways = [backend.write, backend.write_urgently]
+        for first, second in (ways, ways[::-1]):
+            assert first(lambda _, way=second: threads.submit(way, lambda _: 1).result()) == 1
+
+
+@slow
 def test_a_statement_timeout_and_a_hook_that_fails_are_retried(postgres_url):
     engine, tokens, naps = engine_for(postgres_url), [], [0, 60]
 

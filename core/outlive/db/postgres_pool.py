@@ -28,8 +28,9 @@ class Rank(enum.IntEnum):
 
 
 class _Thread(threading.local):
-    places = 0
-    connection: psycopg.Connection[object] | None = None
+    def __init__(self) -> None:
+        self.places: list[Rank] = []
+        self.connection: psycopg.Connection[object] | None = None
 
 
 class Pool:
@@ -37,7 +38,7 @@ class Pool:
         self.hosts, self._size = hosts, size
         self._lock = threading.Lock()
         self._changed = threading.Condition(self._lock)
-        self._taken = 0
+        self._taken = self._ordinary = 0
         self._waiting: list[tuple[Rank, object]] = []
         self._idle: list[Link] = []
         self._writers: list[Writer] = []  # of closed connections, so that their rows stay few
@@ -66,7 +67,8 @@ class Pool:
             if self._waiting or not self._has_room(rank):
                 self._wait(rank, until)
             self._taken += 1
-            self._thread.places += 1
+            self._ordinary += rank is Rank.ORDINARY
+            self._thread.places.append(rank)
             if rank is Rank.PROBE:
                 self._retire(self._taken + len(self._idle) - self._size)
             while self._idle and rank is not Rank.PROBE:
@@ -91,7 +93,8 @@ class Pool:
                 link.writer = self._writers.pop() if self._writers else link.writer
 
     def _has_room(self, rank: Rank) -> bool:
-        return self._taken < self._size - (rank is Rank.ORDINARY)
+        is_within_share = rank is not Rank.ORDINARY or self._ordinary < self._size - 1
+        return is_within_share and self._taken < self._size
 
     def _wait(self, rank: Rank, until: Callable[[], float]) -> None:
         ticket = (rank, object())
@@ -127,7 +130,7 @@ class Pool:
     def _leave(self, link: Link | None) -> None:
         with self._lock:
             self._taken -= 1
-            self._thread.places -= 1
+            self._ordinary -= self._thread.places.pop() is Rank.ORDINARY
             if self._waiting:
                 self._changed.notify_all()
             if link is None:
