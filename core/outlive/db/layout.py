@@ -1,5 +1,6 @@
 """Which schema holds a tenant's records."""
 
+import re
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -54,6 +55,11 @@ def check_shards(count: object) -> int:
             f"shards must be a whole number from 1 to {MOST_SHARDS}, not {count!r}."
         )
     return count
+
+
+def schemas_in(search_path: str) -> list[str]:
+    names = re.findall(r'"((?:[^"]|"")*)"|([^\s,"]+)', search_path)
+    return [exact.replace('""', '"') or bare.lower() for exact, bare in names if exact or bare]
 
 
 def quoted(schema: str) -> str:

@@ -24,6 +24,9 @@ from sqlalchemy import (
 BUILD = 2
 """The newest schema revision that this code knows."""
 
+VERSION_TABLE = "outlive_schema_version"
+"""Alembic's, so it is not among the declared tables."""
+
 MOVED = 2**31 - 1
 """As `oldest_build`, it shuts every build out of a SQLite file whose records went to PostgreSQL."""
 
