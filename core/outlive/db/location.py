@@ -2,7 +2,7 @@
 
 import os
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeAlias
 from urllib.parse import unquote
@@ -29,6 +29,7 @@ _HINT = "Give a file path, sqlite:///path or postgresql://user:password@host/dat
 class SqliteFile:
     path: Path | None
     """None stands for `:memory:`: a database that goes when the ledger is closed."""
+    naming: engines.Naming = field(default=engines.Naming(), compare=False)
 
     def __str__(self) -> str:
         return str(self.path or ":memory:")
@@ -42,6 +43,14 @@ class PostgresServer:
     schema: str | None = None
     shards: int | None = None
     """None takes a ledger as it is, and makes a new one without shards."""
+    naming: engines.Naming = field(default=engines.Naming())
+    stated: URL | None = None
+    """`url` without what an engine's `connect_args` have added."""
+
+    @property
+    def implied_schema(self) -> str | None:
+        """Unless one was asked for, that of the engine's tables. See `engines.chosen_schema`."""
+        return None if self.schema else self.naming.schema
 
     def __str__(self) -> str:
         # The driver's query parameters can hold secrets too, so none is shown.
@@ -82,7 +91,7 @@ def locate(target: Target) -> Location:
         target = os.environ.get("OUTLIVE_URL", "outlive.db")
     engine: Any = getattr(target, "sync_engine", target)
     if isinstance(engine, Engine):
-        return _from_url(engine.url, engine)
+        return _from_engine(engine)
     if isinstance(target, URL):
         return _from_url(target)
     if isinstance(target, os.PathLike):
@@ -129,8 +138,9 @@ def _from_text(text: str) -> Location:
 
 
 def _database_name(scheme: str) -> str:
-    name = scheme.lower().removeprefix("outlive+").partition("+")[0]
+    name, _, driver = scheme.lower().removeprefix("outlive+").partition("+")
     if name in ("sqlite", "sqlite3"):
+        engines.require_plain_sqlite(driver)
         return "sqlite"
     if name in ("postgres", "postgresql"):
         return "postgresql"
@@ -148,6 +158,17 @@ def _from_sqlite_url(rest: str) -> SqliteFile:
     return _from_path(unquote(path) or ":memory:")
 
 
+def _from_engine(engine: Engine) -> Location:
+    is_usable = engine.dialect.driver == "psycopg" and not engine.dialect.is_async
+    if is_usable or _database_name(engine.url.drivername) == "sqlite":
+        return replace(_from_url(engine.url, engine), naming=engines.naming(engine))
+    url, naming = engines.carried_over(engine)
+    server, stated = _from_url(url), _from_url(engine.url)
+    assert isinstance(server, PostgresServer)
+    assert isinstance(stated, PostgresServer)
+    return replace(server, naming=naming, stated=stated.url if stated != server else None)
+
+
 def _from_url(url: URL, engine: Engine | None = None) -> Location:
     if _database_name(url.drivername) == "sqlite":
         if "uri" in url.query:
@@ -162,9 +183,6 @@ def _from_url(url: URL, engine: Engine | None = None) -> Location:
                 "the path of the one that holds its records."
             )
         return opened
-    if engine is not None and (engine.dialect.driver != "psycopg" or engine.dialect.is_async):
-        engines.require_url_suffices(engine)
-        engine = None
     query = dict(url.query)
     query.pop("prepared_statement_cache_size", None)  # this and `ssl` are asyncpg's
     if ssl := query.pop("ssl", None):
