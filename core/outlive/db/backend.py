@@ -28,6 +28,10 @@ class Backend(ABC):
         """What this process signs its leases with."""
         self.threads = ThreadPoolExecutor(threads, thread_name_prefix="outlive")
 
+    def own_schema(self) -> str | None:
+        """None for the search path's. If an engine has implied one, the first call connects."""
+        return None
+
     @abstractmethod
     def read(self, op: Op[T], single: bool, where: Where = 0) -> T:
         """Run `op` on one snapshot. With `single` it has one statement, so needs no transaction."""

@@ -68,7 +68,11 @@ class Database:
     def is_same(self, other: "Database") -> bool:
         mine, theirs = self.location, other.location
         if isinstance(mine, PostgresServer) and isinstance(theirs, PostgresServer):
-            return (mine.url, mine.schema) == (theirs.url, theirs.schema)
+            if (mine.stated or mine.url) != (theirs.stated or theirs.url):
+                return False
+            if mine.implied_schema == theirs.implied_schema:
+                return mine.schema == theirs.schema
+            return self.backend.own_schema() == other.backend.own_schema()
         return self is other or (mine == theirs != SqliteFile(None))
 
     def _start(self, submit: Callable[[Backend], Future[T]]) -> Future[T]:

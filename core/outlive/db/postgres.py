@@ -18,7 +18,7 @@ from sqlalchemy import Engine, NullPool, create_engine, exc
 from sqlalchemy.pool import PoolProxiedConnection
 
 from outlive.base.names import digest, new_id
-from outlive.db import marking, setup, stirring
+from outlive.db import engines, marking, setup, stirring
 from outlive.db.backend import Backend, Op
 from outlive.db.cipher import Encryption
 from outlive.db.layout import Layout, Where, quoted
@@ -90,6 +90,8 @@ class Postgres(Backend):
         self._stirring = stirring.Stirring(self._stir)
         self._ready = False
         self._opening = threading.Lock()
+        self._implied, self._choosing = location.implied_schema, threading.Lock()
+        self._schema = location.schema
 
     def _pool(self, size: int) -> Engine:
         return create_engine(
@@ -126,7 +128,16 @@ class Postgres(Backend):
         connection.prepare_threshold = None
         return Pipeline(connection, prepare=prepare)
 
+    def own_schema(self) -> str | None:
+        with self._choosing:
+            if (implied := self._implied) is not None:
+                choose = self._snapshot(lambda tx: engines.chosen_schema(tx, implied), False, 0)
+                self._schema = self._persist(self._engine, choose, 0)
+                self.layout, self._implied = Layout(self._schema), None
+        return self._schema
+
     def _open(self) -> None:
+        self.own_schema()
         with self._opening:
             if self._ready:
                 return
@@ -162,6 +173,7 @@ class Postgres(Backend):
             cursor.execute("COMMIT")
             return result
 
+        self.own_schema()
         return self._persist(self._engine, attempt, 0)
 
     def read(self, op: Op[T], single: bool, where: Where = 0) -> T:
