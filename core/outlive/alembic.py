@@ -1,0 +1,18 @@
+"""Filters that keep an application's `alembic revision --autogenerate` off the ledger's tables.
+
+They go by the names' prefix, so they also hold for any shard, and for a later release's tables.
+"""
+
+__all__ = ["include_name", "include_object"]
+
+
+def include_name(name: str | None, type_: str, parent_names: object) -> bool:
+    """For `context.configure(include_name=)`: tables named `outlive_*` are not even read."""
+    return not (type_ == "table" and name is not None and name.startswith("outlive_"))
+
+
+def include_object(
+    object: object, name: str | None, type_: str, reflected: bool, compare_to: object
+) -> bool:
+    """For `context.configure(include_object=)`: they are left alone unless you declare them."""
+    return not reflected or compare_to is not None or include_name(name, type_, None)
