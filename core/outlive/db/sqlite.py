@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from sqlalchemy import QueuePool, create_engine, text
 from sqlalchemy.dialects import sqlite
-from sqlalchemy.exc import DBAPIError
+from sqlalchemy.exc import DBAPIError, IntegrityError
 
 from outlive.db import marking, migrations, waking
 from outlive.db.backend import Backend, Op, check_build
@@ -104,6 +104,8 @@ class Sqlite(Backend):
         # NORMAL survives a killed process, but loses commits when the power goes.
         connection.execute("PRAGMA synchronous=FULL")
         connection.execute("PRAGMA fullfsync=ON")
+        # For a transactional effect's tables. Within its transaction this would do nothing.
+        connection.execute("PRAGMA foreign_keys=ON")
         connection.create_function(SQLITE_CLOCK, 0, time.time)
         return connection
 
@@ -136,7 +138,11 @@ class Sqlite(Backend):
 
     def _explain(self, error: Exception) -> Exception:
         cause = getattr(error, "orig", error)
-        code = getattr(cause, "sqlite_errorcode", 0) & 0xFF
+        code = getattr(cause, "sqlite_errorcode", 0)
+        if code == sqlite3.SQLITE_CONSTRAINT_FOREIGNKEY:
+            # The ledger has none: a transactional effect has broken a deferred one.
+            return IntegrityError("COMMIT", None, cause)
+        code &= 0xFF
         if code in (sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_CANTOPEN) and not self._ready:
             return ConfigurationError(f"{self._path} cannot be opened as a ledger: {cause}.")
         if code in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR):
