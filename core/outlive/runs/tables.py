@@ -114,6 +114,7 @@ contents = Table(
     Column("input", Payload, nullable=False),
     Column("data", Payload, nullable=False),
     Column("outcome", Payload),
+    Column("traceparent", Text),  # the OpenTelemetry span that started the run
     info={"run": "run"},
 )
 

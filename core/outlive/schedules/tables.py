@@ -25,6 +25,7 @@ schedules = Table(
     # For `run_now`, in a process without the code: of the agent that last declared or served it.
     Column("version", Text),
     Column("framework", Text),
+    Column("traceparent", Text),  # the OpenTelemetry span that last declared it
     Index(None, "due_at"),
     Index(None, "tenant"),
 )

@@ -10,6 +10,7 @@ additive = True
 _COLUMNS: dict[str, dict[str, type[sa.types.TypeEngine]]] = {  # type: ignore[type-arg]
     "outlive_meta": {"handlers": sa.Text, "shards": sa.Integer, "shard": sa.Integer},
     "outlive_steps": {"trace": sa.Text, "said": sa.LargeBinary},
+    "outlive_run_contents": {"traceparent": sa.Text},
     "outlive_turns": {"origin": sa.Text},
     "outlive_effect_calls": {"trace": sa.Text, "pending": sa.Boolean},
     "outlive_effects": {
@@ -39,7 +40,12 @@ _COLUMNS: dict[str, dict[str, type[sa.types.TypeEngine]]] = {  # type: ignore[ty
         "drafted": sa.BigInteger,
         "origin": sa.Text,
     },
-    "outlive_schedules": {"paused": sa.Boolean, "version": sa.Text, "framework": sa.Text},
+    "outlive_schedules": {
+        "paused": sa.Boolean,
+        "version": sa.Text,
+        "framework": sa.Text,
+        "traceparent": sa.Text,
+    },
     "outlive_usage": {"cached_tokens": sa.BigInteger, "reasoning_tokens": sa.BigInteger},
 }
 
