@@ -8,7 +8,7 @@ from datetime import timedelta
 from typing import Any, ClassVar, Literal, TypedDict, Unpack
 
 from outlive import values
-from outlive.base import background, flow
+from outlive.base import background, flow, telemetry
 from outlive.base.flow import Flow
 from outlive.base.names import (
     MAX_TENANT,
@@ -128,6 +128,7 @@ class Durable(ABC):
             ledger._declared,
             functools.partial(undo_so_far, ledger._declared),
             live,
+            is_agent=self.framework != "job",
         )
         if store_of(ledger).database.is_sharded:
             check_for_shards(self._program.terms.rules)
@@ -285,6 +286,7 @@ class Durable(ABC):
             digest=digest(self.name, thread or run_id, user, asked),
             inherited=inherited,
             if_theirs=heir,
+            traceparent=telemetry.traceparent(),
             **timing(to, -(above.rank or 0) if above else 0),
         )
         on_waiting = OnWaiting.QUEUE if started_as else self._on_waiting

@@ -86,6 +86,9 @@ class Execution:
         attempt.brood.is_patient = is_patient and not claim.run.has_slots
         self.attempt, self._program = attempt, program
         self._work: asyncio.Task[Finished] | None = None
+        self._started_by: str | None = claim.content.traceparent
+        self._failure: BaseException | None = None
+        """What the attempt was recorded as having failed with, also if the run is retried."""
         self._patient = True
         self._loop = loop = asyncio.get_running_loop()
         self.task = asyncio.current_task()
@@ -137,14 +140,16 @@ class Execution:
         row, database = self.attempt.row, self.attempt.store.database
         hand_back = self._hand_to_a_stream if by_worker else None
         was_streamed = row.watched == Watched.STREAM and self._program.live is not False
-        about = {"run": row.id, "agent": row.agent, "version": row.version, "attempt": row.attempt}
+        span = telemetry.attempt_span(row, self._started_by, is_agent=self._program.is_agent)
         with (
-            telemetry.span("attempt", **about) as span,
+            telemetry.within(span),
             audience.performing(database, row.key, hand_back, was_streamed=was_streamed) as emit,
         ):
             self.attempt.emit = emit
             ending = await self._perform()
             span.set_attribute("outlive.status", str(ending.run.status) if ending.run else "lost")
+            if (error := ending.error if self._failure is None else self._failure) is not None:
+                telemetry.mark_failed(span, error)
         if ending.run:
             telemetry.attempt_ended(row.agent, row.id, ending.run.status, ending.run.reason)
         if self.attempt.brood.guests:
@@ -245,6 +250,8 @@ class Execution:
                 return error
 
         run = await flow.arun(store.write(commit, fenced=False))
+        if run is not None and isinstance(result, Exception):
+            self._failure = result
         if isinstance(run, UnreadableValue):
             return Ending(None, run)
         # A heartbeat just after the commit finds the lease gone, which takes nothing from it.

@@ -64,6 +64,7 @@ class Program:
     undo: Callable[[Attempt], Flow[Undo]] | None = None
     """For `current_run().undo`."""
     live: bool | None = None
+    is_agent: bool = False
 
     def serves(self, run: Row) -> bool:
         return run.agent == self.name and run.version in self.versions

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
-from outlive.base import background, flow
+from outlive.base import background, flow, telemetry
 from outlive.base.flow import Flow, operation
 from outlive.base.names import check_name
 from outlive.db import Row, Store, Tx
@@ -143,7 +143,14 @@ def undo_so_far(declared: Declared, attempt: Attempt) -> Flow[Undo]:
     what = {"run": attempt.key.hex(), "by": f"run {attempt.run_id}"}
     inherited = {"parent": attempt.key, "detached": True, "heard": row.heard}
     request = Request.of_job(
-        row.tenant, id, asking.AGENT, row.agent, row.user_id, what, **inherited
+        row.tenant,
+        id,
+        asking.AGENT,
+        row.agent,
+        row.user_id,
+        what,
+        telemetry.traceparent(),
+        **inherited,
     )
     program = undoing.program_of(declared, row.agent)
     child = Offspring(Admission(program, store, id, parent, request), is_awaited=True)

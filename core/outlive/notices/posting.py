@@ -7,7 +7,7 @@ from outlive.base.names import new_id
 from outlive.db import Row, Tx
 from outlive.notices import handlers
 from outlive.notices.handlers import NoticeKind
-from outlive.runs.creating import Request, create_alone
+from outlive.runs.creating import Request, create_alone, traceparent_of
 from outlive.runs.tables import runs
 from outlive.waits.model import WaitKind, WaitStatus
 
@@ -49,4 +49,4 @@ def _post(tx: Tx, kind: NoticeKind, subject: Row, run: Row | None, **about: Any)
     for name, version in versions.items():
         job = subject.tenant, f"{kind}-{new_id()}", name, version, subject.user_id, notice
         links: dict[str, Any] = {"heard": json.dumps([*heard, name]), "about": run and run.key}
-        create_alone(tx, Request.of_job(*job, **links))
+        create_alone(tx, Request.of_job(*job, traceparent_of(tx, links["about"]), **links))

@@ -4,15 +4,20 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
 
+from sqlalchemy import bindparam, select
+
 from outlive import values
 from outlive.base.names import digest, user_key
 from outlive.db import Row, Tx, envelope
+from outlive.db.query import Query
 from outlive.runs.model import RunStatus
 from outlive.runs.tables import agent_key, contents, run_key, runs, turn_key, turns
 from outlive.waits import signals
 
 NO_PLACE = 0
 """The position of a delayed run. It joins its thread once it is due, so that it holds up nobody."""
+
+_TRACEPARENT = Query(select(contents.c.traceparent).where(contents.c.run == bindparam("run")))
 
 
 @dataclass(frozen=True)
@@ -34,6 +39,7 @@ class Request:
     """Columns that it has from the run that starts it."""
     if_theirs: str | None = None
     """The user that it takes if the thread is already theirs."""
+    traceparent: str | None = None
 
     @classmethod
     def of_job(
@@ -44,12 +50,13 @@ class Request:
         version: str,
         user: str | None,
         input: object,
+        traceparent: str | None = None,
         **inherited: Any,
     ) -> Self:
         """For one of Outlive's own, on a thread of its own."""
         packed, data = (envelope.seal(values.dumps(one), "input") for one in (input, None))
         about = tenant, id, agent, version, "job", id, user, digest("own", id), packed, data
-        return cls(*about, inherited=inherited)
+        return cls(*about, inherited=inherited, traceparent=traceparent)
 
 
 def create(tx: Tx, request: Request, turn: Row, signal_floor: int) -> Row:
@@ -61,7 +68,9 @@ def create(tx: Tx, request: Request, turn: Row, signal_floor: int) -> Row:
         turn = add_to_thread(tx, turn, key)
         position = turn.last_position
         due_at, ready = (tx.now, True) if turn.holder == key else (None, None)
-    tx.insert(contents, run=key, input=request.input, data=request.data)
+    tx.insert(
+        contents, run=key, input=request.input, data=request.data, traceparent=request.traceparent
+    )
     return tx.create(
         runs,
         key=key,
@@ -106,6 +115,11 @@ def new_thread(request: Request) -> dict[str, Any]:
         "user_key": user_key(request.tenant, request.user),
         "last_position": 0,
     }
+
+
+def traceparent_of(tx: Tx, run: bytes | None) -> str | None:
+    """For a run of Outlive's own, which belongs with the trace of the run that it is about."""
+    return None if run is None else tx.scalar(_TRACEPARENT, run=run)
 
 
 def create_alone(tx: Tx, request: Request) -> Row:

@@ -10,7 +10,7 @@ from outlive.db import Query, Row, Tx
 from outlive.effects.model import Undoing
 from outlive.effects.tables import effects
 from outlive.runs import family
-from outlive.runs.creating import Request, create_alone
+from outlive.runs.creating import Request, create_alone, traceparent_of
 from outlive.runs.model import ENDED, RunStatus
 from outlive.runs.tables import run_key, runs
 
@@ -86,7 +86,8 @@ def ask(
         if latest.status not in ENDED or (has_completed and is_through(latest)):
             return latest
     about = subject.tenant, id, AGENT, served_with, subject.user_id, what
-    return create_alone(tx, Request.of_job(*about, heard=heard))
+    started_by = traceparent_of(tx, getattr(subject, "run", subject.key))  # an effect has a run
+    return create_alone(tx, Request.of_job(*about, started_by, heard=heard))
 
 
 def of_lone_effect(name: str, undoer: bytes | None) -> str:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, TypedDict
 
 from sqlalchemy import select
 
+from outlive.base import telemetry
 from outlive.base.flow import Flow, operation
 from outlive.base.names import check_name, check_optional_name, digest, new_id, user_key
 from outlive.db import Row, Store, Tx
@@ -59,6 +60,7 @@ def declare(store: Store, name: str, code: Code, input: Any, when: Timing) -> Fl
         "user_key": user_key(tenant, user),
         "input": store.pack(input, "input"),
         "data": store.pack(when.get("data"), "data"),
+        "traceparent": telemetry.traceparent(),
     }
 
     def put(tx: Tx) -> Row:
@@ -89,6 +91,7 @@ def occur(tx: Tx, store: Store, row: Row, run_id: str, code: Code) -> Row:
         digest=digest("occurrence", run_id),
         input=row.input,
         data=row.data,
+        traceparent=row.traceparent,
     )
     return accept(tx, store, request, OnWaiting.QUEUE)
 
@@ -170,11 +173,12 @@ class Schedules:
     def run_now(self, name: str) -> Flow[Run]:
         """Queue one more run, also while it is paused. Its next time stays as it is."""
         store, tenant = self._store, self._store.tenant
+        asked_by = telemetry.traceparent()
 
         def run_now(tx: Tx) -> Run:
             row = _find(tx, tenant, name, lock=True)
             run_id = f"{name}@{moment(tx.now).isoformat()}-{new_id()[:6]}"
-            run = occur(tx, store, row, run_id, _code_of(tx, row))
+            run = occur(tx, store, row._replace(traceparent=asked_by), run_id, _code_of(tx, row))
             tx.change(schedules, row, last_run_id=run_id)
             return view(tx, store, run)
 

@@ -25,7 +25,7 @@ from outlive.kernel.attempt import Attempt
 from outlive.kernel.effects import approval, starting, telling
 from outlive.kernel.effects.call import Call
 from outlive.kernel.effects.outwaiting import outwait_undo
-from outlive.kernel.effects.sending import Body, Sent, send, transact
+from outlive.kernel.effects.sending import Body, Sent, send, span_of, transact
 from outlive.kernel.effects.starting import Found, Start
 from outlive.runs.model import RunReason
 from outlive.waits.model import WaitKind, WaitStatus
@@ -128,9 +128,11 @@ class Pursuit:
         call = self._call
         args = call.args if row.attempt == 1 else self._stored_args(row)
         before = row.call if row.attempt == 1 else call.pack()
-        with telemetry.span("effect", effect=call.name, attempt=row.attempt) as span:
+        with telemetry.within(span_of(call, row)) as span:
             sent = yield from send(call, row, self._body, args)
             span.set_attribute("outlive.state", str(sent.row.state))
+            if (failure := sent.failure) is not None:
+                telemetry.mark_failed(span, failure)
         self._has_given_way = sent.handed_over
         if not sent.passes:
             self._call = call.restored(before)

@@ -6,16 +6,17 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeAlias
 
-from sqlalchemy import event
 from sqlalchemy.exc import DBAPIError
 
-from outlive.base import flow
+from outlive.base import flow, telemetry
 from outlive.base.flow import Flow
 from outlive.db import Row, Tx, leases
+from outlive.db.lending import lend
 from outlive.effects import states
+from outlive.effects.errors import WaitFor
 from outlive.effects.model import EffectState
 from outlive.effects.tables import effects
-from outlive.errors import DatabaseError, DatabaseUnavailable, UsageError
+from outlive.errors import DatabaseError, DatabaseUnavailable
 from outlive.kernel import context, frameworks, holding
 from outlive.kernel.effects import outcomes, starting
 from outlive.kernel.effects.call import Call
@@ -36,6 +37,17 @@ class Sent(NamedTuple):
     passes: bool = False
     """The value or the error goes to the caller as it is."""
     handed_over: bool = False
+
+    @property
+    def failure(self) -> BaseException | None:
+        """Its error, unless that only asks for a pause, or is the inner guard's to report."""
+        if self.error is None or self.handed_over or isinstance(self.error, WaitFor):
+            return None
+        return None if frameworks.is_pause(self.error) else self.error
+
+
+def span_of(call: Call, started: Row) -> Any:
+    return telemetry.effect_span(call.name, started.attempt, call.caller.thread)
 
 
 @contextlib.contextmanager
@@ -114,21 +126,25 @@ class _BodyRaised(Exception):
 
 def transact(call: Call, packed: bytes, body: Body) -> Flow[tuple[starting.Start, Sent | None]]:
     """Start, run and complete a transactional effect in one transaction, or leave no trace."""
-    variables = contextvars.copy_context()
+    variables, span = contextvars.copy_context(), None
 
-    def run_body(now: Sending) -> Any:
-        with _inside(now):
+    def run_body(tx: Tx, row: Row) -> Any:
+        nonlocal span
+        span = span or span_of(call, row)  # one, however often the transaction is tried
+        with (
+            lend(tx, call.store.database.location.naming) as connection,
+            telemetry.current(span),
+            _inside(Sending(call, row, connection)),
+        ):
             return body(call.args)
 
     def all_at_once(tx: Tx) -> tuple[starting.Start, Sent | None]:
         start = starting.start(tx, call, packed, may_resend=False)
         if start.found is not starting.Found.SEND:
             return start, None
-        connection = tx.sqlalchemy()
-        for ending in ("commit", "rollback"):
-            event.listen(connection, ending, _refuse_to_end)
+        tx.sqlalchemy()  # sends what was held back: a failure of that is not the body's
         try:
-            value = variables.run(run_body, Sending(call, start.row, connection))
+            value = variables.run(run_body, tx, start.row)
         except Exception as error:
             if isinstance(error, DBAPIError) and error.connection_invalidated:
                 raise
@@ -139,13 +155,20 @@ def transact(call: Call, packed: bytes, body: Body) -> Flow[tuple[starting.Start
         row = outcomes.record(tx, call, start.row, done, outcomes.trace_of(call))
         return start, Sent(row, value, passes=True)
 
+    failure: BaseException | None = None
     try:
         return (yield from call.store.write(all_at_once))
     except _BodyRaised as carrier:
         failure = carrier.__cause__
+    except BaseException as error:
+        failure = error
+        raise
+    finally:
+        if span is not None:
+            state = EffectState.COMPLETED if failure is None else EffectState.FAILED
+            span.set_attribute("outlive.state", str(state))
+            if failure is not None:
+                telemetry.mark_failed(span, failure)
+            span.end()
     assert failure is not None
     raise failure
-
-
-def _refuse_to_end(*_: object) -> None:
-    raise UsageError("A transactional effect neither commits nor rolls back: return, or raise.")
