@@ -2,24 +2,34 @@
 
 Revisions are Alembic's, numbered from "0001". Each sets `additive`. An additive one leaves older
 builds working, and runs by itself on connecting. Any other runs only through `outlive migrate`, and
-makes its own number the oldest build that may write.
+makes its own number the oldest build that may write. A revision reads nothing from the database,
+so that `outlive migrate --sql` can print it.
 """
 
+import io
 import os
 import threading
 from collections.abc import Callable
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from sqlalchemy import Column, MetaData, Table, Text, func, quoted_name, select, text
+from sqlalchemy.exc import DBAPIError
 from sqlalchemy.schema import CreateSchema
 
-from outlive.db import schema
+from outlive.db import grants, schema
 from outlive.db.backend import check_build
+from outlive.db.layout import schemas_in
+from outlive.db.query import Query
 from outlive.db.tx import Tx
-from outlive.errors import SchemaMismatch
+from outlive.errors import DatabaseError, SchemaMismatch
 
-VERSION_TABLE = "outlive_schema_version"
+if TYPE_CHECKING:
+    from alembic.runtime.migration import RevisionStep
+
+VERSION_TABLE = schema.VERSION_TABLE
 SCRIPTS = Path(__file__).parent
+_NOT_ALLOWED = "42501"
 
 _alembic = threading.Lock()  # Alembic keeps the running migration in module globals
 
@@ -35,18 +45,42 @@ os.register_at_fork(after_in_child=_forget_other_threads)
 _versions = Table(VERSION_TABLE, MetaData(), Column("version_num", Text))
 
 
+# A schema that the role may not use drops out of its search path. A ledger there must not be
+# passed over, or an empty one would be made in the next schema.
+_LISTED = Query(
+    text(
+        """
+        SELECT nspname, usable AND has_table_privilege(c.oid, 'SELECT') FROM pg_class c
+        JOIN pg_namespace n ON n.oid = relnamespace, has_schema_privilege(n.oid, 'USAGE') usable
+        WHERE relname = :name AND (nspname = coalesce(:schema, current_schema()) OR (
+            NOT usable AND CAST(:schema AS text) IS NULL))
+        """
+    )
+)
+
+
 def revision(tx: Tx) -> int:
     """The database's revision, or 0 if Outlive has never used it."""
     if tx.dialect.name == "sqlite":
         listed = text("SELECT 1 FROM sqlite_master WHERE name = :name")
+        exists = bool(tx.scalar(listed, name=VERSION_TABLE))
     else:
-        listed = text(
-            "SELECT 1 FROM pg_tables "
-            "WHERE tablename = :name AND schemaname = coalesce(:schema, current_schema())"
-        )
-    if not tx.scalar(listed, name=VERSION_TABLE, schema=tx.schema):
-        return 0
-    return int(tx.scalar(select(func.max(_versions.c.version_num))))
+        exists = _is_on_postgres(tx)
+    return int(tx.scalar(select(func.max(_versions.c.version_num)))) if exists else 0
+
+
+def _is_on_postgres(tx: Tx) -> bool:
+    readable = dict(tx.tuples(_LISTED, name=VERSION_TABLE, schema=tx.schema))
+    if readable and not any(readable.values()):
+        settings = func.current_setting("search_path"), func.current_schema(), func.current_user()
+        [(path, current, role)] = tx.tuples(select(*settings))
+        named = [role if name == "$user" else name for name in schemas_in(path)]
+        for name in [tx.schema] if tx.schema else named:
+            if name in readable:
+                raise DatabaseError(grants.advice(tx, name))
+            if name == current:
+                break
+    return any(readable.values())
 
 
 def is_current(tx: Tx) -> bool:
@@ -60,19 +94,33 @@ def upgrade(tx: Tx, before_breaking: Callable[[Tx], None] | None = None) -> list
     """Apply the missing revisions and name them. Only `before_breaking` admits a breaking one."""
     if is_current(tx):
         return []
-    from alembic.config import Config
-    from alembic.runtime.environment import EnvironmentContext
-    from alembic.script import ScriptDirectory
+    current = revision(tx)
+    try:
+        return _upgrade(tx, current, before_breaking)
+    except DBAPIError as error:
+        if getattr(error.orig, "sqlstate", None) != _NOT_ALLOWED:
+            raise
+        state = f"has schema {current}" if current else "has no ledger"
+        raise SchemaMismatch(
+            f"The database {state}, this build needs schema {schema.BUILD}, and this role may not "
+            f"migrate it ({str(error.orig).splitlines()[0]}). Have its owner review and run what "
+            "`outlive migrate --sql --grant ROLE` prints."
+        ) from None
 
+
+def _upgrade(tx: Tx, current: int, before_breaking: Callable[[Tx], None] | None) -> list[str]:
+    if tx.dialect.name == "postgresql" and tx.scalar(select(func.current_schema())) is None:
+        # Not IF NOT EXISTS, which would need the right to create one even if it is there.
+        known = text("SELECT 1 FROM pg_namespace WHERE nspname = :name")
+        if tx.schema is None or tx.scalar(known, name=tx.schema):
+            raise SchemaMismatch(
+                "The database has no ledger, and this role may not use the schema for it. Have its "
+                "owner review and run what `outlive migrate --sql --grant ROLE` prints."
+            )
+        tx.sqlalchemy().execute(CreateSchema(quoted_name(tx.schema, quote=True)))
     with _alembic:
-        current = revision(tx)
-        # IF NOT EXISTS would need the right to create one.
-        if tx.schema is not None and tx.scalar(select(func.current_schema())) is None:
-            tx.sqlalchemy().execute(CreateSchema(quoted_name(tx.schema, quote=True)))
-        scripts = ScriptDirectory(SCRIPTS)
-        missing = [s for s in scripts.walk_revisions() if int(s.revision) > current][::-1]
-        breaking = [int(script.revision) for script in missing if not script.module.additive]
-        if breaking and current:
+        missing = _missing(current)
+        if (oldest := _oldest_build(missing)) and current:
             if before_breaking is None:
                 raise SchemaMismatch(
                     f"The database has schema {current}, and this build needs {schema.BUILD}. "
@@ -80,17 +128,62 @@ def upgrade(tx: Tx, before_breaking: Callable[[Tx], None] | None = None) -> list
                 )
             if tx.dialect.name == "postgresql":
                 # Every write reads this table first: those under way end, and new ones wait.
-                tx.execute(text(f"LOCK TABLE {schema.meta.name}"))
+                tx.sqlalchemy().execute(text(f"LOCK TABLE {schema.meta.name}"))
             before_breaking(tx)
+        connection = tx.sqlalchemy()
+        connection.begin()  # Alembic leaves a transaction that it did not begin open
+        _run(missing, connection=connection)
+    if oldest:
+        tx.insert(schema.meta, "update", id=1, oldest_build=oldest)
+    return [step.revision.revision for step in missing]
 
-        from alembic.runtime.migration import MigrationStep
 
-        steps = [MigrationStep.upgrade_from_script(scripts.revision_map, s) for s in missing]
-        with EnvironmentContext(Config(), scripts, fn=lambda *_: steps) as environment:
-            connection = tx.sqlalchemy()
-            connection.begin()  # Alembic leaves a transaction that it did not begin open
-            environment.configure(connection=connection, version_table=VERSION_TABLE)
-            environment.run_migrations()
-        if breaking:
-            tx.insert(schema.meta, "update", id=1, oldest_build=max(breaking))
-        return [script.revision for script in missing]
+def as_sql(dialect: str, current: int) -> str:
+    """The statements of `upgrade` from that revision, without a transaction around them."""
+    written = io.StringIO()
+    with _alembic:
+        missing = _missing(current)
+        _run(
+            missing,
+            dialect_name=dialect,
+            dialect_opts={"paramstyle": "named"},  # or each % would be doubled
+            as_sql=True,
+            literal_binds=True,
+            transactional_ddl=False,
+            output_buffer=written,
+            starting_rev=f"{current:04}" if current else None,
+        )
+    if (oldest := _oldest_build(missing)) and current:
+        written.write(f"UPDATE {schema.meta.name} SET oldest_build = {oldest};")
+    elif oldest:
+        written.write(f"INSERT INTO {schema.meta.name} (id, oldest_build) VALUES (1, {oldest});")
+    return "\n".join(line.rstrip() for line in written.getvalue().strip().splitlines())
+
+
+def breaks_older_builds(current: int) -> bool:
+    with _alembic:
+        return _oldest_build(_missing(current)) is not None
+
+
+def _missing(current: int) -> list["RevisionStep"]:
+    from alembic.runtime.migration import MigrationStep
+    from alembic.script import ScriptDirectory
+
+    scripts = ScriptDirectory(SCRIPTS)
+    missing = [s for s in scripts.walk_revisions() if int(s.revision) > current][::-1]
+    return [MigrationStep.upgrade_from_script(scripts.revision_map, s) for s in missing]
+
+
+def _oldest_build(steps: list["RevisionStep"]) -> int | None:
+    breaking = (int(step.revision.revision) for step in steps if not step.revision.module.additive)
+    return max(breaking, default=None)
+
+
+def _run(steps: list["RevisionStep"], **options: Any) -> None:
+    from alembic.config import Config
+    from alembic.runtime.environment import EnvironmentContext
+    from alembic.script import ScriptDirectory
+
+    with EnvironmentContext(Config(), ScriptDirectory(SCRIPTS), fn=lambda *_: steps) as environment:
+        environment.configure(version_table=VERSION_TABLE, **options)
+        environment.run_migrations()
