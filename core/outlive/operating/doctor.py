@@ -67,7 +67,7 @@ def _schema(ledger: Ledger) -> Findings:
 
     def stored_columns(tx: Tx) -> dict[str, set[str]]:
         names = list(metadata.tables)
-        found = inspect(tx.sqlalchemy()).get_multi_columns(filter_names=names)
+        found = inspect(tx.sqlalchemy()).get_multi_columns(tx.schema, filter_names=names)
         return {table: {c["name"] for c in columns} for (_, table), columns in found.items()}
 
     stored = _read(ledger, stored_columns)
