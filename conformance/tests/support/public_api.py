@@ -23,6 +23,7 @@ MODULES = [
     "outlive.adapter.memory",
     "outlive.agui",
     "outlive.console",
+    "outlive.alembic",
     "outlive.tokens",
     "outlive_adk",
     "outlive_agent_framework",

@@ -12,6 +12,7 @@ from outlive.operating import opening
 from outlive.operating.backup import back_up
 from outlive.operating.doctor import examine
 from outlive.operating.findings import Level
+from outlive.operating.scripting import script
 
 
 def doctor(url: Url = None, as_json: AsJson = False) -> None:
@@ -37,8 +38,22 @@ def migrate(
             help="Move this SQLite ledger into the empty PostgreSQL one, and shut the file.",
         ),
     ] = None,
+    sql: Annotated[bool, typer.Option("--sql", help="Print the SQL, and change nothing.")] = False,
+    role: Annotated[
+        str | None,
+        typer.Option("--grant", metavar="ROLE", help="With --sql: add the GRANTs for this role."),
+    ] = None,
+    new: Annotated[
+        bool, typer.Option("--new", help="With --sql: for a new ledger, without connecting.")
+    ] = False,
 ) -> None:
     """Make a ledger, bring its schema up to this build, or move one to PostgreSQL."""
+    if (sql and source is not None) or (not sql and (role is not None or new)):
+        raise typer.BadParameter("--grant and --new need --sql, and --from cannot have it.")
+    if sql:
+        with Ledger(url) as ledger:
+            print(script(ledger, role=role, new=new))  # as it is: psql reads it
+        return
     if source is not None:
         _move(source, url)
         return

@@ -17,6 +17,7 @@ from outlive.errors import OutliveError
 from outlive.ledger import Ledger
 from outlive.operating.findings import Finding, Findings, Level
 from outlive.operating.opening import stored_revision
+from outlive.operating.rights import rights
 from outlive.runs.creating import NO_PLACE
 from outlive.runs.model import ENDED, RunStatus
 from outlive.runs.tables import contents, gates, runs, turns
@@ -30,6 +31,7 @@ def examine(ledger: Ledger) -> list[Finding]:
     """Run the checks. It migrates and mends nothing."""
     checks: dict[str, Callable[[Ledger], Findings]] = {
         "connection": _connection,
+        "rights": rights,
         "schema": _schema,
         "settings": _settings,
         "integrity": _integrity,
