@@ -70,7 +70,7 @@ _LACKING = Query(
 
 def advice(tx: Tx, schema: str) -> str | None:
     """What to run so that this role can use the ledger in `schema`, in all its shards."""
-    kinds, asked = {}, []
+    kinds, asked = dict[str, str](), list[str]()
     for need in needs():
         kinds[need.name] = need.kind
         asked += (f"{need.name} {right}" for right in need.rights)

@@ -21,6 +21,13 @@ from outlive.errors import ConfigurationError, DatabaseUnavailable, SchemaMismat
 from outlive.ledger import Ledger
 from outlive.operating.opening import NoLedger, stored_revision
 
+# A schema that is named after a role comes first on that role's search path.
+_WOULD_HIDE = (
+    "current_schema() IS NULL AND has_table_privilege(\n"
+    "        to_regrole(current_setting('search_path')),\n"
+    f"        to_regclass('public.{VERSION_TABLE}'), 'SELECT')"
+)
+
 
 class _Shard(NamedTuple):
     revision: int = 0
@@ -90,6 +97,11 @@ def _survey(backend: Backend, wanted: int | None) -> _Found:
         # Whoever runs the script has another search path.
         if (schema := tx.schema or tx.scalar(select(func.current_schema()))) is None:
             raise ConfigurationError("This role's search path has no schema. Add ?schema=NAME.")
+        if not own.revision and tx.scalar(select(func.to_regclass(VERSION_TABLE))):
+            raise ConfigurationError(
+                f"The search path has a ledger after {schema!r}, which a new one would hide. "
+                "Add ?schema=NAME."
+            )
         rows = own.revision and count > 1 and tx.scalar(select(func.count()).select_from(shards))
         return _Found(Layout(schema, count), [own], bool(rows))
 
@@ -135,6 +147,10 @@ def _steps(found: _Found, role: str | None) -> Iterator[tuple[int, list[str]]]:
     def bring_up(number: int) -> Iterator[str]:
         schema, (revision, has_schema) = str(layout.schema_of(number)), found.shards[number]
         if not has_schema:
+            if not number:
+                yield _refuse_if(
+                    _WOULD_HIDE, "A schema of this name would hide a ledger in public."
+                )
             yield f"CREATE SCHEMA IF NOT EXISTS {quoted(schema)};"
         if 0 < revision < BUILD:
             moved_on = f"(SELECT max(version_num) FROM {VERSION_TABLE}) <> '{revision:04}'"

@@ -227,3 +227,11 @@ def test_a_ledger_that_the_role_may_not_see_is_not_passed_over(postgres_url, mig
     ):
         ledger.runs.list()
     assert "Made a new ledger" in migrate(role[1])
+
+
+def test_the_sql_hides_no_ledger_behind_a_schema_named_after_its_role(postgres_url, migrate, role):
+    name, as_role = role
+    psql(postgres_url, migrate(postgres_url, f"--sql --grant {shlex.quote(name)}"))
+    assert "would hide" in psql(postgres_url, migrate(placed(postgres_url, schema=name), "--sql"))
+    assert psql(postgres_url, f"CREATE SCHEMA AUTHORIZATION {quoted(name)}") == ""
+    assert "would hide" in migrate(as_role, "--sql", code=1)
