@@ -17,7 +17,7 @@ from psycopg import errors, pq
 from sqlalchemy import exc
 
 from outlive.base.names import digest
-from outlive.db import marking, setup, stirring
+from outlive.db import engines, marking, setup, stirring
 from outlive.db.backend import Backend, Op
 from outlive.db.cipher import Encryption
 from outlive.db.layout import Layout, Where, quoted
@@ -119,6 +119,8 @@ class Postgres(Backend):
         self._outage: tuple[float, str] | None = None  # its latest sign, until something works
         self._has_connected = self._ready = False
         self._opening = threading.Lock()
+        self._implied, self._choosing = location.implied_schema, threading.Lock()
+        self._schema = location.schema
 
     def _shard(self, where: Where, since: float) -> int:
         while not self._ready:
@@ -132,7 +134,17 @@ class Postgres(Backend):
                 self._deadline(since)
         return self.layout.shard_of(where)
 
+    def own_schema(self) -> str | None:
+        if (implied := self._implied) is not None:  # threads that race here find the same
+            choose = self._snapshot(lambda tx: engines.chosen_schema(tx, implied), False, 0)
+            chosen = self._persist(choose, self.threads.called_at())
+            with self._choosing:
+                if self._implied is not None:
+                    self._schema, self.layout, self._implied = chosen, Layout(chosen), None
+        return self._schema
+
     def _open(self, since: float) -> None:
+        self.own_schema()
         wanted = self._location.shards
         ready = self._snapshot(lambda tx: setup.if_ready(tx, wanted), False, 0)
         while (layout := self._persist(ready, since)) is None:
@@ -171,6 +183,7 @@ class Postgres(Backend):
             link.require_replicated()
             return result
 
+        self.own_schema()
         return self._persist(attempt, self.threads.called_at(), repeats=False)
 
     def read(self, op: Op[T], single: bool, where: Where = 0) -> T:
