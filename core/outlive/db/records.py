@@ -57,10 +57,30 @@ def read_page(
         query = query.where(here < there if newest_first else here > there)
     sorting = [column.desc() for column in order] if newest_first else order
     rows = tx.all(query.order_by(*sorting).limit(limit + 1))
-    cursor = None
-    if len(rows) > limit:
-        cursor = json.dumps([getattr(rows[limit - 1], c.name) for c in order], default=bytes.hex)
+    cursor = _cursor(rows[limit - 1], order) if len(rows) > limit else None
     return Page(map(build, rows[:limit]), cursor)
+
+
+def merge_pages(
+    pages: Sequence[Page[tuple[Row, T]]],
+    order: Sequence[ColumnElement[Any]],
+    *,
+    limit: int,
+    newest_first: bool,
+) -> Page[T]:
+    """One page of those that `read_page` gave in each shard, where each item is beside its row.
+
+    The columns of `order` must sort in Python as they do in the database.
+    """
+    found = [pair for page in pages for pair in page]
+    found.sort(key=lambda pair: [getattr(pair[0], c.name) for c in order], reverse=newest_first)
+    has_more = len(found) > limit or any(page.cursor for page in pages)
+    cursor = _cursor(found[limit - 1][0], order) if has_more else None
+    return Page((item for _, item in found[:limit]), cursor)
+
+
+def _cursor(last: Row, order: Sequence[ColumnElement[Any]]) -> str:
+    return json.dumps([getattr(last, c.name) for c in order], default=bytes.hex)
 
 
 @overload

@@ -9,7 +9,7 @@ from outlive import values
 from outlive.base.flow import Flow, operation
 from outlive.base.names import check_name
 from outlive.db import Row, Store, Tx
-from outlive.db.records import PAGE_SIZE, Page, member, read_page
+from outlive.db.records import PAGE_SIZE, Page, member, merge_pages, read_page
 from outlive.errors import NotFound, UsageError
 from outlive.runs import status as run_status
 from outlive.runs.tables import run_key, runs
@@ -50,18 +50,23 @@ class Waits:
             query = query.where(waits.c.run == run_key(tenant, run_id))
         wanted = None if status is None else member(WaitStatus, status, "status")
 
-        def read(tx: Tx) -> Page[Wait]:
+        order = [waits.c.created_at, waits.c.id]
+
+        def read(tx: Tx) -> Page[tuple[Row, Wait]]:
             return read_page(
                 tx,
                 query if wanted is None else query.where(has_status(wanted, tx.now)),
-                [waits.c.created_at, waits.c.id],
-                lambda row: asking.view(tx, store, row),
+                order,
+                lambda row: (row, asking.view(tx, store, row)),
                 limit=limit,
                 after=after,
                 newest_first=newest_first,
             )
 
-        return (yield from store.read(read))
+        pages = []
+        for shard in (yield from store.shards()) if all_tenants else [store]:
+            pages.append((yield from shard.read(read)))
+        return merge_pages(pages, order, limit=limit, newest_first=newest_first)
 
     @operation
     def approve(
