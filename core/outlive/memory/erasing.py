@@ -39,10 +39,13 @@ def erase(tx: Tx, store: Store, user_key: bytes) -> int:
 
 
 def sweep(store: Store) -> Flow[int]:
-    """Remove all expired memories, in transactions short enough for live traffic."""
+    """Remove every tenant's expired memories, in transactions short enough for live traffic."""
     total = 0
-    while count := (yield from store.write(lambda tx: purge_expired(tx, 500))):
-        total += count
+    for shard in (yield from Store(store.database).shards()):
+        # A write would have every worker visit the shard.
+        if (yield from shard.read(lambda tx: tx.first(_EXPIRED, now=tx.now, limit=1))):
+            while count := (yield from shard.write(lambda tx: purge_expired(tx, 100))):
+                total += count
     return total
 
 

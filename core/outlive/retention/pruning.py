@@ -88,9 +88,7 @@ def prune(store: Store, age: float) -> Flow[Removed]:
         "threads": (yield from tombstones.in_batches(store, old_threads, prune_thread)),
         "signals": (yield from _prune_signals(store, tenant, cutoff)),
     }
-    expired = 0
-    while purged := (yield from store.write(lambda tx: memory.purge_expired(tx, tombstones.BATCH))):
-        expired += purged
+    expired = yield from memory.sweep(store)
     ended_tasks = yield from tombstones.in_batches(store, old_tasks, prune_task)
     return Removed(
         **counts, memories=expired, other={"a2a_tasks": ended_tasks} if ended_tasks else {}
