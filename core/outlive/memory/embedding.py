@@ -74,19 +74,19 @@ class Embedder:
             )
         self._embed: Any = embed
         self._dims = dims
-        self._ids: weakref.WeakKeyDictionary[object, dict[int, int]] = weakref.WeakKeyDictionary()
+        self._ids: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
         self.warned = False
 
     def identify(self, store: Store) -> Flow[int]:
         """The number under which this model's vectors are stored."""
-        shard = (yield from store.layout()).shard_of(store.where)
-        # By backend, since a ledger under test reaches another database.
-        ids = self._ids.setdefault(store.database.backend, {})
-        if shard not in ids:
+        backend = store.database.backend  # a ledger under test reaches another database
+        if backend not in self._ids:
             (probe,) = yield from self.documents([_PROBE])
             self._dims = len(probe)
-            ids[shard] = yield from store.write(functools.partial(_enrol, probe), fenced=False)
-        return ids[shard]
+            # One numbering for all shards, whose vectors a move may bring together.
+            first, enrol = Store(store.database, pinned=0), functools.partial(_enrol, probe)
+            self._ids[backend] = yield from first.write(enrol, fenced=False)
+        return self._ids[backend]
 
     def documents(self, texts: Sequence[str]) -> Flow[list[Vector]]:
         vectors = []
