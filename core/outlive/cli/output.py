@@ -12,7 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from outlive.db.records import Page
-from outlive.errors import UsageError
+from outlive.errors import DatabaseError, UsageError
 from outlive.ledger import Ledger
 from outlive.operating import showing
 from outlive.operating.overview import concerns
@@ -103,8 +103,12 @@ def listing(
         say(f"There are more: add --after {shlex.quote(page.cursor)}", err=True)
     if all_tenants:
         return
-    elsewhere = [one for one in concerns(ledger, every_tenant=True) if one.tenant != ledger.tenant]
-    if elsewhere:
+    try:
+        found = concerns(ledger, every_tenant=True)
+    except DatabaseError:  # the list is whole, though another tenant's shard is down
+        say("Other tenants' records cannot be read: see `outlive doctor`.", err=True)
+        return
+    if any(one.tenant != ledger.tenant for one in found):
         say("Other tenants have work that needs a person: see `outlive status`.", err=True)
 
 

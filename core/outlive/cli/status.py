@@ -51,7 +51,8 @@ def status(
         output.emit(found)
     else:
         scope = "all tenants" if tenant is None else f"tenant {tenant}"
-        output.say(output.text(f"{ledger._store.database.location}, {scope}", "dim"))
+        shards = f", {found.shards} shards" if found.shards > 1 else ""
+        output.say(output.text(f"{ledger._store.database.location}{shards}, {scope}", "dim"))
         _print(found, _url_option(url, ledger))
     alarms = [one for one in found.concerns if one.kind not in (ignore or ())]
     if check and any(not grace or found.at - one.since >= grace for one in alarms):

@@ -1,6 +1,6 @@
 """Finding what needs a person. It reads no payload and writes nothing."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from sqlalchemy import ColumnElement, select
 
@@ -25,17 +25,22 @@ _Found = tuple[Trouble, str, str | None, Role | None, int, float]
 """A kind, a tenant, a name, a role, how many and since when."""
 
 
+def in_order(concerns: Iterable[Concern]) -> tuple[Concern, ...]:
+    """By kind, and then the oldest first."""
+    kinds = list(Trouble)
+    return tuple(sorted(concerns, key=lambda one: (kinds.index(one.kind), one.since, one.tenant)))
+
+
 class Alarms(Survey):
-    def concerns(self) -> tuple[Concern, ...]:
+    def concerns(self) -> list[Concern]:
         totals: dict[tuple[Trouble, str, str | None, Role | None], tuple[int, float]] = {}
         for kind, tenant, name, role, count, since in self._troubles():
             before, earliest = totals.get((kind, tenant, name, role), (0, since))
             totals[kind, tenant, name, role] = before + count, min(earliest, since)
-        found = [
+        return [
             Concern(kind=kind, tenant=tenant, name=name, role=role, count=count, since=moment(at))
             for (kind, tenant, name, role), (count, at) in totals.items()
         ]
-        return tuple(sorted(found, key=lambda one: (list(Trouble).index(one.kind), one.since)))
 
     def _troubles(self) -> Iterator[_Found]:
         now = self._tx.now

@@ -10,13 +10,16 @@ from typing import Any
 from sqlalchemy import Select, exists, func, inspect, select, text
 
 from outlive.base import flow
-from outlive.db import Tx, marking, schema
+from outlive.db import Store, Tx, marking, migrations, schema
+from outlive.db.layout import Layout
 from outlive.db.location import SqliteFile
+from outlive.db.setup import if_ready
 from outlive.effects.tables import calls, effects, trail
-from outlive.errors import OutliveError
+from outlive.errors import DatabaseUnavailable, OutliveError
 from outlive.ledger import Ledger
 from outlive.operating.findings import Finding, Findings, Level
-from outlive.operating.opening import stored_revision
+from outlive.operating.opening import lay_out, stored_revision
+from outlive.operating.survey import in_each_shard
 from outlive.runs.creating import NO_PLACE
 from outlive.runs.model import ENDED, RunStatus
 from outlive.runs.tables import contents, gates, runs, turns
@@ -57,20 +60,42 @@ def _connection(ledger: Ledger) -> Findings:
 
 
 def _schema(ledger: Ledger) -> Findings:
+    database, revision = ledger._store.database, stored_revision(ledger)
+    layout = lay_out(database)
+    # Opening the ledger would finish a setup that was interrupted.
+    if revision >= schema.BUILD and not database.backend.migrate(lambda tx: if_ready(tx, None)):
+        yield Level.FAILED, "Not all of its shards have been made. Run `outlive migrate`."
+        return
+    faults = []
+    for shard in range(layout.count):
+        try:
+            fault = database.backend.migrate(lambda tx: _schema_fault(tx, layout), shard)
+        except DatabaseUnavailable:
+            raise
+        except OutliveError as error:
+            fault = str(error)
+        if fault:
+            faults.append(_in_shard(layout, shard, fault))
+    yield from ((Level.FAILED, fault) for fault in faults)
+    if not faults:
+        each = f" in each of {layout.count} shards" if layout.count > 1 else ""
+        yield Level.OK, f"Revision {revision}, with every table and column{each}."
+
+
+def _in_shard(layout: Layout, shard: int, said: str) -> str:
+    return f"Shard {shard} ({layout.schema_of(shard)}): {said}" if layout.count > 1 else said
+
+
+def _schema_fault(tx: Tx, layout: Layout) -> str | None:
     from outlive.db.declared import metadata
 
-    revision = stored_revision(ledger)
-    if revision < schema.BUILD:
+    if not (revision := migrations.revision(tx)):
+        return "It is missing. Restore it from a backup."
+    if not migrations.is_current(tx):
         behind = f"The database has schema {revision}, and this build has {schema.BUILD}."
-        yield Level.FAILED, f"{behind} Run `outlive migrate`."
-        return
-
-    def stored_columns(tx: Tx) -> dict[str, set[str]]:
-        names = list(metadata.tables)
-        found = inspect(tx.sqlalchemy()).get_multi_columns(filter_names=names)
-        return {table: {c["name"] for c in columns} for (_, table), columns in found.items()}
-
-    stored = _read(ledger, stored_columns)
+        return f"{behind} Run `outlive migrate`."
+    found = inspect(tx.sqlalchemy()).get_multi_columns(filter_names=list(metadata.tables))
+    stored = {table: {c["name"] for c in columns} for (_, table), columns in found.items()}
     missing = [name for name in metadata.tables if name not in stored] + [
         f"{name}.{column.name}"
         for name, columns in stored.items()
@@ -78,9 +103,11 @@ def _schema(ledger: Ledger) -> Findings:
         if column.name not in columns
     ]
     if missing:
-        yield Level.FAILED, f"These are missing: {', '.join(missing)}. Restore a backup."
-    else:
-        yield Level.OK, f"Revision {revision}, with every table and column."
+        return f"These are missing: {', '.join(missing)}. Restore a backup."
+    meta = tx.get(schema.meta, id=1)
+    if (meta.shards or 1, meta.shard or 0) != (layout.count, tx.shard):
+        return "It holds another shard's or another ledger's records. Restore it from a backup."
+    return None
 
 
 def _settings(ledger: Ledger) -> Findings:
@@ -169,14 +196,19 @@ def _integrity(ledger: Ledger) -> Findings:
                 example = first if isinstance(first, str) else first.hex()
                 yield f"{rule}: {count}, such as {example}."
 
-    found = _read(ledger, lambda tx: list(faults(tx)))
+    store = Store(ledger._store.database)
+    layout, by_shard = flow.run(store.layout()), in_each_shard(store, lambda tx: list(faults(tx)))
+    found = [_in_shard(layout, shard, one) for shard, own in enumerate(by_shard) for one in own]
     yield from ((Level.FAILED, fault) for fault in found)
     if not found:
         yield Level.OK, "No run is stranded, and every effect agrees with its trail."
 
 
 def _keys(ledger: Ledger) -> Findings:
-    if (in_use := _read(ledger, marking.keys_in_use)) is not None:
+    records = in_each_shard(Store(ledger._store.database), marking.keys_in_use)
+    if len({record and record.writing for record in records}) > 1:
+        yield Level.WARNING, "The shards do not all write with one key. Run `outlive keys rotate`."
+    for in_use in filter(None, records):
         # Raises as a write would. Unlike the counts, it tells another secret under the same id.
         ledger._store.database.encryption.writer(in_use.text())
     used = ledger.key_usage()

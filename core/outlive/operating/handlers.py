@@ -2,12 +2,12 @@
 
 from sqlalchemy import ColumnElement, select
 
-from outlive.base import flow
-from outlive.db import Row, Tx
+from outlive.db import Row, Store, Tx
 from outlive.errors import NotFound
 from outlive.ledger import Ledger
 from outlive.notices.handlers import Handler
 from outlive.operating.roles import Role, role_of
+from outlive.operating.survey import in_each_shard
 from outlive.runs.model import ENDED, RunStatus
 from outlive.runs.tables import runs
 
@@ -42,4 +42,5 @@ def orphaned_notices(ledger: Ledger, removed: Handler) -> list[Row]:
         rows = tx.all(select(*runs.c["tenant", "id", "agent", "heard"]).where(*where))
         return [row for row in rows if role_of(row) is Role.HANDLER and row.tenant not in covered]
 
-    return flow.run(ledger._store.read(read))
+    found = in_each_shard(Store(ledger._store.database, removed.tenant), read)
+    return [row for rows in found for row in rows]

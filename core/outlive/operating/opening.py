@@ -2,13 +2,15 @@
 
 import contextlib
 import sqlite3
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
 from sqlalchemy import select
 
-from outlive.db import Tx, leases, migrations, setup
+from outlive.db import Tx, leases, migrations, schema, setup
 from outlive.db.database import Database
+from outlive.db.layout import Layout
 from outlive.db.location import SqliteFile
 from outlive.db.records import Record
 from outlive.effects.tables import effects
@@ -62,14 +64,39 @@ def stored_revision(ledger: Ledger) -> int:
     return revision
 
 
+def lay_out(database: Database) -> Layout:
+    """Let `backend.migrate` reach each shard of a ledger that exists, without opening it."""
+    backend, location = database.backend, database.location
+    wanted = None if isinstance(location, SqliteFile) else location.shards
+    backend.layout = backend.migrate(lambda tx: setup.layout_of(tx, wanted))
+    return backend.layout
+
+
 def live_leases(tx: Tx, database: Database) -> str:
     """How many runs, effects and workers' places a live process holds; empty if none."""
-    held = []
+    return _listed(_leases(tx, database))
+
+
+def live_leases_anywhere(database: Database) -> str:
+    """`live_leases`, of all shards together."""
+
+    def count(tx: Tx) -> Counter[str]:
+        return _leases(tx, database) if migrations.revision(tx) else Counter()
+
+    shards = range(lay_out(database).count)
+    return _listed(sum((database.backend.migrate(count, shard) for shard in shards), Counter()))
+
+
+def _listed(held: Counter[str]) -> str:
+    return ", ".join(f"{name}: {live}" for name, live in held.items() if live)
+
+
+def _leases(tx: Tx, database: Database) -> Counter[str]:
+    held: Counter[str] = Counter()
     for name, table in (("runs", runs), ("effects", effects), ("workers", workers)):
         owned = tx.all(select(table.c.owner, table.c.due_at).where(table.c.owner.is_not(None)))
-        if live := sum(not leases.owner_gone(tx, database, row) for row in owned):
-            held.append(f"{name}: {live}")
-    return ", ".join(held)
+        held[name] = sum(not leases.owner_gone(tx, database, row) for row in owned)
+    return held
 
 
 def migrate(ledger: Ledger) -> Migration:
@@ -78,7 +105,7 @@ def migrate(ledger: Ledger) -> Migration:
 
     def refuse_while_leased(tx: Tx) -> None:
         # This build cannot have connected, so every lease is an older build's.
-        if held := live_leases(tx, database):
+        if held := held_before or live_leases(tx, database):
             raise StillInUse(
                 f"Older processes still hold leases ({held}), and this migration "
                 "would shut them out. Nothing was changed. Stop them, then try again."
@@ -86,6 +113,8 @@ def migrate(ledger: Ledger) -> Migration:
 
     backend, location = database.backend, database.location
     before = backend.migrate(migrations.revision)
+    # Shards are migrated one by one, so a lease in the last must be known before the first.
+    held_before = live_leases_anywhere(database) if 0 < before < schema.BUILD else ""
     wanted = None if isinstance(location, SqliteFile) else location.shards
     setup.bring_up(backend, wanted, refuse_while_leased)
     return Migration(before=before, after=backend.migrate(migrations.revision))
