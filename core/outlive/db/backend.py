@@ -8,7 +8,7 @@ from typing import TypeAlias, TypeVar
 from outlive.base.names import new_id
 from outlive.db.cipher import Encryption
 from outlive.db.layout import Layout, Where
-from outlive.db.schema import BUILD, MOVED
+from outlive.db.schema import BUILD, FILLING, MOVED
 from outlive.db.tx import Tx
 from outlive.errors import SchemaMismatch
 
@@ -67,6 +67,11 @@ def check_build(oldest_build: int) -> None:
         raise SchemaMismatch(
             "This ledger has moved to PostgreSQL: give this process its new URL. "
             "If `outlive migrate --from` was interrupted, run it again."
+        )
+    if oldest_build == FILLING:
+        raise SchemaMismatch(
+            "`outlive migrate --from` has not finished filling this ledger. "
+            "If it was interrupted, run it again."
         )
     if oldest_build > BUILD:
         raise SchemaMismatch(

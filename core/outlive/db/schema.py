@@ -25,7 +25,9 @@ BUILD = 2
 """The newest schema revision that this code knows."""
 
 MOVED = 2**31 - 1
-"""As `oldest_build`, it shuts every build out of a SQLite file whose records went to PostgreSQL."""
+"""As `oldest_build`, it shuts every build out of a ledger whose records went elsewhere."""
+FILLING = MOVED - 1
+"""Likewise, out of one whose records have not all arrived."""
 
 metadata = MetaData(
     naming_convention={
@@ -57,6 +59,7 @@ meta = Table(
     Column("handlers", Text),  # who is told of what; here because every write reads this row
     Column("shards", Integer),  # how many the ledger has, if it has several
     Column("shard", Integer),  # which of them this is; NULL in the first
+    Column("move", Text),  # how far `outlive migrate --from` has got; see `operating.moving`
 )
 
 # Only the first of several shards has rows here. See `setup` and `stirring`.

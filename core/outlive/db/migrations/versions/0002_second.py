@@ -8,7 +8,12 @@ down_revision = "0001"
 additive = True
 
 _COLUMNS: dict[str, dict[str, type[sa.types.TypeEngine]]] = {  # type: ignore[type-arg]
-    "outlive_meta": {"handlers": sa.Text, "shards": sa.Integer, "shard": sa.Integer},
+    "outlive_meta": {
+        "handlers": sa.Text,
+        "shards": sa.Integer,
+        "shard": sa.Integer,
+        "move": sa.Text,
+    },
     "outlive_steps": {"trace": sa.Text, "said": sa.LargeBinary},
     "outlive_turns": {"origin": sa.Text},
     "outlive_effect_calls": {"trace": sa.Text, "pending": sa.Boolean},
