@@ -6,9 +6,10 @@ a first shard that is listed and current speaks for all.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Any
 
-from sqlalchemy import func, select
+from sqlalchemy import Column, func, select, text
 
 from outlive.db import migrations
 from outlive.db.backend import Backend
@@ -45,6 +46,40 @@ def _is_whole(tx: Tx, layout: Layout) -> bool:
     return layout.count == 1 or bool(tx.scalar(select(func.count()).select_from(shards)))
 
 
+def generated_columns() -> list[Column[Any]]:
+    from outlive.db.declared import metadata
+
+    found = (table.autoincrement_column for table in metadata.sorted_tables)
+    return [column for column in found if column is not None]
+
+
+def space_ids(tx: Tx, taken: Mapping[Column[Any], int]) -> None:
+    """Give a shard a range of ids that no other has, above those that are `taken`.
+
+    A move can bring two shards' rows together. It cannot renumber them, since a payload is
+    encrypted for its row's primary key.
+    """
+    for column in generated_columns():
+        sequence = func.pg_get_serial_sequence(column.table.name, column.name)
+        tx.scalar(select(func.setval(sequence, taken.get(column, 0) + (tx.shard << 40) + 1, False)))
+
+
+def _refuse_to_hide_a_ledger(tx: Tx) -> None:
+    """Whoever opens a ledger without `schema=` gets the first schema on the path that exists."""
+    query = text("SELECT reset_val, current_user FROM pg_settings WHERE name = 'search_path'")
+    [(path, user)] = tx.tuples(query)
+    names = [name.strip().strip('"').replace("$user", user) for name in path.split(",")]
+    if tx.schema in names and tx.scalar(select(func.current_schema())) is None:
+        query = text("SELECT schemaname::text FROM pg_tables WHERE tablename = :name")
+        ledgers = {name for (name,) in tx.tuples(query, name=migrations.VERSION_TABLE)}
+        if hidden := ledgers.intersection(names[names.index(tx.schema) :]):
+            raise ConfigurationError(
+                f"A schema called {tx.schema} would come before the ledger in {min(hidden)} on the "
+                "search path, whose processes would then find none of their records. "
+                "Choose another name."
+            )
+
+
 def if_ready(tx: Tx, wanted: int | None) -> Layout | None:
     if not migrations.is_current(tx):
         return None
@@ -59,6 +94,8 @@ def bring_up(
 
     def begin(tx: Tx) -> tuple[Layout, bool]:
         if not migrations.revision(tx):
+            if tx.schema is not None:
+                _refuse_to_hide_a_ledger(tx)
             migrations.upgrade(tx)
             if (count := wanted or 1) > 1:
                 tx.update(meta, {"id": 1}, shards=_layout(tx, count).count)
@@ -81,6 +118,7 @@ def bring_up(
         else:
             migrations.upgrade(tx)
             tx.update(meta, {"id": 1}, shards=layout.count, shard=number)
+            space_ids(tx, {})
 
     def finish(tx: Tx) -> None:
         migrations.upgrade(tx, before_breaking)
