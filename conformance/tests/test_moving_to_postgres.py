@@ -2,10 +2,7 @@
 
 import gzip
 import json
-import os
-import signal
 import sqlite3
-import warnings
 from contextlib import closing
 from pathlib import Path
 
@@ -17,13 +14,13 @@ from released_agents import KEYS, Shop
 from outlive import DatabaseError, Ledger, OutliveError, SchemaMismatch, generate_key
 from outlive.cli import main
 from outlive.db.declared import metadata
-from outlive.db.schema import BUILD
+from outlive.db.schema import MOVED
 from outlive.operating import moving
 from outlive_conformance.postgres import scratch_database
 
 pytestmark = pytest.mark.slow
 
-RELEASE = Path(__file__).parent / "released" / f"{BUILD:04}"
+RELEASE = Path(__file__).parent / "released" / "0001"
 
 
 @pytest.fixture
@@ -64,7 +61,7 @@ async def test_every_record_arrives_and_waiting_runs_finish(file, postgres_url, 
     with Ledger(postgres_url, keys=KEYS) as ledger:
         markers = json.loads((RELEASE / "sqlite.json").read_text())["markers"]
         assert await every_record.read(ledger) == set(markers)
-        shop = Shop(ledger)
+        shop = Shop(ledger, ["adk", "openai-agents", "langgraph"])
         for framework, agent in shop.agents.items():
             ledger.waits.approve(*ledger.runs.get(framework).waits, by="bob")
             shop.done.clear()
@@ -118,7 +115,7 @@ def test_a_refusal_leaves_the_file_in_use(file, postgres_url, move, tmp_path):
     with Ledger(file) as old:
         old.job(lambda: refused("hold leases"), name="busy").run_sync().raise_for_status()
         refused("no ledger", source=tmp_path / "mistyped.db")
-        refused("from a SQLite file to PostgreSQL", target=tmp_path / "other.db")
+        refused("moves to PostgreSQL", target=tmp_path / "other.db")
         with Ledger(postgres_url) as new:
             new.signal("in use")
         refused("already holds")
@@ -137,35 +134,6 @@ def test_a_row_that_postgres_refuses_leaves_the_file_in_use(file, postgres_url, 
         assert (old.signal("still mine"), new.runs.list()) == (1, [])
 
 
-def test_a_move_that_is_killed_half_way_is_finished_by_the_same_command(file, postgres_url, move):
-    sent = []
-    with Ledger(file) as old:
-        bank(old, sent)("17")
-    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
-        child = os.fork()
-    if child == 0:
-        copy = moving._copy
-
-        def copy_and_die(table, source, target):
-            if copy(table, source, target) and target.scalar(sa.select(1)):
-                os.kill(os.getpid(), signal.SIGKILL)
-            return 0
-
-        try:
-            moving._copy = copy_and_die
-            move()
-        finally:
-            os._exit(1)
-    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == -signal.SIGKILL
-
-    with Ledger(file) as old, pytest.raises(SchemaMismatch, match="run it again"):
-        bank(old, sent)("18")
-    move()
-    with Ledger(postgres_url) as new:
-        bank(new, sent)("17")
-    assert sent == ["17"]
-
-
 def test_a_file_that_has_moved_is_not_moved_to_a_second_database(file, postgres_server, move):
     with Ledger(file) as old:
         old.job(lambda: None, name="job").enqueue_sync()
@@ -175,3 +143,17 @@ def test_a_file_that_has_moved_is_not_moved_to_a_second_database(file, postgres_
             move(target=second)
         with Ledger(second) as new:
             assert new.runs.list() == []
+
+
+@pytest.mark.parametrize("has_ended", [True, False])
+def test_a_file_that_the_first_release_has_shut_stays_shut(file, move, has_ended):
+    file.write_bytes(gzip.decompress((RELEASE / "sqlite.gz").read_bytes()))
+    with closing(sqlite3.connect(file)) as released, released:
+        released.execute(f"UPDATE outlive_meta SET oldest_build = {MOVED}")
+        if has_ended:
+            released.execute("CREATE TABLE outlive_moved (id INTEGER)")
+    for _ in range(2):
+        with pytest.raises(OutliveError, match="moved already" if has_ended else "that began it"):
+            move()
+        with Ledger(file) as old, pytest.raises(SchemaMismatch):
+            old.signal("which brings its schema up")

@@ -9,14 +9,16 @@ from agents import Runner
 from agents.testing import assistant_message
 from alembic.autogenerate import compare_metadata
 from alembic.runtime.migration import MigrationContext
-from release_files import RELEASES, kind_of, restore
+from release_files import KINDS, RELEASES, kind_of, restore
 from released_agents import KEYS, Customer, Shop, token_agent
 
 from outlive import Ledger, OutliveError
 from outlive.base import flow
+from outlive.cli import main
 from outlive.db import migrations
 from outlive.db.declared import metadata
 from outlive.db.schema import BUILD
+from outlive.operating.doctor import examine
 from outlive_openai_agents import RunStateSerializer
 
 FIRST_FRAMEWORKS = ["adk", "openai-agents", "langgraph"]
@@ -41,6 +43,27 @@ async def test_a_released_database_opens_whole_and_its_runs_finish(release, url)
         assert ledger.usage.total().amount == Decimal("9.99")
         await finish_the_waiting_runs(ledger, facts.get("frameworks", FIRST_FRAMEWORKS))
         await spend_the_token(ledger, facts["tokens"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", KINDS)
+async def test_the_first_release_moves_into_shards_whole(kind, sqlite_url, postgres_url, capsys):
+    source = sqlite_url if kind == "sqlite" else postgres_url
+    restore(RELEASES[0] / f"{kind}.gz", source)
+    facts = json.loads((RELEASES[0] / f"{kind}.json").read_text())
+    for said in ("Moved", "Finished"):
+        with pytest.raises(SystemExit) as ended:
+            main(["migrate", "--from", source, "--url", postgres_url, "--schema=a", "--shards=3"])
+        assert (ended.value.code, capsys.readouterr().out.split()[0]) == (0, said)
+
+    with Ledger(postgres_url, schema="a", shards=3, keys=KEYS) as ledger:
+        assert await every_record.read(ledger) == set(facts["markers"])
+        assert ledger.memory.recall("XQ_memory_QX", user="ann")[0].ref == "m"
+        assert ledger.scoped("gone").runs.get("erased").removed
+        await finish_the_waiting_runs(ledger, FIRST_FRAMEWORKS)
+        await spend_the_token(ledger, facts["tokens"])
+        failed = {found.check for found in examine(ledger) if found.level == "failed"}
+        assert failed <= {"settings"}  # a test's server may not sync
 
 
 def differences_from_the_declared_schema(tx):

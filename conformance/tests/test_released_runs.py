@@ -11,6 +11,7 @@ from unfinished_runs_jobs import SPENT, spend_intents
 from unfinished_runs_writer import PROGRAMS
 
 from outlive import Applied, Ledger
+from outlive.operating.moving import move_to_postgres
 from outlive_conformance import postgres
 
 pytestmark = [
@@ -44,7 +45,22 @@ def ledgers(request, tmp_path_factory):
 
 @pytest.mark.parametrize(("release", "name"), STORED)
 async def test_a_released_run_finishes_and_repeats_nothing(ledgers, release, name):
-    ledger, program = ledgers[release], PROGRAMS[name]
+    await finish(ledgers[release], release, name)
+
+
+async def test_the_first_releases_runs_finish_after_a_move_into_shards(postgres_url):
+    release = RELEASES[0]
+    restore(release / "unfinished.postgres.gz", postgres_url)
+    with Ledger(postgres_url) as old, Ledger(postgres_url, schema="a", shards=3) as new:
+        move_to_postgres(old, new)
+    with Ledger(postgres_url, schema="a", keys=KEYS) as ledger:
+        for name in json.loads((release / "unfinished.json").read_text()):
+            if name.endswith(("killed_in_an_effect", "second_run_of_a_thread", "steps", "tasks")):
+                await finish(ledger, release, name)
+
+
+async def finish(ledger, release, name):
+    program = PROGRAMS[name]
     world = World(ledger, name)
     agent = program.build(world)
     if program.stop == "in_flight":

@@ -29,20 +29,26 @@ def doctor(url: Url = None, as_json: AsJson = False) -> None:
 
 def migrate(
     url: Url = None,
+    schema: Annotated[
+        str | None, typer.Option(help="The PostgreSQL schema, like ?schema= in the URL.")
+    ] = None,
+    shards: Annotated[
+        int | None, typer.Option(help="Over how many schemas a new ledger spreads its tenants.")
+    ] = None,
     source: Annotated[
         str | None,
         typer.Option(
             "--from",
-            metavar="FILE",
-            help="Move this SQLite ledger into the empty PostgreSQL one, and shut the file.",
+            metavar="FILE_OR_URL",
+            help="Move this ledger into the empty PostgreSQL one, and shut it for good.",
         ),
     ] = None,
 ) -> None:
-    """Make a ledger, bring its schema up to this build, or move one to PostgreSQL."""
-    if source is not None:
-        _move(source, url)
-        return
-    with Ledger(url) as ledger:
+    """Make a ledger, bring its schema up to this build, or move one to PostgreSQL or to shards."""
+    with Ledger(url, schema=schema, shards=shards) as ledger:
+        if source is not None:
+            _move(source, ledger)
+            return
         done, where = opening.migrate(ledger), ledger._store.database.location
     if not done.before:
         output.say(f"Made a new ledger at {where}, with schema {done.after}.")
@@ -52,12 +58,14 @@ def migrate(
         output.say(f"Migrated {where} from schema {done.before} to {done.after}.")
 
 
-def _move(source: str, url: str | None) -> None:
+def _move(source: str, new: Ledger) -> None:
     from outlive.operating.moving import move_to_postgres  # which loads both SQL dialects
 
-    with Ledger(source) as old, Ledger(url) as new:
-        rows, where = move_to_postgres(old, new), new._store.database.location
-    output.say(f"Moved {rows:,} rows to {where}. Nothing can write to {source} any more.")
+    with Ledger(source) as old:
+        rows = move_to_postgres(old, new)
+    was, where = old._store.database.location, new._store.database.location
+    done = f"Moved {rows:,} rows" if rows else "Finished the move"
+    output.say(f"{done} to {where}. Nothing can write to {was} any more.")
 
 
 def backup(
