@@ -94,7 +94,8 @@ def _refuse_to_hide_another(tx: Tx) -> None:
     """A schema that is named after the role comes first in the search path once it is made."""
     visible = text(
         "SELECT nspname::text, current_schema()::text FROM pg_namespace "
-        "WHERE oid = (SELECT relnamespace FROM pg_class WHERE oid = to_regclass(:name))"
+        "WHERE oid = (SELECT relnamespace FROM pg_class WHERE oid = to_regclass(:name)) "
+        "AND current_schema() = current_user"
     )
     for theirs, first in tx.tuples(visible, name=VERSION_TABLE):
         raise ConfigurationError(
