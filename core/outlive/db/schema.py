@@ -54,6 +54,8 @@ meta = Table(
     Column("id", Integer, primary_key=True, autoincrement=False),
     Column("oldest_build", Integer, nullable=False),
     Column("encryption", Text),  # a `cipher.KeysInUse`; NULL while payloads are written plain
+    Column("coverage", Text),  # a `cipher.Coverage`; NULL if an older build turned encryption on
+    Column("namespaces", Text),  # which of LangGraph's are a user's: see `memory.namespaces`
     Column("handlers", Text),  # who is told of what; here because every write reads this row
     Column("shards", Integer),  # how many the ledger has, if it has several
     Column("shard", Integer),  # which of them this is; NULL in the first

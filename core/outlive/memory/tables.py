@@ -108,6 +108,9 @@ vectors = Table(
     Column("part", Integer, primary_key=True),
     # pgvector casts from real[], so the schema is the same with and without the extension.
     Column("vector", LargeBinary().with_variant(ARRAY(REAL), "postgresql"), nullable=False),
+    # An encrypted ledger has it here instead, and the embedder's number negated. So an older build
+    # passes over the row in a search, and yet removes it with its memory.
+    Column("sealed", Payload),
     info={"shelf": "shelf"},
 )
 

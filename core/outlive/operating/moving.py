@@ -51,7 +51,8 @@ def move_to_postgres(source: Ledger, target: Ledger) -> int:
         def copy_all(file: Tx) -> int:
             copied = sum(_copy(table, file, tx) for table in tables)
             meta = file.get(schema.meta, id=1)
-            tx.update(schema.meta, {"id": 1}, encryption=meta.encryption, handlers=meta.handlers)
+            kept = ("encryption", "coverage", "namespaces", "handlers")
+            tx.update(schema.meta, {"id": 1}, **{name: getattr(meta, name) for name in kept})
             return copied
 
         with _shut(old):

@@ -8,7 +8,14 @@ down_revision = "0001"
 additive = True
 
 _COLUMNS: dict[str, dict[str, type[sa.types.TypeEngine]]] = {  # type: ignore[type-arg]
-    "outlive_meta": {"handlers": sa.Text, "shards": sa.Integer, "shard": sa.Integer},
+    "outlive_meta": {
+        "coverage": sa.Text,
+        "namespaces": sa.Text,
+        "handlers": sa.Text,
+        "shards": sa.Integer,
+        "shard": sa.Integer,
+    },
+    "outlive_memory_vectors": {"sealed": sa.LargeBinary},
     "outlive_steps": {"trace": sa.Text, "said": sa.LargeBinary},
     "outlive_turns": {"origin": sa.Text},
     "outlive_effect_calls": {"trace": sa.Text, "pending": sa.Boolean},
