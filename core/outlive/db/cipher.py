@@ -8,6 +8,7 @@ import functools
 import json
 import os
 from collections.abc import Callable, Iterable
+from enum import StrEnum
 from typing import NamedTuple, Self
 
 from outlive.db import envelope
@@ -33,6 +34,15 @@ class KeysInUse(NamedTuple):
     @property
     def writing(self) -> str:
         return next(iter(self.ids))
+
+
+class Coverage(StrEnum):
+    """How far encryption reaches. It is no part of `KeysInUse`, which older builds parse."""
+
+    WRITES = "writes"
+    """All that is written, memory's index too. Earlier payloads may be plain."""
+    ALL = "all"
+    """No payload is plain, so one that is was put there by someone without the key."""
 
 
 def place(column: bytes, row: Iterable[bytes | str | int]) -> bytes:
@@ -71,13 +81,24 @@ class Cipher:
 class Encryption:
     """The keys that one ledger was given, and whether it asked for encryption."""
 
-    def __init__(self, ring: Keyring | None = None, wanted: bool = False) -> None:
+    def __init__(
+        self, ring: Keyring | None = None, wanted: bool = False, strict: bool = False
+    ) -> None:
         self.ring = ring
         self.wanted = wanted
+        self.strict = strict
+        """Whether a plain payload is refused whatever the database says."""
+        self.covered: frozenset[int] = frozenset()
+        """The shards that were seen with `Coverage.ALL`. The database cannot take that back."""
         self.expected = wanted
         """Whether reads should expect encrypted payloads. If not, they are only slower at first."""
         self.writer: Callable[[str | None], Cipher | None] = functools.lru_cache(4)(self._writer)
         """What encrypts a write, given the database's record; raises if none may take place."""
+
+    def note_covered(self, shard: int) -> None:
+        self.covered |= {shard}
+        if shard == 0:
+            self.writer = functools.lru_cache(4)(self._writer)  # it may have allowed plain writes
 
     @functools.cached_property
     def _ciphers(self) -> dict[str, Cipher]:
@@ -92,7 +113,7 @@ class Encryption:
 
     def _writer(self, record: str | None) -> Cipher | None:
         if record is None:
-            if self.wanted:
+            if self.wanted or 0 in self.covered:  # the first shard is the last to be marked
                 raise DatabaseError(
                     "The database is no longer marked as encrypted. Was an older backup restored? "
                     "Start this process again."

@@ -5,20 +5,34 @@ from collections.abc import Callable
 
 from sqlalchemy import select, text
 
+from outlive.db import payloads
 from outlive.db.backend import Backend
-from outlive.db.cipher import KeysInUse
+from outlive.db.cipher import Coverage, KeysInUse
 from outlive.db.query import Query
 from outlive.db.schema import commits, meta
 from outlive.db.tx import Tx
 from outlive.errors import DatabaseUnavailable
 
 _RECORD = Query(select(meta.c.encryption))
+_COVERAGE = Query(select(meta.c.coverage))
 
 
 def keys_in_use(tx: Tx) -> KeysInUse | None:
     """None unless the database is encrypted."""
     record = tx.scalar(_RECORD)
     return None if record is None else KeysInUse.parse(record)
+
+
+def coverage(tx: Tx) -> Coverage | None:
+    stored = tx.scalar(_COVERAGE)
+    return next((one for one in Coverage if one == stored), None)
+
+
+def _holds_payloads(tx: Tx) -> bool:
+    from outlive.db.declared import metadata
+
+    columns = (column for table in metadata.sorted_tables for column in payloads.columns(table))
+    return any(tx.scalar(select(1).where(column.is_not(None)).limit(1)) for column in columns)
 
 
 def turn_on(backend: Backend, timeout: float) -> None:
@@ -31,7 +45,11 @@ def turn_on(backend: Backend, timeout: float) -> None:
 
 
 def change(
-    backend: Backend, to: Callable[[KeysInUse | None], KeysInUse], timeout: float, shard: int
+    backend: Backend,
+    to: Callable[[KeysInUse | None], KeysInUse],
+    timeout: float,
+    shard: int,
+    at_least: Coverage | None = None,
 ) -> KeysInUse:
     """Once this returns, every write that went by the earlier record has ended."""
 
@@ -40,13 +58,17 @@ def change(
         if before is not None:
             backend.encryption.writer(before.text())  # only who holds every key may change it
         after = to(before)
-        if before is None or after.text() != before.text():
+        had = coverage(tx)
+        reach = had if had == Coverage.ALL else at_least or had
+        if before is None or after.text() != before.text() or reach != had:
             if tx.dialect.name == "postgresql":
                 # Every write starts in this table. New ones queue behind the lock, so it gives
                 # way to them after a second, before any lease is at risk.
                 tx.execute(text("SET LOCAL lock_timeout = 1000"))
                 tx.execute(text(f"LOCK TABLE {commits.name} IN SHARE MODE"))
-            tx.update(meta, {"id": 1}, encryption=after.text())
+            if before is None and reach != Coverage.ALL:
+                reach = Coverage.WRITES if _holds_payloads(tx) else Coverage.ALL
+            tx.update(meta, {"id": 1}, encryption=after.text(), coverage=reach and reach.value)
         return after
 
     deadline = time.monotonic() + timeout

@@ -10,7 +10,7 @@ from sqlalchemy import Column, LargeBinary, bindparam, func, select, tuple_
 
 from outlive.base.flow import Flow, call
 from outlive.db import envelope, marking, payloads
-from outlive.db.cipher import KeysInUse
+from outlive.db.cipher import Coverage, KeysInUse
 from outlive.db.keys import Key, Keyring, NoKey
 from outlive.db.query import Query
 from outlive.db.store import Store
@@ -112,12 +112,15 @@ def reencrypt(store: Store) -> Flow[int]:
     # The first shard comes last, since it speaks for all when a ledger is opened.
     shards = list(enumerate((yield from store.shards())))[::-1]
 
-    def change(number: int, to: Callable[[KeysInUse | None], KeysInUse]) -> Flow[KeysInUse]:
-        return call(lambda: marking.change(database.backend, to, database.timeout, number))
+    def change(
+        number: int, to: Callable[[KeysInUse | None], KeysInUse], reach: Coverage
+    ) -> Flow[KeysInUse]:
+        return call(lambda: marking.change(database.backend, to, database.timeout, number, reach))
 
     epochs, outcomes = {}, defaultdict[str, Counter[bool]](Counter)
     for number, _ in shards:
-        epochs[number] = (yield from change(number, functools.partial(_led_by, key))).epoch
+        led = yield from change(number, functools.partial(_led_by, key), Coverage.WRITES)
+        epochs[number] = led.epoch
     for (number, shard), walk in itertools.product(shards, walks):
         done = yield from _rewrite(shard, walk, epochs[number], envelope.header(key))
         outcomes[str(walk.column)] += done
@@ -132,7 +135,8 @@ def reencrypt(store: Store) -> Flow[int]:
         return KeysInUse(epoch, {key.fingerprint: key.id})
 
     for number, epoch in epochs.items():
-        yield from change(number, functools.partial(retire_others, epoch))
+        yield from change(number, functools.partial(retire_others, epoch), Coverage.ALL)
+        database.encryption.note_covered(number)
     return sum(n[True] for n in outcomes.values())
 
 
