@@ -17,7 +17,7 @@ MAX_BYTES = 128 * 2**20
 _RAW = b"\x01"
 _ZLIB = b"\x02"
 ENCRYPTED = b"\x03"  # then a `header`'s rest, a nonce, the ciphertext and its tag
-REFUSED = b"\x04"  # then an encrypted envelope that failed authentication
+REFUSED = b"\x04"  # then an encrypted envelope that failed authentication, or a plain one
 LONGEST_HEADER = 40
 _COMPRESS_FROM = 4096  # below this, compressing costs more time than the smaller write saves
 
@@ -46,6 +46,11 @@ def unseal(stored: bytes) -> bytes:
             raise UnreadableValue(f"A stored value is damaged: {error}.") from error
     if encoding == ENCRYPTED:
         raise WrongKey.lacking(key_id(stored), None)
+    if encoding == REFUSED and stored[1:2] in (_RAW, _ZLIB):
+        raise UnreadableValue(
+            "A value is not encrypted, in a ledger where all are: it is damaged, or was put here "
+            "by someone without the key. Restore it from a backup, or delete its record."
+        )
     if encoding == REFUSED:
         raise UnreadableValue(
             "An encrypted value is damaged, or was moved here from another row. "

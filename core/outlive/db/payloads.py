@@ -190,7 +190,11 @@ def any_encrypted(rows: list[tuple[Any, ...]], payloads: list[Selected]) -> bool
 
 
 def decrypt(
-    rows: list[tuple[Any, ...]], payloads: list[Selected], keys: Encryption, has_all_keys: bool
+    rows: list[tuple[Any, ...]],
+    payloads: list[Selected],
+    keys: Encryption,
+    has_all_keys: bool,
+    refuses_plain: bool,
 ) -> list[tuple[Any, ...]]:
     """The rows of a widened statement, as the statement itself gives them in a plain database.
 
@@ -204,12 +208,16 @@ def decrypt(
         for name, position, key, secret in payloads:
             stored = row[position]
             # In a union, the key is NULL in the rows of the other parts.
-            if stored and stored[:1] == envelope.ENCRYPTED and row[key.start] is not None:
+            if stored is None or row[key.start] is None:
+                continue
+            if stored[:1] == envelope.ENCRYPTED:
                 try:
                     values[position] = keys.decrypt(stored, place(name, row[key]))
                 except WrongKey:
                     if secret or not has_all_keys:
                         raise
                     values[position] = envelope.REFUSED + stored
+            elif refuses_plain:
+                values[position] = envelope.REFUSED + stored
         plain.append(tuple(values))
     return plain

@@ -6,13 +6,13 @@ from collections.abc import Callable, Hashable, Iterable, Mapping
 from types import MappingProxyType
 from typing import Any, TypeAlias, TypeVar
 
-from sqlalchemy import ClauseElement, Connection, Engine, Table
+from sqlalchemy import ClauseElement, Connection, Engine, Table, select
 from sqlalchemy.engine import Dialect
 from sqlalchemy.pool import PoolProxiedConnection
 
 from outlive.base.flow import Flow
 from outlive.db import payloads
-from outlive.db.cipher import Cipher, Encryption
+from outlive.db.cipher import Cipher, Coverage, Encryption
 from outlive.db.query import (
     OnConflict,
     Query,
@@ -24,6 +24,7 @@ from outlive.db.query import (
     updating,
     where_params,
 )
+from outlive.db.schema import meta
 from outlive.errors import UsageError
 
 T = TypeVar("T")
@@ -32,6 +33,7 @@ Row: TypeAlias = Any
 """A named tuple with a field for each selected column."""
 
 _NO_KEYS = Encryption()
+_COVERAGE = Query(select(meta.c.coverage))
 
 
 class Detour(BaseException):
@@ -92,6 +94,9 @@ class Tx:
     ) -> None:
         self._keys = keys
         self._cipher = cipher
+        # As known before its snapshot, which may be older than the end of a `reencrypt()`.
+        self._covered = keys.covered
+        self._refuses_plain: bool | None = None
         self._engine = engine
         self._link = link
         self._cursor = cursor
@@ -191,15 +196,30 @@ class Tx:
 
     def _decrypted(self, query: Query, params: dict[str, Any]) -> list[tuple[Any, ...]]:
         _, selected, widened, repeatable = query.payloads(self.dialect)
+        if selected and self._refuses_plain is None:
+            self._learn_coverage()
         # Keys may be there for tokens alone. So until a ciphertext turns up, read as without them.
         if not selected or (repeatable and not self._keys.expected):
             self.execute(query, **params)
             rows: list[tuple[Any, ...]] = self._cursor.fetchall()
-            if not selected or not payloads.any_encrypted(rows, selected):
+            if not selected or not (self._refuses_plain or payloads.any_encrypted(rows, selected)):
                 return rows
             self._keys.expected = True
         self.execute(widened, **params)
-        return payloads.decrypt(self._cursor.fetchall(), selected, self._keys, self.encrypts)
+        rows, refuses_plain = self._cursor.fetchall(), bool(self._refuses_plain)
+        return payloads.decrypt(rows, selected, self._keys, self.encrypts, refuses_plain)
+
+    def _learn_coverage(self) -> None:
+        """It is asked ahead of the first payload, in the same round trip, until it is known."""
+
+        def note(row: Row) -> None:
+            if row is not None and row.coverage == Coverage.ALL:
+                self._refuses_plain = True
+                self._keys.note_covered(self.shard)
+
+        self._refuses_plain = self._keys.strict or self.shard in self._covered
+        if not self._refuses_plain:
+            self.expect(note, _COVERAGE)
 
     def all(self, query: Query | ClauseElement, /, **params: Any) -> list[Row]:
         query = _as_query(query)
