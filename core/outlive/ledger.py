@@ -4,7 +4,7 @@ import copy
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypeVar, Unpack, overload
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias, TypeVar, Unpack, overload
 
 from outlive.base.flow import Flow, call, operation
 from outlive.base.names import MAX_TENANT, check_keywords, check_name
@@ -51,7 +51,8 @@ class Ledger:
             `./outlive.db`.
         keys: The keys for encryption and for tokens. By default `$OUTLIVE_KEYS`.
         encrypt: Encrypt every payload from now on. The database remembers this, so other
-            processes encrypt too, and cannot write without the key.
+            processes encrypt too, and cannot write without the key. "strict" also refuses every
+            plain payload, even if the database says that older ones may remain.
         lease: How long after its last heartbeat a process counts as gone.
         timeout: How long an operation waits for a locked or restarting database.
         embed: Makes recall hybrid. A function, sync or async, from a list of texts to a list of
@@ -66,7 +67,7 @@ class Ledger:
         database: Target = None,
         *,
         keys: object = None,
-        encrypt: bool = False,
+        encrypt: bool | Literal["strict"] = False,
         lease: timedelta | float = 15,
         timeout: timedelta | float = 30,
         embed: embedding.EmbedLike | None = None,
@@ -75,15 +76,15 @@ class Ledger:
     ) -> None:
         if seconds(lease, "lease") == 0:
             raise UsageError("lease must be longer than zero.")
-        if not isinstance(encrypt, bool):
-            raise UsageError("encrypt must be True or False. Give the keys as keys=.")
+        if not isinstance(encrypt, bool) and encrypt != "strict":
+            raise UsageError('encrypt must be True, False or "strict". Give the keys as keys=.')
         self._keys = require_keyring(keys, "encrypt=True") if encrypt else keyring(keys)
         self._store = Store(
             Database(
                 placed(locate(database), schema, shards),
                 lease=seconds(lease, "lease"),
                 timeout=seconds(timeout, "timeout"),
-                encryption=Encryption(self._keys, encrypt),
+                encryption=Encryption(self._keys, bool(encrypt), encrypt == "strict"),
             )
         )
         if embed is not None:
