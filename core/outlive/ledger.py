@@ -261,17 +261,21 @@ class Ledger:
 
     @operation
     def reencrypt(self) -> Flow[int]:
-        """Encrypt every tenant's payloads with the first key, and return how many were rewritten.
+        """Put every tenant's payloads and memory index under the first key, and count those.
 
         It works beside live traffic, and turns encryption on if it was off. Give every process the
         key first. If it is interrupted, call it again; once it returns, no other key is needed.
         """
-        return rotation.reencrypt(self._store)
+        from outlive.memory.rekeying import INDEX
+
+        return rotation.reencrypt(self._store, INDEX)
 
     @operation
     def key_usage(self) -> Flow[dict[str | None, int]]:
-        """How many payloads of all tenants are under each key's id. None counts the plain ones."""
-        return rotation.key_usage(self._store)
+        """How many values of all tenants are under each key's id. None counts the plain ones."""
+        from outlive.memory.rekeying import INDEX
+
+        return rotation.key_usage(self._store, INDEX)
 
     @property
     def tenant(self) -> str:

@@ -60,6 +60,7 @@ class Cipher:
         from cryptography.exceptions import InvalidTag
         from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
+        self.key = key
         self.header = envelope.header(key)
         self._aes = AESGCM(key.derive("payloads"))
         self._failures = InvalidTag, ValueError  # the second is for a value cut short
@@ -120,11 +121,16 @@ class Encryption:
                 )
             return None
         in_use = KeysInUse.parse(record)
+        self.keys_of(in_use)
+        self.expected = True
+        return self._ciphers[in_use.writing]
+
+    def keys_of(self, in_use: KeysInUse) -> list[Key]:
+        """In the record's order. Raises unless this process has them all."""
         for fingerprint, id in in_use.ids.items():
             if fingerprint not in self._ciphers:
                 raise WrongKey.lacking(id, self.ring)
-        self.expected = True
-        return self._ciphers[in_use.writing]
+        return [self._ciphers[fingerprint].key for fingerprint in in_use.ids]
 
     def decrypt(self, stored: bytes, place: bytes) -> bytes:
         cipher = self._ciphers.get(envelope.fingerprint(stored))

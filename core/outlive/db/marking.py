@@ -2,12 +2,14 @@
 
 import time
 from collections.abc import Callable
+from typing import NamedTuple
 
 from sqlalchemy import select, text
 
 from outlive.db import payloads
 from outlive.db.backend import Backend
 from outlive.db.cipher import Coverage, KeysInUse
+from outlive.db.keys import Key
 from outlive.db.query import Query
 from outlive.db.schema import commits, meta
 from outlive.db.tx import Tx
@@ -15,6 +17,29 @@ from outlive.errors import DatabaseUnavailable
 
 _RECORD = Query(select(meta.c.encryption))
 _COVERAGE = Query(select(meta.c.coverage))
+_BOTH = Query(select(meta.c.encryption, meta.c.coverage))
+
+
+class IndexKeys(NamedTuple):
+    writing: Key | None
+    """None also where an older build turned encryption on. Its processes search for plain terms,
+    and may be running until `reencrypt()` is called."""
+    reading: list[Key]
+
+
+def index_keys(tx: Tx) -> Callable[[], IndexKeys]:
+    """The keys of memory's index, read as `Tx.first_soon` reads. It may raise `WrongKey`."""
+    found, encryption = tx.first_soon(_BOTH), tx._keys
+
+    def keys() -> IndexKeys:
+        record, reach = found()
+        if record is None:
+            return IndexKeys(None, [])
+        in_use = encryption.keys_of(KeysInUse.parse(record))
+        is_keyed = reach is not None or encryption.strict or tx.shard in encryption.covered
+        return IndexKeys(in_use[0] if is_keyed else None, in_use)
+
+    return keys
 
 
 def keys_in_use(tx: Tx) -> KeysInUse | None:

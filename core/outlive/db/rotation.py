@@ -23,6 +23,15 @@ BATCH_ROWS = 256
 _BATCH_BYTES = 4 * 2**20
 
 
+class Derived(NamedTuple):
+    """What is made from payloads and depends on the key, yet is no payload. Both take a shard."""
+
+    name: str
+    usage: Callable[[Store], Flow[Counter[str | None]]]
+    rewrite: Callable[[Store, Key, Callable[[Tx], None]], Flow[Counter[bool]]]
+    """Counts by success. Its transactions call the function, which raises if another key leads."""
+
+
 class _Glimpse(NamedTuple):
     row: RowKey
     start: bytes | None
@@ -71,7 +80,7 @@ class _Walk:
 
         Only a batch of one waits for a lock, so this can be no part of a deadlock.
         """
-        _same_rotation(marking.keys_in_use(tx), epoch)
+        _check(epoch, tx)
         span = {**self._named("from_", rows[0]), **self._named("to_", rows[-1])}
         found = tx.tuples(self._stale[len(rows) > 1], header=header, length=len(header), **span)
         readable = {row[:-1]: row[-1] for row in found if row[-1][:1] != envelope.REFUSED}
@@ -90,7 +99,7 @@ def _walks(store: Store) -> list[_Walk]:
     return [_walk(column) for table in metadata.sorted_tables for column in payloads.columns(table)]
 
 
-def key_usage(store: Store) -> Flow[dict[str | None, int]]:
+def key_usage(store: Store, derived: Derived) -> Flow[dict[str | None, int]]:
     counts: Counter[str | None] = Counter()
     for walk, shard in itertools.product(_walks(store), (yield from store.shards())):
         after = None
@@ -101,10 +110,12 @@ def key_usage(store: Store) -> Flow[dict[str | None, int]]:
                 for _, start, _ in page
                 if start is not None
             )
+    for shard in (yield from store.shards()):
+        counts += yield from derived.usage(shard)
     return dict(counts)
 
 
-def reencrypt(store: Store) -> Flow[int]:
+def reencrypt(store: Store, derived: Derived) -> Flow[int]:
     """One pass is enough: from the moment that the key leads, no write uses another."""
     database, walks = store.database, _walks(store)
     key = _first_key(database.encryption.ring)
@@ -124,10 +135,14 @@ def reencrypt(store: Store) -> Flow[int]:
     for (number, shard), walk in itertools.product(shards, walks):
         done = yield from _rewrite(shard, walk, epochs[number], envelope.header(key))
         outcomes[str(walk.column)] += done
+    for number, shard in shards:
+        done = yield from derived.rewrite(shard, key, functools.partial(_check, epochs[number]))
+        outcomes[derived.name] += done
     if damaged := [f"{n[False]} in {column}" for column, n in outcomes.items() if n[False]]:
         raise UnreadableValue(
-            f"Some payloads are damaged or in the wrong row: {', '.join(damaged)}. The others were "
-            "rewritten. Restore or delete those records, then run this again."
+            "Some payloads are damaged, in the wrong row, or plain where none may be: "
+            f"{', '.join(damaged)}. The others were rewritten. Restore or delete those records, "
+            "then run this again."
         )
 
     def retire_others(epoch: int, now: KeysInUse | None) -> KeysInUse:
@@ -151,6 +166,10 @@ def _led_by(key: Key, now: KeysInUse | None) -> KeysInUse:
         return now
     epoch, others = now or (0, {})
     return KeysInUse(epoch + 1, {key.fingerprint: key.id, **others})
+
+
+def _check(epoch: int, tx: Tx) -> None:
+    _same_rotation(marking.keys_in_use(tx), epoch)
 
 
 def _same_rotation(now: KeysInUse | None, epoch: int) -> None:

@@ -12,7 +12,8 @@ from sqlalchemy import bindparam
 
 from outlive.base.flow import Flow
 from outlive.base.names import check_name, digest, printable
-from outlive.db import Query, Row, Store, Tx
+from outlive.db import Query, Row, Store, Tx, marking
+from outlive.db.keys import Key
 from outlive.errors import DatabaseError
 from outlive.kernel import citing
 from outlive.kernel.attempt import Attempt, current_attempt
@@ -229,9 +230,9 @@ class Library:
         meaning = yield from self._meaning(query)
 
         def candidates(tx: Tx) -> Iterator[Found]:
-            rows = _rows(tx, tenant, where)
+            keys, rows = marking.index_keys(tx), _rows(tx, tenant, where)
             on = {row.id: reading.shelf_of(row) for row in rows}
-            scores = self._scores(tx, rows, terms, meaning, cosine)
+            scores = self._scores(tx, rows, terms, meaning, cosine, keys().reading)
             for row, score in ranking.best_first(tx, scores, end):
                 yield found_in(store, on[row.shelf], row, score)
             for row in reading.latest_first(tx, list(on), end) if pad else ():
@@ -262,11 +263,12 @@ class Library:
         terms: list[int],
         meaning: tuple[int, Vector] | None,
         cosine: bool,
+        keys: Sequence[Key],
     ) -> ranking.Scores:
-        keywords = ranking.by_keywords(tx, on, terms)
+        keywords = ranking.by_keywords(tx, on, terms, keys)
         if meaning is None or self.embedder is None:
             return keywords
-        similarity = vectors.similarity(tx, on, *meaning)
+        similarity = vectors.similarity(tx, self.store, on, *meaning, encrypted=bool(keys))
         size = sum(shelf.size for shelf in on)
         if len(similarity) < size and not self.embedder.warned:
             self.embedder.warned = True

@@ -7,12 +7,16 @@ ranking does not count at all.
 
 import struct
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 from sqlalchemy import bindparam, select, text
 
-from outlive.db import Query, Tx
+from outlive.db import Query, Row, Tx
+from outlive.db.keys import Key
+from outlive.db.query import IN_SCHEMA
+from outlive.memory import keying
 from outlive.memory.among import Among
+from outlive.memory.keying import Keying
 from outlive.memory.tables import postings
 
 # Memories share a row for each term in blocks, so reads fetch few rows and writes rewrite little.
@@ -26,7 +30,8 @@ _IN_BLOCK = Among(_on_shelf.where(postings.c.block == bindparam("block")), posti
 _DELETE = Query(postings.delete().where(*(c == bindparam(c.name) for c in postings.primary_key)))
 _SAVE_ARRAYS = Query(
     text(
-        f"INSERT INTO {postings.name} (shelf, block, term, entries) SELECT :shelf, :block, * "
+        f"INSERT INTO {IN_SCHEMA}{postings.name} (shelf, block, term, entries) "
+        "SELECT :shelf, :block, * "
         "FROM unnest(CAST(:terms AS bigint[]), CAST(:entries AS bytea[])) "
         "ON CONFLICT (shelf, term, block) DO UPDATE SET entries = excluded.entries"
     )
@@ -35,14 +40,12 @@ _SAVE_ARRAYS = Query(
 Entry = tuple[int, int, int]
 
 
-def pack_terms(terms: Mapping[int, int]) -> bytes:
-    return struct.pack(f"<{len(terms)}q", *terms)
-
-
-def lookup(tx: Tx, shelf: int, terms: Iterable[int]) -> dict[int, list[Entry]]:
+def lookup(tx: Tx, shelf: Row, terms: Sequence[int], keys: Iterable[Key]) -> dict[int, list[Entry]]:
+    forms = [Keying.of(key, shelf.key) for key in (None, *keys)]
+    meant = {form.term(term): term for form in forms for term in terms}
     found: dict[int, list[Entry]] = defaultdict(list)
-    for term, entries in _OF_TERMS(tx, terms, on=shelf):
-        found[term] += _ENTRY.iter_unpack(entries)
+    for stored, entries in _OF_TERMS(tx, meant, on=shelf.id):
+        found[meant[stored]] += _ENTRY.iter_unpack(entries)
     return found
 
 
@@ -64,7 +67,7 @@ class Changes:
 
     def remove(self, seq: int, slot: int, packed_terms: bytes) -> None:
         block = self._removed[seq // _BLOCK]
-        for (term,) in struct.iter_unpack("<q", packed_terms):
+        for term in keying.unpack(packed_terms):
             block.setdefault(term, set()).add(slot)
 
     def apply(self, tx: Tx) -> None:

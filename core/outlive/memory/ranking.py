@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import TypeAlias
 
 from outlive.db import Row, Tx
+from outlive.db.keys import Key
 from outlive.memory import postings, reading
 
 # Anserini's defaults for BM25, which suit short passages.
@@ -18,13 +19,15 @@ Scores: TypeAlias = dict[tuple[int, int], float]
 """By shelf and slot."""
 
 
-def by_keywords(tx: Tx, shelves: Sequence[Row], terms: Sequence[int]) -> Scores:
+def by_keywords(
+    tx: Tx, shelves: Sequence[Row], terms: Sequence[int], keys: Sequence[Key]
+) -> Scores:
     """Scores for the memories that match, and for the slots around them, which may be empty."""
     size, words = sum(shelf.size for shelf in shelves), sum(shelf.words for shelf in shelves)
     if not size:
         return {}
     per_word = _B * size / words
-    found = {shelf.id: postings.lookup(tx, shelf.id, terms) for shelf in shelves}
+    found = {shelf.id: postings.lookup(tx, shelf, terms, keys) for shelf in shelves}
     have = {term: sum(len(one.get(term, ())) for one in found.values()) for term in terms}
     scores: Scores = {}
     for shelf in shelves:

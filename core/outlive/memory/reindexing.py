@@ -3,11 +3,14 @@
 import functools
 from collections.abc import Callable
 
+from sqlalchemy import func
+
 from outlive.base.flow import Flow
-from outlive.db import Row, Store, Tx
-from outlive.memory import postings, reading, vectors
+from outlive.db import Row, Store, Tx, marking
+from outlive.memory import reading, vectors
 from outlive.memory.drafts import terms_of
 from outlive.memory.embedding import Embedder
+from outlive.memory.keying import Keying
 from outlive.memory.model import EmbeddingFailed, Shelf
 from outlive.memory.tables import vectors as vector_table
 from outlive.memory.writing import Writer
@@ -59,15 +62,19 @@ def reindex(store: Store, embedder: Embedder | None, user: str | None, prune: bo
         return count
 
     def renew(shelf: Row, rows: list[Row]) -> Flow[int]:
-        if stale := [row.key for row in rows if _new_terms(store, row)]:
+        keys = yield from store.read(lambda tx: marking.index_keys(tx)(), single=True)
+        keying = Keying.of(keys.writing, shelf.key)
+        if stale := [row.key for row in rows if _new_terms(store, keying, row)]:
             yield from store.write(lambda tx: _index(tx, store, reading.shelf_of(shelf), stale))
         if embedder is None or not rows:
             return 0
+        if keys.reading:
+            yield from vectors.drop_damaged(store, shelf.id, rows[0].slot, rows[-1].slot)
         count = yield from embed(embedder, [row.key for row in rows])
         if prune:
             column = vector_table.c
             these = column.shelf == shelf.id, column.slot.between(rows[0].slot, rows[-1].slot)
-            others = vector_table.delete().where(*these, column.embedder != number)
+            others = vector_table.delete().where(*these, func.abs(column.embedder) != number)
             yield from store.write(lambda tx: tx.execute(others))
         return count
 
@@ -79,8 +86,9 @@ def reindex(store: Store, embedder: Embedder | None, user: str | None, prune: bo
     return count
 
 
-def _new_terms(store: Store, row: Row) -> bool:
-    return bool(postings.pack_terms(terms_of(store.unpack(row.payload, strict=False))) != row.terms)
+def _new_terms(store: Store, keying: Keying, row: Row) -> bool:
+    terms = terms_of(store.unpack(row.payload, strict=False))
+    return bool(keying.pack(keying.terms(terms)) != row.terms)
 
 
 def _index(tx: Tx, store: Store, shelf: Shelf, keys: list[bytes]) -> None:

@@ -1,5 +1,6 @@
 """Storing vectors, and comparing a shelf's with a query's. The comparison is exact."""
 
+import contextlib
 import functools
 import operator
 import struct
@@ -11,7 +12,9 @@ from sqlalchemy import bindparam, exists, func, select, text
 
 from outlive.base.flow import Flow
 from outlive.db import Query, Row, Store, Tx
-from outlive.memory import reading
+from outlive.db.query import IN_SCHEMA
+from outlive.errors import UnreadableValue
+from outlive.memory import keying, reading
 from outlive.memory.among import Among
 from outlive.memory.drafts import passages_of
 from outlive.memory.embedding import Embedder, Vector, pack
@@ -26,7 +29,7 @@ _WITHOUT = Among(
         ~exists().where(
             vectors.c.shelf == memories.c.shelf,
             vectors.c.slot == memories.c.slot,
-            vectors.c.embedder == bindparam("embedder"),
+            func.abs(vectors.c.embedder) == bindparam("embedder"),
         ),
     ),
     memories.c.key,
@@ -36,6 +39,21 @@ _RAW = Query(
         vectors.c.slot,
         vectors.c.vector if dialect == "sqlite" else func.array_send(vectors.c.vector),
     ).where(vectors.c.shelf == bindparam("on"), vectors.c.embedder == bindparam("embedder"))
+)
+_SEALED = Query(
+    select(vectors.c.slot, vectors.c.sealed).where(
+        vectors.c.shelf == bindparam("on"), vectors.c.embedder == bindparam("embedder")
+    )
+)
+_in_span = (
+    vectors.c.shelf == bindparam("on"),
+    vectors.c.slot.between(bindparam("first"), bindparam("last")),
+)
+_SEALED_IN_SPAN = Query(select(vectors).where(*_in_span, vectors.c.embedder < 0))
+_TAKE_PLAIN = Query(
+    vectors.delete()
+    .where(*_in_span, vectors.c.embedder > 0)
+    .returning(*vectors.c["shelf", "slot", "embedder", "part", "vector"])
 )
 _PGVECTOR = Query(
     text(
@@ -52,7 +70,7 @@ def _in_server(schema: str) -> Query:
         text(
             f"SELECT slot, {schema}.inner_product(CAST(vector AS {schema}.vector), "
             f"(SELECT CAST(CAST(:query AS real[]) AS {schema}.vector))) "
-            f"FROM {vectors.name} WHERE shelf = :on AND embedder = :embedder"
+            f"FROM {IN_SCHEMA}{vectors.name} WHERE shelf = :on AND embedder = :embedder"
         )
     )
 
@@ -79,7 +97,16 @@ def _products(stored: list[bytes], query: Vector, from_array: bool) -> list[floa
     return [sum(map(operator.mul, layout.unpack(one)[skip::step], query)) for one in stored]
 
 
-def similarity(tx: Tx, on: Sequence[Row], embedder: int, query: Vector) -> Scores:
+def _unsealed(store: Store, sealed: bytes | None) -> bytes | None:
+    """None if it is damaged. Its memory is then found by its words."""
+    with contextlib.suppress(UnreadableValue):
+        return store.unseal(sealed or b"")
+    return None
+
+
+def similarity(
+    tx: Tx, store: Store, on: Sequence[Row], embedder: int, query: Vector, *, encrypted: bool
+) -> Scores:
     """The cosine between `query` and each memory's closest passage."""
     schema = pgvector_schema(tx)
     scores: Scores = {}
@@ -90,6 +117,10 @@ def similarity(tx: Tx, on: Sequence[Row], embedder: int, query: Vector) -> Score
             slots, stored = zip(*pairs, strict=True)
             products = _products(list(stored), query, tx.dialect.name == "postgresql")
             pairs = list(zip(slots, products, strict=True))
+        rows = tx.tuples(_SEALED, on=shelf.id, embedder=-embedder) if encrypted else []
+        if opened := [(slot, one) for slot, sealed in rows if (one := _unsealed(store, sealed))]:
+            slots, stored = zip(*opened, strict=True)
+            pairs += zip(slots, _products(list(stored), query, False), strict=True)
         for slot, score in pairs:
             scores[shelf.id, slot] = max(score, scores.get((shelf.id, slot), -2))
     return scores
@@ -102,6 +133,42 @@ def lacking(
     rows = (row for row in _WITHOUT(tx, keys, embedder=embedder) if reading.is_live(tx, row))
     pairs = ((row, passages_of(store.unpack(row.payload, strict=False))) for row in rows)
     return [(row, passages) for row, passages in pairs if passages]
+
+
+def _columns(tx: Tx, store: Store, embedder: int, vector: Vector, sealing: bool) -> dict[str, Any]:
+    is_bytes = tx.dialect.name == "sqlite"
+    if not sealing:
+        return {"embedder": embedder, "vector": pack(vector) if is_bytes else vector}
+    sealed = store.seal(pack(vector), "A vector")
+    return {"embedder": -embedder, "vector": b"" if is_bytes else [], "sealed": sealed}
+
+
+def seal_stored(tx: Tx, store: Store, shelf: int, first: int, last: int) -> int:
+    """Under the shelf's lock, encrypt the plain vectors of these slots, and count them."""
+    rows = []
+    for row in tx.all(_TAKE_PLAIN, on=shelf, first=first, last=last):
+        vector = row.vector
+        if isinstance(vector, bytes):
+            vector = [number for (number,) in struct.iter_unpack("<f", vector)]
+        rows.append(row._asdict() | _columns(tx, store, row.embedder, vector, True))
+    tx.insert_many(vectors, rows, "update")  # an older build embeds anew what it does not see
+    return len(rows)
+
+
+def drop_damaged(store: Store, shelf: int, first: int, last: int) -> Flow[None]:
+    """So that the memories in these slots are embedded anew."""
+    rows = yield from store.read(
+        lambda tx: tx.all(_SEALED_IN_SPAN, on=shelf, first=first, last=last)
+    )
+    damaged = {(row.slot, row.embedder) for row in rows if not _unsealed(store, row.sealed)}
+
+    def drop(tx: Tx) -> None:
+        tx.get(shelves, lock=True, id=shelf)
+        for slot, embedder in damaged:
+            tx.delete(vectors, shelf=shelf, slot=slot, embedder=embedder)
+
+    if damaged:
+        yield from store.write(drop, fenced=False)
 
 
 def embed(store: Store, embedder: Embedder, keys: Sequence[bytes]) -> Flow[int]:
@@ -117,19 +184,19 @@ def embed(store: Store, embedder: Embedder, keys: Sequence[bytes]) -> Flow[int]:
         by_shelf = defaultdict(list)
         for row, passages in wanted:
             by_shelf[row.shelf].append((row.key, passages))
-        count = 0
+        count, key = 0, keying.writing_key(tx)
         for shelf, asked in by_shelf.items():
             # Under the lock, so that no vector outlives a text that was changed or erased since.
             tx.get(shelves, lock=True, id=shelf)
             still = lacking(tx, store, number, [key for key, _ in asked])
             unchanged = [(r, p) for r, p in still if r.shelf == shelf and (r.key, p) in asked]
+            sealing = key() is not None
             rows = [
                 {
                     "shelf": shelf,
                     "slot": row.slot,
-                    "embedder": number,
                     "part": part,
-                    "vector": pack(made[one]) if tx.dialect.name == "sqlite" else made[one],
+                    **_columns(tx, store, number, made[one], sealing),
                 }
                 for row, passages in unchanged
                 for part, one in enumerate(passages)

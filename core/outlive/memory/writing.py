@@ -8,7 +8,7 @@ from sqlalchemy import bindparam, select
 
 from outlive.base.names import digest, user_key
 from outlive.db import Query, Row, Store, Tx
-from outlive.memory import postings
+from outlive.memory import keying, postings
 from outlive.memory.drafts import Draft, Stamp, passages_of
 from outlive.memory.model import MemoryConflict, Shelf
 from outlive.memory.reading import BY_KEY, is_live
@@ -40,6 +40,7 @@ class Writer:
 
     def __init__(self, tx: Tx, shelf: Shelf) -> None:
         self.tx, self.shelf = tx, shelf
+        key = keying.writing_key(tx)
         while (row := tx.get(shelves, lock=True, key=shelf.key)) is None:
             tx.insert(
                 shelves,
@@ -56,6 +57,7 @@ class Writer:
                 has_turns=False,
             )
         self.id: int = row.id
+        self._keying = keying.Keying.of(key(), row.key)
         self.has_turns = bool(row.has_turns)
         self._stored = (row.last_seq, row.size, row.words)
         self._seq, self._size, self._words = self._stored
@@ -185,11 +187,12 @@ class Writer:
         return is_live(self.tx, row)
 
     def _enter(self, seq: int, slot: int, terms: Counter[int]) -> dict[str, Any]:
-        self._index.add(seq, slot, terms)
+        stored = self._keying.terms(terms)
+        self._index.add(seq, slot, stored)
         words = terms.total()
         self._size += bool(words)
         self._words += words
-        return {"terms": postings.pack_terms(terms), "words": words}
+        return {"terms": self._keying.pack(stored), "words": words}
 
     def _leave(self, row: Row) -> None:
         self._changed.add(row.key)
