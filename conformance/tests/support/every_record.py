@@ -24,6 +24,7 @@ from outlive.adapter import Attempt, Items, Replay
 from outlive.base import flow
 from outlive.db import payloads
 from outlive.db.declared import metadata
+from outlive.memory.tables import vectors
 from outlive.runs import tables
 from outlive.testing import stand_ins
 from outlive_adk import OutliveArtifactService, OutliveMemoryService, OutliveSessionService
@@ -232,6 +233,8 @@ async def fill(ledger):
 
     def unused(tx):
         declared = [c for table in metadata.sorted_tables for c in payloads.columns(table)]
+        # Only an encrypted ledger with an embedder fills this one: see test_keyed_memory.py.
+        declared = [column for column in declared if column is not vectors.c.sealed]
         return [str(column) for column in declared if not tx.scalar(select(func.count(column)))]
 
     assert flow.run(ledger._store.read(unused)) == [], "Store something in these too."
