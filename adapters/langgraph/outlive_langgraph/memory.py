@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from langchain_core.runnables import RunnableConfig
@@ -48,9 +48,11 @@ from outlive.adapter.memory import (
     Toolkit,
     check_importance,
     erasing,
+    namespaces,
+    owning,
     reindexing,
 )
-from outlive_langgraph import filters, namespaces
+from outlive_langgraph import filters
 
 
 class OutliveStore(BaseStore):
@@ -60,6 +62,8 @@ class OutliveStore(BaseStore):
         index: As for LangGraph's own stores: a query is then scored by cosine similarity. Without
             it, a query is ranked as `ledger.memory.recall` ranks it.
         ttl: As for LangGraph's own stores, in minutes. An expired item is never returned.
+        user_namespaces: Those that `ledger.erase` removes with their user, with all beneath them,
+            such as `[("users", "{user}")]`. "*" is any label. The ledger remembers them.
     """
 
     supports_ttl = True
@@ -70,6 +74,7 @@ class OutliveStore(BaseStore):
         *,
         index: IndexConfig | None = None,
         ttl: TTLConfig | None = None,
+        user_namespaces: Iterable[Sequence[str]] = (),
     ) -> None:
         self.ledger = as_ledger(ledger)
         self.index_config = index.copy() if index else IndexConfig()
@@ -80,6 +85,7 @@ class OutliveStore(BaseStore):
         self._cosine = embed is not None
         embedder = None if embed is None else Embedder(embed, self.index_config.get("dims"))
         self._library = Library(store_of(self.ledger), embedder)
+        self._owned = owning.declare(store_of(self.ledger), user_namespaces)
 
     def batch(self, ops: Iterable[Op]) -> list[Result]:
         return flow.run(self._batch(list(ops)))
@@ -98,8 +104,14 @@ class OutliveStore(BaseStore):
         user = check_optional_name(user, "user")
         return reindexing.reindex(store_of(self.ledger), self._library.embedder, user, prune)
 
+    @flow.operation
+    def disown(self, namespace: Sequence[str]) -> Flow[bool]:
+        """Have the ledger forget one of `user_namespaces`. False if it did not know it."""
+        return owning.withdraw(store_of(self.ledger), namespace)
+
     def _batch(self, ops: list[Op]) -> Flow[list[Result]]:
         """Reads come first, as in LangGraph's stores. Then the writes are committed together."""
+        yield from owning.settle(store_of(self.ledger), self._owned)
         results: list[Result] = []
         puts: dict[tuple[Shelf, str], Change] = {}
         read: list[Found] = []

@@ -1,11 +1,11 @@
 """What an adapter builds its framework's memory store and memory tools from."""
 
-from outlive.memory import erasing, reindexing
+from outlive.memory import erasing, namespaces, owning, reindexing
 from outlive.memory.conversations import Conversation, Turn
 from outlive.memory.drafts import Draft, check_importance
 from outlive.memory.embedding import Embedder
-from outlive.memory.library import Change, Library, Shelves
-from outlive.memory.model import DEFAULT_SPACE, MAX_SPACE, Found, Shelf, check_limit
+from outlive.memory.library import Change, Library
+from outlive.memory.model import DEFAULT_SPACE, MAX_SPACE, Found, Shelf, Shelves, check_limit
 from outlive.memory.tools import RECALL_MEMORIES, STORE_MEMORY, MemoryTools, Toolkit
 
 __all__ = [
@@ -27,5 +27,7 @@ __all__ = [
     "check_importance",
     "check_limit",
     "erasing",
+    "namespaces",
+    "owning",
     "reindexing",
 ]

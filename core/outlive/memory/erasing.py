@@ -1,6 +1,7 @@
 """Removing memories for good: all of a user's, or those whose lifetime has ended."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 
 from sqlalchemy import bindparam, func, select
 
@@ -10,12 +11,7 @@ from outlive.memory import reading
 from outlive.memory.tables import memories, postings, receipts, shelves, vectors, versions
 from outlive.memory.writing import Writer
 
-_OF_USER = Query(
-    select(shelves.c.id)
-    .where(shelves.c.user_key == bindparam("user"))
-    .order_by(shelves.c.key)  # as writers lock them
-    .with_for_update()
-)
+_OF_USER = Query(select(shelves.c.key).where(shelves.c.user_key == bindparam("user")))
 _COUNT = Query(select(func.count(memories.c.payload)).where(memories.c.shelf == bindparam("on")))
 _EXPIRED = Query(
     select(memories.c.key, shelves.c.tenant, shelves.c.space, shelves.c.user_id)
@@ -26,10 +22,15 @@ _EXPIRED = Query(
 )
 
 
-def erase(tx: Tx, store: Store, user_key: bytes) -> int:
-    """Remove a user's memories in every space, with all that derives from them, and count them."""
-    count = 0
-    for (shelf,) in tx.tuples(_OF_USER, user=user_key):
+def erase(tx: Tx, user_key: bytes, further: Iterable[bytes]) -> int:
+    """Remove a user's memories in every space, with all that derives from them, and count them.
+
+    `further` has the keys of shelves that are the user's without naming them.
+    """
+    count, own = 0, [key for (key,) in tx.tuples(_OF_USER, user=user_key)]
+    in_order = sorted({*own, *further})  # as writers lock them
+    locked = [tx.get(shelves, lock=True, key=key) for key in in_order]
+    for shelf in (row.id for row in locked if row is not None):
         count += tx.scalar(_COUNT, on=shelf)
         for table in (vectors, postings, versions, memories):
             tx.delete(table, shelf=shelf)

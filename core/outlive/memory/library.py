@@ -30,7 +30,7 @@ from outlive.memory import (
 )
 from outlive.memory.drafts import Draft, Stamp, found_in
 from outlive.memory.embedding import Embedder, Vector
-from outlive.memory.model import MAX_SPACE, EmbeddingFailed, Found, Memory, Shelf
+from outlive.memory.model import MAX_SPACE, EmbeddingFailed, Found, Memory, Shelf, Shelves
 from outlive.memory.tables import memories, shelves
 from outlive.memory.writing import Source, Writer, alias_key
 
@@ -53,14 +53,6 @@ class Change(NamedTuple):
     @classmethod
     def put(cls, shelf: Shelf, draft: Draft) -> "Change":
         return cls(shelf, shelf.key_of(draft.name), draft)
-
-
-class Shelves(NamedTuple):
-    """Several shelves: one user's or everyone's, whose space starts so, and that `test` accepts."""
-
-    user: str | None
-    space_start: str
-    test: Callable[[Shelf], bool]
 
 
 def _fingerprint(changes: Sequence[Change], *, whole: bool) -> bytes:

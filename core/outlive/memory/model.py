@@ -1,3 +1,4 @@
+from collections.abc import Callable
 from datetime import datetime
 from typing import Any, NamedTuple
 
@@ -50,6 +51,14 @@ class Shelf(NamedTuple):
 
     def key_of(self, name: str) -> bytes:
         return digest("memory", *self, name)
+
+
+class Shelves(NamedTuple):
+    """Several shelves: one user's or everyone's, whose space starts so, and that `test` accepts."""
+
+    user: str | None
+    space_start: str
+    test: Callable[[Shelf], bool]
 
 
 class Found(NamedTuple):
