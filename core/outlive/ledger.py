@@ -1,7 +1,7 @@
 """The ledger: one object through which every record is reached."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias, TypeVar, Unpack, overload
@@ -230,12 +230,16 @@ class Ledger:
         return send_signal(self._store, event, payload)
 
     @operation
-    def erase(self, *, user: str) -> Flow[Removed]:
+    def erase(self, *, user: str, namespaces: Iterable[Sequence[str]] = ()) -> Flow[Removed]:
         """Cancel a user's runs, and remove all that this tenant has stored of them.
 
         Tombstones without personal data stay, so that no run or effect can be repeated.
+
+        Args:
+            namespaces: Those of a LangGraph store that go too, with all beneath them, besides the
+                store's `user_namespaces`. In a label "{user}" is the user, and "*" is any label.
         """
-        return erasing.erase(Store(self._store.database, self.tenant), user)
+        return erasing.erase(Store(self._store.database, self.tenant), user, namespaces)
 
     @operation
     def revoke(self, source: str, *, user: str | None, by: str | None = None) -> Flow[Revoked]:

@@ -19,6 +19,10 @@ def describe(removed: Removed) -> str:
 
 def erase(
     user: Annotated[str, typer.Option(help="Whose data.")],
+    namespace: Annotated[
+        list[str] | None,
+        typer.Option(help="A LangGraph namespace that goes too, such as users.{user}. Repeatable."),
+    ] = None,
     yes: Yes = False,
     url: Url = None,
     tenant: Tenant = "default",
@@ -28,7 +32,7 @@ def erase(
     with existing_ledger(url, tenant) as ledger:
         if not yes:
             output.confirm(f"Erase {user} from tenant {tenant}? This cannot be undone.")
-        removed = ledger.erase(user=user)
+        removed = ledger.erase(user=user, namespaces=[one.split(".") for one in namespace or ()])
     if as_json:
         output.emit(removed)
     else:

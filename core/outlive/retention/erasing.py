@@ -1,5 +1,7 @@
 """`ledger.erase`. It can be repeated, and finishes what an interrupted call began."""
 
+from collections.abc import Iterable, Sequence
+
 from sqlalchemy import select
 
 from outlive.base.flow import Flow
@@ -19,8 +21,11 @@ from outlive.usage.tables import usage
 _WHY = "its user was erased"
 
 
-def erase(store: Store, user: str) -> Flow[Removed]:
-    key = user_key(store.tenant, check_name(user, "user"))
+def erase(store: Store, user: str, namespaces: Iterable[Sequence[str]] = ()) -> Flow[Removed]:
+    from outlive.memory import owning
+
+    tenant, further = store.tenant, owning.checked(namespaces, "namespaces", of_anyone=False)
+    key = user_key(tenant, check_name(user, "user"))
     assert key is not None
     # Cancelling fences the owners, so nothing of the user's is written behind the erasure.
     ended_schedules = yield from store.write(lambda tx: _stop_work(tx, key), fenced=False)
@@ -32,7 +37,8 @@ def erase(store: Store, user: str) -> Flow[Removed]:
     ):
         theirs = select(table.c.key).where(table.c.user_key == key)
         counts[name] = yield from tombstones.in_batches(store, theirs, remove)
-    memories, other = yield from store.write(lambda tx: _erase_rest(tx, store, key), fenced=False)
+    owned = yield from store.read(lambda tx: owning.shelves_of(tx, tenant, user, further))
+    memories, other = yield from store.write(lambda tx: _erase_rest(tx, key, owned), fenced=False)
     other = {name: n for name, n in {**other, "schedules": ended_schedules}.items() if n}
     return Removed(**counts, memories=memories, other=other)
 
@@ -54,11 +60,11 @@ def _erase_run(tx: Tx, found: Row) -> bool:
     return True
 
 
-def _erase_rest(tx: Tx, store: Store, user: bytes) -> tuple[int, dict[str, int]]:
+def _erase_rest(tx: Tx, user: bytes, shelves: set[bytes]) -> tuple[int, dict[str, int]]:
     from outlive.db.declared import metadata
     from outlive.memory import erasing as memory
 
-    memories = memory.erase(tx, store, user)
+    memories = memory.erase(tx, user, shelves)
     # The tenant's totals stay what they were.
     tx.update(usage, {"user_key": user}, user_id=None, user_key=None, run_id=None, run=None)
     # Pruning keeps a thread its user's after its last run has gone.
