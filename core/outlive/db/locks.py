@@ -11,6 +11,7 @@ import time
 import weakref
 from pathlib import Path
 
+from outlive.db import files
 from outlive.errors import DatabaseUnavailable
 
 
@@ -38,7 +39,8 @@ class Locks:
         self._database = database
         self._timeout = timeout
         self._folder = database.with_name(f"{database.name}-locks")
-        self._folder.mkdir(exist_ok=True)
+        files.create(database)
+        files.make_folder_beside(database, self._folder)
         self._mine = self._folder / f"{owner}.owner"
         self._descriptors: list[int] = []
         self._close = weakref.finalize(self, _close_all, self._descriptors)
@@ -48,7 +50,7 @@ class Locks:
         self._announced = False
 
     def _open(self, path: Path) -> int:
-        self._descriptors.append(os.open(path, os.O_RDWR | os.O_CREAT, 0o666))
+        self._descriptors.append(files.open_beside(self._database, path))
         return self._descriptors[-1]
 
     def __enter__(self) -> None:

@@ -17,7 +17,7 @@ from sqlalchemy import QueuePool, create_engine, text
 from sqlalchemy.dialects import sqlite
 from sqlalchemy.exc import DBAPIError
 
-from outlive.db import marking, migrations, waking
+from outlive.db import files, marking, migrations, waking
 from outlive.db.backend import Backend, Op, check_build
 from outlive.db.cipher import Encryption
 from outlive.db.layout import Where
@@ -94,6 +94,7 @@ class Sqlite(Backend):
         self._forking = False
 
     def _connect(self) -> sqlite3.Connection:
+        files.create(self._path)
         connection = sqlite3.connect(
             self._path,
             timeout=self._timeout,

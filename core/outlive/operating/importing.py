@@ -224,6 +224,7 @@ async def _opened(
 def _snapshot(location: SqliteFile, to: Path) -> None:
     if location.path is None or not location.path.is_file():
         raise SourceError(f"There is no file {location}. Check the source's path.")
+    to.touch(0o600)
     try:
         with (
             contextlib.closing(sqlite3.connect(f"{location.path.as_uri()}?mode=ro", uri=True)) as a,
