@@ -48,6 +48,10 @@ class Backend(ABC):
     def migrate(self, op: Op[T], shard: int = 0) -> T:
         """Run `op` alone among migrations, whatever state the schema is in."""
 
+    def scrub(self) -> bool:
+        """Empty the log of what was deleted, if that is ours to do. False if a reader kept it."""
+        return True
+
     @abstractmethod
     def is_dead(self, owner: str) -> bool:
         """Whether the process that signed with `owner` has provably ended."""

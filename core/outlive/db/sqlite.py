@@ -37,6 +37,7 @@ T = TypeVar("T")
 
 _MAX_GROUP = 128
 _IDLE_SECONDS = 5
+_SCRUB_SECONDS = 5
 _META = "SELECT oldest_build, encryption, handlers FROM outlive_meta"
 
 
@@ -105,6 +106,8 @@ class Sqlite(Backend):
         # NORMAL survives a killed process, but loses commits when the power goes.
         connection.execute("PRAGMA synchronous=FULL")
         connection.execute("PRAGMA fullfsync=ON")
+        # Otherwise what was deleted or overwritten stays in the file. Builds differ in the default.
+        connection.execute("PRAGMA secure_delete=ON")
         connection.create_function(SQLITE_CLOCK, 0, time.time)
         return connection
 
@@ -284,6 +287,23 @@ class Sqlite(Backend):
                 cursor.execute("RELEASE one_write")
             cursor.execute("COMMIT")
             return outcomes
+
+    def scrub(self) -> bool:
+        deadline = time.monotonic() + min(self._timeout, _SCRUB_SECONDS)
+        while not (emptied := self._empty_log()) and time.monotonic() < deadline:
+            time.sleep(0.05)
+        return emptied
+
+    def _empty_log(self) -> bool:
+        """In the turn to write, as any checkpoint. So it waits only a moment for a reader."""
+        with self._turn, self._file_locks(), self._connection() as (_, cursor):
+            [(patience,)] = cursor.execute("PRAGMA busy_timeout").fetchall()
+            cursor.execute("PRAGMA busy_timeout=100").fetchall()
+            try:
+                [(busy, _, _)] = cursor.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
+            finally:
+                cursor.execute(f"PRAGMA busy_timeout={patience}").fetchall()
+            return not busy
 
     def is_dead(self, owner: str) -> bool:
         return owner != self.owner and self._file_locks().is_dead(owner)

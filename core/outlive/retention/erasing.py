@@ -1,10 +1,11 @@
 """`ledger.erase`. It can be repeated, and finishes what an interrupted call began."""
 
+import logging
 from collections.abc import Iterable, Sequence
 
 from sqlalchemy import select
 
-from outlive.base.flow import Flow
+from outlive.base.flow import Flow, call
 from outlive.base.names import check_name, user_key
 from outlive.db import Row, Store, Tx
 from outlive.effects.tables import effects
@@ -17,6 +18,8 @@ from outlive.runs.tables import runs
 from outlive.runs.tables import turns as turn_rows
 from outlive.schedules.tables import schedules
 from outlive.usage.tables import usage
+
+log = logging.getLogger("outlive")
 
 _WHY = "its user was erased"
 
@@ -39,6 +42,12 @@ def erase(store: Store, user: str, namespaces: Iterable[Sequence[str]] = ()) -> 
         counts[name] = yield from tombstones.in_batches(store, theirs, remove)
     owned = yield from store.read(lambda tx: owning.shelves_of(tx, tenant, user, further))
     memories, other = yield from store.write(lambda tx: _erase_rest(tx, key, owned), fenced=False)
+    if not (yield from call(store.database.backend.scrub)):
+        log.warning(
+            "A user was erased, but a long read keeps their data in the -wal file of %s. "
+            "Erase them again once it has ended.",
+            store.database.location,
+        )
     other = {name: n for name, n in {**other, "schedules": ended_schedules}.items() if n}
     return Removed(**counts, memories=memories, other=other)
 
