@@ -276,3 +276,4 @@ def _whose(config: RunnableConfig) -> tuple[Any, Any]:
 
 
 memory_tools = MemoryTools(_tools)
+memory_namespace = namespaces.memory_namespace
