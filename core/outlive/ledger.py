@@ -242,6 +242,14 @@ class Ledger:
         return erasing.erase(Store(self._store.database, self.tenant), user, namespaces)
 
     @operation
+    def vacuum(self) -> Flow[None]:
+        """Rebuild a SQLite file and empty its log, so that no byte of what was removed is left.
+
+        Writers wait meanwhile. `erase` does this by itself to a small file.
+        """
+        return erasing.vacuum(self._store)
+
+    @operation
     def revoke(self, source: str, *, user: str | None, by: str | None = None) -> Flow[Revoked]:
         """Withhold what the user's runs have drawn from a source that they cited. None is everyone.
 

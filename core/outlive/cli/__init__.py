@@ -58,6 +58,7 @@ def build_app() -> typer.Typer:
         app.add_typer(group.app, name=group.__name__.rpartition(".")[2], rich_help_panel="Records")
     for chore in (upkeep.doctor, upkeep.migrate, upkeep.backup, retention.prune, retention.erase):
         app.command(rich_help_panel="Upkeep")(chore)
+    app.command(rich_help_panel="Upkeep")(retention.vacuum)
     app.command(rich_help_panel="Upkeep")(retention.revoke)
     app.command("import", rich_help_panel="Upkeep")(import_)
     app.add_typer(keys.app, name="keys", rich_help_panel="Upkeep")

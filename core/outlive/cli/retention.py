@@ -1,4 +1,4 @@
-"""`outlive erase`, `outlive prune` and `outlive revoke`."""
+"""`outlive erase`, `outlive prune`, `outlive vacuum` and `outlive revoke`."""
 
 from typing import Annotated
 
@@ -63,6 +63,13 @@ def prune(
                 output.say(f"Removed in tenant {name}: {describe(removed[name])}.")
     if as_json:
         output.emit(removed)
+
+
+def vacuum(url: Url = None) -> None:
+    """Rebuild a SQLite file without what was removed from it. Writers wait meanwhile."""
+    with existing_ledger(url) as ledger:
+        ledger.vacuum()
+    output.say("Rebuilt the file, and emptied its log.")
 
 
 def revoke(

@@ -48,8 +48,8 @@ class Backend(ABC):
     def migrate(self, op: Op[T], shard: int = 0) -> T:
         """Run `op` alone among migrations, whatever state the schema is in."""
 
-    def scrub(self) -> bool:
-        """Empty the log of what was deleted, if that is ours to do. False if a reader kept it."""
+    def scrub(self, rebuild: bool) -> bool:
+        """Clear our own files of what was deleted. False if a reader keeps it in the log."""
         return True
 
     @abstractmethod

@@ -17,7 +17,7 @@ from sqlalchemy import QueuePool, create_engine, text
 from sqlalchemy.dialects import sqlite
 from sqlalchemy.exc import DBAPIError
 
-from outlive.db import files, marking, migrations, waking
+from outlive.db import files, marking, migrations, scrubbing, waking
 from outlive.db.backend import Backend, Op, check_build
 from outlive.db.cipher import Encryption
 from outlive.db.layout import Where
@@ -288,22 +288,18 @@ class Sqlite(Backend):
             cursor.execute("COMMIT")
             return outcomes
 
-    def scrub(self) -> bool:
-        deadline = time.monotonic() + min(self._timeout, _SCRUB_SECONDS)
-        while not (emptied := self._empty_log()) and time.monotonic() < deadline:
-            time.sleep(0.05)
-        return emptied
-
-    def _empty_log(self) -> bool:
-        """In the turn to write, as any checkpoint. So it waits only a moment for a reader."""
+    def scrub(self, rebuild: bool) -> bool:
+        # Each step takes the turn to write, since no checkpoint may overlap a commit.
         with self._turn, self._file_locks(), self._connection() as (_, cursor):
-            [(patience,)] = cursor.execute("PRAGMA busy_timeout").fetchall()
-            cursor.execute("PRAGMA busy_timeout=100").fetchall()
-            try:
-                [(busy, _, _)] = cursor.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
-            finally:
-                cursor.execute(f"PRAGMA busy_timeout={patience}").fetchall()
-            return not busy
+            if rebuild or scrubbing.may_rebuild_unasked(cursor):
+                cursor.execute("VACUUM")
+        deadline = time.monotonic() + min(self._timeout, _SCRUB_SECONDS)
+        while True:
+            with self._turn, self._file_locks(), self._connection() as (_, cursor):
+                emptied = scrubbing.empty_log(cursor)
+            if emptied or time.monotonic() > deadline:
+                return emptied
+            time.sleep(0.05)
 
     def is_dead(self, owner: str) -> bool:
         return owner != self.owner and self._file_locks().is_dead(owner)

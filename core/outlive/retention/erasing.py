@@ -8,7 +8,9 @@ from sqlalchemy import select
 from outlive.base.flow import Flow, call
 from outlive.base.names import check_name, user_key
 from outlive.db import Row, Store, Tx
+from outlive.db.location import SqliteFile
 from outlive.effects.tables import effects
+from outlive.errors import DatabaseUnavailable, UsageError
 from outlive.history.tables import threads
 from outlive.retention import tombstones
 from outlive.retention.model import Removed
@@ -42,14 +44,25 @@ def erase(store: Store, user: str, namespaces: Iterable[Sequence[str]] = ()) -> 
         counts[name] = yield from tombstones.in_batches(store, theirs, remove)
     owned = yield from store.read(lambda tx: owning.shelves_of(tx, tenant, user, further))
     memories, other = yield from store.write(lambda tx: _erase_rest(tx, key, owned), fenced=False)
-    if not (yield from call(store.database.backend.scrub)):
+    if not (yield from call(lambda: store.database.backend.scrub(rebuild=False))):
         log.warning(
             "A user was erased, but a long read keeps their data in the -wal file of %s. "
-            "Erase them again once it has ended.",
+            "Call vacuum() once it has ended.",
             store.database.location,
         )
     other = {name: n for name, n in {**other, "schedules": ended_schedules}.items() if n}
     return Removed(**counts, memories=memories, other=other)
+
+
+def vacuum(store: Store) -> Flow[None]:
+    database = store.database
+    if not isinstance(database.location, SqliteFile):
+        raise UsageError("Only a SQLite file is rebuilt this way. On PostgreSQL run VACUUM FULL.")
+    yield from store.write(lambda _: None, fenced=False)  # refused unless this process may write
+    if not (yield from call(lambda: database.backend.scrub(rebuild=True))):
+        raise DatabaseUnavailable(
+            f"A long read keeps earlier pages of {database.location} in use. Try again after it."
+        )
 
 
 def _stop_work(tx: Tx, user: bytes) -> int:
