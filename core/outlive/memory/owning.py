@@ -26,7 +26,8 @@ _STORED = Query(select(meta.c.namespaces))
 _STARTING = Query(
     select(*shelves.c["key", "tenant", "space", "user_id"]).where(
         shelves.c.tenant == bindparam("tenant"),
-        shelves.c.space_start.between(bindparam("low"), bindparam("high")),
+        shelves.c.space_start >= bindparam("low"),
+        shelves.c.space_start <= bindparam("high"),
     )
 )
 
