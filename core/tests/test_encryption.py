@@ -15,9 +15,12 @@ from outlive.db.cipher import Encryption, place
 from outlive.db.declared import metadata
 from outlive.db.keys import NoKey, keyring
 from outlive.db.query import dialect_insert
+from outlive.db.schema import meta
+from outlive.errors import DatabaseError
 from outlive.history.tables import items
 from outlive.history.transcripts import Transcript
 from outlive.ledger import as_ledger
+from outlive.operating.doctor import examine
 from outlive.runs.tables import contents, run_key, runs
 
 OLD, NEW = generate_key("old"), generate_key("new")
@@ -266,6 +269,73 @@ def test_rotation_rewrites_the_rest_and_reports_a_damaged_value(connect):
     with pytest.raises(UnreadableValue, match=r"1 in outlive_items\.payload"):
         connect(NEW, OLD).reencrypt()
     assert (both.key_usage(), chat(both).read(2)) == ({"old": 1, "new": 2}, [2, 3])
+
+
+def plant(ledger, transcript, value):
+    """What someone can do who writes to the database without the key."""
+    where, plain = {"thread": transcript.ref.key, "seq": 1}, ledger._store.pack(value, "")
+    raw(ledger, lambda tx: tx.update(items, where, payload=plain))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("history", ["from the first write", "reencrypted"])
+def test_a_plain_payload_is_refused_once_all_are_encrypted(connect, history):
+    early = connect(OLD, encrypt=history != "reencrypted")
+    chat(early).append(["true"])
+    if history == "reencrypted":
+        assert chat(early).read() == chat(connect(OLD, encrypt=True)).read() == ["true"]
+        connect(OLD).reencrypt()
+    plant(early, chat(early), "forged")
+    for ledger in (early, connect(OLD), connect(OLD, encrypt=True)):
+        with pytest.raises(UnreadableValue, match="not encrypted"):
+            chat(ledger).read()
+    with pytest.raises(UnreadableValue, match="not encrypted"):
+        chat(connect(OLD)).pop()
+    with pytest.raises(UnreadableValue, match=r"1 in outlive_items\.payload"):
+        connect(NEW, OLD).reencrypt()
+    both = connect(NEW, OLD)
+    with pytest.raises(UnreadableValue, match="not encrypted"):
+        chat(both).read()
+    chat(both).clear()
+    assert both.reencrypt() == 0
+
+
+@pytest.mark.slow
+def test_taking_the_marks_away_fools_neither_a_process_that_saw_them_nor_a_strict_one(connect):
+    chat(connect(OLD, encrypt=True)).append(["true"])
+    saw = connect(OLD)
+    assert chat(saw).read() == ["true"]
+    plant(saw, chat(saw), "forged")
+
+    def said(ledger):
+        return [(one.level, one.text[:20]) for one in examine(ledger) if one.check == "encryption"]
+
+    assert said(saw) == [("ok", "A plain payload is r")]
+    raw(saw, lambda tx: tx.update(meta, {"id": 1}, encryption=None))
+    assert said(saw) == [("failed", "Encryption was on, a")]
+    with pytest.raises(DatabaseError, match="no longer marked"):
+        chat(saw).append(["in the clear"])
+    with pytest.raises(UnreadableValue, match="not encrypted"):
+        chat(connect(OLD, encrypt=True)).read()
+
+    raw(saw, lambda tx: tx.update(meta, {"id": 1}, coverage=None))
+    for ledger in (saw, connect(OLD, encrypt="strict")):
+        with pytest.raises(UnreadableValue, match="not encrypted"):
+            chat(ledger).read()
+    assert said(saw) == [("warning", "Plain payloads are s")]
+    assert chat(connect(OLD, encrypt=True)).read() == ["forged"]  # as an older build's ledger is
+
+
+@pytest.mark.slow
+def test_a_read_that_began_before_reencrypt_ended_still_gets_its_plain_payloads(connect):
+    chat(ledger := connect(OLD)).append(["plain"])
+
+    def slow_read(tx):
+        tx.get(meta, id=1)
+        ledger.reencrypt()
+        return [ledger._store.unpack(row.payload) for row in tx.find(items)]
+
+    assert flow.run(ledger._store.read(slow_read)) == ["plain"]
 
 
 def test_rotation_under_live_writes_loses_none(connect, monkeypatch):
