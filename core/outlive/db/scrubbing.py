@@ -15,19 +15,16 @@ _FOREIGN = (
 )
 
 
-def may_rebuild_unasked(cursor: sqlite3.Cursor) -> bool:
-    """Not with the application's tables in it, whose implicit row ids may change."""
-    [(pages,)] = cursor.execute("PRAGMA page_count").fetchall()
-    [(size,)] = cursor.execute("PRAGMA page_size").fetchall()
-    return pages * size <= SMALL_BYTES and not cursor.execute(_FOREIGN).fetchall()
+def rebuild(connection: sqlite3.Connection, *, asked: bool) -> None:
+    """Unless `asked`, not with the application's tables in it, whose row ids may change."""
+    [(pages,)] = connection.execute("PRAGMA page_count").fetchall()
+    [(size,)] = connection.execute("PRAGMA page_size").fetchall()
+    if asked or (pages * size <= SMALL_BYTES and not connection.execute(_FOREIGN).fetchall()):
+        connection.execute("VACUUM")
 
 
-def empty_log(cursor: sqlite3.Cursor) -> bool:
+def empty_log(connection: sqlite3.Connection) -> bool:
     """The caller has the turn to write, so this waits only a moment for a reader to finish."""
-    [(patience,)] = cursor.execute("PRAGMA busy_timeout").fetchall()
-    cursor.execute("PRAGMA busy_timeout=100").fetchall()
-    try:
-        [(busy, _, _)] = cursor.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
-    finally:
-        cursor.execute(f"PRAGMA busy_timeout={patience}").fetchall()
+    connection.execute("PRAGMA busy_timeout=100").fetchall()
+    [(busy, _, _)] = connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
     return not busy

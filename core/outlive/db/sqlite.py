@@ -8,7 +8,7 @@ import tempfile
 import threading
 import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -289,17 +289,24 @@ class Sqlite(Backend):
             return outcomes
 
     def scrub(self, rebuild: bool) -> bool:
-        # Each step takes the turn to write, since no checkpoint may overlap a commit.
-        with self._turn, self._file_locks(), self._connection() as (_, cursor):
-            if rebuild or scrubbing.may_rebuild_unasked(cursor):
-                cursor.execute("VACUUM")
+        self._alone(lambda connection: scrubbing.rebuild(connection, asked=rebuild))
         deadline = time.monotonic() + min(self._timeout, _SCRUB_SECONDS)
-        while True:
-            with self._turn, self._file_locks(), self._connection() as (_, cursor):
-                emptied = scrubbing.empty_log(cursor)
-            if emptied or time.monotonic() > deadline:
-                return emptied
+        while not (emptied := self._alone(scrubbing.empty_log)) and time.monotonic() < deadline:
             time.sleep(0.05)
+        return emptied
+
+    def _alone(self, chore: Callable[[sqlite3.Connection], T]) -> T:
+        """In the turn to write, since no checkpoint may overlap a commit.
+
+        It gets a new connection: a result that someone left half read would fail a VACUUM.
+        """
+        with (
+            self._turn,
+            self._file_locks(),
+            self._connection(),
+            contextlib.closing(self._connect()) as connection,
+        ):
+            return chore(connection)
 
     def is_dead(self, owner: str) -> bool:
         return owner != self.owner and self._file_locks().is_dead(owner)
