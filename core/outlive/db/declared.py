@@ -3,7 +3,7 @@
 import importlib
 from pathlib import Path
 
-from outlive.db import metadata
+from outlive.db.schema import metadata
 
 __all__ = ["metadata"]
 
