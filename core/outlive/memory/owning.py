@@ -7,7 +7,7 @@ before they were declared, and a process without the application's code.
 import json
 import weakref
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from dataclasses import astuple, dataclass
 
 from sqlalchemy import bindparam, select
 
@@ -36,7 +36,8 @@ _STARTING = Query(
 _stored: weakref.WeakKeyDictionary[object, set["Owned"]] = weakref.WeakKeyDictionary()
 
 
-class Owned(NamedTuple):
+@dataclass(frozen=True)
+class Owned:
     """A declaration. As an operation, it stores itself."""
 
     tenant: str | None
@@ -57,7 +58,7 @@ def _change(tx: Tx, add: Iterable[Owned] = (), remove: Owned | None = None) -> b
     tx.get(meta, lock=True, id=1)
     before = _declared(tx)
     after = [one for one in dict.fromkeys([*before, *add]) if one != remove]
-    tx.update(meta, {"id": 1}, namespaces=json.dumps(after))
+    tx.update(meta, {"id": 1}, namespaces=json.dumps(list(map(astuple, after))))
     return after != before
 
 
