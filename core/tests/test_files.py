@@ -52,16 +52,15 @@ def holds(folder, text):
     return text.encode() in subprocess.run(["cat", *files], capture_output=True, check=True).stdout
 
 
-USERS = [f"user{n}x" for n in range(8)]
+USERS = [f"user{n}x" for n in range(12)]
 
 
 def churn(ledger):
     """Rows that grow and shrink move between pages, and leave copies behind."""
     dice = random.Random(1)
-    for user in USERS * 6:
-        refs = dice.sample(range(60), 20)
-        batch = [{"text": f"{user} " * dice.randint(1, 40), "ref": str(ref)} for ref in refs]
-        ledger.memory.remember_many(batch, user=user)
+    for user in dice.choices(USERS, k=600):
+        text, ref = f"{user} " * dice.randint(1, 40), str(dice.randint(0, 20))
+        ledger.memory.remember(text, user=user, ref=ref)
 
 
 def test_an_erased_user_is_in_none_of_the_files_of_an_open_ledger(sqlite_ledger, tmp_path):
