@@ -1,10 +1,10 @@
 """The ledger: one object through which every record is reached."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypeVar, Unpack, overload
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias, TypeVar, Unpack, overload
 
 from outlive.base.flow import Flow, call, operation
 from outlive.base.names import MAX_TENANT, check_keywords, check_name
@@ -51,7 +51,8 @@ class Ledger:
             `./outlive.db`.
         keys: The keys for encryption and for tokens. By default `$OUTLIVE_KEYS`.
         encrypt: Encrypt every payload from now on. The database remembers this, so other
-            processes encrypt too, and cannot write without the key.
+            processes encrypt too, and cannot write without the key. "strict" also refuses every
+            plain payload, even if the database says that older ones may remain.
         lease: How long after its last heartbeat a process counts as gone.
         timeout: How long an operation waits for a locked or restarting database.
         embed: Makes recall hybrid. A function, sync or async, from a list of texts to a list of
@@ -67,7 +68,7 @@ class Ledger:
         database: Target = None,
         *,
         keys: object = None,
-        encrypt: bool = False,
+        encrypt: bool | Literal["strict"] = False,
         lease: timedelta | float = 15,
         timeout: timedelta | float = 30,
         embed: embedding.EmbedLike | None = None,
@@ -77,15 +78,15 @@ class Ledger:
     ) -> None:
         if seconds(lease, "lease") == 0:
             raise UsageError("lease must be longer than zero.")
-        if not isinstance(encrypt, bool):
-            raise UsageError("encrypt must be True or False. Give the keys as keys=.")
+        if not isinstance(encrypt, bool) and encrypt != "strict":
+            raise UsageError('encrypt must be True, False or "strict". Give the keys as keys=.')
         self._keys = require_keyring(keys, "encrypt=True") if encrypt else keyring(keys)
         self._store = Store(
             Database(
                 sized(placed(locate(database), schema, shards), pool),
                 lease=seconds(lease, "lease"),
                 timeout=seconds(timeout, "timeout"),
-                encryption=Encryption(self._keys, encrypt),
+                encryption=Encryption(self._keys, bool(encrypt), encrypt == "strict"),
             )
         )
         if embed is not None:
@@ -231,12 +232,24 @@ class Ledger:
         return send_signal(self._store, event, payload)
 
     @operation
-    def erase(self, *, user: str) -> Flow[Removed]:
+    def erase(self, *, user: str, namespaces: Iterable[Sequence[str]] = ()) -> Flow[Removed]:
         """Cancel a user's runs, and remove all that this tenant has stored of them.
 
         Tombstones without personal data stay, so that no run or effect can be repeated.
+
+        Args:
+            namespaces: Those of a LangGraph store that go too, with all beneath them, besides the
+                store's `user_namespaces`. In a label "{user}" is the user, and "*" is any label.
         """
-        return erasing.erase(Store(self._store.database, self.tenant), user)
+        return erasing.erase(Store(self._store.database, self.tenant), user, namespaces)
+
+    @operation
+    def vacuum(self) -> Flow[None]:
+        """Rebuild a SQLite file and empty its log, so that no byte of what was removed is left.
+
+        Writers wait meanwhile. `erase` does this by itself to a small file.
+        """
+        return erasing.vacuum(self._store)
 
     @operation
     def revoke(self, source: str, *, user: str | None, by: str | None = None) -> Flow[Revoked]:
@@ -262,17 +275,21 @@ class Ledger:
 
     @operation
     def reencrypt(self) -> Flow[int]:
-        """Encrypt every tenant's payloads with the first key, and return how many were rewritten.
+        """Put every tenant's payloads and memory index under the first key, and count those.
 
         It works beside live traffic, and turns encryption on if it was off. Give every process the
         key first. If it is interrupted, call it again; once it returns, no other key is needed.
         """
-        return rotation.reencrypt(self._store)
+        from outlive.memory.rekeying import INDEX
+
+        return rotation.reencrypt(self._store, INDEX)
 
     @operation
     def key_usage(self) -> Flow[dict[str | None, int]]:
-        """How many payloads of all tenants are under each key's id. None counts the plain ones."""
-        return rotation.key_usage(self._store)
+        """How many values of all tenants are under each key's id. None counts the plain ones."""
+        from outlive.memory.rekeying import INDEX
+
+        return rotation.key_usage(self._store, INDEX)
 
     @property
     def tenant(self) -> str:

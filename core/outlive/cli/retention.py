@@ -1,4 +1,4 @@
-"""`outlive erase`, `outlive prune` and `outlive revoke`."""
+"""`outlive erase`, `outlive prune`, `outlive vacuum` and `outlive revoke`."""
 
 from typing import Annotated
 
@@ -19,6 +19,10 @@ def describe(removed: Removed) -> str:
 
 def erase(
     user: Annotated[str, typer.Option(help="Whose data.")],
+    namespace: Annotated[
+        list[str] | None,
+        typer.Option(help="A LangGraph namespace that goes too, such as users.{user}. Repeatable."),
+    ] = None,
     yes: Yes = False,
     url: Url = None,
     tenant: Tenant = "default",
@@ -28,7 +32,7 @@ def erase(
     with existing_ledger(url, tenant) as ledger:
         if not yes:
             output.confirm(f"Erase {user} from tenant {tenant}? This cannot be undone.")
-        removed = ledger.erase(user=user)
+        removed = ledger.erase(user=user, namespaces=[one.split(".") for one in namespace or ()])
     if as_json:
         output.emit(removed)
     else:
@@ -59,6 +63,13 @@ def prune(
                 output.say(f"Removed in tenant {name}: {describe(removed[name])}.")
     if as_json:
         output.emit(removed)
+
+
+def vacuum(url: Url = None) -> None:
+    """Rebuild a SQLite file without what was removed from it. Writers wait meanwhile."""
+    with existing_ledger(url) as ledger:
+        ledger.vacuum()
+    output.say("Rebuilt the file, and emptied its log.")
 
 
 def revoke(

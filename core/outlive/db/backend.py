@@ -52,6 +52,10 @@ class Backend(ABC):
     def migrate(self, op: Op[T], shard: int = 0) -> T:
         """Run `op` alone among migrations, whatever state the schema is in."""
 
+    def scrub(self, rebuild: bool) -> bool:
+        """Clear our own files of what was deleted. False if a reader keeps it in the log."""
+        return True
+
     @abstractmethod
     def is_dead(self, owner: str) -> bool:
         """Whether the process that signed with `owner` has provably ended."""

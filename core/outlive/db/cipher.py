@@ -8,6 +8,7 @@ import functools
 import json
 import os
 from collections.abc import Callable, Iterable
+from enum import StrEnum
 from typing import NamedTuple, Self
 
 from outlive.db import envelope
@@ -35,6 +36,15 @@ class KeysInUse(NamedTuple):
         return next(iter(self.ids))
 
 
+class Coverage(StrEnum):
+    """How far encryption reaches. It is no part of `KeysInUse`, which older builds parse."""
+
+    WRITES = "writes"
+    """All that is written, memory's index too. Earlier payloads may be plain."""
+    ALL = "all"
+    """No payload is plain, so one that is was put there by someone without the key."""
+
+
 def place(column: bytes, row: Iterable[bytes | str | int]) -> bytes:
     """The associated data for a column's name and a row's primary key. It must never change."""
     for value in row:
@@ -50,6 +60,7 @@ class Cipher:
         from cryptography.exceptions import InvalidTag
         from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
+        self.key = key
         self.header = envelope.header(key)
         self._aes = AESGCM(key.derive("payloads"))
         self._failures = InvalidTag, ValueError  # the second is for a value cut short
@@ -71,13 +82,24 @@ class Cipher:
 class Encryption:
     """The keys that one ledger was given, and whether it asked for encryption."""
 
-    def __init__(self, ring: Keyring | None = None, wanted: bool = False) -> None:
+    def __init__(
+        self, ring: Keyring | None = None, wanted: bool = False, strict: bool = False
+    ) -> None:
         self.ring = ring
         self.wanted = wanted
+        self.strict = strict
+        """Whether a plain payload is refused whatever the database says."""
+        self.covered: frozenset[int] = frozenset()
+        """The shards that were seen with `Coverage.ALL`. The database cannot take that back."""
         self.expected = wanted
         """Whether reads should expect encrypted payloads. If not, they are only slower at first."""
         self.writer: Callable[[str | None], Cipher | None] = functools.lru_cache(4)(self._writer)
         """What encrypts a write, given the database's record; raises if none may take place."""
+
+    def note_covered(self, shard: int) -> None:
+        self.covered |= {shard}
+        if shard == 0:
+            self.writer = functools.lru_cache(4)(self._writer)  # it may have allowed plain writes
 
     @functools.cached_property
     def _ciphers(self) -> dict[str, Cipher]:
@@ -92,18 +114,23 @@ class Encryption:
 
     def _writer(self, record: str | None) -> Cipher | None:
         if record is None:
-            if self.wanted:
+            if self.wanted or 0 in self.covered:  # the first shard is the last to be marked
                 raise DatabaseError(
                     "The database is no longer marked as encrypted. Was an older backup restored? "
                     "Start this process again."
                 )
             return None
         in_use = KeysInUse.parse(record)
+        self.keys_of(in_use)
+        self.expected = True
+        return self._ciphers[in_use.writing]
+
+    def keys_of(self, in_use: KeysInUse) -> list[Key]:
+        """In the record's order. Raises unless this process has them all."""
         for fingerprint, id in in_use.ids.items():
             if fingerprint not in self._ciphers:
                 raise WrongKey.lacking(id, self.ring)
-        self.expected = True
-        return self._ciphers[in_use.writing]
+        return [self._ciphers[fingerprint].key for fingerprint in in_use.ids]
 
     def decrypt(self, stored: bytes, place: bytes) -> bytes:
         cipher = self._ciphers.get(envelope.fingerprint(stored))

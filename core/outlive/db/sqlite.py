@@ -8,7 +8,7 @@ import tempfile
 import threading
 import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -17,7 +17,7 @@ from sqlalchemy import QueuePool, create_engine, text
 from sqlalchemy.dialects import sqlite
 from sqlalchemy.exc import DBAPIError, IntegrityError
 
-from outlive.db import marking, migrations, waking
+from outlive.db import files, marking, migrations, scrubbing, waking
 from outlive.db.backend import Backend, Op, check_build
 from outlive.db.cipher import Encryption
 from outlive.db.layout import Where
@@ -37,6 +37,7 @@ T = TypeVar("T")
 
 _MAX_GROUP = 128
 _IDLE_SECONDS = 5
+_SCRUB_SECONDS = 5
 _META = "SELECT oldest_build, encryption, handlers FROM outlive_meta"
 
 
@@ -94,6 +95,7 @@ class Sqlite(Backend):
         self._forking = False
 
     def _connect(self) -> sqlite3.Connection:
+        files.create(self._path)
         connection = sqlite3.connect(
             self._path,
             timeout=self._timeout,
@@ -106,6 +108,8 @@ class Sqlite(Backend):
         connection.execute("PRAGMA fullfsync=ON")
         # For a transactional effect's tables. Within its transaction this would do nothing.
         connection.execute("PRAGMA foreign_keys=ON")
+        # Otherwise what was deleted or overwritten stays in the file. Builds differ in the default.
+        connection.execute("PRAGMA secure_delete=ON")
         connection.create_function(SQLITE_CLOCK, 0, time.time)
         return connection
 
@@ -289,6 +293,26 @@ class Sqlite(Backend):
                 cursor.execute("RELEASE one_write")
             cursor.execute("COMMIT")
             return outcomes
+
+    def scrub(self, rebuild: bool) -> bool:
+        self._alone(lambda connection: scrubbing.rebuild(connection, asked=rebuild))
+        deadline = time.monotonic() + min(self._timeout, _SCRUB_SECONDS)
+        while not (emptied := self._alone(scrubbing.empty_log)) and time.monotonic() < deadline:
+            time.sleep(0.05)
+        return emptied
+
+    def _alone(self, chore: Callable[[sqlite3.Connection], T]) -> T:
+        """In the turn to write, since no checkpoint may overlap a commit.
+
+        It gets a new connection: a result that someone left half read would fail a VACUUM.
+        """
+        with (
+            self._turn,
+            self._file_locks(),
+            self._connection(),
+            contextlib.closing(self._connect()) as connection,
+        ):
+            return chore(connection)
 
     def is_dead(self, owner: str) -> bool:
         return owner != self.owner and self._file_locks().is_dead(owner)

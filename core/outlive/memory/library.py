@@ -12,7 +12,8 @@ from sqlalchemy import bindparam
 
 from outlive.base.flow import Flow
 from outlive.base.names import check_name, digest, printable
-from outlive.db import Query, Row, Store, Tx
+from outlive.db import Query, Row, Store, Tx, marking
+from outlive.db.keys import Key
 from outlive.errors import DatabaseError
 from outlive.kernel import citing
 from outlive.kernel.attempt import Attempt, current_attempt
@@ -29,7 +30,7 @@ from outlive.memory import (
 )
 from outlive.memory.drafts import Draft, Stamp, found_in
 from outlive.memory.embedding import Embedder, Vector
-from outlive.memory.model import MAX_SPACE, EmbeddingFailed, Found, Memory, Shelf
+from outlive.memory.model import MAX_SPACE, EmbeddingFailed, Found, Memory, Shelf, Shelves
 from outlive.memory.tables import memories, shelves
 from outlive.memory.writing import Source, Writer, alias_key
 
@@ -52,14 +53,6 @@ class Change(NamedTuple):
     @classmethod
     def put(cls, shelf: Shelf, draft: Draft) -> "Change":
         return cls(shelf, shelf.key_of(draft.name), draft)
-
-
-class Shelves(NamedTuple):
-    """Several shelves: one user's or everyone's, whose space starts so, and that `test` accepts."""
-
-    user: str | None
-    space_start: str
-    test: Callable[[Shelf], bool]
 
 
 def _fingerprint(changes: Sequence[Change], *, whole: bool) -> bytes:
@@ -229,9 +222,9 @@ class Library:
         meaning = yield from self._meaning(query)
 
         def candidates(tx: Tx) -> Iterator[Found]:
-            rows = _rows(tx, tenant, where)
+            keys, rows = marking.index_keys(tx), _rows(tx, tenant, where)
             on = {row.id: reading.shelf_of(row) for row in rows}
-            scores = self._scores(tx, rows, terms, meaning, cosine)
+            scores = self._scores(tx, rows, terms, meaning, cosine, keys().reading)
             for row, score in ranking.best_first(tx, scores, end):
                 yield found_in(store, on[row.shelf], row, score)
             for row in reading.latest_first(tx, list(on), end) if pad else ():
@@ -262,11 +255,12 @@ class Library:
         terms: list[int],
         meaning: tuple[int, Vector] | None,
         cosine: bool,
+        keys: Sequence[Key],
     ) -> ranking.Scores:
-        keywords = ranking.by_keywords(tx, on, terms)
+        keywords = ranking.by_keywords(tx, on, terms, keys)
         if meaning is None or self.embedder is None:
             return keywords
-        similarity = vectors.similarity(tx, on, *meaning)
+        similarity = vectors.similarity(tx, self.store, on, *meaning, encrypted=bool(keys))
         size = sum(shelf.size for shelf in on)
         if len(similarity) < size and not self.embedder.warned:
             self.embedder.warned = True

@@ -17,6 +17,7 @@ from outlive.db.setup import if_ready
 from outlive.effects.tables import calls, effects, trail
 from outlive.errors import DatabaseUnavailable, OutliveError
 from outlive.ledger import Ledger
+from outlive.operating import secrecy
 from outlive.operating.findings import Finding, Findings, Level
 from outlive.operating.opening import lay_out, stored_revision
 from outlive.operating.rights import rights
@@ -39,6 +40,7 @@ def examine(ledger: Ledger) -> list[Finding]:
         "settings": _settings,
         "integrity": _integrity,
         "keys": _keys,
+        "encryption": secrecy.encryption,
     }
     findings = []
     for name, check in checks.items():

@@ -9,11 +9,14 @@ additive = True
 
 _COLUMNS: dict[str, dict[str, type[sa.types.TypeEngine]]] = {  # type: ignore[type-arg]
     "outlive_meta": {
+        "coverage": sa.Text,
+        "namespaces": sa.Text,
         "handlers": sa.Text,
         "shards": sa.Integer,
         "shard": sa.Integer,
         "move": sa.Text,
     },
+    "outlive_memory_vectors": {"sealed": sa.LargeBinary},
     "outlive_steps": {"trace": sa.Text, "said": sa.LargeBinary},
     "outlive_run_contents": {"traceparent": sa.Text},
     "outlive_turns": {"origin": sa.Text},

@@ -2,13 +2,15 @@
 
 `("memories", user)` is the user's default space, and `("memories", user, space)` any other. Every
 other namespace is a space of its own, which belongs to a user only if it starts with those two.
+
+It is in core because a process without the adapter, such as `outlive erase`, needs it too.
 """
 
 import re
 from collections.abc import Callable
 
-from outlive.adapter import check_name
-from outlive.adapter.memory import DEFAULT_SPACE, Shelf, Shelves
+from outlive.base.names import check_name
+from outlive.memory.model import DEFAULT_SPACE, Shelf, Shelves
 
 Namespace = tuple[str, ...]
 
@@ -16,7 +18,7 @@ _ROOT = "memories"
 _OTHER = "langgraph:"
 
 
-def _escape(name: str) -> str:
+def escape(name: str) -> str:
     return re.sub("%(?=2E|25)", "%25", name).replace(".", "%2E")
 
 
@@ -26,7 +28,7 @@ def _unescape(label: str) -> str:
 
 def memory_namespace(user: str, space: str = DEFAULT_SPACE) -> Namespace:
     """The namespace of a user's memories. It escapes periods, which LangGraph forbids."""
-    labels = _ROOT, _escape(check_name(user, "user")), _escape(space)
+    labels = _ROOT, escape(check_name(user, "user")), escape(space)
     return labels[:2] if space == DEFAULT_SPACE else labels
 
 
