@@ -20,6 +20,7 @@ from outlive.ledger import Ledger
 from outlive.operating import secrecy
 from outlive.operating.findings import Finding, Findings, Level
 from outlive.operating.opening import lay_out, stored_revision
+from outlive.operating.replication import replication
 from outlive.operating.rights import rights
 from outlive.operating.survey import in_each_shard
 from outlive.runs.creating import NO_PLACE
@@ -38,6 +39,7 @@ def examine(ledger: Ledger) -> list[Finding]:
         "rights": rights,
         "schema": _schema,
         "settings": _settings,
+        "replication": replication,
         "integrity": _integrity,
         "keys": _keys,
         "encryption": secrecy.encryption,
