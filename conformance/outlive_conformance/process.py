@@ -54,6 +54,11 @@ class Process:
         return result
 
     @property
+    def has_answered(self) -> bool:
+        """Whether `finish` would return at once."""
+        return self._link.poll()
+
+    @property
     def killed(self) -> bool:
         return self.number in self._service.dead
 

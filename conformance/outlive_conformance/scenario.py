@@ -33,6 +33,7 @@ class Scenario:
     stops_server: bool
     jobs: bool
     job_sweep: bool | str
+    cluster: bool
 
     def sweep_on(self, framework: str) -> bool | str:
         return self.job_sweep if framework == JOB else self.sweep
@@ -97,6 +98,7 @@ def scenario(
     stops_server: bool = False,
     jobs: bool = False,
     job_sweep: bool | str = False,
+    cluster: bool = False,
 ) -> Callable[[F], F]:
     """Register `play(stage, **variant)` under its own name. Its docstring is what it shows.
 
@@ -113,6 +115,8 @@ def scenario(
         jobs: It also runs with plain jobs for agents.
         job_sweep: What `sweep` is for those. They are cheap, so they get the points that no
             framework bears on.
+        cluster: It gets a Patroni cluster of its own. That is dear, so a case is played once, with
+            the workers of all chosen frameworks side by side, and its result counts for each.
     """
     named = variants or {"plain": {}}
     fixed = kills if isinstance(kills, Mapping) else dict.fromkeys(named, kills or [""])
@@ -120,7 +124,18 @@ def scenario(
     def register(play: F) -> F:
         name = play.__name__.replace("_", "-")
         _registered[name] = Scenario(
-            name, promises, play, named, fixed, sweep, native, fault, stops_server, jobs, job_sweep
+            name,
+            promises,
+            play,
+            named,
+            fixed,
+            sweep,
+            native,
+            fault,
+            stops_server,
+            jobs,
+            job_sweep,
+            cluster,
         )
         return play
 

@@ -55,6 +55,8 @@ class Stage:
         setup: Sequence[Callable[[], object]] = (),
     ) -> None:
         self.framework, self.backend, self.site, self.folder = framework, backend, site, folder
+        self.frameworks: Sequence[str] = [framework]
+        """All that the case is played for. Only one with a cluster has several."""
         self.kills = tuple(kills)
         """Where the case's processes are killed. Each point is counted from the kill before it."""
         self.deaths: list[Event] = []

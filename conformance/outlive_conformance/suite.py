@@ -1,6 +1,7 @@
 """Running cases: many at a time, so that their waits for leases overlap."""
 
 import contextlib
+import functools
 import logging
 import os
 import random
@@ -22,6 +23,7 @@ from outlive import ConfigurationError, UsageError
 from outlive.db.location import PostgresServer, SqliteFile, locate
 from outlive_conformance import harnesses, postgres
 from outlive_conformance.child import Agent
+from outlive_conformance.cluster import Clusters
 from outlive_conformance.databases import Files, Schemas, Sites
 from outlive_conformance.jobs import JOB
 from outlive_conformance.nursery import Nursery
@@ -158,6 +160,8 @@ class Suite:
         if backend not in ("postgres", SHARDED) or not scenario.fault:
             return None
         shards = _shards(backend)
+        if scenario.cluster:
+            return Clusters()
         if scenario.stops_server:
             return self.own_servers(shards)
         made: Sites = self._once(
@@ -216,8 +220,12 @@ class Suite:
         *,
         exact: bool = True,
         setup: Sequence[Callable[[], object]] = (),
+        frameworks: Sequence[str] = (),
     ) -> Result:
-        """Run one case. With `exact`, a crash point that is never reached fails it."""
+        """Run one case. With `exact`, a crash point that is never reached fails it.
+
+        `frameworks` are all those that share its cluster, if it has one.
+        """
         scenario = find(case.scenario)
         if cell.backend not in ALL_LEDGERS and not scenario.native:
             return Result(cell, case, "not applicable", ("It needs a ledger.",))
@@ -230,6 +238,7 @@ class Suite:
         self.nursery(cell.framework, cell.backend)
         began = time.monotonic()
         with self.stage(cell.framework, cell.backend, case.kills, setup, sites) as stage:
+            stage.frameworks = frameworks or stage.frameworks
             try:
                 scenario.play(stage, **scenario.variants[case.variant])
                 stage.expect(not (exact and stage.doomed), "A crash point was never reached.")
@@ -258,15 +267,23 @@ class Suite:
         `sample` of them), then second kills. `planned` hears how many cases there are so far.
         """
         running: dict[Future[Result], bool] = {}
+        sharing: dict[tuple[str, Case], list[str]] = {}
         count = 0
 
         def submit(cell: Cell, case: Case, swept: bool) -> None:
             nonlocal count
-            running[self._pool.submit(self.play, cell, case, exact=not swept)] = swept
+            frameworks = sharing.get((cell.backend, case), [cell.framework])
+            if cell.framework == frameworks[0]:
+                play = functools.partial(self.play, exact=not swept, frameworks=frameworks)
+                running[self._pool.submit(play, cell, case)] = swept
             count += 1
 
-        for item in work:
-            cell, cases = (item, item.cases()) if isinstance(item, Cell) else (item[0], item[1:])
+        chosen = [(w, [*w.cases()]) if isinstance(w, Cell) else (w[0], [w[1]]) for w in work]
+        for cell, cases in chosen:
+            for case in cases if find(cell.scenario).cluster else ():
+                if cell.framework not in (sharers := sharing.setdefault((cell.backend, case), [])):
+                    sharers.append(cell.framework)
+        for cell, cases in chosen:
             for case in cases:
                 submit(cell, case, False)
             if (
@@ -285,6 +302,8 @@ class Suite:
                         for case in _further(result, seed, sample):
                             submit(result.cell, case, True)
                     yield result
+                    for framework in sharing.get((result.cell.backend, result.case), [])[1:]:
+                        yield replace(result, cell=replace(result.cell, framework=framework))
         finally:
             for future in running:
                 future.cancel()

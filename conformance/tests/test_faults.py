@@ -17,7 +17,7 @@ from outlive_conformance.suite import Suite
 
 pytestmark = pytest.mark.slow
 
-FAULTS = [name for name, one in everything().items() if one.fault]
+FAULTS = [name for name, one in everything().items() if one.fault and not one.cluster]
 ONLY_ON = {
     **dict.fromkeys(("server-crash", "connections-cut", "commit-reply-lost"), ("postgres",)),
     "behind-pooler": ("postgres",),
