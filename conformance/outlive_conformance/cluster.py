@@ -370,11 +370,14 @@ class Replicated(Schema):
         super().__init__(first)
         self.cluster = cluster
         ports = [str(node.port) for node in cluster.nodes]
-        hosts = ",".join(f"127.0.0.1:{port}" for port in ports)
-        self.url = self.url.replace(f"127.0.0.1:{first.port}", hosts)
+        self._before, _, self._after = self.url.partition(f"127.0.0.1:{first.port}")
+        self.url = self.url_at(*cluster.nodes)
         # The suite's own SQL goes through libpq alone, which wants them as two lists.
         lists = {"host": ",".join("127.0.0.1" for _ in ports), "port": ",".join(ports)}
         self._server = first.update_query_dict({**lists, "target_session_attrs": "read-write"})
+
+    def url_at(self, *nodes: Node) -> str:
+        return self._before + ",".join(f"127.0.0.1:{node.port}" for node in nodes) + self._after
 
 
 class Clusters:

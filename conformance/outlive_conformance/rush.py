@@ -9,7 +9,7 @@ from typing import Any
 
 from sqlalchemy import select
 
-from outlive import Applied, NotApplied, Run
+from outlive import Applied, Ledger, NotApplied, Run
 from outlive.base import flow
 from outlive.db import Tx
 from outlive.effects.tables import trail
@@ -44,6 +44,9 @@ _IN_DOUBT = (STARTING, RECORDING, SENDING, SENT)
 _UNDER_WAY = (*_IN_DOUBT, THINKING)
 _BUSY = ("queued", "running")
 _ROWS = 1000
+_STALLED = """
+SELECT wait_event FROM pg_stat_activity WHERE wait_event = 'SyncRep' OR wait_event_type = 'Lock'
+"""
 
 
 def message(framework: str, place: str, number: int = 1) -> Ask:
@@ -59,7 +62,7 @@ class Rush:
     def __init__(self, stage: Stage, **ledger_options: Any) -> None:
         if not isinstance(stage.site, Replicated):
             raise NotApplicable("It is about PostgreSQL.")
-        self.stage, self.cluster = stage, stage.site.cluster
+        self.stage, self.site, self.cluster = stage, stage.site, stage.site.cluster
         self.primary = self.cluster.primary()
         """The one that is going to fail."""
         self.messages: list[Ask] = []
@@ -88,7 +91,8 @@ class Rush:
         stage.service.hooks.append(self._hold)
         self._enqueue(dict.fromkeys(_UNDER_WAY, 1))
         self._await_held(len(_UNDER_WAY))
-        self._enqueue({QUEUED: 5})
+        if self.cluster.synchronous:  # lost claims would make the control's harm vary
+            self._enqueue({QUEUED: 5})
         self._gates["held"].set()
         self._await_held(len(_UNDER_WAY) + 1)
         self.cluster.await_whole()
@@ -128,17 +132,23 @@ class Rush:
     def _has_committed(self) -> bool:
         """The released commits wait for a standby. Or they did not, and their runs have ended."""
         if self.cluster.synchronous:
-            stalled = self.primary.query(
-                "SELECT FROM pg_stat_activity WHERE wait_event = 'SyncRep'"
-            )
-            return len(stalled or ()) >= 2 * len(self._workers)
+            waits = [wait for (wait,) in self.primary.query(_STALLED) or ()]
+            # One may be stuck behind a heartbeat instead, which waits with its rows locked.
+            count = len(self._workers)
+            return waits.count("SyncRep") >= count and len(waits) >= 2 * count
         released = [run for run in self._runs() if _place(run.id) in (STARTING, RECORDING)]
         return all(run.status == "completed" for run in released)
 
-    def go_on(self) -> None:
-        """The primary is gone: let every run find that out. Returns once all have come to rest."""
+    def release(self) -> None:
+        """The primary is gone: let every run find that out."""
         self._gates["struck"].set()
-        self.cluster.primary(other_than=self.primary)
+
+    def await_recovery(self) -> None:
+        """Returns once there is a new primary, and every run has come to rest."""
+        heir = self.cluster.primary(other_than=self.primary)
+        # The judge must not rest on what it judges, or a ledger that hangs would hang the suite.
+        self.stage.ledger.close()
+        self.stage.ledger = Ledger(self.site.url_at(heir), timeout=PATIENCE)
         self._await_rest()
 
     def carry_on(self) -> None:

@@ -25,9 +25,10 @@ def switchover(stage: Stage) -> None:
         switching = operator.submit(cluster.switch_over)
         # Its shutdown cuts off the commits that wait, and then hands them to the standbys.
         cluster.until(lambda: switching.done() or old.query("SELECT 1") is None, "the shutdown")
+        rush.release()
         old.thaw_server()
         switching.result()
-    rush.go_on()
+    rush.await_recovery()
     cluster.await_whole()  # the old primary answers again, first in the URL, and cannot write
     rush.carry_on()
     stage.expect(not (doubted := rush.doubted()), f"These refunds were unknown: {doubted}")
@@ -42,7 +43,8 @@ def primary_crash(stage: Stage) -> None:
     rush = Rush(stage, **_DEFAULTS)
     rush.begin()
     rush.primary.crash()
-    rush.go_on()
+    rush.release()
+    rush.await_recovery()
     rush.cluster.start(rush.primary)
     rush.carry_on()
     rush.cluster.await_whole()
@@ -56,12 +58,12 @@ def primary_frozen(stage: Stage) -> None:
     rush.begin()
     cluster, old, framework = rush.cluster, rush.primary, stage.frameworks[0]
     old.freeze()
-    rush.go_on()
+    rush.release()
+    rush.await_recovery()
 
     # Until its Patroni wakes too it takes writes, and a new process finds it first in the URL.
     old.thaw_server()
-    assert stage.site is not None
-    newcomer = rush.start(framework, url=f"{stage.site.url}&application_name=newcomer")
+    newcomer = rush.start(framework, url=f"{rush.site.url}&application_name=newcomer")
     rush.messages.append(late := message(framework, LATER, 0))
     newcomer.begin(child.enqueue, late)
     cluster.until(

@@ -146,6 +146,7 @@ def _risks(primary: _Primary) -> Iterator[str]:
             )
     if primary.synchronous_commit in ("local", "remote_write"):
         yield (
-            f"synchronous_commit is {primary.synchronous_commit} for the ledger's role, so a "
-            f"commit need not be on a standby's disk. {_HARM} Set it to on."
+            f"synchronous_commit is {primary.synchronous_commit} for the ledger's role. This "
+            "release raises it in each transaction, but an earlier one's commits need not be on a "
+            f"standby's disk. {_HARM} Set it to on."
         )
