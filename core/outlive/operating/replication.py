@@ -32,6 +32,12 @@ _IDLE_SLOTS = """
 SELECT slot_name::text FROM pg_replication_slots
 WHERE slot_type = 'physical' AND NOT active AND NOT temporary ORDER BY 1
 """
+_VIEWS = (
+    "pg_stat_replication",
+    "pg_stat_activity",
+    "pg_stat_progress_basebackup",
+    "pg_replication_slots",
+)
 _SETTINGS = """
 SELECT current_setting('synchronous_standby_names'), current_setting('synchronous_commit'),
     EXISTS (SELECT FROM pg_stat_activity WHERE starts_with(application_name, 'Patroni'))
@@ -81,6 +87,9 @@ class _Primary:
 def replication(ledger: Ledger) -> Findings:
     if not isinstance(ledger._store.database.location, PostgresServer):
         return
+    if closed := flow.run(ledger._store.read(_closed_views)):
+        yield Level.WARNING, f"Standbys cannot be checked. Grant this role SELECT on {closed}."
+        return
     primary = flow.run(ledger._store.read(_look))  # every shard is behind the same server
     if primary is None:
         return
@@ -93,6 +102,11 @@ def replication(ledger: Ledger) -> Findings:
         if primary.has_patroni:
             said += f" Patroni's mode cannot be seen from here: keep {_STRICT} on."
         yield Level.OK, said
+
+
+def _closed_views(tx: Tx) -> str:
+    may_read = text("SELECT has_table_privilege(:view, 'SELECT')")
+    return ", ".join(view for view in _VIEWS if not tx.scalar(may_read, view=view))
 
 
 def _look(tx: Tx) -> _Primary | None:

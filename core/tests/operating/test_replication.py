@@ -153,3 +153,11 @@ def test_a_role_whose_commits_do_not_wait_for_the_standbys_disk_is_warned_of(pri
     primary.standbys("east")
     primary.wait_for("east")
     assert f"synchronous_commit is {level}" in primary.said("warning")
+
+
+def test_a_role_that_may_not_look_is_told_the_grant(primary):
+    primary.admin.execute("REVOKE SELECT ON pg_stat_replication FROM PUBLIC")
+    try:
+        assert primary.said("warning").endswith("Grant this role SELECT on pg_stat_replication.")
+    finally:
+        primary.admin.execute("GRANT SELECT ON pg_stat_replication TO PUBLIC")
