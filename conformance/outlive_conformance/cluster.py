@@ -116,7 +116,10 @@ class Node:
         """As its Patroni says: `primary`, `replica` or `synchronous`."""
         if self.is_up and self._patroni.poll() is not None:
             raise ChildProcessError(f"The Patroni of {self.name} has ended.")
-        return self.is_up and _ask(self.api, "GET", f"/{role}")[0] == 200
+        if not self.is_up or _ask(self.api, "GET", f"/{role}")[0] != 200:
+            return False
+        # Patroni calls it the primary as soon as it has asked for the promotion.
+        return role != "primary" or self.query("SELECT pg_is_in_recovery()") == [(False,)]
 
     def query(self, statement: str, *params: object) -> list[tuple[Any, ...]] | None:
         """None if the server takes no connections."""
