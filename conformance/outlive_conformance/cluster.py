@@ -368,9 +368,9 @@ class Cluster:
 class Replicated(Schema):
     """An empty ledger on a cluster that nothing else uses. Its URL names all three servers."""
 
-    def __init__(self, cluster: Cluster) -> None:
+    def __init__(self, cluster: Cluster, shards: int) -> None:
         first = make_url(cluster.nodes[0].url)
-        super().__init__(first)
+        super().__init__(first, shards)
         self.cluster = cluster
         ports = [str(node.port) for node in cluster.nodes]
         self._before, _, self._after = self.url.partition(f"127.0.0.1:{first.port}")
@@ -386,14 +386,14 @@ class Replicated(Schema):
 class Clusters:
     """A new one for each case."""
 
-    def __init__(self, *, synchronous: bool = True) -> None:
+    def __init__(self, shards: int = 1, *, synchronous: bool = True) -> None:
         find_etcd()
-        self._synchronous = synchronous
+        self._shards, self._synchronous = shards, synchronous
 
     @contextlib.contextmanager
     def lend(self, folder: Path) -> Iterator[Site]:
         with Cluster(synchronous=self._synchronous) as cluster:
-            site = Replicated(cluster)
+            site = Replicated(cluster, self._shards)
             site.create()
             yield site
 

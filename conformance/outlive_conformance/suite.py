@@ -161,7 +161,7 @@ class Suite:
             return None
         shards = _shards(backend)
         if scenario.cluster:
-            return Clusters()
+            return Clusters(shards)
         if scenario.stops_server:
             return self.own_servers(shards)
         made: Sites = self._once(
