@@ -29,6 +29,7 @@ def crash_with_asynchronous_standbys(suite):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(600)  # a stranded run is reported only after two minutes
 def test_a_failover_repeats_a_refund_only_where_doctor_has_warned(suite, programs):
     """All at once, since most of a failover is waiting."""
     with ThreadPoolExecutor(1) as beside:
