@@ -23,6 +23,7 @@ from outlive.db.backend import Backend, Op
 from outlive.db.cipher import Encryption
 from outlive.db.layout import Layout, Where, quoted
 from outlive.db.location import PostgresServer
+from outlive.db.lock_order import LockOrder
 from outlive.db.pipeline import Pipeline
 from outlive.db.postgres_tx import LAST_COMMIT, PostgresTx, was_not_plain
 from outlive.db.query import IN_SCHEMA, POSTGRES_CLOCK
@@ -208,7 +209,7 @@ class Postgres(Backend):
     def _write(self, engine: Engine, op: Op[T], shard: int) -> T:
         doubt: list[tuple[str, int, T]] = []
         try:
-            attempt = functools.partial(self._transact, engine, op, shard, doubt)
+            attempt = functools.partial(self._transact, engine, op, shard, doubt, LockOrder())
             return self._persist(engine, attempt, self._timeout)
         except DatabaseError as error:
             if not doubt:
@@ -223,6 +224,7 @@ class Postgres(Backend):
         op: Op[T],
         shard: int,
         doubt: list[tuple[str, int, T]],
+        order: LockOrder,
         link: PoolProxiedConnection,
         cursor: Pipeline,
     ) -> T:
@@ -250,6 +252,7 @@ class Postgres(Backend):
             tx.start(writer, number)
             if not tx.encrypts and tx.handlers is None:
                 self._were_plain.add(shard)
+        tx.keep_to(order)
         result = tx.run(op)
         tx.check_before_commit()
         doubt.append((writer, number, result))

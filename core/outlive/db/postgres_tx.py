@@ -1,7 +1,7 @@
 """A transaction on PostgreSQL, and the statement with which every write starts."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self
 
 from psycopg import errors, pq
@@ -10,6 +10,7 @@ from sqlalchemy.dialects.postgresql import psycopg as psycopg_dialect
 
 from outlive.base.flow import call
 from outlive.db.backend import Backend, check_build
+from outlive.db.lock_order import Locking, LockOrder, locking
 from outlive.db.pipeline import Pipeline
 from outlive.db.query import IN_SCHEMA, POSTGRES_CLOCK, OnConflict, Query
 from outlive.db.schema import BUILD
@@ -45,6 +46,7 @@ class PostgresTx(Tx):
     dialect = psycopg_dialect.dialect(paramstyle="pyformat")  # type: ignore[no-untyped-call]
     _cursor: Pipeline
     _failed: BaseException | None = None
+    _order: LockOrder | None = None
 
     def place(self, backend: Backend, shard: int) -> Self:
         layout = backend.layout
@@ -70,6 +72,35 @@ class PostgresTx(Tx):
         """`start` without its round trip, if there is no key, no handler and no newer build."""
         self._note(writer, number)
         self._cursor.queue(_UNLESS_PLAIN)
+
+    def keep_to(self, order: LockOrder) -> None:
+        self._order = order
+        order.begin(self._cursor)
+
+    def _locking(self, query: Query) -> Locking | None:
+        if query.locking is ...:
+            sql = query.compiled(self.dialect).sql
+            query.locking = locking(sql, *query.built(self.dialect))
+        return query.locking  # type: ignore[no-any-return]
+
+    def _bound(self, query: Query, params: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+        sql, params = super()._bound(query, params)
+        if self._order and (what := self._locking(query)):
+            sql = self._order.before(what, sql, params)
+        return sql, params
+
+    def many(self, query: Query, rows: Iterable[Mapping[str, Any]]) -> None:
+        if self._order and (what := self._locking(query)):
+            (sql, defaults), rows = query.compiled(self.dialect), list(rows)
+            for row in rows:
+                self._order.before(what, sql, defaults | dict(row))
+        super().many(query, rows)
+
+    def _named(self, query: Query, rows: list[tuple[Any, ...]]) -> list[Row]:
+        named = super()._named(query, rows)
+        if self._order and (what := self._locking(query)):
+            self._order.found(what, named)
+        return named
 
     def in_first_shard(self, query: Query) -> list[Row]:
         if not self.shard:
@@ -125,9 +156,18 @@ class PostgresTx(Tx):
             return self._now
         return float(self._cursor.execute(f"SELECT {POSTGRES_CLOCK}").fetchall()[0][0])
 
-    def lock(self, key: bytes) -> None:
+    def lock(self, key: bytes, *, first: bool = False) -> None:
         number = int.from_bytes(key[:8], signed=True) ^ self.shard  # the locks are the server's
-        self._write_rows("SELECT pg_advisory_xact_lock(%(key)s::bigint)", [{"key": number}])
+        if self._order is None:
+            self._cursor.queue("SELECT pg_advisory_xact_lock(%(key)s::bigint)", {"key": number})
+        else:
+            self._order.named(number, first, self._fail)
+        if self._borrowed is not None:
+            self._cursor.flush()
+
+    def _fail(self, error: Exception) -> None:
+        self._failed = error
+        raise error
 
     def sqlalchemy(self) -> Connection:
         self._cursor.flush()

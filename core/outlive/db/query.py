@@ -70,6 +70,8 @@ class Query:
         self._payloads: dict[str, _Payloads] = {}
         self.row_type: Any = None
         self.stores_secrets = False
+        self.locking: Any = ...
+        """Set by its first write on PostgreSQL. See `lock_order`."""
 
     def compiled(self, dialect: Dialect) -> _Compiled:
         found = self._compiled.get(dialect.name)
@@ -91,6 +93,10 @@ class Query:
             self.stores_secrets = any(isinstance(bind.type, Secret) for bind in done.bind_names)
             found = self._compiled[dialect.name] = _Compiled(expanded.statement, defaults)
         return found
+
+    def built(self, dialect: Dialect) -> tuple[ClauseElement, dict[str, str]]:
+        """Once it is compiled: the statement, and what its parameters are called in the SQL."""
+        return self._built[dialect.name]
 
     def payloads(self, dialect: Dialect) -> _Payloads:
         found = self._payloads.get(dialect.name)

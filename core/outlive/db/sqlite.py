@@ -46,7 +46,7 @@ class _SqliteTx(Tx):
     def _read_clock(self) -> float:
         return time.time()
 
-    def lock(self, key: bytes) -> None:
+    def lock(self, key: bytes, *, first: bool = False) -> None:
         """The one writer already excludes all others."""
 
 

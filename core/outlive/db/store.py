@@ -86,18 +86,12 @@ class Store:
 
     def write(self, op: Op[T], *, fenced: bool = True) -> Flow[T]:
         """Run `op` in a transaction. Inside a run, it commits only while this process owns it."""
-        return self.write_after(None, op) if fenced else self._write(op, self.where, None)
-
-    def write_after(self, locks: Op[Any] | None, op: Op[T]) -> Flow[T]:
-        """Like `write`. `locks` takes those that come before the run's own, as its children's."""
-        if (fence := self._fence()) is None:
+        if not fenced or (fence := self._fence()) is None:
             return self._write(op, self.where, None)
         if not self.can_join(fence.store):
             return self._write_apart(op, self.where, fence)
 
         def checked(tx: Tx) -> T:
-            if locks is not None:
-                locks(tx)
             fence.check(tx)
             return op(tx)
 

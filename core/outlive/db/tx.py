@@ -140,8 +140,11 @@ class Tx:
     def _read_clock(self) -> float:
         raise NotImplementedError
 
-    def lock(self, key: bytes) -> None:
-        """Take turns, until the transaction ends, with other writers that lock this digest."""
+    def lock(self, key: bytes, *, first: bool = False) -> None:
+        """Take turns, until the transaction ends, with other writers that lock this digest.
+
+        A digest that is always locked before any row is `first`.
+        """
         raise NotImplementedError
 
     def sqlalchemy(self) -> Connection:

@@ -27,7 +27,7 @@ class OnWaiting(StrEnum):
 def accept(tx: Tx, store: Store, request: Request, on_waiting: OnWaiting) -> Row:
     """Commit a run's input, or find the run that has this id."""
     key = run_key(request.tenant, request.id)
-    tx.lock(key)
+    tx.lock(key, first=True)
     signal_floor = signals.latest_soon(tx, request.tenant)
     if (existing := tx.get(runs, key=key)) is not None:
         if existing.request not in (None, request.digest):

@@ -98,7 +98,7 @@ class Runs:
         def cancel(tx: Tx) -> Run:
             return view(tx, store, turns.cancel(tx, find(tx, tenant, id))._replace(id=id))
 
-        return store.write_after(lambda tx: turns.lock_tree(tx, find(tx, tenant, id)), cancel)
+        return store.write(cancel)
 
     @operation
     def retry(self, id: str, *, allow_divergence: bool = False, by: str | None = None) -> Flow[Run]:

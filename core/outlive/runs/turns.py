@@ -1,7 +1,7 @@
 """One run at a time on a thread: parking runs, ending them, and passing the turn on.
 
 A run keeps the turn until it ends, through crashes and waits. Whoever may pass the turn locks the
-thread's row first and the run's second. A child's row is locked before its parent's.
+thread's row as well as the run's.
 """
 
 import math
@@ -137,11 +137,11 @@ def lock_tree(tx: Tx, run: Row) -> list[Row]:
     tree = family.attached(tx, run.key)
     # Until it is locked, a run may start another.
     while new := [row for row in tree if row.key not in locked]:
-        for key in dict.fromkeys(row.turn for row in new):
+        for key in sorted({row.turn for row in new}):
             tx.get_soon(turns, key=key, lock=True)
-        for row in reversed(new):
-            tx.get_soon(runs, key=row.key, lock=True)
-            locked.add(row.key)
+        for key in sorted(row.key for row in new):
+            tx.get_soon(runs, key=key, lock=True)
+            locked.add(key)
         tree = family.attached(tx, run.key)
     return tree
 
