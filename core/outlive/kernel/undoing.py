@@ -56,7 +56,9 @@ def _tree(undo: Row, rows: list[Row]) -> list[Row]:
 
 def subjects(tx: Tx, store: Store, undo: Row) -> list[Row]:
     """The effects that an undo is about, and that may have happened, newest first."""
-    what = store.unpack(tx.get(contents, run=undo.key).input)
+    if (content := tx.get(contents, run=undo.key)) is None:  # it was erased or pruned meanwhile
+        return []
+    what = store.unpack(content.input)
     if "effect" in what:
         found = tx.find(effects, key=bytes.fromhex(what["effect"]))
     else:
