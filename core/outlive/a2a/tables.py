@@ -1,6 +1,7 @@
 from sqlalchemy import BigInteger, Column, Double, Index, Integer, LargeBinary, Table, Text
 
 from outlive.db import Payload, metadata
+from outlive.db.schema import partial_index
 
 # Sorts by code point on both databases, as the SDK's page tokens expect.
 _Name = Text().with_variant(Text(collation="C"), "postgresql")
@@ -23,3 +24,4 @@ tasks = Table(
     Index(None, "scope", "seconds", "nanos"),
     Index(None, "user_key"),
 )
+partial_index(*tasks.c["tenant", "ended_at"], where=tasks.c.ended_at.is_not(None))

@@ -33,3 +33,4 @@ revocations = Table(
     Column("at", Double, nullable=False),
     Index(None, "source"),
 )
+partial_index(revocations.c.user_key, where=revocations.c.user_key.is_not(None))

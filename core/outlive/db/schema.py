@@ -4,6 +4,7 @@ Columns are text, integers, doubles, booleans and bytes only, so that values pas
 drivers unconverted. Times are seconds since 1970 on the database's clock.
 """
 
+from collections.abc import Iterable
 from enum import StrEnum
 from typing import Any
 
@@ -19,6 +20,7 @@ from sqlalchemy import (
     MetaData,
     Table,
     Text,
+    literal_column,
 )
 
 BUILD = 2
@@ -89,6 +91,11 @@ def partial_index(*columns: Column[Any], where: ColumnElement[bool], unique: boo
 def hash_index(column: Column[Any], *, where: ColumnElement[bool] | None = None) -> None:
     """For equality on a user's text, which may be too long for an entry of PostgreSQL's B-tree."""
     Index(None, column, info={"using": "hash"} | ({} if where is None else {"where": where}))
+
+
+def spelled(words: Iterable[str]) -> list[ColumnElement[str]]:
+    """For the condition of a partial index, which a planner cannot match with parameters."""
+    return [literal_column(f"'{word}'") for word in sorted(words)]
 
 
 def one_of(column: str, states: type[StrEnum]) -> CheckConstraint:

@@ -9,11 +9,12 @@ from sqlalchemy import (
     LargeBinary,
     Table,
     Text,
+    literal_column,
     true,
 )
 
 from outlive.db import Payload, metadata
-from outlive.db.schema import hash_index, one_of, partial_index
+from outlive.db.schema import hash_index, one_of, partial_index, spelled
 from outlive.effects.model import EffectState
 
 effects = Table(
@@ -65,6 +66,14 @@ for _columns in (("run",), ("turn", "state"), ("due_at",), ("user_key",)):
     partial_index(*effects.c[_columns], where=effects.c[_columns[0]].is_not(None))
 hash_index(effects.c.thread, where=effects.c.run.is_(None) & effects.c.thread.is_not(None))
 partial_index(effects.c.tenant, where=effects.c.flagged == true())
+SETTLED = (EffectState.COMPLETED, EffectState.FAILED)
+# Of what was removed, only what still needs settling is listed.
+IS_LISTED = effects.c.call.is_not(None) | literal_column("doubt")
+# With IN, SQLite would search by each of the two states, and then have to sort.
+_is_settled = effects.c.state.not_in(spelled({*EffectState} - {*SETTLED}))
+IS_KEPT_AND_SETTLED = effects.c.call.is_not(None) & _is_settled
+partial_index(*effects.c["tenant", "created_at"], where=IS_LISTED)
+partial_index(*effects.c["tenant", "state", "created_at", "service_key"], where=IS_KEPT_AND_SETTLED)
 
 trail = Table(
     "outlive_effect_trail",

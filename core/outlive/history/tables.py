@@ -29,6 +29,7 @@ threads = Table(
     Column("updated_at", Double, nullable=False),
     Column("stamp", Double, nullable=False),  # the writer's own time of its latest change
     Index(None, "app_key"),
+    Index(None, "tenant", "created_at"),  # not `updated_at`, which each append would have to move
     Index(None, "user_key"),
     info={"thread": "key"},
 )

@@ -18,8 +18,8 @@ from sqlalchemy import (
 
 from outlive.base.names import check_name, digest
 from outlive.db import Payload, Row, metadata
-from outlive.db.schema import one_of, partial_index
-from outlive.runs.model import RunStatus
+from outlive.db.schema import hash_index, one_of, partial_index, spelled
+from outlive.runs.model import ENDED, RunStatus
 
 
 def run_key(tenant: str, run_id: str) -> bytes:
@@ -91,10 +91,15 @@ runs = Table(
     CheckConstraint("(status = 'running') = (owner IS NOT NULL)", name="owner"),
     Index(None, "turn", "position"),
     Index(None, "tenant", "status", "created_at"),
-    Index(None, "tenant", "created_at"),
 )
-for _columns in (("agent_key", "due_at"), ("owner",), ("user_key",)):
+for _columns in (("agent_key", "due_at"), ("owner",)):
     partial_index(*runs.c[_columns], where=runs.c[_columns[-1]].is_not(None))
+partial_index(*runs.c["user_key", "created_at"], where=runs.c.user_key.is_not(None))
+# Tombstones stay for good, so lists and pruning must not step over them.
+IS_KEPT = runs.c.request.is_not(None)
+IS_KEPT_AND_ENDED = IS_KEPT & runs.c.status.not_in(spelled({*RunStatus} - {*ENDED}))
+partial_index(*runs.c["tenant", "created_at"], where=IS_KEPT)
+partial_index(*runs.c["tenant", "status", "created_at", "position"], where=IS_KEPT_AND_ENDED)
 
 IS_READY = runs.c.ready.is_not(None)
 IS_TIMED = runs.c.ready.is_(None) & runs.c.due_at.is_not(None)
@@ -134,6 +139,9 @@ steps = Table(
     Column("said", Payload),  # for readers of its events. It can be read only beside `value`
     info={"run": "run"},
 )
+IS_ABOUT_A_CHILD = steps.c.name == spelled(["child run"])[0]
+"""See `journal.CHILD`."""
+hash_index(steps.c.detail, where=IS_ABOUT_A_CHILD)
 
 # One row for each durable thread: whose it is, and which run has the turn.
 turns = Table(
@@ -146,6 +154,7 @@ turns = Table(
     Column("last_position", BigInteger, nullable=False),
     Column("origin", Text),  # of a fork: the first thread of its line, whose intents it shares
 )
+partial_index(turns.c.user_key, where=turns.c.user_key.is_not(None))
 
 # One row for each agent and version that a live worker serves.
 workers = Table(

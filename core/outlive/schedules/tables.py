@@ -1,6 +1,7 @@
 from sqlalchemy import Boolean, Column, Double, Index, LargeBinary, Table, Text
 
 from outlive.db import Payload, metadata
+from outlive.db.schema import partial_index
 
 schedules = Table(
     "outlive_schedules",
@@ -28,3 +29,4 @@ schedules = Table(
     Index(None, "due_at"),
     Index(None, "tenant"),
 )
+partial_index(schedules.c.user_key, where=schedules.c.user_key.is_not(None))

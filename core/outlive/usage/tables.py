@@ -2,6 +2,7 @@ from sqlalchemy import BigInteger, Column, Double, Index, LargeBinary, Table, Te
 
 from outlive.base.names import printable
 from outlive.db import Row, Tx, metadata
+from outlive.db.schema import partial_index
 from outlive.usage.model import ModelUsage
 
 # Totals are always summed from these rows, so they cannot drift from them.
@@ -24,8 +25,8 @@ usage = Table(
     Column("reasoning_tokens", BigInteger),
     Index(None, "tenant", "created_at"),
     Index(None, "run"),
-    Index(None, "user_key"),
 )
+partial_index(*usage.c["user_key", "created_at"], where=usage.c.user_key.is_not(None))
 
 # What a run's tree may use, and has used. Summing a tree before each call would take too long.
 budgets = Table(

@@ -26,10 +26,13 @@ waits = Table(
     Column("created_at", Double, nullable=False),
     one_of("kind", WaitKind),
     one_of("status", WaitStatus),
-    Index(None, "run"),
+    # On `run` alone, SQLite would look for a run's open waits among all that are open.
+    Index(None, "run", "status", "created_at"),
     Index(None, "listening"),
     Index(None, "tenant", "status", "created_at"),
     Index(None, "status", "created_at"),
+    Index(None, "tenant", "created_at"),
+    Index(None, "created_at"),
     info={"run": "run"},
 )
 

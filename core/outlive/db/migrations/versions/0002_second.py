@@ -61,12 +61,42 @@ _INDEXES = [
     ("outlive_citations", ["user_key"], None),
     ("outlive_citations", ["source"], "source IS NOT NULL"),
     ("outlive_revocations", ["source"], None),
+    ("outlive_revocations", ["user_key"], "user_key IS NOT NULL"),
+    ("outlive_runs", ["tenant", "created_at"], "request IS NOT NULL"),
+    ("outlive_runs", ["user_key", "created_at"], "user_key IS NOT NULL"),
+    (
+        "outlive_runs",
+        ["tenant", "status", "created_at", "position"],
+        "request IS NOT NULL AND status NOT IN ('queued', 'running', 'waiting')",
+    ),
+    ("outlive_effects", ["tenant", "created_at"], "call IS NOT NULL OR doubt"),
+    (
+        "outlive_effects",
+        ["tenant", "state", "created_at", "service_key"],
+        "call IS NOT NULL AND state NOT IN ('retryable', 'started', 'unknown', 'waiting')",
+    ),
+    ("outlive_waits", ["tenant", "created_at"], None),
+    ("outlive_waits", ["created_at"], None),
+    ("outlive_waits", ["run", "status", "created_at"], None),
+    ("outlive_usage", ["user_key", "created_at"], "user_key IS NOT NULL"),
+    ("outlive_threads", ["tenant", "created_at"], None),
+    ("outlive_turns", ["user_key"], "user_key IS NOT NULL"),
+    ("outlive_schedules", ["user_key"], "user_key IS NOT NULL"),
+    ("outlive_a2a_tasks", ["tenant", "ended_at"], "ended_at IS NOT NULL"),
+]
+# One above takes the place of each, also for the statements of older builds.
+_REPLACED_INDEXES = [
+    "outlive_runs_tenant_created_at_ix",
+    "outlive_runs_user_key_ix",
+    "outlive_usage_user_key_ix",
+    "outlive_waits_run_ix",
 ]
 _HASH_INDEXES = [
     ("outlive_threads", ["name"], None),
     ("outlive_effects", ["thread"], "run IS NULL AND thread IS NOT NULL"),
     ("outlive_memories", ["run_id"], "run_id IS NOT NULL"),
     ("outlive_citations", ["run_id"], None),
+    ("outlive_steps", ["detail"], "name = 'child run'"),
 ]
 
 
@@ -145,6 +175,8 @@ def upgrade() -> None:
         sa.Column("at", sa.Double(), nullable=False),
         sa.PrimaryKeyConstraint("tenant", "number", name="outlive_revocations_pk"),
     )
+    for name in _REPLACED_INDEXES:
+        op.drop_index(name)
     for using, indexes in ((None, _INDEXES), ("hash", _HASH_INDEXES)):
         for table, names, condition in indexes:
             where = None if condition is None else sa.text(condition)
