@@ -8,7 +8,7 @@ from outlive.db import Query, Row, Store, Tx, leases
 from outlive.db.records import PAGE_SIZE, Page, member, moment, read_page
 from outlive.effects import states
 from outlive.effects.model import Applied, Effect, EffectState, NotApplied, Transition, Verdict
-from outlive.effects.tables import calls, effects, trail
+from outlive.effects.tables import IS_KEPT_AND_SETTLED, IS_LISTED, SETTLED, calls, effects, trail
 from outlive.errors import NotFound, UsageError
 from outlive.runs.tables import run_key
 
@@ -103,9 +103,11 @@ class Effects:
     ) -> Flow[Page[Effect]]:
         """Effects, oldest first. `run_id` gives those that the run met, whoever sent them."""
         store, tenant = self._store, self._store.tenant
-        query = select(effects).where(effects.c.tenant == tenant)
-        # Of what was removed, only what still needs settling is listed.
-        query = query.where(effects.c.call.is_not(None) | effects.c.doubt)
+        query = select(effects).where(IS_KEPT_AND_SETTLED if state in SETTLED else IS_LISTED)
+        ours = effects.c.tenant == tenant
+        if flagged or run_id is not None:
+            ours = effects.c.tenant + "" == tenant  # or SQLite goes through all of the tenant's
+        query = query.where(ours)
         if state is not None:
             query = query.where(effects.c.state == member(EffectState, state, "state"))
         if name is not None:
@@ -114,7 +116,8 @@ class Effects:
             met = select(calls.c.effect).where(calls.c.run == run_key(tenant, run_id))
             query = query.where(effects.c.key.in_(met))
         if flagged is not None:
-            query = query.where(effects.c.flagged if flagged else ~effects.c.flagged)
+            few = select(effects.c.key).where(effects.c.flagged)
+            query = query.where(effects.c.key.in_(few) if flagged else ~effects.c.flagged)
         order = [effects.c.created_at, effects.c.service_key]
         yield from doubt_orphans(store)
         return (

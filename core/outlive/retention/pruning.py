@@ -1,24 +1,33 @@
 """`ledger.prune`: removing what has been at rest for long, beside live traffic."""
 
-from sqlalchemy import func, select
+from collections import Counter
+from typing import Any
+
+from sqlalchemy import Table, bindparam, func, select
 
 from outlive.a2a.tables import tasks
 from outlive.base.flow import Flow
-from outlive.db import Row, Store, Tx
+from outlive.db import Query, Row, Store, Tx
 from outlive.effects.model import EffectState, Undoing
-from outlive.effects.tables import calls, effects
+from outlive.effects.tables import IS_KEPT_AND_SETTLED, SETTLED, calls, effects
 from outlive.history.tables import threads
 from outlive.retention import tombstones
 from outlive.retention.model import Removed
-from outlive.runs import family, journal, turns
+from outlive.retention.tombstones import in_batches
+from outlive.runs import family, turns
 from outlive.runs.model import ENDED, RunStatus, StepKind
-from outlive.runs.tables import runs, steps, turn_key
+from outlive.runs.tables import IS_ABOUT_A_CHILD, IS_KEPT, IS_KEPT_AND_ENDED, runs, steps, turn_key
 from outlive.runs.tables import turns as turn_rows
 from outlive.waits import signals
 from outlive.waits.tables import signals as signal_rows
 
-_SETTLED = (EffectState.COMPLETED, EffectState.FAILED)
 _MAY_GO_ON = [status for status in RunStatus if status not in ENDED] + [RunStatus.FAILED]
+_asker = select(runs.c.status).where(runs.c.key == steps.c.run, IS_KEPT).scalar_subquery()
+_ASKERS = Query(
+    select(_asker).where(
+        IS_ABOUT_A_CHILD, steps.c.kind == StepKind.NOTE, steps.c.detail == bindparam("child")
+    )
+)
 
 
 def prune(store: Store, age: float) -> Flow[Removed]:
@@ -26,17 +35,13 @@ def prune(store: Store, age: float) -> Flow[Removed]:
 
     tenant = store.tenant
     cutoff = (yield from store.read(lambda tx: tx.now, single=True)) - age
-    # A child that a run starts from here on ends after the cutoff.
-    needed = yield from store.read(_needed_children, single=True)
     # Each record is looked at again under its lock, since it may have come back to life.
 
     def prune_run(tx: Tx, found: Row) -> bool:
-        if found.key.hex() in needed:
-            return False
         _, run = turns.lock(tx, found)
         if run.status not in ENDED or run.updated_at >= cutoff or _has_unsettled_effect(tx, run):
             return False
-        if _may_be_undone(tx, run, cutoff):
+        if _may_be_undone(tx, run, cutoff) or _is_needed_child(tx, run):
             return False
         tombstones.bury_run(tx, run)
         if not _has_history(tx, run):
@@ -46,7 +51,7 @@ def prune(store: Store, age: float) -> Flow[Removed]:
 
     def prune_effect(tx: Tx, found: Row) -> bool:
         effect = tx.get(effects, key=found.key, lock=True)
-        if effect.state not in _SETTLED or effect.updated_at >= cutoff or effect.flagged:
+        if effect.state not in SETTLED or effect.updated_at >= cutoff or effect.flagged:
             return False
         if effect.undoing == Undoing.BEGUN:
             return False
@@ -67,48 +72,52 @@ def prune(store: Store, age: float) -> Flow[Removed]:
         tombstones.drop_citations_if_unused(tx, tenant, thread.name)
         return True
 
-    old_runs = select(runs.c.key, runs.c.turn).where(
-        runs.c.tenant == tenant, runs.c.updated_at < cutoff, runs.c.request.is_not(None)
-    )
-    old_effects = select(effects.c.key).where(
-        effects.c.tenant == tenant, effects.c.updated_at < cutoff, effects.c.call.is_not(None)
-    )
-    old_threads = select(threads.c.key, threads.c.name).where(
-        threads.c.tenant == tenant, threads.c.updated_at < cutoff
-    )
+    def old(table: Table) -> list[Any]:
+        """What has rested since the cutoff was made before it, and indexes know only that."""
+        return [table.c.tenant == tenant, table.c.created_at < cutoff, table.c.updated_at < cutoff]
+
+    old_runs = select(runs.c.key, runs.c.turn).where(IS_KEPT_AND_ENDED, *old(runs))
+    met = select(calls.c.key).where(calls.c.effect == effects.c.key, calls.c.run.is_not(None))
+    old_effects = select(effects.c.key).where(IS_KEPT_AND_SETTLED, *old(effects), ~met.exists())
+    old_threads = select(threads.c.key, threads.c.name).where(*old(threads))
     old_tasks = select(tasks.c.key).where(tasks.c.tenant == tenant, tasks.c.ended_at < cutoff)
 
     def prune_task(tx: Tx, found: Row) -> bool:
         still_old = tasks.delete().where(tasks.c.key == found.key, tasks.c.ended_at < cutoff)
         return tx.execute(still_old) > 0
 
-    counts = {
-        "runs": (yield from tombstones.in_batches(store, old_runs, prune_run)),
-        "effects": (yield from tombstones.in_batches(store, old_effects, prune_effect)),
-        "threads": (yield from tombstones.in_batches(store, old_threads, prune_thread)),
-        "signals": (yield from _prune_signals(store, tenant, cutoff)),
-    }
-    expired = 0
-    while purged := (yield from store.write(lambda tx: memory.purge_expired(tx, tombstones.BATCH))):
-        expired += purged
-    ended_tasks = yield from tombstones.in_batches(store, old_tasks, prune_task)
+    counts: Counter[str] = Counter()
+    # A failed run holds on to its children, so it goes first.
+    for status in (RunStatus.FAILED, RunStatus.CANCELLED, RunStatus.COMPLETED):
+        ended = old_runs.where(runs.c.status == status)
+        counts["runs"] += yield from in_batches(store, ended, prune_run, by=runs.c.created_at)
+    for state in SETTLED:
+        settled = old_effects.where(effects.c.state == state)
+        counts["effects"] += yield from in_batches(
+            store, settled, prune_effect, by=effects.c.created_at
+        )
+    idle = yield from in_batches(store, old_threads, prune_thread, by=threads.c.created_at)
+    spent = yield from _prune_signals(store, tenant, cutoff)
+    expired = yield from memory.sweep(store)
+    ended_tasks = yield from in_batches(store, old_tasks, prune_task, by=tasks.c.ended_at)
     return Removed(
-        **counts, memories=expired, other={"a2a_tasks": ended_tasks} if ended_tasks else {}
+        runs=counts["runs"],
+        effects=counts["effects"],
+        threads=idle,
+        signals=spent,
+        memories=expired,
+        other={"a2a_tasks": ended_tasks} if ended_tasks else {},
     )
 
 
-def _needed_children(tx: Tx) -> set[str]:
-    """The runs whose outcome a replay of another run, of any tenant, may ask for."""
-    parents = select(runs.c.key).where(runs.c.status.in_(_MAY_GO_ON))
-    notes = select(steps.c.detail).where(
-        steps.c.run.in_(parents), steps.c.kind == StepKind.NOTE, steps.c.name == journal.CHILD
-    )
-    return {child for (child,) in tx.tuples(notes)}
+def _is_needed_child(tx: Tx, run: Row) -> bool:
+    """Whether a replay of another run, of any tenant, may ask for its outcome."""
+    return any(status in _MAY_GO_ON for (status,) in tx.tuples(_ASKERS, child=run.key.hex()))
 
 
 def _has_unsettled_effect(tx: Tx, run: Row) -> bool:
     """Whoever settles it will want to see what the run was doing."""
-    return any(effect.state not in _SETTLED for effect in tx.find(effects, run=run.key))
+    return any(effect.state not in SETTLED for effect in tx.find(effects, run=run.key))
 
 
 def _may_be_undone(tx: Tx, run: Row, cutoff: float) -> bool:
@@ -127,27 +136,30 @@ def _has_history(tx: Tx, run: Row) -> bool:
 
 
 def _prune_signals(store: Store, tenant: str, cutoff: float) -> Flow[int]:
+    number = signal_rows.c.number
+    numbers = select(number).where(signal_rows.c.tenant == tenant)
+
     def needed_after(tx: Tx) -> int:
+        # The newest always stays, because the next takes its number from it.
+        young = numbers.where(signal_rows.c.created_at >= cutoff).order_by(number).limit(1)
+        last = (tx.scalar(young) or signals.latest(tx, tenant)) - 1
+        if tx.first(numbers.where(number <= last).limit(1)) is None:
+            return 0
+        lowest, ours = select(func.min(runs.c.signal_floor)), runs.c.tenant == tenant
         floors = (
-            select(func.min(runs.c.signal_floor)).where(
-                runs.c.tenant == tenant, runs.c.status.in_(_MAY_GO_ON), runs.c.request.is_not(None)
-            ),
+            lowest.where(ours, runs.c.status.in_(sorted({*RunStatus} - {*ENDED}))),
+            lowest.where(ours, runs.c.status == RunStatus.FAILED, IS_KEPT_AND_ENDED),
             select(func.min(effects.c.signal_floor)).where(
                 effects.c.tenant == tenant,
                 effects.c.state.in_([EffectState.STARTED, EffectState.WAITING]),
             ),
         )
-        # The newest always stays, because the next takes its number from it.
-        found = [tx.scalar(floor) for floor in floors] + [signals.latest(tx, tenant) - 1]
+        found = [tx.scalar(floor) for floor in floors] + [last]
         return int(min(floor for floor in found if floor is not None))
 
-    spent = select(signal_rows.c.number).where(
-        signal_rows.c.tenant == tenant,
-        signal_rows.c.number <= (yield from store.read(needed_after)),
-        signal_rows.c.created_at < cutoff,
-    )
+    spent = numbers.where(number <= (yield from store.read(needed_after)))
     return (
-        yield from tombstones.in_batches(
+        yield from in_batches(
             store,
             spent,
             lambda tx, row: tx.delete(signal_rows, tenant=tenant, number=row.number) > 0,

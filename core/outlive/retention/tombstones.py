@@ -3,7 +3,7 @@
 from collections.abc import Callable, Container
 from typing import Any
 
-from sqlalchemy import Select, Table
+from sqlalchemy import Column, Select, Table, tuple_
 
 from outlive.base.flow import Flow
 from outlive.citations import log as citations
@@ -20,24 +20,35 @@ from outlive.runs.tables import turns as turn_rows
 
 BATCH = 100
 """Records to a transaction, so that live writers never wait long."""
+_PAGE = 10_000
+"""Records to a search, which may have to sort all that are left."""
 
 
 def in_batches(
-    store: Store, query: Select[*tuple[Any, ...]], remove: Callable[[Tx, Row], bool]
+    store: Store,
+    query: Select[*tuple[Any, ...]],
+    remove: Callable[[Tx, Row], bool],
+    *,
+    by: Column[Any] | None = None,
 ) -> Flow[int]:
-    """Call `remove` on every row of `query`, whose first column is a unique key. Counts True."""
-    key, removed, last = query.selected_columns[0], 0, None
+    """Call `remove` on every row of `query`, whose first column is a unique key. Counts True.
+
+    They are taken in the order of the key, or first `by` a column that an index has in order.
+    """
+    order = [*([] if by is None else [by]), query.selected_columns[0]]
+    rest = query = query.add_columns(*order[:-1]).order_by(*order).limit(_PAGE)
+    removed = 0
     while True:
-        rest = query if last is None else query.where(key > last)
-        batch = rest.order_by(key).limit(BATCH)
-        rows = yield from store.read(lambda tx, batch=batch: tx.all(batch), single=True)  # type: ignore[misc]
-        if not rows:
+        page = yield from store.read(lambda tx, rest=rest: tx.all(rest), single=True)  # type: ignore[misc]
+        for start in range(0, len(page), BATCH):
+            rows = page[start : start + BATCH]
+            removed += yield from store.write(
+                lambda tx, rows=rows: sum(remove(tx, row) for row in rows),  # type: ignore[misc]
+                fenced=False,
+            )
+        if len(page) < _PAGE:
             return removed
-        removed += yield from store.write(
-            lambda tx, rows=rows: sum(remove(tx, row) for row in rows),  # type: ignore[misc]
-            fenced=False,
-        )
-        last = rows[-1][0]
+        rest = query.where(tuple_(*order) > tuple(getattr(page[-1], c.name) for c in order))
 
 
 def bury_run(tx: Tx, run: Row) -> None:

@@ -15,7 +15,7 @@ from outlive.db.records import PAGE_SIZE, Page, member, read_page
 from outlive.errors import UsageError
 from outlive.runs import journal, turns
 from outlive.runs.model import ENDED, Run, RunStatus, Step, StepKind
-from outlive.runs.tables import run_key, runs, turn_key
+from outlive.runs.tables import IS_KEPT, IS_KEPT_AND_ENDED, run_key, runs, turn_key
 from outlive.runs.views import find, view
 from outlive.streams.events import EventsOf
 
@@ -130,7 +130,10 @@ class Runs:
     ) -> Flow[Page[Run]]:
         """Runs, oldest first."""
         store, tenant = self._store, self._store.tenant
-        query = select(runs).where(runs.c.tenant == tenant, runs.c.request.is_not(None))
+        query = select(runs).where(IS_KEPT_AND_ENDED if status in tuple(ENDED) else IS_KEPT)
+        # These keys hold their tenant. Naming that too would draw SQLite to the tenant's index.
+        if thread is None and user is None and parent is None:
+            query = query.where(runs.c.tenant == tenant)
         if status is not None:
             query = query.where(runs.c.status == member(RunStatus, status, "status"))
         if agent is not None:

@@ -9,7 +9,7 @@ from outlive.db import Row, Tx
 from outlive.errors import NotFound, UsageError
 from outlive.history.tables import threads
 from outlive.history.threads import ThreadRef, alias_of
-from outlive.runs.model import ENDED
+from outlive.runs.model import ENDED, RunStatus
 from outlive.runs.tables import runs, turn_key, turns
 
 
@@ -99,11 +99,14 @@ def listing(tenant: str, user: str | None) -> Select[*tuple[Any, ...]]:
     unbegun = (
         select(runs.c.thread, runs.c.user_id, runs.c.created_at)
         .join(turns, turns.c.key == runs.c.turn)
-        .where(of(runs), runs.c.status.not_in(sorted(ENDED)), turns.c.framework != "job")
+        .where(of(runs), runs.c.status.in_(sorted({*RunStatus} - {*ENDED})))
+        .where(turns.c.framework != "job")
         .where(~has_history.exists())
     )
+    # The tenant's index has every run that there ever was, and that of parents only the children.
+    ours = runs.c.tenant + "" == tenant if whose is None else of(runs)
     children = select(runs.c.thread).where(
-        of(runs), runs.c.parent.is_not(None), runs.c.thread == runs.c.id
+        ours, runs.c.parent.is_not(None), runs.c.thread == runs.c.id
     )
     both = union_all(stored, unbegun).subquery()
     owner = func.coalesce(both.c.user_id, "").label("user_id")

@@ -124,7 +124,8 @@ class Usage:
         if any(time is not None and time.tzinfo is None for time in (since, until)):
             raise UsageError("since= and until= need a time zone.")
         filters = (
-            usage.c.tenant == tenant,
+            # The other keys hold their tenant, whose index must not be preferred to theirs.
+            usage.c.tenant == tenant if run_id is None and user is None else None,
             None if run_id is None else _of_run(run_key(tenant, run_id), children),
             None
             if user is None

@@ -43,7 +43,9 @@ class Waits:
         store, tenant = self._store, self._store.tenant
         if all_tenants and not store.sees_all_tenants:
             raise UsageError(f"This ledger sees only tenant {tenant!r}, so it cannot list all.")
-        query = select(waits) if all_tenants else select(waits).where(waits.c.tenant == tenant)
+        # A run's key holds its tenant. Naming that too would draw SQLite to the tenant's index.
+        is_any = all_tenants or run_id is not None
+        query = select(waits) if is_any else select(waits).where(waits.c.tenant == tenant)
         if kind is not None:
             query = query.where(waits.c.kind == member(WaitKind, kind, "kind"))
         if run_id is not None:
