@@ -25,6 +25,7 @@ from outlive.kernel.halts import Halts, Pause, inside_effect
 from outlive.kernel.marks import Order, Trace
 from outlive.kernel.places import Place, at, current_place
 from outlive.kernel.trail import Spot, Trail
+from outlive.plans.keeping import Keeper
 from outlive.runs import journal
 from outlive.runs.bounds import Bounds
 from outlive.runs.claims import Claim
@@ -106,6 +107,9 @@ class Attempt:
         self.voice = Voice(self.store, claim.run, claim.journal)
         self.raised: dict[str, tuple[BaseException, Spot, Order]] = {}
         """By key, the recorded errors that code has seen in this attempt, and when."""
+        self.plan = Keeper(self.store, claim.run.key)
+        self._waits = claim.waits
+        self._final_slots = {row.slot for row in claim.waits.values() if asking.is_final(row)}
         self._content = claim.content
         self._settings = claim.settings
         self._recorded: dict[bytes, Any] = journal.by_key(claim.journal)
@@ -462,12 +466,25 @@ class Attempt:
             self.check(tx)
             return asking.ask(tx, self.store, self.key, question)
 
-        wait = yield from self.store.write_for(self, ask)
+        wait = yield from self._final_wait(question, spot)
+        wait = wait or (yield from self.store.write_for(self, ask))
         if spot is not None and trace is not None:
             if self.trail.asks_anew(spot, wait):
                 yield from self._note_asking_anew(spot)
             self.trail.add_wait(spot, trace, wait)
         return wait
+
+    def _final_wait(self, question: asking.Question, spot: Spot | None) -> Flow[Wait | None]:
+        """A wait that had ended before this attempt is replayed without a write."""
+        store, run = self.store, self.key
+        if self.halts.lost or asking.slot_of(run, question.key) not in self._final_slots:
+            return None
+        # A wait has no turn among recorded outcomes. Answered on the spot, one in a task of its
+        # own would overtake the step that had won a race against it.
+        is_alone = spot is not None and spot.sequential
+        if is_alone and (wait := asking.final_among(store, self._waits, run, question)):
+            return wait
+        return (yield from store.read(lambda tx: asking.final(tx, store, run, question)))
 
     def _note_asking_anew(self, spot: Spot) -> Flow[None]:
         """A value may change while a person decides. One that always does would never be sent."""

@@ -238,6 +238,7 @@ class Execution:
             turn, run = turns.lock(tx, attempt.row)
             if run.status != RunStatus.RUNNING or run.attempt != attempt.number:
                 return None
+            attempt.plan.fold(tx)
             ended = self._end(tx, turn, run, result, outcome)
             try:
                 return view(tx, store, ended)

@@ -1,18 +1,18 @@
 """`current_run().plan`. Each change is committed as it is made, and not again on replay."""
 
+import copy
 from collections.abc import Callable, Iterable
 from typing import Any
 
 from outlive import values
 from outlive.base.flow import Flow, call, operation
-from outlive.db import Tx
 from outlive.db.records import member
 from outlive.kernel import holding
 from outlive.kernel.attempt import Attempt
 from outlive.kernel.entries import Entry
 from outlive.kernel.marks import label_of
 from outlive.kernel.places import Place, at
-from outlive.plans import changes, tables
+from outlive.plans import changes
 from outlive.plans.model import Plan, PlanStepStatus
 from outlive.runs.model import StepKind
 
@@ -27,11 +27,12 @@ class Planner:
     def get(self) -> Flow[Plan | None]:
         """The plan as it is stored now."""
         self._may_skip()
-        return self._load()
+        plan = yield from self._load()
+        return plan and self._attempt.plan.lend(plan)
 
     def _load(self) -> Flow[Plan | None]:
-        store, run = self._attempt.store, self._attempt.key
-        return store.read(lambda tx: tables.load(tx, store, run, strict=True), single=True)
+        keeper = self._attempt.plan
+        return keeper.keep((yield from self._attempt.store.read(keeper.read)))
 
     def _may_skip(self) -> None:
         """Code that reads its plan may go on from there, and skip what it did for earlier steps."""
@@ -64,20 +65,18 @@ class Planner:
     def set(self, objective: str, steps: Iterable[changes.StepLike]) -> Flow[Plan]:
         """Make or revise the plan. Steps that keep their ids keep their progress."""
         parsed = changes.parse_steps(steps)
-        return self._change(
-            "set", [objective, parsed], lambda p: changes.replan(p, objective, parsed)
-        )
+        return self._lent(self._change(changes.SET, [objective, parsed], [objective, parsed]))
 
     @operation
     def provide(self, /, **inputs: Any) -> Flow[Plan]:
         """Store inputs that steps require."""
-        return self._change("input", inputs, lambda p: changes.provide(changes.existing(p), inputs))
+        return self._lent(self._change(changes.INPUT, inputs, inputs))
 
     @operation
     def mark(self, step: str, status: str, result: Any = None) -> Flow[Plan]:
         """Set a step's status. It starts or ends only after its dependencies and inputs."""
         to = member(PlanStepStatus, status, "status")
-        return self._change(to, step, lambda p: changes.mark(changes.existing(p), step, to, result))
+        return self._lent(self._change(to, step, result))
 
     @operation
     def do(self, step: str, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Flow[Any]:
@@ -92,11 +91,11 @@ class Planner:
         stored = changes.existing((yield from self._load())).step(step)
         if stored.finished:
             attempt.trail.pass_over(place)
-            return stored.result
+            return copy.deepcopy(stored.result)
         attempt.trail.enter(place)
         attempt.proceed(beside_pauses=attempt.trail.owes(place.id))
         with at(place):
-            yield from self.mark.flow(step, PlanStepStatus.STARTED)
+            yield from self._change(PlanStepStatus.STARTED, step, None)
             try:
                 result = yield from call(lambda: fn(*args, **kwargs))
             except Exception as error:
@@ -104,22 +103,23 @@ class Planner:
                     yield from entry.keep_error.flow(error)
                 raise
             yield from holding.settle(attempt, place, label)
-            yield from self.mark.flow(step, PlanStepStatus.DONE, result)
+            yield from self._change(PlanStepStatus.DONE, step, result)
         return result
 
-    def _change(self, name: str, about: Any, change: Callable[[Plan | None], Plan]) -> Flow[Plan]:
-        attempt, store = self._attempt, self._attempt.store
+    def _lent(self, change: Flow[Plan]) -> Flow[Plan]:
+        return self._attempt.plan.lend((yield from change))
+
+    def _change(self, name: str, about: Any, given: Any) -> Flow[Plan]:
+        """The arguments are those of `changes.apply`."""
+        attempt, keeper = self._attempt, self._attempt.plan
         place = attempt.require_place("A change to the plan")
         spot = attempt.trail.at(place, place.key("plan", name, values.canonical(about)), _CHANGE)
         if attempt.has_record(spot.key):
             attempt.trail.meet(spot.key)
             return changes.existing((yield from self._load()))
-
-        def apply(tx: Tx) -> Plan:
-            plan = change(tables.load(tx, store, attempt.key, strict=True))
-            tables.save(tx, store, attempt.key, plan)
-            return plan
-
-        entry = Entry(attempt, spot, StepKind.PLAN, name)
-        changed: Plan = yield from entry.keep.flow(values.plain(about), also=apply)
-        return changed
+        changed = yield from Entry(attempt, spot, StepKind.PLAN, name).keep.flow(
+            changes.as_entry(name, values.plain(about), given),
+            also=lambda tx: keeper.change(tx, name, about, given),
+        )
+        # Another task of this attempt may have recorded the same change meanwhile.
+        return changes.existing(keeper.keep(changed) if changed else (yield from self._load()))

@@ -10,6 +10,28 @@ from outlive.plans.model import Plan, PlanError, PlanStep, PlanStepStatus
 
 StepLike: TypeAlias = str | PlanStep | Mapping[str, Any]
 
+SET, INPUT = "set", "input"
+"""Names of changes. That of any other is the status which it gives a step."""
+
+
+def apply(plan: Plan | None, name: str, about: Any, given: Any) -> Plan:
+    """`given` is the objective and the steps, the inputs, or the result of the step `about`."""
+    if name == SET:
+        return replan(plan, *given)
+    if name == INPUT:
+        return provide(existing(plan), given)
+    return mark(existing(plan), about, PlanStepStatus(name), given)
+
+
+def as_entry(name: str, about: Any, given: Any) -> Any:
+    """A change's value in the journal. But for `SET`, it is enough to make the change again."""
+    return about if name == SET or given is None else [about, given]
+
+
+def of_entry(name: str, value: Any) -> tuple[Any, Any]:
+    """Its `about` and `given`."""
+    return tuple(value) if name != SET and isinstance(value, list) else (value, None)
+
 
 def parse_steps(steps: Iterable[StepLike]) -> list[PlanStep]:
     """A string is a step's id and its description."""

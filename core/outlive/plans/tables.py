@@ -1,7 +1,6 @@
 from sqlalchemy import Column, LargeBinary, Table
 
-from outlive.db import Payload, Store, Tx, metadata
-from outlive.plans.model import Plan
+from outlive.db import Payload, metadata
 
 plans = Table(
     "outlive_plans",
@@ -10,15 +9,3 @@ plans = Table(
     Column("plan", Payload, nullable=False),
     info={"run": "run"},
 )
-
-
-def load(tx: Tx, store: Store, run: bytes, *, strict: bool = False) -> Plan | None:
-    row = tx.get(plans, run=run)
-    return None if row is None else Plan.model_validate(store.unpack(row.plan, strict=strict))
-
-
-def save(tx: Tx, store: Store, run: bytes, plan: Plan) -> None:
-    # As plain fields, so that the stored form does not depend on where the classes live.
-    steps = [{**dict(step), "status": str(step.status)} for step in plan.steps]
-    packed = store.pack({**dict(plan), "steps": steps}, "The plan")
-    tx.insert(plans, "update", run=run, plan=packed)

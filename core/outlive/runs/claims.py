@@ -33,7 +33,6 @@ _LINKS = Query(
     .join(effect_rows, effect_rows.c.key == calls.c.effect)
     .where(calls.c.run == bindparam("run"), calls.c.place != ONLY_WAITS)
 )
-_WAITS = Query(select(*waits.c["id", "status", "tool"]).where(waits.c.run == bindparam("run")))
 # A parent that executes a child makes no progress of its own meanwhile.
 _GUEST_GOT_ON = Query(
     select(runs.c.key)
@@ -111,7 +110,7 @@ def claim(
         return Claim(run, content(), pinned)
     entries, links = journal.for_replay(tx, run.key), tx.all(_LINKS, run=run.key)
     has_waits = any(entry.kind == StepKind.WAIT for entry in entries)
-    asked = {row.id: row for row in tx.all(_WAITS, run=run.key)} if has_waits else {}
+    asked = {row.id: row for row in tx.find(waits, run=run.key)} if has_waits else {}
     return Claim(run, content(), pinned, entries, links, asked)
 
 

@@ -8,6 +8,7 @@ from sqlalchemy import bindparam, func, null, select
 from outlive.base.names import digest, printable
 from outlive.db import Query, Row, Store, Tx
 from outlive.db.records import moment
+from outlive.plans import changes
 from outlive.runs.model import PROGRESS, Step, StepKind
 from outlive.runs.tables import runs, steps
 
@@ -117,12 +118,16 @@ def since(tx: Tx, store: Store, run: bytes, after: int, limit: int) -> list[Step
             kind=row.kind,
             name=row.name,
             detail=row.detail,
-            value=store.unpack(row.value, strict=False),
+            value=_shown(row, store.unpack(row.value, strict=False)),
             attempt=row.attempt,
             at=moment(row.at),
         )
         for row in tx.all(_SINCE, run=run, after=after, limit=limit)
     ]
+
+
+def _shown(row: Row, value: Any) -> Any:
+    return changes.of_entry(row.name, value)[0] if row.kind == StepKind.PLAN else value
 
 
 def last_moved(tx: Tx, run: bytes, reasons: Collection[str]) -> float | None:

@@ -5,7 +5,7 @@ from typing import Any
 from outlive.db import Row, Store, Tx
 from outlive.db.records import moment
 from outlive.errors import NotFound
-from outlive.plans import tables as plans
+from outlive.plans import keeping as plans
 from outlive.runs import family
 from outlive.runs.model import Run, RunReason, RunStatus
 from outlive.runs.outlook import is_delayed

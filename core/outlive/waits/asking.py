@@ -1,14 +1,16 @@
 """A run's side of a wait: opening it, finding it again on replay, and withdrawing it."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+from sqlalchemy import bindparam, func, select
+
 from outlive import values
 from outlive.base.names import digest, printable
-from outlive.db import Row, Store, Tx
+from outlive.db import Query, Row, Store, Tx
 from outlive.db.records import moment
 from outlive.notices import posting
 from outlive.runs import journal
@@ -19,6 +21,12 @@ from outlive.waits.model import Wait, WaitKind, WaitStatus
 from outlive.waits.tables import waits
 
 DEFAULT_DEADLINE = 48 * 3600.0
+
+_CONSUMED = Query(
+    select(func.max(waits.c.signal)).where(
+        waits.c.run == bindparam("run"), waits.c.event == bindparam("event")
+    )
+)
 
 
 @dataclass(frozen=True)
@@ -53,17 +61,34 @@ def ask(tx: Tx, store: Store, run_key: bytes, question: Question) -> Wait:
     """The wait for `question`, opened if need be. The caller holds the lock on the run's row."""
     shown = store.pack([question.payload, question.args], "What the wait shows")
     wait_id = question.id_in(run_key)
-    row = tx.get(waits, id=wait_id)
-    if row is None or row.status == WaitStatus.WITHDRAWN:
-        row = _asked_before(tx, store, run_key, question) or _open(
-            tx, tx.get(runs, key=run_key), wait_id, question, shown
-        )
+    row = _standing(tx, store, run_key, wait_id, question) or _open(
+        tx, tx.get(runs, key=run_key), wait_id, question, shown
+    )
     if row.status == WaitStatus.OPEN and is_overdue(tx, row):
         row = close(tx, row, WaitStatus.EXPIRED)
     return view(tx, store, row, strict=True)
 
 
-def _asked_before(tx: Tx, store: Store, run_key: bytes, question: Question) -> Row | None:
+def is_final(row: Row) -> bool:
+    """Such a wait never changes again, so a replay needs no lock to read it."""
+    return row.status not in (WaitStatus.OPEN, WaitStatus.WITHDRAWN)
+
+
+def final(tx: Tx, store: Store, run_key: bytes, question: Question) -> Wait | None:
+    """What `ask` would give, if that is final."""
+    row = _standing(tx, store, run_key, question.id_in(run_key), question)
+    return _view(store, row, row.status, strict=True) if row and is_final(row) else None
+
+
+def final_among(store: Store, rows: Mapping[str, Row], run: bytes, asked: Question) -> Wait | None:
+    """Like `final`, from rows that were read before. It knows only a question that is unchanged."""
+    row = rows.get(asked.id_in(run))
+    return _view(store, row, row.status, strict=True) if row and is_final(row) else None
+
+
+def _standing(tx: Tx, store: Store, run_key: bytes, wait_id: str, question: Question) -> Row | None:
+    if (own := tx.get(waits, id=wait_id)) is not None and own.status != WaitStatus.WITHDRAWN:
+        return own
     rows = in_slot(tx, run_key, question.key) if question.kind is WaitKind.QUESTION else []
     known = partial(recognizing.known_ids, tx, store, run_key)
     return next((row for row in rows if question.repeats(view(tx, store, row), known)), None)
@@ -82,11 +107,10 @@ def slot_of(run_key: bytes, key: str) -> bytes:
 
 def _open(tx: Tx, run: Row, wait_id: str, question: Question, shown: bytes) -> Row:
     slot = slot_of(run.key, question.key)
-    earlier = tx.find(waits, run=run.key)
-    for other in earlier:
+    for other in tx.find(waits, run=run.key, slot=slot):
         if other.id == wait_id:
             tx.delete(waits, id=wait_id)
-        elif other.slot == slot and other.status == WaitStatus.OPEN:
+        elif other.status == WaitStatus.OPEN:
             close(tx, other, WaitStatus.WITHDRAWN)
     event = question.event
     row = tx.create(
@@ -111,8 +135,7 @@ def _open(tx: Tx, run: Row, wait_id: str, question: Question, shown: bytes) -> R
         return row
     after = question.after_signal
     if after is None:
-        consumed = [other.signal for other in earlier if other.event == event and other.signal]
-        after = max([run.signal_floor, *consumed])
+        after = max(run.signal_floor, tx.scalar(_CONSUMED, run=run.key, event=event) or 0)
     signals.take_turn(tx, run.tenant)
     signal = signals.first_after(tx, run.tenant, event, after)
     return row if signal is None else deliver(tx, row, signal)
@@ -149,14 +172,18 @@ def is_overdue(tx: Tx, row: Row) -> bool:
 
 
 def view(tx: Tx, store: Store, row: Row, *, strict: bool = False) -> Wait:
-    payload, args = store.unpack(row.shown, strict=strict)
     expired = row.status == WaitStatus.OPEN and is_overdue(tx, row)
+    return _view(store, row, WaitStatus.EXPIRED if expired else row.status, strict=strict)
+
+
+def _view(store: Store, row: Row, status: WaitStatus, *, strict: bool) -> Wait:
+    payload, args = store.unpack(row.shown, strict=strict)
     return Wait(
         id=row.id,
         tenant=row.tenant,
         run_id=row.run_id,
         kind=row.kind,
-        status=WaitStatus.EXPIRED if expired else row.status,
+        status=status,
         payload=payload,
         tool=row.tool,
         args=args,
