@@ -20,6 +20,7 @@ SUITES = {
     "steps": "steps, jobs and effects, against DBOS",
     "turns": "what a durable run adds to a turn, and bytes as a chat grows",
     "million": "100,000 stored rows against 1,000,000",
+    "growth": "pruning, lists, plans and polling, each at one size and at ten times that",
     "backlog": "a worker beside 10,000 waiting runs, and its memory over 20,000",
     "composing": "a claim behind 10,000 queued runs, and a parent of 100 and of 1,000 children",
     "streams": "how soon live text reaches a reader, idle readers, and the bytes that stay",
