@@ -22,6 +22,7 @@ from outlive.db.backend import Backend, Op
 from outlive.db.cipher import Encryption
 from outlive.db.layout import Layout, Where, quoted
 from outlive.db.location import PostgresServer
+from outlive.db.lock_order import LockOrder
 from outlive.db.postgres_hosts import Hosts, Unreachable
 from outlive.db.postgres_link import Link, Silent
 from outlive.db.postgres_pool import Pool, Rank
@@ -241,7 +242,7 @@ class Postgres(Backend):
     def _write(self, rank: Rank, op: Op[T], shard: int, since: float) -> T:
         doubt: list[tuple[str, int, T]] = []
         try:
-            attempt = functools.partial(self._transact, op, shard, doubt)
+            attempt = functools.partial(self._transact, op, shard, doubt, LockOrder())
             return self._persist(attempt, since, rank)
         except DatabaseError as error:
             if not doubt:
@@ -250,7 +251,9 @@ class Postgres(Backend):
                 f"The connection was lost during a commit, which may have been stored. {error}"
             ) from None
 
-    def _transact(self, op: Op[T], shard: int, doubt: list[tuple[str, int, T]], link: Link) -> T:
+    def _transact(
+        self, op: Op[T], shard: int, doubt: list[tuple[str, int, T]], order: LockOrder, link: Link
+    ) -> T:
         tx, cursor, writer = self._tx(link, shard), link.cursor, link.writer
         if doubt:
             lost_writer, number, result = doubt[0]
@@ -274,6 +277,7 @@ class Postgres(Backend):
             tx.start(writer.id, writer.number)
             if not tx.encrypts and tx.handlers is None:
                 self._were_plain.add(shard)
+        tx.keep_to(order)
         result = tx.run(op)
         tx.check_before_commit()
         if tx.was_lent:  # its borrower may have changed the setting
