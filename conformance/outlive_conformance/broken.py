@@ -95,8 +95,8 @@ def lost_reply_is_a_rollback() -> None:
 
     transact = Postgres._transact
 
-    def forget(self: Postgres, op: Any, shard: int, _: Any, link: Any) -> Any:
-        return transact(self, op, shard, [], link)
+    def forget(self: Postgres, op: Any, shard: int, _: Any, *rest: Any) -> Any:
+        return transact(self, op, shard, [], *rest)
 
     _replace(Postgres, "_transact", forget)
 

@@ -155,11 +155,11 @@ async def test_idle_readers_share_one_poll(ledger, monkeypatch):
     backend, reads, polled = store_of(ledger).database.backend, [], asyncio.Event()
     read, loop = backend.read, asyncio.get_running_loop()
 
-    def counted(op, single):
+    def counted(*args):
         reads.append(op.__qualname__.partition(".")[0])
         if reads.count("_Lookout") == 5:
             loop.call_soon_threadsafe(polled.set)
-        return read(op, single)
+        return read(*args)
 
     monkeypatch.setattr(backend, "read", counted)
     ends = asyncio.gather(*(first(reader, "end") for reader in readers))
