@@ -1,14 +1,16 @@
 """What the records that users read have in common."""
 
 import json
+import math
 from collections.abc import Callable, Iterable, Sequence
 from datetime import UTC, datetime, timedelta
 from enum import StrEnum
 from typing import Any, TypeVar, overload
 
 from pydantic import BaseModel, ConfigDict
-from sqlalchemy import ColumnElement, LargeBinary, Select, literal, tuple_
+from sqlalchemy import BigInteger, ColumnElement, Integer, LargeBinary, Select, literal, tuple_
 
+from outlive.base.names import printable
 from outlive.db import Row, Tx
 from outlive.errors import UsageError
 
@@ -16,6 +18,11 @@ T = TypeVar("T")
 E = TypeVar("E", bound=StrEnum)
 
 PAGE_SIZE = 100
+INT32 = 2**31 - 1
+"""PostgreSQL takes no more for an `Integer`, or as a LIMIT."""
+_INT64 = 2**63 - 1
+_LONGEST_SPAN = 1e11
+_EARLIEST, _LATEST = datetime.min.replace(tzinfo=UTC), datetime.max.replace(tzinfo=UTC)
 
 
 class Record(BaseModel):
@@ -43,15 +50,13 @@ def read_page(
     newest_first: bool = False,
 ) -> Page[T]:
     """A page of `query` by `order`: selected columns that together are unique."""
-    if isinstance(limit, bool) or not isinstance(limit, int) or limit < 1:
-        raise UsageError(f"limit must be a positive whole number, not {limit!r}.")
+    limit = min(positive(limit, "limit", _INT64 - 1), INT32 - 1)
     if after is not None:
         try:
-            last = [
-                literal(bytes.fromhex(value) if isinstance(c.type, LargeBinary) else value, c.type)
-                for value, c in zip(json.loads(after), order, strict=True)
-            ]
-        except (TypeError, ValueError):
+            if not isinstance(given := json.loads(after), list):
+                raise TypeError
+            last = [literal(_fitted(v, c.type), c.type) for v, c in zip(given, order, strict=True)]
+        except (TypeError, ValueError, OverflowError, RecursionError):
             raise UsageError("after= takes the cursor of the page before.") from None
         here, there = tuple_(*order), tuple_(*last)
         query = query.where(here < there if newest_first else here > there)
@@ -63,27 +68,77 @@ def read_page(
     return Page(map(build, rows[:limit]), cursor)
 
 
+def _fitted(value: Any, kind: Any) -> Any:
+    """A part of a cursor, if a column of that type can hold it."""
+    if isinstance(kind, LargeBinary):
+        return bytes.fromhex(value)
+    if isinstance(kind, Integer):
+        most = _INT64 if isinstance(kind, BigInteger) else INT32
+        fits = type(value) is int and abs(value) <= most
+    elif kind.python_type is str:
+        fits = type(value) is str and printable(value) == value
+    else:
+        fits = type(value) in (int, float) and math.isfinite(value := float(value))
+    if not fits:
+        raise ValueError
+    return value
+
+
 @overload
 def moment(seconds: float) -> datetime: ...
 @overload
 def moment(seconds: None) -> None: ...
 def moment(seconds: float | None) -> datetime | None:
-    """A stored time as a datetime in UTC."""
-    return None if seconds is None else datetime.fromtimestamp(seconds, UTC)
+    """A stored time as a datetime in UTC. One beyond the calendar is shown as its nearer end."""
+    try:
+        return None if seconds is None else datetime.fromtimestamp(seconds, UTC)
+    except (ValueError, OverflowError, OSError):
+        return _EARLIEST if seconds is not None and seconds < 0 else _LATEST
+
+
+def instant(at: object, what: str) -> float:
+    """A time that a user gave, as it is stored."""
+    if not isinstance(at, datetime) or at.utcoffset() is None:
+        raise UsageError(f"{what} must be a datetime with a time zone.")
+    if not _EARLIEST < moment(at.timestamp()) < _LATEST:
+        raise UsageError(f"{what} must lie after the start of year 1 and before the end of 9999.")
+    return at.timestamp()
 
 
 def seconds(span: timedelta | float, what: str) -> float:
     """A span that a user gave as a timedelta or in seconds."""
     value = span.total_seconds() if isinstance(span, timedelta) else span
-    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value < 1e11:
-        raise UsageError(f"{what} must be a timedelta or seconds, not negative: got {span!r}.")
+    is_number = isinstance(value, int | float) and not isinstance(value, bool)
+    if not is_number or not 0 <= value < _LONGEST_SPAN:
+        raise UsageError(
+            f"{what} must be a timedelta or seconds, from 0 to less than 1e11 s (about 3,000 "
+            f"years): got {quoted(span)}."
+        )
     return float(value)
 
 
-def positive(number: object, what: str) -> int:
-    if isinstance(number, bool) or not isinstance(number, int) or not 0 < number < 10**15:
-        raise UsageError(f"{what} must be a whole number from 1 to 10**15, not {number!r}.")
+def positive(number: object, what: str, most: int = 10**15 - 1) -> int:
+    if isinstance(number, bool) or not isinstance(number, int) or not 0 < number <= most:
+        raise UsageError(
+            f"{what} must be a positive whole number, at most {most:,}, not {quoted(number)}."
+        )
     return number
+
+
+def ordinal(number: Any, what: str) -> int:
+    """A number to compare with an `Integer` column. No row lies beyond what this is cut to."""
+    try:
+        if abs(whole := int(number)) <= _INT64:
+            return max(-INT32, min(whole, INT32))
+    except (TypeError, ValueError, OverflowError):
+        pass
+    raise UsageError(f"{what} must be a whole number within ±{_INT64:,}, not {quoted(number)}.")
+
+
+def quoted(given: object) -> str:
+    """For an error. Python refuses to write out a huge integer."""
+    is_huge = isinstance(given, int) and given.bit_length() > 256
+    return "a number of more than 70 digits" if is_huge else repr(given)[:200]
 
 
 def member(kind: type[E], value: str, what: str) -> E:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from datetime import datetime, timedelta
 from typing import Any, TypedDict
 
-from outlive.db.records import seconds
+from outlive.db.records import instant, quoted, seconds
 from outlive.errors import UsageError
 
 MOST_PRIORITY = 1_000_000
@@ -36,13 +36,13 @@ def timing(to: Mapping[str, Any], priority: int) -> dict[str, Any]:
     if given is not None and (
         type(given) is bool or not isinstance(given, int) or abs(given) > MOST_PRIORITY
     ):
-        raise UsageError(f"priority must be a whole number within ±{MOST_PRIORITY:,}: {given!r}.")
+        raise UsageError(
+            f"priority must be a whole number within ±{MOST_PRIORITY:,}: {quoted(given)}."
+        )
     if delay is not None and at is not None:
         raise UsageError("Give delay= or at=, not both.")
-    if at is not None and (not isinstance(at, datetime) or at.utcoffset() is None):
-        raise UsageError("at= must be a datetime with a time zone.")
     return {
         "rank": -int(priority if given is None else given),
         "delay": 0 if delay is None else seconds(delay, "delay"),
-        "at": at and at.timestamp(),
+        "at": None if at is None else instant(at, "at="),
     }

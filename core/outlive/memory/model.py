@@ -1,9 +1,10 @@
+import sys
 from datetime import datetime
 from typing import Any, NamedTuple
 
 from outlive.base.names import digest
-from outlive.db.records import Record
-from outlive.errors import OutliveError, UsageError
+from outlive.db.records import Record, positive
+from outlive.errors import OutliveError
 
 DEFAULT_SPACE = "default"
 DEFAULT_IMPORTANCE = 0.5
@@ -11,9 +12,7 @@ MAX_SPACE = 4096
 
 
 def check_limit(limit: object) -> int:
-    if type(limit) is not int or limit < 1:
-        raise UsageError(f"limit must be a positive whole number, not {limit!r}.")
-    return limit
+    return positive(limit, "limit", sys.maxsize)
 
 
 class Memory(Record):

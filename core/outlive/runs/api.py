@@ -11,7 +11,7 @@ from outlive.base import flow
 from outlive.base.flow import Flow, operation
 from outlive.base.names import check_name, user_key
 from outlive.db import Store, Tx
-from outlive.db.records import PAGE_SIZE, Page, member, read_page
+from outlive.db.records import INT32, PAGE_SIZE, Page, member, ordinal, read_page
 from outlive.errors import UsageError
 from outlive.runs import journal, turns
 from outlive.runs.model import ENDED, Run, RunStatus, Step, StepKind
@@ -61,7 +61,7 @@ class _Follow:
 
     def __call__(self, id: str, *, after: int = 0) -> Following:
         """The run's committed steps after number `after`, and then its final status."""
-        return Following(self._store, id, int(after))
+        return Following(self._store, id, ordinal(after, "after"))
 
     @property
     def aio(self) -> Self:
@@ -83,6 +83,8 @@ class Runs:
     def steps(self, id: str, *, after: int = 0, limit: int = 10_000) -> Flow[builtins.list[Step]]:
         """The run's journal so far."""
         store, tenant = self._store, self._store.tenant
+        after, limit = ordinal(after, "after"), ordinal(limit, "limit")
+        limit = INT32 if limit < 0 else limit  # as SQLite has always read it
         return store.read(
             lambda tx: journal.since(tx, store, find(tx, tenant, id).key, after, limit)
         )

@@ -9,7 +9,7 @@ from sqlalchemy import select
 from outlive.base.flow import Flow, operation
 from outlive.base.names import check_name
 from outlive.db import Row, Store, Tx
-from outlive.db.records import PAGE_SIZE, Page, read_page
+from outlive.db.records import PAGE_SIZE, Page, ordinal, read_page
 from outlive.errors import NotFound, UsageError
 from outlive.settings.model import AgentSettings, StaleSettings
 from outlive.settings.tables import find, settings, settings_key, view
@@ -24,7 +24,8 @@ class Settings:
     def get(self, agent: str, *, version: int | None = None) -> Flow[AgentSettings]:
         """The latest settings, or those of `version`."""
         key = settings_key(self._store.tenant, agent)
-        row = yield from self._store.read(lambda tx: find(tx, key, version), single=True)
+        number = None if version is None else ordinal(version, "version")
+        row = yield from self._store.read(lambda tx: find(tx, key, number), single=True)
         if row is None and version:
             raise NotFound(f"The settings of {agent!r} have no version {version}.")
         return view(self._store, agent, row)

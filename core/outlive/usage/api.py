@@ -121,8 +121,9 @@ class Usage:
         until: datetime | None,
     ) -> tuple[Any, ...]:
         tenant = self._store.tenant
-        if any(time is not None and time.tzinfo is None for time in (since, until)):
-            raise UsageError("since= and until= need a time zone.")
+        given = [time for time in (since, until) if time is not None]
+        if not all(isinstance(time, datetime) and time.tzinfo for time in given):
+            raise UsageError("since= and until= take a datetime, and need a time zone.")
         filters = (
             usage.c.tenant == tenant,
             None if run_id is None else _of_run(run_key(tenant, run_id), children),
