@@ -48,6 +48,11 @@ async def outcome(task: asyncio.Task[T]) -> T:
 
 async def in_thread(fn: Callable[[], T]) -> T:
     """Run a long function on a thread of its own, where it cannot starve the loop's small pool."""
+    return await asyncio.wrap_future(on_thread(fn))
+
+
+def on_thread(fn: Callable[[], T]) -> Future[T]:
+    """The process can exit while it runs."""
     future: Future[T] = Future()
     future.set_running_or_notify_cancel()
 
@@ -58,7 +63,7 @@ async def in_thread(fn: Callable[[], T]) -> T:
             future.set_exception(error)
 
     threading.Thread(target=contextvars.copy_context().run, args=(work,), daemon=True).start()
-    return await asyncio.wrap_future(future)
+    return future
 
 
 @functools.cache

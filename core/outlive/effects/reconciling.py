@@ -1,10 +1,12 @@
 """Asking the service, through `reconcile`, what became of an unknown effect."""
 
 import asyncio
+import functools
 import inspect
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from concurrent.futures import Future
 
 from outlive.base import background, flow, telemetry
 from outlive.base.flow import Flow
@@ -23,7 +25,7 @@ from outlive.runs.tables import runs
 
 _LONGEST_PAUSE = 900
 LONGEST_ANSWER = 60
-"""After this many seconds, async code takes `reconcile`'s silence for "can't tell"."""
+"""After this many seconds, `reconcile`'s silence is taken for "can't tell"."""
 MOST_HANGING = 16
 """A thread cannot be stopped, so a `reconcile` that has left this many is not asked for now."""
 
@@ -101,14 +103,24 @@ class _Question:
         self._overdue_at = time.monotonic() + LONGEST_ANSWER
 
     def run(self) -> object:
-        return flow.run(flow.call(lambda: self._ask(self._effect)))
+        async def finish(answer: Awaitable[object]) -> object:
+            return await asyncio.wait_for(answer, LONGEST_ANSWER)
+
+        def ask() -> object:
+            answer = self._ask(self._effect)
+            return asyncio.run(finish(answer)) if inspect.isawaitable(answer) else answer
+
+        return self._aside(ask).result(LONGEST_ANSWER)
 
     async def arun(self) -> object:
         async with asyncio.timeout(LONGEST_ANSWER):
-            answer = self._ask(self._effect) if flow.is_async(self._ask) else await self._aside()
+            ask = functools.partial(self._ask, self._effect)
+            answer = (
+                ask() if flow.is_async(self._ask) else await asyncio.wrap_future(self._aside(ask))
+            )
             return await answer if inspect.isawaitable(answer) else answer
 
-    async def _aside(self) -> object:
+    def _aside(self, question: Callable[[], object]) -> Future[object]:
         """Not in the loop's pool: runs need that, and the process cannot exit until it is idle."""
         name, now = self._effect.name, time.monotonic()
         hanging = sum(q._effect.name == name and q._overdue_at <= now for q in tuple(_on_threads))
@@ -117,12 +129,12 @@ class _Question:
 
         def ask() -> object:
             try:
-                return self._ask(self._effect)
+                return question()
             finally:
                 _on_threads.discard(self)
 
         _on_threads.add(self)
-        return await background.in_thread(ask)
+        return background.on_thread(ask)
 
 
 _on_threads: set[_Question] = set()
