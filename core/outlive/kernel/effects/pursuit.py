@@ -22,7 +22,7 @@ from outlive.effects.tables import effects
 from outlive.errors import UnreadableValue
 from outlive.kernel import citing, context
 from outlive.kernel.attempt import Attempt
-from outlive.kernel.effects import approval, starting, telling
+from outlive.kernel.effects import approval, belated, starting, telling
 from outlive.kernel.effects.call import Call
 from outlive.kernel.effects.outwaiting import outwait_undo
 from outlive.kernel.effects.sending import Body, Sent, send, transact
@@ -210,6 +210,8 @@ class Pursuit:
     def _wait_out(self, start: Start) -> Flow[None]:
         """Return once it is worth looking at the effect again; otherwise park or raise."""
         call, row = self._call, start.row
+        if (yield from belated.deliver(call.store.database, row.key, row.attempt)):
+            return
         match row.state:
             case EffectState.STARTED:
                 yield from self._await_owner(row)

@@ -17,7 +17,7 @@ from outlive.effects.model import EffectState
 from outlive.effects.tables import effects
 from outlive.errors import DatabaseError, DatabaseUnavailable, UsageError
 from outlive.kernel import context, frameworks, holding
-from outlive.kernel.effects import outcomes, starting
+from outlive.kernel.effects import belated, outcomes, starting
 from outlive.kernel.effects.call import Call
 from outlive.kernel.effects.current import Sending, sending
 from outlive.kernel.effects.outcomes import Outcome
@@ -88,24 +88,32 @@ def send(call: Call, row: Row, body: Body, args: dict[str, Any]) -> Flow[Sent]:
 
 
 def _record(call: Call, started: Row, outcome: Outcome) -> Flow[Row]:
-    deadline, trace = time.monotonic() + call.store.database.timeout, outcomes.trace_of(call)
-    while True:
-        try:
-            return (
-                yield from call.store.write(
-                    lambda tx: outcomes.record(tx, call, started, outcome, trace), fenced=False
-                )
-            )
-        except DatabaseError as error:
-            if isinstance(error, DatabaseUnavailable) and time.monotonic() < deadline:
-                yield from flow.sleep(0.2)
-                continue
-            if call.attempt is not None:
-                call.attempt.lose(error)
-            raise type(error)(
-                f"{call.name} was sent, but its outcome could not be stored, so it will show as "
-                f"unknown. It must not be retried. {error}"
-            ) from error
+    database, trace = call.store.database, outcomes.trace_of(call)
+    deadline, is_owed = time.monotonic() + database.timeout, False
+
+    def record(tx: Tx) -> Row:
+        return outcomes.record(tx, call, started, outcome, trace)
+
+    try:
+        while True:
+            try:
+                row, is_owed = (yield from call.store.write(record, fenced=False)), False
+                return row
+            except DatabaseError as error:
+                is_owed = True
+                if isinstance(error, DatabaseUnavailable) and time.monotonic() < deadline:
+                    yield from flow.sleep(0.2)
+                    continue
+                if call.attempt is not None:
+                    call.attempt.lose(error)
+                raise type(error)(
+                    f"{call.name} was sent, but its outcome could not be stored. This process goes "
+                    "on trying, and until then it may show as unknown. It must not be retried. "
+                    f"{error}"
+                ) from error
+    finally:
+        if is_owed:  # also when the caller is cancelled or interrupted during the outage
+            belated.keep(database, started, record)
 
 
 class _BodyRaised(Exception):
