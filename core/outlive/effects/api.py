@@ -6,6 +6,7 @@ from outlive.base.flow import Flow, operation
 from outlive.base.names import check_name
 from outlive.db import Query, Row, Store, Tx, leases
 from outlive.db.records import PAGE_SIZE, Page, member, moment, read_page
+from outlive.db.sifting import Sieve, sifted
 from outlive.effects import states
 from outlive.effects.model import Applied, Effect, EffectState, NotApplied, Transition, Verdict
 from outlive.effects.tables import calls, effects, trail
@@ -25,13 +26,13 @@ def doubt_orphans(store: Store) -> Flow[None]:
     def find(tx: Tx) -> list[bytes]:
         return [row.key for row in tx.all(_STARTED) if leases.owner_gone(tx, store.database, row)]
 
-    def mark(tx: Tx) -> None:
-        for key in sorted(orphans):
-            if (row := tx.get(effects, key=key, lock=True)) is not None:
-                states.doubt_if_orphaned(tx, store, row)
+    def mark(tx: Tx, sieve: Sieve) -> None:
+        locked = (tx.get(effects, key=key, lock=True) for key in sorted(orphans))
+        for row in sieve.each(tx, effects, filter(None, locked)):
+            states.doubt_if_orphaned(tx, store, row)
 
     if orphans := (yield from store.read(find)):
-        yield from store.write(mark, fenced=False)
+        yield from sifted(store, mark)
 
 
 class Effects:

@@ -12,6 +12,8 @@ from sqlalchemy import bindparam, func, null, select
 from outlive import values
 from outlive.base.names import digest
 from outlive.db import Query, Row, Store, Tx, leases
+from outlive.db.damage import unreadable
+from outlive.db.sifting import Sieve
 from outlive.effects.tables import effects
 from outlive.errors import UsageError
 from outlive.runs import failures, queue
@@ -71,6 +73,8 @@ def _group(tx: Tx, store: Store, run: Row, rule: Rule) -> tuple[str | None, ...]
     if not callable(rule.per):
         return {None: (), "tenant": (run.tenant,), "user": (run.tenant, run.user_id)}[rule.per]
     shown = view(tx, store, run)
+    if lacking := sorted({"input", "data"}.intersection(shown.damaged)):
+        raise UsageError(str(unreadable(f"Run {run.id!r}", *lacking)))
     try:
         value = rule.per(shown)
         group = None if value is None else (values.canonical(value),)
@@ -184,8 +188,9 @@ def due(agents: Collection[str], now: float) -> Any:
     return select(gates).where(gates.c.check_at <= now, gates.c.agent.in_(agents))
 
 
-def reopen(tx: Tx, agents: Collection[str]) -> None:
-    for gate in tx.all(due(agents, tx.now).limit(100).with_for_update(skip_locked=True)):
+def reopen(tx: Tx, agents: Collection[str], sieve: Sieve) -> None:
+    rows = tx.all(due(agents, tx.now).limit(100).with_for_update(skip_locked=True))
+    for gate in sieve.each(tx, gates, rows, "check_at"):
         if queue.HELD.is_empty(tx, bucket=gate.bucket):
             tx.delete(gates, bucket=gate.bucket)
         else:

@@ -1,5 +1,6 @@
 """Declaring schedules, and `ledger.schedules`."""
 
+import time
 from datetime import datetime, timedelta
 from typing import Any, NamedTuple, TypedDict
 
@@ -8,6 +9,7 @@ from sqlalchemy import select
 from outlive.base.flow import Flow, operation
 from outlive.base.names import check_name, check_optional_name, digest, new_id, user_key
 from outlive.db import Row, Store, Tx
+from outlive.db.damage import Damage
 from outlive.db.records import PAGE_SIZE, Page, moment, read_page
 from outlive.errors import NotFound, UsageError
 from outlive.runs.accepting import OnWaiting, accept
@@ -113,16 +115,19 @@ def _find(tx: Tx, tenant: str, name: str, *, lock: bool = False) -> Row:
 
 
 def _view(store: Store, row: Row) -> Schedule:
-    return Schedule(
+    damage = Damage(store)
+    damage.read("cron" if row.every is None else "every", lambda: rule_of(row).first(time.time()))
+    return damage.record(
+        Schedule,
         name=row.name,
         tenant=row.tenant,
         agent=row.agent,
         cron=row.cron,
         timezone=row.timezone,
-        every=row.every and timedelta(seconds=row.every),
+        every=damage.read("every", lambda: row.every and timedelta(seconds=row.every)),
         at=moment(row.at),
-        input=store.unpack(row.input, strict=False),
-        data=store.unpack(row.data, strict=False),
+        input=damage.unpack("input", row.input),
+        data=damage.unpack("data", row.data),
         thread=row.thread,
         user=row.user_id,
         next_at=moment(row.due_at),

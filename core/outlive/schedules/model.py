@@ -20,3 +20,5 @@ class Schedule(Record):
     """None while it is paused, and once a one-off time has passed."""
     last_run_id: str | None
     paused: bool = False
+    damaged: tuple[str, ...] = ()
+    """The fields that could not be read, and are empty."""

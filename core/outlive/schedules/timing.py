@@ -1,14 +1,16 @@
 """When a schedule's next occurrence is."""
 
-from datetime import datetime, timedelta
+import math
+from collections.abc import Iterator
+from datetime import UTC, datetime, timedelta
 from typing import NamedTuple, Self
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 from cronsim import CronSim, CronSimError
 
 from outlive.base.names import check_name
-from outlive.db.records import seconds
-from outlive.errors import UsageError
+from outlive.db.records import instant, seconds
+from outlive.errors import UnreadableValue, UsageError
 
 _SHORTHANDS = {
     "@hourly": "0 * * * *",
@@ -17,6 +19,7 @@ _SHORTHANDS = {
     "@monthly": "0 0 1 * *",
     "@yearly": "0 0 1 1 *",
 }
+_SHORTEST = 1e-6  # runs are named after their times, to the microsecond
 
 
 class Rule(NamedTuple):
@@ -38,12 +41,10 @@ class Rule(NamedTuple):
         if cron is None and timezone is not None:
             raise UsageError("timezone= goes with cron=.")
         if at is not None:
-            if not isinstance(at, datetime) or at.tzinfo is None:
-                raise UsageError("at= must be a datetime with a time zone.")
-            return cls(None, None, None, at.timestamp())
+            return cls(None, None, None, instant(at, "at="))
         if every is not None:
-            if seconds(every, "every") == 0:
-                raise UsageError("every= must be longer than zero.")
+            if seconds(every, "every") < _SHORTEST:
+                raise UsageError("every= must be longer than zero: a microsecond at least.")
             return cls(None, None, seconds(every, "every"), None)
         text = " ".join(check_name(cron, "cron").split())
         rule = cls(_SHORTHANDS.get(text, text), str(timezone or "UTC"), None, None)
@@ -54,8 +55,8 @@ class Rule(NamedTuple):
                 f"{timezone!r} is no time zone. Name one like 'Europe/Berlin'."
             ) from None
         try:
-            rule.first(0)
-        except CronSimError as error:
+            next(rule._times(0), None)
+        except (CronSimError, ValueError) as error:
             raise UsageError(f"The cron expression {cron!r} is invalid: {error}.") from None
         return rule
 
@@ -63,12 +64,38 @@ class Rule(NamedTuple):
         return self.at if self.at is not None else self.after(now, now)
 
     def after(self, occurrence: float, now: float) -> float | None:
-        """The occurrence that follows one. All that were missed up to `now` count as that one."""
+        """The occurrence that follows one. All that were missed up to `now` count as that one.
+
+        Raises `UnreadableValue` for a stored rule that this process cannot follow.
+        """
         now = max(now, occurrence)
-        if self.every is not None:
-            return occurrence + self.every * ((now - occurrence) // self.every + 1)
-        if self.cron is None:
-            return None
-        # When clocks go back, a wall time that follows `now` can still lie before it.
-        times = CronSim(self.cron, datetime.fromtimestamp(now, ZoneInfo(self.timezone or "UTC")))
-        return next((time.timestamp() for time in times if time.timestamp() > now), None)
+        try:
+            if self.every is not None:
+                return _next_multiple(occurrence, self.every, now)
+            if self.cron is None and self.at is not None:
+                return None
+            # When clocks go back, a wall time that follows `now` can still lie before it.
+            return next((time for time in self._times(now) if time > now), None)
+        except (CronSimError, ZoneInfoNotFoundError, ValueError, TypeError, OSError) as error:
+            raise UnreadableValue(
+                f"The schedule's stored rule cannot be followed ({error}). Declare it again."
+            ) from error
+
+    def _times(self, now: float) -> Iterator[float]:
+        """From a minute before `now`.
+
+        CronSim allows for a clock change only with five fields, so the seconds are added here.
+        """
+        cron, zone = self.cron or "", ZoneInfo(self.timezone or "UTC")
+        within = sorted(CronSim(cron, datetime.now(UTC)).seconds) if len(cron.split()) > 5 else [0]
+        for minute in CronSim(" ".join(cron.split()[-5:]), datetime.fromtimestamp(now - 60, zone)):
+            yield from (minute.timestamp() + second for second in within)
+
+
+def _next_multiple(start: float, every: float, now: float) -> float:
+    if not 0 < every < math.inf:
+        raise ValueError(f"every={every}")
+    every = max(every, _SHORTEST)
+    following = start + every * ((now - start) // every + 1)
+    # From a start that lies far enough back, a float has no digits left for the step.
+    return following if now < following <= now + 2 * every else now + every

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from sqlalchemy import bindparam, func, select, true
 
 from outlive.db import Query, Row, Store, Tx
+from outlive.db.sifting import Sieve
 from outlive.effects import reconciling
 from outlive.effects.declared import Reconcilers
 from outlive.effects.model import EffectState
@@ -76,7 +77,13 @@ class Taking(NamedTuple):
 
 
 def take(
-    tx: Tx, store: Store, duties: Duties, turns: Mapping[bytes, str], room: int, idle: bool
+    tx: Tx,
+    store: Store,
+    duties: Duties,
+    turns: Mapping[bytes, str],
+    room: int,
+    idle: bool,
+    sieve: Sieve,
 ) -> Taking:
     """Claim up to `room` due runs.
 
@@ -97,7 +104,7 @@ def take(
     highest = min((run.rank for run in candidates), default=0)
     taken: list[Claim] = []
     has_moved = False
-    for run in [run for run in candidates if run.rank == highest][:room]:
+    for run in sieve.each(tx, runs, [run for run in candidates if run.rank == highest][:room]):
         terms = duties[run.agent_key].program.terms
         if has_moved and (terms.rules or run.status != RunStatus.QUEUED):
             run = tx.get(runs, key=run.key)  # an earlier claim may have changed it
@@ -139,9 +146,10 @@ def stranded(tx: Tx, store: Store, key: bytes, after: bytes) -> tuple[list[bytes
     return due, parents[-1].key if len(parents) == 100 else b""
 
 
-def wake(tx: Tx, keys: Collection[bytes]) -> None:
-    for key in keys:
-        status.wake(tx, tx.get(runs, key=key, lock=True))
+def wake(tx: Tx, keys: Collection[bytes], sieve: Sieve) -> None:
+    locked = (tx.get(runs, key=key, lock=True) for key in keys)
+    for run in sieve.each(tx, runs, filter(None, locked)):
+        status.wake(tx, run)
 
 
 def unknown_effects(

@@ -2,13 +2,14 @@
 
 from collections.abc import Mapping
 from typing import Any
-from zoneinfo import ZoneInfoNotFoundError
 
 from sqlalchemy import Select, select
 
 from outlive.base.telemetry import log
 from outlive.db import Store, Tx
 from outlive.db.records import moment
+from outlive.db.sifting import PUT_OFF, Sieve
+from outlive.errors import UnreadableValue
 from outlive.history.threads import ThreadOwnedByAnother
 from outlive.kernel.durable import Durable
 from outlive.runs import turns
@@ -27,13 +28,14 @@ def due(agents: Mapping[str, Durable], now: float) -> Select[*tuple[Any, ...]]:
     return select(schedules).where(*mine).order_by(schedules.c.due_at).limit(50)
 
 
-def fire(tx: Tx, store: Store, agents: Mapping[str, Durable]) -> None:
-    for row in tx.all(due(agents, tx.now).with_for_update(skip_locked=True)):
+def fire(tx: Tx, store: Store, agents: Mapping[str, Durable], sieve: Sieve) -> None:
+    rows = tx.all(due(agents, tx.now).with_for_update(skip_locked=True))
+    for row in sieve.each(tx, schedules, rows):
         try:
             following = rule_of(row).after(row.due_at, tx.now)
-        except ZoneInfoNotFoundError as error:
-            log.error("Schedule %r is put off for a minute: %s. Install tzdata.", row.name, error)
-            tx.change(schedules, row, due_at=tx.now + 60)
+        except UnreadableValue as error:
+            log.error("Schedule %r is put off for a minute: %s", row.name, error)
+            tx.change(schedules, row, due_at=tx.now + PUT_OFF)
             continue
         run_id = f"{row.name}@{moment(row.due_at).isoformat()}"
         try:

@@ -13,8 +13,10 @@ from outlive.base import background, flow, telemetry
 from outlive.base.flow import Flow
 from outlive.base.telemetry import log
 from outlive.db import Row, Store, Tx
+from outlive.db.damage import MALFORMED
 from outlive.db.keys import WrongKey
-from outlive.db.records import seconds
+from outlive.db.records import INT32, quoted, seconds
+from outlive.db.sifting import sifted
 from outlive.effects import reconciling
 from outlive.effects.api import doubt_orphans
 from outlive.effects.declared import Declared, Reconcilers
@@ -27,7 +29,7 @@ from outlive.runs.claims import Claim
 from outlive.runs.limits import check_for_shards
 from outlive.worker import duties, finding, firing
 from outlive.worker.presence import Presence
-from outlive.worker.rounds import Rounds
+from outlive.worker.rounds import Rounds, Shard
 
 _SOON = 5
 """`until_idle` waits for a retry or a timer that is due within a lease and this many seconds."""
@@ -58,7 +60,7 @@ class Worker:
         poll: timedelta | float,
     ) -> None:
         if not isinstance(concurrency, int) or concurrency < 1:
-            raise UsageError(f"concurrency must be 1 or more, not {concurrency!r}.")
+            raise UsageError(f"concurrency must be 1 or more, not {quoted(concurrency)}.")
         self._ledger = ledger
         self._store = Store(ledger._store.database)
         self.agents = tuple(agents)
@@ -71,7 +73,7 @@ class Worker:
         scopes = {agent.ledger._store.own_tenant for agent in agents}
         self._tenants = scopes or {ledger._store.own_tenant}
         self._by_name = {agent.name: agent for agent in agents}
-        self._concurrency = concurrency
+        self._concurrency = min(concurrency, INT32)
         self._grace, self._poll = seconds(grace, "grace"), seconds(poll, "poll")
         self._presence = Presence(self._store)
         self._rounds = Rounds([], self._poll)
@@ -202,7 +204,9 @@ class Worker:
             return finding.Taking([])
         order = {key: place for place, key in enumerate(turns)}
         due = {key: served[key] for key in sorted(keys, key=lambda key: order.get(key, -1))}
-        took = yield from store.write(lambda tx: finding.take(tx, store, due, turns, room, idle))
+        took = yield from sifted(
+            store, lambda tx, sieve: finding.take(tx, store, due, turns, room, idle, sieve)
+        )
         for claim in took.claims:
             turns.pop(claim.run.agent_key, None)
             turns[claim.run.agent_key] = claim.run.tenant
@@ -233,12 +237,18 @@ class Worker:
         if time.monotonic() >= self._parents_at:
             self._parents_at = time.monotonic() + self._store.database.lease
             for shard in (shard for shard in rounds if shard.has_parents):
-                await flow.arun(rounds.sparing(shard, self._wake_stranded(shard.store)))
+                await self._chore(shard, self._wake_stranded(shard.store))
         for shard in rounds.with_chores():
-            await flow.arun(rounds.sparing(shard, self._chores_in(shard.store)))
+            await self._chore(shard, doubt_orphans(shard.store))
+            await self._chore(shard, self._chores_in(shard.store))
+
+    async def _chore(self, shard: Shard, chore: Flow[None]) -> None:
+        try:
+            await flow.arun(self._rounds.sparing(shard, chore))
+        except MALFORMED as error:
+            telemetry.failure("A chore of the worker, which goes on without it,", error)
 
     def _chores_in(self, store: Store) -> Flow[None]:
-        yield from doubt_orphans(store)
         policies, agents = self._reconcilers(), self._by_name
         # Each name has its own allowance, so that one silent service holds up no other.
         asking = Counter(row.name for row in self._reconciling.values())
@@ -257,9 +267,9 @@ class Worker:
         names = {duty.program.name for duty in self._duties.values()}
         occurrences, gate, unknown = yield from store.read(look)
         if gate:
-            yield from store.write(lambda tx: gates.reopen(tx, names))
+            yield from sifted(store, lambda tx, sieve: gates.reopen(tx, names, sieve))
         if occurrences:
-            yield from store.write(lambda tx: firing.fire(tx, store, agents))
+            yield from sifted(store, lambda tx, sieve: firing.fire(tx, store, agents, sieve))
         if unknown:
             rows, now = yield from store.write(lambda tx: (find(tx, take=True), tx.now))
             for row in rows:
@@ -275,7 +285,7 @@ class Worker:
         )
         self._parents_seen[store] = {key: after for key, (_, after) in found.items()}
         if due := [parent for parents, _ in found.values() for parent in parents]:
-            yield from store.write(lambda tx: finding.wake(tx, due))
+            yield from sifted(store, lambda tx, sieve: finding.wake(tx, due, sieve))
 
     async def _reconcile(
         self, store: Store, policy: EffectPolicy | None, row: Row, now: float

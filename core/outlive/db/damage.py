@@ -1,0 +1,58 @@
+"""Showing a record of which a part cannot be read. Code that acts on one must not use this."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from pydantic import ValidationError
+
+from outlive.db.records import Record
+from outlive.db.store import Store
+from outlive.errors import UnreadableValue
+
+R = TypeVar("R", bound=Record)
+
+MALFORMED = (UnreadableValue, ValueError, TypeError, LookupError, AttributeError, ArithmeticError)
+"""What reading a damaged row raises. A value without a checksum can parse, in the wrong shape."""
+
+
+class Damage:
+    """Collects the names of a record's fields that could not be read."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self.fields: list[str] = []
+
+    def read(self, fields: str, read: Callable[[], Any], instead: Any = None) -> Any:
+        """`fields` are separated by spaces."""
+        try:
+            return read()
+        except MALFORMED:
+            self.fields += fields.split()
+            return instead
+
+    def unpack(self, field: str, stored: bytes | None, *, strict: bool = False) -> Any:
+        if stored is None:
+            return None
+        return self.read(field, lambda: self._store.unpack(stored, strict=strict))
+
+    def record(self, kind: type[R], /, **fields: Any) -> R:
+        try:
+            return kind(**fields, damaged=tuple(dict.fromkeys(self.fields)))  # type: ignore[call-arg]
+        except ValidationError as error:
+            wrong = [str(one["loc"][0]) for one in error.errors()]
+        fields |= dict.fromkeys(wrong) | {"damaged": tuple(dict.fromkeys(self.fields + wrong))}
+        return kind.model_construct(**fields)
+
+
+def whole(record: R, what: str) -> R:
+    """For code that acts on what `record` holds."""
+    if fields := getattr(record, "damaged", ()):
+        raise unreadable(what, *fields)
+    return record
+
+
+def unreadable(what: str, *fields: str) -> UnreadableValue:
+    return UnreadableValue(
+        f"{what} is damaged: its {', '.join(fields)} cannot be read. Restore it from a backup, or "
+        "remove it. `outlive doctor` lists what is damaged."
+    )
