@@ -1,13 +1,14 @@
 """What one attempt knows of its run's children. `vigil.py` acts on it."""
 
 import asyncio
-import contextlib
 import threading
 import time
 from collections import Counter
 from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import Any, Literal, NamedTuple, Protocol
+
+from outlive.base import scopes
 
 enclosing: ContextVar[tuple[object, ...]] = ContextVar("outlive_enclosing", default=())
 """The recorded work that the calling code is part of."""
@@ -48,7 +49,7 @@ class Brood:
         self.worked_at = 0.0
         self._lock = threading.Lock()
 
-    @contextlib.contextmanager
+    @scopes.scope
     def doing(self, what: Literal["start", "wait"]) -> Iterator[None]:
         with self._lock:
             self.under_way[what] += 1
@@ -58,7 +59,7 @@ class Brood:
             with self._lock:
                 self.under_way[what] -= 1
 
-    @contextlib.contextmanager
+    @scopes.scope
     def working(self) -> Iterator[None]:
         self.work.add(work := object())
         token = enclosing.set((*enclosing.get(), work))

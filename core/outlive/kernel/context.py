@@ -1,11 +1,11 @@
 """What tools and hooks change in the application's context is recorded, and set again on replay."""
 
-import contextlib
 from collections.abc import Collection, Iterator, Mapping, MutableMapping
 from contextvars import ContextVar
 from typing import Any, Self, TypeVar
 
 from outlive import values
+from outlive.base import scopes
 from outlive.errors import OutliveError, UnreadableValue, UnstorableValue, UsageError
 from outlive.kernel import frameworks
 from outlive.kernel.attempt import Attempt, current_attempt
@@ -201,7 +201,7 @@ class Noting(Codec[T]):
         self.stored, self.is_replayed = stored, True
         return self.decode(stored["result"])
 
-    @contextlib.contextmanager
+    @scopes.scope
     def working(self) -> Iterator[None]:
         context = self._context
         self.work = context.unfinished[self._key] = Work(context, self._key, self._around)

@@ -8,6 +8,7 @@ from datetime import datetime, timedelta
 from typing import Any, Unpack
 from uuid import UUID
 
+from outlive.base import scopes
 from outlive.base.flow import Flow, operation
 from outlive.base.names import check_name, check_optional_name
 from outlive.citations.log import source_key
@@ -30,7 +31,7 @@ from outlive.waits.model import NoAnswer, WaitKind, WaitStatus
 _is_spelling: ContextVar[bool] = ContextVar("outlive_is_spelling", default=False)
 
 
-@contextlib.contextmanager
+@scopes.scope
 def spelling_intent() -> Iterator[None]:
     """Around an intent's function. To that, a fork is the thread with which its line began."""
     token = _is_spelling.set(True)
@@ -232,7 +233,7 @@ def current_run() -> CurrentRun:
 _caller: ContextVar[Caller | None] = ContextVar("outlive_caller", default=None)
 
 
-@contextlib.contextmanager
+@scopes.scope
 def acting_for(caller: Caller) -> Iterator[None]:
     """Outside a durable run, tell effects and memory tools whose call this is."""
     token = _caller.set(caller)

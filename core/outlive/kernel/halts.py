@@ -1,11 +1,11 @@
 """Why an attempt cannot go on. Once it has a reason, no handler in between can change its fate."""
 
-import contextlib
 import threading
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import NamedTuple, TypeAlias
 
+from outlive.base import scopes
 from outlive.errors import OutliveError
 from outlive.kernel.marks import Mark
 from outlive.kernel.places import Place
@@ -93,7 +93,7 @@ class Halts:
         self.drained = self.drained or self.draining
         return self.any if pauses_too or self.was_swallowed else self.drained
 
-    @contextlib.contextmanager
+    @scopes.scope
     def effect_in_flight(self) -> Iterator[None]:
         with self._lock:
             self.effects_in_flight += 1

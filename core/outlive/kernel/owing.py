@@ -4,12 +4,12 @@ A mark is *owed* from the moment that its place is entered until the replay asks
 skips something around it. `holding.py` says who has to wait for what is owed.
 """
 
-import contextlib
 import heapq
 import threading
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Iterator
 
+from outlive.base import scopes
 from outlive.base.bells import Bells
 from outlive.kernel.marks import Mark, Order, Record
 from outlive.kernel.places import Place, place_id, strand
@@ -160,7 +160,7 @@ class Owing:
             following = self.next_up(mark.trace.scope)
             self.bells.ring(following.trace.key if following else mark.trace.scope)
 
-    @contextlib.contextmanager
+    @scopes.scope
     def doubting(self, body: str) -> Iterator[None]:
         """While an error waits for its siblings, they must not wait for the marks of its body."""
         with self._lock:

@@ -1,7 +1,6 @@
 """Where in a run the current code stands, in terms that are the same on every replay."""
 
 import asyncio
-import contextlib
 import hashlib
 import itertools
 import threading
@@ -10,6 +9,7 @@ from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import TypeAlias
 
+from outlive.base import scopes
 from outlive.base.names import digest
 from outlive.runs.model import Caller
 
@@ -126,7 +126,7 @@ def call_path(place: Place | None) -> tuple[str, ...]:
 current_place: ContextVar[Place | None] = ContextVar("outlive_place", default=None)
 
 
-@contextlib.contextmanager
+@scopes.scope
 def at(place: Place | None) -> Iterator[None]:
     token = current_place.set(place)
     try:

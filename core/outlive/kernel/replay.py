@@ -16,7 +16,7 @@ from collections.abc import (
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
-from outlive.base import flow
+from outlive.base import flow, scopes
 from outlive.base.flow import Flow, operation
 from outlive.errors import LeaseLost
 from outlive.history.messages import Items
@@ -180,7 +180,7 @@ class Replay:
             yield from self._let_requests_end()
             raise
 
-    @contextlib.contextmanager
+    @scopes.scope
     def in_flight(self) -> Iterator[None]:
         """Around a request, until its reply is kept. A deadline or a budget waits for it."""
         self._requests.add(request := object())

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from outlive.kernel.attempt import Attempt
 from outlive.runs import failures, journal
 from outlive.runs.model import ReplayDiverged
+from outlive.values.exceptions import own
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ def _behind(error: BaseException, *, contexts: bool) -> list[BaseException]:
     while left:
         if (one := left.pop()) is not None and id(one) not in found:
             found[id(one)] = one
-            left += [one.__cause__, one.__context__ if contexts else None]
+            left += [own(one, "__cause__"), own(one, "__context__") if contexts else None]
             left += one.exceptions if isinstance(one, BaseExceptionGroup) else ()
     return list(found.values())
 

@@ -14,6 +14,7 @@ from outlive.db import Store, Tx
 from outlive.db.database import Database
 from outlive.errors import UsageError
 from outlive.memory.model import EmbeddingFailed
+from outlive.runs import failures
 
 Vector: TypeAlias = list[float]
 
@@ -113,7 +114,7 @@ class Embedder:
         try:
             vectors = [_unit(vector) for vector in (yield from asking)]
         except Exception as error:
-            raise EmbeddingFailed(f"The embedder failed: {error!r}.") from error
+            raise EmbeddingFailed(f"The embedder failed: {failures.describe(error)}.") from error
         if len(vectors) != count:
             raise EmbeddingFailed(f"The embedder gave {len(vectors)} vectors for {count} texts.")
         for vector in vectors:

@@ -4,7 +4,7 @@ import contextlib
 from dataclasses import dataclass
 from typing import Any, cast
 
-from outlive.values.exceptions import RecordedError, class_for, message_of
+from outlive.values.exceptions import RecordedError, class_for, message_of, own
 from outlive.values.storing import revive, salvage
 
 __all__ = ["Raised", "RecordedError", "advise", "describe", "freeze", "thaw"]
@@ -27,12 +27,12 @@ def describe(error: BaseException) -> str:
 def advise(error: BaseException, advice: str) -> None:
     """Add to someone else's error, which keeps its class and its message."""
     if not _advice_on(error):
-        with contextlib.suppress(AttributeError, TypeError):  # a frozen one takes no notes
+        with contextlib.suppress(Exception):  # a frozen one takes no notes
             error.add_note(_ADVICE + advice)
 
 
 def _advice_on(error: BaseException) -> list[str]:
-    notes = vars(error).get("__notes__")
+    notes = own(error, "__dict__").get("__notes__")
     listed = notes if isinstance(notes, list) else ()
     return [note for note in listed if isinstance(note, str) and note.startswith(_ADVICE)]
 

@@ -54,7 +54,12 @@ def message_of(error: BaseException) -> str | None:
 
 
 def args_of(error: BaseException) -> tuple[Any, ...]:
-    return _BASE["args"].__get__(error)  # type: ignore[no-any-return]
+    return own(error, "args")  # type: ignore[no-any-return]
+
+
+def own(error: BaseException, name: str) -> Any:
+    """What `BaseException` keeps under this name, whatever the error's class has put before it."""
+    return _BASE[name].__get__(error)
 
 
 def members_of(error: BaseException) -> dict[str, Any]:

@@ -46,7 +46,7 @@ def attributes_of(value: object) -> dict[str, Any]:
     cls = type(value)
     found = {
         name: item
-        for name, item in getattr(value, "__dict__", {}).items()
+        for name, item in _dict_of(value).items()
         if not isinstance(getattr(cls, name, None), functools.cached_property)
     }
     for name, slot in _slots(cls).items():
@@ -57,6 +57,12 @@ def attributes_of(value: object) -> dict[str, Any]:
     return found
 
 
+def _dict_of(value: object) -> Any:
+    if issubclass(type(value), BaseException):  # which has to be stored, whatever its class does
+        return vars(BaseException)["__dict__"].__get__(value)
+    return getattr(value, "__dict__", {})
+
+
 def set_attributes(value: object, attributes: dict[str, Any]) -> None:
     """Past `__setattr__` and properties, which may refuse, convert or count."""
     slots = _slots(type(value))
@@ -64,7 +70,7 @@ def set_attributes(value: object, attributes: dict[str, Any]) -> None:
         if name in slots:
             slots[name].__set__(value, item)
         else:
-            vars(value)[name] = item
+            (_dict_of(value) if isinstance(value, BaseException) else vars(value))[name] = item
 
 
 def assemble(cls: type, contents: Any, attributes: dict[str, Any]) -> Any:

@@ -79,10 +79,11 @@ class Salvager(Packer):
             members["obj"] = exceptions.Lost(path)  # any object at all, which nobody chose to raise
         node["members"] = self._each(members, path)
         node["state"] = self._each(attributes_of(error), path, exceptions.reduced(error)[1])
-        node["cause"] = self._link(error.__cause__, f"{path}.__cause__")
-        if error.__context__ is not error.__cause__:
-            node["context"] = self._link(error.__context__, f"{path}.__context__")
-        return node | {"suppress": error.__suppress_context__}
+        cause, context = (exceptions.own(error, name) for name in ("__cause__", "__context__"))
+        node["cause"] = self._link(cause, f"{path}.__cause__")
+        if context is not cause:
+            node["context"] = self._link(context, f"{path}.__context__")
+        return node | {"suppress": exceptions.own(error, "__suppress_context__")}
 
     def _link(self, error: BaseException | None, path: str) -> Any:
         beyond = self._chain >= _MAX_CHAIN or self._spent >= _MAX_TOTAL

@@ -1,6 +1,5 @@
 """Running an effect's body once, and recording what it reported."""
 
-import contextlib
 import contextvars
 import time
 from collections.abc import Callable, Iterator
@@ -9,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 from sqlalchemy import event
 from sqlalchemy.exc import DBAPIError
 
-from outlive.base import flow
+from outlive.base import flow, scopes
 from outlive.base.flow import Flow
 from outlive.db import Row, Tx, leases
 from outlive.effects import states
@@ -38,7 +37,7 @@ class Sent(NamedTuple):
     handed_over: bool = False
 
 
-@contextlib.contextmanager
+@scopes.scope
 def _inside(now: Sending) -> Iterator[None]:
     call = now.call
     tokens = sending.set(now), inside_effect.set(True)
