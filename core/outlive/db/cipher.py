@@ -43,6 +43,10 @@ def place(column: bytes, row: Iterable[bytes | str | int]) -> bytes:
     return column
 
 
+def _differences(one: str, other: str) -> int:
+    return sum(a != b for a, b in zip(one, other, strict=False))
+
+
 class Cipher:
     """One key, as it encrypts payloads."""
 
@@ -108,5 +112,11 @@ class Encryption:
     def decrypt(self, stored: bytes, place: bytes) -> bytes:
         cipher = self._ciphers.get(envelope.fingerprint(stored))
         if cipher is None:
+            # Fingerprints are random, so one that is nearly that of a key at hand was that.
+            is_near = any(
+                _differences(envelope.fingerprint(stored), one) <= 3 for one in self._ciphers
+            )
+            if is_near or not envelope.is_well_formed(stored):
+                return envelope.REFUSED + stored
             raise WrongKey.lacking(envelope.key_id(stored), self.ring)
         return cipher.decrypt(stored, place)

@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 
 from sqlalchemy import ARRAY, Column, LargeBinary, any_, bindparam, select
 
-from outlive.db import Query, Store, Tx
+from outlive.db import Query, Store, Tx, envelope
 from outlive.errors import UnreadableValue
 from outlive.history.checkpoints.memo import Memo
 from outlive.history.checkpoints.model import Piece, Value
@@ -96,8 +96,9 @@ class Batch:
     def add(self, value: Value) -> Name:
         name = [value.form]
         for part in value.parts:
-            if len(part) == 1 and len(part[0].sealed) <= _INLINE_UP_TO:
-                name.append(_INLINE + base64.b64encode(part[0].sealed).decode())
+            # Whatever holds the name has a checksum of its own.
+            if len(part) == 1 and (short := envelope.within(part[0].sealed, _INLINE_UP_TO)):
+                name.append(_INLINE + base64.b64encode(short).decode())
             else:
                 name.append(self.extend([], part))
         return name
