@@ -9,13 +9,15 @@ from a2a.types.a2a_pb2 import ListTasksRequest, ListTasksResponse, Task
 from a2a.utils.constants import DEFAULT_LIST_TASKS_PAGE_SIZE, TERMINAL_TASK_STATES
 from a2a.utils.errors import InvalidParamsError
 from a2a.utils.task import ListTasksCursor, decode_list_tasks_cursor, encode_list_tasks_cursor
+from google.protobuf.message import DecodeError
 from sqlalchemy import ColumnElement, func, literal, select, tuple_
 
 from outlive.a2a.tables import tasks
 from outlive.base import flow
 from outlive.base.names import check_name, digest, printable, user_key
 from outlive.db import Row, Tx
-from outlive.errors import UsageError
+from outlive.db.damage import unreadable
+from outlive.errors import UnreadableValue, UsageError
 from outlive.ledger import LedgerLike, as_ledger
 
 _NO_TIME = -(2**62)  # before every valid time, so that a task without one is listed last
@@ -51,8 +53,17 @@ class OutliveTaskStore(TaskStore):
 
     def _task(self, row: Row) -> Task:
         task = Task()
-        task.ParseFromString(self.ledger._store.unseal(row.task))
+        try:
+            task.ParseFromString(self.ledger._store.unseal(row.task))
+        except (DecodeError, UnreadableValue) as error:
+            raise unreadable(f"Task {row.id!r}", "content") from error
         return task
+
+    def _listed(self, row: Row) -> Task:
+        try:
+            return self._task(row)
+        except UnreadableValue:
+            return Task(id=row.id, status={"state": row.state}, metadata={"damaged": True})
 
     async def save(self, task: Task, context: ServerCallContext) -> None:
         store, tenant, status = self.ledger._store, self.ledger.tenant, task.status
@@ -110,7 +121,7 @@ class OutliveTaskStore(TaskStore):
             self.ledger._store.read(lambda tx: (tx.all(page), tx.scalar(count)))
         )
         return ListTasksResponse(
-            tasks=map(self._task, rows[:size]),
+            tasks=map(self._listed, rows[:size]),
             next_page_token=_token_after(rows[size - 1]) if len(rows) > size else None,
             page_size=size,
             total_size=total,

@@ -18,6 +18,7 @@ from outlive.base.names import digest
 from outlive.citations import log
 from outlive.citations.withholding import REPLY, RESULT
 from outlive.db import Row, Tx
+from outlive.db.damage import Damage
 from outlive.errors import ConfigurationError, NotFound
 from outlive.history.archives import Archive, archive_of
 from outlive.history.messages import Message
@@ -130,7 +131,11 @@ class _Thread:
     def input(self, run: Row, name: str = "input") -> list[Message]:
         if (content := self._contents.get(run.key)) is None:
             return []
-        given = self._archive.of_input(self._store.unpack(content.input, strict=False))
+        given = Damage(self._store).read(
+            "input",
+            lambda: self._archive.of_input(self._store.unpack(content.input, strict=False)),
+            [],
+        )
         return [
             one.model_copy(update={"id": message_id(run, f"{name}.{n}")})
             for n, one in enumerate(given)
@@ -139,7 +144,7 @@ class _Thread:
     def answer(self, run: Row) -> list[Message]:
         """The run's own text, which for a job is all that it says."""
         content = self._contents.get(run.key)
-        outcome = content and self._store.unpack(content.outcome, strict=False)
+        outcome = content and Damage(self._store).unpack("outcome", content.outcome)
         if not (text := outcome and outcome.get("text")):
             return []
         is_revoked, id = run.id in self._revoked, message_id(run, "answer")

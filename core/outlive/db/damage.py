@@ -1,4 +1,4 @@
-"""Showing a record of which a part cannot be read. Code that acts on one must not use this."""
+"""Records of which a part cannot be read: they are shown, and never acted on."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -16,30 +16,36 @@ MALFORMED = (UnreadableValue, ValueError, TypeError, LookupError, AttributeError
 
 
 class Damage:
-    """Collects the names of a record's fields that could not be read."""
+    """Collects the names of a record's fields that could not be read. If `strict`, it raises."""
 
-    def __init__(self, store: Store) -> None:
-        self._store = store
+    def __init__(self, store: Store, *, strict: bool = False) -> None:
+        self._store, self.strict = store, strict
         self.fields: list[str] = []
 
     def read(self, fields: str, read: Callable[[], Any], instead: Any = None) -> Any:
         """`fields` are separated by spaces."""
         try:
             return read()
-        except MALFORMED:
+        except MALFORMED as error:
+            if self.strict and isinstance(error, UnreadableValue):
+                raise
+            if self.strict:
+                raise unreadable("A record", *fields.split()) from error
             self.fields += fields.split()
             return instead
 
-    def unpack(self, field: str, stored: bytes | None, *, strict: bool = False) -> Any:
+    def unpack(self, field: str, stored: bytes | None) -> Any:
         if stored is None:
             return None
-        return self.read(field, lambda: self._store.unpack(stored, strict=strict))
+        return self.read(field, lambda: self._store.unpack(stored, strict=self.strict))
 
     def record(self, kind: type[R], /, **fields: Any) -> R:
         try:
             return kind(**fields, damaged=tuple(dict.fromkeys(self.fields)))  # type: ignore[call-arg]
         except ValidationError as error:
             wrong = [str(one["loc"][0]) for one in error.errors()]
+        if self.strict:
+            raise unreadable("A record", *wrong)
         fields |= dict.fromkeys(wrong) | {"damaged": tuple(dict.fromkeys(self.fields + wrong))}
         return kind.model_construct(**fields)
 

@@ -5,6 +5,7 @@ from sqlalchemy import select
 from outlive.base.flow import Flow, operation
 from outlive.base.names import check_name
 from outlive.db import Query, Row, Store, Tx, leases
+from outlive.db.damage import Damage
 from outlive.db.records import PAGE_SIZE, Page, member, moment, read_page
 from outlive.db.sifting import Sieve, sifted
 from outlive.effects import states
@@ -53,17 +54,7 @@ class Effects:
         rows = yield from store.read(
             lambda tx: tx.find(trail, effect=find_effect(tx, tenant, effect_id).key)
         )
-        return [
-            Transition(
-                state=row.state,
-                attempt=row.attempt,
-                at=moment(row.at),
-                by=row.actor,
-                why=row.why,
-                detail=store.unpack(row.detail, strict=False),
-            )
-            for row in sorted(rows, key=lambda row: row.seq)
-        ]
+        return [_transition(Damage(store), row) for row in sorted(rows, key=lambda row: row.seq)]
 
     @operation
     def resolve(
@@ -131,6 +122,18 @@ class Effects:
                 )
             )
         )
+
+
+def _transition(damage: Damage, row: Row) -> Transition:
+    return damage.record(
+        Transition,
+        state=row.state,
+        attempt=row.attempt,
+        at=moment(row.at),
+        by=row.actor,
+        why=row.why,
+        detail=damage.unpack("detail", row.detail),
+    )
 
 
 def find_effect(tx: Tx, tenant: str, effect_id: str) -> Row:

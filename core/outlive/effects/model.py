@@ -59,6 +59,8 @@ class Effect(Record):
     """It was completed, and has since been taken back."""
     undoes: str | None = None
     """The id of the effect that this one takes back."""
+    damaged: tuple[str, ...] = ()
+    """The fields that could not be read, and are empty."""
 
     @property
     def run_id(self) -> str | None:
@@ -90,6 +92,8 @@ class Transition(Record):
     by: str
     why: str
     detail: Any
+    damaged: tuple[str, ...] = ()
+    """The fields that could not be read, and are empty."""
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from typing import Any
 from outlive.base import telemetry
 from outlive.base.names import printable
 from outlive.db import Row, Store, Tx, leases
+from outlive.db.damage import MALFORMED, Damage, unreadable
 from outlive.db.records import moment
 from outlive.effects.errors import StaleVerdict
 from outlive.effects.model import TRANSITIONS, Applied, Effect, EffectState, Undoing, Verdict
@@ -168,19 +169,37 @@ def settle(
     )
 
 
+def args_of(store: Store, row: Row) -> dict[str, Any]:
+    try:
+        return dict(store.unpack(row.call, strict=False)["args"])
+    except MALFORMED as error:
+        raise unreadable(f"Effect {row.key.hex()}", "args") from error
+
+
 def view(store: Store, row: Row, *, strict: bool = False) -> Effect:
-    call = store.unpack(row.call, strict=strict) or {}
-    return Effect(
+    def read_call() -> tuple[str | None, dict[str, Any]]:
+        call = store.unpack(row.call, strict=strict)
+        return (None, {}) if call is None else (call.get("intent"), call["args"])
+
+    damage = Damage(store, strict=strict)
+    intent, args = damage.read("intent args", read_call, (None, {}))
+    result = damage.read(
+        "result",
+        lambda: None if row.result is None else store.unpack(row.result, strict=False)["value"],
+    )
+    damage.strict = False  # nothing rests on the text of an error
+    return damage.record(
+        Effect,
         id=row.key.hex(),
         tenant=row.tenant,
         name=row.name,
-        intent=call.get("intent"),
-        args=call.get("args", {}),
+        intent=intent,
+        args=args,
         key=row.service_key,
         state=row.state,
         attempt=row.attempt,
-        result=(store.unpack(row.result, strict=False) or {}).get("value"),
-        error=store.unpack(row.error),
+        result=result,
+        error=damage.unpack("error", row.error),
         run=Caller(tenant=row.tenant, thread=row.thread, user=row.user_id, id=row.run_id),
         flagged=bool(row.flagged),
         removed=row.call is None,

@@ -12,6 +12,7 @@ from sqlalchemy import select
 
 from outlive.base.flow import Flow
 from outlive.db import Row, Store, Tx
+from outlive.db.damage import MALFORMED
 from outlive.errors import ConfigurationError, NotFound, UsageError
 from outlive.history import threads
 from outlive.history.messages import Message
@@ -78,7 +79,10 @@ class TranscriptArchive(Archive):
         raise NotImplementedError
 
     def _in(self, store: Store, row: Row) -> list[Message]:
-        found = enumerate(self.read(store.unpack(row.payload, strict=False)))
+        try:
+            found = enumerate(self.read(store.unpack(row.payload, strict=False)))
+        except MALFORMED:
+            return [Message(role="system", id=f"{row.seq}.0", damaged=("role", "text"))]
         return [one.model_copy(update={"id": f"{row.seq}.{n}"}) for n, one in found]
 
     def begins_item(self, message: Message) -> bool:

@@ -35,6 +35,8 @@ class Message(Record):
     """What it holds besides text: a media type, or the framework's word, for each."""
     withheld: bool = False
     """Access to what it drew on was revoked, and a notice stands in its place."""
+    damaged: tuple[str, ...] = ()
+    """It stands, empty, for an item of the history that could not be read."""
 
 
 class Items(Generic[T]):

@@ -1,6 +1,5 @@
 """One process's attempt at a run: who it is, its record, and the fence on its writes."""
 
-import contextlib
 import contextvars
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator
@@ -10,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeVar, cast
 from sqlalchemy import bindparam, select
 
 from outlive import values
+from outlive.base import scopes
 from outlive.base.flow import Flow, call, operation
 from outlive.base.names import digest
 from outlive.base.telemetry import log
@@ -141,21 +141,24 @@ class Attempt:
     @property
     def input(self) -> Any:
         """A fresh copy of what `Durable._prepare_input` returned."""
-        return self.store.unpack(self._content.input)
+        with self.needing("The input"):
+            return self.store.unpack(self._content.input)
 
     @property
     def data(self) -> Any:
-        return self.store.unpack(self._content.data)
+        with self.needing("The data"):
+            return self.store.unpack(self._content.data)
 
     @property
     def settings(self) -> AgentSettings:
         try:
-            return settings.view(self.store, self.row.agent, self._settings)
+            with self.needing("The settings"):
+                return settings.view(self.store, self.row.agent, self._settings)
         except WrongKey as error:
             self.lose(error)  # the run is left to a process that has the key
             raise
 
-    @contextlib.contextmanager
+    @scopes.scope
     def bind(self) -> Iterator[None]:
         """Make this the current run: writes are fenced by it, and effects belong to it."""
         if self.surroundings is None:
@@ -231,6 +234,17 @@ class Attempt:
         """Fail the run with `error`, past any handler that would show it to the model."""
         self.halts.fault = self.halts.fault or error
         raise self.halts.halt(self.locate()) from error
+
+    def cannot_read(self, what: str, error: Exception) -> NoReturn:
+        self.stop(UnreadableValue(f"{what} of run {self.run_id!r} cannot be read. {error}"))
+
+    @scopes.scope
+    def needing(self, what: str) -> Iterator[None]:
+        """Around reading a part of the run's record. Code that caught its error would go astray."""
+        try:
+            yield
+        except UnreadableValue as error:
+            self.cannot_read(what, error)
 
     def diverged(self, what: str) -> NoReturn:
         self.stop(self.divergence(what))
@@ -312,7 +326,7 @@ class Attempt:
         try:
             return Recorded(self.store.unpack(entry.value), StepKind(entry.kind), entry.detail)
         except UnreadableValue as error:
-            self.stop(error)
+            self.cannot_read(f"The {entry.kind} {entry.name!r}", error)
 
     @operation
     def record(
@@ -462,7 +476,8 @@ class Attempt:
             self.check(tx)
             return asking.ask(tx, self.store, self.key, question)
 
-        wait = yield from self.store.write_for(self, ask)
+        with self.needing("A wait"):
+            wait = yield from self.store.write_for(self, ask)
         if spot is not None and trace is not None:
             if self.trail.asks_anew(spot, wait):
                 yield from self._note_asking_anew(spot)

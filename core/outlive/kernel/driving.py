@@ -137,7 +137,9 @@ class Driver:
         await self._finish_undo(found)
         if found.status is not RunStatus.COMPLETED or found.removed:
             return found
-        return found.model_copy(update={"output": await self._agent.load_output(found)})
+        return found.model_copy(
+            update={"output": await self._agent.load_output(found.raise_for_status())}
+        )
 
     async def _finish_undo(self, run: Run | None) -> None:
         if run is not None and run.undone:

@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 from outlive.base import background, flow, telemetry
 from outlive.base.telemetry import log
 from outlive.db import Row, Store, Tx, leases
+from outlive.db.damage import MALFORMED, unreadable
 from outlive.db.store import current_fence
 from outlive.effects.policy import backoff
-from outlive.errors import DatabaseError, LeaseLost, UnreadableValue, UnstorableValue, UsageError
+from outlive.errors import DatabaseError, LeaseLost, UnstorableValue, UsageError
 from outlive.kernel import audience, frameworks, holding
 from outlive.kernel.attempt import Attempt, current_attempt
 from outlive.kernel.current import CurrentRun
@@ -68,6 +69,16 @@ def outside_any_run() -> contextvars.Context:
     return context
 
 
+def _attempt_at(store: Store, claim: Claim, program: Program) -> Attempt:
+    """One whose record makes no sense is made only to fail, and executes nothing."""
+    try:
+        return Attempt(store, claim, report_unknown=program.report_unknown)
+    except MALFORMED:
+        attempt = Attempt(store, Claim(claim.run._replace(deadline_at=None), claim.content, None))
+        attempt.halts.fault = unreadable(f"Run {claim.run.id!r}", "journal")
+        return attempt
+
+
 class Execution:
     """Holds an attempt's lease, for as long as the task that makes this object lives."""
 
@@ -80,7 +91,7 @@ class Execution:
         is_patient: bool = False,
     ) -> None:
         """It `is_patient` if a caller waits for it, so that it holds no worker's slot."""
-        attempt = Attempt(store, claim, report_unknown=program.report_unknown)
+        attempt = _attempt_at(store, claim, program)
         attempt.voice.live = program.live
         attempt.undo, self._has_caller = program.undo, is_patient
         attempt.brood.is_patient = is_patient and not claim.run.has_slots
@@ -153,6 +164,8 @@ class Execution:
         return ending
 
     async def _execute(self) -> Finished:
+        if (fault := self.attempt.halts.fault) is not None:
+            raise fault
         with self.attempt.bind():
             try:
                 return await self._program.execute(self.attempt, await self._options())
@@ -224,7 +237,7 @@ class Execution:
         if attempt.halted:
             result = None if halts.lost else halts.fault
         if isinstance(result, BaseException) and not isinstance(result, Exception):
-            result = RuntimeError(f"The agent was interrupted by {result!r}.")
+            result = RuntimeError(f"The agent was interrupted by {failures.describe(result)}.")
         outcome = None
         if isinstance(result, Finished):
             outcome = pack_outcome(store, text=result.text, output=result.stored)
@@ -234,19 +247,13 @@ class Execution:
             raised = failures.freeze(result) if attempt.row.parent else None
             outcome = pack_outcome(store, error=failures.describe(result), raised=raised)
 
-        def commit(tx: Tx) -> Run | UnreadableValue | None:
+        def commit(tx: Tx) -> Run | None:
             turn, run = turns.lock(tx, attempt.row)
             if run.status != RunStatus.RUNNING or run.attempt != attempt.number:
                 return None
-            ended = self._end(tx, turn, run, result, outcome)
-            try:
-                return view(tx, store, ended)
-            except UnreadableValue as error:  # a damaged payload must not undo the ending
-                return error
+            return view(tx, store, self._end(tx, turn, run, result, outcome))
 
         run = await flow.arun(store.write(commit, fenced=False))
-        if isinstance(run, UnreadableValue):
-            return Ending(None, run)
         # A heartbeat just after the commit finds the lease gone, which takes nothing from it.
         lost = None if isinstance(halts.lost, LeaseLost) else halts.lost
         if run is None or lost is not None:

@@ -30,6 +30,8 @@ class Unfinished(NamedTuple):
     input: Any
     journal: frozenset[tuple[StepKind, str]]
     """The kind and the name of each of its steps."""
+    has_input: bool = True
+    """False if that is damaged."""
 
 
 async def unfinished_before(attempt: Attempt) -> list[Unfinished]:
@@ -40,7 +42,8 @@ async def unfinished_before(attempt: Attempt) -> list[Unfinished]:
 
     def describe(tx: Tx, row: Row) -> Unfinished:
         entries = frozenset((StepKind(s.kind), s.name) for s in tx.all(_JOURNAL, run=row.key))
-        return Unfinished(row.id, row.agent, view(tx, store, row).input, entries)
+        run = view(tx, store, row)
+        return Unfinished(row.id, row.agent, run.input, entries, "input" not in run.damaged)
 
     def read(tx: Tx) -> dict[bytes, Unfinished]:
         return {row.key: describe(tx, row) for row in turns.unfinished_before(tx, attempt.row)}
@@ -66,10 +69,11 @@ async def split_unstored(
     for run in reversed(runs):
         if (StepKind.NOTE, _STORED) in run.journal:
             break
-        if await flow.arun(flow.call(functools.partial(has_stored, run), inline=True)):
+        ask = functools.partial(has_stored, run)
+        if run.has_input and await flow.arun(flow.call(ask, inline=True)):
             break
         count -= 1
-    return runs[:count], runs[count:]
+    return runs[:count], [run for run in runs[count:] if run.has_input]
 
 
 async def note_stored(attempt: Attempt) -> None:

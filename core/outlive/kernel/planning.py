@@ -1,5 +1,6 @@
 """`current_run().plan`. Each change is committed as it is made, and not again on replay."""
 
+import functools
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -31,7 +32,9 @@ class Planner:
 
     def _load(self) -> Flow[Plan | None]:
         store, run = self._attempt.store, self._attempt.key
-        return store.read(lambda tx: tables.load(tx, store, run, strict=True), single=True)
+        with self._attempt.needing("The plan"):
+            load = functools.partial(tables.load, store=store, run=run, strict=True)
+            return (yield from store.read(load, single=True))
 
     def _may_skip(self) -> None:
         """Code that reads its plan may go on from there, and skip what it did for earlier steps."""
@@ -121,5 +124,6 @@ class Planner:
             return plan
 
         entry = Entry(attempt, spot, StepKind.PLAN, name)
-        changed: Plan = yield from entry.keep.flow(values.plain(about), also=apply)
+        with attempt.needing("The plan"):
+            changed: Plan = yield from entry.keep.flow(values.plain(about), also=apply)
         return changed

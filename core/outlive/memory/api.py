@@ -147,7 +147,7 @@ class Memories:
             )
 
         shelf = self._shelf(space, user)
-        best = yield from self._library.search(shelf, query, limit=limit, keep=keep)
+        best = yield from self._library.search(shelf, query, limit=limit, keep=keep, damaged=True)
         return [found.memory for found in best]
 
     @operation

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Required, TypedDict
 from outlive import values
 from outlive.base.names import check_optional_name, new_id
 from outlive.db import Row, Store
+from outlive.db.damage import unreadable
 from outlive.db.records import moment, seconds
 from outlive.errors import UnreadableValue, UsageError
 from outlive.memory import words
@@ -147,16 +148,36 @@ def memory_of(
 def found_in(
     store: Store, shelf: Shelf, row: Row, score: float | None = None, *, strict: bool = False
 ) -> Found:
-    """Unless `strict`, an object whose class is gone comes as a dict, and fails no whole search."""
+    """Unless `strict`, nothing fails a whole search.
+
+    An object whose class is gone comes as a dict, and a memory that cannot be read as damaged.
+    """
     try:
-        content = store.unpack(row.payload)
+        content = _checked(store.unpack(row.payload), row)
     except UnreadableValue:
         if strict:
             raise
-        content = store.unpack(row.payload, strict=False)
-    return Found(
-        memory_of(shelf, content, Stamp.of(row), score),
-        content.get("ref", content.get("name")),
-        content.get("native", {}),
-        row.slides_by is not None,
-    )
+        content = content_of(store, row)
+    memory = memory_of(shelf, content, Stamp.of(row), score)
+    if content is _NOTHING:
+        memory = memory.model_copy(update={"category": row.category, "damaged": _CONTENT})
+    name = content.get("ref", content.get("name"))
+    return Found(memory, name, content.get("native", {}), row.slides_by is not None)
+
+
+_CONTENT = "text", "ref", "metadata"
+_NOTHING: dict[str, Any] = {"text": "", "importance": DEFAULT_IMPORTANCE, "name": ""}
+
+
+def content_of(store: Store, row: Row) -> dict[str, Any]:
+    """As a damaged memory counts as empty, it can be replaced, and holds up no reindexing."""
+    try:
+        return _checked(store.unpack(row.payload, strict=False), row)
+    except UnreadableValue:
+        return _NOTHING
+
+
+def _checked(content: Any, row: Row) -> dict[str, Any]:
+    if not (isinstance(content, dict) and "text" in content and "importance" in content):
+        raise unreadable(f"Memory {row.key.hex()}", "text")
+    return content

@@ -217,12 +217,14 @@ class Library:
         keep: Callable[[Found], bool] | None = None,
         pad: bool = False,
         cosine: bool = False,
+        damaged: bool = False,
     ) -> Flow[list[Found]]:
         """The memories that `keep` accepts, best first.
 
         Args:
             pad: Those that do not match follow, the last changed first.
             cosine: Score by similarity alone, provided that no match lacks its vector.
+            damaged: Include those, of which a framework or a model could make nothing.
         """
         store, tenant, end = self.store, self.store.tenant, offset + limit
         terms = words.query_terms(query)
@@ -239,7 +241,8 @@ class Library:
                     yield found_in(store, on[row.shelf], row)
 
         def read(tx: Tx) -> list[Found]:
-            return list(itertools.islice(filter(keep, candidates(tx)), offset, end))
+            shown = (one for one in candidates(tx) if damaged or not one.memory.damaged)
+            return list(itertools.islice(filter(keep, shown), offset, end))
 
         best = yield from store.read(read)
         yield from self.recalled(found.memory for found in best)

@@ -34,6 +34,8 @@ class Memory(Record):
     expires_at: datetime | None
     score: float | None = None
     """Set by `recall`. Higher is better, and it compares only within one answer."""
+    damaged: tuple[str, ...] = ()
+    """The fields that could not be read, and are empty."""
 
 
 class Shelf(NamedTuple):

@@ -9,7 +9,7 @@ from sqlalchemy import ColumnElement, and_, bindparam, exists, select, tuple_
 from outlive.base.names import printable, user_key
 from outlive.db import Query, Row, Store, Tx
 from outlive.memory.among import Among
-from outlive.memory.drafts import Stamp, found_in, memory_of
+from outlive.memory.drafts import found_in
 from outlive.memory.model import Found, Memory, Shelf
 from outlive.memory.tables import SPACE_START, memories, shelves, versions
 
@@ -109,4 +109,4 @@ def history(tx: Tx, store: Store, shelf: Shelf, key: bytes) -> list[Memory]:
         return []
     earlier = sorted(tx.find(versions, shelf=row.shelf, slot=row.slot), key=lambda v: v.version)
     rows = [*(row._replace(**version._asdict()) for version in earlier), row]
-    return [memory_of(shelf, store.unpack(one.payload), Stamp.of(one)) for one in rows]
+    return [found_in(store, shelf, one).memory for one in rows]

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from outlive.base.flow import Flow
 from outlive.db import Row, Store, Tx
 from outlive.memory import postings, reading, vectors
-from outlive.memory.drafts import terms_of
+from outlive.memory.drafts import content_of, terms_of
 from outlive.memory.embedding import Embedder
 from outlive.memory.model import EmbeddingFailed, Shelf
 from outlive.memory.tables import vectors as vector_table
@@ -80,7 +80,7 @@ def reindex(store: Store, embedder: Embedder | None, user: str | None, prune: bo
 
 
 def _new_terms(store: Store, row: Row) -> bool:
-    return bool(postings.pack_terms(terms_of(store.unpack(row.payload, strict=False))) != row.terms)
+    return bool(postings.pack_terms(terms_of(content_of(store, row))) != row.terms)
 
 
 def _index(tx: Tx, store: Store, shelf: Shelf, keys: list[bytes]) -> None:
@@ -88,4 +88,4 @@ def _index(tx: Tx, store: Store, shelf: Shelf, keys: list[bytes]) -> None:
         writer.load(keys)
         for row in map(writer.row, keys):
             if row is not None and row.payload is not None:
-                writer.index_anew(row, terms_of(store.unpack(row.payload, strict=False)))
+                writer.index_anew(row, terms_of(content_of(store, row)))

@@ -13,7 +13,7 @@ from outlive.base.flow import Flow
 from outlive.db import Query, Row, Store, Tx
 from outlive.memory import reading
 from outlive.memory.among import Among
-from outlive.memory.drafts import passages_of
+from outlive.memory.drafts import content_of, passages_of
 from outlive.memory.embedding import Embedder, Vector, pack
 from outlive.memory.ranking import Scores
 from outlive.memory.tables import memories, shelves, vectors
@@ -100,7 +100,7 @@ def lacking(
 ) -> list[tuple[Row, list[str]]]:
     """Those of these memories that have passages and no vectors for them."""
     rows = (row for row in _WITHOUT(tx, keys, embedder=embedder) if reading.is_live(tx, row))
-    pairs = ((row, passages_of(store.unpack(row.payload, strict=False))) for row in rows)
+    pairs = ((row, passages_of(content_of(store, row))) for row in rows)
     return [(row, passages) for row, passages in pairs if passages]
 
 

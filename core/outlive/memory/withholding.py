@@ -12,7 +12,7 @@ from outlive.citations import log
 from outlive.citations.withholding import REPLY
 from outlive.db import Query, Row, Store, Tx
 from outlive.memory import reading
-from outlive.memory.drafts import Draft
+from outlive.memory.drafts import Draft, content_of
 from outlive.memory.model import Shelf
 from outlive.memory.tables import memories, shelves
 from outlive.memory.writing import Source, Writer
@@ -42,7 +42,7 @@ def withhold(tx: Tx, store: Store, tenant: str, run_ids: Iterable[str]) -> int:
 
 
 def _notice(tx: Tx, store: Store, row: Row) -> Draft:
-    content = store.unpack(row.payload, strict=False)
+    content = content_of(store, row)
     ttl = row.expires_at and row.expires_at - tx.now
     name = content.get("ref", content.get("name"))
     return Draft(REPLY, name, row.category, ttl=ttl, keywords="", passages=[])

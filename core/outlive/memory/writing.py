@@ -8,8 +8,9 @@ from sqlalchemy import bindparam, select
 
 from outlive.base.names import digest, user_key
 from outlive.db import Query, Row, Store, Tx
+from outlive.errors import UnreadableValue
 from outlive.memory import postings
-from outlive.memory.drafts import Draft, Stamp, passages_of
+from outlive.memory.drafts import Draft, Stamp, content_of, passages_of
 from outlive.memory.model import MemoryConflict, Shelf
 from outlive.memory.reading import BY_KEY, is_live
 from outlive.memory.tables import SPACE_START, memories, shelves, vectors, versions
@@ -33,6 +34,13 @@ class Source(NamedTuple):
 
 def alias_key(shelf: Shelf, alias: str) -> bytes:
     return digest("alias", *shelf, alias)
+
+
+def _holds(store: Store, row: Row, draft: Draft) -> bool:
+    try:
+        return store.unseal(row.payload) == draft.encoded
+    except UnreadableValue:
+        return False
 
 
 class Writer:
@@ -121,7 +129,7 @@ class Writer:
             "expires_at": None if draft.lifetime is None else now + draft.lifetime,
             "slides_by": draft.lifetime if draft.sliding else None,
         }
-        if row is not None and store.unseal(row.payload) == draft.encoded:
+        if row is not None and _holds(store, row, draft):
             if draft.lifetime is not None or row.expires_at is not None:
                 row = self._rows[key] = self.tx.change(memories, row, **lifetime)
             return Stamp.of(row)
@@ -155,7 +163,7 @@ class Writer:
         return int(self._seq + 1) * SLOTS
 
     def _replace(self, store: Store, row: Row, draft: Draft, columns: dict[str, Any]) -> Row:
-        before = store.unpack(row.payload, strict=False)
+        before = content_of(store, row)
         if draft.keep_versions and before["text"] != draft.text:
             self.tx.insert(versions, **{c.name: getattr(row, c.name) for c in versions.c})
         if passages_of(before) != passages_of(draft.content):

@@ -1,6 +1,8 @@
+from pydantic import ValidationError
 from sqlalchemy import Column, LargeBinary, Table
 
-from outlive.db import Payload, Store, Tx, metadata
+from outlive.db import Payload, Row, Store, Tx, metadata
+from outlive.db.damage import unreadable
 from outlive.plans.model import Plan
 
 plans = Table(
@@ -14,7 +16,14 @@ plans = Table(
 
 def load(tx: Tx, store: Store, run: bytes, *, strict: bool = False) -> Plan | None:
     row = tx.get(plans, run=run)
-    return None if row is None else Plan.model_validate(store.unpack(row.plan, strict=strict))
+    return None if row is None else view(store, row, strict=strict)
+
+
+def view(store: Store, row: Row, *, strict: bool = False) -> Plan:
+    try:
+        return Plan.model_validate(store.unpack(row.plan, strict=strict))
+    except ValidationError as error:
+        raise unreadable("The run", "plan") from error
 
 
 def save(tx: Tx, store: Store, run: bytes, plan: Plan) -> None:

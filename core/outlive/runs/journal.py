@@ -7,6 +7,7 @@ from sqlalchemy import bindparam, func, null, select
 
 from outlive.base.names import digest, printable
 from outlive.db import Query, Row, Store, Tx
+from outlive.db.damage import Damage
 from outlive.db.records import moment
 from outlive.runs.model import PROGRESS, Step, StepKind
 from outlive.runs.tables import runs, steps
@@ -111,18 +112,20 @@ def by_key(entries: Sequence[Row]) -> dict[bytes, Row]:
 
 
 def since(tx: Tx, store: Store, run: bytes, after: int, limit: int) -> list[Step]:
-    return [
-        Step(
-            seq=row.seq,
-            kind=row.kind,
-            name=row.name,
-            detail=row.detail,
-            value=store.unpack(row.value, strict=False),
-            attempt=row.attempt,
-            at=moment(row.at),
-        )
-        for row in tx.all(_SINCE, run=run, after=after, limit=limit)
-    ]
+    return [_step(Damage(store), row) for row in tx.all(_SINCE, run=run, after=after, limit=limit)]
+
+
+def _step(damage: Damage, row: Row) -> Step:
+    return damage.record(
+        Step,
+        seq=row.seq,
+        kind=row.kind,
+        name=row.name,
+        detail=row.detail,
+        value=damage.unpack("value", row.value),
+        attempt=row.attempt,
+        at=moment(row.at),
+    )
 
 
 def last_moved(tx: Tx, run: bytes, reasons: Collection[str]) -> float | None:

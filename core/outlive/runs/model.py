@@ -2,6 +2,7 @@ from datetime import datetime
 from enum import IntEnum, StrEnum
 from typing import Any, Self
 
+from outlive.db.damage import unreadable
 from outlive.db.records import Record
 from outlive.errors import OutliveError
 from outlive.plans.model import Plan
@@ -95,6 +96,8 @@ class Step(Record):
     value: Any
     attempt: int
     at: datetime
+    damaged: tuple[str, ...] = ()
+    """The fields that could not be read, and are empty."""
 
 
 class Caller(Record):
@@ -134,10 +137,14 @@ class Run(Record):
     priority: int = 0
     undone: bool = False
     """Its undo has been asked for, or its parent's. The effects say how far that has got."""
+    damaged: tuple[str, ...] = ()
+    """The fields that could not be read, and are empty."""
 
     def raise_for_status(self) -> Self:
         """Return the run if it completed, and raise `RunNotCompleted` otherwise."""
         if self.status is RunStatus.COMPLETED:
+            if "output" in self.damaged:
+                raise unreadable(f"Run {self.id!r}", "output")
             return self
         why = f" ({self.reason})" if self.reason else ""
         raise RunNotCompleted(f"Run {self.id!r} is {self.status}{why}. {self.error or ''}", self)

@@ -3,6 +3,7 @@
 from typing import Any
 
 from outlive.db import Row, Store, Tx
+from outlive.db.damage import Damage
 from outlive.db.records import moment
 from outlive.errors import NotFound
 from outlive.plans import tables as plans
@@ -35,10 +36,17 @@ def pack_outcome(
 
 
 def view(tx: Tx, store: Store, row: Row) -> Run:
-    soon = tx.get_soon(contents, run=row.key)
-    plan, content = plans.load(tx, store, row.key), soon()
-    outcome = (content and store.unpack(content.outcome, strict=False)) or {}
-    return Run(
+    def read_outcome() -> tuple[Any, Any, Any]:
+        outcome = store.unpack(content.outcome, strict=False)
+        return outcome["text"], outcome["output"], outcome["error"]
+
+    soon, damage = tx.get_soon(contents, run=row.key), Damage(store)
+    plan, content = tx.get(plans.plans, run=row.key), soon()
+    text = output = error = None
+    if content and content.outcome is not None:
+        text, output, error = damage.read("text output error", read_outcome, (None, None, None))
+    return damage.record(
+        Run,
         id=row.id,
         tenant=row.tenant,
         agent=row.agent,
@@ -48,21 +56,22 @@ def view(tx: Tx, store: Store, row: Row) -> Run:
         status=row.status,
         reason=_reason(tx, row),
         attempt=row.attempt,
-        input=content and store.unpack(content.input, strict=False),
-        data=content and store.unpack(content.data, strict=False),
-        text=outcome.get("text"),
-        output=outcome.get("output"),
-        error=outcome.get("error"),
+        input=content and damage.unpack("input", content.input),
+        data=content and damage.unpack("data", content.data),
+        text=text,
+        output=output,
+        error=error,
         waits=tuple(
             wait
             for one in family.waiting_under(tx, row)
             for wait in asking.open_waits(tx, store, one.key)
         ),
-        plan=plan,
+        plan=plan and damage.read("plan", lambda: plans.view(store, plan)),
         removed=row.request is None,
         created_at=moment(row.created_at),
         updated_at=moment(row.updated_at),
-        parent=(row.parent and tx.get(runs, key=row.parent).id) or None,
+        parent=(row.parent and damage.read("parent", lambda: tx.get(runs, key=row.parent).id))
+        or None,
         priority=-(row.rank or 0),
         undone=row.undo is not None,
     )

@@ -10,7 +10,7 @@ from outlive.base.flow import Flow, operation
 from outlive.base.names import check_name
 from outlive.db import Row, Store, Tx
 from outlive.db.records import PAGE_SIZE, Page, ordinal, read_page
-from outlive.errors import NotFound, UsageError
+from outlive.errors import NotFound, UnreadableValue, UsageError
 from outlive.settings.model import AgentSettings, StaleSettings
 from outlive.settings.tables import find, settings, settings_key, view
 from outlive.values import canonical
@@ -63,12 +63,19 @@ class Settings:
                     f"The settings of {agent!r} are at version {version}, not {if_version}. "
                     "Read them again, then repeat the edit."
                 )
-            old = [store.unpack(p) or {} for p in (last and last.content, last and last.secrets)]
+            was = view(store, agent, last, strict=False)
+            if was.damaged and if_version is None:
+                raise UnreadableValue(
+                    f"Version {version} of the settings of {agent!r} is damaged. To go on without "
+                    f"its {' and '.join(was.damaged)}, pass if_version={version}."
+                )
+            old = [was.values, {name: was.secret(name) for name in was.secrets}]
             new = [
                 {name: value for name, value in {**before, **edit}.items() if value is not None}
                 for before, edit in zip(old, changes, strict=True)
             ]
-            if new == old and canonical(new) == canonical(old):  # to Python, True equals 1
+            # To Python, True equals 1.
+            if new == old and canonical(new) == canonical(old) and not was.damaged:
                 return last
             return tx.create(
                 settings,
@@ -92,7 +99,12 @@ class Settings:
         order = [settings.c.version]
         return store.read(
             lambda tx: read_page(
-                tx, query, order, lambda row: view(store, agent, row), limit=limit, after=after
+                tx,
+                query,
+                order,
+                lambda row: view(store, agent, row, strict=False),
+                limit=limit,
+                after=after,
             )
         )
 

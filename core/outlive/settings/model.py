@@ -17,6 +17,8 @@ class AgentSettings(Record):
     secrets: dict[str, SecretStr] = {}  # noqa: RUF012
     by: str | None = None
     at: datetime | None = None
+    damaged: tuple[str, ...] = ()
+    """The fields that could not be read, and are empty."""
 
     def __getitem__(self, name: str) -> Any:
         return self.values[name]

@@ -3,6 +3,7 @@ from sqlalchemy import Column, Double, Integer, LargeBinary, Table, Text, bindpa
 
 from outlive.base.names import check_name, digest
 from outlive.db import Payload, Query, Row, Secret, Store, Tx, metadata
+from outlive.db.damage import Damage
 from outlive.db.records import moment
 from outlive.settings.model import AgentSettings
 
@@ -37,14 +38,16 @@ def find(tx: Tx, key: bytes, version: int | None) -> Row:
     return tx.get(settings, key=key, version=version) if version else None
 
 
-def view(store: Store, agent: str, row: Row) -> AgentSettings:
+def view(store: Store, agent: str, row: Row, *, strict: bool = True) -> AgentSettings:
     if row is None:
         return AgentSettings(agent=agent)
-    secrets = store.unpack(row.secrets) or {}
-    return AgentSettings(
+    damage = Damage(store, strict=strict)
+    secrets = damage.read("secrets", lambda: dict(store.unpack(row.secrets) or {}), {})
+    return damage.record(
+        AgentSettings,
         agent=agent,
         version=row.version,
-        values=store.unpack(row.content),
+        values=damage.read("values", lambda: dict(store.unpack(row.content)), {}),
         secrets={name: SecretStr(secret) for name, secret in secrets.items()},
         by=row.actor,
         at=moment(row.created_at),

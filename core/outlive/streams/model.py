@@ -18,6 +18,8 @@ class EventKind(StrEnum):
     WAIT = "wait"
     STATUS = "status"
     END = "end"
+    DAMAGED = "damaged"
+    """What a step said cannot be read. `text` names the step."""
 
 
 class RunEvent(Record):

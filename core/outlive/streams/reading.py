@@ -11,6 +11,7 @@ from outlive.citations import log
 from outlive.citations.log import Mark
 from outlive.citations.withholding import REPLY, RESULT
 from outlive.db import Query, Row, Store, Tx
+from outlive.db.damage import MALFORMED
 from outlive.errors import UsageError
 from outlive.history.messages import ToolUse
 from outlive.runs.model import ENDED, Run, RunStatus, StepKind
@@ -100,7 +101,10 @@ class Reading:
         texts: dict[tuple[str, str | None], list[str]] = {}
         ends = dict(self.cursor.drafts)
         for row in pieces:
-            agent, offset, text = self._store.unpack(row.payload)
+            try:
+                agent, offset, text = self._store.unpack(row.payload)
+            except MALFORMED:
+                continue  # the reply's record will have all of its text
             had = ends.get(row.draft, 0)
             if offset <= had < offset + len(text):
                 texts.setdefault((row.draft, agent), []).append(text[had - offset :])
@@ -132,6 +136,8 @@ class Reading:
         replies = [entry for entry in self._revoked if entry.is_reply]
         # Code has written it or changed it, and may have had anything that the run had.
         is_doubtful = "unlogged" in saying and bool(self._revoked)
+        if "damaged" in saying:
+            yield partial(self._add, EventKind.DAMAGED, text=saying["damaged"])
         if "instead" in saying:
             yield partial(self._discard, saying["instead"])
         if "retracts" in saying:

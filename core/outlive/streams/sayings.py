@@ -33,16 +33,17 @@ def pack(store: Store, saying: dict[str, Any], value: bytes) -> bytes:
 
 
 def unpack(store: Store, entry: Row) -> dict[str, Any]:
-    packed, known = store.unseal(entry.said), store.unseal(entry.value)
+    """Of one that cannot be read, only that it is `damaged`. No run's path rests on it."""
     chunks: list[bytes] = []
     at = 0
     try:
+        packed, known = store.unseal(entry.said), store.unseal(entry.value)
         while at < len(packed):
             end = at + 2 + int.from_bytes(packed[at : at + 2])
             inflater = zlib.decompressobj(_RAW, _dictionary(known, len(chunks) * _CHUNK))
             chunks.append(inflater.decompress(packed[at + 2 : end]))
             at = end
         saying: dict[str, Any] = json.loads(b"".join(chunks).decode(errors="surrogatepass"))
-    except (zlib.error, ValueError) as error:
-        raise UnreadableValue(f"A stored value is damaged: {error}.") from error
+    except (zlib.error, ValueError, UnreadableValue):
+        return {"damaged": f"Step {entry.seq} is damaged."}
     return saying

@@ -8,6 +8,7 @@ from outlive.base.names import check_name, check_optional_name, new_id
 from outlive.citations import log
 from outlive.citations.withholding import Withholding
 from outlive.db import Store, Tx
+from outlive.db.damage import MALFORMED, whole
 from outlive.db.records import PAGE_SIZE, Page, moment, positive, read_page
 from outlive.errors import NotFound, OutliveError
 from outlive.history.archives import Window, archive_of
@@ -138,10 +139,14 @@ def _view(store: Store, found: Found) -> Flow[Thread]:
     if turn and turn.holder:
         holder = yield from store.read(lambda tx: tx.get(runs, key=turn.holder), single=True)
     known = row or run or found.rows[0]
-    preview = ""
+    preview, damaged = "", False
     # One thread that this process cannot read must not keep the others from being listed.
-    with contextlib.suppress(OutliveError):
+    try:
         preview = yield from _preview(store, found)
+    except MALFORMED:
+        damaged = True
+    except OutliveError:
+        pass
     return Thread(
         id=found.name,
         tenant=found.tenant,
@@ -152,6 +157,7 @@ def _view(store: Store, found: Found) -> Flow[Thread]:
         origin=turn and turn.origin,
         created_at=moment(known.created_at),
         updated_at=moment(known.updated_at),
+        damaged=("preview",) if damaged else (),
     )
 
 
@@ -159,6 +165,7 @@ def _preview(store: Store, found: Found) -> Flow[str]:
     window = Window(8, newest_first=True)
     while page := (yield from _messages(store, found, window)):
         for message in page:
+            whole(message, f"Message {message.id}")
             if message.text and message.role in ("user", "assistant"):
                 return message.text
         if len(page) < window.limit:

@@ -19,6 +19,8 @@ class Thread(Record):
     """If it is a fork: the thread with which its line of forks began."""
     created_at: datetime
     updated_at: datetime
+    damaged: tuple[str, ...] = ()
+    """The fields that could not be read, and are empty."""
 
 
 class ThreadExists(OutliveError):

@@ -130,6 +130,9 @@ def _plain(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [_plain(item) for item in value]
     if (fields := fields_of(value)) is not None:
+        if type(value).__module__.startswith("outlive.") and fields.get("damaged") == ():
+            # Stored digests of Outlive's own records are from before they had this field.
+            fields = {name: item for name, item in fields.items() if name != "damaged"}
         return _plain_pairs([*fields.items(), *extras_of(value).items()])
     return _plain_object(value)
 

@@ -9,6 +9,7 @@ from outlive import values
 from outlive.base.flow import Flow, operation
 from outlive.base.names import check_name
 from outlive.db import Row, Store, Tx
+from outlive.db.damage import whole
 from outlive.db.records import PAGE_SIZE, Page, member, read_page
 from outlive.errors import NotFound, UsageError
 from outlive.runs import status as run_status
@@ -91,7 +92,8 @@ class Waits:
         def close(tx: Tx) -> Wait:
             run = tx.get(runs, key=_find(tx, tenant, wait_id).run, lock=True)
             row = _find(tx, tenant, wait_id)
-            wait = asking.view(tx, store, row)
+            # Nobody can have seen what a damaged one asks.
+            wait = whole(asking.view(tx, store, row), f"Wait {row.id}")
             is_form = status is WaitStatus.ANSWERED and _fills_in(wait, answer_to(wait))
             if status not in _ANSWERS.get(wait.kind, ()) and not is_form:
                 raise UsageError(f"Wait {wait.id} is for {_HOW_TO_END[wait.kind]}.")

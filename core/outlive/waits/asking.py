@@ -9,6 +9,7 @@ from typing import Any
 from outlive import values
 from outlive.base.names import digest, printable
 from outlive.db import Row, Store, Tx
+from outlive.db.damage import Damage, whole
 from outlive.db.records import moment
 from outlive.notices import posting
 from outlive.runs import journal
@@ -66,7 +67,8 @@ def ask(tx: Tx, store: Store, run_key: bytes, question: Question) -> Wait:
 def _asked_before(tx: Tx, store: Store, run_key: bytes, question: Question) -> Row | None:
     rows = in_slot(tx, run_key, question.key) if question.kind is WaitKind.QUESTION else []
     known = partial(recognizing.known_ids, tx, store, run_key)
-    return next((row for row in rows if question.repeats(view(tx, store, row), known)), None)
+    asked = ((row, whole(view(tx, store, row), f"Wait {row.id}")) for row in rows)
+    return next((row for row, wait in asked if question.repeats(wait, known)), None)
 
 
 def in_slot(tx: Tx, run_key: bytes, key: str) -> list[Row]:
@@ -149,9 +151,15 @@ def is_overdue(tx: Tx, row: Row) -> bool:
 
 
 def view(tx: Tx, store: Store, row: Row, *, strict: bool = False) -> Wait:
-    payload, args = store.unpack(row.shown, strict=strict)
+    def read_shown() -> tuple[Any, Any]:
+        payload, args = store.unpack(row.shown, strict=strict)
+        return payload, args
+
+    damage = Damage(store, strict=strict)
+    payload, args = damage.read("payload args", read_shown, (None, None))
     expired = row.status == WaitStatus.OPEN and is_overdue(tx, row)
-    return Wait(
+    return damage.record(
+        Wait,
         id=row.id,
         tenant=row.tenant,
         run_id=row.run_id,
@@ -162,7 +170,7 @@ def view(tx: Tx, store: Store, row: Row, *, strict: bool = False) -> Wait:
         args=args,
         event=row.event,
         deadline=moment(row.deadline),
-        answer=store.unpack(row.answer, strict=strict),
+        answer=damage.unpack("answer", row.answer),
         answered_by=row.answered_by,
         answered_at=moment(row.answered_at),
         created_at=moment(row.created_at),

@@ -40,6 +40,8 @@ class Wait(Record):
     answered_by: str | None
     answered_at: datetime | None
     created_at: datetime
+    damaged: tuple[str, ...] = ()
+    """The fields that could not be read, and are empty."""
 
     @property
     def refusal(self) -> str:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
 from outlive.db import Store
+from outlive.db.damage import unreadable
 from outlive.history.checkpoints.model import Pointer, Value, Write
 from outlive.history.checkpoints.pieces import Content, Name
 
@@ -29,7 +30,10 @@ class Contents:
 
     @classmethod
     def unpack(cls, store: Store, stored: bytes) -> Self:
-        head, _, body = zlib.decompress(store.unseal(stored)).partition(b"\n")
+        try:
+            head, _, body = zlib.decompress(store.unseal(stored)).partition(b"\n")
+        except zlib.error as error:
+            raise unreadable("A checkpoint", "contents") from error
         versions, names, pointers = json.loads(head)
         return cls(versions, names, {c: Pointer(*p) for c, p in pointers.items()}, body)
 

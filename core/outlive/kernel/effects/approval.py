@@ -7,6 +7,7 @@ from pydantic import TypeAdapter
 from outlive import values
 from outlive.base.flow import Flow
 from outlive.db import Tx
+from outlive.db.damage import whole
 from outlive.effects.errors import NotApproved
 from outlive.kernel.effects.call import Call
 from outlive.values import freshness
@@ -34,7 +35,9 @@ def _as_asked(call: Call, args: dict[str, Any]) -> Flow[dict[str, Any] | None]:
         if tx.get(waits, id=id_for(args)) is not None:
             return args
         for row in asking.in_slot(tx, run, key):
-            shown = call.as_before(args, asking.view(tx, store, row).args or {})
+            shown = call.as_before(
+                args, whole(asking.view(tx, store, row), f"Wait {row.id}").args or {}
+            )
             if id_for(shown) == row.id:
                 return shown
         return None

@@ -1,6 +1,7 @@
 """Bringing one call of an effect to an outcome: it sends at most once, or says what is known."""
 
 import asyncio
+import contextlib
 import dataclasses
 import time
 from typing import Any, NoReturn
@@ -8,6 +9,7 @@ from typing import Any, NoReturn
 from outlive.base import flow, telemetry
 from outlive.base.flow import Flow
 from outlive.db import Row, Tx, leases
+from outlive.db.damage import unreadable
 from outlive.effects import reconciling, states
 from outlive.effects.errors import (
     EffectError,
@@ -19,7 +21,7 @@ from outlive.effects.errors import (
 )
 from outlive.effects.model import EffectState
 from outlive.effects.tables import effects
-from outlive.errors import UnreadableValue
+from outlive.errors import DatabaseError, UnreadableValue
 from outlive.kernel import citing, context
 from outlive.kernel.attempt import Attempt
 from outlive.kernel.effects import approval, belated, starting, telling
@@ -51,6 +53,11 @@ class Pursuit:
     def pursue(self) -> Flow[Any]:
         try:
             return (yield from self._pursue())
+        except UnreadableValue as error:
+            # Code or a model that was told of it could take the effect for one that has failed.
+            if self._call.attempt is not None:
+                self._call.attempt.cannot_read(f"Effect {self._call.name}", error)
+            raise
         except EffectError as error:
             call, effect = self._call, error.effect
             if effect is not None and call.attempt is not None:
@@ -139,7 +146,7 @@ class Pursuit:
     def _stored_args(self, row: Row) -> dict[str, Any]:
         """The first call's arguments, in this call's types wherever the two must be equal."""
         call = self._call
-        stored: dict[str, Any] = call.store.unpack(row.call, strict=False)["args"]
+        stored = states.args_of(call.store, row)
         free = set() if call.approved else set(call.policy.may_differ)
         kept = {name: value for name, value in call.args.items() if name not in free}
         kept = call.as_before(kept, stored)
@@ -197,12 +204,9 @@ class Pursuit:
             raise ResultUnavailable(
                 f"{call.name} was done and must not be repeated, but has no result. {why}", effect
             )
-        try:
-            stored = call.store.unpack(row.result)
-        except UnreadableValue as error:
-            if call.attempt is not None:
-                call.attempt.stop(error)
-            raise
+        stored = call.store.unpack(row.result)
+        if not isinstance(stored, dict) or "value" not in stored:
+            raise unreadable(f"Effect {row.key.hex()}", "result")
         if "changes" in stored:
             context.watch(call.injected).reapply(stored["changes"])
         return stored["value"]
@@ -210,8 +214,9 @@ class Pursuit:
     def _wait_out(self, start: Start) -> Flow[None]:
         """Return once it is worth looking at the effect again; otherwise park or raise."""
         call, row = self._call, start.row
-        if (yield from belated.deliver(call.store.database, row.key, row.attempt)):
-            return
+        with contextlib.suppress(DatabaseError):
+            if (yield from belated.deliver(call.store.database, row.key, row.attempt)):
+                return
         match row.state:
             case EffectState.STARTED:
                 yield from self._await_owner(row)

@@ -11,6 +11,7 @@ from sqlalchemy import bindparam, select
 
 from outlive.base.names import digest, new_id, user_key
 from outlive.db import Query, Row, Tx
+from outlive.db.damage import whole
 from outlive.effects import states
 from outlive.effects.model import EffectState, Undoing
 from outlive.effects.tables import calls, effects, trail
@@ -82,7 +83,8 @@ def _is_repeat(tx: Tx, call: Call, earlier: bytes) -> bool:
     """Whether the effect that is being undone had spent the intent that undoing `earlier` freed."""
     if earlier == call.within:
         return False
-    ours, theirs = (states.view(call.store, tx.get(effects, key=k)) for k in (call.within, earlier))
+    rows = (tx.get(effects, key=key) for key in (call.within, earlier))
+    ours, theirs = (whole(states.view(call.store, row), f"Effect {row.key.hex()}") for row in rows)
     return ours.intent is not None and ours.intent == theirs.intent
 
 
@@ -172,7 +174,7 @@ def _is_same_action(call: Call, row: Row, text: str) -> bool:
     if row.call is None:
         return text == call.spelled.as_given or call.spelled.instant is None
     with contextlib.suppress(Exception):  # the arguments of another effect need not fit this intent
-        theirs = call.with_args(call.store.unpack(row.call, strict=False)["args"]).spelled
+        theirs = call.with_args(states.args_of(call.store, row)).spelled
         assert theirs is not None
         return (theirs.instant or theirs.text) == (call.spelled.instant or call.spelled.text)
     return text == call.spelled.as_given
@@ -191,7 +193,7 @@ def _is_displaced(tx: Tx, call: Call, unsent: Row) -> bool:
             return False
     elif tx.get(runs, key=unsent.run).status not in (RunStatus.CANCELLED, RunStatus.COMPLETED):
         return False
-    return bool(call.differences(call.store.unpack(unsent.call, strict=False)["args"]))
+    return bool(call.differences(states.args_of(call.store, unsent)))
 
 
 def _start_afresh(
@@ -276,7 +278,7 @@ def _meet(tx: Tx, call: Call, row: Row, may_resend: bool) -> tuple[Found, Row]:
         return Found.HELD, row
     if None not in (row.user_id, call.caller.user) and row.user_id != call.caller.user:
         return Found.OTHER_USER, row
-    if row.name != call.name or call.differences(call.store.unpack(row.call, strict=False)["args"]):
+    if row.name != call.name or call.differences(states.args_of(call.store, row)):
         return Found.CONFLICT, row
     why = _reason_to_resend(tx, call, row, may_resend)
     if why is None:

@@ -36,7 +36,7 @@ def describe(effect: Effect) -> str:
     if effect.undone:
         return f"{call} was done, and has since been undone."
     if effect.state is EffectState.COMPLETED:
-        gone = effect.removed or effect.error
+        gone = effect.removed or effect.error or "result" in effect.damaged
         result = "its result is not available" if gone else f"it returned {_brief(effect.result)}"
         return f"{call} was done; {result}."
     if effect.state in (EffectState.UNKNOWN, EffectState.STARTED):
