@@ -8,6 +8,7 @@ import typer
 from outlive.cli import output
 from outlive.cli.options import After, AsJson, Limit, Tenant, Url, Yes, existing_ledger
 from outlive.db.records import Page
+from outlive.errors import UnreadableValue
 from outlive.memory.model import DEFAULT_SPACE, Memory
 from outlive.operating.showing import ago, brief
 
@@ -64,8 +65,12 @@ def forget(
 ) -> None:
     """Remove a memory with its earlier versions."""
     with existing_ledger(url, tenant) as ledger:
-        memory = ledger.memory.get(id)
+        try:
+            memory = ledger.memory.get(id)
+            question = f"Forget this about {memory.user}: {brief(memory.text)}"
+        except UnreadableValue:
+            question = f"Forget memory {id}, which is damaged?"
         if not yes:
-            output.confirm(f"Forget this about {memory.user}: {brief(memory.text)}")
+            output.confirm(question)
         ledger.memory.forget(id)
     output.say(f"Memory {id} is forgotten.")

@@ -97,6 +97,9 @@ def listing(
         return
     if page:
         table(columns, map(row, page))
+        for one in page:
+            if fields := getattr(one, "damaged", ()):
+                say(row(one)[0], " is ", state("damaged"), f": {', '.join(fields)}")
     else:
         say(f"No {what} match in {'any tenant' if all_tenants else f'tenant {ledger.tenant}'}.")
     if page.cursor is not None:

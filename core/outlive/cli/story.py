@@ -73,6 +73,7 @@ def _facts(story: Timeline) -> None:
             "Undo": _undo(known.undo) if known.undo else None,
             "Result": output.block(run.output if run.text is None else run.text),
             "Error": output.block(run.error),
+            "Damaged": ", ".join(story.damaged) or None,
             "Content": "erased or pruned" if run.removed else None,
         }
     )

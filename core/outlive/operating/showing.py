@@ -46,6 +46,7 @@ _TONES = {
         "flagged",
         "error",
         "missing",
+        "damaged",
         "not undone",
     ),
 }

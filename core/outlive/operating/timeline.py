@@ -71,6 +71,7 @@ class Timeline(Record):
     waits: tuple[Wait, ...]
     circumstances: Circumstances
     usage: UsageTotal
+    damaged: tuple[str, ...] = ()
     """With that of its children, and theirs."""
 
 
@@ -137,6 +138,12 @@ def timeline(ledger: Ledger, run_id: str) -> Timeline:
         waits=tuple(its_waits.values()),
         circumstances=known,
         usage=ledger.usage.total(run_id=run_id),
+        damaged=(
+            *run.damaged,
+            *(f"step {step.seq}" for step in steps if step.damaged),
+            *(f"effect {effect.id}" for effect in its_effects if effect.damaged),
+            *(f"wait {wait.id}" for wait in its_waits.values() if wait.damaged),
+        ),
     )
 
 
