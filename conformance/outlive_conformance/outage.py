@@ -113,6 +113,28 @@ def outlast(stage: Stage, fault: Fault, url: str | None = None) -> None:
     expect_intact(stage)
 
 
+def keep_result(stage: Stage, fault: Fault, url: str | None = None, *, doubted: bool) -> None:
+    """The fault strikes the victim alone, just after its effect, and outlasts its timeout."""
+    stage.strike = lambda _: fault.begin()
+    errand = Errand(stage, Agent(settle="person"), ONE)
+    victim = stage.start(errand.agent, url=url, lease=LONG_LEASE, timeout=_IMPATIENT)
+    try:
+        outcome = victim.call(child.send, ONE)
+        told = outcome.reason in ("DatabaseUnavailable", "WriteInDoubt")
+        stage.expect(told, f"The caller was not told that the database is away, but: {outcome}")
+        if doubted:
+            stage.let_pass(LONG_LEASE + 1)
+            stage.expect(errand.unknown(), "With its lease over, the effect is not unknown.")
+    finally:
+        fault.end()
+    is_stored = stage.wait_until(lambda: stage.ledger.effects.list(state="completed"))
+    if stage.expect(is_stored, "The process has the result, and has not stored it."):
+        stage.let_pass(LONG_LEASE + 1)
+        errand.drive()
+        errand.expect_finished()
+        expect_intact(stage)
+
+
 def _let_go(app: child.App) -> None:
     """Returns once the process renews no lease, so that moving the stored times ends them all."""
     for thread in threading.enumerate():

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 
 from outlive.db.declared import metadata
 from outlive_conformance.databases import File
-from outlive_conformance.outage import Fault, on_postgres, outlast, ride_out
+from outlive_conformance.outage import Fault, keep_result, on_postgres, outlast, ride_out
 from outlive_conformance.protocol import NotApplicable
 from outlive_conformance.proxy import Proxy
 from outlive_conformance.scenario import scenario
@@ -52,12 +52,32 @@ def server_crash(stage: Stage, meet: Meet, pooled: bool = False) -> None:
 def connections_cut(stage: Stage, meet: Meet) -> None:
     """Every connection to PostgreSQL is cut under a run, and new ones are refused for a time."""
     with Proxy(on_postgres(stage).url) as proxy:
+        meet(stage, _cutting(proxy), proxy.url)
 
-        def cut() -> None:
-            proxy.refusing = True
-            proxy.cut()
 
-        meet(stage, Fault(cut, lambda: setattr(proxy, "refusing", False)), proxy.url)
+def _cutting(proxy: Proxy) -> Fault:
+    def cut() -> None:
+        proxy.refusing = True
+        proxy.cut()
+
+    return Fault(cut, lambda: setattr(proxy, "refusing", False))
+
+
+@scenario(
+    "P2",
+    "P3",
+    variants={"started": {"doubted": False}, "unknown": {"doubted": True}},
+    kills=["after-effect-1"],
+    fault=True,
+)
+def result_outlasts_outage(stage: Stage, doubted: bool) -> None:
+    """A result that the database could not take in time is stored once it is back."""
+    if stage.backend == "sqlite":
+        with _full_file(stage) as fault:
+            keep_result(stage, fault, doubted=doubted)
+    else:
+        with Proxy(on_postgres(stage).url) as proxy:
+            keep_result(stage, _cutting(proxy), proxy.url, doubted=doubted)
 
 
 @scenario(
