@@ -8,7 +8,7 @@ import time
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 
-from outlive.base import background, flow, telemetry
+from outlive.base import alarm, background, flow, telemetry
 from outlive.base.flow import Flow
 from outlive.base.telemetry import log
 from outlive.db import Row, Store, Tx
@@ -106,11 +106,15 @@ class _Question:
         async def finish(answer: Awaitable[object]) -> object:
             return await asyncio.wait_for(answer, LONGEST_ANSWER)
 
-        def ask() -> object:
-            answer = self._ask(self._effect)
-            return asyncio.run(finish(answer)) if inspect.isawaitable(answer) else answer
-
-        return self._aside(ask).result(LONGEST_ANSWER)
+        ask = functools.partial(self._ask, self._effect)
+        # A script's `reconcile` may use what is tied to its thread, such as a SQLite connection.
+        if alarm.is_available():
+            answer: object = alarm.within(LONGEST_ANSWER, ask)
+        else:
+            answer = self._aside(ask).result(LONGEST_ANSWER)
+        if not inspect.isawaitable(answer):
+            return answer
+        return background.on_thread(lambda: asyncio.run(finish(answer))).result(LONGEST_ANSWER)
 
     async def arun(self) -> object:
         async with asyncio.timeout(LONGEST_ANSWER):
