@@ -115,7 +115,11 @@ def outlast(stage: Stage, fault: Fault, url: str | None = None) -> None:
 
 def keep_result(stage: Stage, fault: Fault, url: str | None = None, *, doubted: bool) -> None:
     """The fault strikes the victim alone, just after its effect, and outlasts its timeout."""
-    stage.strike = lambda _: fault.begin()
+
+    def strike(event: Event) -> None:
+        fault.begin()
+
+    stage.strike = strike
     errand = Errand(stage, Agent(settle="person"), ONE)
     victim = stage.start(errand.agent, url=url, lease=LONG_LEASE, timeout=_IMPATIENT)
     try:

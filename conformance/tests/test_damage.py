@@ -7,7 +7,7 @@ import itertools
 import pytest
 from a2a.server.context import ServerCallContext
 from a2a.types.a2a_pb2 import ListTasksRequest
-from every_record import fill
+from every_record import ANN, fill
 from sqlalchemy import LargeBinary, bindparam, column, select, table
 from starlette.testclient import TestClient
 
@@ -19,6 +19,7 @@ from outlive.console import create_app
 from outlive.db import payloads
 from outlive.db.declared import metadata
 from outlive.operating.damage import damage
+from outlive_adk import OutliveArtifactService, OutliveSessionService
 
 pytestmark = pytest.mark.slow
 
@@ -94,6 +95,8 @@ async def lists(ledger):
         "memories": ledger.memory.list(user="ann"),
         "versions": ledger.memory.versions(ref="m", user="ann"),
         "recalled": ledger.memory.recall("XQ_memory_QX XQ_batch_QX", user="ann"),
+        "sessions": (await OutliveSessionService(ledger).list_sessions(**ANN)).sessions,
+        "files": await OutliveArtifactService(ledger).list_artifact_keys(**ANN, session_id="s"),
         "tasks": list(tasks.tasks),
         "events": [e for run in runs for e in ledger.runs.events(run.id, until="now")],
     }
@@ -129,7 +132,7 @@ async def test_lists_serve_the_rest_and_doctor_names_the_one(full):
             after = await lists(full)
             [(level, text)] = damage(full)
         assert level == "failed" and f"is damaged, in {payload}." in text
-        for name in before.keys() - {"events", "messages"}:
+        for name in before.keys() - {"events", "messages", "files"}:
             assert len(after[name]) == len(before[name]), (payload, name)
         for start, name in SHOWN_IN.items():
             if str(payload).startswith(f"outlive_{start}"):

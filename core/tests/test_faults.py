@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 import math
+import sqlite3
 import sys
 import threading
 import zoneinfo
@@ -13,6 +14,7 @@ import pytest
 
 from outlive import (
     AgentSettings,
+    Applied,
     Ledger,
     OutcomeUnknown,
     TryAgain,
@@ -22,7 +24,7 @@ from outlive import (
     generate_key,
     values,
 )
-from outlive.base import flow
+from outlive.base import background, flow
 from outlive.db import envelope
 from outlive.effects import reconciling
 from outlive.effects.tables import effects
@@ -84,7 +86,7 @@ async def test_no_stored_schedule_stops_a_worker_or_breaks_the_list(ledger):
     listed = ledger.schedules.list()
     assert [bool(one.damaged) for one in listed] == [True] * 9 + [False] * 3
     assert ledger.runs.get(listed[-1].last_run_id).status == "completed"
-    assert "cannot be read" in ledger.runs.get(listed[7].last_run_id).error
+    assert "cannot be read" in ledger.runs.get(listed[7].last_run_id, allow_damaged=True).error
     assert (await job.schedule(0, name="s00", every=60)).damaged == ()
 
 
@@ -197,6 +199,8 @@ async def test_a_damaged_wait_is_not_answered_and_a_damaged_output_not_returned(
         change(ledger, contents, {"run": BAD}, outcome=b"\x01{")
         with pytest.raises(UnreadableValue, match="'bad' is damaged"):
             await echo.run(run_id="bad")
+        with pytest.raises(UnreadableValue, match="'bad' is damaged"):
+            ledger.runs.get("bad")
 
 
 def refuse(*_):
@@ -258,7 +262,10 @@ async def test_an_exception_that_cannot_be_examined_is_like_any_other(
 
 
 @pytest.mark.parametrize("is_async", [False, True], ids=["sync", "async"])
-def test_a_sync_caller_gives_up_on_a_reconcile_that_hangs(sqlite_ledger, monkeypatch, is_async):
+@pytest.mark.parametrize("on_main", [True, False], ids=["main", "thread"])
+def test_a_sync_caller_gives_up_on_a_reconcile_that_hangs(
+    sqlite_ledger, monkeypatch, is_async, on_main
+):
     monkeypatch.setattr(reconciling, "LONGEST_ANSWER", 0.01)
     ended = threading.Event()
 
@@ -271,9 +278,22 @@ def test_a_sync_caller_gives_up_on_a_reconcile_that_hangs(sqlite_ledger, monkeyp
 
     try:
         with pytest.raises(OutcomeUnknown):
-            charge()
+            charge() if on_main else background.on_thread(charge).result()
     finally:
         ended.set()
+
+
+def test_a_scripts_reconcile_can_use_what_is_tied_to_its_thread(sqlite_ledger):
+    with contextlib.closing(sqlite3.connect(":memory:")) as bank:
+
+        def find(_):
+            return Applied(bank.execute("SELECT 17").fetchone()[0])
+
+        @sqlite_ledger.effect(intent="x", reconcile=find)
+        def charge():
+            raise TimeoutError
+
+        assert charge() == 17
 
 
 @pytest.mark.slow

@@ -11,6 +11,7 @@ import agent_framework as af
 
 import outlive_agent_framework
 from outlive import Durable, Ledger
+from outlive.runs.failures import describe
 from outlive_conformance.harnesses import USED, ToolErrors
 from outlive_conformance.protocol import (
     Blueprint,
@@ -87,7 +88,7 @@ async def _failing(context: af.FunctionInvocationContext, call_next: Any) -> Non
     except (af.MiddlewareTermination, af.MiddlewareFailure):
         raise
     except Exception as error:
-        raise af.MiddlewareFailure(f"{type(error).__name__}: {error}") from error
+        raise af.MiddlewareFailure(describe(error)) from error
 
 
 def _agent(

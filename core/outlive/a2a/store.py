@@ -9,7 +9,6 @@ from a2a.types.a2a_pb2 import ListTasksRequest, ListTasksResponse, Task
 from a2a.utils.constants import DEFAULT_LIST_TASKS_PAGE_SIZE, TERMINAL_TASK_STATES
 from a2a.utils.errors import InvalidParamsError
 from a2a.utils.task import ListTasksCursor, decode_list_tasks_cursor, encode_list_tasks_cursor
-from google.protobuf.message import DecodeError
 from sqlalchemy import ColumnElement, func, literal, select, tuple_
 
 from outlive.a2a.tables import tasks
@@ -17,7 +16,7 @@ from outlive.base import flow
 from outlive.base.names import check_name, digest, printable, user_key
 from outlive.db import Row, Tx
 from outlive.db.damage import unreadable
-from outlive.errors import UnreadableValue, UsageError
+from outlive.errors import DatabaseError, UnreadableValue, UsageError
 from outlive.ledger import LedgerLike, as_ledger
 
 _NO_TIME = -(2**62)  # before every valid time, so that a task without one is listed last
@@ -55,7 +54,9 @@ class OutliveTaskStore(TaskStore):
         task = Task()
         try:
             task.ParseFromString(self.ledger._store.unseal(row.task))
-        except (DecodeError, UnreadableValue) as error:
+        except DatabaseError:
+            raise
+        except Exception as error:  # protobuf's own, too
             raise unreadable(f"Task {row.id!r}", "content") from error
         return task
 

@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
+from outlive.base.telemetry import log
 from outlive.db.records import Record
 from outlive.db.store import Store
 from outlive.errors import UnreadableValue
@@ -50,9 +51,18 @@ class Damage:
         return kind.model_construct(**fields)
 
 
-def whole(record: R, what: str) -> R:
-    """For code that acts on what `record` holds."""
-    if fields := getattr(record, "damaged", ()):
+def readable(store: Store, stored: bytes, what: str) -> bool:
+    """For a framework's list, which has no way to show a damaged entry, and so leaves it out."""
+    damage = Damage(store)
+    damage.unpack("value", stored)
+    if damage.fields:
+        log.error("%s is damaged, and is left out of a list", what)
+    return not damage.fields
+
+
+def whole(record: R, what: str, *, unless: bool = False) -> R:
+    """For code that may act on what `record` holds."""
+    if not unless and (fields := getattr(record, "damaged", ())):
         raise unreadable(what, *fields)
     return record
 

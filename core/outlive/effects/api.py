@@ -5,7 +5,7 @@ from sqlalchemy import select
 from outlive.base.flow import Flow, operation
 from outlive.base.names import check_name
 from outlive.db import Query, Row, Store, Tx, leases
-from outlive.db.damage import Damage
+from outlive.db.damage import Damage, whole
 from outlive.db.records import PAGE_SIZE, Page, member, moment, read_page
 from outlive.db.sifting import Sieve, sifted
 from outlive.effects import states
@@ -41,10 +41,11 @@ class Effects:
         self._store = store
 
     @operation
-    def get(self, id: str) -> Flow[Effect]:
+    def get(self, id: str, *, allow_damaged: bool = False) -> Flow[Effect]:
         store, tenant = self._store, self._store.tenant
         yield from doubt_orphans(store)
-        return states.view(store, (yield from store.read(lambda tx: find_effect(tx, tenant, id))))
+        row = yield from store.read(lambda tx: find_effect(tx, tenant, id))
+        return whole(states.view(store, row), f"Effect {id}", unless=allow_damaged)
 
     @operation
     def trail(self, effect: Effect | str) -> Flow[list[Transition]]:

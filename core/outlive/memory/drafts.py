@@ -161,7 +161,7 @@ def found_in(
     memory = memory_of(shelf, content, Stamp.of(row), score)
     if content is _NOTHING:
         memory = memory.model_copy(update={"category": row.category, "damaged": _CONTENT})
-    name = content.get("ref", content.get("name"))
+    name: Any = content.get("ref", content.get("name"))
     return Found(memory, name, content.get("native", {}), row.slides_by is not None)
 
 

@@ -11,6 +11,7 @@ from outlive.base import flow
 from outlive.base.flow import Flow, operation
 from outlive.base.names import check_name, user_key
 from outlive.db import Store, Tx
+from outlive.db.damage import whole
 from outlive.db.records import INT32, PAGE_SIZE, Page, member, ordinal, read_page
 from outlive.errors import UsageError
 from outlive.runs import journal, turns
@@ -75,9 +76,11 @@ class Runs:
         self.events = EventsOf(store)
 
     @operation
-    def get(self, id: str) -> Flow[Run]:
+    def get(self, id: str, *, allow_damaged: bool = False) -> Flow[Run]:
+        """Raises `UnreadableValue` for one that is damaged, unless that is allowed."""
         store, tenant = self._store, self._store.tenant
-        return store.read(lambda tx: view(tx, store, find(tx, tenant, id)))
+        run = yield from store.read(lambda tx: view(tx, store, find(tx, tenant, id)))
+        return whole(run, f"Run {id!r}", unless=allow_damaged)
 
     @operation
     def steps(self, id: str, *, after: int = 0, limit: int = 10_000) -> Flow[builtins.list[Step]]:

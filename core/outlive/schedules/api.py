@@ -9,7 +9,7 @@ from sqlalchemy import select
 from outlive.base.flow import Flow, operation
 from outlive.base.names import check_name, check_optional_name, digest, new_id, user_key
 from outlive.db import Row, Store, Tx
-from outlive.db.damage import Damage
+from outlive.db.damage import Damage, whole
 from outlive.db.records import PAGE_SIZE, Page, moment, read_page
 from outlive.errors import NotFound, UsageError
 from outlive.runs.accepting import OnWaiting, accept
@@ -141,10 +141,10 @@ class Schedules:
         self._store = store
 
     @operation
-    def get(self, name: str) -> Flow[Schedule]:
+    def get(self, name: str, *, allow_damaged: bool = False) -> Flow[Schedule]:
         store, tenant = self._store, self._store.tenant
         row = yield from store.read(lambda tx: _find(tx, tenant, name), single=True)
-        return _view(store, row)
+        return whole(_view(store, row), f"Schedule {name!r}", unless=allow_damaged)
 
     @operation
     def pause(self, name: str) -> Flow[Schedule]:

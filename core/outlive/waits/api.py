@@ -24,9 +24,10 @@ class Waits:
         self._store = store
 
     @operation
-    def get(self, id: str) -> Flow[Wait]:
+    def get(self, id: str, *, allow_damaged: bool = False) -> Flow[Wait]:
         store, tenant = self._store, self._store.tenant
-        return (yield from store.read(lambda tx: asking.view(tx, store, _find(tx, tenant, id))))
+        wait = yield from store.read(lambda tx: asking.view(tx, store, _find(tx, tenant, id)))
+        return whole(wait, f"Wait {id}", unless=allow_damaged)
 
     @operation
     def list(

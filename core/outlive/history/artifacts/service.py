@@ -9,6 +9,7 @@ from sqlalchemy import bindparam, func, select
 from outlive.base.flow import Flow, operation
 from outlive.base.names import digest, user_key
 from outlive.db import Query, Row, Store, Tx
+from outlive.db.damage import readable
 from outlive.history.artifacts.tables import artifacts
 from outlive.history.threads import ThreadRef
 
@@ -110,7 +111,8 @@ class Artifacts:
         rows = yield from self.store.read(
             lambda tx: [row for scope in scopes for row in tx.tuples(_NAMES, scope=scope)]
         )
-        return sorted(self.store.unpack(name) for (name,) in rows)
+        names = (name for (name,) in rows if readable(self.store, name, "An artifact's name"))
+        return sorted(map(self.store.unpack, names))
 
     def copy(self, tx: Tx, source: Folder, to: Folder, below: Mapping[str, int]) -> None:
         """For a fork. Of a name in `below`, only the versions under that number."""

@@ -21,6 +21,8 @@ from sqlalchemy import (
 
 from outlive.base.names import user_key
 from outlive.db import Query, Row, Store, Tx
+from outlive.db.damage import readable
+from outlive.errors import UnreadableValue
 from outlive.history.sessions import state, tables
 from outlive.history.sessions.model import Scope, StoredSession
 from outlive.history.tables import items, threads
@@ -113,7 +115,11 @@ def with_state(
     for row in listed:
         keys = {Scope.SESSION: row.key, Scope.APP: app, Scope.USER: users[row.user_id]}
         scoped = [(scope, *value) for scope, key in keys.items() for value in found.get(key, ())]
-        decoded = state.decode(store, scoped)
+        try:
+            decoded = state.decode(store, scoped)
+        except UnreadableValue:
+            what = f"A value in the state of session {row.name!r}"
+            decoded = state.decode(store, [one for one in scoped if readable(store, one[2], what)])
         yield StoredSession(row.name, row.user_id, row.revision, row.stamp, decoded, [])
 
 
