@@ -78,7 +78,7 @@ def delete(
 ) -> None:
     """End a schedule. Runs that it made go on, and code that declares it brings it back."""
     with existing_ledger(url, tenant) as ledger:
-        schedule = ledger.schedules.get(name)
+        schedule = ledger.schedules.get(name, allow_damaged=True)
         if not yes:
             output.confirm(f"Delete {name}, which starts {schedule.agent} {timing(schedule)}?")
         ledger.schedules.delete(name)

@@ -55,7 +55,9 @@ def not_applied(visit: Visit) -> Response:
 
 
 def acknowledge(visit: Visit) -> Response:
-    steering.acknowledge(visit.ledger, visit.ledger.effects.get(_id(visit)), by=visit.who)
+    steering.acknowledge(
+        visit.ledger, visit.ledger.effects.get(_id(visit), allow_damaged=True), by=visit.who
+    )
     return _back(visit, "acknowledged")
 
 

@@ -25,13 +25,13 @@ def find_effect(ledger: Ledger, id: str) -> Effect:
     if re.fullmatch(rf"[0-9a-f]{{{SHORT_ID},39}}", id):
         low, high = (bytes.fromhex(id.ljust(40, digit)) for digit in "0f")
         id = _only(ledger, effects.c.key, low, high) or id
-    return ledger.effects.get(id)
+    return ledger.effects.get(id, allow_damaged=True)
 
 
 def find_wait(ledger: Ledger, id: str) -> Wait:
     if re.fullmatch(rf"[0-9a-f]{{{SHORT_ID},31}}", id):
         id = _only(ledger, waits.c.id, id.ljust(32, "0"), id.ljust(32, "f")) or id
-    return ledger.waits.get(id)
+    return ledger.waits.get(id, allow_damaged=True)
 
 
 def _only(ledger: Ledger, column: Column[object], low: object, high: object) -> str | None:
@@ -57,7 +57,7 @@ def cancel(ledger: Ledger, run_id: str) -> Run:
 
 
 def retry(ledger: Ledger, run_id: str, allowed_by: str | None = None) -> Run:
-    run = ledger.runs.get(run_id)
+    run = ledger.runs.get(run_id, allow_damaged=True)
     if run.status not in ENDED:
         raise NotRetryable(f"Run {run.id!r} is {run.status}; only a failed run is retried.", run)
     return ledger.runs.retry(run_id, allow_divergence=allowed_by is not None, by=allowed_by)
