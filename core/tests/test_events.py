@@ -155,16 +155,17 @@ async def test_idle_readers_share_one_poll(ledger, monkeypatch):
     backend, reads, polled = store_of(ledger).database.backend, [], asyncio.Event()
     read, loop = backend.read, asyncio.get_running_loop()
 
-    def counted(*args):
-        reads.append(op.__qualname__.partition(".")[0])
-        if reads.count("_Lookout") == 5:
+    def counted(apply, *args):
+        op = apply.__self__.op
+        reads.append(getattr(op, "func", op).__module__.rpartition(".")[2])
+        if reads.count("lookout") == 5:
             loop.call_soon_threadsafe(polled.set)
-        return read(*args)
+        return read(apply, *args)
 
     monkeypatch.setattr(backend, "read", counted)
     ends = asyncio.gather(*(first(reader, "end") for reader in readers))
     await polled.wait()
-    assert reads.count("Events") == 50
+    assert reads.count("events") == 50
     await ledger.worker(job).run(until_idle=True)
     assert {event.run.text for event in await ends} == {"done"}
 

@@ -5,7 +5,9 @@ from sqlalchemy import select
 from outlive.base.flow import Flow, operation
 from outlive.base.names import check_name
 from outlive.db import Query, Row, Store, Tx, leases
+from outlive.db.damage import Damage, whole
 from outlive.db.records import PAGE_SIZE, Page, member, moment, read_page
+from outlive.db.sifting import Sieve, sifted
 from outlive.effects import states
 from outlive.effects.model import Applied, Effect, EffectState, NotApplied, Transition, Verdict
 from outlive.effects.tables import IS_KEPT_AND_SETTLED, IS_LISTED, SETTLED, calls, effects, trail
@@ -25,13 +27,13 @@ def doubt_orphans(store: Store) -> Flow[None]:
     def find(tx: Tx) -> list[bytes]:
         return [row.key for row in tx.all(_STARTED) if leases.owner_gone(tx, store.database, row)]
 
-    def mark(tx: Tx) -> None:
-        for key in sorted(orphans):
-            if (row := tx.get(effects, key=key, lock=True)) is not None:
-                states.doubt_if_orphaned(tx, store, row)
+    def mark(tx: Tx, sieve: Sieve) -> None:
+        locked = (tx.get(effects, key=key, lock=True) for key in sorted(orphans))
+        for row in sieve.each(tx, effects, filter(None, locked)):
+            states.doubt_if_orphaned(tx, store, row)
 
     if orphans := (yield from store.read(find)):
-        yield from store.write(mark, fenced=False)
+        yield from sifted(store, mark)
 
 
 class Effects:
@@ -39,10 +41,11 @@ class Effects:
         self._store = store
 
     @operation
-    def get(self, id: str) -> Flow[Effect]:
+    def get(self, id: str, *, allow_damaged: bool = False) -> Flow[Effect]:
         store, tenant = self._store, self._store.tenant
         yield from doubt_orphans(store)
-        return states.view(store, (yield from store.read(lambda tx: find_effect(tx, tenant, id))))
+        row = yield from store.read(lambda tx: find_effect(tx, tenant, id))
+        return whole(states.view(store, row), f"Effect {id}", unless=allow_damaged)
 
     @operation
     def trail(self, effect: Effect | str) -> Flow[list[Transition]]:
@@ -52,17 +55,7 @@ class Effects:
         rows = yield from store.read(
             lambda tx: tx.find(trail, effect=find_effect(tx, tenant, effect_id).key)
         )
-        return [
-            Transition(
-                state=row.state,
-                attempt=row.attempt,
-                at=moment(row.at),
-                by=row.actor,
-                why=row.why,
-                detail=store.unpack(row.detail, strict=False),
-            )
-            for row in sorted(rows, key=lambda row: row.seq)
-        ]
+        return [_transition(Damage(store), row) for row in sorted(rows, key=lambda row: row.seq)]
 
     @operation
     def resolve(
@@ -133,6 +126,18 @@ class Effects:
                 )
             )
         )
+
+
+def _transition(damage: Damage, row: Row) -> Transition:
+    return damage.record(
+        Transition,
+        state=row.state,
+        attempt=row.attempt,
+        at=moment(row.at),
+        by=row.actor,
+        why=row.why,
+        detail=damage.unpack("detail", row.detail),
+    )
 
 
 def find_effect(tx: Tx, tenant: str, effect_id: str) -> Row:

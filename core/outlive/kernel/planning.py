@@ -32,7 +32,8 @@ class Planner:
 
     def _load(self) -> Flow[Plan | None]:
         keeper = self._attempt.plan
-        return keeper.keep((yield from self._attempt.store.read(keeper.read)))
+        with self._attempt.needing("The plan"):
+            return keeper.keep((yield from self._attempt.store.read(keeper.read)))
 
     def _may_skip(self) -> None:
         """Code that reads its plan may go on from there, and skip what it did for earlier steps."""
@@ -117,9 +118,10 @@ class Planner:
         if attempt.has_record(spot.key):
             attempt.trail.meet(spot.key)
             return changes.existing((yield from self._load()))
-        changed = yield from Entry(attempt, spot, StepKind.PLAN, name).keep.flow(
-            changes.as_entry(name, values.plain(about), given),
-            also=lambda tx: keeper.change(tx, name, about, given),
-        )
+        with attempt.needing("The plan"):
+            changed = yield from Entry(attempt, spot, StepKind.PLAN, name).keep.flow(
+                changes.as_entry(name, values.plain(about), given),
+                also=lambda tx: keeper.change(tx, name, about, given),
+            )
         # Another task of this attempt may have recorded the same change meanwhile.
         return changes.existing(keeper.keep(changed) if changed else (yield from self._load()))

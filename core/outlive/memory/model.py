@@ -1,10 +1,11 @@
+import sys
 from collections.abc import Callable
 from datetime import datetime
 from typing import Any, NamedTuple
 
 from outlive.base.names import digest
-from outlive.db.records import Record
-from outlive.errors import OutliveError, UsageError
+from outlive.db.records import Record, positive
+from outlive.errors import OutliveError
 
 DEFAULT_SPACE = "default"
 DEFAULT_IMPORTANCE = 0.5
@@ -12,9 +13,7 @@ MAX_SPACE = 4096
 
 
 def check_limit(limit: object) -> int:
-    if type(limit) is not int or limit < 1:
-        raise UsageError(f"limit must be a positive whole number, not {limit!r}.")
-    return limit
+    return positive(limit, "limit", sys.maxsize)
 
 
 class Memory(Record):
@@ -36,6 +35,8 @@ class Memory(Record):
     expires_at: datetime | None
     score: float | None = None
     """Set by `recall`. Higher is better, and it compares only within one answer."""
+    damaged: tuple[str, ...] = ()
+    """The fields that could not be read, and are empty."""
 
 
 class Shelf(NamedTuple):

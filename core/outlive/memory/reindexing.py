@@ -8,7 +8,7 @@ from sqlalchemy import func
 from outlive.base.flow import Flow
 from outlive.db import Row, Store, Tx, marking
 from outlive.memory import reading, vectors
-from outlive.memory.drafts import terms_of
+from outlive.memory.drafts import content_of, terms_of
 from outlive.memory.embedding import Embedder
 from outlive.memory.keying import Keying
 from outlive.memory.model import EmbeddingFailed, Shelf
@@ -87,8 +87,7 @@ def reindex(store: Store, embedder: Embedder | None, user: str | None, prune: bo
 
 
 def _new_terms(store: Store, keying: Keying, row: Row) -> bool:
-    terms = terms_of(store.unpack(row.payload, strict=False))
-    return bool(keying.pack(keying.terms(terms)) != row.terms)
+    return bool(keying.pack(keying.terms(terms_of(content_of(store, row)))) != row.terms)
 
 
 def _index(tx: Tx, store: Store, shelf: Shelf, keys: list[bytes]) -> None:
@@ -96,4 +95,4 @@ def _index(tx: Tx, store: Store, shelf: Shelf, keys: list[bytes]) -> None:
         writer.load(keys)
         for row in map(writer.row, keys):
             if row is not None and row.payload is not None:
-                writer.index_anew(row, terms_of(store.unpack(row.payload, strict=False)))
+                writer.index_anew(row, terms_of(content_of(store, row)))

@@ -18,6 +18,7 @@ from outlive.effects.tables import calls, effects, trail
 from outlive.errors import DatabaseUnavailable, OutliveError
 from outlive.ledger import Ledger
 from outlive.operating import secrecy
+from outlive.operating.damage import damage
 from outlive.operating.findings import Finding, Findings, Level
 from outlive.operating.opening import lay_out, stored_revision
 from outlive.operating.replication import replication
@@ -43,6 +44,7 @@ def examine(ledger: Ledger) -> list[Finding]:
         "integrity": _integrity,
         "keys": _keys,
         "encryption": secrecy.encryption,
+        "damage": damage,
     }
     findings = []
     for name, check in checks.items():

@@ -10,10 +10,12 @@ import copy
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from pydantic import ValidationError
 from sqlalchemy import bindparam, select
 
 from outlive import values
 from outlive.db import Query, Row, Store, Tx
+from outlive.db.damage import unreadable
 from outlive.errors import UnreadableValue, UnstorableValue
 from outlive.plans import changes
 from outlive.plans.model import Plan, PlanStep
@@ -58,7 +60,10 @@ def _load(tx: Tx, store: Store, run: bytes, through: int, *, strict: bool) -> Kn
     if (row := tx.get(plans, run=run)) is None:
         return Known(None, through, False)
     fields = store.unpack(row.plan, strict=strict)
-    plan, behind = Plan.model_validate(fields), fields.get("behind")
+    try:
+        plan, behind = Plan.model_validate(fields), fields.get("behind")
+    except ValidationError as error:
+        raise unreadable("The run", "plan") from error
     if behind is None:
         return Known(plan, through, False)
     later = tx.all(_CHANGES, run=run, after=behind.after, through=through)

@@ -9,6 +9,7 @@ from outlive import values
 from outlive.base.flow import Flow, operation
 from outlive.base.names import check_name
 from outlive.db import Row, Store, Tx
+from outlive.db.damage import whole
 from outlive.db.records import PAGE_SIZE, Page, member, merge_pages, read_page
 from outlive.errors import NotFound, UsageError
 from outlive.runs import status as run_status
@@ -23,9 +24,10 @@ class Waits:
         self._store = store
 
     @operation
-    def get(self, id: str) -> Flow[Wait]:
+    def get(self, id: str, *, allow_damaged: bool = False) -> Flow[Wait]:
         store, tenant = self._store, self._store.tenant
-        return (yield from store.read(lambda tx: asking.view(tx, store, _find(tx, tenant, id))))
+        wait = yield from store.read(lambda tx: asking.view(tx, store, _find(tx, tenant, id)))
+        return whole(wait, f"Wait {id}", unless=allow_damaged)
 
     @operation
     def list(
@@ -98,7 +100,8 @@ class Waits:
         def close(tx: Tx) -> Wait:
             run = tx.get(runs, key=_find(tx, tenant, wait_id).run, lock=True)
             row = _find(tx, tenant, wait_id)
-            wait = asking.view(tx, store, row)
+            # Nobody can have seen what a damaged one asks.
+            wait = whole(asking.view(tx, store, row), f"Wait {row.id}")
             is_form = status is WaitStatus.ANSWERED and _fills_in(wait, answer_to(wait))
             if status not in _ANSWERS.get(wait.kind, ()) and not is_form:
                 raise UsageError(f"Wait {wait.id} is for {_HOW_TO_END[wait.kind]}.")

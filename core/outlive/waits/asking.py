@@ -11,6 +11,7 @@ from sqlalchemy import bindparam, func, select
 from outlive import values
 from outlive.base.names import digest, printable
 from outlive.db import Query, Row, Store, Tx
+from outlive.db.damage import Damage, whole
 from outlive.db.records import moment
 from outlive.notices import posting
 from outlive.runs import journal
@@ -91,7 +92,8 @@ def _standing(tx: Tx, store: Store, run_key: bytes, wait_id: str, question: Ques
         return own
     rows = in_slot(tx, run_key, question.key) if question.kind is WaitKind.QUESTION else []
     known = partial(recognizing.known_ids, tx, store, run_key)
-    return next((row for row in rows if question.repeats(view(tx, store, row), known)), None)
+    asked = ((row, whole(view(tx, store, row), f"Wait {row.id}")) for row in rows)
+    return next((row for row, wait in asked if question.repeats(wait, known)), None)
 
 
 def in_slot(tx: Tx, run_key: bytes, key: str) -> list[Row]:
@@ -177,8 +179,14 @@ def view(tx: Tx, store: Store, row: Row, *, strict: bool = False) -> Wait:
 
 
 def _view(store: Store, row: Row, status: WaitStatus, *, strict: bool) -> Wait:
-    payload, args = store.unpack(row.shown, strict=strict)
-    return Wait(
+    def read_shown() -> tuple[Any, Any]:
+        payload, args = store.unpack(row.shown, strict=strict)
+        return payload, args
+
+    damage = Damage(store, strict=strict)
+    payload, args = damage.read("payload args", read_shown, (None, None))
+    return damage.record(
+        Wait,
         id=row.id,
         tenant=row.tenant,
         run_id=row.run_id,
@@ -189,7 +197,7 @@ def _view(store: Store, row: Row, status: WaitStatus, *, strict: bool) -> Wait:
         args=args,
         event=row.event,
         deadline=moment(row.deadline),
-        answer=store.unpack(row.answer, strict=strict),
+        answer=damage.unpack("answer", row.answer),
         answered_by=row.answered_by,
         answered_at=moment(row.answered_at),
         created_at=moment(row.created_at),
