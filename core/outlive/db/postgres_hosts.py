@@ -78,7 +78,7 @@ class Hosts:
         try:
             self._source = location.engine or create_engine(location.url, poolclass=NullPool)
             if location.engine is None:
-                self._params = self._source.dialect.create_connect_args(location.url)[1]
+                self._params = dict(self._source.dialect.create_connect_args(location.url)[1])
             else:
                 self._params = _params_of(location.engine)
         except exc.ArgumentError as error:
@@ -157,7 +157,7 @@ class Hosts:
         # A copy of the pool has the listeners of the user's engine, and nothing that it holds.
         pool = self._source.pool.recreate()
         if self._params or self._location.engine is None:
-            pool._creator = create
+            pool._creator = create  # type: ignore[assignment]
         proxied = pool.connect()
         connection: Any = proxied.driver_connection
         proxied.detach()
@@ -203,7 +203,8 @@ class _Race:
     def enter(self, host: int) -> None:
         self.entered.add(host)
         self.running += 1
-        attempt = functools.partial(contextvars.copy_context().run, self._try, host)
+        run: Any = contextvars.copy_context().run
+        attempt = functools.partial(run, self._try, host)
         if not start_thread(attempt, "outlive-connect"):
             attempt()
 
