@@ -424,7 +424,8 @@ READABLE = {
     "digests": "adopted alias claim context conversation effect exchange holder listening ref "
     "reconciler request run scope slot slots space tool_call turn "
     "awaits budget held parent undo undoer undoes within agent source about",
-    "ids": "id",
+    "ids": "id header",
+    "the parts of large values, which encrypt themselves": "content digest",
     "the search index": "entries probe terms vector",
 }
 

@@ -55,6 +55,7 @@ meta = Table(
     Column("oldest_build", Integer, nullable=False),
     Column("encryption", Text),  # a `cipher.KeysInUse`; NULL while payloads are written plain
     Column("handlers", Text),  # who is told of what; here because every write reads this row
+    Column("large", Text),  # a `large.record.Record`; NULL until there is a large value or a store
     Column("shards", Integer),  # how many the ledger has, if it has several
     Column("shard", Integer),  # which of them this is; NULL in the first
 )

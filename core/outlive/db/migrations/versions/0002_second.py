@@ -8,7 +8,12 @@ down_revision = "0001"
 additive = True
 
 _COLUMNS: dict[str, dict[str, type[sa.types.TypeEngine]]] = {  # type: ignore[type-arg]
-    "outlive_meta": {"handlers": sa.Text, "shards": sa.Integer, "shard": sa.Integer},
+    "outlive_meta": {
+        "handlers": sa.Text,
+        "large": sa.Text,
+        "shards": sa.Integer,
+        "shard": sa.Integer,
+    },
     "outlive_steps": {"trace": sa.Text, "said": sa.LargeBinary},
     "outlive_turns": {"origin": sa.Text},
     "outlive_effect_calls": {"trace": sa.Text, "pending": sa.Boolean},
@@ -61,6 +66,8 @@ _INDEXES = [
     ("outlive_citations", ["user_key"], None),
     ("outlive_citations", ["source"], "source IS NOT NULL"),
     ("outlive_revocations", ["source"], None),
+    ("outlive_parts", ["digest"], None),
+    ("outlive_holds", ["part"], None),
 ]
 _HASH_INDEXES = [
     ("outlive_threads", ["name"], None),
@@ -144,6 +151,35 @@ def upgrade() -> None:
         sa.Column("actor", sa.Text(), nullable=True),
         sa.Column("at", sa.Double(), nullable=False),
         sa.PrimaryKeyConstraint("tenant", "number", name="outlive_revocations_pk"),
+    )
+    op.create_table(
+        "outlive_parts",
+        sa.Column("key", sa.LargeBinary(), nullable=False),
+        sa.Column("tenant", sa.Text(), nullable=False),
+        sa.Column("digest", sa.LargeBinary(), nullable=False),
+        sa.Column("header", sa.LargeBinary(), nullable=False),
+        sa.Column("size", sa.BigInteger(), nullable=False),
+        sa.Column("object", sa.Text(), nullable=True),
+        sa.Column("content", sa.LargeBinary(), nullable=True),
+        sa.PrimaryKeyConstraint("key", name="outlive_parts_pk"),
+    )
+    op.create_table(
+        "outlive_holds",
+        sa.Column("key", sa.LargeBinary(), nullable=False),
+        sa.Column("part", sa.LargeBinary(), nullable=False),
+        sa.Column("place", sa.Text(), nullable=False),
+        sa.PrimaryKeyConstraint("key", "part", name="outlive_holds_pk"),
+    )
+    op.create_table(
+        "outlive_loose_objects",
+        sa.Column("name", sa.Text(), nullable=False),
+        sa.Column("tenant", sa.Text(), nullable=False),
+        sa.Column("state", sa.Text(), nullable=False),
+        sa.Column("at", sa.Double(), nullable=False),
+        sa.CheckConstraint(
+            "state IN ('coming', 'given_up', 'released')", name="outlive_loose_objects_state_ck"
+        ),
+        sa.PrimaryKeyConstraint("name", name="outlive_loose_objects_pk"),
     )
     for using, indexes in ((None, _INDEXES), ("hash", _HASH_INDEXES)):
         for table, names, condition in indexes:
