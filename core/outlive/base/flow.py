@@ -134,6 +134,25 @@ class _Call:
         return await result if inspect.isawaitable(result) else result
 
 
+@dataclass(slots=True)
+class _Uninterrupted:
+    flow: Flow[Any]
+
+    def run(self) -> Any:
+        return run(self.flow)
+
+    async def arun(self) -> Any:
+        task, cancelled = asyncio.ensure_future(arun(self.flow)), None
+        while not task.done():
+            try:
+                await asyncio.wait([task])
+            except asyncio.CancelledError as error:
+                cancelled = error
+        if cancelled is not None and not task.cancelled():
+            raise cancelled from task.exception()
+        return task.result()
+
+
 class _CanWait:
     def run(self) -> bool:
         return not on_event_loop()
@@ -162,6 +181,11 @@ def sleep(seconds: float) -> Flow[None]:
 def call(fn: Callable[[], Any], *, inline: bool = False) -> Flow[Any]:
     """Call a function, sync or async. From async code a sync one gets a thread, unless `inline`."""
     return (yield _Call(fn, inline))
+
+
+def uninterrupted(flow: Flow[T]) -> Flow[T]:
+    """A cancellation takes effect only when `flow` has ended."""
+    return (yield _Uninterrupted(flow))  # type: ignore[no-any-return]
 
 
 def can_wait() -> Flow[bool]:

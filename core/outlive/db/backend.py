@@ -24,6 +24,8 @@ class Backend(ABC):
         self.layout = Layout()
         self.is_laid_out = True
         """If not, `layout` has only the first shard, until an operation has opened the ledger."""
+        self.large_records: dict[int, str | None] = {}
+        """By shard, that column of `outlive_meta` as a write last read it."""
         self.owner = new_id()
         """What this process signs its leases with."""
         self.threads = ThreadPoolExecutor(threads, thread_name_prefix="outlive")

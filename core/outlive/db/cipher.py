@@ -51,6 +51,8 @@ class Cipher:
         from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
         self.header = envelope.header(key)
+        self.naming = key.derive("parts")
+        """Keys the digests by which the parts of large values are found."""
         self._aes = AESGCM(key.derive("payloads"))
         self._failures = InvalidTag, ValueError  # the second is for a value cut short
 

@@ -15,6 +15,8 @@ from outlive.base.extras import MissingExtra, install_command
 from outlive.db import waking
 from outlive.db.backend import Backend, Op
 from outlive.db.cipher import Encryption
+from outlive.db.large.parts import Handling
+from outlive.db.large.record import Blobs
 from outlive.db.layout import Where
 from outlive.db.location import Location, PostgresServer, SqliteFile
 from outlive.db.tx import Tx
@@ -30,7 +32,9 @@ class Database:
         lease: float,
         timeout: float,
         encryption: Encryption | None = None,
+        blobs: object = None,
     ) -> None:
+        self.blobs = Blobs(blobs, timeout)
         self.encryption = encryption or Encryption()
         self.location = location
         self.lease = lease
@@ -121,6 +125,7 @@ class Read:
     single: bool
     where: Where
     brought: dict[Hashable, Any] = field(default_factory=dict)
+    large: Handling | None = None
 
     def run(self) -> Any:
         return self.database.backend.read(self._apply, self.single, self.where)
@@ -133,7 +138,7 @@ class Read:
 
     def _apply(self, tx: Tx) -> Any:
         tx.brought = self.brought
-        return self.op(tx)
+        return self.large.run(tx, self.op) if self.large else self.op(tx)
 
 
 @dataclass(slots=True)
@@ -144,6 +149,7 @@ class Write:
     pending: tuple[Op[None], ...] = ()
     """Those of the database's that are stored once this has been committed."""
     brought: dict[Hashable, Any] = field(default_factory=dict)
+    large: Handling | None = None
 
     def run(self) -> Any:
         return self._announce(*self.database.backend.write(self._apply, self.where))
@@ -158,7 +164,7 @@ class Write:
         for op in self.pending:
             op(tx)
             tx.once_committed.append(functools.partial(self._stored, op))
-        return self.op(tx), tx.once_committed
+        return self.large.run(tx, self.op) if self.large else self.op(tx), tx.once_committed
 
     def _stored(self, op: Op[None]) -> None:
         with contextlib.suppress(ValueError):

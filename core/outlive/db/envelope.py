@@ -1,7 +1,7 @@
 """The envelope around every stored payload: one byte that names the encoding, then the content.
 
-Another encoding (a pointer to content kept elsewhere, say) takes another byte and no new column.
-A build that meets a byte that it does not know refuses the value.
+Another encoding takes another byte and no new column. A build that meets a byte that it does not
+know refuses the value. A frame stands for a large value, and transactions swap the two (`large`).
 
 An encrypted envelope holds a plain one. Transactions put it on and take it off (see `cipher`), so
 `unseal` meets one only when that could not be done.
@@ -13,13 +13,21 @@ from outlive.db.keys import Key, WrongKey
 from outlive.errors import UnreadableValue, UnstorableValue
 
 MAX_BYTES = 128 * 2**20
+LARGE = 128 * 2**10
 
 _RAW = b"\x01"
 _ZLIB = b"\x02"
 ENCRYPTED = b"\x03"  # then a `header`'s rest, a nonce, the ciphertext and its tag
 REFUSED = b"\x04"  # then an encrypted envelope that failed authentication
+FRAME = b"\x10"
+LOST = b"\x11"  # then why a frame's value cannot be had, a NUL, and that frame
+AWAITED = b"\x12awaited"  # its parts are yet to be fetched, and this try will be rolled back
 LONGEST_HEADER = 40
 _COMPRESS_FROM = 4096  # below this, compressing costs more time than the smaller write saves
+
+
+class Awaited(BaseException):
+    """The operation cannot go on without a large value."""
 
 
 def seal(data: bytes, what: str) -> bytes:
@@ -28,11 +36,36 @@ def seal(data: bytes, what: str) -> bytes:
             f"{what} takes {len(data):,} bytes; the limit for one value is {MAX_BYTES:,}. "
             "Keep large content elsewhere and store a reference to it."
         )
-    if len(data) >= _COMPRESS_FROM:
+    # A large one is compressed part by part, when it is stored.
+    return compressed(data) if _COMPRESS_FROM <= len(data) < LARGE else _RAW + data
+
+
+def plain(data: bytes) -> bytes:
+    return _RAW + data
+
+
+def compressed(data: bytes) -> bytes:
+    """If that is worth it. Samples tell an image, which would take long for nothing."""
+    sample = b"".join(data[at : at + 4096] for at in range(0, len(data), LARGE))
+    if len(data) < 2 * LARGE or len(zlib.compress(sample, 1)) < 0.95 * len(sample):
         packed = zlib.compress(data, 1)
         if len(packed) < 0.9 * len(data):
             return _ZLIB + packed
     return _RAW + data
+
+
+def is_whole(stored: bytes) -> bool:
+    """Whether it has its content in it, unencrypted."""
+    return stored[:1] in (_RAW, _ZLIB)
+
+
+def lost(frame: bytes, why: str) -> bytes:
+    """Left for `unseal` to raise, so that one lost value holds up no other."""
+    return LOST + why.encode(errors="replace") + b"\0" + frame
+
+
+def frame_of(lost: bytes) -> bytes:
+    return lost.partition(b"\0")[2]
 
 
 def unseal(stored: bytes) -> bytes:
@@ -44,6 +77,10 @@ def unseal(stored: bytes) -> bytes:
             return zlib.decompress(memoryview(stored)[1:])
         except zlib.error as error:
             raise UnreadableValue(f"A stored value is damaged: {error}.") from error
+    if encoding == LOST and frame_of(stored)[:1] == FRAME:
+        raise UnreadableValue(stored[1:].partition(b"\0")[0].decode(errors="replace"))
+    if stored == AWAITED:
+        raise Awaited
     if encoding == ENCRYPTED:
         raise WrongKey.lacking(key_id(stored), None)
     if encoding == REFUSED:

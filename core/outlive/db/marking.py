@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from typing import TypeVar
 
 from sqlalchemy import select, text
 
@@ -11,6 +12,8 @@ from outlive.db.query import Query
 from outlive.db.schema import commits, meta
 from outlive.db.tx import Tx
 from outlive.errors import DatabaseUnavailable
+
+T = TypeVar("T")
 
 _RECORD = Query(select(meta.c.encryption))
 
@@ -41,14 +44,23 @@ def change(
             backend.encryption.writer(before.text())  # only who holds every key may change it
         after = to(before)
         if before is None or after.text() != before.text():
-            if tx.dialect.name == "postgresql":
-                # Every write starts in this table. New ones queue behind the lock, so it gives
-                # way to them after a second, before any lease is at risk.
-                tx.execute(text("SET LOCAL lock_timeout = 1000"))
-                tx.execute(text(f"LOCK TABLE {commits.name} IN SHARE MODE"))
+            outwait_writes(tx)
             tx.update(meta, {"id": 1}, encryption=after.text())
         return after
 
+    return alone(backend, op, timeout, shard)
+
+
+def outwait_writes(tx: Tx) -> None:
+    if tx.dialect.name == "postgresql":
+        # Every write starts in this table. New ones queue behind the lock, so it gives way to them
+        # after a second, before any lease is at risk.
+        tx.execute(text("SET LOCAL lock_timeout = 1000"))
+        tx.execute(text(f"LOCK TABLE {commits.name} IN SHARE MODE"))
+
+
+def alone(backend: Backend, op: Callable[[Tx], T], timeout: float, shard: int) -> T:
+    """Run an `op` that calls `outwait_writes`, as often as that gives way."""
     deadline = time.monotonic() + timeout
     while True:
         try:

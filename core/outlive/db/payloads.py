@@ -23,6 +23,7 @@ from sqlalchemy import (
     UpdateBase,
     cast,
     null,
+    select,
 )
 from sqlalchemy.sql import operators, visitors
 
@@ -65,6 +66,46 @@ def written(statement: Any, parameters: Mapping[str, str]) -> list[Written]:
         if isinstance(part, Insert | Update) and isinstance(part.table, Table):
             found += _written(part, part.table, parameters)
     return found
+
+
+class Removal(NamedTuple):
+    """The rows whose payloads a statement may delete or replace."""
+
+    table: Table
+    row: list[str] | None
+    """The parameters that hold the primary key, if it is one row. Else `keys` returns them."""
+    keys: Any = None
+    runs_it: bool = False
+    """`keys` takes the statement's place. Otherwise it comes before it."""
+
+
+def removal(statement: Any, parameters: Mapping[str, str]) -> Removal | None:
+    table = getattr(statement, "table", None)
+    if not isinstance(statement, UpdateBase) or not isinstance(table, Table) or not columns(table):
+        return None
+    if isinstance(statement, Insert):
+        upsert = getattr(statement._post_values_clause, "update_values_to_set", None)
+        rows = [one.row for one in _written(statement, table, parameters) if upsert]
+        return Removal(table, rows[0]) if rows and rows[0] else None
+    names = {column.key for column in columns(table)}
+    if isinstance(statement, Update) and names.isdisjoint(_by_name(statement._values)):
+        return None
+    change: Any = statement
+    key, known = list(table.primary_key), dict(_equalities(change.whereclause))
+    binds = [known.get(column.key) for column in key]
+    row = [parameters[bind.key] for bind in binds if isinstance(bind, BindParameter)]
+    if len(row) == len(key):
+        return Removal(table, row)
+    if len(change.exported_columns):
+        return Removal(table, None, select(*key).where(change.whereclause).with_for_update())
+    return Removal(table, None, change.returning(*key), runs_it=True)
+
+
+def positions(statement: Any) -> tuple[int, ...]:
+    """Where its rows may have payloads."""
+    parts = statement.selects if isinstance(statement, CompoundSelect) else [statement]
+    own = (enumerate(getattr(part, "exported_columns", ())) for part in parts)
+    return tuple({at for part in own for at, one in part if isinstance(one.type, Payload)})
 
 
 def only_reads(statement: Any) -> bool:

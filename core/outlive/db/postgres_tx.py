@@ -28,11 +28,12 @@ def _noting_commit(number: str) -> str:
 # The row stays locked until a transaction in doubt has ended, so this waits for it.
 LAST_COMMIT = f"{_noting_commit('0')} RETURNING number"
 _START = f"{_noting_commit('%(number)s::bigint')}, number = excluded.number RETURNING at"
-_META = f"SELECT oldest_build, encryption, handlers FROM {IN_SCHEMA}outlive_meta"
+_META = f"SELECT oldest_build, encryption, handlers, large FROM {IN_SCHEMA}outlive_meta"
 # It changes nothing, or fails. Then the server skips the statements that follow.
 _UNLESS_PLAIN = (
     f"UPDATE {IN_SCHEMA}outlive_meta SET oldest_build = NULL "
-    f"WHERE encryption IS NOT NULL OR handlers IS NOT NULL OR oldest_build > {BUILD}"
+    f"WHERE encryption IS NOT NULL OR handlers IS NOT NULL OR oldest_build > {BUILD} "
+    "OR large IS DISTINCT FROM %(large)s::text"
 )
 
 
@@ -62,14 +63,16 @@ class PostgresTx(Tx):
     def start(self, writer: str, number: int) -> None:
         """Note the write, and learn whether and how this process may write."""
         self._note(writer, number)
-        [(oldest_build, keys_in_use, self.handlers)] = self._cursor.execute(_META).fetchall()
+        [(oldest_build, keys_in_use, self.handlers, large)] = self._cursor.execute(_META).fetchall()
+        self.large_record = self._backend.large_records[self.shard] = large
         check_build(oldest_build)
         self._cipher = self._keys.writer(keys_in_use)
 
     def start_if_plain(self, writer: str, number: int) -> None:
         """`start` without its round trip, if there is no key, no handler and no newer build."""
         self._note(writer, number)
-        self._cursor.queue(_UNLESS_PLAIN)
+        self.large_record = self._backend.large_records.get(self.shard)
+        self._cursor.queue(_UNLESS_PLAIN, {"large": self.large_record})
 
     def in_first_shard(self, query: Query) -> list[Row]:
         if not self.shard:
@@ -87,10 +90,13 @@ class PostgresTx(Tx):
             )
         return super().insert(table, on_conflict, **values)
 
-    def check_before_commit(self) -> None:
-        """The start is among the statements waited for: a lost commit is read back from its row."""
+    def await_results(self) -> None:
         while self._cursor.has_readers:
             self._cursor.flush()
+
+    def check_before_commit(self) -> None:
+        """The start is among the statements waited for: a lost commit is read back from its row."""
+        self.await_results()
         if self._failed is not None:  # even if the operation caught it
             raise self._failed
         status = self._cursor.status
@@ -101,14 +107,14 @@ class PostgresTx(Tx):
 
     def expect(self, check: Callable[[Row | None], object], query: Query, /, **params: Any) -> None:
         may_decrypt = self._keys.ring is not None and query.payloads(self.dialect).selected
-        if may_decrypt or self._borrowed is not None:
+        if may_decrypt or self._borrowed is not None or (self.large and self.large.reads_at_once):
             super().expect(check, query, **params)
             return
 
         def read() -> None:
             rows = self._named(query, self._cursor.fetchall())
             try:
-                check(rows[0] if rows else None)
+                check(self._joined(query, rows, held_back=True)[0] if rows else None)
             except BaseException as error:
                 self._failed = error
                 raise

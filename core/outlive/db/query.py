@@ -11,7 +11,7 @@ from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.functions import FunctionElement
 
 from outlive.db import payloads
-from outlive.db.schema import Secret
+from outlive.db.schema import Payload, Secret
 
 OnConflict: TypeAlias = Literal["fail", "ignore", "update"]
 
@@ -52,6 +52,13 @@ class _Payloads(NamedTuple):
     repeatable: bool
 
 
+class _Writes(NamedTuple):
+    written: list[payloads.Written]
+    removal: payloads.Removal | None
+    keys: "Query | None"
+    """The removal's."""
+
+
 @functools.lru_cache(maxsize=1024)
 def row_type(names: tuple[str, ...]) -> Any:
     return namedtuple("Row", names, rename=True)
@@ -70,6 +77,10 @@ class Query:
         self._payloads: dict[str, _Payloads] = {}
         self.row_type: Any = None
         self.stores_secrets = False
+        self.carries: tuple[str, ...] = ()
+        """Its parameters that are payloads. Like `positions`, this is known once it is compiled."""
+        self.positions: tuple[int, ...] = ()
+        self._writes: dict[str, _Writes] = {}
 
     def compiled(self, dialect: Dialect) -> _Compiled:
         found = self._compiled.get(dialect.name)
@@ -89,7 +100,21 @@ class Query:
             names = {bind.key: name for bind, name in done.bind_names.items()}
             self._built[dialect.name] = statement, names
             self.stores_secrets = any(isinstance(bind.type, Secret) for bind in done.bind_names)
+            binds = done.bind_names.items()
+            self.carries = tuple({name for bind, name in binds if type(bind.type) is Payload})
+            self.positions = payloads.positions(statement)
             found = self._compiled[dialect.name] = _Compiled(expanded.statement, defaults)
+        return found
+
+    def writes(self, dialect: Dialect) -> _Writes:
+        found = self._writes.get(dialect.name)
+        if found is None:
+            self.compiled(dialect)
+            statement, names = self._built[dialect.name]
+            removal = payloads.removal(statement, names)
+            keys = Query(removal.keys) if removal and removal.row is None else None
+            written = payloads.written(statement, names) if self.carries else []
+            found = self._writes[dialect.name] = _Writes(written, removal, keys)
         return found
 
     def payloads(self, dialect: Dialect) -> _Payloads:

@@ -12,6 +12,7 @@ from outlive.base.flow import Flow, call
 from outlive.db import envelope, marking, payloads
 from outlive.db.cipher import KeysInUse
 from outlive.db.keys import Key, Keyring, NoKey
+from outlive.db.large import upkeep
 from outlive.db.query import Query
 from outlive.db.store import Store
 from outlive.db.tx import Tx
@@ -72,6 +73,7 @@ class _Walk:
         Only a batch of one waits for a lock, so this can be no part of a deadlock.
         """
         _same_rotation(marking.keys_in_use(tx), epoch)
+        tx.large = None  # a frame names its parts by keys that do not change
         span = {**self._named("from_", rows[0]), **self._named("to_", rows[-1])}
         found = tx.tuples(self._stale[len(rows) > 1], header=header, length=len(header), **span)
         readable = {row[:-1]: row[-1] for row in found if row[-1][:1] != envelope.REFUSED}
@@ -101,6 +103,8 @@ def key_usage(store: Store) -> Flow[dict[str | None, int]]:
                 for _, start, _ in page
                 if start is not None
             )
+    for shard in (yield from store.shards()):
+        counts += yield from upkeep.key_usage(shard)
     return dict(counts)
 
 
@@ -121,6 +125,8 @@ def reencrypt(store: Store) -> Flow[int]:
     for (number, shard), walk in itertools.product(shards, walks):
         done = yield from _rewrite(shard, walk, epochs[number], envelope.header(key))
         outcomes[str(walk.column)] += done
+    for _, shard in shards:
+        outcomes["outlive_parts"] += yield from upkeep.reencrypt(shard, envelope.header(key))
     if damaged := [f"{n[False]} in {column}" for column, n in outcomes.items() if n[False]]:
         raise UnreadableValue(
             f"Some payloads are damaged or in the wrong row: {', '.join(damaged)}. The others were "

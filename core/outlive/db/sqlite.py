@@ -37,7 +37,7 @@ T = TypeVar("T")
 
 _MAX_GROUP = 128
 _IDLE_SECONDS = 5
-_META = "SELECT oldest_build, encryption, handlers FROM outlive_meta"
+_META = "SELECT oldest_build, encryption, handlers, large FROM outlive_meta"
 
 
 class _SqliteTx(Tx):
@@ -259,13 +259,13 @@ class Sqlite(Backend):
     def _commit(self, group: list[_Write]) -> list[tuple[Any, BaseException | None]]:
         with self._connection() as (link, cursor):
             cursor.execute("BEGIN IMMEDIATE")
-            [(oldest_build, keys_in_use, handlers)] = cursor.execute(_META).fetchall()
+            [(oldest_build, keys_in_use, handlers, large)] = cursor.execute(_META).fetchall()
             check_build(oldest_build)
             cipher = self.encryption.writer(keys_in_use)
             outcomes: list[tuple[Any, BaseException | None]] = []
             for write in group:
                 tx = _SqliteTx(self._engine, link, cursor, None, self.encryption, cipher)
-                tx.handlers = handlers
+                tx.handlers, tx.large_record = handlers, large
                 if len(group) == 1:
                     outcomes.append((tx.run(write.op), None))
                     _check_still_open(cursor)

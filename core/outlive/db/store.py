@@ -1,14 +1,19 @@
 """One tenant's view of a database, through which every record is read and written."""
 
+import asyncio
+import contextlib
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
 
 from outlive import values
-from outlive.base.flow import Flow
+from outlive.base.flow import Flow, uninterrupted
 from outlive.db import envelope
 from outlive.db.backend import Op
 from outlive.db.database import Database, Read, Write
+from outlive.db.large import transfers
+from outlive.db.large.cargo import Lacking
+from outlive.db.large.parts import Handling
 from outlive.db.layout import Layout, Where
 from outlive.db.tx import Detour, Tx
 from outlive.errors import DatabaseError, LeaseLost, OutliveError
@@ -138,16 +143,49 @@ class Store:
 
 
 def _perform(step: Read | Write, fence: Fence | None) -> Flow[Any]:
+    database, writes = step.database, isinstance(step, Write)
+    tenant = step.where if isinstance(step.where, str) else None
+    large = step.large = Handling(database.blobs, database.encryption, tenant, writes)
+    try:
+        try:
+            return (yield from _tries(step, large))
+        except Lacking:
+            rest = _to_the_end(step, large)
+        except asyncio.CancelledError:
+            # A cancellation waits for a write's end, however many tries that takes.
+            if writes and large.lacked:
+                with contextlib.suppress(Exception):
+                    yield from uninterrupted(_to_the_end(step, large))
+            raise
+        return (yield from uninterrupted(rest) if writes else rest)
+    except (DatabaseError, LeaseLost) as error:
+        if fence is not None:
+            fence.lose(error)
+        raise
+
+
+def _tries(step: Read | Write, large: Handling) -> Flow[Any]:
     while True:
         try:
-            return (yield step)
+            result = yield step
         except Detour as detour:
-            key, fetch = detour.key, detour.fetch
-        except (DatabaseError, LeaseLost) as error:
-            if fence is not None:
-                fence.lose(error)
+            step.brought[detour.key] = yield from detour.fetch()
+            continue
+        except Exception as error:
+            if large.writes and large.cargo and not isinstance(error, DatabaseError):
+                yield from transfers.tidy(step.database, step.where, large.cargo, committed=False)
             raise
-        step.brought[key] = yield from _guarded(fetch(), fence)
+        if large.writes and large.cargo:
+            yield from transfers.tidy(step.database, step.where, large.cargo, committed=True)
+        return result
+
+
+def _to_the_end(step: Read | Write, large: Handling) -> Flow[Any]:
+    assert large.cargo is not None
+    while True:
+        yield from transfers.bring(step.database, step.where, large.cargo)
+        with contextlib.suppress(Lacking):
+            return (yield from _tries(step, large))
 
 
 def _guarded(flow: Flow[T], fence: Fence | None) -> Flow[T]:

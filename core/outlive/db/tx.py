@@ -4,14 +4,14 @@ import functools
 import itertools
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from types import MappingProxyType
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, Protocol, TypeAlias, TypeVar
 
 from sqlalchemy import ClauseElement, Connection, Engine, Table
 from sqlalchemy.engine import Dialect
 from sqlalchemy.pool import PoolProxiedConnection
 
 from outlive.base.flow import Flow
-from outlive.db import payloads
+from outlive.db import envelope, payloads
 from outlive.db.cipher import Cipher, Encryption
 from outlive.db.query import (
     OnConflict,
@@ -39,6 +39,25 @@ class Detour(BaseException):
 
     def __init__(self, key: Hashable, fetch: Callable[[], Flow[Any]]) -> None:
         self.key, self.fetch = key, fetch
+
+
+class Large(Protocol):
+    """What stores an operation's large values. See `large.parts`."""
+
+    @property
+    def reads_at_once(self) -> bool: ...
+
+    def check(self) -> None:
+        """End this try now, if it is going to be rolled back."""
+
+    def join(self, frame: bytes, held_back: bool) -> bytes: ...
+
+    def cut(self, sealed: bytes, table: Table, row: tuple[Any, ...] | None) -> bytes: ...
+
+    def note(self, table: Table, rows: Iterable[tuple[Any, ...]]) -> None:
+        """These rows, by their primary keys, may no longer name the parts that they did."""
+
+    def purge(self) -> None: ...
 
 
 class _Borrowed:
@@ -71,7 +90,8 @@ class Tx:
     report nothing: `many`, `insert_many`, `update`, `change`, and `insert` or `create` unless they
     may be ignored.
 
-    It encrypts and decrypts `Payload` columns, so they pass in and out as plain envelopes.
+    It encrypts and decrypts `Payload` columns, and swaps large ones for their frames, so they pass
+    in and out as plain envelopes.
     """
 
     dialect: Dialect
@@ -80,6 +100,10 @@ class Tx:
     """None for the one that the search path gives."""
     brought: Mapping[Hashable, Any] = MappingProxyType({})
     """What `outside` has fetched for this operation."""
+    large: Large | None = None
+    """None where frames pass as they are stored."""
+    large_record: str | None = None
+    """In a write, that column of `outlive_meta`."""
 
     def __init__(
         self,
@@ -134,8 +158,27 @@ class Tx:
 
     @property
     def encrypts(self) -> bool:
-        """Whether this is a write to an encrypted database, where SQL cannot move a payload."""
+        """Whether this is a write to an encrypted database."""
         return self._cipher is not None
+
+    @property
+    def cipher(self) -> Cipher | None:
+        return self._cipher
+
+    @property
+    def is_lent(self) -> bool:
+        """Whether a user's function has had this transaction, and would run again with it."""
+        return self._borrowed is not None
+
+    def can_move(self, payload: bytes | None = None) -> bool:
+        """Whether SQL may put `payload` in a row without naming that, or else copy stored ones."""
+        is_small = self.large_record is None if payload is None else len(payload) <= envelope.LARGE
+        return is_small and self._cipher is None
+
+    def purge(self) -> None:
+        """Let this write return only when the objects of the tenant's deleted rows are gone."""
+        if self.large is not None and self.large_record is not None:
+            self.large.purge()
 
     def _read_clock(self) -> float:
         raise NotImplementedError
@@ -149,18 +192,62 @@ class Tx:
 
         Its commit waits for the transaction's own. Rolling it back fails the whole write.
         """
+        if self.large is not None:
+            self.large.check()
         self._borrowed = self._borrowed or _Borrowed(self._link)
         return Connection(self._engine, self._borrowed)
 
     def execute(self, query: Query | ClauseElement, /, **params: Any) -> int:
         """Run a statement and return how many rows it changed."""
-        self._cursor.execute(*self._bound(_as_query(query), params))
+        query = _as_query(query)
+        if self.large_record is not None and (count := self._remove(query, params)) is not None:
+            return count
+        self._cursor.execute(*self._bound(query, params))
         return int(self._cursor.rowcount)
+
+    def _remove(self, query: Query, params: dict[str, Any]) -> int | None:
+        """Note the rows of a statement that does not name them. Counts them, if it was run too."""
+        _, removal, keys = query.writes(self.dialect)
+        if self.large is None or removal is None or keys is None:
+            return None
+        self._cursor.execute(*self._bound(keys, params))
+        self.large.note(removal.table, rows := self._cursor.fetchall())
+        return len(rows) if removal.runs_it else None
+
+    def _cut(self, query: Query, params: dict[str, Any]) -> dict[str, Any]:
+        """`params`, with frames for its large payloads."""
+        if self.large is None:
+            return params
+        if self.large_record is not None:
+            removal = query.writes(self.dialect).removal
+            if removal is not None and removal.row is not None:
+                self.large.note(removal.table, [tuple(params[name] for name in removal.row)])
+        for name in query.carries:
+            value = params[name]
+            if value and (len(value) > envelope.LARGE or value[:1] == envelope.LOST):
+                for column, _, parameter, row in query.writes(self.dialect).written:
+                    if parameter == name:
+                        key = None if row is None else tuple(params[part] for part in row)
+                        params = {**params, name: self.large.cut(value, column.table, key)}
+        return params
+
+    def _joined(self, query: Query, rows: list[Row], *, held_back: bool = False) -> list[Row]:
+        """`rows`, with values for their frames."""
+        mark = envelope.FRAME[0]
+        for at in query.positions:
+            if self.large is not None and mark in [row[at][0] for row in rows if row[at]]:
+                for number, row in enumerate(rows):
+                    if row[at] and row[at][0] == mark:
+                        whole = *row[:at], self.large.join(row[at], held_back), *row[at + 1 :]
+                        rows[number] = getattr(row, "_make", tuple)(whole)
+        return rows
 
     def _bound(self, query: Query, params: dict[str, Any]) -> tuple[str, dict[str, Any]]:
         sql, defaults = query.compiled(self.dialect)
         if defaults:
             params = {**defaults, **params}
+        if query.carries or self.large_record is not None:
+            params = self._cut(query, params)
         if self._cipher is not None or query.stores_secrets:
             params = self._encrypted(query, params)
         return sql, params
@@ -172,6 +259,12 @@ class Tx:
     def many(self, query: Query, rows: Iterable[Mapping[str, Any]]) -> None:
         sql, defaults = query.compiled(self.dialect)
         params = [{**defaults, **row} for row in rows]
+        if self.large_record is not None and query.writes(self.dialect).keys is not None:
+            for row in params:
+                self.execute(query, **row)
+            return
+        if query.carries or self.large_record is not None:
+            params = [self._cut(query, row) for row in params]
         if self._cipher is not None or query.stores_secrets:
             params = [self._encrypted(query, row) for row in params]
         self._write_rows(sql, params)
@@ -184,8 +277,13 @@ class Tx:
 
     def tuples(self, query: Query | ClauseElement, /, **params: Any) -> list[tuple[Any, ...]]:
         """The rows as bare tuples, for long results."""
+        query = _as_query(query)
+        return self._joined(query, self.framed(query, **params))
+
+    def framed(self, query: Query, /, **params: Any) -> list[tuple[Any, ...]]:
+        """Like `tuples`, but a large value is left as its frame."""
         if self._keys.ring is not None:
-            return self._decrypted(_as_query(query), params)
+            return self._decrypted(query, params)
         self.execute(query, **params)
         return self._cursor.fetchall()  # type: ignore[no-any-return]
 
@@ -203,7 +301,7 @@ class Tx:
 
     def all(self, query: Query | ClauseElement, /, **params: Any) -> list[Row]:
         query = _as_query(query)
-        return self._named(query, self.tuples(query, **params))
+        return self._joined(query, self._named(query, self.framed(query, **params)))
 
     def _named(self, query: Query, rows: list[tuple[Any, ...]]) -> list[Row]:
         if not rows:
@@ -223,6 +321,9 @@ class Tx:
         If it raises, the transaction fails. It may write, but its writes can come after later ones.
         """
         check(self.first(query, **params))
+
+    def await_results(self) -> None:
+        """Run the checks that were held back."""
 
     def _settle(self) -> None:
         """Send what was held back."""

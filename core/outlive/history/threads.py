@@ -105,6 +105,7 @@ def delete(tx: Tx, key: bytes, *, keep: Container[Table] = ()) -> bool:
     """Remove a thread with everything that hangs from it; False if there was none."""
     from outlive.db.declared import metadata
 
+    tx.purge()
     found = tx.get(threads, key=key, lock=True) is not None
     for table in metadata.tables.values():
         if (column := table.info.get("thread")) and table not in keep:

@@ -35,6 +35,7 @@ def delete(
 ) -> Removed:
     """`histories` are rows of threads with this name. A turn is locked before its history."""
     counts: Counter[str] = Counter()
+    tx.purge()
     if with_runs:
         _delete_runs(tx, tenant, name, counts, pick)
     histories = sorted(histories, key=lambda row: row.key)

@@ -8,11 +8,12 @@ import json
 import zlib
 from typing import Any
 
-from outlive.db import Row, Store
+from outlive.db import Row, Store, envelope
 from outlive.errors import UnreadableValue
 from outlive.history.messages import as_text
 
 _CHUNK = 16_000
+_AS_IT_IS = b"\0\0"  # no chunk has this length
 _RAW = -zlib.MAX_WBITS
 
 
@@ -29,6 +30,9 @@ def pack(store: Store, saying: dict[str, Any], value: bytes) -> bytes:
         deflater = zlib.compressobj(wbits=_RAW, zdict=_dictionary(known, offset))
         chunk = deflater.compress(data[offset : offset + _CHUNK]) + deflater.flush()
         packed += [len(chunk).to_bytes(2), chunk]
+    # Where the value escapes it otherwise, the two drift apart. A large text is shared as it is.
+    if len(data) > envelope.LARGE and sum(map(len, packed)) > len(data) / 20:
+        packed = [_AS_IT_IS, data]
     return store.seal(b"".join(packed), "What a reply says")
 
 
@@ -36,6 +40,8 @@ def unpack(store: Store, entry: Row) -> dict[str, Any]:
     packed, known = store.unseal(entry.said), store.unseal(entry.value)
     chunks: list[bytes] = []
     at = 0
+    if packed.startswith(_AS_IT_IS):
+        chunks, at = [packed[len(_AS_IT_IS) :]], len(packed)
     try:
         while at < len(packed):
             end = at + 2 + int.from_bytes(packed[at : at + 2])

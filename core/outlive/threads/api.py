@@ -97,6 +97,7 @@ class Threads:
         store = self._scoped()
 
         def delete(tx: Tx) -> Removed:
+            tx.purge()  # also if it is not found: an earlier call may have been killed
             found = finding.find(tx, store.tenant, thread, user)
             with_runs = found.has_turn
             # A run may have begun its history before the thread's row was locked.

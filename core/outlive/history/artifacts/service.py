@@ -131,5 +131,6 @@ class Artifacts:
         def op(tx: Tx) -> None:
             tx.lock(file["file"])
             tx.delete(artifacts, **file)
+            tx.purge()
 
         yield from self.store.write(op)

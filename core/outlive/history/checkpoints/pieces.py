@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 
 from sqlalchemy import ARRAY, Column, LargeBinary, any_, bindparam, select
 
-from outlive.db import Query, Store, Tx
+from outlive.db import Query, Store, Tx, envelope
 from outlive.errors import UnreadableValue
 from outlive.history.checkpoints.memo import Memo
 from outlive.history.checkpoints.model import Piece, Value
@@ -179,7 +179,7 @@ class Content:
             )
         for digest, sealed in rows:
             piece = self._pieces[digest] = Piece(digest, sealed)
-            if memo is not None:
+            if memo is not None and envelope.is_whole(sealed):
                 memo.set(digest, piece, len(sealed))
 
     def value(self, name: Name) -> Value:

@@ -226,7 +226,7 @@ def copy_in(tx: Tx, source: ThreadRef, target: ThreadRef) -> None:
     for table in (tables.writes, tables.pieces, tables.logs):
         tx.delete(table, thread=target.key)
     for table, statement in _COPIES.items():
-        if tx.encrypts:
+        if not tx.can_move():
             rows = tx.find(table, thread=source.key)
             tx.insert_many(table, [{**one._asdict(), "thread": target.key} for one in rows])
         else:

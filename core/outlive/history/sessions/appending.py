@@ -92,7 +92,7 @@ def _append_one(tx: Tx, ref: ThreadRef, held: int, item: Item) -> bool:
         "item_ref": item.ref,
         "item_stamp": item.stamp,
     }
-    if tx.dialect.name == "postgresql" and not tx.encrypts:  # which needs the number first
+    if tx.dialect.name == "postgresql" and tx.can_move(item.payload):  # else the number comes first
         return tx.execute(_ADVANCE_AND_INSERT, item_payload=item.payload, **given) > 0
     advanced = tx.tuples(_ADVANCE, **given)
     return bool(advanced) and tx.insert(
