@@ -59,6 +59,8 @@ class Ledger:
         schema: On PostgreSQL, the schema for its tables. By default the search path's first.
         shards: On PostgreSQL, over how many schemas a new ledger spreads its tenants. The database
             remembers this, and refuses another number.
+        blobs: Where large values go instead of the database: a folder, a URL such as
+            `s3://bucket/prefix`, or an obstore store. The database remembers this too.
     """
 
     def __init__(
@@ -72,6 +74,7 @@ class Ledger:
         embed: embedding.EmbedLike | None = None,
         schema: str | None = None,
         shards: int | None = None,
+        blobs: object = None,
     ) -> None:
         if seconds(lease, "lease") == 0:
             raise UsageError("lease must be longer than zero.")
@@ -84,6 +87,7 @@ class Ledger:
                 lease=seconds(lease, "lease"),
                 timeout=seconds(timeout, "timeout"),
                 encryption=Encryption(self._keys, encrypt),
+                blobs=blobs,
             )
         )
         if embed is not None:

@@ -14,6 +14,7 @@ import sqlalchemy as sa
 from outlive.db import Query, Tx, migrations, schema
 from outlive.db.database import Database
 from outlive.db.declared import metadata
+from outlive.db.large import record
 from outlive.db.location import PostgresServer, SqliteFile
 from outlive.errors import UsageError
 from outlive.ledger import Ledger
@@ -52,6 +53,7 @@ def move_to_postgres(source: Ledger, target: Ledger) -> int:
             copied = sum(_copy(table, file, tx) for table in tables)
             meta = file.get(schema.meta, id=1)
             tx.update(schema.meta, {"id": 1}, encryption=meta.encryption, handlers=meta.handlers)
+            tx.update(schema.meta, {"id": 1}, large=record.moved(meta.large))
             return copied
 
         with _shut(old):

@@ -5,6 +5,7 @@ from sqlalchemy import select
 from outlive.base.flow import Flow
 from outlive.base.names import check_name, user_key
 from outlive.db import Row, Store, Tx
+from outlive.db.large import transfers
 from outlive.effects.tables import effects
 from outlive.history.tables import threads
 from outlive.retention import tombstones
@@ -33,6 +34,8 @@ def erase(store: Store, user: str) -> Flow[Removed]:
         theirs = select(table.c.key).where(table.c.user_key == key)
         counts[name] = yield from tombstones.in_batches(store, theirs, remove)
     memories, other = yield from store.write(lambda tx: _erase_rest(tx, store, key), fenced=False)
+    # An upload that a kill has left behind does not say whose it is.
+    yield from transfers.sweep(store.database, store.where, give_up_after=0)
     other = {name: n for name, n in {**other, "schedules": ended_schedules}.items() if n}
     return Removed(**counts, memories=memories, other=other)
 

@@ -5,6 +5,7 @@ from sqlalchemy import func, select
 from outlive.a2a.tables import tasks
 from outlive.base.flow import Flow
 from outlive.db import Row, Store, Tx
+from outlive.db.large import upkeep
 from outlive.effects.model import EffectState, Undoing
 from outlive.effects.tables import calls, effects
 from outlive.history.tables import threads
@@ -92,9 +93,8 @@ def prune(store: Store, age: float) -> Flow[Removed]:
     while purged := (yield from store.write(lambda tx: memory.purge_expired(tx, tombstones.BATCH))):
         expired += purged
     ended_tasks = yield from tombstones.in_batches(store, old_tasks, prune_task)
-    return Removed(
-        **counts, memories=expired, other={"a2a_tasks": ended_tasks} if ended_tasks else {}
-    )
+    other = {"a2a_tasks": ended_tasks, "objects": (yield from upkeep.collect(store, age))}
+    return Removed(**counts, memories=expired, other={name: n for name, n in other.items() if n})
 
 
 def _needed_children(tx: Tx) -> set[str]:
