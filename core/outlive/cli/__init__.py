@@ -59,6 +59,7 @@ def build_app() -> typer.Typer:
     for chore in (upkeep.doctor, upkeep.migrate, upkeep.backup, retention.prune, retention.erase):
         app.command(rich_help_panel="Upkeep")(chore)
     app.command(rich_help_panel="Upkeep")(retention.revoke)
+    app.command(rich_help_panel="Upkeep")(upkeep.blobs)
     app.command("import", rich_help_panel="Upkeep")(import_)
     app.add_typer(keys.app, name="keys", rich_help_panel="Upkeep")
     for entry in metadata.entry_points(group="outlive.commands"):

@@ -1,4 +1,4 @@
-"""`outlive doctor`, `migrate` and `backup`."""
+"""`outlive doctor`, `migrate`, `backup` and `blobs`."""
 
 from pathlib import Path
 from typing import Annotated
@@ -10,6 +10,7 @@ from outlive.cli.options import AsJson, Url, existing_ledger
 from outlive.ledger import Ledger
 from outlive.operating import opening
 from outlive.operating.backup import back_up
+from outlive.operating.blobs import adopt
 from outlive.operating.doctor import examine
 from outlive.operating.findings import Level
 
@@ -67,3 +68,13 @@ def backup(
     with existing_ledger(url) as ledger:
         size = back_up(ledger, destination)
     output.say(f"Wrote and checked {destination}: {size:,} bytes.")
+
+
+def blobs(
+    location: Annotated[str, typer.Argument(help="A folder, or a URL like s3://bucket/prefix.")],
+    url: Url = None,
+) -> None:
+    """Say where the objects are, after moving them or restoring the database."""
+    with existing_ledger(url) as ledger:
+        place = adopt(ledger, location)
+    output.say(f"The objects in {place} are now this database's, to keep and to remove.")

@@ -15,6 +15,7 @@ from outlive.db.location import SqliteFile
 from outlive.effects.tables import calls, effects, trail
 from outlive.errors import OutliveError
 from outlive.ledger import Ledger
+from outlive.operating.blobs import large_values
 from outlive.operating.findings import Finding, Findings, Level
 from outlive.operating.opening import stored_revision
 from outlive.runs.creating import NO_PLACE
@@ -34,6 +35,7 @@ def examine(ledger: Ledger) -> list[Finding]:
         "settings": _settings,
         "integrity": _integrity,
         "keys": _keys,
+        "large values": large_values,
     }
     findings = []
     for name, check in checks.items():
