@@ -116,7 +116,8 @@ class Schema:
 
     def empty(self) -> None:
         deletes = (f"DELETE FROM {table}" for table in self._used)
-        self.execute(";".join([*deletes, f"UPDATE {self.name}.outlive_meta SET handlers = NULL"]))
+        forget = f"UPDATE {self.name}.outlive_meta SET handlers = NULL, large = NULL"
+        self.execute(";".join([*deletes, forget]))
 
     def faults(self) -> list[str]:
         """amcheck's findings. Where that cannot be had, every row is read instead."""
