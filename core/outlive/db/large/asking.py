@@ -86,7 +86,7 @@ def _in_child() -> None:
 
 
 if __name__ == "__main__":
-    while sys.stdin.buffer.peek(1):  # until the process that it serves has ended
+    while True:  # until the process that it serves has ended
         try:
             pickle.dump(_perform(*pickle.load(sys.stdin.buffer)), sys.stdout.buffer)
             sys.stdout.buffer.flush()

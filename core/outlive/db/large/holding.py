@@ -4,7 +4,7 @@ Parts are locked here alone: after every other row, and in the order of their ke
 """
 
 import json
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NamedTuple, Self
 
 from sqlalchemy import Table, bindparam, select
@@ -18,7 +18,7 @@ from outlive.db.schema import Secret
 from outlive.db.tx import Row, Tx
 
 _LOCK = Query(
-    select(parts.c["key", "tenant", "object"])
+    select(parts.c.key, parts.c.tenant, parts.c.object)
     .where(parts.c.key == bindparam("key"))
     .with_for_update()
 )
@@ -38,13 +38,11 @@ class Place(NamedTuple):
         return json.dumps([self.table.name, *row])
 
     @classmethod
-    def parse(cls, stored: str) -> Self | None:
+    def parse(cls, stored: str, tables: Mapping[str, Table]) -> Self | None:
         """None if its table is a later build's."""
-        from outlive.db.declared import metadata
-
         name, *row = json.loads(stored)
         key = tuple(bytes.fromhex(one[0]) if isinstance(one, list) else one for one in row)
-        return cls(metadata.tables[name], key) if name in metadata.tables else None
+        return cls(tables[name], key) if name in tables else None
 
 
 class Holds:

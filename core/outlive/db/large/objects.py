@@ -75,7 +75,7 @@ class Folder(Objects):
     def put(self, prefix: str, name: str, data: bytes) -> None:
         # No row names it until this has returned, so a partial file needs no other name.
         with self._inside(prefix) as folder:
-            with open(folder / name, "wb", opener=lambda *how: os.open(*how, 0o600)) as file:
+            with open(folder / name, "wb", opener=lambda at, how: os.open(at, how, 0o600)) as file:
                 file.write(data)
                 file.flush()
                 os.fsync(file.fileno())

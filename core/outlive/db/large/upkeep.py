@@ -18,7 +18,7 @@ from outlive.db.tx import Row, Tx
 _PAGE = 100
 _UPLOAD_TAKES = 3600
 """Only to spare a slow writer a second upload. It is safe to give one up at any time."""
-_ABOUT = select(parts.c["key", "size", "object"])
+_ABOUT = select(parts.c.key, parts.c.size, parts.c.object)
 
 
 def page(store: Store, after: bytes, *where: ColumnElement[bool]) -> Flow[list[Row]]:
@@ -82,12 +82,15 @@ def collect(store: Store, age: float) -> Flow[int]:
 
 def _check_holds(store: Store) -> Flow[None]:
     """An earlier release deletes and overwrites rows without releasing their parts."""
+    from outlive.db.declared import metadata
+
     order = holds.c["key", "part"]
     ours = select(holds).join(parts, parts.c.key == holds.c.part)
     first = rest = ours.where(parts.c.tenant == store.tenant).order_by(*order).limit(_PAGE)
 
     def check(rows: list[Row], tx: Tx) -> None:
-        _handling(tx).now.changed.update(filter(None, (Place.parse(row.place) for row in rows)))
+        places = (Place.parse(row.place, metadata.tables) for row in rows)
+        _handling(tx).now.changed.update(filter(None, places))
 
     while rows := (yield from store.read(functools.partial(_all, rest), single=True)):
         yield from store.write(functools.partial(check, rows), fenced=False)
