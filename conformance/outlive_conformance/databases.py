@@ -125,8 +125,8 @@ class Schema:
 
     def empty(self) -> None:
         deletes = (f"DELETE FROM {table}" for table in self._used)
-        resets = (f"UPDATE {schema}.outlive_meta SET handlers = NULL" for schema in self._all)
-        self._execute(";".join([*deletes, *resets]))
+        forget = "UPDATE {}.outlive_meta SET handlers = NULL, large = NULL"
+        self._execute(";".join([*deletes, *map(forget.format, self._all)]))
 
     def faults(self) -> list[str]:
         """amcheck's findings. Where that cannot be had, every row is read instead."""

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import json
 import os
+import random
 import signal
 import warnings
 
@@ -138,6 +139,21 @@ def test_a_row_that_went_to_every_shard_comes_back_as_its_tenant_left_it(sqlite_
     with Ledger(plain) as ledger:
         found = flow.run(ledger._store.read(lambda tx: (*tx.find(turns), *tx.find(tombstones))))
     assert (found[0].last_position, found[1].slots) == (2, b"oldnew")
+
+
+def test_large_values_move_and_their_objects_become_the_targets(sqlite_url, postgres_url, tmp_path):
+    image, folder = random.Random(1).randbytes(3_000_000), tmp_path / "blobs"
+    with Ledger(sqlite_url, blobs=folder) as old:
+        for tenant in TENANTS[:3]:
+            old.job(lambda _: None, name="job").run_sync(image, run_id="r", tenant=tenant)
+    assert len(list(folder.glob("*/*"))) == 3
+    move(sqlite_url, target := at(postgres_url, "a", 3))
+    with Ledger(target) as new:
+        assert sum(table == "outlive_holds" for n in range(3) for table, _ in stored(new, n)) == 3
+        for tenant in TENANTS[:3]:
+            assert new.scoped(tenant).runs.get("r").input == image
+            new.scoped(tenant).prune(older_than=0)
+    assert list(folder.glob("*/*")) == []
 
 
 @pytest.fixture

@@ -61,6 +61,8 @@ class Ledger:
         shards: On PostgreSQL, over how many schemas a new ledger spreads its tenants. The database
             remembers this, and refuses another number.
         pool: On PostgreSQL, the most connections that it holds, the heartbeat's among them.
+        blobs: Where large values go instead of the database: a folder, a URL such as
+            `s3://bucket/prefix`, or an obstore store. The database remembers this too.
     """
 
     def __init__(
@@ -75,6 +77,7 @@ class Ledger:
         schema: str | None = None,
         shards: int | None = None,
         pool: int | None = None,
+        blobs: object = None,
     ) -> None:
         if seconds(lease, "lease") == 0:
             raise UsageError("lease must be longer than zero.")
@@ -87,6 +90,7 @@ class Ledger:
                 lease=seconds(lease, "lease"),
                 timeout=seconds(timeout, "timeout"),
                 encryption=Encryption(self._keys, bool(encrypt), encrypt == "strict"),
+                blobs=blobs,
             )
         )
         if embed is not None:

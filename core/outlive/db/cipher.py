@@ -66,6 +66,8 @@ class Cipher:
 
         self.key = key
         self.header = envelope.header(key)
+        self.naming = key.derive("parts")
+        """Keys the digests by which the parts of large values are found."""
         self._aes = AESGCM(key.derive("payloads"))
         self._failures = InvalidTag, ValueError  # the second is for a value cut short
 

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from sqlalchemy import select, text
 
@@ -14,6 +14,8 @@ from outlive.db.query import Query
 from outlive.db.schema import commits, meta
 from outlive.db.tx import Tx
 from outlive.errors import DatabaseUnavailable
+
+T = TypeVar("T")
 
 _RECORD = Query(select(meta.c.encryption))
 _COVERAGE = Query(select(meta.c.coverage))
@@ -86,16 +88,25 @@ def change(
         had = coverage(tx)
         reach = had if had == Coverage.ALL else at_least or had
         if before is None or after.text() != before.text() or reach != had:
-            if tx.dialect.name == "postgresql":
-                # Every write starts in this table. New ones queue behind the lock, so it gives
-                # way to them after a second, before any lease is at risk.
-                tx.execute(text("SET LOCAL lock_timeout = 1000"))
-                tx.execute(text(f"LOCK TABLE {commits.name} IN SHARE MODE"))
+            outwait_writes(tx)
             if before is None and reach != Coverage.ALL:
                 reach = Coverage.WRITES if _holds_payloads(tx) else Coverage.ALL
             tx.update(meta, {"id": 1}, encryption=after.text(), coverage=reach and reach.value)
         return after
 
+    return alone(backend, op, timeout, shard)
+
+
+def outwait_writes(tx: Tx) -> None:
+    if tx.dialect.name == "postgresql":
+        # Every write starts in this table. New ones queue behind the lock, so it gives way to them
+        # after a second, before any lease is at risk.
+        tx.execute(text("SET LOCAL lock_timeout = 1000"))
+        tx.execute(text(f"LOCK TABLE {commits.name} IN SHARE MODE"))
+
+
+def alone(backend: Backend, op: Callable[[Tx], T], timeout: float, shard: int) -> T:
+    """Run an `op` that calls `outwait_writes`, as often as that gives way."""
     deadline = time.monotonic() + timeout
     while True:
         try:

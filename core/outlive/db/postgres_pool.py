@@ -38,7 +38,7 @@ class Pool:
         self.hosts, self._size = hosts, size
         self._lock = threading.Lock()
         self._changed = threading.Condition(self._lock)
-        self._taken = self._ordinary = 0
+        self._places_taken = self._ordinary = 0
         self._waiting: list[tuple[Rank, object]] = []
         self._idle: list[Link] = []
         self._writers: list[Writer] = []  # of closed connections, so that their rows stay few
@@ -66,11 +66,11 @@ class Pool:
         with self._lock:
             if self._waiting or not self._has_room(rank):
                 self._wait(rank, until)
-            self._taken += 1
+            self._places_taken += 1
             self._ordinary += rank is Rank.ORDINARY
             self._thread.places.append(rank)
             if rank is Rank.PROBE:
-                self._retire(self._taken + len(self._idle) - self._size)
+                self._retire(self._places_taken + len(self._idle) - self._size)
             while self._idle and rank is not Rank.PROBE:
                 link = self._idle.pop()
                 if self.hosts.primary in (None, link.server):
@@ -94,7 +94,7 @@ class Pool:
 
     def _has_room(self, rank: Rank) -> bool:
         is_within_share = rank is not Rank.ORDINARY or self._ordinary < self._size - 1
-        return is_within_share and self._taken < self._size
+        return is_within_share and self._places_taken < self._size
 
     def _wait(self, rank: Rank, until: Callable[[], float]) -> None:
         ticket = (rank, object())
@@ -129,7 +129,7 @@ class Pool:
 
     def _leave(self, link: Link | None) -> None:
         with self._lock:
-            self._taken -= 1
+            self._places_taken -= 1
             self._ordinary -= self._thread.places.pop() is Rank.ORDINARY
             if self._waiting:
                 self._changed.notify_all()

@@ -12,6 +12,7 @@ from outlive.base.flow import Flow, call
 from outlive.db import envelope, marking, payloads
 from outlive.db.cipher import Coverage, KeysInUse
 from outlive.db.keys import Key, Keyring, NoKey
+from outlive.db.large import upkeep
 from outlive.db.query import Query
 from outlive.db.store import Store
 from outlive.db.tx import Tx
@@ -81,6 +82,7 @@ class _Walk:
         Only a batch of one waits for a lock, so this can be no part of a deadlock.
         """
         _check(epoch, tx)
+        tx.large = None  # a frame names its parts by keys that do not change
         span = {**self._named("from_", rows[0]), **self._named("to_", rows[-1])}
         found = tx.tuples(self._stale[len(rows) > 1], header=header, length=len(header), **span)
         readable = {row[:-1]: row[-1] for row in found if row[-1][:1] != envelope.REFUSED}
@@ -112,6 +114,7 @@ def key_usage(store: Store, derived: Derived) -> Flow[dict[str | None, int]]:
             )
     for shard in (yield from store.shards()):
         counts += yield from derived.usage(shard)
+        counts += yield from upkeep.key_usage(shard)
     return dict(counts)
 
 
@@ -135,6 +138,8 @@ def reencrypt(store: Store, derived: Derived) -> Flow[int]:
     for (number, shard), walk in itertools.product(shards, walks):
         done = yield from _rewrite(shard, walk, epochs[number], envelope.header(key))
         outcomes[str(walk.column)] += done
+    for _, shard in shards:
+        outcomes["outlive_parts"] += yield from upkeep.reencrypt(shard, envelope.header(key))
     for number, shard in shards:
         done = yield from derived.rewrite(shard, key, functools.partial(_check, epochs[number]))
         outcomes[derived.name] += done

@@ -64,6 +64,7 @@ meta = Table(
     Column("coverage", Text),  # a `cipher.Coverage`; NULL if an older build turned encryption on
     Column("namespaces", Text),  # which of LangGraph's are a user's: see `memory.namespaces`
     Column("handlers", Text),  # who is told of what; here because every write reads this row
+    Column("large", Text),  # a `large.record.Record`; NULL until there is a large value or a store
     Column("shards", Integer),  # how many the ledger has, if it has several
     Column("shard", Integer),  # which of them this is; NULL in the first
     Column("move", Text),  # how far `outlive migrate --from` has got; see `operating.moving`

@@ -8,8 +8,9 @@ from typing import Any
 from sqlalchemy import Column, func, select, tuple_
 
 from outlive.base import flow
-from outlive.db import Row, Store, Tx, envelope, payloads
+from outlive.db import Query, Row, Store, Tx, envelope, payloads
 from outlive.db.keys import WrongKey
+from outlive.db.large.frames import Frame
 from outlive.effects.tables import effects
 from outlive.errors import UnreadableValue
 from outlive.history.tables import threads
@@ -51,7 +52,7 @@ def _unreadable(store: Store, column: Column[bytes]) -> Iterator[tuple[tuple[Any
     sizes = rest = stored.add_columns(func.length(column)).limit(_BATCH_ROWS)
 
     def fetch(query: Any) -> list[tuple[Any, ...]]:
-        return flow.run(store.read(lambda tx: tx.tuples(query), single=True))
+        return flow.run(store.read(lambda tx: tx.framed(Query(query)), single=True))
 
     def values(rows: list[tuple[Any, ...]]) -> list[tuple[Any, ...]]:
         span = tuple_(*key) >= rows[0][:-1], tuple_(*key) <= rows[-1][:-1]
@@ -64,6 +65,10 @@ def _unreadable(store: Store, column: Column[bytes]) -> Iterator[tuple[tuple[Any
         totals = itertools.accumulate(row[-1] for row in page)
         batch = page[: max(1, sum(total <= _BATCH_BYTES for total in totals))]
         for row in values(batch):
+            if row[-1][:1] == envelope.FRAME:  # its parts have a check of their own
+                if Frame.unpack(row[-1]) is None:
+                    yield row[:-1], UnreadableValue("The list of its parts cannot be read.")
+                continue
             try:
                 content = store.unseal(row[-1])
                 if is_json and envelope.is_bare(row[-1]):  # it has only its syntax to show

@@ -18,6 +18,7 @@ from outlive.effects.tables import calls, effects, trail
 from outlive.errors import DatabaseUnavailable, OutliveError
 from outlive.ledger import Ledger
 from outlive.operating import secrecy
+from outlive.operating.blobs import large_values
 from outlive.operating.damage import damage
 from outlive.operating.findings import Finding, Findings, Level
 from outlive.operating.opening import lay_out, stored_revision
@@ -45,6 +46,7 @@ def examine(ledger: Ledger) -> list[Finding]:
         "keys": _keys,
         "encryption": secrecy.encryption,
         "damage": damage,
+        "large values": large_values,
     }
     findings = []
     for name, check in checks.items():

@@ -21,6 +21,7 @@ import sqlalchemy as sa
 from outlive.base.names import new_id
 from outlive.db import Tx, migrations, schema, setup
 from outlive.db.cipher import KeysInUse
+from outlive.db.large import record
 from outlive.db.layout import Layout
 from outlive.db.location import PostgresServer
 from outlive.db.schema import FILLING, MOVED, meta
@@ -237,11 +238,14 @@ class _Source(_End):
             )
         stored = (one for row in reversed(rows) for one in handlers.parse(row.handlers))
         told = {(one.name, one.tenant): one.model_dump() for one in stored}
+        owned = {str(one): one for row in rows for one in json.loads(row.namespaces or "[]")}
         _, mark = self._in(_state)
         assert mark is not None
         return {
             **{name: v for name, v in rows[0]._asdict().items() if name not in _OF_ITS_PLACE},
             "handlers": json.dumps([*told.values()]) if told else None,
+            "namespaces": json.dumps([*owned.values()]) if owned else None,
+            "large": record.moved(rows[0].large),
             "oldest_build": mark.oldest_build,
         }
 

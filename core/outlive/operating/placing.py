@@ -13,6 +13,7 @@ from sqlalchemy import Table
 from outlive.citations.tables import citations
 from outlive.db import schema
 from outlive.db.declared import metadata
+from outlive.db.large.tables import holds, parts
 from outlive.db.layout import Layout
 from outlive.effects.tables import calls, effects, trail
 from outlive.history.checkpoints.tables import tombstones
@@ -26,6 +27,7 @@ from outlive.tokens.tables import spent
 _NOT_RECORDS = (schema.meta, schema.commits, schema.shards, workers)
 
 _FOLLOWS: dict[Table, tuple[str, ...]] = {
+    holds: ("part",),
     trail: ("effect",),
     calls: ("effect", "run"),
     turns: ("key", "user_key"),
@@ -38,6 +40,7 @@ _FOLLOWS: dict[Table, tuple[str, ...]] = {
 _KEYS: dict[Table, Callable[[Mapping[str, Any]], list[Any]]] = {
     runs: lambda run: [run["key"], run["turn"]],
     effects: lambda effect: [effect["key"]],
+    parts: lambda part: [part["key"]],
     shelves: lambda shelf: [shelf["id"]],
     citations: lambda citation: [citation["turn"]],
     threads: lambda thread: [

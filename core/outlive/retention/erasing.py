@@ -8,6 +8,7 @@ from sqlalchemy import select
 from outlive.base.flow import Flow, call
 from outlive.base.names import check_name, user_key
 from outlive.db import Row, Store, Tx
+from outlive.db.large import transfers
 from outlive.db.location import SqliteFile
 from outlive.effects.tables import effects
 from outlive.errors import DatabaseUnavailable, UsageError
@@ -44,6 +45,8 @@ def erase(store: Store, user: str, namespaces: Iterable[Sequence[str]] = ()) -> 
         counts[name] = yield from tombstones.in_batches(store, theirs, remove)
     owned = yield from store.read(lambda tx: owning.shelves_of(tx, tenant, user, further))
     memories, other = yield from store.write(lambda tx: _erase_rest(tx, key, owned), fenced=False)
+    # An upload that a kill has left behind does not say whose it is.
+    yield from transfers.sweep(store.database, store.where, give_up_after=0)
     if not (yield from call(lambda: store.database.backend.scrub(rebuild=False))):
         log.warning(
             "A user was erased, but a long read keeps their data in the -wal file of %s. "

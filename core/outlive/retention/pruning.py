@@ -8,6 +8,7 @@ from sqlalchemy import Table, bindparam, func, select
 from outlive.a2a.tables import tasks
 from outlive.base.flow import Flow
 from outlive.db import Query, Row, Store, Tx
+from outlive.db.large import upkeep
 from outlive.effects.model import EffectState, Undoing
 from outlive.effects.tables import IS_KEPT_AND_SETTLED, SETTLED, calls, effects
 from outlive.history.tables import threads
@@ -100,13 +101,14 @@ def prune(store: Store, age: float) -> Flow[Removed]:
     spent = yield from _prune_signals(store, tenant, cutoff)
     expired = yield from memory.sweep(store)
     ended_tasks = yield from in_batches(store, old_tasks, prune_task, by=tasks.c.ended_at)
+    other = {"a2a_tasks": ended_tasks, "objects": (yield from upkeep.collect(store, age))}
     return Removed(
         runs=counts["runs"],
         effects=counts["effects"],
         threads=idle,
         signals=spent,
         memories=expired,
-        other={"a2a_tasks": ended_tasks} if ended_tasks else {},
+        other={name: count for name, count in other.items() if count},
     )
 
 

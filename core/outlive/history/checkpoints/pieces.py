@@ -180,7 +180,7 @@ class Content:
             )
         for digest, sealed in rows:
             piece = self._pieces[digest] = Piece(digest, sealed)
-            if memo is not None:
+            if memo is not None and envelope.is_whole(sealed):
                 memo.set(digest, piece, len(sealed))
 
     def value(self, name: Name) -> Value:

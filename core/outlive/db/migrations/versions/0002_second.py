@@ -15,6 +15,7 @@ _COLUMNS: dict[str, dict[str, type[sa.types.TypeEngine]]] = {  # type: ignore[ty
         "shards": sa.Integer,
         "shard": sa.Integer,
         "move": sa.Text,
+        "large": sa.Text,
     },
     "outlive_memory_vectors": {"sealed": sa.LargeBinary},
     "outlive_steps": {"trace": sa.Text, "said": sa.LargeBinary},
@@ -75,6 +76,8 @@ _INDEXES = [
     ("outlive_citations", ["user_key"], None),
     ("outlive_citations", ["source"], "source IS NOT NULL"),
     ("outlive_revocations", ["source"], None),
+    ("outlive_parts", ["digest"], None),
+    ("outlive_holds", ["part"], None),
     ("outlive_revocations", ["user_key"], "user_key IS NOT NULL"),
     ("outlive_runs", ["tenant", "created_at"], "request IS NOT NULL"),
     ("outlive_runs", ["user_key", "created_at"], "user_key IS NOT NULL"),
@@ -188,6 +191,35 @@ def upgrade() -> None:
         sa.Column("actor", sa.Text(), nullable=True),
         sa.Column("at", sa.Double(), nullable=False),
         sa.PrimaryKeyConstraint("tenant", "number", name="outlive_revocations_pk"),
+    )
+    op.create_table(
+        "outlive_parts",
+        sa.Column("key", sa.LargeBinary(), nullable=False),
+        sa.Column("tenant", sa.Text(), nullable=False),
+        sa.Column("digest", sa.LargeBinary(), nullable=False),
+        sa.Column("header", sa.LargeBinary(), nullable=False),
+        sa.Column("size", sa.BigInteger(), nullable=False),
+        sa.Column("object", sa.Text(), nullable=True),
+        sa.Column("content", sa.LargeBinary(), nullable=True),
+        sa.PrimaryKeyConstraint("key", name="outlive_parts_pk"),
+    )
+    op.create_table(
+        "outlive_holds",
+        sa.Column("key", sa.LargeBinary(), nullable=False),
+        sa.Column("part", sa.LargeBinary(), nullable=False),
+        sa.Column("place", sa.Text(), nullable=False),
+        sa.PrimaryKeyConstraint("key", "part", name="outlive_holds_pk"),
+    )
+    op.create_table(
+        "outlive_loose_objects",
+        sa.Column("name", sa.Text(), nullable=False),
+        sa.Column("tenant", sa.Text(), nullable=False),
+        sa.Column("state", sa.Text(), nullable=False),
+        sa.Column("at", sa.Double(), nullable=False),
+        sa.CheckConstraint(
+            "state IN ('coming', 'given_up', 'released')", name="outlive_loose_objects_state_ck"
+        ),
+        sa.PrimaryKeyConstraint("name", name="outlive_loose_objects_pk"),
     )
     for name in _REPLACED_INDEXES:
         op.drop_index(name)
