@@ -119,7 +119,10 @@ def _find(tx: Tx, tenant: str, name: str, *, lock: bool = False) -> Row:
 
 def _view(store: Store, row: Row) -> Schedule:
     damage = Damage(store)
-    damage.read("cron" if row.every is None else "every", lambda: rule_of(row).first(time.time()))
+    rule = rule_of(row)._replace(timezone=None)
+    damage.read("cron" if row.every is None else "every", lambda: rule.first(time.time()))
+    if not damage.fields:
+        damage.read("timezone", lambda: rule_of(row).first(time.time()))
     return damage.record(
         Schedule,
         name=row.name,
@@ -147,7 +150,9 @@ class Schedules:
     def get(self, name: str, *, allow_damaged: bool = False) -> Flow[Schedule]:
         store, tenant = self._store, self._store.tenant
         row = yield from store.read(lambda tx: _find(tx, tenant, name), single=True)
-        return whole(_view(store, row), f"Schedule {name!r}", unless=allow_damaged)
+        found = _view(store, row)
+        only_zone = found.damaged == ("timezone",)  # which another machine may know
+        return whole(found, f"Schedule {name!r}", unless=allow_damaged or only_zone)
 
     @operation
     def pause(self, name: str) -> Flow[Schedule]:
