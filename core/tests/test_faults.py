@@ -187,6 +187,16 @@ async def test_a_damaged_run_stops_alone_whatever_its_code_catches(ledger, table
     assert sent == [("bad", "once"), ("good", "once")]
 
 
+def test_a_damaged_effect_still_spends_its_intent_as_it_was_spelled(sqlite_ledger):
+    sent = []
+    pay = sqlite_ledger.effect(intent="pay:{at:%F %H}", name="pay")(lambda at: sent.append(at))
+    pay(at := datetime(2026, 5, 1, 12, tzinfo=UTC))
+    change(sqlite_ledger, effects, {"name": "pay"}, call=b"\x02x")
+    with pytest.raises(UnreadableValue):
+        pay(at.astimezone(BERLIN))
+    assert sent == [at]
+
+
 async def test_a_damaged_wait_is_not_answered_and_a_damaged_output_not_returned(sqlite_url):
     with Ledger(sqlite_url, keys=generate_key(), encrypt=True) as ledger:
         job = ledger.job(lambda: current_run().ask("Size?"), name="job")

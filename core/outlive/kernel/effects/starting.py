@@ -173,8 +173,9 @@ def _is_same_action(call: Call, row: Row, text: str) -> bool:
     assert call.spelled is not None
     if row.call is None:
         return text == call.spelled.as_given or call.spelled.instant is None
+    args = states.args_of(call.store, row)  # a damaged one must not pass for another action
     with contextlib.suppress(Exception):  # the arguments of another effect need not fit this intent
-        theirs = call.with_args(states.args_of(call.store, row)).spelled
+        theirs = call.with_args(args).spelled
         assert theirs is not None
         return (theirs.instant or theirs.text) == (call.spelled.instant or call.spelled.text)
     return text == call.spelled.as_given
