@@ -197,6 +197,15 @@ def test_a_damaged_effect_still_spends_its_intent_as_it_was_spelled(sqlite_ledge
     assert sent == [at]
 
 
+async def test_a_run_that_has_lost_its_contents_fails_alone(sqlite_ledger):
+    job = sqlite_ledger.job(lambda _: None, name="job")
+    for id in ("bad", "good"):
+        await job.enqueue(1, run_id=id)
+    flow.run(sqlite_ledger._store.write(lambda tx: tx.delete(contents, run=BAD)))
+    await work(sqlite_ledger, job)
+    assert [run.status for run in sqlite_ledger.runs.list()] == ["failed", "completed"]
+
+
 async def test_a_damaged_wait_is_not_answered_and_a_damaged_output_not_returned(sqlite_url):
     with Ledger(sqlite_url, keys=generate_key(), encrypt=True) as ledger:
         job = ledger.job(lambda: current_run().ask("Size?"), name="job")

@@ -71,12 +71,13 @@ def outside_any_run() -> contextvars.Context:
 
 def _attempt_at(store: Store, claim: Claim, program: Program) -> Attempt:
     """One whose record makes no sense is made only to fail, and executes nothing."""
-    try:
-        return Attempt(store, claim, report_unknown=program.report_unknown)
-    except MALFORMED:
-        attempt = Attempt(store, Claim(claim.run._replace(deadline_at=None), claim.content, None))
-        attempt.halts.fault = unreadable(f"Run {claim.run.id!r}", "journal")
-        return attempt
+    if claim.content is not None:
+        with contextlib.suppress(*MALFORMED):
+            return Attempt(store, claim, report_unknown=program.report_unknown)
+    attempt = Attempt(store, Claim(claim.run._replace(deadline_at=None), claim.content, None))
+    part = "input" if claim.content is None else "journal"
+    attempt.halts.fault = unreadable(f"Run {claim.run.id!r}", part)
+    return attempt
 
 
 class Execution:
@@ -97,7 +98,7 @@ class Execution:
         attempt.brood.is_patient = is_patient and not claim.run.has_slots
         self.attempt, self._program = attempt, program
         self._work: asyncio.Task[Finished] | None = None
-        self._started_by: str | None = claim.content.traceparent
+        self._started_by: str | None = claim.content and claim.content.traceparent
         self._failure: BaseException | None = None
         """What the attempt was recorded as having failed with, also if the run is retried."""
         self._patient = True
