@@ -16,6 +16,7 @@ from outlive import (
     AgentSettings,
     Applied,
     Ledger,
+    NotApplied,
     OutcomeUnknown,
     TryAgain,
     UnreadableValue,
@@ -300,6 +301,38 @@ def test_a_sync_caller_gives_up_on_a_reconcile_that_hangs(
             charge() if on_main else background.on_thread(charge).result()
     finally:
         ended.set()
+
+
+@pytest.mark.parametrize("is_async", [False, True], ids=["sync", "async"])
+async def test_a_reconcile_that_swallows_its_interruption_gives_no_verdict(
+    sqlite_ledger, monkeypatch, is_async
+):
+    monkeypatch.setattr(reconciling, "LONGEST_ANSWER", 0.05)
+    sent = []
+
+    def find(_):
+        with contextlib.suppress(BaseException):  # as a bare `except:` does
+            threading.Event().wait()
+        return NotApplied()
+
+    async def find_async(_):
+        with contextlib.suppress(BaseException):
+            await asyncio.Event().wait()
+        return NotApplied()
+
+    def charge():
+        sent.append(1)
+        raise TimeoutError
+
+    async def charge_async():
+        charge()
+
+    guard = sqlite_ledger.effect(
+        intent="x", reconcile=find_async if is_async else find, settle_after=0
+    )
+    with pytest.raises(OutcomeUnknown):
+        await guard(charge_async)() if is_async else guard(charge)()
+    assert sent == [1]
 
 
 def test_a_scripts_reconcile_can_use_what_is_tied_to_its_thread(sqlite_ledger):

@@ -102,6 +102,10 @@ class _Question:
         self._ask, self._effect = ask, effect
         self._overdue_at = time.monotonic() + LONGEST_ANSWER
 
+    @property
+    def is_overdue(self) -> bool:
+        return self._overdue_at <= time.monotonic()
+
     def run(self) -> object:
         async def finish(answer: Awaitable[object]) -> object:
             return await asyncio.wait_for(answer, LONGEST_ANSWER)
@@ -126,8 +130,8 @@ class _Question:
 
     def _aside(self, question: Callable[[], object]) -> Future[object]:
         """Not in the loop's pool: runs need that, and the process cannot exit until it is idle."""
-        name, now = self._effect.name, time.monotonic()
-        hanging = sum(q._effect.name == name and q._overdue_at <= now for q in tuple(_on_threads))
+        name = self._effect.name
+        hanging = sum(q._effect.name == name and q.is_overdue for q in tuple(_on_threads))
         if hanging >= MOST_HANGING:
             raise TimeoutError(f"{hanging} earlier calls of it have not returned.")
 
@@ -150,8 +154,10 @@ def _ask(store: Store, policy: EffectPolicy, row: Row) -> Flow[Verdict | None]:
     if ask is None or row.call is None:
         return None
     try:
-        effect = states.view(store, row, strict=True)
-        verdict = yield _Question(ask, effect)
+        question = _Question(ask, states.view(store, row, strict=True))
+        verdict = yield question
+        if question.is_overdue:  # a bare `except:` may have made a verdict of its interruption
+            raise TimeoutError
     except Exception as error:
         telemetry.failure(f"reconcile for effect {row.key.hex()}, which stays unknown,", error)
         return None
