@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 import math
+import signal
 import sqlite3
 import sys
 import threading
@@ -25,7 +26,7 @@ from outlive import (
     generate_key,
     values,
 )
-from outlive.base import background, flow
+from outlive.base import alarm, background, flow
 from outlive.db import envelope
 from outlive.effects import reconciling
 from outlive.effects.tables import effects
@@ -333,6 +334,18 @@ async def test_a_reconcile_that_swallows_its_interruption_gives_no_verdict(
     with pytest.raises(OutcomeUnknown):
         await guard(charge_async)() if is_async else guard(charge)()
     assert sent == [1]
+
+
+def test_no_alarm_is_set_where_its_signal_could_not_come(monkeypatch):
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGURG])
+    try:
+        assert not alarm.is_available()
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+    assert alarm.is_available()
+    # A server that embeds Python may first import `threading` on a request's thread.
+    monkeypatch.setattr(threading, "main_thread", threading.current_thread)
+    assert not background.on_thread(alarm.is_available).result()
 
 
 def test_a_scripts_reconcile_can_use_what_is_tied_to_its_thread(sqlite_ledger):

@@ -1,5 +1,6 @@
 """Bounding a blocking call without moving it off its thread, which only the main one allows."""
 
+import inspect
 import signal
 import threading
 from collections.abc import Callable
@@ -16,7 +17,15 @@ class _Overdue(BaseException):
 
 def is_available() -> bool:
     is_main = threading.current_thread() is threading.main_thread()
-    return is_main and signal.getsignal(_SIGNAL) is signal.SIG_DFL
+    is_real = inspect.isbuiltin(threading.get_ident)  # gevent's gives no thread to send a signal to
+    is_blocked = _SIGNAL in signal.pthread_sigmask(signal.SIG_BLOCK, ())
+    if not (is_main and is_real) or is_blocked or signal.getsignal(_SIGNAL) is not signal.SIG_DFL:
+        return False
+    try:
+        signal.signal(_SIGNAL, signal.SIG_DFL)
+    except ValueError:  # embedded in a server, `threading` can take another thread for the main one
+        return False
+    return True
 
 
 def within(seconds: float, fn: Callable[[], T]) -> T:
