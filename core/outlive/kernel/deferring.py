@@ -73,7 +73,7 @@ class DeferredWaits:
         shown = store.pack([payload, args], "What the wait shows")
         found = self._closed.get(wait_id := question.id_in(self._attempt.key))
         if isinstance(found, UnreadableValue):
-            raise found
+            self._attempt.cannot_read("A wait", found)
         if found is None:
             slot = self._slots.get(asking.slot_of(self._attempt.key, key), ())
             found = next((w for w in slot if question.repeats(w, lambda: self._known_ids)), None)

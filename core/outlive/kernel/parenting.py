@@ -258,7 +258,8 @@ class Offspring(Child):
         run = run.model_copy(
             update={"output": store.unpack(content.outcome, strict=False)["output"]}
         )
-        output = yield from background.awaiting(lambda: kin.program.load_output(run))
+        with self._attempt.needing(f"The result of child {self.id!r}"):
+            output = yield from background.awaiting(lambda: kin.program.load_output(run))
         return run.model_copy(update={"output": output}), None
 
 
