@@ -27,6 +27,7 @@ from outlive.db.schema import meta
 from outlive.history.checkpoints.tables import tombstones
 from outlive.operating import copying, moving, placing
 from outlive.operating.doctor import examine
+from outlive.operating.survey import in_each_shard
 from outlive.runs.tables import turns
 
 pytestmark = pytest.mark.slow
@@ -117,6 +118,8 @@ def test_tenants_keep_their_records_as_shards_are_split_and_merged(
                 if step == 1 and scale == 1:
                     rows = [stored(ledger, shard) for shard in range(3)]
                     assert {table for table, _ in rows[0] & rows[1]} == {"outlive_settings"}
+                    oldest = in_each_shard(ledger._store, lambda tx: tx.get(meta, id=1))
+                    assert [row.oldest_build for row in oldest] == [2] * 3
     assert sorted(sent) == sorted(TENANTS)
 
 

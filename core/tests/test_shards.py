@@ -178,6 +178,12 @@ def test_another_number_of_shards_is_refused(url, options, cause):
     assert schemas(url) == before
 
 
+def test_a_build_that_knows_of_no_shards_is_shut_out_of_each(url):
+    """It would take one for the whole ledger, and send the other tenants' effects again."""
+    oldest = [sql(url, f"SELECT oldest_build FROM {one}.outlive_meta") for one in schemas(url)]
+    assert oldest == [[(2,)]] * 3
+
+
 def test_a_setup_that_is_killed_is_finished_by_whoever_comes_next(postgres_url, spawn):
     def set_up():
         upgrade = migrations.upgrade

@@ -9,12 +9,12 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from sqlalchemy import Column, func, select, text
+from sqlalchemy import Column, TextClause, func, select, text
 
 from outlive.db import migrations
 from outlive.db.backend import Backend
 from outlive.db.layout import Layout
-from outlive.db.schema import meta, shards
+from outlive.db.schema import SHARDED, meta, shards
 from outlive.db.tx import Tx
 from outlive.errors import ConfigurationError, SchemaMismatch
 
@@ -44,6 +44,14 @@ def _layout(tx: Tx, count: int) -> Layout:
 
 def _is_whole(tx: Tx, layout: Layout) -> bool:
     return layout.count == 1 or bool(tx.scalar(select(func.count()).select_from(shards)))
+
+
+def marking_as_shard(layout: Layout, number: int) -> TextClause:
+    """For a schema that a migration has just made."""
+    return text(
+        f"UPDATE {meta.name} SET shards = {layout.count}, shard = {number or 'NULL'}, "
+        f"oldest_build = greatest(oldest_build, {SHARDED})"
+    )
 
 
 def generated_columns() -> list[Column[Any]]:
@@ -98,7 +106,7 @@ def bring_up(
                 _refuse_to_hide_a_ledger(tx)
             migrations.upgrade(tx)
             if (count := wanted or 1) > 1:
-                tx.update(meta, {"id": 1}, shards=_layout(tx, count).count)
+                tx.execute(marking_as_shard(_layout(tx, count), 0))
         layout = layout_of(tx, wanted)
         if layout.count == 1:
             migrations.upgrade(tx, before_breaking)
@@ -117,7 +125,7 @@ def bring_up(
             raise SchemaMismatch(f"The shard {tx.schema} is missing. Restore it from a backup.")
         else:
             migrations.upgrade(tx)
-            tx.update(meta, {"id": 1}, shards=layout.count, shard=number)
+            tx.execute(marking_as_shard(layout, number))
             space_ids(tx, {})
 
     def finish(tx: Tx) -> None:

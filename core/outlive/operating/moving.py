@@ -343,7 +343,8 @@ class _Target(_End):
             oldest_build, last = _state(tx)
             if oldest_build == FILLING and last is not None and self._is_mine(last):
                 setup.space_ids(tx, highest_ids)
-                _set(tx, mark=last, **carried)
+                needed = max(carried["oldest_build"], last.oldest_build)  # shards need a later one
+                _set(tx, mark=last, **carried | {"oldest_build": needed})
 
         self._in_each(open_, opening=True)
 

@@ -160,7 +160,7 @@ def _steps(found: _Found, role: str | None) -> Iterator[tuple[int, list[str]]]:
         if revision < BUILD:
             yield as_sql(revision)
         if not revision and layout.count > 1:
-            yield f"UPDATE {meta.name} SET shards = {layout.count}, shard = {number or 'NULL'};"
+            yield f"{setup.marking_as_shard(layout, number)};"
         for column in setup.generated_columns() if number and not revision else ():
             sequence = f"pg_get_serial_sequence('{column.table.name}', '{column.name}')"
             yield f"SELECT setval({sequence}, {(number << 40) + 1}, false);"  # see `space_ids`
