@@ -141,13 +141,14 @@ def test_steering_removing_and_working_at_once_give_no_deadlock(url):
     assert found == (1, 0)
 
 
-def test_a_named_lock_that_is_asked_for_late_is_waited_for_in_its_turn(ledger, url):
+@pytest.mark.parametrize("timeout", [30, 0.0001])
+def test_a_named_lock_that_is_asked_for_late_is_waited_for_in_its_turn(url, timeout):
     def op(tx):
         tx.lock(b"\x02")
         tx.lock(b"\x01")
         return "done"
 
-    with psycopg.connect(url, autocommit=True) as holder:
+    with Ledger(url, timeout=timeout) as ledger, psycopg.connect(url, autocommit=True) as holder:
         holder.execute("SELECT pg_advisory_lock(1)")
         writing = ledger._store.database.backend.submit(op)
         while not holder.execute(BLOCKED, [holder.info.backend_pid]).fetchone()[0]:

@@ -24,6 +24,7 @@ _TABLES = {1: "outlive_turns", 2: "outlive_runs", 3: "outlive_effects", 4: "outl
 _FIRST, _NAMED, _OTHER = 0, 5, 6
 _RANKS = {name: rank for rank, name in _TABLES.items()}
 _ANY_KEY = b"\xff" * 64
+_FREE_TRIES = 8
 _LOCKS = re.compile(r"\b(UPDATE|DELETE)\b")
 
 _Lock = tuple[int, Any]
@@ -74,6 +75,13 @@ class LockOrder:
         self._asked: set[_Lock] = set()
         self._searches: list[tuple[int, str, dict[str, Any]]] = []
         self._was_out_of_order = False
+        self._times_yielded = 0
+
+    def has_yielded(self, error: errors.LockNotAvailable) -> bool:
+        """Whether it gave way without waiting. That is no failure, however short its timeout."""
+        has_waited = error.diag.source_function == "ProcessInterrupts"  # for `lock_timeout`
+        self._times_yielded += 1
+        return not has_waited and self._times_yielded <= _FREE_TRIES
 
     def begin(self, cursor: Pipeline) -> None:
         self._cursor = cursor

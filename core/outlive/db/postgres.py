@@ -4,7 +4,6 @@ Nothing outlives a transaction (no session settings, locks or LISTEN), so a pool
 mode can sit in between.
 """
 
-import functools
 import random
 import threading
 import time
@@ -241,8 +240,17 @@ class Postgres(Backend):
 
     def _write(self, rank: Rank, op: Op[T], shard: int, since: float) -> T:
         doubt: list[tuple[str, int, T]] = []
+        order = LockOrder()
+
+        def attempt(link: Link) -> T:
+            try:
+                return self._transact(op, shard, doubt, order, link)
+            except errors.LockNotAvailable as error:
+                if order.has_yielded(error):
+                    raise _Stale from None
+                raise
+
         try:
-            attempt = functools.partial(self._transact, op, shard, doubt, LockOrder())
             return self._persist(attempt, since, rank)
         except DatabaseError as error:
             if not doubt:
