@@ -26,10 +26,11 @@ from outlive import (
     generate_key,
 )
 from outlive.base import flow
-from outlive.db import migrations, stirring
+from outlive.db import leases, migrations, stirring
 from outlive.db.layout import Layout
 from outlive.db.pipeline import Pipeline
 from outlive.operating.opening import migrate
+from outlive.runs.tables import runs
 from outlive.worker import rounds
 from outlive_conformance import postgres
 from outlive_conformance.servers import pgbouncer
@@ -228,6 +229,41 @@ async def test_a_lost_shard_is_not_made_anew_and_holds_up_no_other(url, ledger):
         migrate(ledger)
 
 
+def lose_node(url, schema):
+    """Its runs can be neither read nor written, with the error that a coordinator gives."""
+    sql(
+        url,
+        f"""
+        CREATE FUNCTION is_up() RETURNS bool STABLE LANGUAGE plpgsql
+            AS 'BEGIN RAISE connection_failure; END';
+        ALTER TABLE {schema}.outlive_runs RENAME TO away;
+        CREATE VIEW {schema}.outlive_runs AS SELECT * FROM {schema}.away WHERE is_up()
+        """,
+    )
+
+
+async def test_a_node_that_is_down_keeps_no_worker_from_the_other_shards(url):
+    with Ledger(url, schema="agents", timeout=600) as ledger:
+        job = ledger.job(name="job")(lambda _: "done")
+        for tenant in TENANTS:
+            await job.enqueue(tenant=tenant, run_id="r")
+        lose_node(url, "agents_shard_1")
+        await work_off(ledger, job)
+        assert [ledger.scoped(t).runs.get("r").output for t in ("acme", "initech")] == ["done"] * 2
+
+
+def test_a_node_that_is_down_costs_the_other_shards_no_lease(url):
+    with Ledger(url, schema="agents", lease=0.4, timeout=600) as ledger:
+        ledger.runs.list()
+        lose_node(url, "agents_shard_1")
+        heartbeat, looked_at = leases.heartbeat(ledger._store.database), threading.Semaphore(0)
+        stuck = heartbeat.hold(leases.Lease(runs, b"run", 1, "default"))
+        for _ in range(2):  # whichever shard a beat begins with
+            heartbeat.hold(leases.Lease(runs, b"run", 1, "initech", on_lost=looked_at.release))
+            looked_at.acquire()
+        heartbeat.drop(stuck)
+
+
 async def test_one_worker_serves_every_shard_and_no_transaction_touches_two(
     url, ledger, other, transactions
 ):
@@ -334,13 +370,13 @@ async def test_leases_are_renewed_in_every_shard(url):
         async def job(_):
             await go.wait()
 
-        runs = [asyncio.create_task(job.run(tenant=tenant)) for tenant in TENANTS]
+        going = [asyncio.create_task(job.run(tenant=tenant)) for tenant in TENANTS]
         for schema in schemas(url):
             renewed = f"SELECT 1 FROM {schema}.outlive_runs WHERE due_at > updated_at + 0.6"
             while not sql(url, renewed):
                 await asyncio.sleep(0.05)
         go.set()
-        assert [(await run).attempt for run in runs] == [1, 1, 1]
+        assert [(await run).attempt for run in going] == [1, 1, 1]
 
 
 async def test_a_run_is_shown_as_served_by_a_worker_that_is_entered_in_the_first_shard(ledger):

@@ -10,10 +10,14 @@ from outlive.db.cipher import Encryption
 from outlive.db.layout import Layout, Where
 from outlive.db.schema import BUILD, FILLING, MOVED
 from outlive.db.tx import Tx
-from outlive.errors import SchemaMismatch
+from outlive.errors import DatabaseUnavailable, SchemaMismatch
 
 T = TypeVar("T")
 Op: TypeAlias = Callable[[Tx], T]
+
+
+class ShardAway(DatabaseUnavailable):
+    """The coordinator has lost this shard's node. A read by the shard's number does not wait."""
 
 
 class Backend(ABC):

@@ -17,7 +17,7 @@ from sqlalchemy import exc
 
 from outlive.base.names import digest
 from outlive.db import engines, marking, setup, stirring
-from outlive.db.backend import Backend, Op
+from outlive.db.backend import Backend, Op, ShardAway
 from outlive.db.cipher import Encryption
 from outlive.db.layout import Layout, Where, quoted
 from outlive.db.location import PostgresServer
@@ -188,7 +188,23 @@ class Postgres(Backend):
 
     def read(self, op: Op[T], single: bool, where: Where = 0) -> T:
         since = self.threads.called_at()
-        return self._persist(self._snapshot(op, single, self._shard(where, since)), since)
+        shard = self._shard(where, since)
+        attempt = self._snapshot(op, single, shard)
+        if shard and where == shard:  # not a tenant's read: it has other shards to go to
+            attempt = self._unless_away(attempt, shard)
+        return self._persist(attempt, since)
+
+    def _unless_away(self, attempt: Callable[[Link], T], shard: int) -> Callable[[Link], T]:
+        def impatient(link: Link) -> T:
+            try:
+                return attempt(link)
+            except psycopg.Error as error:
+                if link.connection.closed or not _is_lost(error):
+                    raise
+                schema, why = self.layout.schema_of(shard), self._location.scrub(error)
+                raise ShardAway(f"The shard {schema} is not available: {why}") from None
+
+        return impatient
 
     def _snapshot(self, op: Op[T], single: bool, shard: int) -> Callable[[Link], T]:
         def attempt(link: Link) -> T:
@@ -250,8 +266,10 @@ class Postgres(Backend):
                     raise _Stale from None
                 raise
 
+        # The heartbeat has other shards to see to, and comes again by itself.
+        repeats = rank is not Rank.HEARTBEAT or self.layout.count == 1
         try:
-            return self._persist(attempt, since, rank)
+            return self._persist(attempt, since, rank, repeats=repeats)
         except DatabaseError as error:
             if not doubt:
                 raise

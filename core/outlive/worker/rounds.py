@@ -17,6 +17,7 @@ from sqlalchemy import Double, Integer, cast, func, literal_column, select, unio
 from outlive.base.flow import Flow
 from outlive.base.telemetry import log
 from outlive.db import Clock, Query, Store, Tx
+from outlive.db.backend import ShardAway
 from outlive.db.keys import WrongKey
 from outlive.db.schema import shards
 from outlive.effects.model import EffectState
@@ -95,7 +96,7 @@ class Rounds:
             return (yield from visit)
         except DatabaseError as error:
             is_general = isinstance(error, DatabaseUnavailable | SchemaMismatch | WrongKey)
-            if is_general or len(self._shards) == 1:
+            if (is_general and not isinstance(error, ShardAway)) or len(self._shards) == 1:
                 raise
             log.warning("The worker passes over shard %s: %s", shard.store.pinned, error)
             shard.seen_at, shard.has_parents = self._now, False
