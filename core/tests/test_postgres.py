@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import signal
 import threading
 
@@ -217,3 +218,15 @@ def test_engines_with_one_url_and_different_settings_get_different_ledgers(postg
     for name in ("red", "blue"):
         with as_ledger(engine_in(name)) as ledger:
             assert write(ledger, lambda tx: tx.scalar(text("SELECT current_schema()"))) == name
+
+
+def test_a_ledger_that_is_dropped_unclosed_leaves_no_connection(postgres_url, monkeypatch):
+    dropped = "SELECT FROM pg_stat_activity WHERE application_name = %s"
+    with psycopg.connect(postgres_url, autocommit=True) as watcher:
+        monkeypatch.setenv("PGAPPNAME", name := watcher.info.dbname)
+        ledger = Ledger(postgres_url)
+        ledger.signal("s")
+        assert watcher.execute(dropped, [name]).rowcount
+        del ledger
+        while watcher.execute(dropped, [name]).rowcount:
+            gc.collect()

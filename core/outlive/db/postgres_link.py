@@ -1,6 +1,8 @@
 """One connection to PostgreSQL: who is at its other end, and how long that has been quiet."""
 
+import functools
 import math
+import threading
 import time
 from collections.abc import Callable, Generator
 from dataclasses import dataclass, field
@@ -50,6 +52,9 @@ class Pulse:
         if not has_moved:
             self.judge(now)
 
+    def rest(self) -> None:
+        self.judge = self._within_limit
+
     def _within_limit(self, now: float) -> None:
         if now - self.heard > self._limit:
             raise Silent("the server does not answer")
@@ -76,6 +81,11 @@ class Writer:
 
 
 class Link:
+    """While it is idle, its connection must not lead back to it.
+
+    SQLAlchemy holds that until `proxied` is collected, so a dropped ledger would never close it.
+    """
+
     proxied: PoolProxiedConnection
     """As SQLAlchemy holds it. The pool sets this."""
 
@@ -86,12 +96,12 @@ class Link:
         self.returned = math.inf
         self.is_spent = False
         """If so, it is closed once it is returned."""
-        self._is_unconfirmed = False
+        self._unconfirmed = threading.Event()
         connection.rollback()
         connection.autocommit = True
         connection.row_factory = psycopg.rows.tuple_row
         connection.cursor_factory = psycopg.Cursor
-        connection.add_notice_handler(self._notice)
+        connection.add_notice_handler(functools.partial(_notice, self._unconfirmed))
         [(self.pid, self.server, self._is_read_only)] = connection.execute(
             f"SELECT pg_backend_pid(), {SERVER}, {_READ_ONLY}", prepare=False
         )
@@ -120,13 +130,14 @@ class Link:
         if not self.is_told:
             self.cursor.queue(f"SELECT {_READ_ONLY}", {}, note)
 
-    def _notice(self, notice: psycopg.errors.Diagnostic) -> None:
-        # The message is translated, and its SQLSTATE is that of any warning.
-        if notice.source_function == "SyncRepWaitForLSN":
-            self._is_unconfirmed = True
-
     def require_replicated(self) -> None:
         """A commit whose wait for a standby is cancelled succeeds, with only a warning."""
-        if self._is_unconfirmed:
+        if self._unconfirmed.is_set():
             self.connection.close()
             raise psycopg.OperationalError("no synchronous standby has confirmed the commit")
+
+
+def _notice(unconfirmed: threading.Event, notice: psycopg.errors.Diagnostic) -> None:
+    # The message is translated, and its SQLSTATE is that of any warning.
+    if notice.source_function == "SyncRepWaitForLSN":
+        unconfirmed.set()

@@ -117,6 +117,7 @@ class Pool:
             if connection.pgconn.transaction_status != pq.TransactionStatus.IDLE:
                 connection.rollback()
             link.cursor.discard()
+            link.pulse.rest()
             is_clean = not link.is_spent and not link.cursor.is_worn and hasattr(link, "proxied")
         except psycopg.Error:
             pass
