@@ -229,6 +229,20 @@ async def test_a_lost_shard_is_not_made_anew_and_holds_up_no_other(url, ledger):
         migrate(ledger)
 
 
+def test_a_lost_shard_holds_up_a_handler_only_if_that_is_new(url):
+    def start(handler):
+        with Ledger(url, schema="agents") as ledger:
+            ledger.on("run.ended", name=handler)(lambda notice: None)
+            return ledger.scoped("acme").signal("s")
+
+    start("old")
+    sql(url, "ALTER SCHEMA agents_shard_1 RENAME TO away")
+    assert start("old") == 2
+    for _ in range(2):  # the shard would come back without it, and tell it nothing
+        with pytest.raises(DatabaseError, match="agents_shard_1"):
+            start("new")
+
+
 def lose_node(url, schema):
     """Its runs can be neither read nor written, with the error that a coordinator gives."""
     sql(

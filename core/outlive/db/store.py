@@ -8,7 +8,7 @@ from typing import Any, Protocol, TypeVar
 
 from outlive import values
 from outlive.base.flow import Flow, uninterrupted
-from outlive.db import envelope
+from outlive.db import envelope, spreading
 from outlive.db.backend import Op
 from outlive.db.database import Database, Read, Write
 from outlive.db.large import transfers
@@ -115,10 +115,8 @@ class Store:
         return _guarded(self._declaring(step), fence) if step.pending else _perform(step, fence)
 
     def _declaring(self, step: Write) -> Flow[Any]:
-        """Every shard gets what is pending, since a process without the code may write to any."""
-        layout = yield from self.layout()
-        for shard in {*range(layout.count)} - {layout.shard_of(step.where)}:
-            yield Write(self.database, lambda tx: [op(tx) for op in step.pending], shard)
+        if (count := (yield from self.layout()).count) > 1:
+            yield from spreading.spread(self.database, step.pending, count)
         return (yield from _perform(step, None))
 
     def seal(self, data: bytes, what: str) -> bytes:
