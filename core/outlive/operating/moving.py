@@ -245,7 +245,7 @@ class _Source(_End):
             **{name: v for name, v in rows[0]._asdict().items() if name not in _OF_ITS_PLACE},
             "handlers": json.dumps([*told.values()]) if told else None,
             "namespaces": json.dumps([*owned.values()]) if owned else None,
-            "large": record.moved(rows[0].large),
+            "large": self._in(record.moved),
             "oldest_build": mark.oldest_build,
         }
 

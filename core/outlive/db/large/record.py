@@ -54,9 +54,13 @@ def read(tx: Tx) -> Record | None:
     return None if stored is None else parsed(stored)
 
 
-def moved(stored: str | None) -> str | None:
-    """`outlive_meta.large` for each shard of a database that takes the place of this one."""
-    return stored and parsed(stored)._replace(home=None).text()
+def moved(tx: Tx) -> str | None:
+    """`outlive_meta.large` for each shard of a database that takes the place of this one.
+
+    What takes the place of a copy is a copy.
+    """
+    now = read(tx)
+    return now and (now._replace(home=None) if is_home(tx, now) else now).text()
 
 
 def whereabouts(tx: Tx) -> list[str]:
