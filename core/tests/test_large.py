@@ -16,11 +16,13 @@ import pytest
 from sqlalchemy import make_url, text
 
 from outlive import (
+    Applied,
     ConfigurationError,
     DatabaseError,
     DatabaseUnavailable,
     Ledger,
     NotFound,
+    OutcomeUnknown,
     UnreadableValue,
     UsageError,
     current_effect,
@@ -532,3 +534,69 @@ def test_what_is_no_location_is_refused(given):
     with pytest.raises(ConfigurationError, match="blobs=") as refusal:
         Ledger(":memory:", blobs=given)
     assert "hunter2" not in str(refusal.value)
+
+
+def test_a_copy_that_is_moved_is_still_a_copy(sqlite_url, postgres_url, folder, tmp_path):
+    with Ledger(sqlite_url, blobs=folder.location) as ledger:
+        say(ledger, A)
+    copy = shutil.copy(make_url(sqlite_url).database, tmp_path / "rehearsal.db")
+    with Ledger(copy) as old, Ledger(postgres_url) as new:
+        move_to_postgres(old, new)
+        with pytest.raises(DatabaseError, match="is a copy"):
+            new.erase(user="ann")
+    with Ledger(sqlite_url) as ledger:
+        assert heard(ledger) == [A]
+
+
+def test_an_effects_result_stays_in_the_database_while_the_store_is_down(connect, folder):
+    ledger, away = connect(blobs=folder.location, timeout=0.5), folder.location.with_name("away")
+    echo(ledger).run_sync(A)
+
+    @ledger.effect(intent="scan")
+    def scan():
+        folder.location.rename(away)
+        return [A, B]
+
+    assert scan() == scan() == [A, B]
+    away.rename(folder.location)
+    ledger.prune(older_than=3600)
+    assert {row.content for row in rows(ledger, parts)} == {None}
+    assert scan() == [A, B]
+
+
+async def test_an_object_that_cannot_be_fetched_holds_up_no_other_run(connect, folder):
+    ledger, seen = connect(blobs=folder.location, timeout=0.5), asyncio.Queue()
+
+    @ledger.job(name="job")
+    async def job(value):
+        seen.put_nowait(value)
+
+    await job.enqueue(A)
+    await job.schedule(A, name="soon", at=datetime.now(UTC))
+    [(name, stored)] = folder.all().items()
+    name.unlink()
+    name.mkdir()  # which not even root can read
+    for value in (B, "small"):
+        await job.enqueue(value)
+    async with ledger.worker(job, poll=0.01):
+        assert {await seen.get(), await seen.get()} == {B, "small"}
+        name.rmdir()
+        folder.set(name, stored)
+        assert [await seen.get(), await seen.get()] == [A, A]
+
+
+async def test_a_large_result_that_a_worker_reconciles_is_an_object(connect, folder):
+    ledger = connect(blobs=folder.location)
+    verdict = None
+
+    @ledger.effect(intent="scan", reconcile=lambda effect: verdict)
+    def scan():
+        raise TimeoutError
+
+    with pytest.raises(OutcomeUnknown):
+        await asyncio.to_thread(scan)
+    verdict = Applied(A)
+    async with ledger.worker(echo(ledger), poll=0.01):
+        while await ledger.effects.list.aio(state="unknown"):
+            await asyncio.sleep(0.01)
+    assert ([one.result for one in ledger.effects.list()], len(folder.all())) == ([A], 1)

@@ -154,6 +154,8 @@ class Write:
     """Those of the database's that are stored once this has been committed."""
     brought: dict[Hashable, Any] = field(default_factory=dict)
     large: Handling | None = None
+    waits: bool = True
+    """For an object store that is down."""
 
     def run(self) -> Any:
         return self._announce(*self.database.backend.write(self._apply, self.where))

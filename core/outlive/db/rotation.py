@@ -82,7 +82,7 @@ class _Walk:
         Only a batch of one waits for a lock, so this can be no part of a deadlock.
         """
         _check(epoch, tx)
-        tx.large = None  # a frame names its parts by keys that do not change
+        tx.leave_frames()  # a frame names its parts by keys that do not change
         span = {**self._named("from_", rows[0]), **self._named("to_", rows[-1])}
         found = tx.tuples(self._stale[len(rows) > 1], header=header, length=len(header), **span)
         readable = {row[:-1]: row[-1] for row in found if row[-1][:1] != envelope.REFUSED}

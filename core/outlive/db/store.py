@@ -102,6 +102,14 @@ class Store:
 
         return self.write_for(fence, checked)
 
+    def write_at_once(self, op: Op[T]) -> Flow[T]:
+        """An unfenced write that does not wait for an object store that is down.
+
+        Its large values then stay in the database, and one that it reads raises `StoreUnavailable`.
+        """
+        step = Write(self.database, op, self.where, tuple(self.database.pending), waits=False)
+        return self._declaring(step) if step.pending else _perform(step, None)
+
     def write_for(self, fence: Fence, op: Op[T]) -> Flow[T]:
         """Like `write`, for an `op` that checks the claim itself."""
         return self._write(op, self.where, fence)
@@ -176,8 +184,9 @@ def _tries(step: Read | Write, large: Handling) -> Flow[Any]:
 
 def _to_the_end(step: Read | Write, large: Handling) -> Flow[Any]:
     assert large.cargo is not None
+    waits = isinstance(step, Read) or step.waits
     while True:
-        yield from transfers.bring(step.database, step.where, large.cargo)
+        yield from transfers.bring(step.database, step.where, large.cargo, waits=waits)
         with contextlib.suppress(Lacking):
             return (yield from _tries(step, large))
 

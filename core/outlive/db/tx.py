@@ -180,6 +180,10 @@ class Tx:
         is_small = self.large_record is None if payload is None else len(payload) <= envelope.LARGE
         return is_small and self._cipher is None
 
+    def leave_frames(self) -> None:
+        """Fetch no large value: this operation looks into none, and moves or removes none."""
+        self.large = None
+
     def purge(self) -> None:
         """Let this write return only when the objects of the tenant's deleted rows are gone."""
         if self.large is not None and self.large_record is not None:

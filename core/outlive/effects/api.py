@@ -28,6 +28,7 @@ def doubt_orphans(store: Store) -> Flow[None]:
         return [row.key for row in tx.all(_STARTED) if leases.owner_gone(tx, store.database, row)]
 
     def mark(tx: Tx, sieve: Sieve) -> None:
+        tx.leave_frames()
         locked = (tx.get(effects, key=key, lock=True) for key in sorted(orphans))
         for row in sieve.each(tx, effects, filter(None, locked)):
             states.doubt_if_orphaned(tx, store, row)

@@ -15,6 +15,7 @@ from outlive.base.telemetry import log
 from outlive.db import Row, Store, Tx
 from outlive.db.damage import MALFORMED
 from outlive.db.keys import WrongKey
+from outlive.db.large.objects import StoreUnavailable
 from outlive.db.records import INT32, quoted, seconds
 from outlive.db.sifting import sifted
 from outlive.effects import reconciling
@@ -247,6 +248,8 @@ class Worker:
     async def _chore(self, shard: Shard, chore: Flow[None]) -> None:
         try:
             await flow.arun(self._rounds.sparing(shard, chore))
+        except StoreUnavailable as error:
+            log.warning("A chore of the worker waits for the object store: %s", error)
         except MALFORMED as error:
             telemetry.failure("A chore of the worker, which goes on without it,", error)
 
@@ -263,6 +266,7 @@ class Worker:
             )
 
         def look(tx: Tx) -> tuple[Row, Row, list[Row]]:
+            tx.leave_frames()
             occurrence = tx.first(firing.due(agents, tx.now))
             return occurrence, tx.first(gates.due(names, tx.now).limit(1)), find(tx, take=False)
 
@@ -273,7 +277,7 @@ class Worker:
         if occurrences:
             yield from sifted(store, lambda tx, sieve: firing.fire(tx, store, agents, sieve))
         if unknown:
-            rows, now = yield from store.write(lambda tx: (find(tx, take=True), tx.now))
+            rows, now = yield from store.write_at_once(lambda tx: (find(tx, take=True), tx.now))
             for row in rows:
                 policy = policies[row.name].get(row.reconciler)
                 task = background.spawn(self._reconcile(store, policy, row, now))
@@ -297,7 +301,8 @@ class Worker:
             served = partial(finding.serves, self._duties)
             await flow.arun(store.write(lambda tx: reconciling.wake_parked(tx, row.key, served)))
         else:
-            await flow.arun(reconciling.reconcile(store, policy, row, now, by_name=True))
+            own = Store(store.database, row.tenant)  # a large result is stored for its tenant
+            await flow.arun(reconciling.reconcile(own, policy, row, now, by_name=True))
         self.nudge()
 
     async def _is_idle(self) -> bool:
@@ -307,6 +312,7 @@ class Worker:
         policies, horizon = self._reconcilers(), self._store.database.lease + _SOON
 
         def pending(tx: Tx) -> bool:
+            tx.leave_frames()
             unknown = finding.unknown_effects(tx, policies, self._duties, self._tenants, _SOON)
             return (
                 bool(finding.with_work(tx, self._duties, horizon))

@@ -89,6 +89,8 @@ class Cargo:
 
     objects: dict[str, bytes | None] = field(default_factory=dict)
     """By name. None for one that the store does not have."""
+    failures: dict[str, str] = field(default_factory=dict)
+    """Why objects could not be had, in a write that does not wait for the store."""
     missed: set[bytes] = field(default_factory=set)
     """Parts that were not there. A row that still names one on a later try has lost it."""
     values: dict[bytes, bytes] = field(default_factory=dict)
@@ -99,6 +101,7 @@ class Cargo:
     uploaded: list[str] = field(default_factory=list)
     uploads: int = 0
     """How many tries have ended in some."""
+    cannot_upload: bool = False
     reads_at_once: bool = False
     """A read that was held back has met a frame, and could not ask for its parts from there."""
 

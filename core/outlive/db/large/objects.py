@@ -21,8 +21,12 @@ class WrongStore(DatabaseError):
     """This process cannot use the store that holds the ledger's objects. Nothing was changed."""
 
 
+class StoreUnavailable(DatabaseUnavailable):
+    """The object store has failed, for now. The database may be well."""
+
+
 class Objects(ABC):
-    """Making one does no I/O. A failure is raised as `DatabaseUnavailable`."""
+    """Making one does no I/O. A failure is raised as `StoreUnavailable`."""
 
     location: str
     """Without any secret, since the database records it."""
@@ -44,8 +48,8 @@ class Objects(ABC):
     def delete(self, prefix: str, name: str) -> None:
         """It need not exist."""
 
-    def _unavailable(self, why: object) -> DatabaseUnavailable:
-        return DatabaseUnavailable(f"The object store {self.location} is not available: {why}")
+    def _unavailable(self, why: object) -> StoreUnavailable:
+        return StoreUnavailable(f"The object store {self.location} is not available: {why}")
 
 
 class Folder(Objects):

@@ -15,7 +15,7 @@ from outlive.db.large import cargo, cutting, frames, holding, record
 from outlive.db.large.cargo import Cargo, Cut, Lacking, Parcel
 from outlive.db.large.frames import Frame
 from outlive.db.large.holding import Place
-from outlive.db.large.objects import WrongStore
+from outlive.db.large.objects import StoreUnavailable, WrongStore
 from outlive.db.large.record import Blobs
 from outlive.db.large.tables import Looseness, loose, parts
 from outlive.db.query import Query
@@ -160,6 +160,8 @@ class _Try:
         cargo = self.cargo
         if part.object is None or part.object in cargo.objects:
             return True
+        if part.object in cargo.failures:
+            raise StoreUnavailable(cargo.failures[part.object])
         cargo.record = cargo.record or record.read(self._tx)
         store = self._handling.blobs.of(cargo.record)
         if not self._handling.writes and cargo.tries > _PATIENCE:
@@ -223,8 +225,7 @@ class _Try:
     def _choose(self, tenant: str, digest: bytes, content: bytes) -> bytes:
         """One that is stored is checked first: a loss must not spread to what is written now."""
         part = self._tx.first(_BY_DIGEST, digest=digest)
-        # Fetching would run the user's function again.
-        if part is None or (self._tx.is_lent and part.object not in {None, *self.cargo.objects}):
+        if part is None or not self._can_check(part):
             return self._store(None, tenant, digest, content)
         self._counted_on.add(key := part.key)
         if not self._is_at_hand(part):
@@ -233,13 +234,19 @@ class _Try:
             self._store(key, tenant, digest, content)
         return bytes(key)
 
+    def _can_check(self, part: Row) -> bool:
+        if part.object is None or part.object in self.cargo.objects:
+            return True
+        # Fetching would run the user's function again.
+        return not (self._tx.is_lent or part.object in self.cargo.failures)
+
     def _store(self, key: bytes | None, tenant: str, digest: bytes, content: bytes) -> bytes:
         parcels = self.cargo.parcels
         if (digest, key) not in parcels:
             parcels[digest, key] = cargo.pack(key, tenant, digest, content, self._tx.cipher)
         parcel = self._new[parcels[digest, key].key] = parcels[digest, key]
-        may_upload = not self._tx.is_lent and self.cargo.uploads < _PATIENCE
-        if may_upload and parcel.object is None and self.cargo.record.location:  # type: ignore[union-attr]
+        stays = self._tx.is_lent or self.cargo.cannot_upload or self.cargo.uploads >= _PATIENCE
+        if not stays and parcel.object is None and self.cargo.record.location:  # type: ignore[union-attr]
             self.cargo.to_put.append(parcel)
             self.lacks = True
         return parcel.key

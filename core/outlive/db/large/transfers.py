@@ -16,7 +16,7 @@ from outlive.db import waking
 from outlive.db.database import Database, Read, Write
 from outlive.db.large import record
 from outlive.db.large.cargo import Cargo
-from outlive.db.large.objects import WrongStore
+from outlive.db.large.objects import StoreUnavailable, WrongStore
 from outlive.db.large.record import Record
 from outlive.db.large.tables import Looseness, loose
 from outlive.db.layout import Where
@@ -71,8 +71,8 @@ def each(fn: Callable[[K], T], items: Iterable[K], patience: float) -> Flow[dict
     return done
 
 
-def bring(database: Database, where: Where, cargo: Cargo) -> Flow[None]:
-    """See to what the last try lacked."""
+def bring(database: Database, where: Where, cargo: Cargo, *, waits: bool) -> Flow[None]:
+    """See to what the last try lacked. Unless it `waits`, the next is told what the store fails."""
     blobs, timeout = database.blobs, database.timeout
     if cargo.lacks_record:
         backend, cargo.lacks_record = database.backend, False
@@ -85,7 +85,22 @@ def bring(database: Database, where: Where, cargo: Cargo) -> Flow[None]:
         return
     assert cargo.record is not None
     store, prefix = blobs.of(cargo.record), cargo.record.prefix
-    cargo.objects |= yield from each(functools.partial(store.get, prefix), cargo.to_get, timeout)
+    patience = timeout if waits else 0
+
+    def get(name: str) -> None:
+        try:
+            cargo.objects[name] = store.get(prefix, name)
+        except StoreUnavailable as error:
+            if not waits:
+                cargo.failures[name] = str(error)
+            raise
+
+    try:
+        yield from each(get, cargo.to_get, patience)
+    except StoreUnavailable:
+        if waits:
+            raise
+        return
     if not (parcels := {new_id(): parcel for parcel in cargo.to_put}):
         return
 
@@ -96,7 +111,14 @@ def bring(database: Database, where: Where, cargo: Cargo) -> Flow[None]:
         )
 
     yield Write(database, announce, where)
-    yield from each(lambda name: store.put(prefix, name, parcels[name].stored), parcels, timeout)
+    try:
+        yield from each(lambda n: store.put(prefix, n, parcels[n].stored), parcels, patience)
+    except StoreUnavailable as error:
+        if waits:
+            raise
+        log.warning("A large value stays in the database, until prune moves it. %s", error)
+        cargo.cannot_upload = True
+        return
     cargo.uploads += 1
     for name, parcel in parcels.items():
         parcel.object = name

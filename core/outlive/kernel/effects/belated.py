@@ -37,7 +37,7 @@ def deliver(database: Database, effect: bytes, attempt: int) -> Flow[bool]:
     if (found := kept.get((effect, attempt))) is None:
         return False
     store, record = found
-    yield from store.write(record, fenced=False)
+    yield from store.write_at_once(record)
     if kept.pop((effect, attempt), None):
         log.info("The outcome of effect %s is stored, now that the database is back", effect.hex())
     return True

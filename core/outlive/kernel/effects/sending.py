@@ -108,7 +108,7 @@ def _record(call: Call, started: Row, outcome: Outcome) -> Flow[Row]:
     try:
         while True:
             try:
-                row, is_owed = (yield from call.store.write(record, fenced=False)), False
+                row, is_owed = (yield from call.store.write_at_once(record)), False
                 return row
             except DatabaseError as error:
                 is_owed = True
