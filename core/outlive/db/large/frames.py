@@ -25,9 +25,9 @@ class Frame(NamedTuple):
         """None if it is damaged, which zlib's checksum tells."""
         try:
             keys, tree, digest = json.loads(zlib.decompress(stored[1:]))
-        except (zlib.error, ValueError):
+            return cls([bytes.fromhex(key) for key in keys], tree, digest)
+        except (zlib.error, ValueError, TypeError):  # also another payload, with a frame's mark
             return None
-        return cls([bytes.fromhex(key) for key in keys], tree, digest)
 
     def join(self, pieces: list[bytes]) -> bytes | None:
         """None unless these are its pieces."""
