@@ -30,6 +30,7 @@ from outlive import (
 )
 from outlive.base import flow
 from outlive.base.names import new_id
+from outlive.db import envelope
 from outlive.db.large import cutting, holding, objects
 from outlive.db.large.tables import holds, loose, parts
 from outlive.history.tables import items
@@ -600,3 +601,21 @@ async def test_a_large_result_that_a_worker_reconciles_is_an_object(connect, fol
         while await ledger.effects.list.aio(state="unknown"):
             await asyncio.sleep(0.01)
     assert ([one.result for one in ledger.effects.list()], len(folder.all())) == ([A], 1)
+
+
+def test_a_value_is_cut_while_others_write(connect, monkeypatch):
+    ledger, huge = connect(timeout=1), os.urandom(2**19)
+    say(ledger, A)
+    after(monkeypatch, cutting, "cut", lambda: say(ledger, b"small"))
+    say(ledger, huge)
+    assert heard(ledger) == [A, b"small", huge]
+
+
+@pytest.mark.parametrize("value", [None, ["x", "y", "z"]])
+def test_a_payload_that_passes_for_a_frame_is_damaged(ledger, value):
+    echo(ledger).enqueue_sync(value, run_id="r", user="ann")
+    [row] = rows(ledger, contents)
+    wrong = envelope.FRAME + row.input[1:]
+    as_released(ledger, lambda tx: tx.update(contents, {"run": row.run}, input=wrong))
+    assert [run.damaged for run in ledger.runs.list()] == [("input",)]
+    assert ledger.erase(user="ann").runs == 1

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from outlive.db import envelope
 from outlive.db.cipher import Cipher, Encryption, place
 from outlive.db.keys import WrongKey
-from outlive.db.large import cutting
+from outlive.db.large import cutting, frames
 from outlive.db.large.record import Record
 from outlive.db.tx import Row
 from outlive.errors import UnreadableValue
@@ -33,9 +33,10 @@ class Parcel:
 
 
 def pack(
-    key: bytes | None, tenant: str, digest: bytes, content: bytes, cipher: Cipher | None
+    key: bytes | None, tenant: str, digest: bytes, stored: bytes, cipher: Cipher | None
 ) -> Parcel:
-    key, stored = key or secrets.token_bytes(16), envelope.compressed(content)
+    """`stored` is its content, in a plain envelope."""
+    key = key or secrets.token_bytes(16)
     if cipher is None:
         return Parcel(key, tenant, digest, b"", stored)
     return Parcel(key, tenant, digest, cipher.header, cipher.encrypt(stored, _place(key)))
@@ -85,6 +86,7 @@ class Cargo:
 
     lacks_record: bool = False
     to_get: set[str] = field(default_factory=set)
+    to_cut: list[bytes] = field(default_factory=list)
     to_put: list[Parcel] = field(default_factory=list)
 
     objects: dict[str, bytes | None] = field(default_factory=dict)
@@ -96,6 +98,8 @@ class Cargo:
     values: dict[bytes, bytes] = field(default_factory=dict)
     """By frame."""
     cuts: dict[bytes, Cut] = field(default_factory=dict)
+    compressed: dict[bytes, bytes] = field(default_factory=dict)
+    """The pieces of what was cut between two tries."""
     parcels: dict[tuple[bytes, bytes | None], Parcel] = field(default_factory=dict)
     """By digest, and by the key of the part that it replaces."""
     uploaded: list[str] = field(default_factory=list)
@@ -109,3 +113,15 @@ class Cargo:
     claimed: set[str] = field(default_factory=set)
     released: list[str] = field(default_factory=list)
     purges: bool = False
+
+    def cut(self, sealed: bytes) -> Cut:
+        if sealed not in self.cuts:
+            data = envelope.unseal(sealed)
+            self.cuts[sealed] = Cut(*cutting.cut(data), frames.digest_of(data))
+        return self.cuts[sealed]
+
+    def prepare(self) -> None:
+        """The work on `to_cut` that needs no transaction."""
+        while self.to_cut:
+            pieces = set(self.cut(self.to_cut.pop()).pieces) - self.compressed.keys()
+            self.compressed |= {piece: envelope.compressed(piece) for piece in pieces}

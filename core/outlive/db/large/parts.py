@@ -11,8 +11,8 @@ from sqlalchemy import Table, bindparam, select
 
 from outlive.db import envelope
 from outlive.db.cipher import Encryption
-from outlive.db.large import cargo, cutting, frames, holding, record
-from outlive.db.large.cargo import Cargo, Cut, Lacking, Parcel
+from outlive.db.large import cargo, holding, record
+from outlive.db.large.cargo import Cargo, Lacking, Parcel
 from outlive.db.large.frames import Frame
 from outlive.db.large.holding import Place
 from outlive.db.large.objects import StoreUnavailable, WrongStore
@@ -28,6 +28,8 @@ _BY_DIGEST = Query(select(parts).where(parts.c.digest == bindparam("digest")).li
 _PATIENCE = 3
 """Tries, after which a value that differs each time goes into the database, and a read of a value
 that keeps being replaced asks the store itself."""
+_CUT_APART = 2**20
+"""A larger value is cut between two tries, since a transaction may hold up other writers."""
 _MEND = "Restore it from a backup, store the same content again, or delete its record."
 
 
@@ -200,10 +202,11 @@ class _Try:
             return envelope.compressed(envelope.unseal(sealed))
         if tx.large_record is None:
             self.lack_record()
-        if sealed not in self.cargo.cuts:
-            data = envelope.unseal(sealed)
-            self.cargo.cuts[sealed] = Cut(*cutting.cut(data), frames.digest_of(data))
-        tree, pieces, digest = self.cargo.cuts[sealed]
+        if len(sealed) > _CUT_APART and sealed not in self.cargo.cuts and not tx.is_lent:
+            self.cargo.to_cut.append(sealed)
+            self.lacks = True
+            return envelope.AWAITED
+        tree, pieces, digest = self.cargo.cut(sealed)
         keys = [self._part(tenant, piece) for piece in pieces]
         self._named.setdefault(place, set()).update(keys)
         frame = Frame(keys, tree, digest).pack()
@@ -243,7 +246,8 @@ class _Try:
     def _store(self, key: bytes | None, tenant: str, digest: bytes, content: bytes) -> bytes:
         parcels = self.cargo.parcels
         if (digest, key) not in parcels:
-            parcels[digest, key] = cargo.pack(key, tenant, digest, content, self._tx.cipher)
+            stored = self.cargo.compressed.pop(content, None) or envelope.compressed(content)
+            parcels[digest, key] = cargo.pack(key, tenant, digest, stored, self._tx.cipher)
         parcel = self._new[parcels[digest, key].key] = parcels[digest, key]
         stays = self._tx.is_lent or self.cargo.cannot_upload or self.cargo.uploads >= _PATIENCE
         if not stays and parcel.object is None and self.cargo.record.location:  # type: ignore[union-attr]

@@ -81,6 +81,8 @@ def bring(database: Database, where: Where, cargo: Cargo, *, waits: bool) -> Flo
             lambda n: record.establish(backend, blobs.given, timeout, n), [shard], timeout
         )
         return
+    if cargo.to_cut:
+        yield _Apart(cargo.prepare)
     if not (cargo.to_get or cargo.to_put):
         return
     assert cargo.record is not None
