@@ -99,6 +99,8 @@ def unseal(stored: bytes) -> bytes:
         return stored[1:]
     if encoding == _ZLIB:
         try:
+            if len(stored) < _COMPRESS_FROM:  # making zlib's usual buffer takes most of the time
+                return zlib.decompress(stored[1:], zlib.MAX_WBITS, len(stored))
             return zlib.decompress(memoryview(stored)[1:])
         except zlib.error as error:
             raise UnreadableValue(f"A stored value is damaged: {error}.") from error

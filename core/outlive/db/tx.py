@@ -32,6 +32,7 @@ T = TypeVar("T")
 Row: TypeAlias = Any
 """A named tuple with a field for each selected column."""
 
+_FRAME = envelope.FRAME[0]
 _NO_KEYS = Encryption()
 _COVERAGE = Query(select(meta.c.coverage))
 
@@ -245,13 +246,11 @@ class Tx:
 
     def _joined(self, query: Query, rows: list[Row], *, held_back: bool = False) -> list[Row]:
         """`rows`, with values for their frames."""
-        mark = envelope.FRAME[0]
         for at in query.positions:
-            if self.large is not None and mark in [row[at][0] for row in rows if row[at]]:
-                for number, row in enumerate(rows):
-                    if row[at] and row[at][0] == mark:
-                        whole = *row[:at], self.large.join(row[at], held_back), *row[at + 1 :]
-                        rows[number] = getattr(row, "_make", tuple)(whole)
+            for number, row in enumerate(rows):
+                if (stored := row[at]) and stored[0] == _FRAME and self.large is not None:
+                    whole = *row[:at], self.large.join(stored, held_back), *row[at + 1 :]
+                    rows[number] = getattr(row, "_make", tuple)(whole)
         return rows
 
     def _bound(self, query: Query, params: dict[str, Any]) -> tuple[str, dict[str, Any]]:
