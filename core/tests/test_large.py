@@ -179,7 +179,7 @@ def test_a_replaced_value_takes_its_object_along_and_a_refused_one_leaves_none(c
     job = echo(ledger)
     for value in (A, B):
         job.schedule_sync(value, name="nightly", every=3600)
-        assert [value in one for one in blobs.all().values()] == [True]
+        assert [envelope.unseal(one) == value for one in blobs.all().values()] == [True]
     job.run_sync(B, run_id="r")
     row = {"thread": b"t", "seq": 1, "stamp": 0}
     for value in (b"small", C):

@@ -70,10 +70,9 @@ def collect(store: Store, age: float) -> Flow[int]:
 
     Parts that are in the database go to the store, if there is one.
     """
-    if (now := (yield from store.read(record.read, single=True))) is None:
-        return 0
-    yield from _check_holds(store)
-    if now.location is None:
+    yield from _check_holds(store)  # its write records a store that has only just been given
+    now = yield from store.read(record.read, single=True)
+    if now is None or now.location is None:
         return 0
     removed = yield from transfers.sweep(store.database, store.where, min(age, _UPLOAD_TAKES))
     yield from _renew(store, parts.c.tenant == store.tenant, parts.c.object.is_(None))
