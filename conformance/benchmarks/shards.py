@@ -40,7 +40,7 @@ async def idle(bench: Bench, url: str) -> dict[str, float]:
         flush(self)
 
     async with ledger.worker(job):
-        await asyncio.sleep(stirring.SPAN + 2)  # its start has written to every shard
+        await asyncio.sleep(stirring.SPAN + 2)  # its start has written to the first shard
         server, own = server_seconds(bench, url), time.process_time()
         Pipeline.flush = count
         await asyncio.sleep(IDLE_SECONDS)

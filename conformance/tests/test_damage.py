@@ -18,6 +18,7 @@ from outlive.cli import main
 from outlive.console import create_app
 from outlive.db import payloads
 from outlive.db.declared import metadata
+from outlive.memory.tables import vectors
 from outlive.operating.damage import damage
 from outlive_adk import OutliveArtifactService, OutliveSessionService
 
@@ -25,6 +26,7 @@ pytestmark = pytest.mark.slow
 
 KEY = generate_key("k")
 COLUMNS = [one for table in metadata.sorted_tables for one in payloads.columns(table)]
+COLUMNS = [one for one in COLUMNS if one is not vectors.c.sealed]  # see test_keyed_memory.py
 
 
 def flipped(stored, at, bit=1):

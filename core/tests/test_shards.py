@@ -244,14 +244,16 @@ def test_a_lost_shard_holds_up_a_handler_only_if_that_is_new(url):
 
 
 def lose_node(url, schema):
-    """Its runs can be neither read nor written, with the error that a coordinator gives."""
+    """Its runs and schedules are out of reach, with the error that a coordinator gives."""
     sql(
         url,
         f"""
         CREATE FUNCTION is_up() RETURNS bool STABLE LANGUAGE plpgsql
             AS 'BEGIN RAISE connection_failure; END';
         ALTER TABLE {schema}.outlive_runs RENAME TO away;
-        CREATE VIEW {schema}.outlive_runs AS SELECT * FROM {schema}.away WHERE is_up()
+        CREATE VIEW {schema}.outlive_runs AS SELECT * FROM {schema}.away WHERE is_up();
+        ALTER TABLE {schema}.outlive_schedules RENAME TO gone;
+        CREATE VIEW {schema}.outlive_schedules AS SELECT * FROM {schema}.gone WHERE is_up()
         """,
     )
 

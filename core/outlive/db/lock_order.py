@@ -64,7 +64,7 @@ def locking(sql: str, statement: Any, names: dict[str, str]) -> Locking | None:
         and getattr(term.right, "key", None) in names
     }
     key = next((name for column, name in given.items() if column.key == "key"), None)
-    is_single = any(column.unique for column in given)
+    is_single = any(getattr(column, "unique", False) for column in given)
     return Locking(rank, key, selects, "SKIP LOCKED" in sql, is_single)
 
 

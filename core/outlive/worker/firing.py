@@ -3,8 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from sqlalchemy import Select, select
+from sqlalchemy import Select, false, or_, select
 
+from outlive.base.flow import Flow
 from outlive.base.telemetry import log
 from outlive.db import Store, Tx
 from outlive.db.records import moment
@@ -49,10 +50,19 @@ def fire(tx: Tx, store: Store, agents: Mapping[str, Durable], sieve: Sieve) -> N
         tx.change(schedules, row, due_at=following, last_run_id=run_id)
 
 
-def adopt(tx: Tx, agents: Mapping[str, Durable]) -> None:
+def adopt(store: Store, agents: Mapping[str, Durable]) -> Flow[None]:
     """So that `run_now` makes its run for the version that a worker would."""
+    stale = {}
     for name, agent in agents.items():
-        stale = [schedules.c.agent == name, schedules.c.version.is_distinct_from(agent.version)]
-        if (tenant := agent.ledger._store.own_tenant) is not None:
-            stale.append(schedules.c.tenant == tenant)
-        tx.execute(schedules.update().where(*stale).values(agent._code._asdict()))
+        where = (schedules.c.agent == name) & schedules.c.version.is_distinct_from(agent.version)
+        tenant = agent.ledger._store.own_tenant
+        stale[agent] = where if tenant is None else where & (schedules.c.tenant == tenant)
+
+    def write(tx: Tx) -> None:
+        for agent, where in stale.items():
+            tx.execute(schedules.update().where(where).values(agent._code._asdict()))
+
+    # A write would stir every shard, and wait for one whose node is down.
+    any_stale = select(schedules.c.key).where(or_(false(), *stale.values())).limit(1)
+    if (yield from store.read(lambda tx: tx.first(any_stale), single=True)):
+        yield from store.write(write)

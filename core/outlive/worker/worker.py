@@ -125,8 +125,7 @@ class Worker:
         self._rounds = rounds = Rounds(stores, self._poll)
         await self._announce()
         for shard in rounds:
-            adopt = shard.store.write(lambda tx: firing.adopt(tx, self._by_name))
-            await flow.arun(rounds.sparing(shard, adopt))
+            await flow.arun(rounds.sparing(shard, firing.adopt(shard.store, self._by_name)))
         self._task = background.spawn(self._work(until_idle), outside_any_run())
         return self._task
 
