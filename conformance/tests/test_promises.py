@@ -7,13 +7,10 @@ from outlive_conformance.jobs import JOB
 from outlive_conformance.scenario import LEDGERS, SHARDED, Case, Cell, everything, find
 from outlive_conformance.suite import cells
 
+pytestmark = pytest.mark.slow
+
 FRAMEWORKS = list(harnesses.KNOWN)
-QUICK = ["refund-once", "across-frameworks", "memory-is-shared"]
-SCENARIOS = [
-    pytest.param(name, marks=[] if name in QUICK else [pytest.mark.slow])
-    for name, one in everything().items()
-    if not one.fault  # see test_faults.py
-]
+SCENARIOS = [name for name, one in everything().items() if not one.fault]  # see test_faults.py
 
 
 @pytest.mark.parametrize("scenario", SCENARIOS)

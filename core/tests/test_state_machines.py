@@ -99,6 +99,7 @@ class ReferenceEffect:
         return told.get(self.state, "receipt")
 
 
+@pytest.mark.slow
 def test_effects_follow_the_reference(ledger):
     class Machine(RuleBasedStateMachine):
         @initialize(enforced=st.booleans())
@@ -178,6 +179,7 @@ class ReferenceRun:
         self.started = True
 
 
+@pytest.mark.slow
 def test_runs_and_waits_on_one_thread_follow_the_reference(ledger):
     class Machine(RuleBasedStateMachine):
         @initialize(on_waiting=st.sampled_from(["refuse", "queue", "supersede"]))

@@ -126,6 +126,7 @@ async def test_a_batch_with_one_bad_value_is_refused_by_place_and_none_of_it_is_
     assert await session.get_items() == say("kept")
 
 
+@pytest.mark.slow
 async def test_an_item_of_64_mb_is_stored(ledger):
     session, items = OutliveSession("t1", ledger), say("x" * 64 * 2**20)
     await session.add_items(items)
