@@ -1,7 +1,6 @@
 """The scenarios on a Patroni cluster, and their control."""
 
 import os
-from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
@@ -22,21 +21,21 @@ def programs():
         (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(str(reason))
 
 
-def crash_with_asynchronous_standbys(suite):
-    with suite.stage(JOB, "postgres", sites=cluster.Clusters(synchronous=False)) as stage:
-        find("primary-crash").play(stage)
-        return stage.problems
+@pytest.mark.slow
+@pytest.mark.swept
+@pytest.mark.timeout(600)  # a stranded run is reported only after two minutes
+def test_a_failover_repeats_and_loses_nothing(suite, programs):
+    """All at once, since most of a failover is waiting."""
+    passed = {result.cell for result in suite.check(*CELLS) if result.status == "passed"}
+    assert passed == set(CELLS)
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(600)  # a stranded run is reported only after two minutes
-def test_a_failover_repeats_a_refund_only_where_doctor_has_warned(suite, programs):
-    """All at once, since most of a failover is waiting."""
-    with ThreadPoolExecutor(1) as beside:
-        control = beside.submit(crash_with_asynchronous_standbys, suite)
-        results = suite.check(*CELLS)
-    assert {result.cell for result in results if result.status == "passed"} == set(CELLS)
-    warning, *harm = control.result()
+@pytest.mark.timeout(600)
+def test_an_asynchronous_standby_repeats_a_refund_and_doctor_has_warned(suite, programs):
+    with suite.stage(JOB, "postgres", sites=cluster.Clusters(synchronous=False)) as stage:
+        find("primary-crash").play(stage)
+        warning, *harm = stage.problems
     assert warning.startswith("Doctor warned: synchronous_standby_names is empty")
     assert "node2, node3" in warning
     assert "synchronous_mode_strict" in warning

@@ -13,16 +13,29 @@ FRAMEWORKS = list(harnesses.KNOWN)
 SCENARIOS = [name for name, one in everything().items() if not one.fault]  # see test_faults.py
 
 
-@pytest.mark.parametrize("scenario", SCENARIOS)
-def test_the_promise_holds(suite, scenario):
-    """All its cells at once, so that their waits for leases overlap."""
-    forms = [*FRAMEWORKS, JOB] if find(scenario).jobs else FRAMEWORKS
-    chosen = cells(forms, LEDGERS if postgres.is_available() else ["sqlite"], [scenario])
-    if postgres.is_available():  # shards are core's matter, so the frameworks take turns
-        turn = list(everything()).index(scenario) % len(forms)
-        chosen += cells([forms[turn]], [SHARDED], [scenario])
+def forms_of(scenario):
+    return [*FRAMEWORKS, JOB] if find(scenario).jobs else FRAMEWORKS
+
+
+def expect_to_pass(suite, chosen):
+    """All at once, so that their waits for leases overlap."""
     passed = {result.cell for result in suite.check(*chosen) if result.status == "passed"}
     assert passed == set(chosen)
+
+
+@pytest.mark.swept
+@pytest.mark.parametrize("scenario", SCENARIOS)
+def test_the_promise_holds(suite, scenario):
+    backends = LEDGERS if postgres.is_available() else ["sqlite"]
+    expect_to_pass(suite, cells(forms_of(scenario), backends, [scenario]))
+
+
+@pytest.mark.skipif(not postgres.is_available(), reason="Shards need PostgreSQL.")
+@pytest.mark.timeout(600)
+def test_every_promise_holds_on_shards(suite):
+    """Shards are core's matter, so the frameworks take turns."""
+    turns = ((name, forms_of(name), turn) for turn, name in enumerate(SCENARIOS))
+    expect_to_pass(suite, [Cell(name, forms[n % len(forms)], SHARDED) for name, forms, n in turns])
 
 
 @pytest.mark.parametrize("framework", FRAMEWORKS)
