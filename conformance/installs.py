@@ -36,6 +36,7 @@ IMPORTS = {
     "agui": "from outlive.agui import create_app",
     "a2a": "from outlive.a2a import OutliveTaskStore",
     "postgres": "from outlive import Ledger; Ledger(sys.argv[1]).runs.list()",
+    "s3": "from outlive import Ledger; Ledger(blobs='s3://bucket')",  # it connects to nothing
     **{extra: f"import {package}" for extra, package in FRAMEWORKS.items()},
 }
 IN_THE_WHEEL = [
@@ -50,7 +51,7 @@ ALSO_TESTING = {
     "": ["a2a-sdk[http-server]", "httpx", "hypothesis", "numpy", "psycopg-pool"],
     "adk": ["aiosqlite", "greenlet", "mcp"],
 }
-CORE_EXTRAS = ["postgres", "console", "agui", "a2a"]
+CORE_EXTRAS = ["postgres", "s3", "console", "agui", "a2a"]
 # What leans most on each of core's dependencies.
 CORE_TESTS = [
     *("test_a2a.py", "test_database.py", "test_encryption.py", "test_migrations.py"),
