@@ -28,8 +28,8 @@ from outlive.schedules.tables import schedules
 from outlive.worker.duties import Duties
 
 _RUN, _CHORE, _PARENT = range(3)
-_UNASKED = 2
-"""How many quiet shards it looks into at each poll."""
+_UNASKED = 1
+"""How many quiet shards it looks into at each poll. Each costs the server a new plan."""
 _STIRRED = Query(select(Clock(), shards.c.number, shards.c.stirred_until))
 
 
