@@ -1,4 +1,4 @@
-"""Who may open a SQLite ledger's files. The database's own mode decides for all the others."""
+"""Making and syncing a ledger's files. A SQLite file's mode decides for those beside it."""
 
 import contextlib
 import os
@@ -51,3 +51,12 @@ def _share(database: Path, new: int) -> None:
         with contextlib.suppress(OSError):  # a group that this user is not in
             os.fchown(new, like.st_uid if os.geteuid() == 0 else -1, like.st_gid)
         os.fchmod(new, mode)
+
+
+def sync(path: Path) -> None:
+    """A file's content, or a folder's names."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -306,7 +306,7 @@ class Postgres(Backend):
         tx.keep_to(order)
         result = tx.run(op)
         tx.check_before_commit()
-        if tx.was_lent:  # its borrower may have changed the setting
+        if tx.is_lent:  # its borrower may have changed the setting
             cursor.queue(f"SELECT {_DURABLY}")
         doubt.append((writer.id, writer.number, result))
         link.is_spent = True  # while in doubt: another write of this writer's would hide the answer

@@ -56,10 +56,6 @@ class PostgresTx(Tx):
         self._cursor.use_schema(self.schema)
         return self
 
-    @property
-    def was_lent(self) -> bool:
-        return self._borrowed is not None
-
     def _note(self, writer: str, number: int) -> None:
         def started() -> None:
             [(self._now,)] = self._cursor.fetchall()

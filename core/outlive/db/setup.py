@@ -13,7 +13,7 @@ from sqlalchemy import Column, TextClause, func, select, text
 
 from outlive.db import migrations
 from outlive.db.backend import Backend
-from outlive.db.layout import Layout
+from outlive.db.layout import Layout, schemas_in
 from outlive.db.schema import SHARDED, meta, shards
 from outlive.db.tx import Tx
 from outlive.errors import ConfigurationError, SchemaMismatch
@@ -76,7 +76,7 @@ def _refuse_to_hide_a_ledger(tx: Tx) -> None:
     """Whoever opens a ledger without `schema=` gets the first schema on the path that exists."""
     query = text("SELECT reset_val, current_user FROM pg_settings WHERE name = 'search_path'")
     [(path, user)] = tx.tuples(query)
-    names = [name.strip().strip('"').replace("$user", user) for name in path.split(",")]
+    names = [user if name == "$user" else name for name in schemas_in(path)]
     if tx.schema in names and tx.scalar(select(func.current_schema())) is None:
         query = text("SELECT schemaname::text FROM pg_tables WHERE tablename = :name")
         ledgers = {name for (name,) in tx.tuples(query, name=migrations.VERSION_TABLE)}

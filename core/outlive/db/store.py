@@ -107,8 +107,7 @@ class Store:
 
         Its large values then stay in the database, and one that it reads raises `StoreUnavailable`.
         """
-        step = Write(self.database, op, self.where, tuple(self.database.pending), waits=False)
-        return self._declaring(step) if step.pending else _perform(step, None)
+        return self._write(op, self.where, None, waits=False)
 
     def write_for(self, fence: Fence, op: Op[T]) -> Flow[T]:
         """Like `write`, for an `op` that checks the claim itself."""
@@ -118,8 +117,10 @@ class Store:
         yield from fence.store.write_for(fence, fence.check)
         return (yield from self._write(op, where, fence))
 
-    def _write(self, op: Op[T], where: Where, fence: Fence | None) -> Flow[T]:
-        step = Write(self.database, op, where, tuple(self.database.pending))
+    def _write(
+        self, op: Op[T], where: Where, fence: Fence | None, *, waits: bool = True
+    ) -> Flow[T]:
+        step = Write(self.database, op, where, tuple(self.database.pending), waits=waits)
         return _guarded(self._declaring(step), fence) if step.pending else _perform(step, fence)
 
     def _declaring(self, step: Write) -> Flow[Any]:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from outlive.base.names import new_id
 from outlive.base.telemetry import log
+from outlive.db import files
 from outlive.db.large.record import Record
 from outlive.db.location import SqliteFile
 from outlive.errors import DatabaseError, DatabaseUnavailable, UsageError
@@ -33,9 +34,9 @@ def back_up(ledger: Ledger, destination: Path) -> int:
             partial.touch(0o600)
             _snapshot(ledger, location.path, partial)
             _check(partial)
-            _sync(partial)
+            files.sync(partial)
             partial.rename(destination)
-        _sync(destination.parent)
+        files.sync(destination.parent)
         return destination.stat().st_size
     except OSError as error:
         raise UsageError(f"Cannot write {destination}: {error.strerror}.") from None
@@ -91,11 +92,3 @@ def _check(copy: Path) -> None:
         (verdict,) = connection.execute("PRAGMA integrity_check(1)").fetchone()
     if verdict != "ok":
         raise DatabaseError(f"The copy is damaged ({verdict}), so none was kept.")
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

@@ -4,7 +4,6 @@ It keeps, for each shard, when the next thing there is due. It asks again when t
 while the shard is stirred, and now and then anyway, since a stirring can be lost.
 """
 
-import functools
 import itertools
 import math
 import time
@@ -16,7 +15,7 @@ from sqlalchemy import Double, Integer, cast, func, literal_column, select, unio
 
 from outlive.base.flow import Flow
 from outlive.base.telemetry import log
-from outlive.db import Clock, Query, Store, Tx
+from outlive.db import Clock, Query, Store
 from outlive.db.backend import ShardAway
 from outlive.db.keys import WrongKey
 from outlive.db.schema import shards
@@ -81,7 +80,7 @@ class Rounds:
             yield from self.sparing(shard, self._look_into(shard))
 
     def _look_into(self, shard: Shard) -> Flow[None]:
-        rows = yield from shard.store.read(functools.partial(_rows, self._ahead), single=True)
+        rows = yield from shard.store.read(lambda tx: tx.tuples(self._ahead), single=True)
         shard.seen_at = self._now
         shard.run_at, shard.chore_at = (
             min((at for of, at, _ in rows if of == kind), default=math.inf)
@@ -122,10 +121,6 @@ class Rounds:
 
     def due_within(self, seconds: float) -> list[Shard]:
         return [one for one in self._shards if min(one.run_at, one.chore_at) <= self._now + seconds]
-
-
-def _rows(query: Query, tx: Tx) -> list[tuple[Any, ...]]:
-    return tx.tuples(query)
 
 
 def _ahead(duties: Duties, reconciled: Collection[str]) -> Query:

@@ -10,6 +10,7 @@ from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from outlive.base.extras import needs_extra
+from outlive.db import files
 from outlive.db.large import asking
 from outlive.errors import ConfigurationError, DatabaseError, DatabaseUnavailable
 
@@ -72,7 +73,7 @@ class Folder(Objects):
         try:
             for folder in reversed([one for one in (own, *own.parents) if not one.is_dir()]):
                 folder.mkdir(0o700, exist_ok=True)
-                _sync(folder.parent)
+                files.sync(folder.parent)
         except OSError as error:
             raise WrongStore(f"Cannot make a folder in {self._root}: {error.strerror}.") from None
 
@@ -83,7 +84,7 @@ class Folder(Objects):
                 file.write(data)
                 file.flush()
                 os.fsync(file.fileno())
-            _sync(folder)
+            files.sync(folder)
 
     def get(self, prefix: str, name: str) -> bytes | None:
         with self._inside(prefix) as folder:
@@ -95,15 +96,7 @@ class Folder(Objects):
     def delete(self, prefix: str, name: str) -> None:
         with self._inside(prefix) as folder:
             (folder / name).unlink(missing_ok=True)
-            _sync(folder)
-
-
-def _sync(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+            files.sync(folder)
 
 
 class Bucket(Objects):
