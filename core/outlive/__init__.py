@@ -4,6 +4,7 @@ from outlive.base import moved as _moved
 from outlive.base.extras import MissingExtra
 from outlive.db.keys import WrongKey, generate_key
 from outlive.db.records import Page
+from outlive.decisions.model import Decision
 from outlive.effects.errors import (
     EffectError,
     EffectFailed,
@@ -25,6 +26,7 @@ from outlive.errors import (
     ConfigurationError,
     DatabaseError,
     DatabaseUnavailable,
+    InvalidInput,
     LeaseLost,
     NotFound,
     OutliveError,
@@ -89,6 +91,7 @@ __all__ = [
     "CurrentRun",
     "DatabaseError",
     "DatabaseUnavailable",
+    "Decision",
     "Durable",
     "Effect",
     "EffectError",
@@ -101,6 +104,7 @@ __all__ = [
     "Handler",
     "InProgress",
     "IntentConflict",
+    "InvalidInput",
     "Job",
     "LeaseLost",
     "Ledger",

@@ -9,6 +9,18 @@ class UsageError(OutliveError, ValueError):
     """An argument or a declaration is wrong. Nothing was stored or sent."""
 
 
+class InvalidInput(UsageError):
+    """What a person entered could not be carried out. `fields` says what is wrong with each.
+
+    A nested field is named as in `address.zip` or `items.0`, and the whole value as "".
+    """
+
+    def __init__(self, what: str, fields: dict[str, str]) -> None:
+        faults = (f"{name} {fault}" if name else fault for name, fault in fields.items())
+        super().__init__(f"{what}: {'; '.join(faults)}. Nothing was changed.")
+        self.fields = fields
+
+
 class ConfigurationError(OutliveError):
     """The ledger cannot be opened as it was described."""
 

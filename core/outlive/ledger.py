@@ -14,6 +14,7 @@ from outlive.db.database import Database
 from outlive.db.keys import Keyring, keyring, require_keyring
 from outlive.db.location import Location, SqliteFile, Target, locate, placed, sized
 from outlive.db.records import member, seconds
+from outlive.decisions.api import Decisions
 from outlive.effects.declared import Declared
 from outlive.effects.intent import IntentLike
 from outlive.effects.policy import EffectOptions, EffectPolicy
@@ -120,6 +121,10 @@ class Ledger:
     @property
     def waits(self) -> Waits:
         return Waits(self._store)
+
+    @property
+    def decisions(self) -> Decisions:
+        return Decisions(self._store)
 
     @property
     def memory(self) -> "Memories":
@@ -231,9 +236,12 @@ class Ledger:
             worker.nudge()
 
     @operation
-    def signal(self, event: str, payload: Any = None) -> Flow[int]:
-        """Wake the runs and effects that wait for `event`. Returns the signal's number."""
-        return send_signal(self._store, event, payload)
+    def signal(self, event: str, payload: Any = None, *, by: str | None = None) -> Flow[int]:
+        """Wake the runs and effects that wait for `event`. Returns the signal's number.
+
+        With `by`, it is among the `decisions`.
+        """
+        return send_signal(self._store, event, payload, by)
 
     @operation
     def erase(self, *, user: str, namespaces: Iterable[Sequence[str]] = ()) -> Flow[Removed]:

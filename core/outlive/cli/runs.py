@@ -97,10 +97,10 @@ def show(
 
 
 @app.command()
-def cancel(run_id: RunId, url: Url = None, tenant: Tenant = "default") -> None:
+def cancel(run_id: RunId, by: By = None, url: Url = None, tenant: Tenant = "default") -> None:
     """Stop a run and its children. An effect in flight finishes and is recorded."""
     with existing_ledger(url, tenant) as ledger:
-        output.say(f"Run {steering.cancel(ledger, run_id).id} is cancelled.")
+        output.say(f"Run {steering.cancel(ledger, run_id, by=operator(by)).id} is cancelled.")
 
 
 @app.command()
@@ -115,7 +115,7 @@ def retry(
 ) -> None:
     """Queue a failed run again. What it has done is not done twice."""
     with existing_ledger(url, tenant) as ledger:
-        run = steering.retry(ledger, run_id, operator(by) if allow_divergence else None)
+        run = steering.retry(ledger, run_id, by=operator(by), allow_divergence=allow_divergence)
     output.say(f"Run {run.id} is ", output.state(run.status, run.reason), ".")
 
 

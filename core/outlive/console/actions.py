@@ -81,15 +81,19 @@ def answer(visit: Visit) -> Response:
 
 
 def cancel(visit: Visit) -> Response:
-    return _back(visit, "cancelled", steering.cancel(visit.ledger, _id(visit)).id)
+    return _back(visit, "cancelled", steering.cancel(visit.ledger, _id(visit), by=visit.who).id)
 
 
 def retry(visit: Visit) -> Response:
-    return _back(visit, "retried", steering.retry(visit.ledger, _id(visit)).id)
+    return _back(visit, "retried", steering.retry(visit.ledger, _id(visit), by=visit.who).id)
 
 
 def allow_divergence(visit: Visit) -> Response:
-    return _back(visit, "retried", steering.retry(visit.ledger, _id(visit), visit.who).id)
+    return _back(
+        visit,
+        "retried",
+        steering.retry(visit.ledger, _id(visit), by=visit.who, allow_divergence=True).id,
+    )
 
 
 ALL = (applied, not_applied, acknowledge, approve, reject, answer, cancel, retry, allow_divergence)

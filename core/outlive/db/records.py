@@ -116,6 +116,10 @@ def moment(seconds: float | None) -> datetime | None:
         return _EARLIEST if seconds is not None and seconds < 0 else _LATEST
 
 
+def stamp(at: datetime) -> str:
+    return f"{at.astimezone(UTC):%Y-%m-%d %H:%M:%S} UTC"
+
+
 def instant(at: object, what: str) -> float:
     """A time that a user gave, as it is stored."""
     if not isinstance(at, datetime) or at.utcoffset() is None:

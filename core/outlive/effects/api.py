@@ -8,6 +8,8 @@ from outlive.db import Query, Row, Store, Tx, leases
 from outlive.db.damage import Damage, whole
 from outlive.db.records import PAGE_SIZE, Page, member, moment, read_page
 from outlive.db.sifting import Sieve, sifted
+from outlive.decisions.deciding import Decider, Subject
+from outlive.decisions.model import Action
 from outlive.effects import states
 from outlive.effects.model import Applied, Effect, EffectState, NotApplied, Transition, Verdict
 from outlive.effects.tables import IS_KEPT_AND_SETTLED, IS_LISTED, SETTLED, calls, effects, trail
@@ -69,19 +71,26 @@ class Effects:
         store, tenant = self._store, self._store.tenant
         if not isinstance(verdict, Applied | NotApplied):
             raise UsageError("The verdict must be Applied(result) or NotApplied().")
-        check_name(by, "by")
+        decider = Decider(store, check_name(by, "by"))
         if isinstance(effect, Effect):
             effect_id, about = effect.id, effect.attempt if attempt is None else attempt
         elif attempt is None:
             raise UsageError("Pass the Effect that you looked at, or its attempt= beside the id.")
         else:
             effect_id, about = effect, attempt
-        row = yield from store.write(
-            lambda tx: states.settle(
+
+        def settle(tx: Tx) -> Row:
+            row = states.settle(
                 tx, store, find_effect(tx, tenant, effect_id).key, about, verdict, by
             )
-        )
-        return states.view(store, row)
+            if isinstance(verdict, NotApplied):
+                decider.note(tx, Action.NOT_APPLIED, Subject.of_effect(row))
+            else:
+                result = None if row.call is None else verdict.result
+                decider.note(tx, Action.APPLIED, Subject.of_effect(row), result)
+            return row
+
+        return states.view(store, (yield from store.write(settle)))
 
     @operation
     def list(

@@ -61,6 +61,10 @@ class Effect(Record):
     """The id of the effect that this one takes back."""
     damaged: tuple[str, ...] = ()
     """The fields that could not be read, and are empty."""
+    returns: dict[str, Any] | None = None
+    """The JSON schema of its result, if that is known and a person may have to enter one."""
+    correctable: bool = False
+    """Its result came with a verdict, and not from its own call."""
 
     @property
     def run_id(self) -> str | None:

@@ -1,15 +1,13 @@
 """The effect state machine on rows. Callers hold the lock on the effect's row."""
 
-import os
-import socket
 from functools import partial
 from typing import Any
 
 from outlive.base import telemetry
-from outlive.base.names import printable
 from outlive.db import Row, Store, Tx, leases
 from outlive.db.damage import MALFORMED, Damage, unreadable
 from outlive.db.records import moment
+from outlive.decisions.deciding import this_process
 from outlive.effects.errors import StaleVerdict
 from outlive.effects.model import TRANSITIONS, Applied, Effect, EffectState, Undoing, Verdict
 from outlive.effects.tables import calls, effects, trail
@@ -22,10 +20,6 @@ _UNDOING: dict[str, tuple[Undoing | None, str]] = {
     EffectState.COMPLETED: (Undoing.DONE, "undone"),
     EffectState.FAILED: (None, "not undone"),
 }
-
-
-def this_process() -> str:
-    return printable(f"{socket.gethostname()}:{os.getpid()}")
 
 
 def move(

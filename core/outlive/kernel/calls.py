@@ -95,15 +95,10 @@ async def with_the_truth(
 
 def edit_of(wait: Wait) -> str | None:
     """What to tell a model whose call went ahead with other arguments than its own."""
-    if wait.status is not WaitStatus.APPROVED or not wait.args or not isinstance(wait.answer, dict):
+    if wait.status is not WaitStatus.APPROVED or not wait.args or wait.entered is None:
         return None
-    changed = {
-        name: value
-        for name, value in wait.answer.items()
-        if values.canonical(value) != values.canonical(wait.args.get(name))
-    }
-    shown = json.dumps(values.plain(changed), ensure_ascii=False)
-    return f"The approver changed the call of {wait.tool} to have {shown}." if changed else None
+    shown = json.dumps(values.plain(wait.entered), ensure_ascii=False)
+    return f"The approver changed the call of {wait.tool} to have {shown}."
 
 
 async def _waits_of(attempt: Attempt, call: ToolCall) -> list[Wait]:

@@ -7,6 +7,8 @@ from outlive.base import background, flow, telemetry
 from outlive.base.flow import Flow, operation
 from outlive.base.names import check_name
 from outlive.db import Row, Store, Tx
+from outlive.decisions.deciding import Decider, Subject
+from outlive.decisions.model import Action
 from outlive.effects import states
 from outlive.effects.api import Effects, find_effect
 from outlive.effects.declared import Declared
@@ -78,7 +80,7 @@ class UndoableRuns(Runs):
         The run can then not be retried. Asking again goes on with what is left.
         """
         store, tenant, attempt = self._store, self._store.tenant, current_attempt()
-        check_name(by, "by")
+        decider = Decider(store, check_name(by, "by"))
         if attempt is not None and attempt.key == run_key(tenant, id):
             raise UsageError("A run undoes itself with current_run().undo().")
 
@@ -87,7 +89,12 @@ class UndoableRuns(Runs):
             if run.request is None or run.agent == asking.AGENT:
                 why = "was removed" if run.request is None else "is itself an undo"
                 raise UsageError(f"Run {id!r} {why}, so it cannot be undone.")
-            run = asking.ask_for_run(tx, turns.cancel(tx, run, may_undo=False), by, is_through)
+            before = turns.cancel(tx, run, may_undo=False)
+            run = asking.ask_for_run(tx, before, by, is_through)
+            if run.undo == before.undo:
+                decider.check(tx, "run", id, repeats=True)
+            else:
+                decider.note(tx, Action.UNDO, Subject.of_run(run))
             undoing.stop_work(tx, undo := tx.get(runs, key=run.undo), run.key)
             return undo
 
@@ -104,7 +111,7 @@ class UndoableEffects(Effects):
         """Take one effect back. Its run is left as it is, and does not send it again."""
         store, tenant = self._store, self._store.tenant
         effect_id = effect.id if isinstance(effect, Effect) else effect
-        check_name(by, "by")
+        decider = Decider(store, check_name(by, "by"))
 
         def ask(tx: Tx, is_through: IsThrough) -> Row:
             row = tx.get(effects, key=find_effect(tx, tenant, effect_id).key, lock=True)
@@ -113,6 +120,10 @@ class UndoableEffects(Effects):
             run = row.run and tx.get(runs, key=row.run)
             served_with = run.agent if run else asking.of_lone_effect(row.name, row.undoer)
             undo = asking.ask(tx, row, served_with, {"effect": effect_id, "by": by}, is_through)
+            if undo.created_at < tx.now:
+                decider.check(tx, "effect", effect_id, repeats=True)
+            elif row.call is not None:
+                decider.note(tx, Action.UNDO_EFFECT, Subject.of_effect(row))
             asking.reserve(tx, undo, [row])
             return undo
 

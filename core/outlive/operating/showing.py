@@ -12,6 +12,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from outlive.db.records import stamp as stamp
 from outlive.errors import UsageError
 from outlive.schedules.model import Schedule
 from outlive.usage.model import UsageTotal
@@ -129,10 +130,6 @@ def ago(moment: datetime | None) -> str:
     if abs(passed) < timedelta(seconds=1):
         return "now"
     return f"{span(passed)} ago" if passed > timedelta(0) else f"in {span(passed)}"
-
-
-def stamp(moment: datetime) -> str:
-    return f"{moment.astimezone(UTC):%Y-%m-%d %H:%M:%S} UTC"
 
 
 def timing(schedule: Schedule) -> str:

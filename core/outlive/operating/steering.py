@@ -7,6 +7,8 @@ from sqlalchemy import Column, select
 from outlive.base import flow
 from outlive.base.names import check_name
 from outlive.db import Tx
+from outlive.decisions.deciding import Decider, Subject
+from outlive.decisions.model import Action
 from outlive.effects import states
 from outlive.effects.model import Effect
 from outlive.effects.tables import effects
@@ -48,29 +50,33 @@ def require_run(ledger: Ledger, run_id: str) -> None:
     flow.run(ledger._store.read(lambda tx: views.find(tx, tenant, run_id)))
 
 
-def cancel(ledger: Ledger, run_id: str) -> Run:
-    run = ledger.runs.cancel(run_id)
+def cancel(ledger: Ledger, run_id: str, *, by: str) -> Run:
+    run = ledger.runs.cancel(run_id, by=by)
     if run.status is not RunStatus.CANCELLED:
         why = f"Run {run.id!r} has already {run.status}, so it was not cancelled."
         raise RunError(f"{why} Its open children, if any, were.", run)
     return run
 
 
-def retry(ledger: Ledger, run_id: str, allowed_by: str | None = None) -> Run:
-    run = ledger.runs.get(run_id, allow_damaged=True)
-    if run.status not in ENDED:
-        raise NotRetryable(f"Run {run.id!r} is {run.status}; only a failed run is retried.", run)
-    return ledger.runs.retry(run_id, allow_divergence=allowed_by is not None, by=allowed_by)
+def retry(ledger: Ledger, run_id: str, *, by: str, allow_divergence: bool = False) -> Run:
+    was = ledger.runs.get(run_id, allow_damaged=True)
+    if was.status not in ENDED:
+        decider = Decider(ledger._store, by)
+        flow.run(ledger._store.read(lambda tx: decider.check(tx, "run", run_id, repeats=True)))
+        raise NotRetryable(f"Run {was.id!r} is {was.status}; only a failed run is retried.", was)
+    return ledger.runs.retry(run_id, allow_divergence=allow_divergence, by=by)
 
 
 def acknowledge(ledger: Ledger, effect: Effect, *, by: str) -> None:
     """Take the flag off an effect that a person has looked into. Its trail keeps both."""
-    check_name(by, "by")
+    decider = Decider(ledger._store, check_name(by, "by"))
 
     def clear(tx: Tx) -> None:
         row = tx.get(effects, key=bytes.fromhex(effect.id), lock=True)
         if not row.flagged:
+            decider.check(tx, "effect", effect.id, repeats=True)
             raise UsageError(f"Effect {effect.id} is not flagged.")
+        decider.note(tx, Action.ACKNOWLEDGE, Subject.of_effect(row))
         states.note(tx, row, "flag acknowledged", by=by, flagged=False)
 
     flow.run(ledger._store.write(clear))

@@ -13,6 +13,8 @@ from outlive.base.names import check_name, user_key
 from outlive.db import Store, Tx
 from outlive.db.damage import whole
 from outlive.db.records import INT32, PAGE_SIZE, Page, member, ordinal, read_page
+from outlive.decisions.deciding import Decider, Subject
+from outlive.decisions.model import Action
 from outlive.errors import UsageError
 from outlive.runs import journal, turns
 from outlive.runs.model import ENDED, Run, RunStatus, Step, StepKind
@@ -93,15 +95,20 @@ class Runs:
         )
 
     @operation
-    def cancel(self, id: str) -> Flow[Run]:
+    def cancel(self, id: str, *, by: str | None = None) -> Flow[Run]:
         """Stop a run, and its children that are not detached.
 
         An effect in flight finishes and is recorded. An ended run itself stays as it is.
         """
-        store, tenant = self._store, self._store.tenant
+        store, tenant, decider = self._store, self._store.tenant, Decider(self._store, by)
 
         def cancel(tx: Tx) -> Run:
-            return view(tx, store, turns.cancel(tx, find(tx, tenant, id))._replace(id=id))
+            root, *_ = tree = turns.lock_tree(tx, find(tx, tenant, id))
+            if root.request is not None and any(run.status not in ENDED for run in tree):
+                decider.note(tx, Action.CANCEL, Subject.of_run(root))
+            elif root.status == RunStatus.CANCELLED:
+                decider.check(tx, "run", id, repeats=True)
+            return view(tx, store, turns.cancel(tx, root)._replace(id=id))
 
         return store.write(cancel)
 
@@ -109,16 +116,23 @@ class Runs:
     def retry(self, id: str, *, allow_divergence: bool = False, by: str | None = None) -> Flow[Run]:
         """Queue a failed run again, under its own id and with its record.
 
-        `allow_divergence` lets a diverged run go its new way, and `by` says who decided that. What
-        it sent stays sent, and is not sent again where the new way asks for the same.
+        `allow_divergence` lets a diverged run go its new way, and needs `by`. What the run has
+        sent stays sent, and is not sent again where the new way asks for the same.
         """
-        store, tenant = self._store, self._store.tenant
+        store, tenant, decider = self._store, self._store.tenant, Decider(self._store, by)
         if allow_divergence and by is None:
             raise UsageError('Say who allows it, as in allow_divergence=True, by="ann".')
-        who = check_name(by, "by") if allow_divergence else None
-        return store.write(
-            lambda tx: view(tx, store, turns.retry(tx, store, find(tx, tenant, id), who))
-        )
+        action = Action.ALLOW_DIVERGENCE if allow_divergence else Action.RETRY
+
+        def retry(tx: Tx) -> Run:
+            _, run = turns.lock(tx, found := find(tx, tenant, id))
+            decider.check(tx, "run", id, repeats=run.status != RunStatus.FAILED)
+            retried = turns.retry(tx, store, found, by if allow_divergence else None)
+            if run.status == RunStatus.FAILED:
+                decider.note(tx, action, Subject.of_run(run))
+            return view(tx, store, retried)
+
+        return store.write(retry)
 
     @operation
     def list(

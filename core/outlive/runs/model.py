@@ -139,6 +139,8 @@ class Run(Record):
     """Its undo has been asked for, or its parent's. The effects say how far that has got."""
     damaged: tuple[str, ...] = ()
     """The fields that could not be read, and are empty."""
+    traceback: str | None = None
+    """Of the exception that failed it."""
 
     def raise_for_status(self) -> Self:
         """Return the run if it completed, and raise `RunNotCompleted` otherwise."""

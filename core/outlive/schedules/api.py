@@ -12,6 +12,8 @@ from outlive.base.names import check_name, check_optional_name, digest, new_id, 
 from outlive.db import Row, Store, Tx
 from outlive.db.damage import Damage, whole
 from outlive.db.records import PAGE_SIZE, Page, moment, read_page
+from outlive.decisions.deciding import Decider, Subject
+from outlive.decisions.model import Action
 from outlive.errors import NotFound, UsageError
 from outlive.runs.accepting import OnWaiting, accept
 from outlive.runs.creating import Request
@@ -117,6 +119,10 @@ def _find(tx: Tx, tenant: str, name: str, *, lock: bool = False) -> Row:
     return row
 
 
+def _subject(row: Row) -> Subject:
+    return Subject(row.name, row.agent, user_key=row.user_key)
+
+
 def _view(store: Store, row: Row) -> Schedule:
     damage = Damage(store)
     rule = rule_of(row)._replace(timezone=None)
@@ -155,50 +161,62 @@ class Schedules:
         return whole(found, f"Schedule {name!r}", unless=allow_damaged or only_zone)
 
     @operation
-    def pause(self, name: str) -> Flow[Schedule]:
+    def pause(self, name: str, *, by: str | None = None) -> Flow[Schedule]:
         """Make no runs until `resume`. Declaring the schedule again leaves it paused."""
-        store, tenant = self._store, self._store.tenant
+        store, tenant, decider = self._store, self._store.tenant, Decider(self._store, by)
 
         def pause(tx: Tx) -> Row:
             if (row := _find(tx, tenant, name, lock=True)).paused is not None:
+                decider.check(tx, "schedule", name, repeats=True)
                 return row
+            decider.note(tx, Action.PAUSE, _subject(row))
             return tx.change(schedules, row, paused=row.due_at is not None, due_at=None)
 
         return _view(store, (yield from store.write(pause)))
 
     @operation
-    def resume(self, name: str) -> Flow[Schedule]:
+    def resume(self, name: str, *, by: str | None = None) -> Flow[Schedule]:
         """Go on with the next occurrence. Those that were missed are skipped, but not an `at=`."""
-        store, tenant = self._store, self._store.tenant
+        store, tenant, decider = self._store, self._store.tenant, Decider(self._store, by)
 
         def resume(tx: Tx) -> Row:
             if (row := _find(tx, tenant, name, lock=True)).paused is None:
+                decider.check(tx, "schedule", name, repeats=True)
                 return row
+            decider.note(tx, Action.RESUME, _subject(row))
             due_at = rule_of(row).first(tx.now) if row.paused else None
             return tx.change(schedules, row, paused=None, due_at=due_at)
 
         return _view(store, (yield from store.write(resume)))
 
     @operation
-    def run_now(self, name: str) -> Flow[Run]:
+    def run_now(self, name: str, *, by: str | None = None) -> Flow[Run]:
         """Queue one more run, also while it is paused. Its next time stays as it is."""
-        store, tenant = self._store, self._store.tenant
+        store, tenant, decider = self._store, self._store.tenant, Decider(self._store, by)
         asked_by = telemetry.traceparent()
 
         def run_now(tx: Tx) -> Run:
             row = _find(tx, tenant, name, lock=True)
             run_id = f"{name}@{moment(tx.now).isoformat()}-{new_id()[:6]}"
             run = occur(tx, store, row._replace(traceparent=asked_by), run_id, _code_of(tx, row))
+            decider.note(tx, Action.RUN_NOW, Subject.of_run(run)._replace(id=name))
             tx.change(schedules, row, last_run_id=run_id)
             return view(tx, store, run)
 
         return store.write(run_now)
 
     @operation
-    def delete(self, name: str) -> Flow[bool]:
+    def delete(self, name: str, *, by: str | None = None) -> Flow[bool]:
         """End a schedule; False if there was none. Runs that it made go on."""
-        key = _key(self._store.tenant, name)
-        return self._store.write(lambda tx: tx.delete(schedules, key=key) > 0)
+        key, decider = _key(self._store.tenant, name), Decider(self._store, by)
+
+        def delete(tx: Tx) -> bool:
+            if (row := tx.get(schedules, key=key, lock=True)) is None:
+                return False
+            decider.note(tx, Action.DELETE_SCHEDULE, _subject(row))
+            return tx.delete(schedules, key=key) > 0
+
+        return self._store.write(delete)
 
     @operation
     def list(self, *, limit: int = PAGE_SIZE, after: str | None = None) -> Flow[Page[Schedule]]:

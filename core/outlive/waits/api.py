@@ -11,6 +11,8 @@ from outlive.base.names import check_name
 from outlive.db import Row, Store, Tx
 from outlive.db.damage import whole
 from outlive.db.records import PAGE_SIZE, Page, member, merge_pages, read_page
+from outlive.decisions.deciding import Decider, Subject
+from outlive.decisions.model import Action
 from outlive.errors import NotFound, UsageError
 from outlive.runs import status as run_status
 from outlive.runs.tables import run_key, runs
@@ -95,13 +97,15 @@ class Waits:
         wait_id = id.id if isinstance(id, Wait) else id
         if isinstance(id, Wait) and store.sees_all_tenants:
             store, tenant = Store(store.database, id.tenant), id.tenant
-        check_name(by, "by")
+        decider = Decider(store, check_name(by, "by"))
 
         def close(tx: Tx) -> Wait:
             run = tx.get(runs, key=_find(tx, tenant, wait_id).run, lock=True)
             row = _find(tx, tenant, wait_id)
             # Nobody can have seen what a damaged one asks.
             wait = whole(asking.view(tx, store, row), f"Wait {row.id}")
+            if wait.status is not WaitStatus.OPEN and decider.is_person:
+                raise _closed(tx, decider, wait)
             is_form = status is WaitStatus.ANSWERED and _fills_in(wait, answer_to(wait))
             if status not in _ANSWERS.get(wait.kind, ()) and not is_form:
                 raise UsageError(f"Wait {wait.id} is for {_HOW_TO_END[wait.kind]}.")
@@ -113,18 +117,31 @@ class Waits:
                 )
                 if wait.status is status and same:
                     return wait
-                who = f" by {wait.answered_by}" if wait.answered_by else ""
-                raise WaitClosed(
-                    f"Wait {wait.id} is already {wait.status}{who}, so this answer was not taken.",
-                    wait,
-                )
+                raise _closed(tx, decider, wait)
             row = asking.close(tx, row, status, answer=packed, answered_by=by, answered_at=tx.now)
             run_status.wake(tx, run)
-            return asking.view(tx, store, row)
+            closed = asking.view(tx, store, row)
+            subject = Subject(row.id, row.tool, run.key, row.run_id, run.user_key)
+            decider.note(tx, _ACTIONS[status], subject, closed.entered)
+            return closed
 
         return (yield from store.write(close))
 
 
+def _closed(tx: Tx, decider: Decider, wait: Wait) -> WaitClosed:
+    how = wait.describe_end()
+    if wait.status is WaitStatus.WITHDRAWN:
+        last = decider.latest(tx, "run", wait.run_id)
+        if last is not None and last.action in (Action.CANCEL, Action.UNDO):
+            how = f"withdrawn, since {last.describe()}"
+    return WaitClosed(f"Wait {wait.id} is already {how}. This answer was not taken.", wait)
+
+
+_ACTIONS = {
+    WaitStatus.APPROVED: Action.APPROVE,
+    WaitStatus.REJECTED: Action.REJECT,
+    WaitStatus.ANSWERED: Action.ANSWER,
+}
 _ANSWERS = {
     WaitKind.APPROVAL: (WaitStatus.APPROVED, WaitStatus.REJECTED),
     WaitKind.QUESTION: (WaitStatus.ANSWERED, WaitStatus.REJECTED),
@@ -187,13 +204,15 @@ def _json_kind(value: Any) -> type:
     return float if kind is int else kind
 
 
-def send_signal(store: Store, event: str, payload: Any) -> Flow[int]:
-    tenant = store.tenant
+def send_signal(store: Store, event: str, payload: Any, by: str | None = None) -> Flow[int]:
+    tenant, decider = store.tenant, Decider(store, by)
     check_name(event, "The event's name")
     packed = store.pack(payload, "The signal's payload")
 
     def send(tx: Tx) -> int:
         signal = signals.add(tx, tenant, event, packed)
+        if by is not None:
+            decider.note(tx, Action.SIGNAL, Subject(event), payload)
         listeners = tx.find(waits, listening=signal.event_key)
         for listener in sorted(listeners, key=lambda row: row.run):
             run = tx.get(runs, key=listener.run, lock=True)

@@ -1,8 +1,10 @@
+import reprlib
 from datetime import datetime
 from enum import StrEnum
 from typing import Any
 
-from outlive.db.records import Record
+from outlive import values
+from outlive.db.records import Record, stamp
 from outlive.errors import OutliveError
 
 
@@ -42,6 +44,33 @@ class Wait(Record):
     created_at: datetime
     damaged: tuple[str, ...] = ()
     """The fields that could not be read, and are empty."""
+    accepts: dict[str, Any] | None = None
+    """The JSON schema of an approval's arguments or of a question's answer, if one is known."""
+    problem: str | None = None
+    """Why an earlier answer could not be carried out, so that it is asked again."""
+
+    @property
+    def entered(self) -> Any:
+        """Its answer; of an approval, only the arguments that were changed, or None."""
+        if self.status is not WaitStatus.APPROVED:
+            return self.answer
+        given, shown = self.answer if isinstance(self.answer, dict) else {}, self.args or {}
+        return {
+            name: value
+            for name, value in given.items()
+            if name not in shown or values.canonical(value) != values.canonical(shown[name])
+        } or None
+
+    def describe_end(self) -> str:
+        """Its status, with who gave it that and when."""
+        if self.status is WaitStatus.WITHDRAWN:
+            return "withdrawn, since its run has ended or asks something else now"
+        at = self.deadline if self.status is WaitStatus.EXPIRED else self.answered_at
+        words = f"{self.status} by {self.answered_by}" if self.answered_by else str(self.status)
+        words += f" at {stamp(at)}" if at else ""
+        if self.entered is not None:
+            words += f", with {reprlib.repr(self.entered)}"
+        return words
 
     @property
     def refusal(self) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from outlive.base.flow import Flow
 from outlive.base.names import digest, new_id
 from outlive.db import Store, Tx, leases
-from outlive.effects.states import this_process
+from outlive.decisions.deciding import this_process
 from outlive.runs.tables import agent_key, workers
 from outlive.worker.duties import Duty
 

@@ -1,4 +1,4 @@
-"""Traces for replay, children, the queue and its limits, budgets, undo, streams and shards."""
+"""Traces for replay, children, the queue and its limits, budgets, undo, streams, shards, audit."""
 
 import sqlalchemy as sa
 from alembic import op
@@ -100,6 +100,10 @@ _INDEXES = [
     ("outlive_turns", ["user_key"], "user_key IS NOT NULL"),
     ("outlive_schedules", ["user_key"], "user_key IS NOT NULL"),
     ("outlive_a2a_tasks", ["tenant", "ended_at"], "ended_at IS NOT NULL"),
+    ("outlive_decisions", ["tenant", "at"], None),
+    ("outlive_decisions", ["about", "at"], None),
+    ("outlive_decisions", ["run"], "run IS NOT NULL"),
+    ("outlive_decisions", ["user_key"], "user_key IS NOT NULL"),
 ]
 # One above takes the place of each, also for the statements of older builds.
 _REPLACED_INDEXES = [
@@ -220,6 +224,22 @@ def upgrade() -> None:
             "state IN ('coming', 'given_up', 'released')", name="outlive_loose_objects_state_ck"
         ),
         sa.PrimaryKeyConstraint("name", name="outlive_loose_objects_pk"),
+    )
+    op.create_table(
+        "outlive_decisions",
+        sa.Column("id", sa.Text(), nullable=False),
+        sa.Column("tenant", sa.Text(), nullable=False),
+        sa.Column("at", sa.Double(), nullable=False),
+        sa.Column("actor", sa.Text(), nullable=False),
+        sa.Column("action", sa.Text(), nullable=False),
+        sa.Column("about", sa.LargeBinary(), nullable=False),
+        sa.Column("subject", sa.Text(), nullable=False),
+        sa.Column("name", sa.Text(), nullable=True),
+        sa.Column("run", sa.LargeBinary(), nullable=True),
+        sa.Column("run_id", sa.Text(), nullable=True),
+        sa.Column("user_key", sa.LargeBinary(), nullable=True),
+        sa.Column("detail", sa.LargeBinary(), nullable=True),
+        sa.PrimaryKeyConstraint("id", name="outlive_decisions_pk"),
     )
     for name in _REPLACED_INDEXES:
         op.drop_index(name)
