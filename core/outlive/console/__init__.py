@@ -3,6 +3,6 @@
 from outlive.base.extras import needs_extra
 
 with needs_extra("console"):
-    from outlive.console.app import create_app
+    from outlive.console.app import ReadOnly, create_app
 
-__all__ = ["create_app"]
+__all__ = ["ReadOnly", "create_app"]

@@ -1,99 +1,180 @@
 """What each button does. It posts to its function's name, with the record's id in the query."""
 
-from starlette.responses import RedirectResponse, Response
+import functools
+from collections.abc import Callable
+from typing import Any
 
-from outlive.console.visit import Visit
+from starlette.responses import Response
+
+from outlive.console import cards, forms
+from outlive.console.forms import Field
+from outlive.console.pages import effects, inbox, runs, schedules, undoing, users
+from outlive.console.visit import Page, Visit
 from outlive.effects.model import Applied, NotApplied, Verdict
-from outlive.errors import UsageError
-from outlive.operating import steering
+from outlive.errors import DatabaseError, InvalidInput, NotFound, OutliveError, UsageError
+from outlive.operating import steering, tallies
 from outlive.operating.showing import parse_json
 
-DONE = {
-    "applied": "Recorded that it happened.",
-    "not_applied": "Recorded that it did not happen. It may be sent again.",
-    "acknowledged": "The flag is cleared.",
-    "approved": "Approved.",
-    "rejected": "Rejected.",
-    "answered": "Answered.",
-    "cancelled": "The run is cancelled.",
-    "retried": "The run is queued again.",
-}
+ALL: list[Page] = []
 
 
-def _id(visit: Visit) -> str:
-    return visit.asked("id") or ""
+def _action(again: Page) -> Callable[[Page], Page]:
+    """If it is refused, `again` shows its subject as that is now, with the reason and the input."""
+
+    def register(act: Page) -> Page:
+        @functools.wraps(act)
+        def action(visit: Visit) -> Response:
+            try:
+                return act(visit)
+            except (NotFound, DatabaseError):
+                raise
+            except OutliveError as error:
+                visit.error = error
+                return again(visit)
+
+        ALL.append(action)
+        return action
+
+    return register
 
 
-def _typed(visit: Visit, name: str) -> str | None:
-    """A field with the line ends that were typed, not those that a form sends; None if blank."""
-    return visit.form.get(name, "").replace("\r\n", "\n").strip() or None
+def _json(visit: Visit, name: str) -> Any:
+    return parse_json(visit.typed(name), f"The {name}")
 
 
-def _back(visit: Visit, done: str, run_id: str | None = None) -> Response:
-    run_id = run_id or visit.asked("run")
-    return RedirectResponse(visit.link("run" if run_id else "", id=run_id, done=done), 303)
+def _entered(visit: Visit, form: Field | None, as_json: str) -> Any:
+    """From the form's fields, or from the one field of JSON that stands in for them."""
+    if form is None or as_json in visit.form:
+        return _json(visit, as_json)
+    return forms.entered(form, visit.form)
 
 
-def _resolve(visit: Visit, verdict: Verdict) -> None:
-    try:
-        attempt = int(visit.asked("attempt") or "")
-    except ValueError:
-        raise UsageError("The form does not say which attempt the verdict is about.") from None
-    visit.ledger.effects.resolve(_id(visit), verdict, by=visit.who, attempt=attempt)
+def _result(visit: Visit) -> Any:
+    effect = visit.ledger.effects.get(visit.id, allow_damaged=True)
+    return _entered(visit, cards.form_of_result(effect), "result")
 
 
+def _resolve(visit: Visit, verdict: Verdict) -> Response:
+    if (attempt := visit.number("attempt")) is None:
+        raise UsageError("The form does not say which attempt the verdict is about.")
+    visit.ledger.effects.resolve(visit.id, verdict, by=visit.who, attempt=attempt)
+    return visit.done("effect", visit.id)
+
+
+@_action(effects.effect)
 def applied(visit: Visit) -> Response:
-    _resolve(visit, Applied(parse_json(_typed(visit, "result"), "The result")))
-    return _back(visit, "applied")
+    return _resolve(visit, Applied(_result(visit)))
 
 
+@_action(effects.effect)
 def not_applied(visit: Visit) -> Response:
     if "checked" not in visit.form:
         raise UsageError("Tick the box to confirm that the service has no trace of it.")
-    _resolve(visit, NotApplied())
-    return _back(visit, "not_applied")
+    return _resolve(visit, NotApplied())
 
 
+@_action(effects.effect)
+def correct(visit: Visit) -> Response:
+    visit.ledger.effects.correct(visit.id, _result(visit), by=visit.who)
+    return visit.done("effect", visit.id, "effect", id=visit.id)
+
+
+@_action(effects.effect)
 def acknowledge(visit: Visit) -> Response:
-    steering.acknowledge(
-        visit.ledger, visit.ledger.effects.get(_id(visit), allow_damaged=True), by=visit.who
-    )
-    return _back(visit, "acknowledged")
+    effect = visit.ledger.effects.get(visit.id, allow_damaged=True)
+    steering.acknowledge(visit.ledger, effect, by=visit.who)
+    return visit.done("effect", visit.id)
 
 
+@_action(inbox.wait)
 def approve(visit: Visit) -> Response:
-    edits = parse_json(_typed(visit, "args"), "The change to the arguments")
-    visit.ledger.waits.approve(_id(visit), by=visit.who, args=edits)
-    return _back(visit, "approved")
+    waits = visit.ledger.waits
+    form = cards.form_of_wait(waits.get(visit.id, allow_damaged=True))
+    edits = parse_json(visit.typed("args"), "The change to the arguments")
+    if edits is None and form is not None:
+        edits = forms.changes(form, visit.form) or None
+    waits.approve(visit.id, by=visit.who, args=edits)
+    return visit.done("wait", visit.id)
 
 
+@_action(inbox.wait)
 def reject(visit: Visit) -> Response:
-    visit.ledger.waits.reject(_id(visit), by=visit.who, reason=_typed(visit, "reason"))
-    return _back(visit, "rejected")
+    visit.ledger.waits.reject(visit.id, by=visit.who, reason=visit.typed("reason"))
+    return visit.done("wait", visit.id)
 
 
+@_action(inbox.wait)
 def answer(visit: Visit) -> Response:
-    if (text := _typed(visit, "answer")) is None:
+    waits = visit.ledger.waits
+    form = cards.form_of_wait(waits.get(visit.id, allow_damaged=True))
+    if form is not None and "answer" not in visit.form:
+        value = forms.entered(form, visit.form)
+    elif (value := visit.typed("answer")) is None:
         raise UsageError("The answer is empty.")
-    value = parse_json(text, "The answer") if "json" in visit.form else text
-    visit.ledger.waits.answer(_id(visit), value, by=visit.who)
-    return _back(visit, "answered")
+    elif "json" in visit.form:
+        value = _json(visit, "answer")
+    waits.answer(visit.id, value, by=visit.who)
+    return visit.done("wait", visit.id)
 
 
+@_action(runs.run)
 def cancel(visit: Visit) -> Response:
-    return _back(visit, "cancelled", steering.cancel(visit.ledger, _id(visit), by=visit.who).id)
+    steering.cancel(visit.ledger, visit.id, by=visit.who)
+    return visit.done("run", visit.id, "run", id=visit.id)
 
 
+@_action(runs.run)
 def retry(visit: Visit) -> Response:
-    return _back(visit, "retried", steering.retry(visit.ledger, _id(visit), by=visit.who).id)
+    steering.retry(visit.ledger, visit.id, by=visit.who)
+    return visit.done("run", visit.id, "run", id=visit.id)
 
 
+@_action(runs.run)
 def allow_divergence(visit: Visit) -> Response:
-    return _back(
-        visit,
-        "retried",
-        steering.retry(visit.ledger, _id(visit), by=visit.who, allow_divergence=True).id,
-    )
+    steering.retry(visit.ledger, visit.id, by=visit.who, allow_divergence=True)
+    return visit.done("run", visit.id, "run", id=visit.id)
 
 
-ALL = (applied, not_applied, acknowledge, approve, reject, answer, cancel, retry, allow_divergence)
+@_action(undoing.preview)
+def undo(visit: Visit) -> Response:
+    if (token := visit.asked("token")) is None:
+        raise UsageError("Look at what the undo would do, and confirm that.")
+    kind, subject = undoing.subject(visit)
+    steering.undo(visit.ledger, **subject, by=visit.who, token=token)
+    return visit.done(kind, visit.id, kind, id=visit.id)
+
+
+@_action(schedules.schedules)
+def pause(visit: Visit) -> Response:
+    visit.ledger.schedules.pause(visit.id, by=visit.who)
+    return visit.done("schedule", visit.id, "schedules")
+
+
+@_action(schedules.schedules)
+def resume(visit: Visit) -> Response:
+    visit.ledger.schedules.resume(visit.id, by=visit.who)
+    return visit.done("schedule", visit.id, "schedules")
+
+
+@_action(schedules.schedules)
+def run_now(visit: Visit) -> Response:
+    visit.ledger.schedules.run_now(visit.id, by=visit.who)
+    return visit.done("schedule", visit.id, "schedules")
+
+
+@_action(schedules.events)
+def send_event(visit: Visit) -> Response:
+    event, payload = visit.asked("id") or visit.typed("event") or "", _json(visit, "payload")
+    # Most likely its name is mistyped, and the run that it is meant for would go on waiting.
+    if event and "anyway" not in visit.form and not steering.is_awaited(visit.ledger, event):
+        raise InvalidInput("The event was not sent", {"event": "has nothing that waits for it"})
+    visit.ledger.signal(event, payload, by=visit.who)
+    return visit.done("event", event, "events")
+
+
+@_action(users.memory)
+def forget(visit: Visit) -> Response:
+    if not visit.ledger.memory.forget(visit.id, by=visit.who):
+        steering.refuse_repeat(visit.ledger, "memory", visit.id)
+        raise NotFound("That memory is gone already.")
+    return visit.done("memory", visit.id, "memory", user=visit.asked("user"))

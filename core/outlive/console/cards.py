@@ -1,0 +1,46 @@
+"""All that a person needs beside a wait or an effect, to decide on it."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from outlive.console import forms
+from outlive.console.forms import Field
+from outlive.effects.model import Effect
+from outlive.ledger import Ledger
+from outlive.operating.conversations import Conversation, leading_to
+from outlive.operating.doubts import Inquiry, inquiries
+from outlive.waits.model import Wait, WaitKind
+
+
+class WaitCard(NamedTuple):
+    wait: Wait
+    conversation: Conversation
+    form: Field | None
+
+
+class EffectCard(NamedTuple):
+    effect: Effect
+    inquiry: Inquiry | None
+    form: Field | None
+
+
+def of_waits(ledger: Ledger, waits: Iterable[Wait]) -> list[WaitCard]:
+    waits = list(waits)
+    told = {id: leading_to(ledger, id) for id in dict.fromkeys(wait.run_id for wait in waits)}
+    return [WaitCard(wait, told[wait.run_id], form_of_wait(wait)) for wait in waits]
+
+
+def of_effects(ledger: Ledger, effects: Iterable[Effect]) -> list[EffectCard]:
+    asked = inquiries(ledger, effects := list(effects))
+    return [EffectCard(one, asked.get(one.id), form_of_result(one)) for one in effects]
+
+
+def form_of_wait(wait: Wait) -> Field | None:
+    if wait.kind is WaitKind.APPROVAL:
+        form = forms.form_of({**(wait.accepts or {}), "type": "object"}, wait.args or {})
+        return form if form.parts else None
+    return forms.form_of(wait.accepts) if wait.accepts else None
+
+
+def form_of_result(effect: Effect) -> Field | None:
+    return forms.form_of(effect.returns) if effect.returns else None

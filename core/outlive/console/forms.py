@@ -1,0 +1,246 @@
+"""A value as a form, made from its JSON schema or from what it looks like, and that form read back.
+
+A form cannot hold every value exactly. So a field counts only if its text has changed, and the
+rest of the value stays the very object that it was. Core checks the result.
+"""
+
+import json
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from decimal import Decimal
+from typing import Any, Literal
+from urllib.parse import quote
+
+from outlive.errors import InvalidInput
+from outlive.operating.showing import jsonable, visible
+from outlive.values.kinds import fields_of
+
+ABSENT: Any = object()
+"""The value of what a person has yet to enter."""
+
+_DEEPEST = 3
+_LINE = 30
+"""So many characters are all seen in a field of one line, also on a phone."""
+_NUMBER = re.compile(r"[+-]?[0-9]{1,100}(\.[0-9]{1,100})?([eE][+-]?[0-9]{1,3})?")
+_TYPES = {bool: "boolean", int: "integer", float: "number", str: "string", dict: "object"}
+_HINTS = {
+    "minimum": "at least {}",
+    "exclusiveMinimum": "more than {}",
+    "maximum": "at most {}",
+    "exclusiveMaximum": "less than {}",
+    "maxLength": "up to {} characters",
+    "format": "{}",
+}
+
+Kind = Literal["group", "choice", "integer", "number", "amount", "string", "json"]
+
+
+@dataclass
+class Field:
+    path: tuple[str, ...]
+    kind: Kind
+    value: Any
+    node: Mapping[str, Any]
+    optional: bool = False
+    choices: list[Any] = field(default_factory=list)
+    parts: list["Field"] = field(default_factory=list)
+
+    @property
+    def name(self) -> str:
+        return ".".join(["value", *(quote(_ascii(p)).replace(".", "%2E") for p in self.path)])
+
+    @property
+    def key(self) -> str:
+        """As `InvalidInput` names it."""
+        return ".".join(self.path)
+
+    @property
+    def is_given(self) -> bool:
+        return self.value is not ABSENT
+
+    @property
+    def text(self) -> str:
+        """What it holds until a person changes it."""
+        if self.value is ABSENT or (self.value is None and self.kind not in ("json", "choice")):
+            return ""
+        if self.kind == "choice":
+            return _ascii_json(self.value)
+        plain = jsonable(self.value)
+        if self.kind != "json":
+            return plain if isinstance(plain, str) else json.dumps(plain)
+        text = json.dumps(plain, ensure_ascii=False, indent=2)
+        return text if visible(text) == text else json.dumps(plain, indent=2)
+
+    @property
+    def options(self) -> list[tuple[str, str]]:
+        """Each choice as it is posted, and as it is shown."""
+        shown = (one if isinstance(one, str) else json.dumps(one) for one in self.choices)
+        return list(zip(map(_ascii_json, self.choices), shown, strict=True))
+
+    def rows(self, text: str) -> int:
+        """Enough to show all of it, or 0 if a single line does."""
+        rows = sum(len(line) // _LINE + 1 for line in text.split("\n"))
+        return rows if rows > 1 or self.kind == "json" else 0
+
+    @property
+    def hint(self) -> str:
+        kind = {"integer": "a whole number", "string": "text", "json": "JSON", "choice": ""}
+        bounds = [words.format(self.node[at]) for at, words in _HINTS.items() if at in self.node]
+        may_be_empty = "may be empty" * (self.optional and self.kind not in ("choice", "json"))
+        return ", ".join(filter(None, [kind.get(self.kind, "a number"), *bounds, may_be_empty]))
+
+    def faults_among(self, faults: Mapping[str, str]) -> list[str]:
+        """Its own, and those inside it that have no field."""
+        inside = f"{self.key}." if self.path else ""
+        found = [f"It {faults[self.key]}."] if self.key in faults else []
+        if self.kind != "group":
+            deeper = (name for name in faults if name.startswith(inside) and name != self.key)
+            found += [f"{name} {faults[name]}." for name in deeper]
+        return found
+
+
+def form_of(schema: Mapping[str, Any] | None, value: Any = ABSENT) -> Field:
+    return _field((), schema or {}, schema or {}, value, optional=False)
+
+
+def changes(form: Field, posted: Mapping[str, str]) -> dict[str, Any]:
+    """Of a group: the parts that were changed, each as a whole."""
+    faults: dict[str, str] = {}
+    read = {part.path[-1]: (part, _read(part, posted, faults)) for part in form.parts}
+    _refuse(faults)
+    return {name: value for name, (part, value) in read.items() if value is not part.value}
+
+
+def entered(form: Field, posted: Mapping[str, str]) -> Any:
+    faults: dict[str, str] = {}
+    value = _read(form, posted, faults)
+    _refuse(faults)
+    if value is ABSENT:  # core then names each field that is needed
+        return {} if form.kind == "group" and not form.optional else None
+    return value
+
+
+def _refuse(faults: dict[str, str]) -> None:
+    if faults:
+        raise InvalidInput("The form cannot be read", faults)
+
+
+def _ascii(text: str) -> str:
+    return text.encode("ascii", "backslashreplace").decode()
+
+
+def _ascii_json(value: Any) -> str:
+    return json.dumps(jsonable(value))
+
+
+def _options(node: Any, root: Mapping[str, Any], depth: int = 0) -> list[dict[str, Any]]:
+    """The alternatives that a schema allows, each with what the schema says of them all."""
+    if not isinstance(node, Mapping) or depth > 8:
+        return [{}]
+    own = {k: v for k, v in node.items() if k not in ("$ref", "anyOf", "oneOf", "allOf")}
+    if isinstance(node.get("$ref"), str):
+        target: Any = root
+        for step in node["$ref"].split("/")[1:]:
+            target = target.get(step) if isinstance(target, Mapping) else None
+        inner = [target]
+    elif isinstance(node.get("type"), list):
+        return [{**own, "type": one} for one in node["type"]]
+    else:
+        inner = node.get("anyOf") or node.get("oneOf") or node.get("allOf") or []
+    found = [one for part in inner[:16] for one in _options(part, root, depth + 1)][:16]
+    return [{**one, **own} for one in found] or [own]
+
+
+def _field(
+    path: tuple[str, ...], node: Any, root: Mapping[str, Any], value: Any, *, optional: bool
+) -> Field:
+    options = _options(node, root)
+    kept = [one for one in options if one.get("type") != "null"]
+    nullable = len(kept) < len(options)
+    node, types = (kept or options)[0], [one.get("type") for one in kept]
+    made = Field(path, "json", value, node, optional or nullable)
+    is_blank = value is ABSENT or value is None
+    plain = None if is_blank else jsonable(value)
+    if types == [None]:  # nothing is said of it
+        types = ["amount" if isinstance(value, Decimal) else _TYPES.get(type(plain))]
+    listed = [False, True] if types == ["boolean"] else node.get("enum")
+    if len(kept) == 1 and isinstance(listed, list):
+        made.kind, made.choices = "choice", [*listed, *[None] * (nullable and None not in listed)]
+        if value is not ABSENT and made.text not in dict(made.options):
+            made.choices.insert(0, plain)
+    elif types in (["amount"], ["number", "string"]):  # the second is pydantic's for a Decimal
+        made.kind = "amount" if is_blank or _NUMBER.fullmatch(str(plain)) else "json"
+    elif types in (["integer"], ["number"]) and (is_blank or type(plain) in (int, float)):
+        made.kind = types[0]  # type: ignore[assignment]
+    elif types == ["string"] and (is_blank or _survives_a_form(plain)):
+        made.kind = "string"
+    elif types == ["object"] and len(path) < _DEEPEST and value is not None:
+        made.parts = _parts(made, root)
+        made.kind = "group" if made.parts else "json"
+    return made
+
+
+def _survives_a_form(plain: Any) -> bool:
+    return isinstance(plain, str) and visible(plain) == plain
+
+
+def _members(value: Any) -> Mapping[Any, Any] | None:
+    return value if isinstance(value, Mapping) else fields_of(value)
+
+
+def _parts(group: Field, root: Mapping[str, Any]) -> list[Field]:
+    described, required = group.node.get("properties"), group.node.get("required")
+    described = described if isinstance(described, Mapping) else {}
+    members = dict.fromkeys(described, ABSENT) if group.value is ABSENT else _members(group.value)
+    if not members or not all(isinstance(name, str) for name in members):
+        return []
+    return [
+        _field(
+            (*group.path, name),
+            described.get(name),
+            root,
+            value,
+            optional=value is ABSENT and name not in (required or ()),
+        )
+        for name, value in members.items()
+    ]
+
+
+def _read(one: Field, posted: Mapping[str, str], faults: dict[str, str]) -> Any:
+    if one.kind == "group":
+        read = {part.path[-1]: _read(part, posted, faults) for part in one.parts}
+        if all(read[part.path[-1]] is part.value for part in one.parts):
+            return one.value
+        return {name: value for name, value in read.items() if value is not ABSENT}
+    text = posted.get(one.name, one.text)
+    if text == one.text:
+        return one.value
+    if one.kind == "string":
+        return _string(one, text)
+    if not (text := text.strip()):
+        return ABSENT if one.value is ABSENT else None
+    if one.kind not in ("json", "choice"):
+        return _number(one, text)
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        faults[one.key] = f'is not JSON ({error}); text goes in "double quotes"'
+        return one.value
+
+
+def _string(one: Field, text: str) -> Any:
+    if one.value is not ABSENT:
+        return None if one.optional and not text else text
+    # It has been copied from somewhere, perhaps out of the service's JSON.
+    quoted = re.fullmatch(r'"([^"\\]*)"', text := text.strip())
+    return quoted[1] if quoted else text or ABSENT
+
+
+def _number(one: Field, text: str) -> Any:
+    """What is no plain number stays text, for core to refuse: "1,500" is never guessed at."""
+    if not _NUMBER.fullmatch(text):
+        return None if text == "null" else text
+    if one.kind == "amount" and not isinstance(one.value, int | float):
+        return Decimal(text) if isinstance(one.value, Decimal) else text
+    return int(text) if text.lstrip("+-").isdecimal() else float(text)
