@@ -6,15 +6,15 @@ from outlive.base.flow import Flow, operation
 from outlive.base.names import check_name
 from outlive.db import Query, Row, Store, Tx, leases
 from outlive.db.damage import Damage, whole
-from outlive.db.records import PAGE_SIZE, Page, member, moment, read_page
+from outlive.db.records import PAGE_SIZE, Page, moment, read_page
 from outlive.db.sifting import Sieve, sifted
 from outlive.decisions.deciding import Decider, Subject
 from outlive.decisions.model import Action
 from outlive.effects import states
-from outlive.effects.model import Applied, Effect, EffectState, NotApplied, Transition, Verdict
-from outlive.effects.tables import IS_KEPT_AND_SETTLED, IS_LISTED, SETTLED, calls, effects, trail
+from outlive.effects.listing import listed
+from outlive.effects.model import Applied, Effect, NotApplied, Transition, Verdict
+from outlive.effects.tables import effects, trail
 from outlive.errors import NotFound, UsageError
-from outlive.runs.tables import run_key
 
 _STARTED = Query(
     select(effects.c.key, effects.c.owner, effects.c.due_at).where(
@@ -106,21 +106,7 @@ class Effects:
     ) -> Flow[Page[Effect]]:
         """Effects, oldest first. `run_id` gives those that the run met, whoever sent them."""
         store, tenant = self._store, self._store.tenant
-        query = select(effects).where(IS_KEPT_AND_SETTLED if state in SETTLED else IS_LISTED)
-        ours = effects.c.tenant == tenant
-        if flagged or run_id is not None:
-            ours = effects.c.tenant + "" == tenant  # or SQLite goes through all of the tenant's
-        query = query.where(ours)
-        if state is not None:
-            query = query.where(effects.c.state == member(EffectState, state, "state"))
-        if name is not None:
-            query = query.where(effects.c.name == check_name(name, "name"))
-        if run_id is not None:
-            met = select(calls.c.effect).where(calls.c.run == run_key(tenant, run_id))
-            query = query.where(effects.c.key.in_(met))
-        if flagged is not None:
-            few = select(effects.c.key).where(effects.c.flagged)
-            query = query.where(effects.c.key.in_(few) if flagged else ~effects.c.flagged)
+        query = select(effects).where(*listed(tenant, state, name, run_id, flagged))
         order = [effects.c.created_at, effects.c.service_key]
         yield from doubt_orphans(store)
         return (

@@ -9,16 +9,16 @@ from sqlalchemy import select
 
 from outlive.base import flow
 from outlive.base.flow import Flow, operation
-from outlive.base.names import check_name, user_key
 from outlive.db import Store, Tx
 from outlive.db.damage import whole
-from outlive.db.records import INT32, PAGE_SIZE, Page, member, ordinal, read_page
+from outlive.db.records import INT32, PAGE_SIZE, Page, ordinal, read_page
 from outlive.decisions.deciding import Decider, Subject
 from outlive.decisions.model import Action
 from outlive.errors import UsageError
 from outlive.runs import journal, turns
+from outlive.runs.listing import listed
 from outlive.runs.model import ENDED, Run, RunStatus, Step, StepKind
-from outlive.runs.tables import IS_KEPT, IS_KEPT_AND_ENDED, run_key, runs, turn_key
+from outlive.runs.tables import runs
 from outlive.runs.views import find, view
 from outlive.streams.events import EventsOf
 
@@ -149,20 +149,7 @@ class Runs:
     ) -> Flow[Page[Run]]:
         """Runs, oldest first."""
         store, tenant = self._store, self._store.tenant
-        query = select(runs).where(IS_KEPT_AND_ENDED if status in tuple(ENDED) else IS_KEPT)
-        # These keys hold their tenant. Naming that too would draw SQLite to the tenant's index.
-        if thread is None and user is None and parent is None:
-            query = query.where(runs.c.tenant == tenant)
-        if status is not None:
-            query = query.where(runs.c.status == member(RunStatus, status, "status"))
-        if agent is not None:
-            query = query.where(runs.c.agent == check_name(agent, "agent"))
-        if thread is not None:
-            query = query.where(runs.c.turn == turn_key(tenant, check_name(thread, "thread")))
-        if user is not None:
-            query = query.where(runs.c.user_key == user_key(tenant, check_name(user, "user")))
-        if parent is not None:
-            query = query.where(runs.c.parent == run_key(tenant, parent))
+        query = select(runs).where(*listed(tenant, status, agent, thread, user, parent))
         order = [runs.c.created_at, runs.c.position, runs.c.id]
         return store.read(
             lambda tx: read_page(
