@@ -21,6 +21,7 @@ from outlive.cli import (
     waits,
 )
 from outlive.cli.console import console
+from outlive.cli.finding import find
 from outlive.cli.importing import import_
 from outlive.cli.status import status
 from outlive.cli.usage import usage
@@ -50,7 +51,7 @@ def build_app() -> typer.Typer:
         add_completion=False,
         pretty_exceptions_enable=False,
     )
-    for command in (status, worker, console):
+    for command in (status, find, worker, console):
         app.command(rich_help_panel="Every day")(command)
     for command_of_records in (waits.signal, usage):
         app.command(rich_help_panel="Records")(command_of_records)

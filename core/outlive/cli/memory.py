@@ -1,6 +1,8 @@
 """`outlive memory`."""
 
-from collections.abc import Sequence
+import shlex
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Annotated
 
 import typer
@@ -9,13 +11,17 @@ from outlive.cli import output
 from outlive.cli.options import After, AsJson, Limit, Tenant, Url, Yes, existing_ledger
 from outlive.db.records import Page
 from outlive.errors import UnreadableValue
+from outlive.ledger import Ledger
 from outlive.memory.model import DEFAULT_SPACE, Memory
 from outlive.operating.showing import ago, brief
 
 app = typer.Typer(help="Search and forget what is remembered of a user.", no_args_is_help=True)
 
 User = Annotated[str, typer.Option(help="Whose memory.")]
-Space = Annotated[str, typer.Option(help="The space that it is kept in.")]
+Space = Annotated[
+    str | None,
+    typer.Option(help="Only this space. With --json or --after, by default the default space."),
+]
 
 _COLUMNS = ("memory", "ref", "changed", "text")
 
@@ -24,11 +30,29 @@ def _row(memory: Memory) -> Sequence[output.Cell]:
     return memory.id, memory.ref, ago(memory.updated_at), brief(memory.text, 200)
 
 
+def _show(
+    ledger: Ledger, user: str, space: str | None, as_json: bool, read: Callable[[str], Page[Memory]]
+) -> None:
+    """A script gets one space, so that what it goes on to forget is what it has asked for."""
+    spaces = ledger.memory.spaces(user=user) if space is None and not as_json else []
+    if spaces in ([], [DEFAULT_SPACE]):
+        page = read(DEFAULT_SPACE if space is None else space)
+        output.listing(ledger, page, as_json, "memories", _COLUMNS, _row)
+        return
+    pages = {name: read(name) for name in spaces}
+    found = Page(memory for page in pages.values() for memory in page)
+    output.listing(
+        ledger, found, False, "memories", (*_COLUMNS, "space"), lambda m: (*_row(m), m.space)
+    )
+    for name in (name for name, page in pages.items() if page.cursor):
+        output.say(f"There are more: add --space {shlex.quote(name)}", err=True)
+
+
 @app.command()
 def search(
     query: Annotated[str, typer.Argument(help="Plain words.")],
     user: User,
-    space: Space = DEFAULT_SPACE,
+    space: Space = None,
     limit: Limit = 10,
     url: Url = None,
     tenant: Tenant = "default",
@@ -36,14 +60,14 @@ def search(
 ) -> None:
     """Find memories by their words, best first."""
     with existing_ledger(url, tenant) as ledger:
-        found = Page(ledger.memory.recall(query, user=user, space=space, limit=limit))
-        output.listing(ledger, found, as_json, "memories", _COLUMNS, _row)
+        recall = partial(ledger.memory.recall, query, user=user, limit=limit)
+        _show(ledger, user, space, as_json, lambda name: Page(recall(space=name)))
 
 
 @app.command("list")
 def list_(
     user: User,
-    space: Space = DEFAULT_SPACE,
+    space: Space = None,
     limit: Limit = 50,
     after: After = None,
     url: Url = None,
@@ -52,8 +76,9 @@ def list_(
 ) -> None:
     """List a user's memories, oldest first."""
     with existing_ledger(url, tenant) as ledger:
-        page = ledger.memory.list(user=user, space=space, limit=limit, after=after)
-        output.listing(ledger, page, as_json, "memories", _COLUMNS, _row)
+        read = partial(ledger.memory.list, user=user, limit=limit, after=after)
+        space = DEFAULT_SPACE if after and space is None else space
+        _show(ledger, user, space, as_json, lambda name: read(space=name))
 
 
 @app.command()

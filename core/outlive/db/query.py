@@ -5,7 +5,7 @@ from collections import namedtuple
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-from sqlalchemy import ClauseElement, Double, Table, bindparam, select
+from sqlalchemy import ClauseElement, Double, Table, Text, bindparam, select
 from sqlalchemy.engine import Dialect
 from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.functions import FunctionElement
@@ -37,6 +37,19 @@ class Clock(FunctionElement[float]):
 @compiles(Clock)
 def _clock(_: Clock, compiler: Any, **options: Any) -> str:
     return POSTGRES_CLOCK if compiler.dialect.name == "postgresql" else f"{SQLITE_CLOCK}()"
+
+
+class Hex(FunctionElement[str]):
+    """Bytes as `bytes.hex` writes them."""
+
+    type = Text()
+    inherit_cache = True
+
+
+@compiles(Hex)
+def _hex(element: Hex, compiler: Any, **options: Any) -> str:
+    of = compiler.process(element.clauses, **options)
+    return f"encode({of}, 'hex')" if compiler.dialect.name == "postgresql" else f"lower(hex({of}))"
 
 
 class _Compiled(NamedTuple):

@@ -91,10 +91,16 @@ def tell_original(tx: Tx, undo: Row, by: str | None) -> None:
         columns: dict[str, Any] = {"undoing": undoing}
         if undoing is Undoing.DONE:
             # Only a declared intent can be called for again. Old callers find it by their links.
-            columns.update(updated_at=tx.now, intent_key=original.turn and original.intent_key)
+            columns.update({} if original.turn else freed(original), updated_at=tx.now)
         note(tx, original, why, by=by, **columns)
         if undoing is not Undoing.BEGUN:
             wake_blocked_runs(tx, original)
+
+
+def freed(row: Row) -> dict[str, Any]:
+    """The columns of an effect whose intent may be spent again. A search still finds it by that."""
+    folded = None if row.call is None else row.folded or row.intent_key
+    return {"intent_key": None, "folded": folded}
 
 
 def wake_blocked_runs(tx: Tx, row: Row) -> None:

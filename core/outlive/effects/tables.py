@@ -9,11 +9,13 @@ from sqlalchemy import (
     LargeBinary,
     Table,
     Text,
+    func,
     literal_column,
     true,
 )
 
 from outlive.db import Payload, metadata
+from outlive.db.query import Hex
 from outlive.db.schema import hash_index, one_of, partial_index, spelled
 from outlive.effects.model import EffectState
 
@@ -57,6 +59,9 @@ effects = Table(
     Column("undoing", Text),  # an `Undoing`: how far the effect that takes this one back has got
     Column("undo", LargeBinary),  # the latest run that is to take it back
     Column("within", LargeBinary),  # the effect whose undo has sent this one from its body
+    # The `folded_key` of its intent, or else the `intent_key` that it had before that was freed.
+    Column("folded", LargeBinary),
+    Column("folded_user", LargeBinary),  # only outside a run, whose thread has it otherwise
     one_of("state", EffectState),
     CheckConstraint("(state = 'started') = (owner IS NOT NULL)", name="owner"),
     CheckConstraint("state = 'started' OR doubt = (state = 'unknown')", name="doubt"),
@@ -74,6 +79,13 @@ _is_settled = effects.c.state.not_in(spelled({*EffectState} - {*SETTLED}))
 IS_KEPT_AND_SETTLED = effects.c.call.is_not(None) & _is_settled
 partial_index(*effects.c["tenant", "created_at"], where=IS_LISTED)
 partial_index(*effects.c["tenant", "state", "created_at", "service_key"], where=IS_KEPT_AND_SETTLED)
+partial_index(*effects.c["folded", "created_at"], where=effects.c.folded.is_not(None))
+partial_index(*effects.c["folded_user", "user_key"], where=effects.c.folded_user.is_not(None))
+
+KEY_PREFIX = "outlive-"
+# An effect's first key for the service is made from its id, so only other keys need an index.
+HAS_OTHER_KEY = func.substr(effects.c.service_key, literal_column("9")) != Hex(effects.c.key)
+partial_index(effects.c.service_key, where=HAS_OTHER_KEY)
 
 trail = Table(
     "outlive_effect_trail",

@@ -4,20 +4,26 @@ An adapter offers its `Archive` under the entry-point group `outlive.archives`, 
 framework, so that a process which has made no agent finds it too.
 """
 
+import sys
 from collections.abc import Callable, Sequence
 from importlib import metadata
 from typing import Any, NamedTuple
 
-from sqlalchemy import select
+from sqlalchemy import BigInteger, bindparam, select
 
 from outlive.base.flow import Flow
-from outlive.db import Row, Store, Tx
+from outlive.db import Query, Row, Store, Tx
 from outlive.db.damage import MALFORMED
 from outlive.errors import ConfigurationError, NotFound, UsageError
 from outlive.history import threads
 from outlive.history.messages import Message
 from outlive.history.tables import items
 from outlive.history.threads import ThreadRef
+
+_start = bindparam("start", type_=BigInteger)
+_some = select(items).where(items.c.thread == bindparam("thread")).limit(bindparam("limit"))
+_ON_FROM = Query(_some.where(items.c.seq >= _start).order_by(items.c.seq))
+_BACK_FROM = Query(_some.where(items.c.seq <= _start).order_by(items.c.seq.desc()))
 
 
 class Window(NamedTuple):
@@ -94,17 +100,15 @@ class TranscriptArchive(Archive):
         return [message for row in rows for message in self._in(store, row)]
 
     def page(self, store: Store, thread: ThreadRef, window: Window) -> Flow[list[Message]]:
-        step, seq = (-1 if window.newest_first else 1), items.c.seq
-        query = select(items).where(items.c.thread == thread.key).limit(window.limit + 1)
-        query = query.order_by(seq.desc() if window.newest_first else seq)
+        step, query = (-1, _BACK_FROM) if window.newest_first else (1, _ON_FROM)
         after = None if window.after is None else _place(window.after)
         found: list[Message] = []
-        start = after and after[0]
+        start = after[0] if after else sys.maxsize * -step
         while len(found) < window.limit:
-            rest = (
-                query if start is None else query.where(seq <= start if step < 0 else seq >= start)
-            )
-            rows = yield from store.read(lambda tx, rest=rest: tx.all(rest), single=True)  # type: ignore[misc]
+            given = {"thread": thread.key, "start": start, "limit": window.limit + 1}
+            rows = yield from store.read(
+                lambda tx, given=given: tx.all(query, **given), single=True
+            )  # type: ignore[misc]
             for one in (one for row in rows for one in self._in(store, row)[::step]):
                 if after is None or (
                     _place(one.id) < after if step < 0 else _place(one.id) > after

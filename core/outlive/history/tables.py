@@ -28,12 +28,16 @@ threads = Table(
     Column("created_at", Double, nullable=False),
     Column("updated_at", Double, nullable=False),
     Column("stamp", Double, nullable=False),  # the writer's own time of its latest change
+    Column("folded", LargeBinary),  # the `folded_key` of its name
+    Column("folded_user", LargeBinary),
     Index(None, "app_key"),
-    Index(None, "tenant", "created_at"),  # not `updated_at`, which each append would have to move
+    Index(None, "tenant", "updated_at"),
     Index(None, "user_key"),
     info={"thread": "key"},
 )
 hash_index(threads.c.name)
+partial_index(threads.c.folded, where=threads.c.folded.is_not(None))
+partial_index(*threads.c["folded_user", "user_key"], where=threads.c.folded_user.is_not(None))
 
 items = Table(
     "outlive_items",

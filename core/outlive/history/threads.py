@@ -4,9 +4,11 @@ import secrets
 from collections.abc import Container
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 from sqlalchemy import Table
 
+from outlive.base.folding import folded_key
 from outlive.base.names import check_name, check_optional_name, digest, user_key
 from outlive.db import Row, Tx
 from outlive.errors import OutliveError
@@ -50,6 +52,14 @@ def app_key(tenant: str, framework: str, app: str | None = None) -> bytes:
     return digest("app", tenant, framework, app)
 
 
+def _owner(ref: ThreadRef) -> dict[str, Any]:
+    return {
+        "user_id": ref.user,
+        "user_key": user_key(ref.tenant, ref.user),
+        "folded_user": folded_key("user", ref.tenant, ref.user),
+    }
+
+
 def create(tx: Tx, ref: ThreadRef, stamp: float | None = None) -> bool:
     """Start an empty thread; False if it exists."""
     return tx.insert(
@@ -61,8 +71,8 @@ def create(tx: Tx, ref: ThreadRef, stamp: float | None = None) -> bool:
         app=ref.app or "",
         app_key=app_key(ref.tenant, ref.framework, ref.app),
         name=ref.name,
-        user_id=ref.user,
-        user_key=user_key(ref.tenant, ref.user),
+        folded=folded_key("turn", ref.tenant, ref.name),
+        **_owner(ref),
         # A random start keeps a handle on a deleted thread from matching its successor.
         revision=secrets.randbits(60),
         last_seq=0,
@@ -78,7 +88,7 @@ def lock(tx: Tx, ref: ThreadRef) -> Row | None:
     if row is None or ref.user is None or row.user_id == ref.user:
         return row
     check_user(ref, row.user_id)
-    return tx.change(threads, row, user_id=ref.user, user_key=user_key(ref.tenant, ref.user))
+    return tx.change(threads, row, **_owner(ref))
 
 
 def lock_or_create(tx: Tx, ref: ThreadRef) -> Row:

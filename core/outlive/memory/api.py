@@ -14,7 +14,7 @@ from outlive.db import Store, Tx
 from outlive.db.records import PAGE_SIZE, Page, read_page
 from outlive.errors import NotFound, UsageError
 from outlive.kernel.current import current_caller
-from outlive.memory import reading, reindexing
+from outlive.memory import namespaces, owning, reading, reindexing
 from outlive.memory.drafts import Draft, MemoryFields, check_importance, found_in, memory_of
 from outlive.memory.library import Change, Library
 from outlive.memory.model import (
@@ -146,7 +146,7 @@ class Memories:
                 and all(item in memory.metadata.items() for item in (metadata or {}).items())
             )
 
-        shelf = self._shelf(space, user)
+        shelf = yield from self._stored_shelf(space, user)
         best = yield from self._library.search(shelf, query, limit=limit, keep=keep, damaged=True)
         return [found.memory for found in best]
 
@@ -193,7 +193,7 @@ class Memories:
         after: str | None = None,
     ) -> Flow[Page[Memory]]:
         """A user's memories, oldest first. The turns of a conversation stay together."""
-        store, shelf = self._store, self._shelf(space, user)
+        store, shelf = self._store, (yield from self._stored_shelf(space, user))
         number = select(shelves.c.id).where(shelves.c.key == shelf.key).scalar_subquery()
         query = select(memories).where(memories.c.shelf == number)
         if category is not None:
@@ -212,6 +212,15 @@ class Memories:
         page = yield from store.read(read, single=True)
         yield from self._library.recalled(page)
         return page
+
+    @operation
+    def spaces(self, *, user: str | None = None) -> Flow[builtins.list[str]]:
+        """The user's spaces that hold a memory: the default one first, and then by name.
+
+        Among them are the LangGraph namespaces that were declared to be the user's.
+        """
+        found = yield from self._spaces(self._shelf(DEFAULT_SPACE, user))
+        return sorted(found, key=lambda space: (space != DEFAULT_SPACE, space))
 
     @operation
     def forget(
@@ -253,13 +262,23 @@ class Memories:
             raise UsageError("Say whose memory this is: pass user=, here or to the run.")
         return self._library.shelf(space, user)
 
+    def _spaces(self, of: Shelf) -> Flow[dict[str, Shelf]]:
+        return self._store.read(lambda tx: owning.spaces_of(tx, of.tenant, str(of.user)))
+
+    def _stored_shelf(self, space: str, user: str | None) -> Flow[Shelf]:
+        """A namespace that was declared to be the user's has a shelf which does not name them."""
+        shelf = self._shelf(space, user)
+        if namespaces.holds_memories(space):
+            return shelf
+        return (yield from self._spaces(shelf)).get(space, shelf)
+
     def _locate(
         self, id: str | None, ref: str | None, user: str | None, space: str | None
     ) -> Flow[tuple[Shelf, bytes] | None]:
         if (id is None) == (ref is None) or not isinstance(id or ref, str):
             raise UsageError("Name the memory by its id or by ref=: one of them, as a string.")
         if ref is not None:
-            shelf = self._shelf(DEFAULT_SPACE if space is None else space, user)
+            shelf = yield from self._stored_shelf(DEFAULT_SPACE if space is None else space, user)
             return shelf, shelf.key_of(ref)
         if id is None or not _ID.fullmatch(id):
             return None
@@ -268,5 +287,7 @@ class Memories:
         key, tenant = bytes.fromhex(id), self._store.tenant
         on = yield from self._store.read(lambda tx: reading.locate(tx, key))
         if on and on.tenant == tenant and user in (None, on.user) and space in (None, on.space):
+            return on, key
+        if on and user and space and on == (yield from self._stored_shelf(space, user)):
             return on, key
         return None

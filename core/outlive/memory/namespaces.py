@@ -32,7 +32,7 @@ def memory_namespace(user: str, space: str = DEFAULT_SPACE) -> Namespace:
     return labels[:2] if space == DEFAULT_SPACE else labels
 
 
-def _own_space(namespace: Namespace) -> str:
+def own_space(namespace: Namespace) -> str:
     return _OTHER + "".join(f"{label}." for label in namespace)
 
 
@@ -47,7 +47,7 @@ def place_of(namespace: Namespace) -> tuple[str, str | None]:
         space = _unescape(namespace[2]) if len(namespace) == 3 else DEFAULT_SPACE
         if memory_namespace(user, space) == namespace and not space.startswith(_OTHER):
             return space, user
-    return _own_space(namespace), user
+    return own_space(namespace), user
 
 
 def namespace_of(shelf: Shelf) -> Namespace:
@@ -67,5 +67,5 @@ def under(prefix: Namespace, test: Callable[[Namespace], bool] = lambda _: True)
         namespace = namespace_of(shelf)
         return namespace[: len(prefix)] == prefix and test(namespace)
 
-    start = _own_space(prefix) if prefix and prefix[0] != _ROOT else ""
+    start = own_space(prefix) if prefix and prefix[0] != _ROOT else ""
     return Shelves(_user_in(prefix), start, accepts)

@@ -4,9 +4,10 @@ The ledger keeps the patterns, and matches them when it erases. So they also rea
 before they were declared, and a process without the application's code.
 """
 
+import itertools
 import json
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import astuple, dataclass
 
 from sqlalchemy import bindparam, select
@@ -17,6 +18,7 @@ from outlive.db import Query, Store, Tx
 from outlive.db.schema import meta
 from outlive.errors import UsageError
 from outlive.memory import namespaces, reading
+from outlive.memory.model import Shelf
 from outlive.memory.namespaces import Namespace
 from outlive.memory.tables import SPACE_START, shelves
 
@@ -24,7 +26,7 @@ USER, ANY = "{user}", "*"
 
 _STORED = Query(select(meta.c.namespaces))
 _STARTING = Query(
-    select(*shelves.c["key", "tenant", "space", "user_id"]).where(
+    select(*shelves.c["tenant", "space", "user_id"]).where(
         shelves.c.tenant == bindparam("tenant"),
         shelves.c.space_start >= bindparam("low"),
         shelves.c.space_start <= bindparam("high"),
@@ -120,17 +122,45 @@ def withdraw(store: Store, pattern: Sequence[str]) -> Flow[bool]:
 
 def shelves_of(tx: Tx, tenant: str, user: str, further: Iterable[Namespace]) -> set[bytes]:
     """The keys of the shelves that the declared patterns, and these, give to the user."""
-    declared = [one.pattern for one in _declared(tx) if one.tenant in (None, tenant)]
-    keys, name = set[bytes](), namespaces.escape(user)
-    for pattern in {*declared, *further}:
+    patterns = {*_patterns(_declared(tx), tenant), *further}
+    return {shelf.key for shelf in _matching(tx, tenant, user, patterns)}
+
+
+def spaces_of(tx: Tx, tenant: str, user: str) -> dict[str, Shelf]:
+    """The user's shelves that hold a memory, each by the space that names it beside the user."""
+    given = _matching(tx, tenant, user, _patterns(_declared(tx), tenant))
+    found = {
+        namespaces.own_space(namespaces.namespace_of(shelf)): shelf
+        for shelf in given
+        if shelf.user != user and reading.is_in_use(tx, shelf)
+    }
+    own = map(reading.shelf_of, reading.shelves_in_use(tx, tenant, user, ""))
+    return found | {shelf.space: shelf for shelf in own}
+
+
+def owners(tx: Tx, tenants: Sequence[str], users: Sequence[str]) -> Iterator[tuple[str, str]]:
+    """Each pair of these to which a declared pattern gives a memory."""
+    declared = _declared(tx)
+    for tenant, user in itertools.product(tenants if declared else (), users):
+        given = _matching(tx, tenant, user, _patterns(declared, tenant))
+        if any(reading.is_in_use(tx, shelf) for shelf in given):
+            yield tenant, user
+
+
+def _patterns(declared: Iterable[Owned], tenant: str) -> set[Namespace]:
+    return {one.pattern for one in declared if one.tenant in (None, tenant)}
+
+
+def _matching(tx: Tx, tenant: str, user: str, patterns: Iterable[Namespace]) -> Iterator[Shelf]:
+    name = namespaces.escape(user)
+    for pattern in patterns:
         # None for any label: a user may be called "*".
         labels = [None if label == ANY else label.replace(USER, name) for label in pattern]
         fixed = labels[: [*labels, None].index(None)]
         low = namespaces.under(tuple(map(str, fixed))).space_start[:SPACE_START]
         high = low.ljust(SPACE_START, "\U0010ffff")
-        for row in tx.all(_STARTING, tenant=tenant, low=low, high=high):
-            namespace = namespaces.namespace_of(reading.shelf_of(row))
+        for shelf in map(reading.shelf_of, tx.all(_STARTING, tenant=tenant, low=low, high=high)):
+            namespace = namespaces.namespace_of(shelf)
             pairs = zip(labels, namespace, strict=False)
             if len(namespace) >= len(labels) and all(want in (None, has) for want, has in pairs):
-                keys.add(row.key)
-    return keys
+                yield shelf

@@ -40,6 +40,7 @@ _in_use = (
     .order_by(shelves.c.id)
 )
 _OF_USER = Query(_in_use.where(shelves.c.user_key == bindparam("user")))
+_BY_KEY = Query(_in_use.where(shelves.c.key == bindparam("key")))
 _BY_SPACE = Query(
     _in_use.where(
         shelves.c.tenant == bindparam("tenant"),
@@ -62,6 +63,10 @@ def shelves_in_use(tx: Tx, tenant: str, user: str | None, space_start: str) -> l
         high = low.ljust(SPACE_START, "\U0010ffff")
         rows = tx.all(_BY_SPACE, tenant=tenant, low=low, high=high, now=tx.now)
     return [row for row in rows if row.space.startswith(space_start)]
+
+
+def is_in_use(tx: Tx, shelf: Shelf) -> bool:
+    return tx.first(_BY_KEY, key=shelf.key, now=tx.now) is not None
 
 
 def rows_after(tx: Tx, shelf: int, slot: int, limit: int) -> list[Row]:

@@ -35,10 +35,12 @@ shelves = Table(
     Column("size", BigInteger, nullable=False),  # how many memories have words in the index
     Column("words", BigInteger, nullable=False),  # and how many words they have together
     Column("has_turns", Boolean, nullable=False),
+    Column("folded_user", LargeBinary),  # the `folded_key` of its user
     Index(None, "tenant", "space_start"),
     Index(None, "user_key"),
     info={"shelf": "id"},
 )
+partial_index(*shelves.c["folded_user", "user_key"], where=shelves.c.folded_user.is_not(None))
 
 memories = Table(
     "outlive_memories",

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Self
 
 from sqlalchemy import bindparam, select
 
+from outlive.base.folding import folded_key
 from outlive.base.names import digest, user_key
 from outlive.db import Query, Row, Store, Tx
 from outlive.errors import UnreadableValue
@@ -59,6 +60,7 @@ class Writer:
                 space_start=shelf.space[:SPACE_START],
                 user_id=shelf.user,
                 user_key=user_key(shelf.tenant, shelf.user),
+                folded_user=folded_key("user", shelf.tenant, shelf.user),
                 last_seq=0,
                 size=0,
                 words=0,

@@ -97,7 +97,7 @@ def prune(store: Store, age: float) -> Flow[Removed]:
         counts["effects"] += yield from in_batches(
             store, settled, prune_effect, by=effects.c.created_at
         )
-    idle = yield from in_batches(store, old_threads, prune_thread, by=threads.c.created_at)
+    idle = yield from in_batches(store, old_threads, prune_thread, by=threads.c.updated_at)
     spent = yield from _prune_signals(store, tenant, cutoff)
     expired = yield from memory.sweep(store)
     ended_tasks = yield from in_batches(store, old_tasks, prune_task, by=tasks.c.ended_at)

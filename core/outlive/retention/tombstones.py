@@ -59,7 +59,7 @@ def bury_run(tx: Tx, run: Row) -> None:
         if column := table.info.get("run"):
             tx.delete(table, **{column: run.key})
     blank = {"id": "", "thread": "", "turn": b"", "user_id": None, "user_key": None}
-    tx.change(runs, run, request=None, origin=None, **blank)
+    tx.change(runs, run, request=None, origin=None, folded=None, **blank)
 
 
 def drop_turn_if_unused(tx: Tx, key: bytes) -> None:
@@ -96,6 +96,7 @@ def erase_effect(tx: Tx, key: bytes, why: str) -> bool:
 def bury_effect(tx: Tx, effect: Row) -> None:
     """An unknown effect stays unknown, and a completed one goes on refusing its intent."""
     gone = ("call", "result", "error", "run", "run_id", "thread", "turn", "user_id", "user_key")
-    tx.change(effects, effect, event=None, reconciler=None, undoer=None, **dict.fromkeys(gone))
+    blank = dict.fromkeys((*gone, "folded", "folded_user"))
+    tx.change(effects, effect, event=None, reconciler=None, undoer=None, **blank)
     tx.delete(trail, effect=effect.key)
     tx.execute(calls.delete().where(calls.c.effect == effect.key, calls.c.run.is_(None)))

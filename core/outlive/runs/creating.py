@@ -7,6 +7,7 @@ from typing import Any, Self
 from sqlalchemy import bindparam, select
 
 from outlive import values
+from outlive.base.folding import folded_key
 from outlive.base.names import digest, user_key
 from outlive.db import Row, Tx, envelope
 from outlive.db.query import Query
@@ -100,6 +101,7 @@ def create(tx: Tx, request: Request, turn: Row, signal_floor: int) -> Row:
         created_at=tx.now,
         updated_at=tx.now,
         origin=turn.origin,
+        folded=folded_key("run", request.tenant, request.id),
         **request.inherited,
     )
 
@@ -114,6 +116,8 @@ def new_thread(request: Request) -> dict[str, Any]:
         "framework": request.framework,
         "user_key": user_key(request.tenant, request.user),
         "last_position": 0,
+        "folded": folded_key("turn", request.tenant, request.thread),
+        "folded_user": folded_key("user", request.tenant, request.user),
     }
 
 

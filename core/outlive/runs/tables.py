@@ -87,6 +87,7 @@ runs = Table(
     Column("watched", Integer),  # a `Watched`, once someone has wanted its text as it comes
     Column("drafted", BigInteger),  # how many rows of live text it has had
     Column("origin", Text),  # its thread's
+    Column("folded", LargeBinary),  # the `folded_key` of its id
     one_of("status", RunStatus),
     CheckConstraint("(status = 'running') = (owner IS NOT NULL)", name="owner"),
     Index(None, "turn", "position"),
@@ -108,6 +109,7 @@ partial_index(*runs.c["agent_key", "rank", "tenant", "due_at"], where=IS_READY)
 partial_index(*runs.c["agent_key", "ready", "due_at"], where=IS_TIMED)
 partial_index(*runs.c["held", "rank", "tenant", "created_at"], where=IS_HELD)
 partial_index(*runs.c["parent", "created_at"], where=runs.c.parent.is_not(None))
+partial_index(runs.c.folded, where=runs.c.folded.is_not(None))
 partial_index(runs.c.about, where=runs.c.about.is_not(None))
 partial_index(*runs.c["agent_key", "key"], where=runs.c.awaits.is_not(None))
 
@@ -154,7 +156,11 @@ turns = Table(
     Column("holder", LargeBinary),
     Column("last_position", BigInteger, nullable=False),
     Column("origin", Text),  # of a fork: the first thread of its line, whose intents it shares
+    Column("folded", LargeBinary),  # the `folded_key` of its name
+    Column("folded_user", LargeBinary),
 )
+partial_index(turns.c.folded, where=turns.c.folded.is_not(None))
+partial_index(*turns.c["folded_user", "user_key"], where=turns.c.folded_user.is_not(None))
 partial_index(turns.c.user_key, where=turns.c.user_key.is_not(None))
 
 # One row for each agent and version that a live worker serves.

@@ -9,14 +9,14 @@ from outlive.citations import log
 from outlive.citations.withholding import Withholding
 from outlive.db import Store, Tx
 from outlive.db.damage import MALFORMED, whole
-from outlive.db.records import PAGE_SIZE, Page, moment, positive, read_page
+from outlive.db.records import PAGE_SIZE, Page, moment, positive
 from outlive.errors import NotFound, OutliveError
 from outlive.history.archives import Window, archive_of
 from outlive.history.messages import Message
 from outlive.retention import deleting
 from outlive.retention.model import Removed
 from outlive.runs.tables import contents, runs
-from outlive.threads import finding, forking
+from outlive.threads import finding, forking, listing
 from outlive.threads.finding import Found
 from outlive.threads.model import PREVIEW, Thread
 
@@ -33,13 +33,10 @@ class Threads:
     ) -> Flow[Page[Thread]]:
         """Conversations, the last changed first. Those of jobs and children are left out."""
         store = self._scoped()
-        query = finding.listing(store.tenant, user)
-        order = builtins.list(query.selected_columns["at", "name", "user_id"])
+        check_optional_name(user, "user")
 
         def read(tx: Tx) -> Page[Found]:
-            page = read_page(
-                tx, query, order, lambda row: row, limit=limit, after=after, newest_first=True
-            )
+            page = listing.page(tx, store.tenant, user, limit, after)
             named = (row for row in page if row.name)
             found = (
                 finding.find(tx, store.tenant, r.name, r.user_id or None, is_nobodys=not r.user_id)
@@ -136,8 +133,8 @@ def _messages(store: Store, found: Found, window: Window) -> Flow[builtins.list[
 
 def _view(store: Store, found: Found) -> Flow[Thread]:
     row, run, turn = found.history, found.latest_run, found.turn
-    holder = None
-    if turn and turn.holder:
+    holder = run if run and turn and run.key == turn.holder else None
+    if turn and turn.holder and not holder:
         holder = yield from store.read(lambda tx: tx.get(runs, key=turn.holder), single=True)
     known = row or run or found.rows[0]
     preview, damaged = "", False

@@ -1,16 +1,19 @@
 """What stands under a thread's name: its history, the row of its durable runs, or both."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from sqlalchemy import Select, func, select, union_all
+from sqlalchemy import bindparam, select
 
 from outlive.base.names import check_name, check_optional_name, user_key
-from outlive.db import Row, Tx
+from outlive.db import Query, Row, Tx
 from outlive.errors import NotFound, UsageError
 from outlive.history.tables import threads
 from outlive.history.threads import ThreadRef, alias_of
-from outlive.runs.model import ENDED, RunStatus
 from outlive.runs.tables import runs, turn_key, turns
+
+_LATEST = Query(
+    select(runs).where(runs.c.turn == bindparam("turn")).order_by(runs.c.position.desc()).limit(1)
+)
 
 
 def is_beside(row: Row) -> bool:
@@ -75,44 +78,8 @@ def find(tx: Tx, tenant: str, name: str, user: str | None, *, is_nobodys: bool =
         alias = alias_of(row.app, row.user_id, name)
         if (own := tx.get(turns, key=turn_key(tenant, alias))) is not None:
             turn, found = own, found._replace(turn=own, runs_of=alias)
-    latest = select(runs).where(runs.c.turn == turn_key(tenant, found.runs_of))
-    run = turn and tx.first(latest.order_by(runs.c.position.desc()).limit(1))
+    run = turn and tx.first(_LATEST, turn=turn_key(tenant, found.runs_of))
     if not rows and not run:
         owner = f"Tenant {tenant!r}" if user is None else f"User {user!r}"
         raise NotFound(f"{owner} has no thread {name!r}.")
     return found._replace(latest_run=run)
-
-
-def listing(tenant: str, user: str | None) -> Select[*tuple[Any, ...]]:
-    """The `name`, `user_id` and `at` of each conversation, also before its first run has begun."""
-    whose = user_key(tenant, check_optional_name(user, "user"))
-
-    def of(table: Any) -> Any:
-        return table.c.tenant == tenant if whose is None else table.c.user_key == whose
-
-    stored = select(threads.c.name, threads.c.user_id, threads.c.updated_at.label("at")).where(
-        of(threads), threads.c.framework.not_like("%/%")
-    )
-    has_history = select(threads.c.key).where(
-        threads.c.name == runs.c.thread, threads.c.tenant == tenant
-    )
-    unbegun = (
-        select(runs.c.thread, runs.c.user_id, runs.c.created_at)
-        .join(turns, turns.c.key == runs.c.turn)
-        .where(of(runs), runs.c.status.in_(sorted({*RunStatus} - {*ENDED})))
-        .where(turns.c.framework != "job")
-        .where(~has_history.exists())
-    )
-    # The tenant's index has every run that there ever was, and that of parents only the children.
-    ours = runs.c.tenant + "" == tenant if whose is None else of(runs)
-    children = select(runs.c.thread).where(
-        ours, runs.c.parent.is_not(None), runs.c.thread == runs.c.id
-    )
-    both = union_all(stored, unbegun).subquery()
-    owner = func.coalesce(both.c.user_id, "").label("user_id")
-    grouped = (
-        select(both.c.name, owner, func.max(both.c.at).label("at"))
-        .where(both.c.name.not_in(children))
-        .group_by(both.c.name, both.c.user_id)
-    )
-    return select(grouped.subquery())

@@ -3,18 +3,18 @@
 import contextlib
 import functools
 import itertools
-import secrets
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
 from sqlalchemy import bindparam, select
 
+from outlive.base.folding import folded_key
 from outlive.base.names import digest, new_id, user_key
 from outlive.db import Query, Row, Tx
 from outlive.db.damage import whole
 from outlive.effects import states
 from outlive.effects.model import EffectState, Undoing
-from outlive.effects.tables import calls, effects, trail
+from outlive.effects.tables import KEY_PREFIX, calls, effects, trail
 from outlive.kernel.effects.call import Call
 from outlive.runs import undoing
 from outlive.runs.model import RunStatus
@@ -144,7 +144,7 @@ def _lock(tx: Tx, call: Call) -> tuple[Row | None, bool]:
         and row.state == EffectState.COMPLETED
         and row.updated_at + repeat_after <= tx.now
     ):
-        tx.change(effects, row, intent_key=None)
+        tx.change(effects, row, **states.freed(row))
         return None, False
     return states.doubt_if_orphaned(tx, call.store, row), False
 
@@ -206,14 +206,17 @@ def _start_afresh(
         return Found.OUT_OF_BOUNDS, None
     if call.needs_approval:
         return Found.NEEDS_APPROVAL, None
+    tenant, own_id = call.caller.tenant, new_id()
     columns = {
         **_attempt_columns(tx, call, signal_floor),
         "name": call.name,
         "call": packed,
-        "service_key": f"outlive-{new_id()}",
+        "service_key": KEY_PREFIX + own_id,
+        "folded": folded_key("intent", tenant, call.intent),
+        "folded_user": None if call.attempt else folded_key("user", tenant, call.caller.user),
         "turn": _line_of(call.attempt.row) if call.attempt and call.intent is None else None,
         "user_id": call.caller.user,
-        "user_key": user_key(call.caller.tenant, call.caller.user),
+        "user_key": user_key(tenant, call.caller.user),
         "tries": 1,
         "retried": False,
         "first_at": tx.now,
@@ -230,8 +233,8 @@ def _start_afresh(
             tx, failed, EffectState.STARTED, "called anew", by=call.by, **columns
         )
     columns.update(
-        key=secrets.token_bytes(16),
-        tenant=call.caller.tenant,
+        key=bytes.fromhex(own_id),
+        tenant=tenant,
         intent_key=call.intent_key,
         state=EffectState.STARTED,
         doubt=False,

@@ -20,9 +20,13 @@ _COLUMNS: dict[str, dict[str, type[sa.types.TypeEngine]]] = {  # type: ignore[ty
     "outlive_memory_vectors": {"sealed": sa.LargeBinary},
     "outlive_steps": {"trace": sa.Text, "said": sa.LargeBinary},
     "outlive_run_contents": {"traceparent": sa.Text},
-    "outlive_turns": {"origin": sa.Text},
+    "outlive_turns": {"origin": sa.Text, "folded": sa.LargeBinary, "folded_user": sa.LargeBinary},
+    "outlive_threads": {"folded": sa.LargeBinary, "folded_user": sa.LargeBinary},
+    "outlive_memory_shelves": {"folded_user": sa.LargeBinary},
     "outlive_effect_calls": {"trace": sa.Text, "pending": sa.Boolean},
     "outlive_effects": {
+        "folded": sa.LargeBinary,
+        "folded_user": sa.LargeBinary,
         "reconciler": sa.LargeBinary,
         "undoer": sa.LargeBinary,
         "undoes": sa.LargeBinary,
@@ -48,6 +52,7 @@ _COLUMNS: dict[str, dict[str, type[sa.types.TypeEngine]]] = {  # type: ignore[ty
         "watched": sa.Integer,
         "drafted": sa.BigInteger,
         "origin": sa.Text,
+        "folded": sa.LargeBinary,
     },
     "outlive_schedules": {
         "paused": sa.Boolean,
@@ -96,7 +101,13 @@ _INDEXES = [
     ("outlive_waits", ["created_at"], None),
     ("outlive_waits", ["run", "status", "created_at"], None),
     ("outlive_usage", ["user_key", "created_at"], "user_key IS NOT NULL"),
-    ("outlive_threads", ["tenant", "created_at"], None),
+    ("outlive_threads", ["tenant", "updated_at"], None),
+    *((f"outlive_{t}", ["folded"], "folded IS NOT NULL") for t in ("runs", "turns", "threads")),
+    ("outlive_effects", ["folded", "created_at"], "folded IS NOT NULL"),
+    *(
+        (f"outlive_{table}", ["folded_user", "user_key"], "folded_user IS NOT NULL")
+        for table in ("turns", "threads", "memory_shelves", "effects")
+    ),
     ("outlive_turns", ["user_key"], "user_key IS NOT NULL"),
     ("outlive_schedules", ["user_key"], "user_key IS NOT NULL"),
     ("outlive_a2a_tasks", ["tenant", "ended_at"], "ended_at IS NOT NULL"),
@@ -240,6 +251,13 @@ def upgrade() -> None:
         sa.Column("user_key", sa.LargeBinary(), nullable=True),
         sa.Column("detail", sa.LargeBinary(), nullable=True),
         sa.PrimaryKeyConstraint("id", name="outlive_decisions_pk"),
+    )
+    op.create_index(
+        "outlive_effects_service_key_ix",
+        "outlive_effects",
+        ["service_key"],
+        sqlite_where=sa.text('substr(service_key, 9) != lower(hex("key"))'),
+        postgresql_where=sa.text("substr(service_key, 9) != encode(key, 'hex')"),
     )
     for name in _REPLACED_INDEXES:
         op.drop_index(name)

@@ -1,0 +1,61 @@
+"""Asking an index which values it has, at one probe each, however many rows share them."""
+
+import functools
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from sqlalchemy import Column, Table, bindparam, func, select
+
+from outlive.db.query import Query
+from outlive.db.tx import Tx
+
+_BATCH = 256
+
+
+def present(tx: Tx, column: Column[Any], values: Iterable[Any]) -> Iterator[Any]:
+    """Those of `values` that some row has. An index must begin with `column`."""
+    values = iter(values)
+    while left := set(itertools.islice(values, _BATCH)):
+        while left:
+            size = 1 if len(left) == 1 else 16 if len(left) <= 16 else _BATCH  # few to compile
+            params = {f"v{n}": v for n, v in zip(range(size), itertools.cycle(left), strict=False)}
+            if (found := tx.scalar(_least_among(column, size), **params)) is None:
+                break
+            left.remove(found)
+            yield found
+
+
+def beside(tx: Tx, column: Column[Any], value: Any, second: Column[bytes]) -> Iterator[bytes]:
+    """Each value of `second` in the rows that have `value`. An index must have the two columns."""
+    last = b""
+    while (last := tx.scalar(_next_beside(column, second), value=value, last=last)) is not None:
+        yield last
+
+
+def tenants_in(tx: Tx, table: Table) -> list[str]:
+    """An index of the table must begin with its tenant."""
+    return [name for (name,) in tx.tuples(_tenants(table)) if name is not None]
+
+
+@functools.cache
+def _least_among(column: Column[Any], count: int) -> Query:
+    values: list[Any] = [bindparam(f"v{n}") for n in range(count)]
+    # Without the order, PostgreSQL may hope for an early match and go through the table.
+    found = select(column).where(column.in_(values), column.is_not(None))
+    return Query(found.order_by(column).limit(1))
+
+
+@functools.cache
+def _next_beside(column: Column[Any], second: Column[bytes]) -> Query:
+    found = select(second).where(column == bindparam("value"), second > bindparam("last"))
+    return Query(found.order_by(second).limit(1))
+
+
+@functools.cache
+def _tenants(table: Table) -> Query:
+    least = select(func.min(table.c.tenant).label("name"))
+    found = least.cte("tenants", recursive=True)
+    following = least.where(table.c.tenant > found.c.name).correlate(found).scalar_subquery()
+    found = found.union_all(select(following).select_from(found).where(found.c.name > ""))
+    return Query(select(found.c.name))
