@@ -41,6 +41,10 @@ async def test_a_released_database_opens_whole_and_its_runs_finish(release, url)
         assert ledger.memory.recall("XQ_memory_QX", user="ann")[0].ref == "m"
         assert ledger.scoped("gone").runs.get("erased").removed
         assert ledger.usage.total().amount == Decimal("9.99")
+        decided = {one.action: one for one in ledger.decisions.list(by="ann")}
+        assert ledger.waits.get(decided["wait.approve"].subject).status == "approved"
+        assert ledger.waits.get(decided["wait.answer"].subject).status == "answered"
+        assert ledger.effects.get(decided["effect.applied"].subject).state == "completed"
         await finish_the_waiting_runs(ledger, facts.get("frameworks", FIRST_FRAMEWORKS))
         await spend_the_token(ledger, facts["tokens"])
 

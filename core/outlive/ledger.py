@@ -15,6 +15,8 @@ from outlive.db.keys import Keyring, keyring, require_keyring
 from outlive.db.location import Location, SqliteFile, Target, locate, placed, sized
 from outlive.db.records import member, seconds
 from outlive.decisions.api import Decisions
+from outlive.decisions.deciding import Decider, Subject
+from outlive.decisions.model import Action
 from outlive.effects.declared import Declared
 from outlive.effects.intent import IntentLike
 from outlive.effects.policy import EffectOptions, EffectPolicy
@@ -244,7 +246,9 @@ class Ledger:
         return send_signal(self._store, event, payload, by)
 
     @operation
-    def erase(self, *, user: str, namespaces: Iterable[Sequence[str]] = ()) -> Flow[Removed]:
+    def erase(
+        self, *, user: str, namespaces: Iterable[Sequence[str]] = (), by: str | None = None
+    ) -> Flow[Removed]:
         """Cancel a user's runs, and remove all that this tenant has stored of them.
 
         Tombstones without personal data stay, so that no run or effect can be repeated.
@@ -253,7 +257,7 @@ class Ledger:
             namespaces: Those of a LangGraph store that go too, with all beneath them, besides the
                 store's `user_namespaces`. In a label "{user}" is the user, and "*" is any label.
         """
-        return erasing.erase(Store(self._store.database, self.tenant), user, namespaces)
+        return erasing.erase(Store(self._store.database, self.tenant), user, namespaces, by)
 
     @operation
     def vacuum(self) -> Flow[None]:
@@ -272,13 +276,13 @@ class Ledger:
         return revoking.revoke(Store(self._store.database, self.tenant), source, user, by)
 
     @operation
-    def prune(self, *, older_than: timedelta | float) -> Flow[Removed]:
+    def prune(self, *, older_than: timedelta | float, by: str | None = None) -> Flow[Removed]:
         """Remove this tenant's ended runs, settled effects and idle threads of this age.
 
         Open runs, unsettled effects, tombstones, usage and memory that has not expired stay.
         """
         age = seconds(older_than, "older_than")
-        return pruning.prune(Store(self._store.database, self.tenant), age)
+        return pruning.prune(Store(self._store.database, self.tenant), age, by)
 
     def testing(self, **settings: Unpack[StandInSettings]) -> AbstractContextManager[CurrentRun]:
         """Within `with`, this ledger is an empty throwaway, and a stand-in run is current."""
@@ -286,7 +290,7 @@ class Ledger:
         return stand_in([self._store.database], settings)
 
     @operation
-    def reencrypt(self) -> Flow[int]:
+    def reencrypt(self, *, by: str | None = None) -> Flow[int]:
         """Put every tenant's payloads and memory index under the first key, and count those.
 
         It works beside live traffic, and turns encryption on if it was off. Give every process the
@@ -294,7 +298,12 @@ class Ledger:
         """
         from outlive.memory.rekeying import INDEX
 
-        return rotation.reencrypt(self._store, INDEX)
+        decider = Decider(self._store, by)
+        count = yield from rotation.reencrypt(self._store, INDEX)
+        if by is not None:
+            key = Subject(require_keyring(self._keys, "Rotation").primary.id)
+            yield from self._store.write(lambda tx: decider.note(tx, Action.ROTATE, key))
+        return count
 
     @operation
     def key_usage(self) -> Flow[dict[str | None, int]]:

@@ -20,6 +20,7 @@ from outlive.cli import (
     upkeep,
     waits,
 )
+from outlive.cli.audit import audit
 from outlive.cli.console import console
 from outlive.cli.importing import import_
 from outlive.cli.status import status
@@ -52,7 +53,7 @@ def build_app() -> typer.Typer:
     )
     for command in (status, worker, console):
         app.command(rich_help_panel="Every day")(command)
-    for command_of_records in (waits.signal, usage):
+    for command_of_records in (waits.signal, usage, audit):
         app.command(rich_help_panel="Records")(command_of_records)
     for group in (runs, threads, effects, waits, schedules, handlers, memory):
         app.add_typer(group.app, name=group.__name__.rpartition(".")[2], rich_help_panel="Records")

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from outlive.cli import output
-from outlive.cli.options import AsJson, Url, Yes, existing_ledger
+from outlive.cli.options import AsJson, By, Url, Yes, existing_ledger, operator_or_process
 from outlive.operating.handlers import find_handler, orphaned_notices
 from outlive.operating.overview import known_handlers
 
@@ -49,6 +49,7 @@ def remove(
     cancel: Annotated[
         bool, typer.Option("--cancel", help="Also cancel the notices that it has yet to handle.")
     ] = False,
+    by: By = None,
     yes: Yes = False,
     url: Url = None,
     tenant: Annotated[
@@ -61,11 +62,11 @@ def remove(
         if not yes:
             also = ", and cancel the notices that it has yet to handle" if cancel else ""
             output.confirm(f"Remove {name}, which is told of {', '.join(handler.kinds)}{also}?")
-        ledger.handlers.remove(name)
+        ledger.handlers.remove(name, by=(by := operator_or_process(by)))
         output.say(f"Handler {name} is removed.")
         left = orphaned_notices(ledger, handler)
         for notice in left if cancel else ():
-            ledger.scoped(notice.tenant).runs.cancel(notice.id)
+            ledger.scoped(notice.tenant).runs.cancel(notice.id, by=by)
     if left:
         fate = "Cancelled" if cancel else "Left for a worker, or for `outlive runs cancel`"
         output.say(f"{fate}: {len(left):,} notice{'s' * (len(left) > 1)} that it had not handled.")

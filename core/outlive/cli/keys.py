@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from outlive.cli import output
-from outlive.cli.options import AsJson, Url, Yes, existing_ledger
+from outlive.cli.options import AsJson, By, Url, Yes, existing_ledger, operator_or_process
 from outlive.db.keys import generate_key, require_keyring
 
 app = typer.Typer(help="Make keys, see which are in use, and rotate them.", no_args_is_help=True)
@@ -39,10 +39,11 @@ def list_(url: Url = None, as_json: AsJson = False) -> None:
 
 
 @app.command()
-def rotate(yes: Yes = False, url: Url = None) -> None:
+def rotate(by: By = None, yes: Yes = False, url: Url = None) -> None:
     """Rewrite every stored value under the first key of $OUTLIVE_KEYS, beside live traffic."""
     with existing_ledger(url) as ledger:
         first = require_keyring(ledger._keys, "Rotation").primary.id
         if not yes:
             output.confirm(f"Encrypt everything with key {first}? Does every process have it?")
-        output.say(f"Rewrote {ledger.reencrypt()} values. All are now under key {first}.")
+        count = ledger.reencrypt(by=operator_or_process(by))
+        output.say(f"Rewrote {count} values. All are now under key {first}.")

@@ -6,7 +6,17 @@ from typing import Annotated
 import typer
 
 from outlive.cli import output
-from outlive.cli.options import After, AsJson, Limit, Tenant, Url, Yes, existing_ledger
+from outlive.cli.options import (
+    After,
+    AsJson,
+    By,
+    Limit,
+    Tenant,
+    Url,
+    Yes,
+    existing_ledger,
+    operator_or_process,
+)
 from outlive.db.records import Page
 from outlive.errors import UnreadableValue
 from outlive.memory.model import DEFAULT_SPACE, Memory
@@ -59,6 +69,7 @@ def list_(
 @app.command()
 def forget(
     id: Annotated[str, typer.Argument(metavar="MEMORY", help="Its id.")],
+    by: By = None,
     yes: Yes = False,
     url: Url = None,
     tenant: Tenant = "default",
@@ -72,5 +83,5 @@ def forget(
             question = f"Forget memory {id}, which is damaged?"
         if not yes:
             output.confirm(question)
-        ledger.memory.forget(id)
+        ledger.memory.forget(id, by=operator_or_process(by))
     output.say(f"Memory {id} is forgotten.")

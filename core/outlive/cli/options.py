@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from outlive.decisions.deciding import this_process
 from outlive.errors import UsageError
 from outlive.ledger import Ledger
 from outlive.operating.opening import stored_revision
@@ -44,3 +45,11 @@ def operator(by: str | None) -> str:
         return getpass.getuser() if by is None else by
     except (KeyError, OSError):
         raise UsageError("This process has no login name. Say who decides with --by.") from None
+
+
+def operator_or_process(by: str | None) -> str:
+    """For a command that a script may run in a container, where there is no login name."""
+    try:
+        return operator(by)
+    except UsageError:
+        return this_process()

@@ -104,7 +104,8 @@ def listing(
         say(f"No {what} match in {'any tenant' if all_tenants else f'tenant {ledger.tenant}'}.")
     if page.cursor is not None:
         say(f"There are more: add --after {shlex.quote(page.cursor)}", err=True)
-    if all_tenants:
+    # The hint is for one who has not thought of tenants.
+    if all_tenants or ledger.tenant != "default":
         return
     try:
         found = concerns(ledger, every_tenant=True)

@@ -5,7 +5,16 @@ from typing import Annotated
 import typer
 
 from outlive.cli import output
-from outlive.cli.options import AsJson, By, Tenant, Url, Yes, existing_ledger, operator
+from outlive.cli.options import (
+    AsJson,
+    By,
+    Tenant,
+    Url,
+    Yes,
+    existing_ledger,
+    operator,
+    operator_or_process,
+)
 from outlive.errors import UsageError
 from outlive.operating.overview import tenants
 from outlive.operating.showing import parse_span, span
@@ -23,6 +32,7 @@ def erase(
         list[str] | None,
         typer.Option(help="A LangGraph namespace that goes too, such as users.{user}. Repeatable."),
     ] = None,
+    by: By = None,
     yes: Yes = False,
     url: Url = None,
     tenant: Tenant = "default",
@@ -32,7 +42,8 @@ def erase(
     with existing_ledger(url, tenant) as ledger:
         if not yes:
             output.confirm(f"Erase {user} from tenant {tenant}? This cannot be undone.")
-        removed = ledger.erase(user=user, namespaces=[one.split(".") for one in namespace or ()])
+        namespaces = [one.split(".") for one in namespace or ()]
+        removed = ledger.erase(user=user, namespaces=namespaces, by=operator_or_process(by))
     if as_json:
         output.emit(removed)
     else:
@@ -41,6 +52,7 @@ def erase(
 
 def prune(
     older_than: Annotated[str, typer.Option(metavar="SPAN", help="An age, such as 90d.")],
+    by: By = None,
     yes: Yes = False,
     url: Url = None,
     tenant: Annotated[str | None, typer.Option(help="By default, the default tenant.")] = None,
@@ -58,7 +70,7 @@ def prune(
             scope = "every tenant" if all_tenants else f"tenant {names[0]}"
             output.confirm(f"Prune what is older than {span(age)} in {scope}?")
         for name in names:
-            removed[name] = ledger.scoped(name).prune(older_than=age)
+            removed[name] = ledger.scoped(name).prune(older_than=age, by=operator_or_process(by))
             if not as_json:
                 output.say(f"Removed in tenant {name}: {describe(removed[name])}.")
     if as_json:

@@ -1,10 +1,11 @@
 """`outlive runs`."""
 
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
 
-from outlive.cli import output, undoing
+from outlive.cli import output, repeats, undoing
 from outlive.cli.options import (
     After,
     AsJson,
@@ -15,18 +16,23 @@ from outlive.cli.options import (
     Url,
     existing_ledger,
     operator,
+    operator_or_process,
 )
 from outlive.cli.story import print_story
+from outlive.decisions.model import AlreadyDecided
+from outlive.errors import DatabaseError, OutliveError
 from outlive.operating import steering
 from outlive.operating.overview import dead_runs
 from outlive.operating.roles import title
 from outlive.operating.showing import ago
 from outlive.operating.timeline import timeline
-from outlive.runs.model import RunStatus
+from outlive.operating.undos import preview
+from outlive.runs.model import NotRetryable, RunError, RunStatus
 
 app = typer.Typer(help="List, inspect, cancel, retry and undo runs.", no_args_is_help=True)
 
 RunId = Annotated[str, typer.Argument(metavar="RUN", help="The run's id.")]
+RunIds = Annotated[list[str], typer.Argument(metavar="RUN...", help="The runs' ids.")]
 
 
 @app.command("list")
@@ -96,16 +102,43 @@ def show(
         print_story(story, full)
 
 
+def _each(run_ids: list[str], act: Callable[[str], None]) -> None:
+    """One that is refused does not hold up the rest. Exits with 1 if any was."""
+    has_failed = False
+    for run_id in dict.fromkeys(run_ids):
+        try:
+            act(run_id)
+        except OutliveError as error:
+            if len(run_ids) == 1 or isinstance(error, DatabaseError):
+                raise
+            output.say(f"outlive: {error}", err=True)
+            has_failed = True
+    if has_failed:
+        raise typer.Exit(1)
+
+
 @app.command()
-def cancel(run_id: RunId, by: By = None, url: Url = None, tenant: Tenant = "default") -> None:
-    """Stop a run and its children. An effect in flight finishes and is recorded."""
+def cancel(run_ids: RunIds, by: By = None, url: Url = None, tenant: Tenant = "default") -> None:
+    """Stop runs and their children. An effect in flight finishes and is recorded."""
+    name = operator_or_process(by)
+
+    def one(run_id: str) -> None:
+        try:
+            with repeats.told():
+                steering.cancel(ledger, run_id, by=name)
+        except RunError as error:
+            if error.run.status is not RunStatus.CANCELLED:
+                raise
+            output.say(str(error), err=True)
+        output.say(f"Run {run_id} is cancelled.")
+
     with existing_ledger(url, tenant) as ledger:
-        output.say(f"Run {steering.cancel(ledger, run_id, by=operator(by)).id} is cancelled.")
+        _each(run_ids, one)
 
 
 @app.command()
 def retry(
-    run_id: RunId,
+    run_ids: RunIds,
     allow_divergence: Annotated[
         bool, typer.Option("--allow-divergence", help="Let a diverged run go its new way.")
     ] = False,
@@ -113,15 +146,29 @@ def retry(
     url: Url = None,
     tenant: Tenant = "default",
 ) -> None:
-    """Queue a failed run again. What it has done is not done twice."""
+    """Queue failed runs again. What they have done is not done twice."""
+    name = operator(by) if allow_divergence else operator_or_process(by)
+
+    def one(run_id: str) -> None:
+        try:
+            with repeats.refused():
+                run = steering.retry(ledger, run_id, by=name, allow_divergence=allow_divergence)
+        except AlreadyDecided as repeat:
+            run = ledger.runs.get(run_id, allow_damaged=True)
+            why = "was undone" if run.undone else f"is {run.status}; only a failed run is retried"
+            raise NotRetryable(f"Run {run_id!r} {why}. {repeat}", run) from None
+        output.say(f"Run {run.id} is ", output.state(run.status, run.reason), ".")
+
     with existing_ledger(url, tenant) as ledger:
-        run = steering.retry(ledger, run_id, by=operator(by), allow_divergence=allow_divergence)
-    output.say(f"Run {run.id} is ", output.state(run.status, run.reason), ".")
+        _each(run_ids, one)
 
 
 @app.command()
 def undo(
     run_id: RunId,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Show what it would do, and change nothing.")
+    ] = False,
     by: By = None,
     url: Url = None,
     tenant: Tenant = "default",
@@ -132,4 +179,10 @@ def undo(
     An open run is cancelled first, and the run can no longer be retried.
     """
     with existing_ledger(url, tenant) as ledger:
-        undoing.report(ledger.runs.undo(run_id, by=operator(by)), as_json)
+        if dry_run:
+            undoing.foretell(preview(ledger, run_id=run_id), as_json)
+            return
+        name, asked = operator(by), None
+        with repeats.told():
+            asked = ledger.runs.undo(run_id, by=name)
+        undoing.report(asked or ledger.runs.undo(run_id, by=name), as_json)

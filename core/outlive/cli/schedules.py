@@ -4,8 +4,18 @@ from typing import Annotated
 
 import typer
 
-from outlive.cli import output
-from outlive.cli.options import After, AsJson, Limit, Tenant, Url, Yes, existing_ledger
+from outlive.cli import output, repeats
+from outlive.cli.options import (
+    After,
+    AsJson,
+    By,
+    Limit,
+    Tenant,
+    Url,
+    Yes,
+    existing_ledger,
+    operator_or_process,
+)
 from outlive.operating.showing import ago, stamp, timing
 
 app = typer.Typer(help="List, pause, resume, run and delete schedules.", no_args_is_help=True)
@@ -40,29 +50,31 @@ def list_(
 
 
 @app.command()
-def pause(name: Name, url: Url = None, tenant: Tenant = "default") -> None:
+def pause(name: Name, by: By = None, url: Url = None, tenant: Tenant = "default") -> None:
     """Make no runs until it is resumed. Code that declares it again leaves it paused."""
-    with existing_ledger(url, tenant) as ledger:
-        ledger.schedules.pause(name)
+    with existing_ledger(url, tenant) as ledger, repeats.told():
+        ledger.schedules.pause(name, by=operator_or_process(by))
     output.say(f"Schedule {name} is paused. Runs that it has made go on.")
 
 
 @app.command()
-def resume(name: Name, url: Url = None, tenant: Tenant = "default") -> None:
+def resume(name: Name, by: By = None, url: Url = None, tenant: Tenant = "default") -> None:
     """Go on with the next occurrence. Those that were missed are skipped, but not a one-off."""
     with existing_ledger(url, tenant) as ledger:
-        at = ledger.schedules.resume(name).next_at
+        with repeats.told():
+            ledger.schedules.resume(name, by=operator_or_process(by))
+        at = ledger.schedules.get(name, allow_damaged=True).next_at
     following = "It has no next time" if at is None else f"It is due at {stamp(at)}, {ago(at)}"
     output.say(f"Schedule {name} is resumed. {following}.")
 
 
 @app.command("run-now")
 def run_now(
-    name: Name, url: Url = None, tenant: Tenant = "default", as_json: AsJson = False
+    name: Name, by: By = None, url: Url = None, tenant: Tenant = "default", as_json: AsJson = False
 ) -> None:
     """Queue one more run, also while it is paused. Its next time stays as it is."""
     with existing_ledger(url, tenant) as ledger:
-        run = ledger.schedules.run_now(name)
+        run = ledger.schedules.run_now(name, by=operator_or_process(by))
     if as_json:
         output.emit(run)
     else:
@@ -72,6 +84,7 @@ def run_now(
 @app.command()
 def delete(
     name: Name,
+    by: By = None,
     yes: Yes = False,
     url: Url = None,
     tenant: Tenant = "default",
@@ -81,5 +94,5 @@ def delete(
         schedule = ledger.schedules.get(name, allow_damaged=True)
         if not yes:
             output.confirm(f"Delete {name}, which starts {schedule.agent} {timing(schedule)}?")
-        ledger.schedules.delete(name)
+        ledger.schedules.delete(name, by=operator_or_process(by))
     output.say(f"Schedule {name} is deleted.")

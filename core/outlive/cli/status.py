@@ -53,7 +53,7 @@ def status(
         scope = "all tenants" if tenant is None else f"tenant {tenant}"
         shards = f", {found.shards} shards" if found.shards > 1 else ""
         output.say(output.text(f"{ledger._store.database.location}{shards}, {scope}", "dim"))
-        _print(found, _url_option(url, ledger))
+        _print(found, _url_option(url, ledger), tenant)
     alarms = [one for one in found.concerns if one.kind not in (ignore or ())]
     if check and any(not grace or found.at - one.since >= grace for one in alarms):
         raise typer.Exit(NEEDS_A_PERSON)
@@ -67,7 +67,7 @@ def _url_option(url: str | None, ledger: Ledger) -> str:
     return f" --url {shlex.quote(url) if is_file else 'URL'}"
 
 
-def _print(found: Overview, url_option: str) -> None:
+def _print(found: Overview, url_option: str, tenant: str | None) -> None:
     output.show()
     rows: list[tuple[output.Cell, ...]] = []
     for title, counts in (("Runs", found.runs), ("Effects", found.effects), ("Waits", found.waits)):
@@ -83,7 +83,8 @@ def _print(found: Overview, url_option: str) -> None:
         said = f"{held.count:,} {_HELD_BACK[reason]}; the oldest was created {ago(held.oldest)}"
         output.say(f"  {reason}: {said}")
 
-    output.heading("Live workers" if found.workers else "No worker is alive.")
+    nobody = "No worker is alive." if tenant is None else "No worker is alive for its agents."
+    output.heading("Live workers" if found.workers else nobody)
     for worker in found.workers:
         serves = ", ".join(worker.serves)
         output.say(f"  {worker.name}, started {ago(worker.started_at)}, serves {serves}")

@@ -6,7 +6,17 @@ from typing import Annotated
 import typer
 
 from outlive.cli import output
-from outlive.cli.options import After, AsJson, Limit, Tenant, Url, Yes, existing_ledger
+from outlive.cli.options import (
+    After,
+    AsJson,
+    By,
+    Limit,
+    Tenant,
+    Url,
+    Yes,
+    existing_ledger,
+    operator_or_process,
+)
 from outlive.cli.retention import describe
 from outlive.history.messages import Message, as_text
 from outlive.operating.showing import ago, brief
@@ -69,13 +79,14 @@ def fork(
         str | None, typer.Option(help="The new thread's id. By default a new one.")
     ] = None,
     user: User = None,
+    by: By = None,
     url: Url = None,
     tenant: Tenant = "default",
     as_json: AsJson = False,
 ) -> None:
     """Make a thread that begins as this one did."""
     with existing_ledger(url, tenant) as ledger:
-        made = ledger.threads.fork(thread, at=at, to=to, user=user)
+        made = ledger.threads.fork(thread, at=at, to=to, user=user, by=operator_or_process(by))
     if as_json:
         output.emit(made)
     else:
@@ -86,6 +97,7 @@ def fork(
 def delete(
     thread: Name,
     user: User = None,
+    by: By = None,
     yes: Yes = False,
     url: Url = None,
     tenant: Tenant = "default",
@@ -96,7 +108,7 @@ def delete(
         if not yes:
             whose = ledger.threads.get(thread, user=user).user or "nobody"
             output.confirm(f"Delete {whose}'s thread {thread}? This cannot be undone.")
-        removed = ledger.threads.delete(thread, user=user)
+        removed = ledger.threads.delete(thread, user=user, by=operator_or_process(by))
     if as_json:
         output.emit(removed)
     else:

@@ -1,12 +1,16 @@
 """What `runs undo` and `effects undo` print. The command has none of the application's code."""
 
+from collections.abc import Mapping, Sequence
+
 import typer
 
 from outlive.cli import output
-from outlive.effects.model import Undo
+from outlive.effects.model import Effect, Undo
+from outlive.errors import UsageError
 from outlive.operating.roles import name_of
 from outlive.operating.showing import brief
 from outlive.operating.steering import SHORT_ID
+from outlive.operating.undos import Preview
 from outlive.runs.model import RunReason, RunStatus
 
 _WAITS_FOR: dict[RunReason | None, str] = {
@@ -22,13 +26,38 @@ def report(undo: Undo, as_json: bool) -> None:
     if as_json:
         output.emit(undo)
     else:
-        _print(undo)
+        _list({"undone": undo.undone, "pending": undo.pending, "left standing": undo.standing})
+        output.say(_outlook(undo))
     if undo.status in (RunStatus.FAILED, RunStatus.CANCELLED):
         raise typer.Exit(1)
 
 
-def _print(undo: Undo) -> None:
-    groups = {"undone": undo.undone, "pending": undo.pending, "left standing": undo.standing}
+def foretell(preview: Preview, as_json: bool) -> None:
+    """Exits with 1 if the undo would be refused."""
+    if as_json:
+        output.emit(preview)
+    if preview.refusal is not None:
+        raise UsageError(preview.refusal)
+    if as_json:
+        return
+    _list(
+        {
+            "to take back": preview.taken_back,
+            "in doubt": preview.in_doubt,
+            "left standing": preview.standing,
+            "already undone": preview.already_undone,
+        }
+    )
+    if preview.in_doubt:
+        output.say("The undo would wait until those in doubt are settled.")
+    if preview.cancels:
+        output.say(f"It would cancel these runs: {', '.join(preview.cancels)}.")
+    if not preview.served:
+        output.say("No worker that is alive can do it.")
+    output.say("Nothing was changed.")
+
+
+def _list(groups: Mapping[str, Sequence[Effect]]) -> None:
     rows = [
         (
             effect.id[:SHORT_ID],
@@ -46,7 +75,6 @@ def _print(undo: Undo) -> None:
         output.say(", ".join(f"{len(found):,} {fate}" for fate, found in groups.items()), ".")
     else:
         output.say("There is nothing to take back: no effect has happened.")
-    output.say(_outlook(undo))
 
 
 def _outlook(undo: Undo) -> str:

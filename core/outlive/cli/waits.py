@@ -16,6 +16,7 @@ from outlive.cli.options import (
     Url,
     existing_ledger,
     operator,
+    operator_or_process,
 )
 from outlive.errors import UsageError
 from outlive.operating.showing import about, ago, parse_json, stamp
@@ -169,10 +170,12 @@ def signal(
     payload: Annotated[
         str | None, typer.Option(metavar="JSON", help="What the waiting runs receive.")
     ] = None,
+    by: By = None,
     url: Url = None,
     tenant: Tenant = "default",
 ) -> None:
     """Wake the runs and effects that wait for an event."""
     value = parse_json(payload, "--payload")
     with existing_ledger(url, tenant) as ledger:
-        output.say(f"Sent {event} as signal {ledger.signal(event, value)}.")
+        number = ledger.signal(event, value, by=operator_or_process(by))
+    output.say(f"Sent {event} as signal {number}.")

@@ -48,6 +48,7 @@ class PostgresTx(Tx):
     _cursor: Pipeline
     _failed: BaseException | None = None
     _order: LockOrder | None = None
+    _has_caught_up = False
 
     def place(self, backend: Backend, shard: int) -> Self:
         layout = backend.layout
@@ -160,7 +161,14 @@ class PostgresTx(Tx):
             self._cursor.flush()
         if self._now is not None:
             return self._now
+        return self._ask_clock()
+
+    def _ask_clock(self) -> float:
         return float(self._cursor.execute(f"SELECT {POSTGRES_CLOCK}").fetchall()[0][0])
+
+    def catch_up(self) -> None:
+        if not self._has_caught_up:
+            self._now, self._has_caught_up = self._ask_clock(), True
 
     def lock(self, key: bytes, *, first: bool = False) -> None:
         number = int.from_bytes(key[:8], signed=True) ^ self.shard  # the locks are the server's

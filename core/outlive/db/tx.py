@@ -162,6 +162,9 @@ class Tx:
             self._now = self._read_clock()
         return self._now
 
+    def catch_up(self) -> None:
+        """Move `now` past the waits for locks so far. Only the first call does anything."""
+
     @property
     def encrypts(self) -> bool:
         """Whether this is a write to an encrypted database."""

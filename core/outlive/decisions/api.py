@@ -6,9 +6,9 @@ from outlive.base.flow import Flow, operation
 from outlive.base.names import check_name
 from outlive.db import Store
 from outlive.db.records import PAGE_SIZE, Page, member, read_page
-from outlive.decisions.deciding import view
+from outlive.decisions.finding import view
 from outlive.decisions.model import Action, Decision
-from outlive.decisions.tables import decisions
+from outlive.decisions.tables import HEAD, decisions
 from outlive.runs.tables import run_key
 
 
@@ -35,7 +35,11 @@ class Decisions:
         else:
             query = select(decisions).where(decisions.c.run == run_key(tenant, run_id))
         if by is not None:
-            query = query.where(decisions.c.actor == check_name(by, "by"))
+            head = check_name(by, "by")[:HEAD]
+            query = query.where(decisions.c.actor_head == head)
+            # PostgreSQL would multiply the two chances, expect few rows, and sort them all.
+            if len(head) == HEAD:
+                query = query.where(decisions.c.actor == by)
         if action is not None:
             query = query.where(decisions.c.action == member(Action, action, "action"))
         return store.read(

@@ -3,25 +3,17 @@
 import contextlib
 import os
 import socket
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
-from sqlalchemy import bindparam, select
-
-from outlive.base.names import check_optional_name, digest, new_id, printable
-from outlive.db import Query, Row, Store, Tx
-from outlive.db.damage import Damage
-from outlive.db.records import moment
+from outlive.base.names import check_optional_name, new_id, printable
+from outlive.db import Row, Store, Tx
+from outlive.db.store import current_fence
+from outlive.decisions import finding
+from outlive.decisions.finding import key_of, view
 from outlive.decisions.model import Action, AlreadyDecided, Decision
-from outlive.decisions.tables import decisions
-
-_LATEST = Query(
-    select(decisions)
-    .where(decisions.c.about == bindparam("about"))
-    .order_by(decisions.c.at.desc())
-    .limit(1)
-)
+from outlive.decisions.tables import HEAD, decisions
 
 _seen: ContextVar[float | None] = ContextVar("outlive_seen", default=None)
 
@@ -44,10 +36,6 @@ def this_process() -> str:
     return printable(f"{socket.gethostname()}:{os.getpid()}")
 
 
-def key_of(tenant: str, kind: str, subject: str) -> bytes:
-    return digest("decision", tenant, kind, subject)
-
-
 class Subject(NamedTuple):
     id: str
     name: str | None = None
@@ -68,24 +56,43 @@ class Decider:
     """Make it before the transaction, which runs on another thread."""
 
     def __init__(self, store: Store, by: str | None) -> None:
-        self._store, self._tenant, self._seen = store, store.tenant, _seen.get()
+        self._store, self._tenant = store, store.tenant
+        # An undo may run within a person's request, but its code has not looked at their page.
+        self._seen = _seen.get() if current_fence.get() is None else None
         self.name = check_optional_name(by, "by") or this_process()
+        self._is_named = by is not None
 
     @property
     def is_person(self) -> bool:
         return self._seen is not None
 
     def latest(self, tx: Tx, kind: str, subject: str) -> Decision | None:
-        row = tx.first(_LATEST, about=key_of(self._tenant, kind, subject))
+        """For a run, that may be one about its parent."""
+        row = finding.latest(tx, self._tenant, kind, subject)
         return row and view(self._store, row)
 
-    def check(self, tx: Tx, kind: str, subject: str, *, repeats: bool = False) -> None:
-        """Call it under the subject's lock. Say if the decision `repeats` what is already so."""
+    def check(
+        self, tx: Tx, kind: str, subject: str, *, repeats: bool | Collection[Action] = False
+    ) -> None:
+        """Call it under the subject's lock.
+
+        Say if the decision `repeats` what is already so, or which actions have made it so.
+        """
+        # Dated from before its wait for the lock, it would pass for one that a page has shown.
+        tx.catch_up()
         if self._seen is None:
             return
-        row = tx.first(_LATEST, about=key_of(self._tenant, kind, subject))
+        row = finding.latest(tx, self._tenant, kind, subject)
+        if row is not None and repeats and repeats is not True:
+            row = finding.latest(tx, self._tenant, kind, subject, repeats) or row
+            repeats = row.action in repeats
         if row is not None and (repeats or row.at > self._seen):
             raise AlreadyDecided(view(self._store, row))
+
+    def note_if_named(self, tx: Tx, action: Action, subject: Subject, detail: Any = None) -> None:
+        """For what programs do all day, and people now and then."""
+        if self._is_named:
+            self.note(tx, action, subject, detail)
 
     def note(self, tx: Tx, action: Action, subject: Subject, detail: Any = None) -> None:
         """`check`, and record the decision."""
@@ -96,6 +103,7 @@ class Decider:
             tenant=self._tenant,
             at=tx.now,
             actor=self.name,
+            actor_head=self.name[:HEAD],
             action=action,
             about=key_of(self._tenant, action.kind, subject.id),
             subject=subject.id,
@@ -105,19 +113,3 @@ class Decider:
             user_key=subject.user_key,
             detail=None if detail is None else self._store.pack(detail, "The decision"),
         )
-
-
-def view(store: Store, row: Row) -> Decision:
-    damage = Damage(store)
-    return damage.record(
-        Decision,
-        id=row.id,
-        tenant=row.tenant,
-        at=moment(row.at),
-        by=row.actor,
-        action=row.action,
-        subject=row.subject,
-        name=row.name,
-        run_id=row.run_id,
-        detail=damage.unpack("detail", row.detail),
-    )

@@ -27,6 +27,14 @@ class Action(StrEnum):
     DELETE_SCHEDULE = "schedule.delete"
     SIGNAL = "event.send"
     FORGET = "memory.forget"
+    FORK = "thread.fork"
+    DELETE_THREAD = "thread.delete"
+    REVOKE = "source.revoke"
+    ERASE = "user.erase"
+    PRUNE = "tenant.prune"
+    REMOVE_HANDLER = "handler.remove"
+    UPDATE_SETTINGS = "settings.update"
+    ROTATE = "keys.rotate"
 
     @property
     def kind(self) -> str:
@@ -52,6 +60,14 @@ _WORDS: dict[str, str] = {
     Action.DELETE_SCHEDULE: "deleted schedule {subject}",
     Action.SIGNAL: "sent the event {subject}",
     Action.FORGET: "forgot a memory",
+    Action.FORK: "forked thread {name} as {subject}",
+    Action.DELETE_THREAD: "deleted thread {subject}",
+    Action.REVOKE: "revoked a source",
+    Action.ERASE: "erased a user",
+    Action.PRUNE: "pruned old records",
+    Action.REMOVE_HANDLER: "removed handler {subject}",
+    Action.UPDATE_SETTINGS: "changed the settings of {subject}",
+    Action.ROTATE: "put every value under key {subject}",
 }
 
 
@@ -64,9 +80,9 @@ class Decision(Record):
     action: str
     """An `Action`. A later release may know more."""
     subject: str
-    """The id of the wait, effect, run or memory, or the name of the schedule or event."""
+    """The id or the name of what was decided on. Empty for an erasure and a pruning."""
     name: str | None
-    """Of the tool, the effect or the agent."""
+    """Of the tool, the effect or the agent, or of the thread that was forked."""
     run_id: str | None
     detail: Any
     """What was entered: changed arguments, an answer, a reason, a result or a payload."""

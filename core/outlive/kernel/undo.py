@@ -1,6 +1,7 @@
 """`runs.undo`, `effects.undo` and `current_run().undo`: asking for it, and telling how it went."""
 
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import partial
 
 from outlive.base import background, flow, telemetry
@@ -32,40 +33,114 @@ from outlive.runs.undoing import IsThrough
 from outlive.runs.views import find, view
 
 
-def _may_be_undone(declared: Declared, effect: Row) -> bool:
+def may_be_undone(declared: Declared, effect: Row) -> bool:
     is_left = effect.undoing != Undoing.DONE and effect.call is not None
     return is_left and (effect.undoer is not None or declared.has_undo(effect.name))
 
 
 def _is_through(declared: Declared, tx: Tx, store: Store, undo: Row) -> bool:
-    return not any(_may_be_undone(declared, row) for row in undoing.subjects(tx, store, undo))
+    return not any(may_be_undone(declared, row) for row in undoing.subjects(tx, store, undo))
 
 
 def _report(declared: Declared, tx: Tx, store: Store, undo: bytes) -> Undo:
     run = tx.get(runs, key=undo)
     lists: dict[str, list[Effect]] = {"undone": [], "pending": [], "standing": []}
     for row in undoing.subjects(tx, store, run):
-        left = (
-            "pending" if run.status not in ENDED and _may_be_undone(declared, row) else "standing"
-        )
+        left = "pending" if run.status not in ENDED and may_be_undone(declared, row) else "standing"
         lists["undone" if row.undoing == Undoing.DONE else left].append(states.view(store, row))
     return Undo.model_validate({"run": view(tx, store, run), **lists})
 
 
-def _carry_out(ledger: Host, store: Store, ask: Callable[[Tx, IsThrough], Row]) -> Flow[Undo]:
-    """Here, if this process has the functions. Otherwise a worker that has them does it."""
-    declared = ledger._declared
-    undo = yield from store.write(lambda tx: ask(tx, partial(_is_through, declared, tx, store)))
+def can_do_here(declared: Declared, version: str, rows: list[Row], is_served: bool) -> bool:
+    has_code = version in declared.agents or all(map(declared.knows, rows))
+    return has_code or not (is_served or any(row.undoer for row in rows))
 
-    def look(tx: Tx) -> tuple[list[Row], bool]:
-        return undoing.subjects(tx, store, undo), bool(Staff(tx).serving(undo))
 
-    rows, is_served = yield from store.read(look)
-    has_code = undo.version in declared.agents or all(map(declared.knows, rows))
-    if has_code or not (is_served or any(row.undoer for row in rows)):
-        yield from background.awaiting(lambda: drive_undo(declared, store, undo.key))
-    ledger._nudge_workers()
-    return (yield from store.read(lambda tx: _report(declared, tx, store, undo.key)))
+def refusal_of_run(run: Row) -> str | None:
+    if run.request is not None and run.agent != asking.AGENT:
+        return None
+    why = "was removed" if run.request is None else "is itself an undo"
+    return f"Run {run.id!r} {why}, so it cannot be undone."
+
+
+def refusal_of_effect(effect: Row) -> str | None:
+    if effect.undoes is None:
+        return None
+    return f"Effect {effect.key.hex()} is itself an undo. Call the original again."
+
+
+def version_for(tx: Tx, effect: Row) -> str:
+    """That of the run which undoes this effect alone."""
+    run = effect.run and tx.get(runs, key=effect.run)
+    return run.agent if run else asking.of_lone_effect(effect.name, effect.undoer)
+
+
+@dataclass(frozen=True)
+class Undoer:
+    ledger: Host
+    by: str
+    vet: Callable[[Tx], None] = field(default=lambda _: None)
+    """It may refuse, by raising. Nothing more can be sent between that and the undo."""
+    prefers_worker: bool = False
+
+    def run(self, id: str) -> Flow[Undo]:
+        store, attempt = store_of(self.ledger), current_attempt()
+        tenant, decider = store.tenant, Decider(store, check_name(self.by, "by"))
+        if attempt is not None and attempt.key == run_key(tenant, id):
+            raise UsageError("A run undoes itself with current_run().undo().")
+
+        def ask(tx: Tx, is_through: IsThrough) -> Row:
+            run, *_ = turns.lock_tree(tx, find(tx, tenant, id))
+            if refusal := refusal_of_run(run._replace(id=id)):
+                raise UsageError(refusal)
+            decider.check(tx, "run", id)
+            self.vet(tx)
+            before = turns.cancel(tx, run, may_undo=False)
+            run = asking.ask_for_run(tx, before, self.by, is_through)
+            if run.undo == before.undo:
+                decider.check(tx, "run", id, repeats=[Action.UNDO])
+            else:
+                decider.note(tx, Action.UNDO, Subject.of_run(run))
+            undoing.stop_work(tx, undo := tx.get(runs, key=run.undo), run.key)
+            return undo
+
+        return self._carry_out(store, ask)
+
+    def effect(self, id: str) -> Flow[Undo]:
+        store = store_of(self.ledger)
+        tenant, decider = store.tenant, Decider(store, check_name(self.by, "by"))
+
+        def ask(tx: Tx, is_through: IsThrough) -> Row:
+            row = tx.get(effects, key=find_effect(tx, tenant, id).key, lock=True)
+            if refusal := refusal_of_effect(row):
+                raise UsageError(refusal)
+            decider.check(tx, "effect", id)
+            self.vet(tx)
+            what = {"effect": id, "by": self.by}
+            undo = asking.ask(tx, row, version_for(tx, row), what, is_through)
+            if undo.created_at != tx.now:
+                decider.check(tx, "effect", id, repeats=[Action.UNDO_EFFECT])
+            elif row.call is not None:
+                decider.note(tx, Action.UNDO_EFFECT, Subject.of_effect(row))
+            asking.reserve(tx, undo, [row])
+            return undo
+
+        return self._carry_out(store, ask)
+
+    def _carry_out(self, store: Store, ask: Callable[[Tx, IsThrough], Row]) -> Flow[Undo]:
+        """Here, if this process has the functions. Otherwise a worker that has them does it."""
+        declared = self.ledger._declared
+        undo = yield from store.write(lambda tx: ask(tx, partial(_is_through, declared, tx, store)))
+
+        def look(tx: Tx) -> tuple[list[Row], bool]:
+            return undoing.subjects(tx, store, undo), bool(Staff(tx, store.database).serving(undo))
+
+        rows, is_served = yield from store.read(look)
+        is_left = is_served and self.prefers_worker
+        if not is_left and can_do_here(declared, undo.version, rows, is_served):
+            yield from background.awaiting(lambda: drive_undo(declared, store, undo.key))
+        self.ledger._nudge_workers()
+        return (yield from store.read(lambda tx: _report(declared, tx, store, undo.key)))
 
 
 class UndoableRuns(Runs):
@@ -79,26 +154,7 @@ class UndoableRuns(Runs):
 
         The run can then not be retried. Asking again goes on with what is left.
         """
-        store, tenant, attempt = self._store, self._store.tenant, current_attempt()
-        decider = Decider(store, check_name(by, "by"))
-        if attempt is not None and attempt.key == run_key(tenant, id):
-            raise UsageError("A run undoes itself with current_run().undo().")
-
-        def ask(tx: Tx, is_through: IsThrough) -> Row:
-            run = find(tx, tenant, id)
-            if run.request is None or run.agent == asking.AGENT:
-                why = "was removed" if run.request is None else "is itself an undo"
-                raise UsageError(f"Run {id!r} {why}, so it cannot be undone.")
-            before = turns.cancel(tx, run, may_undo=False)
-            run = asking.ask_for_run(tx, before, by, is_through)
-            if run.undo == before.undo:
-                decider.check(tx, "run", id, repeats=True)
-            else:
-                decider.note(tx, Action.UNDO, Subject.of_run(run))
-            undoing.stop_work(tx, undo := tx.get(runs, key=run.undo), run.key)
-            return undo
-
-        return _carry_out(self._ledger, store, ask)
+        return Undoer(self._ledger, by).run(id)
 
 
 class UndoableEffects(Effects):
@@ -109,25 +165,7 @@ class UndoableEffects(Effects):
     @operation
     def undo(self, effect: Effect | str, *, by: str) -> Flow[Undo]:
         """Take one effect back. Its run is left as it is, and does not send it again."""
-        store, tenant = self._store, self._store.tenant
-        effect_id = effect.id if isinstance(effect, Effect) else effect
-        decider = Decider(store, check_name(by, "by"))
-
-        def ask(tx: Tx, is_through: IsThrough) -> Row:
-            row = tx.get(effects, key=find_effect(tx, tenant, effect_id).key, lock=True)
-            if row.undoes is not None:
-                raise UsageError(f"Effect {effect_id} is itself an undo. Call the original again.")
-            run = row.run and tx.get(runs, key=row.run)
-            served_with = run.agent if run else asking.of_lone_effect(row.name, row.undoer)
-            undo = asking.ask(tx, row, served_with, {"effect": effect_id, "by": by}, is_through)
-            if undo.created_at < tx.now:
-                decider.check(tx, "effect", effect_id, repeats=True)
-            elif row.call is not None:
-                decider.note(tx, Action.UNDO_EFFECT, Subject.of_effect(row))
-            asking.reserve(tx, undo, [row])
-            return undo
-
-        return _carry_out(self._ledger, store, ask)
+        return Undoer(self._ledger, by).effect(effect.id if isinstance(effect, Effect) else effect)
 
 
 async def finish_earlier(declared: Declared, attempt: Attempt) -> None:

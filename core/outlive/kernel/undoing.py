@@ -1,6 +1,7 @@
 """The run that undoes another, or one effect. It goes by the effects' rows, and replays nothing."""
 
 import functools
+from collections.abc import Iterable
 from typing import Any
 
 from outlive.base import background, flow
@@ -60,13 +61,18 @@ def subjects(tx: Tx, store: Store, undo: Row) -> list[Row]:
         return []
     what = store.unpack(content.input)
     if "effect" in what:
-        found = tx.find(effects, key=bytes.fromhex(what["effect"]))
-    else:
-        tree = _tree(undo, family.attached(tx, bytes.fromhex(what["run"])))
-        sent = (row for run in tree for row in tx.find(effects, run=run.key))
-        found = [row for row in sent if row.run != undo.parent or row.began_at <= undo.created_at]
-    happened = (row for row in found if row.state != EffectState.FAILED)
-    return sorted(happened, key=lambda row: (row.began_at, row.key), reverse=True)
+        return happened(tx.find(effects, key=bytes.fromhex(what["effect"])))
+    sent = sent_by(tx, _tree(undo, family.attached(tx, bytes.fromhex(what["run"]))))
+    return [row for row in sent if row.run != undo.parent or row.began_at <= undo.created_at]
+
+
+def sent_by(tx: Tx, tree: Iterable[Row]) -> list[Row]:
+    return happened(row for run in tree for row in tx.find(effects, run=run.key))
+
+
+def happened(rows: Iterable[Row]) -> list[Row]:
+    found = (row for row in rows if row.state != EffectState.FAILED)
+    return sorted(found, key=lambda row: (row.began_at, row.key), reverse=True)
 
 
 def stop_work(tx: Tx, undo: Row, run: bytes) -> None:

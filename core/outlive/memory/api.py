@@ -9,9 +9,11 @@ from typing import Any
 from sqlalchemy import select
 
 from outlive.base.flow import Flow, operation
-from outlive.base.names import check_name, check_optional_name
+from outlive.base.names import check_name, check_optional_name, user_key
 from outlive.db import Store, Tx
 from outlive.db.records import PAGE_SIZE, Page, read_page
+from outlive.decisions.deciding import Decider, Subject
+from outlive.decisions.model import Action
 from outlive.errors import NotFound, UsageError
 from outlive.kernel.current import current_caller
 from outlive.memory import reading, reindexing
@@ -221,12 +223,30 @@ class Memories:
         ref: str | None = None,
         user: str | None = None,
         space: str | None = None,
+        by: str | None = None,
     ) -> Flow[bool]:
-        """Remove a memory with its earlier versions. False if it was not there."""
-        where = yield from self._locate(id, ref, user, space)
-        if where is None:
+        """Remove a memory with its earlier versions. False if it was not there.
+
+        With `by`, it is among the `decisions`, which keep nothing of its text.
+        """
+        decider = Decider(self._store, by)
+        if (where := (yield from self._locate(id, ref, user, space))) is None:
+            if decider.is_person:
+                yield from self._store.read(
+                    lambda tx: decider.check(tx, "memory", str(id), repeats=True)
+                )
             return False
-        return (yield from self._library.write([Change(*where, None)]))[0] is not None
+        shelf, key = where
+
+        def note(tx: Tx, was_there: bool) -> None:
+            if was_there:
+                subject = Subject(key.hex(), user_key=user_key(shelf.tenant, shelf.user))
+                decider.note_if_named(tx, Action.FORGET, subject)
+            elif decider.is_person:
+                decider.check(tx, "memory", key.hex(), repeats=True)
+
+        (stamp,) = yield from self._library.write([Change(shelf, key, None)], then=note)
+        return stamp is not None
 
     @operation
     def unembedded(self, *, user: str | None = None) -> Flow[int]:

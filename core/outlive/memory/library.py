@@ -100,9 +100,17 @@ class Library:
     # Writing
 
     def write(
-        self, changes: Sequence[Change], *, key: str | None = None, thread: str | None = None
+        self,
+        changes: Sequence[Change],
+        *,
+        key: str | None = None,
+        thread: str | None = None,
+        then: Callable[[Tx, bool], None] = lambda *_: None,
     ) -> Flow[list[Stamp | None]]:
-        """Make all the changes or none. A memory that was not there to forget gives None."""
+        """Make all the changes or none. A memory that was not there to forget gives None.
+
+        `then` joins the transaction, and is told whether anything has changed.
+        """
         if not changes:
             return []
         store, first, source, run = self.store, changes[0].shelf, _source(thread), self._run()
@@ -132,7 +140,9 @@ class Library:
                 def make_all() -> list[list[Any] | None]:
                     for shelf, writer in writers.items():
                         writer.load(keys[shelf])
-                    return [make(writers[c.shelf], c.key, c.draft) for c in changes]
+                    made = [make(writers[c.shelf], c.key, c.draft) for c in changes]
+                    then(tx, any(made))
+                    return made
 
                 return once.once(tx, store, receipt, make_all)
 

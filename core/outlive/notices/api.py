@@ -4,8 +4,10 @@ import builtins
 
 from outlive.base.flow import Flow, operation
 from outlive.base.names import check_name
-from outlive.db import Store
+from outlive.db import Store, Tx
 from outlive.db.schema import meta
+from outlive.decisions.deciding import Decider, Subject
+from outlive.decisions.model import Action
 from outlive.notices import handlers
 from outlive.notices.handlers import Handler
 
@@ -28,15 +30,20 @@ class Handlers:
         return [one for one in known if own is None or one.tenant in (None, own)]
 
     @operation
-    def remove(self, name: str) -> Flow[bool]:
+    def remove(self, name: str, *, by: str | None = None) -> Flow[bool]:
         """Make no more notices for a handler whose code is gone. False if there was none.
 
         One that was declared on a scoped ledger is removed through that.
         """
         store, name = self._store, check_name(name, "The handler's name")
+        decider, home = Decider(store, by), (yield from store.layout()).shard_of(store.tenant)
+
+        def remove(tx: Tx) -> bool:
+            if (found := handlers.remove(tx, name, store.own_tenant)) and tx.shard == home:
+                decider.note_if_named(tx, Action.REMOVE_HANDLER, Subject(name))
+            return found
+
         was_there = False
         for shard in (yield from Store(store.database).shards()):
-            was_there |= yield from shard.write(
-                lambda tx: handlers.remove(tx, name, store.own_tenant)
-            )
+            was_there |= yield from shard.write(remove)
         return was_there

@@ -121,7 +121,8 @@ def _relative(tx: Tx, store: Store, row: Row) -> Relative:
 
 
 def _children(tx: Tx, store: Store, parent: Row) -> Children:
-    own = runs.c.parent == parent.key
+    # As an expression, the tenant does not draw SQLite to its index.
+    own = (runs.c.parent == parent.key) & (runs.c.tenant + "" == parent.tenant)
     counts = dict(tx.tuples(select(runs.c.status, func.count()).where(own).group_by(runs.c.status)))
     place = case(*((runs.c.status == status, place) for place, status in enumerate(_FIRST)))
     first = select(runs).where(own).order_by(place, runs.c.created_at, runs.c.id)

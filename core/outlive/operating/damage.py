@@ -101,6 +101,8 @@ def _owner(tx: Tx, table: str, row: Row) -> tuple[str, Row]:
     if table == "effects" or "effect" in has:
         key = has.get("effect", has.get("key"))
         return f"Effect {key.hex()}", tx.get(effects, key=key)
+    if table == "decisions":
+        return f"Decision {row.id}, by {row.actor!r},", row
     if table == "waits":
         return f"Wait {row.id} of run {row.run_id!r}", row
     if "slot" in has and "shelf" in has:

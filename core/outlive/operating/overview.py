@@ -18,7 +18,7 @@ from outlive.ledger import Ledger
 from outlive.notices import handlers
 from outlive.operating.alarms import Alarms, in_order
 from outlive.operating.roles import versioned
-from outlive.operating.survey import in_each_shard, workers_alive
+from outlive.operating.survey import in_each_shard, workers_alive, workers_shown
 from outlive.operating.troubles import Concern
 from outlive.runs import undoing
 from outlive.runs.creating import NO_PLACE
@@ -86,7 +86,7 @@ def overview(ledger: Ledger) -> Overview:
         runs=_counts(RunStatus, [part.runs for part in parts]),
         effects=_counts(EffectState, [part.effects for part in parts]),
         waits=_counts(WaitStatus, [part.waits for part in parts]),
-        workers=tuple(_by_name(workers)),
+        workers=tuple(_by_name(workers_shown(store, workers))),
         concerns=in_order(one for part in parts for one in part.concerns),
         held_back=_counts(RunReason, [part.held_back for part in parts]),
         handlers=_known(store, workers, [part.handlers for part in parts]),
@@ -102,7 +102,7 @@ def concerns(ledger: Ledger, *, every_tenant: bool = False) -> tuple[Concern, ..
 
 
 def live_workers(ledger: Ledger) -> list[LiveWorker]:
-    return list(_by_name(workers_alive(ledger._store)))
+    return list(_by_name(workers_shown(ledger._store, workers_alive(ledger._store))))
 
 
 def known_handlers(ledger: Ledger) -> tuple[KnownHandler, ...]:
@@ -111,9 +111,11 @@ def known_handlers(ledger: Ledger) -> tuple[KnownHandler, ...]:
 
 
 def tenants(ledger: Ledger) -> list[str]:
-    """Every tenant that has a record of any kind."""
+    """Every tenant that has a record of any kind; of a scoped ledger, its own."""
     from outlive.db.declared import metadata
 
+    if (own := ledger._store.own_tenant) is not None:
+        return [own]
     named = (select(t.c.tenant) for t in metadata.tables.values() if "tenant" in t.c)
     query = Query(union(*named))
     found = in_each_shard(Store(ledger._store.database), lambda tx: tx.tuples(query))

@@ -10,10 +10,12 @@ from outlive.db import Tx
 from outlive.decisions.deciding import Decider, Subject
 from outlive.decisions.model import Action
 from outlive.effects import states
-from outlive.effects.model import Effect
+from outlive.effects.model import Effect, Undo
 from outlive.effects.tables import effects
-from outlive.errors import UsageError
+from outlive.errors import OutliveError, UsageError
+from outlive.kernel.undo import Undoer
 from outlive.ledger import Ledger
+from outlive.operating.undos import previewer
 from outlive.runs import views
 from outlive.runs.model import ENDED, NotRetryable, Run, RunError, RunStatus
 from outlive.waits.model import Wait
@@ -21,6 +23,10 @@ from outlive.waits.tables import waits
 
 SHORT_ID = 12
 """How much of an effect's or a wait's id is shown, and is enough to name it."""
+
+
+class StalePreview(OutliveError):
+    """An undo would no longer do what its preview showed."""
 
 
 def find_effect(ledger: Ledger, id: str) -> Effect:
@@ -67,6 +73,30 @@ def retry(ledger: Ledger, run_id: str, *, by: str, allow_divergence: bool = Fals
     return ledger.runs.retry(run_id, allow_divergence=allow_divergence, by=by)
 
 
+def undo(
+    ledger: Ledger,
+    *,
+    run_id: str | None = None,
+    effect_id: str | None = None,
+    by: str,
+    token: str | None = None,
+) -> Undo:
+    """With a preview's `token`, only what that showed. It is left to a live worker, if one can."""
+    look = previewer(ledger, run_id, effect_id)
+
+    def vet(tx: Tx) -> None:
+        if (now := look(tx)).refusal is not None:
+            raise UsageError(now.refusal)
+        if token not in (None, now.token):
+            raise StalePreview(
+                "Nothing was changed: more has been sent or settled since the preview, so the undo "
+                "would not take back what was shown. Look at it again."
+            )
+
+    undoer = Undoer(ledger, by, vet, prefers_worker=True)
+    return flow.run(undoer.effect(str(effect_id)) if run_id is None else undoer.run(run_id))
+
+
 def acknowledge(ledger: Ledger, effect: Effect, *, by: str) -> None:
     """Take the flag off an effect that a person has looked into. Its trail keeps both."""
     decider = Decider(ledger._store, check_name(by, "by"))
@@ -74,7 +104,7 @@ def acknowledge(ledger: Ledger, effect: Effect, *, by: str) -> None:
     def clear(tx: Tx) -> None:
         row = tx.get(effects, key=bytes.fromhex(effect.id), lock=True)
         if not row.flagged:
-            decider.check(tx, "effect", effect.id, repeats=True)
+            decider.check(tx, "effect", effect.id, repeats=[Action.ACKNOWLEDGE])
             raise UsageError(f"Effect {effect.id} is not flagged.")
         decider.note(tx, Action.ACKNOWLEDGE, Subject.of_effect(row))
         states.note(tx, row, "flag acknowledged", by=by, flagged=False)

@@ -13,6 +13,8 @@ from sqlalchemy import select
 from outlive.base import flow
 from outlive.db import Row, Store, Tx, leases
 from outlive.db.records import Record, moment
+from outlive.decisions import finding
+from outlive.decisions.model import Decision
 from outlive.effects import api as effects_api
 from outlive.effects import states
 from outlive.effects.model import Effect, EffectState, Transition
@@ -40,7 +42,7 @@ _END_OF, _NEXT_TO_END = "the end of ", "the next child to end"
 class Entry(Record):
     at: datetime
     kind: str
-    """A `StepKind`, `input`, `child` or `crash`."""
+    """A `StepKind`, `input`, `child`, `decision` or `crash`."""
     name: str
     state: str | None = None
     note: str | None = None
@@ -85,31 +87,37 @@ class _Snapshot(NamedTuple):
     circumstances: Circumstances
     started: dict[str, Row]
     """By key, the runs that it started or asked for."""
+    decisions: list[Decision]
 
 
 def _read(tx: Tx, store: Store, tenant: str, run_id: str) -> _Snapshot:
     row = views.find(tx, tenant, run_id)
     met = effects.c.key.in_(select(calls.c.effect).where(calls.c.run == row.key))
-    effect_rows = tx.all(select(effects).where(met).order_by(effects.c.created_at))
+    # Through a ledger that is scoped otherwise, a run can reach into another tenant.
+    met_rows = tx.all(select(effects).where(met).order_by(effects.c.created_at))
+    effect_rows = [found for found in met_rows if found.tenant == tenant]
     wait_rows = sorted(tx.find(waits, run=row.key), key=lambda found: found.created_at)
     run, steps = views.view(tx, store, row), journal.since(tx, store, row.key, 0, _EVERY_STEP)
     started = {bytes.fromhex(step.detail or "") for step in steps if _is_start(step)}
     return _Snapshot(
         now=moment(tx.now),
-        run=run,
+        run=run.model_copy(update={"waits": tuple(w for w in run.waits if w.tenant == tenant)}),
         dead=row.status == RunStatus.RUNNING and leases.owner_gone(tx, store.database, row),
         steps=steps,
         effects=[states.view(store, found) for found in effect_rows],
         waits={found.id: asking.view(tx, store, found) for found in wait_rows},
         circumstances=circumstances(tx, store, row, run),
-        started={found.key.hex(): found for found in tx.among(runs, started)},
+        started={
+            found.key.hex(): found for found in tx.among(runs, started) if found.tenant == tenant
+        },
+        decisions=[finding.view(store, found) for found in finding.steering(tx, row)],
     )
 
 
 def timeline(ledger: Ledger, run_id: str) -> Timeline:
     store, tenant = ledger._store, ledger.tenant
     flow.run(effects_api.doubt_orphans(store))
-    now, run, dead, steps, its_effects, its_waits, known, started = flow.run(
+    now, run, dead, steps, its_effects, its_waits, known, started, decided = flow.run(
         store.read(lambda tx: _read(tx, store, tenant, run_id))
     )
     beside = [
@@ -120,6 +128,7 @@ def timeline(ledger: Ledger, run_id: str) -> Timeline:
     beside += [
         _of_answer(wait, wait.answered_at) for wait in its_waits.values() if wait.answered_at
     ]
+    beside += map(_of_decision, decided)
     beside.sort(key=lambda entry: entry.at)
     # The journal keeps its own order whatever the clock did. At the same instant an answer or a
     # verdict comes first, because the change of status follows from it.
@@ -303,6 +312,10 @@ def _of_answer(wait: Wait, at: datetime) -> Entry:
         value=wait.answer,
         id=wait.id,
     )
+
+
+def _of_decision(decision: Decision) -> Entry:
+    return Entry(at=decision.at, kind="decision", name=f"{decision.by} {decision.what}")
 
 
 def _of_transition(run: Run, effect: Effect, transition: Transition) -> Entry:

@@ -10,6 +10,10 @@ from outlive.base.names import check_name, user_key
 from outlive.db import Row, Store, Tx
 from outlive.db.large import transfers
 from outlive.db.location import SqliteFile
+from outlive.decisions.deciding import Decider, Subject
+from outlive.decisions.finding import key_of
+from outlive.decisions.model import Action
+from outlive.decisions.tables import decisions
 from outlive.effects.tables import effects
 from outlive.errors import DatabaseUnavailable, UsageError
 from outlive.history.tables import threads
@@ -27,14 +31,23 @@ log = logging.getLogger("outlive")
 _WHY = "its user was erased"
 
 
-def erase(store: Store, user: str, namespaces: Iterable[Sequence[str]] = ()) -> Flow[Removed]:
+def erase(
+    store: Store, user: str, namespaces: Iterable[Sequence[str]], by: str | None
+) -> Flow[Removed]:
     from outlive.memory import owning
 
     tenant, further = store.tenant, owning.checked(namespaces, "namespaces", of_anyone=False)
     key = user_key(tenant, check_name(user, "user"))
     assert key is not None
-    # Cancelling fences the owners, so nothing of the user's is written behind the erasure.
-    ended_schedules = yield from store.write(lambda tx: _stop_work(tx, key), fenced=False)
+    decider = Decider(store, "the user" if by == user else by)
+
+    def begin(tx: Tx) -> int:
+        # Cancelling fences the owners, so nothing of the user's is written behind the erasure.
+        ended = _stop_work(tx, key)
+        decider.note_if_named(tx, Action.ERASE, Subject(""))
+        return ended
+
+    ended_schedules = yield from store.write(begin, fenced=False)
     counts = {}
     for name, table, remove in (
         ("runs", runs, _erase_run),
@@ -69,6 +82,9 @@ def vacuum(store: Store) -> Flow[None]:
 
 
 def _stop_work(tx: Tx, user: bytes) -> int:
+    # Also those from before it was the user's.
+    for row in tx.all(select(*schedules.c["tenant", "name"]).where(schedules.c.user_key == user)):
+        tx.delete(decisions, about=key_of(row.tenant, "schedule", row.name))
     ended_schedules = tx.delete(schedules, user_key=user)
     open_runs = select(runs).where(runs.c.user_key == user, runs.c.status.not_in(ENDED))
     for run in tx.all(open_runs.order_by(runs.c.turn, runs.c.position.desc())):

@@ -9,6 +9,9 @@ from outlive.a2a.tables import tasks
 from outlive.base.flow import Flow
 from outlive.db import Query, Row, Store, Tx
 from outlive.db.large import upkeep
+from outlive.decisions.deciding import Decider, Subject
+from outlive.decisions.model import Action
+from outlive.decisions.tables import decisions
 from outlive.effects.model import EffectState, Undoing
 from outlive.effects.tables import IS_KEPT_AND_SETTLED, SETTLED, calls, effects
 from outlive.history.tables import threads
@@ -31,11 +34,16 @@ _ASKERS = Query(
 )
 
 
-def prune(store: Store, age: float) -> Flow[Removed]:
+def prune(store: Store, age: float, by: str | None) -> Flow[Removed]:
     from outlive.memory import erasing as memory
 
-    tenant = store.tenant
+    tenant, decider = store.tenant, Decider(store, by)
     cutoff = (yield from store.read(lambda tx: tx.now, single=True)) - age
+    if by is not None:
+        yield from store.write(
+            lambda tx: decider.note(tx, Action.PRUNE, Subject(""), {"older_than": age}),
+            fenced=False,
+        )
     # Each record is looked at again under its lock, since it may have come back to life.
 
     def prune_run(tx: Tx, found: Row) -> bool:
@@ -101,7 +109,11 @@ def prune(store: Store, age: float) -> Flow[Removed]:
     spent = yield from _prune_signals(store, tenant, cutoff)
     expired = yield from memory.sweep(store)
     ended_tasks = yield from in_batches(store, old_tasks, prune_task, by=tasks.c.ended_at)
-    other = {"a2a_tasks": ended_tasks, "objects": (yield from upkeep.collect(store, age))}
+    other = {
+        "a2a_tasks": ended_tasks,
+        "decisions": (yield from _prune_decisions(store, tenant, cutoff)),
+        "objects": (yield from upkeep.collect(store, age)),
+    }
     return Removed(
         runs=counts["runs"],
         effects=counts["effects"],
@@ -135,6 +147,16 @@ def _has_history(tx: Tx, run: Row) -> bool:
     """While a transcript may exist, the thread stays its first user's."""
     turn = tx.get(turn_rows, key=run.turn)
     return turn is not None and turn.framework != "job"
+
+
+def _prune_decisions(store: Store, tenant: str, cutoff: float) -> Flow[int]:
+    """Those about a run go with it."""
+    old = select(decisions.c.id).where(
+        decisions.c.tenant == tenant, decisions.c.at < cutoff, decisions.c.run.is_(None)
+    )
+    return in_batches(
+        store, old, lambda tx, row: tx.delete(decisions, id=row.id) > 0, by=decisions.c.at
+    )
 
 
 def _prune_signals(store: Store, tenant: str, cutoff: float) -> Flow[int]:

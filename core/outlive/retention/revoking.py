@@ -9,6 +9,8 @@ from outlive.base.names import check_name, check_optional_name, user_key
 from outlive.citations import log
 from outlive.citations.tables import citations
 from outlive.db import Query, Store, Tx
+from outlive.decisions.deciding import Decider, Subject
+from outlive.decisions.model import Action
 from outlive.retention.model import Revoked
 
 
@@ -18,12 +20,14 @@ def revoke(store: Store, source: str, user: str | None, by: str | None) -> Flow[
     tenant, actor = store.tenant, check_optional_name(by, "by")
     key = log.source_key(tenant, check_name(source, "The source"))
     whose = user_key(tenant, check_optional_name(user, "user"))
+    decider, subject = Decider(store, by), Subject(key.hex(), user_key=whose)
     citing = select(citations.c.turn).where(citations.c.source == bindparam("source")).distinct()
     theirs = citing if whose is None else citing.where(citations.c.user_key == whose)
 
     def commit(tx: Tx) -> list[bytes]:
         log.take_turn(tx, tenant)
         log.add_revocation(tx, tenant, key, whose, actor)
+        decider.note_if_named(tx, Action.REVOKE, subject, {"source": source, "user": user})
         return [turn for (turn,) in tx.tuples(theirs, source=key)]
 
     linking, runs, memories = Query(citing), set[str](), 0

@@ -8,6 +8,7 @@ from sqlalchemy import Column, Select, Table, tuple_
 from outlive.base.flow import Flow
 from outlive.citations import log as citations
 from outlive.db import Row, Store, Tx
+from outlive.decisions.tables import decisions
 from outlive.effects import states
 from outlive.effects.model import EffectState
 from outlive.effects.tables import calls, effects, trail
@@ -98,4 +99,5 @@ def bury_effect(tx: Tx, effect: Row) -> None:
     gone = ("call", "result", "error", "run", "run_id", "thread", "turn", "user_id", "user_key")
     tx.change(effects, effect, event=None, reconciler=None, undoer=None, **dict.fromkeys(gone))
     tx.delete(trail, effect=effect.key)
+    tx.delete(decisions, about=effect.key)
     tx.execute(calls.delete().where(calls.c.effect == effect.key, calls.c.run.is_(None)))

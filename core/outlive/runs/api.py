@@ -12,12 +12,12 @@ from outlive.base.flow import Flow, operation
 from outlive.base.names import check_name, user_key
 from outlive.db import Store, Tx
 from outlive.db.damage import whole
-from outlive.db.records import INT32, PAGE_SIZE, Page, member, ordinal, read_page
+from outlive.db.records import INT32, PAGE_SIZE, Page, member, ordinal, read_page, stamp
 from outlive.decisions.deciding import Decider, Subject
 from outlive.decisions.model import Action
 from outlive.errors import UsageError
 from outlive.runs import journal, turns
-from outlive.runs.model import ENDED, Run, RunStatus, Step, StepKind
+from outlive.runs.model import ENDED, Run, RunError, RunStatus, Step, StepKind
 from outlive.runs.tables import IS_KEPT, IS_KEPT_AND_ENDED, run_key, runs, turn_key
 from outlive.runs.views import find, view
 from outlive.streams.events import EventsOf
@@ -104,10 +104,15 @@ class Runs:
 
         def cancel(tx: Tx) -> Run:
             root, *_ = tree = turns.lock_tree(tx, find(tx, tenant, id))
-            if root.request is not None and any(run.status not in ENDED for run in tree):
-                decider.note(tx, Action.CANCEL, Subject.of_run(root))
-            elif root.status == RunStatus.CANCELLED:
-                decider.check(tx, "run", id, repeats=True)
+            if stopped := [run for run in tree if run.status not in ENDED]:
+                named = stopped[0] if root.request is None else root
+                decider.note(tx, Action.CANCEL, Subject.of_run(named))
+            elif root.status == RunStatus.CANCELLED and decider.is_person:
+                decider.check(tx, "run", id, repeats=(Action.CANCEL, Action.UNDO))
+                run = view(tx, store, root._replace(id=id))
+                how = f" ({run.reason})" if run.reason else ""
+                when = f"was cancelled{how} at {stamp(run.updated_at)}"
+                raise RunError(f"Nothing was changed: run {id} {when}.", run)
             return view(tx, store, turns.cancel(tx, root)._replace(id=id))
 
         return store.write(cancel)
@@ -126,7 +131,8 @@ class Runs:
 
         def retry(tx: Tx) -> Run:
             _, run = turns.lock(tx, found := find(tx, tenant, id))
-            decider.check(tx, "run", id, repeats=run.status != RunStatus.FAILED)
+            is_spent = run.status != RunStatus.FAILED
+            decider.check(tx, "run", id, repeats=is_spent or (Action.UNDO,))
             retried = turns.retry(tx, store, found, by if allow_divergence else None)
             if run.status == RunStatus.FAILED:
                 decider.note(tx, action, Subject.of_run(run))

@@ -119,6 +119,14 @@ def _find(tx: Tx, tenant: str, name: str, *, lock: bool = False) -> Row:
     return row
 
 
+def _lock(tx: Tx, decider: Decider, tenant: str, name: str) -> Row:
+    try:
+        return _find(tx, tenant, name, lock=True)
+    except NotFound:
+        decider.check(tx, "schedule", name, repeats=[Action.DELETE_SCHEDULE])
+        raise
+
+
 def _subject(row: Row) -> Subject:
     return Subject(row.name, row.agent, user_key=row.user_key)
 
@@ -166,8 +174,8 @@ class Schedules:
         store, tenant, decider = self._store, self._store.tenant, Decider(self._store, by)
 
         def pause(tx: Tx) -> Row:
-            if (row := _find(tx, tenant, name, lock=True)).paused is not None:
-                decider.check(tx, "schedule", name, repeats=True)
+            if (row := _lock(tx, decider, tenant, name)).paused is not None:
+                decider.check(tx, "schedule", name, repeats=[Action.PAUSE])
                 return row
             decider.note(tx, Action.PAUSE, _subject(row))
             return tx.change(schedules, row, paused=row.due_at is not None, due_at=None)
@@ -180,8 +188,8 @@ class Schedules:
         store, tenant, decider = self._store, self._store.tenant, Decider(self._store, by)
 
         def resume(tx: Tx) -> Row:
-            if (row := _find(tx, tenant, name, lock=True)).paused is None:
-                decider.check(tx, "schedule", name, repeats=True)
+            if (row := _lock(tx, decider, tenant, name)).paused is None:
+                decider.check(tx, "schedule", name, repeats=[Action.RESUME])
                 return row
             decider.note(tx, Action.RESUME, _subject(row))
             due_at = rule_of(row).first(tx.now) if row.paused else None
@@ -196,7 +204,7 @@ class Schedules:
         asked_by = telemetry.traceparent()
 
         def run_now(tx: Tx) -> Run:
-            row = _find(tx, tenant, name, lock=True)
+            row = _lock(tx, decider, tenant, name)
             run_id = f"{name}@{moment(tx.now).isoformat()}-{new_id()[:6]}"
             run = occur(tx, store, row._replace(traceparent=asked_by), run_id, _code_of(tx, row))
             decider.note(tx, Action.RUN_NOW, Subject.of_run(run)._replace(id=name))
@@ -212,6 +220,7 @@ class Schedules:
 
         def delete(tx: Tx) -> bool:
             if (row := tx.get(schedules, key=key, lock=True)) is None:
+                decider.check(tx, "schedule", name, repeats=[Action.DELETE_SCHEDULE])
                 return False
             decider.note(tx, Action.DELETE_SCHEDULE, _subject(row))
             return tx.delete(schedules, key=key) > 0

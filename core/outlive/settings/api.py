@@ -10,6 +10,8 @@ from outlive.base.flow import Flow, operation
 from outlive.base.names import check_name
 from outlive.db import Row, Store, Tx
 from outlive.db.records import PAGE_SIZE, Page, ordinal, read_page
+from outlive.decisions.deciding import Decider, Subject
+from outlive.decisions.model import Action
 from outlive.errors import NotFound, UnreadableValue, UsageError
 from outlive.settings.model import AgentSettings, StaleSettings
 from outlive.settings.tables import find, settings, settings_key, view
@@ -45,7 +47,7 @@ class Settings:
         An update that changes nothing makes no version.
         """
         store, key = self._store, settings_key(self._store.tenant, agent)
-        check_name(by, "by")
+        decider = Decider(store, check_name(by, "by"))
         hidden = {
             name: secret.get_secret_value() if isinstance(secret, SecretStr) else secret
             for name, secret in _named(secrets, "secrets").items()
@@ -77,6 +79,8 @@ class Settings:
             # To Python, True equals 1.
             if new == old and canonical(new) == canonical(old) and not was.damaged:
                 return last
+            named = {"version": version + 1, "names": sorted({*changes[0], *changes[1]})}
+            decider.note(tx, Action.UPDATE_SETTINGS, Subject(agent), named)
             return tx.create(
                 settings,
                 key=key,

@@ -10,6 +10,8 @@ from outlive.citations.withholding import Withholding
 from outlive.db import Store, Tx
 from outlive.db.damage import MALFORMED, whole
 from outlive.db.records import PAGE_SIZE, Page, moment, positive, read_page
+from outlive.decisions.deciding import Decider, Subject
+from outlive.decisions.model import Action
 from outlive.errors import NotFound, OutliveError
 from outlive.history.archives import Window, archive_of
 from outlive.history.messages import Message
@@ -78,7 +80,13 @@ class Threads:
 
     @operation
     def fork(
-        self, thread: str, *, at: str | None = None, to: str | None = None, user: str | None = None
+        self,
+        thread: str,
+        *,
+        at: str | None = None,
+        to: str | None = None,
+        user: str | None = None,
+        by: str | None = None,
     ) -> Flow[Thread]:
         """A new thread with the messages before the one whose id is `at`, or with all of them.
 
@@ -86,16 +94,19 @@ class Threads:
         """
         store, name = self._scoped(), new_id() if to is None else check_name(to, "to")
         source = yield from _find(store, thread, user)
-        yield from forking.fork(store, source, check_optional_name(at, "at"), name)
+        yield from forking.fork(store, source, check_optional_name(at, "at"), name, by)
         return (yield from self.get.flow(name))
 
     @operation
-    def delete(self, thread: str, *, user: str | None = None) -> Flow[Removed]:
+    def delete(
+        self, thread: str, *, user: str | None = None, by: str | None = None
+    ) -> Flow[Removed]:
         """Cancel its open runs, and remove its history and all that its runs have stored.
 
         Tombstones stay, so that no run or effect can be repeated. So do memories, and its forks.
         """
         store = self._scoped()
+        decider = Decider(store, by)
 
         def delete(tx: Tx) -> Removed:
             tx.purge()  # also if it is not found: an earlier call may have been killed
@@ -106,6 +117,9 @@ class Threads:
             with contextlib.suppress(NotFound):
                 late = finding.find(tx, store.tenant, thread, user).rows
                 deleting.delete(tx, store.tenant, thread, late, with_runs=False)
+            decider.note_if_named(
+                tx, Action.DELETE_THREAD, Subject(thread, user_key=found.user_key)
+            )
             return removed
 
         return store.write(delete, fenced=False)

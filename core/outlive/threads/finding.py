@@ -46,6 +46,10 @@ class Found(NamedTuple):
         )
 
     @property
+    def user_key(self) -> bytes | None:
+        return next((row.user_key for row in (self.turn, *self.rows) if row and row.user_key), None)
+
+    @property
     def framework(self) -> str:
         return str((self.history or self.turn or self.rows[0]).framework)
 

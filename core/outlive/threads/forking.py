@@ -6,6 +6,8 @@ from outlive.base.flow import Flow
 from outlive.citations import log
 from outlive.citations.withholding import Withholding
 from outlive.db import Store, Tx
+from outlive.decisions.deciding import Decider, Subject
+from outlive.decisions.model import Action
 from outlive.errors import NotFound, UsageError
 from outlive.history import threads as history
 from outlive.history.archives import Archive, Cut, archive_of, position_of
@@ -16,7 +18,8 @@ from outlive.threads.finding import Found, ref_of
 from outlive.threads.model import ThreadExists
 
 
-def fork(store: Store, source: Found, at: str | None, to: str) -> Flow[None]:
+def fork(store: Store, source: Found, at: str | None, to: str, by: str | None) -> Flow[None]:
+    decider = Decider(store, by)
     if (row := source.history) is None:
         raise UsageError(f"Thread {source.name!r} has no messages, so there is nothing to fork.")
     archive, ref, new = archive_of(row.framework), ref_of(row), ref_of(row, to)
@@ -47,6 +50,7 @@ def fork(store: Store, source: Found, at: str | None, to: str) -> Flow[None]:
             raise NotFound(f"Thread {row.name!r} has been deleted.")
         copy(tx)
         log.copy(tx, entries, turn_key(row.tenant, to))
+        decider.note_if_named(tx, Action.FORK, Subject(to, source.name, user_key=source.user_key))
 
     yield from store.write(write)
 

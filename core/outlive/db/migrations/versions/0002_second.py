@@ -101,6 +101,8 @@ _INDEXES = [
     ("outlive_schedules", ["user_key"], "user_key IS NOT NULL"),
     ("outlive_a2a_tasks", ["tenant", "ended_at"], "ended_at IS NOT NULL"),
     ("outlive_decisions", ["tenant", "at"], None),
+    ("outlive_decisions", ["tenant", "actor_head", "at"], None),
+    ("outlive_decisions", ["tenant", "action", "at"], None),
     ("outlive_decisions", ["about", "at"], None),
     ("outlive_decisions", ["run"], "run IS NOT NULL"),
     ("outlive_decisions", ["user_key"], "user_key IS NOT NULL"),
@@ -119,6 +121,26 @@ _HASH_INDEXES = [
     ("outlive_citations", ["run_id"], None),
     ("outlive_steps", ["detail"], "name = 'child run'"),
 ]
+
+# The decisions so far. What was entered stays where it is: a ciphertext is bound to its row.
+_DECIDED = """INSERT INTO outlive_decisions
+    (id, tenant, at, actor, actor_head, action, about, subject, name, run, run_id, user_key)"""
+_ANSWERS = f"""{_DECIDED}
+SELECT w.id, w.tenant, w.answered_at, w.answered_by, substr(w.answered_by, 1, 100),
+    CASE w.status WHEN 'approved' THEN 'wait.approve' WHEN 'rejected' THEN 'wait.reject'
+        ELSE 'wait.answer' END,
+    w.slot, w.id, w.tool, w.run, w.run_id, r.user_key
+FROM outlive_waits w JOIN outlive_runs r ON r.key = w.run
+WHERE w.status IN ('approved', 'rejected', 'answered')
+    AND w.answered_by IS NOT NULL AND w.answered_at IS NOT NULL"""
+_VERDICTS = f"""{_DECIDED}
+SELECT {{id}} || '-' || t.seq, e.tenant, t.at, t.actor, substr(t.actor, 1, 100),
+    CASE t.why WHEN 'found applied' THEN 'effect.applied'
+        WHEN 'found not applied' THEN 'effect.not_applied' ELSE 'effect.acknowledge' END,
+    e.key, {{id}}, e.name, e.run, e.run_id, e.user_key
+FROM outlive_effect_trail t JOIN outlive_effects e ON e.key = t.effect
+WHERE t.why IN ('found applied', 'found not applied', 'flag acknowledged')
+    AND t.actor <> 'reconcile'"""
 
 
 def upgrade() -> None:
@@ -231,6 +253,7 @@ def upgrade() -> None:
         sa.Column("tenant", sa.Text(), nullable=False),
         sa.Column("at", sa.Double(), nullable=False),
         sa.Column("actor", sa.Text(), nullable=False),
+        sa.Column("actor_head", sa.Text(), nullable=False),
         sa.Column("action", sa.Text(), nullable=False),
         sa.Column("about", sa.LargeBinary(), nullable=False),
         sa.Column("subject", sa.Text(), nullable=False),
@@ -241,6 +264,9 @@ def upgrade() -> None:
         sa.Column("detail", sa.LargeBinary(), nullable=True),
         sa.PrimaryKeyConstraint("id", name="outlive_decisions_pk"),
     )
+    is_sqlite = op.get_context().dialect.name == "sqlite"
+    op.execute(_ANSWERS)
+    op.execute(_VERDICTS.format(id="lower(hex(e.key))" if is_sqlite else "encode(e.key, 'hex')"))
     for name in _REPLACED_INDEXES:
         op.drop_index(name)
     for using, indexes in ((None, _INDEXES), ("hash", _HASH_INDEXES)):
