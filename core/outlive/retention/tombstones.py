@@ -8,6 +8,7 @@ from sqlalchemy import Column, Select, Table, tuple_
 from outlive.base.flow import Flow
 from outlive.citations import log as citations
 from outlive.db import Row, Store, Tx
+from outlive.decisions.tables import decisions
 from outlive.effects import states
 from outlive.effects.model import EffectState
 from outlive.effects.tables import calls, effects, trail
@@ -99,4 +100,5 @@ def bury_effect(tx: Tx, effect: Row) -> None:
     blank = dict.fromkeys((*gone, "folded", "folded_user"))
     tx.change(effects, effect, event=None, reconciler=None, undoer=None, **blank)
     tx.delete(trail, effect=effect.key)
+    tx.delete(decisions, about=effect.key)
     tx.execute(calls.delete().where(calls.c.effect == effect.key, calls.c.run.is_(None)))
