@@ -11,8 +11,8 @@ from outlive.console.forms import Field
 from outlive.console.pages import effects, inbox, runs, schedules, undoing, users
 from outlive.console.visit import Page, Visit
 from outlive.effects.model import Applied, NotApplied, Verdict
-from outlive.errors import DatabaseError, InvalidInput, NotFound, OutliveError, UsageError
-from outlive.operating import steering, tallies
+from outlive.errors import DatabaseError, NotFound, OutliveError, UsageError
+from outlive.operating import steering
 from outlive.operating.showing import parse_json
 
 ALL: list[Page] = []
@@ -165,16 +165,12 @@ def run_now(visit: Visit) -> Response:
 @_action(schedules.events)
 def send_event(visit: Visit) -> Response:
     event, payload = visit.asked("id") or visit.typed("event") or "", _json(visit, "payload")
-    # Most likely its name is mistyped, and the run that it is meant for would go on waiting.
-    if event and "anyway" not in visit.form and not steering.is_awaited(visit.ledger, event):
-        raise InvalidInput("The event was not sent", {"event": "has nothing that waits for it"})
-    visit.ledger.signal(event, payload, by=visit.who)
+    steering.signal(visit.ledger, event, payload, by=visit.who, anyway="anyway" in visit.form)
     return visit.done("event", event, "events")
 
 
 @_action(users.memory)
 def forget(visit: Visit) -> Response:
     if not visit.ledger.memory.forget(visit.id, by=visit.who):
-        steering.refuse_repeat(visit.ledger, "memory", visit.id)
         raise NotFound("That memory is gone already.")
     return visit.done("memory", visit.id, "memory", user=visit.asked("user"))

@@ -1,4 +1,4 @@
-"""The banner after a decision. It is read from the ledger each time, so it cannot go out of date."""
+"""The banner after a decision. It is read from the ledger each time, so it stays true."""
 
 from typing import NamedTuple
 
@@ -6,9 +6,9 @@ from outlive.base import flow
 from outlive.db import Tx, leases
 from outlive.decisions.deciding import Decider
 from outlive.decisions.model import Action
-from outlive.errors import NotFound
 from outlive.ledger import Ledger
 from outlive.operating.roles import name_of
+from outlive.operating.steering import find_effect
 from outlive.runs import views
 from outlive.runs.model import ENDED, RunReason, RunStatus
 from outlive.runs.staff import Staff
@@ -41,6 +41,8 @@ class Banner(NamedTuple):
 
 def banner(ledger: Ledger, who: str, kind: str, subject: str) -> Banner | None:
     store = ledger._store
+    if kind == "effect":
+        subject = find_effect(ledger, subject).id
     decider = Decider(store, None)
     decision = flow.run(store.read(lambda tx: decider.latest(tx, kind, subject)))
     if decision is None:
@@ -49,11 +51,9 @@ def banner(ledger: Ledger, who: str, kind: str, subject: str) -> Banner | None:
         done = f"{decision.describe()}."
     else:
         done = _DONE.get(decision.action) or f"You {decision.what}."
-    try:
-        is_undo = decision.action in (Action.UNDO, Action.UNDO_EFFECT)
-        return _with_run(ledger, done, decision.run_id, is_undo)
-    except NotFound:
+    if decision.action == Action.UNDO_EFFECT:  # its run is left as it is
         return Banner("good", done)
+    return _with_run(ledger, done, decision.run_id, decision.action == Action.UNDO)
 
 
 def _with_run(ledger: Ledger, done: str, run_id: str | None, is_undo: bool) -> Banner:

@@ -6,7 +6,7 @@ rest of the value stays the very object that it was. Core checks the result.
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from decimal import Decimal
 from typing import Any, Literal
@@ -20,7 +20,7 @@ ABSENT: Any = object()
 """The value of what a person has yet to enter."""
 
 _DEEPEST = 3
-_LINE = 30
+_LINE = 22
 """So many characters are all seen in a field of one line, also on a phone."""
 _NUMBER = re.compile(r"[+-]?[0-9]{1,100}(\.[0-9]{1,100})?([eE][+-]?[0-9]{1,3})?")
 _TYPES = {bool: "boolean", int: "integer", float: "number", str: "string", dict: "object"}
@@ -85,7 +85,7 @@ class Field:
 
     @property
     def hint(self) -> str:
-        kind = {"integer": "a whole number", "string": "text", "json": "JSON", "choice": ""}
+        kind = {"integer": "a whole number", "string": "", "json": "JSON", "choice": ""}
         bounds = [words.format(self.node[at]) for at, words in _HINTS.items() if at in self.node]
         may_be_empty = "may be empty" * (self.optional and self.kind not in ("choice", "json"))
         return ", ".join(filter(None, [kind.get(self.kind, "a number"), *bounds, may_be_empty]))

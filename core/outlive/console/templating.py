@@ -7,7 +7,6 @@ from markupsafe import Markup
 
 from outlive.operating import roles, showing
 
-
 _LONGEST = 20_000
 
 

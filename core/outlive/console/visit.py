@@ -137,7 +137,8 @@ class Visit:
             if not isinstance(self.error, DatabaseError):
                 frame["waiting"] = tallies.count_inbox(self.ledger)
                 frame["tenants"] = [] if self.only_tenant else tallies.tenants(self.served)
-            if not self.error and (kind := self.asked("done")) and (of := self.asked("of")):
+        if not self.error and (kind := self.asked("done")) and (of := self.asked("of")):
+            with contextlib.suppress(NotFound, UsageError):
                 frame["banner"] = confirmations.banner(self.ledger, self.who, kind, of)
         template = templates.get_template(f"{page}.html")
         text = template.render(visit=self, link=self.link, page=page, **frame, **context)

@@ -1,4 +1,4 @@
-"""What was said in a run, from its own record, since a framework may store history only at its end."""
+"""What was said in a run, from its own record: a framework may store history only at its end."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -76,7 +76,7 @@ def leading_to(ledger: Ledger, run_id: str) -> Conversation:
 
 
 def _before(history: Sequence[Message], own: Conversation) -> Sequence[Message]:
-    """The history may have some of the run's messages by now. An earlier "yes" has other replies."""
+    """It may have some of the run's messages by now. An earlier "yes" has other replies."""
     last = max((n for n, one in enumerate(history) if one.role == "user"), default=None)
     if last is None:
         return [] if own.is_cut else history

@@ -1,20 +1,23 @@
 """An operator's actions. Unlike the library's calls, they fail when they did not do as asked."""
 
 import re
+from typing import Any
 
 from sqlalchemy import Column, select
 
 from outlive.base import flow
 from outlive.base.names import check_name
 from outlive.db import Tx
+from outlive.db.records import INT32
 from outlive.decisions.deciding import Decider, Subject
 from outlive.decisions.model import Action
 from outlive.effects import states
 from outlive.effects.model import Effect, Undo
 from outlive.effects.tables import effects
-from outlive.errors import OutliveError, UsageError
+from outlive.errors import InvalidInput, OutliveError, UsageError
 from outlive.kernel.undo import Undoer
 from outlive.ledger import Ledger
+from outlive.operating.tallies import awaited_events
 from outlive.operating.undos import previewer
 from outlive.runs import views
 from outlive.runs.model import ENDED, NotRetryable, Run, RunError, RunStatus
@@ -71,6 +74,18 @@ def retry(ledger: Ledger, run_id: str, *, by: str, allow_divergence: bool = Fals
         flow.run(ledger._store.read(lambda tx: decider.check(tx, "run", run_id, repeats=True)))
         raise NotRetryable(f"Run {was.id!r} is {was.status}; only a failed run is retried.", was)
     return ledger.runs.retry(run_id, allow_divergence=allow_divergence, by=by)
+
+
+def signal(ledger: Ledger, event: str, payload: Any, *, by: str, anyway: bool) -> None:
+    """If nothing waits for it, its name is likely mistyped, and its run would go on waiting."""
+    if check_name(event, "The event's name") not in awaited_events(ledger, limit=INT32):
+        decider = Decider(ledger._store, by)
+        flow.run(ledger._store.read(lambda tx: decider.check(tx, "event", event)))
+        if not anyway:
+            raise InvalidInput(
+                "Nothing was sent", {"event": f"{event!r} has nothing waiting for it"}
+            )
+    ledger.signal(event, payload, by=by)
 
 
 def undo(

@@ -35,7 +35,7 @@ def runs(visit: Visit) -> Response:
 
 
 def _window(stretches: tuple[Stretch, ...], end: int | None) -> tuple[list[Stretch], int, bool]:
-    """The entries that come last before number `end`, the number of the first, and if any follow."""
+    """The last entries before number `end`, the number of the first, and if any follow."""
     whole = [(stretch, tuple(folded(stretch.entries))) for stretch in stretches]
     total = sum(len(entries) for _, entries in whole)
     end = min(end or total, total)

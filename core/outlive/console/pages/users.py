@@ -13,7 +13,9 @@ _FEW = 10
 
 def threads(visit: Visit) -> Response:
     user, after = visit.asked("user"), visit.asked("after")
-    return visit.render("threads", threads=visit.ledger.threads.list(user=user, limit=25, after=after))
+    return visit.render(
+        "threads", threads=visit.ledger.threads.list(user=user, limit=25, after=after)
+    )
 
 
 def thread(visit: Visit) -> Response:
