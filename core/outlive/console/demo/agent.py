@@ -94,7 +94,7 @@ class ScriptedAgent(Durable):
         tools: Sequence[Callable[..., Any]] = (),
         **settings: Unpack[DurableSettings],
     ) -> None:
-        super().__init__(ledger, name, live=True, **settings)
+        super().__init__(ledger, name, **settings)
         self._model = model
         self._tools = {tool.__name__: validate_call(tool) for tool in tools}
 

@@ -17,7 +17,7 @@ from outlive.effects import states
 from outlive.effects.tables import effects
 from outlive.history.tables import items, threads
 from outlive.runs.tables import contents, runs, steps, turn_key, turns
-from outlive.usage.tables import usage
+from outlive.usage.tables import budgets, usage
 
 _DAY = 86_400
 
@@ -82,7 +82,7 @@ def _rows_of(tx: Tx, run: Run) -> list[tuple[Table, dict[str, Any]]]:
     _, key, turn, thread = _names(run.tenant, run.id)
     wanted = {
         runs: {"key": key},
-        **{table: {"run": key} for table in (contents, steps, usage)},
+        **{table: {"run": key} for table in (contents, steps, usage, budgets)},
         turns: {"key": turn},
         threads: {"key": thread},
         items: {"thread": thread},
@@ -91,7 +91,7 @@ def _rows_of(tx: Tx, run: Run) -> list[tuple[Table, dict[str, Any]]]:
     return [(table, row._asdict()) for table, rows in found.items() for row in rows]
 
 
-def end_lease(ledger: Ledger, name: str) -> bool:
+def disown(ledger: Ledger, name: str) -> bool:
     """As if this effect's sender had stalled. False if it is not in flight."""
 
     def write(tx: Tx) -> bool:

@@ -1,4 +1,4 @@
-"""What has happened at the shop. Every record comes of a call that any program could make."""
+"""What has happened at the shop, played through the ledger."""
 
 import contextlib
 import time
@@ -68,7 +68,7 @@ def ended(shop: Shop) -> None:
     _chat(shop, "invoice-order-2210", "uma", "Please send the invoice for order-2210.", "acme")
 
     _order(shop, "order-1050", "ann")
-    _order(shop, "order-1052", "jon", card="expired")
+    _order(shop, "order-1052", "jon", card="prepaid")
     ledger.runs.undo(_order(shop, "order-1036", "cho").id, by="priya")
 
     shop.dispatch.run_sync("order-1044", run_id="dispatch-order-1044", user="dev")
@@ -128,7 +128,7 @@ def under_way(shop: Shop) -> None:
 
     # An operator finds the voucher not issued, and then its answer comes after all.
     _until(lambda: effects.list(run_id="goodwill-gus"))
-    _until(lambda: past.end_lease(shop.ledger, "issue_voucher"))
+    _until(lambda: past.disown(shop.ledger, "issue_voucher"))
     effects.resolve(effects.list(run_id="goodwill-gus")[0], NotApplied(), by="tom")
     shop.voucher_answered.set()
 

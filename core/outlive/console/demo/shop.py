@@ -54,7 +54,9 @@ class Shop:
             budget=Budget(model_calls=3),
         )
         commentary = functools.partial(script.commentary, self.closed)
-        self.analyst = ScriptedAgent(ledger, "analyst", commentary, limits=[Limit(running=1)])
+        self.analyst = ScriptedAgent(
+            ledger, "analyst", commentary, live=True, limits=[Limit(running=1)]
+        )
         self.fulfil = job(self._fulfil, name="fulfil")
         self.dispatch = job(self._dispatch, name="dispatch")
         self.follow_up = job(self._follow_up, name="follow-up")

@@ -104,8 +104,8 @@ def release_stock(effect: Effect) -> dict[str, Any]:
 
 
 def charge_card(order_id: OrderId, cents: Cents, card: str) -> Receipt:
-    if card == "expired":
-        raise Refused("The card has expired.")
+    if card == "prepaid" and _is_first_send():
+        raise Refused("The card has too little on it.")
     return Receipt(reference=_reference("ch"), cents=cents)
 
 
@@ -114,7 +114,7 @@ def void_charge(effect: Effect) -> Receipt:
 
 
 def send_mail(to: str, subject: str) -> dict[str, str]:
-    if to == "everyone" and _is_first_send():
+    if "sale" in subject and _is_first_send():
         raise TryAgain("Today's quota of mails is used up.", after=timedelta(hours=6))
     return {"message": _reference("ml")}
 
