@@ -93,7 +93,7 @@ def test_status_lists_and_the_console_are_those_of_one_schema(outlive, plain, ur
         with Ledger(target) as ledger:
             client = TestClient(create_app(ledger, who=lambda _: "ann"))
             shown = [client.get(page).text for page in ("/", "/?tenant=acme", "/runs?tenant=zeta")]
-            return tenants(ledger), [re.sub(r"\b\d+(ms|s|m \d+s|m)\b", "", page) for page in shown]
+            return tenants(ledger), [re.sub(r'"ago">[^<]*|seen=[\d.]+', "", page) for page in shown]
 
     ours = pages(url)
     assert ours == pages(plain)

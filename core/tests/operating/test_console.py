@@ -1,19 +1,18 @@
-"""The console over HTTP, without a browser. The incident test drives it in Chromium."""
+"""Who may see what in the console, over HTTP. Chromium drives it in the conformance tests."""
 
-import html
+import asyncio
 import re
 import socket
+from urllib.parse import urlencode
 
 import pytest
-from starlette.applications import Starlette
-from starlette.routing import Mount
+from clicking import OWN_PAGE, forms, links, next_page, signed_in, submit, words
 from starlette.testclient import TestClient
 
-from outlive import Budget, ConfigurationError, EffectFailed, NotApplied
-from outlive.console import create_app
+from outlive import Budget, ConfigurationError, EffectFailed, Ledger, current_run
+from outlive.console import create_app, pages
 from outlive.console.standalone import TokenGate, serve
 
-OWN_PAGE = {"sec-fetch-site": "same-origin"}
 HOSTILE = '"><script>alert(1)</script>{{ 7*7 }}\u202e/../?&#'
 
 
@@ -24,26 +23,30 @@ def url(sqlite_url):
 
 @pytest.fixture
 def client(ledger):
-    """Signed in to an application that has the console under /ops."""
-
-    async def who(request):
-        return request.cookies.get("user")
-
-    app = Starlette(routes=[Mount("/ops", create_app(ledger, who=who))])
-    return TestClient(app, cookies={"user": "ann"})
-
-
-def links(page):
-    return [html.unescape(link) for link in re.findall(r'(?:href|action)="([^"]*)"', page.text)]
+    return signed_in(ledger)
 
 
 def button(page, action):
-    (found,) = [link for link in links(page) if link.startswith(f"/ops/{action}?")]
-    return found
+    ((address, _),) = forms(page, f"{action}?")
+    return address
 
 
-def press(client, action, on="/ops/", **form):
-    return client.post(button(client.get(on), action), data=form, headers=OWN_PAGE)
+def crawl(client, *starts):
+    """Every page that links lead to, but for the second of a list with the same filters."""
+    waiting, seen, shapes = list(starts), {}, set()
+    while waiting:
+        link = waiting.pop().partition("#")[0]
+        path, _, query = link.partition("?")
+        shape = link if "id=" in query else (path, *sorted(re.findall(r"(\w+)=", query)))
+        if shape not in shapes:
+            shapes.add(shape)
+            seen[link] = page = client.get(link)
+            assert page.status_code == 200, link
+            posts = {address for address, _ in forms(page)}
+            found = [one for one in links(page) if not one.startswith(("#", "data:"))]
+            assert all(one.startswith("/ops/") for one in found)
+            waiting += [one for one in found if one not in posts]
+    return seen
 
 
 def test_every_page_keeps_stored_text_as_text_and_its_links_under_the_mount(client, shop, ledger):
@@ -55,20 +58,35 @@ def test_every_page_keeps_stored_text_as_text_and_its_links_under_the_mount(clie
     shop.refund.run_sync("18", user="erased")
     ledger.erase(user="erased")
     shop.echo.schedule_sync(HOSTILE, name=HOSTILE, every=60)
-    ledger.memory.remember(HOSTILE, user="ann", ref=HOSTILE)
+    ledger.schedules.pause(HOSTILE, by=HOSTILE)
+    ledger.job(lambda: current_run().wait_for(HOSTILE), name=HOSTILE).run_sync()
+    ledger.memory.remember(HOSTILE, user=HOSTILE, ref=HOSTILE, space=HOSTILE)
 
-    waiting, seen = ["/ops/", "/ops/memory?user=ann&q=script", "/ops/memory?user=ann"], {}
-    while waiting:
-        if (link := waiting.pop()) not in seen:
-            seen[link] = page = client.get(link)
-            assert page.status_code in (200, 405), link  # the second for a form's address
-            assert "<script" not in page.text and "\u202e" not in page.text, link
-            found = [link for link in links(page) if not link.startswith(("#", "data:"))]
-            assert all(link.startswith("/ops/") for link in found)
-            waiting += found
-    showing = {link.partition("?")[0] for link, page in seen.items() if "&lt;script" in page.text}
-    assert showing == {"/ops/", "/ops/runs", "/ops/run", "/ops/schedules", "/ops/memory"}
-    assert "default-src 'none'" in seen["/ops/"].headers["content-security-policy"]
+    asked = urlencode({"q": HOSTILE, "user": HOSTILE, "id": HOSTILE})
+    seen = crawl(client, "/ops/", *(f"/ops/{to}?{asked}" for to in ("search", "memory", "thread")))
+    for link, page in seen.items():
+        assert "<script>" not in page.text and "\u202e" not in page.text, link
+    showing = {link.partition("?")[0] for link, page in seen.items() if "<script>" in words(page)}
+    assert showing == {f"/ops/{path}" for path in pages.ALL} - {"/ops/threads"}
+    policy = seen["/ops/"].headers["content-security-policy"]
+    assert "default-src 'none'" in policy and "unsafe" not in policy
+
+
+def test_someone_who_may_only_look_sees_every_page_and_no_button(shop, ledger):
+    shop.refund.run_sync("17", user="bo")
+    shop.listen.run_sync()
+    shop.echo.schedule_sync("hi", name="daily", every=86400)
+    ledger.memory.remember("Likes tea", user="bo")
+    (wait,) = shop.credit.run_sync(500).waits
+    guest = signed_in(ledger, "guest")
+    seen = crawl(guest, "/ops/")
+    assert "cents 500" in words(seen["/ops/"]) and "Likes tea" in words(seen["/ops/memory?user=bo"])
+    assert [form for page in seen.values() for form in forms(page)] == []
+    posts = [
+        route.path for route in create_app(ledger, who=print).routes if "POST" in route.methods
+    ]
+    assert {guest.post(f"/ops{path}?id={wait.id}").status_code for path in posts} == {403}
+    assert ledger.decisions.list() == []
 
 
 def test_someone_who_is_not_signed_in_sees_and_changes_nothing(client, shop, ledger):
@@ -83,6 +101,7 @@ def test_someone_who_is_not_signed_in_sees_and_changes_nothing(client, shop, led
 def test_only_a_post_from_the_consoles_own_page_is_taken(client, shop, ledger):
     shop.credit.run_sync(500)
     approve = button(client.get("/ops/"), "approve")
+    del client.headers["sec-fetch-site"]
     for headers in (
         {},
         {"sec-fetch-site": "cross-site"},
@@ -99,59 +118,74 @@ def test_only_a_post_from_the_consoles_own_page_is_taken(client, shop, ledger):
     assert ledger.waits.list()[0].answered_by == "ann"
 
 
-def test_a_verdict_from_a_stale_page_is_refused(client, shop, ledger):
-    shop.refund.run_sync("17", run_id="r")
-    stale = button(client.get("/ops/"), "not_applied")
-    ledger.effects.resolve(ledger.effects.list()[0], NotApplied(), by="bob")
-    shop.refund.resume_sync("r")
-    assert client.post(stale, data={"checked": "on"}, headers=OWN_PAGE).status_code == 409
-    assert press(client, "not_applied").status_code == 400
-    mistyped = press(client, "applied", result="{re_1")
-    assert (mistyped.status_code, "{re_1" in mistyped.text) == (400, True)
-    assert ledger.effects.list()[0].state == "unknown"
-    press(client, "not_applied", checked="on")
-    assert ledger.effects.list()[0].state == "retryable"
-
-
-def test_each_button_reaches_its_run(client, shop, ledger):
-    def answer(job, action, *input, **form):
-        (wait,) = job.run_sync(*input).waits
-        assert press(client, action, **form).status_code == 200
-        return ledger.waits.get(wait.id).answer
-
-    assert answer(shop.ask, "answer", answer="17") == "17"
-    assert answer(shop.ask, "answer", answer="17", json="on") == 17
-    assert answer(shop.credit, "approve", 500, args='{"cents": 5}') == {"cents": 5}
-    assert answer(shop.credit, "reject", 500, reason="zu groß") == "zu groß"
-
-    with pytest.raises(RuntimeError):
-        shop.flaky.run_sync(run_id="r")
-    for action, status in (("retry", "queued"), ("cancel", "cancelled")):
-        assert press(client, action, on="/ops/run?id=r").url.path == "/ops/run"
-        assert ledger.runs.get("r").status == status
-
-
-def test_a_diverged_run_has_a_button_that_lets_it_go_on(client, shop):
-    shop.diverge("r")
-    press(client, "allow_divergence", on="/ops/run?id=r")
-    assert shop.fickle.resume_sync("r").status == "completed"
-
-
 def test_the_inbox_is_empty_only_when_no_tenant_needs_a_person(client, shop):
     assert "Nothing needs a person" in client.get("/ops/").text
     shop.credit.run_sync(500, tenant="acme")
     page = client.get("/ops/")
     assert "Nothing needs a person" not in page.text and "/ops/?tenant=acme" in links(page)
-    assert "Approved." in press(client, "approve", on="/ops/?tenant=acme").text
+    assert "Approved." in submit(client, "/ops/?tenant=acme", "approve").text
 
 
-def test_the_console_of_a_scoped_ledger_shows_no_other_tenant(shop, ledger):
-    (wait,) = shop.credit.run_sync(500, tenant="zeta", run_id="r").waits
-    client = TestClient(create_app(ledger.scoped("acme"), who=lambda _: "ann"), headers=OWN_PAGE)
-    assert "zeta" not in client.get("/").text
+async def test_the_console_of_a_scoped_ledger_shows_no_other_tenant(shop, ledger):
+    (wait,) = (await shop.credit.run(500, tenant="zeta", run_id="zeta-run", user="zeta-user")).waits
+    await shop.ask.run(tenant="acme")
+    theirs = ledger.scoped("zeta").job(lambda: None, name="zeta-job")
+    anyones = ledger.job(lambda: None, name="zeta-too")
+    await anyones.run(tenant="zeta")
+    client = signed_in(ledger.scoped("acme"))
+    async with ledger.scoped("zeta").worker(theirs), ledger.worker(anyones, shop.ask):
+        while "2 live workers" not in words(signed_in(ledger).get("/ops/?tenant=zeta")):
+            await asyncio.sleep(0.01)
+        seen = crawl(client, "/ops/")
+    assert "1 live worker" in words(seen["/ops/"])
+    assert [link for link, page in seen.items() if "zeta" in page.text] == []
+    assert "No run, thread" in words(client.get("/ops/search?q=zeta-run"))
     for query in ("", "&tenant=zeta"):
-        assert client.get(f"/run?id=r{query}").status_code == 404
-        assert client.post(f"/approve?id={wait.id}{query}").status_code == 404
+        assert client.get(f"/ops/run?id=zeta-run{query}").status_code == 404
+        assert client.get(f"/ops/wait?id={wait.id}{query}").status_code == 404
+        assert client.post(f"/ops/approve?id={wait.id}{query}").status_code == 404
+
+
+def test_the_inbox_is_paged_and_what_can_be_decided_comes_before_notices(client, shop):
+    for number in range(22):
+        shop.credit.run_sync(number)
+    shop.echo.enqueue_sync("hi")
+    page, approvals = client.get("/ops/"), []
+    assert words(page).index("Approve") < words(page).index("no live worker serves")
+    while page:
+        approvals += [fields["value.cents"] for _, fields in forms(page, "approve?")]
+        page = next_page(client, page)
+    assert approvals == [[str(number)] for number in range(22)]
+
+
+def test_search_leads_to_the_one_thing_that_it_finds_and_lists_several(client, shop, ledger):
+    shop.refund.run_sync("17", run_id="Order-17", user="Bo")
+    shop.echo.run_sync("hi", run_id="elsewhere", tenant="acme")
+    (effect,) = ledger.effects.list()
+    for text, to in (
+        ("REFUND: 17", "effect"),
+        (f" {effect.key.upper()} ", "effect"),
+        ("bo", "user"),
+    ):
+        assert client.get("/ops/search", params={"q": text}).url.path == f"/ops/{to}"
+    assert "Order-17" in words(client.get("/ops/search?q=order-17"))
+    assert "/ops/run?tenant=acme&id=elsewhere" in links(client.get("/ops/search?q=Elsewhere"))
+
+
+def test_a_long_timeline_is_paged(client, ledger):
+    job = ledger.job(lambda: [current_run().step(f"s{n}.", str) for n in range(250)], name="long")
+    job.run_sync(run_id="r")
+    latest = client.get("/ops/run?id=r")
+    (earlier,) = [link for link in links(latest) if "before=" in link]
+    steps = [re.findall(r"step s(\d+)\.", words(page)) for page in (client.get(earlier), latest)]
+    assert steps[0] + steps[1] == [str(n) for n in range(250)] and all(steps)
+
+
+def test_a_database_that_cannot_be_opened_is_a_page_that_says_so(tmp_path):
+    (path := tmp_path / "notes.db").write_text("These are notes, and no database.\n" * 99)
+    with Ledger(path) as ledger:
+        page = signed_in(ledger).post("/ops/reject?id=w", data={"reason": "Too much"})
+    assert page.status_code >= 400 and "notes.db" in words(page) and "Too much" in words(page)
 
 
 def test_runs_are_filtered_and_paged(client, shop):
@@ -164,7 +198,8 @@ def test_runs_are_filtered_and_paged(client, shop):
 
     assert ids(client.get("/ops/runs?status=&user=bob")) == ["done"]
     first = client.get("/ops/runs?status=queued")
-    assert (ids(first)[0], ids(client.get(button(first, "runs")))) == ("q50", ["q0"])
+    assert "queued 51 running 0 waiting 0 completed 1" in words(first)
+    assert (ids(first)[0], ids(next_page(client, first))) == ("q50", ["q0"])
     for bad in ("runs?status=odd", "runs?after=odd", "runs?user=%00", "run", "?tenant=%00"):
         assert client.get(f"/ops/{bad}").status_code == 400
 
@@ -196,7 +231,7 @@ def test_a_parent_links_its_children_and_takes_the_answer_to_their_question(clie
     assert "/ops/run?id=trip" in links(client.get("/ops/run?id=hotel"))
     listed = links(client.get("/ops/runs?parent=trip"))
     assert "/ops/run?id=hotel" in listed and "/ops/run?id=trip" not in listed
-    assert press(client, "answer", on="/ops/run?id=trip", answer="That").url.params["id"] == "trip"
+    assert submit(client, page, "answer", answer="That").url.params["id"] == "trip"
     assert agency.trip.resume_sync("trip").output == ["ticket for hotel", "That"]
 
 
