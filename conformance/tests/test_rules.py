@@ -6,8 +6,9 @@ from itertools import pairwise
 
 import pytest
 from desk import completed, failed, named, use
+from pydantic import BaseModel
 
-from outlive import EffectPolicy, Refused, current_run
+from outlive import Applied, EffectPolicy, InvalidInput, Refused, current_run
 from outlive_conformance import harnesses
 from outlive_conformance.protocol import Call, Message
 
@@ -82,6 +83,65 @@ def test_an_agent_as_a_tool_is_no_effect_but_its_tools_are(desk):
     agent = desk.agent(agents=[inner], strict=True)
     completed(desk.start(agent, use("cashier", request="Pay Bea")))
     assert desk.effect_names() == desk.sent == ["pay"]
+
+
+# A verdict's result
+
+
+class Receipt(BaseModel):
+    id: str
+
+
+def losing_its_reply(desk, name, returns):
+    send = desk.sender(name, raises=TimeoutError())
+    send.__annotations__["return"] = returns
+    return send
+
+
+def test_a_run_that_failed_on_a_wrong_result_completes_once_that_is_corrected(anywhere):
+    effects = anywhere.ledger.effects
+    pay = anywhere.ledger.effect(losing_its_reply(anywhere, "pay", Receipt))
+    mail = anywhere.effect("mail")
+
+    async def work() -> str:
+        receipt = await step("paying", pay)
+        await mail()
+        return {"re_1": "it is paid"}[receipt.id]
+
+    agent = anywhere.running(work)
+    anywhere.start(agent)
+    effect = effects.resolve(effects.list(state="unknown")[0], Applied({"id": "typo"}), by="ann")
+    assert "in work" in failed(anywhere.resume(agent)).traceback
+    effects.correct(effect, {"id": "re_1"}, by="bob")
+    assert "it is paid" in completed(anywhere.resume(agent)).text
+    assert anywhere.sent == ["pay", "mail"]
+
+
+def test_a_verdicts_result_reaches_the_model_however_the_tool_is_guarded(desk):
+    effects, verdicts = desk.ledger.effects, {}
+    verdicts["named"], verdicts["own"] = {"id": "re_named"}, {"id": "re_own"}
+    verdicts["strict"], verdicts["text"], verdicts["data"] = {"any": "re_strict"}, None, "re_data"
+    agent = desk.agent(
+        losing_its_reply(desk, "named", Receipt),
+        desk.ledger.effect(losing_its_reply(desk, "own", Receipt)),
+        losing_its_reply(desk, "strict", str),
+        desk.ledger.effect(losing_its_reply(desk, "text", str)),
+        desk.ledger.effect(losing_its_reply(desk, "data", dict)),
+        effects={"named": EffectPolicy()},
+        strict=True,
+    )
+    run = desk.start(agent, *map(use, verdicts))
+    for name, result in verdicts.items():
+        [effect] = effects.list(state="unknown")
+        if name in ("named", "own"):
+            with pytest.raises(InvalidInput):
+                effects.resolve(effect, Applied(), by="ann")
+        effects.resolve(effect, Applied(result), by="ann")
+        run = desk.resume(agent)
+    completed(run)
+    for name, heard in zip(verdicts, desk.heard(), strict=True):
+        assert name == "text" or f"re_{name}" in heard
+    assert desk.sent == list(verdicts)
 
 
 # A pause that is swallowed

@@ -70,6 +70,7 @@ class ToolGuard:
         schema = private.schema_of(tool) if policy.intent else None
         defaults = _defaults(tool, policy) if policy.undo or policy.approval_rule else None
         typed = Arguments(args, schema=schema, defaults=defaults)
+        typed.returns = Tool([tool.name], [getattr(tool, "func", None)]).returns
         return await aguard(self.store, policy, policy.name or tool.name, typed, body, injected)
 
     def check_known_names(self, root: BaseNode) -> None:

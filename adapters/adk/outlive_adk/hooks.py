@@ -18,6 +18,8 @@ def _is_context(value: object) -> bool:
 
 
 class _Hooks(FrameworkHooks):
+    messages_in = ("google.genai",)
+
     def injects(self, name: str, annotation: Any, value: Any) -> bool:
         return name == "tool_context" or _is_context(value)
 

@@ -27,6 +27,7 @@ def describe(tool: FunctionTool) -> Tool:
         is_mcp=source is not None,
         hints=source and source[1],
         schema=tool.parameters(),
+        stores_data=True,
     )
 
 

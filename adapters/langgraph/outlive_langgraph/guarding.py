@@ -12,7 +12,17 @@ from langgraph.pregel import Pregel
 from langgraph.types import Command
 
 from outlive import EffectPolicy, McpToolError
-from outlive.adapter import Arguments, Store, Tool, ToolPolicies, aguard, guard, mcp, tool_raised
+from outlive.adapter import (
+    Arguments,
+    Store,
+    Tool,
+    ToolPolicies,
+    aguard,
+    guard,
+    mcp,
+    policy_of,
+    tool_raised,
+)
 from outlive_langgraph import private
 from outlive_langgraph.hooks import HOOKS
 
@@ -97,7 +107,7 @@ class _Call:
 
     def run(self, body: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         try:
-            return addressed(self._through(guard, body, args, kwargs), self.call)
+            return self._shaped(self._through(guard, body, args, kwargs))
         except Exception as error:
             return self._telling(error)
 
@@ -111,7 +121,7 @@ class _Call:
                 raise
 
         try:
-            return addressed(await self._through(aguard, send, args, kwargs), self.call)
+            return self._shaped(await self._through(aguard, send, args, kwargs))
         except Exception as error:
             return self._telling(error)
 
@@ -144,7 +154,9 @@ class _Call:
         # The tool's body has a context of its own, so this ends with the call.
         sends_once.set(self.policy.idempotent_for is None)
         name = self.policy.name or self.tool.name
-        return guard(self.store, self.policy, name, self._typed(arguments), send, injected)
+        typed = self._typed(arguments)
+        typed.returns = _described(self.tool).returns
+        return guard(self.store, self.policy, name, typed, send, injected)
 
     def _typed(self, arguments: dict[str, Any]) -> Arguments:
         schema = self.tool.args_schema
@@ -154,6 +166,15 @@ class _Call:
         fresh = [name for name, field in fields.items() if field.default_factory]
         annotations = {name: field.annotation for name, field in fields.items()}
         return Arguments(arguments, annotations, factories=fresh)
+
+    def _shaped(self, result: Any) -> Any:
+        """A verdict gives an effect that has an artifact only its content."""
+        lacks = self.tool.response_format == "content_and_artifact" and not isinstance(
+            result, tuple
+        )
+        if lacks and (self.policy is not None or any(map(policy_of, _functions(self.tool)))):
+            return result, None
+        return addressed(result, self.call)
 
     def _telling(self, error: Exception) -> Any:
         if not self.tells or (text := tool_raised(error)) is None:

@@ -34,6 +34,7 @@ def _marks_injection(annotation: Any) -> bool:
 
 class Hooks(FrameworkHooks):
     built_on = ("langgraph", "langchain", "langsmith")
+    messages_in = ("langchain_core.messages",)
 
     def injects(self, name: str, annotation: Any, value: Any) -> bool:
         if isinstance(value, _loaded(*_INJECTED_VALUES)) or _marks_injection(annotation):

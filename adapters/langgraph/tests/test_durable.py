@@ -11,6 +11,7 @@ from langchain.agents import create_agent
 from langchain.agents.middleware import ToolRetryMiddleware, wrap_model_call, wrap_tool_call
 from langchain.agents.structured_output import ToolStrategy
 from langchain.tools import ToolRuntime
+from langchain.tools import tool as make_tool
 from langchain_core.messages import HumanMessage, ToolMessage
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.func import entrypoint
@@ -108,6 +109,18 @@ def test_an_unknown_outcome_parks_the_run_until_it_is_settled(world):
 
     assert agent.resume_sync("r").text == "Told: found at the bank"
     assert len(world.seen("sent")) == 1
+
+
+def test_a_verdict_needs_no_artifact(world):
+    @make_tool(response_format="content_and_artifact")
+    def refund(order: str):
+        """Has an artifact, as every MCP tool does."""
+        raise TimeoutError
+
+    agent = support(world, REFUND, tools=[refund], settings={"strict": True})
+    agent.run_sync("go", run_id="r")
+    world.ledger.effects.resolve(world.ledger.effects.list()[0], Applied("found"), by="ann")
+    assert agent.resume_sync("r").text == "Told: found"
 
 
 def test_the_next_message_finds_every_open_call_closed_with_the_truth(world):

@@ -90,6 +90,7 @@ def _guarded(tool: FunctionTool, body: Invoke, policy: EffectPolicy) -> Invoke:
         attempt = current_attempt()
         assert attempt is not None
         asked = Arguments(defaults | given, schema=tool.params_json_schema)
+        asked.returns = _describe(tool, runs_agent=False).returns
         return values.restore(await aguard(attempt.store, policy, name, asked, send))
 
     return invoke

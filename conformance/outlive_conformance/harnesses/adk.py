@@ -66,7 +66,7 @@ class _Model(BaseLlm):
 def _text(response: dict[str, Any]) -> str:
     """ADK's results are dicts, also where a tool has given a plain text."""
     plain = response.get("result", response.get("error")) if len(response) == 1 else None
-    return plain if isinstance(plain, str) else json.dumps(response)
+    return plain if isinstance(plain, str) else json.dumps(response, default=dict)
 
 
 def _messages(contents: Iterable[types.Content]) -> list[Message]:

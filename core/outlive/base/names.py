@@ -53,3 +53,8 @@ def user_key(tenant: str, user: str | None) -> bytes | None:
 
 def new_id() -> str:
     return secrets.token_hex(16)
+
+
+def place_id(name: str) -> str:
+    """Traces hold it, so it must never change."""
+    return hashlib.blake2b(name.encode("utf-8", "surrogatepass"), digest_size=8).hexdigest()

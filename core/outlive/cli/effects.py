@@ -1,5 +1,6 @@
 """`outlive effects`."""
 
+from datetime import datetime
 from typing import Annotated
 
 import typer
@@ -19,7 +20,9 @@ from outlive.cli.options import (
 )
 from outlive.effects.model import Applied, Effect, EffectState, NotApplied
 from outlive.errors import UsageError
+from outlive.ledger import Ledger
 from outlive.operating import steering
+from outlive.operating.doubts import Inquiry, inquiries
 from outlive.operating.showing import ago, brief, parse_json, stamp
 from outlive.operating.steering import SHORT_ID
 from outlive.operating.undos import UNDONE, UndoLink, undos_of
@@ -104,10 +107,11 @@ def show(
         effect = steering.find_effect(ledger, id)
         trail = ledger.effects.trail(effect)
         undo = undos_of(ledger, [effect]).get(effect.id)
+        inquiry = _inquiry(ledger, effect)
     if as_json:
-        output.emit({**dict(effect), "undo": undo, "trail": trail})
+        output.emit({**dict(effect), "undo": undo, "inquiry": inquiry, "trail": trail})
         return
-    _print(effect, undo)
+    _print(effect, undo, inquiry)
     output.heading("Trail")
     output.table(
         ("at", "attempt", "state", "by", "why", "detail"),
@@ -118,7 +122,30 @@ def show(
     )
 
 
-def _print(effect: Effect, undo: UndoLink | None = None) -> None:
+def _inquiry(ledger: Ledger, effect: Effect) -> Inquiry | None:
+    is_unknown = effect.state is EffectState.UNKNOWN
+    return inquiries(ledger, [effect]).get(effect.id) if is_unknown else None
+
+
+def _when(moment: datetime | None) -> str | None:
+    return None if moment is None else f"{stamp(moment)}, {ago(moment)}"
+
+
+def _doubt(inquiry: Inquiry) -> dict[str, output.Cell]:
+    said = {True: "not asked yet", False: "none", None: None}[inquiry.has_reconcile]
+    if inquiry.said:
+        last = inquiry.said[-1]
+        said = f"{last.why}, at {stamp(last.at)}" + (f": {last.detail}" if last.detail else "")
+    return {
+        "Sent": _when(inquiry.sent_at),
+        "Unknown because": inquiry.cause or None,
+        "May arrive until": _when(inquiry.quiet_at),
+        "Reconcile": said,
+        "Asked again": _when(inquiry.next_at),
+    }
+
+
+def _print(effect: Effect, undo: UndoLink | None = None, inquiry: Inquiry | None = None) -> None:
     output.fields(
         {
             "Effect": effect.id,
@@ -134,6 +161,8 @@ def _print(effect: Effect, undo: UndoLink | None = None) -> None:
             "User": effect.run.user,
             "Result": output.block(effect.result),
             "Error": output.block(effect.error),
+            **(_doubt(inquiry) if inquiry else {}),
+            "Returns": output.block(effect.returns),
         }
     )
 
@@ -165,12 +194,27 @@ def resolve(
     with existing_ledger(url, tenant) as ledger:
         effect = steering.find_effect(ledger, id)
         if attempt is None and effect.state is EffectState.UNKNOWN:
-            _print(effect)
+            _print(effect, inquiry=_inquiry(ledger, effect))
             claim = "happened" if applied else "did not happen, so that it is sent again"
             question = f"Record that attempt {effect.attempt} {claim}?"
             output.confirm(question, instead=f"--attempt {effect.attempt}")
         effect = ledger.effects.resolve(effect, verdict, by=operator(by), attempt=attempt)
     output.say(f"Effect {effect.id[:SHORT_ID]} ({effect.name}) is ", _state(effect), ".")
+
+
+@app.command()
+def correct(
+    id: EffectId,
+    result: Annotated[str, typer.Option(metavar="JSON", help="What the tool returns.")],
+    by: By = None,
+    url: Url = None,
+    tenant: Tenant = "default",
+) -> None:
+    """Replace a result that came with a verdict. Then retry the run that failed on it."""
+    given = parse_json(result, "--result")
+    with existing_ledger(url, tenant) as ledger:
+        effect = ledger.effects.correct(steering.find_effect(ledger, id), given, by=operator(by))
+    output.say(f"The result of effect {effect.id[:SHORT_ID]} ({effect.name}) is corrected.")
 
 
 @app.command()

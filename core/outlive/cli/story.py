@@ -18,6 +18,9 @@ _MOST_WAITS = 20
 def print_story(story: Timeline, full: bool) -> None:
     run = story.run
     _facts(story)
+    if run.traceback is not None:
+        output.heading("Traceback")
+        output.say(output.block(run.traceback.rstrip()) or "")
     if run.plan is not None:
         output.heading(f"Plan: {run.plan.objective}")
         steps = [(output.state(step.status), step.id, step.description) for step in run.plan.steps]

@@ -1,5 +1,7 @@
 """`ledger.effects`: what was done to the world, and settling what is unknown."""
 
+from typing import Any
+
 from sqlalchemy import select
 
 from outlive.base.flow import Flow, operation
@@ -10,7 +12,7 @@ from outlive.db.records import PAGE_SIZE, Page, member, moment, read_page
 from outlive.db.sifting import Sieve, sifted
 from outlive.decisions.deciding import Decider, Subject
 from outlive.decisions.model import Action
-from outlive.effects import states
+from outlive.effects import returning, states
 from outlive.effects.model import Applied, Effect, EffectState, NotApplied, Transition, Verdict
 from outlive.effects.tables import IS_KEPT_AND_SETTLED, IS_LISTED, SETTLED, calls, effects, trail
 from outlive.errors import NotFound, UsageError
@@ -47,8 +49,8 @@ class Effects:
     def get(self, id: str, *, allow_damaged: bool = False) -> Flow[Effect]:
         store, tenant = self._store, self._store.tenant
         yield from doubt_orphans(store)
-        row = yield from store.read(lambda tx: find_effect(tx, tenant, id))
-        return whole(states.view(store, row), f"Effect {id}", unless=allow_damaged)
+        effect = yield from store.read(lambda tx: _view(tx, store, find_effect(tx, tenant, id)))
+        return whole(effect, f"Effect {id}", unless=allow_damaged)
 
     @operation
     def trail(self, effect: Effect | str) -> Flow[list[Transition]]:
@@ -58,7 +60,7 @@ class Effects:
         rows = yield from store.read(
             lambda tx: tx.find(trail, effect=find_effect(tx, tenant, effect_id).key)
         )
-        return [_transition(Damage(store), row) for row in sorted(rows, key=lambda row: row.seq)]
+        return [transition(Damage(store), row) for row in sorted(rows, key=lambda row: row.seq)]
 
     @operation
     def resolve(
@@ -67,6 +69,7 @@ class Effects:
         """Settle an unknown effect, and queue the runs that wait for it.
 
         A verdict is about one attempt: that of the record given, or `attempt=` beside an id.
+        Raises `InvalidInput` for a result that cannot be what the effect's function returns.
         """
         store, tenant = self._store, self._store.tenant
         if not isinstance(verdict, Applied | NotApplied):
@@ -78,6 +81,11 @@ class Effects:
             raise UsageError("Pass the Effect that you looked at, or its attempt= beside the id.")
         else:
             effect_id, about = effect, attempt
+
+        if isinstance(verdict, Applied):
+            seen = yield from store.read(lambda tx: find_effect(tx, tenant, effect_id))
+            if seen.attempt == about and seen.state in (EffectState.STARTED, EffectState.UNKNOWN):
+                verdict = Applied(returning.checked(store, seen, verdict.result))
 
         def settle(tx: Tx) -> Row:
             row = states.settle(
@@ -91,6 +99,38 @@ class Effects:
             return row
 
         return states.view(store, (yield from store.write(settle)))
+
+    @operation
+    def correct(self, effect: Effect | str, result: Any, *, by: str) -> Flow[Effect]:
+        """Replace a result that came with a verdict, or supply one that could not be stored.
+
+        Nothing is sent. A run that has failed on the wrong result can then be retried.
+        """
+        store, tenant = self._store, self._store.tenant
+        decider = Decider(store, check_name(by, "by"))
+        effect_id = effect.id if isinstance(effect, Effect) else effect
+
+        def look(tx: Tx, *, lock: bool = False) -> tuple[Row, Effect]:
+            row = find_effect(tx, tenant, effect_id, lock=lock)
+            if not (now := _view(tx, store, row)).correctable:
+                raise UsageError(
+                    f"The result of {row.name} cannot be corrected: {_why_it_stays(now)}. "
+                    "Nothing was changed."
+                )
+            return row, now
+
+        seen, _ = yield from store.read(look)
+        result = returning.checked(store, seen, result)
+        packed = states.pack_given(store, seen.name, result, states.CORRECTED)
+
+        def replace(tx: Tx) -> Row:
+            row, was = look(tx, lock=True)
+            decider.note(tx, Action.CORRECT, Subject.of_effect(row), result)
+            detail = store.pack({"was": was.result, "now": result}, "The correction")
+            columns: dict[str, Any] = {"result": packed, "error": None}
+            return states.note(tx, row, states.CORRECTED, by=by, detail=detail, **columns)
+
+        return states.view(store, (yield from store.write(replace)))
 
     @operation
     def list(
@@ -122,23 +162,38 @@ class Effects:
             few = select(effects.c.key).where(effects.c.flagged)
             query = query.where(effects.c.key.in_(few) if flagged else ~effects.c.flagged)
         order = [effects.c.created_at, effects.c.service_key]
-        yield from doubt_orphans(store)
-        return (
-            yield from store.read(
-                lambda tx: read_page(
-                    tx,
-                    query,
-                    order,
-                    lambda row: states.view(store, row),
-                    limit=limit,
-                    after=after,
-                    newest_first=newest_first,
-                )
+
+        def read(tx: Tx) -> Page[Effect]:
+            rows = read_page(
+                tx,
+                query,
+                order,
+                lambda row: row,
+                limit=limit,
+                after=after,
+                newest_first=newest_first,
             )
-        )
+            judged = states.with_verdicts(tx, rows)
+            views = (states.view(store, row, has_verdict=row.key in judged) for row in rows)
+            return Page(views, rows.cursor)
+
+        yield from doubt_orphans(store)
+        return (yield from store.read(read))
 
 
-def _transition(damage: Damage, row: Row) -> Transition:
+def _view(tx: Tx, store: Store, row: Row) -> Effect:
+    return states.view(store, row, has_verdict=bool(states.with_verdicts(tx, [row])))
+
+
+def _why_it_stays(effect: Effect) -> str:
+    if effect.state is not EffectState.COMPLETED:
+        return f"the effect is {effect.state}, and has none"
+    if effect.removed or effect.undone:
+        return f"the effect was {'removed' if effect.removed else 'undone'}"
+    return "it is what the call itself returned"
+
+
+def transition(damage: Damage, row: Row) -> Transition:
     return damage.record(
         Transition,
         state=row.state,
@@ -150,9 +205,9 @@ def _transition(damage: Damage, row: Row) -> Transition:
     )
 
 
-def find_effect(tx: Tx, tenant: str, effect_id: str) -> Row:
+def find_effect(tx: Tx, tenant: str, effect_id: str, *, lock: bool = False) -> Row:
     try:
-        row = tx.get(effects, key=bytes.fromhex(effect_id), tenant=tenant)
+        row = tx.get(effects, key=bytes.fromhex(effect_id), tenant=tenant, lock=lock)
     except (TypeError, ValueError):
         row = None
     if row is None:

@@ -64,7 +64,7 @@ class Effect(Record):
     returns: dict[str, Any] | None = None
     """The JSON schema of its result, if that is known and a person may have to enter one."""
     correctable: bool = False
-    """Its result came with a verdict, and not from its own call."""
+    """Its result came with a verdict, or could not be stored, so `effects.correct` takes one."""
 
     @property
     def run_id(self) -> str | None:
@@ -102,7 +102,7 @@ class Transition(Record):
 
 @dataclass(frozen=True)
 class Applied:
-    """The verdict that the effect happened. Callers get `result`."""
+    """The verdict that the effect happened. Callers get `result`, in the declared type."""
 
     result: Any = None
 

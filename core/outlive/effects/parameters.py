@@ -20,6 +20,7 @@ from uuid import UUID
 from pydantic import AwareDatetime, BaseModel, NaiveDatetime, TypeAdapter
 
 from outlive import values
+from outlive.effects.returning import Returns
 from outlive.values import freshness
 from outlive.values.kinds import fields_of
 
@@ -40,6 +41,7 @@ class Arguments(dict[str, Any]):
         schema: The tool's JSON schema, for parameters without an annotation.
         factories: The parameters whose default is made anew for each call.
         defaults: Of parameters that the tool fills in by itself. They do not identify the call.
+        returns: What the tool returns, as `Tool.returns` has it.
     """
 
     def __init__(
@@ -50,8 +52,10 @@ class Arguments(dict[str, Any]):
         schema: Mapping[str, Any] | None = None,
         factories: Collection[str] = (),
         defaults: Mapping[str, Any] | None = None,
+        returns: Returns | None = None,
     ) -> None:
         super().__init__(given)
+        self.returns = returns
         self.defaults = defaults or {}
         self.types, self.factories = annotations or {}, factories
         if schema is not None:

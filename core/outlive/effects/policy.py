@@ -15,6 +15,7 @@ from outlive.effects import reconcilers
 from outlive.effects.approving import Approval, ApprovalRule, check_answer
 from outlive.effects.intent import Intent, IntentLike
 from outlive.effects.model import Effect, Verdict
+from outlive.effects.returning import Returns
 from outlive.errors import UsageError
 
 Reconcile: TypeAlias = Callable[[Effect], Verdict | Awaitable[Verdict | None] | None]
@@ -90,6 +91,11 @@ class EffectPolicy:
     @cached_property
     def approval_rule(self) -> ApprovalRule | None:
         return ApprovalRule(self.approval) if callable(self.approval) else None
+
+    @cached_property
+    def _returns(self) -> dict[str, Callable[[], Returns | None]]:
+        """By name, for the functions that it decorates. Their `undo` gets a result in that type."""
+        return {}
 
     @cached_property
     def _undo_fingerprint(self) -> bytes | None:

@@ -7,6 +7,7 @@ import os
 import time
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
+from typing import Any, NamedTuple
 
 from outlive.base import alarm, background, flow, telemetry
 from outlive.base.flow import Flow
@@ -17,8 +18,9 @@ from outlive.effects import states
 from outlive.effects.errors import StaleVerdict
 from outlive.effects.model import Applied, Effect, EffectState, NotApplied, Verdict
 from outlive.effects.policy import EffectPolicy, Reconcile
-from outlive.effects.tables import calls, effects
+from outlive.effects.tables import calls, effects, trail
 from outlive.errors import UnstorableValue
+from outlive.runs import failures
 from outlive.runs import status as run_status
 from outlive.runs.model import ENDED, RunReason, RunStatus
 from outlive.runs.tables import runs
@@ -28,6 +30,13 @@ LONGEST_ANSWER = 60
 """After this many seconds, `reconcile`'s silence is taken for "can't tell"."""
 MOST_HANGING = 16
 """A thread cannot be stopped, so a `reconcile` that has left this many is not asked for now."""
+_MOST_ANSWERS = 10
+"""About one attempt. Beyond that, the trail's last answer gives way to the next."""
+
+
+class _NoVerdict(NamedTuple):
+    why: str
+    detail: Any = None
 
 
 def reconcile(
@@ -44,29 +53,48 @@ def reconcile(
     verdict = yield from _ask(store, policy, row)
     quiet_from = row.began_at + seconds(policy.settle_after, "settle_after")
     too_early = isinstance(verdict, NotApplied) and asked_at < quiet_from
-    if isinstance(verdict, NotApplied) and (too_early or row.retried):
-        verdict = None
+    if too_early:
+        verdict = _NoVerdict("found not applied, but too early to count")
+    elif isinstance(verdict, NotApplied) and row.retried:
+        verdict = _NoVerdict("found not applied again, which is left to a person")
 
     def store_answer(tx: Tx) -> Row:
-        left_to_runs = by_name and isinstance(verdict, NotApplied) and wake_parked(tx, row.key)
-        if verdict is not None and not left_to_runs:
+        answer, by = verdict, states.RECONCILE
+        if by_name and isinstance(answer, NotApplied) and wake_parked(tx, row.key):
+            answer = _NoVerdict("found not applied, which its run has to confirm")
+        if isinstance(answer, Applied | NotApplied):
             try:
-                spent = {"retried": True} if isinstance(verdict, NotApplied) else {}
-                return states.settle(tx, store, row.key, row.attempt, verdict, "reconcile", **spent)
+                spent = {"retried": True} if isinstance(answer, NotApplied) else {}
+                return states.settle(tx, store, row.key, row.attempt, answer, by, **spent)
             except StaleVerdict:
                 pass
             except UnstorableValue as error:
                 current, text = tx.get(effects, key=row.key), store.pack(str(error), "The error")
-                return states.complete(
-                    tx, current, "found applied", None, by="reconcile", error=text
-                )
+                return states.complete(tx, current, states.FOUND_APPLIED, None, by=by, error=text)
         current = tx.get(effects, key=row.key, lock=True)
         if current.state != EffectState.UNKNOWN or current.attempt != row.attempt:
             return current
+        if isinstance(answer, _NoVerdict):
+            current = _note(tx, store, current, answer)
         due_at = quiet_from if too_early else next_check(tx.now, current)
         return tx.change(effects, current, due_at=due_at)
 
     return (yield from store.write(store_answer))
+
+
+def _note(tx: Tx, store: Store, row: Row, answer: _NoVerdict) -> Row:
+    """It is no change of the effect, so `updated_at`, which the pauses go by, stays as it is."""
+    if row.call is None:
+        return row
+    detail = None if answer.detail is None else store.pack(answer.detail, "The answer")
+    said = tx.find(trail, effect=row.key, attempt=row.attempt, actor=states.RECONCILE)
+    last = max(said, key=lambda entry: entry.seq, default=None)
+    if last is not None and (last.why, last.detail) == (answer.why, detail):
+        return row
+    if last is None or len(said) < _MOST_ANSWERS:
+        return states.note(tx, row, answer.why, by=states.RECONCILE, detail=detail)
+    tx.change(trail, last, at=tx.now, why=answer.why, detail=detail)
+    return row
 
 
 def may_judge(policy: EffectPolicy, row: Row, run: bytes | None) -> bool:
@@ -149,7 +177,7 @@ _on_threads: set[_Question] = set()
 os.register_at_fork(after_in_child=_on_threads.clear)
 
 
-def _ask(store: Store, policy: EffectPolicy, row: Row) -> Flow[Verdict | None]:
+def _ask(store: Store, policy: EffectPolicy, row: Row) -> Flow[Verdict | _NoVerdict | None]:
     ask = policy.reconcile
     if ask is None or row.call is None:
         return None
@@ -160,12 +188,14 @@ def _ask(store: Store, policy: EffectPolicy, row: Row) -> Flow[Verdict | None]:
             raise TimeoutError
     except Exception as error:
         telemetry.failure(f"reconcile for effect {row.key.hex()}, which stays unknown,", error)
-        return None
-    if verdict is None or isinstance(verdict, Applied | NotApplied):
+        return _NoVerdict("raised an error", failures.describe(error))
+    if verdict is None:
+        return _NoVerdict("could not tell")
+    if isinstance(verdict, Applied | NotApplied):
         return verdict
     log.error(
         "reconcile for %s must return Applied(result), NotApplied() or None, not a %s",
         row.name,
         type(verdict).__name__,
     )
-    return None
+    return _NoVerdict("returned no verdict", f"It returned a {type(verdict).__name__}.")

@@ -1,20 +1,30 @@
 """The effect state machine on rows. Callers hold the lock on the effect's row."""
 
+from collections.abc import Iterable
 from functools import partial
 from typing import Any
+
+from sqlalchemy import select
 
 from outlive.base import telemetry
 from outlive.db import Row, Store, Tx, leases
 from outlive.db.damage import MALFORMED, Damage, unreadable
-from outlive.db.records import moment
+from outlive.db.records import moment, stamp
 from outlive.decisions.deciding import this_process
 from outlive.effects.errors import StaleVerdict
 from outlive.effects.model import TRANSITIONS, Applied, Effect, EffectState, Undoing, Verdict
+from outlive.effects.returning import expected_of
 from outlive.effects.tables import calls, effects, trail
 from outlive.notices import posting
 from outlive.runs import status as run_status
 from outlive.runs.model import Caller
 from outlive.runs.tables import runs
+
+FOUND_APPLIED, FOUND_NOT_APPLIED = "found applied", "found not applied"
+CORRECTED = "result corrected"
+RECONCILE = "reconcile"
+SOURCE = "source"
+"""In a stored result that is not the call's own: `FOUND_APPLIED` or `CORRECTED`."""
 
 _UNDOING: dict[str, tuple[Undoing | None, str]] = {
     EffectState.COMPLETED: (Undoing.DONE, "undone"),
@@ -38,6 +48,8 @@ def move(
         raise AssertionError(f"An effect cannot go from {row.state} to {state}.")
     if state is not EffectState.STARTED:
         columns["doubt"] = state is EffectState.UNKNOWN
+    if state is EffectState.FAILED:
+        columns["expected"] = None
     columns.update(state=state, due_at=due_at, owner=owner, updated_at=tx.now)
     was_in_doubt, row = row.doubt, note(tx, row, why, by=by, detail=detail, **columns)
     tell_original(tx, row, by)
@@ -130,6 +142,24 @@ def pack_result(store: Store, name: str, value: Any, changes: Any = None) -> byt
     return store.pack(packed, f"The result of {name}")
 
 
+def pack_given(store: Store, name: str, value: Any, source: str) -> bytes:
+    return store.pack({"value": value, SOURCE: source}, f"The result of {name}")
+
+
+def may_have_verdict(row: Row) -> bool:
+    """Most have two entries in their trail: called, and returned."""
+    return row.state == EffectState.COMPLETED and row.call is not None and row.last_seq > 2
+
+
+def with_verdicts(tx: Tx, rows: Iterable[Row]) -> set[bytes]:
+    """The keys of those that a verdict completed. Earlier releases say so only in the trail."""
+    if not (keys := [row.key for row in rows if may_have_verdict(row)]):
+        return set()
+    found = select(trail.c.effect).where(trail.c.why == FOUND_APPLIED)
+    batches = (keys[at : at + 500] for at in range(0, len(keys), 500))
+    return {row.effect for one in batches for row in tx.all(found.where(trail.c.effect.in_(one)))}
+
+
 def complete(tx: Tx, row: Row, why: str, result: bytes | None, **columns: Any) -> Row:
     if row.call is None:  # a tombstone takes no content back
         result, columns["error"] = None, None
@@ -143,24 +173,45 @@ def settle(
     row = doubt_if_orphaned(tx, store, tx.get(effects, key=key, lock=True))
     if row.state != EffectState.UNKNOWN or row.attempt != attempt:
         raise StaleVerdict(
-            f"The verdict is about attempt {attempt} of {row.name}, which is now {row.state} at "
-            f"attempt {row.attempt}. Nothing was changed; look at the effect again.",
+            f"{_what_came_first(tx, row, attempt)}The verdict is about attempt {attempt} of "
+            f"{row.name}, which is now {row.state} at attempt {row.attempt}. Nothing was changed; "
+            "look at the effect again.",
             view(store, row),
         )
     if isinstance(verdict, Applied):
-        return complete(
-            tx, row, "found applied", pack_result(store, row.name, verdict.result), by=by
-        )
+        result = pack_given(store, row.name, verdict.result, FOUND_APPLIED)
+        return complete(tx, row, FOUND_APPLIED, result, by=by)
     return move(
         tx,
         row,
         EffectState.RETRYABLE,
-        "found not applied",
+        FOUND_NOT_APPLIED,
         by=by,
         cleared=attempt,
         tries=0,
         **columns,
     )
+
+
+def _what_came_first(tx: Tx, row: Row, attempt: int) -> str:
+    """Who has ended the doubt about that attempt, or about a later one, how and when."""
+    entries = select(*trail.c["state", "attempt", "at", "actor", "why"])
+    said, was_unknown = [], False
+    for entry in tx.all(entries.where(trail.c.effect == row.key).order_by(trail.c.seq)):
+        ends_doubt = was_unknown and entry.state != EffectState.UNKNOWN
+        was_unknown = entry.state == EffectState.UNKNOWN and entry.attempt >= attempt
+        if not (ends_doubt or entry.why == CORRECTED):
+            continue
+        what = {
+            FOUND_APPLIED: f"{entry.actor} found that it happened",
+            FOUND_NOT_APPLIED: f"{entry.actor} found that it did not happen",
+            CORRECTED: f"{entry.actor} corrected its result",
+        }.get(entry.why)
+        if what is None and entry.state == EffectState.STARTED:
+            what = f"Process {entry.actor} sent it again under the same key"
+        what = what or f"Its own result came late, from process {entry.actor},"
+        said.append(f"{what} at {stamp(moment(entry.at))}. ")
+    return "".join(said[:1] + said[1:][-2:])
 
 
 def args_of(store: Store, row: Row) -> dict[str, Any]:
@@ -170,18 +221,25 @@ def args_of(store: Store, row: Row) -> dict[str, Any]:
         raise unreadable(f"Effect {row.key.hex()}", "args") from error
 
 
-def view(store: Store, row: Row, *, strict: bool = False) -> Effect:
+def view(store: Store, row: Row, *, strict: bool = False, has_verdict: bool = False) -> Effect:
+    """It `has_verdict` if `with_verdicts` says so."""
+
+    def read_result() -> tuple[Any, bool]:
+        if row.result is None:
+            return None, True
+        stored = store.unpack(row.result, strict=False)
+        return stored["value"], SOURCE in stored
+
     def read_call() -> tuple[str | None, dict[str, Any]]:
         call = store.unpack(row.call, strict=strict)
         return (None, {}) if call is None else (call.get("intent"), call["args"])
 
     damage = Damage(store, strict=strict)
     intent, args = damage.read("intent args", read_call, (None, {}))
-    result = damage.read(
-        "result",
-        lambda: None if row.result is None else store.unpack(row.result, strict=False)["value"],
-    )
+    result, is_not_own = damage.read("result", read_result, (None, False))
     damage.strict = False  # nothing rests on the text of an error
+    stands = row.state == EffectState.COMPLETED and row.undoing != Undoing.DONE
+    expected = None if row.state == EffectState.STARTED else expected_of(store, row, damage)
     return damage.record(
         Effect,
         id=row.key.hex(),
@@ -201,4 +259,6 @@ def view(store: Store, row: Row, *, strict: bool = False) -> Effect:
         updated_at=moment(row.updated_at),
         undone=row.undoing == Undoing.DONE,
         undoes=row.undoes and row.undoes.hex(),
+        returns=expected and expected.schema,
+        correctable=stands and row.call is not None and (is_not_own or has_verdict),
     )

@@ -57,6 +57,7 @@ effects = Table(
     Column("undoing", Text),  # an `Undoing`: how far the effect that takes this one back has got
     Column("undo", LargeBinary),  # the latest run that is to take it back
     Column("within", LargeBinary),  # the effect whose undo has sent this one from its body
+    Column("expected", Payload),  # an `Expected`; NULL once the call has given its own result
     one_of("state", EffectState),
     CheckConstraint("(state = 'started') = (owner IS NOT NULL)", name="owner"),
     CheckConstraint("state = 'started' OR doubt = (state = 'unknown')", name="doubt"),

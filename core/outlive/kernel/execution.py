@@ -80,6 +80,14 @@ def _attempt_at(store: Store, claim: Claim, program: Program) -> Attempt:
     return attempt
 
 
+async def _traceback_of(error: BaseException) -> str | None:
+    """On a thread of its own, since it reads files and the loop's pool may be full of tools."""
+    try:
+        return await asyncio.wrap_future(background.on_thread(lambda: failures.traceback_of(error)))
+    except RuntimeError:  # no thread can be started
+        return failures.traceback_of(error)
+
+
 class Execution:
     """Holds an attempt's lease, for as long as the task that makes this object lives."""
 
@@ -251,7 +259,8 @@ class Execution:
             outcome = pack_outcome(store, error=str(result))
         elif result is not None:
             raised = failures.freeze(result) if attempt.row.parent else None
-            outcome = pack_outcome(store, error=failures.describe(result), raised=raised)
+            text, frames = failures.describe(result), await _traceback_of(result)
+            outcome = pack_outcome(store, error=text, raised=raised, traceback=frames)
 
         def commit(tx: Tx) -> Run | None:
             turn, run = turns.lock(tx, attempt.row)

@@ -38,6 +38,8 @@ class ContextWatch:
 class FrameworkHooks:
     built_on: tuple[str, ...] = ()
     """Other packages in whose context variables the framework keeps the current call."""
+    messages_in: tuple[str, ...] = ()
+    """Other packages whose classes its tools return in the place of data."""
 
     def injects(self, name: str, annotation: Any, value: Any) -> bool:
         """Whether the framework, not the model, supplies this parameter."""
@@ -106,6 +108,14 @@ def has_raised(error: BaseException) -> bool:
     modules += (frame.f_globals.get("__name__", "") for frame in frames)
     packages = tuple(f"{entry.name}." for entry in _offered())
     return any(f"{module}.".startswith(packages) for module in modules)
+
+
+def owns(cls: object) -> bool:
+    """Whether this is a class of a framework, or of its messages."""
+    packages = [entry.name for entry in _offered()]
+    packages += (name for hooks in active() for name in hooks.messages_in)
+    module = cls.__module__ if isinstance(cls, type) else ""
+    return f"{module}.".startswith(tuple(f"{package}." for package in packages))
 
 
 def is_pause(error: BaseException) -> bool:

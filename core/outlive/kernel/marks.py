@@ -125,6 +125,8 @@ class Record:
             for row in claim.journal
         )
         """Some effect, step or wait can be found only by its position."""
+        self.distrusted: set[str] = set()
+        """The keys of untraced calls that may rest on a result which has been corrected since."""
         self._excused: dict[str, Order] = {}
         for row in claim.journal:
             if row.trace is not None:
@@ -138,6 +140,22 @@ class Record:
             last = mark.trace.order
             mark.excused = last < self._excused.get(key, last) or last[0] <= self.allowed
         self.settled_errors = _untraced_errors_that_stand(claim)
+
+    def distrust_untraced(self, since: float) -> None:
+        """Nothing else would notice that the replay, given another result, leaves these behind."""
+        if not self.allowed:
+            self.distrusted |= {
+                key
+                for key, link in self.untraced_calls.items()
+                if link.first_at >= since and link.state in _MAY_HAVE_HAPPENED
+            }
+
+    def left_behind_by(self, key: str) -> str | None:
+        """The name of a distrusted call that has not been met, if the call at `key` is new."""
+        if not self.distrusted or key in self.untraced_calls or key in self.marks:
+            return None
+        left = (self.untraced_calls[one].name for one in self.distrusted if one not in self.marks)
+        return next(left, None)
 
     def _mark(self, packed: str, label: str) -> Mark:
         trace = Trace.unpack(packed)

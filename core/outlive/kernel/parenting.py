@@ -186,7 +186,8 @@ class Offspring(Child):
             found = (yield from self._read())[0].model_copy(update=found)
         if insists and found.removed:
             raise UsageError(f"Run {self.id!r} was erased, so it has no result.")
-        return found
+        # A tool may hand it to a model, and a replay would find another try's.
+        return found.model_copy(update={"traceback": None}) if found.traceback else found
 
     def _try_again(self, entry: Entry) -> Flow[None]:
         """Its failure failed the parent, and nothing rests on it. So it is continued with it."""

@@ -1,7 +1,6 @@
 """Where in a run the current code stands, in terms that are the same on every replay."""
 
 import asyncio
-import hashlib
 import itertools
 import threading
 import time
@@ -11,6 +10,7 @@ from typing import TypeAlias
 
 from outlive.base import scopes
 from outlive.base.names import digest
+from outlive.base.names import place_id as place_id
 from outlive.runs.model import Caller
 
 Claims: TypeAlias = tuple[tuple[str, str, str | None], ...]
@@ -23,11 +23,6 @@ def strand() -> object:
         return asyncio.current_task()
     except RuntimeError:
         return threading.current_thread()
-
-
-def place_id(name: str) -> str:
-    """Traces hold it, so it must never change."""
-    return hashlib.blake2b(name.encode("utf-8", "surrogatepass"), digest_size=8).hexdigest()
 
 
 def tool_call_key(caller: Caller, call_id: str) -> bytes:

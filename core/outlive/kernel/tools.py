@@ -8,8 +8,10 @@ from outlive import values
 from outlive.effects import mcp
 from outlive.effects.parameters import Arguments
 from outlive.effects.policy import EffectPolicy, ToolPolicies
+from outlive.effects.returning import Returns
 from outlive.errors import UsageError
 from outlive.kernel.attempt import current_attempt
+from outlive.kernel.effects import results
 from outlive.kernel.effects.decorator import policy_of
 from outlive.kernel.effects.guard import aguard
 from outlive.kernel.program import Host
@@ -30,6 +32,16 @@ class Tool:
     """An MCP tool's annotations."""
     schema: Mapping[str, Any] | None = None
     """The JSON schema of its arguments."""
+    stores_data: bool = False
+    """Its results are stored as JSON's types, whatever its function returns."""
+
+    @property
+    def returns(self) -> Returns | None:
+        """For `Arguments`, so that a verdict's result is checked and has the function's type."""
+        if self.is_mcp or not self.functions:
+            return None
+        annotation = results.annotation_of(self.functions[0])
+        return results.returns_of(annotation, for_model=True, as_data=self.stores_data)
 
     @property
     def is_unhinted_mcp(self) -> bool:
@@ -90,6 +102,7 @@ class Tool:
             return values.capture(await body(given | ignored))
 
         asked = Arguments({**defaults, **arguments}, schema=self.schema, factories=factories)
+        asked.returns = self.returns
         name = policy.name or self.names[0]
         return values.restore(await aguard(attempt.store, policy, name, asked, send))
 

@@ -96,6 +96,7 @@ def erase_effect(tx: Tx, key: bytes, why: str) -> bool:
 def bury_effect(tx: Tx, effect: Row) -> None:
     """An unknown effect stays unknown, and a completed one goes on refusing its intent."""
     gone = ("call", "result", "error", "run", "run_id", "thread", "turn", "user_id", "user_key")
-    tx.change(effects, effect, event=None, reconciler=None, undoer=None, **dict.fromkeys(gone))
+    declared = ("event", "reconciler", "undoer", "expected")
+    tx.change(effects, effect, **dict.fromkeys((*gone, *declared)))
     tx.delete(trail, effect=effect.key)
     tx.execute(calls.delete().where(calls.c.effect == effect.key, calls.c.run.is_(None)))

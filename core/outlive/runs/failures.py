@@ -1,15 +1,19 @@
 """Exceptions as values, so that a replay takes the same `except` branch as the first attempt."""
 
 import contextlib
+import traceback
 from dataclasses import dataclass
 from typing import Any, cast
 
 from outlive.values.exceptions import RecordedError, class_for, message_of, own
+from outlive.values.masking import mask_text
 from outlive.values.storing import revive, salvage
 
-__all__ = ["Raised", "RecordedError", "advise", "describe", "freeze", "thaw"]
+__all__ = ["Raised", "RecordedError", "advise", "describe", "freeze", "thaw", "traceback_of"]
 
 _ADVICE = "Outlive: "
+_LONGEST_TRACEBACK = 32_000
+_LONGEST_PART = 4000
 
 
 @dataclass(frozen=True)
@@ -22,6 +26,24 @@ class Raised:
 def describe(error: BaseException) -> str:
     text = f"{type(error).__name__}: {message_of(error) or ''}"[:4000].removesuffix(": ")
     return "\n".join([text, *_advice_on(error)])
+
+
+def traceback_of(error: BaseException) -> str | None:
+    """As Python prints it, without credentials. It reads source files."""
+    try:
+        parts = traceback.format_exception(error)
+    except Exception:  # an error's class may redefine anything
+        return None
+    # Each part by itself, or one long message would crowd out all the frames.
+    text = "".join(_ends(mask_text(part), _LONGEST_PART) for part in parts)
+    return _ends(text, _LONGEST_TRACEBACK)
+
+
+def _ends(text: str, most: int) -> str:
+    if len(text) <= most:
+        return text
+    kept = most // 2 - 30
+    return f"{text[:kept]}\n[{len(text) - 2 * kept:,} characters left out]\n{text[-kept:]}"
 
 
 def advise(error: BaseException, advice: str) -> None:

@@ -15,7 +15,7 @@ from outlive.base import telemetry
 from outlive.db import Query, Row, Store, Tx
 from outlive.effects import states as effects
 from outlive.notices import posting
-from outlive.runs import family, journal, undoing
+from outlive.runs import corrections, family, journal, undoing
 from outlive.runs.creating import NO_PLACE
 from outlive.runs.model import ENDED, NotRetryable, RunReason, RunStatus, StepKind
 from outlive.runs.outlook import Outlook, next_look, outlook
@@ -192,6 +192,7 @@ def retry(
     else:
         tx.change(turns, turn, holder=run.key)
         tx.update(contents, {"run": run.key}, outcome=None)
+        corrections.reopen_steps(tx, run.key)
         if allowed_by is not None:
             run = tx.change(runs, run, last_seq=run.last_seq + 1)
             journal.add(tx, run.key, run, StepKind.NOTE, journal.ALLOWED, allowed_by)

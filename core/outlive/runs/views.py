@@ -29,22 +29,24 @@ def pack_outcome(
     output: Any = None,
     error: str | None = None,
     raised: dict[str, Any] | None = None,
+    traceback: str | None = None,
 ) -> bytes:
     """`raised` is a child's frozen exception, for its parent."""
     outcome = {"text": text, "output": output, "error": error}
-    return store.pack(outcome | ({"raised": raised} if raised else {}), "The run's outcome")
+    beside = {"raised": raised, "traceback": traceback}
+    return store.pack(outcome | {k: v for k, v in beside.items() if v}, "The run's outcome")
 
 
 def view(tx: Tx, store: Store, row: Row) -> Run:
-    def read_outcome() -> tuple[Any, Any, Any]:
+    def read_outcome() -> tuple[Any, Any, Any, Any]:
         outcome = store.unpack(content.outcome, strict=False)
-        return outcome["text"], outcome["output"], outcome["error"]
+        return outcome["text"], outcome["output"], outcome["error"], outcome.get("traceback")
 
     soon, damage = tx.get_soon(contents, run=row.key), Damage(store)
     plan, content = damage.read("plan", lambda: plans.load(tx, store, row.key)), soon()
-    text = output = error = None
+    text = output = error = traceback = None
     if content and content.outcome is not None:
-        text, output, error = damage.read("text output error", read_outcome, (None, None, None))
+        text, output, error, traceback = damage.read("text output error", read_outcome, (None,) * 4)
     return damage.record(
         Run,
         id=row.id,
@@ -61,6 +63,7 @@ def view(tx: Tx, store: Store, row: Row) -> Run:
         text=text,
         output=output,
         error=error,
+        traceback=traceback,
         waits=tuple(
             wait
             for one in family.waiting_under(tx, row)

@@ -9,7 +9,7 @@ from importlib import metadata
 
 import pytest
 
-from outlive import Ledger, NotApplied, generate_key
+from outlive import Ledger, NotApplied, OutcomeUnknown, generate_key
 from outlive.cli import importing
 from outlive.operating.importing import Report
 
@@ -157,7 +157,24 @@ def test_a_verdict_is_about_the_attempt_that_was_named_or_shown(outlive, shop, l
     assert (asked.code, effect.key in asked.out) == (0, True)
     assert shop.refund.resume_sync("r").output == {"id": 1}
     assert ledger.effects.trail(effect)[-1].by == "ann"
-    assert outlive(f"{resolve} --not-applied").code == 1
+    code, _, err = outlive(f"{resolve} --not-applied")
+    assert (code, "ann found that it happened at" in err) == (1, True)
+
+    assert outlive(f"""effects correct {effect.id[:12]} --result '{{"id": 2}}'""").code == 0
+    assert ledger.effects.get(effect.id).result == {"id": 2}
+
+
+def test_show_says_why_an_effect_is_unknown_and_where_a_run_failed(outlive, ledger):
+    @ledger.effect(intent="pay", reconcile=lambda effect: None)
+    def pay() -> int:
+        raise TimeoutError
+
+    with pytest.raises(OutcomeUnknown):
+        ledger.job(lambda: pay(), name="work", on_unknown="report").run_sync(run_id="r")
+    assert "in <lambda>" in outlive("runs show r").out
+    show = f"effects show {ledger.effects.list()[0].id}"
+    assert all(part in outlive(show).out for part in ("could not tell, at", '"integer"'))
+    assert outlive(f"{show} --json").json["inquiry"]["cause"] == "raised"
 
 
 def test_approving_rejecting_answering_and_signalling_reach_the_run(outlive, shop, ledger):

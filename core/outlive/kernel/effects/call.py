@@ -13,7 +13,7 @@ from outlive import values
 from outlive.base.flow import Flow
 from outlive.base.names import digest
 from outlive.db import Store
-from outlive.effects import parameters, spelling
+from outlive.effects import parameters, returning, spelling
 from outlive.effects.approving import Asked
 from outlive.effects.intent import Spelled
 from outlive.effects.policy import DEFAULT_POLICY, EffectPolicy
@@ -53,6 +53,9 @@ class Call:
     """The parameters whose default is made anew for each call."""
     defaults: Mapping[str, Any]
     """Those that are not among `args`, for an approval's function and for an undo."""
+    returns: returning.Returns | None
+    expected: bytes | None
+    """For its row. A transactional effect, which is never unknown, needs none."""
     spelled: Spelled | None = None
     place: Place | None = None
     spot: Spot | None = None
@@ -115,7 +118,13 @@ class Call:
         policy._reconciler(name), policy._undoer(name)
         known = arguments if isinstance(arguments, parameters.Arguments) else _UNTYPED
         typing = known.types, known.factories, known.defaults
-        call = cls(scoped, policy, name, args, injected, caller, attempt, *typing)
+        quiet, has_undo = policy.span("settle_after") or 0, policy.undo is not None
+        expected = None
+        if not policy.transactional:
+            expected = returning.expecting(known.returns, quiet, has_undo)
+        call = cls(
+            scoped, policy, name, args, injected, caller, attempt, *typing, known.returns, expected
+        )
         rule, asked = policy.approval_rule, Asked(name, {**known.defaults, **arguments}, caller)
         approval: Any = policy.approval if rule is None else rule.decide(asked)
         return (dataclasses.replace(call, approval=approval) if approval else call).with_args(args)

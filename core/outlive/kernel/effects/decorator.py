@@ -16,8 +16,11 @@ from outlive.base.names import check_name
 from outlive.db import Store
 from outlive.effects.parameters import Arguments
 from outlive.effects.policy import EffectPolicy
+from outlive.effects.returning import Returns
 from outlive.errors import UsageError
 from outlive.kernel import frameworks
+from outlive.kernel.calls import current_call
+from outlive.kernel.effects import results
 from outlive.kernel.effects.guard import aguard, guard
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -61,8 +64,9 @@ def decorate(store: Callable[[], Store], policy: EffectPolicy, fn: F) -> F:
     name = effect_name(fn, policy)
     if policy.transactional and flow.is_async(fn):
         raise UsageError(f"{name} is transactional, so it must be a plain function, not async.")
-    parameters = _Parameters(fn)
+    parameters = _Parameters(fn, name)
     parameters.check(policy, name)
+    policy._returns[name] = parameters.returns
 
     @functools.wraps(fn)
     def guarded(*args: Any, **kwargs: Any) -> Any:
@@ -79,8 +83,9 @@ def decorate(store: Callable[[], Store], policy: EffectPolicy, fn: F) -> F:
 
 
 class _Parameters:
-    def __init__(self, fn: Callable[..., Any]) -> None:
+    def __init__(self, fn: Callable[..., Any], name: str) -> None:
         self._fn = fn
+        self._names = name, getattr(fn, "__name__", None)
         self._signature = inspect.signature(fn)
         listed = self._signature.parameters.values()
         self._rest = next((p.name for p in listed if p.kind is p.VAR_KEYWORD), None)
@@ -134,6 +139,15 @@ class _Parameters:
             if isinstance(field, FieldInfo) and field.default_factory is not None
         }
 
+    @functools.cached_property
+    def _returns(self) -> list[Returns | None]:
+        annotation = results.annotation_of(self._fn)
+        return [results.returns_of(annotation, for_model=is_tool) for is_tool in (False, True)]
+
+    def returns(self) -> Returns | None:
+        tool_call = current_call.get()
+        return self._returns[tool_call is not None and tool_call.name in self._names]
+
     def _is_receiver(self, name: str, value: object) -> bool:
         is_class = name == "cls" and isinstance(value, type)
         return name == self._first and (name == "self" or is_class)
@@ -162,7 +176,8 @@ class _Parameters:
             return self._fn(*bound.args, **bound.kwargs)
 
         recorded = {name: value for name, value in given.items() if name not in injected}
-        return Arguments(recorded, self._types, factories=self._factories), body, injected
+        typed = Arguments(recorded, self._types, factories=self._factories, returns=self.returns())
+        return typed, body, injected
 
 
 def _classes_in(annotation: Any) -> Iterator[type]:

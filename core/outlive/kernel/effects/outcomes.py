@@ -79,7 +79,7 @@ def record(tx: Tx, call: Call, started: Row, outcome: Outcome, trace: str | None
     if row.state != EffectState.STARTED or row.attempt != started.attempt:
         return _record_late(tx, row, started.attempt, outcome)
     if outcome.state is EffectState.COMPLETED:
-        return states.complete(tx, row, outcome.why, outcome.result, error=outcome.error)
+        return _complete(tx, row, outcome.why, outcome)
     error = None if row.call is None else outcome.error
     columns: dict[str, Any] = {"error": error, "detail": error}
     if outcome.state is EffectState.UNKNOWN:
@@ -118,4 +118,10 @@ def _record_late(tx: Tx, row: Row, attempt: int, outcome: Outcome) -> Row:
     if row.state == EffectState.STARTED:
         # Whatever the attempt in flight reports, "not applied" can no longer be true.
         return states.note(tx, row, why, detail=outcome.result, flagged=flagged, doubt=True)
-    return states.complete(tx, row, why, outcome.result, error=outcome.error, flagged=flagged)
+    return _complete(tx, row, why, outcome, flagged=flagged)
+
+
+def _complete(tx: Tx, row: Row, why: str, outcome: Outcome, **columns: Any) -> Row:
+    if outcome.result is not None:  # so nobody will have to enter one
+        columns["expected"] = None
+    return states.complete(tx, row, why, outcome.result, error=outcome.error, **columns)

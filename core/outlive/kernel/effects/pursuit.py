@@ -24,7 +24,7 @@ from outlive.effects.tables import effects
 from outlive.errors import DatabaseError, UnreadableValue
 from outlive.kernel import citing, context
 from outlive.kernel.attempt import Attempt
-from outlive.kernel.effects import approval, belated, starting, telling
+from outlive.kernel.effects import approval, belated, results, starting, telling
 from outlive.kernel.effects.call import Call
 from outlive.kernel.effects.outwaiting import outwait_undo
 from outlive.kernel.effects.sending import Body, Sent, send, span_of, transact
@@ -95,7 +95,7 @@ class Pursuit:
                 is_own = attempt and row.run == attempt.key and (was_met or self._sends)
                 if attempt is not None and not is_own:
                     yield from citing.inherit(attempt, [row.run_id])
-                return self._replay(row)
+                return (yield from self._replay(row))
             else:
                 yield from self._wait_out(start)
 
@@ -108,6 +108,8 @@ class Pursuit:
         mark = attempt.trail.marks.get(call.spot.key) if attempt and call.spot else None
         if attempt is None or call.spot is None or (mark and mark.sent and not mark.excused):
             return (yield from self._begin(call))
+        if left := attempt.trail.record.left_behind_by(call.spot.key):
+            attempt.diverged(f"with a corrected result it came to {call.name} before {left}")
         trace = attempt.trail.trace(call.spot)
         start, sent = yield from self._begin(dataclasses.replace(call, trace=trace))
         if start.found in (Found.SEND, Found.HELD):
@@ -198,7 +200,7 @@ class Pursuit:
             mark is not None and mark.sent and not mark.excused and mark.first[0] < attempt.number
         )
 
-    def _replay(self, row: Row) -> Any:
+    def _replay(self, row: Row) -> Flow[Any]:
         call = self._call
         if row.result is None:
             effect = states.view(call.store, row)
@@ -211,7 +213,7 @@ class Pursuit:
             raise unreadable(f"Effect {row.key.hex()}", "result")
         if "changes" in stored:
             context.watch(call.injected).reapply(stored["changes"])
-        return stored["value"]
+        return (yield from results.typed(call.store, call.attempt, row, stored, call.returns))
 
     def _wait_out(self, start: Start) -> Flow[None]:
         """Return once it is worth looking at the effect again; otherwise park or raise."""

@@ -330,4 +330,5 @@ def _attempt_columns(tx: Tx, call: Call, signal_floor: int) -> dict[str, Any]:
         "thread": call.caller.thread,
         "reconciler": call.policy._reconciler(call.name),
         "undoer": call.policy._undoer(call.name),
+        "expected": call.expected,
     }

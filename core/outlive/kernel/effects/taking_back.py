@@ -18,7 +18,7 @@ from outlive.effects.model import Effect, EffectState, Undoing
 from outlive.effects.policy import DEFAULT_POLICY, EffectPolicy
 from outlive.effects.tables import effects
 from outlive.kernel.attempt import Attempt
-from outlive.kernel.effects import decorator, telling
+from outlive.kernel.effects import decorator, results, telling
 from outlive.kernel.effects.call import Call, being_undone
 from outlive.kernel.effects.outwaiting import block_on, outwait_undo
 from outlive.kernel.effects.pursuit import Pursuit
@@ -44,8 +44,10 @@ def take_back(
     effect = states.view(attempt.store, row, strict=True)
     args = attempt.store.unpack(row.call).get("defaults", {}) | effect.args
     # An approval covers exactly what was shown, so leave out what may change meanwhile.
-    given = {"args": args, "result": values.restore(effect.result), "flagged": False}
-    effect = effect.model_copy(update=given)
+    result = yield from _result_of(attempt, policy, row)
+    changing = {"flagged": False, "returns": None, "correctable": False}
+    was_given = effect.correctable
+    effect = effect.model_copy(update={"args": args, "result": result, **changing})
     own, name, parameter, fn = _guard_for(policy.undo, effect)
     with at(Place(effect.id)):
         call = Call.of(attempt.store, own, name, {parameter: effect}, {}, _caller(attempt, effect))
@@ -53,15 +55,29 @@ def take_back(
     earlier = yield from attempt.store.read(lambda tx: tx.get(effects, intent_key=call.intent_key))
     if earlier and earlier.state == EffectState.FAILED and earlier.updated_at >= since:
         raise EffectFailed(telling.describe(states.view(attempt.store, earlier)))
+
+    def body(args: dict[str, Any]) -> Any:
+        # Another try is given the first one's argument, whose result may have been corrected since.
+        return fn(effect if was_given and not call.approval else args[parameter])
+
     token = being_undone.set(key)
     try:
         # Nobody needs its result.
         with attempt.halts.effect_in_flight(), contextlib.suppress(ResultUnavailable):
-            yield from Pursuit(call, lambda args: fn(args[parameter])).pursue()
+            yield from Pursuit(call, body).pursue()
     except InProgress:  # an earlier attempt's process still has it in flight
         attempt.pause(RunReason.TIMER, time.time() + 1)
     finally:
         being_undone.reset(token)
+
+
+def _result_of(attempt: Attempt, policy: EffectPolicy, row: Row) -> Flow[Any]:
+    if row.result is None:
+        return None
+    store, declared = attempt.store, policy._returns.get(row.name)
+    returns = declared() if declared else results.stored_returns(store, row)
+    stored = store.unpack(row.result, strict=False)
+    return values.restore((yield from results.typed(store, None, row, stored, returns)))
 
 
 def _caller(attempt: Attempt, effect: Effect) -> Caller:

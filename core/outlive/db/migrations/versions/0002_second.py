@@ -29,6 +29,7 @@ _COLUMNS: dict[str, dict[str, type[sa.types.TypeEngine]]] = {  # type: ignore[ty
         "undoing": sa.Text,
         "undo": sa.LargeBinary,
         "within": sa.LargeBinary,
+        "expected": sa.LargeBinary,
     },
     "outlive_runs": {
         "parent": sa.LargeBinary,
