@@ -97,8 +97,8 @@ def erase_effect(tx: Tx, key: bytes, why: str) -> bool:
 def bury_effect(tx: Tx, effect: Row) -> None:
     """An unknown effect stays unknown, and a completed one goes on refusing its intent."""
     gone = ("call", "result", "error", "run", "run_id", "thread", "turn", "user_id", "user_key")
-    blank = dict.fromkeys((*gone, "folded", "folded_user"))
-    tx.change(effects, effect, event=None, reconciler=None, undoer=None, **blank)
+    declared = ("event", "reconciler", "undoer", "expected")
+    tx.change(effects, effect, **dict.fromkeys((*gone, "folded", "folded_user", *declared)))
     tx.delete(trail, effect=effect.key)
     tx.delete(decisions, about=effect.key)
     tx.execute(calls.delete().where(calls.c.effect == effect.key, calls.c.run.is_(None)))
