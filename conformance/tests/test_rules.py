@@ -3,11 +3,13 @@
 import asyncio
 import contextlib
 from itertools import pairwise
+from typing import Annotated
 
 import pytest
 from desk import completed, failed, named, use
+from pydantic import AfterValidator, Field
 
-from outlive import EffectPolicy, Refused, current_run
+from outlive import EffectPolicy, InvalidInput, Refused, current_run
 from outlive_conformance import harnesses
 from outlive_conformance.protocol import Call, Message
 
@@ -258,6 +260,40 @@ def test_the_model_hears_an_approvers_edit(desk, asker):
     completed(desk.resume(agent))
     assert desk.sent == ["pay 25 euros"]
     assert "25 euros" in desk.heard()[0].partition("receipt for pay")[2]
+
+
+def even(cents):
+    if cents % 2:
+        raise ValueError("it must be even")
+    return cents
+
+
+@pytest.mark.parametrize("asker", ["the tool", "effects=", "the framework"])
+def test_an_edit_is_carried_out_or_refused_or_asked_about_again(desk, asker):
+    async def pay(cents: Annotated[int, Field(ge=1), AfterValidator(even)], tip: float = 5) -> str:
+        """Pay."""
+        desk.sent.append(repr((cents, tip)))
+        return "paid"
+
+    if asker == "the tool":
+        agent = desk.agent(desk.ledger.effect(approval=True)(pay))
+    elif asker == "effects=":
+        agent = desk.agent(pay, effects={"pay": EffectPolicy(approval=True)})
+    else:
+        agent = desk.agent(pay, gated=["pay"])
+    [wait] = desk.start(agent, use("pay", cents=900)).waits
+    assert list(wait.accepts["properties"]) == ["cents", "tip"]
+    for bad in 150.5, None, float("nan"), True, "150", 0:
+        with pytest.raises(InvalidInput, match="cents must be"):
+            desk.ledger.waits.approve(wait, by="ann", args={"cents": bad})
+
+    desk.ledger.waits.approve(wait, by="ann", args={"cents": 151})
+    [wait] = desk.resume(agent).waits
+    assert "cents: it must be even" in wait.problem
+    desk.ledger.waits.approve(wait, by="ann", args={"cents": 150.0, "tip": 7})
+    completed(desk.resume(agent))
+    assert desk.sent == ["(150, 7.0)"]
+    assert "151" not in desk.heard()[0]
 
 
 # Calls that were left open

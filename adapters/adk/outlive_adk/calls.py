@@ -1,5 +1,6 @@
 """The tool calls of one attempt, as the kernel's calls, with ADK's pauses as waits."""
 
+import contextlib
 import itertools
 from typing import Any
 
@@ -12,7 +13,7 @@ from outlive import StepKind, Wait, WaitKind, WaitStatus
 from outlive.adapter import Place, Results, at, values
 from outlive_adk import pauses, private
 from outlive_adk.changes import ActionsWatch, restored, split, storable
-from outlive_adk.guarding import ToolGuard
+from outlive_adk.guarding import ToolGuard, signature_of
 from outlive_adk.items import result_text
 from outlive_adk.places import Call, Lanes, current_call
 from outlive_adk.replies import Reply
@@ -139,6 +140,7 @@ class Calls:
         """The result after every confirmation, the arguments approved, and whether it ran."""
         context, rounds = call.context, itertools.count()
         skips = context.actions.skip_summarization
+        typed: dict[str, Any] = {}
         while True:
             round = next(rounds)
             key = f"{call.key} confirmation {round}"
@@ -149,19 +151,27 @@ class Calls:
                     shown = None
                 else:
                     with at(_start_over(call) if round else call.place):
-                        result = await self._guard.call(tool, args, context)
+                        result = await self._guard.call(
+                            tool, args | typed if typed else args, context
+                        )
                     requests = context.actions.requested_tool_confirmations
                     if (asked := requests.pop(context.function_call_id or "", None)) is None:
                         return result, args, True
                     shown = {"hint": asked.hint, "payload": _shown(storable(asked.payload))}
                     context.actions.skip_summarization = skips
                 await self._paused(call, key, shown)
+            signature = signature_of(tool)
             wait: Wait = await self._replay.decided.aio(
-                key, WaitKind.APPROVAL, payload=shown, tool=tool.name, args=args
+                key, WaitKind.APPROVAL, payload=shown, tool=tool.name, args=args, accepts=signature
             )
             if wait.status is WaitStatus.ANSWERED:
                 shown = {**shown, "payload": wait.answer}
             elif wait.status is WaitStatus.APPROVED:
+                edits = wait.entered or {}
+                typed = {name: value for name, value in typed.items() if name not in edits}
+                if edits and wait.accepts is not None:
+                    with contextlib.suppress(ValueError):  # it has passed, and may have been sent
+                        typed |= signature.typed(args, edits)
                 args = wait.answer
             else:
                 return {"error": wait.refusal}, args, False

@@ -12,7 +12,16 @@ from google.adk.tools.base_toolset import BaseToolset
 from google.adk.workflow import BaseNode
 
 from outlive import EffectPolicy, Refused
-from outlive.adapter import Arguments, Store, Tool, ToolPolicies, aguard, check_unpacked, mcp
+from outlive.adapter import (
+    Arguments,
+    Signature,
+    Store,
+    Tool,
+    ToolPolicies,
+    aguard,
+    check_unpacked,
+    mcp,
+)
 from outlive_adk import private
 
 log = logging.getLogger("outlive")
@@ -69,7 +78,9 @@ class ToolGuard:
         injected = {name: value for name, value in injected.items() if name not in args}
         schema = private.schema_of(tool) if policy.intent else None
         defaults = _defaults(tool, policy) if policy.undo or policy.approval_rule else None
-        typed = Arguments(args, schema=schema, defaults=defaults)
+        typed = Arguments(
+            args, schema=schema, defaults=defaults, signature=lambda: signature_of(tool)
+        )
         return await aguard(self.store, policy, policy.name or tool.name, typed, body, injected)
 
     def check_known_names(self, root: BaseNode) -> None:
@@ -92,6 +103,12 @@ class ToolGuard:
                 names.add(_name_of(tool))
         self.policies.check_names(names)
         self._checked = True
+
+
+def signature_of(tool: BaseTool) -> Signature:
+    if (definition := getattr(tool, "raw_mcp_tool", None)) is not None:
+        return Signature(schema=definition.model_dump(by_alias=True)["inputSchema"])
+    return Signature(getattr(tool, "func", None), private.schema_of(tool), converts=True)
 
 
 def _defaults(tool: BaseTool, policy: EffectPolicy) -> dict[str, Any]:

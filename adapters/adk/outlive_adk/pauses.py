@@ -7,7 +7,8 @@ from google.adk.events import Event
 from google.adk.tools.tool_confirmation import ToolConfirmation
 from google.genai import types
 
-from outlive import UsageError, Wait, WaitKind, WaitStatus
+from outlive import Wait, WaitKind, WaitStatus
+from outlive.adapter import Signature
 from outlive_adk import private
 from outlive_adk.events import REQUEST_INPUT
 from outlive_adk.notes import Notes
@@ -38,24 +39,24 @@ async def answers(notes: Notes, events: list[Event]) -> types.Content | None:
         key, shown = f"pause {event.id} {call.id}", call.args or {}
         spot = notes.entry(key, "pause").spot
         if (about := _confirmation(event, call)) is not None:
-            wait = await attempt.ask.aio(key, WaitKind.APPROVAL, spot=spot, **about)
+            about |= {"spot": spot, "accepts": Signature(editable=False)}
+            wait = await attempt.ask.aio(key, WaitKind.APPROVAL, **about)
+            if wait.status is WaitStatus.APPROVED and wait.entered is not None:
+                # Its wait was stored without a schema, so the edit was not refused.
+                about |= {"after": wait, "problem": "a node takes its arguments from the graph"}
+                wait = await attempt.ask.aio(key, WaitKind.APPROVAL, **about)
             approved = wait.status is WaitStatus.APPROVED
-            if approved and wait.answer != wait.args:
-                attempt.stop(
-                    UsageError(
-                        f"The approval of {wait.tool} edited its arguments, but a workflow's node "
-                        "takes them from the graph. It was not run. Use "
-                        "@ledger.effect(approval=True) for approvals that may be edited."
-                    )
-                )
             filled_in = wait.status is WaitStatus.ANSWERED
             payload = wait.answer if filled_in else about["payload"]["payload"]
             confirmation = ToolConfirmation(confirmed=approved or filled_in, payload=payload)
             response = confirmation.model_dump(mode="json")
         else:
             tool = None if call.name == REQUEST_INPUT else call.name
+            schema = None if tool else shown.get("response_schema")
+            # ADK takes an answer out of {"result": ...} before it checks it.
+            accepts = schema | {"x-envelope": "result"} if isinstance(schema, dict) else None
             wait = await attempt.ask.aio(
-                key, WaitKind.QUESTION, payload=shown, tool=tool, spot=spot
+                key, WaitKind.QUESTION, payload=shown, tool=tool, spot=spot, accepts=accepts
             )
             response = as_response(wait)
         if wait.status is WaitStatus.OPEN:

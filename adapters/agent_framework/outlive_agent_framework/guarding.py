@@ -10,7 +10,7 @@ from agent_framework import SKIP_PARSING, Content, FunctionInvocationContext, Fu
 from agent_framework.exceptions import ToolExecutionException
 
 from outlive import McpToolError
-from outlive.adapter import Tool, ToolPolicies, mcp
+from outlive.adapter import Signature, Tool, ToolPolicies, mcp
 from outlive_agent_framework import encoding, private, wiring
 
 _guarded: ContextVar[FunctionTool | None] = ContextVar("outlive_af_guarded", default=None)
@@ -27,6 +27,7 @@ def describe(tool: FunctionTool) -> Tool:
         is_mcp=source is not None,
         hints=source and source[1],
         schema=tool.parameters(),
+        signature=Signature(tool.input_model, tool.parameters()),
     )
 
 

@@ -68,6 +68,11 @@ class Loop(Scope, ChatMiddleware):
             return False
         return messages.contents(parent._latest[-1:]) == messages.contents(self._request[-1:])
 
+    def note_tools(self, called: dict[str, FunctionTool]) -> None:
+        """A request for approval only names its tool."""
+        if self._run is not None:
+            self._run.pauses.tools.update(called)
+
     def is_for(self, client: Any) -> bool:
         """A client without a loop of its own, such as one that summarises, asks in here too."""
         return original_of(client) is self._client

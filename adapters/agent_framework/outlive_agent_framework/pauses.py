@@ -4,10 +4,10 @@ import asyncio
 from collections.abc import Sequence
 from typing import Any
 
-from agent_framework import Content, Message
+from agent_framework import Content, FunctionTool, Message
 
 from outlive import UsageError, Wait, WaitKind, WaitStatus
-from outlive.adapter import Halt, Place, Replay, edit_of
+from outlive.adapter import Halt, Place, Replay, Signature, edit_of
 from outlive_agent_framework import messages
 
 
@@ -20,6 +20,8 @@ class Pauses:
         """By a call's `id`, the arguments that an approver has put in the place of its own."""
         self.remarks: dict[str | None, str] = {}
         """By `call_id`, what to tell the model beside a result that the framework makes."""
+        self.tools: dict[str, FunctionTool] = {}
+        """By name, those that its model has called."""
 
     async def answers(self, requests: Sequence[Content], place: Place) -> list[Message]:
         """The input with which the agent goes on. Parks until every request is answered."""
@@ -46,12 +48,15 @@ class Pauses:
             return await question(self._replay, [request], place)
         is_approval = request.type == "function_approval_request"
         shown: dict[str, Any] = {"tool": call.name, "args": dict(call.parse_arguments() or {})}
-        key = place.key("request", call.name or "")
+        key, tool = place.key("request", call.name or ""), self.tools.get(call.name or "")
         return await self._replay.decided.aio(
             key,
             WaitKind.APPROVAL if is_approval else WaitKind.QUESTION,
             place=place.within(f"{key} pause"),
             payload=shown | {"agent": self._agent},
+            accepts=Signature(tool.input_model, tool.parameters())
+            if tool and is_approval
+            else None,
             **shown,
         )
 

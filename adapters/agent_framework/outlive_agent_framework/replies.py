@@ -130,11 +130,10 @@ class _Turn:
         """How the framework treats each tool that the reply calls and that is on offer."""
         called = {one.name for one in contents(reply) if is_call(one)}
         offered = normalize_tools(self._options.get("tools")) if called else ()
-        return {
-            tool.name: _treatment(tool)
-            for tool in offered
-            if isinstance(tool, FunctionTool) and tool.name in called
-        }
+        tools = {t.name: t for t in offered if isinstance(t, FunctionTool) and t.name in called}
+        if isinstance(self._scope, Loop):
+            self._scope.note_tools(tools)
+        return {name: _treatment(tool) for name, tool in tools.items()}
 
     async def _prepared(self) -> Callable[..., Any]:
         """The client's own request, less what is withheld. It lacks only `stream=`."""

@@ -1,6 +1,5 @@
 """`request_info` as waits. The engine gets each answer in the round in which it first got it."""
 
-import contextlib
 import dataclasses
 import itertools
 import logging
@@ -12,7 +11,7 @@ from agent_framework import Content, InProcRunnerContext, Message, WorkflowEvent
 from pydantic import ConfigDict, TypeAdapter
 
 from outlive import NoAnswer, UnstorableValue, Wait, WaitKind, WaitStatus
-from outlive.adapter import StepKind
+from outlive.adapter import StepKind, reason_of, schema_of
 from outlive_agent_framework import encoding
 from outlive_agent_framework.engine import Engine
 from outlive_agent_framework.outlines import outline
@@ -84,19 +83,25 @@ class Requests:
     async def _ask(self, request: _Request) -> None:
         """An answer that cannot be made the response type has the same question asked again."""
         attempt, event = self._attempt, request.event
+        terms: dict[str, Any] = {"accepts": _schema_of(event)}
         for number in itertools.count():
             key = f"{request.key} {number}"
             spot = attempt.trail.at(self._replay.root, key, "a request for input")
             attempt.trail.meet(key)
             request.wait = wait = await attempt.ask.aio(
-                key, WaitKind.QUESTION, payload=outline(event.data), spot=spot
+                key, WaitKind.QUESTION, payload=outline(event.data), spot=spot, **terms
             )
             if wait.status is not WaitStatus.ANSWERED:
                 return
-            for response in _readings(wait.answer, event):
-                if await _fits(event, response):
-                    request.response = (response,)
-                    return
+            why = f"it is no {event.response_type}"
+            try:
+                for response in _readings(wait.answer, event):
+                    if await _fits(event, response):
+                        request.response = (response,)
+                        return
+            except Exception as error:  # a validator may raise anything
+                why = reason_of(error)
+            terms["problem"] = wait.describe_problem(why)
             log.warning(
                 "The answer to wait %s is no %s, so it is asked again", wait.id, event.response_type
             )
@@ -123,11 +128,20 @@ async def _fits(event: WorkflowEvent[Any], response: Any) -> bool:
 def _readings(answer: Any, event: WorkflowEvent[Any]) -> Iterator[Any]:
     """What the answer may stand for. One that comes from a console or a command is JSON."""
     yield answer
-    with contextlib.suppress(Exception):  # a validator may raise anything
-        if isinstance(event.data, Content) and event.data.type == "function_approval_request":
-            yield event.data.to_function_approval_response(_converted(answer, bool))
-        else:
-            yield _converted(answer, event.response_type)
+    if _is_approval(event):
+        yield event.data.to_function_approval_response(_converted(answer, bool))
+    else:
+        yield _converted(answer, event.response_type)
+
+
+def _is_approval(event: WorkflowEvent[Any]) -> bool:
+    return isinstance(event.data, Content) and event.data.type == "function_approval_request"
+
+
+def _schema_of(event: WorkflowEvent[Any]) -> dict[str, Any] | None:
+    """None for messages, and for a class that reads a dict in its own way."""
+    wanted = bool if _is_approval(event) else event.response_type
+    return None if hasattr(wanted, "from_dict") else schema_of(wanted)
 
 
 def _converted(answer: Any, wanted: Any) -> Any:

@@ -12,7 +12,17 @@ from langgraph.pregel import Pregel
 from langgraph.types import Command
 
 from outlive import EffectPolicy, McpToolError
-from outlive.adapter import Arguments, Store, Tool, ToolPolicies, aguard, guard, mcp, tool_raised
+from outlive.adapter import (
+    Arguments,
+    Signature,
+    Store,
+    Tool,
+    ToolPolicies,
+    aguard,
+    guard,
+    mcp,
+    tool_raised,
+)
 from outlive_langgraph import private
 from outlive_langgraph.hooks import HOOKS
 
@@ -153,7 +163,12 @@ class _Call:
         fields = getattr(schema, "model_fields", {})
         fresh = [name for name, field in fields.items() if field.default_factory]
         annotations = {name: field.annotation for name, field in fields.items()}
-        return Arguments(arguments, annotations, factories=fresh)
+        return Arguments(
+            arguments,
+            annotations,
+            factories=fresh,
+            signature=lambda: Signature(schema, converts=True),
+        )
 
     def _telling(self, error: Exception) -> Any:
         if not self.tells or (text := tool_raised(error)) is None:

@@ -2,8 +2,8 @@
 
 import itertools
 import logging
-from collections.abc import Callable, Collection, Iterator
-from typing import Any
+from collections.abc import Callable, Collection
+from typing import Any, TypeAlias
 
 from langchain_core.runnables import RunnableConfig
 from langgraph.prebuilt import ToolNode
@@ -12,12 +12,15 @@ from langgraph.types import StateSnapshot
 from pydantic import TypeAdapter, ValidationError
 
 from outlive import NoAnswer, Refused, Wait, WaitKind, WaitStatus
-from outlive.adapter import Attempt, DeferredWaits, inside_effect, values
+from outlive.adapter import Attempt, DeferredWaits, Signature, inside_effect, reason_of, schema_of
 from outlive_langgraph import private
 from outlive_langgraph.checkpoints import id_of
 from outlive_langgraph.places import Graph, calls_in, current_scope
 
 log = logging.getLogger("outlive")
+
+Fault: TypeAlias = Callable[[Any], str | None]
+"""Says what is wrong with an answer, if anything."""
 
 
 class _Declined(NoAnswer, Refused):
@@ -26,6 +29,10 @@ class _Declined(NoAnswer, Refused):
     def __init__(self, wait: Wait) -> None:
         Refused.__init__(self, wait.refusal)
         self.wait = wait
+
+
+class _Unfit(Exception):
+    """Why the graph cannot take an answer."""
 
 
 class Pauses:
@@ -49,7 +56,7 @@ class Pauses:
     def answer(self, value: Any, schema: Any) -> Any:
         """What `interrupt(value)` returns, or None for as long as it has to interrupt."""
         key = self._attempt.require_place("interrupt()").key("interrupt")
-        fits = _validator(schema)
+        fault = _validator(schema)
         if isinstance(value, dict) and value.keys() == {"action_requests", "review_configs"}:
             reviews = zip(value["action_requests"], value["review_configs"], strict=True)
             decisions = [
@@ -58,49 +65,74 @@ class Pauses:
             ]
             return None if None in decisions else {"decisions": decisions}
         if isinstance(value, dict) and value.get("type") == "tool_approval":
-            return self._review(key, value, fits)
-        return self._question(key, value, fits)
+            return self._review(key, value, fault)
+        return self._question(key, value, fault, schema)
 
-    def _asking(self, key: str, kind: WaitKind, **shown: Any) -> Iterator[Wait]:
-        """The closed waits at `key`. Going on past one asks again."""
+    def _taken(self, key: str, kind: WaitKind, take: Callable[[Wait], Any], **shown: Any) -> Any:
+        """What `take` makes of the closed wait at `key`. If it raises `_Unfit`, it asks again."""
         place = self._attempt.require_place("interrupt()")
         # The effect could not start again if it had to wait for a question in its own body.
         spot = None if inside_effect.get() else self._attempt.trail.at(place, key, "interrupt()")
         for number in itertools.count():
             if (wait := self._waits.ask(f"{key} {number}", kind, spot=spot, **shown)) is None:
-                return
-            yield wait
+                break
+            try:
+                return take(wait)
+            except _Unfit as why:
+                shown["problem"] = wait.describe_problem(str(why))
             log.warning("The graph cannot take the answer to wait %s, so it asks again", wait.id)
-
-    def _question(self, key: str, value: Any, fits: Callable[[Any], bool]) -> Any:
-        scope = current_scope()
-        for wait in self._asking(key, WaitKind.QUESTION, payload=value, tool=scope and scope.tool):
-            if wait.status is not WaitStatus.ANSWERED:
-                raise _Declined(wait)
-            if wait.answer is not None and fits(wait.answer):
-                return wait.answer
         return None
 
-    def _review(self, key: str, action: dict[str, Any], fits: Callable[[Any], bool]) -> Any:
+    def _question(self, key: str, value: Any, fault: Fault, schema: Any) -> Any:
+        def take(wait: Wait) -> Any:
+            if wait.status is not WaitStatus.ANSWERED:
+                raise _Declined(wait)
+            if why := "it is null" if wait.answer is None else fault(wait.answer):
+                raise _Unfit(why)
+            return wait.answer
+
+        scope = current_scope()
+        known = schema if schema is None or isinstance(schema, dict) else schema_of(schema)
+        # LangGraph takes None for no answer.
+        accepts = {"not": {"type": "null"}} | (known or {})
+        shown = {"payload": value, "tool": scope and scope.tool, "accepts": accepts}
+        return self._taken(key, WaitKind.QUESTION, take, **shown)
+
+    def _review(self, key: str, action: dict[str, Any], fault: Fault) -> Any:
         name, args = action["name"], action["args"]
-        edit = {"type": "edit", "edited_action": {"name": name, "args": args}}
-        may_run = fits({"type": "approve"}) or fits(edit)
-        kind = WaitKind.APPROVAL if may_run else WaitKind.QUESTION
-        for wait in self._asking(key, kind, payload=action, tool=name, args=args):
+
+        def edit(args: Any) -> dict[str, Any]:
+            return {"type": "edit", "edited_action": {"name": name, "args": args}}
+
+        def take(wait: Wait) -> Any:
             choices: list[dict[str, Any]]
             if wait.status is WaitStatus.APPROVED:
-                choices = [{"type": "edit", "edited_action": {"name": name, "args": wait.answer}}]
-                if values.canonical(wait.answer) == values.canonical(args):
+                choices = [edit(wait.answer)]
+                if wait.entered is None:
                     choices.insert(0, {"type": "approve"})
+                elif wait.accepts and (why := signature.problem(args, wait.entered)):
+                    raise _Unfit(why)
             elif wait.status is WaitStatus.ANSWERED:
                 choices = [{"type": "respond", "message": wait.answer}]
             else:
                 choices = [{"type": no, "message": wait.refusal} for no in ("reject", "respond")]
-                if not any(map(fits, choices)):
+                if all(map(fault, choices)):
                     raise _Declined(wait)
-            if (decision := next(filter(fits, choices), None)) is not None:
-                return decision
-        return None
+            if all(map(fault, choices)):
+                raise _Unfit(fault(choices[-1]))
+            return next(choice for choice in choices if not fault(choice))
+
+        # The model's own arguments may not fit the tool, and an edit may be what mends them.
+        why_not = fault(edit(args))
+        signature = _signature_of(name, editable=not why_not or "edited_action.args" in why_not)
+        shown = {"payload": action, "tool": name, "args": args}
+        if not (why_not and fault({"type": "approve"})):
+            accepts = signature.accepts(args)
+            return self._taken(key, WaitKind.APPROVAL, take, accepts=accepts, **shown)
+        accepts = {"type": "string"} if fault({"type": "respond", "message": 0}) else {}
+        if fault({"type": "respond", "message": ""}):
+            accepts = {"not": {}}
+        return self._taken(key, WaitKind.QUESTION, take, accepts=accepts or None, **shown)
 
     async def pass_breakpoints(self, graph: Graph, config: RunnableConfig, head: str) -> bool:
         """Whether the graph stands at a breakpoint. Parks the run until each has a decision.
@@ -130,20 +162,32 @@ class Pauses:
         return bool(found)
 
 
-def _validator(schema: Any) -> Callable[[Any], bool]:
-    def fits(answer: Any) -> bool:
+def _validator(schema: Any) -> Fault:
+    def fault(answer: Any) -> str | None:
         try:
             if schema is not None and not isinstance(schema, dict):
                 TypeAdapter(schema).validate_python(answer)
-        except ValidationError:
-            return False
-        return True
+        except ValidationError as error:
+            return reason_of(error)
+        return None
 
-    return fits
+    return fault
 
 
-def _allows(kinds: Collection[str]) -> Callable[[Any], bool]:
-    return lambda decision: decision["type"] in kinds
+def _allows(kinds: Collection[str]) -> Fault:
+    return lambda decision: None if decision["type"] in kinds else "that decision is not allowed"
+
+
+def _signature_of(name: str, *, editable: bool) -> Signature:
+    """A review only names its tool, which is in one of its graph's nodes."""
+    scope = current_scope()
+    nodes = [node.bound for node in scope.task.call.graph.nodes.values()] if scope else []
+    tools = (node.tools_by_name.get(name) for node in nodes if isinstance(node, ToolNode))
+    if (tool := next(filter(None, tools), None)) is None:
+        return Signature(editable=editable)
+    if isinstance(shown := tool.tool_call_schema, dict):
+        return Signature(schema=shown, editable=editable)
+    return Signature(tool.args_schema, schema_of(shown), editable=editable)
 
 
 def has_breakpoints(graph: Graph) -> bool:

@@ -89,7 +89,11 @@ def _guarded(tool: FunctionTool, body: Invoke, policy: EffectPolicy) -> Invoke:
 
         attempt = current_attempt()
         assert attempt is not None
-        asked = Arguments(defaults | given, schema=tool.params_json_schema)
+        asked = Arguments(
+            defaults | given,
+            schema=tool.params_json_schema,
+            signature=lambda: pauses.signature_of(tool),
+        )
         return values.restore(await aguard(attempt.store, policy, name, asked, send))
 
     return invoke

@@ -102,6 +102,7 @@ class Approval:
         scope = self._scope
         shown = {"tool": self._name, "args": self._local.args, "agent": scope.agent} | more
         about: dict[str, Any] = {"payload": shown, "tool": self._name, "args": editable}
+        about["accepts"] = None if editable is None else self._local.signature()
         wait: Wait = await scope.replay.decided.aio(
             key, WaitKind.APPROVAL, place=self._call.place, after_siblings=True, **about
         )

@@ -14,7 +14,7 @@ from typing import Any
 from agents import Agent
 
 from outlive import EffectError, Refused, TryAgain, WaitFor
-from outlive.adapter import Tool, ToolCall, aguard, tool_raised, values
+from outlive.adapter import Arguments, Tool, ToolCall, aguard, tool_raised, values
 from outlive_openai_agents import encoding, guarding, local_tools, private
 from outlive_openai_agents.local_approvals import Approval
 from outlive_openai_agents.local_tools import Args, ComputerCall, LocalCall, Perform
@@ -174,4 +174,5 @@ class _Running:
                 return values.capture({_RAISED: local.error_text(error)})
 
         store, name = self._scope.attempt.store, policy.name or self._names[0]
-        return values.restore(await aguard(store, policy, name, self._args, send))
+        asked = Arguments(self._args, signature=local.signature)
+        return values.restore(await aguard(store, policy, name, asked, send))

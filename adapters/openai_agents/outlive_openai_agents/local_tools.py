@@ -20,6 +20,7 @@ from agents import (
     Tool,
 )
 
+from outlive.adapter import Signature
 from outlive_openai_agents import encoding, needs, private
 from outlive_openai_agents.call_items import field
 
@@ -62,6 +63,10 @@ class LocalCall:
         self.functions: Sequence[object] = ()
         """The application's, which may be effects themselves."""
 
+    def signature(self) -> Signature:
+        """What an approver's edit of `args` must fit."""
+        return Signature()
+
     def acting_through(self, act: Act) -> Any:
         """A copy of the tool for this call alone, which asks for no approval."""
         raise NotImplementedError
@@ -81,6 +86,11 @@ class ShellCall(LocalCall):
         action = private.shell_action(item)
         self.subjects, self.functions = [action], [tool.executor]
         self.args = {"commands": action.commands, "timeout_ms": action.timeout_ms}
+
+    def signature(self) -> Signature:
+        def shell(commands: list[str], timeout_ms: int | None) -> None: ...
+
+        return Signature(shell)
 
     def acting_through(self, act: Act) -> Any:
         async def executor(request: Any) -> Any:
@@ -105,6 +115,9 @@ class LocalShellCall(LocalCall):
         self.functions = [tool.executor]
         self.args = item.action.model_dump(exclude={"type"}, warnings=False)
 
+    def signature(self) -> Signature:
+        return Signature(type(self.item.action))
+
     def acting_through(self, act: Act) -> Any:
         async def executor(request: Any) -> Any:
             async def perform(args: Args) -> Any:
@@ -127,6 +140,9 @@ class CustomCall(LocalCall):
         self.on_approval = tool.runtime_on_approval()
         self.subjects, self.functions = [item.input], [tool.on_invoke_tool]
         self.args = {"input": item.input}
+
+    def signature(self) -> Signature:
+        return Signature(schema={"properties": {"input": {"type": "string"}}})
 
     def acting_through(self, act: Act) -> Any:
         async def invoke(context: Any, _: str) -> Any:
@@ -151,6 +167,13 @@ class PatchCall(LocalCall):
         shown = ({name: getattr(one, name) for name in self._SHOWN} for one in self.subjects)
         self.args = {"operations": [{k: v for k, v in one.items() if v} for one in shown]}
         self._outputs: list[str] = []
+
+    def signature(self) -> Signature:
+        def validate(args: Args) -> object:
+            return list(private.patch_operations(args | {"call_id": self.id}, self.context))
+
+        operations = {"type": "array", "items": {"type": "object"}, "minItems": 1}
+        return Signature(schema={"properties": {"operations": operations}}, validate=validate)
 
     def acting_through(self, act: Act) -> Any:
         is_first = True

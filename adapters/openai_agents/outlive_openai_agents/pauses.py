@@ -12,7 +12,7 @@ from agents import FunctionTool, ToolGuardrailFunctionOutput, ToolInputGuardrail
 from agents.tool_context import ToolContext
 
 from outlive import WaitKind, WaitStatus
-from outlive.adapter import values
+from outlive.adapter import Signature, values
 from outlive_openai_agents import guardrails, private
 from outlive_openai_agents.guardrails import Gate
 from outlive_openai_agents.noting import noted
@@ -74,6 +74,7 @@ async def _ask(
     args, name = parsed(context.tool_arguments), tool.qualified_name
     shown = {"tool": name, "args": context.tool_arguments if args is None else args}
     about: dict[str, Any] = {"payload": shown | {"agent": scope.agent}, "tool": name, "args": args}
+    about["accepts"] = None if args is None else signature_of(tool)
     wait = await scope.replay.decided.aio(
         call.key, WaitKind.APPROVAL, place=call.place, after_siblings=True, **about
     )
@@ -82,6 +83,13 @@ async def _ask(
     if wait.answer is not None and values.canonical(wait.answer) != values.canonical(args):
         call.arguments = context.tool_arguments = json.dumps(values.plain(wait.answer))
     return ToolGuardrailFunctionOutput.allow()
+
+
+def signature_of(tool: FunctionTool) -> Signature:
+    """An MCP server's own schema, since the SDK may have made it stricter for the model."""
+    if (source := private.mcp_source(tool)) is not None:
+        return Signature(schema=source[1].model_dump(by_alias=True)["inputSchema"])
+    return Signature(getattr(tool, "__wrapped__", None), tool.params_json_schema)
 
 
 def parsed(arguments: str) -> dict[str, Any] | None:

@@ -100,7 +100,7 @@ class OutliveDurability(BaseDurabilityCapability[Any]):
         self, ctx: RunContext[Any], *, requests: DeferredToolRequests
     ) -> DeferredToolResults:
         """This capability is the last, so it gets what the user's own handlers leave."""
-        return await decided(self.acting.turns, requests)
+        return await decided(self.acting.turns, ctx, requests)
 
     # Other engines send a model's name to a worker, and so refuse a model that they were not told
     # of. Here it stays in the process, so any that a hook or a fallback picks is fine.

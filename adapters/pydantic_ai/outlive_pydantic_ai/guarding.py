@@ -3,7 +3,7 @@
 import inspect
 import math
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
@@ -22,7 +22,7 @@ from pydantic_ai import (
 from pydantic_core import SchemaValidator, core_schema
 
 from outlive import Refused, UsageError
-from outlive.adapter import Tool, mcp, policy_of
+from outlive.adapter import Signature, Tool, mcp, policy_of
 from outlive_pydantic_ai.calls import Acting
 from outlive_pydantic_ai.recording import capture, storable
 
@@ -104,7 +104,7 @@ class Guarded(WrapperToolset[Any]):
         if isinstance(tool, _Gone):
             self.acting.turns.replay.left_path(f"the tool {name!r} is no longer offered")
             raise ToolFailed(f"The tool {name!r} is no longer available.")
-        described = _describe(name, given, tool)
+        described = _describe(name, given, tool, ctx)
         is_effect = described.policy(self.acting.policies) is not None
 
         if any(map(policy_of, described.functions)):
@@ -114,9 +114,7 @@ class Guarded(WrapperToolset[Any]):
         async def send(args: dict[str, Any]) -> Any:
             if edits := [key for key in args if key not in given or args[key] != given[key]]:
                 try:
-                    valid = tool.args_validator.validate_python(
-                        args, context=ctx.validation_context
-                    )
+                    valid = validator_of(tool, ctx)(args)
                 except ValidationError as error:
                     raise Refused(str(error)) from error
                 # Validators have been at the other arguments already.
@@ -171,7 +169,9 @@ def leaves(toolset: AbstractToolset[Any]) -> list[AbstractToolset[Any]]:
     return found
 
 
-def _describe(name: str, given: dict[str, Any], tool: ToolsetTool[Any]) -> Tool:
+def _describe(
+    name: str, given: dict[str, Any], tool: ToolsetTool[Any], ctx: RunContext[Any]
+) -> Tool:
     source = tool
     while inner := getattr(source, "source_tool", None):  # one for each combination of toolsets
         source = inner
@@ -188,7 +188,13 @@ def _describe(name: str, given: dict[str, Any], tool: ToolsetTool[Any]) -> Tool:
     schema = tool.tool_def.parameters_json_schema
     # A function whose one parameter is a model has that model's schema, which does not fit it.
     fits = not functions or given.keys() <= schema.get("properties", {}).keys()
-    return Tool([name], functions, is_mcp=is_mcp, hints=hints, schema=schema if fits else None)
+    known = schema if fits else None
+    signature = Signature(next(iter(functions), None), known, validate=validator_of(tool, ctx))
+    return Tool([name], functions, is_mcp=is_mcp, hints=hints, schema=known, signature=signature)
+
+
+def validator_of(tool: ToolsetTool[Any], ctx: RunContext[Any]) -> Callable[[Any], Any]:
+    return lambda args: tool.args_validator.validate_python(args, context=ctx.validation_context)
 
 
 def _is_error_result(error: BaseException) -> bool:

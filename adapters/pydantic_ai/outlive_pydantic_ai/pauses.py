@@ -5,16 +5,20 @@ from typing import Any
 from pydantic_ai import (
     DeferredToolRequests,
     DeferredToolResults,
+    RunContext,
     ToolApproved,
     ToolDenied,
     ToolFailed,
 )
 
 from outlive import WaitKind, WaitStatus
-from outlive.adapter import Loop
+from outlive.adapter import Loop, Signature
+from outlive_pydantic_ai.guarding import validator_of
 
 
-async def decided(turns: Loop[Any], requests: DeferredToolRequests) -> DeferredToolResults:
+async def decided(
+    turns: Loop[Any], ctx: RunContext[Any], requests: DeferredToolRequests
+) -> DeferredToolResults:
     """Results for the calls whose waits have closed. `turns.park` must follow, for the others."""
     results = DeferredToolResults()
     for call in (*requests.approvals, *requests.calls):
@@ -23,6 +27,7 @@ async def decided(turns: Loop[Any], requests: DeferredToolRequests) -> DeferredT
         shown: dict[str, Any] = (
             {"metadata": requests.metadata[id]} if requests.metadata.get(id) else {}
         )
+        shown["accepts"] = _signature_of(call.tool_name, ctx) if approval else None
         if (wait := await turns.asked(id, kind, call.args_as_dict(), **shown)) is None:
             continue
         if wait.status is WaitStatus.APPROVED:
@@ -36,3 +41,10 @@ async def decided(turns: Loop[Any], requests: DeferredToolRequests) -> DeferredT
         if wait.answered_by:
             results.answered_by[id] = wait.answered_by
     return results
+
+
+def _signature_of(name: str, ctx: RunContext[Any]) -> Signature | None:
+    tools = ctx.tool_manager.tools if ctx.tool_manager else None
+    if (tool := (tools or {}).get(name)) is None:
+        return None
+    return Signature(schema=tool.tool_def.parameters_json_schema, validate=validator_of(tool, ctx))

@@ -83,7 +83,7 @@ class Outermost(AbstractCapability[Any]):
         if isinstance(outcome.error, CallDeferred) and ctx.tool_call_approved:
             # The framework hands a reply's pauses over once, and this one has come after that.
             later = DeferredToolRequests(calls=[call], metadata={id: outcome.error.metadata or {}})
-            for answer in (await decided(self.turns, later)).calls.values():
+            for answer in (await decided(self.turns, ctx, later)).calls.values():
                 outcome.value = answer
                 outcome.error = answer if isinstance(answer, ToolFailed) else None
         return outcome.given()

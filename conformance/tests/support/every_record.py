@@ -5,6 +5,7 @@ import contextlib
 import re
 import zlib
 from datetime import UTC, datetime
+from typing import Annotated
 
 import agent_framework as af
 import pytest
@@ -16,6 +17,7 @@ from google.genai import types
 from langchain_core.messages import AIMessage, HumanMessage
 from langgraph.checkpoint.base import empty_checkpoint
 from langgraph.graph import START, MessagesState, StateGraph
+from pydantic import Field
 from sqlalchemy import func, select
 
 from outlive import Applied, CurrentRun, Message, OutcomeUnknown, current_run
@@ -50,7 +52,7 @@ class Markers(set):
 
 async def fill_core(ledger, mark):
     @ledger.effect(intent="refund:{order}", approval=True)
-    def refund(order, note):
+    def refund(order, note: Annotated[str, Field(description=mark("terms"))]):
         return mark("effect_result")
 
     @ledger.effect(intent="mail:{to}")

@@ -15,6 +15,7 @@ from outlive.db import Store, Tx
 from outlive.db.keys import Keys, require_keyring
 from outlive.db.records import PAGE_SIZE, Record
 from outlive.effects import mcp
+from outlive.effects.editing import Signature, reason_of, schema_of
 from outlive.effects.parameters import Arguments
 from outlive.effects.policy import ToolPolicies, names_of
 from outlive.history.archives import Archive, Cut, TranscriptArchive, Window
@@ -103,6 +104,7 @@ __all__ = [
     "Results",
     "Said",
     "Seams",
+    "Signature",
     "Source",
     "SourceError",
     "Speech",
@@ -157,8 +159,10 @@ __all__ = [
     "note_stored",
     "notice_for",
     "policy_of",
+    "reason_of",
     "require_keyring",
     "run_key",
+    "schema_of",
     "set_attributes",
     "split_unstored",
     "storable",

@@ -19,8 +19,8 @@ from outlive.history.messages import Message, ToolUse
 from outlive.runs import family
 from outlive.runs.model import Caller
 from outlive.runs.tables import runs
-from outlive.waits import asking
-from outlive.waits.model import Wait, WaitClosed, WaitKind
+from outlive.waits import asking, checking
+from outlive.waits.model import Wait, WaitClosed, WaitKind, WaitStatus
 from outlive.waits.tables import waits
 
 Permission: TypeAlias = Callable[[Caller, Wait], bool | Awaitable[bool]]
@@ -81,10 +81,16 @@ class Interrupts:
         }
         if found.is_withheld:
             return ag.Interrupt(reason="withheld", message=REPLY, **about)
-        shown = {"tool": wait.tool, "args": wait.args, "payload": wait.payload}
+        shown = {
+            "tool": wait.tool,
+            "args": wait.args,
+            "payload": wait.payload,
+            "problem": wait.problem,
+        }
         about["metadata"] = {name: as_json(v) for name, v in shown.items() if v is not None}
         text = wait.payload if isinstance(wait.payload, str) else None
         if wait.kind is WaitKind.QUESTION:
+            about["response_schema"] = wait.accepts
             return ag.Interrupt(reason="input_required", message=text, **about)
         fields = {"approved": {"type": "boolean"}, "reason": {"type": "string"}}
         if await _allows(self.may_edit, chat, wait):
@@ -127,6 +133,8 @@ class Interrupts:
         if found.is_withheld:
             raise Refusal(403, f"What interrupt {wait.id} asks is withheld. Cancel it.")
         if wait.kind is WaitKind.QUESTION:
+            if wait.status is WaitStatus.OPEN:
+                checking.answer(wait, entry.payload)
             return partial(api.answer.aio, wait.id, entry.payload, by=by)
         try:
             decision = _Decision.model_validate(entry.payload)
@@ -146,6 +154,8 @@ class Interrupts:
         for name in edits:
             if name not in shown or not _is_alike(shown[name], edits[name]):
                 raise Refusal(422, f"editedArgs: {name[:80]!r} was not shown, or not as that type.")
+        if wait.status is WaitStatus.OPEN:
+            checking.edited(wait, edits)
         for permission in (self.may_edit, self.may_answer) if edits else ():
             if not await _allows(permission, chat, edited):
                 raise Refusal(403, f"You may not make this edit to interrupt {wait.id}.")

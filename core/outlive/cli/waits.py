@@ -1,5 +1,7 @@
 """`outlive waits` and `outlive signal`."""
 
+import math
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
@@ -17,10 +19,11 @@ from outlive.cli.options import (
     existing_ledger,
     operator,
 )
+from outlive.decisions.deciding import as_of
 from outlive.errors import UsageError
 from outlive.operating.showing import about, ago, parse_json, stamp
 from outlive.operating.steering import SHORT_ID, find_wait
-from outlive.waits.model import Wait, WaitKind, WaitStatus
+from outlive.waits.model import Wait, WaitClosed, WaitKind, WaitStatus
 
 app = typer.Typer(help="Approve calls and answer questions.", no_args_is_help=True)
 
@@ -100,6 +103,8 @@ def show(id: WaitId, url: Url = None, tenant: Tenant = "default", as_json: AsJso
             "Arguments": output.block(wait.args),
             "Event": wait.event,
             "Asks": output.block(wait.payload),
+            "Accepts": output.block(wait.accepts),
+            "Asked again": wait.problem,
             "Deadline": f"{stamp(wait.deadline)}, {ago(wait.deadline)}" if wait.deadline else None,
             "Answer": output.block(wait.answer),
             "Answered by": wait.answered_by,
@@ -107,7 +112,17 @@ def show(id: WaitId, url: Url = None, tenant: Tenant = "default", as_json: AsJso
     )
 
 
-def _report(wait: Wait) -> None:
+def _decide(decide: Callable[[], Wait]) -> None:
+    try:
+        with as_of(math.inf):  # so that a repeat is not passed off as this decision
+            wait = decide()
+    except WaitClosed:
+        wait = decide()  # which raises again, unless the wait has this very answer
+        output.say(
+            f"Wait {wait.id[:SHORT_ID]} of run {wait.run_id} was already {wait.describe_end()}. "
+            "Nothing was changed."
+        )
+        return
     output.say(
         f"Wait {wait.id[:SHORT_ID]} of run {wait.run_id} is ",
         output.state(wait.status),
@@ -129,7 +144,7 @@ def approve(
     """Let a call go ahead."""
     edits = parse_json(args, "--args")
     with existing_ledger(url, tenant) as ledger:
-        _report(ledger.waits.approve(find_wait(ledger, id), by=operator(by), args=edits))
+        _decide(lambda: ledger.waits.approve(find_wait(ledger, id), by=operator(by), args=edits))
 
 
 @app.command()
@@ -142,7 +157,7 @@ def reject(
 ) -> None:
     """Refuse a call or a question."""
     with existing_ledger(url, tenant) as ledger:
-        _report(ledger.waits.reject(find_wait(ledger, id), by=operator(by), reason=reason))
+        _decide(lambda: ledger.waits.reject(find_wait(ledger, id), by=operator(by), reason=reason))
 
 
 @app.command()
@@ -161,7 +176,7 @@ def answer(
         raise UsageError("Give one answer: as text, or as JSON with --value.")
     given = parse_json(value, "--value") if text is None else text
     with existing_ledger(url, tenant) as ledger:
-        _report(ledger.waits.answer(find_wait(ledger, id), given, by=operator(by)))
+        _decide(lambda: ledger.waits.answer(find_wait(ledger, id), given, by=operator(by)))
 
 
 def signal(

@@ -20,6 +20,7 @@ from uuid import UUID
 from pydantic import AwareDatetime, BaseModel, NaiveDatetime, TypeAdapter
 
 from outlive import values
+from outlive.effects.editing import Signature
 from outlive.values import freshness
 from outlive.values.kinds import fields_of
 
@@ -40,6 +41,7 @@ class Arguments(dict[str, Any]):
         schema: The tool's JSON schema, for parameters without an annotation.
         factories: The parameters whose default is made anew for each call.
         defaults: Of parameters that the tool fills in by itself. They do not identify the call.
+        signature: Gives what an approver's edit is checked against. By default that is `schema`.
     """
 
     def __init__(
@@ -50,9 +52,11 @@ class Arguments(dict[str, Any]):
         schema: Mapping[str, Any] | None = None,
         factories: Collection[str] = (),
         defaults: Mapping[str, Any] | None = None,
+        signature: Callable[[], Signature] | None = None,
     ) -> None:
         super().__init__(given)
         self.defaults = defaults or {}
+        self.signature = signature or (lambda: Signature(schema=schema))
         self.types, self.factories = annotations or {}, factories
         if schema is not None:
             self.types = {**_Schema(schema, schema).properties(), **self.types}

@@ -1,9 +1,7 @@
 """One process's attempt at a run: who it is, its record, and the fence on its writes."""
 
 import contextvars
-import dataclasses
 from collections.abc import Callable, Iterable, Iterator
-from datetime import timedelta
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeVar, cast
 
 from sqlalchemy import bindparam, select
@@ -12,10 +10,8 @@ from outlive import values
 from outlive.base import scopes
 from outlive.base.flow import Flow, call, operation
 from outlive.base.names import digest
-from outlive.base.telemetry import log
 from outlive.db import Query, Row, Store, Tx
 from outlive.db.keys import WrongKey
-from outlive.db.records import seconds
 from outlive.db.store import current_fence
 from outlive.effects.model import Undo
 from outlive.errors import LeaseLost, OutliveError, UnreadableValue, UsageError
@@ -25,6 +21,7 @@ from outlive.kernel.halts import Halts, Pause, inside_effect
 from outlive.kernel.marks import Order, Trace
 from outlive.kernel.places import Place, at, current_place
 from outlive.kernel.trail import Spot, Trail
+from outlive.kernel.waiting import Waiting
 from outlive.plans.keeping import Keeper
 from outlive.runs import journal
 from outlive.runs.bounds import Bounds
@@ -37,8 +34,7 @@ from outlive.streams.voice import Said, Voice
 from outlive.usage import budgets
 from outlive.usage.model import ModelUsage
 from outlive.usage.tables import count_model_call
-from outlive.waits import asking
-from outlive.waits.model import Wait, WaitKind
+from outlive.waits.model import Wait
 
 T = TypeVar("T")
 
@@ -47,12 +43,6 @@ _FENCE = Query(
     select(runs.c.attempt, runs.c.due_at)
     .where(runs.c.key == bindparam("run"), runs.c.owner.is_not(None))
     .with_for_update()
-)
-
-_MOST_ANEW = 3
-_ASKS_ANEW = (
-    "Run %s asks again, because its replay shows something else than a person was shown. If that "
-    "differs on every replay, the run stops as diverged: record it with current_run().step(...)."
 )
 
 
@@ -70,7 +60,7 @@ class _Entry(NamedTuple):
     detail: str | None
 
 
-class Attempt:
+class Attempt(Waiting):
     """Adapters get one in `Durable._execute`. Its methods may be called from any thread.
 
     Once it is halted (parked, drained, diverged or lost), the run's fate is decided, whatever the
@@ -85,6 +75,7 @@ class Attempt:
         report_unknown: bool = False,
         emit: Callable[[Any], None] | None = None,
     ) -> None:
+        super().__init__(claim)
         self.row = claim.run
         self.store = Store(store.database, claim.run.tenant)
         self.report_unknown = report_unknown
@@ -108,8 +99,6 @@ class Attempt:
         self.raised: dict[str, tuple[BaseException, Spot, Order]] = {}
         """By key, the recorded errors that code has seen in this attempt, and when."""
         self.plan = Keeper(self.store, claim.run.key)
-        self._waits = claim.waits
-        self._final_slots = {row.slot for row in claim.waits.values() if asking.is_final(row)}
         self._content = claim.content
         self._settings = claim.settings
         self._recorded: dict[bytes, Any] = journal.by_key(claim.journal)
@@ -445,71 +434,6 @@ class Attempt:
         used = usage(value) if usage else None
         yield from self.record.flow(key, value, kind=kind, name=name, request=request, usage=used)
         return value
-
-    # Waits
-
-    @operation
-    def ask(
-        self,
-        key: str,
-        kind: WaitKind,
-        *,
-        payload: Any = None,
-        tool: str | None = None,
-        args: dict[str, Any] | None = None,
-        timeout: timedelta | float | None = asking.DEFAULT_DEADLINE,
-        event: str | None = None,
-        after_signal: int | None = None,
-        spot: Spot | None = None,
-    ) -> Flow[Wait]:
-        """The wait at `key` that shows exactly this, opened if it is new. If it is open, `park`.
-
-        With a `spot`, a replay has to come to it again.
-        """
-        if self.halts.was_swallowed:  # only a handler that caught the pause would ask this
-            self.proceed()
-        yield from self._keep_excuses()
-        trace = self.trail.trace(spot, excuses=False) if spot else None
-        question = asking.Question(
-            key, kind, payload, tool, args, None, event, after_signal, trace and trace.pack()
-        )
-        if timeout is not None:
-            question = dataclasses.replace(question, seconds=seconds(timeout, "timeout"))
-
-        def ask(tx: Tx) -> Wait:
-            self.check(tx)
-            return asking.ask(tx, self.store, self.key, question)
-
-        with self.needing("A wait"):
-            wait = yield from self._final_wait(question, spot)
-            wait = wait or (yield from self.store.write_for(self, ask))
-        if spot is not None and trace is not None:
-            if self.trail.asks_anew(spot, wait):
-                yield from self._note_asking_anew(spot)
-            self.trail.add_wait(spot, trace, wait)
-        return wait
-
-    def _final_wait(self, question: asking.Question, spot: Spot | None) -> Flow[Wait | None]:
-        """A wait that had ended before this attempt is replayed without a write."""
-        store, run = self.store, self.key
-        if self.halts.lost or asking.slot_of(run, question.key) not in self._final_slots:
-            return None
-        # A wait has no turn among recorded outcomes. Answered on the spot, one in a task of its
-        # own would overtake the step that had won a race against it.
-        is_alone = spot is not None and spot.sequential
-        if is_alone and (wait := asking.final_among(store, self._waits, run, question)):
-            return wait
-        return (yield from store.read(lambda tx: asking.final(tx, store, run, question)))
-
-    def _note_asking_anew(self, spot: Spot) -> Flow[None]:
-        """A value may change while a person decides. One that always does would never be sent."""
-        sent = sum(mark.sent for mark in tuple(self.trail.under(spot.place.id)))
-        about = spot.key if spot.key in self.trail.marks else f"{spot.place.id} {spot.label} {sent}"
-        keys = (f"asked anew {self.trail.record.allowed} {about} {n}" for n in range(_MOST_ANEW))
-        if (key := next((key for key in keys if not self.has_record(key)), None)) is None:
-            self.diverged(f"{spot.label} shows a person something else on every replay")
-        log.warning(frameworks.with_advice(_ASKS_ANEW), self.run_id)
-        yield from self.record.flow(key, None, kind=StepKind.NOTE, name="asked anew")
 
 
 class _Digest(bytes):

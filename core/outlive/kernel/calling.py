@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 from outlive import values
+from outlive.effects.editing import Signature
 from outlive.kernel.calls import Results, ToolCall, tool_raised, with_the_truth
 from outlive.kernel.context import Context, Noting
 from outlive.kernel.conversing import Requested
@@ -167,14 +168,21 @@ class Calls:
             return await replay.once(key, name, work, noting)
 
     async def asked(
-        self, id: str, kind: WaitKind, args: dict[str, Any], *, nth: int = 0, **shown: Any
+        self,
+        id: str,
+        kind: WaitKind,
+        args: dict[str, Any],
+        *,
+        nth: int = 0,
+        accepts: Signature | None = None,
+        **shown: Any,
     ) -> Wait | None:
         """A wait about the call with this id, or None while it is open. Then `park` must follow."""
         slot = self._find(id, nth)
         slot.waits.append(key := slot.place.key("wait", kind))
         about: dict[str, Any] = {"tool": slot.name, "args": args}
         wait = await self.replay.asked.aio(
-            key, kind, place=slot.place, payload=about | shown, **about
+            key, kind, place=slot.place, payload=about | shown, accepts=accepts, **about
         )
         if wait.status is not WaitStatus.OPEN:
             return wait

@@ -1,6 +1,7 @@
 """Waits for a framework whose pause is a plain call, which may be made on the event loop."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 from outlive.base import flow
@@ -60,6 +61,8 @@ class DeferredWaits:
         tool: str | None = None,
         args: dict[str, Any] | None = None,
         spot: Spot | None = None,
+        accepts: Mapping[str, Any] | None = None,
+        problem: str | None = None,
     ) -> Wait | None:
         """The closed wait at `key` that asks this, or None if it is left for `open`.
 
@@ -67,7 +70,8 @@ class DeferredWaits:
         """
         trail, store = self._attempt.trail, self._attempt.store
         trace = trail.trace(spot, excuses=False) if spot else None
-        question = Question(key, kind, payload, tool, args, trace=trace and trace.pack())
+        terms: dict[str, Any] = {"accepts": accepts, "problem": problem}
+        question = Question(key, kind, payload, tool, args, trace=trace and trace.pack(), **terms)
         if spot is not None:
             trail.meet(spot.key)
         shown = store.pack([payload, args], "What the wait shows")

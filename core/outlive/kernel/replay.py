@@ -18,6 +18,7 @@ from typing import Any, TypeVar
 
 from outlive.base import flow, scopes
 from outlive.base.flow import Flow, operation
+from outlive.effects.editing import Signature
 from outlive.errors import LeaseLost
 from outlive.history.messages import Items
 from outlive.kernel import calls, citing, holding, speaking
@@ -367,10 +368,14 @@ class Replay:
         return wait
 
     @operation
-    def approval(self, /, tool: str, args: dict[str, Any], **shown: Any) -> Flow[Wait]:
+    def approval(
+        self, /, tool: str, args: dict[str, Any], *, accepts: Signature | None = None, **shown: Any
+    ) -> Flow[Wait]:
         """Inside a tool's call: the framework's approval of it, as a wait that has been decided."""
         key, payload = self._here(None).key("approval"), {"tool": tool, "args": args, **shown}
-        return self.decided.flow(key, WaitKind.APPROVAL, tool=tool, args=args, payload=payload)
+        return self.decided.flow(
+            key, WaitKind.APPROVAL, tool=tool, args=args, payload=payload, accepts=accepts
+        )
 
     def begin(self, place: Place) -> Callable[[], None]:
         """Note work that a sibling's halt waits for, until the returned function is called."""

@@ -6,6 +6,7 @@ from typing import Any
 
 from outlive import values
 from outlive.effects import mcp
+from outlive.effects.editing import Signature
 from outlive.effects.parameters import Arguments
 from outlive.effects.policy import EffectPolicy, ToolPolicies
 from outlive.errors import UsageError
@@ -30,6 +31,8 @@ class Tool:
     """An MCP tool's annotations."""
     schema: Mapping[str, Any] | None = None
     """The JSON schema of its arguments."""
+    signature: Signature | None = None
+    """What an approver's edit is checked against, if more is known than `schema`."""
 
     @property
     def is_unhinted_mcp(self) -> bool:
@@ -89,7 +92,12 @@ class Tool:
             given = {name: one for name, one in args.items() if one != defaults.get(name, ...)}
             return values.capture(await body(given | ignored))
 
-        asked = Arguments({**defaults, **arguments}, schema=self.schema, factories=factories)
+        asked = Arguments(
+            {**defaults, **arguments},
+            schema=self.schema,
+            factories=factories,
+            signature=lambda: self.signature or Signature(schema=self.schema),
+        )
         name = policy.name or self.names[0]
         return values.restore(await aguard(attempt.store, policy, name, asked, send))
 

@@ -13,10 +13,10 @@ from outlive.db.damage import whole
 from outlive.db.records import PAGE_SIZE, Page, member, merge_pages, read_page
 from outlive.decisions.deciding import Decider, Subject
 from outlive.decisions.model import Action
-from outlive.errors import NotFound, UsageError
+from outlive.errors import InvalidInput, NotFound, UsageError
 from outlive.runs import status as run_status
 from outlive.runs.tables import run_key, runs
-from outlive.waits import asking, signals
+from outlive.waits import asking, checking, signals
 from outlive.waits.model import Wait, WaitClosed, WaitKind, WaitStatus
 from outlive.waits.tables import waits
 
@@ -78,8 +78,11 @@ class Waits:
     def approve(
         self, id: str | Wait, *, by: str, args: Mapping[str, Any] | None = None
     ) -> Flow[Wait]:
-        """Let the call go ahead. `args` replaces some of the arguments that were shown."""
-        return self._close(id, WaitStatus.APPROVED, by, lambda wait: _edited(wait, args))
+        """Let the call go ahead. `args` replaces some of the arguments that were shown.
+
+        An edit that the tool cannot take raises `InvalidInput`, and the wait stays open.
+        """
+        return self._close(id, WaitStatus.APPROVED, by, lambda wait: checking.edited(wait, args))
 
     @operation
     def reject(self, id: str | Wait, *, by: str, reason: str | None = None) -> Flow[Wait]:
@@ -88,10 +91,18 @@ class Waits:
 
     @operation
     def answer(self, id: str | Wait, value: Any, *, by: str) -> Flow[Wait]:
-        return self._close(id, WaitStatus.ANSWERED, by, lambda _: value)
+        """An answer that does not fit `wait.accepts` raises `InvalidInput`."""
+        return self._close(
+            id, WaitStatus.ANSWERED, by, lambda wait: checking.answer(wait, value), value
+        )
 
     def _close(
-        self, id: str | Wait, status: WaitStatus, by: str, answer_to: Callable[[Wait], Any]
+        self,
+        id: str | Wait,
+        status: WaitStatus,
+        by: str,
+        answer_to: Callable[[Wait], Any],
+        given: Any = None,
     ) -> Flow[Wait]:
         store, tenant = self._store, self._store.tenant
         wait_id = id.id if isinstance(id, Wait) else id
@@ -106,10 +117,15 @@ class Waits:
             wait = whole(asking.view(tx, store, row), f"Wait {row.id}")
             if wait.status is not WaitStatus.OPEN and decider.is_person:
                 raise _closed(tx, decider, wait)
-            is_form = status is WaitStatus.ANSWERED and _fills_in(wait, answer_to(wait))
+            is_form = status is WaitStatus.ANSWERED and checking.fills_in(wait, given)
             if status not in _ANSWERS.get(wait.kind, ()) and not is_form:
                 raise UsageError(f"Wait {wait.id} is for {_HOW_TO_END[wait.kind]}.")
-            answer = answer_to(wait)
+            try:
+                answer = answer_to(wait)
+            except InvalidInput:
+                if wait.status is WaitStatus.OPEN:
+                    raise
+                raise _closed(tx, decider, wait) from None
             packed = store.pack(answer, "The answer")
             if wait.status is not WaitStatus.OPEN:
                 same = status is WaitStatus.REJECTED or (
@@ -169,39 +185,6 @@ def _find(tx: Tx, tenant: str, wait_id: str) -> Row:
     if row is None:
         raise NotFound(f"Tenant {tenant!r} has no wait {wait_id!r}.")
     return row
-
-
-def _fills_in(wait: Wait, answer: Any) -> bool:
-    """An approval that shows a payload to fill in is also given by answering with one like it.
-
-    Any other answer is refused, or a person's "no" would count as leave to go ahead.
-    """
-    form = wait.payload.get("payload") if isinstance(wait.payload, dict) else None
-    is_alike = form is not None and _json_kind(form) is _json_kind(answer)
-    return is_alike and wait.kind is WaitKind.APPROVAL
-
-
-def _edited(wait: Wait, edits: Mapping[str, Any] | None) -> dict[str, Any] | None:
-    if edits is None:
-        return wait.args
-    if not isinstance(edits, Mapping):
-        raise UsageError("args must map argument names to their new values.")
-    shown = wait.args or {}
-    for name, value in edits.items():
-        if name not in shown:
-            hint = " To fill in its payload, answer it." if _fills_in(wait, edits) else ""
-            raise UsageError(
-                f"{name!r} is not among the arguments shown: {', '.join(shown)}.{hint}"
-            )
-        kinds = {_json_kind(shown[name]), _json_kind(value)} - {type(None)}
-        if len(kinds) > 1:
-            raise UsageError(f"{name} was shown as {shown[name]!r}; {value!r} is of another type.")
-    return {**shown, **edits}
-
-
-def _json_kind(value: Any) -> type:
-    kind = type(values.plain(value))
-    return float if kind is int else kind
 
 
 def send_signal(store: Store, event: str, payload: Any, by: str | None = None) -> Flow[int]:

@@ -45,6 +45,10 @@ class Question:
     trace: str | None = None
     """For its entry in the journal."""
     asked_at: float = field(default_factory=time.time)
+    accepts: Mapping[str, Any] | None = None
+    problem: str | None = None
+    after: str | None = None
+    """The approval whose edit had that `problem`. From then on this one stands in its place."""
 
     def repeats(self, earlier: Wait, known: Callable[[], set[str]]) -> bool:
         """Whether it is the question that was asked in its slot before, but for what is fresh."""
@@ -54,6 +58,8 @@ class Question:
         return recognizing.is_same(old, earlier.created_at.timestamp(), new, self.asked_at, known)
 
     def id_in(self, run: bytes) -> str:
+        if self.after is not None:
+            return _id_after(self.after)
         shown = values.canonical([self.kind, self.payload, self.tool, self.args, self.event])
         return digest("wait", run.hex(), self.key, shown).hex()[:32]
 
@@ -61,10 +67,12 @@ class Question:
 def ask(tx: Tx, store: Store, run_key: bytes, question: Question) -> Wait:
     """The wait for `question`, opened if need be. The caller holds the lock on the run's row."""
     shown = store.pack([question.payload, question.args], "What the wait shows")
-    wait_id = question.id_in(run_key)
-    row = _standing(tx, store, run_key, wait_id, question) or _open(
-        tx, tx.get(runs, key=run_key), wait_id, question, shown
-    )
+    wait_id, terms = question.id_in(run_key), None
+    if (row := _standing(tx, store, run_key, wait_id, question)) is None:
+        if question.accepts is not None or question.problem is not None:
+            # As JSON, whatever a framework has put in it, so that any process can read it.
+            terms = store.pack(values.plain([question.accepts, question.problem]), "Its schema")
+        row = _open(tx, tx.get(runs, key=run_key), wait_id, question, shown, terms)
     if row.status == WaitStatus.OPEN and is_overdue(tx, row):
         row = close(tx, row, WaitStatus.EXPIRED)
     return view(tx, store, row, strict=True)
@@ -83,17 +91,31 @@ def final(tx: Tx, store: Store, run_key: bytes, question: Question) -> Wait | No
 
 def final_among(store: Store, rows: Mapping[str, Row], run: bytes, asked: Question) -> Wait | None:
     """Like `final`, from rows that were read before. It knows only a question that is unchanged."""
-    row = rows.get(asked.id_in(run))
+    row = _latest(rows.get(asked.id_in(run)), rows.get)
     return _view(store, row, row.status, strict=True) if row and is_final(row) else None
 
 
 def _standing(tx: Tx, store: Store, run_key: bytes, wait_id: str, question: Question) -> Row | None:
     if (own := tx.get(waits, id=wait_id)) is not None and own.status != WaitStatus.WITHDRAWN:
-        return own
+        return _latest(own, lambda id: tx.get(waits, id=id))
     rows = in_slot(tx, run_key, question.key) if question.kind is WaitKind.QUESTION else []
     known = partial(recognizing.known_ids, tx, store, run_key)
     asked = ((row, whole(view(tx, store, row), f"Wait {row.id}")) for row in rows)
     return next((row for row, wait in asked if question.repeats(wait, known)), None)
+
+
+def _latest(row: Row | None, find: Callable[[str], Row | None]) -> Row | None:
+    """An edit that has been asked about again is never carried out, even if it now could be."""
+    while row is not None and row.status == WaitStatus.APPROVED:
+        later = find(_id_after(row.id))
+        if later is None or later.status == WaitStatus.WITHDRAWN:
+            break
+        row = later
+    return row
+
+
+def _id_after(wait_id: str) -> str:
+    return digest("wait after", wait_id).hex()[:32]
 
 
 def in_slot(tx: Tx, run_key: bytes, key: str) -> list[Row]:
@@ -107,7 +129,9 @@ def slot_of(run_key: bytes, key: str) -> bytes:
     return digest("slot", run_key.hex(), key)
 
 
-def _open(tx: Tx, run: Row, wait_id: str, question: Question, shown: bytes) -> Row:
+def _open(
+    tx: Tx, run: Row, wait_id: str, question: Question, shown: bytes, terms: bytes | None
+) -> Row:
     slot = slot_of(run.key, question.key)
     for other in tx.find(waits, run=run.key, slot=slot):
         if other.id == wait_id:
@@ -128,6 +152,7 @@ def _open(tx: Tx, run: Row, wait_id: str, question: Question, shown: bytes) -> R
         event=event,
         listening=event and signals.event_key(run.tenant, event),
         shown=shown,
+        terms=terms,
         deadline=None if question.seconds is None else tx.now + question.seconds,
         created_at=tx.now,
     )
@@ -183,7 +208,12 @@ def _view(store: Store, row: Row, status: WaitStatus, *, strict: bool) -> Wait:
         payload, args = store.unpack(row.shown, strict=strict)
         return payload, args
 
+    def read_terms() -> tuple[Any, Any]:
+        accepts, problem = (None, None) if row.terms is None else store.unpack(row.terms)
+        return accepts, problem
+
     damage = Damage(store, strict=strict)
+    accepts, problem = damage.read("accepts problem", read_terms, (None, None))
     payload, args = damage.read("payload args", read_shown, (None, None))
     return damage.record(
         Wait,
@@ -201,4 +231,6 @@ def _view(store: Store, row: Row, status: WaitStatus, *, strict: bool) -> Wait:
         answered_by=row.answered_by,
         answered_at=moment(row.answered_at),
         created_at=moment(row.created_at),
+        accepts=accepts,
+        problem=problem,
     )

@@ -45,7 +45,11 @@ class Wait(Record):
     damaged: tuple[str, ...] = ()
     """The fields that could not be read, and are empty."""
     accepts: dict[str, Any] | None = None
-    """The JSON schema of an approval's arguments or of a question's answer, if one is known."""
+    """The JSON schema of an approval's arguments or of a question's answer, if one is known.
+
+    An approval's lists every argument that may be given, and marks as `readOnly` those that cannot
+    be edited.
+    """
     problem: str | None = None
     """Why an earlier answer could not be carried out, so that it is asked again."""
 
@@ -71,6 +75,10 @@ class Wait(Record):
         if self.entered is not None:
             words += f", with {reprlib.repr(self.entered)}"
         return words
+
+    def describe_problem(self, why: str) -> str:
+        """For the `problem` of the wait that asks again."""
+        return f"This was {self.describe_end()}, which could not be carried out: {why.rstrip('.')}."
 
     @property
     def refusal(self) -> str:

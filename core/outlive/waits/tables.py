@@ -19,6 +19,7 @@ waits = Table(
     Column("listening", LargeBinary),  # the event's key, while the wait is open
     Column("signal", BigInteger),  # the number of the signal that answered
     Column("shown", Payload, nullable=False),
+    Column("terms", Payload),  # the schema of what it accepts, and why it is asked again
     Column("deadline", Double),
     Column("answer", Payload),
     Column("answered_by", Text),

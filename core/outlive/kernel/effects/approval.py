@@ -1,5 +1,8 @@
 """`approval=True`: a person sees the arguments that will be sent, and may edit them."""
 
+import contextlib
+import dataclasses
+import functools
 from typing import Any
 
 from pydantic import TypeAdapter
@@ -8,13 +11,17 @@ from outlive import values
 from outlive.base.flow import Flow
 from outlive.db import Tx
 from outlive.db.damage import whole
+from outlive.effects import editing, states
+from outlive.effects.editing import Signature
 from outlive.effects.errors import NotApproved
+from outlive.effects.model import EffectState
+from outlive.effects.tables import calls, effects
 from outlive.kernel.effects.call import Call
-from outlive.values import freshness
-from outlive.values.kinds import fields_of
-from outlive.waits import asking
-from outlive.waits.model import WaitKind, WaitStatus
+from outlive.waits import asking, checking
+from outlive.waits.model import Wait, WaitKind, WaitStatus
 from outlive.waits.tables import waits
+
+_JSON = (str, int, float, bool, list, dict, type(None))
 
 
 def was_asked(call: Call) -> Flow[bool]:
@@ -45,13 +52,18 @@ def _as_asked(call: Call, args: dict[str, Any]) -> Flow[dict[str, Any] | None]:
     return (yield from store.read(find))
 
 
-def obtain(call: Call, args: dict[str, Any]) -> Flow[Call]:
-    """The call as approved. Parks the run until there is an answer."""
-    assert call.attempt is not None and call.key is not None
+def obtain(call: Call, args: dict[str, Any], problem: str | None = None) -> Flow[Call]:
+    """The call as approved. Parks the run until there is an answer that can be carried out.
+
+    With a `problem`, the answer that it has so far is not one.
+    """
+    attempt, deadline, signature = call.attempt, call.approval, call.signature()
+    assert attempt is not None and call.key is not None
     if call.has_factories:
         args = (yield from _as_asked(call, args)) or args
-    deadline = call.approval
-    wait = yield from call.attempt.ask.flow(
+    accepts = signature.accepts(args, without={*call.injected, *call.policy.ignore})
+    ask = functools.partial(
+        attempt.ask.flow,
         call.key,
         WaitKind.APPROVAL,
         payload=_shown(call, args),
@@ -59,39 +71,74 @@ def obtain(call: Call, args: dict[str, Any]) -> Flow[Call]:
         args=args,
         spot=call.spot,
         timeout=asking.DEFAULT_DEADLINE if isinstance(deadline, bool) else deadline,
+        accepts=accepts,
     )
+    wait = yield from ask()
+    while wait.status is WaitStatus.APPROVED:
+        if wait.entered is None:
+            return call.with_args(args, approved=True)
+        if problem is None:
+            try:
+                return _edited(call, args, wait, signature, accepts)
+            except Exception as error:  # a validator or an intent's function may raise anything
+                if (sent := (yield from _as_sent(call, wait))) is not None:
+                    return call.with_args(sent, approved=True)
+                problem = editing.reason_of(error)
+        wait, problem = (yield from ask(after=wait, problem=problem)), None
     if wait.status is WaitStatus.OPEN:
-        call.attempt.park([wait])
-    if wait.status is not WaitStatus.APPROVED:
-        raise NotApproved(f"{call.name}: {wait.refusal}")
-    try:
-        approved = {name: _like(args[name], value) for name, value in wait.answer.items()}
-        return call.with_args(approved, approved=True)
-    except ValueError as error:
-        raise NotApproved(
-            f"{call.name} was not done: the approver's edit is invalid. {error}"
-        ) from None
+        attempt.park([wait])
+    raise NotApproved(f"{call.name}: {wait.refusal}")
 
 
 def _shown(call: Call, args: dict[str, Any]) -> dict[str, Any]:
     return {"tool": call.name, "args": values.plain(args)}
 
 
+def _edited(
+    call: Call, args: dict[str, Any], wait: Wait, signature: Signature, accepts: dict[str, Any]
+) -> Call:
+    """An edit arrives as JSON. The body gets it in its parameter's type, or that of its value."""
+    edits, approved = wait.entered, dict(args)
+    if wait.accepts is None:  # it was stored without a schema, so nothing has checked the edit
+        checking.edited(wait.model_copy(update={"accepts": accepts}), edits)
+    typed = signature.typed({**call.injected, **args}, edits)
+    for name, value in edits.items():
+        if name in typed:
+            approved[name] = typed[name]
+        elif checking.is_typed(accepts, name):  # so its framework converts it
+            approved[name] = values.plain(editing.with_defaults(args.get(name), value))
+            if type(args.get(name)) not in _JSON:
+                with contextlib.suppress(ValueError):
+                    approved[name] = _like(args[name], value)
+        else:
+            approved[name] = _like(args.get(name), value)
+        if wait.accepts is None:  # and it may have been sent as it was before parameters had types
+            with contextlib.suppress(ValueError):
+                if not call.agrees(name, approved[name], earlier := _like(args.get(name), value)):
+                    approved[name] = earlier
+    edited = call.with_args(approved, approved=True)
+    edited.pack()
+    return dataclasses.replace(edited, is_edited=True)
+
+
 def _like(original: Any, edited: Any) -> Any:
-    """An edit arrives as JSON. The body gets it in the type that it was called with."""
-    if values.canonical(original) == values.canonical(edited):
-        return original
     if original is None or edited is None or type(original) is type(edited):
         return edited
-    return TypeAdapter(type(original)).validate_python(_with_defaults(original, edited))
+    return TypeAdapter(type(original)).validate_python(editing.with_defaults(original, edited))
 
 
-def _with_defaults(shown: Any, edited: Any) -> Any:
-    """A fresh default that an edit leaves out stays as it was shown."""
-    if isinstance(shown, list | tuple) and isinstance(edited, list) and len(shown) == len(edited):
-        return [_with_defaults(*pair) for pair in zip(shown, edited, strict=True)]
-    fields = shown if isinstance(shown, dict) else fields_of(shown)
-    if fields is None or not isinstance(edited, dict):
-        return edited
-    kept = {name: fields[name] for name in freshness.factory_fields(shown)}
-    return kept | {name: _with_defaults(fields.get(name), item) for name, item in edited.items()}
+def _as_sent(call: Call, wait: Wait) -> Flow[dict[str, Any] | None]:
+    """What has been sent stands, even if a validator would no longer let it through."""
+
+    def find(tx: Tx) -> dict[str, Any] | None:
+        link = tx.get(calls, key=call.link_key)
+        row = link and tx.get(effects, key=link.effect)
+        if row is None or row.state == EffectState.FAILED or wait.answered_at is None:
+            return None
+        # A try from before this approval had the arguments that the approver has replaced.
+        is_under_it = not link.pending and row.began_at >= wait.answered_at.timestamp()
+        if not (is_under_it or row.state == EffectState.COMPLETED):
+            return None
+        return call.args if row.call is None else states.args_of(call.store, row)
+
+    return (yield from call.store.read(find))

@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
 from datetime import timedelta
@@ -15,6 +15,7 @@ from outlive.base.names import digest
 from outlive.db import Store
 from outlive.effects import parameters, spelling
 from outlive.effects.approving import Asked
+from outlive.effects.editing import Signature
 from outlive.effects.intent import Spelled
 from outlive.effects.policy import DEFAULT_POLICY, EffectPolicy
 from outlive.errors import UnstorableValue, UsageError
@@ -53,6 +54,7 @@ class Call:
     """The parameters whose default is made anew for each call."""
     defaults: Mapping[str, Any]
     """Those that are not among `args`, for an approval's function and for an undo."""
+    signature: Callable[[], Signature]
     spelled: Spelled | None = None
     place: Place | None = None
     spot: Spot | None = None
@@ -63,6 +65,8 @@ class Call:
     approval: bool | timedelta = False
     """What its policy says of this call."""
     approved: bool = False
+    is_edited: bool = False
+    """Its approver has changed its arguments."""
     undoes: bytes | None = None
     within: bytes | None = dataclasses.field(default_factory=being_undone.get)
     """The effect whose undo makes this call from its body."""
@@ -114,7 +118,7 @@ class Call:
         # Slow the first time, so not left for the transaction.
         policy._reconciler(name), policy._undoer(name)
         known = arguments if isinstance(arguments, parameters.Arguments) else _UNTYPED
-        typing = known.types, known.factories, known.defaults
+        typing = known.types, known.factories, known.defaults, known.signature
         call = cls(scoped, policy, name, args, injected, caller, attempt, *typing)
         rule, asked = policy.approval_rule, Asked(name, {**known.defaults, **arguments}, caller)
         approval: Any = policy.approval if rule is None else rule.decide(asked)

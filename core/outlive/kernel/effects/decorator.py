@@ -1,6 +1,5 @@
 """`@ledger.effect`: a function with the same signature, whose calls go through the guard."""
 
-import contextlib
 import functools
 import inspect
 import typing
@@ -14,6 +13,7 @@ from outlive import values
 from outlive.base import flow
 from outlive.base.names import check_name
 from outlive.db import Store
+from outlive.effects.editing import Signature, annotations_of
 from outlive.effects.parameters import Arguments
 from outlive.effects.policy import EffectPolicy
 from outlive.errors import UsageError
@@ -85,6 +85,7 @@ class _Parameters:
         listed = self._signature.parameters.values()
         self._rest = next((p.name for p in listed if p.kind is p.VAR_KEYWORD), None)
         self._first = next(iter(self._signature.parameters), None)
+        self._edits = functools.partial(Signature, fn, converts=True)
 
     def check(self, policy: EffectPolicy, name: str) -> None:
         names, intent = list(self._signature.parameters), policy.parsed_intent
@@ -104,16 +105,10 @@ class _Parameters:
 
     @functools.cached_property
     def _annotations(self) -> dict[str, Any]:
-        """Resolved at the first call, one by one: some names exist only for type checkers."""
-        found = {name: p.annotation for name, p in self._signature.parameters.items()}
-        found["return"] = self._signature.return_annotation
-        scope = getattr(inspect.unwrap(self._fn), "__globals__", {})
-        for name, annotation in found.items():
-            if isinstance(annotation, str):
-                with contextlib.suppress(Exception):
-                    holder = type("Holder", (), {"__annotations__": {name: annotation}})
-                    found[name] = typing.get_type_hints(holder, scope, include_extras=True)[name]
-            for cls in _classes_in(found[name]):
+        """Resolved at the first call, when the names in them exist."""
+        found = annotations_of(self._fn)
+        for annotation in found.values():
+            for cls in _classes_in(annotation):
                 values.remember(cls)
         return found
 
@@ -162,7 +157,8 @@ class _Parameters:
             return self._fn(*bound.args, **bound.kwargs)
 
         recorded = {name: value for name, value in given.items() if name not in injected}
-        return Arguments(recorded, self._types, factories=self._factories), body, injected
+        known = Arguments(recorded, self._types, factories=self._factories, signature=self._edits)
+        return known, body, injected
 
 
 def _classes_in(annotation: Any) -> Iterator[type]:

@@ -34,6 +34,10 @@ from outlive.waits.model import WaitKind, WaitStatus
 
 _SHORT_PAUSE = 10
 """A run sleeps through a pause up to this many seconds, and gives up its process for a longer."""
+_CLASHES = {
+    Found.CONFLICT: "has already been asked for, in a call that differs from this one",
+    Found.OTHER_USER: "belongs to another user",
+}
 
 
 class Pursuit:
@@ -69,14 +73,18 @@ class Pursuit:
     def _pursue(self) -> Flow[Any]:
         attempt = self._call.attempt
         was_met = attempt is not None and self._call.key in attempt.trail.marks
-        if self._call.policy.approval and (yield from approval.was_asked(self._call)):
-            self._call = yield from approval.obtain(self._call, self._call.args)
+        asked, args = self._call, self._call.args
+        if asked.policy.approval and asked.key and (yield from approval.was_asked(asked)):
+            self._call = yield from approval.obtain(asked, args)
         while True:
             start, sent = yield from self._start()
             call, row = self._call, start.row
             if start.found is Found.NEEDS_APPROVAL:
                 args = call.args if row is None else self._stored_args(row)
                 self._call = yield from approval.obtain(call, args)
+            elif start.found in _CLASHES and self._is_unsent_edit():
+                problem = f"{call.intent} {_CLASHES[start.found]}"
+                self._call = yield from approval.obtain(asked, args, problem)
             elif start.found is Found.SEND:
                 if sent is None:
                     sent = yield from self._send(row)
@@ -98,6 +106,11 @@ class Pursuit:
                 return self._replay(row)
             else:
                 yield from self._wait_out(start)
+
+    def _is_unsent_edit(self) -> bool:
+        call = self._call
+        mark = call.attempt.trail.marks.get(call.key or "") if call.attempt else None
+        return call.is_edited and not (mark and mark.sent)
 
     def _start(self) -> Flow[tuple[Start, Sent | None]]:
         call, attempt = self._call, self._call.attempt

@@ -21,6 +21,7 @@ _COLUMNS: dict[str, dict[str, type[sa.types.TypeEngine]]] = {  # type: ignore[ty
     "outlive_steps": {"trace": sa.Text, "said": sa.LargeBinary},
     "outlive_run_contents": {"traceparent": sa.Text},
     "outlive_turns": {"origin": sa.Text},
+    "outlive_waits": {"terms": sa.LargeBinary},
     "outlive_effect_calls": {"trace": sa.Text, "pending": sa.Boolean},
     "outlive_effects": {
         "reconciler": sa.LargeBinary,
