@@ -14,6 +14,7 @@ from langgraph.types import Command
 from outlive import EffectPolicy, McpToolError
 from outlive.adapter import (
     Arguments,
+    Signature,
     Store,
     Tool,
     ToolPolicies,
@@ -165,7 +166,12 @@ class _Call:
         fields = getattr(schema, "model_fields", {})
         fresh = [name for name, field in fields.items() if field.default_factory]
         annotations = {name: field.annotation for name, field in fields.items()}
-        return Arguments(arguments, annotations, factories=fresh)
+        return Arguments(
+            arguments,
+            annotations,
+            factories=fresh,
+            signature=lambda: Signature(schema, converts=True),
+        )
 
     def _shaped(self, result: Any) -> Any:
         """A verdict gives an effect that has an artifact only its content."""

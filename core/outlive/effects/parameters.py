@@ -20,6 +20,7 @@ from uuid import UUID
 from pydantic import AwareDatetime, BaseModel, NaiveDatetime, TypeAdapter
 
 from outlive import values
+from outlive.effects.editing import Signature
 from outlive.effects.returning import Returns
 from outlive.values import freshness
 from outlive.values.kinds import fields_of
@@ -42,6 +43,7 @@ class Arguments(dict[str, Any]):
         factories: The parameters whose default is made anew for each call.
         defaults: Of parameters that the tool fills in by itself. They do not identify the call.
         returns: What the tool returns, as `Tool.returns` has it.
+        signature: Gives what an approver's edit is checked against. By default that is `schema`.
     """
 
     def __init__(
@@ -53,10 +55,12 @@ class Arguments(dict[str, Any]):
         factories: Collection[str] = (),
         defaults: Mapping[str, Any] | None = None,
         returns: Returns | None = None,
+        signature: Callable[[], Signature] | None = None,
     ) -> None:
         super().__init__(given)
         self.returns = returns
         self.defaults = defaults or {}
+        self.signature = signature or (lambda: Signature(schema=schema))
         self.types, self.factories = annotations or {}, factories
         if schema is not None:
             self.types = {**_Schema(schema, schema).properties(), **self.types}

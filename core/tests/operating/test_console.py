@@ -67,7 +67,7 @@ def test_every_page_keeps_stored_text_as_text_and_its_links_under_the_mount(clie
     for link, page in seen.items():
         assert "<script>" not in page.text and "\u202e" not in page.text, link
     showing = {link.partition("?")[0] for link, page in seen.items() if "<script>" in words(page)}
-    assert showing == {f"/ops/{path}" for path in pages.ALL} - {"/ops/threads"}
+    assert showing == {f"/ops/{path}" for path in pages.ALL}
     policy = seen["/ops/"].headers["content-security-policy"]
     assert "default-src 'none'" in policy and "unsafe" not in policy
 
