@@ -89,7 +89,7 @@ def acknowledge(visit: Visit) -> Response:
 @_action(inbox.wait)
 def approve(visit: Visit) -> Response:
     waits = visit.ledger.waits
-    form = cards.form_of_wait(waits.get(visit.id, allow_damaged=True))
+    form = cards.form_of_edit(waits.get(visit.id, allow_damaged=True))
     edits = parse_json(visit.typed("args"), "The change to the arguments")
     if edits is None and form is not None:
         edits = forms.changes(form, visit.form) or None
@@ -106,7 +106,7 @@ def reject(visit: Visit) -> Response:
 @_action(inbox.wait)
 def answer(visit: Visit) -> Response:
     waits = visit.ledger.waits
-    form = cards.form_of_wait(waits.get(visit.id, allow_damaged=True))
+    form = cards.form_of_answer(waits.get(visit.id, allow_damaged=True))
     if form is not None and "answer" not in visit.form:
         value = forms.entered(form, visit.form)
     elif (value := visit.typed("answer")) is None:

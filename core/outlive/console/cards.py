@@ -9,13 +9,15 @@ from outlive.effects.model import Effect
 from outlive.ledger import Ledger
 from outlive.operating.conversations import Conversation, leading_to
 from outlive.operating.doubts import Inquiry, inquiries
+from outlive.waits import checking
 from outlive.waits.model import Wait, WaitKind
 
 
 class WaitCard(NamedTuple):
     wait: Wait
     conversation: Conversation
-    form: Field | None
+    edit: Field | None
+    answer: Field | None
 
 
 class EffectCard(NamedTuple):
@@ -27,7 +29,10 @@ class EffectCard(NamedTuple):
 def of_waits(ledger: Ledger, waits: Iterable[Wait]) -> list[WaitCard]:
     waits = list(waits)
     told = {id: leading_to(ledger, id) for id in dict.fromkeys(wait.run_id for wait in waits)}
-    return [WaitCard(wait, told[wait.run_id], form_of_wait(wait)) for wait in waits]
+    return [
+        WaitCard(wait, told[wait.run_id], form_of_edit(wait), form_of_answer(wait))
+        for wait in waits
+    ]
 
 
 def of_effects(ledger: Ledger, effects: Iterable[Effect]) -> list[EffectCard]:
@@ -35,11 +40,19 @@ def of_effects(ledger: Ledger, effects: Iterable[Effect]) -> list[EffectCard]:
     return [EffectCard(one, asked.get(one.id), form_of_result(one)) for one in effects]
 
 
-def form_of_wait(wait: Wait) -> Field | None:
-    if wait.kind is WaitKind.APPROVAL:
-        form = forms.form_of({**(wait.accepts or {}), "type": "object"}, wait.args or {})
-        return form if form.parts else None
-    return forms.form_of(wait.accepts) if wait.accepts else None
+def form_of_edit(wait: Wait) -> Field | None:
+    if wait.kind is not WaitKind.APPROVAL:
+        return None
+    form = forms.form_of({**(wait.accepts or {}), "type": "object"}, wait.args or {})
+    return None if all(part.node.get("readOnly") for part in form.parts) else form
+
+
+def form_of_answer(wait: Wait) -> Field | None:
+    """For a question, or for an approval that shows a payload to fill in."""
+    if wait.kind is WaitKind.QUESTION:
+        return forms.form_of(wait.accepts) if wait.accepts else None
+    payload = wait.payload.get("payload") if isinstance(wait.payload, dict) else None
+    return forms.form_of(None, payload) if checking.fills_in(wait, payload) else None
 
 
 def form_of_result(effect: Effect) -> Field | None:

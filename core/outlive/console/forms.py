@@ -88,6 +88,8 @@ class Field:
         kind = {"integer": "a whole number", "string": "", "json": "JSON", "choice": ""}
         bounds = [words.format(self.node[at]) for at, words in _HINTS.items() if at in self.node]
         may_be_empty = "may be empty" * (self.optional and self.kind not in ("choice", "json"))
+        if not self.is_given and self.node.get("default") is not None:
+            may_be_empty = f"by default {json.dumps(self.node['default'], ensure_ascii=False)}"
         return ", ".join(filter(None, [kind.get(self.kind, "a number"), *bounds, may_be_empty]))
 
     def faults_among(self, faults: Mapping[str, str]) -> list[str]:
@@ -158,6 +160,9 @@ def _field(
     options = _options(node, root)
     kept = [one for one in options if one.get("type") != "null"]
     nullable = len(kept) < len(options)
+    if value is not ABSENT and (members := _members(value)):
+        # Of several kinds of object, it stays the one that it is.
+        kept = [one for one in kept if members.keys() <= _described(one).keys()][:1] or kept
     node, types = (kept or options)[0], [one.get("type") for one in kept]
     made = Field(path, "json", value, node, optional or nullable)
     is_blank = value is ABSENT or value is None
@@ -189,21 +194,26 @@ def _members(value: Any) -> Mapping[Any, Any] | None:
     return value if isinstance(value, Mapping) else fields_of(value)
 
 
+def _described(node: Mapping[str, Any]) -> Mapping[str, Any]:
+    return found if isinstance(found := node.get("properties"), Mapping) else {}
+
+
 def _parts(group: Field, root: Mapping[str, Any]) -> list[Field]:
-    described, required = group.node.get("properties"), group.node.get("required")
-    described = described if isinstance(described, Mapping) else {}
-    members = dict.fromkeys(described, ABSENT) if group.value is ABSENT else _members(group.value)
-    if not members or not all(isinstance(name, str) for name in members):
+    described, required = _described(group.node), group.node.get("required") or ()
+    given = {} if group.value is ABSENT else _members(group.value)
+    if given is None or not all(isinstance(name, str) for name in given):
         return []
+    left_out = described.keys() - given.keys() if given.keys() <= described.keys() else ()
+    names = [*given, *(name for name in described if name in left_out)]
     return [
         _field(
             (*group.path, name),
             described.get(name),
             root,
-            value,
-            optional=value is ABSENT and name not in (required or ()),
+            given.get(name, ABSENT),
+            optional=name in left_out and name not in required,
         )
-        for name, value in members.items()
+        for name in names
     ]
 
 
