@@ -492,7 +492,7 @@ def test_every_prebuilt_statement_can_be_decrypted():
 # Binary columns that hold no payload, besides primary keys and those named `key` or `..._key`.
 READABLE = {
     "digests": "adopted alias claim context conversation effect exchange holder listening ref "
-    "reconciler request run scope slot slots space tool_call turn "
+    "reconciler request run scope slot slots space tool_call turn folded folded_user "
     "awaits budget held parent undo undoer undoes within agent source about",
     "ids": "id header",
     "the parts of large values, which encrypt themselves": "content digest",

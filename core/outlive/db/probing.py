@@ -18,7 +18,7 @@ def present(tx: Tx, column: Column[Any], values: Iterable[Any]) -> Iterator[Any]
     values = iter(values)
     while left := set(itertools.islice(values, _BATCH)):
         while left:
-            size = 1 if len(left) == 1 else 16 if len(left) <= 16 else _BATCH  # few to compile
+            size = next(n for n in (2, 8, 32, _BATCH) if n >= len(left))  # few to compile
             params = {f"v{n}": v for n, v in zip(range(size), itertools.cycle(left), strict=False)}
             if (found := tx.scalar(_least_among(column, size), **params)) is None:
                 break
@@ -42,6 +42,7 @@ def tenants_in(tx: Tx, table: Table) -> list[str]:
 def _least_among(column: Column[Any], count: int) -> Query:
     values: list[Any] = [bindparam(f"v{n}") for n in range(count)]
     # Without the order, PostgreSQL may hope for an early match and go through the table.
+    # It drops the order if there is one value, so there are at least two.
     found = select(column).where(column.in_(values), column.is_not(None))
     return Query(found.order_by(column).limit(1))
 

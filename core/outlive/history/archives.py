@@ -105,10 +105,7 @@ class TranscriptArchive(Archive):
         found: list[Message] = []
         start = after[0] if after else sys.maxsize * -step
         while len(found) < window.limit:
-            given = {"thread": thread.key, "start": start, "limit": window.limit + 1}
-            rows = yield from store.read(
-                lambda tx, given=given: tx.all(query, **given), single=True
-            )  # type: ignore[misc]
+            rows = yield from _read(store, query, thread, start, window.limit + 1)
             for one in (one for row in rows for one in self._in(store, row)[::step]):
                 if after is None or (
                     _place(one.id) < after if step < 0 else _place(one.id) > after
@@ -133,6 +130,11 @@ class TranscriptArchive(Archive):
             threads.advance(tx, threads.lock_or_create(tx, to), last)
 
         return write
+
+
+def _read(store: Store, query: Query, thread: ThreadRef, start: int, limit: int) -> Flow[list[Row]]:
+    given = {"thread": thread.key, "start": start, "limit": limit}
+    return store.read(lambda tx: tx.all(query, **given), single=True)
 
 
 def _place(id: str) -> tuple[int, int]:

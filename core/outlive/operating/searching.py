@@ -10,7 +10,18 @@ from collections.abc import Iterator, Sequence
 from datetime import datetime
 from typing import Any, Literal
 
-from sqlalchemy import Column, ColumnElement, Select, Table, Text, bindparam, func, null, select
+from sqlalchemy import (
+    Column,
+    ColumnElement,
+    LargeBinary,
+    Select,
+    Table,
+    Text,
+    bindparam,
+    func,
+    null,
+    select,
+)
 
 from outlive.base.folding import fold_intent
 from outlive.base.names import check_name, digest
@@ -125,8 +136,12 @@ def _user_in(table: Table) -> Query:
     at = runs.c.created_at if table is runs else null()
     found = _fields(table, table.c.user_id, table.c.user_id, null(), null(), at)
     # The tombstone of an effect in doubt may keep the digest alone.
-    found = found.where(table.c.user_key == bindparam("value"), table.c.user_id.is_not(None))
-    return Query(found.order_by(runs.c.created_at.desc()) if table is runs else found)
+    found = found.where(table.c.user_id.is_not(None))
+    key, value = table.c.user_key, bindparam("value", type_=LargeBinary)
+    if table is runs:
+        return Query(found.where(key == value).order_by(runs.c.created_at.desc()))
+    # As a range in order, or PostgreSQL may hope for an early match and go through the table.
+    return Query(found.where(key.between(value, value)).order_by(key))
 
 
 def _hit(kind: Kind, row: Row, matched: str = "id") -> Hit:
