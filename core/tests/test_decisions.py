@@ -8,7 +8,6 @@ import pytest
 from metering import analyze, copy_rows, metered, write
 
 from outlive import (
-    AlreadyDecided,
     Applied,
     Ledger,
     OutcomeUnknown,
@@ -18,6 +17,7 @@ from outlive import (
 )
 from outlive.base import flow
 from outlive.decisions.deciding import Decider, as_of
+from outlive.decisions.model import AlreadyDecided
 from outlive.decisions.tables import decisions
 from outlive.history.transcripts import Transcript
 from outlive.operating.damage import damage
@@ -58,7 +58,7 @@ def unknown(ledger, order, **caller):
 def test_every_act_of_an_operator_is_recorded_with_a_name(ledger, ask):
     Transcript(ledger._store, "test", "t", user="uma").append(["hello"])
     ledger.on("run.ended", name="tell")(lambda notice: None)
-    ask.schedule(name="daily", every=86400)
+    ask.schedule_sync(name="daily", every=86400)
     memory = ledger.memory.remember("likes tea", user="uma")
 
     ledger.handlers.remove("tell", by="a")
@@ -92,7 +92,7 @@ def test_every_act_of_an_operator_is_recorded_with_a_name(ledger, ask):
 
 
 def test_a_repeat_names_whoever_made_it_so_and_not_whoever_came_last(ledger, ask):
-    ask.schedule(name="daily", every=86400)
+    ask.schedule_sync(name="daily", every=86400)
     memory = ledger.memory.remember("likes tea", user="uma")
     ledger.schedules.pause("daily", by="ann")
     ledger.schedules.run_now("daily", by="bob")
@@ -135,9 +135,9 @@ def test_a_child_says_who_cancelled_it_with_its_parent(ledger, ask):
 
 
 def test_of_people_who_act_at_once_on_the_same_page_one_is_heard(ledger, ask):
-    ask.schedule(name="daily", every=86400)
+    ask.schedule_sync(name="daily", every=86400)
     ask.run_sync(run_id="r")
-    ledger.effect(name="book", undo=lambda effect: None)(lambda: None)()
+    ledger.effect(intent="book", undo=lambda effect: None)(lambda: None)()
     (effect,), seen = ledger.effects.list(), now(ledger)
     acts = [
         lambda by: ledger.schedules.run_now("daily", by=by),
@@ -164,7 +164,7 @@ def test_of_people_who_act_at_once_on_the_same_page_one_is_heard(ledger, ask):
 
 def test_a_page_drawn_while_a_decision_waited_for_its_lock_is_stale(postgres_url, monkeypatch):
     with Ledger(postgres_url) as ledger:
-        ledger.job(lambda _: None, name="job").schedule(name="daily", every=86400)
+        ledger.job(lambda _: None, name="job").schedule_sync(name="daily", every=86400)
         drawn, check = [], Decider.check
 
         def held_up(self, tx, *about, **how):
@@ -180,9 +180,9 @@ def test_a_page_drawn_while_a_decision_waited_for_its_lock_is_stale(postgres_url
 
 
 def test_erasure_leaves_nothing_of_the_user(ledger, ask):
-    ask.schedule(name="uma-daily", every=86400)
+    ask.schedule_sync(name="uma-daily", every=86400)
     ledger.schedules.pause("uma-daily", by="op")
-    ask.schedule(name="uma-daily", every=86400, user="uma")
+    ask.schedule_sync(name="uma-daily", every=86400, user="uma")
     ledger.schedules.run_now("uma-daily", by="op")
     ledger.waits.answer(ask.run_sync(run_id="uma-1", user="uma").waits[0], "uma", by="uma")
     effect = unknown(ledger, 1, run_id="uma-2", user="uma")

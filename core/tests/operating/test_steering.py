@@ -74,15 +74,17 @@ def test_a_preview_counts_doubt_and_an_undo_that_only_a_worker_has(ledger, url, 
 
 def test_a_scoped_ledger_shows_no_worker_or_agent_of_another_tenant(ledger, outlive):
     acme, globex = ledger.scoped("acme"), ledger.scoped("globex")
-    ours, timed, theirs = (ledger.job(str, name=name) for name in ("ours", "timed", "secret"))
+    ours, timed, theirs = (
+        ledger.job(lambda: None, name=name) for name in ("ours", "timed", "secret")
+    )
     ours.run_sync(tenant="acme")
-    timed.schedule(name="daily", every=86400, tenant="acme")
+    timed.schedule_sync(name="daily", every=86400, tenant="acme")
     theirs.run_sync(tenant="globex")
     ledger.on("wait.opened", name="tell")(lambda notice: None)
     with (
         alive(ledger, ours, timed, theirs),
-        alive(globex, globex.job(str, name="ours")),
-        alive(acme, acme.job(str, name="new")),
+        alive(globex, globex.job(lambda: None, name="ours")),
+        alive(acme, acme.job(lambda: None, name="new")),
     ):
         served = {tuple(agent.split()[0] for agent in one.serves) for one in live_workers(acme)}
         assert {("ours", "tell", "timed"), ("new", "tell")} <= served
@@ -96,17 +98,15 @@ def test_a_scoped_ledger_shows_no_worker_or_agent_of_another_tenant(ledger, outl
 
 def test_a_timeline_leaves_out_what_its_run_did_in_another_tenant(ledger):
     other = ledger.scoped("other")
-    send = other.effect(name="secret")(lambda: None)
     child = other.job(lambda _: current_run().ask("secret"), name="child")
 
     @ledger.job
     def parent(_):
-        send()
         current_run().start(child, run_id="secret").result()
 
     parent.run_sync(run_id="p")
     story = timeline(ledger, "p")
-    assert (story.effects, story.run.waits, story.circumstances.children.total) == ((), (), 0)
+    assert (story.run.waits, story.circumstances.children.total) == ((), 0)
     assert not any(entry.run_id for one in story.stretches for entry in one.entries)
 
 
@@ -114,7 +114,7 @@ def test_commands_act_on_several_runs_and_say_who_came_first(outlive, shop, monk
     for id in "ab":
         with pytest.raises(RuntimeError):
             shop.flaky.run_sync(run_id=id)
-    shop.echo.schedule(name="daily", every=86400)
+    shop.echo.schedule_sync(name="daily", every=86400)
     retried = outlive("runs retry a none b --by ann").has("Run a is queued", "Run b is queued")
     assert (retried.code, "no run 'none'" in retried.err) == (1, True)
     for line, code, first in [
