@@ -137,7 +137,7 @@ def test_a_child_says_who_cancelled_it_with_its_parent(ledger, ask):
 def test_of_people_who_act_at_once_on_the_same_page_one_is_heard(ledger, ask):
     ask.schedule_sync(name="daily", every=86400)
     ask.run_sync(run_id="r")
-    ledger.effect(intent="book", undo=lambda effect: None)(lambda: None)()
+    ledger.effect(name="book", intent="book", undo=lambda effect: None)(lambda: None)()
     (effect,), seen = ledger.effects.list(), now(ledger)
     acts = [
         lambda by: ledger.schedules.run_now("daily", by=by),
