@@ -104,15 +104,15 @@ def listing(
         say(f"No {what} match in {'any tenant' if all_tenants else f'tenant {ledger.tenant}'}.")
     if page.cursor is not None:
         say(f"There are more: add --after {shlex.quote(page.cursor)}", err=True)
-    # The hint is for one who has not thought of tenants.
-    if all_tenants or ledger.tenant != "default":
+    if all_tenants:
         return
     try:
         found = concerns(ledger, every_tenant=True)
     except DatabaseError:  # the list is whole, though another tenant's shard is down
         say("Other tenants' records cannot be read: see `outlive doctor`.", err=True)
         return
-    if any(one.tenant != ledger.tenant for one in found):
+    # One who has named a tenant is told nothing of the others' work.
+    if ledger.tenant == "default" and any(one.tenant != "default" for one in found):
         say("Other tenants have work that needs a person: see `outlive status`.", err=True)
 
 

@@ -99,6 +99,7 @@ def test_what_an_import_reports_of_its_source_stays_text(outlive, monkeypatch):
 def test_an_empty_list_says_that_another_tenant_needs_a_person(outlive, shop):
     shop.credit.run_sync(5, tenant="acme")
     assert "Other tenants" in outlive("waits list").err
+    assert not outlive("waits list --tenant globex").err
     assert outlive("waits list --tenant acme").err == ""
 
 

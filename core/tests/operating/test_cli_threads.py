@@ -26,4 +26,5 @@ def test_a_thread_is_read_forked_withheld_and_deleted(outlive, ledger):
     forked = outlive("threads messages t2 --json").json["items"]
     assert [message["withheld"] for message in forked] == [False, False, True]
     outlive("threads delete t1 --yes").has("Removed of thread t1: runs 1, threads 1.")
+    outlive("audit").has("forked thread t1 as t2", "deleted thread t1", "revoked a source")
     assert [thread.id for thread in ledger.threads.list()] == ["t2"]

@@ -28,12 +28,13 @@ def booked(effects):
     return [effect.args.get("what", effect.name) for effect in effects]
 
 
-def test_an_undo_does_what_its_preview_showed_or_nothing(ledger, agency):
+def test_an_undo_does_what_its_preview_showed_or_nothing(ledger, agency, outlive):
     run = agency.trip.run_sync(["flight", "ask", "hotel"], run_id="trip")
     early = preview(ledger, run_id="trip")
     assert (booked(early.taken_back), booked(early.standing)) == (["flight"], ["mail"])
     assert (early.cancels, early.served, early.refusal) == (("trip", "ask"), True, None)
 
+    outlive("runs undo trip --dry-run").has("book to take back", "cancel these runs: trip, ask.")
     ledger.waits.answer(run.waits[0], "this", by="uma")
     agency.work()
     with pytest.raises(steering.StalePreview):
