@@ -25,6 +25,7 @@ from outlive import (
 from outlive.base import flow
 from outlive.effects.tables import calls, effects
 from outlive.operating.doubts import inquiries
+from outlive.runs.tables import steps
 
 
 class Receipt(BaseModel):
@@ -252,6 +253,7 @@ def test_a_run_that_acted_on_the_wrong_result_stops_before_it_sends_again(ledger
     work.resume_sync("r")
     if released:
         write(ledger, calls.update().values(trace=None))
+        write(ledger, steps.update().values(trace=None))
     ledger.effects.correct(effect, "right", by="bob")
     ledger.signal("delivered")
     with pytest.raises(ReplayDiverged):
