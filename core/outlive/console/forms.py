@@ -177,7 +177,7 @@ def _field(
     elif types in (["amount"], ["number", "string"]):  # the second is pydantic's for a Decimal
         made.kind = "amount" if is_blank or _NUMBER.fullmatch(str(plain)) else "json"
     elif types in (["integer"], ["number"]) and (is_blank or type(plain) in (int, float)):
-        made.kind = types[0]  # type: ignore[assignment]
+        made.kind = types[0]
     elif types == ["string"] and (is_blank or _survives_a_form(plain)):
         made.kind = "string"
     elif types == ["object"] and len(path) < _DEEPEST and value is not None:

@@ -274,9 +274,14 @@ def _of_steps(
             )
         elif step.kind is StepKind.NOTE and step.name == journal.ALLOWED:
             yield Entry(at=step.at, kind=step.kind, name=step.name, note=f"by {step.detail}")
+        elif step.kind in (StepKind.ERROR, StepKind.REFUSAL):
+            frozen = step.value
+            gist = frozen.get("text") if isinstance(frozen, dict) else None
+            yield Entry(
+                at=step.at, kind=step.kind, name=step.name, state="error", value=frozen, gist=gist
+            )
         elif step.kind not in (StepKind.NOTE, StepKind.EFFECT):  # an effect's trail tells more
-            state = "error" if step.kind in (StepKind.ERROR, StepKind.REFUSAL) else None
-            yield Entry(at=step.at, kind=step.kind, name=step.name, state=state, value=step.value)
+            yield Entry(at=step.at, kind=step.kind, name=step.name, value=step.value)
 
 
 def _said(reply: Any) -> Iterator[str]:
