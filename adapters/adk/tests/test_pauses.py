@@ -1,4 +1,6 @@
 import asyncio
+import contextlib
+import sqlite3
 
 import pytest
 from google.adk.agents import Context, ParallelAgent
@@ -6,7 +8,7 @@ from google.adk.events import RequestInput
 from google.adk.tools import AgentTool, FunctionTool, LongRunningFunctionTool, ToolContext
 from google.adk.workflow import Workflow
 
-from outlive import Ledger, UsageError
+from outlive import InvalidInput, Ledger
 from outlive_adk import durable
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning")
@@ -137,8 +139,24 @@ def test_a_workflow_asks_each_question_once_across_a_kill(world, lite, sqlite_ur
     assert (world.noted("asked"), world.noted("paid")) == (["which", "happy"], ["a"])
 
 
+@pytest.mark.parametrize("answer", [5, "5", {"result": 5}])
+def test_an_answer_must_fit_the_schema_of_a_request_for_input(lite, answer):
+    def ask():
+        yield RequestInput(message="How many?", response_schema=int)
+
+    def end(node_input: int):
+        return repr(node_input)
+
+    agent = durable(Workflow(name="shop", edges=[("START", ask, end)]), lite)
+    (wait,) = agent.run_sync("go", run_id="r").waits
+    with pytest.raises(InvalidInput, match="must be a whole number"):
+        lite.waits.answer(wait, 5.5, by="ann")
+    lite.waits.answer(wait, answer, by="ann")
+    assert agent.resume_sync("r").text == "5"
+
+
 @pytest.mark.parametrize("decision", ["approve", "reject", "edit"])
-def test_a_workflows_tool_node_runs_only_as_approved(world, lite, decision):
+def test_a_workflows_tool_node_runs_only_as_approved(world, lite, sqlite_url, decision):
     def order():
         return {"order": "a"}
 
@@ -147,9 +165,12 @@ def test_a_workflows_tool_node_runs_only_as_approved(world, lite, decision):
     (wait,) = agent.run_sync("go", run_id="r").waits
     assert (wait.kind, wait.tool, wait.args) == ("approval", *PAY)
     if decision == "edit":
+        with pytest.raises(InvalidInput, match="order cannot be edited"):
+            lite.waits.approve(wait.id, by="ann", args={"order": "b"})
+        with contextlib.closing(sqlite3.connect(sqlite_url.removeprefix("sqlite:///"))) as db, db:
+            db.execute("UPDATE outlive_waits SET terms = NULL")  # as an earlier release stored it
         lite.waits.approve(wait.id, by="ann", args={"order": "b"})
-        with pytest.raises(UsageError, match="edited its arguments"):
-            agent.resume_sync("r")
+        assert "from the graph" in agent.resume_sync("r").waits[0].problem
     else:
         getattr(lite.waits, decision)(wait.id, by="ann")
         agent.resume_sync("r").raise_for_status()

@@ -2,6 +2,7 @@
 
 import contextlib
 import sqlite3
+from typing import Annotated
 
 import pytest
 from langchain.agents import create_agent
@@ -13,8 +14,9 @@ from langgraph.func import entrypoint, task
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.prebuilt import ToolNode
 from langgraph.types import Command, Send, interrupt
+from pydantic import AfterValidator
 
-from outlive import NoAnswer, ReplayDiverged, UsageError
+from outlive import InvalidInput, NoAnswer, ReplayDiverged, UsageError
 from outlive_langgraph import durable
 
 REFUND = [("refund", {"order": "17", "cents": 500})]
@@ -98,9 +100,13 @@ def test_a_question_shows_what_was_asked_though_the_node_changes_it_afterwards(w
 def test_questions_in_a_row_are_not_asked_again_after_a_kill(world):
     refund = world.refund()
 
+    def lucky(cents):
+        assert cents != 13, "unlucky"
+        return cents
+
     @task
     def amount():
-        return interrupt("How much?", response_schema=int)
+        return interrupt("How much?", response_schema=Annotated[int, AfterValidator(lucky)])
 
     @entrypoint()
     def settle(_):
@@ -108,10 +114,15 @@ def test_questions_in_a_row_are_not_asked_again_after_a_kill(world):
 
     agent = durable(settle, world.ledger, name="app")
     run = agent.run_sync(1, run_id="r")
-    for answer in ("17", "a lot"):
-        world.ledger.waits.answer(run.waits[0], answer, by="ann")
-        run = agent.resume_sync("r")
-    assert run.waits[0].payload == "How much?"
+    with pytest.raises(InvalidInput, match="cannot be null"):
+        world.ledger.waits.answer(run.waits[0], None, by="ann")
+    world.ledger.waits.answer(run.waits[0], "17", by="ann")
+    run = agent.resume_sync("r")
+    with pytest.raises(InvalidInput, match="must be a whole number"):
+        world.ledger.waits.answer(run.waits[0], "a lot", by="ann")
+    world.ledger.waits.answer(run.waits[0], 13, by="ann")
+    run = agent.resume_sync("r")
+    assert (run.waits[0].payload, "unlucky" in run.waits[0].problem) == ("How much?", True)
     world.ledger.waits.answer(run.waits[0], "9", by="ann")
     world.crash("after", lambda: agent.resume_sync("r"))
     world.ledger.waits.answer(agent.resume_sync("r").waits[0], "!", by="ann")
@@ -165,14 +176,12 @@ def test_each_reviewed_call_is_approved_edited_or_rejected_by_itself(world, mode
 
 
 @modes
-def test_an_edit_that_the_middleware_does_not_allow_sends_nothing_and_asks_again(world, mode):
+def test_an_edit_that_the_middleware_does_not_allow_is_refused(world, mode):
     agent = reviewed(world, mode, REFUND, {"allowed_decisions": ["approve", "reject"]})
-    (first,) = agent.run_sync("go", run_id="r").waits
-    world.ledger.waits.approve(first, by="ann", args={"cents": 100})
-
-    (second,) = agent.resume_sync("r").waits
-    assert (second.args, world.seen("sent")) == (first.args, [])
-    world.ledger.waits.approve(second, by="ann")
+    (wait,) = agent.run_sync("go", run_id="r").waits
+    with pytest.raises(InvalidInput, match="cents cannot be edited"):
+        world.ledger.waits.approve(wait, by="ann", args={"cents": 100})
+    world.ledger.waits.approve(wait, by="ann")
     world.crash("after", lambda: agent.resume_sync("r"))
 
     assert agent.resume_sync("r").text == "Told: refunded 500 on 17"

@@ -22,7 +22,7 @@ from pydantic_ai import (
 )
 from pydantic_ai.capabilities import HandleDeferredToolCalls, Hooks
 
-from outlive import EffectPolicy, ReplayDiverged, UsageError, current_run
+from outlive import EffectPolicy, InvalidInput, ReplayDiverged, UsageError, current_run
 from outlive_pydantic_ai import durable
 
 
@@ -127,8 +127,10 @@ async def test_an_edit_of_a_guarded_tools_arguments_is_validated(sqlite_ledger, 
     desk = Agent(world.model([("charge", {"amount": 9})] * 2, "Done."), name="desk", tools=[charge])
     agent = durable(desk, sqlite_ledger, effects={"charge": EffectPolicy(approval=True)})
     run = await agent.run("Charge")
-    for wait, amount in zip(run.waits, [Decimal("2.50"), Decimal(-1)], strict=True):
-        sqlite_ledger.waits.approve(wait, by="bob", args={"amount": amount})
+    sqlite_ledger.waits.approve(run.waits[0], by="bob", args={"amount": Decimal("2.50")})
+    with pytest.raises(InvalidInput, match="amount must be more than 0"):
+        sqlite_ledger.waits.approve(run.waits[1], by="bob", args={"amount": Decimal(-1)})
+    sqlite_ledger.waits.reject(run.waits[1], by="bob")
     assert (await agent.resume(run.id)).text == "Done."
     assert world.sent == [Decimal("2.50")]
     assert "was not done" in str(world.heard())

@@ -15,7 +15,7 @@ from pydantic.fields import FieldInfo
 from pydantic.json_schema import GenerateJsonSchema
 
 from outlive import values
-from outlive.values import freshness
+from outlive.values import freshness, schemas
 from outlive.values.kinds import fields_of
 
 
@@ -41,7 +41,8 @@ class Signature:
         given = self.schema or {}
         listed, defined = given.get("properties") or {}, dict(given.get("$defs") or {})
         properties = {}
-        for name in (name for name in {**args, **listed} if name in args or name not in without):
+        offered = {*args, *(name for name in listed if name not in without)}
+        for name in (name for name in {**listed, **self._fields, **args} if name in offered):
             own = dict(listed[name]) if isinstance(listed.get(name), Mapping) else {}
             # A framework's schema may leave out constraints, or require what has a default.
             if (field := self._field(name)) and (exact := self._schema_of(field, defined)):
@@ -70,6 +71,8 @@ class Signature:
         if self.validate is not None:
             with _blaming(edits):
                 self.validate({**args, **given})
+        if self.schema and self.source is None:
+            _check_together(self.schema, args, given)
         return found if self.converts else {}
 
     def problem(self, args: Mapping[str, Any], edits: Mapping[str, Any]) -> str | None:
@@ -168,6 +171,16 @@ def _blaming(edits: Collection[str], *path: str) -> typing.Iterator[None]:
     except Exception as error:  # a validator may raise anything
         if words := reason_of(error, *path, among=edits):
             raise ValueError(words) from error
+
+
+def _check_together(
+    schema: Mapping[str, Any], args: Mapping[str, Any], edits: Mapping[str, Any]
+) -> None:
+    """`accepts` has each argument's own rules, but not those that relate one to another."""
+    before, after = (schemas.faults(schema, values.plain(one)) for one in (args, {**args, **edits}))
+    for name, fault in after.items():
+        if name not in before and name.partition(".")[0] not in edits:
+            raise ValueError(f"{name or 'the call'} {fault}")
 
 
 def _validated(adapter: TypeAdapter[Any], value: Any, by_name: bool | None) -> Any:

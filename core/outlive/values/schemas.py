@@ -102,9 +102,9 @@ def conformed(schema: Schema, value: Any, *, reads_text: bool = False) -> Any:
         if type(value) is list:
             return [conform([one.get("items") for one in options], item) for item in value]
         if isinstance(value, float | Decimal) and "integer" in kinds and "number" not in kinds:
-            return (
-                int(Decimal(str(value))) if math.isfinite(value) and value == int(value) else value
-            )
+            exact = Decimal(str(value))
+            if exact.is_finite() and math.isfinite(exact) and exact == int(exact):
+                return int(exact)
         return value
 
     return conform([schema], value)
@@ -158,7 +158,8 @@ def _strict(base: Any) -> Any:
     def any_of(checker: Any, options: Any, value: Any, schema: Any) -> Iterator[Any]:
         # A Decimal may be given as text, but only its form as a number says what its bounds are.
         if isinstance(value, str) and _is_decimal(options):
-            number = float(value) if _reads_as(Decimal, value) else value
+            is_number = _reads_as(Decimal, value) and math.isfinite(Decimal(value))
+            number = float(value) if is_number else value
             if errors := list(checker.descend(number, options[0])):
                 yield from errors
                 return
@@ -181,7 +182,7 @@ def _is_decimal(options: list[Any]) -> bool:
     kinds = [one.get("type") if isinstance(one, Mapping) else None for one in options]
     if kinds not in (["number", "string"], ["number", "string", "null"]):
         return False
-    text = options[1]
+    text: dict[str, str] = options[1]
     return text.get("format") == "decimal" or text.get("pattern", "").startswith(_DECIMAL_PATTERN)
 
 

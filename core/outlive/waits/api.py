@@ -13,7 +13,7 @@ from outlive.db.damage import whole
 from outlive.db.records import PAGE_SIZE, Page, member, merge_pages, read_page
 from outlive.decisions.deciding import Decider, Subject
 from outlive.decisions.model import Action
-from outlive.errors import InvalidInput, NotFound, UsageError
+from outlive.errors import InvalidInput, NotFound, UnstorableValue, UsageError
 from outlive.runs import status as run_status
 from outlive.runs.tables import run_key, runs
 from outlive.waits import asking, checking, signals
@@ -122,6 +122,10 @@ class Waits:
                 raise UsageError(f"Wait {wait.id} is for {_HOW_TO_END[wait.kind]}.")
             try:
                 answer = answer_to(wait)
+            except RecursionError:
+                raise UnstorableValue(
+                    "The answer contains itself or is nested too deeply."
+                ) from None
             except InvalidInput:
                 if wait.status is WaitStatus.OPEN:
                     raise

@@ -182,6 +182,14 @@ def test_approving_rejecting_answering_and_signalling_reach_the_run(outlive, sho
     assert len(outlive("waits list --all --json").json["items"]) == 5
 
 
+def test_a_repeated_answer_is_not_confirmed_as_ones_own(outlive, shop):
+    (wait,) = shop.credit.run_sync(500).waits
+    assert "Accepts" in outlive(f"waits show {wait.id}").out
+    assert "is approved by ann" in outlive(f"waits approve {wait.id} --by ann").out
+    again = outlive(f"waits approve {wait.id} --by bob")
+    assert (again.code, "was already approved by ann at " in again.out) == (0, True)
+
+
 def test_cancel_and_retry_fail_when_they_did_not_do_as_asked(outlive, shop, ledger):
     shop.echo.run_sync("hi", run_id="done")
     shop.ask.run_sync(run_id="waits")
