@@ -28,9 +28,9 @@ from agent_framework import (
     response_handler,
 )
 from agent_framework import workflow as functional
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, field_validator
 
-from outlive import NoAnswer, ReplayDiverged, UsageError, current_run
+from outlive import InvalidInput, NoAnswer, ReplayDiverged, UsageError, current_run
 from outlive.kernel import trail
 from outlive_agent_framework import durable
 
@@ -45,6 +45,12 @@ class Order:
 class Verdict(BaseModel):
     cents: int
     id: uuid.UUID = Field(default_factory=uuid.uuid4)
+
+    @field_validator("cents")
+    @classmethod
+    def _is_lucky(cls, cents):
+        assert cents != 13, "unlucky"
+        return cents
 
 
 class Ask(Executor):
@@ -368,7 +374,10 @@ async def test_requests_show_at_once_and_go_on_in_the_order_of_their_answers(boo
     flow = durable(fan(*asks, then=node(settle)), book)
     run = await flow.run("go")
     first, second = run.waits
-    run = await answered(flow, run, {"cents": "many"}, wait=1)
+    with pytest.raises(InvalidInput, match="cents must be a whole number"):
+        await answered(flow, run, {"cents": "many"}, wait=1)
+    run = await answered(flow, run, {"cents": 13}, wait=1)
+    assert "unlucky" in run.waits[1].problem
     assert run.waits[0].id == first.id != run.waits[1].id != second.id
     run = await answered(flow, run, {"cents": 2}, wait=1)
     assert (run.waits, len(world.events)) == ((first,), 1)
