@@ -7,7 +7,7 @@ from google.adk.events import Event
 from google.adk.tools.tool_confirmation import ToolConfirmation
 from google.genai import types
 
-from outlive import Wait, WaitKind, WaitStatus
+from outlive import NoAnswer, Wait, WaitKind, WaitStatus
 from outlive.adapter import Signature
 from outlive_adk import private
 from outlive_adk.events import REQUEST_INPUT
@@ -58,6 +58,8 @@ async def answers(notes: Notes, events: list[Event]) -> types.Content | None:
             wait = await attempt.ask.aio(
                 key, WaitKind.QUESTION, payload=shown, tool=tool, spot=spot, accepts=accepts
             )
+            if wait.status in (WaitStatus.REJECTED, WaitStatus.EXPIRED) and _bars_errors(accepts):
+                raise NoAnswer(wait)
             response = as_response(wait)
         if wait.status is WaitStatus.OPEN:
             unanswered.append(wait)
@@ -69,6 +71,13 @@ async def answers(notes: Notes, events: list[Event]) -> types.Content | None:
         return None
     await notes.leave_behind(f"{key} answered", [notes.replay.root])
     return types.Content(role="user", parts=parts)
+
+
+def _bars_errors(schema: dict[str, Any] | None) -> bool:
+    """Whether ADK would fail on being given {"error": ...} as the answer."""
+    kind, required = (schema or {}).get("type"), set((schema or {}).get("required", ()))
+    is_other = kind in ("integer", "number", "string", "boolean", "array")
+    return is_other or (kind == "object" and bool(required - {"error"}))
 
 
 def _confirmation(event: Event, call: types.FunctionCall) -> dict[str, Any] | None:

@@ -8,7 +8,7 @@ from google.adk.events import RequestInput
 from google.adk.tools import AgentTool, FunctionTool, LongRunningFunctionTool, ToolContext
 from google.adk.workflow import Workflow
 
-from outlive import InvalidInput, Ledger
+from outlive import InvalidInput, Ledger, NoAnswer
 from outlive_adk import durable
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning")
@@ -139,7 +139,7 @@ def test_a_workflow_asks_each_question_once_across_a_kill(world, lite, sqlite_ur
     assert (world.noted("asked"), world.noted("paid")) == (["which", "happy"], ["a"])
 
 
-@pytest.mark.parametrize("answer", [5, "5", {"result": 5}])
+@pytest.mark.parametrize("answer", [5, "5", {"result": 5}, None])
 def test_an_answer_must_fit_the_schema_of_a_request_for_input(lite, answer):
     def ask():
         yield RequestInput(message="How many?", response_schema=int)
@@ -151,8 +151,13 @@ def test_an_answer_must_fit_the_schema_of_a_request_for_input(lite, answer):
     (wait,) = agent.run_sync("go", run_id="r").waits
     with pytest.raises(InvalidInput, match="must be a whole number"):
         lite.waits.answer(wait, 5.5, by="ann")
-    lite.waits.answer(wait, answer, by="ann")
-    assert agent.resume_sync("r").text == "5"
+    if answer is None:
+        lite.waits.reject(wait, by="ann")
+        with pytest.raises(NoAnswer):
+            agent.resume_sync("r")
+    else:
+        lite.waits.answer(wait, answer, by="ann")
+        assert agent.resume_sync("r").text == "5"
 
 
 @pytest.mark.parametrize("decision", ["approve", "reject", "edit"])
