@@ -190,6 +190,9 @@ def selecting(table: Table, where: tuple[str, ...], lock: bool) -> Query:
 
 
 @functools.cache
-def selecting_keys(table: Table, count: int, columns: tuple[str, ...] = ()) -> Query:
+def selecting_keys(
+    table: Table, count: int, columns: tuple[str, ...], by: str, where: tuple[str, ...]
+) -> Query:
     keys: list[Any] = [bindparam(f"k{n}") for n in range(count)]
-    return Query(select(*(table.c[columns] if columns else table.c)).where(table.c.key.in_(keys)))
+    rows = select(*(table.c[columns] if columns else table.c))
+    return Query(rows.where(table.c[by].in_(keys), *_matching(table, where)))

@@ -378,14 +378,21 @@ class Tx:
         return self.all(selecting(table, tuple(where), lock), **where_params(where))
 
     def among(
-        self, table: Table, keys: Iterable[bytes], columns: tuple[str, ...] = ()
+        self,
+        table: Table,
+        keys: Iterable[bytes],
+        columns: tuple[str, ...] = (),
+        *,
+        by: str = "key",
+        **where: Any,
     ) -> list[Row]:
-        """The rows with these values of `key`, in no order. By default with all their columns."""
+        """The rows with these values of `by`, in no order. By default with all their columns."""
         rows, left = [], iter(keys)
         while batch := list(itertools.islice(left, 256)):
             size = 1 << (len(batch) - 1).bit_length()  # so that few statements are ever compiled
             params = {f"k{n}": batch[n % len(batch)] for n in range(size)}
-            rows += self.all(selecting_keys(table, size, columns), **params)
+            query = selecting_keys(table, size, columns, by, tuple(where))
+            rows += self.all(query, **params, **where_params(where))
         return rows
 
     def get(self, table: Table, /, *, lock: bool = False, **where: Any) -> Row:

@@ -1,6 +1,6 @@
 """`ledger.effects`: what was done to the world, and settling what is unknown."""
 
-from sqlalchemy import select
+from sqlalchemy import bindparam, select
 
 from outlive.base.flow import Flow, operation
 from outlive.base.names import check_name
@@ -12,22 +12,24 @@ from outlive.decisions.deciding import Decider, Subject
 from outlive.decisions.model import Action
 from outlive.effects import states
 from outlive.effects.listing import listed
-from outlive.effects.model import Applied, Effect, NotApplied, Transition, Verdict
+from outlive.effects.model import Applied, Effect, EffectState, NotApplied, Transition, Verdict
 from outlive.effects.tables import effects, trail
 from outlive.errors import NotFound, UsageError
 
-_STARTED = Query(
-    select(effects.c.key, effects.c.owner, effects.c.due_at).where(
-        effects.c.due_at.is_not(None), effects.c.owner.is_not(None)
-    )
+_owned = select(effects.c.key, effects.c.owner, effects.c.due_at)
+_STARTED = Query(_owned.where(effects.c.due_at.is_not(None), effects.c.owner.is_not(None)))
+_STARTED_IN_TENANT = Query(
+    _owned.where(effects.c.tenant == bindparam("tenant"), effects.c.state == EffectState.STARTED)
 )
 
 
 def doubt_orphans(store: Store) -> Flow[None]:
-    """Mark as unknown every effect, in any tenant, whose owner is gone."""
+    """Mark as unknown the effects whose owner is gone: the tenant's, or a pinned shard's."""
+    started, tenant = _STARTED_IN_TENANT if store.pinned is None else _STARTED, store.tenant
 
     def find(tx: Tx) -> list[bytes]:
-        return [row.key for row in tx.all(_STARTED) if leases.owner_gone(tx, store.database, row)]
+        rows = tx.all(started, tenant=tenant)
+        return [row.key for row in rows if leases.owner_gone(tx, store.database, row)]
 
     def mark(tx: Tx, sieve: Sieve) -> None:
         tx.leave_frames()

@@ -1,19 +1,21 @@
 """Finding what needs a person. It reads no payload and writes nothing."""
 
 from collections.abc import Iterable, Iterator
+from typing import Any
 
-from sqlalchemy import ColumnElement, select
+from sqlalchemy import ColumnElement, Select, bindparam, case, func, select
 
-from outlive.db import Row
+from outlive.db import Query, Row
 from outlive.db.records import moment
 from outlive.effects.model import EffectState
 from outlive.effects.tables import effects
 from outlive.operating.roles import Role, name_of, role_of, versioned
+from outlive.operating.scans import NOW, Scan
 from outlive.operating.survey import Survey
 from outlive.operating.troubles import Concern, Trouble
 from outlive.runs import undoing
 from outlive.runs.model import RunReason, RunStatus
-from outlive.runs.tables import IS_HELD, gates, run_key, runs
+from outlive.runs.tables import IS_HELD, IS_KEPT_AND_ENDED, gates, run_key, runs
 from outlive.schedules.tables import schedules
 from outlive.waits.api import has_status
 from outlive.waits.model import WaitKind, WaitStatus
@@ -23,6 +25,74 @@ _FAILURES_MATTER_FOR = 86400  # a failed run stays failed for ever; an alarm mus
 
 _Found = tuple[Trouble, str, str | None, Role | None, int, float]
 """A kind, a tenant, a name, a role, how many and since when."""
+
+
+def _groups(since: ColumnElement[Any], *by: ColumnElement[Any]) -> Select[*tuple[Any, ...]]:
+    return select(*by, func.count().label("total"), func.min(since).label("since")).group_by(*by)
+
+
+def _runs(since: ColumnElement[Any], *by: ColumnElement[Any]) -> Select[*tuple[Any, ...]]:
+    return _groups(since, *runs.c["tenant", "agent", "version", "heard"], *by)
+
+
+_UNKNOWN = Scan(
+    _groups(*effects.c["began_at", "tenant", "name"]).where(effects.c.state == EffectState.UNKNOWN),
+    effects,
+)
+_FLAGGED = Scan(
+    # Given the tenant as it is, SQLite would go through all of its effects.
+    _groups(effects.c.began_at, (effects.c.tenant + "").label("tenant"), effects.c.name).where(
+        effects.c.key.in_(select(effects.c.key).where(effects.c.flagged))
+    )
+)
+_IN_FLIGHT = Scan(
+    select(*effects.c["tenant", "name", "owner", "due_at", "updated_at"]).where(
+        effects.c.state == EffectState.STARTED, effects.c.due_at.is_not(None)
+    )
+)
+_ASKED = Scan(
+    _groups(*waits.c["created_at", "tenant", "kind", "tool"]).where(
+        has_status(WaitStatus.OPEN, NOW), waits.c.kind.in_([WaitKind.APPROVAL, WaitKind.QUESTION])
+    )
+)
+_RUNNING = Scan(
+    select(*runs.c["tenant", "agent", "version", "heard", "owner", "due_at"]).where(
+        runs.c.status == RunStatus.RUNNING, runs.c.owner.is_not(None), runs.c.due_at.is_not(None)
+    )
+)
+_DUE = Scan(
+    _runs(*runs.c["due_at", "parent", "detached"]).where(
+        runs.c.status.in_([RunStatus.QUEUED, RunStatus.WAITING]), runs.c.due_at <= NOW
+    )
+)
+_NEGLECTED_GATES = Query(select(gates).where(gates.c.check_at < bindparam("before")))
+_HELD = Scan(
+    _runs(*runs.c["created_at", "parent", "detached"]).where(
+        runs.c.status == RunStatus.QUEUED, IS_HELD, runs.c.held == bindparam("bucket")
+    )
+)
+_OVERDUE = Scan(_groups(*schedules.c["due_at", "tenant", "agent"]).where(schedules.c.due_at <= NOW))
+
+_is_waiting, _is_undo = runs.c.status == RunStatus.WAITING, runs.c.agent == undoing.AGENT
+_STALLED = Scan(
+    # A handler counts from when its notice was made: each try would start the time afresh.
+    _runs(
+        case((_is_waiting, runs.c.updated_at), else_=runs.c.created_at), *runs.c["status", "reason"]
+    ).where(
+        runs.c.status.in_([RunStatus.QUEUED, RunStatus.RUNNING, RunStatus.WAITING]),
+        case((_is_waiting, _is_undo), else_=(runs.c.failures > 0) & runs.c.heard.is_not(None)),
+    ),
+    runs,
+)
+_FAILED = Scan(
+    _runs(runs.c.updated_at, case((_is_undo, runs.c.id)).label("undo_id")).where(
+        IS_KEPT_AND_ENDED,
+        runs.c.status == RunStatus.FAILED,
+        runs.c.updated_at > NOW - _FAILURES_MATTER_FOR,
+        runs.c.reason.is_not(None),  # without one it was stopped on purpose
+    ),
+    runs,
+)
 
 
 def in_order(concerns: Iterable[Concern]) -> tuple[Concern, ...]:
@@ -43,44 +113,29 @@ class Alarms(Survey):
         ]
 
     def _troubles(self) -> Iterator[_Found]:
-        now = self._tx.now
-        unknown = [effects.c.state == EffectState.UNKNOWN, *self._by_index(effects)]
-        flagged = [effects.c.flagged, *self._within(effects)]
-        for kind, where in ((Trouble.UNKNOWN, unknown), (Trouble.FLAGGED, flagged)):
-            for row in self._groups(effects, ["name"], "began_at", *where):
+        for kind, scan in ((Trouble.UNKNOWN, _UNKNOWN), (Trouble.FLAGGED, _FLAGGED)):
+            for row in self._find(scan):
                 yield kind, row.tenant, row.name, None, row.total, row.since
         # Until someone asks about them, these are stored as started.
-        for row in self._abandoned(effects, effects.c.name):
+        for row in filter(self._is_gone, self._find(_IN_FLIGHT)):
             yield Trouble.UNKNOWN, row.tenant, row.name, None, 1, row.updated_at
-
-        asked = has_status(WaitStatus.OPEN, now), *self._by_index(waits)
-        for row in self._groups(waits, ["kind", "tool"], "created_at", *asked):
-            if row.kind in (WaitKind.APPROVAL, WaitKind.QUESTION):
-                yield Trouble(row.kind), row.tenant, row.tool, None, row.total, row.since
-
-        for row in self._abandoned(runs, *runs.c["agent", "version", "heard"]):
-            yield Trouble.DEAD, row.tenant, versioned(row), role_of(row), 1, min(row.due_at, now)
-
+        for row in self._find(_ASKED):
+            yield Trouble(row.kind), row.tenant, row.tool, None, row.total, row.since
+        for row in filter(self._is_gone, self._find(_RUNNING)):
+            since = min(row.due_at, self._tx.now)
+            yield Trouble.DEAD, row.tenant, versioned(row), role_of(row), 1, since
         yield from self._unserved()
         yield from self._stalled()
         yield from self._failed()
-
-    def _runs(self, since: str, *where: ColumnElement[bool], by: tuple[str, ...] = ()) -> list[Row]:
-        alike = ["agent", "version", "heard", *by]
-        return self._groups(runs, alike, since, *where, *self._by_index(runs))
 
     def _is_served(self, run: Row) -> bool:
         return run.version in self._versions_served(run)
 
     def _unserved(self) -> Iterator[_Found]:
-        now, ties = self._tx.now, ("parent", "detached")
-        unowned = runs.c.status.in_([RunStatus.QUEUED, RunStatus.WAITING])
-        due = self._runs("due_at", unowned, runs.c.due_at <= now, by=ties)
+        due = self._find(_DUE)
         # Whoever has the code, a worker or a caller, keeps looking at a limit that holds runs back.
-        for gate in self._tx.all(
-            select(gates).where(gates.c.check_at < now - self._database.lease)
-        ):
-            held = self._runs("created_at", IS_HELD, runs.c.held == gate.bucket, by=ties)
+        for gate in self._tx.all(_NEGLECTED_GATES, before=self._tx.now - self._database.lease):
+            held = self._find(_HELD, bucket=gate.bucket)
             due += [row._replace(since=gate.check_at) for row in held]
         due = [row for row in due if not self._is_served(row)]
         hosts = self._hosts({row.parent for row in due if row.parent and not row.detached})
@@ -88,8 +143,7 @@ class Alarms(Survey):
             if row.detached or row.parent not in hosts:
                 name = versioned(row)
                 yield Trouble.UNSERVED, row.tenant, name, role_of(row), row.total, row.since
-        overdue = schedules.c.due_at <= now, *self._within(schedules)
-        for row in self._groups(schedules, ["agent"], "due_at", *overdue):
+        for row in self._find(_OVERDUE):
             if not self._versions_served(row):
                 yield Trouble.UNSERVED, row.tenant, row.agent, None, row.total, row.since
 
@@ -107,26 +161,20 @@ class Alarms(Survey):
 
     def _stalled(self) -> Iterator[_Found]:
         """Nobody awaits a handler or an undo, so nobody else would notice."""
-        trying = runs.c.status.in_([RunStatus.QUEUED, RunStatus.RUNNING]), runs.c.failures > 0
-        # Since the notice was made: each try would start the time afresh.
-        for row in self._runs("created_at", *trying, runs.c.heard.is_not(None)):
-            if role_of(row) is Role.HANDLER:
-                yield Trouble.RETRYING, row.tenant, row.agent, Role.HANDLER, row.total, row.since
-        waiting = runs.c.status == RunStatus.WAITING, runs.c.agent == undoing.AGENT
-        for row in self._runs("updated_at", *waiting, by=("reason",)):
-            if row.reason in (RunReason.UNKNOWN, RunReason.APPROVAL, RunReason.QUESTION):
+        for row in self._find(_STALLED):
+            if row.status != RunStatus.WAITING:
+                if (role := role_of(row)) is Role.HANDLER:
+                    yield Trouble.RETRYING, row.tenant, row.agent, role, row.total, row.since
+            elif row.reason in (RunReason.UNKNOWN, RunReason.APPROVAL, RunReason.QUESTION):
                 yield Trouble(row.reason), row.tenant, name_of(row), Role.UNDO, row.total, row.since
 
     def _failed(self) -> Iterator[_Found]:
-        failed = (
-            runs.c.status == RunStatus.FAILED,
-            runs.c.updated_at > self._tx.now - _FAILURES_MATTER_FOR,
-            runs.c.request.is_not(None),
-            runs.c.reason.is_not(None),  # without one it was stopped on purpose
-        )
-        for row in self._runs("updated_at", *failed, runs.c.agent != undoing.AGENT):
-            yield Trouble.FAILED, row.tenant, row.agent, role_of(row), row.total, row.since
-        undos = self._runs("updated_at", *failed, runs.c.agent == undoing.AGENT, by=("id",))
+        undos = []
+        for row in self._find(_FAILED):
+            if row.undo_id is None:
+                yield Trouble.FAILED, row.tenant, row.agent, role_of(row), row.total, row.since
+            else:
+                undos.append(row)
         later = {row: _next_undo(row) for row in undos}
         asked_again = {row.key for row in self._tx.among(runs, filter(None, later.values()))}
         for row in undos:
@@ -136,5 +184,5 @@ class Alarms(Survey):
 
 def _next_undo(undo: Row) -> bytes | None:
     """The key of the run that asking for the same undo again makes: see `undoing.ask`."""
-    stem, dash, number = undo.id.rpartition("-")
+    stem, dash, number = undo.undo_id.rpartition("-")
     return run_key(undo.tenant, f"{stem}-{int(number) + 1}") if dash else None

@@ -18,7 +18,7 @@ def role_of(run: Row) -> Role | None:
     """It needs the columns `agent` and `heard`. What a handler starts inherits `heard`."""
     if run.agent == undoing.AGENT:
         return Role.UNDO
-    return Role.HANDLER if run.agent in json.loads(run.heard or "[]") else None
+    return Role.HANDLER if run.heard and run.agent in json.loads(run.heard) else None
 
 
 def name_of(run: Row | Run) -> str:

@@ -3,10 +3,11 @@
 from collections.abc import Callable
 from typing import Any, Self, TypeVar
 
-from sqlalchemy import ColumnElement, Table, func, select
+from sqlalchemy import ColumnElement, Table
 
 from outlive.base import flow
 from outlive.db import Row, Store, Tx, leases
+from outlive.operating.scans import Scan, any_tenant
 from outlive.runs.staff import all_workers
 from outlive.runs.tables import serves_tenant
 
@@ -44,28 +45,10 @@ class Survey:
 
     def _by_index(self, table: Table) -> list[ColumnElement[bool]]:
         """Like `_within`. Naming the tenants lets an index that starts with them be used."""
-        if self._tenant is not None:
-            return self._within(table)
-        inner = table.alias()
-        least = select(func.min(inner.c.tenant).label("name"))
-        found = least.cte("tenants", recursive=True)
-        following = least.where(inner.c.tenant > found.c.name).correlate(found).scalar_subquery()
-        found = found.union_all(select(following).select_from(found).where(found.c.name > ""))
-        return [table.c.tenant.in_(select(found.c.name))]
+        return self._within(table) or [any_tenant(table, self._tx.dialect.name)]
 
-    def _abandoned(self, table: Table, *columns: ColumnElement[Any]) -> list[Row]:
-        owned = select(table.c.tenant, table.c.owner, table.c.due_at, table.c.updated_at, *columns)
-        owned = owned.where(table.c.owner.is_not(None), table.c.due_at.is_not(None))
-        return [
-            row for row in self._tx.all(owned.where(*self._within(table))) if self._is_gone(row)
-        ]
-
-    def _groups(
-        self, table: Table, by: list[str], since: str, *where: ColumnElement[bool]
-    ) -> list[Row]:
-        columns = [table.c[name] for name in ("tenant", *by)]
-        totals = func.count().label("total"), func.min(table.c[since]).label("since")
-        return self._tx.all(select(*columns, *totals).where(*where).group_by(*columns))
+    def _find(self, scan: Scan, **params: Any) -> list[Row]:
+        return scan.rows(self._tx, self._tenant, **params)
 
     def _versions_served(self, work: Row) -> set[str]:
         own = (worker for worker in self._workers if worker.agent == work.agent)

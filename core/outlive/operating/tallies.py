@@ -2,15 +2,26 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
-from sqlalchemy import Column, ColumnElement, Select, Table, bindparam, func, select, union
+from sqlalchemy import (
+    Column,
+    ColumnElement,
+    Select,
+    Table,
+    bindparam,
+    func,
+    select,
+    union,
+    union_all,
+)
 
 from outlive.base import flow
 from outlive.base.names import check_optional_name
 from outlive.db import Query, Tx, leases
 from outlive.db.records import INT32, Record, member, positive
+from outlive.db.schema import spelled
 from outlive.effects import listing as effect_listing
 from outlive.effects.api import doubt_orphans
 from outlive.effects.model import EffectState
@@ -18,6 +29,7 @@ from outlive.effects.tables import effects
 from outlive.history.tables import threads
 from outlive.ledger import Ledger
 from outlive.memory.tables import shelves
+from outlive.operating.scans import NOW, TENANT, each_tenant
 from outlive.operating.survey import in_each_shard
 from outlive.runs import listing as run_listing
 from outlive.runs.model import RunStatus
@@ -31,8 +43,6 @@ from outlive.waits.tables import waits
 MOST_COUNTED = 150_000
 MOST_NAMES = 30
 
-_TENANT, _NOW = bindparam("tenant"), bindparam("now")
-
 
 class Facets(Record):
     """How many a list would hold with each value of one filter, and the others as they are."""
@@ -44,6 +54,27 @@ class Facets(Record):
     """Counting stopped early, so there are at least so many."""
 
 
+def _tally(state: Column[str], name: Column[str], where: list[ColumnElement[bool]]) -> Select[Any]:
+    some = select(state, name).where(*where).limit(MOST_COUNTED).subquery()
+    return select(*some.c, func.count()).group_by(*some.c)
+
+
+def _tally_each(
+    states: Iterable[str], name: Column[str], listed: Callable[..., list[ColumnElement[bool]]]
+) -> Query:
+    """For a whole tenant. It is twice as fast, and a common state cannot crowd out a rare one."""
+
+    def of(state: str) -> Select[Any]:
+        some = select(name).where(*listed(TENANT, state)).limit(MOST_COUNTED).subquery()
+        return select(*spelled([state]), *some.c, func.count()).group_by(*some.c)
+
+    return Query(lambda _: union_all(*map(of, states)))
+
+
+_RUNS = _tally_each(RunStatus, runs.c.agent, run_listing.listed)
+_EFFECTS = _tally_each(EffectState, effects.c.name, effect_listing.listed)
+
+
 def count_runs(
     ledger: Ledger,
     *,
@@ -53,27 +84,30 @@ def count_runs(
     user: str | None = None,
     parent: str | None = None,
 ) -> Facets:
+    store, tenant = ledger._store, ledger.tenant
     state = None if status is None else member(RunStatus, status, "status")
-    where = run_listing.listed(ledger.tenant, thread=thread, user=user, parent=parent)
-    tally = _tally(runs.c.status, runs.c.agent, where)
-    rows = flow.run(ledger._store.read(lambda tx: tx.tuples(tally)))
+    if thread is None and user is None and parent is None:
+        tally = _RUNS
+    else:
+        where = run_listing.listed(tenant, thread=thread, user=user, parent=parent)
+        tally = Query(_tally(runs.c.status, runs.c.agent, where))
+    rows = flow.run(store.read(lambda tx: tx.tuples(tally, tenant=tenant)))
     return _facets(rows, RunStatus, state, check_optional_name(agent, "agent"))
 
 
 def count_effects(
     ledger: Ledger, *, state: str | None = None, name: str | None = None, run_id: str | None = None
 ) -> Facets:
+    store, tenant = ledger._store, ledger.tenant
     state = None if state is None else member(EffectState, state, "state")
-    where = effect_listing.listed(ledger.tenant, run_id=run_id)
-    tally = _tally(effects.c.state, effects.c.name, where)
-    flow.run(doubt_orphans(ledger._store))
-    rows = flow.run(ledger._store.read(lambda tx: tx.tuples(tally)))
+    if run_id is None:
+        tally = _EFFECTS
+    else:
+        where = effect_listing.listed(tenant, run_id=run_id)
+        tally = Query(_tally(effects.c.state, effects.c.name, where))
+    flow.run(doubt_orphans(store))
+    rows = flow.run(store.read(lambda tx: tx.tuples(tally, tenant=tenant)))
     return _facets(rows, EffectState, state, check_optional_name(name, "name"))
-
-
-def _tally(state: Column[str], name: Column[str], where: list[ColumnElement[bool]]) -> Select[Any]:
-    some = select(state, name).where(*where).limit(MOST_COUNTED).subquery()
-    return select(*some.c, func.count()).group_by(*some.c)
 
 
 def _facets(
@@ -97,16 +131,16 @@ def _commonest(counts: Counter[str], limit: int) -> dict[str, int]:
 
 
 def _effects_in(state: EffectState) -> ColumnElement[bool]:
-    return (effects.c.tenant == _TENANT) & (effects.c.state == state)
+    return (effects.c.tenant == TENANT) & (effects.c.state == state)
 
 
 IS_UNKNOWN, IS_STARTED = _effects_in(EffectState.UNKNOWN), _effects_in(EffectState.STARTED)
 IS_AWAITING = _effects_in(EffectState.WAITING)
-IS_OPEN = (waits.c.tenant == _TENANT) & has_status(WaitStatus.OPEN, _NOW)
+IS_OPEN = (waits.c.tenant == TENANT) & has_status(WaitStatus.OPEN, NOW)
 
 _UNKNOWN = Query(select(func.count()).where(IS_UNKNOWN))
 _IN_FLIGHT = Query(select(effects.c.owner, effects.c.due_at).where(IS_STARTED))
-_FLAGGED = Query(select(func.count()).where(*effect_listing.listed(_TENANT, flagged=True)))
+_FLAGGED = Query(select(func.count()).where(*effect_listing.listed(TENANT, flagged=True)))
 _ASKED = Query(select(waits.c.kind, func.count()).where(IS_OPEN).group_by(waits.c.kind))
 _AWAITED = [
     Query(select(event, func.count()).where(where, event.is_not(None)).group_by(event))
@@ -144,17 +178,10 @@ def awaited_events(ledger: Ledger, *, limit: int = 50) -> dict[str, int]:
 
 
 def _first_tenants(table: Table) -> Select[Any]:
-    least = select(func.min(table.c.tenant).label("name"))
-    found = least.cte(f"in_{table.name}", recursive=True)
-    following = least.where(table.c.tenant > found.c.name).correlate(found).scalar_subquery()
-    found = found.union_all(select(following).select_from(found).where(found.c.name > ""))
-    some = select(found.c.name).where(found.c.name > "").limit(bindparam("limit")).subquery()
-    return select(some.c.name)
+    return select(each_tenant(table).limit(bindparam("limit")).subquery())
 
 
-_TENANTS = Query(
-    lambda _: union(*map(_first_tenants, (runs, effects, threads, usage, schedules, shelves)))
-)
+_TENANTS = Query(union(*map(_first_tenants, (runs, effects, threads, usage, schedules, shelves))))
 
 
 def tenants(ledger: Ledger, *, limit: int = 200) -> list[str]:

@@ -16,6 +16,7 @@ from outlive.effects.model import EffectState
 from outlive.effects.tables import effects
 from outlive.errors import UsageError
 from outlive.ledger import Ledger
+from outlive.operating.scans import NOW, TENANT
 from outlive.operating.tallies import IS_OPEN, IS_STARTED, IS_UNKNOWN
 from outlive.runs.listing import listed
 from outlive.runs.model import ENDED, RunStatus
@@ -64,15 +65,12 @@ class Trends(Record):
     """The oldest of each kind, oldest first."""
 
 
-_TENANT, _NOW = bindparam("tenant"), bindparam("now")
-
-
 def _in_step(table: Table) -> ColumnElement[bool]:
     return (table.c.created_at >= bindparam("start")) & (table.c.created_at < bindparam("end"))
 
 
 def _runs_in_step(status: RunStatus) -> ColumnElement[int]:
-    counted = select(func.count()).where(*listed(_TENANT, status), _in_step(runs))
+    counted = select(func.count()).where(*listed(TENANT, status), _in_step(runs))
     return counted.scalar_subquery().label(status.value)
 
 
@@ -82,12 +80,12 @@ _BUCKET = Query(
         func.sum(usage.c.input_tokens + usage.c.output_tokens).label("tokens"),
         func.sum(usage.c.model_calls).label("model_calls"),
         func.sum(usage.c.micros).label("micros"),
-    ).where(usage.c.tenant == _TENANT, _in_step(usage))
+    ).where(usage.c.tenant == TENANT, _in_step(usage))
 )
 
-_IS_DUE = runs.c.tenant == _TENANT, runs.c.status == RunStatus.QUEUED, runs.c.due_at <= _NOW
+_IS_DUE = runs.c.tenant == TENANT, runs.c.status == RunStatus.QUEUED, runs.c.due_at <= NOW
 _DUE_FOR = Query(
-    select(*(func.count().filter(runs.c.due_at <= _NOW - age) for age in (0, *QUEUE_AGES))).where(
+    select(*(func.count().filter(runs.c.due_at <= NOW - age) for age in (0, *QUEUE_AGES))).where(
         *_IS_DUE
     )
 )
@@ -104,7 +102,7 @@ _FIRST_UNKNOWN = Query(_EFFECTS.where(IS_UNKNOWN).limit(1))
 _IN_FLIGHT = Query(_EFFECTS.add_columns(*effects.c["owner", "due_at"]).where(IS_STARTED))
 _FIRST_AWAITING = Query(
     _by_age(*effects.c["event", "key", "run_id", "updated_at"])
-    .where(effects.c.tenant == _TENANT, effects.c.state == EffectState.WAITING)
+    .where(effects.c.tenant == TENANT, effects.c.state == EffectState.WAITING)
     .limit(1)
 )
 _FIRST_OPEN = Query(

@@ -18,6 +18,7 @@ from outlive.errors import UsageError
 from outlive.runs import journal, turns
 from outlive.runs.listing import listed
 from outlive.runs.model import ENDED, Run, RunStatus, Step, StepKind
+from outlive.runs.nearby import Nearby
 from outlive.runs.tables import runs
 from outlive.runs.views import find, view
 from outlive.streams.events import EventsOf
@@ -151,14 +152,18 @@ class Runs:
         store, tenant = self._store, self._store.tenant
         query = select(runs).where(*listed(tenant, status, agent, thread, user, parent))
         order = [runs.c.created_at, runs.c.position, runs.c.id]
-        return store.read(
-            lambda tx: read_page(
+
+        def read(tx: Tx) -> Page[Run]:
+            rows = read_page(
                 tx,
                 query,
                 order,
-                lambda row: view(tx, store, row),
+                lambda row: row,
                 limit=limit,
                 after=after,
                 newest_first=newest_first,
             )
-        )
+            nearby = Nearby(tx, rows)
+            return Page((view(tx, store, row, nearby) for row in rows), rows.cursor)
+
+        return store.read(read)

@@ -6,12 +6,12 @@ from outlive.db import Row, Store, Tx
 from outlive.db.damage import Damage
 from outlive.db.records import moment
 from outlive.errors import NotFound
-from outlive.plans import keeping as plans
 from outlive.runs import family
 from outlive.runs.model import Run, RunReason, RunStatus
+from outlive.runs.nearby import Nearby
 from outlive.runs.outlook import is_delayed
 from outlive.runs.staff import Staff
-from outlive.runs.tables import contents, run_key, runs
+from outlive.runs.tables import run_key, runs
 from outlive.waits import asking
 
 
@@ -35,13 +35,14 @@ def pack_outcome(
     return store.pack(outcome | ({"raised": raised} if raised else {}), "The run's outcome")
 
 
-def view(tx: Tx, store: Store, row: Row) -> Run:
+def view(tx: Tx, store: Store, row: Row, nearby: Nearby | None = None) -> Run:
     def read_outcome() -> tuple[Any, Any, Any]:
         outcome = store.unpack(content.outcome, strict=False)
         return outcome["text"], outcome["output"], outcome["error"]
 
-    soon, damage = tx.get_soon(contents, run=row.key), Damage(store)
-    plan, content = damage.read("plan", lambda: plans.load(tx, store, row.key)), soon()
+    near = nearby or Nearby(tx)
+    soon, damage = near.content_soon(row.key), Damage(store)
+    plan, content = damage.read("plan", lambda: near.plan(store, row.key)), soon()
     text = output = error = None
     if content and content.outcome is not None:
         text, output, error = damage.read("text output error", read_outcome, (None, None, None))
@@ -54,7 +55,7 @@ def view(tx: Tx, store: Store, row: Row) -> Run:
         thread=row.thread,
         user=row.user_id,
         status=row.status,
-        reason=_reason(tx, row),
+        reason=_reason(tx, row, near.staff),
         attempt=row.attempt,
         input=content and damage.unpack("input", content.input),
         data=content and damage.unpack("data", content.data),
@@ -62,16 +63,15 @@ def view(tx: Tx, store: Store, row: Row) -> Run:
         output=output,
         error=error,
         waits=tuple(
-            wait
+            asking.view(tx, store, wait)
             for one in family.waiting_under(tx, row)
-            for wait in asking.open_waits(tx, store, one.key)
+            for wait in near.open_waits(one.key)
         ),
         plan=plan,
         removed=row.request is None,
         created_at=moment(row.created_at),
         updated_at=moment(row.updated_at),
-        parent=(row.parent and damage.read("parent", lambda: tx.get(runs, key=row.parent).id))
-        or None,
+        parent=(row.parent and damage.read("parent", lambda: near.id_of(row.parent))) or None,
         priority=-(row.rank or 0),
         undone=row.undo is not None,
     )
@@ -81,7 +81,7 @@ def is_stopped(row: Row) -> bool:
     return row.status == RunStatus.FAILED and row.reason is None
 
 
-def _reason(tx: Tx, row: Row) -> Any:
+def _reason(tx: Tx, row: Row, staff: Staff | None = None) -> Any:
     if is_stopped(row):
         return row.stopped_by or RunReason.STOPPED
     if row.status == RunStatus.WAITING and row.reason == RunReason.EVENT and row.awaits:
@@ -92,5 +92,5 @@ def _reason(tx: Tx, row: Row) -> Any:
         return RunReason.LIMITED if row.held else row.reason
     if is_delayed(tx, row):
         return RunReason.DELAYED
-    is_unserved = row.due_at <= tx.now and not Staff(tx).serving(row)
+    is_unserved = row.due_at <= tx.now and not (staff or Staff(tx)).serving(row)
     return RunReason.UNSERVED if is_unserved else row.reason

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from sqlalchemy import or_, select
+from sqlalchemy import ColumnElement, or_, select
 
 from outlive import values
 from outlive.base.flow import Flow, operation
@@ -154,7 +154,7 @@ _HOW_TO_END = {
 }
 
 
-def has_status(status: WaitStatus, now: float) -> Any:
+def has_status(status: WaitStatus, now: float | ColumnElement[float]) -> Any:
     """A wait expires at its deadline, whether or not its run has noticed."""
     is_open = waits.c.status == WaitStatus.OPEN
     if status is WaitStatus.OPEN:

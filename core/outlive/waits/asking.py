@@ -163,12 +163,6 @@ def withdraw_open(tx: Tx, run_key: bytes) -> None:
         close(tx, row, WaitStatus.WITHDRAWN)
 
 
-def open_waits(tx: Tx, store: Store, run_key: bytes) -> tuple[Wait, ...]:
-    rows = tx.find(waits, run=run_key, status=WaitStatus.OPEN)
-    rows.sort(key=lambda row: (row.created_at, row.id))
-    return tuple(view(tx, store, row) for row in rows if not is_overdue(tx, row))
-
-
 def is_overdue(tx: Tx, row: Row) -> bool:
     return row.deadline is not None and row.deadline <= tx.now
 
