@@ -8,6 +8,7 @@ from sqlalchemy import Column, Select, Table, tuple_
 from outlive.base.flow import Flow
 from outlive.citations import log as citations
 from outlive.db import Row, Store, Tx
+from outlive.decisions.tables import decisions
 from outlive.effects import states
 from outlive.effects.model import EffectState
 from outlive.effects.tables import calls, effects, trail
@@ -59,7 +60,7 @@ def bury_run(tx: Tx, run: Row) -> None:
         if column := table.info.get("run"):
             tx.delete(table, **{column: run.key})
     blank = {"id": "", "thread": "", "turn": b"", "user_id": None, "user_key": None}
-    tx.change(runs, run, request=None, origin=None, **blank)
+    tx.change(runs, run, request=None, origin=None, folded=None, **blank)
 
 
 def drop_turn_if_unused(tx: Tx, key: bytes) -> None:
@@ -96,6 +97,8 @@ def erase_effect(tx: Tx, key: bytes, why: str) -> bool:
 def bury_effect(tx: Tx, effect: Row) -> None:
     """An unknown effect stays unknown, and a completed one goes on refusing its intent."""
     gone = ("call", "result", "error", "run", "run_id", "thread", "turn", "user_id", "user_key")
-    tx.change(effects, effect, event=None, reconciler=None, undoer=None, **dict.fromkeys(gone))
+    blank = dict.fromkeys((*gone, "folded", "folded_user"))
+    tx.change(effects, effect, event=None, reconciler=None, undoer=None, **blank)
     tx.delete(trail, effect=effect.key)
+    tx.delete(decisions, about=effect.key)
     tx.execute(calls.delete().where(calls.c.effect == effect.key, calls.c.run.is_(None)))

@@ -9,14 +9,16 @@ from outlive.citations import log
 from outlive.citations.withholding import Withholding
 from outlive.db import Store, Tx
 from outlive.db.damage import MALFORMED, whole
-from outlive.db.records import PAGE_SIZE, Page, moment, positive, read_page
+from outlive.db.records import PAGE_SIZE, Page, moment, positive
+from outlive.decisions.deciding import Decider, Subject
+from outlive.decisions.model import Action
 from outlive.errors import NotFound, OutliveError
 from outlive.history.archives import Window, archive_of
 from outlive.history.messages import Message
 from outlive.retention import deleting
 from outlive.retention.model import Removed
 from outlive.runs.tables import contents, runs
-from outlive.threads import finding, forking
+from outlive.threads import finding, forking, listing
 from outlive.threads.finding import Found
 from outlive.threads.model import PREVIEW, Thread
 
@@ -33,13 +35,10 @@ class Threads:
     ) -> Flow[Page[Thread]]:
         """Conversations, the last changed first. Those of jobs and children are left out."""
         store = self._scoped()
-        query = finding.listing(store.tenant, user)
-        order = builtins.list(query.selected_columns["at", "name", "user_id"])
+        check_optional_name(user, "user")
 
         def read(tx: Tx) -> Page[Found]:
-            page = read_page(
-                tx, query, order, lambda row: row, limit=limit, after=after, newest_first=True
-            )
+            page = listing.page(tx, store.tenant, user, limit, after)
             named = (row for row in page if row.name)
             found = (
                 finding.find(tx, store.tenant, r.name, r.user_id or None, is_nobodys=not r.user_id)
@@ -78,7 +77,13 @@ class Threads:
 
     @operation
     def fork(
-        self, thread: str, *, at: str | None = None, to: str | None = None, user: str | None = None
+        self,
+        thread: str,
+        *,
+        at: str | None = None,
+        to: str | None = None,
+        user: str | None = None,
+        by: str | None = None,
     ) -> Flow[Thread]:
         """A new thread with the messages before the one whose id is `at`, or with all of them.
 
@@ -86,16 +91,19 @@ class Threads:
         """
         store, name = self._scoped(), new_id() if to is None else check_name(to, "to")
         source = yield from _find(store, thread, user)
-        yield from forking.fork(store, source, check_optional_name(at, "at"), name)
+        yield from forking.fork(store, source, check_optional_name(at, "at"), name, by)
         return (yield from self.get.flow(name))
 
     @operation
-    def delete(self, thread: str, *, user: str | None = None) -> Flow[Removed]:
+    def delete(
+        self, thread: str, *, user: str | None = None, by: str | None = None
+    ) -> Flow[Removed]:
         """Cancel its open runs, and remove its history and all that its runs have stored.
 
         Tombstones stay, so that no run or effect can be repeated. So do memories, and its forks.
         """
         store = self._scoped()
+        decider = Decider(store, by)
 
         def delete(tx: Tx) -> Removed:
             tx.purge()  # also if it is not found: an earlier call may have been killed
@@ -106,6 +114,9 @@ class Threads:
             with contextlib.suppress(NotFound):
                 late = finding.find(tx, store.tenant, thread, user).rows
                 deleting.delete(tx, store.tenant, thread, late, with_runs=False)
+            decider.note_if_named(
+                tx, Action.DELETE_THREAD, Subject(thread, user_key=found.user_key)
+            )
             return removed
 
         return store.write(delete, fenced=False)
@@ -136,8 +147,8 @@ def _messages(store: Store, found: Found, window: Window) -> Flow[builtins.list[
 
 def _view(store: Store, found: Found) -> Flow[Thread]:
     row, run, turn = found.history, found.latest_run, found.turn
-    holder = None
-    if turn and turn.holder:
+    holder = run if run and turn and run.key == turn.holder else None
+    if turn and turn.holder and not holder:
         holder = yield from store.read(lambda tx: tx.get(runs, key=turn.holder), single=True)
     known = row or run or found.rows[0]
     preview, damaged = "", False

@@ -20,9 +20,13 @@ _COLUMNS: dict[str, dict[str, type[sa.types.TypeEngine]]] = {  # type: ignore[ty
     "outlive_memory_vectors": {"sealed": sa.LargeBinary},
     "outlive_steps": {"trace": sa.Text, "said": sa.LargeBinary},
     "outlive_run_contents": {"traceparent": sa.Text},
-    "outlive_turns": {"origin": sa.Text},
+    "outlive_turns": {"origin": sa.Text, "folded": sa.LargeBinary, "folded_user": sa.LargeBinary},
+    "outlive_threads": {"folded": sa.LargeBinary, "folded_user": sa.LargeBinary},
+    "outlive_memory_shelves": {"folded_user": sa.LargeBinary},
     "outlive_effect_calls": {"trace": sa.Text, "pending": sa.Boolean},
     "outlive_effects": {
+        "folded": sa.LargeBinary,
+        "folded_user": sa.LargeBinary,
         "reconciler": sa.LargeBinary,
         "undoer": sa.LargeBinary,
         "undoes": sa.LargeBinary,
@@ -48,6 +52,7 @@ _COLUMNS: dict[str, dict[str, type[sa.types.TypeEngine]]] = {  # type: ignore[ty
         "watched": sa.Integer,
         "drafted": sa.BigInteger,
         "origin": sa.Text,
+        "folded": sa.LargeBinary,
     },
     "outlive_schedules": {
         "paused": sa.Boolean,
@@ -96,11 +101,19 @@ _INDEXES = [
     ("outlive_waits", ["created_at"], None),
     ("outlive_waits", ["run", "status", "created_at"], None),
     ("outlive_usage", ["user_key", "created_at"], "user_key IS NOT NULL"),
-    ("outlive_threads", ["tenant", "created_at"], None),
+    ("outlive_threads", ["tenant", "updated_at"], None),
+    *((f"outlive_{t}", ["folded"], "folded IS NOT NULL") for t in ("runs", "turns", "threads")),
+    ("outlive_effects", ["folded", "created_at"], "folded IS NOT NULL"),
+    *(
+        (f"outlive_{table}", ["folded_user", "user_key"], "folded_user IS NOT NULL")
+        for table in ("turns", "threads", "memory_shelves", "effects")
+    ),
     ("outlive_turns", ["user_key"], "user_key IS NOT NULL"),
     ("outlive_schedules", ["user_key"], "user_key IS NOT NULL"),
     ("outlive_a2a_tasks", ["tenant", "ended_at"], "ended_at IS NOT NULL"),
     ("outlive_decisions", ["tenant", "at"], None),
+    ("outlive_decisions", ["tenant", "actor_head", "at"], None),
+    ("outlive_decisions", ["tenant", "action", "at"], None),
     ("outlive_decisions", ["about", "at"], None),
     ("outlive_decisions", ["run"], "run IS NOT NULL"),
     ("outlive_decisions", ["user_key"], "user_key IS NOT NULL"),
@@ -119,6 +132,26 @@ _HASH_INDEXES = [
     ("outlive_citations", ["run_id"], None),
     ("outlive_steps", ["detail"], "name = 'child run'"),
 ]
+
+# The decisions so far. What was entered stays where it is: a ciphertext is bound to its row.
+_DECIDED = """INSERT INTO outlive_decisions
+    (id, tenant, at, actor, actor_head, action, about, subject, name, run, run_id, user_key)"""
+_ANSWERS = f"""{_DECIDED}
+SELECT w.id, w.tenant, w.answered_at, w.answered_by, substr(w.answered_by, 1, 100),
+    CASE w.status WHEN 'approved' THEN 'wait.approve' WHEN 'rejected' THEN 'wait.reject'
+        ELSE 'wait.answer' END,
+    w.slot, w.id, w.tool, w.run, w.run_id, r.user_key
+FROM outlive_waits w JOIN outlive_runs r ON r.key = w.run
+WHERE w.status IN ('approved', 'rejected', 'answered')
+    AND w.answered_by IS NOT NULL AND w.answered_at IS NOT NULL"""
+_VERDICTS = f"""{_DECIDED}
+SELECT {{id}} || '-' || t.seq, e.tenant, t.at, t.actor, substr(t.actor, 1, 100),
+    CASE t.why WHEN 'found applied' THEN 'effect.applied'
+        WHEN 'found not applied' THEN 'effect.not_applied' ELSE 'effect.acknowledge' END,
+    e.key, {{id}}, e.name, e.run, e.run_id, e.user_key
+FROM outlive_effect_trail t JOIN outlive_effects e ON e.key = t.effect
+WHERE t.why IN ('found applied', 'found not applied', 'flag acknowledged')
+    AND t.actor <> 'reconcile'"""
 
 
 def upgrade() -> None:
@@ -231,6 +264,7 @@ def upgrade() -> None:
         sa.Column("tenant", sa.Text(), nullable=False),
         sa.Column("at", sa.Double(), nullable=False),
         sa.Column("actor", sa.Text(), nullable=False),
+        sa.Column("actor_head", sa.Text(), nullable=False),
         sa.Column("action", sa.Text(), nullable=False),
         sa.Column("about", sa.LargeBinary(), nullable=False),
         sa.Column("subject", sa.Text(), nullable=False),
@@ -241,6 +275,16 @@ def upgrade() -> None:
         sa.Column("detail", sa.LargeBinary(), nullable=True),
         sa.PrimaryKeyConstraint("id", name="outlive_decisions_pk"),
     )
+    op.create_index(
+        "outlive_effects_service_key_ix",
+        "outlive_effects",
+        ["service_key"],
+        sqlite_where=sa.text('substr(service_key, 9) != lower(hex("key"))'),
+        postgresql_where=sa.text("substr(service_key, 9) != encode(key, 'hex')"),
+    )
+    is_sqlite = op.get_context().dialect.name == "sqlite"
+    op.execute(_ANSWERS)
+    op.execute(_VERDICTS.format(id="lower(hex(e.key))" if is_sqlite else "encode(e.key, 'hex')"))
     for name in _REPLACED_INDEXES:
         op.drop_index(name)
     for using, indexes in ((None, _INDEXES), ("hash", _HASH_INDEXES)):
