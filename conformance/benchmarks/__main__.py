@@ -26,6 +26,7 @@ SUITES = {
     "streams": "how soon live text reaches a reader, idle readers, and the bytes that stay",
     "shards": "an idle worker, a pickup and a run on 64 shards against one",
     "workers": "recovery after a kill, and throughput with more workers",
+    "console": "each page of the console beside 100,000 runs",
     "startup": "the time that `import outlive` takes",
 }
 

@@ -10,12 +10,14 @@ from harness import Bench, text
 
 from outlive import current_run
 from outlive.base.names import digest, user_key
+from outlive.effects.tables import KEY_PREFIX
 from outlive.history.threads import ThreadRef, app_key
 from outlive.history.transcripts import Transcript
 from outlive.runs.tables import agent_key, run_key, turn_key
 
 SHARES = {
-    "completed": 86,
+    "completed": 66,
+    "approved": 20,
     "failed": 4,
     "queued": 3,
     "approval": 2,
@@ -24,7 +26,7 @@ SHARES = {
     "unknown": 2,
 }
 """In a hundred runs. Each is the id of the real one."""
-NAMES, USERS, LONG = 12, 5000, 1000
+NAMES, USERS, SCHEDULES, LONG = 12, 5000, 60, 1000
 _TABLES = {
     "runs": "key",
     "run_contents": "run",
@@ -32,6 +34,7 @@ _TABLES = {
     "usage": "run",
     "effects": "run",
     "effect_calls": "run",
+    "decisions": "run",
 }
 
 Row = dict[str, Any]
@@ -47,7 +50,7 @@ class Crowd:
         async def pay(order: str) -> str:
             if order == "unknown":
                 raise TimeoutError("The bank did not answer.")
-            return f"receipt for {order}"
+            return text()[:300]
 
         @ledger.effect(approval=True)
         async def refund(order: str, cents: int) -> None: ...
@@ -60,7 +63,7 @@ class Crowd:
             match order:
                 case "failed":
                     raise RuntimeError("The model is overloaded.")
-                case "approval":
+                case "approval" | "approved":
                     await refund(order, 1500)
                 case "question":
                     await run.ask.aio("Which size?")
@@ -77,12 +80,18 @@ class Crowd:
         Transcript(self.ledger._store, "bench", id, user="user-0").append([{"content": text()}])
         begin = self._shop.enqueue if id == "queued" else self._shop.run
         with contextlib.suppress(RuntimeError):
+            run = await begin(id, run_id=id, thread=id, user="user-0")
+        if id == "approved":
+            self.ledger.waits.approve(run.waits[0], by="ann")
             await begin(id, run_id=id, thread=id, user="user-0")
 
     async def fill(self, size: int, *, tenants: int, days: int) -> None:
         """The first of the tenants is `default`."""
         for id in SHARES:
             await self.start(id)
+        for n in range(SCHEDULES):
+            await self._shop.schedule(f"report {n}", "report", cron="0 9 * * 1-5")
+            self.ledger.memory.remember(text()[:200], user="user-0", space=f"space {n % 3}")
         models = {id: self._rows_of(id) for id in SHARES}
         pick, now, made = random.Random(0), time.time(), defaultdict[str, list[Row]](list)
         for n, id in enumerate(pick.choices(list(SHARES), list(SHARES.values()), k=size)):
@@ -128,17 +137,21 @@ class Crowd:
 def _changes(n: int, tenant: str, at: float) -> Row:
     """By column, and under a table's name for the columns that mean something else in it."""
     id, user, number = f"{digest(n).hex():.32}", f"user-{n % USERS}", n % 997 % NAMES
-    run, turn, other = run_key(tenant, id), turn_key(tenant, id), digest("other", n)
+    run, turn, other = run_key(tenant, id), turn_key(tenant, id), digest("other", n)[:16]
     agent, effect = ("rare", "rare") if n == 0 else (f"agent_{number}", f"tool_{number}")
     return {
-        **dict.fromkeys(("created_at", "updated_at", "first_at", "began_at"), at),
-        **dict.fromkeys(("key", "effect", "intent_key", "slot"), other),
-        **dict.fromkeys(("id", "run_id", "thread", "service_key"), id),
-        **{"tenant": tenant, "run": run, "holder": run, "turn": turn},
-        **{"user_id": user, "user_key": user_key(tenant, user)},
+        **dict.fromkeys(("at", "created_at", "updated_at", "first_at", "began_at"), at),
+        **dict.fromkeys(("key", "effect", "intent_key", "slot", "about"), other),
+        **dict.fromkeys(("id", "run_id", "thread", "subject"), id),
+        "tenant": tenant,
+        "run": run,
+        "holder": run,
+        "turn": turn,
+        "user_id": user,
+        "user_key": user_key(tenant, user),
         "runs": {"key": run, "agent": agent, "agent_key": agent_key(agent, "1")}
         | {"due_at": at + 31 * 86400 * (n % 2)},
-        "effects": {"name": effect},
+        "effects": {"name": effect, "service_key": KEY_PREFIX + other.hex()},
         "turns": {"key": turn},
         "threads": {"key": ThreadRef(tenant, "bench", id, user).key, "name": id}
         | {"app_key": app_key(tenant, "bench")},

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from sqlalchemy import Column, Table, bindparam, func, select
+from sqlalchemy import Column, Select, Table, bindparam, func, select
 
 from outlive.db.query import Query
 from outlive.db.tx import Tx
@@ -33,9 +33,18 @@ def beside(tx: Tx, column: Column[Any], value: Any, second: Column[bytes]) -> It
         yield last
 
 
+def each_tenant(table: Table) -> Select[Any]:
+    """Their names, in order. An index of the table must begin with its tenant."""
+    inner = table.alias()
+    least = select(func.min(inner.c.tenant).label("name"))
+    found = least.cte(f"in_{table.name}", recursive=True)
+    following = least.where(inner.c.tenant > found.c.name).correlate(found).scalar_subquery()
+    found = found.union_all(select(following).select_from(found).where(found.c.name > ""))
+    return select(found.c.name).where(found.c.name > "")
+
+
 def tenants_in(tx: Tx, table: Table) -> list[str]:
-    """An index of the table must begin with its tenant."""
-    return [name for (name,) in tx.tuples(_tenants(table)) if name is not None]
+    return [name for (name,) in tx.tuples(_tenants(table))]
 
 
 @functools.cache
@@ -54,8 +63,4 @@ def _next_beside(column: Column[Any], second: Column[bytes]) -> Query:
 
 @functools.cache
 def _tenants(table: Table) -> Query:
-    least = select(func.min(table.c.tenant).label("name"))
-    found = least.cte("tenants", recursive=True)
-    following = least.where(table.c.tenant > found.c.name).correlate(found).scalar_subquery()
-    found = found.union_all(select(following).select_from(found).where(found.c.name > ""))
-    return Query(select(found.c.name))
+    return Query(each_tenant(table))

@@ -2,21 +2,12 @@
 
 from typing import Any
 
-from sqlalchemy import ColumnElement, Select, Table, any_, bindparam, func, select
+from sqlalchemy import ColumnElement, Select, Table, any_, bindparam, func
 
 from outlive.db import Query, Row, Tx
+from outlive.db.probing import each_tenant
 
 TENANT, NOW = bindparam("tenant"), bindparam("now")
-
-
-def each_tenant(table: Table) -> Select[Any]:
-    """In order, by skipping through an index that starts with the tenant."""
-    inner = table.alias()
-    least = select(func.min(inner.c.tenant).label("name"))
-    found = least.cte(f"in_{table.name}", recursive=True)
-    following = least.where(inner.c.tenant > found.c.name).correlate(found).scalar_subquery()
-    found = found.union_all(select(following).select_from(found).where(found.c.name > ""))
-    return select(found.c.name).where(found.c.name > "")
 
 
 def any_tenant(table: Table, dialect: str) -> ColumnElement[bool]:

@@ -1,8 +1,10 @@
 """How many there are, for filters and badges. It reads no payload."""
 
+import functools
 import itertools
 from collections import Counter
 from collections.abc import Callable, Iterable
+from enum import StrEnum
 from typing import Any
 
 from sqlalchemy import (
@@ -20,6 +22,7 @@ from sqlalchemy import (
 from outlive.base import flow
 from outlive.base.names import check_optional_name
 from outlive.db import Query, Tx, leases
+from outlive.db.probing import each_tenant
 from outlive.db.records import INT32, Record, member, positive
 from outlive.db.schema import spelled
 from outlive.effects import listing as effect_listing
@@ -29,7 +32,7 @@ from outlive.effects.tables import effects
 from outlive.history.tables import threads
 from outlive.ledger import Ledger
 from outlive.memory.tables import shelves
-from outlive.operating.scans import NOW, TENANT, each_tenant
+from outlive.operating.scans import NOW, TENANT
 from outlive.operating.survey import in_each_shard
 from outlive.runs import listing as run_listing
 from outlive.runs.model import RunStatus
@@ -59,20 +62,20 @@ def _tally(state: Column[str], name: Column[str], where: list[ColumnElement[bool
     return select(*some.c, func.count()).group_by(*some.c)
 
 
+@functools.cache
 def _tally_each(
-    states: Iterable[str], name: Column[str], listed: Callable[..., list[ColumnElement[bool]]]
+    states: type[StrEnum],
+    name: Column[str],
+    listed: Callable[..., list[ColumnElement[bool]]],
+    most: int,
 ) -> Query:
-    """For a whole tenant. It is twice as fast, and a common state cannot crowd out a rare one."""
+    """For a whole tenant. It is faster, and a common state cannot crowd out a rare one."""
 
     def of(state: str) -> Select[Any]:
-        some = select(name).where(*listed(TENANT, state)).limit(MOST_COUNTED).subquery()
+        some = select(name).where(*listed(TENANT, state)).limit(most).subquery()
         return select(*spelled([state]), *some.c, func.count()).group_by(*some.c)
 
-    return Query(lambda _: union_all(*map(of, states)))
-
-
-_RUNS = _tally_each(RunStatus, runs.c.agent, run_listing.listed)
-_EFFECTS = _tally_each(EffectState, effects.c.name, effect_listing.listed)
+    return Query(union_all(*map(of, states)))
 
 
 def count_runs(
@@ -87,7 +90,7 @@ def count_runs(
     store, tenant = ledger._store, ledger.tenant
     state = None if status is None else member(RunStatus, status, "status")
     if thread is None and user is None and parent is None:
-        tally = _RUNS
+        tally = _tally_each(RunStatus, runs.c.agent, run_listing.listed, MOST_COUNTED)
     else:
         where = run_listing.listed(tenant, thread=thread, user=user, parent=parent)
         tally = Query(_tally(runs.c.status, runs.c.agent, where))
@@ -101,7 +104,7 @@ def count_effects(
     store, tenant = ledger._store, ledger.tenant
     state = None if state is None else member(EffectState, state, "state")
     if run_id is None:
-        tally = _EFFECTS
+        tally = _tally_each(EffectState, effects.c.name, effect_listing.listed, MOST_COUNTED)
     else:
         where = effect_listing.listed(tenant, run_id=run_id)
         tally = Query(_tally(effects.c.state, effects.c.name, where))
