@@ -62,7 +62,9 @@ _RUNNING = Scan(
 )
 _DUE = Scan(
     _runs(*runs.c["due_at", "parent", "detached"]).where(
-        runs.c.status.in_([RunStatus.QUEUED, RunStatus.WAITING]), runs.c.due_at <= NOW
+        runs.c.status.in_([RunStatus.QUEUED, RunStatus.WAITING]),
+        runs.c.due_at <= NOW,
+        runs.c.agent_key > b"",  # draws SQLite to the index of those that have a `due_at`
     )
 )
 _NEGLECTED_GATES = Query(select(gates).where(gates.c.check_at < bindparam("before")))

@@ -13,6 +13,7 @@ from sqlalchemy import (
     Select,
     Table,
     bindparam,
+    exists,
     func,
     select,
     union,
@@ -145,9 +146,15 @@ _UNKNOWN = Query(select(func.count()).where(IS_UNKNOWN))
 _IN_FLIGHT = Query(select(effects.c.owner, effects.c.due_at).where(IS_STARTED))
 _FLAGGED = Query(select(func.count()).where(*effect_listing.listed(TENANT, flagged=True)))
 _ASKED = Query(select(waits.c.kind, func.count()).where(IS_OPEN).group_by(waits.c.kind))
+# In a run, an effect that waits has a wait too.
+_has_wait = exists().where(
+    waits.c.run == effects.c.run,
+    waits.c.status == WaitStatus.OPEN,
+    waits.c.event == effects.c.event,
+)
 _AWAITED = [
     Query(select(event, func.count()).where(where, event.is_not(None)).group_by(event))
-    for event, where in ((waits.c.event, IS_OPEN), (effects.c.event, IS_AWAITING))
+    for event, where in ((waits.c.event, IS_OPEN), (effects.c.event, IS_AWAITING & ~_has_wait))
 ]
 
 

@@ -12,12 +12,11 @@ from sqlalchemy import ColumnElement, Select, Table, bindparam, func, select
 from outlive.base import flow
 from outlive.db import Query, Row, Store, Tx, leases
 from outlive.db.records import Record, moment, positive, seconds
-from outlive.effects.model import EffectState
 from outlive.effects.tables import effects
 from outlive.errors import UsageError
 from outlive.ledger import Ledger
 from outlive.operating.scans import NOW, TENANT
-from outlive.operating.tallies import IS_OPEN, IS_STARTED, IS_UNKNOWN
+from outlive.operating.tallies import IS_AWAITING, IS_OPEN, IS_STARTED, IS_UNKNOWN
 from outlive.runs.listing import listed
 from outlive.runs.model import ENDED, RunStatus
 from outlive.runs.tables import runs
@@ -101,9 +100,7 @@ _EFFECTS = _by_age(*effects.c["name", "key", "run_id", "began_at"])
 _FIRST_UNKNOWN = Query(_EFFECTS.where(IS_UNKNOWN).limit(1))
 _IN_FLIGHT = Query(_EFFECTS.add_columns(*effects.c["owner", "due_at"]).where(IS_STARTED))
 _FIRST_AWAITING = Query(
-    _by_age(*effects.c["event", "key", "run_id", "updated_at"])
-    .where(effects.c.tenant == TENANT, effects.c.state == EffectState.WAITING)
-    .limit(1)
+    _by_age(*effects.c["event", "key", "run_id", "updated_at"]).where(IS_AWAITING).limit(1)
 )
 _FIRST_OPEN = Query(
     _by_age(func.coalesce(waits.c.event, waits.c.tool), *waits.c["id", "run_id", "created_at"])

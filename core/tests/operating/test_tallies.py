@@ -8,7 +8,7 @@ from decimal import Decimal
 import pytest
 from metering import analyze, copy_rows, metered, unique, write
 
-from outlive import Ledger, UsageError, WaitFor, current_run
+from outlive import EffectWaiting, Ledger, UsageError, WaitFor, current_run
 from outlive.db import Tx
 from outlive.effects.tables import effects
 from outlive.operating import tallies
@@ -53,12 +53,12 @@ def test_a_filter_counts_what_its_list_would_hold_under_the_others(ledger, shop)
     shop.refund.run_sync("17", user="ann", thread="t", run_id="r")
     shop.refund.run_sync("18", run_id="orphaned")
     shop.refund.run_sync("19", user="ann", thread="t", tenant="acme")
-    ledger.effect(name="mail")(lambda: None)()
+    ledger.effect(name="mail", intent="mail")(lambda: None)()
     ledger.job(lambda: ledger.effect(name="note")(lambda: None)(), name="gone").run_sync(user="bob")
     ledger.erase(user="bob")
     orphan(ledger, "orphaned")
 
-    def check(count, records, state, name, **given):
+    def check(count, records, state, name, /, **given):
         found = count(ledger, **given)
         for field, counts in ((state, found.states), (name, found.names)):
             listed = Counter(getattr(one, field) for one in records.list(**given | {field: None}))
@@ -88,15 +88,15 @@ def test_counting_stops_at_a_cap_and_says_so(ledger, shop, monkeypatch):
 
 
 def test_the_inbox_and_the_events_count_only_what_still_waits(ledger, shop, age):
-    @ledger.effect
-    def ship():
+    @ledger.effect(intent="ship:{order}")
+    def ship(order):
         raise WaitFor("stocked")
 
     shop.credit.run_sync(1)
     ledger.job(lambda: current_run().wait_for("late", timeout=HOUR), name="late").run_sync()
     age(49 * HOUR)
     for tenant in ("acme", "default"):
-        for job in (shop.ask, shop.listen, shop.listen, ledger.job(lambda: ship(), name=tenant)):
+        for job in (shop.ask, *[shop.listen] * 3, ledger.job(lambda: ship("17"), name=tenant)):
             job.run_sync(tenant=tenant)
         shop.credit.run_sync(2, tenant=tenant)
         for order in ("17", "18"):
@@ -104,13 +104,15 @@ def test_the_inbox_and_the_events_count_only_what_still_waits(ledger, shop, age)
     orphan(ledger, "17")
     change(ledger, effects, effects.c.run_id == "18", flagged=True)
     assert count_inbox(ledger) == {"unknown": 2, "flagged": 1, "approval": 1, "question": 1}
-    assert list(awaited_events(ledger).items()) == [("shipped", 2), ("stocked", 1)]
-    assert awaited_events(ledger, limit=1) == {"shipped": 2}
+    with pytest.raises(EffectWaiting):
+        ship("outside a run")
+    assert list(awaited_events(ledger).items()) == [("shipped", 3), ("stocked", 2)]
+    assert awaited_events(ledger, limit=1) == {"shipped": 3}
 
 
 def check_tenants(ledger):
     ledger.job(lambda: None, name="job").enqueue_sync(tenant="d")
-    ledger.scoped("c").effect(name="mail")(lambda: None)()
+    ledger.scoped("c").effect(name="mail", intent="mail")(lambda: None)()
     ledger.scoped("b").memory.remember("Likes tea", user="ann")
     ledger.scoped("a").usage.charge("fee", 1, key="k")
     assert tallies.tenants(ledger) == ["a", "b", "c", "d"]
