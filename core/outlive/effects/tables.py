@@ -62,6 +62,7 @@ effects = Table(
     # The `folded_key` of its intent, or else the `intent_key` that it had before that was freed.
     Column("folded", LargeBinary),
     Column("folded_user", LargeBinary),  # only outside a run, whose thread has it otherwise
+    Column("expected", Payload),  # an `Expected`; NULL once the call has given its own result
     one_of("state", EffectState),
     CheckConstraint("(state = 'started') = (owner IS NOT NULL)", name="owner"),
     CheckConstraint("state = 'started' OR doubt = (state = 'unknown')", name="doubt"),

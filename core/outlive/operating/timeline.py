@@ -12,6 +12,7 @@ from sqlalchemy import select
 
 from outlive.base import flow
 from outlive.db import Row, Store, Tx, leases
+from outlive.db.damage import Damage
 from outlive.db.records import Record, moment
 from outlive.decisions import finding
 from outlive.decisions.model import Decision
@@ -88,6 +89,7 @@ class _Snapshot(NamedTuple):
     started: dict[str, Row]
     """By key, the runs that it started or asked for."""
     decisions: list[Decision]
+    trails: dict[bytes, list[Row]]
 
 
 def _read(tx: Tx, store: Store, tenant: str, run_id: str) -> _Snapshot:
@@ -111,19 +113,20 @@ def _read(tx: Tx, store: Store, tenant: str, run_id: str) -> _Snapshot:
             found.key.hex(): found for found in tx.among(runs, started) if found.tenant == tenant
         },
         decisions=[finding.view(store, found) for found in finding.steering(tx, row)],
+        trails=effects_api.trails(tx, (found.key for found in effect_rows)),
     )
 
 
 def timeline(ledger: Ledger, run_id: str) -> Timeline:
     store, tenant = ledger._store, ledger.tenant
     flow.run(effects_api.doubt_orphans(store))
-    now, run, dead, steps, its_effects, its_waits, known, started, decided = flow.run(
+    now, run, dead, steps, its_effects, its_waits, known, started, decided, trails = flow.run(
         store.read(lambda tx: _read(tx, store, tenant, run_id))
     )
     beside = [
-        _of_transition(run, effect, transition)
+        _of_transition(run, effect, effects_api.transition(Damage(store), entry))
         for effect in its_effects
-        for transition in ledger.effects.trail(effect)
+        for entry in trails[bytes.fromhex(effect.id)]
     ]
     beside += [
         _of_answer(wait, wait.answered_at) for wait in its_waits.values() if wait.answered_at

@@ -29,23 +29,25 @@ def pack_outcome(
     output: Any = None,
     error: str | None = None,
     raised: dict[str, Any] | None = None,
+    traceback: str | None = None,
 ) -> bytes:
     """`raised` is a child's frozen exception, for its parent."""
     outcome = {"text": text, "output": output, "error": error}
-    return store.pack(outcome | ({"raised": raised} if raised else {}), "The run's outcome")
+    beside = {"raised": raised, "traceback": traceback}
+    return store.pack(outcome | {k: v for k, v in beside.items() if v}, "The run's outcome")
 
 
 def view(tx: Tx, store: Store, row: Row, nearby: Nearby | None = None) -> Run:
-    def read_outcome() -> tuple[Any, Any, Any]:
+    def read_outcome() -> tuple[Any, Any, Any, Any]:
         outcome = store.unpack(content.outcome, strict=False)
-        return outcome["text"], outcome["output"], outcome["error"]
+        return outcome["text"], outcome["output"], outcome["error"], outcome.get("traceback")
 
     near = nearby or Nearby(tx)
     soon, damage = near.content_soon(row.key), Damage(store)
     plan, content = damage.read("plan", lambda: near.plan(store, row.key)), soon()
-    text = output = error = None
+    text = output = error = traceback = None
     if content and content.outcome is not None:
-        text, output, error = damage.read("text output error", read_outcome, (None, None, None))
+        text, output, error, traceback = damage.read("text output error", read_outcome, (None,) * 4)
     return damage.record(
         Run,
         id=row.id,
@@ -62,6 +64,7 @@ def view(tx: Tx, store: Store, row: Row, nearby: Nearby | None = None) -> Run:
         text=text,
         output=output,
         error=error,
+        traceback=traceback,
         waits=tuple(
             asking.view(tx, store, wait)
             for one in family.waiting_under(tx, row)
