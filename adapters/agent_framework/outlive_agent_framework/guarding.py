@@ -10,7 +10,7 @@ from agent_framework import SKIP_PARSING, Content, FunctionInvocationContext, Fu
 from agent_framework.exceptions import ToolExecutionException
 
 from outlive import McpToolError
-from outlive.adapter import Tool, ToolPolicies, mcp
+from outlive.adapter import Signature, Tool, ToolPolicies, mcp
 from outlive_agent_framework import encoding, private, wiring
 
 _guarded: ContextVar[FunctionTool | None] = ContextVar("outlive_af_guarded", default=None)
@@ -28,6 +28,7 @@ def describe(tool: FunctionTool) -> Tool:
         hints=source and source[1],
         schema=tool.parameters(),
         stores_data=True,
+        signature=Signature(tool.input_model, tool.parameters()),
     )
 
 

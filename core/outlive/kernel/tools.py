@@ -6,6 +6,7 @@ from typing import Any
 
 from outlive import values
 from outlive.effects import mcp
+from outlive.effects.editing import Signature
 from outlive.effects.parameters import Arguments
 from outlive.effects.policy import EffectPolicy, ToolPolicies
 from outlive.effects.returning import Returns
@@ -32,6 +33,8 @@ class Tool:
     """An MCP tool's annotations."""
     schema: Mapping[str, Any] | None = None
     """The JSON schema of its arguments."""
+    signature: Signature | None = None
+    """What an approver's edit is checked against, if more is known than `schema`."""
     stores_data: bool = False
     """Its results are stored as JSON's types, whatever its function returns."""
 
@@ -101,7 +104,12 @@ class Tool:
             given = {name: one for name, one in args.items() if one != defaults.get(name, ...)}
             return values.capture(await body(given | ignored))
 
-        asked = Arguments({**defaults, **arguments}, schema=self.schema, factories=factories)
+        asked = Arguments(
+            {**defaults, **arguments},
+            schema=self.schema,
+            factories=factories,
+            signature=lambda: self.signature or Signature(schema=self.schema),
+        )
         asked.returns = self.returns
         name = policy.name or self.names[0]
         return values.restore(await aguard(attempt.store, policy, name, asked, send))

@@ -23,6 +23,7 @@ _COLUMNS: dict[str, dict[str, type[sa.types.TypeEngine]]] = {  # type: ignore[ty
     "outlive_turns": {"origin": sa.Text, "folded": sa.LargeBinary, "folded_user": sa.LargeBinary},
     "outlive_threads": {"folded": sa.LargeBinary, "folded_user": sa.LargeBinary},
     "outlive_memory_shelves": {"folded_user": sa.LargeBinary},
+    "outlive_waits": {"terms": sa.LargeBinary},
     "outlive_effect_calls": {"trace": sa.Text, "pending": sa.Boolean},
     "outlive_effects": {
         "folded": sa.LargeBinary,
