@@ -90,7 +90,7 @@ class Crowd:
         for id in SHARES:
             await self.start(id)
         for n in range(SCHEDULES):
-            await self._shop.schedule(f"report {n}", "report", cron="0 9 * * 1-5")
+            await self._shop.schedule("report", name=f"report {n}", cron="0 9 * * 1-5")
             self.ledger.memory.remember(text()[:200], user="user-0", space=f"space {n % 3}")
         models = {id: self._rows_of(id) for id in SHARES}
         pick, now, made = random.Random(0), time.time(), defaultdict[str, list[Row]](list)
