@@ -96,11 +96,9 @@ class Crowd:
         pick, now, made = random.Random(0), time.time(), defaultdict[str, list[Row]](list)
         for n, id in enumerate(pick.choices(list(SHARES), list(SHARES.values()), k=size)):
             tenant = f"tenant-{n % tenants}" if n % tenants else "default"
-            changes = _changes(n, tenant, now - days * 86400 * (1 - n / size))
-            for table, row in models[id]:
-                # What the real one leaves empty stays so.
-                own = (changes | changes.get(table, {})).items()
-                made[table].append(row | {c: v for c, v in own if row.get(c) is not None})
+            changes = _changes(n, tenant, now - days * 86400 * (1 - n / size), id == "queued")
+            for table, row, varied in models[id]:
+                made[table].append(row | {c: changes[c] for c in varied} | changes.get(table, {}))
         for table, rows in made.items():
             self._insert(f"outlive_{table}", rows)
         if self._on_sqlite:
@@ -108,16 +106,18 @@ class Crowd:
         else:
             self._connection.execute("VACUUM ANALYZE")  # as the server would have by now
 
-    def _rows_of(self, id: str) -> list[tuple[str, Row]]:
-        """At most one from each table."""
+    def _rows_of(self, id: str) -> list[tuple[str, Row, list[str]]]:
+        """At most one from each table, with the columns that differ in a copy."""
         keys = {table: (column, run_key("default", id)) for table, column in _TABLES.items()}
         keys |= {"turns": ("key", turn_key("default", id)), "threads": ("name", id)}
-        found, mark = [], "?" if self._on_sqlite else "%s"
+        found, mark, varied = [], "?" if self._on_sqlite else "%s", _changes(0, "default", 0)
         for table, (column, key) in keys.items():
             query = f"SELECT * FROM outlive_{table} WHERE {column} = {mark}"
             cursor = self._connection.execute(query, [key])
             names = [one[0] for one in cursor.description]
-            found += [(table, dict(zip(names, row, strict=True))) for row in cursor.fetchall()[:1]]
+            for values in cursor.fetchall()[:1]:
+                row = dict(zip(names, values, strict=True))
+                found.append((table, row, [c for c in varied if row.get(c) is not None]))
         return found
 
     def _insert(self, table: str, rows: list[Row]) -> None:
@@ -134,7 +134,7 @@ class Crowd:
                     copy.write_row(row)
 
 
-def _changes(n: int, tenant: str, at: float) -> Row:
+def _changes(n: int, tenant: str, at: float, is_queued: bool = False) -> Row:
     """By column, and under a table's name for the columns that mean something else in it."""
     id, user, number = f"{digest(n).hex():.32}", f"user-{n % USERS}", n % 997 % NAMES
     run, turn, other = run_key(tenant, id), turn_key(tenant, id), digest("other", n)[:16]
@@ -150,7 +150,7 @@ def _changes(n: int, tenant: str, at: float) -> Row:
         "user_id": user,
         "user_key": user_key(tenant, user),
         "runs": {"key": run, "agent": agent, "agent_key": agent_key(agent, "1")}
-        | {"due_at": at + 31 * 86400 * (n % 2)},
+        | ({"due_at": at} if is_queued else {}),
         "effects": {"name": effect, "service_key": KEY_PREFIX + other.hex()},
         "turns": {"key": turn},
         "threads": {"key": ThreadRef(tenant, "bench", id, user).key, "name": id}
