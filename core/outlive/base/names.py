@@ -3,7 +3,7 @@
 import hashlib
 import json
 import secrets
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 from outlive.errors import UsageError
 
@@ -44,6 +44,17 @@ def printable(text: str) -> str:
 def digest(*parts: str | int | None) -> bytes:
     """A fixed-size key for `parts`. Stored rows are found by it, so it must never change."""
     return hashlib.blake2b(json.dumps(parts).encode(), digest_size=20).digest()
+
+
+def digests(kind: str, tenants: Iterable[str]) -> Callable[[str], list[bytes]]:
+    """Gives `digest(kind, tenant, name)` for each of many tenants, several times as fast."""
+    heads = [json.dumps([kind, tenant]).removesuffix("]").encode() for tenant in tenants]
+
+    def of(name: str) -> list[bytes]:
+        tail = f", {json.dumps(name)}]".encode()
+        return [hashlib.blake2b(head + tail, digest_size=20).digest() for head in heads]
+
+    return of
 
 
 def user_key(tenant: str, user: str | None) -> bytes | None:

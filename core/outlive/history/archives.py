@@ -4,6 +4,7 @@ An adapter offers its `Archive` under the entry-point group `outlive.archives`, 
 framework, so that a process which has made no agent finds it too.
 """
 
+import functools
 import sys
 from collections.abc import Callable, Sequence
 from importlib import metadata
@@ -145,9 +146,15 @@ def _place(id: str) -> tuple[int, int]:
 known: dict[str, Archive] = {}
 
 
+@functools.cache
+def _offered() -> metadata.EntryPoints:
+    """Looking takes milliseconds, and a list asks for each thread whose framework has none."""
+    return metadata.entry_points(group="outlive.archives")
+
+
 def archive_of(framework: str) -> Archive:
     if framework not in known:
-        for entry in metadata.entry_points(group="outlive.archives", name=framework):
+        for entry in _offered().select(name=framework):
             known.setdefault(framework, entry.load())
     if framework not in known:
         raise ConfigurationError(

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from sqlalchemy import ColumnElement, Select, bindparam, case, func, select
+from sqlalchemy import ColumnElement, Select, Table, bindparam, case, func, select
 
 from outlive.db import Query, Row
 from outlive.db.records import moment
@@ -15,7 +15,7 @@ from outlive.operating.survey import Survey
 from outlive.operating.troubles import Concern, Trouble
 from outlive.runs import undoing
 from outlive.runs.model import RunReason, RunStatus
-from outlive.runs.tables import IS_HELD, IS_KEPT_AND_ENDED, gates, run_key, runs
+from outlive.runs.tables import IS_HELD, IS_KEPT_AND_ENDED, MAY_STALL, gates, run_key, runs
 from outlive.schedules.tables import schedules
 from outlive.waits.api import has_status
 from outlive.waits.model import WaitKind, WaitStatus
@@ -35,13 +35,17 @@ def _runs(since: ColumnElement[Any], *by: ColumnElement[Any]) -> Select[*tuple[A
     return _groups(since, *runs.c["tenant", "agent", "version", "heard"], *by)
 
 
+def _unindexed_tenant(table: Table) -> ColumnElement[str]:
+    """Given the column as it is, SQLite would go through all of the tenant's rows."""
+    return (table.c.tenant + "").label("tenant")
+
+
 _UNKNOWN = Scan(
     _groups(*effects.c["began_at", "tenant", "name"]).where(effects.c.state == EffectState.UNKNOWN),
     effects,
 )
 _FLAGGED = Scan(
-    # Given the tenant as it is, SQLite would go through all of its effects.
-    _groups(effects.c.began_at, (effects.c.tenant + "").label("tenant"), effects.c.name).where(
+    _groups(effects.c.began_at, _unindexed_tenant(effects), effects.c.name).where(
         effects.c.key.in_(select(effects.c.key).where(effects.c.flagged))
     )
 )
@@ -77,14 +81,16 @@ _OVERDUE = Scan(_groups(*schedules.c["due_at", "tenant", "agent"]).where(schedul
 
 _is_waiting, _is_undo = runs.c.status == RunStatus.WAITING, runs.c.agent == undoing.AGENT
 _STALLED = Scan(
-    # A handler counts from when its notice was made: each try would start the time afresh.
-    _runs(
-        case((_is_waiting, runs.c.updated_at), else_=runs.c.created_at), *runs.c["status", "reason"]
+    _groups(
+        # A handler counts from when its notice was made: each try would start the time afresh.
+        case((_is_waiting, runs.c.updated_at), else_=runs.c.created_at),
+        _unindexed_tenant(runs),
+        *runs.c["agent", "version", "heard", "status", "reason"],
     ).where(
+        MAY_STALL,
         runs.c.status.in_([RunStatus.QUEUED, RunStatus.RUNNING, RunStatus.WAITING]),
-        case((_is_waiting, _is_undo), else_=(runs.c.failures > 0) & runs.c.heard.is_not(None)),
-    ),
-    runs,
+        _is_waiting == _is_undo,
+    )
 )
 _FAILED = Scan(
     _runs(runs.c.updated_at, case((_is_undo, runs.c.id)).label("undo_id")).where(

@@ -13,7 +13,7 @@ from typing import Any, Literal
 from sqlalchemy import Column, ColumnElement, Select, Table, Text, bindparam, func, null, select
 
 from outlive.base.folding import fold_intent
-from outlive.base.names import check_name, digest
+from outlive.base.names import check_name, digest, digests
 from outlive.db import Query, Row, Tx
 from outlive.db.probing import beside, present, tenants_in
 from outlive.db.records import Record, moment, positive
@@ -149,6 +149,7 @@ class _Search:
         self._tx, self._tenant, self._limit = tx, tenant, limit
         found = (name for t in (runs, effects, threads, shelves) for name in tenants_in(tx, t))
         self._tenants = sorted({*found}) if tenant is None else [tenant]
+        self._digests = {k: digests(k, self._tenants) for k in ("run", "turn", "user", "intent")}
 
     def ranked(self, text: str) -> Iterator[tuple[int, Hit]]:
         """Each hit with how far it is from the text. One may come several times."""
@@ -166,7 +167,8 @@ class _Search:
             yield from ((rank, hit) for hit in self._ids(found[2], is_key=bool(found[1])))
 
     def _keys(self, kind: str, names: Sequence[str]) -> list[bytes]:
-        return [digest(kind, t, name) for name in dict.fromkeys(names) for t in self._tenants]
+        # In order, so that the probes read each page of an index once.
+        return sorted(key for name in {*names} for key in self._digests[kind](name))
 
     def _rows(self, query: Query, **params: Any) -> list[Row]:
         return self._tx.all(query, limit=self._limit, tenant=self._tenant, **params)

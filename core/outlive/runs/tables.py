@@ -14,6 +14,7 @@ from sqlalchemy import (
     LargeBinary,
     Table,
     Text,
+    literal_column,
 )
 
 from outlive.base.names import check_name, digest
@@ -112,6 +113,11 @@ partial_index(*runs.c["parent", "created_at"], where=runs.c.parent.is_not(None))
 partial_index(runs.c.folded, where=runs.c.folded.is_not(None))
 partial_index(runs.c.about, where=runs.c.about.is_not(None))
 partial_index(*runs.c["agent_key", "key"], where=runs.c.awaits.is_not(None))
+MAY_STALL = (runs.c.heard.is_not(None) & (runs.c.failures > literal_column("0"))) | (
+    runs.c.agent == spelled(["outlive.undo"])[0]
+)
+"""A handler that has failed before, or an undo (see `undoing.AGENT`). Few runs are either."""
+partial_index(runs.c.status, where=MAY_STALL)
 
 # Apart from the run's row, which is rewritten at every step.
 contents = Table(

@@ -76,6 +76,7 @@ _INDEXES = [
         "held IS NOT NULL AND due_at IS NULL",
     ),
     ("outlive_runs", ["about"], "about IS NOT NULL"),
+    ("outlive_runs", ["status"], "heard IS NOT NULL AND failures > 0 OR agent = 'outlive.undo'"),
     ("outlive_waits", ["status", "created_at"], None),
     ("outlive_slots", ["run"], None),
     ("outlive_starts", ["agent", "until_at"], None),
