@@ -1,8 +1,9 @@
 """`ledger.effects`: what was done to the world, and settling what is unknown."""
 
+from collections.abc import Iterable
 from typing import Any
 
-from sqlalchemy import select
+from sqlalchemy import bindparam, select
 
 from outlive.base.flow import Flow, operation
 from outlive.base.names import check_name
@@ -18,18 +19,20 @@ from outlive.effects.model import Applied, Effect, EffectState, NotApplied, Tran
 from outlive.effects.tables import effects, trail
 from outlive.errors import NotFound, UsageError
 
-_STARTED = Query(
-    select(effects.c.key, effects.c.owner, effects.c.due_at).where(
-        effects.c.due_at.is_not(None), effects.c.owner.is_not(None)
-    )
+_owned = select(effects.c.key, effects.c.owner, effects.c.due_at)
+_STARTED = Query(_owned.where(effects.c.due_at.is_not(None), effects.c.owner.is_not(None)))
+_STARTED_IN_TENANT = Query(
+    _owned.where(effects.c.tenant == bindparam("tenant"), effects.c.state == EffectState.STARTED)
 )
 
 
 def doubt_orphans(store: Store) -> Flow[None]:
-    """Mark as unknown every effect, in any tenant, whose owner is gone."""
+    """Mark as unknown the effects whose owner is gone: the tenant's, or a pinned shard's."""
+    started, tenant = _STARTED_IN_TENANT if store.pinned is None else _STARTED, store.tenant
 
     def find(tx: Tx) -> list[bytes]:
-        return [row.key for row in tx.all(_STARTED) if leases.owner_gone(tx, store.database, row)]
+        rows = tx.all(started, tenant=tenant)
+        return [row.key for row in rows if leases.owner_gone(tx, store.database, row)]
 
     def mark(tx: Tx, sieve: Sieve) -> None:
         tx.leave_frames()
@@ -177,6 +180,14 @@ def _why_it_stays(effect: Effect) -> str:
     if effect.removed or effect.undone:
         return f"the effect was {'removed' if effect.removed else 'undone'}"
     return "it is what the call itself returned"
+
+
+def trails(tx: Tx, keys: Iterable[bytes]) -> dict[bytes, list[Row]]:
+    """The entries of each of these effects, in order."""
+    found: dict[bytes, list[Row]] = {key: [] for key in keys}
+    for row in sorted(tx.among(trail, found, by="effect"), key=lambda row: row.seq):
+        found[row.effect].append(row)
+    return found
 
 
 def transition(damage: Damage, row: Row) -> Transition:

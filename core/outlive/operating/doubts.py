@@ -4,21 +4,17 @@ from collections import defaultdict
 from collections.abc import Iterable
 from datetime import datetime
 
-from sqlalchemy import select
-
 from outlive.base import flow
 from outlive.db import Row, Store, Tx
 from outlive.db.damage import Damage
 from outlive.db.records import Record, moment
-from outlive.effects.api import transition
+from outlive.effects.api import trails, transition
 from outlive.effects.model import Effect, EffectState, Transition
 from outlive.effects.returning import expected_of
 from outlive.effects.states import RECONCILE
 from outlive.effects.tables import effects as effect_rows
-from outlive.effects.tables import trail
 from outlive.ledger import Ledger
 
-_BATCH = 500
 _COLUMNS = ("key", "tenant", "state", "attempt", "due_at", "began_at", "reconciler", "expected")
 
 
@@ -52,11 +48,7 @@ def inquiries(ledger: Ledger, effects: Iterable[Effect]) -> dict[str, Inquiry]:
 
 def _of_tenant(store: Store, tenant: str, keys: list[bytes]) -> dict[str, Inquiry]:
     def read(tx: Tx) -> dict[str, Inquiry]:
-        entries: dict[bytes, list[Row]] = defaultdict(list)
-        for at in range(0, len(keys), _BATCH):
-            query = select(trail).where(trail.c.effect.in_(keys[at : at + _BATCH]))
-            for entry in tx.all(query.order_by(trail.c.effect, trail.c.seq)):
-                entries[entry.effect].append(entry)
+        entries = trails(tx, keys)
         rows = (row for row in tx.among(effect_rows, keys, _COLUMNS) if row.tenant == tenant)
         return {row.key.hex(): _inquiry(store, row, entries[row.key]) for row in rows}
 
