@@ -11,6 +11,7 @@ from outlive.db.query import Query
 from outlive.db.tx import Tx
 
 _BATCH = 256
+_NAMES = [f"v{n}" for n in range(_BATCH)]
 
 
 def present(tx: Tx, column: Column[Any], values: Iterable[Any]) -> Iterator[Any]:
@@ -19,7 +20,7 @@ def present(tx: Tx, column: Column[Any], values: Iterable[Any]) -> Iterator[Any]
     while left := set(itertools.islice(values, _BATCH)):
         while left:
             size = next(n for n in (2, 8, 32, _BATCH) if n >= len(left))  # few to compile
-            params = {f"v{n}": v for n, v in zip(range(size), itertools.cycle(left), strict=False)}
+            params = dict(zip(_NAMES[:size], itertools.cycle(left), strict=False))
             if (found := tx.scalar(_least_among(column, size), **params)) is None:
                 break
             left.remove(found)
@@ -49,7 +50,7 @@ def tenants_in(tx: Tx, table: Table) -> list[str]:
 
 @functools.cache
 def _least_among(column: Column[Any], count: int) -> Query:
-    values: list[Any] = [bindparam(f"v{n}") for n in range(count)]
+    values: list[Any] = [bindparam(name) for name in _NAMES[:count]]
     # Without the order, PostgreSQL may hope for an early match and go through the table.
     # It drops the order if there is one value, so there are at least two.
     found = select(column).where(column.in_(values), column.is_not(None))

@@ -175,7 +175,9 @@ class _Search:
         for rank, names in enumerate([*([one] for one in exact), near]):
             is_loose = names is near
             for finder in (self._runs, self._threads, self._users, self._intents):
-                hits = finder(names, [*folds, *exact] if is_loose else [])
+                # Only an intent can be among the folded as it was written.
+                loose = [*folds, *exact] if finder == self._intents else folds
+                hits = finder(names, loose if is_loose else [])
                 yield from ((rank, hit) for hit in itertools.islice(hits, self._limit))
         if found := _ID.fullmatch(folds[0]) or _KEY_WITHIN.search(folds[0]):
             rank = 0 if len(found[2]) == 32 else len(exact)

@@ -4,6 +4,7 @@ from sqlalchemy import ColumnElement
 
 from outlive.base.names import check_name, user_key
 from outlive.db.records import member
+from outlive.db.schema import spelled
 from outlive.runs.model import ENDED, RunStatus
 from outlive.runs.tables import IS_KEPT, IS_KEPT_AND_ENDED, run_key, runs, turn_key
 
@@ -20,8 +21,8 @@ def listed(
     # These keys hold their tenant. Naming that too would draw SQLite to the tenant's index.
     if thread is None and user is None and parent is None:
         where.append(runs.c.tenant == tenant)
-    if status is not None:
-        where.append(runs.c.status == member(RunStatus, status, "status"))
+    if status is not None:  # spelled, or PostgreSQL may settle on one plan for common and rare ones
+        where.append(runs.c.status.in_(spelled([member(RunStatus, status, "status")])))
     if agent is not None:
         where.append(runs.c.agent == check_name(agent, "agent"))
     if thread is not None:
