@@ -218,3 +218,9 @@ def test_what_needs_a_person_is_found_without_reading_what_went_well(ledger, sho
         assert count_inbox(ledger)["unknown"] == 1
         assert tallies.tenants(ledger) == ["default"]
     assert counts["work"] < 500
+
+    change(ledger, runs, runs.c.agent == "job", status="waiting", reason="event")
+    analyze(ledger, [runs])
+    with metered(ledger) as counts:
+        assert len(concerns(ledger)) == 3
+    assert counts["work"] < 500
