@@ -7,7 +7,8 @@ from sqlalchemy import ColumnElement, Select, Table, any_, bindparam, func
 from outlive.db import Query, Row, Tx
 from outlive.db.probing import each_tenant
 
-TENANT, NOW = bindparam("tenant"), bindparam("now")
+TENANT: Any = bindparam("tenant")
+NOW: Any = bindparam("now")
 
 
 def any_tenant(table: Table, dialect: str) -> ColumnElement[bool]:

@@ -58,9 +58,9 @@ class Facets(Record):
     """Counting stopped early, so there are at least so many."""
 
 
-def _tally(state: Column[str], name: Column[str], where: list[ColumnElement[bool]]) -> Select[Any]:
+def _tally(state: Column[str], name: Column[str], where: list[ColumnElement[bool]]) -> Query:
     some = select(state, name).where(*where).limit(MOST_COUNTED).subquery()
-    return select(*some.c, func.count()).group_by(*some.c)
+    return Query(select(*some.c, func.count()).group_by(*some.c))
 
 
 @functools.cache
@@ -94,7 +94,7 @@ def count_runs(
         tally = _tally_each(RunStatus, runs.c.agent, run_listing.listed, MOST_COUNTED)
     else:
         where = run_listing.listed(tenant, thread=thread, user=user, parent=parent)
-        tally = Query(_tally(runs.c.status, runs.c.agent, where))
+        tally = _tally(runs.c.status, runs.c.agent, where)
     rows = flow.run(store.read(lambda tx: tx.tuples(tally, tenant=tenant)))
     return _facets(rows, RunStatus, state, check_optional_name(agent, "agent"))
 
@@ -108,7 +108,7 @@ def count_effects(
         tally = _tally_each(EffectState, effects.c.name, effect_listing.listed, MOST_COUNTED)
     else:
         where = effect_listing.listed(tenant, run_id=run_id)
-        tally = Query(_tally(effects.c.state, effects.c.name, where))
+        tally = _tally(effects.c.state, effects.c.name, where)
     flow.run(doubt_orphans(store))
     rows = flow.run(store.read(lambda tx: tx.tuples(tally, tenant=tenant)))
     return _facets(rows, EffectState, state, check_optional_name(name, "name"))

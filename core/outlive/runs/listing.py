@@ -17,7 +17,7 @@ def listed(
     user: str | None = None,
     parent: str | None = None,
 ) -> list[ColumnElement[bool]]:
-    where = [IS_KEPT_AND_ENDED if status in tuple(ENDED) else IS_KEPT]
+    where: list[ColumnElement[bool]] = [IS_KEPT_AND_ENDED if status in tuple(ENDED) else IS_KEPT]
     # These keys hold their tenant. Naming that too would draw SQLite to the tenant's index.
     if thread is None and user is None and parent is None:
         where.append(runs.c.tenant == tenant)

@@ -219,7 +219,8 @@ def test_what_needs_a_person_is_found_without_reading_what_went_well(ledger, sho
         assert tallies.tenants(ledger) == ["default"]
     assert counts["work"] < 500
 
-    change(ledger, runs, runs.c.agent == "job", status="waiting", reason="event")
+    model = write(ledger, lambda tx: tx.first(runs.select().where(runs.c.status == "waiting")))
+    copy_rows(ledger, runs, model, range(1500), lambda n: {"key": unique("waiting", n)})
     analyze(ledger, [runs])
     with metered(ledger) as counts:
         assert len(concerns(ledger)) == 3
