@@ -118,27 +118,27 @@ def _each(run_ids: list[str], act: Callable[[str], None]) -> None:
 
 
 @app.command()
-def cancel(run_ids: RunIds, by: By = None, url: Url = None, tenant: Tenant = "default") -> None:
+def cancel(run_id: RunIds, by: By = None, url: Url = None, tenant: Tenant = "default") -> None:
     """Stop runs and their children. An effect in flight finishes and is recorded."""
     name = operator_or_process(by)
 
-    def one(run_id: str) -> None:
+    def one(id: str) -> None:
         try:
             with repeats.told():
-                steering.cancel(ledger, run_id, by=name)
+                steering.cancel(ledger, id, by=name)
         except RunError as error:
             if error.run.status is not RunStatus.CANCELLED:
                 raise
             output.say(str(error), err=True)
-        output.say(f"Run {run_id} is cancelled.")
+        output.say(f"Run {id} is cancelled.")
 
     with existing_ledger(url, tenant) as ledger:
-        _each(run_ids, one)
+        _each(run_id, one)
 
 
 @app.command()
 def retry(
-    run_ids: RunIds,
+    run_id: RunIds,
     allow_divergence: Annotated[
         bool, typer.Option("--allow-divergence", help="Let a diverged run go its new way.")
     ] = False,
@@ -149,18 +149,18 @@ def retry(
     """Queue failed runs again. What they have done is not done twice."""
     name = operator(by) if allow_divergence else operator_or_process(by)
 
-    def one(run_id: str) -> None:
+    def one(id: str) -> None:
         try:
             with repeats.refused():
-                run = steering.retry(ledger, run_id, by=name, allow_divergence=allow_divergence)
+                run = steering.retry(ledger, id, by=name, allow_divergence=allow_divergence)
         except AlreadyDecided as repeat:
-            run = ledger.runs.get(run_id, allow_damaged=True)
+            run = ledger.runs.get(id, allow_damaged=True)
             why = "was undone" if run.undone else f"is {run.status}; only a failed run is retried"
-            raise NotRetryable(f"Run {run_id!r} {why}. {repeat}", run) from None
+            raise NotRetryable(f"Run {id!r} {why}. {repeat}", run) from None
         output.say(f"Run {run.id} is ", output.state(run.status, run.reason), ".")
 
     with existing_ledger(url, tenant) as ledger:
-        _each(run_ids, one)
+        _each(run_id, one)
 
 
 @app.command()
