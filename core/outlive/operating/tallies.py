@@ -12,6 +12,7 @@ from sqlalchemy import (
     ColumnElement,
     Select,
     Table,
+    and_,
     bindparam,
     exists,
     func,
@@ -72,7 +73,7 @@ def _tally_each(
 ) -> Query:
     """For a whole tenant. It is faster, and a common state cannot crowd out a rare one."""
 
-    def of(state: str) -> Select[Any]:
+    def of(state: str) -> Select[*tuple[Any, ...]]:
         some = select(name).where(*listed(TENANT, state)).limit(most).subquery()
         return select(*spelled([state]), *some.c, func.count()).group_by(*some.c)
 
@@ -135,7 +136,7 @@ def _commonest(counts: Counter[str], limit: int) -> dict[str, int]:
 
 
 def _effects_in(state: EffectState) -> ColumnElement[bool]:
-    return (effects.c.tenant == TENANT) & (effects.c.state == state)
+    return and_(effects.c.tenant == TENANT, effects.c.state == state)
 
 
 IS_UNKNOWN, IS_STARTED = _effects_in(EffectState.UNKNOWN), _effects_in(EffectState.STARTED)
