@@ -1,16 +1,17 @@
 """An approver's edit is carried out as it was entered, refused at once, or asked about again."""
 
+import functools
 from datetime import date
 from decimal import Decimal
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Optional, TypedDict
 from uuid import UUID
 
 import pytest
-from pydantic import AfterValidator, BaseModel, Field
+from pydantic import AfterValidator, BaseModel, Field, create_model
 
 from outlive import InvalidInput, WaitClosed, current_run
 from outlive.base import flow
-from outlive.values.schemas import faults
+from outlive.values.schemas import conformed, faults
 from outlive.waits.tables import waits
 
 NAN, INF = float("nan"), float("inf")
@@ -82,6 +83,100 @@ def test_an_edit_is_checked_against_the_parameters_and_arrives_in_their_types(le
     assert repr(sent) == repr([(150, 5.5, lines, Decimal("19.99"), date(2030, 1, 31), to)])
     with pytest.raises(WaitClosed):
         ledger.waits.approve(wait, by="bob", args={"cents": 0})
+
+
+class Price(BaseModel):
+    cents: Annotated[int, AfterValidator(lambda dollars: dollars * 100)]
+    note: str = ""
+
+
+class Order(BaseModel):
+    price: Price
+    seal: bytes = b""
+    note: str = ""
+
+
+class Gift(Order):
+    to: str = ""
+
+
+def test_what_an_edit_leaves_alone_is_sent_as_it_was_shown(sqlite_ledger):
+    def pay(orders: list[Order], order: Order):
+        return orders, order
+
+    order = Gift(price=Price(cents=1), seal=b"\xff", to="bea")
+    job, wait = asking(sqlite_ledger, pay, [order, order], order)
+    shown = wait.payload["args"]["order"]
+    assert refusal(sqlite_ledger, wait, order=shown | {"ntoe": "x"}) == {
+        "order.ntoe": "is not a known field"
+    }
+    inner = shown | {"price": {"cents": 100, "note": "x"}}
+    sqlite_ledger.waits.approve(wait, by="ann", args={"order": inner})
+    [wait] = job.resume_sync("r").waits
+    assert "order.price.cents would be sent as 10000, not as 100" in wait.problem
+    edits = {"orders": [shown], "order": shown | {"note": "x"}}
+    sqlite_ledger.waits.approve(wait, by="ann", args=edits)
+    assert job.resume_sync("r").output == ([order], order.model_copy(update={"note": "x"}))
+
+
+@pytest.mark.parametrize(
+    ("kind", "number"), [(float, 10**400), (Annotated[int, AfterValidator(abs)], -7)], ids="ab"
+)
+def test_a_number_is_never_sent_as_another(sqlite_ledger, kind, number):
+    def pay(amount: kind): ...
+
+    job, wait = asking(sqlite_ledger, pay, 5)
+    sqlite_ledger.waits.approve(wait, by="ann", args={"amount": number})
+    assert job.resume_sync("r").waits[0].problem
+
+
+class Terms(TypedDict):
+    due: date
+
+
+def test_every_way_to_write_a_type_counts(sqlite_ledger):
+    count, text = create_model("Part", n=(int, 0)), create_model("Part", n=(str, ""))
+
+    def pay(
+        _,
+        a: "date",
+        b: Optional["date"],
+        c: Terms,
+        d: count,
+        e: text,
+        f: int = None,  # noqa: RUF013
+    ):
+        return repr((a, b, c, d.n, e.n, f))
+
+    job, wait = asking(sqlite_ledger, functools.partial(pay, 0), *[None] * 5, 1, name="pay")
+    day, text = date(2030, 1, 31), "2030-01-31"
+    edits = {"a": text, "b": text, "c": {"due": text}, "d": {"n": 1}, "e": {"n": "x"}, "f": None}
+    sqlite_ledger.waits.approve(wait, by="ann", args=edits)
+    assert job.resume_sync("r").output == repr((day, day, {"due": day}, 1, "x", None))
+
+
+def test_no_schema_makes_a_check_endless():
+    assert faults({"pattern": r"^(\w+\s?)+$"}, "a" * 99 + "!")
+    assert faults({"type": "string", "pattern": r"^\p{L}+$"}, 5)
+    assert faults({"uniqueItems": True}, [{"n": n} for n in (*range(20_000), 19_999)])
+    below = {"anyOf": [{"$ref": "#/$defs/a"}, {"$ref": "#/$defs/b"}]}
+    members = {k: {"properties": {"in": below, "n": {"type": "integer"}}} for k in "ab"}
+    value = functools.reduce(lambda inner, _: {"in": inner}, range(40), {"n": 0.5})
+    schema = below | {"$defs": members}
+    assert faults(schema, conformed(schema, value)) == {
+        "in." * 40 + "n": "must be a whole number, not 0.5"
+    }
+
+
+def test_an_edit_is_checked_while_others_may_write(sqlite_ledger):
+    class Meddling(dict):
+        def items(self):
+            sqlite_ledger.waits.reject(wait, by="bob")
+            return super().items()
+
+    _, wait = asking(sqlite_ledger, lambda cents: cents, 5, name="pay")
+    with pytest.raises(WaitClosed, match="rejected by bob"):
+        sqlite_ledger.waits.approve(wait, by="ann", args=Meddling(cents=1))
 
 
 def test_what_the_approver_has_not_changed_is_not_blamed(sqlite_ledger):

@@ -60,7 +60,9 @@ class Pauses:
         if isinstance(value, dict) and value.keys() == {"action_requests", "review_configs"}:
             reviews = zip(value["action_requests"], value["review_configs"], strict=True)
             decisions = [
-                self._review(f"{key} {at}", action, _allows(review["allowed_decisions"]))
+                self._review(
+                    f"{key} {at}", action, _allows(review["allowed_decisions"]), batch=True
+                )
                 for at, (action, review) in enumerate(reviews)
             ]
             return None if None in decisions else {"decisions": decisions}
@@ -98,7 +100,9 @@ class Pauses:
         shown = {"payload": value, "tool": scope and scope.tool, "accepts": accepts}
         return self._taken(key, WaitKind.QUESTION, take, **shown)
 
-    def _review(self, key: str, action: dict[str, Any], fault: Fault) -> Any:
+    def _review(
+        self, key: str, action: dict[str, Any], fault: Fault, *, batch: bool = False
+    ) -> Any:
         name, args = action["name"], action["args"]
 
         def edit(args: Any) -> dict[str, Any]:
@@ -128,6 +132,9 @@ class Pauses:
         shown = {"payload": action, "tool": name, "args": args}
         if not (why_not and fault({"type": "approve"})):
             accepts = signature.accepts(args)
+            # Only around a tool's own call does `_Declined` reach the model.
+            if batch and all(fault({"type": no}) for no in ("reject", "respond")):
+                accepts["x-rejectable"] = False
             return self._taken(key, WaitKind.APPROVAL, take, accepts=accepts, **shown)
         accepts = {"type": "string"} if fault({"type": "respond", "message": 0}) else {}
         if fault({"type": "respond", "message": ""}):

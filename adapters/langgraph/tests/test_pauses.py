@@ -188,6 +188,20 @@ def test_an_edit_that_the_middleware_does_not_allow_is_refused(world, mode):
     assert world.seen("sent") == [["17", 500]]
 
 
+@modes
+def test_a_rejection_that_the_middleware_does_not_allow_never_fails_the_run(world, mode):
+    agent = reviewed(world, mode, REFUND, {"allowed_decisions": ["approve", "edit"]})
+    (wait,) = agent.run_sync("go", run_id="r").waits
+    if mode == "batched":
+        with pytest.raises(InvalidInput, match="cancel the run"):
+            world.ledger.waits.reject(wait, by="ann")
+        assert agent.resume_sync("r").waits == (wait,)
+    else:
+        world.ledger.waits.reject(wait, by="ann")
+        assert "rejected" in agent.resume_sync("r").text
+    assert (wait.rejectable, world.seen("sent")) == (mode == "per_call", [])
+
+
 def test_parallel_effects_that_need_approval_are_shown_together(world):
     calls = [("refund", {"order": n}) for n in "123"]
     graph = create_agent(world.model(calls), [world.refund(approval=True)])

@@ -15,7 +15,8 @@ from outlive.db import Store, Tx
 from outlive.db.keys import Keys, require_keyring
 from outlive.db.records import PAGE_SIZE, Record
 from outlive.effects import mcp
-from outlive.effects.editing import Signature, reason_of, schema_of
+from outlive.effects.annotations import schema_of
+from outlive.effects.editing import Signature, reason_of
 from outlive.effects.parameters import Arguments
 from outlive.effects.policy import ToolPolicies, names_of
 from outlive.history.archives import Archive, Cut, TranscriptArchive, Window

@@ -12,11 +12,13 @@ from typing import Any
 
 from pydantic import BaseModel, TypeAdapter, ValidationError
 from pydantic.fields import FieldInfo
-from pydantic.json_schema import GenerateJsonSchema
 
 from outlive import values
+from outlive.effects.annotations import adapter_of, annotations_of, schema_of
 from outlive.values import freshness, schemas
 from outlive.values.kinds import fields_of
+
+_JSON = (str, int, float, dict, list)
 
 
 @dataclass(frozen=True)
@@ -39,8 +41,8 @@ class Signature:
         if not self.editable:
             return {"type": "object", "properties": {name: {"readOnly": True} for name in args}}
         given = self.schema or {}
-        listed, defined = given.get("properties") or {}, dict(given.get("$defs") or {})
-        properties = {}
+        listed, properties = given.get("properties") or {}, {}
+        defined: dict[str, Any] = {}
         offered = {*args, *(name for name in listed if name not in without)}
         for name in (name for name in {**listed, **self._fields, **args} if name in offered):
             own = dict(listed[name]) if isinstance(listed.get(name), Mapping) else {}
@@ -51,6 +53,7 @@ class Signature:
         kept = {key: given[key] for key in ("$schema", "definitions") if key in given}
         required = [name for name in properties if name in args and self._is_required(name)]
         whole = {"type": "object", "properties": properties, "required": required}
+        defined = {**(given.get("$defs") or {}), **defined}
         return kept | whole | ({"$defs": defined} if defined else {})
 
     def typed(self, args: Mapping[str, Any], edits: Mapping[str, Any]) -> dict[str, Any]:
@@ -58,7 +61,7 @@ class Signature:
 
         Raises `ValueError`, in words for the approver, if the tool's own validators refuse one.
         """
-        given = {name: with_defaults(args.get(name), value) for name, value in edits.items()}
+        given = {name: over(args.get(name), value) for name, value in edits.items()}
         found: dict[str, Any] = {}
         if _is_model(self.source):
             with _blaming(edits):
@@ -68,6 +71,10 @@ class Signature:
             if (field := self._field(name)) and (adapter := _adapter(field)):
                 with _blaming(edits, name):
                     found[name] = _validated(adapter, given[name], self.converts or None)
+                    if type(found[name]) in type(args.get(name)).__mro__[1:-1]:
+                        found[name] = _in_subclass(args[name], given[name], found[name])
+        for name, value in found.items():
+            _check_numbers(name, args.get(name), edits[name], value, converts=self.converts)
         if self.validate is not None:
             with _blaming(edits):
                 self.validate({**args, **given})
@@ -103,6 +110,8 @@ class Signature:
                     kind = Any
                 if one.kind is one.VAR_POSITIONAL:
                     kind = GenericAlias(tuple, (kind, ...))
+                elif one.default is None and self.converts and kind is not Any:
+                    kind = typing.Optional[kind]  # noqa: UP045
                 default = ... if one.default is one.empty else one.default
                 field = FieldInfo.from_annotated_attribute(kind, default)
                 found["**" if one.kind is one.VAR_KEYWORD else name] = field
@@ -112,32 +121,39 @@ class Signature:
         if (schema := schema_of(field.rebuild_annotation())) is None:
             return None
         # A model is shown with the names of its fields, whatever aliases it takes.
-        by_name = self.converts and _json_schema(field.rebuild_annotation(), by_alias=False)
+        by_name = self.converts and schema_of(field.rebuild_annotation(), by_alias=False)
         if by_name and by_name != schema:
-            by_name = json.loads(json.dumps(by_name).replace('"#/$defs/', '"#/$defs/shown'))
-            defined |= {f"shown{k}": v for k, v in by_name.pop("$defs", {}).items()}
-            schema = {"$defs": schema.pop("$defs", {}), "anyOf": [by_name, schema]}
-        defined |= schema.pop("$defs", {})
+            schema = {"anyOf": [_hoisted(by_name, defined), _hoisted(schema, defined)]}
+        schema = _hoisted(schema, defined)
         return schema | ({"description": field.description} if field.description else {})
 
 
-def schema_of(kind: Any) -> dict[str, Any] | None:
-    """The JSON schema of a type, or None if JSON cannot say what it takes."""
-    return _json_schema(kind, by_alias=True)
+def _hoisted(schema: dict[str, Any], defined: dict[str, Any]) -> dict[str, Any]:
+    """`schema` with its definitions moved to `defined`, where a namesake may be already."""
+    while any(defined.get(name, own) != own for name, own in schema.get("$defs", {}).items()):
+        schema = json.loads(json.dumps(schema).replace('"#/$defs/', '"#/$defs/_'))
+        schema["$defs"] = {f"_{name}": own for name, own in schema["$defs"].items()}
+    defined |= schema.pop("$defs", {})
+    return schema
 
 
-def annotations_of(fn: Callable[..., Any]) -> dict[str, Any]:
-    """Resolved one by one: some names exist only for type checkers."""
-    signature = inspect.signature(fn)
-    found = {name: p.annotation for name, p in signature.parameters.items()}
-    found["return"] = signature.return_annotation
-    scope = getattr(inspect.unwrap(fn), "__globals__", {})
-    for name, annotation in found.items():
-        if isinstance(annotation, str):
-            with contextlib.suppress(Exception):
-                holder = type("Holder", (), {"__annotations__": {name: annotation}})
-                found[name] = typing.get_type_hints(holder, scope, include_extras=True)[name]
-    return found
+def over(shown: Any, edited: Any) -> Any:
+    """`with_defaults`, and with the very parts that were shown wherever they have not changed.
+
+    Read back from JSON, bytes would be their base64, and a model would be validated twice.
+    """
+    if type(edited) in _JSON and values.canonical(shown) == values.canonical(edited):
+        return shown
+    if isinstance(shown, list | tuple) and isinstance(edited, list):
+        if len(shown) == len(edited):
+            return [over(*pair) for pair in zip(shown, edited, strict=True)]
+        known = {values.canonical(item): item for item in shown}
+        return [over(known.get(values.canonical(item)), item) for item in edited]
+    fields = shown if isinstance(shown, dict) else fields_of(shown)
+    if fields is None or not isinstance(edited, dict):
+        return edited
+    kept = {name: fields[name] for name in freshness.factory_fields(shown)}
+    return kept | {name: over(fields.get(name), item) for name, item in edited.items()}
 
 
 def with_defaults(shown: Any, edited: Any) -> Any:
@@ -183,6 +199,32 @@ def _check_together(
             raise ValueError(f"{name or 'the call'} {fault}")
 
 
+def _in_subclass(shown: Any, given: Any, typed: Any) -> Any:
+    """The declared class would drop the fields that the shown one adds."""
+    is_model = fields_of(shown) is not None and isinstance(given, dict)
+    return _validated(adapter_of(type(shown)), given, by_name=True) if is_model else typed
+
+
+def _check_numbers(name: str, shown: Any, entered: Any, typed: Any, *, converts: bool) -> None:
+    """A validator may scale an amount that it has scaled before, and a float may overflow."""
+    for path, fault in schemas.not_finite(typed, name).items():
+        raise ValueError(f"{path} {fault}")
+    if not converts or (isinstance(shown, dict) and not isinstance(typed, dict)):
+        return  # the call as it was shown would be validated too
+    before, after = _numbers(values.plain(shown), name), _numbers(values.plain(typed), name)
+    for path, number in _numbers(values.plain(entered), name).items():
+        # A model's validators have the say on those of its fields that the approver has set.
+        if after.get(path, number) != number and (path == name or before.get(path) == number):
+            raise ValueError(f"{path} would be sent as {after[path]}, not as {number}")
+
+
+def _numbers(plain: Any, path: str) -> dict[str, int | float]:
+    if not isinstance(plain, dict | list):
+        return {path: plain} if type(plain) in (int, float) else {}
+    parts = plain.items() if isinstance(plain, dict) else enumerate(plain)
+    return {k: v for key, part in parts for k, v in _numbers(part, f"{path}.{key}").items()}
+
+
 def _validated(adapter: TypeAdapter[Any], value: Any, by_name: bool | None) -> Any:
     try:
         return adapter.validate_python(value, by_name=by_name)
@@ -194,27 +236,8 @@ def _validated(adapter: TypeAdapter[Any], value: Any, by_name: bool | None) -> A
 
 def _adapter(field: FieldInfo) -> TypeAdapter[Any] | None:
     kind = field.rebuild_annotation()
-    return TypeAdapter(kind) if schema_of(kind) else None
+    return adapter_of(kind) if schema_of(kind) else None
 
 
 def _is_model(source: Any) -> bool:
     return isinstance(source, type) and issubclass(source, BaseModel)
-
-
-def _json_schema(kind: Any, *, by_alias: bool) -> dict[str, Any] | None:
-    try:
-        return TypeAdapter(kind).json_schema(by_alias=by_alias, schema_generator=_Exact) or None
-    except Exception:  # a type's own hooks may raise anything
-        return None
-
-
-class _Exact(GenerateJsonSchema):
-    ignored_warning_kinds = {"skipped-choice", "non-serializable-default", "skipped-discriminator"}  # noqa: RUF012
-
-    def decimal_schema(self, schema: Any) -> dict[str, Any]:
-        """Pydantic's own does not tell a Decimal from `float | str`, nor a number's places."""
-        number, text = (found := super().decimal_schema(schema))["anyOf"]
-        text["format"] = "decimal"
-        if (places := schema.get("decimal_places")) is not None:
-            number.setdefault("multipleOf", float(f"1e-{places}"))
-        return found

@@ -6,21 +6,19 @@ when the effect started. It gets its type when it is handed to code.
 
 import contextlib
 import functools
-import sys
 import typing
-import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from types import NoneType, UnionType
 from typing import Any, NamedTuple
 
-import typing_extensions
 from pydantic import TypeAdapter, ValidationError
 from pydantic_core import to_json, to_jsonable_python
 
 from outlive import values
 from outlive.db import Row, Store, envelope
 from outlive.db.damage import Damage
+from outlive.effects.annotations import adapter_of, parts_of, schema_of
 from outlive.errors import InvalidInput, UnstorableValue
 from outlive.values import schemas
 
@@ -39,14 +37,11 @@ class Returns:
 
     @functools.cached_property
     def _adapter(self) -> TypeAdapter[Any]:
-        return TypeAdapter(_for_pydantic(self.annotation))
+        return adapter_of(self.annotation)
 
     @functools.cached_property
     def schema(self) -> dict[str, Any] | None:
-        """None if JSON cannot describe the type, or if anything would do."""
-        with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
-            return dict(to_jsonable_python(self._adapter.json_schema())) or None
-        return None
+        return schema_of(self.annotation)
 
     @functools.cached_property
     def is_plain(self) -> bool:
@@ -60,32 +55,6 @@ class Returns:
             # A strict model takes JSON only as text, and an object may be of a class that is alike.
             typed = self._adapter.validate_json(to_json(value))
         return self._adapter.dump_python(typed, mode="json") if self.as_data else typed
-
-
-def _for_pydantic(annotation: Any) -> Any:
-    """Before Python 3.12, it takes a TypedDict only from `typing_extensions`."""
-    if sys.version_info >= (3, 12) or not any(map(typing.is_typeddict, parts_of(annotation))):
-        return annotation
-    if (origin := typing.get_origin(annotation)) is not None:
-        inner = tuple(map(_for_pydantic, typing.get_args(annotation)))
-        form = typing.Union if origin is UnionType else origin
-        return form[inner if inner[1:] else inner[0]]
-    fields = {}
-    for name, hint in typing.get_type_hints(annotation, include_extras=True).items():
-        if typing.get_origin(hint) not in (typing.Required, typing.NotRequired):
-            is_required = name in annotation.__required_keys__
-            hint = hint if is_required else typing.NotRequired[hint]
-        fields[name] = _for_pydantic(hint)
-    return typing.cast(Any, typing_extensions.TypedDict)(annotation.__name__, fields)
-
-
-def parts_of(annotation: Any) -> Iterator[Any]:
-    if typing.get_origin(annotation) is typing.Annotated:
-        yield from parts_of(typing.get_args(annotation)[0])
-        return
-    yield typing.get_origin(annotation) or annotation
-    for argument in typing.get_args(annotation):
-        yield from parts_of(argument)
 
 
 class Expected(NamedTuple):

@@ -6,6 +6,7 @@ from typing import Any
 
 from outlive import values
 from outlive.effects import mcp
+from outlive.effects.annotations import returned_by
 from outlive.effects.editing import Signature
 from outlive.effects.parameters import Arguments
 from outlive.effects.policy import EffectPolicy, ToolPolicies
@@ -43,7 +44,7 @@ class Tool:
         """For `Arguments`, so that a verdict's result is checked and has the function's type."""
         if self.is_mcp or not self.functions:
             return None
-        annotation = results.annotation_of(self.functions[0])
+        annotation = returned_by(self.functions[0])
         return results.returns_of(annotation, for_model=True, as_data=self.stores_data)
 
     @property

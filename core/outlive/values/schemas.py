@@ -6,14 +6,17 @@ import functools
 import json
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextvars import ContextVar
 from decimal import Decimal
 from fractions import Fraction
 from typing import Any
 from uuid import UUID
 
 from pydantic import AnyUrl, TypeAdapter
+from pydantic_core import SchemaError, SchemaValidator, core_schema
 
+from outlive.values.comparing import canonical
 from outlive.values.kinds import fields_of
 
 Schema = Mapping[str, Any]
@@ -47,6 +50,9 @@ _BOUNDS = {
 _SIZES = {"Length": "character", "Items": "item", "Properties": "field"}
 _DECIMAL_PATTERN = "^(?!^[-+.]*$)"
 """How pydantic's pattern for a Decimal begins."""
+_TOLD = "told"
+_judged: ContextVar[dict[tuple[str, int], list[tuple[list[Any], str]]]] = ContextVar("outlive_refs")
+"""While one value is checked, the faults of each of its parts under each `$ref`."""
 
 
 def faults(schema: Schema, plain: Any) -> dict[str, str]:
@@ -57,13 +63,37 @@ def faults(schema: Schema, plain: Any) -> dict[str, str]:
     if found := not_finite(plain):
         return found
     checker = _strict(jsonschema.validators.validator_for(schema))
+    _judged.set({})
     with contextlib.suppress(jsonschema.SchemaError, referencing.exceptions.Unresolvable, re.error):
-        checker.check_schema(schema)
+        checker.check_schema(schema, format_checker=None)  # a pattern need not be Python's
         # The empty registry fetches nothing.
         for error in checker(schema, registry=referencing.Registry()).iter_errors(plain):
             for path, words in _told(error):
                 found.setdefault(".".join(map(str, path)), words)
+    _judged.set({})
     return found
+
+
+def strays(schema: Schema, plain: Any) -> Iterator[str]:
+    """The paths of the fields that their model does not have, and would drop without a word."""
+
+    def find(nodes: list[Any], plain: Any, path: str) -> Iterator[str]:
+        options = _all_options(schema, nodes)
+        if isinstance(plain, list):
+            for at, item in enumerate(plain):
+                yield from find([one.get("items") for one in options], item, f"{path}{at}.")
+        objects = [one for one in options if {"object", None} & {*_listed(one.get("type"))}]
+        for name, item in plain.items() if isinstance(plain, dict) and objects else ():
+            if all(_is_model(one) and name not in one["properties"] for one in objects):
+                yield f"{path}{name}"
+            yield from find([_field(one, name) for one in objects], item, f"{path}{name}.")
+
+    return find([schema], plain, "")
+
+
+def _is_model(node: Schema) -> bool:
+    is_open = node.get("additionalProperties") or node.get("patternProperties")
+    return {"title", "properties"} <= node.keys() and not is_open
 
 
 def not_finite(value: Any, *path: object) -> dict[str, str]:
@@ -93,7 +123,7 @@ def conformed(schema: Schema, value: Any, *, reads_text: bool = False) -> Any:
     """
 
     def conform(nodes: list[Any], value: Any) -> Any:
-        options = [one for node in nodes for one in _options(schema, node)]
+        options = _all_options(schema, nodes)
         kinds = {kind for one in options for kind in _listed(one.get("type"))}
         if reads_text and type(value) is str and not kinds & {"string", None}:
             value = _read(value, kinds)
@@ -108,6 +138,11 @@ def conformed(schema: Schema, value: Any, *, reads_text: bool = False) -> Any:
         return value
 
     return conform([schema], value)
+
+
+def _all_options(root: Schema, nodes: list[Any]) -> list[Schema]:
+    """Each once, or a union that holds itself would double them at every level."""
+    return list({id(one): one for node in nodes for one in _options(root, node)}.values())
 
 
 def _options(root: Schema, node: Any, met: tuple[str, ...] = ()) -> Iterator[Schema]:
@@ -165,8 +200,39 @@ def _strict(base: Any) -> Any:
                 return
         yield from base.VALIDATORS["anyOf"](checker, options, value, schema)
 
-    own = {"multipleOf": multiple_of, "format": format, "anyOf": any_of}
+    def pattern(_: Any, wanted: str, value: Any, __: Any) -> Iterator[Any]:
+        if isinstance(value, str) and not _matcher(wanted)(value):
+            yield jsonschema.ValidationError("")
+
+    def unique_items(_: Any, is_wanted: bool, value: Any, __: Any) -> Iterator[Any]:
+        # Its own compares every object with every other.
+        if is_wanted and isinstance(value, list) and len({*map(canonical, value)}) < len(value):
+            yield jsonschema.ValidationError("")
+
+    def ref(checker: Any, target: str, value: Any, schema: Any) -> Iterator[Any]:
+        # Each member of a union that holds itself would go through all the levels below again.
+        if (told := _judged.get().get(key := (target, id(value)))) is not None:
+            for path, words in told:
+                yield jsonschema.ValidationError(words, validator=_TOLD, path=path)  # type: ignore[arg-type]
+            return
+        errors = list(base.VALIDATORS["$ref"](checker, target, value, schema))
+        if isinstance(value, dict | list):
+            _judged.get()[key] = [fault for error in errors for fault in _told(error)]
+        yield from errors
+
+    own = {"multipleOf": multiple_of, "format": format, "anyOf": any_of, "pattern": pattern}
+    own |= {"uniqueItems": unique_items, "$ref": ref}
     return jsonschema.validators.extend(base, {k: own[k] for k in own.keys() & base.VALIDATORS})
+
+
+@functools.lru_cache(maxsize=256)
+def _matcher(pattern: str) -> Callable[[str], object]:
+    """Pydantic's engine takes linear time. Python's may take years, and stops every thread."""
+    with contextlib.suppress(SchemaError):  # it cannot look around
+        return SchemaValidator(core_schema.str_schema(pattern=pattern)).isinstance_python
+    with contextlib.suppress(re.error):
+        return re.compile(pattern).search
+    return lambda _: True
 
 
 def _reads_as(cls: Any, text: str) -> bool:
@@ -220,6 +286,8 @@ def _told_of_options(error: Any) -> Iterator[tuple[list[Any], str]]:
 
 def _words(error: Any) -> str:
     rule, wanted, value = error.validator or "", error.validator_value, error.instance
+    if rule == _TOLD:
+        return str(error.message)
     if rule == "type":
         return must_be(_either(_listed(wanted)), value)
     if rule in ("enum", "const"):

@@ -87,7 +87,7 @@ class Waits:
     @operation
     def reject(self, id: str | Wait, *, by: str, reason: str | None = None) -> Flow[Wait]:
         """Refuse an approval or a question. The agent is told, with the reason."""
-        return self._close(id, WaitStatus.REJECTED, by, lambda _: reason)
+        return self._close(id, WaitStatus.REJECTED, by, lambda wait: checking.reason(wait, reason))
 
     @operation
     def answer(self, id: str | Wait, value: Any, *, by: str) -> Flow[Wait]:
@@ -110,27 +110,32 @@ class Waits:
             store, tenant = Store(store.database, id.tenant), id.tenant
         decider = Decider(store, check_name(by, "by"))
 
-        def close(tx: Tx) -> Wait:
-            run = tx.get(runs, key=_find(tx, tenant, wait_id).run, lock=True)
+        def look(tx: Tx) -> tuple[Row, Wait]:
             row = _find(tx, tenant, wait_id)
             # Nobody can have seen what a damaged one asks.
             wait = whole(asking.view(tx, store, row), f"Wait {row.id}")
             if wait.status is not WaitStatus.OPEN and decider.is_person:
                 raise _closed(tx, decider, wait)
-            is_form = status is WaitStatus.ANSWERED and checking.fills_in(wait, given)
-            if status not in _ANSWERS.get(wait.kind, ()) and not is_form:
-                raise UsageError(f"Wait {wait.id} is for {_HOW_TO_END[wait.kind]}.")
-            try:
-                answer = answer_to(wait)
-            except RecursionError:
-                raise UnstorableValue(
-                    "The answer contains itself or is nested too deeply."
-                ) from None
-            except InvalidInput:
-                if wait.status is WaitStatus.OPEN:
-                    raise
-                raise _closed(tx, decider, wait) from None
-            packed = store.pack(answer, "The answer")
+            return row, wait
+
+        # What a wait shows never changes, so a long check need hold no lock.
+        first, seen = yield from store.read(look)
+        is_form = status is WaitStatus.ANSWERED and checking.fills_in(seen, given)
+        if status not in _ANSWERS.get(seen.kind, ()) and not is_form:
+            raise UsageError(f"Wait {seen.id} is for {_HOW_TO_END[seen.kind]}.")
+        try:
+            answer = answer_to(seen)
+        except RecursionError:
+            raise UnstorableValue("The answer contains itself or is nested too deeply.") from None
+        except InvalidInput:
+            if seen.status is WaitStatus.OPEN:
+                raise
+            raise (yield from store.read(lambda tx: _closed(tx, decider, seen))) from None
+        packed = store.pack(answer, "The answer")
+
+        def close(tx: Tx) -> Wait:
+            run = tx.get(runs, key=first.run, lock=True)
+            row, wait = look(tx)
             if wait.status is not WaitStatus.OPEN:
                 same = status is WaitStatus.REJECTED or (
                     values.canonical(answer) == values.canonical(wait.answer)

@@ -56,6 +56,13 @@ def answer(wait: Wait, value: Any) -> Any:
     return value
 
 
+def reason(wait: Wait, given: str | None) -> str | None:
+    if not wait.rejectable:
+        why = "its agent takes no rejection here. To keep it from being done, cancel the run"
+        raise InvalidInput(f"{wait.tool or 'The call'} cannot be rejected", {"": why})
+    return given
+
+
 def fills_in(wait: Wait, answer: Any) -> bool:
     """An approval that shows a payload to fill in is also given by answering with one like it.
 
@@ -87,6 +94,12 @@ def _checked(wait: Wait, name: str, value: Any) -> tuple[Any, dict[str, str]]:
         old, new = values.plain({name: shown[name]}), values.plain(given)
         before = schemas.faults(schema, old)
         found = {k: v for k, v in found.items() if before.get(k) != v or _at(old, k) != _at(new, k)}
+    if not found:  # a mistyped name would leave the field that was meant at its default
+        known = {*schemas.strays(schema, values.plain({name: shown.get(name)}))}
+        strays = (path for path in schemas.strays(schema, values.plain(given)) if path not in known)
+        found = dict.fromkeys(
+            strays if isinstance(value, dict | list) else (), "is not a known field"
+        )
     return given[name], found
 
 

@@ -54,6 +54,11 @@ class Wait(Record):
     """Why an earlier answer could not be carried out, so that it is asked again."""
 
     @property
+    def rejectable(self) -> bool:
+        """False where a rejection would fail the run, so that it is refused."""
+        return (self.accepts or {}).get("x-rejectable") is not False
+
+    @property
     def entered(self) -> Any:
         """Its answer; of an approval, only the arguments that were changed, or None."""
         if self.status is not WaitStatus.APPROVED:

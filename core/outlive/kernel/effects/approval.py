@@ -103,15 +103,16 @@ def _edited(
         checking.edited(wait.model_copy(update={"accepts": accepts}), edits)
     typed = signature.typed({**call.injected, **args}, edits)
     for name, value in edits.items():
+        kept = editing.over(args.get(name), value)
         if name in typed:
             approved[name] = typed[name]
         elif checking.is_typed(accepts, name):  # so its framework converts it
-            approved[name] = values.plain(editing.with_defaults(args.get(name), value))
+            approved[name] = values.plain(kept)
             if type(args.get(name)) not in _JSON:
                 with contextlib.suppress(ValueError):
-                    approved[name] = _like(args[name], value)
+                    approved[name] = _like(args[name], kept)
         else:
-            approved[name] = _like(args.get(name), value)
+            approved[name] = _like(args.get(name), kept)
         if wait.accepts is None:  # and it may have been sent as it was before parameters had types
             with contextlib.suppress(ValueError):
                 if not call.agrees(name, approved[name], earlier := _like(args.get(name), value)):

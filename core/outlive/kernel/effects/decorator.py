@@ -13,7 +13,8 @@ from outlive import values
 from outlive.base import flow
 from outlive.base.names import check_name
 from outlive.db import Store
-from outlive.effects.editing import Signature, annotations_of
+from outlive.effects.annotations import annotations_of, returned_by
+from outlive.effects.editing import Signature
 from outlive.effects.parameters import Arguments
 from outlive.effects.policy import EffectPolicy
 from outlive.effects.returning import Returns
@@ -136,7 +137,7 @@ class _Parameters:
 
     @functools.cached_property
     def _returns(self) -> list[Returns | None]:
-        annotation = results.annotation_of(self._fn)
+        annotation = returned_by(self._fn)
         return [results.returns_of(annotation, for_model=is_tool) for is_tool in (False, True)]
 
     def returns(self) -> Returns | None:

@@ -1,9 +1,6 @@
 """Handing over a result that came with a verdict, in the type that the function declares."""
 
-import contextlib
 import functools
-import inspect
-import typing
 from types import NoneType
 from typing import Any
 
@@ -11,24 +8,12 @@ from outlive import values
 from outlive.base.flow import Flow
 from outlive.db import Row, Store
 from outlive.effects import returning, states
+from outlive.effects.annotations import parts_of
 from outlive.effects.errors import ResultUnavailable
 from outlive.effects.returning import Returns
 from outlive.kernel import frameworks
 from outlive.kernel.attempt import Attempt
 from outlive.runs import failures
-
-
-def annotation_of(fn: object) -> Any:
-    """Of what it returns. `Any` if it has none, or names what exists only for type checkers."""
-    while isinstance(fn, functools.partial):
-        fn = fn.func
-    with contextlib.suppress(Exception):
-        body = inspect.unwrap(typing.cast(Any, fn))
-        if isinstance(written := body.__annotations__["return"], type):
-            return written
-        holder = type("Holder", (), {"__annotations__": {"it": written}})
-        return typing.get_type_hints(holder, body.__globals__, include_extras=True)["it"]
-    return Any
 
 
 def returns_of(annotation: Any, *, for_model: bool, as_data: bool = False) -> Returns | None:
@@ -41,7 +26,7 @@ def returns_of(annotation: Any, *, for_model: bool, as_data: bool = False) -> Re
 @functools.lru_cache(maxsize=1024)
 def _returns(annotation: Any, for_model: bool, as_data: bool) -> Returns | None:
     # Nobody can enter a framework's own message or command, and it takes text in their place.
-    if annotation is Any or any(map(frameworks.owns, returning.parts_of(annotation))):
+    if annotation is Any or any(map(frameworks.owns, parts_of(annotation))):
         return None
     returns = Returns(NoneType if annotation is None else annotation, for_model, as_data)
     return returns if returns.schema is not None else None
