@@ -45,6 +45,8 @@ async def test_a_released_database_opens_whole_and_its_runs_finish(release, url)
         assert ledger.waits.get(decided["wait.approve"].subject).status == "approved"
         assert ledger.waits.get(decided["wait.answer"].subject).status == "answered"
         assert ledger.effects.get(decided["effect.applied"].subject).state == "completed"
+        judged = ledger.effects.correct(decided["effect.applied"].subject, "right", by="bob")
+        assert ledger.effects.trail(judged)[-1].detail == {"was": "XQ_verdict_QX", "now": "right"}
         await finish_the_waiting_runs(ledger, facts.get("frameworks", FIRST_FRAMEWORKS))
         await spend_the_token(ledger, facts["tokens"])
 

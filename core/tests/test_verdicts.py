@@ -334,3 +334,20 @@ def test_a_failed_run_keeps_its_traceback_bounded_and_masked(ledger):
         return child.status, child.traceback
 
     assert parent.run_sync().output == ("failed", None)
+
+
+def test_a_traceback_hides_the_secrets_in_its_source_lines_and_causes(sqlite_ledger):
+    def connect(api_key, password):
+        raise OSError(f"host=db password={password} {{'X-Api-Key': '{api_key}'}}")
+
+    @sqlite_ledger.job
+    def work():
+        try:
+            connect(api_key="hunter1", password="hunter2")
+        except OSError as error:
+            raise ValueError("no bank") from error
+
+    with pytest.raises(ValueError, match="no bank"):
+        work.run_sync(run_id="r")
+    traceback = sqlite_ledger.runs.get("r").traceback
+    assert "host=db" in traceback and "hunter" not in traceback

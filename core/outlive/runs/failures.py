@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, cast
 
 from outlive.values.exceptions import RecordedError, class_for, message_of, own
-from outlive.values.masking import mask_text
+from outlive.values.masking import mask_traceback
 from outlive.values.storing import revive, salvage
 
 __all__ = ["Raised", "RecordedError", "advise", "describe", "freeze", "thaw", "traceback_of"]
@@ -35,7 +35,7 @@ def traceback_of(error: BaseException) -> str | None:
     except Exception:  # an error's class may redefine anything
         return None
     # Each part by itself, or one long message would crowd out all the frames.
-    text = "".join(_ends(mask_text(part), _LONGEST_PART) for part in parts)
+    text = "".join(_ends(mask_traceback(part), _LONGEST_PART) for part in parts)
     return _ends(text, _LONGEST_TRACEBACK)
 
 

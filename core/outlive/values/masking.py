@@ -12,6 +12,8 @@ _IN_TEXT = re.compile(
     rf"|([?&]{_PARAMETER})[^&#\s'\"\\]+"
     r"|(authorization['\"]?: ?['\"]?(?:bearer|basic) )[^\s'\"\\]+"
 )
+_NAME = r"(?:api[_-]?key|secret(?:[_-]?(?:access[_-]?)?key)?|password|token)"
+_BY_NAME = re.compile(rf"(?i)({_NAME}['\"]? ?[=:] ?['\"])[^\s'\"]+|(password=)[^\s'\"]+")
 _URL_PARTS = {
     ("['userinfo']", ".userinfo"): re.compile(r"(:).+"),
     ("['netloc']", "._netloc"): re.compile(r"(:).+(?=@)"),
@@ -27,6 +29,11 @@ _SECRET_ATTRIBUTE = re.compile(
 
 def mask_text(text: str) -> str:
     return _IN_TEXT.sub(_masked, text)
+
+
+def mask_traceback(text: str) -> str:
+    """Its source lines and causes also name secrets. Nothing reads it, so it may mask more."""
+    return _BY_NAME.sub(_masked, mask_text(text))
 
 
 def is_secret(attribute: str) -> bool:
