@@ -213,7 +213,7 @@ def _strict(base: Any) -> Any:
         # Each member of a union that holds itself would go through all the levels below again.
         if (told := _judged.get().get(key := (target, id(value)))) is not None:
             for path, words in told:
-                yield jsonschema.ValidationError(words, validator=_TOLD, path=path)  # type: ignore[arg-type]
+                yield jsonschema.ValidationError(words, validator=_TOLD, path=path)
             return
         errors = list(base.VALIDATORS["$ref"](checker, target, value, schema))
         if isinstance(value, dict | list):
