@@ -1,11 +1,10 @@
 """How many there are, for filters and badges. It reads no payload."""
 
-import functools
 import itertools
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from enum import StrEnum
-from typing import Any
+from typing import Any, TypeAlias
 
 from sqlalchemy import (
     Column,
@@ -16,13 +15,13 @@ from sqlalchemy import (
     bindparam,
     exists,
     func,
+    literal_column,
     select,
     union,
     union_all,
 )
 
 from outlive.base import flow
-from outlive.base.names import check_optional_name
 from outlive.db import Query, Tx, leases
 from outlive.db.probing import each_tenant
 from outlive.db.records import INT32, Record, member, positive
@@ -46,6 +45,8 @@ from outlive.waits.model import WaitKind, WaitStatus
 from outlive.waits.tables import waits
 
 MOST_COUNTED = 150_000
+MOST_READ_FOR_NAMES = 10_000
+"""In each state. No index has a name, so each of these rows has to be fetched."""
 MOST_NAMES = 30
 
 
@@ -55,29 +56,12 @@ class Facets(Record):
     states: dict[str, int]
     names: dict[str, int]
     """Of agents or effects, the commonest first."""
-    partial: bool
-    """Counting stopped early, so there are at least so many."""
+    partial: frozenset[str]
+    """Of "states" and "names", those whose counting stopped early: there are at least so many."""
 
 
-def _tally(state: Column[str], name: Column[str], where: list[ColumnElement[bool]]) -> Query:
-    some = select(state, name).where(*where).limit(MOST_COUNTED).subquery()
-    return Query(select(*some.c, func.count()).group_by(*some.c))
-
-
-@functools.cache
-def _tally_each(
-    states: type[StrEnum],
-    name: Column[str],
-    listed: Callable[..., list[ColumnElement[bool]]],
-    most: int,
-) -> Query:
-    """For a whole tenant. It is faster, and a common state cannot crowd out a rare one."""
-
-    def of(state: str) -> Select[*tuple[Any, ...]]:
-        some = select(name).where(*listed(TENANT, state)).limit(most).subquery()
-        return select(*spelled([state]), *some.c, func.count()).group_by(*some.c)
-
-    return Query(union_all(*map(of, states)))
+Listed: TypeAlias = Callable[[str, str | None], list[ColumnElement[bool]]]
+"""The conditions of a list with this state, and with this name if one is given."""
 
 
 def count_runs(
@@ -89,45 +73,63 @@ def count_runs(
     user: str | None = None,
     parent: str | None = None,
 ) -> Facets:
-    store, tenant = ledger._store, ledger.tenant
-    state = None if status is None else member(RunStatus, status, "status")
-    if thread is None and user is None and parent is None:
-        tally = _tally_each(RunStatus, runs.c.agent, run_listing.listed, MOST_COUNTED)
-    else:
-        where = run_listing.listed(tenant, thread=thread, user=user, parent=parent)
-        tally = _tally(runs.c.status, runs.c.agent, where)
-    rows = flow.run(store.read(lambda tx: tx.tuples(tally, tenant=tenant)))
-    return _facets(rows, RunStatus, state, check_optional_name(agent, "agent"))
+    of = {"thread": thread, "user": user, "parent": parent}
+    return _facets(
+        ledger,
+        RunStatus,
+        runs.c.agent,
+        lambda state, name: run_listing.listed(ledger.tenant, state, agent=name, **of),
+        None if status is None else member(RunStatus, status, "status"),
+        agent,
+    )
 
 
 def count_effects(
     ledger: Ledger, *, state: str | None = None, name: str | None = None, run_id: str | None = None
 ) -> Facets:
-    store, tenant = ledger._store, ledger.tenant
-    state = None if state is None else member(EffectState, state, "state")
-    if run_id is None:
-        tally = _tally_each(EffectState, effects.c.name, effect_listing.listed, MOST_COUNTED)
-    else:
-        where = effect_listing.listed(tenant, run_id=run_id)
-        tally = _tally(effects.c.state, effects.c.name, where)
-    flow.run(doubt_orphans(store))
-    rows = flow.run(store.read(lambda tx: tx.tuples(tally, tenant=tenant)))
-    return _facets(rows, EffectState, state, check_optional_name(name, "name"))
+    flow.run(doubt_orphans(ledger._store))
+    return _facets(
+        ledger,
+        EffectState,
+        effects.c.name,
+        lambda one, named: effect_listing.listed(ledger.tenant, one, name=named, run_id=run_id),
+        None if state is None else member(EffectState, state, "state"),
+        name,
+    )
 
 
 def _facets(
-    rows: list[tuple[Any, ...]], every: Iterable[str], state: str | None, name: str | None
+    ledger: Ledger,
+    every: type[StrEnum],
+    column: Column[str],
+    listed: Listed,
+    state: str | None,
+    name: str | None,
 ) -> Facets:
-    states, names = Counter[str](), Counter[str]()
-    for its_state, its_name, count in rows:
-        if name in (None, its_name):
-            states[its_state] += count
-        if state in (None, its_state):
-            names[its_name] += count
+    """State by state, so that a common one cannot crowd out a rare one."""
+
+    def count(one: str) -> ColumnElement[int]:
+        some = select(literal_column("1")).where(*listed(one, name)).limit(MOST_COUNTED)
+        return select(func.count()).select_from(some.subquery()).scalar_subquery()
+
+    def by_name(one: str) -> Select[*tuple[Any, ...]]:
+        some = select(column).where(*listed(one, None)).limit(MOST_READ_FOR_NAMES).subquery()
+        return select(*spelled([one]), *some.c, func.count()).group_by(*some.c)
+
+    queries = select(*map(count, every)), union_all(*map(by_name, [state] if state else every))
+    (counts,), rows = flow.run(ledger._store.read(lambda tx: [tx.tuples(q) for q in queries]))
+    names, read = Counter[str](), Counter[str]()
+    for its_state, its_name, number in rows:
+        names[its_name] += number
+        read[its_state] += number
+    has_stopped = {
+        "states": max(counts) >= MOST_COUNTED,
+        "names": max(read.values(), default=0) >= MOST_READ_FOR_NAMES,
+    }
     return Facets(
-        states={str(one): states[one] for one in every},
+        states=dict(zip(map(str, every), counts, strict=True)),
         names=_commonest(names, MOST_NAMES),
-        partial=sum(count for *_, count in rows) >= MOST_COUNTED,
+        partial=frozenset(what for what, stopped in has_stopped.items() if stopped),
     )
 
 

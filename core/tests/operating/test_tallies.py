@@ -80,11 +80,13 @@ def test_counting_stops_at_a_cap_and_says_so(ledger, shop, monkeypatch):
         shop.echo.run_sync("hi", user="ann")
     shop.ask.run_sync()
     monkeypatch.setattr(tallies, "MOST_COUNTED", 3)
-    whole, own = count_runs(ledger), count_runs(ledger, user="ann")
-    assert (whole.partial, whole.states["completed"], whole.states["waiting"]) == (True, 3, 1)
-    assert (own.partial, own.names) == (True, {"echo": 3})
+    whole = count_runs(ledger)
+    assert (whole.partial, whole.states["completed"], whole.states["waiting"]) == ({"states"}, 3, 1)
     monkeypatch.setattr(tallies, "MOST_COUNTED", 6)
-    assert not count_runs(ledger).partial
+    monkeypatch.setattr(tallies, "MOST_READ_FOR_NAMES", 2)
+    whole = count_runs(ledger)
+    assert (whole.partial, whole.names) == ({"names"}, {"echo": 2, "ask": 1})
+    assert not count_runs(ledger, status="waiting").partial
 
 
 def test_the_inbox_and_the_events_count_only_what_still_waits(ledger, shop, age):
