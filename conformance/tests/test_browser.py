@@ -3,12 +3,13 @@
 import contextlib
 import socket
 import threading
+from typing import Literal
 
 import pytest
 import uvicorn
 from browsing import chromium
 
-from outlive import Applied
+from outlive import Applied, Ledger
 from outlive.console import create_app, pages
 from outlive.console.demo import staged
 
@@ -157,3 +158,48 @@ def test_decisions_work_without_script(tab, ledger):
     page.get_by_text("1 run of 1 cancelled").wait_for()
     (decision,) = ledger.decisions.list(run_id="report-year-end")
     assert (decision.by, ledger.runs.get("report-year-end").status) == ("olga", "cancelled")
+
+
+@pytest.fixture
+def twins(sqlite_url):
+    """An inbox of three approvals that look alike, and its ledger."""
+    with Ledger(sqlite_url) as ledger, serving(ledger) as home, chromium() as browser:
+
+        @ledger.effect(approval=True)
+        def pay(iban: str, speed: Literal["slow", "fast"]): ...
+
+        job = ledger.job(lambda: pay("DE89370400440532013000", "slow"), name="pay out")
+        for _ in range(3):
+            job.run_sync()
+        page = browser.new_page()
+        page.goto(home)
+        yield page, ledger
+
+
+def test_neither_going_back_nor_a_double_click_decides_for_the_next_card(twins):
+    page, ledger = twins
+    iban, speed = page.get_by_label("iban").first, page.get_by_label("speed").first
+    approve = page.get_by_role("button", name="Approve").first
+    iban.fill("GB33BUKB20201555555555")
+    speed.select_option("fast")
+
+    # The sign-in has expired, and the edit outlives that.
+    page.route("**/approve?*", lambda post: post.fulfill(status=403, body="Sign in."), times=1)
+    approve.click()
+    page.get_by_text("Sign in.").wait_for()
+    page.go_back()
+    page.get_by_role("button", name="Approve with changes").click()
+    page.get_by_text("Approved.").wait_for()
+    assert ledger.decisions.list()[0].detail == {"iban": "GB33BUKB20201555555555", "speed": "fast"}
+
+    page.go_back()
+    approve.click(trial=True)
+    assert (iban.input_value(), speed.input_value()) == ("DE89370400440532013000", '"slow"')
+
+    # With time stopped, the second click comes at once however slow the machine is.
+    clock = page.context.new_cdp_session(page)
+    clock.send("Animation.enable")
+    clock.send("Animation.setPlaybackRate", {"playbackRate": 0})
+    with page.expect_navigation():
+        approve.click()
+    assert approve.evaluate("button => getComputedStyle(button).pointerEvents") == "none"

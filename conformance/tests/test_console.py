@@ -3,8 +3,8 @@
 import re
 
 import pytest
-from clicking import signed_in, submit, words
-from desk import completed, use
+from clicking import forms, signed_in, submit, words
+from desk import Desk, completed, use
 
 pytestmark = pytest.mark.slow
 
@@ -34,3 +34,37 @@ def test_an_approval_shows_who_asks_what_led_to_it_and_a_form_that_reaches_the_t
     conversation = words(client.get("/ops/run?id=r1")).partition("Conversation")[2]
     assert re.search("Write to Bo.*calls mail.*receipt for mail.*Finished.*Timeline", conversation)
     assert "Hello there" in words(client.get("/ops/thread?id=t1"))
+
+
+@pytest.mark.parametrize("url", ["sqlite"], indirect=True)
+def test_adks_confirmation_has_its_hint_and_one_button_for_arguments_and_payload(ledger):
+    pytest.importorskip("outlive_adk")
+    desk = Desk("adk", ledger)
+
+    def time_off(days: int, tool_context):
+        if tool_context.tool_confirmation is None:
+            return tool_context.request_confirmation(hint="How many?", payload={"days": 0})
+        desk.sent.append((days, tool_context.tool_confirmation.payload))
+
+    desk.start(agent := desk.agent(time_off), use("time_off", days=9))
+    client = signed_in(ledger)
+    page = client.get("/ops/")
+    assert "How many? The whole request" in words(page) and forms(page, "answer?") == []
+    both = submit(client, page, "approve", {"value.days": "8", "payload.days": "5"})
+    assert both.status_code == 400 and "not both" in words(both)
+    submit(client, both, "approve", {"value.days": "9"})
+    completed(desk.resume(agent))
+    assert desk.sent == [(9, {"days": 5})]
+
+
+@pytest.mark.parametrize("url", ["sqlite"], indirect=True)
+def test_langgraphs_plain_interrupt_is_answered_in_plain_words(ledger):
+    interrupt = pytest.importorskip("langgraph.types").interrupt
+    desk = Desk("langgraph", ledger)
+    agent = desk.running(lambda: desk.sent.append(interrupt("Which order?")))
+    desk.start(agent)
+    page = (client := signed_in(ledger)).get("/ops/")
+    ((_, (field,)),) = forms(page, "answer?")
+    assert submit(client, page, "answer", {field: "the last"}).status_code == 200
+    completed(desk.resume(agent))
+    assert desk.sent == ["the last"]

@@ -89,11 +89,21 @@ def acknowledge(visit: Visit) -> Response:
 @_action(inbox.wait)
 def approve(visit: Visit) -> Response:
     waits = visit.ledger.waits
-    form = cards.form_of_edit(waits.get(visit.id, allow_damaged=True))
+    wait = waits.get(visit.id, allow_damaged=True)
+    form, payload = cards.form_of_edit(wait), cards.form_of_answer(wait)
     edits = parse_json(visit.typed("args"), "The change to the arguments")
     if edits is None and form is not None:
         edits = forms.changes(form, visit.form) or None
-    waits.approve(visit.id, by=visit.who, args=edits)
+    if (
+        payload
+        and payload.is_given
+        and (filled := forms.entered(payload, visit.form)) is not payload.value
+    ):
+        if edits is not None:
+            raise UsageError("Change the arguments or the payload, not both. Nothing was changed.")
+        waits.answer(visit.id, filled, by=visit.who)
+    else:
+        waits.approve(visit.id, by=visit.who, args=edits)
     return visit.done("wait", visit.id)
 
 

@@ -19,6 +19,15 @@ class WaitCard(NamedTuple):
     edit: Field | None
     answer: Field | None
 
+    @property
+    def words(self) -> str | None:
+        """What it asks, which a framework may put among other things."""
+        shown = self.wait.payload
+        found = (
+            map(shown.get, ("hint", "message", "question")) if isinstance(shown, dict) else [shown]
+        )
+        return next((one for one in found if isinstance(one, str)), None)
+
 
 class EffectCard(NamedTuple):
     effect: Effect
@@ -48,11 +57,11 @@ def form_of_edit(wait: Wait) -> Field | None:
 
 
 def form_of_answer(wait: Wait) -> Field | None:
-    """For a question, or for an approval that shows a payload to fill in."""
+    """For a question of some type, or for an approval that shows a payload to fill in."""
     if wait.kind is WaitKind.QUESTION:
-        return forms.form_of(wait.accepts) if wait.accepts else None
+        return forms.form_of(wait.accepts) if checking.has_type(wait.accepts or {}) else None
     payload = wait.payload.get("payload") if isinstance(wait.payload, dict) else None
-    return forms.form_of(None, payload) if checking.fills_in(wait, payload) else None
+    return forms.form_of(None, payload, "payload") if checking.fills_in(wait, payload) else None
 
 
 def form_of_result(effect: Effect) -> Field | None:

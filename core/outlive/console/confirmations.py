@@ -64,7 +64,7 @@ def _with_run(ledger: Ledger, done: str, run_id: str | None, is_undo: bool) -> B
     def read(tx: Tx) -> Banner:
         row = views.find(tx, tenant, run_id)
         if is_undo and row.undo is not None:
-            row = tx.get(runs, key=row.undo)
+            row = tx.get(runs, key=row.undo) or row
         run = views.view(tx, store, row)
         tone, now = "good", f"is {run.status}."
         if run.status in ENDED:

@@ -2,6 +2,7 @@
 
 const SETTLING = 800; // ms for which a button that has moved takes no click
 const MOURNING = 30_000; // ms for which a card that is gone keeps its place
+const POSTED = "outlive-posted"; // where the names of the last post's drafts are kept
 const main = document.querySelector("main");
 const all = (selector, within = document) => [...within.querySelectorAll(selector)];
 const fields = (within) => all("input:not([type=hidden]), textarea, select", within);
@@ -54,8 +55,21 @@ document.addEventListener("input", ({ target }) => {
 
 document.addEventListener("submit", ({ target }) => {
   const decided = target.closest("article") ?? target;
-  for (const field of fields(decided).filter(draftOf)) keep(field, null);
+  try {
+    sessionStorage.setItem(POSTED, JSON.stringify(fields(decided).map(draftOf).filter(Boolean)));
+  } catch {}
 });
+
+// Only once the console has answered: the post may have met a sign-in page, or no network.
+function dropPosted() {
+  const isAnswer = performance.getEntriesByType("navigation")[0]?.type !== "back_forward";
+  try {
+    const posted = JSON.parse(sessionStorage.getItem(POSTED)) ?? [];
+    sessionStorage.removeItem(POSTED);
+    if (!isAnswer || !main.querySelector(".banner")) return;
+    for (const draft of posted) sessionStorage.removeItem(draft);
+  } catch {}
+}
 
 document.addEventListener("keydown", (event) => {
   if (event.key === "/" && !event.target.matches("input, textarea, select")) {
@@ -175,6 +189,7 @@ async function refresh() {
   setTimeout(refresh, document.body.dataset.refresh * 1000);
 }
 
+dropPosted();
 for (const field of fields(main).filter(draftOf)) restore(field);
 for (const form of all("form", main)) markChanges(form);
 if (live) {

@@ -9,6 +9,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from decimal import Decimal
+from functools import cached_property
 from typing import Any, Literal
 from urllib.parse import quote
 
@@ -19,7 +20,9 @@ from outlive.values.kinds import fields_of
 ABSENT: Any = object()
 """The value of what a person has yet to enter."""
 
-_DEEPEST = 3
+_DEEPEST, _MOST_PARTS = 3, 100
+_LONGEST = 20_000
+"""A longer text is only shown: a few of them would make a post too large to be taken."""
 _LINE = 22
 """So many characters are all seen in a field of one line, also on a phone."""
 _NUMBER = re.compile(r"[+-]?[0-9]{1,100}(\.[0-9]{1,100})?([eE][+-]?[0-9]{1,3})?")
@@ -38,6 +41,7 @@ Kind = Literal["group", "choice", "integer", "number", "amount", "string", "json
 
 @dataclass
 class Field:
+    form_name: str
     path: tuple[str, ...]
     kind: Kind
     value: Any
@@ -48,7 +52,8 @@ class Field:
 
     @property
     def name(self) -> str:
-        return ".".join(["value", *(quote(_ascii(p)).replace(".", "%2E") for p in self.path)])
+        steps = (quote(step, errors="surrogatepass").replace(".", "%2E") for step in self.path)
+        return ".".join([self.form_name, *steps])
 
     @property
     def key(self) -> str:
@@ -60,6 +65,10 @@ class Field:
         return self.value is not ABSENT
 
     @property
+    def is_fixed(self) -> bool:
+        return self.is_given and (bool(self.node.get("readOnly")) or len(self.text) > _LONGEST)
+
+    @cached_property
     def text(self) -> str:
         """What it holds until a person changes it."""
         if self.value is ABSENT or (self.value is None and self.kind not in ("json", "choice")):
@@ -102,8 +111,8 @@ class Field:
         return found
 
 
-def form_of(schema: Mapping[str, Any] | None, value: Any = ABSENT) -> Field:
-    return _field((), schema or {}, schema or {}, value, optional=False)
+def form_of(schema: Mapping[str, Any] | None, value: Any = ABSENT, name: str = "value") -> Field:
+    return _field(name, (), schema or {}, schema or {}, value, optional=False)
 
 
 def changes(form: Field, posted: Mapping[str, str]) -> dict[str, Any]:
@@ -126,10 +135,6 @@ def entered(form: Field, posted: Mapping[str, str]) -> Any:
 def _refuse(faults: dict[str, str]) -> None:
     if faults:
         raise InvalidInput("The form cannot be read", faults)
-
-
-def _ascii(text: str) -> str:
-    return text.encode("ascii", "backslashreplace").decode()
 
 
 def _ascii_json(value: Any) -> str:
@@ -155,7 +160,13 @@ def _options(node: Any, root: Mapping[str, Any], depth: int = 0) -> list[dict[st
 
 
 def _field(
-    path: tuple[str, ...], node: Any, root: Mapping[str, Any], value: Any, *, optional: bool
+    name: str,
+    path: tuple[str, ...],
+    node: Any,
+    root: Mapping[str, Any],
+    value: Any,
+    *,
+    optional: bool,
 ) -> Field:
     options = _options(node, root)
     kept = [one for one in options if one.get("type") != "null"]
@@ -164,7 +175,7 @@ def _field(
         # Of several kinds of object, it stays the one that it is.
         kept = [one for one in kept if members.keys() <= _described(one).keys()][:1] or kept
     node, types = (kept or options)[0], [one.get("type") for one in kept]
-    made = Field(path, "json", value, node, optional or nullable)
+    made = Field(name, path, "json", value, node, optional or nullable)
     is_blank = value is ABSENT or value is None
     plain = None if is_blank else jsonable(value)
     if types == [None]:  # nothing is said of it
@@ -201,12 +212,17 @@ def _described(node: Mapping[str, Any]) -> Mapping[str, Any]:
 def _parts(group: Field, root: Mapping[str, Any]) -> list[Field]:
     described, required = _described(group.node), group.node.get("required") or ()
     given = {} if group.value is ABSENT else _members(group.value)
-    if given is None or not all(isinstance(name, str) for name in given):
+    if (
+        given is None
+        or len(given) > _MOST_PARTS
+        or not all(isinstance(name, str) for name in given)
+    ):
         return []
     left_out = described.keys() - given.keys() if given.keys() <= described.keys() else ()
     names = [*given, *(name for name in described if name in left_out)]
     return [
         _field(
+            group.form_name,
             (*group.path, name),
             described.get(name),
             root,
@@ -228,15 +244,23 @@ def _read(one: Field, posted: Mapping[str, str], faults: dict[str, str]) -> Any:
         return one.value
     if one.kind == "string":
         return _string(one, text)
-    if not (text := text.strip()):
-        return ABSENT if one.value is ABSENT else None
-    if one.kind not in ("json", "choice"):
-        return _number(one, text)
     try:
-        return json.loads(text)
-    except (ValueError, RecursionError) as error:
+        return _parsed(one, text.strip())
+    except (json.JSONDecodeError, RecursionError) as error:
         faults[one.key] = f'is not JSON ({error}); text goes in "double quotes"'
-        return one.value
+    except ValueError as error:
+        faults[one.key] = str(error)
+    return one.value
+
+
+def _parsed(one: Field, text: str) -> Any:
+    if not text and one.is_given and not one.optional:
+        raise ValueError("must not be empty")
+    if not text:
+        return None if one.is_given else ABSENT
+    if one.kind in ("json", "choice"):
+        return json.loads(text, parse_float=_float)
+    return _number(one, text)
 
 
 def _string(one: Field, text: str) -> Any:
@@ -253,4 +277,18 @@ def _number(one: Field, text: str) -> Any:
         return None if text == "null" else text
     if one.kind == "amount" and not isinstance(one.value, int | float):
         return Decimal(text) if isinstance(one.value, Decimal) else text
-    return int(text) if text.lstrip("+-").isdecimal() else float(text)
+    if text.lstrip("+-").isdecimal():
+        return int(text)
+    if one.kind == "integer":  # "1.000" may mean a thousand, and "150.00" dollars and not cents
+        raise ValueError(f"must be a whole number in digits alone, not {text}")
+    return text if one.kind == "amount" and _is_rounded(text) else _float(text)
+
+
+def _is_rounded(text: str) -> bool:
+    return Decimal(repr(float(text))) != Decimal(text)
+
+
+def _float(text: str) -> float:
+    if not _NUMBER.fullmatch(text) or _is_rounded(text):
+        raise ValueError(f"cannot hold {text[:40]} exactly")
+    return float(text)

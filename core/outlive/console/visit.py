@@ -35,6 +35,8 @@ class Visit:
     error: OutliveError | None = None
     """Why the post was refused, or the page cannot be shown."""
     drawn_at: float = field(default=0, init=False)
+    is_refilled: bool = field(default=False, init=False)
+    """The page has the refused form again."""
 
     def begin(self) -> None:
         """Before anything is read, so that the page shows every decision made up to this time."""
@@ -67,7 +69,10 @@ class Visit:
 
     def refused(self, action: str) -> Mapping[str, str]:
         """What was typed, for the form whose post has just been refused."""
-        return self.form if self.posted == action else {}
+        if self.posted != action:
+            return {}
+        self.is_refilled = True
+        return self.form
 
     @property
     def posted(self) -> str | None:

@@ -66,8 +66,12 @@ def fills_in(wait: Wait, answer: Any) -> bool:
     return is_alike and wait.kind is WaitKind.APPROVAL
 
 
+def has_type(schema: Mapping[str, Any]) -> bool:
+    return not _TYPING.isdisjoint(schema)
+
+
 def is_typed(schema: Mapping[str, Any] | None, name: str) -> bool:
-    return not _TYPING.isdisjoint((schema or {}).get("properties", {}).get(name, ()))
+    return has_type((schema or {}).get("properties", {}).get(name, {}))
 
 
 def _checked(wait: Wait, name: str, value: Any) -> tuple[Any, dict[str, str]]:

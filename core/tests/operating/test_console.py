@@ -181,6 +181,19 @@ def test_a_long_timeline_is_paged(client, ledger):
     assert steps[0] + steps[1] == [str(n) for n in range(250)] and all(steps)
 
 
+def test_an_undo_of_many_effects_is_previewed_in_pages(client, ledger):
+    book = ledger.effect(undo=lambda effect: None, name="book")(lambda seat: None)
+    ledger.job(lambda: [book(n) for n in range(52)], name="coach").run_sync(run_id="r")
+    first = client.get("/ops/undo?id=r")
+    seats = [re.findall(r"seat (\d+)", words(page)) for page in (first, next_page(client, first))]
+    assert seats[1] == ["1", "0"] and len(seats[0]) == 50 and "Undo 52 effects" in words(first)
+
+
+def test_a_huge_result_is_shortened(client, ledger):
+    ledger.job(lambda: "x" * 10**6, name="long").run_sync()
+    assert {link for link, page in crawl(client, "/ops/").items() if page.text[200_000:]} == set()
+
+
 def test_a_database_that_cannot_be_opened_is_a_page_that_says_so(tmp_path):
     (path := tmp_path / "notes.db").write_text("These are notes, and no database.\n" * 99)
     with Ledger(path) as ledger:

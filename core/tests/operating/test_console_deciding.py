@@ -113,6 +113,7 @@ def test_what_a_person_does_not_touch_is_sent_exactly_as_it_was(ann, ledger, not
 def test_a_mistyped_edit_brings_the_form_back_with_all_that_was_typed(ann, ledger):
     till, page = Till(ledger), "/ops/run?id=r"
     mistakes = [("cents", text) for text in ("150.50", "null", "NaN", "", "1,500", "0", "1e999")]
+    mistakes += [("cents", "1.000"), ("cents", "150.00")]  # a thousand, and dollars
     for name, text in (*mistakes, ("fee", "NaN"), ("to.floor", "two"), ("tags", "[b")):
         typed = {f"value.{name}": text, "value.note": "one\r\ntwo"}
         again = submit(ann, page, "approve", typed)
@@ -121,6 +122,42 @@ def test_a_mistyped_edit_brings_the_form_back_with_all_that_was_typed(ann, ledge
         assert re.findall(r'name="value.([\w.]+)"[^>]*aria-invalid', again.text) == [name]
     done = submit(ann, again, "approve", {"value.tags": "[]"})
     assert done.url.path == "/ops/run" and till.finish()["note"] == "one\ntwo"
+
+
+@on_sqlite
+def test_a_number_is_sent_as_it_was_typed_or_not_at_all(ann, ledger):
+    @ledger.effect(approval=True)
+    def pay(untyped, rate: float, fee: Decimal, parts: list[Decimal]):
+        return fee
+
+    job, long = ledger.job(lambda: pay(5.5, 0.5, 5, []), name="till"), "12345678901234567.89"
+    job.run_sync(run_id="r")
+    for name, text in (("untyped", ""), ("rate", long), ("rate", "1e-999"), ("parts", f"[{long}]")):
+        again = submit(ann, "/ops/", "approve", {f"value.{name}": text})
+        assert re.findall(r'name="value.(\w+)"[^>]*aria-invalid', again.text) == [name]
+    submit(ann, "/ops/", "approve", {"value.fee": long})
+    assert job.resume_sync("r").output == Decimal(long)
+
+
+@on_sqlite
+def test_a_call_with_names_that_look_alike_or_a_huge_argument_is_approved_as_it_is(ann, ledger):
+    args = {"é": 1, "\\xe9": 2, "\ud800": 3}, "x" * 2**21, dict.fromkeys(map(str, range(999)), 0)
+    send = ledger.effect(approval=True, name="send")(lambda a, b, c: (a, b, c))
+    job = ledger.job(lambda: send(*args), name="till")
+    job.run_sync(run_id="r")
+    page = ann.get("/ops/")
+    assert (page.text.count(args[1]), len(forms(page, "approve?")[0][1])) == (1, 4)
+    submit(ann, page, "approve")
+    assert job.resume_sync("r").output == args
+
+
+@on_sqlite
+def test_a_mistyped_entry_is_shown_even_if_its_form_has_gone(ann, bob, ledger):
+    Till(ledger)
+    stale = ann.get("/ops/")
+    submit(bob, stale, "approve")
+    refused = words(submit(ann, stale, "approve", {"value.tags": "[urgent"}))
+    assert "approved by bob" in refused and "[urgent" in refused
 
 
 @on_sqlite

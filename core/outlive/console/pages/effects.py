@@ -25,9 +25,12 @@ def effects(visit: Visit) -> Response:
 def effect(visit: Visit) -> Response:
     ledger = visit.ledger
     found = ledger.effects.get(visit.id, allow_damaged=True)
+    trail, later = ledger.effects.trail(found)[::-1], visit.number("after") or 0
+    end = later + PAGE
     return visit.render(
         "effect",
         card=cards.of_effects(ledger, [found])[0],
-        trail=ledger.effects.trail(found),
+        trail=trail[later:end][::-1],
+        cursor=end if trail[end:] else None,
         undo=undos_of(ledger, [found]).get(found.id),
     )

@@ -2,7 +2,7 @@
 
 from starlette.responses import Response
 
-from outlive.console.visit import Visit
+from outlive.console.visit import PAGE, Visit
 from outlive.operating import undos
 
 
@@ -13,4 +13,8 @@ def subject(visit: Visit) -> tuple[str, dict[str, str]]:
 
 def preview(visit: Visit) -> Response:
     kind, which = subject(visit)
-    return visit.render("undo", kind=kind, preview=undos.preview(visit.ledger, **which))
+    found, start = undos.preview(visit.ledger, **which), visit.number("after") or 0
+    end = start + PAGE
+    lists = found.taken_back, found.in_doubt, found.standing, found.already_undone
+    cursor = end if any(one[end:] for one in lists) else None
+    return visit.render("undo", kind=kind, preview=found, start=start, end=end, cursor=cursor)
