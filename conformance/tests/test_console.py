@@ -1,10 +1,14 @@
 """The console beside every adapter."""
 
+import contextlib
 import re
+import sqlite3
 
 import pytest
 from clicking import forms, signed_in, submit, words
 from desk import Desk, completed, use
+
+from outlive import Ledger
 
 pytestmark = pytest.mark.slow
 
@@ -44,7 +48,7 @@ def test_adks_confirmation_has_its_hint_and_one_button_for_arguments_and_payload
     def time_off(days: int, tool_context):
         if tool_context.tool_confirmation is None:
             return tool_context.request_confirmation(hint="How many?", payload={"days": 0})
-        desk.sent.append((days, tool_context.tool_confirmation.payload))
+        return desk.sent.append((days, tool_context.tool_confirmation.payload))
 
     desk.start(agent := desk.agent(time_off), use("time_off", days=9))
     client = signed_in(ledger)
@@ -68,3 +72,14 @@ def test_langgraphs_plain_interrupt_is_answered_in_plain_words(ledger):
     assert submit(client, page, "answer", {field: "the last"}).status_code == 200
     completed(desk.resume(agent))
     assert desk.sent == ["the last"]
+
+
+def test_a_damaged_thread_still_has_its_page(sqlite_url):
+    pytest.importorskip("outlive_langgraph")
+    with Ledger(sqlite_url) as ledger:
+        desk = Desk("langgraph", ledger)
+        completed(desk.start(desk.agent()))
+        with contextlib.closing(sqlite3.connect(sqlite_url.removeprefix("sqlite:///"))) as db, db:
+            db.execute("UPDATE outlive_checkpoint_pieces SET payload = x'ff00'")
+        page = signed_in(ledger).get("/ops/thread?id=t1&user=ann")
+    assert page.status_code == 200 and re.search("damaged.*Runs.*r1", words(page))

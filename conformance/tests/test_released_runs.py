@@ -2,8 +2,10 @@
 
 import contextlib
 import json
+import re
 
 import pytest
+from clicking import signed_in, words
 from release_files import KINDS, RELEASED, restore
 from released_agents import KEYS
 from unfinished_runs import World
@@ -41,6 +43,15 @@ def ledgers(request, tmp_path_factory):
             restore(release / f"unfinished.{request.param}.gz", url)
             opened[release] = stack.enter_context(Ledger(url, keys=KEYS))
         yield opened
+
+
+def test_the_console_tells_once_what_led_to_a_released_runs_approval(tmp_path):
+    restore(RELEASES[0] / "unfinished.sqlite.gz", url := f"sqlite:///{tmp_path / 'outlive.db'}")
+    with Ledger(url, keys=KEYS) as ledger:
+        for framework in ("adk", "langgraph", "openai"):
+            (wait,) = ledger.runs.get(f"{framework}_second_run_of_a_thread").waits
+            shown = words(signed_in(ledger).get(f"/ops/wait?id={wait.id}"))
+            assert re.findall(r"\b(Hello|go)\b", shown) == ["Hello", "Hello", "go"], shown
 
 
 @pytest.mark.parametrize(("release", "name"), STORED)

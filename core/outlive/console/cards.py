@@ -1,7 +1,7 @@
 """All that a person needs beside a wait or an effect, to decide on it."""
 
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from outlive.console import forms
 from outlive.console.forms import Field
@@ -11,6 +11,9 @@ from outlive.operating.conversations import Conversation, leading_to
 from outlive.operating.doubts import Inquiry, inquiries
 from outlive.waits import checking
 from outlive.waits.model import Wait, WaitKind
+
+_ASKING = ("hint", "message", "prompt", "question")
+_FOR_ADK = ("interruptId", "response_schema")
 
 
 class WaitCard(NamedTuple):
@@ -23,10 +26,17 @@ class WaitCard(NamedTuple):
     def words(self) -> str | None:
         """What it asks, which a framework may put among other things."""
         shown = self.wait.payload
-        found = (
-            map(shown.get, ("hint", "message", "question")) if isinstance(shown, dict) else [shown]
-        )
+        found = map(shown.get, _ASKING) if isinstance(shown, dict) else [shown]
         return next((one for one in found if isinstance(one, str)), None)
+
+    @property
+    def rest(self) -> Any:
+        """What else it shows a person."""
+        shown, words = self.wait.payload, self.words
+        if words is None:
+            return shown
+        pairs = shown.items() if isinstance(shown, dict) else ()
+        return {k: v for k, v in pairs if v not in (None, words) and k not in _FOR_ADK} or None
 
 
 class EffectCard(NamedTuple):

@@ -265,6 +265,10 @@ def _parsed(one: Field, text: str) -> Any:
 
 def _string(one: Field, text: str) -> Any:
     if one.value is not ABSENT:
+        if "\n" not in one.text:  # Enter, pressed in a field that only its length made tall
+            text = text.strip("\n")
+        if text == one.text:
+            return one.value
         return None if one.optional and not text else text
     # It has been copied from somewhere, perhaps out of the service's JSON.
     quoted = re.fullmatch(r'"([^"\\]*)"', text := text.strip())

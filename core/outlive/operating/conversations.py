@@ -14,19 +14,21 @@ from outlive.ledger import Ledger
 from outlive.operating.roles import title
 from outlive.runs import views
 from outlive.runs.model import RunStatus
-from outlive.runs.tables import contents, turns
+from outlive.runs.tables import contents, runs, turns
 from outlive.streams.cursors import Cursor
 from outlive.streams.model import EventKind, RunEvent
 from outlive.streams.reading import Reading
 
 _EARLIER = 6
 """How many messages from before the run are shown with what it asks."""
+_STEPS = 24
 
 
 class Conversation(Record):
     agent: str
     user: str | None
     thread: str
+    parent: str | None
     is_job: bool
     input: Any
     """If it cannot be read as messages."""
@@ -41,7 +43,7 @@ class Conversation(Record):
 def conversation(ledger: Ledger, run_id: str, *, steps: int = 300) -> Conversation:
     """The last so many steps, with the reply that is being written."""
     store, tenant = ledger._store, ledger.tenant
-    run, framework, input, events = flow.run(
+    run, parent, framework, input, events = flow.run(
         store.read(lambda tx: _read(tx, store, views.find(tx, tenant, run_id), steps))
     )
     if run.status == RunStatus.RUNNING and not run.watched and framework != "job":
@@ -51,6 +53,7 @@ def conversation(ledger: Ledger, run_id: str, *, steps: int = 300) -> Conversati
         agent=title(run),
         user=run.user_id,
         thread=run.thread,
+        parent=parent.id if parent else None,
         is_job=framework == "job",
         input=None if opening else input,
         opening=tuple(opening),
@@ -61,18 +64,29 @@ def conversation(ledger: Ledger, run_id: str, *, steps: int = 300) -> Conversati
 
 def leading_to(ledger: Ledger, run_id: str) -> Conversation:
     """For a run that has its thread's turn: its last steps, and the end of the thread before it."""
-    own = conversation(ledger, run_id, steps=24)
+    own = conversation(ledger, run_id, steps=_STEPS)
     if own.is_job:
         return own
-    limit = _EARLIER + len(own.opening) + 2 * len(own.messages)
+    limit = _EARLIER + len(own.opening) + (2 * len(own.messages) or _STEPS)
     try:
         tail = ledger.threads.messages(own.thread, user=own.user, limit=limit, newest_first=True)
     except DatabaseError:
         raise
     except (OutliveError, ImportError):  # the framework need not be installed here
         return own
+    if not own.messages and _is_mid_turn(tail, own):  # the first release kept them only there
+        said = tuple(one for one in tail[::-1] if one.role != "system")
+        return own.model_copy(update={"opening": said})
     earlier = [one for one in _before(tail[::-1], own) if one.role != "system"]
     return own.model_copy(update={"opening": (*earlier[-_EARLIER:], *own.opening)})
+
+
+def _is_mid_turn(newest_first: Sequence[Message], own: Conversation) -> bool:
+    """Whether the thread has the run's input already, and ends in calls that followed it."""
+    asked = next((one for one in newest_first if one.role == "user"), None)
+    last = next((one for one in newest_first if one.role in ("user", "assistant")), None)
+    is_own = asked is None or not own.opening or asked.text == own.opening[-1].text
+    return is_own and last is not None and bool(last.calls)
 
 
 def _before(history: Sequence[Message], own: Conversation) -> Sequence[Message]:
@@ -88,7 +102,9 @@ def _before(history: Sequence[Message], own: Conversation) -> Sequence[Message]:
     return history[: max(last + 1 - len(own.opening), 0)] if is_own or own.is_cut else history
 
 
-def _read(tx: Tx, store: Store, run: Row, steps: int) -> tuple[Row, str, Any, list[RunEvent]]:
+def _read(
+    tx: Tx, store: Store, run: Row, steps: int
+) -> tuple[Row, Row | None, str, Any, list[RunEvent]]:
     content, turn = tx.get(contents, run=run.key), tx.get(turns, key=run.turn)
     framework = turn.framework if turn else "job"
     events: list[RunEvent] = []
@@ -97,7 +113,8 @@ def _read(tx: Tx, store: Store, run: Row, steps: int) -> tuple[Row, str, Any, li
         found = Reading(tx, store, run, cursor, read)
         cursor, read, is_whole = found.cursor, found.read, found.is_whole
         events += found.events
-    return run, framework, content and Damage(store).unpack("input", content.input), events
+    parent = tx.get(runs, key=run.parent) if run.parent else None
+    return run, parent, framework, content and Damage(store).unpack("input", content.input), events
 
 
 def _as_messages(framework: str, input: Any) -> Sequence[Message]:

@@ -244,6 +244,7 @@ def test_a_parent_links_its_children_and_takes_the_answer_to_their_question(clie
     assert "/ops/run?id=trip" in links(client.get("/ops/run?id=hotel"))
     listed = links(client.get("/ops/runs?parent=trip"))
     assert "/ops/run?id=hotel" in listed and "/ops/run?id=trip" not in listed
+    assert "Run ask Parent trip" in words(client.get("/ops/"))
     assert submit(client, page, "answer", answer="That").url.params["id"] == "trip"
     assert agency.trip.resume_sync("trip").output == ["ticket for hotel", "That"]
 

@@ -82,9 +82,14 @@ class Till:
 @on_sqlite
 def test_an_approvals_form_gives_the_tool_each_edit_in_its_type(ann, ledger):
     till = Till(ledger)
-    assert "In the shop's currency · a whole number, more than 0" in words(ann.get("/ops/"))
+    assert "In the shop's currency. A whole number, more than 0" in words(ann.get("/ops/"))
     typed = {"cents": " 150 ", "fee": "0.10", "speed": '"fast"', "notify": "true"}
-    typed |= {"to.floor": "2", "note": "zu groß", "tags": '["b", "c"]'}
+    typed |= {
+        "to.floor": "2",
+        "to.street": "Mill Road\r\n",
+        "note": "zu groß",
+        "tags": '["b", "c"]',
+    }
     page = submit(ann, "/ops/", "approve", {f"value.{k}": text for k, text in typed.items()})
     assert "Approved." in words(page)
     assert repr(till.finish()) == repr(
@@ -93,7 +98,7 @@ def test_an_approvals_form_gives_the_tool_each_edit_in_its_type(ann, ledger):
             "fee": Decimal("0.10"),
             "speed": "fast",
             "notify": True,
-            "to": Address(street="Mill Lane", floor=2),
+            "to": Address(street="Mill Road", floor=2),
             "note": "zu groß",
             "tags": ["b", "c"],
         }

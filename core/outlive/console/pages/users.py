@@ -4,7 +4,7 @@ from starlette.responses import Response
 
 from outlive.console.visit import PAGE, Visit
 from outlive.db.records import Page
-from outlive.errors import ConfigurationError
+from outlive.errors import ConfigurationError, UnreadableValue
 from outlive.history.messages import Message
 from outlive.memory.model import Memory
 
@@ -25,7 +25,7 @@ def thread(visit: Visit) -> Response:
         messages = ledger.threads.messages(
             visit.id, user=user, limit=PAGE, after=after, newest_first=True
         )
-    except (ConfigurationError, ImportError) as error:
+    except (ConfigurationError, UnreadableValue, ImportError) as error:
         unreadable = str(error)
     its_runs = ledger.runs.list(thread=visit.id, user=user, limit=_FEW, newest_first=True)
     return visit.render(
