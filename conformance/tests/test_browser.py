@@ -112,6 +112,7 @@ def test_a_refresh_brings_news_and_keeps_what_is_typed_and_where_it_is(tab, ledg
     page.clock.install()
     page.goto("/?tenant=acme")
     reason = card(page, "refund-order-2207").get_by_label("Reason to reject")
+    card(page, "refund-order-2207").get_by_label("cents").fill("1")
     reason.fill("Ask for a photo fir")
     place = reason.bounding_box()
 
@@ -121,6 +122,7 @@ def test_a_refresh_brings_news_and_keeps_what_is_typed_and_where_it_is(tab, ledg
     page.clock.fast_forward(5000)
     card(page, "reverse-order-2204").get_by_text("no longer open").wait_for()
     assert reason.bounding_box() == place
+    assert page.get_by_role("button", name="Approve with changes").is_visible()
     page.keyboard.type("st")
     page.reload()
     assert reason.input_value() == "Ask for a photo first"

@@ -6,6 +6,7 @@ from outlive.base import flow
 from outlive.db import Tx, leases
 from outlive.decisions.deciding import Decider
 from outlive.decisions.model import Action
+from outlive.effects.tables import effects
 from outlive.ledger import Ledger
 from outlive.operating.roles import name_of
 from outlive.operating.steering import find_effect
@@ -13,6 +14,7 @@ from outlive.runs import views
 from outlive.runs.model import ENDED, RunReason, RunStatus
 from outlive.runs.staff import Staff
 from outlive.runs.tables import runs
+from outlive.runs.undoing import open_undo_of
 
 _DONE: dict[str, str] = {
     Action.APPROVE: "Approved.",
@@ -51,8 +53,10 @@ def banner(ledger: Ledger, who: str, kind: str, subject: str) -> Banner | None:
         done = f"{decision.describe()}."
     else:
         done = _DONE.get(decision.action) or f"You {decision.what}."
-    if decision.action == Action.UNDO_EFFECT:  # its run is left as it is
-        return Banner("good", done)
+    if decision.action == Action.UNDO_EFFECT:  # its own run is left as it is
+        key = bytes.fromhex(subject)
+        undo = flow.run(store.read(lambda tx: open_undo_of(tx, tx.get(effects, key=key))))
+        return _with_run(ledger, done, undo.id if undo else None, is_undo=False)
     return _with_run(ledger, done, decision.run_id, decision.action == Action.UNDO)
 
 

@@ -8,7 +8,7 @@ import pytest
 from clicking import forms, links, signed_in, submit, words
 from pydantic import BaseModel, Field
 
-from outlive import NotApplied
+from outlive import Ledger, NotApplied
 
 STAMP = r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d UTC"
 on_sqlite = pytest.mark.parametrize("url", ["sqlite"], indirect=True)
@@ -301,6 +301,15 @@ def test_an_undo_takes_back_what_its_preview_showed_and_no_more(ann, agency, led
     assert ann.post("/ops/undo?id=trip").status_code == 400
     assert "You asked to undo run trip." in words(submit(ann, refused, "undo"))
     assert agency.cancelled == ["car", "hotel"]
+
+
+@on_sqlite
+def test_the_banner_after_an_effects_undo_says_if_no_worker_can_do_it(agency, ledger, url):
+    agency.part.run_sync("bus")
+    (effect,) = ledger.effects.list()
+    with Ledger(url) as without_the_code:
+        page = submit(signed_in(without_the_code), f"/ops/undo?kind=effect&id={effect.id}", "undo")
+    assert re.search("You asked to undo book. Run .* no live worker serves", words(page))
 
 
 @on_sqlite
