@@ -262,3 +262,17 @@ def test_an_edit_that_only_the_run_can_refuse_is_asked_about_again(ledger):
 )
 def test_faults_are_told_in_plain_words(schema, value, found):
     assert faults(schema, value) == found
+
+
+def test_an_edit_of_parameters_without_types_keeps_those_of_their_values(ledger):
+    sent = []
+
+    def pay(rate, parts, by_day, cents):
+        sent.append(repr((parts, by_day, cents)))
+
+    job, wait = asking(ledger, pay, 0.5, [Decimal("1.5")], {"fee": Decimal("2.5")}, 5)
+    assert refusal(ledger, wait, rate=None) == {"rate": "must be a number, not null"}
+    edits = {"parts": ["1.25", 0.25], "by_day": {"fee": "3.5"}, "cents": 150.0}
+    ledger.waits.approve(wait, by="ann", args=edits)
+    job.resume_sync("r")
+    assert sent == [repr(([Decimal("1.25"), Decimal("0.25")], {"fee": Decimal("3.5")}, 150))]

@@ -15,7 +15,7 @@ from sqlalchemy import (
     bindparam,
     exists,
     func,
-    literal_column,
+    null,
     select,
     union,
     union_all,
@@ -45,7 +45,7 @@ from outlive.waits.model import WaitKind, WaitStatus
 from outlive.waits.tables import waits
 
 MOST_COUNTED = 150_000
-MOST_READ_FOR_NAMES = 10_000
+MOST_READ_FOR_NAMES = 2_000
 """In each state. No index has a name, so each of these rows has to be fetched."""
 MOST_NAMES = 30
 
@@ -109,7 +109,7 @@ def _facets(
     """State by state, so that a common one cannot crowd out a rare one."""
 
     def count(one: str) -> ColumnElement[int]:
-        some = select(literal_column("1")).where(*listed(one, name)).limit(MOST_COUNTED)
+        some = select(null()).where(*listed(one, name)).limit(MOST_COUNTED)
         return select(func.count()).select_from(some.subquery()).scalar_subquery()
 
     def by_name(one: str) -> Select[*tuple[Any, ...]]:

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator, Mapping
+from decimal import Decimal
 from typing import Any
 
 from pydantic_core import to_jsonable_python
@@ -90,7 +91,7 @@ def _checked(wait: Wait, name: str, value: Any) -> tuple[Any, dict[str, str]]:
         if shown.get(name) is not None and value is not None and _kind(value) != _kind(shown[name]):
             wanted = "a whole number" if type(shown[name]) is int else _kind(shown[name])
             return value, {name: schemas.must_be(wanted, values.plain(value))}
-        return value, dict(_no_longer_whole(shown.get(name), values.plain(value), name))
+        return value, dict(_lost_numbers(shown.get(name), values.plain(value), name))
     schema = {key: part for key, part in accepts.items() if key != "required"}
     given = schemas.conformed(schema, {name: value})
     found = _faults(schema, given)
@@ -123,17 +124,19 @@ def _at(plain: Any, path: str) -> str:
     return values.canonical(plain)
 
 
-def _no_longer_whole(shown: Any, plain: Any, path: str) -> Iterator[tuple[str, str]]:
+def _lost_numbers(shown: Any, plain: Any, path: str) -> Iterator[tuple[str, str]]:
     fields = shown if isinstance(shown, dict) else fields_of(shown)
     if type(shown) is int and type(plain) is not int:
         yield path, schemas.must_be("a whole number", plain)
+    elif isinstance(shown, float | Decimal) and plain is None:
+        yield path, schemas.must_be("a number", plain)
     elif fields and isinstance(plain, dict):
         for name, item in plain.items():
-            yield from _no_longer_whole(fields.get(name), item, f"{path}.{name}")
+            yield from _lost_numbers(fields.get(name), item, f"{path}.{name}")
     elif isinstance(shown, list | tuple) and isinstance(plain, list):
         is_uniform = len(set(map(type, shown))) == 1
         for at, item in enumerate(plain if is_uniform else ()):
-            yield from _no_longer_whole(shown[min(at, len(shown) - 1)], item, f"{path}.{at}")
+            yield from _lost_numbers(shown[min(at, len(shown) - 1)], item, f"{path}.{at}")
 
 
 def _kind(value: Any) -> str:

@@ -112,7 +112,7 @@ def _edited(
                 with contextlib.suppress(ValueError):
                     approved[name] = _like(args[name], kept)
         else:
-            approved[name] = _like(args.get(name), kept)
+            approved[name] = _like_throughout(args.get(name), kept)
         if wait.accepts is None:  # and it may have been sent as it was before parameters had types
             with contextlib.suppress(ValueError):
                 if not call.agrees(name, approved[name], earlier := _like(args.get(name), value)):
@@ -126,6 +126,17 @@ def _like(original: Any, edited: Any) -> Any:
     if original is None or edited is None or type(original) is type(edited):
         return edited
     return TypeAdapter(type(original)).validate_python(editing.with_defaults(original, edited))
+
+
+def _like_throughout(original: Any, edited: Any) -> Any:
+    """Also inside lists and dicts. An item that is added to a uniform list gets its type."""
+    if type(original) is type(edited) is dict:
+        return {key: _like_throughout(original.get(key), part) for key, part in edited.items()}
+    if type(original) is type(edited) is list and len(set(map(type, original))) == 1:
+        return [
+            _like_throughout(original[min(n, len(original) - 1)], v) for n, v in enumerate(edited)
+        ]
+    return edited if type(original) in (str, bool) else _like(original, edited)
 
 
 def _as_sent(call: Call, wait: Wait) -> Flow[dict[str, Any] | None]:
