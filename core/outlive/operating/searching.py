@@ -170,7 +170,7 @@ class _Search:
         """Each hit with how far it is from the text. One may come several times."""
         exact = list(dict.fromkeys([text, spellings.tidied(text) or text]))
         folds = spellings.folds(text)
-        guesses = spellings.guesses(text)[: max(3, _GUESSES // (len(self._tenants) or 1))]
+        guesses = spellings.guesses(text)[: _GUESSES // (len(self._tenants) or 1)]
         near = [one for one in dict.fromkeys([*folds, *guesses]) if one not in exact]
         for rank, names in enumerate([*([one] for one in exact), near]):
             is_loose = names is near

@@ -126,6 +126,15 @@ def test_the_inbox_is_empty_only_when_no_tenant_needs_a_person(client, shop):
     assert "Approved." in submit(client, "/ops/?tenant=acme", "approve").text
 
 
+def test_among_many_tenants_the_others_notices_are_a_page_of_their_own(client, shop, monkeypatch):
+    monkeypatch.setattr(pages.inbox, "_TENANTS", 1)
+    for tenant in ("acme", "zeta"):
+        shop.credit.run_sync(500, tenant=tenant)
+    page = client.get("/ops/")
+    assert "Nothing in this tenant" in words(page) and "/ops/?kind=notice" in links(page)
+    assert "Tenant zeta:" in words(client.get("/ops/?kind=notice"))
+
+
 async def test_the_console_of_a_scoped_ledger_shows_no_other_tenant(shop, ledger):
     (wait,) = (await shop.credit.run(500, tenant="zeta", run_id="zeta-run", user="zeta-user")).waits
     await shop.ask.run(tenant="acme")
@@ -173,12 +182,12 @@ def test_search_leads_to_the_one_thing_that_it_finds_and_lists_several(client, s
 
 
 def test_a_long_timeline_is_paged(client, ledger):
-    job = ledger.job(lambda: [current_run().step(f"s{n}.", str) for n in range(250)], name="long")
+    job = ledger.job(lambda: [current_run().step(f"s{n}.", str) for n in range(150)], name="long")
     job.run_sync(run_id="r")
     latest = client.get("/ops/run?id=r")
     (earlier,) = [link for link in links(latest) if "before=" in link]
     steps = [re.findall(r"step s(\d+)\.", words(page)) for page in (client.get(earlier), latest)]
-    assert steps[0] + steps[1] == [str(n) for n in range(250)] and all(steps)
+    assert steps[0] + steps[1] == [str(n) for n in range(150)] and all(steps)
 
 
 def test_an_undo_of_many_effects_is_previewed_in_pages(client, ledger):

@@ -10,6 +10,7 @@ from outlive.db.records import Page
 from outlive.effects.model import EffectState
 from outlive.errors import UsageError
 from outlive.operating.overview import concerns, live_workers
+from outlive.operating.tallies import tenants
 from outlive.operating.troubles import Trouble
 from outlive.runs.model import RunStatus
 from outlive.waits.model import WaitStatus
@@ -21,6 +22,8 @@ KINDS = {
     "question": "Questions",
 }
 _OF_EACH, _OF_ONE, _NOTICES = 5, 15, 20
+_TENANTS = 100
+"""With more, the notices of the others are a page of their own, which takes longer."""
 _ABOUT_RUNS = {
     Trouble.DEAD: RunStatus.RUNNING,
     Trouble.UNSERVED: RunStatus.QUEUED,
@@ -45,6 +48,7 @@ def inbox(visit: Visit) -> Response:
     if (kind := visit.asked("kind")) not in (None, "notice", *KINDS):
         raise UsageError(f"kind must be one of {', '.join(KINDS)} or notice.")
     sections, notices = {}, Page[Any]()
+    is_crowded = kind is None and bool(tenants(visit.served, limit=_TENANTS + 1)[_TENANTS:])
     if kind is None:
         sections = {one: _section(visit, one, limit=_OF_EACH) for one in KINDS}
     elif kind in KINDS:
@@ -52,7 +56,7 @@ def inbox(visit: Visit) -> Response:
     if kind not in KINDS:
         found = [
             one
-            for one in concerns(visit.served)
+            for one in concerns(visit.ledger if is_crowded else visit.served)
             if one.kind in _ABOUT_RUNS or one.role or one.tenant != visit.tenant
         ]
         found.sort(key=lambda one: (one.kind in _ABOUT_RUNS, one.tenant != visit.tenant))
@@ -65,6 +69,7 @@ def inbox(visit: Visit) -> Response:
         kinds=KINDS,
         sections=sections,
         notices=notices,
+        is_crowded=is_crowded,
         about_runs=_ABOUT_RUNS,
         workers=live_workers(visit.ledger),
     )

@@ -14,7 +14,7 @@ from outlive.operating.timeline import Stretch, folded, timeline
 from outlive.runs.model import RunStatus
 from outlive.waits.model import WaitKind
 
-_CARDS, _ENTRIES = 10, 200
+_CARDS, _ENTRIES = 10, 100
 
 
 def filters_of(visit: Visit) -> dict[str, Any]:
