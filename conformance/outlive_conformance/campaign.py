@@ -10,7 +10,7 @@ from outlive_conformance.errand import Command
 from outlive_conformance.jobs import MODEL_STEP
 from outlive_conformance.process import Killed
 from outlive_conformance.script import Ask
-from outlive_conformance.stage import Stage, times_unknown
+from outlive_conformance.stage import Stage
 
 
 class Campaign:
@@ -52,7 +52,7 @@ class Campaign:
         effects, before = self.stage.ledger.effects, self.verdicts
         for effect in effects.list(state="unknown"):
             found = self.stage.bank.find(effect.key)
-            doubts = times_unknown(effects.trail(effect))
+            doubts = sum(step.state == "unknown" for step in effects.trail(effect))
             is_spent = doubts == len(self.stage.deaths) == 2 and not found
             if self.agent.settle == "person" or is_spent:
                 effects.resolve(effect, Applied(found) if found else NotApplied(), by="bea")

@@ -12,7 +12,7 @@ from outlive_conformance.points import MOVES_EFFECT, STARTS_EFFECT
 from outlive_conformance.process import Killed, Process
 from outlive_conformance.protocol import Message, Outcome
 from outlive_conformance.script import Ask, ModelCall
-from outlive_conformance.stage import Stage, times_unknown
+from outlive_conformance.stage import Stage
 
 Command: TypeAlias = Callable[..., Any]
 
@@ -65,7 +65,8 @@ class Errand:
         parked = [
             effect
             for effect in self.unknown()
-            if times_unknown(effects.trail(effect)) == 2 and not self.stage.bank.find(effect.key)
+            if sum(step.state == "unknown" for step in effects.trail(effect)) == 2
+            and not self.stage.bank.find(effect.key)
         ]
         for effect in parked:
             effects.resolve(effect, NotApplied(), by="bea")

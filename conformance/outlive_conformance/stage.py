@@ -8,7 +8,7 @@ from typing import Any
 
 from sqlalchemy import Double, select
 
-from outlive import DatabaseUnavailable, Ledger, Transition
+from outlive import DatabaseUnavailable, Ledger
 from outlive.base import flow
 from outlive.db import Store, Tx
 from outlive.db.declared import metadata
@@ -190,8 +190,3 @@ class Stage:
             self.ledger.close()
         for process in self.processes.values():
             process.end()
-
-
-def times_unknown(trail: list[Transition]) -> int:
-    """Without `reconcile`'s answers, which leave an effect as it is."""
-    return sum(step.state == "unknown" and step.by != "reconcile" for step in trail)

@@ -275,7 +275,7 @@ def test_a_stale_verdict_says_who_decided_what_and_when(ledger, sent, first, sai
             ledger.effects.resolve(effect, verdict, by="bob")
 
 
-def test_what_reconcile_says_is_on_the_trail_once_and_bounded(ledger, sent):
+def test_what_reconcile_says_is_kept_once_and_bounded_and_is_no_transition(ledger, sent):
     answers = [None, None, ValueError("down"), NotApplied(), "yes"]
 
     def ask(_):
@@ -297,6 +297,7 @@ def test_what_reconcile_says_is_on_the_trail_once_and_bounded(ledger, sent):
         ("returned no verdict", "It returned a str."),
     ]
     assert (inquiry.has_reconcile, inquiry.cause) == (True, "raised")
+    assert [step.state for step in ledger.effects.trail(effect)] == ["started", "unknown"]
     assert inquiry.next_at > inquiry.sent_at
     assert round((inquiry.quiet_at - inquiry.sent_at) / timedelta(seconds=1)) == 60
     assert (found[bare.id].has_reconcile, found[bare.id].next_at) == (False, None)

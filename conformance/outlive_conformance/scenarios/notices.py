@@ -4,13 +4,13 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from outlive import Notice, current_effect
+from outlive import EffectState, Notice, current_effect
 from outlive_conformance import child
 from outlive_conformance.campaign import Campaign
 from outlive_conformance.child import Agent, App
 from outlive_conformance.scenario import scenario
 from outlive_conformance.script import ask, refund
-from outlive_conformance.stage import Stage, times_unknown
+from outlive_conformance.stage import Stage
 
 ONE = ask("Refund order 17", refund("17"))
 
@@ -42,9 +42,9 @@ def noticed(stage: Stage) -> None:
     campaign.drive(child.work_alone)
     campaign.expect_runs("completed", ONE)
     effects = stage.ledger.effects
-    trail = [step for one in effects.list(name="refund") for step in effects.trail(one)]
+    trail = [step.state for one in effects.list(name="refund") for step in effects.trail(one)]
     told = ["wait.opened r1 open", "wait.closed r1 approved", "run.ended r1 completed"]
-    doubts = ["effect.unknown r1 unknown"] * times_unknown(trail)
+    doubts = ["effect.unknown r1 unknown"] * trail.count(EffectState.UNKNOWN)
     campaign.expect_sent(["17", *told, *doubts], in_order=False)
     campaign.expect_sound()
     handled = {run.status.value for run in stage.ledger.runs.list(agent="listener")}

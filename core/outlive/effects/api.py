@@ -63,7 +63,9 @@ class Effects:
         rows = yield from store.read(
             lambda tx: tx.find(trail, effect=find_effect(tx, tenant, effect_id).key)
         )
-        return [transition(Damage(store), row) for row in sorted(rows, key=lambda row: row.seq)]
+        # An answer of `reconcile` that settles nothing is stored here too, but is no transition.
+        moves = (r for r in rows if (r.actor, r.state) != (states.RECONCILE, EffectState.UNKNOWN))
+        return [transition(Damage(store), row) for row in sorted(moves, key=lambda row: row.seq)]
 
     @operation
     def resolve(

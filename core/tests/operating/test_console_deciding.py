@@ -189,6 +189,18 @@ def test_a_result_is_entered_in_the_tools_type_and_can_be_corrected(ann, ledger)
     assert job.resume_sync("r").output == 5
 
 
+@on_sqlite
+def test_an_unknown_shows_what_was_sent_its_key_and_what_reconcile_has_said(ann, ledger):
+    def fails(*_):
+        raise TimeoutError("The bank is away.")
+
+    pay = ledger.effect(name="pay", reconcile=fails)(lambda cents: fails())
+    ledger.job(lambda: pay(500), name="till").run_sync()
+    shown = words(ann.get("/ops/"))
+    assert f"cents 500 Key {ledger.effects.list()[0].key}" in shown
+    assert re.search(f"reconcile raised.*The bank is away.*{STAMP}", shown)
+
+
 def test_an_answer_from_a_stale_page_says_who_was_first_even_if_it_is_the_same(ann, bob, shop):
     shop.credit.run_sync(500, run_id="r")
     stale = ann.get("/ops/")
