@@ -3,6 +3,7 @@
 import secrets
 import time
 from collections import Counter
+from dataclasses import replace
 from typing import Any
 from unittest.mock import patch
 
@@ -113,6 +114,16 @@ def approval_usable_twice() -> None:
         return digest("wait", run.hex(), question.tool).hex()[:32]
 
     _replace(Question, "id_in", id_in)
+
+
+def a_replay_forgets_that_it_asked_again() -> None:
+    """The wait that follows a refused edit is known only to the process that opened it."""
+    id_in, own = Question.id_in, new_id()
+
+    def forgetful(question: Question, run: bytes) -> str:
+        return id_in(replace(question, after=question.after and question.after + own), run)
+
+    _replace(Question, "id_in", forgetful)
 
 
 def any_signal_wakes() -> None:

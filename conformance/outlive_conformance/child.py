@@ -14,7 +14,9 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator
 
 from outlive import (
     Applied,
@@ -40,6 +42,7 @@ from outlive_conformance.protocol import (
 from outlive_conformance.service import Client, ServiceError
 
 REJECTION = "Too late for a refund."
+NO_COINS = "only whole euros are refunded"
 PARCEL = "parcel-returned"
 """The event that a refund may have to wait for."""
 NOT_YET = 425
@@ -68,6 +71,8 @@ class Agent:
     """More options for `@ledger.effect`."""
     settings: Mapping[str, Any] = field(default_factory=dict)
     """Keyword arguments for `durable`."""
+    validates: bool = False
+    """A validator, which no schema shows, lets only whole euros be refunded."""
 
 
 @dataclass(frozen=True)
@@ -98,6 +103,12 @@ def sleep(hours: int) -> str:
     """Wait for some hours."""
     current_run().sleep(hours * 3600)
     return "Awake."
+
+
+def _whole_euros(cents: int) -> int:
+    if cents % 100:
+        raise ValueError(NO_COINS)
+    return cents
 
 
 def _plain(tool: Callable[..., Any]) -> Callable[..., Any]:
@@ -182,6 +193,8 @@ class App:
             receipt, key = effect.result["receipt"], current_effect().key
             client.request("refund", order_id=order, cents=cents, note=receipt, key=key)
 
+        if agent.validates:
+            refund.__annotations__["cents"] = Annotated[int, AfterValidator(_whole_euros)]
         options: dict[str, Any] = {"approval": agent.approval == "effect", **self.settling()}
         if agent.intent:
             options.update(intent="refund:{order_id}", may_differ=["note"])

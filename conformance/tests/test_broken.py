@@ -16,6 +16,11 @@ CAUGHT = [
     (broken.key_from_all_arguments, "sent-again/plain/after-effect-1", TWICE),
     (broken.approval_usable_twice, "approval-is-spent/effect", TWICE),
     (
+        broken.a_replay_forgets_that_it_asked_again,
+        "asked-again/effect/after-effect-1",
+        "The approver was asked 3 times.",
+    ),
+    (
         broken.lost_reply_is_a_rollback,
         "commit-reply-lost/brief/before-commit-2",
         "The history has the message 2 times.",

@@ -16,11 +16,11 @@ ONE = ask("Refund order 17", refund("17"))
 ASKERS = {"effect": {"asker": "effect"}, "framework": {"asker": "framework"}}
 
 
-def _asked(stage: Stage, asker: Asker) -> Errand:
+def _asked(stage: Stage, asker: Asker, *, validates: bool = False) -> Errand:
     """A run that waits for its approval, and whose process is gone."""
     if stage.site is None and asker == "effect":
         raise NotApplicable("It needs a ledger.")
-    errand = Errand(stage, Agent(approval=asker), ONE)
+    errand = Errand(stage, Agent(approval=asker, validates=validates), ONE)
     outcome = errand.drive()
     errand.process.end()
     if (outcome.status, outcome.reason) != ("waiting", "approval") or stage.bank.requests:
@@ -58,6 +58,25 @@ def approved_twice(stage: Stage, asker: Asker) -> None:
     _expect_asked_once(stage, "approved")
     sent = [request.cents for request in stage.bank.requests]
     stage.expect(sent == [300], f"300 cents were approved, and the bank was sent {sent}.")
+
+
+@scenario("P2", "P5", variants=ASKERS, kills=["after-effect-1"], sweep="after")
+def asked_again(stage: Stage, asker: Asker) -> None:
+    """An edit that the tool's validator refuses is asked about once more, and is never sent."""
+    errand, waits = _asked(stage, asker, validates=True), stage.ledger.waits
+    outcome = errand.drive(child.decide, child.decide, True, {"cents": 350})
+    if not stage.expect(outcome.reason == "approval", f"Nobody was asked again: {outcome}"):
+        return
+    [second] = waits.list(status="open")
+    stage.expect(child.NO_COINS in str(second.problem), f"The approver is told: {second.problem}")
+    waits.approve(second, by="bea", args={"cents": 300})
+    errand.drive(child.resume)
+    errand.expect_finished()
+    asked, sent = len(waits.list()), {request.cents for request in stage.bank.requests}
+    stage.expect(asked == 2, f"The approver was asked {asked} times.")
+    stage.expect(sent == {300}, f"300 cents were approved, and the bank was sent {sent}.")
+    edits = len(stage.ledger.decisions.list(run_id=ONE.run_id, by="bea", action="wait.approve"))
+    stage.expect(edits == 2, f"Two approvals were given, and the audit has {edits}.")
 
 
 @scenario("P2", "P5", variants=ASKERS)
