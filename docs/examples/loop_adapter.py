@@ -16,6 +16,7 @@ from outlive.adapter import (
     Replies,
     Requested,
     Results,
+    Signature,
     Tool,
     ToolUse,
     TranscriptArchive,
@@ -94,7 +95,8 @@ class Recording(loop.Hooks):
         async def work():
             args = call.args
             if call.tool in agent.needs_approval:
-                wait = await self.turns.replay.approval.aio(call.tool, args)
+                accepts = Signature(tool)  # what the approver's edit is checked against
+                wait = await self.turns.replay.approval.aio(call.tool, args, accepts=accepts)
                 if wait.status is not WaitStatus.APPROVED:
                     return wait.refusal
                 args = wait.answer or args
