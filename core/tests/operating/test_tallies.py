@@ -6,6 +6,7 @@ from datetime import timedelta
 from decimal import Decimal
 
 import pytest
+from clicking import signed_in, words
 from metering import analyze, copy_rows, metered, unique, write
 
 from outlive import EffectWaiting, Ledger, UsageError, WaitFor, current_run
@@ -227,3 +228,21 @@ def test_what_needs_a_person_is_found_without_reading_what_went_well(ledger, sho
     with metered(ledger) as counts:
         assert len(concerns(ledger)) == 3
     assert counts["work"] < 500
+
+
+def test_the_overview_page_shows_outcomes_usage_the_queue_and_what_waits(shop, ledger):
+    for id in ("a", "b", "c"):
+        shop.echo.run_sync("hi", run_id=id)
+    with pytest.raises(RuntimeError):
+        shop.flaky.run_sync(run_id="broken")
+    shop.credit.run_sync(500, run_id="asking")
+    shop.echo.enqueue_sync("hi", run_id="next")
+    ledger.usage.charge("sms", 2, key="sms-1")
+    client = signed_in(ledger)
+    for last in ("hour", "day", "week", "month"):
+        page = words(client.get(f"/ops/overview?last={last}"))
+        assert "3 completed 1 failed 0 cancelled 2 open" in page
+        assert "2 in charges" in page
+        assert "1 due the oldest, next" in page
+        assert "Waiting longest approval give_credit" in page
+    assert client.get("/ops/overview?last=year").status_code == 400
