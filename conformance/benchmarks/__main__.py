@@ -18,7 +18,7 @@ SUITES = {
     "openai_agents": "the OpenAI Agents SDK's sessions",
     "graphs": "LangGraph's savers",
     "steps": "steps, jobs and effects, against DBOS",
-    "turns": "what a durable run adds to a turn, and bytes as a chat grows",
+    "turns": "what a durable run adds to a turn, and its bytes, beside the released code",
     "million": "100,000 stored rows against 1,000,000",
     "growth": "pruning, lists, plans and polling, each at one size and at ten times that",
     "backlog": "a worker beside 10,000 waiting runs, and its memory over 20,000",

@@ -1,115 +1,134 @@
-"""Durable runs in each framework, over a model that answers at once with 1 KB."""
+"""What a durable run adds to a turn, and the bytes of a turn, beside the released code.
 
-from collections.abc import AsyncGenerator, Awaitable, Callable
-from typing import Any, NamedTuple
+Two versions of Outlive cannot share a process, so each has a child of its own that runs `chats`.
+"""
 
-import agents
-from agents.testing import assistant_message
-from google.adk import Runner
-from google.adk.agents import LlmAgent
-from google.adk.models import BaseLlm, LlmResponse
-from google.genai import types
-from graphs import chatbot
-from harness import Bench, Clock, check, each, new_name, text
-from langchain_core.messages import HumanMessage
+import asyncio
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from functools import partial
+from pathlib import Path
 
-import outlive_adk
-import outlive_langgraph
-import outlive_openai_agents
-from outlive import Durable, Ledger
+from harness import Bench, Clock, check, new_name
 
+RELEASE = "d4c6b5f508c6841d3949bb0811d8a2bf0a206b89"
+TODAY, RELEASED = "today", "released"
+FRAMEWORKS = {
+    "ADK": "adk",
+    "OpenAI": "openai_agents",
+    "LangGraph": "langgraph",
+    "Agent Framework": "agent_framework",
+    "Pydantic AI": "pydantic_ai",
+}
+WAYS = ("store", "durable")
 TURNS = 10
 USUAL, LONG = 30, 300
+HALVED = (2, 2)
+HERE = Path(__file__).resolve().parent
 
-Turn = Callable[[str], Awaitable[object]]
-"""Sends a message on a thread."""
-
-
-class Ways(NamedTuple):
-    store: Turn
-    """The framework's own runner, over Outlive's store."""
-    durable: Turn
+Talk = Callable[[str, str, Sequence[str]], Awaitable[None]]
+"""On a database and in a way, takes a turn on each of the threads."""
 
 
-def durably(agent: Durable) -> Turn:
-    async def turn(thread: str) -> None:
-        run = await agent.run(text(), thread=thread, user="ann")
-        check(len(run.text or "") == 1024, "the model's reply")
-
-    return turn
-
-
-class AdkModel(BaseLlm):
-    async def generate_content_async(self, *_: Any, **__: Any) -> AsyncGenerator[LlmResponse]:
-        usage = types.GenerateContentResponseUsageMetadata(prompt_token_count=1)
-        yield LlmResponse(content=types.ModelContent(text()), usage_metadata=usage)
-
-
-def adk(ledger: Ledger) -> Ways:
-    agent = LlmAgent(name="chat", model=AdkModel(model="scripted"))
-    service = outlive_adk.OutliveSessionService(ledger)
-    runner = Runner(app_name="chat", agent=agent, session_service=service, auto_create_session=True)
-
-    async def turn(thread: str) -> object:
-        message = types.UserContent(text())
-        events = runner.run_async(user_id="ann", session_id=thread, new_message=message)
-        return [event async for event in events]
-
-    return Ways(turn, durably(outlive_adk.durable(agent, ledger)))
+def trees(bench: Bench) -> dict[str, Path]:
+    """The source of each version."""
+    today = HERE.parents[1]
+    folder = bench.enter_context(tempfile.TemporaryDirectory())
+    try:
+        archive = subprocess.check_output(["git", "archive", RELEASE], cwd=today)
+    except (OSError, subprocess.CalledProcessError):
+        print(f"  Today's code only: the released code needs a clone with commit {RELEASE[:7]}.")
+        return {TODAY: today}
+    subprocess.run(["tar", "-x"], input=archive, cwd=folder, check=True)
+    return {TODAY: today, RELEASED: Path(folder)}
 
 
-class OpenAIModel(agents.Model):
-    async def get_response(self, *_: Any, **__: Any) -> agents.ModelResponse:
-        return agents.ModelResponse([assistant_message(text())], agents.Usage(requests=1), None)
+@contextlib.asynccontextmanager
+async def child(tree: Path, framework: str) -> AsyncIterator[Talk]:
+    path = [HERE, tree / "core", tree / "adapters" / framework, tree / "conformance"]
+    process = await asyncio.create_subprocess_exec(
+        *(sys.executable, "-m", "chats", framework),
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, path))},
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+    )
+    requests, answers = process.stdin, process.stdout
+    assert requests and answers
 
-    def stream_response(self, *_: Any, **__: Any) -> Any:
-        raise NotImplementedError("The benchmark does not stream.")
+    async def talk(database: str, way: str, threads: Sequence[str]) -> None:
+        requests.write(json.dumps([database, way, threads]).encode() + b"\n")
+        check(await answers.readline(), "the child to take its turns")
 
-
-def openai(ledger: Ledger) -> Ways:
-    agent = agents.Agent(name="chat", model=OpenAIModel())
-
-    async def turn(thread: str) -> object:
-        session = outlive_openai_agents.OutliveSession(thread, ledger)
-        return await agents.Runner.run(agent, text(), session=session)
-
-    return Ways(turn, durably(outlive_openai_agents.durable(agent, ledger)))
-
-
-def langgraph(ledger: Ledger) -> Ways:
-    graph = chatbot(outlive_langgraph.OutliveSaver(ledger))
-
-    async def turn(thread: str) -> object:
-        config = {"configurable": {"thread_id": thread}}
-        return await graph.ainvoke({"messages": [HumanMessage(text())]}, config, durability="sync")
-
-    return Ways(turn, durably(outlive_langgraph.durable(chatbot(), ledger, name="chat")))
+    try:
+        imported = Path((await answers.readline()).decode())
+        check(imported.is_relative_to(tree / "core"), f"the child to import Outlive from {tree}")
+        yield talk
+    finally:
+        requests.close()
+        await process.wait()
 
 
-async def chat(turn: Turn, clock: Clock) -> None:
-    threads = [new_name() for _ in range(3)]
-    with clock(len(threads) * TURNS):
-        for thread in threads * TURNS:
-            await turn(thread)
+async def chat(talk: Talk, database: str, way: str, clock: Clock) -> None:
+    threads = [new_name() for _ in range(3)] * TURNS
+    with clock(len(threads)):
+        await talk(database, way, threads)
 
 
-async def bytes_a_turn(bench: Bench, ways: Callable[[Ledger], Ways], way: str) -> list[float]:
+async def time_added(bench: Bench, row: str, talks: Mapping[str, Talk]) -> None:
+    contenders = {}
+    for version, talk in talks.items():
+        database = bench.empty()
+        contenders |= {f"{version}, {way}": partial(chat, talk, database, way) for way in WAYS}
+    found = await bench.race(contenders)
+    adds = {one: found[f"{one}, durable"] - found[f"{one}, store"] for one in talks}
+    line = f"adds {adds[TODAY] * 1e3:.1f} ms"
+    if RELEASED in adds:
+        ratio = adds[RELEASED] / adds[TODAY]
+        line += f"; released {adds[RELEASED] * 1e3:.1f} ms, "
+        line += f"{ratio:.2f}x{bench.verdict(ratio, HALVED)}"
+    bench.say(row, line, found)
+
+
+async def bytes_a_turn(bench: Bench, talk: Talk, way: str) -> tuple[float, float]:
+    """Over the usual chat, and over the long one."""
     database = bench.empty()
-    turn, grown = getattr(ways(bench.ledger(database)), way), bench.meter(database)
-    found = []
-    for done in range(1, LONG + 1):
-        await turn("long")
-        if done in (USUAL, LONG):
-            found.append(grown() / done)
-    return found
+    await talk(database, way, [])
+    grown = bench.meter(database)
+    await talk(database, way, ["long"] * USUAL)
+    usual = grown() / USUAL
+    await talk(database, way, ["long"] * (LONG - USUAL))
+    return usual, grown() / LONG
+
+
+async def bytes_stored(bench: Bench, row: str, talks: Mapping[str, Talk], way: str) -> None:
+    # Nothing is timed here, so the versions need not take turns.
+    sizes = await asyncio.gather(*(bytes_a_turn(bench, talk, way) for talk in talks.values()))
+    (usual, long), *released = sizes
+    line = f"{usual:,.0f} over {USUAL} turns, {long:,.0f} over {LONG}"
+    for usual_then, long_then in released:
+        ratio = long_then / long
+        line += f"; released {usual_then:,.0f} and {long_then:,.0f}, {ratio:.2f}x over {LONG}"
+        line += bench.verdict(ratio, HALVED if way == "durable" else None)
+    bench.say(row, line)
 
 
 async def measure(bench: Bench) -> None:
-    for name, ways in {"ADK": adk, "OpenAI": openai, "LangGraph": langgraph}.items():
-        if bench.wants(row := f"{name}: a durable run"):
-            found = await bench.race(each(chat, ways(bench.ledger())._asdict()))
-            bench.say(row, f"adds {(found['durable'] - found['store']) * 1e3:.1f} ms", found)
-        for way in Ways._fields:
-            if bench.wants(row := f"{name}: bytes a turn, {way}"):
-                usual, long = await bytes_a_turn(bench, ways, way)
-                bench.say(row, f"{usual:,.0f} over {USUAL} turns, {long:,.0f} over {LONG}")
+    versions = trees(bench)
+    for name, framework in FRAMEWORKS.items():
+        rows = {f"{name}: a durable run": time_added}
+        rows |= {f"{name}: bytes a turn, {way}": partial(bytes_stored, way=way) for way in WAYS}
+        if not bench.wants(*rows):
+            continue
+        async with contextlib.AsyncExitStack() as children:
+            talks = {
+                version: await children.enter_async_context(child(tree, framework))
+                for version, tree in versions.items()
+                if (tree / "adapters" / framework).exists()
+            }
+            for row in filter(bench.wants, rows):
+                await rows[row](bench, row, talks)
