@@ -28,6 +28,7 @@ from outlive.runs import gates, journal, turns
 from outlive.runs.api import Following
 from outlive.runs.claims import Claim
 from outlive.runs.tables import runs
+from outlive.runs.tenure import Tenure
 from outlive.schedules import api as scheduling
 from outlive.schedules.tables import schedules
 from outlive.usage import budgets
@@ -57,11 +58,11 @@ def no_fencing() -> None:
     def note(tx: Tx, run: bytes, kind: Any, name: str, **entry: Any) -> None:
         tx.execute(numbering.where(runs.c.key == run))
         numbered = tx.get(runs, key=run)
-        entry = {field: value for field, value in entry.items() if field not in ("claim", "check")}
+        entry = {k: v for k, v in entry.items() if k not in ("claim", "lease", "check", "heard")}
         journal.add(tx, run, numbered, kind, name, **{"detail": None, **entry})
 
     _replace(journal, "note", note)
-    _replace(Attempt, "_keep_lease", lambda self, tx, locked: None)
+    _replace(Tenure, "check", lambda self, tx: None)
 
 
 def unknown_is_retryable() -> None:

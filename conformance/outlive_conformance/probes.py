@@ -16,8 +16,8 @@ _WRITE = re.compile(
     r'\b(INSERT|REPLACE|UPDATE|DELETE)(?: OR \w+)?(?: INTO| FROM)?\s+"?(?!SET\b|SKIP\b|OF\b)(\w+)'
 )
 _COMMIT = re.compile(r"(^|;)\s*COMMIT\s*;?\s*$")
-# Heartbeats come by the clock. Counting them would give the same point a new number in every run.
-_RENEWAL = re.compile(r"UPDATE outlive_\w+ SET due_at=[^,]*? WHERE \S+ IN ")
+# Renewals come by the clock. Counting them would give the same point a new number in every run.
+_RENEWAL = re.compile(r"UPDATE outlive_\w+ SET due_at=([^,]*? WHERE \S+ IN |.* AND \S+due_at < )")
 _NOT_RECORDS = ("outlive_commits", "outlive_shards")
 
 
@@ -76,6 +76,8 @@ def install(report: Report) -> None:
     if psycopg := sys.modules.get("psycopg"):
         psycopg.Cursor.execute = probed(psycopg.Cursor.execute)
         psycopg.Cursor.executemany = probed(psycopg.Cursor.executemany)
+        commit = psycopg.Connection.commit
+        psycopg.Connection.commit = lambda self: watch(self, "COMMIT", lambda: commit(self))
 
         # Outlive's own statements pass psycopg's cursors by. All are queued, and a commit is sent.
         pipeline = importlib.import_module("outlive.db.pipeline").Pipeline

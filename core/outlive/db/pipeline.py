@@ -8,6 +8,7 @@ import contextlib
 import functools
 import re
 import select
+import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -30,15 +31,18 @@ _Statement = tuple[bytes, tuple[int, ...]]
 """Its text, and the types of its values."""
 
 
-@functools.lru_cache(maxsize=1024)
-def _numbered(sql: str, encoding: str) -> tuple[bytes, tuple[str, ...]]:
-    """`sql` with `$1` for `%(name)s`, and the names in the order of their numbers."""
+@functools.lru_cache(maxsize=8192)
+def _numbered(
+    sql: str, prefix: bytes, encoding: str
+) -> tuple[bytes, tuple[str, ...], tuple[adapt.PyFormat, ...]]:
+    """`sql` with `$1` for `%(name)s`, the names in their numbers' order, and as many formats."""
     numbers: dict[str, str] = {}
 
     def number(found: re.Match[str]) -> str:
         return numbers.setdefault(found[1], f"${len(numbers) + 1}") if found[1] else "%"
 
-    return _PLACEHOLDER.sub(number, sql).encode(encoding), tuple(numbers)
+    text = _PLACEHOLDER.sub(number, sql).encode(encoding).replace(_IN_SCHEMA, prefix)
+    return text, tuple(numbers), (adapt.PyFormat.AUTO,) * len(numbers)
 
 
 class Pipeline:
@@ -60,6 +64,12 @@ class Pipeline:
         self._queued: list[tuple[_Statement, Any, Any, Callable[[], None] | None]] = []
         self._result: Any = None
         self._prefix = b""
+        self.sent_at = 0.0
+        """When the latest round trip began, by the monotonic clock."""
+        self.failure: psycopg.Error | None = None
+        """The first since `discard`."""
+        self.has_checks = False
+        """Whether a statement that was not sent has a reader that must come before the commit."""
 
     def use_schema(self, schema: str | None) -> None:
         """Naming it in each statement leaves the search path to the user's own statements."""
@@ -76,22 +86,27 @@ class Pipeline:
         return self._named > _MOST_STATEMENTS
 
     @property
-    def has_readers(self) -> bool:
-        """Whether a statement that was not sent has someone waiting for its result."""
-        return any(reader for *_, reader in self._queued)
+    def has_news(self) -> bool:
+        """Between round trips, a server speaks mostly to say that it is going."""
+        waiting = select.poll()
+        waiting.register(self._pgconn.socket, select.POLLIN)
+        return bool(waiting.poll(0))
 
     def queue(
         self,
         sql: str,
         params: Mapping[str, Any] = _NO_VALUES,
         reader: Callable[[], None] | None = None,
+        is_check: bool = True,
     ) -> None:
         """`reader` is called by the flush, while the statement's result is the current one."""
-        text, names = _numbered(sql, self._encoding)
-        text, adapter = text.replace(_IN_SCHEMA, self._prefix), self._adapter
-        values = adapter.dump_sequence(
-            [params[name] for name in names], [adapt.PyFormat.AUTO] * len(names)
+        (text, names, formats), adapter = (
+            _numbered(sql, self._prefix, self._encoding),
+            self._adapter,
         )
+        values = adapter.dump_sequence([params[name] for name in names], formats)
+        if reader is not None and is_check:
+            self.has_checks = True
         self._queued.append(((text, adapter.types or ()), values, adapter.formats, reader))
 
     def executemany(self, sql: str, rows: Iterable[Mapping[str, Any]]) -> None:
@@ -105,7 +120,8 @@ class Pipeline:
 
     def discard(self) -> None:
         """Forget what was not sent, and the last result."""
-        self._queued, self._result = [], None
+        self._queued, self.has_checks = [], False
+        self._result = self.failure = None
 
     @property
     def rowcount(self) -> int:
@@ -129,7 +145,8 @@ class Pipeline:
     def flush(self) -> None:
         if not self._queued:
             return
-        queued, self._queued = self._queued, []
+        queued, self._queued, self.has_checks = self._queued, [], False
+        self.sent_at = time.monotonic()
         new: dict[_Statement, bytes] = {}
         readers: list[tuple[int, Callable[[], None]]] = []
         try:
@@ -149,6 +166,7 @@ class Pipeline:
             self._connection.close()
             raise
         if failure := self._failure(results):
+            self.failure = self.failure or failure
             # What was prepared may be the cause: a table has changed, or it was deallocated.
             if isinstance(failure, errors.InvalidSqlStatementName | errors.FeatureNotSupported):
                 self._prepared.clear()

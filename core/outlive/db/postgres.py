@@ -19,6 +19,7 @@ from outlive.base.names import digest
 from outlive.db import engines, marking, setup, stirring
 from outlive.db.backend import Backend, Op, ShardAway
 from outlive.db.cipher import Encryption
+from outlive.db.guessing import Experience, Guesses
 from outlive.db.layout import Layout, Where, quoted
 from outlive.db.location import PostgresServer
 from outlive.db.lock_order import LockOrder
@@ -114,6 +115,7 @@ class Postgres(Backend):
             f"{_DURABLY}"
         )
         self._were_plain: set[int] = set()  # the shards that were so at their last write
+        self._experience = Experience()
         self.layout, self.is_laid_out = Layout(location.schema), False
         self._stirring = stirring.Stirring(self._stir)
         self._outage: tuple[float, str] | None = None  # its latest sign, until something works
@@ -256,13 +258,17 @@ class Postgres(Backend):
 
     def _write(self, rank: Rank, op: Op[T], shard: int, since: float) -> T:
         doubt: list[tuple[str, int, T]] = []
-        order = LockOrder()
+        order, guesses = LockOrder(), Guesses(self._experience)
 
         def attempt(link: Link) -> T:
             try:
-                return self._transact(op, shard, doubt, order, link)
+                return self._transact(op, shard, doubt, order, guesses, link)
             except errors.LockNotAvailable as error:
                 if order.has_yielded(error):
+                    raise _Stale from None
+                raise
+            except Exception as error:
+                if guesses.explain(error, link.cursor):
                     raise _Stale from None
                 raise
 
@@ -278,7 +284,13 @@ class Postgres(Backend):
             ) from None
 
     def _transact(
-        self, op: Op[T], shard: int, doubt: list[tuple[str, int, T]], order: LockOrder, link: Link
+        self,
+        op: Op[T],
+        shard: int,
+        doubt: list[tuple[str, int, T]],
+        order: LockOrder,
+        guesses: Guesses,
+        link: Link,
     ) -> T:
         tx, cursor, writer = self._tx(link, shard), link.cursor, link.writer
         if doubt:
@@ -286,7 +298,8 @@ class Postgres(Backend):
             # A commit that can be seen may still lack its standby's word. The read-back is a write
             # that comes later in the log, so its own synchronous commit speaks for both.
             cursor.queue(f"SELECT set_config('lock_timeout', '1000', true), {_DURABLY}")
-            [(stored,)] = cursor.execute(LAST_COMMIT, {"writer": lost_writer}).fetchall()
+            lost = {"writer": lost_writer, "number": number}
+            [(stored,)] = cursor.execute(LAST_COMMIT, lost).fetchall()
             link.require_replicated()
             doubt.clear()
             if stored == number:
@@ -298,9 +311,9 @@ class Postgres(Backend):
             cursor.queue(_SWEEP)
         writer.number += 1
         if shard in self._were_plain:
-            tx.start_if_plain(writer.id, writer.number)
+            tx.start_if_plain(writer.id, writer.number, guesses)
         else:
-            tx.start(writer.id, writer.number)
+            tx.start(writer.id, writer.number, guesses)
             if not tx.encrypts and tx.handlers is None:
                 self._were_plain.add(shard)
         tx.keep_to(order)

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from types import MappingProxyType
 from typing import Any, Protocol, TypeAlias, TypeVar
 
@@ -93,6 +93,9 @@ class Tx:
     report nothing: `many`, `insert_many`, `update`, `change`, and `insert` or `create` unless they
     may be ignored.
 
+    The `guess_` reads give what the plain ones would, or else the operation is run again. On
+    PostgreSQL they save the round trip (see `guessing`).
+
     It encrypts and decrypts `Payload` columns, and swaps large ones for their frames, so they pass
     in and out as plain envelopes.
     """
@@ -127,6 +130,7 @@ class Tx:
         self._cursor = cursor
         self._now = now
         self._borrowed: Any = None
+        self._drafts: dict[Table, dict[str, Any]] = {}
         self.handlers: str | None = None
         """In a write, that column of `outlive_meta`."""
         self.once_committed: list[Callable[[], None]] = []
@@ -135,6 +139,7 @@ class Tx:
     def run(self, op: Callable[["Tx"], T]) -> T:
         """Call `op`, and fail if it asked for a rollback, so that the backend performs one."""
         result = op(self)
+        self._insert_drafts()
         if self._borrowed is not None and self._borrowed.rolled_back:
             raise UsageError(
                 "The ledger's connection was rolled back or closed, so nothing was stored. "
@@ -208,6 +213,7 @@ class Tx:
 
         Its commit waits for the transaction's own. Rolling it back fails the whole write.
         """
+        self._insert_drafts()
         if self.large is not None:
             self.large.check()
         self._borrowed = self._borrowed or _Borrowed(self._link)
@@ -258,6 +264,8 @@ class Tx:
 
     def _bound(self, query: Query, params: dict[str, Any]) -> tuple[str, dict[str, Any]]:
         sql, defaults = query.compiled(self.dialect)
+        if self._drafts:
+            self._insert_drafts(sql)
         if defaults:
             params = {**defaults, **params}
         if query.carries or self.large_record is not None:
@@ -272,6 +280,8 @@ class Tx:
 
     def many(self, query: Query, rows: Iterable[Mapping[str, Any]]) -> None:
         sql, defaults = query.compiled(self.dialect)
+        if self._drafts:
+            self._insert_drafts(sql)
         params = [{**defaults, **row} for row in rows]
         if self.large_record is not None and query.writes(self.dialect).keys is not None:
             for row in params:
@@ -354,8 +364,45 @@ class Tx:
     def await_results(self) -> None:
         """Run the checks that were held back."""
 
-    def _settle(self) -> None:
+    def settle(self) -> None:
         """Send what was held back."""
+
+    def overhear(
+        self, hear: Callable[[Row | None], object], query: Query, /, **params: Any
+    ) -> None:
+        """Give `hear` the first row, perhaps after the commit, or never if its reply is lost."""
+        hear(self.first(query, **params))
+
+    def may_guess(self, about: Hashable) -> bool:
+        return False
+
+    def guess_now(self) -> None:
+        """Let `now` be up to 10 ms early, if that saves asking."""
+
+    def guess_first(
+        self, guess: Row | None, query: Query, ignoring: Collection[str] = (), /, **params: Any
+    ) -> Callable[[], Row]:
+        """`first_soon`. The columns that it is `ignoring`, and payloads, may be as in `guess`."""
+        return self.first_soon(query, **params)
+
+    def guess_row(
+        self, table: Table, guess: Row | None, ignoring: Collection[str] = (), /, **where: Any
+    ) -> Callable[[], Row]:
+        """Likewise `get_soon`, with a lock if there is to be a row."""
+        query = selecting(table, tuple(where), guess is not None)
+        return self.guess_first(guess, query, ignoring, **where_params(where))
+
+    def guess_unchanged(self, query: Query, /, **params: Any) -> Callable[[], Row]:
+        """`first_soon`, for what this process has often read and seldom seen change."""
+        return self.first_soon(query, **params)
+
+    def guess_free(self, table: Table, /, *, lock: bool = False, **unique: Any) -> Row:
+        """`get`, for a row that the operation will insert if there is none."""
+        return self.get(table, lock=lock, **unique)
+
+    def guess_any(self, query: Query, /, **params: Any) -> bool:
+        """Whether the server will see to it that this gives a row. If not, it was not run."""
+        return False
 
     def first_soon(self, query: Query, /, **params: Any) -> Callable[[], Row]:
         """`first`, at this point in the transaction, with no round trip of its own."""
@@ -364,7 +411,7 @@ class Tx:
 
         def result() -> Row:
             if not found:
-                self._settle()
+                self.settle()
             return found[0]
 
         return result
@@ -422,17 +469,51 @@ class Tx:
 
     def change(self, table: Table, row: Row, /, **values: Any) -> Row:
         """Update the row that `get` returned, and return it as it is now."""
-        self.update(table, {name: getattr(row, name) for name in _primary_key(table)}, **values)
+        if self.is_draft(table, row):
+            self._drafts[table].update(values)
+        else:
+            self.update(table, {name: getattr(row, name) for name in _primary_key(table)}, **values)
         return row._replace(**values)
+
+    def draft(self, table: Table, /, **values: Any) -> Row:
+        """`create`, put off until a statement names the table, so that a `change` costs nothing.
+
+        It is not for rows with payloads.
+        """
+        self._insert_drafts(table.name)
+        self._drafts[table] = values
+        return row_of(table, values)
+
+    def is_draft(self, table: Table, row: Row) -> bool:
+        drafted = self._drafts.get(table)
+        return bool(
+            drafted and all(drafted[name] == getattr(row, name) for name in _primary_key(table))
+        )
+
+    def _insert_drafts(self, named_in: str | None = None) -> None:
+        for table in list(self._drafts):
+            if named_in is None or table.name in named_in:
+                self.insert(table, **self._drafts.pop(table))
 
     def create(self, table: Table, /, on_conflict: OnConflict = "fail", **values: Any) -> Row:
         """Insert a row, NULL where not given, and return it as `get` would; None if ignored."""
         if not self.insert(table, on_conflict, **values):
             return None
-        return row_type(tuple(table.c.keys()))._make(map(values.get, table.c.keys()))
+        return row_of(table, values)
 
     def delete(self, table: Table, /, **where: Any) -> int:
         return self.execute(deleting(table, tuple(where)), **where_params(where))
+
+
+def row_of(table: Table, values: Mapping[str, Any]) -> Row:
+    """As `get` would return it, NULL where not given."""
+    kind = _row_type_of(table)
+    return kind._make(map(values.get, kind._fields))
+
+
+@functools.cache
+def _row_type_of(table: Table) -> Any:
+    return row_type(tuple(table.c.keys()))
 
 
 @functools.cache

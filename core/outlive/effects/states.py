@@ -4,10 +4,10 @@ from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
-from sqlalchemy import select
+from sqlalchemy import bindparam, select
 
 from outlive.base import telemetry
-from outlive.db import Row, Store, Tx, leases
+from outlive.db import Query, Row, Store, Tx, leases
 from outlive.db.damage import MALFORMED, Damage, unreadable
 from outlive.db.records import moment, stamp
 from outlive.decisions.deciding import this_process
@@ -26,6 +26,9 @@ RECONCILE = "reconcile"
 SOURCE = "source"
 """In a stored result that is not the call's own: `FOUND_APPLIED` or `CORRECTED`."""
 
+_ONE_BLOCKED = Query(
+    select(calls.c.key).where(calls.c.effect == bindparam("effect"), calls.c.blocked).limit(1)
+)
 _UNDOING: dict[str, tuple[Undoing | None, str]] = {
     EffectState.COMPLETED: (Undoing.DONE, "undone"),
     EffectState.FAILED: (None, "not undone"),
@@ -51,13 +54,17 @@ def move(
     if state is EffectState.FAILED:
         columns["expected"] = None
     columns.update(state=state, due_at=due_at, owner=owner, updated_at=tx.now)
+    was_in_flight = row.state == EffectState.STARTED
     was_in_doubt, row = row.doubt, note(tx, row, why, by=by, detail=detail, **columns)
     tell_original(tx, row, by)
     if state is EffectState.UNKNOWN and not was_in_doubt:
         posting.effect_unknown(tx, row)
     if state is EffectState.UNKNOWN:
         tx.once_committed.append(partial(telemetry.effect_unknown, row.name, row.key.hex(), why))
-    elif state is not EffectState.STARTED:
+    # Only a second caller waits for an effect that is in flight.
+    elif state is not EffectState.STARTED and (
+        not was_in_flight or tx.guess_first(None, _ONE_BLOCKED, effect=row.key)()
+    ):
         wake_blocked_runs(tx, row)
     return row
 

@@ -4,13 +4,11 @@ import contextvars
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeVar, cast
 
-from sqlalchemy import bindparam, select
-
 from outlive import values
 from outlive.base import scopes
 from outlive.base.flow import Flow, call, operation
 from outlive.base.names import digest
-from outlive.db import Query, Row, Store, Tx
+from outlive.db import Store, Tx
 from outlive.db.keys import WrongKey
 from outlive.db.store import current_fence
 from outlive.effects.model import Undo
@@ -28,22 +26,15 @@ from outlive.runs.bounds import Bounds
 from outlive.runs.claims import Claim
 from outlive.runs.model import Caller, ReplayDiverged, RunReason, RunStatus, StepKind
 from outlive.runs.tables import runs
+from outlive.runs.tenure import Tenure
 from outlive.settings import tables as settings
 from outlive.settings.model import AgentSettings
 from outlive.streams.voice import Said, Voice
 from outlive.usage import budgets
 from outlive.usage.model import ModelUsage
-from outlive.usage.tables import count_model_call
 from outlive.waits.model import Wait
 
 T = TypeVar("T")
-
-# Under a lock: with a plain read, a stale write could still commit after a takeover.
-_FENCE = Query(
-    select(runs.c.attempt, runs.c.due_at)
-    .where(runs.c.key == bindparam("run"), runs.c.owner.is_not(None))
-    .with_for_update()
-)
 
 
 class Recorded(NamedTuple):
@@ -78,6 +69,7 @@ class Attempt(Waiting):
         super().__init__(claim)
         self.row = claim.run
         self.store = Store(store.database, claim.run.tenant)
+        self.tenure = Tenure(claim.run, store.database.lease)
         self.report_unknown = report_unknown
         self.emit = emit
         """If someone streams this attempt, takes the framework's own events, on the run's loop."""
@@ -91,6 +83,8 @@ class Attempt(Waiting):
         self.brood = Brood()
         self.undo: Callable[[Attempt], Flow[Undo]] | None = None
         """Its program's."""
+        self.follows_completed = bool(claim.completed_before)
+        """Whether the run before it on its thread is known to have completed."""
         self.undone_before: list[bytes] = []
         """The keys of its thread's recent runs that have an undo."""
         self.bounds = Bounds(claim.run)
@@ -99,7 +93,7 @@ class Attempt(Waiting):
         self.raised: dict[str, tuple[BaseException, Spot, Order]] = {}
         """By key, the recorded errors that code has seen in this attempt, and when."""
         self.plan = Keeper(self.store, claim.run.key)
-        self._content = claim.content
+        self.content = claim.content
         self._settings = claim.settings
         self._recorded: dict[bytes, Any] = journal.by_key(claim.journal)
 
@@ -135,12 +129,12 @@ class Attempt(Waiting):
     def input(self) -> Any:
         """A fresh copy of what `Durable._prepare_input` returned."""
         with self.needing("The input"):
-            return self.store.unpack(self._content.input)
+            return self.store.unpack(self.content.input)
 
     @property
     def data(self) -> Any:
         with self.needing("The data"):
-            return self.store.unpack(self._content.data)
+            return self.store.unpack(self.content.data)
 
     @property
     def settings(self) -> AgentSettings:
@@ -264,15 +258,7 @@ class Attempt(Waiting):
     def check(self, tx: Tx) -> None:
         if (lost := self.halts.lost) is not None:
             raise type(lost)(*lost.args)
-        tx.expect(lambda locked: self._keep_lease(tx, locked), _FENCE, run=self.key)
-
-    def _keep_lease(self, tx: Tx, locked: Row | None) -> None:
-        if locked is None or locked.attempt != self.number:
-            raise self.lease_lost()
-        # The heartbeat skips a locked row, and a busy run's row is hardly ever free.
-        lease = self.store.database.lease
-        if locked.due_at < tx.now + lease / 2:
-            tx.update(runs, {"key": self.key, "owner": self.row.owner}, due_at=tx.now + lease)
+        self.tenure.check(tx)
 
     @operation
     def status(self) -> Flow[RunStatus | None]:
@@ -286,10 +272,7 @@ class Attempt(Waiting):
         return RunStatus(row.status) if row.attempt == self.number else None
 
     def lease_lost(self) -> LeaseLost:
-        return LeaseLost(
-            f"Attempt {self.number} of run {self.run_id!r} is over: the run has ended, paused or "
-            "been taken over. Nothing was written."
-        )
+        return self.tenure.lost()
 
     # The record
 
@@ -357,13 +340,10 @@ class Attempt(Waiting):
                 self.check(tx)
             if replaces:
                 journal.forget(tx, self.key, place)
-            journal.note(
+            self.tenure.note(
                 tx,
-                self.key,
                 kind,
                 name,
-                claim=self.number,
-                check=lambda locked: self._keep_lease(tx, locked),
                 key=place,
                 request=entry.request,
                 value=packed,
@@ -373,11 +353,8 @@ class Attempt(Waiting):
             )
             if say is not None:
                 say(tx)
-            if usage and count_model_call(
-                tx, self.row, digest("usage", self.key.hex(), key), usage
-            ):
-                tokens = usage.input_tokens + usage.output_tokens
-                budgets.spend(tx, self.row, tokens=tokens, model_calls=1)
+            if usage:
+                budgets.count_model_call(tx, self.row, digest("usage", self.key.hex(), key), usage)
             return also(tx) if also else None
 
         # Numbering the entry checks the claim under the row's lock, as the fence would.

@@ -69,12 +69,10 @@ class Parent:
             return
         trace = attempt.trail.trace(spot, excuses=False) if spot else None
         call_id = spot and spot.place.call_id
-        journal.note(
+        attempt.tenure.note(
             tx,
-            attempt.key,
             StepKind.NOTE,
             journal.CHILD,
-            claim=attempt.number,
             detail=child.hex(),
             key=None if is_known else digest(child.hex()),
             request=tool_call_key(attempt.caller, call_id) if call_id else None,

@@ -5,6 +5,7 @@ import contextlib
 import time
 from dataclasses import dataclass
 from enum import Enum, auto
+from typing import Any
 
 from outlive.base import background, flow
 from outlive.db import Row, Store, Tx
@@ -191,13 +192,14 @@ class Driver:
         target = self._next(tx, run)
         if isinstance(target, Run | Idle):
             return target
-        locked = tx.get(runs, key=target.key, lock=True)
-        if locked != target:
+        made_from = self._admission.request if target is run and tx.is_draft(runs, run) else None
+        if not made_from and tx.get(runs, key=target.key, lock=True) != target:
             return _Due()
-        by_parent = self._admission.parent is not None
-        return (
-            claims.claim(tx, self._store, locked, self._agent.terms, by_parent=by_parent) or _Due()
-        )
+        how: dict[str, Any] = {
+            "by_parent": self._admission.parent is not None,
+            "request": made_from,
+        }
+        return claims.claim(tx, self._store, target, self._agent.terms, **how) or _Due()
 
     def _next(self, tx: Tx, run: Row) -> Row | Run | Idle:
         """The row of the run to claim, if there is one."""

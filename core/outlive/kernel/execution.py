@@ -30,6 +30,7 @@ from outlive.runs.model import (
     RunStatus,
     Watched,
 )
+from outlive.runs.nearby import Nearby
 from outlive.runs.status import move
 from outlive.runs.tables import runs
 from outlive.runs.views import pack_outcome, view
@@ -263,11 +264,18 @@ class Execution:
             outcome = pack_outcome(store, error=text, raised=raised, traceback=frames)
 
         def commit(tx: Tx) -> Run | None:
-            turn, run = turns.lock(tx, attempt.row)
+            is_done = isinstance(result, Finished) and not attempt.voice.was_live
+            turn, run = (
+                attempt.tenure.lock_to_complete(tx) if is_done else turns.lock(tx, attempt.row)
+            )
             if run.status != RunStatus.RUNNING or run.attempt != attempt.number:
                 return None
             attempt.plan.fold(tx)
-            return view(tx, store, self._end(tx, turn, run, result, outcome))
+            run, near = self._end(tx, turn, run, result, outcome), Nearby(tx)
+            if isinstance(result, Finished):
+                may_have_plan = attempt.number > 1 or attempt.plan.was_used
+                near.know(attempt.content._replace(outcome=outcome), may_have_plan=may_have_plan)
+            return view(tx, store, run, near)
 
         run = await flow.arun(store.write(commit, fenced=False))
         if run is not None and isinstance(result, Exception):

@@ -36,7 +36,7 @@ class Unfinished(NamedTuple):
 
 async def unfinished_before(attempt: Attempt) -> list[Unfinished]:
     """The runs that began and ended abnormally since the thread's last good one, oldest first."""
-    if attempt.row.position == 1:
+    if attempt.row.position == 1 or attempt.follows_completed:
         return []
     store = attempt.store
 

@@ -16,6 +16,7 @@ from outlive.kernel.halts import Halts
 from outlive.kernel.trail import Spot, Trail
 from outlive.runs.claims import Claim
 from outlive.runs.model import StepKind
+from outlive.runs.tenure import Tenure
 from outlive.waits import asking
 from outlive.waits.model import Wait, WaitKind, WaitStatus
 
@@ -33,6 +34,7 @@ class Waiting:
         store: Store
         halts: Halts
         trail: Trail
+        tenure: Tenure
         record: Any
         needing: Any
 
@@ -106,6 +108,7 @@ class Waiting:
 
         def ask(tx: Tx) -> Wait:
             self.check(tx)
+            self.tenure.lose_track()
             return asking.ask(tx, self.store, self.key, question)
 
         with self.needing("A wait"):

@@ -95,6 +95,10 @@ class Keeper:
         self._known: Known | None = None
         self._lent: dict[str, tuple[PlanStep, PlanStep]] = {}
 
+    @property
+    def was_used(self) -> bool:
+        return self._known is not None
+
     def keep(self, known: Known) -> Plan | None:
         """Take what `read` or `change` gave, once its transaction is over."""
         if self._known is None or self._known.seq < known.seq:

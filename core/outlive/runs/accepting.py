@@ -10,7 +10,7 @@ from outlive.runs import creating, turns
 from outlive.runs.creating import Request
 from outlive.runs.model import RunConflict, RunReason, RunStatus, ThreadWaiting
 from outlive.runs.outlook import Outlook, outlook
-from outlive.runs.tables import run_key, runs
+from outlive.runs.tables import runs
 from outlive.runs.tables import turns as turn_rows
 from outlive.runs.views import view
 from outlive.waits import signals
@@ -26,10 +26,12 @@ class OnWaiting(StrEnum):
 
 def accept(tx: Tx, store: Store, request: Request, on_waiting: OnWaiting) -> Row:
     """Commit a run's input, or find the run that has this id."""
-    key = run_key(request.tenant, request.id)
+    key = request.key
     tx.lock(key, first=True)
     signal_floor = signals.latest_soon(tx, request.tenant)
-    if (existing := tx.get(runs, key=key)) is not None:
+    # A parent asks for its children again on every replay.
+    existing = tx.get(runs, key=key) if request.inherited else tx.guess_free(runs, key=key)
+    if existing is not None:
         if existing.request not in (None, request.digest):
             raise RunConflict(
                 f"Run {request.id!r} exists with other input, or for another agent, thread or "
@@ -45,6 +47,10 @@ def accept(tx: Tx, store: Store, request: Request, on_waiting: OnWaiting) -> Row
 
 def _lock_thread(tx: Tx, request: Request) -> Row:
     new, turn = creating.new_thread(request), None
+    is_own = request.thread == request.id
+    if is_own and tx.may_guess(turn_rows):
+        turn = tx.guess_free(turn_rows, key=new["key"], lock=True) or tx.draft(turn_rows, **new)
+        tx.guess_now()
     while turn is None:
         tx.insert_many(turn_rows, [new], "ignore")
         turn = tx.get(turn_rows, key=new["key"], lock=True)
@@ -53,7 +59,8 @@ def _lock_thread(tx: Tx, request: Request) -> Row:
         user = owner
     if turn.last_position == 0 and request.framework != "job":
         # Its history can be older than its first durable run.
-        said = tx.get(threads, key=ThreadRef(request.tenant, request.framework, request.thread).key)
+        key = ThreadRef(request.tenant, request.framework, request.thread).key
+        said = tx.guess_row(threads, None, key=key)() if is_own else tx.get(threads, key=key)
         owner = (said and said.user_key) or owner
     if turn.framework != request.framework or owner != user:
         whose = "another user" if owner != user else f"{turn.framework} runs"

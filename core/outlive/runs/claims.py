@@ -9,13 +9,14 @@ from sqlalchemy import bindparam, select
 
 from outlive.base import telemetry
 from outlive.db import Query, Row, Store, Tx, leases
+from outlive.db.tx import row_of
 from outlive.effects import states as effects
 from outlive.effects.tables import ONLY_WAITS, calls
 from outlive.effects.tables import effects as effect_rows
 from outlive.errors import UsageError
 from outlive.runs import family, gates, journal, turns
 from outlive.runs.accepting import OnWaiting, make_way
-from outlive.runs.creating import NO_PLACE, add_to_thread
+from outlive.runs.creating import NO_PLACE, Request, add_to_thread
 from outlive.runs.model import RunReason, RunStatus, StepKind
 from outlive.runs.staff import Staff
 from outlive.runs.status import move
@@ -32,6 +33,13 @@ _LINKS = Query(
     select(*calls.c["place", "request", "trace"], *effect_rows.c["name", "state", "first_at"])
     .join(effect_rows, effect_rows.c.key == calls.c.effect)
     .where(calls.c.run == bindparam("run"), calls.c.place != ONLY_WAITS)
+)
+_COMPLETED_AT = Query(
+    select(runs.c.key).where(
+        runs.c.turn == bindparam("turn"),
+        runs.c.position == bindparam("position"),
+        runs.c.status == RunStatus.COMPLETED,
+    )
 )
 # A parent that executes a child makes no progress of its own meanwhile.
 _GUEST_GOT_ON = Query(
@@ -51,6 +59,8 @@ class Claim:
     links: Sequence[Row] = ()
     """The run's calls of effects, each with the state of its effect."""
     waits: dict[str, Row] = field(default_factory=dict)
+    completed_before: Sequence[Row] = ()
+    """Once it is committed: the run before it on its thread, if that was seen to be completed."""
 
 
 def needs_isolation(run: Row) -> bool:
@@ -66,8 +76,12 @@ def claim(
     *,
     by_parent: bool = False,
     must_lend: bool = False,
+    request: Request | None = None,
 ) -> Claim | None:
-    """Own a due run whose row is locked. None if it has to wait for others, or fails instead."""
+    """Own a due run whose row is locked. None if it has to wait for others, or fails instead.
+
+    The `request` is one from which this transaction has made it.
+    """
     alone = needs_isolation(run) and not leases.heartbeat(store.database).holds_any(runs)
     recovered, waited = run.status == RunStatus.RUNNING, tx.now - (run.due_at or tx.now)
     if recovered:
@@ -92,8 +106,10 @@ def claim(
     if not gates.admit(tx, store, run, buckets, partial(_recover, tx, store), lenders):
         return None
     tx.once_committed.append(partial(telemetry.run_claimed, run.agent, run.id, waited, recovered))
-    content = tx.get_soon(contents, run=run.key)
-    pinned = settings.find(tx, settings.settings_key(run.tenant, run.agent), run.settings_version)
+    given = request and row_of(contents, request.content)
+    content = (lambda: given) if given else tx.get_soon(contents, run=run.key)
+    key, version = settings.settings_key(run.tenant, run.agent), run.settings_version
+    pinned = settings.latest_soon(tx, key)() if version is None else settings.find(tx, key, version)
     run = move(
         tx,
         run,
@@ -107,7 +123,11 @@ def claim(
         **terms.columns(tx, run),
     )
     if run.attempt == 1:
-        return Claim(run, content(), pinned)
+        before: list[Row] = []
+        if run.position > 1:
+            at = {"turn": run.turn, "position": run.position - 1}
+            tx.overhear(lambda row: row and before.append(row), _COMPLETED_AT, **at)
+        return Claim(run, content(), pinned, completed_before=before)
     entries, links = journal.for_replay(tx, run.key), tx.all(_LINKS, run=run.key)
     has_waits = any(entry.kind == StepKind.WAIT for entry in entries)
     asked = {row.id: row for row in tx.find(waits, run=run.key)} if has_waits else {}

@@ -1,5 +1,6 @@
 """The rows of a new run."""
 
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -42,6 +43,15 @@ class Request:
     """The user that it takes if the thread is already theirs."""
     traceparent: str | None = None
 
+    @functools.cached_property
+    def key(self) -> bytes:
+        return run_key(self.tenant, self.id)
+
+    @property
+    def content(self) -> dict[str, Any]:
+        given = {"input": self.input, "data": self.data, "traceparent": self.traceparent}
+        return {"run": self.key, **given}
+
     @classmethod
     def of_job(
         cls,
@@ -62,17 +72,15 @@ class Request:
 
 def create(tx: Tx, request: Request, turn: Row, signal_floor: int) -> Row:
     """The caller holds the lock on the thread's row, and knows that the id is free."""
-    key = run_key(request.tenant, request.id)
+    key = request.key
     due_at: float | None = tx.now + request.delay if request.at is None else request.at
     position, ready = NO_PLACE, None
     if due_at is not None and due_at <= tx.now:
         turn = add_to_thread(tx, turn, key)
         position = turn.last_position
         due_at, ready = (tx.now, True) if turn.holder == key else (None, None)
-    tx.insert(
-        contents, run=key, input=request.input, data=request.data, traceparent=request.traceparent
-    )
-    return tx.create(
+    tx.insert(contents, **request.content)
+    return tx.draft(
         runs,
         key=key,
         tenant=request.tenant,
@@ -128,5 +136,5 @@ def traceparent_of(tx: Tx, run: bytes | None) -> str | None:
 
 def create_alone(tx: Tx, request: Request) -> Row:
     """For a run whose id and thread nobody else can name."""
-    turn = tx.create(turns, **new_thread(request))
+    turn = tx.draft(turns, **new_thread(request))
     return create(tx, request, turn, signals.latest(tx, request.tenant))

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
-from sqlalchemy import bindparam, func, null, select
+from sqlalchemy import Double, LargeBinary, bindparam, case, func, null, select
 
 from outlive.base.names import digest, printable
-from outlive.db import Query, Row, Store, Tx
+from outlive.db import Clock, Query, Row, Store, Tx
 from outlive.db.damage import Damage
 from outlive.db.records import moment
 from outlive.plans import changes
@@ -24,6 +24,12 @@ DOUBTFUL = "may have failed the run"
 CANCELLED = "cancelled"
 TEMPORARY = "temporary"
 
+# A write for a run renews its lease: the heartbeat skips a locked row, and a busy run's row is
+# hardly ever free.
+_lease = bindparam("lease", type_=Double)
+IS_HALF_SPENT = runs.c.due_at < Clock() + _lease * 0.5
+RENEWED = Clock() + _lease
+
 _number = (
     runs.update()
     .where(runs.c.key == bindparam("run"), runs.c.owner.is_not(None))
@@ -31,11 +37,29 @@ _number = (
         runs.c.attempt
         == func.coalesce(bindparam("claim", type_=runs.c.attempt.type), runs.c.attempt)
     )
-    .values(last_seq=runs.c.last_seq + 1)
-    .returning(runs.c.last_seq, runs.c.attempt, runs.c.due_at)
+    .values(
+        last_seq=runs.c.last_seq + 1, due_at=case((IS_HALF_SPENT, RENEWED), else_=runs.c.due_at)
+    )
+    .returning(runs.c.last_seq, runs.c.attempt)
 )
 _NUMBER = Query(_number)
 _NUMBER_PROGRESS = Query(_number.values(deaths=0, deaths_alone=0))
+_FIELDS = "detail", "key", "request", "value", "trace", "said"
+# Its row is not named, so this is only for values that SQL may move.
+_ADD_AS_LAST = Query(
+    steps.insert()
+    .inline()
+    .values(
+        {
+            column.key: bindparam(
+                column.key, type_=LargeBinary if column.key in ("value", "said") else column.type
+            )
+            for column in steps.c
+        }
+        | {"seq": select(runs.c.last_seq).where(runs.c.key == bindparam("run")).scalar_subquery()}
+    )
+    .returning(steps.c.seq)
+)
 _SINCE = Query(
     select(steps)
     .where(steps.c.run == bindparam("run"), steps.c.seq > bindparam("after"))
@@ -56,20 +80,32 @@ def note(
     name: str,
     *,
     claim: int | None = None,
+    lease: float | None = None,
     check: Callable[[Row | None], None] = lambda _: None,
+    heard: Callable[[int], None] = lambda _: None,
     **columns: Any,
 ) -> None:
     """Add an entry to a running run, locking its row, unless attempt `claim` does not own it.
 
-    `check` gets that row, or None, as in `tx.expect`.
+    If it does not, `check` gets None, as in `tx.expect`. The entry's number may be `heard`.
     """
+    number = _NUMBER_PROGRESS if kind in PROGRESS else _NUMBER
+    can_move = all(tx.can_move(columns.get(field) or b"") for field in ("value", "said"))
+    mine = {"run": run, "claim": claim, "lease": lease}
+    if claim is not None and can_move and tx.guess_any(number, **mine):
+        tx.guess_now()
+        entry = {"run": run, "kind": kind, "name": printable(name), "attempt": claim, "at": tx.now}
+        entry.update({field: columns.get(field) for field in _FIELDS})
+        tx.overhear(lambda added: heard(added.seq), _ADD_AS_LAST, **entry)
+        return
 
     def enter(numbered: Row | None) -> None:
         check(numbered)
         if numbered is not None:
             add(tx, run, numbered, kind, name, **columns)
+            heard(numbered.last_seq)
 
-    tx.expect(enter, _NUMBER_PROGRESS if kind in PROGRESS else _NUMBER, run=run, claim=claim)
+    tx.expect(enter, number, **mine)
 
 
 def add(

@@ -32,6 +32,12 @@ class Nearby:
         for wait in tx.among(waits, self._waits, by="run", status=WaitStatus.OPEN):
             self._waits[wait.run].append(wait)
 
+    def know(self, content: Row, *, may_have_plan: bool) -> None:
+        """For the transaction that has written it."""
+        self._contents[content.run] = content
+        if not (may_have_plan or self._tx.guess_row(plans, None, run=content.run)()):
+            self._planless.add(content.run)
+
     def content_soon(self, run: bytes) -> Callable[[], Row]:
         if run in self._contents:
             return lambda: self._contents[run]

@@ -1,3 +1,5 @@
+from collections.abc import Callable
+
 from pydantic import SecretStr
 from sqlalchemy import Column, Double, Integer, LargeBinary, Table, Text, bindparam, select
 
@@ -36,6 +38,10 @@ def find(tx: Tx, key: bytes, version: int | None) -> Row:
     if version is None:
         return tx.first(_LATEST, key=key)
     return tx.get(settings, key=key, version=version) if version else None
+
+
+def latest_soon(tx: Tx, key: bytes) -> Callable[[], Row]:
+    return tx.guess_unchanged(_LATEST, key=key)
 
 
 def view(store: Store, agent: str, row: Row, *, strict: bool = True) -> AgentSettings:

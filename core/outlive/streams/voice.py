@@ -79,6 +79,8 @@ class Voice:
         self._store, self._run, self._journal = store, run, journal
         self.live: bool | None = None
         """The agent's setting."""
+        self.was_live = False
+        """Whether it may have written text as that came."""
         self._numbers = itertools.count(1)
         self._has_citations = False
         self._cited: set[Path] = set()
@@ -131,6 +133,7 @@ class Voice:
             has_citations = yield from self._log_holds_for(request, items)
         self._has_citations |= bool(has_citations)
         live = streams or (bool(watched) if self.live is None else self.live)
+        self.was_live |= live
         draft = Draft(store, run, self._next_id(), agent)
         speech = Speech(list(request), path, draft, shown=shown and not path, live=live)
         if has_citations and items.can_read:

@@ -8,8 +8,8 @@ from typing import Any
 from outlive.db import Row, Tx
 from outlive.db.records import positive
 from outlive.errors import UsageError
-from outlive.usage.model import micros_of
-from outlive.usage.tables import budgets, usage
+from outlive.usage.model import ModelUsage, micros_of
+from outlive.usage.tables import budgets, of_model_call, usage
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,6 +73,15 @@ def _over(tx: Tx, run: Row, *, lock: bool = False) -> Iterator[Row]:
 def spend(tx: Tx, run: Row, **used: int) -> None:
     for row in _over(tx, run, lock=True):
         tx.change(budgets, row, **{name: getattr(row, name) + n for name, n in used.items()})
+
+
+def count_model_call(tx: Tx, run: Row, key: bytes, used: ModelUsage) -> None:
+    """Once for each key."""
+    row = of_model_call(tx, run, key, used)
+    if run.budget is None:  # then nothing waits to hear whether it was new
+        tx.insert_many(usage, [row], "ignore")
+    elif tx.insert(usage, "ignore", **row):
+        spend(tx, run, tokens=used.input_tokens + used.output_tokens, model_calls=1)
 
 
 def used_up(tx: Tx, run: Row, *, model_call: bool) -> str | None:

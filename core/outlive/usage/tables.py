@@ -1,3 +1,5 @@
+from typing import Any
+
 from sqlalchemy import BigInteger, Column, Double, Index, LargeBinary, Table, Text
 
 from outlive.base.names import printable
@@ -44,23 +46,20 @@ budgets = Table(
 )
 
 
-def count_model_call(tx: Tx, run: Row, key: bytes, used: ModelUsage) -> bool:
-    """False if it has been counted before."""
-    return tx.insert(
-        usage,
-        "ignore",
-        key=key,
-        tenant=run.tenant,
-        run_id=run.id,
-        run=run.key,
-        user_id=run.user_id,
-        user_key=run.user_key,
-        name=printable(used.model),
-        model_calls=1,
-        input_tokens=used.input_tokens,
-        output_tokens=used.output_tokens,
-        cached_tokens=used.cached_tokens,
-        reasoning_tokens=used.reasoning_tokens,
-        micros=0,
-        created_at=tx.now,
-    )
+def of_model_call(tx: Tx, run: Row, key: bytes, used: ModelUsage) -> dict[str, Any]:
+    return {
+        "key": key,
+        "tenant": run.tenant,
+        "run_id": run.id,
+        "run": run.key,
+        "user_id": run.user_id,
+        "user_key": run.user_key,
+        "name": printable(used.model),
+        "model_calls": 1,
+        "input_tokens": used.input_tokens,
+        "output_tokens": used.output_tokens,
+        "cached_tokens": used.cached_tokens,
+        "reasoning_tokens": used.reasoning_tokens,
+        "micros": 0,
+        "created_at": tx.now,
+    }

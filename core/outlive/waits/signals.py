@@ -22,11 +22,11 @@ def event_key(tenant: str, event: str) -> bytes:
 
 
 def latest(tx: Tx, tenant: str) -> int:
-    return latest_soon(tx, tenant)()
+    return int(tx.scalar(_LATEST, tenant=tenant) or 0)
 
 
 def latest_soon(tx: Tx, tenant: str) -> Callable[[], int]:
-    row = tx.first_soon(_LATEST, tenant=tenant)
+    row = tx.guess_unchanged(_LATEST, tenant=tenant)
     return lambda: int(row()[0] or 0)
 
 

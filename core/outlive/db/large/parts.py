@@ -59,6 +59,7 @@ class Handling:
                 self.check()  # what it raised may be for want of a value
                 raise
             if self._try is not None:
+                tx.settle()  # see `lack_record`
                 self._try.finish()
             return result
         except Lacking:
@@ -72,7 +73,7 @@ class Handling:
             if not self.blobs.check(record.parsed(tx.large_record) if tx.large_record else None):
                 self.now.lack_record()
         except WrongStore:
-            tx.await_results()  # see `lack_record`
+            tx.settle()  # see `lack_record`
             raise
 
     @property
@@ -122,7 +123,7 @@ class _Try:
         self._counted_on: set[bytes] = set()
 
     def lack_record(self) -> None:
-        self._tx.await_results()  # which starts over if the record was one from an earlier write
+        self._tx.settle()  # which starts over if the record was one from an earlier write
         self.cargo.lacks_record = True
         raise Lacking
 

@@ -10,7 +10,7 @@ from outlive.effects.model import EffectState
 from outlive.effects.tables import effects
 from outlive.errors import UnstorableValue
 from outlive.kernel.effects.call import Call
-from outlive.runs import failures, journal
+from outlive.runs import failures
 from outlive.runs.model import RunStatus, StepKind
 from outlive.runs.tables import runs
 
@@ -72,10 +72,11 @@ def record(tx: Tx, call: Call, started: Row, outcome: Outcome, trace: str | None
     No run fences this: a result is evidence, whoever owns the run by now.
     """
     if call.attempt is not None and outcome.state is EffectState.COMPLETED:
-        run = call.attempt
-        about: dict[str, Any] = {"claim": run.number, "detail": started.key.hex(), "trace": trace}
-        journal.note(tx, run.key, StepKind.EFFECT, call.name, **about)
-    row = tx.get(effects, key=started.key, lock=True)
+        about = {"detail": started.key.hex(), "trace": trace}
+        call.attempt.tenure.note_if_held(tx, StepKind.EFFECT, call.name, **about)
+    row = tx.guess_row(effects, started, ("due_at",), key=started.key)()  # a heartbeat moves that
+    if outcome.state is EffectState.COMPLETED:
+        tx.guess_now()
     if row.state != EffectState.STARTED or row.attempt != started.attempt:
         return _record_late(tx, row, started.attempt, outcome)
     if outcome.state is EffectState.COMPLETED:

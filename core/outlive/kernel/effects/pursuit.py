@@ -43,7 +43,7 @@ _CLASHES = {
 class Pursuit:
     def __init__(self, call: Call, body: Body) -> None:
         self._call, self._body = call, body
-        self._is_done = self._has_given_way = False
+        self._is_done = self._has_given_way = self._has_looked = False
         self._sends = 0
         self._cause: BaseException | None = None
         self._asked_about: set[int] = set()
@@ -137,9 +137,9 @@ class Pursuit:
         if call.policy.transactional:
             return (yield from transact(call, packed, self._body))
         asked_at = time.monotonic()
-        start = yield from call.store.write(
-            lambda tx: starting.start(tx, call, packed, may_resend=may_resend)
-        )
+        how = {"may_resend": may_resend, "is_first_look": not self._has_looked}
+        start = yield from call.store.write(lambda tx: starting.start(tx, call, packed, **how))
+        self._has_looked = True
         # An outage can hold back the commit's reply until someone else has settled the effect.
         late = start.found is Found.SEND and time.monotonic() - asked_at > call.store.database.lease
         if late and not (yield from call.store.read(lambda tx: starting.stands(tx, start.row))):

@@ -22,11 +22,17 @@ from outlive.runs.tables import runs, turn_key
 from outlive.waits import signals
 
 _IN_DOUBT = Query(
-    select(effects).where(
+    select(effects)
+    .where(
         effects.c.turn == bindparam("turn"),
         effects.c.state.in_([EffectState.UNKNOWN, EffectState.STARTED]),
         effects.c.name == bindparam("name"),
+        # The name of a deleted thread has a new owner.
+        effects.c.user_key.is_not_distinct_from(bindparam("user_key")),
+        # A run's model cannot be retrying a call of its own that it has not heard about.
+        effects.c.run.is_distinct_from(bindparam("run")) | (effects.c.state == bindparam("heard")),
     )
+    .limit(1)
 )
 
 
@@ -52,11 +58,13 @@ class Start(NamedTuple):
     now: float
 
 
-def start(tx: Tx, call: Call, packed: bytes, *, may_resend: bool) -> Start:
+def start(
+    tx: Tx, call: Call, packed: bytes, *, may_resend: bool, is_first_look: bool = False
+) -> Start:
     """`may_resend` is whether this call has attempts left for an unknown effect."""
     floor = signals.latest_soon(tx, call.caller.tenant)
     while True:
-        row, linked = _lock(tx, call)
+        row, linked = _lock(tx, call, is_first_look)
         if row is None or row.state == EffectState.FAILED:
             found, row = _start_afresh(tx, call, packed, row, floor())
             if found is None:
@@ -112,7 +120,7 @@ def link(tx: Tx, call: Call, row: Row, *, blocked: bool, sends: bool = False) ->
         )
 
 
-def _lock(tx: Tx, call: Call) -> tuple[Row | None, bool]:
+def _lock(tx: Tx, call: Call, is_first_look: bool) -> tuple[Row | None, bool]:
     """The effect that this call is about, and whether the call has met it before."""
     repeat_after = call.policy.span("repeat_after")
     if (repeat_after is not None or call.has_fresh_intent) and call.key is not None:
@@ -124,7 +132,11 @@ def _lock(tx: Tx, call: Call) -> tuple[Row | None, bool]:
     if call.spelled is not None and call.spelled.instant is not None:
         tx.lock(digest("instant", call.caller.tenant, call.spelled.instant))
     earlier = tx.get_soon(calls, key=call.link_key) if call.may_be_replayed else None
-    row = tx.get(effects, intent_key=call.intent_key, lock=True)
+    if is_first_look and not (call.may_be_replayed or call.needs_approval):
+        row = tx.guess_free(effects, intent_key=call.intent_key, lock=True)
+        tx.guess_now()
+    else:
+        row = tx.get(effects, intent_key=call.intent_key, lock=True)
     if earlier is not None and (met := earlier()) is not None and not met.pending:
         # An undo frees the intent, and another call may have spent it again.
         own = row if row and row.key == met.effect else tx.get(effects, key=met.effect)
@@ -263,13 +275,9 @@ def _earlier_call_in_doubt(tx: Tx, call: Call) -> Row | None:
     """Without an intent, a model's second try at an unknown call looks like a new action."""
     attempt = call.attempt
     assert attempt is not None
-    for row in tx.all(_IN_DOUBT, turn=_line_of(attempt.row), name=call.name):
-        if row.user_key != attempt.row.user_key:  # the name of a deleted thread has a new owner
-            continue
-        # This run's model cannot be retrying a call of its own that it has not heard about.
-        if row.run != attempt.key or (attempt.report_unknown and row.state == EffectState.UNKNOWN):
-            return row
-    return None
+    run, heard = attempt.row, EffectState.UNKNOWN if attempt.report_unknown else None
+    about = {"turn": _line_of(run), "user_key": run.user_key, "run": run.key, "heard": heard}
+    return tx.guess_first(None, _IN_DOUBT, name=call.name, **about)()
 
 
 def _line_of(run: Row) -> bytes:
