@@ -8,7 +8,6 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import ormsgpack
-from langchain_core.messages import AIMessage, HumanMessage, SystemMessage, ToolMessage
 from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
@@ -18,27 +17,13 @@ from outlive.adapter import Store
 from outlive.history.checkpoints import pieces
 from outlive.history.checkpoints.memo import Memo
 from outlive.history.checkpoints.model import Piece, Value
-from outlive_langgraph import exact
-from outlive_langgraph.private import DeltaSnapshot
+from outlive_langgraph import common_messages, exact
+from outlive_langgraph.common_messages import KINDS, plain
+from outlive_langgraph.private import DeltaSnapshot, reads_as_stock
 
-# Exactly these classes are known to be nothing but their fields.
-_MESSAGES: dict[type, bytes] = {
-    HumanMessage: b"H",
-    AIMessage: b"A",
-    ToolMessage: b"T",
-    SystemMessage: b"S",
-}
-_ONLY_PLAIN_TYPES = (
-    ormsgpack.OPT_PASSTHROUGH_DATACLASS
-    | ormsgpack.OPT_PASSTHROUGH_DATETIME
-    | ormsgpack.OPT_PASSTHROUGH_ENUM
-    | ormsgpack.OPT_PASSTHROUGH_SUBCLASS
-    | ormsgpack.OPT_PASSTHROUGH_TUPLE
-    | ormsgpack.OPT_PASSTHROUGH_UUID
-)
 _RUN_BYTES = 1024  # smaller elements share a piece, since each piece is a row
 _RUN_NUMBERS = 512
-_set = object.__setattr__
+_EXACT = exact.KIND.encode()
 
 
 class Unserializable(UnstorableValue, TypeError):
@@ -52,25 +37,11 @@ def memo_owner(serde: SerializerProtocol) -> object:
     return JsonPlusSerializer if type(serde) is JsonPlusSerializer else serde
 
 
-def _plain(value: object) -> bytes | None:
-    try:
-        return ormsgpack.packb(value, option=_ONLY_PLAIN_TYPES)
-    except TypeError:
-        return None
-
-
-def _fields(value: Any) -> bytes | None:
-    """All that a common message holds, many times faster than a serializer finds it out."""
-    if type(value) not in _MESSAGES or value.__pydantic_extra__ or value.__pydantic_private__:
-        return None
-    return _plain(value.__dict__)
-
-
 def _is_simple(value: object) -> bool:
     """Whether it is made of nothing but plain types and common messages."""
-    if _fields(value) or _plain(value):
+    if common_messages.mark(value) or plain(value):
         return True
-    return type(value) is list and all(_fields(one) or _plain(one) for one in value)
+    return type(value) is list and all(common_messages.mark(one) or plain(one) for one in value)
 
 
 class Reader(NamedTuple):
@@ -90,7 +61,10 @@ class Codec:
         memo: Memo,
         thread: bytes,
         run: Reader | None = None,
+        *,
+        reads_once: bool = False,
     ) -> None:
+        self._reads_once = reads_once
         self._store, self._serde, self._memo, self._thread = store, serde, memo, thread
         self._clear = serde.serde if isinstance(serde, EncryptedSerializer) else serde
         self._stock, self._run_of = type(serde) is JsonPlusSerializer, run
@@ -135,7 +109,7 @@ class Codec:
             return Value("list", [self._cut(value, what)])
         if type(value) is DeltaSnapshot and type(value.value) is list:
             return Value("snapshot", [self._cut(value.value, what)])
-        if type(value) in _MESSAGES:
+        if type(value) in KINDS:
             return Value("item", [[self.item(value, what)]])
         if type(value) is dict:
             # A subgraph's input is a dict that holds the whole conversation.
@@ -169,24 +143,35 @@ class Codec:
         return self._run([value], self._mark(value, what), what)
 
     def join(self, part: Sequence[Piece]) -> list[Any]:
+        if self._stock:
+            return self._join_stock(part)
         found: list[Any] = []
         for piece in part:
-            if self._stock and (known := self._memo.get((self._serde, piece.digest))):
-                found.append(_rebuild(*known))
-                continue
             data = self._store.unseal(piece.sealed)
             run = self.loads(data)
             found += run
-            if data.startswith(exact.KIND.encode()):  # its readers differ in what they get
+            if data.startswith(_EXACT):  # its readers differ in what they get
                 continue
-            if self._stock:
-                if len(run) == 1 and (fields := _fields(run[0])):
-                    key = self._serde, piece.digest
-                    self._memo.set(key, (type(run[0]), fields), len(fields))
-            elif self._clear is self._serde or b"+" in data[: data.index(b"\0")]:
+            if self._clear is self._serde or b"+" in data[: data.index(b"\0")]:
                 # A cipher never gives the same bytes twice, so only this finds the piece again.
                 # What was stored before encryption was turned on is left to be encrypted.
                 self._recognize(run, piece)
+        return found
+
+    def _join_stock(self, part: Sequence[Piece]) -> list[Any]:
+        found: list[Any] = []
+        unseal, is_usual = self._store.unseal, reads_as_stock(self._serde)
+        for piece in part:
+            key = None if self._reads_once else (self._serde, piece.digest)
+            if key and (known := self._memo.get(key)):
+                found.append(common_messages.rebuild(known))
+                continue
+            data = unseal(piece.sealed)
+            run = (is_usual and common_messages.read(data)) or self.loads(data)
+            found += run
+            is_kept = key and len(run) == 1 and not data.startswith(_EXACT)
+            if is_kept and (mark := common_messages.mark(run[0])):
+                self._memo.set(key, mark, len(mark))
         return found
 
     def _recognize(self, run: list[Any], piece: Piece) -> None:
@@ -200,15 +185,25 @@ class Codec:
         if elements and type(elements[0]) in (int, float):  # too many to look at one by one
             starts = range(0, len(elements), _RUN_NUMBERS)
             return [self._piece(elements[at : at + _RUN_NUMBERS], what) for at in starts]
-        return [self._run(*run) for run in self._runs(elements, what)]
+        elements = elements.copy()  # a node on another thread may be adding to it
+        marked: list[Any] = list(map(common_messages.mark, elements))
+        if not all(marked):
+            return [self._run(*run) for run in self._runs(elements, marked, what)]
+        known = self._memo.get_all([(self._thread, mark) for mark in marked])
+        return [
+            piece or self._run([elements[at]], marked[at], f"{what}[{at}]")
+            for at, piece in enumerate(known)
+        ]
 
-    def _runs(self, elements: list[Any], what: str) -> Iterator[tuple[list[Any], bytes, str]]:
+    def _runs(
+        self, elements: list[Any], marked: list[bytes | None], what: str
+    ) -> Iterator[tuple[list[Any], bytes, str]]:
         """Stretches of a list, each with its mark and its place."""
         start, marks = 0, b""
         for at, element in enumerate(elements):
             place = f"{what}[{at}]"
-            mark = self._mark(element, place)
-            alone = len(mark) >= _RUN_BYTES or type(element) in _MESSAGES
+            mark = marked[at] or self._mark(element, place)
+            alone = len(mark) >= _RUN_BYTES or type(element) in KINDS
             if marks and (alone or len(marks) >= _RUN_BYTES):
                 yield elements[start:at], marks, what
                 start, marks = at, b""
@@ -227,10 +222,10 @@ class Codec:
         """Bytes that are equal only for equal values. They are read from the value every time,
         because nodes change messages in place, and they never leave this process.
         """
-        if fields := _fields(value):
-            return _MESSAGES[type(value)] + fields
-        if plain := _plain(value):
-            return b"P" + plain
+        if mark := common_messages.mark(value):
+            return mark
+        if packed := plain(value):
+            return b"P" + packed
         data = self.dumps([value], what, self._clear)
         if (form := self._exact_form([value], what)) is not None:
             data += repr(form).encode()
@@ -240,6 +235,7 @@ class Codec:
         piece: Piece | None = self._memo.get((self._thread, mark))
         if piece is None:
             piece = self._piece(run, what)
+            pieces.remember(self._memo, piece)  # the next turn need not fetch it
             # A node on another thread may have changed the value since it was marked.
             if mark == self._marks(run, what):
                 self._memo.set((self._thread, mark), piece, len(mark) + len(piece.sealed))
@@ -249,19 +245,5 @@ class Codec:
         data = self.dumps(value, what)
         if self._run_of is not None and (form := self._exact_form(value, what)) is not None:
             other = {**form, "run": self._run_of.run_id} if "lost" in form else form
-            data = b"%b\0%b" % (
-                exact.KIND.encode(),
-                ormsgpack.packb([data, self.dumps(other, what)]),
-            )
+            data = b"%b\0%b" % (_EXACT, ormsgpack.packb([data, self.dumps(other, what)]))
         return pieces.make(self._store, data, what)
-
-
-def _rebuild(kind: Any, packed: bytes) -> Any:
-    """A message of its own for each reader, equal to what the stock serializer gave before."""
-    fields = ormsgpack.unpackb(packed)
-    message = kind.__new__(kind)
-    _set(message, "__dict__", fields)
-    _set(message, "__pydantic_fields_set__", set(fields))
-    _set(message, "__pydantic_extra__", {})
-    _set(message, "__pydantic_private__", None)
-    return message

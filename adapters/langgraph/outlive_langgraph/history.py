@@ -189,23 +189,29 @@ class OutliveSaver(BaseCheckpointSaver[str]):
     ) -> Mapping[str, DeltaChannelHistory]:
         return await flow.arun(self._deltas(config, channels))
 
-    def _codec(self, thread: bytes) -> Codec:
+    def _codec(self, thread: bytes, *, reads_once: bool = False) -> Codec:
         """Made for each call, because `with_allowlist` gives a shallow copy another `serde`."""
         owner, memo = self._memo
         if owner is not memo_owner(self.serde):
             owner, memo = self._memo = memo_owner(self.serde), Memo()
-        return Codec(self._store, self.serde, memo, thread, self._reader)
+        return Codec(self._store, self.serde, memo, thread, self._reader, reads_once=reads_once)
 
     def _thread(self, thread_id: object) -> ThreadRef:
         return thread_of(self.ledger.tenant, {"configurable": {"thread_id": thread_id}})
 
     def _loading(self, config: RunnableConfig) -> Flow[CheckpointTuple | None]:
         thread = thread_of(self.ledger.tenant, config)
-        store, memo = self._store, self._memo[1]
-        found = yield from reading.get(store, thread, namespace_of(config), id_of(config), memo)
+        memo = self._memo[1]
+        # Keeping what is read costs half as much again, and many threads are read only once.
+        if is_first := not memo.get(thread.key):
+            memo.set(thread.key, True, 0)
+        found = yield from reading.get(
+            self._store, thread, namespace_of(config), id_of(config), None if is_first else memo
+        )
         if found is None:
             return None
-        return checkpoints.to_tuple(self._codec(thread.key), settings(config)["thread_id"], found)
+        codec = self._codec(thread.key, reads_once=is_first)
+        return checkpoints.to_tuple(codec, settings(config)["thread_id"], found)
 
     def _listing(
         self,

@@ -93,6 +93,11 @@ def is_plumbing(channel: str) -> bool:
     return channel.startswith(("branch:", "join:", "__start__", "__pregel_"))
 
 
+def reads_as_stock(serde: object) -> bool:
+    """Whether a `JsonPlusSerializer` has no hook of its user's. No public name tells."""
+    return getattr(serde, "_custom_unpack_ext_hook", None) is False
+
+
 def next_nodes(channel_values: Mapping[str, Any]) -> set[str]:
     """The nodes that a checkpoint triggers. LangGraph skips those that the graph does not have."""
     edges = (name.partition("branch:to:") for name in channel_values)

@@ -6,6 +6,7 @@ from langchain.agents.middleware import AgentMiddleware, ModelRetryMiddleware
 from langchain_core.language_models import GenericFakeChatModel
 from langchain_core.tools import tool
 from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from langgraph.config import get_config
 from langgraph.func import entrypoint
 from langgraph.graph import START, MessagesState, StateGraph
@@ -23,6 +24,12 @@ def test_the_types_of_delta_and_transcript_channels_have_the_fields_that_the_sav
     assert private.TranscriptWrite._fields == (
         *("transcript_id", "base", "head", "entries", "parent_transcript_id", "fork_seq"),
     )
+
+
+def test_a_serializer_with_its_users_hook_is_told_from_the_stock_one():
+    stock, hooked = JsonPlusSerializer(), JsonPlusSerializer(__unpack_ext_hook__=max)
+
+    assert (private.reads_as_stock(stock), private.reads_as_stock(hooked)) == (True, False)
 
 
 def test_every_channel_but_the_states_own_is_known_as_plumbing():

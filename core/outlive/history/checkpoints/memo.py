@@ -1,5 +1,6 @@
 """A bounded memory of recent results."""
 
+from collections.abc import Iterable
 from typing import Any
 
 _HALF = 32 * 2**20
@@ -23,6 +24,10 @@ class Memo:
             self.set(key, *found)
             return found[0]
         return None
+
+    def get_all(self, keys: Iterable[object]) -> list[Any]:
+        recent = self._new.get
+        return [found[0] if (found := recent(key)) else self.get(key) for key in keys]
 
     def set(self, key: object, value: object, size: int) -> None:
         if size > _HALF // 4:

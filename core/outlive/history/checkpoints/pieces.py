@@ -6,12 +6,11 @@ A stored block's members are always stored too.
 """
 
 import base64
-import functools
 import hashlib
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
-from sqlalchemy import ARRAY, Column, LargeBinary, any_, bindparam, select
+from sqlalchemy import ARRAY, Column, LargeBinary, any_, bindparam, cast, column, select, text
 
 from outlive.db import Query, Store, Tx, envelope
 from outlive.errors import UnreadableValue
@@ -38,6 +37,12 @@ def make(store: Store, data: bytes, what: str) -> Piece:
     return Piece(_digest(_LEAF, data), store.seal(data, what))
 
 
+def remember(memo: Memo, piece: Piece) -> None:
+    """Let `Content` find the piece there."""
+    if envelope.is_whole(piece.sealed):
+        memo.set(piece.digest, piece, len(piece.sealed))
+
+
 def _digest(kind: bytes, data: bytes) -> bytes:
     return kind + hashlib.blake2b(data, digest_size=_SIZE - 1).digest()
 
@@ -53,31 +58,32 @@ def roots(names: Iterable[Name]) -> Iterator[bytes]:
                 yield from _split(base64.b64decode(word))
 
 
+# One statement serves any number of keys, and binding them one by one takes longer than this.
+_EACH_KEY = text(
+    "WITH RECURSIVE starts(n) AS "
+    "(SELECT 1 UNION ALL SELECT n + :width FROM starts WHERE n + :width <= length(:keys)) "
+    "SELECT substr(:keys, n, :width) FROM starts"
+).columns(column("key"))
+
+
 class Lookup:
-    """Selects `columns` from a thread's rows whose `key` is one of many."""
+    """Selects `columns` from a thread's rows whose `key` is one of many, all of one length."""
 
     def __init__(self, key: Column[bytes], *columns: Column[Any]) -> None:
-        self._select = select(*columns).where(key.table.c.thread == bindparam("thread"))
-        self._key = key
-        keys = bindparam("keys", type_=ARRAY(LargeBinary))
-        self._by_array = Query(self._select.where(key == any_(keys)))
-        self._by_list = functools.cache(self._build)
-
-    def _build(self, size: int) -> tuple[Query, list[str]]:
-        names = [f"k{i}" for i in range(size)]
-        return Query(self._select.where(self._key.in_([bindparam(n) for n in names]))), names
+        rows = select(*columns).where(key.table.c.thread == bindparam("thread"))
+        array = cast(bindparam("keys"), ARRAY(LargeBinary))
+        self._by_array = Query(rows.where(key == any_(array)))
+        self._by_joined = Query(rows.where(key.in_(_EACH_KEY)))
 
     def __call__(self, tx: Tx, thread: bytes, keys: Collection[bytes]) -> list[tuple[Any, ...]]:
-        listed = list(keys)
-        if listed and tx.dialect.name == "postgresql":
-            return tx.tuples(self._by_array, thread=thread, keys=listed)
-        rows = []
-        for at in range(0, len(listed), 64):
-            some = listed[at : at + 64]
-            query, names = self._by_list(4 if len(some) <= 4 else 64)
-            some += some[:1] * (len(names) - len(some))
-            rows += tx.tuples(query, thread=thread, **dict(zip(names, some, strict=True)))
-        return rows
+        if not keys:
+            return []
+        if tx.dialect.name == "postgresql":  # the driver takes several times as long to write this
+            array = r"{\\x" + r",\\x".join(map(bytes.hex, keys)) + "}"
+            return tx.tuples(self._by_array, thread=thread, keys=array)
+        joined = b"".join(keys)
+        width = len(joined) // len(keys)
+        return tx.tuples(self._by_joined, thread=thread, keys=joined, width=width)
 
 
 _present = Lookup(pieces.c.digest, pieces.c.digest)
@@ -171,17 +177,18 @@ class Content:
 
     def _fetch(self, tx: Tx, thread: bytes, wanted: Collection[bytes], memo: Memo | None) -> None:
         if memo is not None:
-            self._pieces.update({d: piece for d in wanted if (piece := memo.get(d))})
+            self._pieces.update({piece.digest: piece for piece in memo.get_all(wanted) if piece})
             wanted = [digest for digest in wanted if digest not in self._pieces]
         rows = _payloads(tx, thread, wanted)
         if len(rows) < len(wanted):
             raise MissingPiece(
                 "Part of a checkpoint is missing from the database. Restore it from a backup."
             )
-        for digest, sealed in rows:
-            piece = self._pieces[digest] = Piece(digest, sealed)
-            if memo is not None and envelope.is_whole(sealed):
-                memo.set(digest, piece, len(sealed))
+        # The class's own constructor takes twice as long.
+        self._pieces.update({row[0]: tuple.__new__(Piece, row) for row in rows})
+        if memo is not None:
+            for digest, _ in rows:
+                remember(memo, self._pieces[digest])
 
     def value(self, name: Name) -> Value:
         return Value(name[0], [self._part(word) for word in name[1:]])

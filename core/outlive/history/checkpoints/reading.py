@@ -35,7 +35,7 @@ _LATEST = Query(_WHOLE.where(_c.slot == _LATEST_SLOT.limit(1).correlate(None).sc
 
 
 def get(
-    store: Store, thread: ThreadRef, namespace: str, id: str | None, memo: Memo
+    store: Store, thread: ThreadRef, namespace: str, id: str | None, memo: Memo | None
 ) -> Flow[Checkpoint | None]:
     """The checkpoint with this id, or else the namespace's latest.
 
