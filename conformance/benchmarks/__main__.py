@@ -17,7 +17,9 @@ SUITES = {
     "adk": "ADK's session services",
     "openai_agents": "the OpenAI Agents SDK's sessions",
     "graphs": "LangGraph's savers",
+    "af_stores": "Agent Framework's history providers and checkpoint storage",
     "steps": "steps, jobs and effects, against DBOS",
+    "tool_turns": "a durable turn with one tool call, against DBOS's OpenAI and ADK integrations",
     "turns": "what a durable run adds to a turn, and its bytes, beside the released code",
     "million": "100,000 stored rows against 1,000,000",
     "growth": "pruning, lists, plans and polling, each at one size and at ten times that",
@@ -55,7 +57,8 @@ def main() -> int:
     databases = [given.database] if given.database else harness.DATABASES
     os.environ.update(OPENAI_AGENTS_DISABLE_TRACING="1", LANGSMITH_TRACING="false")
     os.environ.update(LANGCHAIN_TRACING_V2="false", NO_GCE_CHECK="true")
-    os.environ.pop("OUTLIVE_KEYS", None)
+    for name in [name for name in os.environ if name.startswith(("OUTLIVE_KEYS", "DBOS"))]:
+        del os.environ[name]
     print(f"{os.cpu_count()} cores, Python {platform.python_version()}", end=", ")
     print(f"SQLite {sqlite3.sqlite_version}, median of {given.rounds} rounds", flush=True)
     harness.check_stock_sqlite_syncs()

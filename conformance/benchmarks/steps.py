@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 
+import dbos_peer
 from bare import Bare
 from dbos import DBOS
 from harness import BARE, OUTLIVE, Bench, Clock, Contender, check, new_name, text
@@ -62,11 +63,8 @@ def timed(start: Callable[[int], Awaitable[str]], runs: int, steps: int) -> Cont
 
 
 async def measure(bench: Bench) -> None:
-    ledger, database = bench.ledger(), bench.empty()
-    url = f"sqlite:///{database}" if bench.on_sqlite else database
-    DBOS(config={"name": "bench", "system_database_url": url, "log_level": "ERROR"})
-    await asyncio.to_thread(DBOS.launch)
-    bench.callback(DBOS.destroy)
+    ledger = bench.ledger()
+    await dbos_peer.launch(bench)
 
     @ledger.effect(intent="send:{name}")
     async def send(name: str) -> str:
@@ -91,8 +89,8 @@ async def measure(bench: Bench) -> None:
     bare = Bare(bench)
     for row, ours, theirs, shape, commits, goals in [
         ("a recorded step", recorded, workflow, (1, STEPS), 1, (3, 1.2)),
-        ("a one-step job", recorded, workflow, (JOBS, 1), 3, (3, 1.5)),
-        ("a guarded effect", guarded, workflow, (1, STEPS), 2, (1.5, 0.8)),
+        ("a one-step job", recorded, workflow, (JOBS, 1), 3, (4, 2)),
+        ("a guarded effect", guarded, workflow, (1, STEPS), 2, (2, 1)),
         ("a step in a sync function", recorded_sync, workflow_in_thread, (1, STEPS), 1, None),
     ]:
         contenders = {OUTLIVE: timed(job(ours), *shape), "DBOS": timed(theirs, *shape)}
