@@ -38,13 +38,15 @@ def conformance(
     backend: Annotated[
         Names,
         typer.Option(
-            help="sqlite, postgres, sharded, the controls stock and memory, or your harness's own."
+            help="sqlite, postgres, sharded, the controls memory, stock, dbos and dbos-postgres, "
+            "or your harness's own."
         ),
     ] = None,
     scenario: Annotated[Names, typer.Option(help="Only these scenarios. See --list.")] = None,
     case: Annotated[Names, typer.Option(help="Replay a case, as a failure names it.")] = None,
     controls: Annotated[
-        bool, typer.Option("--controls", help="Also measure the in-memory and stock backends.")
+        bool,
+        typer.Option("--controls", help="Also measure the in-memory and stock backends, and DBOS."),
     ] = False,
     sweep: Annotated[
         bool,
@@ -69,7 +71,7 @@ def conformance(
     from outlive_conformance.jobs import JOB
     from outlive_conformance.progress import progress
     from outlive_conformance.report import Report
-    from outlive_conformance.scenario import CONTROLS, Case, Cell, everything
+    from outlive_conformance.scenario import CONTROLS, DBOS_ON_POSTGRES, Case, Cell, everything
     from outlive_conformance.suite import Suite, cells
 
     if list_:
@@ -87,8 +89,8 @@ def conformance(
     frameworks = [name if name == JOB else harnesses.check(name) for name in named]
     if not framework and frameworks == [JOB]:
         raise UsageError(f"No framework is installed. Run: {install_command('all')}")
-    backends = [*(CONTROLS if controls else ()), *(backend or _ledgers(url or []))]
-    backends = list(dict.fromkeys(backends))
+    backends = [name for name in CONTROLS if controls and name != DBOS_ON_POSTGRES]
+    backends = list(dict.fromkeys([*backends, *(backend or _ledgers(url or []))]))
     _check_backends(frameworks, backends)
 
     work: list[Cell | tuple[Cell, Case]] = []

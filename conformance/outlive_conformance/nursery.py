@@ -38,7 +38,7 @@ OFFLINE = {
 class Nursery:
     def __init__(self, framework: str) -> None:
         self._link, theirs = Pipe()
-        inherited = {k: v for k, v in os.environ.items() if not k.startswith("OUTLIVE_")}
+        inherited = {k: v for k, v in os.environ.items() if not k.startswith(("OUTLIVE_", "DBOS"))}
         with theirs:
             self._parent = subprocess.Popen(
                 [sys.executable, "-m", __name__, framework, str(theirs.fileno())],

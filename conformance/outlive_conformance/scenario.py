@@ -17,7 +17,10 @@ LEDGERS = ("sqlite", "postgres")
 SHARDED = "sharded"
 """PostgreSQL again, with a ledger of several shards. It is played only on request."""
 ALL_LEDGERS = (*LEDGERS, SHARDED)
-CONTROLS = ("memory", "stock")
+DBOS_ON_POSTGRES = "dbos-postgres"
+"""It too is played only on request."""
+ON_DBOS = ("dbos", DBOS_ON_POSTGRES)
+CONTROLS = ("memory", "stock", *ON_DBOS)
 
 
 @dataclass(frozen=True)

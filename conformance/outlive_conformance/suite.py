@@ -21,7 +21,7 @@ from sqlalchemy import URL, make_url
 
 from outlive import ConfigurationError, UsageError
 from outlive.db.location import PostgresServer, SqliteFile, locate
-from outlive_conformance import harnesses, postgres
+from outlive_conformance import harnesses, peers, postgres
 from outlive_conformance.child import Agent
 from outlive_conformance.cluster import Clusters
 from outlive_conformance.databases import Files, Schemas, Sites
@@ -31,7 +31,9 @@ from outlive_conformance.points import Point, points_of
 from outlive_conformance.protocol import NotApplicable
 from outlive_conformance.scenario import (
     ALL_LEDGERS,
+    DBOS_ON_POSTGRES,
     LEDGERS,
+    ON_DBOS,
     SHARDED,
     Case,
     Cell,
@@ -178,6 +180,14 @@ class Suite:
             )
         return make_url(self._stack.enter_context(postgres.throwaway_database()))
 
+    def _scratch_database(self) -> contextlib.AbstractContextManager[str]:
+        """Never on the server in `urls`, where the suite makes nothing but schemas."""
+
+        def start() -> str:
+            return self._stack.enter_context(postgres.throwaway_database())
+
+        return postgres.scratch_database(self._once("scratch server", start))
+
     def nursery(self, framework: str, backend: str) -> Nursery:
         def start() -> Nursery:
             return self._stack.enter_context(contextlib.closing(Nursery(framework)))
@@ -188,7 +198,8 @@ class Suite:
                 stage.model.scripts[message.text] = message
                 nursery.rehearse(stage.brief(Agent()), message)
 
-        nursery: Nursery = self._once(("nursery", framework), start)
+        # DBOS has threads and global state, which stay out of the other backends' processes.
+        nursery: Nursery = self._once(("nursery", framework, backend in ON_DBOS), start)
         self._once(("rehearsal", framework, backend), rehearse)
         return nursery
 
@@ -207,6 +218,8 @@ class Suite:
             site = None
             if backend in ALL_LEDGERS:
                 site = stack.enter_context((sites or self.sites(backend)).lend(folder))
+            elif backend == DBOS_ON_POSTGRES:
+                peers.assign(folder, stack.enter_context(self._scratch_database()))
             kind = "postgres" if backend == SHARDED else backend
             stage = Stage(
                 framework, kind, site, folder, lambda f: self.nursery(f, backend), kills, setup
@@ -232,9 +245,13 @@ class Suite:
         if cell.framework == JOB and not (scenario.jobs and cell.backend in ALL_LEDGERS):
             return Result(cell, case, "not applicable", ("It needs an agent framework.",))
         try:
+            if cell.backend in ON_DBOS:
+                peers.check(cell.framework, cell.backend)
             sites = self._sites_for(scenario, cell.backend)
         except Missing as reason:
             return Result(cell, case, "skipped", (str(reason),))
+        except NotApplicable as reason:
+            return Result(cell, case, "not applicable", (str(reason),))
         self.nursery(cell.framework, cell.backend)
         began = time.monotonic()
         with self.stage(cell.framework, cell.backend, case.kills, setup, sites) as stage:

@@ -31,6 +31,7 @@ from outlive_conformance.protocol import (
     NotApplicable,
     Outcome,
 )
+from outlive_conformance.scenario import ON_DBOS
 
 _CONFIRMATION = "adk_request_confirmation"
 
@@ -150,8 +151,28 @@ class Adk:
 
             async with DatabaseSessionService(f"sqlite+aiosqlite:///{folder}/adk.db") as sessions:
                 yield _Native(blueprint, sessions)
+        elif backend in ON_DBOS:
+            from outlive_conformance.harnesses import on_dbos
+
+            async with on_dbos.launched(blueprint, folder, _turn_on_dbos) as native:
+                yield native
         else:
             raise NotApplicable(f"ADK has no backend {backend!r}.")
+
+
+async def _turn_on_dbos(blueprint: Blueprint, text: str) -> list[Message]:
+    from dbos_google_adk import DBOSPlugin  # type: ignore[import-untyped]
+
+    sessions, name = InMemorySessionService(), blueprint.name
+    app = App(name=name, root_agent=_agent(blueprint), plugins=[DBOSPlugin()])
+    runner = Runner(app=app, session_service=sessions, auto_create_session=True)
+    said = types.UserContent(text)
+    try:
+        async for _ in runner.run_async(user_id=name, session_id=name, new_message=said):
+            pass
+    except RuntimeError as error:  # ADK wraps a plugin's error, and the model is called in one
+        raise (error.__cause__ or error) from None
+    return _transcript(await _events(sessions, name, name, name))
 
 
 class _Native:

@@ -34,6 +34,7 @@ from outlive_conformance.protocol import (
     NotApplicable,
     Outcome,
 )
+from outlive_conformance.scenario import ON_DBOS
 
 _USED: dict[str, Any] = {
     "input_tokens": USED.input_tokens,
@@ -142,12 +143,24 @@ class OpenAiAgents:
     async def native(
         self, blueprint: Blueprint, backend: str, folder: Path
     ) -> AsyncIterator[Native]:
-        if backend not in ("memory", "stock"):
+        if backend in ("memory", "stock"):
+            native = _Native(_agent(blueprint), folder if backend == "stock" else None)
+            yield native
+            for session in native.sessions.values():
+                session.close()
+        elif backend in ON_DBOS:
+            from outlive_conformance.harnesses import on_dbos
+
+            async with on_dbos.launched(blueprint, folder, _turn_on_dbos) as peer:
+                yield peer
+        else:
             raise NotApplicable(f"The OpenAI Agents SDK has no backend {backend!r}.")
-        native = _Native(_agent(blueprint), folder if backend == "stock" else None)
-        yield native
-        for session in native.sessions.values():
-            session.close()
+
+
+async def _turn_on_dbos(blueprint: Blueprint, text: str) -> list[Message]:
+    from dbos_openai_agents import DBOSRunner  # type: ignore[import-untyped]
+
+    return _messages((await DBOSRunner.run(_agent(blueprint), text)).to_input_list())
 
 
 class _Native:

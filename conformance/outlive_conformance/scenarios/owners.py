@@ -5,7 +5,7 @@ from outlive_conformance import child
 from outlive_conformance.child import Agent
 from outlive_conformance.errand import Errand, expect_refunds, kill_first_attempt, race
 from outlive_conformance.protocol import NotApplicable
-from outlive_conformance.scenario import scenario
+from outlive_conformance.scenario import ON_DBOS, scenario
 from outlive_conformance.script import ask, refund
 from outlive_conformance.stage import SHORT_LEASE, Stage
 
@@ -23,6 +23,10 @@ def _lose_heartbeat(app: child.App) -> None:
 @scenario("P2", "P4", kills=["before-effect-1"], native=True)
 def racing_resumes(stage: Stage) -> None:
     """Four processes that race to resume one dead run make one refund, and all get its outcome."""
+    if stage.backend in ON_DBOS:
+        raise NotApplicable(
+            "DBOS recovers by executor id, which no two living processes may share."
+        )
     kill_first_attempt(stage, Agent(), ONE)
     outcomes = race(stage, Agent(), 4, child.resume, ONE)
     expect_refunds(stage, "17")
