@@ -131,10 +131,10 @@ class OutliveCheckpointStorage:
 
     def _draft(self, checkpoint: WorkflowCheckpoint) -> Draft:
         try:
-            text = encoding.dump_text(checkpoint.to_dict(), "checkpoint")
+            tree = encoding.dump_tree(checkpoint.to_dict(), "checkpoint")
             parts = [
                 [pieces.make(self._store, piece, "The checkpoint") for piece in part]
-                for part in cutting.cut(text)
+                for part in cutting.cut(tree)
             ]
         except UnstorableValue as error:
             raise UnstorableCheckpoint(str(error)) from error

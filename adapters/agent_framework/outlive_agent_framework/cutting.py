@@ -6,42 +6,64 @@ its own. Joined, the pieces are the text.
 """
 
 import json
-from typing import Any
+from typing import Any, NamedTuple
 
 _SMALL = 256  # in characters: neighbours are joined until a piece is worth its row
 _LARGE = 4096  # a text that grows keeps all but its last piece
 _SHARE = 8  # a member gets lists of its own if it is more than one part in this many
+_AHEAD = 3  # the checkpoint, its state, a value in that: nearly always cut, so written only once
 
 _write = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 
 
-def cut(text: str) -> list[list[bytes]]:
+class _Written(NamedTuple):
+    node: Any
+    text: str
+    members: "list[tuple[str, _Written]] | None" = None
+    """Each with what stands before it, if the text was joined from theirs."""
+
+
+def cut(tree: dict[str, Any] | list[Any]) -> list[list[bytes]]:
+    """The pieces of the tree's text."""
     parts: list[list[str]] = [[""]]
-    _cut(json.loads(text), len(text), parts)
+    _cut(_written(tree, _AHEAD), parts)
     return [[piece.encode("utf-8", "surrogatepass") for piece in part] for part in parts]
 
 
-def _cut(node: Any, size: int, parts: list[list[str]]) -> None:
-    is_dict = isinstance(node, dict)
-    members = (
-        ((f"{_write(k)}:", v) for k, v in node.items()) if is_dict else (("", v) for v in node)
+def _written(node: Any, depth: int) -> _Written:
+    if not depth or not isinstance(node, dict | list):
+        return _Written(node, _write(node))
+    members = _members(node, depth - 1)
+    text = "".join([lead + member.text for lead, member in members])
+    return _Written(node, f"{{{text}}}" if isinstance(node, dict) else f"[{text}]", members)
+
+
+def _members(node: dict[str, Any] | list[Any], depth: int) -> list[tuple[str, _Written]]:
+    keyed = (
+        ((f"{_write(k)}:", v) for k, v in node.items())
+        if isinstance(node, dict)
+        else (("", v) for v in node)
     )
-    parts[-1][-1] += "{" if is_dict else "["
-    for index, (key, member) in enumerate(members):
-        lead, text = ("," if index else "") + key, _write(member)
-        if len(text) <= max(2 * _SMALL, size // _SHARE):
-            _add(parts[-1], lead + text)
+    return [("," + key if n else key, _written(v, depth)) for n, (key, v) in enumerate(keyed)]
+
+
+def _cut(whole: _Written, parts: list[list[str]]) -> None:
+    most = max(2 * _SMALL, len(whole.text) // _SHARE)
+    parts[-1][-1] += whole.text[0]
+    for lead, member in whole.members or _members(whole.node, 0):
+        if len(member.text) <= most:
+            _add(parts[-1], lead + member.text)
             continue
         _add(parts[-1], lead)
         parts.append([""])
-        if isinstance(member, dict | list):
-            _cut(member, len(text), parts)
+        if isinstance(member.node, dict | list):
+            _cut(member, parts)
         else:
-            _add(parts[-1], text)
+            _add(parts[-1], member.text)
         parts.append([""])
     if len(parts) > 1 and parts[-1] == [""] and len(parts[-2]) == 1 and len(parts[-2][0]) < _SMALL:
         parts.pop()  # closing brackets share a part
-    _add(parts[-1], "}" if is_dict else "]")
+    _add(parts[-1], whole.text[-1])
 
 
 def _add(part: list[str], text: str) -> None:

@@ -54,6 +54,18 @@ def dump_text(value: Any, what: str = "value") -> str:
     return values.dumps(form, what).decode("utf-8", "surrogatepass")
 
 
+def dump_tree(value: Any, what: str = "value") -> Any:
+    """A tree of JSON's types, for a caller that writes the text itself. It reads as `dump_text`."""
+    try:
+        return values.packing.Packer(whole=True).pack(flatten(value, what), what)
+    except RecursionError:
+        raise _too_deep(what) from None
+    except UnstorableValue:
+        raise
+    except ValueError as error:
+        raise UnstorableValue(f"{what} cannot be stored: {error}") from None
+
+
 def load(stored: Any) -> Any:
     """The value that `dump` was given."""
     return _Building().walk(values.restore(stored))
@@ -64,7 +76,11 @@ def flatten(value: Any, what: str = "value") -> Any:
     try:
         return _Flattening().walk(value)
     except RecursionError:
-        raise UnstorableValue(f"{what} contains itself or is nested too deeply.") from None
+        raise _too_deep(what) from None
+
+
+def _too_deep(what: str) -> UnstorableValue:
+    return UnstorableValue(f"{what} contains itself or is nested too deeply.")
 
 
 class Values(Codec[T]):
@@ -96,7 +112,7 @@ class _Walk:
         return self._each(value)
 
     def _each(self, value: dict[Any, Any]) -> dict[Any, Any]:
-        return {key: self.walk(item) for key, item in value.items()}
+        return {k: item if type(item) in _SCALARS else self.walk(item) for k, item in value.items()}
 
     def _object(self, value: Any) -> Any:
         if isinstance(value, type | Enum | set | frozenset):
@@ -126,16 +142,19 @@ class _Flattening(_Walk):
         return {KIND: "dict", "items": [[key, self.walk(item)] for key, item in value.items()]}
 
     def _object(self, value: Any) -> Any:
-        base = next((cls for cls in type(value).__mro__ if cls in _BLANKS), None)
+        kind = type(value)
+        base = kind if kind in _BLANKS else next((c for c in kind.__mro__ if c in _BLANKS), None)
         if base is None:
             return super()._object(value)
         self._replaced += 1
-        held = vars(value) if type(value) is base else attributes_of(value)
-        blank = _defaults(base, held["type"] if base is Content else None)
+        held = vars(value) if kind is base else attributes_of(value)
+        blank, unset = _defaults(base, held["type"] if base is Content else None)
         node: dict[str, Any] = {KIND: base.__name__}
-        if type(value) is not base:
-            node[_CLASS] = type(value)
+        if kind is not base:
+            node[_CLASS] = kind
         for name, item in held.items():
+            if item is None and name in unset:  # nearly all of a content's fifty attributes
+                continue
             if name == "annotations" and item:
                 item = [_without_raw(annotation) for annotation in item]
             is_blank = name in blank and _is_default(item, blank[name])
@@ -154,7 +173,8 @@ class _Building(_Walk):
             return dict(held["items"])
         if kind not in _KINDS:
             raise UnreadableValue(f"A stored {kind} cannot be rebuilt: upgrade Outlive.")
-        made = _BLANKS[_KINDS[kind]](held)
+        base = _KINDS[kind]
+        made = _maker(base, held["type"] if base is Content else None)()
         # A process that only shows the value may not have its class.
         if not isinstance(cls := held.pop(_CLASS, None), type):
             vars(made).update(held)
@@ -165,8 +185,29 @@ class _Building(_Walk):
 
 
 @functools.lru_cache(maxsize=256)
-def _defaults(base: type, kind: str | None) -> dict[str, Any]:
-    return dict(vars(_BLANKS[base]({"type": kind})))
+def _defaults(base: type, kind: str | None) -> tuple[dict[str, Any], frozenset[str]]:
+    """A blank one's attributes, and the names of those that are left out if they are None."""
+    blank = dict(vars(_BLANKS[base]({"type": kind})))
+    return blank, frozenset(name for name, item in blank.items() if item is None) - {"type"}
+
+
+@functools.lru_cache(maxsize=256)
+def _maker(base: type, kind: str | None) -> Callable[[], Any]:
+    """Makes blank ones. Copying is quicker than `__init__`, and will do if all is empty."""
+    blank = _defaults(base, kind)[0]
+    own = [name for name, item in blank.items() if type(item) not in _SCALARS]
+    is_empty = not any(item for name, item in blank.items() if name != "type")
+    if not (is_empty and all(type(blank[name]) in (dict, list) for name in own)):
+        return lambda: _BLANKS[base]({"type": kind})
+
+    def copy() -> Any:
+        made: Any = object.__new__(base)
+        made.__dict__ = held = blank.copy()
+        for name in own:
+            held[name] = blank[name].copy()
+        return made
+
+    return copy
 
 
 def _is_default(item: Any, default: Any) -> bool:

@@ -109,8 +109,10 @@ class OutliveHistoryProvider(HistoryProvider):
         """Append all of `messages`, or none. Those that resend the thread's end are left out."""
         if batch := dump_messages(messages):
             transcript = self.transcript(session_id)
-            newest = load_messages(await transcript.read.aio(len(batch) + 1))
-            await transcript.append.aio(batch[count_resent(newest, messages) :])
+            if may_resend(messages):
+                newest = load_messages(await transcript.read.aio(len(batch) + 1))
+                batch = batch[count_resent(newest, messages) :]
+            await transcript.append.aio(batch)
 
     async def clear(self, session_id: str | None) -> None:
         """Remove every message. The thread still belongs to its user."""
@@ -172,6 +174,15 @@ def count_resent(history: Sequence[Message], batch: Sequence[Message]) -> int:
     last = history[-1]
     may_be_a_repeat = count == len(new) or (count == 1 and last.role == "user")
     return 0 if may_be_a_repeat and last.message_id is None else count
+
+
+def may_resend(batch: Sequence[Message]) -> bool:
+    """False if `count_resent` is 0 for any history, which then need not be read.
+
+    That is so for a user's message and its reply, without ids: they would count as a repeat.
+    """
+    is_exchange = len(batch) == 1 or (len(batch) == 2 and batch[0].role == "user")
+    return not is_exchange or any(one.message_id is not None for one in batch)
 
 
 def _identity(message: Message) -> object:

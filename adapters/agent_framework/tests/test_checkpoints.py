@@ -182,6 +182,7 @@ def test_the_pieces_of_a_text_join_to_that_text():
 
     chance = random.Random(1)
     for _ in range(200):
-        text = json.dumps([grown(4)], ensure_ascii=False, separators=(",", ":"))
-        joined = b"".join(piece for part in cutting.cut(text) for piece in part)
+        tree = [grown(4)]
+        text = json.dumps(tree, ensure_ascii=False, separators=(",", ":"))
+        joined = b"".join(piece for part in cutting.cut(tree) for piece in part)
         assert joined.decode("utf-8", "surrogatepass") == text

@@ -104,6 +104,15 @@ def test_a_message_is_stored_as_plain_json_without_its_empty_fields():
     }
 
 
+def test_loaded_messages_share_none_of_their_empty_fields():
+    first = stored([Message("user"), Message("user", ["a"])])
+    first[0].contents.append("changed")
+    first[0].additional_properties["changed"] = first[1].contents[0].additional_properties["a"] = 1
+    again = [Message("user"), Message("user", ["a"])]
+    assert first[1].additional_properties == {}
+    assert shape(stored(again)) == shape(again)
+
+
 def test_what_cannot_be_stored_is_refused_by_its_place():
     held = Message("user", ["hi"], additional_properties={"lock": threading.Lock()})
     with pytest.raises(UnstorableValue, match=r"draft.*additional_properties.*lock"):

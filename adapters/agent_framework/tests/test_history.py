@@ -18,7 +18,7 @@ from outlive_agent_framework import (
     OutliveSessionStore,
     durable,
 )
-from outlive_agent_framework.history import count_resent
+from outlive_agent_framework.history import count_resent, may_resend
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*is experimental")
 
@@ -88,6 +88,18 @@ async def test_resent_messages_are_dropped_as_by_the_framework_but_a_repeated_ex
         if not added and history[-1].message_id is None:
             added = batch
         assert batch[count_resent(history, batch) :] == added
+
+
+async def test_the_history_is_left_unread_only_for_a_batch_that_can_resend_none_of_it(book):
+    words = [Message(role, ["a"], message_id=id) for role in ("user", "tool") for id in (None, "1")]
+    lists = [list(one) for n in (1, 2, 3) for one in itertools.product(words, repeat=n)]
+    for batch in lists:
+        assert may_resend(batch) == any(count_resent(history, batch) for history in lists)
+    provider, (plain, named, *_) = OutliveHistoryProvider(book), words
+    for batch in [plain], [plain], [named], [named, plain]:
+        await provider.save_messages("t", batch)
+    stored = await provider.get_messages("t")
+    assert [message.message_id for message in stored] == [None, None, "1", None]
 
 
 async def test_a_session_comes_back_with_its_state_to_its_user_only(ledger):
