@@ -1,9 +1,10 @@
 """Whether keyword recall stays fast as other users' memories pile up.
 
-    python conformance/benchmarks/memory_scale.py [--users 1000] [--each 1000] [--postgres URL]
+    python conformance/benchmarks/memory_scale.py [--users 1000] [--turns] [--postgres URL]
 
 Two stores are filled, one with a tenth of the other's users. They are then asked in turn, so that
 any other load on the machine weighs on both. Words follow Zipf's law, in memories and in queries.
+With --turns the memories are the turns of conversations, whose ranking does more.
 """
 
 import argparse
@@ -17,11 +18,14 @@ import tempfile
 import time
 
 from outlive import Ledger
+from outlive.adapter import flow, store_of
+from outlive.adapter.memory import Conversation, Draft, Library, Turn
 from outlive_conformance import postgres
 
 MOST_MILLISECONDS = 20
 MOST_RATIO = 2
 ROUNDS = 4  # every user adds to their memories in each, so that no user's rows lie together
+TURNS = 25
 
 SYLLABLES = [consonant + vowel for consonant in "bdfgklmnprstvz" for vowel in "aiou"]
 WORDS = ["".join(three) for three in itertools.product(SYLLABLES, repeat=3)][::5][:30_000]
@@ -32,19 +36,35 @@ def sentence(chance: random.Random, shortest: int, longest: int) -> str:
     return " ".join(chance.choices(WORDS, cum_weights=WEIGHTS, k=chance.randint(shortest, longest)))
 
 
-def fill(ledger: Ledger, users: int, each: int) -> None:
+def converse(ledger: Ledger, user: str, name: str, texts: list[str]) -> None:
+    library = Library(store_of(ledger))
+    for start in range(0, len(texts), TURNS):
+        named = (
+            (f"{name}.{n}", text) for n, text in enumerate(texts[start : start + TURNS], start)
+        )
+        turns = [Turn(ref, ref, Draft(text, ref=ref)) for ref, text in named]
+        conversation = Conversation(f"{name}.{start}", None, turns)
+        flow.run(library.take_in(library.shelf("default", user), conversation))
+
+
+def fill(ledger: Ledger, users: int, each: int, as_turns: bool) -> None:
     chance = random.Random(users)
     for turn, user in itertools.product(range(ROUNDS), range(users)):
         texts = [sentence(chance, 6, 18) for _ in range(turn, each, ROUNDS)]
-        ledger.memory.remember_many(texts, user=f"user-{user}")
+        if as_turns:
+            converse(ledger, f"user-{user}", str(turn), texts)
+        else:
+            ledger.memory.remember_many(texts, user=f"user-{user}")
 
 
-def measure(database: str, urls: list[str], users: int, each: int, queries: int) -> bool:
+def measure(
+    database: str, urls: list[str], users: int, each: int, queries: int, as_turns: bool
+) -> bool:
     sizes = [users // 10, users]
     with Ledger(urls[0]) as small, Ledger(urls[1]) as large:
         started = time.perf_counter()
-        fill(small, sizes[0], each)
-        fill(large, sizes[1], each)
+        fill(small, sizes[0], each, as_turns)
+        fill(large, sizes[1], each, as_turns)
         rate = sum(sizes) * each / (time.perf_counter() - started)
         chance, hits = random.Random(0), 0
         times: list[list[float]] = [[], []]
@@ -73,12 +93,13 @@ def main() -> int:
     parser.add_argument("--users", type=int, default=1000)
     parser.add_argument("--each", type=int, default=1000, help="memories for each user")
     parser.add_argument("--queries", type=int, default=1000)
+    parser.add_argument("--turns", action="store_true", help="store them as conversations")
     parser.add_argument("--only", choices=["sqlite", "postgres"])
     parser.add_argument("--postgres", help="a server's URL; by default a throwaway is started")
     options = parser.parse_args()
     if options.users < 10 or options.queries < 2:
         parser.error("it takes at least 10 users and 2 queries")
-    sizes, met = (options.users, options.each, options.queries), []
+    sizes, met = (options.users, options.each, options.queries, options.turns), []
     if options.only != "postgres":
         with tempfile.TemporaryDirectory() as folder:
             met.append(measure("SQLite", [f"{folder}/small.db", f"{folder}/large.db"], *sizes))

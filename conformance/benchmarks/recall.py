@@ -1,6 +1,6 @@
 """How much of what a question needs is among the first ten memories recalled, on LoCoMo.
 
-    python conformance/benchmarks/recall.py locomo10.json [--embed] [--postgres URL]
+    python conformance/benchmarks/recall.py locomo10.json [--embed] [--rerank] [--postgres URL]
 
 LoCoMo (Maharana et al., 2024) is at github.com/snap-research/locomo. Each conversation is one
 user, and each turn one memory, "<speaker>: <text>". For the questions of categories 1 to 4,
@@ -10,12 +10,13 @@ recall@10 is the share of a question's evidence turns among the top ten, average
 import argparse
 import asyncio
 import contextlib
-import functools
+import itertools
 import json
 import re
 import statistics
 import tempfile
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -25,11 +26,14 @@ from google.adk.memory import BaseMemoryService, InMemoryMemoryService
 from google.adk.sessions import Session
 from google.genai import types
 
-from outlive import Ledger, LocalEmbedder
+from outlive import Ledger, LocalEmbedder, LocalReranker
 from outlive_adk import OutliveMemoryService
 from outlive_conformance import postgres
+from outlive_openai_agents import OutliveSession
 
 Sample = dict[str, Any]
+Recall = Callable[[str, str], list[Any]]
+"""From a user and a question to the ids of turns, best first."""
 
 
 def sessions(sample: Sample) -> Iterator[tuple[str, datetime, list[dict[str, str]]]]:
@@ -54,23 +58,31 @@ def text_of(turn: dict[str, str]) -> str:
     return f"{turn['speaker']}: {turn['text']}"
 
 
-def separate_memories(ledger: Ledger, samples: list[Sample]) -> float:
-    shares = []
+def score(label: str, samples: list[Sample], recall: Recall) -> None:
+    shares: list[list[float]] = []
+    times = []
     for sample in samples:
-        user, turns = sample["sample_id"], (t for _, _, some in sessions(sample) for t in some)
-        ledger.memory.remember_many(
-            [{"text": text_of(turn), "ref": turn["dia_id"]} for turn in turns], user=user
-        )
+        shares.append([])
         for question, evidence in questions(sample):
-            found = {memory.ref for memory in ledger.memory.recall(question, user=user, limit=10)}
-            shares.append(len(found & evidence) / len(evidence))
-    return statistics.mean(shares)
+            started = time.perf_counter()
+            found = recall(sample["sample_id"], question)
+            times.append((time.perf_counter() - started) * 1000)
+            shares[-1].append(len(evidence.intersection(found[:10])) / len(evidence))
+    mean = statistics.mean(itertools.chain(*shares))
+    each = " ".join(f"{statistics.mean(some):.3f}" for some in shares)
+    print(f"{mean:.3f}  ({each})  {statistics.median(times):7.1f} ms  {label}", flush=True)
 
 
-async def whole_sessions(service: BaseMemoryService, samples: list[Sample]) -> float:
-    shares = []
+def separate_memories(ledger: Ledger, samples: list[Sample]) -> Recall:
     for sample in samples:
-        user = sample["sample_id"]
+        turns = (turn for _, _, some in sessions(sample) for turn in some)
+        batch = [{"text": text_of(turn), "ref": turn["dia_id"]} for turn in turns]
+        ledger.memory.remember_many(batch, user=sample["sample_id"])
+    return lambda user, query: [one.ref for one in ledger.memory.recall(query, user=user)]
+
+
+def adk_sessions(service: BaseMemoryService, samples: list[Sample], loop: asyncio.Runner) -> Recall:
+    for sample in samples:
         for name, when, turns in sessions(sample):
             events = [
                 Event(
@@ -81,34 +93,66 @@ async def whole_sessions(service: BaseMemoryService, samples: list[Sample]) -> f
                 )
                 for turn in turns
             ]
-            session = Session(id=name, app_name="locomo", user_id=user, events=events)
-            await service.add_session_to_memory(session)
-        for question, evidence in questions(sample):
-            answer = await service.search_memory(app_name="locomo", user_id=user, query=question)
-            found = {memory.id for memory in answer.memories[:10]}
-            shares.append(len(found & evidence) / len(evidence))
-    return statistics.mean(shares)
+            session = Session(
+                id=name, app_name="locomo", user_id=sample["sample_id"], events=events
+            )
+            loop.run(service.add_session_to_memory(session))
+
+    def recall(user: str, query: str) -> list[Any]:
+        answer = loop.run(service.search_memory(app_name="locomo", user_id=user, query=query))
+        return [memory.id for memory in answer.memories]
+
+    return recall
 
 
-def remembering(local: LocalEmbedder) -> Any:
-    """The local embedder, asked once for each text: every database gets the same vectors."""
-    one = functools.cache(lambda text: local.embed_documents([text])[0])
-    return lambda texts: [one(text) for text in texts]
+def threads(ledger: Ledger, samples: list[Sample], loop: asyncio.Runner) -> Recall:
+    """The OpenAI Agents SDK's, which keep the least: no speaker's name, and no time."""
+    labels = {}
+    for sample in samples:
+        user, first, ids = sample["sample_id"], sample["conversation"]["speaker_a"], []
+        for name, when, turns in sessions(sample):
+            items = [
+                {
+                    "role": "user" if one["speaker"] == first else "assistant",
+                    "content": text_of(one),
+                }
+                for one in turns
+            ]
+            loop.run(OutliveSession(f"{user}/{name}", ledger).add_items(items))
+            ledger.memory.remember_thread(f"{user}/{name}", user=user, happened_at=when)
+            ids += [turn["dia_id"] for turn in turns]
+        stored = ledger.memory.list(user=user, limit=len(ids))
+        labels.update(zip((memory.id for memory in stored), ids, strict=True))
+    return lambda user, query: [labels[one.id] for one in ledger.memory.recall(query, user=user)]
+
+
+def remembering(local: LocalEmbedder, samples: list[Sample]) -> Any:
+    """Asked once for each turn, so every database gets the same vectors. A query is not spared."""
+    turns = {text_of(turn) for s in samples for _, _, some in sessions(s) for turn in some}
+    known = {text: local.embed_documents([text])[0] for text in turns}
+    return lambda texts: [known.get(text) or local.embed_query(text) for text in texts]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("file", type=Path, help="LoCoMo's JSON file, or a part of it")
     parser.add_argument("--embed", action="store_true", help="also with the local embedder")
+    parser.add_argument("--rerank", action="store_true", help="also with both local models")
     parser.add_argument("--postgres", help="a server's URL; by default a throwaway is started")
     options = parser.parse_args()
     samples = json.loads(options.file.read_text())
-    embed = remembering(LocalEmbedder()) if options.embed else None
+    ways: dict[str, dict[str, Any]] = {"keywords": {}}
+    if options.embed or options.rerank:
+        ways["hybrid"] = {"embed": remembering(LocalEmbedder(threads=1), samples)}
+    if options.rerank:
+        ways["reranked"] = {**ways["hybrid"], "rerank": LocalReranker()}
 
     print(f"{len(samples)} conversations, {sum(len([*questions(s)]) for s in samples)} questions")
-    stock = asyncio.run(whole_sessions(InMemoryMemoryService(), samples))
-    print(f"{stock:.3f}  whole sessions, ADK's InMemoryMemoryService")
+    print("recall@10 (of each conversation), and the median time of a query")
     with contextlib.ExitStack() as stack:
+        loop = stack.enter_context(asyncio.Runner())
+        stock = adk_sessions(InMemoryMemoryService(), samples, loop)
+        score("whole sessions, ADK's InMemoryMemoryService", samples, stock)
         urls = {"SQLite": f"{stack.enter_context(tempfile.TemporaryDirectory())}/recall.db"}
         server = options.postgres
         if not server and (binaries := postgres.find_binaries()):
@@ -117,14 +161,16 @@ def main() -> None:
             urls["PostgreSQL"] = stack.enter_context(postgres.scratch_database(server))
         else:
             print("PostgreSQL is not installed, so it is not measured.")
-        for database, url in urls.items():
-            for how, embedder in [("keywords", None), ("hybrid", embed)][: 1 + options.embed]:
-                with Ledger(url, embed=embedder) as ledger:
-                    own = ledger.scoped(how)
-                    share = separate_memories(own, samples)
-                    print(f"{share:.3f}  separate memories, {how}, {database}", flush=True)
-                    share = asyncio.run(whole_sessions(OutliveMemoryService(own), samples))
-                    print(f"{share:.3f}  whole sessions, {how}, {database}", flush=True)
+        for (how, models), (database, url) in itertools.product(ways.items(), urls.items()):
+            with Ledger(url, **models) as ledger:
+                own, label = ledger.scoped(how), f"{how}, {database}"
+                whole = adk_sessions(OutliveMemoryService(own), samples, loop)
+                score(f"whole sessions, {label}", samples, whole)
+                if how == "reranked":
+                    break  # each line takes the reranker many minutes
+                score(f"remember_thread, {label}", samples, threads(own, samples, loop))
+                own = ledger.scoped(f"{how}, separate")
+                score(f"separate memories, {label}", samples, separate_memories(own, samples))
 
 
 if __name__ == "__main__":

@@ -47,7 +47,7 @@ from outlive.kernel.jobs import Job
 from outlive.kernel.notices import Notice
 from outlive.kernel.streaming import RunStream
 from outlive.ledger import Ledger
-from outlive.memory.local import LocalEmbedder
+from outlive.memory.local import LocalEmbedder, LocalReranker
 from outlive.memory.model import EmbeddingFailed, Memory, MemoryConflict
 from outlive.notices.handlers import Handler, NoticeKind
 from outlive.plans.model import Plan, PlanError, PlanStep, PlanStepStatus
@@ -110,6 +110,7 @@ __all__ = [
     "Ledger",
     "Limit",
     "LocalEmbedder",
+    "LocalReranker",
     "McpToolError",
     "Memory",
     "MemoryConflict",

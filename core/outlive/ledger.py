@@ -27,7 +27,7 @@ from outlive.kernel.effects import decorator
 from outlive.kernel.jobs import Job
 from outlive.kernel.notices import NoticeJob
 from outlive.kernel.undo import UndoableEffects, UndoableRuns
-from outlive.memory import embedding
+from outlive.memory import embedding, reranking
 from outlive.notices.api import Handlers
 from outlive.notices.handlers import NoticeKind
 from outlive.retention import erasing, pruning, revoking
@@ -60,6 +60,8 @@ class Ledger:
         timeout: How long an operation waits for a locked or restarting database.
         embed: Makes recall hybrid. A function, sync or async, from a list of texts to a list of
             vectors; a LangChain embeddings object; or `LocalEmbedder()`.
+        rerank: Reorders the best of what recall finds. A function, sync or async, from a query and
+            a list of texts to a score for each, of which higher is better; or `LocalReranker()`.
         schema: On PostgreSQL, the schema for its tables. By default the search path's first.
         shards: On PostgreSQL, over how many schemas a new ledger spreads its tenants. The database
             remembers this, and refuses another number.
@@ -77,6 +79,7 @@ class Ledger:
         lease: timedelta | float = 15,
         timeout: timedelta | float = 30,
         embed: embedding.EmbedLike | None = None,
+        rerank: reranking.RerankLike | None = None,
         schema: str | None = None,
         shards: int | None = None,
         pool: int | None = None,
@@ -98,6 +101,8 @@ class Ledger:
         )
         if embed is not None:
             embedding.of_database[self._store.database] = embedding.Embedder(embed)
+        if rerank is not None:
+            reranking.of_database[self._store.database] = reranking.Reranker(rerank)
         self._declared = Declared()
         """The effects that this process knows, by name, for workers to reconcile."""
         self._handlers: dict[str, NoticeJob] = {}

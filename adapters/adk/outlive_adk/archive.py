@@ -8,12 +8,14 @@ from google.adk.sessions import Session
 
 from outlive import NotFound
 from outlive.adapter import Archive, Cut, Flow, Message, Store, ThreadRef, Tx
+from outlive.adapter.memory import Conversation
 from outlive.history.artifacts import Artifacts, Folder
 from outlive.history.sessions import Sessions
 from outlive_adk import encoding, rewinding
 from outlive_adk.history import FRAMEWORK, to_entry, to_session
 from outlive_adk.items import ITEMS, calls_around, is_adks, read_content, time_of
 from outlive_adk.messages import to_message
+from outlive_adk.remembering import conversation_of
 
 
 class _Archive(Archive):
@@ -28,6 +30,16 @@ class _Archive(Archive):
             if id(event) in active and not around
             for n, one in enumerate(ITEMS.read(event))
         ]
+
+    def conversation(
+        self, store: Store, thread: ThreadRef, line: str, spoken: Sequence[Message]
+    ) -> Flow[Conversation]:
+        """For `remember_thread`. The session may have grown since its messages were read."""
+        events, positions = (yield from _load(store, thread)).events, set(map(_position, spoken))
+        said = {id(event) for position, event in enumerate(events) if position in positions}
+        return conversation_of(
+            thread.app or "", thread.name, line, events, is_spoken=lambda event: id(event) in said
+        )
 
     def begins_item(self, message: Message) -> bool:
         return message.id.endswith(".0")

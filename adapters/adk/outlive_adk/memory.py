@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
 from typing import Any
 
-from google.adk.events import Event, get_active_events
+from google.adk.events import Event
 from google.adk.memory import BaseMemoryService
 from google.adk.memory.base_memory_service import SearchMemoryResponse
 from google.adk.memory.memory_entry import MemoryEntry
@@ -16,9 +16,9 @@ from google.genai import types
 from outlive import UsageError
 from outlive.adapter import (
     LedgerLike,
+    ThreadRef,
     as_ledger,
     check_name,
-    digest,
     flow,
     harmless,
     has_revoked,
@@ -26,21 +26,21 @@ from outlive.adapter import (
     thread_of_runs,
 )
 from outlive.adapter.memory import (
+    FORGET_MEMORY,
     MAX_SPACE,
     RECALL_MEMORIES,
     STORE_MEMORY,
     Change,
-    Conversation,
-    Draft,
     Found,
     Library,
     MemoryTools,
     Shelf,
     Toolkit,
-    Turn,
     check_limit,
+    line_of,
 )
-from outlive_adk.history import OutliveSessionService
+from outlive_adk.history import FRAMEWORK, OutliveSessionService
+from outlive_adk.remembering import conversation_of, draft_of
 from outlive_adk.withholding import shown_of
 
 
@@ -83,30 +83,15 @@ class OutliveMemoryService(BaseMemoryService):
     ) -> None:
         """`custom_metadata` is kept with each memory. Its `"ttl"` is a timedelta or seconds."""
         session_id, thread, events = session_id or None, None, list(events)
+        line = None
         if session_id is not None:
             store = store_of(self.ledger)
             thread = await flow.arun(thread_of_runs(store, app_name, user_id, session_id))
             given = Session(id=session_id, app_name=app_name, user_id=user_id, events=events)
             events = await self._shown(given, thread)
-
-        def name(event: Event) -> str:
-            return digest("adk", app_name, session_id, event.id).hex()[:24]
-
-        def turn(event: Event) -> Turn:
-            when = datetime.fromtimestamp(event.timestamp).astimezone()
-            about = {"id": event.id, "author": event.author}
-            draft = _draft(event.content, name(event), event.id, when, about, custom_metadata)
-            return Turn(name(event), event.invocation_id, draft, event.author == "user")
-
-        active = [event for event in get_active_events(list(events)) if not event.partial]
-        rewinds = (event.actions.rewind_before_invocation_id for event in events if event.actions)
-        conversation = Conversation(
-            name=digest(app_name, session_id).hex(),
-            thread=session_id,
-            turns=[turn(event) for event in active],
-            retracted=list({*map(name, events)} - {*map(name, active)}),
-            rewound_to=[invocation for invocation in rewinds if invocation],
-        )
+            ref = ThreadRef(store.tenant, FRAMEWORK, session_id, user_id, app_name)
+            line = await flow.arun(line_of(store, ref, thread))
+        conversation = conversation_of(app_name, session_id, line, events, custom_metadata)
         await flow.arun(
             self._library.take_in(self._shelf(app_name, user_id), conversation, runs_of=thread)
         )
@@ -142,7 +127,7 @@ class OutliveMemoryService(BaseMemoryService):
                 when = datetime.fromisoformat(entry.timestamp or "")
             about = {"author": entry.author, "timestamp": entry.timestamp}
             metadata = {**(custom_metadata or {}), **entry.custom_metadata}
-            draft = _draft(entry.content, entry.id or None, None, when, about, metadata)
+            draft = draft_of(entry.content, entry.id or None, None, when, about, metadata)
             if draft is None:
                 raise UsageError("A memory needs some text, or no search could find it.")
             changes.append(Change.put(shelf, draft))
@@ -161,33 +146,6 @@ class OutliveMemoryService(BaseMemoryService):
         """An event that is deleted stays out when its session is added again."""
         if memory_id:
             await flow.arun(self._library.forget_named(self._shelf(app_name, user_id), memory_id))
-
-
-def _draft(
-    content: types.Content | None,
-    ref: str | None,
-    alias: str | None,
-    when: datetime | None,
-    about: dict[str, Any],
-    metadata: Mapping[str, Any] | None,
-) -> Draft | None:
-    parts = [part for part in (content and content.parts) or () if not part.thought]
-    text = " ".join(part.text for part in parts if part.text)
-    if content is None or not text.strip():
-        return None
-    dumped = [part.model_dump(exclude_none=True) for part in parts]
-    native = {**about, "role": content.role}
-    if dumped != [{"text": text}]:
-        native["parts"] = dumped
-    return Draft(
-        text,
-        ref=ref,
-        alias=alias,
-        happened_at=when,
-        metadata=metadata,
-        ttl=metadata.get("ttl") if metadata else None,
-        native={"adk": native},
-    )
 
 
 def _entry(found: Found) -> MemoryEntry:
@@ -213,8 +171,18 @@ def _tools(toolkit: Toolkit) -> list[Callable[..., Any]]:
     async def recall_memories(query: str, tool_context: ToolContext) -> str:
         return await toolkit.recall.aio(query, tool_context, tool_context.user_id)
 
+    async def forget_memory(ref: str, tool_context: ToolContext, correction: str = "") -> str:
+        user, thread = tool_context.user_id, tool_context.session.id
+        return await toolkit.forget.aio(ref, correction, tool_context, user, thread)
+
     store_memory.__doc__, recall_memories.__doc__ = STORE_MEMORY, RECALL_MEMORIES
-    return [harmless(store_memory), harmless(recall_memories)]
+    forget_memory.__doc__ = FORGET_MEMORY
+    offered: list[Any] = [
+        store_memory,
+        recall_memories,
+        *([forget_memory] if toolkit.forgets else []),
+    ]
+    return [harmless(one) for one in offered]
 
 
 memory_tools = MemoryTools(_tools)

@@ -26,6 +26,7 @@ from outlive.adapter import (
 )
 from outlive.adapter.memory import (
     DEFAULT_SPACE,
+    FORGET_MEMORY,
     MAX_SPACE,
     RECALL_MEMORIES,
     STORE_MEMORY,
@@ -37,6 +38,7 @@ from outlive.adapter.memory import (
     Toolkit,
     Turn,
     check_limit,
+    turn_name,
 )
 from outlive_agent_framework.history import FRAMEWORK, UserLike, check_user, user_of
 
@@ -99,7 +101,7 @@ class OutliveMemoryProvider(ContextProvider):
         attempt = current_attempt()
         thread = context.session_id if attempt is None else attempt.thread
         # Named by what was said, so that neither a replay nor a resent history adds anything.
-        named = {digest(FRAMEWORK, thread, one.role, one.text).hex()[:24]: one for one in spoken}
+        named = {turn_name(FRAMEWORK, thread, one.role, one.text): one for one in spoken}
         turns = [
             Turn(name, name, Draft(one.text, ref=name, metadata={"role": one.role}))
             for name, one in named.items()
@@ -140,8 +142,20 @@ def _tools(toolkit: Toolkit) -> list[FunctionTool]:
     async def recall_memories(context: FunctionInvocationContext, query: str) -> str:
         return await toolkit.recall.aio(query, context, _user_in(context))
 
+    async def forget_memory(
+        context: FunctionInvocationContext, ref: str, correction: str = ""
+    ) -> str:
+        thread = context.session.session_id if context.session else None
+        return await toolkit.forget.aio(ref, correction, context, _user_in(context), thread)
+
     store_memory.__doc__, recall_memories.__doc__ = STORE_MEMORY, RECALL_MEMORIES
-    return [tool(harmless(store_memory)), tool(harmless(recall_memories))]
+    forget_memory.__doc__ = FORGET_MEMORY
+    offered: list[Any] = [
+        store_memory,
+        recall_memories,
+        *([forget_memory] if toolkit.forgets else []),
+    ]
+    return [tool(harmless(one)) for one in offered]
 
 
 memory_tools = MemoryTools(_tools)

@@ -36,6 +36,7 @@ from outlive.adapter import (
     store_of,
 )
 from outlive.adapter.memory import (
+    FORGET_MEMORY,
     RECALL_MEMORIES,
     STORE_MEMORY,
     Change,
@@ -259,14 +260,19 @@ def _tools(toolkit: Toolkit) -> list[BaseTool]:
     async def arecall(query: str, config: RunnableConfig) -> str:
         return await toolkit.recall.aio(query, config, _whose(config)[0])
 
+    def forget_memory(ref: str, config: RunnableConfig, correction: str = "") -> str:
+        return toolkit.forget(ref, correction, config, *_whose(config))
+
+    async def aforget(ref: str, config: RunnableConfig, correction: str = "") -> str:
+        return await toolkit.forget.aio(ref, correction, config, *_whose(config))
+
     store_memory.__doc__, recall_memories.__doc__ = STORE_MEMORY, RECALL_MEMORIES
+    forget_memory.__doc__ = FORGET_MEMORY
+    offered: list[tuple[Any, Any]] = [(store_memory, astore), (recall_memories, arecall)]
+    offered += [(forget_memory, aforget)] if toolkit.forgets else []
     return [
-        StructuredTool.from_function(
-            harmless(store_memory), harmless(astore), parse_docstring=True
-        ),
-        StructuredTool.from_function(
-            harmless(recall_memories), harmless(arecall), parse_docstring=True
-        ),
+        StructuredTool.from_function(harmless(sync), harmless(twin), parse_docstring=True)
+        for sync, twin in offered
     ]
 
 

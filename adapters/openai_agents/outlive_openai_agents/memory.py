@@ -7,7 +7,13 @@ from agents import RunContextWrapper, Tool, default_tool_error_function, functio
 
 from outlive import UsageError
 from outlive.adapter import harmless
-from outlive.adapter.memory import RECALL_MEMORIES, STORE_MEMORY, MemoryTools, Toolkit
+from outlive.adapter.memory import (
+    FORGET_MEMORY,
+    RECALL_MEMORIES,
+    STORE_MEMORY,
+    MemoryTools,
+    Toolkit,
+)
 
 
 def _user_of(context: Any) -> Any:
@@ -32,9 +38,18 @@ def _tools(toolkit: Toolkit) -> list[Tool]:
     async def recall_memories(run: RunContextWrapper[Any], query: str) -> str:
         return await toolkit.recall.aio(query, run.context, _user_of(run.context))
 
+    async def forget_memory(run: RunContextWrapper[Any], ref: str, correction: str = "") -> str:
+        return await toolkit.forget.aio(ref, correction, run.context, _user_of(run.context))
+
     store_memory.__doc__, recall_memories.__doc__ = STORE_MEMORY, RECALL_MEMORIES
+    forget_memory.__doc__ = FORGET_MEMORY
+    offered: list[Any] = [
+        store_memory,
+        recall_memories,
+        *([forget_memory] if toolkit.forgets else []),
+    ]
     wrap = function_tool(failure_error_function=_on_failure)
-    return [wrap(harmless(store_memory)), wrap(harmless(recall_memories))]
+    return [wrap(harmless(one)) for one in offered]
 
 
 memory_tools = MemoryTools(_tools)

@@ -5,7 +5,13 @@ from typing import Any, cast
 from pydantic_ai import RunContext, Tool
 
 from outlive.adapter import PLAN_TOOLS, harmless
-from outlive.adapter.memory import RECALL_MEMORIES, STORE_MEMORY, MemoryTools, Toolkit
+from outlive.adapter.memory import (
+    FORGET_MEMORY,
+    RECALL_MEMORIES,
+    STORE_MEMORY,
+    MemoryTools,
+    Toolkit,
+)
 
 
 def _wrap(toolkit: Toolkit) -> list[Tool[Any]]:
@@ -17,8 +23,17 @@ def _wrap(toolkit: Toolkit) -> list[Tool[Any]]:
     async def recall_memories(ctx: RunContext[Any], query: str) -> str:
         return await toolkit.recall.aio(query, ctx, ctx.user_id)
 
+    async def forget_memory(ctx: RunContext[Any], ref: str, correction: str = "") -> str:
+        return await toolkit.forget.aio(ref, correction, ctx, ctx.user_id)
+
     store_memory.__doc__, recall_memories.__doc__ = STORE_MEMORY, RECALL_MEMORIES
-    return [Tool(harmless(store_memory)), Tool(harmless(recall_memories))]
+    forget_memory.__doc__ = FORGET_MEMORY
+    offered: list[Any] = [
+        store_memory,
+        recall_memories,
+        *([forget_memory] if toolkit.forgets else []),
+    ]
+    return [Tool(harmless(one)) for one in offered]
 
 
 memory_tools = MemoryTools(_wrap)

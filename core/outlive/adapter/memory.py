@@ -6,10 +6,12 @@ from outlive.memory.drafts import Draft, check_importance
 from outlive.memory.embedding import Embedder
 from outlive.memory.library import Change, Library
 from outlive.memory.model import DEFAULT_SPACE, MAX_SPACE, Found, Shelf, Shelves, check_limit
-from outlive.memory.tools import RECALL_MEMORIES, STORE_MEMORY, MemoryTools, Toolkit
+from outlive.memory.threads import line_of, turn_name
+from outlive.memory.tools import FORGET_MEMORY, RECALL_MEMORIES, STORE_MEMORY, MemoryTools, Toolkit
 
 __all__ = [
     "DEFAULT_SPACE",
+    "FORGET_MEMORY",
     "MAX_SPACE",
     "RECALL_MEMORIES",
     "STORE_MEMORY",
@@ -27,7 +29,9 @@ __all__ = [
     "check_importance",
     "check_limit",
     "erasing",
+    "line_of",
     "namespaces",
     "owning",
     "reindexing",
+    "turn_name",
 ]

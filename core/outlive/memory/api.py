@@ -1,6 +1,7 @@
 """`ledger.memory`."""
 
 import builtins
+import contextlib
 import re
 from collections.abc import Iterable, Mapping
 from datetime import datetime, timedelta
@@ -16,7 +17,7 @@ from outlive.decisions.deciding import Decider, Subject
 from outlive.decisions.model import Action
 from outlive.errors import NotFound, UsageError
 from outlive.kernel.current import current_caller
-from outlive.memory import namespaces, owning, reading, reindexing
+from outlive.memory import namespaces, owning, reading, reindexing, threads
 from outlive.memory.drafts import Draft, MemoryFields, check_importance, found_in, memory_of
 from outlive.memory.library import Change, Library
 from outlive.memory.model import (
@@ -115,6 +116,41 @@ class Memories:
             thread=check_optional_name(thread, "thread"),
         )
         return [memory_of(shelf, d.content, s) for d, s in zip(drafts, stamps, strict=True) if s]
+
+    @operation
+    def remember_thread(
+        self,
+        thread: str,
+        *,
+        user: str | None = None,
+        space: str = DEFAULT_SPACE,
+        happened_at: datetime | None = None,
+    ) -> Flow[None]:
+        """Make a memory of each message of the user and the agent that has not been one yet.
+
+        Args:
+            user: By default the run's, or else the thread's. The thread of another user is
+                `NotFound`, and one that has no user needs this.
+            happened_at: For messages that the framework keeps no time of. By default, when the
+                thread was last changed.
+        """
+        if not isinstance(happened_at, datetime | None):
+            raise UsageError(f"happened_at must be a datetime, not {happened_at!r}.")
+        store, caller = Store(self._store.database, self._store.tenant), current_caller()
+        whose = caller.user if user is None and caller is not None else user
+
+        def find(tx: Tx) -> Any:
+            return threads.find(tx, store.tenant, thread, whose, or_nobodys=user is not None)
+
+        while True:
+            found = yield from store.read(find)
+            shelf = self._shelf(space, whose or threads.user_of(found))
+            if found.history is None:
+                return
+            conversation = yield from threads.read(store, found, happened_at)
+            runs_of = found.runs_of if found.turn else None
+            with contextlib.suppress(threads.Revoked):
+                return (yield from self._library.take_in(shelf, conversation, runs_of=runs_of))
 
     @operation
     def recall(
@@ -274,6 +310,12 @@ class Memories:
         """
         user = check_optional_name(user, "user")
         return reindexing.reindex(self._store, self._library.embedder, user, prune)
+
+    def _correct(
+        self, name: str, text: str, user: str, space: str, thread: str | None
+    ) -> Flow[str | None]:
+        shelf = yield from self._stored_shelf(space, user)
+        return (yield from self._library.correct(shelf, name, text, thread))
 
     def _shelf(self, space: str, user: str | None) -> Shelf:
         if user is None and (caller := current_caller()) is not None:

@@ -122,9 +122,7 @@ class Stamp(NamedTuple):
         return cls(row.key.hex(), row.version, row.run_id, row.thread, *times)
 
 
-def memory_of(
-    shelf: Shelf, content: dict[str, Any], stamp: Stamp, score: float | None = None
-) -> Memory:
+def memory_of(shelf: Shelf, content: dict[str, Any], stamp: Stamp) -> Memory:
     return Memory.model_construct(
         id=stamp.id,
         ref=content.get("ref"),
@@ -141,13 +139,11 @@ def memory_of(
         created_at=moment(stamp.created_at),
         updated_at=moment(stamp.updated_at),
         expires_at=moment(stamp.expires_at),
-        score=score,
+        score=None,
     )
 
 
-def found_in(
-    store: Store, shelf: Shelf, row: Row, score: float | None = None, *, strict: bool = False
-) -> Found:
+def found_in(store: Store, shelf: Shelf, row: Row, *, strict: bool = False) -> Found:
     """Unless `strict`, nothing fails a whole search.
 
     An object whose class is gone comes as a dict, and a memory that cannot be read as damaged.
@@ -158,7 +154,7 @@ def found_in(
         if strict:
             raise
         content = content_of(store, row)
-    memory = memory_of(shelf, content, Stamp.of(row), score)
+    memory = memory_of(shelf, content, Stamp.of(row))
     if content is _NOTHING:
         memory = memory.model_copy(update={"category": row.category, "damaged": _CONTENT})
     name: Any = content.get("ref", content.get("name"))

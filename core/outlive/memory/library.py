@@ -5,7 +5,7 @@ import functools
 import hashlib
 import itertools
 import logging
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from sqlalchemy import bindparam
@@ -20,14 +20,18 @@ from outlive.kernel.attempt import Attempt, current_attempt
 from outlive.kernel.current import current_caller
 from outlive.memory import (
     conversations,
+    correcting,
+    cues,
     embedding,
     once,
     ranking,
     reading,
+    reranking,
     vectors,
     withholding,
     words,
 )
+from outlive.memory.cues import Match
 from outlive.memory.drafts import Draft, Stamp, found_in
 from outlive.memory.embedding import Embedder, Vector
 from outlive.memory.model import MAX_SPACE, EmbeddingFailed, Found, Memory, Shelf, Shelves
@@ -79,6 +83,7 @@ class Library:
     def __init__(self, store: Store, embedder: Embedder | None = None) -> None:
         self.store = store
         self.embedder = embedder or embedding.of_database.get(store.database)
+        self._reranker = reranking.of_database.get(store.database)
 
     def shelf(self, space: str, user: str | None) -> Shelf:
         check_name(space, "space", limit=MAX_SPACE)
@@ -166,11 +171,27 @@ class Library:
             run = withholding.last_citing(tx, shelf, runs_of)
             run = current if run is None or (current and current.turn == run.turn) else run
             by = source._replace(run_id=run.id) if run else source
-            with withholding.heeding(tx, self.store, run), Writer(tx, shelf) as writer:
-                conversations.take_in(writer, self.store, conversation, by, source)
+            with withholding.heeding(tx, self.store, run):
+                conversation.check(tx)
+                with Writer(tx, shelf) as writer:
+                    conversations.take_in(writer, self.store, conversation, by, source)
 
         yield from self.store.write(write)
         yield from self._embed(conversation.keys(shelf))
+
+    def correct(self, shelf: Shelf, name: str, text: str, thread: str | None) -> Flow[str | None]:
+        """See `correcting.correct`. A replay gets the first answer, also if that was None."""
+        store, source, run = self.store, _source(thread), self._run()
+        receipt = once.in_run(shelf, lambda: digest("correct", name, text), idempotent=False)
+
+        def write(tx: Tx) -> Any:
+            with withholding.heeding(tx, store, run), Writer(tx, shelf) as writer:
+                change = functools.partial(correcting.correct, writer, store, name, text, source)
+                return once.once(tx, store, receipt, change)
+
+        id: str | None = yield from store.write(write)
+        yield from self._embed([bytes.fromhex(id)] if id and text else [])
+        return id
 
     def forget_named(self, shelf: Shelf, name: str) -> Flow[None]:
         """Forget the memories that have this name or alias."""
@@ -232,22 +253,39 @@ class Library:
         store, tenant, end = self.store, self.store.tenant, offset + limit
         terms = words.query_terms(query)
         meaning = yield from self._meaning(query)
+        reranker = None if cosine else self._reranker
 
-        def candidates(tx: Tx) -> Iterator[Found]:
+        def wanted(found: Found) -> bool:
+            return (damaged or not found.memory.damaged) and (keep is None or keep(found))
+
+        def read(tx: Tx) -> tuple[list[Match], list[Found]]:
             keys, rows = marking.index_keys(tx), _rows(tx, tenant, where)
             on = {row.id: reading.shelf_of(row) for row in rows}
             scores = self._scores(tx, rows, terms, meaning, cosine, keys().reading)
-            for row, score in ranking.best_first(tx, scores, end):
-                yield found_in(store, on[row.shelf], row, score)
-            for row in reading.latest_first(tx, list(on), end) if pad else ():
-                if (row.shelf, row.slot) not in scores:
-                    yield found_in(store, on[row.shelf], row)
+            has_cues = not cosine and any(row.has_turns for row in rows)
+            # How many are reordered does not depend on the limit, or pages would overlap.
+            depth = (cues.DEPTH if has_cues else 0) + (reranking.DEPTH if reranker else 0)
 
-        def read(tx: Tx) -> list[Found]:
-            shown = (one for one in candidates(tx) if damaged or not one.memory.damaged)
-            return list(itertools.islice(filter(keep, shown), offset, end))
+            def opened(row: Row) -> Found | None:
+                found = found_in(store, on[row.shelf], row)
+                return found if wanted(found) else None
 
-        best = yield from store.read(read)
+            ranked = ranking.best_first(tx, scores, max(end, depth))
+            kept = (Match(row, found, score) for row, score in ranked if (found := opened(row)))
+            matches = list(itertools.islice(kept, max(end, depth)))
+            if has_cues and matches:
+                best = cues.in_context(tx, matches[:depth], opened)
+                matches[:depth] = cues.weighed(best, query, min(0, *scores.values()))
+            latest = reading.latest_first(tx, list(on), end) if pad else ()
+            others = (opened(row) for row in latest if (row.shelf, row.slot) not in scores)
+            return matches, list(itertools.islice(filter(None, others), max(0, end - len(matches))))
+
+        matches, padding = yield from store.read(read)
+        try:
+            matches = (yield from reranker.reorder(query, matches)) if reranker else matches
+        except reranking.RerankingFailed as error:
+            log.warning("%s Ranking without it.", error)
+        best = [*(match.scored() for match in matches[:end]), *padding][offset:end]
         yield from self.recalled(found.memory for found in best)
         return best
 

@@ -1,12 +1,15 @@
-"""An embedder that runs in this process, through fastembed and ONNX Runtime."""
+"""An embedder and a reranker that run in this process."""
 
 import importlib
+import importlib.util
+import os
 import threading
 from typing import Any
 
 from outlive.base.extras import needs_extra
 
 DEFAULT_MODEL = "Xenova/all-MiniLM-L6-v2"
+DEFAULT_RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 
 _loading = threading.Lock()
 
@@ -51,3 +54,34 @@ class LocalEmbedder:
                     )
                 self._loaded = TextEmbedding(self.model, **self._options)
             return self._loaded
+
+
+class LocalReranker:
+    """For `Ledger(rerank=LocalReranker())`. The model is downloaded and loaded on first use.
+
+    Args:
+        model: A cross-encoder on Hugging Face, or a folder that holds one. The default is small
+            (90 MB) and English.
+        options: Passed to `sentence_transformers.CrossEncoder`: `cache_folder`, `device`,
+            `max_length` or `backend`.
+    """
+
+    def __init__(self, model: str | os.PathLike[str] = DEFAULT_RERANKER, **options: Any) -> None:
+        with needs_extra("rerank"):
+            # Importing it takes seconds, which a process that recalls nothing need not spend.
+            if importlib.util.find_spec("sentence_transformers") is None:
+                importlib.import_module("sentence_transformers")
+        self.model = os.fspath(model)
+        self._options = options
+        self._loaded: Any = None
+        self._turn = threading.Lock()  # its tokenizer has state
+
+    def __call__(self, query: str, texts: list[str]) -> list[float]:
+        with self._turn:
+            if self._loaded is None:
+                from sentence_transformers import CrossEncoder
+
+                self._loaded = CrossEncoder(self.model, **self._options)
+            # Texts are sorted by length, so small batches hold little padding.
+            pairs = [(query, text) for text in texts]
+            return list(self._loaded.predict(pairs, batch_size=8, show_progress_bar=False).tolist())

@@ -1,4 +1,4 @@
-"""Ranking: BM25F over a memory and its neighbouring turns, joined with any similarity."""
+"""Ranking: BM25F over a memory, its neighbours and its conversation, joined with any similarity."""
 
 import math
 from collections import defaultdict
@@ -8,12 +8,15 @@ from typing import TypeAlias
 from outlive.db import Row, Tx
 from outlive.db.keys import Key
 from outlive.memory import postings, reading
+from outlive.memory.tables import SLOTS
 
 # Anserini's defaults for BM25, which suit short passages.
 _K1 = 0.9
 _B = 0.4
 # A turn is often unintelligible alone ("Yes, in May"). Its words count half with each step away.
 _NEARBY = ((0, 1.0), (-1, 0.5), (1, 0.5), (-2, 0.25), (2, 0.25))
+# What a query asks for is often spread over a conversation, which counts as one more text.
+_CONVERSATION = 0.5
 
 Scores: TypeAlias = dict[tuple[int, int], float]
 """By shelf and slot."""
@@ -30,20 +33,44 @@ def by_keywords(
     found = {shelf.id: postings.lookup(tx, shelf, terms, keys) for shelf in shelves}
     have = {term: sum(len(one.get(term, ())) for one in found.values()) for term in terms}
     scores: Scores = {}
+    has_turns = any(shelf.has_turns for shelf in shelves)
+    in_conversations: dict[int, Scores] = {term: defaultdict(float) for term in terms}
     for shelf in shelves:
         nearby = _NEARBY if shelf.has_turns else _NEARBY[:1]
         totals: dict[int, float] = defaultdict(float)
         for term in terms:  # in one order, so that sums are rounded alike on every database
-            rarity = math.log(1 + (size - have[term] + 0.5) / (have[term] + 0.5)) * (_K1 + 1)
+            rarity = _rarity(have[term], size)
             counts: dict[int, float] = defaultdict(float)
             for slot, count, length in sorted(found[shelf.id].get(term, ())):
                 relative = count / (1 - _B + per_word * length)
                 for step, weight in nearby:
                     counts[slot + step] += weight * relative
+                if has_turns:
+                    in_conversations[term][shelf.id, slot // SLOTS] += relative
             for slot, weighted in counts.items():
                 totals[slot] += rarity * weighted / (_K1 + weighted)
         scores.update(((shelf.id, slot), total) for slot, total in totals.items())
-    return scores
+    if not (whole := _of_conversations(list(in_conversations.values()))):
+        return scores
+    return {
+        (shelf, slot): score + _CONVERSATION * whole.get((shelf, slot // SLOTS), 0)
+        for (shelf, slot), score in scores.items()
+    }
+
+
+def _rarity(have: int, size: int) -> float:
+    return math.log(1 + (size - have + 0.5) / (have + 0.5)) * (_K1 + 1)
+
+
+def _of_conversations(counts_by_term: Sequence[Scores]) -> Scores:
+    """BM25 among those that match, since the index does not say how many others there are."""
+    size = len({at for counts in counts_by_term for at in counts})
+    totals: Scores = defaultdict(float)
+    for counts in counts_by_term:
+        rarity = _rarity(len(counts), size)
+        for at, count in counts.items():
+            totals[at] += rarity * count / (_K1 + count)
+    return totals
 
 
 def _standardized(scores: Scores, size: int) -> tuple[Scores, float]:
@@ -73,15 +100,6 @@ def best_first(tx: Tx, scores: Scores, expected: int) -> Iterator[tuple[Row, flo
     ranked = sorted(scores, key=lambda at: (scores[at], at), reverse=True)
     start, step = 0, max(12, min(expected, 480))
     while some := ranked[start : start + step]:
-        slots = defaultdict(list)
-        for shelf, slot in some:
-            slots[shelf].append(slot)
-        rows = {
-            (shelf, row.slot): row
-            for shelf in slots
-            for row in reading.BY_SLOT(tx, slots[shelf], on=shelf)
-        }
-        for at in some:
-            if at in rows and reading.is_live(tx, rows[at]):
-                yield rows[at], scores[at]
+        rows = reading.live_in(tx, some)
+        yield from ((rows[at], scores[at]) for at in some if at in rows)
         start, step = start + step, 48

@@ -1,7 +1,8 @@
 """Finding shelves, and reading memories other than by rank."""
 
 import heapq
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from sqlalchemy import ColumnElement, and_, bindparam, exists, select, tuple_
@@ -67,6 +68,15 @@ def shelves_in_use(tx: Tx, tenant: str, user: str | None, space_start: str) -> l
 
 def is_in_use(tx: Tx, shelf: Shelf) -> bool:
     return tx.first(_BY_KEY, key=shelf.key, now=tx.now) is not None
+
+
+def live_in(tx: Tx, places: Iterable[tuple[int, int]]) -> dict[tuple[int, int], Row]:
+    """The memories at these shelves and slots."""
+    slots = defaultdict(list)
+    for shelf, slot in places:
+        slots[shelf].append(slot)
+    rows = (row for shelf in slots for row in BY_SLOT(tx, slots[shelf], on=shelf))
+    return {(row.shelf, row.slot): row for row in rows if is_live(tx, row)}
 
 
 def rows_after(tx: Tx, shelf: int, slot: int, limit: int) -> list[Row]:

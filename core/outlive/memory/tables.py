@@ -18,6 +18,8 @@ from outlive.db import Payload, metadata
 from outlive.db.schema import hash_index, partial_index
 
 SPACE_START = 200
+SLOTS = 2**20
+"""How many slots each new memory reserves, for the turns that may follow it."""
 
 # Whoever changes what is on a shelf holds the lock on its row.
 shelves = Table(

@@ -4,13 +4,14 @@ from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
 from outlive.base.flow import Flow, operation
-from outlive.base.names import check_name, digest, printable
+from outlive.base.names import check_name, printable
 from outlive.db import Store
 from outlive.errors import UsageError
 from outlive.kernel.attempt import current_attempt
 from outlive.kernel.current import current_caller
 from outlive.ledger import LedgerLike, as_ledger
 from outlive.memory.api import Memories
+from outlive.memory.correcting import ref_for
 from outlive.memory.model import DEFAULT_SPACE, MAX_SPACE, check_limit
 
 T = TypeVar("T")
@@ -29,13 +30,28 @@ Args:
     query: What you want to know, in plain words.
 """
 
+FORGET_MEMORY = """Forget something that is remembered about this user, or correct it.
+
+Args:
+    ref: The memory's ref, exactly as recall_memories shows it.
+    correction: What is true instead, as a sentence that makes sense on its own. Leave it empty
+        to forget the memory.
+"""
+
 
 class Toolkit:
     """`user` and `thread` come from the framework's own context, and count only outside a run."""
 
     def __init__(
-        self, store: Store | None, space: str, limit: int, user_of: Callable[[Any], Any] | None
+        self,
+        store: Store | None,
+        space: str,
+        limit: int,
+        user_of: Callable[[Any], Any] | None,
+        forgets: bool = False,
     ) -> None:
+        self.forgets = forgets
+        """Whether `forget_memory` is to be among the tools."""
         self._store = store
         self._space = space
         self._limit = limit
@@ -52,9 +68,9 @@ class Toolkit:
             text,
             user=user,
             space=self._space,
-            ref=ref or digest(text).hex()[:12],  # a model that repeats itself adds nothing
+            ref=ref or ref_for(text),
             category=printable(category)[:100] or None,
-            thread=printable(str(thread))[:1024] if thread and not current_attempt() else None,
+            thread=_thread(thread),
         )
         return f"Remembered, as {memory.ref}."
 
@@ -64,11 +80,29 @@ class Toolkit:
         found = yield from memories.recall.flow(
             query, user=user, space=self._space, limit=self._limit
         )
+        refs = (memory.ref or (self.forgets and memory.id) for memory in found)
         lines = (
-            f"- {m.text} ({f'ref: {m.ref}, ' if m.ref else ''}{(m.happened_at or m.updated_at):%F})"
-            for m in found
+            f"- {m.text} ({f'ref: {ref}, ' if ref else ''}{(m.happened_at or m.updated_at):%F})"
+            for m, ref in zip(found, refs, strict=True)
         )
         return "\n".join(lines) or "Nothing is remembered about that."
+
+    @operation
+    def forget(
+        self, ref: str, correction: str, context: Any, user: Any, thread: Any = None
+    ) -> Flow[str]:
+        memories, user = self._whose(context, user)
+        text = correction if correction.strip() else ""
+        id = yield from memories._correct(ref, text, user, self._space, _thread(thread))
+        if id is None:
+            return (
+                f"Nothing was changed: no memory has the ref {ref[:100]!r}. "
+                "Find it with recall_memories, and give the ref that is shown there."
+            )
+        if not text:
+            return "Forgotten."
+        is_moved = id == memories._shelf(self._space, user).key_of(ref_for(text)).hex()
+        return f"Corrected, as {ref_for(text) if is_moved else ref}."
 
     def _whose(self, context: Any, user: Any) -> tuple[Memories, str]:
         attempt, caller = current_attempt(), current_caller()
@@ -93,6 +127,10 @@ class Toolkit:
         return Memories(store), str(user)
 
 
+def _thread(given: Any) -> str | None:
+    return printable(str(given))[:1024] if given and not current_attempt() else None
+
+
 class MemoryTools(list[T], Generic[T]):
     """`store_memory` and `recall_memories`, for durable runs. Call it to get them for a ledger."""
 
@@ -107,6 +145,7 @@ class MemoryTools(list[T], Generic[T]):
         space: str = DEFAULT_SPACE,
         limit: int = 10,
         user: Callable[[Any], str | None] | None = None,
+        forget: bool = False,
     ) -> list[T]:
         """The tools with other settings.
 
@@ -114,9 +153,14 @@ class MemoryTools(list[T], Generic[T]):
             ledger: Where memories are kept. By default, where the current run is.
             limit: How many memories a search shows the model.
             user: Outside a durable run, finds the user in the framework's context.
+            forget: Add `forget_memory`, with which the model forgets or corrects a memory.
         """
         if user is not None and not callable(user):
             raise UsageError("user= takes a function that finds the user in the tool's context.")
         check_limit(limit)
         store = None if ledger is None else as_ledger(ledger)._store
-        return self._wrap(Toolkit(store, check_name(space, "space", limit=MAX_SPACE), limit, user))
+        check_name(space, "space", limit=MAX_SPACE)
+        tools = self._wrap(Toolkit(store, space, limit, user, forget))
+        if forget and len(tools) == len(self):
+            raise UsageError("This adapter has no forget_memory tool, so leave out forget=True.")
+        return tools

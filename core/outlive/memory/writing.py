@@ -14,10 +14,7 @@ from outlive.memory import keying, postings
 from outlive.memory.drafts import Draft, Stamp, content_of, passages_of
 from outlive.memory.model import MemoryConflict, Shelf
 from outlive.memory.reading import BY_KEY, is_live
-from outlive.memory.tables import SPACE_START, memories, shelves, vectors, versions
-
-SLOTS = 2**20
-"""How many slots each new memory reserves, for the turns that may follow it."""
+from outlive.memory.tables import SLOTS, SPACE_START, memories, shelves, vectors, versions
 
 _ANY = Query(select(memories.c.slot).where(memories.c.shelf == bindparam("on")).limit(1))
 _BLANK = dict.fromkeys(memories.c.keys())

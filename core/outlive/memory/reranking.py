@@ -1,0 +1,96 @@
+"""The user's reranker: what it is shown, checking what it returns, and heeding that."""
+
+import functools
+import inspect
+import math
+import statistics
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from outlive.base.flow import Flow, call
+from outlive.base.names import printable
+from outlive.db.database import Database
+from outlive.errors import OutliveError, UsageError
+from outlive.memory.english import MONTHS
+from outlive.runs import failures
+
+if TYPE_CHECKING:
+    from outlive.memory.cues import Match
+
+RerankLike: TypeAlias = Callable[[str, list[str]], Any]
+
+DEPTH = 50
+# The first ranking knows what the reranker is not shown, such as the turns that follow.
+_FIRST_RANKING = 0.5
+
+
+class RerankingFailed(OutliveError):
+    """The reranker raised, or did not return one finite number for each text."""
+
+
+class Reranker:
+    def __init__(self, rerank: RerankLike) -> None:
+        if not callable(rerank) or isinstance(rerank, type):
+            raise UsageError(
+                "rerank must be a function from a query and a list of texts to a score for each, "
+                f"such as LocalReranker(), not {repr(rerank)[:100]}."
+            )
+        self._rerank = rerank
+
+    def reorder(self, query: str, matches: Sequence["Match"]) -> Flow[list["Match"]]:
+        """Takes and gives the best first. Those past `DEPTH` stay behind, with their scores."""
+        # One without words is there for its neighbours' sake: a notice, or an unindexed item.
+        judged = [match for match in matches[:DEPTH] if match.row.words]
+        if len(judged) < 2:
+            return list(matches)
+        given = yield from self._scores(printable(query), [_passage(match) for match in judged])
+        first = _standardized([match.score for match in judged])
+        joint = [a + _FIRST_RANKING * b for a, b in zip(_standardized(given), first, strict=True)]
+        rest = [one for n, one in enumerate(matches) if n >= DEPTH or not one.row.words]
+        least, floor = min(joint), max(match.score for match in (judged[-1], *rest))
+        scored = (m._replace(score=floor + (s - least)) for m, s in zip(judged, joint, strict=True))
+        return [*sorted(scored, key=lambda match: -match.score), *rest]
+
+    def _scores(self, query: str, texts: list[str]) -> Flow[list[float]]:
+        count = len(texts)
+        try:
+            scores = yield from call(functools.partial(self._ask, query, texts))
+        except Exception as error:
+            raise RerankingFailed(f"The reranker failed: {failures.describe(error)}.") from error
+        if len(scores) != count:
+            raise RerankingFailed(f"The reranker gave {len(scores)} scores for {count} texts.")
+        if not all(map(math.isfinite, scores)):
+            raise RerankingFailed("The reranker gave a score that is not a finite number.")
+        return list(scores)
+
+    def _ask(self, query: str, texts: list[str]) -> Any:
+        """A generator does its work as it is read, so that too happens here, off the loop."""
+
+        async def awaited() -> list[float]:
+            return _numbers(await answer)
+
+        answer = self._rerank(query, texts)
+        return awaited() if inspect.isawaitable(answer) else _numbers(answer)
+
+
+def _numbers(answer: Any) -> list[float]:
+    if isinstance(answer, str | Mapping | None):
+        raise TypeError(f"it must return a list of numbers, not {type(answer).__name__}")
+    return [float(score) for score in answer]
+
+
+def _passage(match: "Match") -> str:
+    memory = match.found.memory
+    when = memory.happened_at
+    date = f"{when.day} {MONTHS[when.month - 1].title()} {when.year}. " if when else ""
+    return printable(date + memory.text)
+
+
+def _standardized(scores: Sequence[float]) -> list[float]:
+    mean, spread = statistics.mean(scores), statistics.pstdev(scores) or 1
+    return [score / spread - mean / spread for score in scores]
+
+
+of_database: weakref.WeakKeyDictionary[Database, Reranker] = weakref.WeakKeyDictionary()
+"""What `Ledger(rerank=...)` was given."""
