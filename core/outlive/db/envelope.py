@@ -27,13 +27,15 @@ LOST = b"\x11"  # then why a frame's value cannot be had, a NUL, and that frame
 AWAITED = b"\x12awaited"  # its parts are yet to be fetched, and this try will be rolled back
 LONGEST_HEADER = 40
 _COMPRESS_FROM = 4096  # below this, compressing costs more time than the smaller write saves
+_TIGHT_FROM = 256
 
 
 class Awaited(BaseException):
     """The operation cannot go on without a large value."""
 
 
-def seal(data: bytes, what: str) -> bytes:
+def seal(data: bytes, what: str, *, tight: bool = False) -> bytes:
+    """With `tight` a short value is compressed too, for some 20 µs a KB, and 7 µs to read it."""
     if len(data) > MAX_BYTES:
         raise UnstorableValue(
             f"{what} takes {len(data):,} bytes; the limit for one value is {MAX_BYTES:,}. "
@@ -41,7 +43,8 @@ def seal(data: bytes, what: str) -> bytes:
         )
     if len(data) >= LARGE:  # it is compressed and checked part by part, when it is stored
         return plain(data)
-    return compressed(data) if len(data) >= _COMPRESS_FROM else _checked(data)
+    is_long = len(data) >= (_TIGHT_FROM if tight else _COMPRESS_FROM)
+    return compressed(data) if is_long else _checked(data)
 
 
 def plain(data: bytes) -> bytes:
@@ -50,12 +53,16 @@ def plain(data: bytes) -> bytes:
 
 def compressed(data: bytes) -> bytes:
     """If that is worth it. Samples tell an image, which would take long for nothing."""
-    sample = b"".join(data[at : at + 4096] for at in range(0, len(data), LARGE))
-    if len(data) < 2 * LARGE or len(zlib.compress(sample, 1)) < 0.95 * len(sample):
+    if len(data) < 2 * LARGE or _seems_to_shrink(data):
         packed = zlib.compress(data, 1)
         if len(packed) < 0.9 * len(data):
             return _ZLIB + packed
     return _checked(data)
+
+
+def _seems_to_shrink(data: bytes) -> bool:
+    sample = b"".join(data[at : at + 4096] for at in range(0, len(data), LARGE))
+    return len(zlib.compress(sample, 1)) < 0.95 * len(sample)
 
 
 def _checked(data: bytes) -> bytes:

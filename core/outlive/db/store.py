@@ -128,16 +128,20 @@ class Store:
             yield from spreading.spread(self.database, step.pending, count)
         return (yield from _perform(step, None))
 
-    def seal(self, data: bytes, what: str) -> bytes:
-        """Put bytes in the envelope. `what` names their place in an error."""
-        return envelope.seal(data, what)
+    def seal(self, data: bytes, what: str, *, tight: bool = False) -> bytes:
+        """Put bytes in the envelope. `what` names their place in an error.
+
+        All that a run stores is `tight`: it keeps a text several times, and beside its commits the
+        time is small. A store on its own has to be as quick to read as a stock one.
+        """
+        return envelope.seal(data, what, tight=tight or current_fence.get() is not None)
 
     def unseal(self, stored: bytes) -> bytes:
         return envelope.unseal(stored)
 
-    def pack(self, value: object, what: str) -> bytes:
+    def pack(self, value: object, what: str, *, tight: bool = False) -> bytes:
         """Encode a Python value and seal it."""
-        return self.seal(values.dumps(value, what), what)
+        return self.seal(values.dumps(value, what), what, tight=tight)
 
     def unpack(self, stored: bytes | None, *, strict: bool = True) -> Any:
         return None if stored is None else values.loads(self.unseal(stored), strict=strict)

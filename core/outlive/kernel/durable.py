@@ -263,7 +263,7 @@ class Durable(ABC):
         )
         thread = check_optional_name(to.get("thread"), "thread")
         prepared, store = self._prepare_input(input), self._store_for(to.get("tenant"))
-        packed, asked = store.pack(prepared, "input"), values.canonical(prepared)
+        packed, asked = store.pack(prepared, "input", tight=True), values.canonical(prepared)
         verb, about = "start" if started_as else "run", [thread, user, asked, *(started_as or ())]
         run_id, parent = place_run(store, self.name, given, about, verb=verb)
         inherited = parent.inheritance(is_child=is_child, detached=detached) if parent else {}

@@ -34,7 +34,9 @@ def pack_outcome(
     """`raised` is a child's frozen exception, for its parent."""
     outcome = {"text": text, "output": output, "error": error}
     beside = {"raised": raised, "traceback": traceback}
-    return store.pack(outcome | {k: v for k, v in beside.items() if v}, "The run's outcome")
+    return store.pack(
+        outcome | {k: v for k, v in beside.items() if v}, "The run's outcome", tight=True
+    )
 
 
 def view(tx: Tx, store: Store, row: Row, nearby: Nearby | None = None) -> Run:
