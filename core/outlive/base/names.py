@@ -4,6 +4,7 @@ import hashlib
 import json
 import secrets
 from collections.abc import Callable, Iterable, Mapping
+from json.encoder import encode_basestring_ascii as _quoted
 
 from outlive.errors import UsageError
 
@@ -43,7 +44,9 @@ def printable(text: str) -> str:
 
 def digest(*parts: str | int | None) -> bytes:
     """A fixed-size key for `parts`. Stored rows are found by it, so it must never change."""
-    return hashlib.blake2b(json.dumps(parts).encode(), digest_size=20).digest()
+    # As `json.dumps(parts)` has it, without making an encoder.
+    text = ", ".join([_quoted(one) if type(one) is str else json.dumps(one) for one in parts])
+    return hashlib.blake2b(f"[{text}]".encode(), digest_size=20).digest()
 
 
 def digests(kind: str, tenants: Iterable[str]) -> Callable[[str], list[bytes]]:

@@ -70,6 +70,8 @@ class Database:
         return list(groups.values())
 
     def is_same(self, other: "Database") -> bool:
+        if self is other:
+            return True
         mine, theirs = self.location, other.location
         if isinstance(mine, PostgresServer) and isinstance(theirs, PostgresServer):
             if (mine.stated or mine.url) != (theirs.stated or theirs.url):
@@ -77,7 +79,7 @@ class Database:
             if mine.implied_schema == theirs.implied_schema:
                 return mine.schema == theirs.schema
             return self.backend.own_schema() == other.backend.own_schema()
-        return self is other or (mine == theirs != SqliteFile(None))
+        return mine == theirs != SqliteFile(None)
 
     def _start(self, submit: Callable[[Backend], Future[T]]) -> Future[T]:
         while True:

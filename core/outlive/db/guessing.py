@@ -12,7 +12,7 @@ import re
 import threading
 import time
 from collections.abc import Hashable
-from typing import Any
+from typing import Any, Self
 
 from psycopg import errors
 from sqlalchemy import Table
@@ -105,12 +105,13 @@ class Guesses:
         self._may_guess = True
         self.begin()
 
-    def begin(self) -> None:
+    def begin(self) -> Self:
         self._made: list[Hashable] = []
         self.taken_as_free: list[Table] = []
         self.to_insert: list[tuple[Table, dict[str, Any]]] = []
         self.made_after: float | None = None
         """The round trip after which the operation last acted on one."""
+        return self
 
     def allow(self, about: Hashable) -> bool:
         return self._may_guess and self.experience.trusts(about)

@@ -10,7 +10,7 @@ import re
 import select
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import psycopg
@@ -25,6 +25,9 @@ _IN_SCHEMA = IN_SCHEMA.encode()
 _PREPARE_AT = 3  # uses of a statement; one that was built for a single call is not worth it
 _MOST_STATEMENTS = 1000
 _SUCCEEDED = (pq.ExecStatus.TUPLES_OK, pq.ExecStatus.COMMAND_OK)
+# An enum's member takes longer to look up than most calls of libpq take.
+_BINARY, _OK = pq.Format.BINARY, pq.ConnStatus.OK
+_SYNC, _FATAL = pq.ExecStatus.PIPELINE_SYNC, pq.ExecStatus.FATAL_ERROR
 _NO_VALUES: Mapping[str, Any] = {}
 
 _Statement = tuple[bytes, tuple[int, ...]]
@@ -100,18 +103,12 @@ class Pipeline:
         is_check: bool = True,
     ) -> None:
         """`reader` is called by the flush, while the statement's result is the current one."""
-        (text, names, formats), adapter = (
-            _numbered(sql, self._prefix, self._encoding),
-            self._adapter,
-        )
-        values = adapter.dump_sequence([params[name] for name in names], formats)
+        text, names, formats = _numbered(sql, self._prefix, self._encoding)
+        adapter = self._adapter
+        values = adapter.dump_sequence(list(map(params.__getitem__, names)), formats)
         if reader is not None and is_check:
             self.has_checks = True
         self._queued.append(((text, adapter.types or ()), values, adapter.formats, reader))
-
-    def executemany(self, sql: str, rows: Iterable[Mapping[str, Any]]) -> None:
-        for params in rows:
-            self.queue(sql, params)
 
     def execute(self, sql: str, params: Mapping[str, Any] = _NO_VALUES) -> "Pipeline":
         self.queue(sql, params)
@@ -151,8 +148,12 @@ class Pipeline:
         readers: list[tuple[int, Callable[[], None]]] = []
         try:
             self._pgconn.enter_pipeline_mode()
+            prepared, send = self._prepared, self._pgconn.send_query_prepared
             for at, (statement, values, formats, reader) in enumerate(queued):
-                self._send(statement, values, formats, new)
+                if statement in prepared:
+                    send(prepared[statement], values, formats, _BINARY)
+                else:
+                    self._send(statement, values, formats, new)
                 if reader is not None:
                     readers.append((at + len(new), reader))  # preparing has a result too
             self._pgconn.pipeline_sync()
@@ -185,15 +186,15 @@ class Pipeline:
         self, statement: _Statement, values: Any, formats: Any, new: dict[_Statement, bytes]
     ) -> None:
         text, types = statement
-        name = self._prepared.get(statement) or new.get(statement)
+        name = new.get(statement)
         if name is None and self._is_worth_preparing(statement):
             self._named += 1
             name = new[statement] = f"outlive_{new_id()}".encode()
             self._pgconn.send_prepare(name, text, types)
         if name is None:
-            self._pgconn.send_query_params(text, values, types, formats, pq.Format.BINARY)
+            self._pgconn.send_query_params(text, values, types, formats, _BINARY)
         else:
-            self._pgconn.send_query_prepared(name, values, formats, pq.Format.BINARY)
+            self._pgconn.send_query_prepared(name, values, formats, _BINARY)
 
     def _is_worth_preparing(self, statement: _Statement) -> bool:
         # These have no plan to save, and a proxy or a log should be able to read them.
@@ -210,7 +211,7 @@ class Pipeline:
         results: list[Any] = []
         self._pulse(True)
         try:
-            while pgconn.status == pq.ConnStatus.OK:
+            while pgconn.status == _OK:
                 if pgconn.is_busy():
                     unsent = pgconn.flush()
                     if unsent or pgconn.is_busy():  # sending may have read the replies too
@@ -218,7 +219,7 @@ class Pipeline:
                         self._pulse(bool(waiting.poll(100)))
                         pgconn.consume_input()
                 elif (result := pgconn.get_result()) is not None:
-                    if result.status == pq.ExecStatus.PIPELINE_SYNC:
+                    if result.status == _SYNC:
                         return results
                     results.append(result)
         except psycopg.OperationalError as error:
@@ -228,6 +229,6 @@ class Pipeline:
     def _failure(self, results: list[Any]) -> psycopg.Error | None:
         """The first failure. The server has skipped the statements after it."""
         for result in results:
-            if result.status == pq.ExecStatus.FATAL_ERROR:
+            if result.status == _FATAL:
                 return errors.error_from_result(result, encoding=self._encoding)
         return None

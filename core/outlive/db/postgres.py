@@ -20,6 +20,7 @@ from outlive.db import engines, marking, setup, stirring
 from outlive.db.backend import Backend, Op, ShardAway
 from outlive.db.cipher import Encryption
 from outlive.db.guessing import Experience, Guesses
+from outlive.db.guessing_tx import GuessingTx
 from outlive.db.layout import Layout, Where, quoted
 from outlive.db.location import PostgresServer
 from outlive.db.lock_order import LockOrder
@@ -32,6 +33,7 @@ from outlive.db.query import IN_SCHEMA, POSTGRES_CLOCK
 from outlive.errors import DatabaseError, DatabaseUnavailable, WriteInDoubt
 
 T = TypeVar("T")
+X = TypeVar("X", bound=PostgresTx)
 
 _POOL = 17
 _THREADS = 8
@@ -163,8 +165,8 @@ class Postgres(Backend):
             marking.turn_on(self, self._timeout)
         self._ready = self.is_laid_out = True
 
-    def _tx(self, link: Link, shard: int) -> PostgresTx:
-        tx = PostgresTx(self._pool.engine, link.proxied, link.cursor, None, self.encryption)
+    def _tx(self, kind: type[X], link: Link, shard: int) -> X:
+        tx = kind(self._pool.engine, link.proxied, link.cursor, None, self.encryption)
         return tx.place(self, shard)
 
     def migrate(self, op: Op[T], shard: int = 0) -> T:
@@ -210,7 +212,7 @@ class Postgres(Backend):
 
     def _snapshot(self, op: Op[T], single: bool, shard: int) -> Callable[[Link], T]:
         def attempt(link: Link) -> T:
-            tx, cursor = self._tx(link, shard), link.cursor
+            tx, cursor = self._tx(PostgresTx, link, shard), link.cursor
             if not single:
                 cursor.queue("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY")
             link.ask_if_read_only()
@@ -292,7 +294,8 @@ class Postgres(Backend):
         guesses: Guesses,
         link: Link,
     ) -> T:
-        tx, cursor, writer = self._tx(link, shard), link.cursor, link.writer
+        tx, cursor, writer = self._tx(GuessingTx, link, shard), link.cursor, link.writer
+        tx.guesses = guesses.begin()
         if doubt:
             lost_writer, number, result = doubt[0]
             # A commit that can be seen may still lack its standby's word. The read-back is a write
@@ -311,9 +314,9 @@ class Postgres(Backend):
             cursor.queue(_SWEEP)
         writer.number += 1
         if shard in self._were_plain:
-            tx.start_if_plain(writer.id, writer.number, guesses)
+            tx.start_if_plain(writer.id, writer.number)
         else:
-            tx.start(writer.id, writer.number, guesses)
+            tx.start(writer.id, writer.number)
             if not tx.encrypts and tx.handlers is None:
                 self._were_plain.add(shard)
         tx.keep_to(order)

@@ -1,7 +1,7 @@
 """A transaction on PostgreSQL, and the statement with which every write starts."""
 
 import functools
-from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self
 
 from psycopg import errors, pq
@@ -10,7 +10,6 @@ from sqlalchemy.dialects.postgresql import psycopg as psycopg_dialect
 
 from outlive.base.flow import call
 from outlive.db.backend import Backend, check_build
-from outlive.db.guessing import CLOCK_CHECK, Guesses, Misjudged, checking
 from outlive.db.lock_order import Locking, LockOrder, locking
 from outlive.db.pipeline import Pipeline
 from outlive.db.query import IN_SCHEMA, POSTGRES_CLOCK, OnConflict, Query
@@ -55,25 +54,11 @@ def was_not_plain(error: Exception) -> bool:
     return isinstance(error, errors.NotNullViolation) and error.diag.column_name == "oldest_build"
 
 
-def _compared(
-    row: Row, query: Query, ignoring: Collection[str]
-) -> list[tuple[str, bool | None, Any]]:
-    """Each column, how `checking` is to test it, and with what."""
-    return [
-        (name, None, None)
-        if value is None
-        else (name, *((False, None) if at in query.positions else (True, value)))
-        for at, (name, value) in enumerate(zip(row._fields, row, strict=True))
-        if name not in ignoring
-    ]
-
-
 class PostgresTx(Tx):
     dialect = psycopg_dialect.dialect(paramstyle="pyformat")  # type: ignore[no-untyped-call]
     _cursor: Pipeline
     _failed: BaseException | None = None
     _order: LockOrder | None = None
-    _guesses: Guesses | None = None
     _has_caught_up = _is_start_unsent = False
 
     def place(self, backend: Backend, shard: int) -> Self:
@@ -83,29 +68,27 @@ class PostgresTx(Tx):
         self._cursor.use_schema(self.schema)
         return self
 
-    def _note(self, writer: str, number: int, guesses: Guesses) -> None:
-        def started() -> None:
-            [(now,)], self._is_start_unsent = self._cursor.fetchall(), False
-            guesses.experience.clock.note(self._cursor.sent_at, now)
-            self._now = self._now or now
+    def _started(self, now: float) -> None:
+        self._now, self._is_start_unsent = self._now or now, False
 
-        guesses.begin()
+    def _note(self, writer: str, number: int) -> None:
+        def started() -> None:
+            self._started(self._cursor.fetchall()[0][0])
+
         self._is_start_unsent = True
         self._cursor.queue(_START, {"writer": writer, "number": number}, started, False)
 
-    def start(self, writer: str, number: int, guesses: Guesses) -> None:
+    def start(self, writer: str, number: int) -> None:
         """Note the write, and learn whether and how this process may write."""
-        self._note(writer, number, guesses)
+        self._note(writer, number)
         [(oldest_build, keys_in_use, self.handlers, large)] = self._cursor.execute(_META).fetchall()
         self.large_record = self._backend.large_records[self.shard] = large
         check_build(oldest_build)
         self._cipher = self._keys.writer(keys_in_use)
-        self._guesses = guesses
 
-    def start_if_plain(self, writer: str, number: int, guesses: Guesses) -> None:
+    def start_if_plain(self, writer: str, number: int) -> None:
         """`start` without its round trip, if there is no key, no handler and no newer build."""
-        self._note(writer, number, guesses)
-        self._guesses = guesses
+        self._note(writer, number)
         self.large_record = self._backend.large_records.get(self.shard)
         self._cursor.queue(_UNLESS_PLAIN, {"large": self.large_record})
 
@@ -129,7 +112,7 @@ class PostgresTx(Tx):
         if self._order and (what := self._locking(query)):
             (sql, defaults), rows = query.compiled(self.dialect), list(rows)
             for row in rows:
-                self._order.before(what, sql, defaults | dict(row))
+                self._order.before(what, sql, {**defaults, **row})
         super().many(query, rows)
 
     def _named(self, query: Query, rows: list[tuple[Any, ...]]) -> list[Row]:
@@ -152,8 +135,6 @@ class PostgresTx(Tx):
                 f"A record of tenant {tenant!r} cannot be written with another tenant's, in a "
                 "sharded ledger. Use ledger.scoped()."
             )
-        if self._guesses and self._guesses.is_insert_of_one(table, values):
-            on_conflict, self._guesses.made_after = "fail", self._cursor.sent_at
         return super().insert(table, on_conflict, **values)
 
     def await_results(self) -> None:
@@ -162,7 +143,6 @@ class PostgresTx(Tx):
 
     def check_before_commit(self) -> None:
         """If nothing was sent yet, the whole transaction goes with its commit."""
-        self._require_inserts()
         self.await_results()
         if self._failed is not None:  # even if the operation caught it
             raise self._failed
@@ -206,92 +186,6 @@ class PostgresTx(Tx):
         if self._borrowed is not None:
             self._cursor.flush()
 
-    def may_guess(self, about: Hashable) -> bool:
-        return self._borrowed is None and self._guesses is not None and self._guesses.allow(about)
-
-    def guess_now(self) -> None:
-        if self._now is None and self._guesses and self.may_guess(CLOCK_CHECK):
-            self._now = self._guesses.experience.clock.guess()
-            if self._now is not None:
-                self._check(CLOCK_CHECK, CLOCK_CHECK, {"now": self._now})
-
-    def _check(self, about: Hashable, sql: str, params: dict[str, Any]) -> None:
-        assert self._guesses is not None
-        self._guesses.made_after = self._cursor.sent_at
-        self._cursor.queue(sql, {**params, "guess": self._guesses.number(about)})
-
-    def guess_first(
-        self, guess: Row | None, query: Query, ignoring: Collection[str] = (), /, **params: Any
-    ) -> Callable[[], Row]:
-        about = query, guess is None
-        if not self.may_guess(about):
-            return self._instead_of(about, guess, ignoring, query, params)
-        sql, params = self._bound(query, params)
-        columns = None
-        if guess is not None:
-            compared = _compared(guess, query, ignoring)
-            columns = tuple((name, how) for name, how, _ in compared)
-            params.update((f"is_{name}", value) for name, how, value in compared if how)
-        self._check(about, checking(sql, columns), params)
-        return lambda: guess
-
-    def _instead_of(
-        self,
-        about: Hashable,
-        guess: Row | None,
-        ignoring: Collection[str],
-        query: Query,
-        params: dict[str, Any],
-    ) -> Callable[[], Row]:
-        """Where guesses would go on being wrong, none is made again."""
-        read = self.first_soon(query, **params)
-
-        def result() -> Row:
-            ours, theirs = (row and _compared(row, query, ignoring) for row in (guess, read()))
-            if self._guesses and ours != theirs:
-                self._guesses.experience.distrust(about)
-            return read()
-
-        return result
-
-    def guess_unchanged(self, query: Query, /, **params: Any) -> Callable[[], Row]:
-        if self._guesses is None:
-            return self.first_soon(query, **params)
-        experience, key = self._guesses.experience, (query, *params.values())
-        last = experience.results.get(key, ...)
-        if last is not ... and self.may_guess((query, last is None)):
-            return self.guess_first(last, query, **params)
-        read = self.first_soon(query, **params)
-
-        def result() -> Row:
-            row = read()
-            if last is not ... and last != row:
-                experience.distrust((query, last is None))
-            # A payload is not compared, and may be a secret.
-            experience.remember(key, ... if row and query.positions else row)
-            return row
-
-        return result
-
-    def guess_free(self, table: Table, /, *, lock: bool = False, **unique: Any) -> Row:
-        if self._guesses and self.may_guess(table):
-            self._guesses.take_as_free(table, unique)
-            return None
-        if (row := self.get(table, lock=lock, **unique)) and self._guesses:
-            self._guesses.experience.distrust(table)
-        return row
-
-    def guess_any(self, query: Query, /, **params: Any) -> bool:
-        if not (self._guesses and self.may_guess(query)):
-            return False
-        sql, params = self._bound(query, params)
-        self._cursor.queue(checking(sql, ()), {**params, "guess": self._guesses.number(query)})
-        return True
-
-    def _require_inserts(self) -> None:
-        if self._guesses and self._guesses.to_insert:
-            raise Misjudged
-
     def _read_clock(self) -> float:
         if self._is_start_unsent or self._cursor.has_checks:
             self._cursor.flush()
@@ -321,14 +215,12 @@ class PostgresTx(Tx):
 
     def sqlalchemy(self) -> Connection:
         self._insert_drafts()
-        self._require_inserts()
         self._cursor.flush()
         self._cursor.flush()  # what the first one's readers wrote
-        if self._guesses:  # they were right, whatever the borrower's statements come to
-            self._guesses.begin()
         return super().sqlalchemy()
 
     def _write_rows(self, sql: str, params: list[dict[str, Any]]) -> None:
-        self._cursor.executemany(sql, params)
+        for row in params:
+            self._cursor.queue(sql, row)
         if self._borrowed is not None:  # its statements must not overtake these
             self._cursor.flush()

@@ -370,7 +370,10 @@ class Tx:
     def overhear(
         self, hear: Callable[[Row | None], object], query: Query, /, **params: Any
     ) -> None:
-        """Give `hear` the first row, perhaps after the commit, or never if its reply is lost."""
+        """Give `hear` the first row, perhaps after the commit, or never if its reply is lost.
+
+        It is not for rows with payloads.
+        """
         hear(self.first(query, **params))
 
     def may_guess(self, about: Hashable) -> bool:

@@ -1,6 +1,7 @@
 """Recording a decision in the transaction that carries it out, and refusing one that is stale."""
 
 import contextlib
+import functools
 import os
 import socket
 from collections.abc import Collection, Iterator
@@ -33,7 +34,12 @@ def as_of(seen: float) -> Iterator[None]:
 
 
 def this_process() -> str:
-    return printable(f"{socket.gethostname()}:{os.getpid()}")
+    return _process(os.getpid())
+
+
+@functools.cache
+def _process(pid: int) -> str:
+    return printable(f"{socket.gethostname()}:{pid}")
 
 
 class Subject(NamedTuple):

@@ -26,6 +26,8 @@ _KEEP_LEASE = Query(
 _NOT_FOR_COMPLETING = frozenset({"due_at", "woken", "deaths", "deaths_alone", "watched"})
 """These change under a running run, and its completion does not read them."""
 
+_BESIDE_ITS_QUEUE = frozenset(turn_rows.c.keys()) - {"key", "holder", "last_position"}
+
 
 class Tenure:
     def __init__(self, run: Row, lease: float) -> None:
@@ -82,8 +84,7 @@ class Tenure:
             return turns.lock(tx, self._run)
         known = self._run._replace(last_seq=self._last_seq)
         last = {"key": known.turn, "holder": known.key, "last_position": known.position}
-        others = {*turn_rows.c.keys()} - {*last}
-        turn = tx.guess_row(turn_rows, row_of(turn_rows, last), others, key=known.turn)
+        turn = tx.guess_row(turn_rows, row_of(turn_rows, last), _BESIDE_ITS_QUEUE, key=known.turn)
         run = tx.guess_row(runs, known, _NOT_FOR_COMPLETING, key=known.key)
         tx.guess_now()
         return turn(), run()

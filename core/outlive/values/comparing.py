@@ -28,6 +28,8 @@ from outlive.values.kinds import (
 )
 from outlive.values.objects import attributes_of, contents_of
 
+_sorted = json.JSONEncoder(sort_keys=True).encode
+
 
 def plain(value: Any) -> Any:
     """`value` in JSON's types alone, for comparing and showing.
@@ -43,7 +45,7 @@ def plain(value: Any) -> Any:
 
 def canonical(value: object) -> str:
     """`plain(value)` as text. Compare this: to Python, True equals 1 and NaN equals nothing."""
-    return json.dumps(plain(value), sort_keys=True)
+    return _sorted(plain(value))
 
 
 def identical(one: object, other: object) -> bool:

@@ -18,6 +18,7 @@ from outlive.values.packing import COLLECTIONS, Captured, Packer
 from outlive.values.salvaging import Salvager
 
 _FORMS: dict[str, Any] = {"union": typing.Union, "literal": typing.Literal, "none": type(None)}
+_encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 
 
 def dumps(value: object, what: str = "value") -> bytes:
@@ -55,7 +56,7 @@ def restore(form: Any) -> Any:
 def salvage(error: BaseException) -> Captured:
     """A storable form of `error` and its data, without credentials."""
     node = Salvager().error(error, type(error).__name__)
-    return Captured(json.dumps(node, ensure_ascii=False, separators=(",", ":")))
+    return Captured(_encode(node))
 
 
 def revive(form: Captured) -> BaseException:
@@ -74,7 +75,7 @@ def revive(form: Captured) -> BaseException:
 
 def _write(packer: Packer, value: object, what: str) -> str:
     try:
-        return json.dumps(packer.pack(value, what), ensure_ascii=False, separators=(",", ":"))
+        return _encode(packer.pack(value, what))
     except RecursionError:
         raise UnstorableValue(f"{what} contains itself or is nested too deeply.") from None
     except UnstorableValue:

@@ -82,6 +82,12 @@ class Call:
     is_inner: bool = dataclasses.field(default_factory=inside_effect.get)
     """It is made in another effect's body."""
 
+    def but(self, **changed: Any) -> Self:
+        """`dataclasses.replace`, which takes long with so many fields."""
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), **changed)
+        return twin
+
     @property
     def intent(self) -> str | None:
         return self.spelled.text if self.spelled else None
@@ -131,7 +137,7 @@ class Call:
         )
         rule, asked = policy.approval_rule, Asked(name, {**known.defaults, **arguments}, caller)
         approval: Any = policy.approval if rule is None else rule.decide(asked)
-        return (dataclasses.replace(call, approval=approval) if approval else call).with_args(args)
+        return (call.but(approval=approval) if approval else call).with_args(args)
 
     @property
     def needs_approval(self) -> bool:
@@ -146,12 +152,12 @@ class Call:
                 caller = caller.model_copy(update={"thread": origin})
             with spelling_intent():
                 spelled = Spelled(intent, args, self.types, self.injected, caller, self.name)
-        return dataclasses.replace(self, args=args, spelled=spelled, approved=approved)
+        return self.but(args=args, spelled=spelled, approved=approved)
 
     def in_line_of(self, origin: str | None) -> Self:
         if origin is None:
             return self
-        return dataclasses.replace(self, origin=origin).with_args(self.args)
+        return self.but(origin=origin).with_args(self.args)
 
     def with_origin(self) -> Flow[Self]:
         """Outside a run, which would know it."""
@@ -171,9 +177,7 @@ class Call:
             find = self._placed_by_request if self.spelled is None else self._placed_by_intent
             call = find(self.attempt, place)
             if taken_over and call.spot is not None:
-                return dataclasses.replace(
-                    call, spot=dataclasses.replace(call.spot, hint=TOOK_OVER)
-                )
+                return call.but(spot=dataclasses.replace(call.spot, hint=TOOK_OVER))
             return call
         if self.intent is None:
             raise UsageError(
@@ -186,7 +190,7 @@ class Call:
                 f"{self.name} needs an approval, which only a tool, node or job of a durable run "
                 "can wait for. Nothing was sent."
             )
-        return dataclasses.replace(self, place=place)
+        return self.but(place=place)
 
     def _placed_by_intent(self, attempt: Attempt, place: Place) -> Self:
         assert self.spelled is not None
@@ -199,12 +203,12 @@ class Call:
         if steady == whole:
             spot = attempt.trail.at(place, place.key("effect", text), label)
             place.taken.add(spot.key)
-            return dataclasses.replace(self, place=place, spot=spot)
+            return self.but(place=place, spot=spot)
         exact, loose = digest("intent", text), digest("fresh intent", steady)
         spot = spot_despite_defaults(
             attempt, place, self.name, exact, loose, lambda: place.key("effect", text)
         )
-        return dataclasses.replace(self, place=place, spot=spot, has_fresh_intent=True)
+        return self.but(place=place, spot=spot, has_fresh_intent=True)
 
     def _placed_by_request(self, attempt: Attempt, place: Place) -> Self:
         exact, loose = self._request_in(place, self.args), None
@@ -215,7 +219,7 @@ class Call:
             attempt, place, self.name, exact, loose, lambda: place.position("effect")
         )
         spot = attempt.trail.adopt(spot, self._request_in(_ANYWHERE, self.args).hex()[:16])
-        return dataclasses.replace(self, place=place, spot=spot, request=exact)
+        return self.but(place=place, spot=spot, request=exact)
 
     @property
     def has_factories(self) -> bool:
@@ -288,7 +292,7 @@ class Call:
             with contextlib.suppress(UnstorableValue):
                 if values.canonical(value) == values.canonical(args[name]):
                     args[name] = value
-        return dataclasses.replace(self, args=args)
+        return self.but(args=args)
 
     def differences(self, stored: Mapping[str, Any]) -> list[str]:
         """The arguments in which this call may not differ from an earlier one, but does."""

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import dataclasses
 import time
 from typing import Any, NoReturn
 
@@ -124,7 +123,7 @@ class Pursuit:
         if left := attempt.trail.record.left_behind_by(call.spot.key):
             attempt.diverged(f"with a corrected result it came to {call.name} before {left}")
         trace = attempt.trail.trace(call.spot)
-        start, sent = yield from self._begin(dataclasses.replace(call, trace=trace))
+        start, sent = yield from self._begin(call.but(trace=trace))
         if start.found in (Found.SEND, Found.HELD):
             mark = attempt.trail.add(call.spot, trace)
             mark.sent, mark.refused = True, False

@@ -197,7 +197,8 @@ async def _effects_met(
     run_ids: Collection[str],
     counts: Callable[[Trace], bool] = lambda _: True,
 ) -> dict[str, _Met]:
-    keys = {tool_call_key(caller, call_id): call_id for call_id in call_ids}
+    if not (keys := {tool_call_key(caller, call_id): call_id for call_id in call_ids}):
+        return {}
     query = (
         select(calls.c.tool_call, calls.c.trace, effects)
         .join(effects, effects.c.key == calls.c.effect)
@@ -230,7 +231,7 @@ async def _effects_met(
                     add(found, row)
         return met
 
-    return await flow.arun(store.read(read)) if keys else {}
+    return await flow.arun(store.read(read))
 
 
 def _outcome(met: _Met) -> CallOutcome:
