@@ -1,5 +1,6 @@
 """LangGraph's checkpoints, configs and writes in the ledger's terms, and back."""
 
+import functools
 import secrets
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -22,6 +23,8 @@ from outlive_langgraph.private import UNFINISHED, TranscriptRef, TranscriptWrite
 
 FRAMEWORK = "langgraph"
 
+_thread = functools.lru_cache(512)(ThreadRef)  # so that its key is worked out once
+
 
 def settings(config: RunnableConfig | None) -> Mapping[str, Any]:
     return (config or {}).get("configurable") or {}
@@ -36,7 +39,7 @@ def thread_of(tenant: str, config: RunnableConfig) -> ThreadRef:
     given = settings(config)
     if given.get("thread_id") is None:
         raise UsageError('The config names no thread. Pass {"configurable": {"thread_id": ...}}.')
-    return ThreadRef(tenant, FRAMEWORK, str(given["thread_id"]), text(given.get("user_id")) or None)
+    return _thread(tenant, FRAMEWORK, str(given["thread_id"]), text(given.get("user_id")) or None)
 
 
 def namespace_of(config: RunnableConfig) -> str:

@@ -22,7 +22,7 @@ from langgraph.checkpoint.serde.base import SerializerProtocol
 
 from outlive import UsageError
 from outlive.adapter import Flow, LedgerLike, Store, Tx, as_ledger, delete_stored, flow, store_of
-from outlive.history.checkpoints import logs, reading, removing, writing
+from outlive.history.checkpoints import logs, reading, removing, tips, writing
 from outlive.history.checkpoints.memo import Memo
 from outlive.history.checkpoints.model import Address, LogConflict, Pointer
 from outlive.history.threads import ThreadRef
@@ -201,13 +201,9 @@ class OutliveSaver(BaseCheckpointSaver[str]):
 
     def _loading(self, config: RunnableConfig) -> Flow[CheckpointTuple | None]:
         thread = thread_of(self.ledger.tenant, config)
-        memo = self._memo[1]
-        # Keeping what is read costs half as much again, and many threads are read only once.
-        if is_first := not memo.get(thread.key):
-            memo.set(thread.key, True, 0)
-        found = yield from reading.get(
-            self._store, thread, namespace_of(config), id_of(config), None if is_first else memo
-        )
+        store, memo = self._store, self._memo[1]
+        is_first = tips.get(memo, thread) is None
+        found = yield from reading.get(store, thread, namespace_of(config), id_of(config), memo)
         if found is None:
             return None
         codec = self._codec(thread.key, reads_once=is_first)
@@ -264,7 +260,7 @@ class OutliveSaver(BaseCheckpointSaver[str]):
         draft = checkpoints.to_draft(codec, config, checkpoint, metadata, new_versions)
         encode = functools.partial(checkpoints.encode_channel, codec, checkpoint)
         try:
-            yield from writing.put(self._store, thread, draft, encode)
+            yield from writing.put(self._store, thread, draft, encode, memo=self._memo[1])
         except LogConflict as conflict:
             raise TranscriptConflict(*conflict.args) from None
         return checkpoints.config_for(settings(config)["thread_id"], *draft.address)
@@ -281,7 +277,7 @@ class OutliveSaver(BaseCheckpointSaver[str]):
             for at, (name, value) in enumerate(writes)
         ]
         address = Address(namespace_of(config), id)
-        return writing.put_writes(self._store, thread, address, encoded)
+        return writing.put_writes(self._store, thread, address, encoded, self._memo[1])
 
     def _pruning(self, thread_ids: Sequence[str], strategy: str) -> Flow[None]:
         threads = [self._thread(id) for id in _many(thread_ids, "thread_ids")]

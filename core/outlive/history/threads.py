@@ -60,9 +60,9 @@ def _owner(ref: ThreadRef) -> dict[str, Any]:
     }
 
 
-def create(tx: Tx, ref: ThreadRef, stamp: float | None = None) -> bool:
-    """Start an empty thread; False if it exists."""
-    return tx.insert(
+def create(tx: Tx, ref: ThreadRef, stamp: float | None = None) -> Row | None:
+    """Start an empty thread, which is then locked; None if it exists."""
+    return tx.create(
         threads,
         "ignore",
         key=ref.key,
@@ -92,8 +92,8 @@ def lock(tx: Tx, ref: ThreadRef) -> Row | None:
 
 
 def lock_or_create(tx: Tx, ref: ThreadRef) -> Row:
-    while (row := lock(tx, ref)) is None:
-        create(tx, ref)
+    while (row := lock(tx, ref) or create(tx, ref)) is None:
+        pass  # another writer has just made it
     return row
 
 

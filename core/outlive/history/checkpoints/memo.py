@@ -7,7 +7,7 @@ _HALF = 32 * 2**20
 
 
 class Memo:
-    """Its keys are content or digests of content, so no entry can be out of date.
+    """Its keys are content or digests of content, so no entry can be out of date, except `tips`.
 
     Threads may race on it; the worst outcome is that an entry is forgotten early.
     """

@@ -1,5 +1,6 @@
 """What adapters hand over and get back. They encode values themselves; core sees bytes."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -9,6 +10,8 @@ from outlive.errors import OutliveError
 
 MAX_ID = 512  # ids stand in indexes as they are, and PostgreSQL bounds an index entry
 MAX_NAMESPACE = 65_536
+
+_digest = functools.lru_cache(512)(digest)  # a step asks for each of its slots several times
 
 
 class ThreadDeleted(OutliveError):
@@ -75,11 +78,11 @@ class Address(NamedTuple):
     @property
     def slot(self) -> bytes:
         check_name(self.id, "The checkpoint's id", limit=MAX_ID, empty=True)
-        return digest(self.namespace, self.id)
+        return _digest(self.namespace, self.id)
 
 
 def space(namespace: str) -> bytes:
-    return digest(check_name(namespace, "The namespace", limit=MAX_NAMESPACE, empty=True))
+    return _digest(check_name(namespace, "The namespace", limit=MAX_NAMESPACE, empty=True))
 
 
 @dataclass(frozen=True)

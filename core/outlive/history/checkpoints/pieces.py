@@ -34,7 +34,9 @@ class MissingPiece(UnreadableValue):
 
 
 def make(store: Store, data: bytes, what: str) -> Piece:
-    return Piece(_digest(_LEAF, data), store.seal(data, what))
+    # A short one mostly stands in its name. `Batch` seals it properly if it gets a row.
+    sealed = envelope.plain(data) if len(data) < _INLINE_UP_TO else store.seal(data, what)
+    return Piece(_digest(_LEAF, data), sealed)
 
 
 def remember(memo: Memo, piece: Piece) -> None:
@@ -133,15 +135,16 @@ class Batch:
         rows = []
         while level := level - seen:
             seen |= level
-            if sum(len(self._sealed.get(d, b"")) for d in level) > _SEND_UNASKED or any(
-                d in self._blocks for d in level
-            ):
+            size = sum([len(self._sealed.get(digest, b"")) for digest in level])
+            if size > _SEND_UNASKED or not level.isdisjoint(self._blocks):
                 level -= {digest for (digest,) in _present(tx, thread, level)}
             for digest in level:
                 if members := self._blocks.get(digest):
                     rows.append((digest, self._store.seal(b"".join(members), "A list")))
-                elif digest in self._sealed:
-                    rows.append((digest, self._sealed[digest]))
+                elif sealed := self._sealed.get(digest):
+                    if len(sealed) <= _INLINE_UP_TO and envelope.is_bare(sealed):
+                        sealed = self._store.seal(self._store.unseal(sealed), "A value")
+                    rows.append((digest, sealed))
             level = {member for digest in level for member in self._blocks.get(digest, ())}
         tx.insert_many(
             pieces, [{"thread": thread, "digest": d, "payload": p} for d, p in rows], "ignore"

@@ -10,11 +10,13 @@ from sqlalchemy import Integer, and_, bindparam, select, tuple_
 
 from outlive.base.flow import Flow
 from outlive.db import Query, Row, Store, Tx
+from outlive.history.checkpoints import tips
 from outlive.history.checkpoints.memo import Memo
 from outlive.history.checkpoints.model import Address, Checkpoint, Pointer, Replay, space
 from outlive.history.checkpoints.pieces import Content, Lookup, MissingPiece, Name
 from outlive.history.checkpoints.rows import Contents, StoredWrite
 from outlive.history.checkpoints.tables import checkpoints, writes
+from outlive.history.checkpoints.tips import Tip
 from outlive.history.tables import threads
 from outlive.history.threads import ThreadRef, app_key, check_user
 
@@ -24,7 +26,8 @@ _IN_SPACE = _c.space == bindparam("space")
 _VISIBLE = _c.metadata.is_not(None)
 _LATEST_SLOT = select(_c.slot).where(_OF_THREAD, _IN_SPACE, _VISIBLE).order_by(_c.seq.desc())
 _WHOLE = (
-    select(_t.user_id, _c.namespace, _c.id, _c.parent, _c.metadata, _c.contents)
+    select(_t.user_id, _t.revision, _t.last_seq)
+    .add_columns(_c.slot, _c.namespace, _c.id, _c.parent, _c.metadata, _c.contents)
     .add_columns(_w.task, _w.position, _w.payload)
     .select_from(checkpoints.join(threads, _t.key == _c.thread))
     .outerjoin(writes, and_(_w.thread == _c.thread, _w.slot == _c.slot))
@@ -35,32 +38,40 @@ _LATEST = Query(_WHOLE.where(_c.slot == _LATEST_SLOT.limit(1).correlate(None).sc
 
 
 def get(
-    store: Store, thread: ThreadRef, namespace: str, id: str | None, memo: Memo | None
+    store: Store, thread: ThreadRef, namespace: str, id: str | None, memo: Memo
 ) -> Flow[Checkpoint | None]:
     """The checkpoint with this id, or else the namespace's latest.
 
     Which pieces it holds is always read from the database; `memo` saves fetching known ones.
+    It gets none at a thread's first read: that would cost half as much again, often for nothing.
     """
     query = _BY_SLOT if id else _LATEST
     where = {"slot": Address(namespace, id).slot} if id else {"space": space(namespace)}
 
-    def op(tx: Tx) -> Checkpoint | None:
+    known = memo if tips.get(memo, thread) else None
+
+    def op(tx: Tx) -> tuple[Checkpoint | None, Tip | None]:
         rows = tx.all(query, thread=thread.key, **where)
         if not rows:
-            return None
-        check_user(thread, rows[0].user_id)
-        return _assemble(store, tx, thread.key, [rows], memo)[0]
+            return None, None
+        row = rows[0]
+        check_user(thread, row.user_id)
+        [(checkpoint, contents)] = _assemble(store, tx, thread.key, [rows], known)
+        return checkpoint, Tip(row.slot, contents, row.revision, row.last_seq, row.user_id)
 
     try:
         # Pieces never change, so a snapshot is needed only if some are removed meanwhile.
-        return (yield from store.read(op, single=True))
+        found, tip = yield from store.read(op, single=True)
     except MissingPiece:
-        return (yield from store.read(op))
+        found, tip = yield from store.read(op)
+    if tip or not (namespace or id):  # a subgraph that has no checkpoint says nothing of the thread
+        tips.note(memo, thread, tip)
+    return found
 
 
 def _assemble(
     store: Store, tx: Tx, thread: bytes, found: list[list[Row]], memo: Memo | None = None
-) -> list[Checkpoint]:
+) -> list[tuple[Checkpoint, Contents]]:
     """Checkpoints from their rows, of which each has one for each of its writes."""
     stored = [
         (
@@ -74,13 +85,16 @@ def _assemble(
     names += [write.name for _, _, pending in stored for write in pending]
     content = Content(store, tx, thread, names, memo=memo)
     return [
-        Checkpoint(
-            Address(row.namespace, row.id.decode()),
-            row.parent,
-            contents.body,
-            store.unseal(row.metadata),
-            dict(contents.values(content)),
-            [write.load(content) for write in pending],
+        (
+            Checkpoint(
+                Address(row.namespace, row.id.decode()),
+                row.parent,
+                contents.body,
+                store.unseal(row.metadata),
+                dict(contents.values(content)),
+                [write.load(content) for write in pending],
+            ),
+            contents,
         )
         for row, contents, pending in stored
     ]
@@ -179,7 +193,7 @@ def load(store: Store, hits: Sequence[Hit]) -> Flow[list[tuple[Hit, Checkpoint]]
         for thread in {hit.thread for hit in hits}:
             its = [hit for hit in hits if hit.thread == thread and rows[hit]]
             whole = _assemble(store, tx, thread, [rows[hit] for hit in its])
-            loaded.update(zip(its, whole, strict=True))
+            loaded.update((hit, one) for hit, (one, _) in zip(its, whole, strict=True))
         return [(hit, loaded[hit]) for hit in hits if hit in loaded]
 
     return store.read(op)

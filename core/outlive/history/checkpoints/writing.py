@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from sqlalchemy import LargeBinary, Table, bindparam, select
+from sqlalchemy import LargeBinary, Table, bindparam, exists, select
 
 from outlive.base.flow import Flow
 from outlive.base.names import check_name, digest
@@ -12,8 +12,9 @@ from outlive.db import Clock, Query, Row, Store, Tx
 from outlive.errors import UsageError
 from outlive.history import tables as history
 from outlive.history import threads
-from outlive.history.checkpoints import tables
+from outlive.history.checkpoints import tables, tips
 from outlive.history.checkpoints.logs import Logs
+from outlive.history.checkpoints.memo import Memo
 from outlive.history.checkpoints.model import (
     MAX_ID,
     Address,
@@ -28,17 +29,28 @@ from outlive.history.checkpoints.model import (
 from outlive.history.checkpoints.pieces import Batch, roots
 from outlive.history.checkpoints.rows import Contents, StoredWrite
 from outlive.history.checkpoints.tables import checkpoints, tombstones
+from outlive.history.checkpoints.tips import Tip
 from outlive.history.threads import ThreadRef
 
 _c, _t = checkpoints.c, history.threads.c
+_IS_THREAD, _IS_USERS = _t.key == bindparam("thread"), _t.user_id == bindparam("user")
 _advance = (
     history.threads.update()
-    .where(_t.key == bindparam("thread"))
+    .where(_IS_THREAD)
     .values(revision=_t.revision + 1, last_seq=_t.last_seq + 1, updated_at=Clock())
-    .returning(_t.last_seq)
 )
-_ADVANCE = Query(_advance)
-_ADVANCE_FOR_USER = Query(_advance.where(_t.user_id == bindparam("user")))
+_ADVANCE = Query(_advance.returning(_t.revision, _t.last_seq))
+_ADVANCE_FOR_USER = Query(_advance.where(_IS_USERS).returning(_t.revision, _t.last_seq))
+_in_thread = exists().where(_c.thread == bindparam("thread"))
+_follow = _advance.where(
+    _t.revision == bindparam("held"),
+    # A ledger that was restored can reach the same revision by other writes.
+    _in_thread.where(_c.slot == bindparam("parent")),
+    ~_in_thread.where(_c.slot == bindparam("own")),
+)
+_FOLLOW, _FOLLOW_TO_GUESS = Query(_follow), Query(_follow.returning(_t.last_seq))
+_lock_begun = select(_t.last_seq).where(_IS_THREAD, _t.last_seq > 0).with_for_update()
+_LOCK_BEGUN, _LOCK_BEGUN_FOR_USER = Query(_lock_begun), Query(_lock_begun.where(_IS_USERS))
 _OWN_AND_PARENT = Query(
     select(_c.slot, _c.seq, _c.contents).where(
         _c.thread == bindparam("thread"), _c.slot.in_([bindparam("own"), bindparam("parent")])
@@ -60,6 +72,7 @@ def put(
     draft: Draft,
     encode: Callable[[str], Value],
     imported: Sequence[Write] | None = None,
+    memo: Memo | None = None,
 ) -> Flow[None]:
     """Make `draft` the latest of its namespace. One that is stored again keeps its place.
 
@@ -68,15 +81,24 @@ def put(
     """
     while True:
         try:
-            return (yield from store.write(putting(store, thread, draft, imported)))
+            op = putting(store, thread, draft, imported, tips.get(memo, thread))
+            tip = yield from store.write(op)
         except _Lacks as lacks:
             encoded = {channel: encode(channel) for channel in lacks.args}
             draft = dataclasses.replace(draft, changed={**draft.changed, **encoded})
+        else:
+            if memo is not None:
+                tips.note(memo, thread, tip)
+            return
 
 
 def putting(
-    store: Store, thread: ThreadRef, draft: Draft, imported: Sequence[Write] | None
-) -> Callable[[Tx], None]:
+    store: Store,
+    thread: ThreadRef,
+    draft: Draft,
+    imported: Sequence[Write] | None,
+    tip: Tip | None = None,
+) -> Callable[[Tx], Tip]:
     namespace, slot = draft.address.namespace, draft.address.slot
     parent_slot = Address(namespace, draft.parent).slot if draft.parent else slot
     batch = Batch(store)
@@ -95,13 +117,21 @@ def putting(
         "metadata": store.seal(draft.metadata, "The checkpoint's metadata"),
     }
 
-    def op(tx: Tx) -> None:
-        seq, found = _take_seq(tx, thread, slot, parent_slot)
-        own = next((r for r in found if r.slot == slot), None)
-        above = next((r for r in found if r.slot != slot), None)
-        if not found and imported is None:
-            _refuse_if_deleted(tx, thread, draft, empty=seq == 1)
-        parent = Contents.unpack(store, above.contents) if above else Contents()
+    # Subgraphs run side by side, and would keep finding their tips out of date.
+    if tip and (namespace or tip.slot != parent_slot or tip.slot == slot):
+        tip = None
+
+    def op(tx: Tx) -> Tip:
+        if tip and _follows(tx, thread, tip, slot):
+            revision, seq, own, parent = tip.revision + 1, tip.last_seq + 1, None, tip.contents
+        else:
+            advanced, found = _take_seq(tx, thread, slot, parent_slot)
+            revision, seq = advanced.revision, advanced.last_seq
+            own = next((r for r in found if r.slot == slot), None)
+            above = next((r for r in found if r.slot != slot), None)
+            if not found and imported is None:
+                _refuse_if_deleted(tx, thread, draft, empty=seq == 1)
+            parent = Contents.unpack(store, above.contents) if above else Contents()
 
         contents = Contents(dict(draft.versions), dict(names), body=draft.body)
         contents.pointers = {c: Pointer(append.log, append.head) for c, append in appends.items()}
@@ -121,33 +151,50 @@ def putting(
             else:
                 logs.apply(moved, draft.carried, parent.pointers)
         batch.save(tx, thread.key, roots(parent.names.values()))
-        seq = own.seq if own else seq
-        tx.insert(checkpoints, "update", **columns, seq=seq, contents=contents.pack(store))
+        row = {**columns, "seq": own.seq if own else seq, "contents": contents.pack(store)}
+        tx.insert_many(checkpoints, [row], "update")
         tx.insert_many(tables.writes, write_rows, "ignore")
+        return Tip(slot, contents, revision, seq, thread.user)
 
     return op
 
 
-def _take_seq(tx: Tx, thread: ThreadRef, own: bytes, parent: bytes) -> tuple[int, list[Row]]:
+def _follows(tx: Tx, thread: ThreadRef, tip: Tip, own: bytes) -> bool:
+    """Lock the thread and advance it, if it is as it was at `tip` and has nothing in slot `own`."""
+    given = {"thread": thread.key, "held": tip.revision, "parent": tip.slot, "own": own}
+    return tx.guess_any(_FOLLOW_TO_GUESS, **given) or tx.execute(_FOLLOW, **given) > 0
+
+
+def _take_seq(tx: Tx, thread: ThreadRef, own: bytes, parent: bytes) -> tuple[Row, list[Row]]:
     """Lock the thread, advance it, and read the checkpoints in these slots under that lock."""
     query = _ADVANCE if thread.user is None else _ADVANCE_FOR_USER
     soon = tx.first_soon(query, thread=thread.key, user=thread.user)
     found = tx.all(_OWN_AND_PARENT, thread=thread.key, own=own, parent=parent)
     if (advanced := soon()) is None:  # the thread is new, or its user differs
+        if created := threads.create(tx, thread):
+            return threads.advance(tx, created, 1), []
         advanced = threads.advance(tx, threads.lock_or_create(tx, thread), 1)
         found = tx.all(_OWN_AND_PARENT, thread=thread.key, own=own, parent=parent)
-    return advanced.last_seq, found
+    return advanced, found
 
 
 def put_writes(
-    store: Store, thread: ThreadRef, address: Address, writes: Sequence[Write]
+    store: Store,
+    thread: ThreadRef,
+    address: Address,
+    writes: Sequence[Write],
+    memo: Memo | None = None,
 ) -> Flow[None]:
     """Store the outputs of tasks that ran from a checkpoint, which need not be stored yet."""
     batch, slot = Batch(store), address.slot
     rows = _write_rows(store, thread, slot, writes, batch)
+    tip, lock = tips.get(memo, thread), _LOCK_BEGUN if thread.user is None else _LOCK_BEGUN_FOR_USER
+    given = {"thread": thread.key, "user": thread.user}
 
     def op(tx: Tx) -> None:
-        if threads.lock_or_create(tx, thread).last_seq == 0 and slot in _buried(tx, thread):
+        if tip and (tx.guess_any(lock, **given) or tx.tuples(lock, **given)):
+            pass  # the usual case, in fewer steps
+        elif threads.lock_or_create(tx, thread).last_seq == 0 and slot in _buried(tx, thread):
             raise _deleted(thread)
         batch.save(tx, thread.key)
         tx.insert_many(tables.writes, [row for row in rows if row["position"] < 0], "update")

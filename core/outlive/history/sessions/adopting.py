@@ -21,7 +21,7 @@ _REFS = Query(select(_item.ref).where(_item.thread == bindparam("key")).order_by
 
 def adopt_items(tx: Tx, ref: ThreadRef, theirs: Sequence[Item], stamp: float) -> bool:
     """Add the items that the session lacks, creating it if need be. False if nothing changed."""
-    created = threads.create(tx, ref, stamp)
+    created = threads.create(tx, ref, stamp) is not None
     thread = threads.lock_or_create(tx, ref)
     ours = tx.tuples(_REFS, key=ref.key)
     for number, ((our,), their) in enumerate(zip(ours, theirs, strict=False), 1):
