@@ -8,7 +8,7 @@ import tempfile
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -16,6 +16,7 @@ from typing import Any, NamedTuple, TypeVar
 from sqlalchemy import QueuePool, create_engine, text
 from sqlalchemy.dialects import sqlite
 from sqlalchemy.exc import DBAPIError, IntegrityError
+from sqlalchemy.pool import PoolProxiedConnection
 
 from outlive.db import files, marking, migrations, scrubbing, waking
 from outlive.db.backend import Backend, Op, check_build
@@ -66,6 +67,11 @@ class _Write(NamedTuple):
     future: Future[Any]
 
 
+class _Link(NamedTuple):
+    proxied: PoolProxiedConnection
+    driver: Any
+
+
 class Sqlite(Backend):
     def __init__(self, location: SqliteFile, timeout: float, encryption: Encryption) -> None:
         if sqlite3.sqlite_version_info < (3, 35):
@@ -84,13 +90,14 @@ class Sqlite(Backend):
             pool_use_lifo=True,
             pool_reset_on_return=None,
         )
-        self._idle: list[Any] = []  # kept out of the pool, whose bookkeeping outweighs a read
+        self._idle: list[_Link] = []  # kept out of the pool, whose bookkeeping outweighs a read
         self._locks: Locks | None = None
         self._ready = False
         self._turn = threading.RLock()
         self._queue: queue.SimpleQueue[_Write | None] = queue.SimpleQueue()
         self._writer: threading.Thread | None = None
-        self._state = threading.Condition()
+        self._guard = threading.RLock()  # the condition's own, and quicker to take directly
+        self._state = threading.Condition(self._guard)
         self._users: list[int] = []  # a thread's id for each connection that is in use
         self._forking = False
 
@@ -113,21 +120,23 @@ class Sqlite(Backend):
         connection.create_function(SQLITE_CLOCK, 0, time.time)
         return connection
 
-    @contextlib.contextmanager
-    def _connection(self) -> Iterator[tuple[Any, sqlite3.Cursor]]:
+    def _connected(self, work: Callable[..., T], *args: Any) -> T:
+        """Call `work` with a connection, a cursor and `args`, and roll back what it leaves."""
         me = threading.get_ident()
-        with self._state:
+        with self._guard:
             while self._forking and me not in self._users:
                 self._state.wait()
             self._users.append(me)
             link = self._idle.pop() if self._idle else None
         try:
-            link = link or self._engine.raw_connection()
-            driver: Any = link.driver_connection
+            if link is None:
+                proxied = self._engine.raw_connection()
+                link = _Link(proxied, proxied.driver_connection)
+            proxied, driver = link
             try:
                 if driver.in_transaction:  # its last user was interrupted while returning it
                     driver.rollback()
-                yield link, driver.cursor()
+                return work(proxied, driver.cursor(), *args)
             finally:
                 if driver.in_transaction:
                     driver.rollback()
@@ -135,7 +144,7 @@ class Sqlite(Backend):
         except (sqlite3.Error, DBAPIError) as error:
             raise self._explain(error) from error
         finally:
-            with self._state:
+            with self._guard:
                 self._users.remove(me)
                 if self._forking:
                     self._state.notify_all()
@@ -154,7 +163,7 @@ class Sqlite(Backend):
         return DatabaseError(f"{self._path}: {cause}.")
 
     def _file_locks(self) -> Locks:
-        with self._state:
+        with self._guard:
             if self._locks is None:
                 try:
                     self._locks = Locks(self._path, self.owner, self._timeout)
@@ -167,19 +176,24 @@ class Sqlite(Backend):
     def _open(self) -> None:
         with self._turn:
             if not self._ready:
-                if not self._snapshot(_is_set_up, single=False):
+                if not self._connected(self._snapshot, _is_set_up, False):
                     self.migrate(migrations.upgrade)
-                if self.encryption.wanted and not self._snapshot(marking.keys_in_use, True):
+                if self.encryption.wanted and not self._connected(
+                    self._snapshot, marking.keys_in_use, True
+                ):
                     marking.turn_on(self, self._timeout)
                 self._ready = True
 
     def migrate(self, op: Op[T], shard: int = 0) -> T:
-        with self._turn, self._file_locks(), self._connection() as (link, cursor):
+        def work(link: PoolProxiedConnection, cursor: sqlite3.Cursor) -> T:
             self._enter_wal(cursor)
             cursor.execute("BEGIN IMMEDIATE")
             result = _SqliteTx(self._engine, link, cursor).run(op)
             cursor.execute("COMMIT")
             return result
+
+        with self._turn, self._file_locks():
+            return self._connected(work)
 
     def _enter_wal(self, cursor: sqlite3.Cursor) -> None:
         deadline = time.monotonic() + self._timeout
@@ -197,13 +211,15 @@ class Sqlite(Backend):
     def read(self, op: Op[T], single: bool, where: Where = 0) -> T:
         if not self._ready:
             self._open()
-        return self._snapshot(op, single)
+        result: T = self._connected(self._snapshot, op, single)
+        return result
 
-    def _snapshot(self, op: Op[T], single: bool) -> T:
-        with self._connection() as (link, cursor):
-            if not single:
-                cursor.execute("BEGIN")
-            return op(_SqliteTx(self._engine, link, cursor, None, self.encryption))
+    def _snapshot(
+        self, link: PoolProxiedConnection, cursor: sqlite3.Cursor, op: Op[T], single: bool
+    ) -> T:
+        if not single:
+            cursor.execute("BEGIN")
+        return op(_SqliteTx(self._engine, link, cursor, None, self.encryption))
 
     def write(self, op: Op[T], where: Where = 0) -> T:
         return self.submit(op).result()
@@ -215,7 +231,7 @@ class Sqlite(Backend):
             raise UsageError("Inside a transactional effect, write through its connection only.")
         future: Future[T] = Future()
         future.set_running_or_notify_cancel()  # a queued write cannot be taken back
-        with self._state:
+        with self._guard:
             if self._writer is None:
                 writer = threading.Thread(target=self._serve, name="outlive-writer", daemon=True)
                 writer.start()
@@ -226,11 +242,14 @@ class Sqlite(Backend):
     def _serve(self) -> None:
         while True:
             group: list[_Write] = []
-            with contextlib.suppress(queue.Empty):
+            try:
                 write = self._queue.get(timeout=_IDLE_SECONDS)
-                while write is not None:
-                    group.append(write)
-                    write = self._queue.get_nowait() if len(group) < _MAX_GROUP else None
+            except queue.Empty:
+                write = None
+            while write is not None:
+                group.append(write)
+                is_all = len(group) == _MAX_GROUP or self._queue.empty()
+                write = None if is_all else self._queue.get_nowait()
             if group:
                 self._settle(group)
                 continue
@@ -259,40 +278,41 @@ class Sqlite(Backend):
     ) -> list[tuple[Any, BaseException | None]]:
         """A failure that takes the transaction with it, like a full disk, is one write's own."""
         try:
-            return self._commit(group)
+            return self._connected(self._commit, group)
         except BaseException as error:
             code = getattr(error.__cause__, "sqlite_errorcode", 0) & 0xFF
             if len(group) == 1 or code == sqlite3.SQLITE_BUSY or isinstance(error, WriteInDoubt):
                 return [(None, error)] * len(group)
         return [self._commit_apart_on_failure([write])[0] for write in group]
 
-    def _commit(self, group: list[_Write]) -> list[tuple[Any, BaseException | None]]:
-        with self._connection() as (link, cursor):
-            cursor.execute("BEGIN IMMEDIATE")
-            [(oldest_build, keys_in_use, handlers, large)] = cursor.execute(_META).fetchall()
-            check_build(oldest_build)
-            cipher = self.encryption.writer(keys_in_use)
-            outcomes: list[tuple[Any, BaseException | None]] = []
-            for write in group:
-                tx = _SqliteTx(self._engine, link, cursor, None, self.encryption, cipher)
-                tx.handlers, tx.large_record = handlers, large
-                if len(group) == 1:
-                    outcomes.append((tx.run(write.op), None))
-                    _check_still_open(cursor)
-                    break
-                cursor.execute("SAVEPOINT one_write")
-                try:
-                    outcomes.append((tx.run(write.op), None))
-                except (sqlite3.Error, DBAPIError):
-                    raise
-                except BaseException as error:
-                    _check_still_open(cursor)
-                    cursor.execute("ROLLBACK TO one_write")
-                    outcomes.append((None, error))
+    def _commit(
+        self, link: PoolProxiedConnection, cursor: sqlite3.Cursor, group: list[_Write]
+    ) -> list[tuple[Any, BaseException | None]]:
+        cursor.execute("BEGIN IMMEDIATE")
+        [(oldest_build, keys_in_use, handlers, large)] = cursor.execute(_META).fetchall()
+        check_build(oldest_build)
+        cipher = self.encryption.writer(keys_in_use)
+        outcomes: list[tuple[Any, BaseException | None]] = []
+        for write in group:
+            tx = _SqliteTx(self._engine, link, cursor, None, self.encryption, cipher)
+            tx.handlers, tx.large_record = handlers, large
+            if len(group) == 1:
+                outcomes.append((tx.run(write.op), None))
                 _check_still_open(cursor)
-                cursor.execute("RELEASE one_write")
-            cursor.execute("COMMIT")
-            return outcomes
+                break
+            cursor.execute("SAVEPOINT one_write")
+            try:
+                outcomes.append((tx.run(write.op), None))
+            except (sqlite3.Error, DBAPIError):
+                raise
+            except BaseException as error:
+                _check_still_open(cursor)
+                cursor.execute("ROLLBACK TO one_write")
+                outcomes.append((None, error))
+            _check_still_open(cursor)
+            cursor.execute("RELEASE one_write")
+        cursor.execute("COMMIT")
+        return outcomes
 
     def scrub(self, rebuild: bool) -> bool:
         self._alone(lambda connection: scrubbing.rebuild(connection, asked=rebuild))
@@ -306,13 +326,13 @@ class Sqlite(Backend):
 
         It gets a new connection: a result that someone left half read would fail a VACUUM.
         """
-        with (
-            self._turn,
-            self._file_locks(),
-            self._connection(),
-            contextlib.closing(self._connect()) as connection,
-        ):
-            return chore(connection)
+
+        def work(*_: object) -> T:
+            with contextlib.closing(self._connect()) as connection:
+                return chore(connection)
+
+        with self._turn, self._file_locks():
+            return self._connected(work)
 
     def is_dead(self, owner: str) -> bool:
         return owner != self.owner and self._file_locks().is_dead(owner)
@@ -332,7 +352,7 @@ class Sqlite(Backend):
     def _disconnect(self) -> None:
         with self._state:
             while self._idle:
-                self._idle.pop().close()
+                self._idle.pop().proxied.close()
         self._engine.dispose()
 
     def before_fork(self) -> None:

@@ -4,18 +4,22 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from pydantic_core import from_json
 from sqlalchemy import BigInteger, LargeBinary, Text, bindparam, exists, select
 
 from outlive import values
 from outlive.base.flow import Flow, operation
-from outlive.db import Clock, Query, Store, Tx
+from outlive.db import Clock, Query, Store, Tx, envelope
 from outlive.errors import UsageError
 from outlive.history import tables, threads
 from outlive.history.threads import ThreadRef
+from outlive.values.kinds import TAG
 
 _items, _threads = tables.items.c, tables.threads.c
 _ALL = 2**62
 _BATCH = 256
+_TAG = TAG.encode()
+_TAGGED = b'{"%b":' % _TAG
 
 _key = bindparam("thread_key", type_=LargeBinary)
 _user = bindparam("user", type_=Text)
@@ -31,7 +35,7 @@ _AFTER = Query(_rows.where(_items.seq > _seq).order_by(_items.seq.desc()))
 _NAMED = Query(_rows.add_columns(_items.ref).where(_items.seq > _seq).order_by(_items.seq))
 _DELETE_FROM = Query(tables.items.delete().where(_items.thread == _key, _items.seq >= _seq))
 _DELETE_THROUGH = Query(tables.items.delete().where(_items.thread == _key, _items.seq <= _seq))
-_RESERVE = Query(
+_reserve = (
     tables.threads.update()
     .where(_threads.key == _key, _user.is_(None) | (_threads.user_id == _user))
     .values(
@@ -39,7 +43,13 @@ _RESERVE = Query(
         last_seq=_threads.last_seq + _count,
         updated_at=Clock(),
     )
-    .returning(_threads.last_seq)
+)
+_RESERVE, _RESERVE_AND_TELL = Query(_reserve), Query(_reserve.returning(_threads.last_seq))
+_as_last = select(_threads.key, _threads.last_seq, bindparam("item", type_=LargeBinary))
+_INSERT_LAST = Query(
+    tables.items.insert()
+    .inline()
+    .from_select(["thread", "seq", "payload"], _as_last.where(_threads.key == _key))
 )
 
 
@@ -222,17 +232,31 @@ class Transcript:
         return self._store.read(lambda tx: _newest(tx, ref, limit), single=True)
 
     def _unpack(self, rows: list[tuple[int, bytes]]) -> list[Any]:
-        unseal = self._store.unseal
         # One array parses much faster than its elements do one by one.
-        joined = b",".join([unseal(payload) for _, payload in rows])
-        found: list[Any] = values.loads(b"[%b]" % joined)
+        found: list[Any] = _parse(b"[%b]" % b",".join([envelope.unseal(row[1]) for row in rows]))
         return found
+
+
+def _parse(data: bytes) -> Any:
+    """`values.loads`, several times as fast for plain JSON."""
+    if _TAG not in data or _TAGGED not in data:  # one byte is found much sooner
+        try:
+            return from_json(data, cache_strings="keys")
+        except ValueError:  # it refuses lone surrogates and deep nesting
+            pass
+    return values.loads(data)
 
 
 def append(tx: Tx, ref: ThreadRef, payloads: Sequence[bytes], names: Sequence[bytes] = ()) -> None:
     """Add packed values to a thread, which is started if need be and stays locked."""
     reserve = {"thread_key": ref.key, "user": ref.user, "count": len(payloads)}
-    while (last := tx.scalar(_RESERVE, **reserve)) is None:
+    # RETURNING costs SQLite a temporary table, and so more than the rest of its statement.
+    if len(payloads) == 1 and not names and tx.can_move(payloads[0]):
+        while not tx.execute(_RESERVE, **reserve):
+            threads.lock_or_create(tx, ref)
+        tx.many(_INSERT_LAST, [{"thread_key": ref.key, "item": payloads[0]}])
+        return
+    while (last := tx.scalar(_RESERVE_AND_TELL, **reserve)) is None:
         threads.lock_or_create(tx, ref)
     numbered = enumerate(payloads, last - len(payloads) + 1)
     rows = [{"thread": ref.key, "seq": seq, "payload": payload} for seq, payload in numbered]
