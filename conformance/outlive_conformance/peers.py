@@ -13,9 +13,10 @@ _URL = "dbos.url"
 
 def check(framework: str, backend: str) -> None:
     """Raise unless the framework can be played on that control."""
-    if (integration := _INTEGRATIONS.get(framework)) is None:
+    integration = _INTEGRATIONS.get(framework)
+    if integration is None and framework in harnesses.KNOWN:  # another harness answers for itself
         raise NotApplicable("The suite has DBOS's integrations for ADK and the Agents SDK only.")
-    if not harnesses.has("dbos", integration):
+    if integration and not harnesses.has("dbos", integration):
         raise Missing(f"DBOS's integration is missing. Run: pip install {integration}")
     if backend == DBOS_ON_POSTGRES and not postgres.is_available():
         raise Missing("DBOS on PostgreSQL needs the server's binaries or $OUTLIVE_TEST_POSTGRES.")
