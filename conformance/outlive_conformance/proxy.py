@@ -1,13 +1,16 @@
 """A proxy on loopback in front of a test PostgreSQL, which loses what a network can lose."""
 
 import contextlib
+import itertools
 import socket
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Self
 
 from sqlalchemy import make_url
+
+_SYNC = b"S\0\0\0\4"
 
 
 @dataclass
@@ -16,6 +19,12 @@ class _Fault:
     delivered: bool
     then_refuse: bool
     struck: threading.Event = field(default_factory=threading.Event)
+
+
+@dataclass
+class _Held:
+    is_due: threading.Event = field(default_factory=threading.Event)
+    has_ended: threading.Event = field(default_factory=threading.Event)
 
 
 class Proxy:
@@ -36,6 +45,7 @@ class Proxy:
         self.refusing = False
         """While set, new connections are closed at once."""
         self._fault: _Fault | None = None
+        self._held: _Held | None = None
         self._open: set[socket.socket] = set()
         self._lock = threading.Lock()
         self._acceptor = threading.Thread(target=self._accept, daemon=True)
@@ -56,6 +66,19 @@ class Proxy:
     def drop_commit_reply(self, *, skip: int = 0, then_refuse: bool = False) -> threading.Event:
         """Like `drop_commit`, but the server commits and only its reply is lost."""
         return self._arm(skip, True, then_refuse)
+
+    def hold_transaction(self) -> Callable[[], None]:
+        """Break the connection of the next write before the server has had any of it.
+
+        The function gives the server what the client had sent by then, and waits for its end.
+        """
+        held = self._held = _Held()
+
+        def deliver() -> None:
+            held.is_due.set()
+            held.has_ended.wait()
+
+        return deliver
 
     def _arm(self, skip: int, delivered: bool, then_refuse: bool) -> threading.Event:
         with self._lock:
@@ -91,7 +114,15 @@ class Proxy:
             replies = threading.Thread(target=_reply, args=(server, client, muted), daemon=True)
             replies.start()
             try:
-                if fault := self._forward(client, server):
+                fault, unsent = self._forward(client, server)
+                if isinstance(fault, _Held):
+                    muted.set()
+                    _hang_up(client)
+                    fault.is_due.wait()
+                    server.sendall(unsent)
+                    replies.join()
+                    fault.has_ended.set()
+                elif fault:
                     if fault.delivered:
                         muted.set()
                         server.sendall(b"Q\0\0\0\x0bCOMMIT\0")
@@ -106,20 +137,26 @@ class Proxy:
                 _hang_up(client, server)
                 replies.join()
 
-    def _forward(self, client: socket.socket, server: socket.socket) -> _Fault | None:
-        """Pass the client's messages on, up to a commit that is to go wrong."""
-        read_only = False
-        for message in _messages(client):
+    def _forward(
+        self, client: socket.socket, server: socket.socket
+    ) -> tuple[_Fault | _Held | None, bytes]:
+        """Pass the client's messages on, up to a write or a commit that is to go wrong."""
+        read_only, messages = False, _messages(client)
+        for message in messages:
             query = _query(message)
             if query.startswith(b"BEGIN"):
                 read_only = b"READ ONLY" in query
+                if not read_only and (held := self._held):
+                    self._held = None
+                    rest = itertools.takewhile(lambda one: one != _SYNC, messages)
+                    return held, b"".join((message, *rest, _SYNC))
             elif query == b"COMMIT" and not read_only:
                 with self._lock:
                     self.commits += 1
                     if self._fault and self._fault.at == self.commits:
-                        return self._fault
+                        return self._fault, b""
             server.sendall(message)
-        return None
+        return None, b""
 
 
 def _query(message: bytes) -> bytes:

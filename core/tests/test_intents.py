@@ -1,6 +1,8 @@
 """One intent, however its values are spelled."""
 
 import enum
+import hashlib
+import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -18,6 +20,7 @@ from outlive.adapter import Caller, guard
 from outlive.base import flow
 from outlive.base.names import digest
 from outlive.effects.intent import Intent
+from outlive.effects.model import EffectState
 from outlive.effects.parameters import Arguments
 from outlive.effects.tables import effects
 from outlive.retention.tombstones import bury_effect
@@ -191,3 +194,10 @@ def test_callers_that_race_with_other_spellings_make_one_effect(ledger, intent):
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(call, range(4))) == [1] * 4
     assert len(ledger.effects.list()) == len(sent) == 1
+
+
+def test_a_digest_is_that_of_its_parts_as_json():
+    for parts in [(), ("",), ('"\\/\n\0\x7f', "é😀\ud800", 7, None, True, EffectState.STARTED)]:
+        assert (
+            digest(*parts) == hashlib.blake2b(json.dumps(parts).encode(), digest_size=20).digest()
+        )

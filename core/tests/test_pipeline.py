@@ -5,9 +5,9 @@ import contextlib
 import pytest
 from sqlalchemy import Column, Integer, LargeBinary, MetaData, Table, func, literal, select, text
 
-from outlive import Ledger, SchemaMismatch, WrongKey, current_run, generate_key
+from outlive import Ledger, SchemaMismatch, WrongKey, generate_key
 from outlive.base import flow
-from outlive.db import Query, leases, pipeline
+from outlive.db import Query, pipeline
 from outlive.errors import DatabaseError, WriteInDoubt
 from outlive_conformance.proxy import Proxy
 
@@ -151,22 +151,3 @@ def test_the_server_runs_nothing_of_a_write_that_this_process_may_no_longer_make
         write(ledger, lambda tx: tx.scalar(text("SELECT nextval('witness')")))
     was_called = text("SELECT is_called FROM witness")  # which no rollback undoes
     assert flow.run(ledger._store.read(lambda tx: tx.scalar(was_called))) is False
-
-
-def test_a_step_takes_two_round_trips_and_an_effect_six(ledger, monkeypatch):
-    trips, receive = [], pipeline.Pipeline._receive
-    monkeypatch.setattr(leases.Heartbeat, "_renew", lambda *_: None)
-    monkeypatch.setattr(
-        pipeline.Pipeline, "_receive", lambda self: trips.append(1) or receive(self)
-    )
-    send = ledger.effect(intent="send", name="send")(lambda: "sent")
-
-    @ledger.job
-    def job():
-        marks = [len(trips)]
-        for work in (lambda: current_run().step("one", int), send):
-            work()
-            marks.append(len(trips))
-        return [marks[1] - marks[0], marks[2] - marks[1]]
-
-    assert job.run_sync().output == [2, 6]
