@@ -15,6 +15,7 @@ from outlive import (
     current_run,
 )
 from outlive.base import flow
+from outlive.db import Payload
 from outlive.db.declared import metadata
 from outlive.history import items, threads
 
@@ -22,10 +23,17 @@ DAY = 86400
 
 
 def everything(ledger):
-    """Every stored value as text. The payloads here are too short to be compressed."""
+    """Every stored value as text."""
 
     def dump(tx):
-        return repr([tx.tuples(select(table)) for table in metadata.tables.values()])
+        return repr(
+            [
+                ledger._store.unseal(value) if value and isinstance(column.type, Payload) else value
+                for table in metadata.tables.values()
+                for row in tx.tuples(select(table))
+                for column, value in zip(table.c, row, strict=True)
+            ]
+        )
 
     return flow.run(ledger._store.read(dump))
 

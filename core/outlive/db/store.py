@@ -132,9 +132,11 @@ class Store:
         """Put bytes in the envelope. `what` names their place in an error.
 
         All that a run stores is `tight`: it keeps a text several times, and beside its commits the
-        time is small. A store on its own has to be as quick to read as a stock one.
+        time is small. A store on its own has to be as quick to read as a stock one. And nothing is
+        that may be encrypted, since a short value's compressed length says much about it.
         """
-        return envelope.seal(data, what, tight=tight or current_fence.get() is not None)
+        tight = (tight or current_fence.get() is not None) and self.database.encryption.ring is None
+        return envelope.seal(data, what, tight=tight)
 
     def unseal(self, stored: bytes) -> bytes:
         return envelope.unseal(stored)
