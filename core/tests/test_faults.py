@@ -103,9 +103,9 @@ def test_a_six_field_cron_has_one_occurrence_on_the_day_of_a_clock_change(day):
 
 def test_zones_are_known_on_a_machine_without_their_files():
     zoneinfo.reset_tzpath([])
-    zoneinfo.ZoneInfo.clear_cache()
+    zoneinfo.ZoneInfo.clear_cache(only_keys=["Asia/Seoul"])  # other tests hold other zones
     try:
-        assert Rule.of("0 9 * * *", "Asia/Tokyo", None, None).first(1) == 86400
+        assert Rule.of("0 9 * * *", "Asia/Seoul", None, None).first(1) == 86400
     finally:
         zoneinfo.reset_tzpath()
 
