@@ -34,5 +34,6 @@ class Memo:
             return
         if self._size > _HALF:
             self._new, self._old, self._size = {}, self._new, 0
+        replaced = self._new.get(key)
         self._new[key] = value, size
-        self._size += size + 300  # the objects around the bytes
+        self._size += size - replaced[1] if replaced else size + 300  # the objects around the bytes
