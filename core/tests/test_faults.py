@@ -12,6 +12,7 @@ import zoneinfo
 from datetime import UTC, datetime, timedelta, timezone
 
 import pytest
+from sqlalchemy import text
 
 from outlive import (
     AgentSettings,
@@ -66,6 +67,22 @@ async def test_an_extreme_schedule_is_not_stored(sqlite_ledger, when):
     with pytest.raises(UsageError):
         await job.schedule(name="s", **when)
     assert sqlite_ledger.schedules.list() == []
+
+
+async def test_a_schedule_whose_run_the_database_refuses_holds_up_no_other(ledger):
+    ran = []
+    job = ledger.job(lambda name: ran.append(name), name="job")
+    for name in ("first", "bad", "last"):
+        await job.schedule(name, name=name, every=3600)
+        change(ledger, schedules, {"name": name}, due_at=1.0)
+    refusing = {
+        "sqlite": "CREATE TRIGGER no BEFORE INSERT ON outlive_runs WHEN new.id LIKE 'bad@%' "
+        "BEGIN SELECT raise(ABORT, 'no'); END",
+        "postgresql": "ALTER TABLE outlive_runs ADD CHECK (id NOT LIKE 'bad@%')",
+    }
+    flow.run(ledger._store.write(lambda tx: tx.execute(text(refusing[tx.dialect.name]))))
+    await work(ledger, job)
+    assert sorted(ran) == ["first", "last"]
 
 
 @pytest.mark.slow

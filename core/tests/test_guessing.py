@@ -12,6 +12,7 @@ from outlive.base import flow
 from outlive.db import Query, guessing, leases
 from outlive.db.pipeline import Pipeline
 from outlive.db.query import Clock
+from outlive.db.records import moment
 from outlive.db.tx import row_of
 from outlive.errors import DatabaseUnavailable, WriteInDoubt
 from outlive_conformance.proxy import Proxy
@@ -148,12 +149,13 @@ def test_an_error_that_rests_on_a_guess_is_raised_only_if_that_was_right(ledger)
     assert write(ledger, op) == 5
 
 
+@pytest.mark.parametrize("then", [lambda tx: None, lambda tx: tx.find(notes)], ids=["", "reads"])
 @pytest.mark.parametrize("off_by", [-60, 60])
-def test_a_write_has_the_servers_time_after_a_clock_was_set(ledger, off_by):
+def test_a_write_has_the_servers_time_after_a_clock_was_set(ledger, off_by, then):
     ask = Query(select(Clock()))
     before = flow.run(ledger._store.read(lambda tx: tx.scalar(ask)))
     ledger._store.database.backend._experience.clock.note(time.monotonic(), before + off_by)
-    now = write(ledger, lambda tx: tx.guess_now() or tx.now)
+    now = write(ledger, lambda tx: (tx.guess_now(), tx.now, then(tx))[1])
     assert before <= now <= flow.run(ledger._store.read(lambda tx: tx.scalar(ask)))
 
 
@@ -198,6 +200,28 @@ def test_a_write_that_reaches_the_server_after_it_was_made_again_is_not_stored(l
     write(ledger, lambda tx: tx.insert(notes, number=next(numbers)))
     deliver()
     assert stored(ledger) == [(2, None)]
+
+
+def test_a_write_that_was_given_up_does_not_land_after_a_later_one(ledger, proxy, other):
+    def rate(stars):
+        return lambda tx: tx.insert(notes, "update", number=1, stars=stars)
+
+    with Ledger(proxy.url, timeout=0.2) as impatient:
+        write(impatient, rate(1))
+        deliver, proxy.refusing = proxy.hold_transaction(), True
+        with pytest.raises(WriteInDoubt):
+            write(impatient, rate(2))
+    write(other, rate(3))
+    deliver()
+    assert stored(other) == [(1, 3)]
+
+
+def test_a_run_for_a_time_that_has_just_passed_is_not_delayed(ledger):
+    job = ledger.job(lambda: None, name="job")
+    job.enqueue_sync()
+    now = flow.run(ledger._store.read(lambda tx: tx.now))
+    ledger._store.database.backend._experience.clock.note(time.monotonic(), now - 0.5)
+    assert job.enqueue_sync(at=moment(now)).reason == "unserved"
 
 
 def test_a_write_on_a_connection_that_is_known_to_be_lost_is_not_in_doubt(proxy, ledger):

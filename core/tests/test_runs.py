@@ -563,6 +563,20 @@ def test_an_effect_that_was_not_applied_after_its_run_was_cancelled_frees_its_in
     assert pay(400) == 400
 
 
+def test_an_effects_outcome_renews_no_lease_since_it_may_come_after_its_attempt(
+    ledger, age, monkeypatch
+):
+    monkeypatch.setattr(leases, "_renew", lambda *_: [])
+    send = ledger.effect(name="send")(lambda: age(60))
+
+    @ledger.job
+    def work():
+        send()
+        return flow.run(ledger._store.read(lambda tx: tx.get(runs, id="r").due_at > tx.now))
+
+    assert work.run_sync(run_id="r").output is False
+
+
 @pytest.mark.parametrize("write", ["step", "charge"])
 def test_a_run_whose_writes_keep_the_heartbeat_off_its_row_keeps_its_lease(
     ledger, age, write, monkeypatch

@@ -26,12 +26,17 @@ _MOST_REMEMBERED = 4096
 _DRIFT = 50e-6
 _MOST_BEHIND = 0.01
 """Seconds by which a guess of the server's clock may be behind it. It is never ahead."""
+MOST_LATE = 1
+"""Seconds after which a write that went in one piece can no longer commit.
+
+Held up on its way, it could otherwise land after its caller had given it up and written anew.
+"""
 
 # Plain SQL can fail on purpose only by a mistake, such as this text where a number belongs.
 _WRONG = "Harmless: Outlive will read first and write again, after guess "
 _WHICH = re.compile(re.escape(_WRONG) + r"(\d+)")
 _FAILS = f"SELECT ('{_WRONG}' || %(guess)s::int || '/' || count(*))::int"
-CLOCK_CHECK = f"{_FAILS} HAVING {POSTGRES_CLOCK} - %(now)s::float8 NOT BETWEEN 0 AND 1"
+CLOCK_CHECK = f"{_FAILS} HAVING {POSTGRES_CLOCK} - %(now)s::float8 NOT BETWEEN 0 AND {MOST_LATE}"
 
 
 @functools.lru_cache(maxsize=1024)
@@ -94,7 +99,7 @@ class Experience:
 
 
 class Misjudged(Exception):
-    """The operation has not inserted a row that it took to be missing, so nothing checks that."""
+    """A guess of the time was wrong, or a row that was taken to be missing was not inserted."""
 
 
 class Guesses:
@@ -102,6 +107,8 @@ class Guesses:
 
     def __init__(self, experience: Experience) -> None:
         self.experience = experience
+        self.too_late_at = 0.0
+        """By the monotonic clock, when the latest try that went in one piece cannot commit."""
         self._may_guess = True
         self.begin()
 
@@ -136,7 +143,8 @@ class Guesses:
         """Whether a guess may be why the write has failed. Then its next try makes none."""
         error = cursor.failure or error  # the operation may have caught it
         if not isinstance(error, errors.Error):
-            is_suspect = self.made_after == cursor.sent_at or bool(self.to_insert)
+            is_unchecked = self.made_after == cursor.sent_at or bool(self.to_insert)
+            is_suspect = is_unchecked or isinstance(error, Misjudged)
         elif isinstance(error, errors.UniqueViolation):
             is_suspect = bool(self.taken_as_free)
             for table in self.taken_as_free:

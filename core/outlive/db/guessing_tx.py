@@ -1,25 +1,28 @@
 """A write on PostgreSQL that acts on guesses, and has the server check them. See `guessing`."""
 
 import functools
+import time
 from collections.abc import Callable, Collection, Hashable
 from typing import Any
 
 from sqlalchemy import Connection, Table
 
-from outlive.db.guessing import CLOCK_CHECK, Guesses, Misjudged, checking
+from outlive.db.guessing import CLOCK_CHECK, MOST_LATE, Guesses, Misjudged, checking
 from outlive.db.postgres_tx import PostgresTx
 from outlive.db.query import OnConflict, Query
 from outlive.db.tx import Row
 
+_MOST_IN_ONE = 64
+
 
 @functools.lru_cache(maxsize=1024)
 def _comparison(
-    query: Query, kind: Any, types: tuple[type, ...], ignoring: Collection[str]
+    query: Query, names: tuple[str, ...], types: tuple[type, ...], ignoring: frozenset[str]
 ) -> tuple[tuple[tuple[str, bool | None], ...], list[tuple[str, int]]]:
     """For a row of these types: the columns as `checking` takes them, and where its values are."""
     tests = {
         at: (name, None if types[at] is type(None) else at not in query.positions)
-        for at, name in enumerate(kind._fields)
+        for at, name in enumerate(names)
         if name not in ignoring
     }
     return tuple(tests.values()), [(f"is_{name}", at) for at, (name, how) in tests.items() if how]
@@ -28,15 +31,17 @@ def _comparison(
 def _compared(row: Row | None, query: Query, ignoring: Collection[str]) -> tuple[Any, Any]:
     if row is None:
         return None, {}
-    columns, places = _comparison(query, type(row), tuple(map(type, row)), ignoring)
+    columns, places = _comparison(query, row._fields, tuple(map(type, row)), frozenset(ignoring))
     return columns, {name: row[at] for name, at in places}
 
 
 class GuessingTx(PostgresTx):
     guesses: Guesses
+    _is_clock_off = False
 
     def _started(self, now: float) -> None:
         self.guesses.experience.clock.note(self._cursor.sent_at, now)
+        self._is_clock_off = self._now is not None and not 0 <= now - self._now <= MOST_LATE
         super()._started(now)
 
     def may_guess(self, about: Hashable) -> bool:
@@ -50,8 +55,7 @@ class GuessingTx(PostgresTx):
     def guess_now(self) -> None:
         if self._now is None and self.may_guess(CLOCK_CHECK):
             self._now = self.guesses.experience.clock.guess()
-            if self._now is not None:
-                self._check(CLOCK_CHECK, CLOCK_CHECK, {"now": self._now})
+            self.guesses.made_after = self._cursor.sent_at
 
     def guess_first(
         self, guess: Row | None, query: Query, ignoring: Collection[str] = (), /, **params: Any
@@ -111,15 +115,33 @@ class GuessingTx(PostgresTx):
         return super().insert(table, on_conflict, **values)
 
     def check_before_commit(self) -> None:
-        if self.guesses.to_insert:
-            raise Misjudged
+        """If nothing was sent yet, the whole transaction may go with its commit."""
+        cursor = self._cursor
+        is_whole = self._is_start_unsent and not (cursor.has_checks or cursor.failure)
+        if is_whole and not self.guesses.to_insert and self._is_worth_one_trip():
+            # Last, so that a write that passes holds all of its locks.
+            self._check(CLOCK_CHECK, CLOCK_CHECK, {"now": self._now})
+            self.guesses.too_late_at = time.monotonic() + MOST_LATE
+            return
+        self._have_checked()
         super().check_before_commit()
+
+    def _is_worth_one_trip(self) -> bool:
+        """A long write would be late, and one on a lost connection needlessly in doubt."""
+        self.guess_now()
+        cursor = self._cursor
+        return self._now is not None and cursor.unsent <= _MOST_IN_ONE and not cursor.has_news
+
+    def _have_checked(self) -> None:
+        if self._is_start_unsent and not self.guesses.to_insert:
+            self.settle()
+        if self.guesses.to_insert or self._is_clock_off:
+            raise Misjudged
 
     def sqlalchemy(self) -> Connection:
         """No user's function runs on a guess that has not been checked."""
-        self._insert_drafts()
-        if self.guesses.to_insert:
-            raise Misjudged
+        self.insert_drafts()
+        self._have_checked()
         lent = super().sqlalchemy()
         self.guesses.begin()
         return lent

@@ -89,6 +89,10 @@ class Pipeline:
         return self._named > _MOST_STATEMENTS
 
     @property
+    def unsent(self) -> int:
+        return len(self._queued)
+
+    @property
     def has_news(self) -> bool:
         """Between round trips, a server speaks mostly to say that it is going."""
         waiting = select.poll()

@@ -281,6 +281,7 @@ class Postgres(Backend):
         except DatabaseError as error:
             if not doubt:
                 raise
+            time.sleep(max(guesses.too_late_at - time.monotonic(), 0))
             raise WriteInDoubt(
                 f"The connection was lost during a commit, which may have been stored. {error}"
             ) from None

@@ -142,14 +142,9 @@ class PostgresTx(Tx):
             self._cursor.flush()
 
     def check_before_commit(self) -> None:
-        """If nothing was sent yet, the whole transaction goes with its commit."""
         self.await_results()
         if self._failed is not None:  # even if the operation caught it
             raise self._failed
-        if self._is_start_unsent and self._cursor.status == pq.TransactionStatus.IDLE:
-            if not self._cursor.has_news:
-                return
-            self._cursor.flush()  # on a connection that is already lost, it need not be in doubt
         status = self._cursor.status
         if status == pq.TransactionStatus.IDLE:
             raise WriteInDoubt("A statement ended the ledger's transaction, which may be stored.")
@@ -175,12 +170,10 @@ class PostgresTx(Tx):
     def settle(self) -> None:
         self._cursor.flush()
 
-    def overhear(
-        self, hear: Callable[[Row | None], object], query: Query, /, **params: Any
-    ) -> None:
+    def overhear(self, hear: Callable[[Row], object], query: Query, /, **params: Any) -> None:
         def read() -> None:
-            rows = self._named(query, self._cursor.fetchall())
-            hear(rows[0] if rows else None)
+            for row in self._named(query, self._cursor.fetchall()):
+                hear(row)
 
         self._cursor.queue(*self._bound(query, params), read, False)
         if self._borrowed is not None:
@@ -214,7 +207,6 @@ class PostgresTx(Tx):
         raise error
 
     def sqlalchemy(self) -> Connection:
-        self._insert_drafts()
         self._cursor.flush()
         self._cursor.flush()  # what the first one's readers wrote
         return super().sqlalchemy()

@@ -42,6 +42,7 @@ class Sieve:
             self._in_hand = table, key
             yield row
             if self._is_careful:  # or a statement that was held back would fail under the next row
+                tx.insert_drafts()
                 tx.scalar(_NOTHING)
             self._in_hand = None
 

@@ -139,7 +139,7 @@ class Tx:
     def run(self, op: Callable[["Tx"], T]) -> T:
         """Call `op`, and fail if it asked for a rollback, so that the backend performs one."""
         result = op(self)
-        self._insert_drafts()
+        self.insert_drafts()
         if self._borrowed is not None and self._borrowed.rolled_back:
             raise UsageError(
                 "The ledger's connection was rolled back or closed, so nothing was stored. "
@@ -213,7 +213,7 @@ class Tx:
 
         Its commit waits for the transaction's own. Rolling it back fails the whole write.
         """
-        self._insert_drafts()
+        self.insert_drafts()
         if self.large is not None:
             self.large.check()
         self._borrowed = self._borrowed or _Borrowed(self._link)
@@ -265,7 +265,7 @@ class Tx:
     def _bound(self, query: Query, params: dict[str, Any]) -> tuple[str, dict[str, Any]]:
         sql, defaults = query.compiled(self.dialect)
         if self._drafts:
-            self._insert_drafts(sql)
+            self.insert_drafts(sql)
         if defaults:
             params = {**defaults, **params}
         if query.carries or self.large_record is not None:
@@ -281,7 +281,7 @@ class Tx:
     def many(self, query: Query, rows: Iterable[Mapping[str, Any]]) -> None:
         sql, defaults = query.compiled(self.dialect)
         if self._drafts:
-            self._insert_drafts(sql)
+            self.insert_drafts(sql)
         params = [{**defaults, **row} for row in rows]
         if self.large_record is not None and query.writes(self.dialect).keys is not None:
             for row in params:
@@ -367,14 +367,13 @@ class Tx:
     def settle(self) -> None:
         """Send what was held back."""
 
-    def overhear(
-        self, hear: Callable[[Row | None], object], query: Query, /, **params: Any
-    ) -> None:
-        """Give `hear` the first row, perhaps after the commit, or never if its reply is lost.
+    def overhear(self, hear: Callable[[Row], object], query: Query, /, **params: Any) -> None:
+        """Give `hear` each row, perhaps after the commit, or never if its reply is lost.
 
         It is not for rows with payloads.
         """
-        hear(self.first(query, **params))
+        for row in self.all(query, **params):
+            hear(row)
 
     def may_guess(self, about: Hashable) -> bool:
         return False
@@ -483,7 +482,7 @@ class Tx:
 
         It is not for rows with payloads.
         """
-        self._insert_drafts(table.name)
+        self.insert_drafts(table.name)
         self._drafts[table] = values
         return row_of(table, values)
 
@@ -493,7 +492,7 @@ class Tx:
             drafted and all(drafted[name] == getattr(row, name) for name in _primary_key(table))
         )
 
-    def _insert_drafts(self, named_in: str | None = None) -> None:
+    def insert_drafts(self, named_in: str | None = None) -> None:
         for table in list(self._drafts):
             if named_in is None or table.name in named_in:
                 self.insert(table, **self._drafts.pop(table))

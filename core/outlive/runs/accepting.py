@@ -50,7 +50,8 @@ def _lock_thread(tx: Tx, request: Request) -> Row:
     is_own = request.thread == request.id
     if is_own and tx.may_guess(turn_rows):
         turn = tx.guess_free(turn_rows, key=new["key"], lock=True) or tx.draft(turn_rows, **new)
-        tx.guess_now()
+        if request.at is None:  # or a time that has just passed could seem to lie ahead
+            tx.guess_now()
     while turn is None:
         tx.insert_many(turn_rows, [new], "ignore")
         turn = tx.get(turn_rows, key=new["key"], lock=True)

@@ -106,8 +106,8 @@ def claim(
     if not gates.admit(tx, store, run, buckets, partial(_recover, tx, store), lenders):
         return None
     tx.once_committed.append(partial(telemetry.run_claimed, run.agent, run.id, waited, recovered))
-    given = request and row_of(contents, request.content)
-    content = (lambda: given) if given else tx.get_soon(contents, run=run.key)
+    made = request and partial(row_of, contents, request.content)
+    content = made or tx.get_soon(contents, run=run.key)
     key, version = settings.settings_key(run.tenant, run.agent), run.settings_version
     pinned = settings.latest_soon(tx, key)() if version is None else settings.find(tx, key, version)
     run = move(
@@ -126,7 +126,7 @@ def claim(
         before: list[Row] = []
         if run.position > 1:
             at = {"turn": run.turn, "position": run.position - 1}
-            tx.overhear(lambda row: row and before.append(row), _COMPLETED_AT, **at)
+            tx.overhear(before.append, _COMPLETED_AT, **at)
         return Claim(run, content(), pinned, completed_before=before)
     entries, links = journal.for_replay(tx, run.key), tx.all(_LINKS, run=run.key)
     has_waits = any(entry.kind == StepKind.WAIT for entry in entries)

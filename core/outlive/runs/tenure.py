@@ -1,6 +1,5 @@
 """An attempt's hold on its run's row: the fence, the lease, and what it knows the row to be."""
 
-from collections.abc import Callable
 from typing import Any
 
 from sqlalchemy import bindparam, select
@@ -50,22 +49,15 @@ class Tenure:
 
     def note(self, tx: Tx, kind: StepKind, name: str, **columns: Any) -> None:
         """Add an entry to the journal, which checks as much as `check` does."""
-        self._note(tx, kind, name, self._require, columns)
+        self._note(tx, kind, name, check=self._require, lease=self._lease, **columns)
 
     def note_if_held(self, tx: Tx, kind: StepKind, name: str, **columns: Any) -> None:
-        self._note(tx, kind, name, lambda _: None, columns)
+        """It leaves the lease alone, since the attempt may be over."""
+        self._note(tx, kind, name, **columns)
 
-    def _note(
-        self,
-        tx: Tx,
-        kind: StepKind,
-        name: str,
-        check: Callable[[Row | None], None],
-        columns: dict[str, Any],
-    ) -> None:
+    def _note(self, tx: Tx, kind: StepKind, name: str, **entry: Any) -> None:
         run = self._run
-        about = {"claim": run.attempt, "lease": self._lease, "check": check, "heard": self._hear}
-        journal.note(tx, run.key, kind, name, **about, **columns)
+        journal.note(tx, run.key, kind, name, claim=run.attempt, heard=self._hear, **entry)
 
     def _hear(self, seq: int) -> None:
         self._last_seq = max(self._last_seq, seq)
