@@ -25,7 +25,6 @@ from outlive_conformance import postgres
 MOST_MILLISECONDS = 20
 MOST_RATIO = 2
 ROUNDS = 4  # every user adds to their memories in each, so that no user's rows lie together
-TURNS = 25
 
 SYLLABLES = [consonant + vowel for consonant in "bdfgklmnprstvz" for vowel in "aiou"]
 WORDS = ["".join(three) for three in itertools.product(SYLLABLES, repeat=3)][::5][:30_000]
@@ -38,13 +37,9 @@ def sentence(chance: random.Random, shortest: int, longest: int) -> str:
 
 def converse(ledger: Ledger, user: str, name: str, texts: list[str]) -> None:
     library = Library(store_of(ledger))
-    for start in range(0, len(texts), TURNS):
-        named = (
-            (f"{name}.{n}", text) for n, text in enumerate(texts[start : start + TURNS], start)
-        )
-        turns = [Turn(ref, ref, Draft(text, ref=ref)) for ref, text in named]
-        conversation = Conversation(f"{name}.{start}", None, turns)
-        flow.run(library.take_in(library.shelf("default", user), conversation))
+    named = {f"{name}.{n}": text for n, text in enumerate(texts)}
+    turns = [Turn(ref, ref, Draft(text, ref=ref)) for ref, text in named.items()]
+    flow.run(library.take_in(library.shelf("default", user), Conversation(name, None, turns)))
 
 
 def fill(ledger: Ledger, users: int, each: int, as_turns: bool) -> None:

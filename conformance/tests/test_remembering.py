@@ -187,6 +187,33 @@ def test_adks_own_way_and_this_one_store_the_same_memories(ledger, adk_first):
     assert texts(ledger) == ["One"]
 
 
+async def test_of_two_users_sessions_with_one_id_each_is_its_own_users(ledger):
+    from google.adk.apps import App
+    from google.adk.runners import Runner
+    from google.genai.types import UserContent
+
+    from outlive_adk import OutlivePlugin, OutliveSessionService
+    from outlive_conformance.harnesses.adk import _agent
+
+    desk, remember = Desk("adk", ledger), ledger.memory.remember_thread.aio
+    plugins = [OutlivePlugin(ledger, runs=True)]
+    app = App(name="shop", root_agent=_agent(desk.blueprint()), plugins=plugins)
+    runner = Runner(
+        app=app, session_service=OutliveSessionService(ledger), auto_create_session=True
+    )
+    for user in ("bob", "ann"):
+        message = UserContent(desk.script(f"I am {user}").text)
+        async for _ in runner.run_async(user_id=user, session_id="t1", new_message=message):
+            pass
+    with pytest.raises(UsageError, match="Several users"):
+        await remember("t1")
+    await ledger.threads.fork.aio("t1", to="t2", user="ann")
+    for thread, user in [("t1", "ann"), ("t2", None), ("t1", "bob")]:
+        await remember(thread, user=user)
+    for user in ("bob", "ann"):
+        assert texts(ledger, user) == [f"I am {user}", "Finished."]
+
+
 def test_what_agent_frameworks_provider_has_remembered_is_not_remembered_again(ledger):
     from agent_framework import AgentSession, Message, SessionContext
 

@@ -130,6 +130,20 @@ async def test_any_kind_of_reranker_reorders_and_a_sync_one_stays_off_the_loop(s
     assert threads[0] is not threading.current_thread()
 
 
+def test_a_turn_gains_from_the_rerankers_score_for_the_one_before_and_its_conversation(sqlite_url):
+    def alike(word):
+        return ["Hi", f"tea {word}", "tea", "tea milk", "tea", "tea milk", "Bye"]
+
+    with Ledger(sqlite_url) as plain, Ledger(sqlite_url, rerank=honey) as ledger:
+        converse(plain, alike("honey"), alike("lemon"))
+        before, after = (
+            {m.ref: m.score for m in one.memory.recall("tea", user="ann", limit=20)}
+            for one in (plain, ledger)
+        )
+    assert before["0.2"] == before["0.4"] == before["1.4"]
+    assert after["0.2"] > after["0.4"] > after["1.4"]
+
+
 def test_the_reranker_is_shown_only_what_the_caller_may_be_and_outside_any_transaction(url):
     shown = []
 

@@ -21,8 +21,8 @@ if TYPE_CHECKING:
 RerankLike: TypeAlias = Callable[[str, list[str]], Any]
 
 DEPTH = 50
-# The first ranking knows what the reranker is not shown, such as the turns that follow.
-_FIRST_RANKING = 0.5
+# The first ranking knows what the reranker is not shown: who spoke, and the turns around.
+_FIRST_RANKING = 1.5
 
 
 class RerankingFailed(OutliveError):
@@ -46,7 +46,8 @@ class Reranker:
             return list(matches)
         given = yield from self._scores(printable(query), [_passage(match) for match in judged])
         first = _standardized([match.score for match in judged])
-        joint = [a + _FIRST_RANKING * b for a, b in zip(_standardized(given), first, strict=True)]
+        second = _in_context(judged, _standardized(given))
+        joint = [_FIRST_RANKING * a + b for a, b in zip(first, second, strict=True)]
         rest = [one for n, one in enumerate(matches) if n >= DEPTH or not one.row.words]
         least, floor = min(joint), max(match.score for match in (judged[-1], *rest))
         scored = (m._replace(score=floor + (s - least)) for m, s in zip(judged, joint, strict=True))
@@ -85,6 +86,20 @@ def _passage(match: "Match") -> str:
     when = memory.happened_at
     date = f"{when.day} {MONTHS[when.month - 1].title()} {when.year}. " if when else ""
     return printable(date + memory.text)
+
+
+def _in_context(matches: Sequence["Match"], scores: Sequence[float]) -> list[float]:
+    """Each score plus the best of its conversation. An answer gains from a question that fits."""
+    from outlive.memory.tables import SLOTS  # a tenth of `import outlive`, if at the top
+
+    own = {(m.row.shelf, m.row.slot): score for m, score in zip(matches, scores, strict=True)}
+    best = {
+        (shelf, slot // SLOTS): own[shelf, slot] for shelf, slot in sorted(own, key=own.__getitem__)
+    }
+    return [
+        max(score, (score + own.get((shelf, slot - 1), score)) / 2) + best[shelf, slot // SLOTS]
+        for (shelf, slot), score in own.items()
+    ]
 
 
 def _standardized(scores: Sequence[float]) -> list[float]:
