@@ -90,6 +90,10 @@ def install(report: Report) -> None:
 
         def sent(self: Any, sql: str, *args: Any) -> Any:
             run = functools.partial(send, self, sql, *args)
-            return watch(self._connection, sql, run) if _COMMIT.search(sql) else run()
+            if not _COMMIT.search(sql):
+                return run()
+            # What would go with the commit may be refused, and then there is no such point.
+            self.flush()
+            return watch(self._connection, sql, run)
 
         pipeline.queue, pipeline.execute = queued, sent

@@ -25,7 +25,7 @@ def stored_plan(ledger):
 
 def test_the_bytes_that_a_plan_writes_and_reads_go_by_its_steps(sqlite_ledger, monkeypatch):
     moved, seal, unseal = [], Store.seal, Store.unseal
-    monkeypatch.setattr(Store, "seal", lambda s, b, what: moved.append(b) or seal(s, b, what))
+    monkeypatch.setattr(Store, "seal", lambda s, b, *a, **k: moved.append(b) or seal(s, b, *a, **k))
     monkeypatch.setattr(Store, "unseal", lambda s, b: moved.append(unseal(s, b)) or moved[-1])
 
     @sqlite_ledger.job
