@@ -38,6 +38,7 @@ def by(author, text):
 CUES = {
     "its label": ("Bo tea", ["Hi", "Bo: tea Al"], ["Hi", "Al: tea Bo"], "0.1"),
     "its author": ("Bo's tea", ["Hi", by("Bo", "tea")], ["Hi", by("Al", "tea")], "0.1"),
+    "its role": ("user tea", [{"text": "tea", "metadata": {"role": "user"}}], ["tea"], "0.0"),
     "it is no question": ("tea", ["Hi", "tea."], ["Hi", "tea?"], "0.1"),
     "it answers": ("tea", ["Hi?", "tea"], ["Hi.", "tea"], "0.1"),
     "it opens": ("tea", ["tea", "Hi"], ["Hi", "tea"], "0.0"),

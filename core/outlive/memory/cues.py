@@ -89,5 +89,5 @@ def _authors(found: Found) -> Iterator[str]:
     for about in (found.memory.metadata, *found.native.values()):
         if isinstance(about, Mapping) and isinstance(author := about.get("author"), str):
             yield author
-    if isinstance(role := found.memory.metadata.get("role"), str):
-        yield role
+    if found.memory.metadata.get("role") == "user":
+        yield "user"  # as ADK calls that author
