@@ -45,6 +45,7 @@ _in_thread = exists().where(_c.thread == bindparam("thread"))
 _follow = _advance.where(
     _t.revision == bindparam("held"),
     # A ledger that was restored can reach the same revision by other writes.
+    _t.last_seq == bindparam("held_seq"),
     _in_thread.where(_c.slot == bindparam("parent")),
     ~_in_thread.where(_c.slot == bindparam("own")),
 )
@@ -161,7 +162,8 @@ def putting(
 
 def _follows(tx: Tx, thread: ThreadRef, tip: Tip, own: bytes) -> bool:
     """Lock the thread and advance it, if it is as it was at `tip` and has nothing in slot `own`."""
-    given = {"thread": thread.key, "held": tip.revision, "parent": tip.slot, "own": own}
+    held = {"held": tip.revision, "held_seq": tip.last_seq}
+    given = {"thread": thread.key, "parent": tip.slot, "own": own, **held}
     return tx.guess_any(_FOLLOW_TO_GUESS, **given) or tx.execute(_FOLLOW, **given) > 0
 
 
