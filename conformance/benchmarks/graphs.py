@@ -92,8 +92,8 @@ async def measure(bench: Bench) -> None:
     ceiling = graphs | {IN_MEMORY: chatbot(InMemorySaver())}
     for row, contenders, floor, goals in [
         ("load the head, warm", each(load, warm), bare.load(2 * TURNS), (1, 1.2)),
-        ("load the head, cold", each(load, cold), bare.load(2 * TURNS), (1, 1.2)),
-        ("a turn of a 100-turn chat", each(long_chat, graphs), bare.commits(COMMITS), (1.3, 1.6)),
+        ("load the head, cold", each(load, cold), bare.load(2 * TURNS), (1, 1)),
+        ("a turn of a 100-turn chat", each(long_chat, graphs), bare.commits(COMMITS), (1.6, 2)),
         ("32 threads at once", each(many_chats, ceiling), bare.grouped(32, COMMITS), (1.5, 1.5)),
     ]:
         await bench.compare(row, contenders | {BARE: floor}, goals)

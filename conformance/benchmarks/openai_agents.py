@@ -56,8 +56,8 @@ async def measure(bench: Bench) -> None:
         await add(long, items(300))
     bare = Bare(bench)
     for row, work, floor, goals in [
-        ("append an item", partial(append, 1, 100), bare.commits(), (1, 2.5)),
-        ("32 sessions appending at once", partial(append, 32, 6), bare.grouped(32), (6, 3)),
+        ("append an item", partial(append, 1, 100), bare.commits(), (1.1, 2.5)),
+        ("32 sessions appending at once", partial(append, 32, 6), bare.grouped(32), (5, 3)),
         ("load 300 items", partial(load, None), bare.load(300), (1, 1.2)),
         ("load the last 20", partial(load, 20), bare.load(20), (1, 1.2)),
     ]:
