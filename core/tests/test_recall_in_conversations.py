@@ -5,6 +5,7 @@ import importlib.util
 import sys
 import threading
 from datetime import datetime
+from unittest.mock import Mock
 
 import pytest
 
@@ -191,6 +192,16 @@ def test_what_cannot_rerank_is_refused_at_once(monkeypatch):
     monkeypatch.setitem(sys.modules, "sentence_transformers", None)
     with pytest.raises(MissingExtra, match=r"\[rerank\]"):
         LocalReranker()
+
+
+@pytest.mark.parametrize(("options", "most"), [({}, 4096), ({"max_length": 1024}, 8192)])
+def test_the_local_reranker_cuts_what_its_model_could_not_read(options, most, monkeypatch):
+    library = Mock(__spec__=Mock())
+    predict = library.CrossEncoder.return_value.predict
+    predict.return_value.tolist.return_value = [0, 1]
+    monkeypatch.setitem(sys.modules, "sentence_transformers", library)
+    assert LocalReranker(**options)("q" * 10**5, ["t" * 10**5, "tea"]) == [0, 1]
+    assert [tuple(map(len, pair)) for pair in predict.call_args[0][0]] == [(most, most), (most, 3)]
 
 
 @pytest.mark.slow

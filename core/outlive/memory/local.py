@@ -11,6 +11,8 @@ from outlive.base.extras import needs_extra
 DEFAULT_MODEL = "Xenova/all-MiniLM-L6-v2"
 DEFAULT_RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 
+_TOKENS, _CHARACTERS_PER_TOKEN = 512, 8  # what the default reranker reads; twice that of English
+
 _loading = threading.Lock()
 
 
@@ -82,6 +84,8 @@ class LocalReranker:
                 from sentence_transformers import CrossEncoder
 
                 self._loaded = CrossEncoder(self.model, **self._options)
+            # A tokenizer pairs all the pieces that it cuts off: 2 GB for two texts of 20,000 words.
+            most = _CHARACTERS_PER_TOKEN * (self._options.get("max_length") or _TOKENS)
+            pairs = [(query[:most], text[:most]) for text in texts]
             # Texts are sorted by length, so small batches hold little padding.
-            pairs = [(query, text) for text in texts]
             return list(self._loaded.predict(pairs, batch_size=8, show_progress_bar=False).tolist())
