@@ -2,6 +2,8 @@
 
 import asyncio
 import importlib
+import multiprocessing
+import os
 import signal
 import subprocess
 import sys
@@ -119,6 +121,35 @@ def test_a_revocation_or_erasure_just_after_the_thread_was_read_holds(ledger, er
     assert texts(ledger) == ([] if erases else ["Go", "Next", "Finished."])
 
 
+def test_a_revocation_reaches_a_remembered_summary_in_the_users_name(ledger):
+    desk = Desk("openai-agents", ledger)
+    completed(desk.start(desk.agent(read), use("read")))
+    session_with(ledger, f"So far: {SECRET}")
+    ledger.memory.remember_thread("t1")
+    ledger.revoke("doc:42", user="ann")
+    assert texts(ledger) == ["Go", "withheld", "withheld"]
+
+
+def test_a_replay_gets_past_a_thread_that_was_remembered_and_then_deleted(ledger):
+    desk, attempts = Desk("openai-agents", ledger), []
+    completed(desk.start(desk.agent(), text="One"))
+
+    @ledger.job
+    def archive(thread):
+        ledger.memory.remember_thread(thread)
+        attempts.append(thread)
+        if len(attempts) == 1:
+            ledger.threads.delete(thread)
+            raise ConnectionError
+
+    with pytest.raises(ConnectionError):
+        archive.run_sync("t1", run_id="j1")
+    completed(archive.resume_sync("j1"))
+    assert texts(ledger) == ["One", "Finished."]
+    with pytest.raises(NotFound):
+        archive.run_sync("t1", run_id="j2")
+
+
 def test_rewritten_history_adds_only_what_is_new(ledger):
     session, when = (
         session_with(ledger, "One", "First", "Two", "Second"),
@@ -212,6 +243,10 @@ async def test_of_two_users_sessions_with_one_id_each_is_its_own_users(ledger):
         await remember(thread, user=user)
     for user in ("bob", "ann"):
         assert texts(ledger, user) == [f"I am {user}", "Finished."]
+    forget(ledger, "I am ann")
+    await ledger.threads.delete.aio("t1", user="ann")
+    await remember("t2")
+    assert texts(ledger) == ["Finished."]
 
 
 def test_what_agent_frameworks_provider_has_remembered_is_not_remembered_again(ledger):
@@ -227,6 +262,23 @@ def test_what_agent_frameworks_provider_has_remembered_is_not_remembered_again(l
     assert texts(ledger) == ["One"]
     ledger.memory.remember_thread("t1")
     assert texts(ledger) == ["One", "Finished."]
+
+
+async def test_neither_a_message_in_parts_nor_what_the_provider_recalled_is_stored_again(ledger):
+    from agent_framework import AgentSession, Message, SessionContext
+
+    from outlive_agent_framework import OutliveHistoryProvider, OutliveMemoryProvider
+
+    ledger.memory.remember("The PIN is 1234", user="ann")
+    context = SessionContext(session_id="t1", input_messages=[Message("user", ["Which", "PIN?"])])
+    given = {"agent": None, "session": AgentSession(), "context": context, "state": {}}
+    provider = OutliveMemoryProvider(ledger, user="ann")
+    await provider.before_run(**given)
+    await provider.after_run(**given)
+    await OutliveHistoryProvider(ledger, user="ann", store_context_messages=True).after_run(**given)
+    forget(ledger, "The PIN is 1234")
+    await ledger.memory.remember_thread.aio("t1")
+    assert texts(ledger) == ["Which PIN?"]
 
 
 # The tool
@@ -295,6 +347,35 @@ def test_a_call_whose_result_was_lost_changes_nothing_when_it_is_made_again(
     completed(run)
     assert texts(desk.ledger) == ["Written since"] * 3
     assert len(made) == 6 and made[::2] == made[1::2]
+
+
+@pytest.mark.parametrize("correction", ["", "Corrected"])
+def test_a_call_that_was_killed_after_its_commit_does_not_act_again(
+    desk, forgetful, url, correction
+):
+    memory, stock = desk.ledger.memory, Library.correct
+    memory.remember("Old", user="ann", ref="a")
+    call = use("forget_memory", ref="a", correction=correction)
+
+    def fatal(*args):
+        yield from stock(*args)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    def doomed():
+        Library.correct = fatal
+        own = Desk(desk.framework, Ledger(url, lease=1))
+        own.start(own.agent(memory=True, strict=True, tool_errors="raise"), call)
+
+    child = multiprocessing.get_context("fork").Process(target=doomed)
+    child.start()
+    child.join()
+    assert child.exitcode == -signal.SIGKILL
+    assert texts(desk.ledger) == ([correction] if correction else [])
+    memory.remember("Written since", user="ann", ref="a")
+    desk.script("Go", call)
+    completed(desk.resume(forgetful))
+    assert texts(desk.ledger) == ["Written since"]
+    assert ("Corrected, as a." if correction else "Forgotten.") in desk.heard()[0]
 
 
 def test_an_adapter_without_the_tool_says_so():

@@ -29,6 +29,7 @@ from outlive.adapter.memory import (
     FORGET_MEMORY,
     MAX_SPACE,
     RECALL_MEMORIES,
+    RECALLED,
     STORE_MEMORY,
     Conversation,
     Draft,
@@ -42,7 +43,7 @@ from outlive.adapter.memory import (
 )
 from outlive_agent_framework.history import FRAMEWORK, UserLike, check_user, user_of
 
-HEADING = "What is remembered from earlier conversations with this user:"
+HEADING = RECALLED
 _LONGEST = 2000  # characters shown of a memory: an input may have been a whole document
 
 
@@ -101,7 +102,7 @@ class OutliveMemoryProvider(ContextProvider):
         attempt = current_attempt()
         thread = context.session_id if attempt is None else attempt.thread
         # Named by what was said, so that neither a replay nor a resent history adds anything.
-        named = {turn_name(FRAMEWORK, thread, one.role, one.text): one for one in spoken}
+        named = {turn_name(FRAMEWORK, thread, one.role, _as_in_threads(one)): one for one in spoken}
         turns = [
             Turn(name, name, Draft(one.text, ref=name, metadata={"role": one.role}))
             for name, one in named.items()
@@ -118,6 +119,11 @@ class OutliveMemoryProvider(ContextProvider):
                 'outside one, set session.state["user_id"], or pass user= to the provider.'
             )
         return self._library.shelf(self.space, user)
+
+
+def _as_in_threads(message: Message) -> str:
+    """`remember_thread` must give it the same name, and `text` puts spaces between its parts."""
+    return "".join(one.text or "" for one in message.contents if one.type == "text")
 
 
 def _cut(text: str) -> str:

@@ -6,13 +6,14 @@ from outlive.memory.drafts import Draft, check_importance
 from outlive.memory.embedding import Embedder
 from outlive.memory.library import Change, Library
 from outlive.memory.model import DEFAULT_SPACE, MAX_SPACE, Found, Shelf, Shelves, check_limit
-from outlive.memory.threads import line_of, turn_name
+from outlive.memory.threads import RECALLED, line_of, turn_name
 from outlive.memory.tools import FORGET_MEMORY, RECALL_MEMORIES, STORE_MEMORY, MemoryTools, Toolkit
 
 __all__ = [
     "DEFAULT_SPACE",
     "FORGET_MEMORY",
     "MAX_SPACE",
+    "RECALLED",
     "RECALL_MEMORIES",
     "STORE_MEMORY",
     "Change",

@@ -10,14 +10,14 @@ from typing import Any
 from sqlalchemy import select
 
 from outlive.base.flow import Flow, operation
-from outlive.base.names import check_name, check_optional_name, user_key
+from outlive.base.names import check_name, check_optional_name, digest, user_key
 from outlive.db import Store, Tx
 from outlive.db.records import PAGE_SIZE, Page, read_page
 from outlive.decisions.deciding import Decider, Subject
 from outlive.decisions.model import Action
 from outlive.errors import NotFound, UsageError
 from outlive.kernel.current import current_caller
-from outlive.memory import namespaces, owning, reading, reindexing, threads
+from outlive.memory import namespaces, once, owning, reading, reindexing, threads
 from outlive.memory.drafts import Draft, MemoryFields, check_importance, found_in, memory_of
 from outlive.memory.library import Change, Library
 from outlive.memory.model import (
@@ -28,7 +28,7 @@ from outlive.memory.model import (
     Shelf,
     check_limit,
 )
-from outlive.memory.tables import memories, shelves
+from outlive.memory.tables import memories, receipts, shelves
 
 _ID = re.compile("[0-9a-f]{40}")
 
@@ -138,19 +138,28 @@ class Memories:
             raise UsageError(f"happened_at must be a datetime, not {happened_at!r}.")
         store, caller = Store(self._store.database, self._store.tenant), current_caller()
         whose = caller.user if user is None and caller is not None else user
+        asked, about = self._library.shelf(space, whose), check_name(thread, "The thread's id")
+        receipt = once.in_run(asked, lambda: digest("thread", about), idempotent=True)
 
         def find(tx: Tx) -> Any:
-            return threads.find(tx, store.tenant, thread, whose, or_nobodys=user is not None)
+            try:
+                return threads.find(tx, store.tenant, thread, whose, or_nobodys=user is not None)
+            except NotFound:
+                if receipt is None or tx.get(receipts, key=receipt.key) is None:
+                    raise
+                return None  # this is a replay, and the thread has been deleted since
 
-        while True:
-            found = yield from store.read(find)
+        while (found := (yield from store.read(find))) is not None:
             shelf = self._shelf(space, whose or threads.user_of(found))
             if found.history is None:
                 return
             conversation = yield from threads.read(store, found, happened_at)
             runs_of = found.runs_of if found.turn else None
             with contextlib.suppress(threads.Revoked):
-                return (yield from self._library.take_in(shelf, conversation, runs_of=runs_of))
+                yield from self._library.take_in(
+                    shelf, conversation, runs_of=runs_of, receipt=receipt
+                )
+                return
 
     @operation
     def recall(

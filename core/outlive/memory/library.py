@@ -157,12 +157,18 @@ class Library:
         return stamps
 
     def take_in(
-        self, shelf: Shelf, conversation: conversations.Conversation, *, runs_of: str | None = None
+        self,
+        shelf: Shelf,
+        conversation: conversations.Conversation,
+        *,
+        runs_of: str | None = None,
+        receipt: once.Receipt | None = None,
     ) -> Flow[None]:
         """Store a conversation's turns. It may be taken in again as it grows.
 
         `runs_of` is the thread of its runs. Outside those, new turns of the agent count as memories
-        of the last that drew on a citation, so that a revocation reaches them.
+        of the last that drew on a citation, so that a revocation reaches them. A `receipt` only
+        notes that it was done.
         """
         source = _source(conversation.thread and printable(conversation.thread))
         current = self._run()
@@ -175,6 +181,7 @@ class Library:
                 conversation.check(tx)
                 with Writer(tx, shelf) as writer:
                     conversations.take_in(writer, self.store, conversation, by, source)
+                    once.once(tx, self.store, receipt, lambda: None)
 
         yield from self.store.write(write)
         yield from self._embed(conversation.keys(shelf))

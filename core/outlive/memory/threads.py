@@ -6,7 +6,7 @@ from datetime import datetime
 from typing import Protocol, runtime_checkable
 
 from outlive.base.flow import Flow
-from outlive.base.names import digest, user_key
+from outlive.base.names import digest
 from outlive.citations import log
 from outlive.citations.withholding import Withholding
 from outlive.db import Store, Tx
@@ -15,12 +15,15 @@ from outlive.errors import NotFound
 from outlive.history.archives import archive_of
 from outlive.history.messages import Message
 from outlive.history.tables import threads
-from outlive.history.threads import ThreadRef, alias_of
+from outlive.history.threads import ThreadRef
 from outlive.memory.conversations import Conversation, Turn
 from outlive.memory.drafts import Draft
 from outlive.runs.tables import turn_key, turns
 from outlive.threads import finding
 from outlive.threads.finding import Found
+
+RECALLED = "What is remembered from earlier conversations with this user:"
+"""Begins a message that shows a model memories. Stored anew, they could not be forgotten."""
 
 
 @runtime_checkable
@@ -54,17 +57,15 @@ def user_of(found: Found) -> str | None:
 
 
 def line_of(store: Store, thread: ThreadRef, runs_of: str) -> Flow[str]:
-    """The name of the thread with which its line of forks began, which may be its own."""
-    key, whose = turn_key(thread.tenant, runs_of), user_key(thread.tenant, thread.user)
+    """The name of the runs with which its line of forks began, which may be its own.
+
+    For a session that may be an alias, which unlike the session's name outlasts its deletion.
+    """
 
     def read(tx: Tx) -> str:
-        turn = tx.get(turns, key=key)
-        if turn is None or turn.origin is None or turn.framework != thread.framework:
-            return thread.name
-        # The runs of a session may be under an alias, and then that is the origin.
-        theirs = tx.find(threads, user_key=whose, app=thread.app) if thread.app and whose else []
-        names = {alias_of(row.app, row.user_id, row.name): row.name for row in theirs}
-        return str(names.get(turn.origin, turn.origin))
+        turn = tx.get(turns, key=turn_key(thread.tenant, runs_of))
+        is_ours = turn is not None and turn.framework == thread.framework
+        return str(turn.origin or runs_of) if is_ours else thread.name
 
     return store.read(read)
 
@@ -75,19 +76,20 @@ def turn_name(framework: str, thread: str | None, role: str, text: str, repeat: 
 
 
 def read(store: Store, found: Found, happened_at: datetime | None) -> Flow[Conversation]:
-    row = found.history
+    row, turn = found.history, found.turn
     assert row is not None
     archive, ref = archive_of(row.framework), finding.ref_of(row)
     stored = yield from archive.messages(store, ref)
 
     def withholding(tx: Tx) -> Withholding:
-        return Withholding(log.read_if_revoked(tx, store, found.turn.key) if found.turn else [])
+        return Withholding(log.read_if_revoked(tx, store, turn.key) if turn else [])
 
     # The log is read last: a result's citation is committed before the result.
-    revoked = yield from store.read(withholding)
+    entries = yield from store.read(lambda tx: log.read(tx, store, turn.key) if turn else [])
+    revoked = Withholding(entries)
     line = yield from line_of(store, ref, found.runs_of)
     shown = revoked.applied(stored) if revoked.seen else stored
-    hidden = {message.id for message in shown if message.withheld}
+    hidden = {one.id for one in shown if one.withheld or one.text.startswith(RECALLED)}
     said = [one for one in stored if one.role in ("user", "assistant") and one.text.strip()]
 
     def check(tx: Tx) -> None:
@@ -104,8 +106,21 @@ def read(store: Store, found: Found, happened_at: datetime | None) -> Flow[Conve
         when = happened_at or moment(row.updated_at).astimezone()
         name = digest(ref.framework, ref.name).hex()
         conversation = Conversation(name, ref.name, _turns(ref, line, said, hidden, when))
+    if entries:
+        conversation.turns = _with_quotes_as_the_agents(conversation.turns, entries)
     conversation.updates, conversation.check = False, check
     return conversation
+
+
+def _with_quotes_as_the_agents(given: Sequence[Turn], entries: Sequence[log.Entry]) -> list[Turn]:
+    """A summary may stand in the user's name, and a later revocation has to reach it."""
+    at_worst = Withholding([entry._replace(is_revoked=True) for entry in entries])
+    texts = (turn.draft.text if turn.is_users and turn.draft else "" for turn in given)
+    shown = at_worst.applied([Message(role="user", text=text) for text in texts])
+    return [
+        turn._replace(is_users=False) if message.withheld else turn
+        for turn, message in zip(given, shown, strict=True)
+    ]
 
 
 def _turns(
