@@ -6,6 +6,7 @@ from sqlalchemy import Double
 from outlive import Ledger
 from outlive.base import flow
 from outlive.db.declared import metadata
+from outlive_conformance.proxy import Proxy
 
 
 @pytest.fixture
@@ -13,6 +14,12 @@ def sqlite_ledger(sqlite_url):
     """For rules that do not depend on the database."""
     with Ledger(sqlite_url) as ledger:
         yield ledger
+
+
+@pytest.fixture
+def proxy(postgres_url):
+    with Proxy(postgres_url) as proxy:
+        yield proxy
 
 
 @pytest.fixture

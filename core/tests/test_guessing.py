@@ -5,6 +5,7 @@ import math
 import time
 
 import pytest
+from notes_table import write
 from sqlalchemy import Column, Integer, MetaData, Table, select
 
 from outlive import Ledger, current_run
@@ -15,7 +16,6 @@ from outlive.db.query import Clock
 from outlive.db.records import moment
 from outlive.db.tx import row_of
 from outlive.errors import DatabaseUnavailable, WriteInDoubt
-from outlive_conformance.proxy import Proxy
 
 notes = Table(
     "notes",
@@ -25,18 +25,8 @@ notes = Table(
 )
 
 
-def write(ledger, op):
-    return flow.run(ledger._store.write(op))
-
-
 def stored(ledger):
     return sorted(map(tuple, flow.run(ledger._store.read(lambda tx: tx.find(notes)))))
-
-
-@pytest.fixture
-def proxy(postgres_url):
-    with Proxy(postgres_url) as proxy:
-        yield proxy
 
 
 @pytest.fixture

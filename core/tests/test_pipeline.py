@@ -3,13 +3,13 @@
 import contextlib
 
 import pytest
+from notes_table import write
 from sqlalchemy import Column, Integer, LargeBinary, MetaData, Table, func, literal, select, text
 
 from outlive import Ledger, SchemaMismatch, WrongKey, generate_key
 from outlive.base import flow
 from outlive.db import Query, pipeline
 from outlive.errors import DatabaseError, WriteInDoubt
-from outlive_conformance.proxy import Proxy
 
 notes = Table(
     "notes",
@@ -20,18 +20,8 @@ notes = Table(
 PREPARED = text("SELECT count(*) FROM pg_prepared_statements")
 
 
-def write(ledger, op):
-    return flow.run(ledger._store.write(op))
-
-
 def numbers(ledger):
     return sorted(row.number for row in flow.run(ledger._store.read(lambda tx: tx.find(notes))))
-
-
-@pytest.fixture
-def proxy(postgres_url):
-    with Proxy(postgres_url) as proxy:
-        yield proxy
 
 
 @pytest.fixture

@@ -15,15 +15,8 @@ from outlive.errors import (
     WriteInDoubt,
 )
 from outlive.ledger import as_ledger
-from outlive_conformance.proxy import Proxy
 
 CREATE = sql("CREATE TABLE notes (number INTEGER)")
-
-
-@pytest.fixture
-def proxy(postgres_url):
-    with Proxy(postgres_url) as proxy:
-        yield proxy
 
 
 @pytest.fixture
@@ -73,7 +66,6 @@ def test_a_commit_that_the_server_refuses_is_not_in_doubt(ledger):
     with pytest.raises(DatabaseError, match="duplicate key") as caught:
         write(ledger, lambda tx: (note(1)(tx), note(1)(tx)))
     assert not isinstance(caught.value, WriteInDoubt)
-    proxy.refusing = False
 
 
 def test_a_write_that_ignores_a_failed_statement_is_not_acknowledged(ledger):
