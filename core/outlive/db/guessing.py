@@ -77,7 +77,7 @@ class ServerClock:
 
 
 class Experience:
-    """What a process has to go by."""
+    """What one ledger has to go by."""
 
     def __init__(self) -> None:
         self.clock = ServerClock()
