@@ -7,7 +7,7 @@ import time
 from harness import Bench, Clock, check, new_name
 
 from outlive import Ledger
-from outlive.db import stirring
+from outlive.db import shard_activity
 from outlive.db.pipeline import Pipeline
 
 SHARDS = 64
@@ -40,7 +40,7 @@ async def idle(bench: Bench, url: str) -> dict[str, float]:
         flush(self)
 
     async with ledger.worker(job):
-        await asyncio.sleep(stirring.SPAN + 2)  # its start has written to the first shard
+        await asyncio.sleep(shard_activity.SPAN + 2)  # its start has written to the first shard
         server, own = server_seconds(bench, url), time.process_time()
         Pipeline.flush = count
         await asyncio.sleep(IDLE_SECONDS)
@@ -62,7 +62,7 @@ async def pickup(bench: Bench, url: str) -> float:
 
     theirs, waits = bench.ledger(url).job(name="job")(lambda _: None), []
     async with ledger.worker(job):
-        await asyncio.sleep(stirring.SPAN + 1)
+        await asyncio.sleep(shard_activity.SPAN + 1)
         for number in range(20):
             await asyncio.sleep(0.0125 * number)  # at every phase of the poll
             began = time.perf_counter()

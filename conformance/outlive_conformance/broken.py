@@ -14,15 +14,15 @@ from outlive.db import Row, Tx, backend
 from outlive.effects import states
 from outlive.effects.model import EffectState
 from outlive.effects.tables import effects
-from outlive.kernel import child, children, durable, holding, parenting, undoing, vigil
+from outlive.kernel import child, child_records, child_waits, children, durable, send_gate, undo_run
 from outlive.kernel.admission import Admission
 from outlive.kernel.attempt import Attempt
-from outlive.kernel.effects import guard, outcomes, sending, starting, taking_back
+from outlive.kernel.effects import effect_undo, guard, outcomes, sending, starting
 from outlive.kernel.effects.call import Call
 from outlive.kernel.execution import Execution
 from outlive.kernel.program import Program
 from outlive.kernel.trail import Trail
-from outlive.notices import posting
+from outlive.notices import outbox
 from outlive.retention import tombstones
 from outlive.runs import gates, journal, turns
 from outlive.runs.api import Following
@@ -202,7 +202,7 @@ def children_start_anew() -> None:
         return place_run(store, agent, run_id or new_id(), *args, **kwargs)
 
     _replace(durable, "place_run", forget)
-    _replace(holding, "hold", lambda *_, **__: iter(()))  # or the run would stop as diverged
+    _replace(send_gate, "hold", lambda *_, **__: iter(()))  # or the run would stop as diverged
 
 
 def order_is_not_recorded() -> None:
@@ -213,12 +213,12 @@ def order_is_not_recorded() -> None:
 def parents_do_not_park() -> None:
     """An awaited child that waits is handed to its parent as it is."""
 
-    def as_called(self: parenting.Offspring, timeout: float | None) -> Any:
-        waiter = yield from parenting._waiter(self._attempt, [self._kin])
-        yield from background.awaiting(lambda: vigil.next_of(self._attempt, waiter))
+    def as_called(self: child_records.Offspring, timeout: float | None) -> Any:
+        waiter = yield from child_records._waiter(self._attempt, [self._kin])
+        yield from background.awaiting(lambda: child_waits.next_of(self._attempt, waiter))
         return (yield from self._read())[0]
 
-    _replace(parenting.Offspring, "as_called", as_called)
+    _replace(child_records.Offspring, "as_called", as_called)
 
 
 def cancelling_stops_at_the_parent() -> None:
@@ -229,8 +229,8 @@ def cancelling_stops_at_the_parent() -> None:
 
 def undone_oldest_first() -> None:
     """Effects are taken back in the order in which they were sent."""
-    subjects = undoing.subjects
-    _replace(undoing, "subjects", lambda *args: subjects(*args)[::-1])
+    subjects = undo_run.subjects
+    _replace(undo_run, "subjects", lambda *args: subjects(*args)[::-1])
 
 
 def unknown_is_not_undone() -> None:
@@ -239,7 +239,7 @@ def unknown_is_not_undone() -> None:
     def as_it_is(attempt: Attempt, policy: Any, key: bytes) -> Any:
         return attempt.store.read(lambda tx: tx.get(effects, key=key))
 
-    _replace(taking_back, "_settled", as_it_is)
+    _replace(effect_undo, "_settled", as_it_is)
 
 
 def undone_is_free_to_its_replay() -> None:
@@ -319,7 +319,7 @@ def declaring_ends_a_pause() -> None:
 
 def notices_follow_their_change() -> None:
     """A notice is kept in memory, and committed after its process's next attempt."""
-    post, perform = posting._post, Execution.perform
+    post, perform = outbox._post, Execution.perform
     kept: list[Any] = []
 
     def commit(tx: Tx) -> None:
@@ -332,5 +332,5 @@ def notices_follow_their_change() -> None:
         await flow.arun(self.attempt.store.write(commit, fenced=False))
         return ending
 
-    _replace(posting, "_post", lambda tx, *args, **about: kept.append((args, about)))
+    _replace(outbox, "_post", lambda tx, *args, **about: kept.append((args, about)))
     _replace(Execution, "perform", perform_and_post)

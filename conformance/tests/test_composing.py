@@ -19,7 +19,7 @@ FRAMEWORKS = list(harnesses.KNOWN)
 
 @pytest.fixture(autouse=True)
 def brief_linger(monkeypatch):
-    monkeypatch.setattr("outlive.kernel.vigil.LINGER", 0.02)
+    monkeypatch.setattr("outlive.kernel.child_waits.LINGER", 0.02)
 
 
 @pytest.fixture(params=FRAMEWORKS)

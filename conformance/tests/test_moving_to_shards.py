@@ -25,7 +25,7 @@ from outlive.db.layout import Layout
 from outlive.db.postgres import Postgres
 from outlive.db.schema import meta
 from outlive.history.checkpoints.tables import tombstones
-from outlive.operating import copying, moving, placing
+from outlive.operating import moving, row_copies, shard_placement
 from outlive.operating.doctor import examine
 from outlive.operating.survey import in_each_shard
 from outlive.runs.tables import turns
@@ -52,7 +52,7 @@ def stored(ledger, shard):
     """Every row of a shard, as it is stored, also while the shard is shut."""
 
     def read(tx):
-        tables = placing.record_tables()
+        tables = shard_placement.record_tables()
         return {(t.name, repr(row)) for t in tables for row in tx.tuples(sa.select(t))}
 
     return ledger._store.database.backend.migrate(read, shard)
@@ -63,11 +63,11 @@ def shards_of(ledger):
 
 
 def test_every_table_has_a_rule_and_the_tenants_here_fill_every_shard():
-    for table in placing.record_tables():
+    for table in shard_placement.record_tables():
         if "tenant" not in table.c and table.name != "outlive_memory_embedders":
-            assert set(placing.columns_to_follow(table)) <= set(table.c.keys())
+            assert set(shard_placement.columns_to_follow(table)) <= set(table.c.keys())
     with pytest.raises(LookupError):
-        placing.columns_to_follow(sa.Table("new", sa.MetaData(), sa.Column("run", sa.Text)))
+        shard_placement.columns_to_follow(sa.Table("new", sa.MetaData(), sa.Column("run", sa.Text)))
     for count in (2, 3):
         assert set(map(Layout("a", count).shard_of, TENANTS)) == set(range(count))
 
@@ -89,8 +89,8 @@ def work(ledger, sent):
 def test_tenants_keep_their_records_as_shards_are_split_and_merged(
     sqlite_url, postgres_url, monkeypatch
 ):
-    monkeypatch.setattr(copying, "_BATCH_ROWS", 5)
-    monkeypatch.setattr(copying, "_BATCH_BYTES", 400)
+    monkeypatch.setattr(row_copies, "_BATCH_ROWS", 5)
+    monkeypatch.setattr(row_copies, "_BATCH_BYTES", 400)
     key, sent = generate_key(), []
     urls = [sqlite_url, *(at(postgres_url, f"of_{count}", count) for count in (3, 2, 1))]
     for step, url in enumerate(urls):

@@ -301,7 +301,7 @@ class Ledger:
         It works beside live traffic, and turns encryption on if it was off. Give every process the
         key first. If it is interrupted, call it again; once it returns, no other key is needed.
         """
-        from outlive.memory.rekeying import INDEX
+        from outlive.memory.key_rotation import INDEX
 
         decider = Decider(self._store, by)
         count = yield from rotation.reencrypt(self._store, INDEX)
@@ -313,7 +313,7 @@ class Ledger:
     @operation
     def key_usage(self) -> Flow[dict[str | None, int]]:
         """How many values of all tenants are under each key's id. None counts the plain ones."""
-        from outlive.memory.rekeying import INDEX
+        from outlive.memory.key_rotation import INDEX
 
         return rotation.key_usage(self._store, INDEX)
 

@@ -108,7 +108,7 @@ async def test_idle_connections_read_nothing_whatever_they_wait_for(ledger, monk
         await (child.run() if text == "ask" else gate.wait())
 
     def counted(self, *args, single=False):
-        if not single:  # as the lookout's are
+        if not single:  # as the poller's are
             reads.append(time.monotonic())
         return read(self, *args, single=single)
 

@@ -22,7 +22,7 @@ from outlive import (
     current_run,
 )
 from outlive.base import flow
-from outlive.kernel import vigil
+from outlive.kernel import child_waits
 from outlive.runs.tables import runs
 
 pytestmark = pytest.mark.slow
@@ -30,7 +30,7 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture(autouse=True)
 def brief_linger(monkeypatch):
-    monkeypatch.setattr(vigil, "LINGER", 0.02)
+    monkeypatch.setattr(child_waits, "LINGER", 0.02)
 
 
 @pytest.fixture
@@ -233,7 +233,7 @@ async def test_the_end_of_a_child_that_nobody_waits_for_yet_wakes_nobody(ledger,
 
 @pytest.mark.parametrize("how", ["one by one", "all at once", "as they end"])
 async def test_many_children_cost_their_parent_no_replays(sqlite_ledger, how, monkeypatch):
-    monkeypatch.setattr(vigil, "LINGER", 30)
+    monkeypatch.setattr(child_waits, "LINGER", 30)
     echo = sqlite_ledger.job(lambda n: n, name="echo")
 
     @sqlite_ledger.job

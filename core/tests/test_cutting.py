@@ -7,7 +7,7 @@ import random
 import pytest
 
 from outlive.db import envelope
-from outlive.db.large import cutting
+from outlive.db.large import boundaries
 from outlive.db.large.frames import Frame
 
 IMAGE = random.Random(1).randbytes(150_001)
@@ -23,8 +23,8 @@ def in_msgpack(kind, content):
 
 
 def pieces(data):
-    tree, found = cutting.cut(data)
-    assert cutting.join(json.loads(json.dumps(tree)), found) == data
+    tree, found = boundaries.cut(data)
+    assert boundaries.join(json.loads(json.dumps(tree)), found) == data
     return found
 
 
@@ -94,7 +94,7 @@ def test_whatever_is_cut_is_joined_to_the_same_bytes(seed):
 
 def test_the_stored_format_does_not_change():
     tree = ['["",""]', [2, "base64url", [0]], [5, "ascii", ["Ã©"]]]
-    assert cutting.join(tree, [b"\xfb\xff"]) == b'["-_8","\\u00e9"]'
+    assert boundaries.join(tree, [b"\xfb\xff"]) == b'["-_8","\\u00e9"]'
     frame = Frame([b"k"], tree, "digest")
     assert (frame.pack()[:1], Frame.unpack(frame.pack())) == (b"\x10", frame)
     assert Frame.unpack(envelope.FRAME + frame.pack()[2:]) is None

@@ -9,7 +9,7 @@ from reading import page
 
 from outlive import Ledger, NotFound, UsageError, current_run, generate_key
 from outlive.adapter import store_of
-from outlive.streams import sayings
+from outlive.streams import entry_events
 from outlive.streams.reading import PAGE
 
 pytestmark = pytest.mark.slow
@@ -158,7 +158,7 @@ async def test_idle_readers_share_one_poll(ledger, monkeypatch):
     def counted(apply, *args):
         op = apply.__self__.op
         reads.append(getattr(op, "func", op).__module__.rpartition(".")[2])
-        if reads.count("lookout") == 5:
+        if reads.count("poller") == 5:
             loop.call_soon_threadsafe(polled.set)
         return read(apply, *args)
 
@@ -184,8 +184,8 @@ def test_a_saying_takes_little_beside_its_value_however_long_it_is(sqlite_ledger
     store, pick = store_of(sqlite_ledger), random.Random(0)
     saying = {"text": " ".join(f"{pick.getrandbits(24):x}" for _ in range(words))}
     value = store.pack({"reasoning": "r" * 900, "output": [saying]}, "value")
-    entry = type("Row", (), {"value": value, "said": sayings.pack(store, saying, value)})
-    assert sayings.unpack(store, entry) == saying
+    entry = type("Row", (), {"value": value, "said": entry_events.pack(store, saying, value)})
+    assert entry_events.unpack(store, entry) == saying
     assert len(entry.said) < 40 + len(saying["text"]) / 50
 
 

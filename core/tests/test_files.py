@@ -11,7 +11,7 @@ import pytest
 
 from outlive import DatabaseUnavailable, Ledger, UsageError
 from outlive.cli import main
-from outlive.db import scrubbing
+from outlive.db import sqlite_scrub
 
 pytestmark = pytest.mark.slow
 
@@ -72,7 +72,7 @@ def test_an_erased_user_is_in_none_of_the_files_of_an_open_ledger(sqlite_ledger,
 
 
 def test_a_large_file_is_rebuilt_on_request(sqlite_ledger, sqlite_url, tmp_path, monkeypatch):
-    monkeypatch.setattr(scrubbing, "SMALL_BYTES", 0)
+    monkeypatch.setattr(sqlite_scrub, "SMALL_BYTES", 0)
     churn(sqlite_ledger)
     for user in USERS[1:]:
         sqlite_ledger.erase(user=user)

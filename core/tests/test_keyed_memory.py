@@ -10,7 +10,7 @@ import pytest
 
 from outlive import Ledger, UnreadableValue, WrongKey, generate_key
 from outlive.db.schema import meta
-from outlive.memory import keying, rekeying, words
+from outlive.memory import key_rotation, keyed_terms, words
 from outlive.memory.tables import memories, postings, vectors
 from outlive.operating import moving
 
@@ -107,7 +107,9 @@ def test_equal_words_have_other_terms_for_each_user_and_tenant(connect):
     terms = set()
     for view, user in views:
         id = bytes.fromhex(view.memory.remember("insulin", user=user).id)
-        terms.update(keying.unpack(raw(view, lambda tx, id=id: tx.get(memories, key=id).terms)))
+        terms.update(
+            keyed_terms.unpack(raw(view, lambda tx, id=id: tx.get(memories, key=id).terms))
+        )
     assert len(terms) == len(views)
 
 
@@ -121,7 +123,7 @@ def test_recall_is_the_same_at_every_step_of_a_rotation(connect, expected, monke
     if start != "keyed":  # as processes of an older build search for them
         assert (stored_terms(live), plain_vectors(live)) == (DICTIONARY, len(FACTS))
         assert live.key_usage()[None] >= 2 * len(FACTS)
-    before, walk, steps = stored_terms(live), rekeying._walk, []
+    before, walk, steps = stored_terms(live), key_rotation._walk, []
 
     def interrupted(store, table, limit, visit):
         def step(rows):
@@ -133,7 +135,7 @@ def test_recall_is_the_same_at_every_step_of_a_rotation(connect, expected, monke
         return walk(store, table, 3, step)
 
     with monkeypatch.context() as patch:
-        patch.setattr(rekeying, "_walk", interrupted)
+        patch.setattr(key_rotation, "_walk", interrupted)
         while True:
             try:
                 live.reencrypt()
@@ -143,13 +145,13 @@ def test_recall_is_the_same_at_every_step_of_a_rotation(connect, expected, monke
     assert steps == [expected] * (2 if start == "keyed" else 4)
     after = connect(NEW)
     assert (answers(after), plain_vectors(after)) == (expected, 0)
-    assert stored_terms(after) & before <= {int.from_bytes(keying._KEYED, "little")}
+    assert stored_terms(after) & before <= {int.from_bytes(keyed_terms._KEYED, "little")}
     assert after.key_usage() == {"a-longer-new-id": 3 * len(FACTS)}
     assert after.reencrypt() == 0
 
 
 def test_rotation_under_live_writes_leaves_a_whole_index(connect, monkeypatch):
-    monkeypatch.setattr(rekeying, "STEP", 2)
+    monkeypatch.setattr(key_rotation, "STEP", 2)
     live, stop = connect(OLD, NEW), threading.Event()
     remember(live)
 

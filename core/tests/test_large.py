@@ -31,7 +31,7 @@ from outlive import (
 from outlive.base import flow
 from outlive.base.names import new_id
 from outlive.db import envelope
-from outlive.db.large import cutting, holding, objects
+from outlive.db.large import boundaries, hold_sync, objects
 from outlive.db.large.tables import holds, loose, parts
 from outlive.history.tables import items
 from outlive.history.transcripts import Transcript
@@ -200,14 +200,14 @@ async def test_a_schedule_passes_its_large_input_to_a_run_of_its_own_tenant(conn
 def test_a_writer_stores_anew_what_was_released_under_it(postgres_url, monkeypatch):
     with Ledger(postgres_url) as ledger, ThreadPoolExecutor(1) as other:
         say(ledger, A)
-        lock = holding.Holds.__init__
+        lock = hold_sync.Holds.__init__
 
         def release_first(*args):
             monkeypatch.undo()
             other.submit(chat(ledger).pop).result()
             lock(*args)
 
-        monkeypatch.setattr(holding.Holds, "__init__", release_first)
+        monkeypatch.setattr(hold_sync.Holds, "__init__", release_first)
         say(ledger, A, name="other")
         assert heard(ledger, name="other") == [A]
 
@@ -363,7 +363,9 @@ def test_an_effects_result_waits_for_a_store_that_is_down(connect, bucket, serve
         relay.shutdown()
 
 
-@pytest.mark.parametrize("during", [(cutting, "cut"), (objects.Folder, "put")], ids=["try", "put"])
+@pytest.mark.parametrize(
+    "during", [(boundaries, "cut"), (objects.Folder, "put")], ids=["try", "put"]
+)
 async def test_a_cancelled_write_ends_before_a_later_one(connect, folder, monkeypatch, during):
     ledger, loop = connect(blobs=folder.location), asyncio.get_running_loop()
     say(ledger, A)
@@ -606,7 +608,7 @@ async def test_a_large_result_that_a_worker_reconciles_is_an_object(connect, fol
 def test_a_value_is_cut_while_others_write(connect, monkeypatch):
     ledger, huge = connect(timeout=1), os.urandom(2**19)
     say(ledger, A)
-    after(monkeypatch, cutting, "cut", lambda: say(ledger, b"small"))
+    after(monkeypatch, boundaries, "cut", lambda: say(ledger, b"small"))
     say(ledger, huge)
     assert heard(ledger) == [A, b"small", huge]
 

@@ -11,7 +11,7 @@ from metering import metered, write
 
 from outlive import NoAnswer, NotApproved, current_run
 from outlive.db import Store
-from outlive.plans import keeping
+from outlive.plans import plan_storage
 from outlive.plans.tables import plans
 
 pytestmark = pytest.mark.slow
@@ -49,7 +49,7 @@ def test_the_bytes_that_a_plan_writes_and_reads_go_by_its_steps(sqlite_ledger, m
 
 
 async def test_a_large_plan_is_whole_at_any_moment_and_after_a_crash(ledger, monkeypatch):
-    monkeypatch.setattr(keeping, "SMALL", 0)
+    monkeypatch.setattr(plan_storage, "SMALL", 0)
     done, names = [], [f"step {n}" for n in range(8)]
 
     async def work(name):
@@ -68,11 +68,11 @@ async def test_a_large_plan_is_whole_at_any_moment_and_after_a_crash(ledger, mon
         await run.plan.do.aio("last", work, "last")
 
     with monkeypatch.context() as crash:  # which leaves the row as it is during the attempt
-        crash.setattr(keeping.Keeper, "fold", lambda *_: None)
+        crash.setattr(plan_storage.Keeper, "fold", lambda *_: None)
         run = await job.run()
     assert [step.result for step in run.plan.steps] == [*({"made": (n,)} for n in names), None]
     assert run.plan.inputs == {"day": (1, 2)}
-    assert isinstance(stored_plan(ledger)["behind"], keeping.PlanThatNeedsANewerOutlive)
+    assert isinstance(stored_plan(ledger)["behind"], plan_storage.PlanThatNeedsANewerOutlive)
     assert "last" not in done
 
     ledger.signal("go")

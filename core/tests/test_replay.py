@@ -538,7 +538,7 @@ async def test_only_the_codes_own_time_makes_a_later_replay_more_patient(ledger,
         return wait(bells, topic, ready, 0)
 
     monkeypatch.setattr(Bells, "wait", at_once)
-    for module in ("trail", "places", "holding"):
+    for module in ("trail", "places", "send_gate"):
         monkeypatch.setattr(f"outlive.kernel.{module}.time", clock)
 
     async def steps():

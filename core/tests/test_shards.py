@@ -26,7 +26,7 @@ from outlive import (
     generate_key,
 )
 from outlive.base import flow
-from outlive.db import leases, migrations, stirring
+from outlive.db import leases, migrations, shard_activity
 from outlive.db.layout import Layout
 from outlive.db.pipeline import Pipeline
 from outlive.operating.opening import migrate
@@ -332,8 +332,10 @@ async def test_a_worker_hears_of_work_in_a_quiet_shard_from_any_process(
     ledger, other, monkeypatch, transactions
 ):
     monkeypatch.setattr(rounds, "_UNASKED", 0)
-    monkeypatch.setattr(stirring, "STIR", stirring.STIR.replace(str(stirring.SPAN), "0.2"))
-    monkeypatch.setattr(stirring, "SPAN", 0.2)
+    monkeypatch.setattr(
+        shard_activity, "STIR", shard_activity.STIR.replace(str(shard_activity.SPAN), "0.2")
+    )
+    monkeypatch.setattr(shard_activity, "SPAN", 0.2)
     done = asyncio.Queue()
 
     @ledger.job(name="job")
@@ -354,7 +356,7 @@ async def test_a_worker_hears_of_work_in_a_quiet_shard_from_any_process(
 
 
 async def test_work_is_found_though_no_shard_is_stirred(ledger, other, monkeypatch):
-    monkeypatch.setattr(stirring, "STIR", f"{stirring.STIR} AND false")
+    monkeypatch.setattr(shard_activity, "STIR", f"{shard_activity.STIR} AND false")
     done = asyncio.Event()
 
     @ledger.job(name="job")

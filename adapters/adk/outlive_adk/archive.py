@@ -11,11 +11,11 @@ from outlive.adapter import Archive, Cut, Flow, Message, Store, ThreadRef, Tx
 from outlive.adapter.memory import Conversation
 from outlive.history.artifacts import Artifacts, Folder
 from outlive.history.sessions import Sessions
-from outlive_adk import encoding, rewinding
+from outlive_adk import earlier_state, encoding
 from outlive_adk.history import FRAMEWORK, to_entry, to_session
 from outlive_adk.items import ITEMS, calls_around, is_adks, read_content, time_of
 from outlive_adk.messages import to_message
-from outlive_adk.remembering import conversation_of
+from outlive_adk.session_memories import conversation_of
 
 
 class _Archive(Archive):
@@ -52,11 +52,11 @@ class _Archive(Archive):
     ) -> Flow[Callable[[Tx], None]]:
         sessions, session = Sessions(store, FRAMEWORK), (yield from _load(store, thread))
         recorded = encoding.from_scoped((yield from sessions.initial.flow(thread)))
-        initial, end = rewinding.began_with(session, recorded), _end(session.events, cut)
+        initial, end = earlier_state.began_with(session, recorded), _end(session.events, cut)
         kept = list(_without_pauses(session.events[:end]))
         first, last = (
             encoding.to_scoped(state, "state")
-            for state in (initial, rewinding.state_after(kept, initial))
+            for state in (initial, earlier_state.state_after(kept, initial))
         )
         fill = sessions.filling(to, list(map(to_entry, kept)), first, last)
         # The earliest version of each that was saved after the cut.

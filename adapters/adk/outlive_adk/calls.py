@@ -15,9 +15,9 @@ from outlive_adk import pauses, private
 from outlive_adk.changes import ActionsWatch, restored, split, storable
 from outlive_adk.guarding import ToolGuard, signature_of
 from outlive_adk.items import result_text
+from outlive_adk.pending_changes import screens_results
 from outlive_adk.places import Call, Lanes, current_call
 from outlive_adk.replies import Reply
-from outlive_adk.screening import screens_results
 
 
 class _Results(Results[Any]):

@@ -21,7 +21,7 @@ from outlive.adapter import PAGE_SIZE, LedgerLike, as_ledger, delete_stored, flo
 from outlive.history import sessions
 from outlive.history.sessions import Entry, Sessions, StoredSession
 from outlive.history.threads import ThreadRef
-from outlive_adk import encoding, private, rewinding
+from outlive_adk import earlier_state, encoding, private
 from outlive_adk.messages import message_id_of
 
 T = TypeVar("T")
@@ -141,7 +141,7 @@ class OutliveSessionService(BaseSessionService):
             for rewind in (event for event in whole if event.actions.rewind_before_invocation_id):
                 ref = self._sessions.ref(session.app_name, session.user_id, session.id)
                 initial = encoding.from_scoped(await self._sessions.initial.aio(ref))
-                rewinding.keep_initial(rewind, session.events, initial)
+                earlier_state.keep_initial(rewind, session.events, initial)
             entries = [to_entry(event) for event in whole]
             handle = id(asyncio.get_running_loop()), id(session)
             async with _turns.setdefault(handle, asyncio.Lock()):

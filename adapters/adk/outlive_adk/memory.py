@@ -40,7 +40,7 @@ from outlive.adapter.memory import (
     line_of,
 )
 from outlive_adk.history import FRAMEWORK, OutliveSessionService
-from outlive_adk.remembering import conversation_of, draft_of
+from outlive_adk.session_memories import conversation_of, draft_of
 from outlive_adk.withholding import shown_of
 
 

@@ -18,11 +18,11 @@ from google.genai import types
 
 from outlive import StepKind
 from outlive.adapter import Entry, Items, ModelUsage, Place, Said, Speech, current_place, digest
-from outlive_adk import encoding, private, quoting
+from outlive_adk import encoding, private, quoted_text
 from outlive_adk.items import read_content, text_of
+from outlive_adk.pending_changes import screens_replies
 from outlive_adk.places import Call, Lanes, current_call, outer_call
 from outlive_adk.retries import Exchange
-from outlive_adk.screening import screens_replies
 from outlive_adk.streaming import streamed
 from outlive_adk.withholding import is_same, look
 
@@ -273,7 +273,7 @@ class Replies:
         session, place = reply.invocation.session, reply.place
         shown = self.is_heard(reply.invocation)
         sight = await look(self.replay, session, self.session, place, reply.agent, shown=shown)
-        quoting.take_out(request, sight)
+        quoted_text.take_out(request, sight)
         request.contents = await self.replay.briefed.aio(request.contents, _Contents())
         return sight.speech
 

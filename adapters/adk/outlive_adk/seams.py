@@ -20,9 +20,9 @@ from google.adk.plugins import BasePlugin, PluginManager
 
 from outlive_adk import needs
 from outlive_adk.metering import meter_models
+from outlive_adk.pending_changes import OwnPlugin, has_callback
 from outlive_adk.places import RunHalted
 from outlive_adk.recording import current_recorder
-from outlive_adk.screening import OwnPlugin, has_callback
 
 called: set[str] = set()
 """The wrapped functions that ADK has been seen to call."""

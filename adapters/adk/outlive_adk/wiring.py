@@ -25,9 +25,9 @@ from outlive import Caller, EffectError, UsageError
 from outlive.adapter import Place, acting_for, at, current_attempt
 from outlive_adk import private
 from outlive_adk.guarding import ToolGuard
+from outlive_adk.pending_changes import OwnPlugin
 from outlive_adk.places import outer_call
 from outlive_adk.recording import current_recorder
-from outlive_adk.screening import OwnPlugin
 from outlive_adk.seams import open_seams
 
 _STANDS_FOR = "outlive_stands_for"

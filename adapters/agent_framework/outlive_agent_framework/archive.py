@@ -7,7 +7,7 @@ import agent_framework
 
 from outlive import UsageError
 from outlive.adapter import Cut, Flow, Message, Store, ThreadRef, TranscriptArchive, Tx
-from outlive_agent_framework import encoding, forking, items
+from outlive_agent_framework import encoding, forks, items
 from outlive_agent_framework.messages import is_summary
 
 
@@ -36,7 +36,7 @@ class _Archive(TranscriptArchive):
                 "nothing to fork. Run the workflow again from one of its checkpoints."
             )
         history = yield from super().fork(store, thread, to, cut)
-        rest = yield from store.read(lambda tx: forking.rest(tx, store, thread, to, cut))
+        rest = yield from store.read(lambda tx: forks.rest(tx, store, thread, to, cut))
 
         def write(tx: Tx) -> None:
             for each in history, *rest:

@@ -19,9 +19,9 @@ from agent_framework import (
 from outlive import StepKind, UnstorableValue
 from outlive.adapter import Place, at
 from outlive_agent_framework import encoding, private
+from outlive_agent_framework.agent_runs import AgentRun
 from outlive_agent_framework.places import Scope
 from outlive_agent_framework.recording import Call, Next, current_call
-from outlive_agent_framework.running import AgentRun
 from outlive_agent_framework.speaking import Speaker
 
 

@@ -20,7 +20,7 @@ from outlive.history.checkpoints import pieces, reading, removing, writing
 from outlive.history.checkpoints.memo import Memo
 from outlive.history.checkpoints.model import Address, Checkpoint, Draft, Value
 from outlive.history.threads import ThreadRef
-from outlive_agent_framework import cutting, encoding
+from outlive_agent_framework import encoding, json_pieces
 from outlive_agent_framework.history import DEFAULT_THREAD, FRAMEWORK, or_the_runs
 
 logger = logging.getLogger("outlive")
@@ -134,7 +134,7 @@ class OutliveCheckpointStorage:
             tree = encoding.dump_tree(checkpoint.to_dict(), "checkpoint")
             parts = [
                 [pieces.make(self._store, piece, "The checkpoint") for piece in part]
-                for part in cutting.cut(tree)
+                for part in json_pieces.cut(tree)
             ]
         except UnstorableValue as error:
             raise UnstorableCheckpoint(str(error)) from error

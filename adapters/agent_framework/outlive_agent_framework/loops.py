@@ -19,9 +19,9 @@ from agent_framework import (
 
 from outlive import StepKind, UsageError
 from outlive_agent_framework import encoding, messages, private, wiring
+from outlive_agent_framework.agent_runs import AgentRun
 from outlive_agent_framework.calls import Calls
 from outlive_agent_framework.places import Recording, Scope
-from outlive_agent_framework.running import AgentRun
 from outlive_agent_framework.speaking import Speaker
 
 _ORIGINAL = "outlive_original"

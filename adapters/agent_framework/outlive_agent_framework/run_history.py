@@ -19,7 +19,7 @@ from agent_framework import (
 
 from outlive import StepKind
 from outlive.adapter import History, Replay, Transcript, Tx, values
-from outlive_agent_framework import changes, encoding, forking, messages
+from outlive_agent_framework import changes, encoding, forks, messages
 from outlive_agent_framework.history import FRAMEWORK, count_resent, dump_messages
 from outlive_agent_framework.sessions import SESSIONS, load_session
 
@@ -147,8 +147,8 @@ class RunHistory(InMemoryHistoryProvider):
             kept = AgentSession(session_id=self.session.session_id)
             kept.state = self._state
             writes.append(self._sessions.appending([encoding.dump(kept, "session")]))
-            replaced = forking.replaced_state(self._began_with, saved)
-            writes.append(self._transcript(forking.STATES).appending([replaced]))
+            replaced = forks.replaced_state(self._began_with, saved)
+            writes.append(self._transcript(forks.STATES).appending([replaced]))
 
         def write(tx: Tx) -> None:
             for each in writes:

@@ -21,8 +21,8 @@ from agent_framework.exceptions import ToolExecutionException
 
 from outlive.adapter import inside_effect
 from outlive_agent_framework import guarding, places, private, probe, replies, wiring, withholding
+from outlive_agent_framework.agent_runs import AgentRun
 from outlive_agent_framework.loops import Loop
-from outlive_agent_framework.running import AgentRun
 
 Method = Callable[..., Any]
 

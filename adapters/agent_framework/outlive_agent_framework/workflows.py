@@ -30,12 +30,12 @@ from outlive.adapter import (
     values,
 )
 from outlive_agent_framework import encoding, places, seams, speaking, wiring, workflow_probe
-from outlive_agent_framework.copying import REFUSED, Copier, is_random
 from outlive_agent_framework.engine import Engine
 from outlive_agent_framework.history import FRAMEWORK
 from outlive_agent_framework.holdings import agents_in, parts_in
 from outlive_agent_framework.outlines import outline
 from outlive_agent_framework.requests import Requests
+from outlive_agent_framework.workflow_copy import REFUSED, Copier, is_random
 
 _BY_THE_RECORD = "a run is continued from its record, with resume."
 _STREAMS = "streams"

@@ -24,7 +24,7 @@ from agent_framework import (
 )
 
 from outlive import UnstorableValue
-from outlive_agent_framework import OutliveCheckpointStorage, cutting
+from outlive_agent_framework import OutliveCheckpointStorage, json_pieces
 
 
 def checkpoint(id, name="w", **fields):
@@ -184,5 +184,5 @@ def test_the_pieces_of_a_text_join_to_that_text():
     for _ in range(200):
         tree = [grown(4)]
         text = json.dumps(tree, ensure_ascii=False, separators=(",", ":"))
-        joined = b"".join(piece for part in cutting.cut(tree) for piece in part)
+        joined = b"".join(piece for part in json_pieces.cut(tree) for piece in part)
         assert joined.decode("utf-8", "surrogatepass") == text

@@ -9,7 +9,7 @@ from langgraph.types import Command
 
 from outlive import NotFound, OutliveError, UnreadableValue
 from outlive.adapter import Archive, Cut, Flow, Message, Store, ThreadRef, Tx
-from outlive.history.checkpoints import forking
+from outlive.history.checkpoints import forks
 from outlive.history.checkpoints.model import Address, Append, Draft, Pointer, Value
 from outlive_langgraph import private, serializers
 from outlive_langgraph.checkpoints import next_version
@@ -30,7 +30,7 @@ class _Archive(Archive):
         def prepare(reading: Reading) -> Flow[Callable[[Tx], None]]:
             if (found := (yield from _state_at(reading, cut))) is None:
                 return lambda _: None
-            return lambda tx: forking.fork(store, tx, thread, to, *found, reading.started_from)
+            return lambda tx: forks.fork(store, tx, thread, to, *found, reading.started_from)
 
         return _with_its_serializer(store, thread, prepare)
 
@@ -70,7 +70,7 @@ def _state_at(reading: Reading, cut: Cut) -> Flow[tuple[Address, Draft] | None]:
         return None
     base, dropped = head, set(ids[count:])
     if dropped:
-        line = yield from forking.lineage(reading.store, reading.thread, head.stored.address)
+        line = yield from forks.lineage(reading.store, reading.thread, head.stored.address)
         # Halving, because each checkpoint holds the whole conversation.
         low, high = 0, len(line) - 1
         while low < high:

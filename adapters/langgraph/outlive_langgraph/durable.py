@@ -14,7 +14,7 @@ from langgraph.pregel import Pregel
 
 from outlive import Durable, Ledger, Run, UsageError
 from outlive.adapter import Attempt, DurableSettings, Finished, LedgerLike, as_ledger, store_of
-from outlive_langgraph import messages, probe, reach, results, seams
+from outlive_langgraph import messages, nested_agents, probe, results, seams
 from outlive_langgraph.checkpoints import FRAMEWORK
 from outlive_langgraph.history import OutliveSaver
 from outlive_langgraph.invocation import Invocation, Wired
@@ -63,7 +63,7 @@ class DurableGraph(Durable):
         self.graph = wiring.graph(graph)
         """The wired copy."""
         if elsewhere := {*self.policies.effects, *self.policies.read_only} - wiring.tools:
-            held = reach.tool_names(graph) & elsewhere
+            held = nested_agents.tool_names(graph) & elsewhere
             self.policies.check_names(wiring.tools | held)
         self.graph.checkpointer = saver = _saver_for(graph, ledger)
         if graph.store is None:

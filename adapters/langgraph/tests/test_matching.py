@@ -19,7 +19,7 @@ from langgraph.types import interrupt
 from pydantic import BaseModel
 
 from outlive import ReplayDiverged, current_run
-from outlive.kernel import holding, trail
+from outlive.kernel import send_gate, trail
 from outlive_langgraph import durable
 
 pytestmark = pytest.mark.slow
@@ -196,7 +196,7 @@ def test_the_ids_of_a_fresh_message_are_no_part_of_an_input(world, pay, message)
 def test_a_prompt_that_has_changed_is_asked_again_without_waiting(
     world, pay, retrying, monkeypatch
 ):
-    monkeypatch.setattr(holding, "patience_for", lambda mark: pytest.fail(f"Waited for {mark}"))
+    monkeypatch.setattr(send_gate, "patience_for", lambda mark: pytest.fail(f"Waited for {mark}"))
     chain = GenericFakeChatModel(messages=iter(["ann", "ann"])) | (lambda reply: reply.content)
     chain = chain.with_retry() if retrying else chain
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from outlive.adapter import Cut, Flow, Message, Store, ThreadRef, TranscriptArchive, Tx
-from outlive_openai_agents import continuing
+from outlive_openai_agents import next_turn
 from outlive_openai_agents.items import ITEMS
 
 
@@ -20,7 +20,7 @@ class _Archive(TranscriptArchive):
         self, store: Store, thread: ThreadRef, to: ThreadRef, cut: Cut
     ) -> Flow[Callable[[Tx], None]]:
         copy_items = yield from super().fork(store, thread, to, cut)
-        copy_handoffs = yield from continuing.forked(store, thread, to, cut)
+        copy_handoffs = yield from next_turn.forked(store, thread, to, cut)
 
         def write(tx: Tx) -> None:
             copy_items(tx)

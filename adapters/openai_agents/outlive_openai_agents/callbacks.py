@@ -13,7 +13,7 @@ from agents.lifecycle import AgentHooksBase, RunHooksBase
 
 from outlive import StepKind, UnstorableValue
 from outlive.adapter import values
-from outlive_openai_agents import continuing, private
+from outlive_openai_agents import next_turn, private
 from outlive_openai_agents.noting import Noting, noted
 from outlive_openai_agents.places import Scope, Shared, current_scope
 
@@ -165,7 +165,7 @@ async def hand_off(
     handoff: Handoff[Any, Any], context: RunContextWrapper[Any], arguments: str
 ) -> Agent[Any]:
     is_top = (scope := current_scope.get()) is not None and scope.outer is None
-    with continuing.current.get().watching() if is_top else contextlib.nullcontext():
+    with next_turn.current.get().watching() if is_top else contextlib.nullcontext():
         return await _hand_off(handoff, context, arguments)
 
 

@@ -26,10 +26,10 @@ from outlive.adapter import (
     names_of,
 )
 from outlive_openai_agents import messages, probe, results
-from outlive_openai_agents.continuing import Team
 from outlive_openai_agents.history import FRAMEWORK
 from outlive_openai_agents.invocation import Invocation
 from outlive_openai_agents.needs import SEAMS
+from outlive_openai_agents.next_turn import Team
 from outlive_openai_agents.streams import AgentStream
 from outlive_openai_agents.wiring import Wiring, tool_names
 

@@ -15,7 +15,7 @@ from agents.result import RunResultBase
 
 from outlive import StepKind, UsageError
 from outlive.adapter import Attempt, Finished, Replay, Said, Tx, flow
-from outlive_openai_agents import callbacks, continuing, guardrails, holding, metering, results
+from outlive_openai_agents import callbacks, guardrails, held_output, metering, next_turn, results
 from outlive_openai_agents.places import Scope, Shared, discarded, inside
 from outlive_openai_agents.run_history import RunSession
 from outlive_openai_agents.wiring import configure
@@ -24,7 +24,7 @@ from outlive_openai_agents.wiring import configure
 class Invocation:
     def __init__(
         self,
-        team: continuing.Team,
+        team: next_turn.Team,
         keep: Collection[str],
         attempt: Attempt,
         options: dict[str, Any],
@@ -36,14 +36,14 @@ class Invocation:
         self._session = RunSession(replay)
         shared = Shared(replay, self._session, replay.context)
         self._scope = Scope(shared, replay.root, edits=self._session.edits)
-        self._continuation = continuing.Continuation(team, replay)
-        self._holding = holding.Holding(self._scope, team.first)
+        self._continuation = next_turn.Continuation(team, replay)
+        self._holding = held_output.HeldOutput(self._scope, team.first)
 
     async def finish(self) -> Finished:
         metering.install()
         metering.bound_replay.set(self._scope.replay)
-        continuing.current.set(self._continuation)
-        holding.current.set(self._holding)
+        next_turn.current.set(self._continuation)
+        held_output.current.set(self._holding)
         await self._session.open()
         await callbacks.decide_on_recording(self._scope.shared)
         self._holding.agent = agent = await self._continuation.begin()

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from outlive.adapter import Items, Message, ToolUse, as_args, as_text
-from outlive_openai_agents import nesting, withholding
+from outlive_openai_agents import nested_history, withholding
 from outlive_openai_agents.run_history import identity_of
 
 _ROLES = {"user": "user", "assistant": "assistant", "system": "system", "developer": "system"}
@@ -40,7 +40,7 @@ class InputItems(Items[Any]):
 
     def read(self, item: Any) -> list[Message]:
         """A handoff's nested history is read as the messages that it quotes."""
-        return [message for one in nesting.opened(item) if (message := _message_in(one))]
+        return [message for one in nested_history.opened(item) if (message := _message_in(one))]
 
     def rewrite(self, item: Any, messages: Sequence[Message]) -> Any:
         return self.rewritten([item], {0: messages})[0]
@@ -48,7 +48,7 @@ class InputItems(Items[Any]):
     def rewritten(
         self, items: Sequence[Any], changes: Mapping[int, Sequence[Message]]
     ) -> list[Any]:
-        opened = [nesting.opened(item) for item in items]
+        opened = [nested_history.opened(item) for item in items]
         flat: list[withholding.Part] = []
         for position, some in enumerate(opened):
             new = iter(changes.get(position, ()))
@@ -58,7 +58,9 @@ class InputItems(Items[Any]):
         sent, kept = iter(withholding.applied(flat)), []
         for item, some in zip(items, opened, strict=True):
             now = [one for _ in some for one in next(sent)]
-            kept += [item] if now == some else now if some[0] is item else nesting.closed(now)
+            kept += (
+                [item] if now == some else now if some[0] is item else nested_history.closed(now)
+            )
         return kept
 
 

@@ -20,7 +20,15 @@ from outlive.adapter import (
     tool_raised,
     values,
 )
-from outlive_openai_agents import callbacks, encoding, guardrails, holding, pauses, private, replies
+from outlive_openai_agents import (
+    callbacks,
+    encoding,
+    guardrails,
+    held_output,
+    pauses,
+    private,
+    replies,
+)
 from outlive_openai_agents.noting import Noting
 from outlive_openai_agents.places import Scope, inside, require_scope
 from outlive_openai_agents.private import Invoke
@@ -88,7 +96,7 @@ def recorded(tool: FunctionTool, body: Invoke, *, runs_agent: bool = False) -> F
             return result | ({"usage": serialize_usage(used[0])} if used else {})
 
         with Outputs(scope, call.key) as results:
-            is_held = scope.outer is None and holding.current.get().holds_result_of(tool)
+            is_held = scope.outer is None and held_output.current.get().holds_result_of(tool)
             results.is_told_at_once = not is_held
             result = await scope.replay.call(asked, run, results, place=call.place)
         call.has_result.set()

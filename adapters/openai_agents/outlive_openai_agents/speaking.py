@@ -12,7 +12,7 @@ from agents.models.fake_id import FAKE_RESPONSES_ID
 from openai import APIConnectionError
 
 from outlive.adapter import Said, Speech, streams_alike
-from outlive_openai_agents import encoding, holding, private
+from outlive_openai_agents import encoding, held_output, private
 from outlive_openai_agents.items import ITEMS
 from outlive_openai_agents.places import Scope
 
@@ -23,7 +23,7 @@ _REFUSALS = 400, 403, 404, 405, 406, 415, 422, 501
 async def begin(scope: Scope, request: list[Any]) -> Speech[Any]:
     speech = await scope.replay.speech.aio(request, ITEMS, agent=scope.agent, place=scope.place)
     if speech.is_shown:
-        await holding.current.get().before(speech)
+        await held_output.current.get().before(speech)
     return speech
 
 
@@ -34,8 +34,8 @@ def heard(speech: Speech[Any], event: TResponseStreamEvent) -> None:
 
 def said(speech: Speech[Any], reply: ModelResponse) -> Said:
     if speech.is_shown:
-        holding.current.get().after(speech, reply)
-    return speech.said(holding.messages_of(reply))
+        held_output.current.get().after(speech, reply)
+    return speech.said(held_output.messages_of(reply))
 
 
 async def ask(speech: Speech[Any], model: Model, **request: Any) -> ModelResponse:

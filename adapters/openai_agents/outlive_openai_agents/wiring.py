@@ -32,7 +32,7 @@ from outlive_openai_agents import (
     callbacks,
     guarding,
     guardrails,
-    local_running,
+    local_calls,
     local_tools,
     private,
     recording,
@@ -117,7 +117,7 @@ class Wiring:
 
     def _tool(self, tool: Tool) -> Tool:
         if local_tools.is_local(tool):
-            local_running.install()
+            local_calls.install()
             return tool
         if not isinstance(tool, FunctionTool):
             _check_other_tool(tool)

@@ -46,9 +46,9 @@ from outlive_pydantic_ai import seams
 from outlive_pydantic_ai.calls import Acting
 from outlive_pydantic_ai.guarding import leaves
 from outlive_pydantic_ai.history import FRAMEWORK, MESSAGES, Conversing
+from outlive_pydantic_ai.outer_capability import output_functions
 from outlive_pydantic_ai.recording import REPLIES, USAGE, capture
 from outlive_pydantic_ai.speaking import Speaker
-from outlive_pydantic_ai.surrounding import output_functions
 
 _RESULT = TypeAdapter(AgentRunResult[Any])
 _PROMPT: TypeAdapter[Any] = TypeAdapter(str | list[UserContent])

@@ -21,8 +21,8 @@ from outlive_pydantic_ai.engine import OutliveDurability
 from outlive_pydantic_ai.guarding import setting
 from outlive_pydantic_ai.history import MESSAGES
 from outlive_pydantic_ai.metering import metered
+from outlive_pydantic_ai.outer_capability import Outermost
 from outlive_pydantic_ai.speaking import Speaker
-from outlive_pydantic_ai.surrounding import Outermost
 
 SEAMS = Seams({"pydantic-ai-slim": ("2.82", "2.84")})
 SEAMS.need("pydantic_ai.direct:_prepare_model")

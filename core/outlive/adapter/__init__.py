@@ -16,7 +16,7 @@ from outlive.db.keys import Keys, require_keyring
 from outlive.db.records import PAGE_SIZE, Record
 from outlive.effects import mcp
 from outlive.effects.annotations import schema_of
-from outlive.effects.editing import Signature, reason_of
+from outlive.effects.edit_checks import Signature, reason_of
 from outlive.effects.parameters import Arguments
 from outlive.effects.policy import ToolPolicies, names_of
 from outlive.history.archives import Archive, Cut, TranscriptArchive, Window
@@ -27,7 +27,6 @@ from outlive.kernel.addressing import Addressing
 from outlive.kernel.attempt import Attempt, Recorded, current_attempt
 from outlive.kernel.calls import Results, ToolCall, edit_of, tool_raised
 from outlive.kernel.context import Context, Noting
-from outlive.kernel.conversing import History, Messages, Requested, messages_of
 from outlive.kernel.current import CurrentRun, acting_for
 from outlive.kernel.deferring import DeferredWaits
 from outlive.kernel.durable import Durable, DurableSettings
@@ -40,11 +39,12 @@ from outlive.kernel.frameworks import ContextWatch, FrameworkHooks
 from outlive.kernel.halts import inside_effect
 from outlive.kernel.hosting import adopt
 from outlive.kernel.leftovers import Unfinished, note_stored, split_unstored, unfinished_before
-from outlive.kernel.looping import Loop, Replies
+from outlive.kernel.loop import Loop, Replies
 from outlive.kernel.places import Place, at, call_path, current_place
 from outlive.kernel.plan_tools import PLAN_TOOLS
 from outlive.kernel.program import Finished, store_of
 from outlive.kernel.replay import Replay
+from outlive.kernel.run_history import History, Messages, Requested, messages_of
 from outlive.kernel.tools import Tool, check_unpacked, declare_tools, harmless
 from outlive.kernel.trail import Spot
 from outlive.ledger import LedgerLike, as_ledger, keys_of

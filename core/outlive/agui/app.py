@@ -15,8 +15,8 @@ from starlette.routing import Route
 from outlive.agui import inputs
 from outlive.agui.bookmarks import NOT_OURS, Bookmark, Stage
 from outlive.agui.chat import MAX_ID, Chat, current
-from outlive.agui.driving import Drivers
 from outlive.agui.interrupts import Interrupts, Permission
+from outlive.agui.local_runs import Drivers
 from outlive.agui.refusals import Refusal, asked, refusal_for
 from outlive.agui.relay import Relay, Sent, Settings
 from outlive.base import flow

@@ -12,10 +12,10 @@ from outlive.db import Row, Store, Tx
 from outlive.errors import NotFound
 from outlive.kernel.durable import Durable
 from outlive.ledger import Ledger
-from outlive.runs.creating import NO_PLACE
 from outlive.runs.model import ENDED, Caller
+from outlive.runs.new_rows import NO_PLACE
 from outlive.runs.tables import runs, turn_key
-from outlive.threads import finding
+from outlive.threads import lookup
 
 MAX_ID = 512
 
@@ -31,9 +31,9 @@ class Chat:
     def of(cls, tx: Tx, agent: Durable, store: Store, user: str, thread_id: str) -> Self:
         """A new thread is named under its user's prefix. One that they have keeps its name."""
 
-        def theirs(name: str) -> finding.Found | None:
+        def theirs(name: str) -> lookup.Found | None:
             with contextlib.suppress(NotFound):
-                return finding.find(tx, store.tenant, name, user)
+                return lookup.find(tx, store.tenant, name, user)
             return None
 
         check_name(thread_id, "threadId", limit=MAX_ID)
@@ -76,7 +76,7 @@ def _prefix(agent: Durable, user: str) -> str:
     return f"agui:{quote(agent.name)}:{quote(user, safe='@')}:"
 
 
-def _is_chat(tx: Tx, agent: Durable, user: str, found: finding.Found) -> bool:
+def _is_chat(tx: Tx, agent: Durable, user: str, found: lookup.Found) -> bool:
     """What other agents do on a user's behalf is not for that user to read. In doubt it is not."""
 
     def is_ours(run: Row | None) -> bool:

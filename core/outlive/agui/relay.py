@@ -14,7 +14,7 @@ from outlive.agui import snapshots, wire
 from outlive.agui.bookmarks import Bookmark, Stage
 from outlive.agui.chat import Chat, current
 from outlive.agui.interrupts import Interrupts
-from outlive.agui.watching import Watch, watch
+from outlive.agui.wakeups import Watch, watch
 from outlive.base import flow
 from outlive.base.telemetry import log
 from outlive.citations.withholding import REPLY

@@ -22,7 +22,7 @@ from outlive.cli import (
 )
 from outlive.cli.audit import audit
 from outlive.cli.console import console
-from outlive.cli.finding import find
+from outlive.cli.find import find
 from outlive.cli.importing import import_
 from outlive.cli.status import status
 from outlive.cli.usage import usage

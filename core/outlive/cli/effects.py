@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from outlive.cli import output, undoing
+from outlive.cli import output, undo_report
 from outlive.cli.options import (
     After,
     AsJson,
@@ -237,6 +237,6 @@ def undo(
     """Take one effect back. A worker does the sending, and the effect's run is left as it is."""
     with existing_ledger(url, tenant) as ledger:
         found = ledger.effects.undo(steering.find_effect(ledger, id), by=operator(by))
-    undoing.report(found, as_json)
+    undo_report.report(found, as_json)
     if found.standing and found.status is RunStatus.COMPLETED:
         raise typer.Exit(1)

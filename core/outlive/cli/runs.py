@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from outlive.cli import output, repeats, undoing
+from outlive.cli import output, repeats, undo_report
 from outlive.cli.options import (
     After,
     AsJson,
@@ -18,7 +18,7 @@ from outlive.cli.options import (
     operator,
     operator_or_process,
 )
-from outlive.cli.story import print_story
+from outlive.cli.run_report import print_story
 from outlive.decisions.model import AlreadyDecided
 from outlive.errors import DatabaseError, OutliveError
 from outlive.operating import steering
@@ -180,9 +180,9 @@ def undo(
     """
     with existing_ledger(url, tenant) as ledger:
         if dry_run:
-            undoing.foretell(preview(ledger, run_id=run_id), as_json)
+            undo_report.foretell(preview(ledger, run_id=run_id), as_json)
             return
         name, asked = operator(by), None
         with repeats.told():
             asked = ledger.runs.undo(run_id, by=name)
-        undoing.report(asked or ledger.runs.undo(run_id, by=name), as_json)
+        undo_report.report(asked or ledger.runs.undo(run_id, by=name), as_json)

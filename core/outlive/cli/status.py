@@ -13,7 +13,7 @@ from outlive.operating.overview import Overview, overview
 from outlive.operating.roles import Role
 from outlive.operating.showing import ago, parse_span, span
 from outlive.operating.troubles import Concern, Trouble
-from outlive.runs import undoing
+from outlive.runs import undo_requests
 
 NEEDS_A_PERSON = 3
 
@@ -110,7 +110,7 @@ def _next_command(concern: Concern, url_option: str) -> str:
     tenant = "" if concern.tenant == "default" else f" --tenant {shlex.quote(concern.tenant)}"
     command = _NEXT[concern.kind]
     if concern.role is Role.UNDO and command.startswith("runs "):
-        command += f" --agent {undoing.AGENT}"
+        command += f" --agent {undo_requests.AGENT}"
     elif concern.role is Role.HANDLER and concern.kind is not Trouble.DEAD:
         command += f" --agent {shlex.quote(concern.name or '')}"
     return f"outlive {command}{tenant}{url_option}"

@@ -13,7 +13,7 @@ from outlive.operating.backup import back_up
 from outlive.operating.blobs import adopt
 from outlive.operating.doctor import examine
 from outlive.operating.findings import Level
-from outlive.operating.scripting import script
+from outlive.operating.migration_sql import script
 
 
 def doctor(url: Url = None, as_json: AsJson = False) -> None:

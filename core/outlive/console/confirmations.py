@@ -11,10 +11,10 @@ from outlive.ledger import Ledger
 from outlive.operating.roles import name_of
 from outlive.operating.steering import find_effect
 from outlive.runs import views
+from outlive.runs.able_workers import AbleWorkers
 from outlive.runs.model import ENDED, RunReason, RunStatus
-from outlive.runs.staff import Staff
 from outlive.runs.tables import runs
-from outlive.runs.undoing import open_undo_of
+from outlive.runs.undo_requests import open_undo_of
 
 _DONE: dict[str, str] = {
     Action.APPROVE: "Approved.",
@@ -79,7 +79,7 @@ def _with_run(ledger: Ledger, done: str, run_id: str | None, is_undo: bool) -> B
         elif run.status is RunStatus.RUNNING:
             if leases.owner_gone(tx, store.database, row):
                 tone, now = "held", "has lost its process, and no other has taken it over yet."
-        elif not Staff(tx, store.database).serving(row):
+        elif not AbleWorkers(tx, store.database).serving(row):
             until = "its parent goes on" if row.parent else "the application resumes it"
             tone = "held"
             now = (

@@ -16,7 +16,7 @@ from psycopg import errors, pq
 from sqlalchemy import exc
 
 from outlive.base.names import digest
-from outlive.db import engines, marking, setup, stirring
+from outlive.db import engines, marking, setup, shard_activity
 from outlive.db.backend import Backend, Op, ShardAway
 from outlive.db.cipher import Encryption
 from outlive.db.guessing import Experience, Guesses
@@ -119,7 +119,7 @@ class Postgres(Backend):
         self._were_plain: set[int] = set()  # the shards that were so at their last write
         self._experience = Experience()
         self.layout, self.is_laid_out = Layout(location.schema), False
-        self._stirring = stirring.Stirring(self._stir)
+        self._stirring = shard_activity.ShardActivity(self._stir)
         self._outage: tuple[float, str] | None = None  # its latest sign, until something works
         self._has_connected = self._ready = False
         self._opening = threading.Lock()
@@ -254,7 +254,7 @@ class Postgres(Backend):
             cursor.use_schema(self.layout.schema)
             cursor.queue("SELECT set_config('synchronous_commit', 'off', true)")
             cursor.queue("SELECT set_config('lock_timeout', '1000', true)")
-            cursor.execute(stirring.STIR, {"number": shard})
+            cursor.execute(shard_activity.STIR, {"number": shard})
 
         self._persist(attempt, self.threads.called_at(), repeats=False)
 

@@ -72,7 +72,7 @@ meta = Table(
     Column("move", Text),  # how far `outlive migrate --from` has got; see `operating.moving`
 )
 
-# Only the first of several shards has rows here. See `setup` and `stirring`.
+# Only the first of several shards has rows here. See `setup` and `shard_activity`.
 shards = Table(
     "outlive_shards",
     metadata,

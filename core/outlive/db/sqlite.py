@@ -18,7 +18,7 @@ from sqlalchemy.dialects import sqlite
 from sqlalchemy.exc import DBAPIError, IntegrityError
 from sqlalchemy.pool import PoolProxiedConnection
 
-from outlive.db import files, marking, migrations, scrubbing, waking
+from outlive.db import files, marking, migrations, sqlite_scrub, waking
 from outlive.db.backend import Backend, Op, check_build
 from outlive.db.cipher import Encryption
 from outlive.db.layout import Where
@@ -315,9 +315,9 @@ class Sqlite(Backend):
         return outcomes
 
     def scrub(self, rebuild: bool) -> bool:
-        self._alone(lambda connection: scrubbing.rebuild(connection, asked=rebuild))
+        self._alone(lambda connection: sqlite_scrub.rebuild(connection, asked=rebuild))
         deadline = time.monotonic() + min(self._timeout, _SCRUB_SECONDS)
-        while not (emptied := self._alone(scrubbing.empty_log)) and time.monotonic() < deadline:
+        while not (emptied := self._alone(sqlite_scrub.empty_log)) and time.monotonic() < deadline:
             time.sleep(0.05)
         return emptied
 

@@ -8,7 +8,7 @@ from typing import Any, Protocol, TypeVar
 
 from outlive import values
 from outlive.base.flow import Flow, uninterrupted
-from outlive.db import envelope, spreading
+from outlive.db import envelope, shard_declarations
 from outlive.db.backend import Op
 from outlive.db.database import Database, Read, Write
 from outlive.db.large import transfers
@@ -125,7 +125,7 @@ class Store:
 
     def _declaring(self, step: Write) -> Flow[Any]:
         if (count := (yield from self.layout()).count) > 1:
-            yield from spreading.spread(self.database, step.pending, count)
+            yield from shard_declarations.spread(self.database, step.pending, count)
         return (yield from _perform(step, None))
 
     def seal(self, data: bytes, what: str, *, tight: bool = False) -> bytes:

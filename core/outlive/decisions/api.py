@@ -6,8 +6,8 @@ from outlive.base.flow import Flow, operation
 from outlive.base.names import check_name
 from outlive.db import Store
 from outlive.db.records import PAGE_SIZE, Page, member, read_page
-from outlive.decisions.finding import view
 from outlive.decisions.model import Action, Decision
+from outlive.decisions.queries import view
 from outlive.decisions.tables import HEAD, decisions
 from outlive.runs.tables import run_key
 

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 from outlive.base.names import check_optional_name, new_id, printable
 from outlive.db import Row, Store, Tx
 from outlive.db.store import current_fence
-from outlive.decisions import finding
-from outlive.decisions.finding import key_of, view
+from outlive.decisions import queries
 from outlive.decisions.model import Action, AlreadyDecided, Decision
+from outlive.decisions.queries import key_of, view
 from outlive.decisions.tables import HEAD, decisions
 
 _seen: ContextVar[float | None] = ContextVar("outlive_seen", default=None)
@@ -74,7 +74,7 @@ class Decider:
 
     def latest(self, tx: Tx, kind: str, subject: str) -> Decision | None:
         """For a run, that may be one about its parent."""
-        row = finding.latest(tx, self._tenant, kind, subject)
+        row = queries.latest(tx, self._tenant, kind, subject)
         return row and view(self._store, row)
 
     def check(
@@ -88,9 +88,9 @@ class Decider:
         tx.catch_up()
         if self._seen is None:
             return
-        row = finding.latest(tx, self._tenant, kind, subject)
+        row = queries.latest(tx, self._tenant, kind, subject)
         if row is not None and repeats and repeats is not True:
-            row = finding.latest(tx, self._tenant, kind, subject, repeats) or row
+            row = queries.latest(tx, self._tenant, kind, subject, repeats) or row
             repeats = row.action in repeats
         if row is not None and (repeats or row.at > self._seen):
             raise AlreadyDecided(view(self._store, row))

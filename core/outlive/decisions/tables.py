@@ -17,7 +17,7 @@ decisions = Table(
     Column("actor", Text, nullable=False),
     Column("actor_head", Text, nullable=False),
     Column("action", Text, nullable=False),
-    Column("about", LargeBinary, nullable=False),  # see `finding.key_of`
+    Column("about", LargeBinary, nullable=False),  # see `queries.key_of`
     Column("subject", Text, nullable=False),
     Column("name", Text),
     Column("run", LargeBinary),

@@ -10,10 +10,10 @@ from outlive.base.names import check_name
 from outlive.db import Query, Row, Store, Tx, leases
 from outlive.db.damage import Damage, whole
 from outlive.db.records import PAGE_SIZE, Page, moment, read_page
-from outlive.db.sifting import Sieve, sifted
+from outlive.db.row_isolation import Sieve, sifted
 from outlive.decisions.deciding import Decider, Subject
 from outlive.decisions.model import Action
-from outlive.effects import returning, states
+from outlive.effects import return_types, states
 from outlive.effects.listing import listed
 from outlive.effects.model import Applied, Effect, EffectState, NotApplied, Transition, Verdict
 from outlive.effects.tables import effects, trail
@@ -90,7 +90,7 @@ class Effects:
         if isinstance(verdict, Applied):
             seen = yield from store.read(lambda tx: find_effect(tx, tenant, effect_id))
             if seen.attempt == about and seen.state in (EffectState.STARTED, EffectState.UNKNOWN):
-                verdict = Applied(returning.checked(store, seen, verdict.result))
+                verdict = Applied(return_types.checked(store, seen, verdict.result))
 
         def settle(tx: Tx) -> Row:
             row = states.settle(
@@ -125,7 +125,7 @@ class Effects:
             return row, now
 
         seen, _ = yield from store.read(look)
-        result = returning.checked(store, seen, result)
+        result = return_types.checked(store, seen, result)
         packed = states.pack_given(store, seen.name, result, states.CORRECTED)
 
         def replace(tx: Tx) -> Row:

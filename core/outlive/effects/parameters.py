@@ -20,8 +20,8 @@ from uuid import UUID
 from pydantic import AwareDatetime, BaseModel, NaiveDatetime, TypeAdapter
 
 from outlive import values
-from outlive.effects.editing import Signature
-from outlive.effects.returning import Returns
+from outlive.effects.edit_checks import Signature
+from outlive.effects.return_types import Returns
 from outlive.values import freshness
 from outlive.values.kinds import fields_of
 

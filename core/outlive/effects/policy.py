@@ -12,10 +12,10 @@ from outlive.base import flow
 from outlive.base.names import check_optional_name
 from outlive.db.records import seconds
 from outlive.effects import reconcilers
-from outlive.effects.approving import Approval, ApprovalRule, check_answer
+from outlive.effects.approval_rule import Approval, ApprovalRule, check_answer
 from outlive.effects.intent import Intent, IntentLike
 from outlive.effects.model import Effect, Verdict
-from outlive.effects.returning import Returns
+from outlive.effects.return_types import Returns
 from outlive.errors import UsageError
 
 Reconcile: TypeAlias = Callable[[Effect], Verdict | Awaitable[Verdict | None] | None]

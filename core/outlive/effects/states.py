@@ -13,9 +13,9 @@ from outlive.db.records import moment, stamp
 from outlive.decisions.deciding import this_process
 from outlive.effects.errors import StaleVerdict
 from outlive.effects.model import TRANSITIONS, Applied, Effect, EffectState, Undoing, Verdict
-from outlive.effects.returning import expected_of
+from outlive.effects.return_types import expected_of
 from outlive.effects.tables import calls, effects, trail
-from outlive.notices import posting
+from outlive.notices import outbox
 from outlive.runs import status as run_status
 from outlive.runs.model import Caller
 from outlive.runs.tables import runs
@@ -58,7 +58,7 @@ def move(
     was_in_doubt, row = row.doubt, note(tx, row, why, by=by, detail=detail, **columns)
     tell_original(tx, row, by)
     if state is EffectState.UNKNOWN and not was_in_doubt:
-        posting.effect_unknown(tx, row)
+        outbox.effect_unknown(tx, row)
     if state is EffectState.UNKNOWN:
         tx.once_committed.append(partial(telemetry.effect_unknown, row.name, row.key.hex(), why))
     # Only a second caller waits for an effect that is in flight.

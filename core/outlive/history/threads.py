@@ -8,7 +8,7 @@ from typing import Any
 
 from sqlalchemy import Table
 
-from outlive.base.folding import folded_key
+from outlive.base.folded_names import folded_key
 from outlive.base.names import check_name, check_optional_name, digest, user_key
 from outlive.db import Row, Tx
 from outlive.errors import OutliveError

@@ -8,10 +8,10 @@ from outlive.db import Row, Store, Tx
 from outlive.errors import UsageError
 from outlive.kernel.children import Parent
 from outlive.kernel.program import Program
-from outlive.runs import accepting, family, turns
-from outlive.runs.accepting import OnWaiting
-from outlive.runs.creating import Request
+from outlive.runs import acceptance, family, turns
+from outlive.runs.acceptance import OnWaiting
 from outlive.runs.model import ENDED, NotRetryable, Run, RunStatus, Watched
+from outlive.runs.new_rows import Request
 from outlive.runs.tables import run_key, runs
 from outlive.runs.views import find, is_stopped, view
 
@@ -62,7 +62,7 @@ class Admission:
         if request is None:
             run = find(tx, self.store.tenant, self.run_id)
         else:
-            run = accepting.accept(tx, self.store, request, self.on_waiting)
+            run = acceptance.accept(tx, self.store, request, self.on_waiting)
         if self.watched and self.watched > (run.watched or 0) and run.request is not None:
             run = tx.change(runs, run, watched=int(self.watched))
         if parent is None:

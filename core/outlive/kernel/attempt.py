@@ -14,13 +14,13 @@ from outlive.db.store import current_fence
 from outlive.effects.model import Undo
 from outlive.errors import LeaseLost, OutliveError, UnreadableValue, UsageError
 from outlive.kernel import frameworks
-from outlive.kernel.brood import Brood
+from outlive.kernel.attempt_waits import AttemptWaits
 from outlive.kernel.halts import Halts, Pause, inside_effect
+from outlive.kernel.known_children import KnownChildren
 from outlive.kernel.marks import Order, Trace
 from outlive.kernel.places import Place, at, current_place
 from outlive.kernel.trail import Spot, Trail
-from outlive.kernel.waiting import Waiting
-from outlive.plans.keeping import Keeper
+from outlive.plans.plan_storage import Keeper
 from outlive.runs import journal
 from outlive.runs.bounds import Bounds
 from outlive.runs.claims import Claim
@@ -51,7 +51,7 @@ class _Entry(NamedTuple):
     detail: str | None
 
 
-class Attempt(Waiting):
+class Attempt(AttemptWaits):
     """Adapters get one in `Durable._execute`. Its methods may be called from any thread.
 
     Once it is halted (parked, drained, diverged or lost), the run's fate is decided, whatever the
@@ -80,7 +80,7 @@ class Attempt(Waiting):
         self.is_rooted = False
         """Something ends with it, such as a sandbox's commands, so no stream may move it."""
         self.halts = Halts()
-        self.brood = Brood()
+        self.children = KnownChildren()
         self.undo: Callable[[Attempt], Flow[Undo]] | None = None
         """Its program's."""
         self.follows_completed = bool(claim.completed_before)
@@ -248,7 +248,7 @@ class Attempt(Waiting):
         """Hand the run back after the step in hand."""
         self.halts.draining = True
         self.halts.on_drain()
-        self.brood.drain()
+        self.children.drain()
 
     def lose(self, error: OutliveError) -> None:
         self.halts.lost = self.halts.lost or error

@@ -1,4 +1,4 @@
-"""Children as their parent's code sees them. `parenting.py` has the rest."""
+"""Children as their parent's code sees them. `child_records.py` has the rest."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
@@ -80,7 +80,7 @@ class Startable(Protocol):
 
 def recorded(entry: Entry, work: Flow[Any], codec: Codec[Any]) -> Flow[Any]:
     """What a call on children gave before, or else what it gives now."""
-    with entry.attempt.brood.doing("wait"):
+    with entry.attempt.children.doing("wait"):
         perform = yield from flow.as_function(work)
         return (
             yield from entry.perform.flow(perform, codec, cancellations=True, beside_pauses=True)

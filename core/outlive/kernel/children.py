@@ -8,7 +8,7 @@ from outlive.base.flow import Flow
 from outlive.base.names import digest, new_id
 from outlive.db import Store, Tx
 from outlive.errors import LeaseLost
-from outlive.kernel import holding
+from outlive.kernel import send_gate
 from outlive.kernel.attempt import Attempt, current_attempt, digest_of
 from outlive.kernel.entries import Entry
 from outlive.kernel.places import tool_call_key
@@ -50,7 +50,7 @@ class Parent:
         is_retry = self.attempt.has_record(self._entry.key)
         yield from self._entry.recall_error()
         if is_retry or not (self.is_noted or self.attempt.has_record(child.hex())):
-            yield from holding.hold(self.attempt, self._entry.spot)
+            yield from send_gate.hold(self.attempt, self._entry.spot)
             self.attempt.proceed(beside_pauses=True)
             if is_bounded:
                 yield from self.attempt.afford.flow(model_call=False)

@@ -14,7 +14,7 @@ from outlive.base.names import check_name, check_optional_name
 from outlive.citations.log import source_key
 from outlive.effects.model import Undo
 from outlive.errors import UsageError
-from outlive.kernel import citing, holding
+from outlive.kernel import citations, send_gate
 from outlive.kernel.addressing import Queueing
 from outlive.kernel.attempt import Attempt, current_attempt, digest_of
 from outlive.kernel.child import AsCompleted, Child, Startable
@@ -88,7 +88,7 @@ class CurrentRun:
         place = attempt.require_place(f"Step {check_name(name, 'A step name')!r}")
         request = digest_of([name, storable([args, kwargs], lambda _: None)])
         hint = None if place.sequential else _hint(fn, args, kwargs)
-        borrows = yield from holding.may_borrow(attempt, place, request, hint)
+        borrows = yield from send_gate.may_borrow(attempt, place, request, hint)
         spot = attempt.trail.find(
             place,
             label_of(StepKind.STEP, name),
@@ -111,7 +111,7 @@ class CurrentRun:
         """Say that this tool's result draws on `source`, so `ledger.revoke` can withhold it."""
         row, names = self._attempt.row, (check_name(one, "A source") for one in (source, *more))
         keys = [source_key(self.tenant, name) for name in names]
-        return citing.cite(self._attempt, dict.fromkeys(keys, row.created_at))
+        return citations.cite(self._attempt, dict.fromkeys(keys, row.created_at))
 
     @operation
     def ask(

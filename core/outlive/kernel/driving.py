@@ -11,15 +11,15 @@ from outlive.base import background, flow
 from outlive.db import Row, Store, Tx
 from outlive.db.database import Database
 from outlive.effects.declared import Declared
-from outlive.kernel import audience, undoing
+from outlive.kernel import audience, undo_run
 from outlive.kernel.admission import Admission
 from outlive.kernel.execution import Execution, outside_any_run
 from outlive.kernel.program import Program
 from outlive.runs import claims
+from outlive.runs.able_workers import AbleWorkers
 from outlive.runs.claims import Claim
 from outlive.runs.model import ENDED, Run, RunReason, RunStatus, RunTimeout, VersionMismatch
 from outlive.runs.outlook import Outlook, ahead_of, is_delayed, is_due, outlook
-from outlive.runs.staff import Staff
 from outlive.runs.tables import run_key, runs
 from outlive.runs.views import view
 
@@ -47,7 +47,7 @@ def next_step(
     run: Row,
     *,
     settles: bool,
-    staff: Staff | None = None,
+    staff: AbleWorkers | None = None,
 ) -> Row | Idle:
     """The row to claim so that an open run gets on: its own, or that of the run ahead of it.
 
@@ -91,8 +91,8 @@ async def drive_undo(
             store.read(lambda tx: tx.get(runs, key=undo or tx.get(runs, key=of).undo))
         )
         if row.status not in ENDED:
-            program = undoing.program_of(declared, row.version)
-            with contextlib.suppress(undoing.UndoIncomplete):
+            program = undo_run.program_of(declared, row.version)
+            with contextlib.suppress(undo_run.UndoIncomplete):
                 await Driver(
                     Admission(program, Store(store.database, row.tenant), row.id, None)
                 ).outcome()
@@ -131,7 +131,7 @@ class Driver:
             if error is not None:
                 raise error
             is_parked_on_children = (
-                run and run.status not in ENDED and execution.attempt.brood.awaited
+                run and run.status not in ENDED and execution.attempt.children.awaited
             )
             if run and run.status is not RunStatus.QUEUED and not is_parked_on_children:
                 return run

@@ -27,19 +27,19 @@ from outlive.kernel.addressing import Addressing, Queueing, timing
 from outlive.kernel.admission import Admission
 from outlive.kernel.attempt import Attempt, current_attempt
 from outlive.kernel.child import Child
+from outlive.kernel.child_records import Offspring
 from outlive.kernel.children import place_run
 from outlive.kernel.driving import Driver
 from outlive.kernel.execution import Ending, outside_any_run
-from outlive.kernel.parenting import Offspring
 from outlive.kernel.program import Finished, Host, Options, Program, store_of
-from outlive.kernel.retrying import Retries
+from outlive.kernel.retries import Retries
 from outlive.kernel.streaming import RunStream
 from outlive.kernel.tools import declare_tools
 from outlive.kernel.undo import finish_earlier, undo_so_far
-from outlive.runs.accepting import OnWaiting
-from outlive.runs.creating import Request
+from outlive.runs.acceptance import OnWaiting
 from outlive.runs.limits import Limit, check_for_shards
 from outlive.runs.model import ENDED, Run, Watched
+from outlive.runs.new_rows import Request
 from outlive.runs.terms import Terms
 from outlive.schedules import api as schedules
 from outlive.schedules.model import Schedule
@@ -365,5 +365,5 @@ async def _see_through(admission: Admission, run: Run) -> Run:
         return run
     child = Offspring(admission, is_awaited=True)
     if run.status in ENDED:
-        parent.attempt.brood.ended[child._key] = Ending(run)
+        parent.attempt.children.ended[child._key] = Ending(run)
     return await flow.arun(child.as_called(None))

@@ -11,7 +11,7 @@ from outlive.base.flow import Flow, operation
 from outlive.base.names import digest
 from outlive.db import Tx
 from outlive.errors import UnreadableValue, UnstorableValue
-from outlive.kernel import frameworks, holding
+from outlive.kernel import frameworks, send_gate
 from outlive.kernel.attempt import Attempt, Recorded
 from outlive.kernel.marks import ERRORS
 from outlive.kernel.places import Place, at, place_id
@@ -92,19 +92,19 @@ class Entry:
             attempt.has_record(self.key) or self.key in trail.record.untraced_calls
         )
         if found is None and not is_untraced:
-            holding.check_order(attempt, spot, self._inside)
+            send_gate.check_order(attempt, spot, self._inside)
         if found is None:
             if mark is None and not (is_untraced or trail.under(place_id(self._inside))):
                 trail.went_on(spot.place)
             return None
         if mark is not None and mark.queued:
-            yield from holding.in_turn(attempt, spot)
+            yield from send_gate.in_turn(attempt, spot)
         if found.kind in ERRORS:
             raise self._raised(failures.thaw(found.value))
         is_raced = self._kind is StepKind.STEP and not spot.sequential
         # It can go last only once the record is met, or it would follow what rests on it.
         if is_raced and mark and mark.excused and trail.next_up(mark.trace.scope) is None:
-            yield from holding.in_line(attempt, spot, self._rejoin())
+            yield from send_gate.in_line(attempt, spot, self._rejoin())
         return found
 
     def _rejoin(self) -> Flow[None]:
@@ -123,7 +123,7 @@ class Entry:
             trail.take_back(trace)
             if attempt.halted or not isinstance(error, asyncio.CancelledError):
                 raise
-            holding.put_off_cancellation()
+            send_gate.put_off_cancellation()
         else:
             trail.add(self.spot, trace)
 
@@ -141,14 +141,14 @@ class Entry:
             attempt.trail.meet(self.key)
             is_fatal = error.detail == journal.FATAL
             with attempt.trail.doubting(place_id(self._inside)):
-                if not (yield from holding.rests_on(attempt, self.spot, seen, is_fatal=is_fatal)):
+                if not (yield from send_gate.rests_on(attempt, self.spot, seen, is_fatal=is_fatal)):
                     return False
         if seconds is None:
             return True
         attempt.trail.cover(self._inside)
         attempt.trail.meet(self.key)
         try:
-            yield from holding.await_cancellation(attempt, seconds, self.is_abandoned)
+            yield from send_gate.await_cancellation(attempt, seconds, self.is_abandoned)
         except asyncio.CancelledError as again:
             self._raised(again)
             raise
@@ -253,7 +253,7 @@ class Entry:
             cancellations: Record that it was cancelled, as by a timeout.
             beside_pauses: Start although a sibling has paused, so that all questions show at once.
         """
-        with self.attempt.brood.working():
+        with self.attempt.children.working():
             if (found := (yield from self.recall.flow())) is not None:
                 return self.load(codec, found)
             return (yield from self._do(work, codec, place, errors, cancellations, beside_pauses))
@@ -287,7 +287,7 @@ class Entry:
             if errors:
                 yield from self._hand_over(self.keep_error.flow(error))
             raise
-        yield from holding.settle(attempt, inner, self.spot.label)
+        yield from send_gate.settle(attempt, inner, self.spot.label)
         if not codec.stands(value):
             return value
         try:
@@ -307,11 +307,11 @@ class Entry:
     def _hand_over(self, commit: Flow[Any]) -> Flow[None]:
         def in_turn() -> Flow[None]:
             yield from commit
-            yield from holding.in_turn(self.attempt, self.spot)
+            yield from send_gate.in_turn(self.attempt, self.spot)
 
         # Code races steps. A framework waits for all the calls of a reply.
         is_step = self._kind is StepKind.STEP
-        return holding.in_line(self.attempt, self.spot, in_turn()) if is_step else in_turn()
+        return send_gate.in_line(self.attempt, self.spot, in_turn()) if is_step else in_turn()
 
     def load(self, codec: Codec[T], found: Recorded) -> T:
         """A value comes back as it was, or the run stops."""

@@ -13,12 +13,12 @@ from outlive.db.damage import MALFORMED, unreadable
 from outlive.db.store import current_fence
 from outlive.effects.policy import backoff
 from outlive.errors import DatabaseError, LeaseLost, UnstorableValue, UsageError
-from outlive.kernel import audience, frameworks, holding
+from outlive.kernel import audience, frameworks, send_gate
 from outlive.kernel.attempt import Attempt, current_attempt
 from outlive.kernel.current import CurrentRun
 from outlive.kernel.effects.current import sending
 from outlive.kernel.program import Finished, Program
-from outlive.kernel.retrying import dead_end, errors_to_retry
+from outlive.kernel.retries import dead_end, errors_to_retry
 from outlive.runs import failures, journal, turns
 from outlive.runs.claims import Claim
 from outlive.runs.model import (
@@ -30,9 +30,9 @@ from outlive.runs.model import (
     RunStatus,
     Watched,
 )
-from outlive.runs.nearby import Nearby
 from outlive.runs.status import move
 from outlive.runs.tables import runs
+from outlive.runs.view_extras import ViewExtras
 from outlive.runs.views import pack_outcome, view
 
 _REASONS = [
@@ -104,7 +104,7 @@ class Execution:
         attempt = _attempt_at(store, claim, program)
         attempt.voice.live = program.live
         attempt.undo, self._has_caller = program.undo, is_patient
-        attempt.brood.is_patient = is_patient and not claim.run.has_slots
+        attempt.children.is_patient = is_patient and not claim.run.has_slots
         self.attempt, self._program = attempt, program
         self._work: asyncio.Task[Finished] | None = None
         self._started_by: str | None = claim.content and claim.content.traceparent
@@ -135,7 +135,7 @@ class Execution:
 
     @property
     def is_sending(self) -> bool:
-        guests = tuple(self.attempt.brood.guests.values())
+        guests = tuple(self.attempt.children.guests.values())
         return bool(self.attempt.halts.effects_in_flight) or any(
             g.execution.is_sending for g in guests
         )
@@ -155,7 +155,7 @@ class Execution:
         self.attempt.halts.draining = self.attempt.halts.drained = True
         self._patient = False
         self._interrupt()
-        self.attempt.brood.hand_back_now()
+        self.attempt.children.hand_back_now()
 
     async def perform(self, *, by_worker: bool = False) -> Ending:
         row, database = self.attempt.row, self.attempt.store.database
@@ -173,9 +173,9 @@ class Execution:
                 telemetry.mark_failed(span, error)
         if ending.run:
             telemetry.attempt_ended(row.agent, row.id, ending.run.status, ending.run.reason)
-        if self.attempt.brood.guests:
+        if self.attempt.children.guests:
             has_ended = ending.run is None or ending.run.status in ENDED
-            await self.attempt.brood.see_off(has_ended=has_ended, has_caller=self._has_caller)
+            await self.attempt.children.see_off(has_ended=has_ended, has_caller=self._has_caller)
         return ending
 
     async def _execute(self) -> Finished:
@@ -224,7 +224,7 @@ class Execution:
                 await asyncio.sleep(0.005)
             if halts.aside and not (halts.is_over or halts.pauses):
                 with contextlib.suppress(LeaseLost):
-                    await flow.arun(holding.judge_aside(attempt))
+                    await flow.arun(send_gate.judge_aside(attempt))
             if isinstance(halts.lost, LeaseLost):
                 return Ending(None)
             try:
@@ -241,7 +241,7 @@ class Execution:
     def _children_get_on(self) -> bool:
         """Beside a pause they get as far as they can, so that a person sees all at once."""
         halts = self.attempt.halts
-        return bool(halts.pauses and not halts.is_over and self.attempt.brood.under_way.total())
+        return bool(halts.pauses and not halts.is_over and self.attempt.children.under_way.total())
 
     async def _commit(self, result: Finished | BaseException | None) -> Ending:
         attempt, store, halts = self.attempt, self.attempt.store, self.attempt.halts
@@ -271,7 +271,7 @@ class Execution:
             if run.status != RunStatus.RUNNING or run.attempt != attempt.number:
                 return None
             attempt.plan.fold(tx)
-            run, near = self._end(tx, turn, run, result, outcome), Nearby(tx)
+            run, near = self._end(tx, turn, run, result, outcome), ViewExtras(tx)
             if isinstance(result, Finished):
                 may_have_plan = attempt.number > 1 or attempt.plan.was_used
                 near.know(attempt.content._replace(outcome=outcome), may_have_plan=may_have_plan)
@@ -311,7 +311,7 @@ class Execution:
         if halts.pauses and not halts.is_over:
             reason = min((pause.reason for pause in halts.pauses), key=_REASONS.index)
             until = min(filter(None, (pause.until for pause in halts.pauses)), default=None)
-            store, children = self.attempt.store, frozenset(self.attempt.brood.awaited)
+            store, children = self.attempt.store, frozenset(self.attempt.children.awaited)
             return turns.park(tx, store, turn, run, reason, until, children)
         # After a database error, a pause keeps a worker from spinning on this run.
         delay = 1 if halts.lost else 0

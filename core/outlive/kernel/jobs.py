@@ -6,7 +6,7 @@ from typing import Any, Unpack
 
 from outlive.base import background, flow
 from outlive.errors import UsageError
-from outlive.kernel import frameworks, holding
+from outlive.kernel import frameworks, send_gate
 from outlive.kernel.attempt import Attempt
 from outlive.kernel.durable import Durable, DurableSettings
 from outlive.kernel.places import Place, at
@@ -89,5 +89,5 @@ class Job(Durable):
                 places[1].entered = places[0].entered
             with at(places[-1]):
                 output = await output
-        await flow.arun(holding.settle(attempt, places[-1], "the job"))
+        await flow.arun(send_gate.settle(attempt, places[-1], "the job"))
         return Finished(output, output if isinstance(output, str) else None, stored=output)

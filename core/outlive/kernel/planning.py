@@ -7,7 +7,7 @@ from typing import Any
 from outlive import values
 from outlive.base.flow import Flow, call, operation
 from outlive.db.records import member
-from outlive.kernel import holding
+from outlive.kernel import send_gate
 from outlive.kernel.attempt import Attempt
 from outlive.kernel.entries import Entry
 from outlive.kernel.marks import label_of
@@ -103,7 +103,7 @@ class Planner:
                 if not place.halted:
                     yield from entry.keep_error.flow(error)
                 raise
-            yield from holding.settle(attempt, place, label)
+            yield from send_gate.settle(attempt, place, label)
             yield from self._change(PlanStepStatus.DONE, step, result)
         return result
 

@@ -10,7 +10,7 @@ from outlive.effects.declared import Declared
 from outlive.effects.model import Undo
 from outlive.kernel.attempt import Attempt
 from outlive.kernel.current import CurrentRun
-from outlive.kernel.retrying import Retries
+from outlive.kernel.retries import Retries
 from outlive.runs.model import Run
 from outlive.runs.terms import Terms
 

@@ -18,10 +18,10 @@ from typing import Any, TypeVar
 
 from outlive.base import flow, scopes
 from outlive.base.flow import Flow, operation
-from outlive.effects.editing import Signature
+from outlive.effects.edit_checks import Signature
 from outlive.errors import LeaseLost
 from outlive.history.messages import Items
-from outlive.kernel import calls, citing, holding, speaking
+from outlive.kernel import calls, citations, send_gate, speaking
 from outlive.kernel.attempt import Attempt, Recorded, digest_of
 from outlive.kernel.briefing import Briefings
 from outlive.kernel.calls import Results, ToolCall
@@ -104,18 +104,18 @@ class Replay:
         A record with another hint is given only once it is clear that no sibling comes for it.
         """
         attempt, here = self.attempt, self._here(place)
-        borrows = yield from holding.may_borrow(attempt, here, request, hint)
+        borrows = yield from send_gate.may_borrow(attempt, here, request, hint)
         return attempt.trail.find(here, label, request, next_key, hint=hint, borrows=borrows)
 
     @operation
     def hold(self, spot: Spot) -> Flow[None]:
         """Before something that is not in the record: wait until the record has been met."""
-        return holding.hold(self.attempt, spot)
+        return send_gate.hold(self.attempt, spot)
 
     @operation
     def finish(self, place: Place | None = None, label: str = "the run") -> Flow[None]:
         """Before a result counts. Raises `Halt` if code swallowed one, or left its record."""
-        return holding.settle(self.attempt, place or self.root, label)
+        return send_gate.settle(self.attempt, place or self.root, label)
 
     # Records
 
@@ -166,7 +166,7 @@ class Replay:
         A new reply leads to new calls, so it is not asked for until the record has been met.
         """
         if (found := (yield from entry.recall.flow())) is None:
-            yield from holding.hold(self.attempt, entry.spot)
+            yield from send_gate.hold(self.attempt, entry.spot)
             yield from self.afford.flow(beside_pauses=False)
         return found
 
@@ -267,7 +267,7 @@ class Replay:
     @operation
     def relays(self, call_id: str) -> Flow[None]:
         """The call's result is what a model of this run has said, and is withheld as that is."""
-        return citing.link(self.attempt, [self.attempt.run_id], (call_id,))
+        return citations.link(self.attempt, [self.attempt.run_id], (call_id,))
 
     # Tools
 

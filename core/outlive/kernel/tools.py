@@ -7,10 +7,10 @@ from typing import Any
 from outlive import values
 from outlive.effects import mcp
 from outlive.effects.annotations import returned_by
-from outlive.effects.editing import Signature
+from outlive.effects.edit_checks import Signature
 from outlive.effects.parameters import Arguments
 from outlive.effects.policy import EffectPolicy, ToolPolicies
-from outlive.effects.returning import Returns
+from outlive.effects.return_types import Returns
 from outlive.errors import UsageError
 from outlive.kernel.attempt import current_attempt
 from outlive.kernel.effects import results

@@ -9,7 +9,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 
 from outlive.kernel.marks import IDLE, Mark, Order, Record, Trace
-from outlive.kernel.owing import Owing
+from outlive.kernel.owed_marks import OwedMarks
 from outlive.kernel.places import Place, place_id
 from outlive.runs.claims import Claim
 from outlive.waits.model import Wait, WaitStatus
@@ -50,7 +50,7 @@ class Spot:
         return inner
 
 
-class Trail(Owing):
+class Trail(OwedMarks):
     def __init__(self, claim: Claim) -> None:
         super().__init__(record := Record(claim))
         self._orders = zip(itertools.repeat(claim.run.attempt), itertools.count(1))

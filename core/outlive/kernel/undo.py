@@ -16,20 +16,19 @@ from outlive.effects.declared import Declared
 from outlive.effects.model import Effect, Undo, Undoing
 from outlive.effects.tables import effects
 from outlive.errors import UsageError
-from outlive.kernel import children, undoing
+from outlive.kernel import children, undo_run
 from outlive.kernel.admission import Admission
 from outlive.kernel.attempt import Attempt, current_attempt
+from outlive.kernel.child_records import Offspring
 from outlive.kernel.driving import drive_undo
-from outlive.kernel.parenting import Offspring
 from outlive.kernel.program import Host, store_of
-from outlive.runs import family, turns
-from outlive.runs import undoing as asking
+from outlive.runs import family, turns, undo_requests
+from outlive.runs.able_workers import AbleWorkers
 from outlive.runs.api import Runs
-from outlive.runs.creating import Request
 from outlive.runs.model import ENDED
-from outlive.runs.staff import Staff
+from outlive.runs.new_rows import Request
 from outlive.runs.tables import run_key, runs
-from outlive.runs.undoing import IsThrough
+from outlive.runs.undo_requests import IsThrough
 from outlive.runs.views import find, view
 
 
@@ -39,13 +38,13 @@ def may_be_undone(declared: Declared, effect: Row) -> bool:
 
 
 def _is_through(declared: Declared, tx: Tx, store: Store, undo: Row) -> bool:
-    return not any(may_be_undone(declared, row) for row in undoing.subjects(tx, store, undo))
+    return not any(may_be_undone(declared, row) for row in undo_run.subjects(tx, store, undo))
 
 
 def _report(declared: Declared, tx: Tx, store: Store, undo: bytes) -> Undo:
     run = tx.get(runs, key=undo)
     lists: dict[str, list[Effect]] = {"undone": [], "pending": [], "standing": []}
-    for row in undoing.subjects(tx, store, run):
+    for row in undo_run.subjects(tx, store, run):
         left = "pending" if run.status not in ENDED and may_be_undone(declared, row) else "standing"
         lists["undone" if row.undoing == Undoing.DONE else left].append(states.view(store, row))
     return Undo.model_validate({"run": view(tx, store, run), **lists})
@@ -57,7 +56,7 @@ def can_do_here(declared: Declared, version: str, rows: list[Row], is_served: bo
 
 
 def refusal_of_run(run: Row) -> str | None:
-    if run.request is not None and run.agent != asking.AGENT:
+    if run.request is not None and run.agent != undo_requests.AGENT:
         return None
     why = "was removed" if run.request is None else "is itself an undo"
     return f"Run {run.id!r} {why}, so it cannot be undone."
@@ -72,7 +71,7 @@ def refusal_of_effect(effect: Row) -> str | None:
 def version_for(tx: Tx, effect: Row) -> str:
     """That of the run which undoes this effect alone."""
     run = effect.run and tx.get(runs, key=effect.run)
-    return run.agent if run else asking.of_lone_effect(effect.name, effect.undoer)
+    return run.agent if run else undo_requests.of_lone_effect(effect.name, effect.undoer)
 
 
 @dataclass(frozen=True)
@@ -96,12 +95,12 @@ class Undoer:
             decider.check(tx, "run", id)
             self.vet(tx)
             before = turns.cancel(tx, run, may_undo=False)
-            run = asking.ask_for_run(tx, before, self.by, is_through)
+            run = undo_requests.ask_for_run(tx, before, self.by, is_through)
             if run.undo == before.undo:
                 decider.check(tx, "run", id, repeats=[Action.UNDO])
             else:
                 decider.note(tx, Action.UNDO, Subject.of_run(run))
-            undoing.stop_work(tx, undo := tx.get(runs, key=run.undo), run.key)
+            undo_run.stop_work(tx, undo := tx.get(runs, key=run.undo), run.key)
             return undo
 
         return self._carry_out(store, ask)
@@ -117,12 +116,12 @@ class Undoer:
             decider.check(tx, "effect", id)
             self.vet(tx)
             what = {"effect": id, "by": self.by}
-            undo = asking.ask(tx, row, version_for(tx, row), what, is_through)
+            undo = undo_requests.ask(tx, row, version_for(tx, row), what, is_through)
             if undo.created_at != tx.now:
                 decider.check(tx, "effect", id, repeats=[Action.UNDO_EFFECT])
             elif row.call is not None:
                 decider.note(tx, Action.UNDO_EFFECT, Subject.of_effect(row))
-            asking.reserve(tx, undo, [row])
+            undo_requests.reserve(tx, undo, [row])
             return undo
 
         return self._carry_out(store, ask)
@@ -133,7 +132,9 @@ class Undoer:
         undo = yield from store.write(lambda tx: ask(tx, partial(_is_through, declared, tx, store)))
 
         def look(tx: Tx) -> tuple[list[Row], bool]:
-            return undoing.subjects(tx, store, undo), bool(Staff(tx, store.database).serving(undo))
+            return undo_run.subjects(tx, store, undo), bool(
+                AbleWorkers(tx, store.database).serving(undo)
+            )
 
         rows, is_served = yield from store.read(look)
         is_left = is_served and self.prefers_worker
@@ -173,7 +174,7 @@ async def finish_earlier(declared: Declared, attempt: Attempt) -> None:
     store, row = attempt.store, attempt.row
 
     def read(tx: Tx) -> list[Row]:
-        found = asking.before(tx, row)
+        found = undo_requests.before(tx, row)
         callers = {run.key for run in family.ancestors(tx, row)} if found else set()
         return [earlier for earlier in found if earlier.undo not in callers]
 
@@ -188,20 +189,20 @@ def undo_so_far(declared: Declared, attempt: Attempt) -> Flow[Undo]:
     """The undo is the run's child, so it is asked for once, and the run parks while it waits."""
     store, row = attempt.store, attempt.row
     attempt.require_place("An undo")
-    id, parent = children.place_run(store, asking.AGENT, None, verb="start")
+    id, parent = children.place_run(store, undo_requests.AGENT, None, verb="start")
     what = {"run": attempt.key.hex(), "by": f"run {attempt.run_id}"}
     inherited = {"parent": attempt.key, "detached": True, "heard": row.heard}
     request = Request.of_job(
         row.tenant,
         id,
-        asking.AGENT,
+        undo_requests.AGENT,
         row.agent,
         row.user_id,
         what,
         telemetry.traceparent(),
         **inherited,
     )
-    program = undoing.program_of(declared, row.agent)
+    program = undo_run.program_of(declared, row.agent)
     child = Offspring(Admission(program, store, id, parent, request), is_awaited=True)
     yield from child.start(is_bounded=False)
     yield from child.wait.flow()

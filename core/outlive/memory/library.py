@@ -15,12 +15,12 @@ from outlive.base.names import check_name, digest, printable
 from outlive.db import Query, Row, Store, Tx, marking
 from outlive.db.keys import Key
 from outlive.errors import DatabaseError
-from outlive.kernel import citing
+from outlive.kernel import citations
 from outlive.kernel.attempt import Attempt, current_attempt
 from outlive.kernel.current import current_caller
 from outlive.memory import (
     conversations,
-    correcting,
+    corrections,
     cues,
     embedding,
     once,
@@ -100,7 +100,7 @@ class Library:
     def recalled(self, found: Iterable[Memory]) -> Flow[None]:
         """A run that reads a memory has drawn on what that drew on."""
         if (attempt := self._attempt()) is not None:
-            yield from citing.link(attempt, (memory.run_id for memory in found))
+            yield from citations.link(attempt, (memory.run_id for memory in found))
 
     # Writing
 
@@ -187,13 +187,13 @@ class Library:
         yield from self._embed(conversation.keys(shelf))
 
     def correct(self, shelf: Shelf, name: str, text: str, thread: str | None) -> Flow[str | None]:
-        """See `correcting.correct`. A replay gets the first answer, also if that was None."""
+        """See `corrections.correct`. A replay gets the first answer, also if that was None."""
         store, source, run = self.store, _source(thread), self._run()
         receipt = once.in_run(shelf, lambda: digest("correct", name, text), idempotent=False)
 
         def write(tx: Tx) -> Any:
             with withholding.heeding(tx, store, run), Writer(tx, shelf) as writer:
-                change = functools.partial(correcting.correct, writer, store, name, text, source)
+                change = functools.partial(corrections.correct, writer, store, name, text, source)
                 return once.once(tx, store, receipt, change)
 
         id: str | None = yield from store.write(write)

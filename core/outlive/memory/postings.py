@@ -14,9 +14,9 @@ from sqlalchemy import bindparam, select, text
 from outlive.db import Query, Row, Tx
 from outlive.db.keys import Key
 from outlive.db.query import IN_SCHEMA
-from outlive.memory import keying
+from outlive.memory import keyed_terms
 from outlive.memory.among import Among
-from outlive.memory.keying import Keying
+from outlive.memory.keyed_terms import KeyedTerms
 from outlive.memory.tables import postings
 
 # Memories share a row for each term in blocks, so reads fetch few rows and writes rewrite little.
@@ -40,7 +40,7 @@ Entry = tuple[int, int, int]
 
 
 def lookup(tx: Tx, shelf: Row, terms: Sequence[int], keys: Iterable[Key]) -> dict[int, list[Entry]]:
-    forms = [Keying.of(key, shelf.key) for key in (None, *keys)]
+    forms = [KeyedTerms.of(key, shelf.key) for key in (None, *keys)]
     meant = {form.term(term): term for form in forms for term in terms}
     found: dict[int, list[Entry]] = defaultdict(list)
     for stored, entries in _OF_TERMS(tx, meant, on=shelf.id):
@@ -66,7 +66,7 @@ class Changes:
 
     def remove(self, seq: int, slot: int, packed_terms: bytes) -> None:
         block = self._removed[seq // _BLOCK]
-        for term in keying.unpack(packed_terms):
+        for term in keyed_terms.unpack(packed_terms):
             block.setdefault(term, set()).add(slot)
 
     def apply(self, tx: Tx) -> None:

@@ -10,7 +10,7 @@ from outlive.db import Row, Store, Tx, marking
 from outlive.memory import reading, vectors
 from outlive.memory.drafts import content_of, terms_of
 from outlive.memory.embedding import Embedder
-from outlive.memory.keying import Keying
+from outlive.memory.keyed_terms import KeyedTerms
 from outlive.memory.model import EmbeddingFailed, Shelf
 from outlive.memory.tables import vectors as vector_table
 from outlive.memory.writing import Writer
@@ -63,7 +63,7 @@ def reindex(store: Store, embedder: Embedder | None, user: str | None, prune: bo
 
     def renew(shelf: Row, rows: list[Row]) -> Flow[int]:
         keys = yield from store.read(lambda tx: marking.index_keys(tx)(), single=True)
-        keying = Keying.of(keys.writing, shelf.key)
+        keying = KeyedTerms.of(keys.writing, shelf.key)
         if stale := [row.key for row in rows if _new_terms(store, keying, row)]:
             yield from store.write(lambda tx: _index(tx, store, reading.shelf_of(shelf), stale))
         if embedder is None or not rows:
@@ -86,7 +86,7 @@ def reindex(store: Store, embedder: Embedder | None, user: str | None, prune: bo
     return count
 
 
-def _new_terms(store: Store, keying: Keying, row: Row) -> bool:
+def _new_terms(store: Store, keying: KeyedTerms, row: Row) -> bool:
     return bool(keying.pack(keying.terms(terms_of(content_of(store, row)))) != row.terms)
 
 

@@ -19,8 +19,8 @@ from outlive.history.threads import ThreadRef
 from outlive.memory.conversations import Conversation, Turn
 from outlive.memory.drafts import Draft
 from outlive.runs.tables import turn_key, turns
-from outlive.threads import finding
-from outlive.threads.finding import Found
+from outlive.threads import lookup
+from outlive.threads.lookup import Found
 
 RECALLED = "What is remembered from earlier conversations with this user:"
 """Begins a message that shows a model memories. Stored anew, they could not be forgotten."""
@@ -42,13 +42,13 @@ class Revoked(Exception):
 
 def find(tx: Tx, tenant: str, thread: str, user: str | None, *, or_nobodys: bool) -> Found:
     try:
-        return finding.find(tx, tenant, thread, user)
+        return lookup.find(tx, tenant, thread, user)
     except NotFound:
         owners = tx.find(threads, tenant=tenant, name=thread)
         turn = tx.get(turns, key=turn_key(tenant, thread))
         if not or_nobodys or not owners or any(row and row.user_key for row in (turn, *owners)):
             raise
-        return finding.find(tx, tenant, thread, None)
+        return lookup.find(tx, tenant, thread, None)
 
 
 def user_of(found: Found) -> str | None:
@@ -78,7 +78,7 @@ def turn_name(framework: str, thread: str | None, role: str, text: str, repeat: 
 def read(store: Store, found: Found, happened_at: datetime | None) -> Flow[Conversation]:
     row, turn = found.history, found.turn
     assert row is not None
-    archive, ref = archive_of(row.framework), finding.ref_of(row)
+    archive, ref = archive_of(row.framework), lookup.ref_of(row)
     stored = yield from archive.messages(store, ref)
 
     def withholding(tx: Tx) -> Withholding:

@@ -11,7 +11,7 @@ from outlive.kernel.attempt import current_attempt
 from outlive.kernel.current import current_caller
 from outlive.ledger import LedgerLike, as_ledger
 from outlive.memory.api import Memories
-from outlive.memory.correcting import ref_for
+from outlive.memory.corrections import ref_for
 from outlive.memory.model import DEFAULT_SPACE, MAX_SPACE, check_limit
 
 T = TypeVar("T")

@@ -14,7 +14,7 @@ from outlive.base.flow import Flow
 from outlive.db import Query, Row, Store, Tx
 from outlive.db.query import IN_SCHEMA
 from outlive.errors import UnreadableValue
-from outlive.memory import keying, reading
+from outlive.memory import keyed_terms, reading
 from outlive.memory.among import Among
 from outlive.memory.drafts import content_of, passages_of
 from outlive.memory.embedding import Embedder, Vector, pack
@@ -184,7 +184,7 @@ def embed(store: Store, embedder: Embedder, keys: Sequence[bytes]) -> Flow[int]:
         by_shelf = defaultdict(list)
         for row, passages in wanted:
             by_shelf[row.shelf].append((row.key, passages))
-        count, key = 0, keying.writing_key(tx)
+        count, key = 0, keyed_terms.writing_key(tx)
         for shelf, asked in by_shelf.items():
             # Under the lock, so that no vector outlives a text that was changed or erased since.
             tx.get(shelves, lock=True, id=shelf)

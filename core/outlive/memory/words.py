@@ -1,6 +1,6 @@
 """Text as terms: the same on every database, and with no syntax for a query to get wrong.
 
-A term is a 64-bit digest, so it has one size. An encrypted ledger keys it: see `keying`.
+A term is a 64-bit digest, so it has one size. An encrypted ledger keys it: see `keyed_terms`.
 """
 
 import functools

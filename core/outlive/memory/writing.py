@@ -6,11 +6,11 @@ from typing import Any, NamedTuple, Self
 
 from sqlalchemy import bindparam, select
 
-from outlive.base.folding import folded_key
+from outlive.base.folded_names import folded_key
 from outlive.base.names import digest, user_key
 from outlive.db import Query, Row, Store, Tx
 from outlive.errors import UnreadableValue
-from outlive.memory import keying, postings
+from outlive.memory import keyed_terms, postings
 from outlive.memory.drafts import Draft, Stamp, content_of, passages_of
 from outlive.memory.model import MemoryConflict, Shelf
 from outlive.memory.reading import BY_KEY, is_live
@@ -46,7 +46,7 @@ class Writer:
 
     def __init__(self, tx: Tx, shelf: Shelf) -> None:
         self.tx, self.shelf = tx, shelf
-        key = keying.writing_key(tx)
+        key = keyed_terms.writing_key(tx)
         while (row := tx.get(shelves, lock=True, key=shelf.key)) is None:
             tx.insert(
                 shelves,
@@ -64,7 +64,7 @@ class Writer:
                 has_turns=False,
             )
         self.id: int = row.id
-        self._keying = keying.Keying.of(key(), row.key)
+        self._keying = keyed_terms.KeyedTerms.of(key(), row.key)
         self.has_turns = bool(row.has_turns)
         self._stored = (row.last_seq, row.size, row.words)
         self._seq, self._size, self._words = self._stored

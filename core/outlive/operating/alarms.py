@@ -13,7 +13,7 @@ from outlive.operating.roles import Role, name_of, role_of, versioned
 from outlive.operating.scans import NOW, Scan
 from outlive.operating.survey import Survey
 from outlive.operating.troubles import Concern, Trouble
-from outlive.runs import undoing
+from outlive.runs import undo_requests
 from outlive.runs.model import RunReason, RunStatus
 from outlive.runs.tables import IS_HELD, IS_KEPT_AND_ENDED, MAY_STALL, gates, run_key, runs
 from outlive.schedules.tables import schedules
@@ -79,7 +79,7 @@ _HELD = Scan(
 )
 _OVERDUE = Scan(_groups(*schedules.c["due_at", "tenant", "agent"]).where(schedules.c.due_at <= NOW))
 
-_is_waiting, _is_undo = runs.c.status == RunStatus.WAITING, runs.c.agent == undoing.AGENT
+_is_waiting, _is_undo = runs.c.status == RunStatus.WAITING, runs.c.agent == undo_requests.AGENT
 _STALLED = Scan(
     _groups(
         # A handler counts from when its notice was made: each try would start the time afresh.
@@ -191,6 +191,6 @@ class Alarms(Survey):
 
 
 def _next_undo(undo: Row) -> bytes | None:
-    """The key of the run that asking for the same undo again makes: see `undoing.ask`."""
+    """The key of the run that asking for the same undo again makes: see `undo_requests.ask`."""
     stem, dash, number = undo.undo_id.rpartition("-")
     return run_key(undo.tenant, f"{stem}-{int(number) + 1}") if dash else None

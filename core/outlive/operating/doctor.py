@@ -17,7 +17,7 @@ from outlive.db.setup import if_ready
 from outlive.effects.tables import calls, effects, trail
 from outlive.errors import DatabaseUnavailable, OutliveError
 from outlive.ledger import Ledger
-from outlive.operating import secrecy
+from outlive.operating import encryption_check
 from outlive.operating.blobs import large_values
 from outlive.operating.damage import damage
 from outlive.operating.findings import Finding, Findings, Level
@@ -25,8 +25,8 @@ from outlive.operating.opening import lay_out, stored_revision
 from outlive.operating.replication import replication
 from outlive.operating.rights import rights
 from outlive.operating.survey import in_each_shard
-from outlive.runs.creating import NO_PLACE
 from outlive.runs.model import ENDED, RunStatus
+from outlive.runs.new_rows import NO_PLACE
 from outlive.runs.tables import contents, gates, runs, turns
 from outlive.waits.model import WaitStatus
 from outlive.waits.tables import waits
@@ -44,7 +44,7 @@ def examine(ledger: Ledger) -> list[Finding]:
         "replication": replication,
         "integrity": _integrity,
         "keys": _keys,
-        "encryption": secrecy.encryption,
+        "encryption": encryption_check.encryption,
         "damage": damage,
         "large values": large_values,
     }

@@ -10,7 +10,7 @@ from outlive.db.damage import Damage
 from outlive.db.records import Record, moment
 from outlive.effects.api import trails, transition
 from outlive.effects.model import Effect, EffectState, Transition
-from outlive.effects.returning import expected_of
+from outlive.effects.return_types import expected_of
 from outlive.effects.states import RECONCILE
 from outlive.effects.tables import effects as effect_rows
 from outlive.ledger import Ledger

@@ -29,8 +29,8 @@ from outlive.effects.tables import calls, effects
 from outlive.errors import OutliveError, UsageError
 from outlive.ledger import Ledger
 from outlive.notices import handlers
-from outlive.operating import copying, opening
-from outlive.operating.placing import record_tables
+from outlive.operating import opening, row_copies
+from outlive.operating.shard_placement import record_tables
 from outlive.runs.tables import runs
 
 T = TypeVar("T")
@@ -71,7 +71,7 @@ def move_to_postgres(source: Ledger, target: Ledger) -> int:
         try:
             new.shut()
             old.shut(to_shards=new.layout.count > 1)
-            copied = copying.copy(old, new)
+            copied = row_copies.copy(old, new)
             old.leave()
         except BaseException:
             # If either cannot be reached, it stays shut until the command is run again.

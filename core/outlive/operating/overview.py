@@ -20,9 +20,9 @@ from outlive.operating.alarms import Alarms, in_order
 from outlive.operating.roles import versioned
 from outlive.operating.survey import in_each_shard, workers_alive, workers_shown
 from outlive.operating.troubles import Concern
-from outlive.runs import undoing
-from outlive.runs.creating import NO_PLACE
+from outlive.runs import undo_requests
 from outlive.runs.model import RunReason, RunStatus
+from outlive.runs.new_rows import NO_PLACE
 from outlive.runs.tables import IS_HELD, runs, serves_tenant
 from outlive.waits.api import has_status
 from outlive.waits.model import WaitStatus
@@ -197,7 +197,7 @@ def _known(
 def _by_name(workers: list[Row]) -> Iterator[LiveWorker]:
     for name in sorted({row.worker for row in workers}):
         rows = [row for row in workers if row.worker == name]
-        serves = tuple(sorted(versioned(row) for row in rows if row.agent != undoing.AGENT))
+        serves = tuple(sorted(versioned(row) for row in rows if row.agent != undo_requests.AGENT))
         yield LiveWorker(name=name, serves=serves, started_at=moment(rows[0].started_at))
 
 

@@ -5,7 +5,7 @@ import re
 from enum import StrEnum
 
 from outlive.db import Row
-from outlive.runs import undoing
+from outlive.runs import undo_requests
 from outlive.runs.model import Run
 
 
@@ -16,21 +16,23 @@ class Role(StrEnum):
 
 def role_of(run: Row) -> Role | None:
     """It needs the columns `agent` and `heard`. What a handler starts inherits `heard`."""
-    if run.agent == undoing.AGENT:
+    if run.agent == undo_requests.AGENT:
         return Role.UNDO
     return Role.HANDLER if run.heard and run.agent in json.loads(run.heard) else None
 
 
 def name_of(run: Row | Run) -> str:
     """Its agent; for an undo, the agent or the effect that it takes back."""
-    if run.agent != undoing.AGENT:
+    if run.agent != undo_requests.AGENT:
         return run.agent
-    return re.sub(r" [0-9a-f]{12}$", "", run.version)  # see `undoing.of_lone_effect`
+    return re.sub(r" [0-9a-f]{12}$", "", run.version)  # see `undo_requests.of_lone_effect`
 
 
 def title(run: Row | Run) -> str:
-    return f"undo of {name_of(run)}" if run.agent == undoing.AGENT else run.agent
+    return f"undo of {name_of(run)}" if run.agent == undo_requests.AGENT else run.agent
 
 
 def versioned(run: Row) -> str:
-    return name_of(run) if run.agent == undoing.AGENT else f"{run.agent} (version {run.version})"
+    return (
+        name_of(run) if run.agent == undo_requests.AGENT else f"{run.agent} (version {run.version})"
+    )

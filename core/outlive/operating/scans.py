@@ -5,7 +5,7 @@ from typing import Any
 from sqlalchemy import ColumnElement, Select, Table, any_, bindparam, func
 
 from outlive.db import Query, Row, Tx
-from outlive.db.probing import each_tenant
+from outlive.db.index_probes import each_tenant
 
 TENANT: Any = bindparam("tenant")
 NOW: Any = bindparam("now")

@@ -2,7 +2,7 @@
 
 import re
 
-from outlive.base.folding import UNSEEN, fold
+from outlive.base.folded_names import UNSEEN, fold
 
 _UNSEEN = re.compile(f"[{UNSEEN}]")
 _QUOTES = "\"'`\u2018\u2019\u201a\u201c\u201d\u201e\xab\xbb\u2039\u203a"

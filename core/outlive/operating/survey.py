@@ -11,8 +11,8 @@ from outlive.db.schema import meta
 from outlive.notices import handlers
 from outlive.operating.roles import name_of
 from outlive.operating.scans import Scan, any_tenant
+from outlive.runs.able_workers import all_workers
 from outlive.runs.model import RunStatus
-from outlive.runs.staff import all_workers
 from outlive.runs.tables import agent_key, runs, serves_tenant
 from outlive.schedules.tables import schedules
 

@@ -23,7 +23,7 @@ from sqlalchemy import (
 
 from outlive.base import flow
 from outlive.db import Query, Tx, leases
-from outlive.db.probing import each_tenant
+from outlive.db.index_probes import each_tenant
 from outlive.db.records import INT32, Record, member, positive
 from outlive.db.schema import spelled
 from outlive.effects import listing as effect_listing

@@ -14,18 +14,18 @@ from outlive.base import flow
 from outlive.db import Row, Store, Tx, leases
 from outlive.db.damage import Damage
 from outlive.db.records import Record, moment
-from outlive.decisions import finding
+from outlive.decisions import queries
 from outlive.decisions.model import Decision
 from outlive.effects import api as effects_api
 from outlive.effects import states
 from outlive.effects.model import Effect, EffectState, Transition
 from outlive.effects.tables import calls, effects
 from outlive.ledger import Ledger
-from outlive.operating.circumstances import Circumstances, circumstances
 from outlive.operating.roles import Role, title
+from outlive.operating.run_details import RunDetails, circumstances
 from outlive.operating.showing import stamp
 from outlive.operating.undos import BEING_UNDONE, NOT_UNDONE, UNDONE
-from outlive.runs import journal, undoing, views
+from outlive.runs import journal, undo_requests, views
 from outlive.runs.model import ENDED, Run, RunReason, RunStatus, Step, StepKind
 from outlive.runs.tables import run_key, runs
 from outlive.usage.model import UsageTotal
@@ -72,7 +72,7 @@ class Timeline(Record):
     stretches: tuple[Stretch, ...]
     effects: tuple[Effect, ...]
     waits: tuple[Wait, ...]
-    circumstances: Circumstances
+    circumstances: RunDetails
     usage: UsageTotal
     damaged: tuple[str, ...] = ()
     """With that of its children, and theirs."""
@@ -85,7 +85,7 @@ class _Snapshot(NamedTuple):
     steps: list[Step]
     effects: list[Effect]
     waits: dict[str, Wait]
-    circumstances: Circumstances
+    circumstances: RunDetails
     started: dict[str, Row]
     """By key, the runs that it started or asked for."""
     decisions: list[Decision]
@@ -112,7 +112,7 @@ def _read(tx: Tx, store: Store, tenant: str, run_id: str) -> _Snapshot:
         started={
             found.key.hex(): found for found in tx.among(runs, started) if found.tenant == tenant
         },
-        decisions=[finding.view(store, found) for found in finding.steering(tx, row)],
+        decisions=[queries.view(store, found) for found in queries.steering(tx, row)],
         trails=effects_api.trails(tx, (found.key for found in effect_rows)),
     )
 
@@ -173,7 +173,7 @@ def folded(entries: Iterable[Entry]) -> Iterator[Entry]:
         yield from row
 
 
-def _of_input(run: Run, known: Circumstances) -> Entry:
+def _of_input(run: Run, known: RunDetails) -> Entry:
     gist = None
     match known.role, run.input:
         case Role.UNDO, {"effect": effect, "by": by}:
@@ -185,7 +185,7 @@ def _of_input(run: Run, known: Circumstances) -> Entry:
     return Entry(at=run.created_at, kind="input", name=run.user or "", value=run.input, gist=gist)
 
 
-def _held_back(run: Run, known: Circumstances, now: datetime) -> Iterator[Entry]:
+def _held_back(run: Run, known: RunDetails, now: datetime) -> Iterator[Entry]:
     """Neither is a change of status, so the journal has nothing of it."""
     if run.reason is RunReason.DELAYED and known.due_at is not None:
         at, why = run.created_at, f"It is due at {stamp(known.due_at)}."
@@ -221,7 +221,7 @@ def _of_child(run: Run, step: Step, started: dict[str, Row]) -> Entry | None:
     if not step.name.startswith(_END_OF):
         return None
     name = step.name.removeprefix(_END_OF)
-    name = "its undo" if name == undoing.AGENT else name
+    name = "its undo" if name == undo_requests.AGENT else name
     match step.kind, value:
         case StepKind.STEP, [str(status), reason, error] if status in ENDED:
             note = reason if isinstance(reason, str) else None

@@ -13,13 +13,13 @@ from outlive.effects.api import find_effect
 from outlive.effects.model import Effect, EffectState, Undoing
 from outlive.effects.tables import effects, trail
 from outlive.errors import UsageError
-from outlive.kernel import undo, undoing
+from outlive.kernel import undo, undo_run
 from outlive.ledger import Ledger
 from outlive.operating.survey import workers_alive
 from outlive.runs import family, views
 from outlive.runs.model import ENDED
 from outlive.runs.tables import serves_tenant
-from outlive.runs.undoing import AGENT
+from outlive.runs.undo_requests import AGENT
 
 UNDONE, BEING_UNDONE, NOT_UNDONE = "undone", "being undone", "not undone"
 """What the trail of an effect says as its undo goes on."""
@@ -84,12 +84,12 @@ def previewer(ledger: Ledger, run_id: str | None, effect_id: str | None) -> Call
     def read(tx: Tx) -> Preview:
         if run_id is None:
             effect = find_effect(tx, tenant, str(effect_id))
-            tree, rows, version = [], undoing.happened([effect]), undo.version_for(tx, effect)
+            tree, rows, version = [], undo_run.happened([effect]), undo.version_for(tx, effect)
             refusal = undo.refusal_of_effect(effect) or refusal_of(effect)
         else:
             run = views.find(tx, tenant, run_id)
             refusal, version = undo.refusal_of_run(run), run.agent
-            rows = undoing.sent_by(tx, tree := [] if refusal else family.attached(tx, run.key))
+            rows = undo_run.sent_by(tx, tree := [] if refusal else family.attached(tx, run.key))
         lists: dict[str, list[Effect]] = {
             name: [states.view(store, row) for row in rows if fate(row) == name]
             for name in ("taken_back", "in_doubt", "standing", "already_undone")

@@ -11,8 +11,8 @@ from outlive.db import Row, Store, Tx
 from outlive.db.large import transfers
 from outlive.db.location import SqliteFile
 from outlive.decisions.deciding import Decider, Subject
-from outlive.decisions.finding import key_of
 from outlive.decisions.model import Action
+from outlive.decisions.queries import key_of
 from outlive.decisions.tables import decisions
 from outlive.effects.tables import effects
 from outlive.errors import DatabaseUnavailable, UsageError

@@ -18,8 +18,8 @@ from outlive.errors import UsageError
 from outlive.runs import journal, turns
 from outlive.runs.listing import listed
 from outlive.runs.model import ENDED, Run, RunError, RunStatus, Step, StepKind
-from outlive.runs.nearby import Nearby
 from outlive.runs.tables import runs
+from outlive.runs.view_extras import ViewExtras
 from outlive.runs.views import find, view
 from outlive.streams.events import EventsOf
 
@@ -169,7 +169,7 @@ class Runs:
                 after=after,
                 newest_first=newest_first,
             )
-            nearby = Nearby(tx, rows)
+            nearby = ViewExtras(tx, rows)
             return Page((view(tx, store, row, nearby) for row in rows), rows.cursor)
 
         return store.read(read)

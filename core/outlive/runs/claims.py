@@ -15,10 +15,10 @@ from outlive.effects.tables import ONLY_WAITS, calls
 from outlive.effects.tables import effects as effect_rows
 from outlive.errors import UsageError
 from outlive.runs import family, gates, journal, turns
-from outlive.runs.accepting import OnWaiting, make_way
-from outlive.runs.creating import NO_PLACE, Request, add_to_thread
+from outlive.runs.able_workers import AbleWorkers
+from outlive.runs.acceptance import OnWaiting, make_way
 from outlive.runs.model import RunReason, RunStatus, StepKind
-from outlive.runs.staff import Staff
+from outlive.runs.new_rows import NO_PLACE, Request, add_to_thread
 from outlive.runs.status import move
 from outlive.runs.tables import contents, runs
 from outlive.runs.terms import Terms
@@ -101,7 +101,9 @@ def claim(
         return None
     # With no worker, only its parent can execute it, and parking that would get nowhere.
     # And inside an effect a parent cannot park.
-    is_guest = buckets and by_parent and (must_lend or not Staff(tx, store.database).serving(run))
+    is_guest = (
+        buckets and by_parent and (must_lend or not AbleWorkers(tx, store.database).serving(run))
+    )
     lenders = [row.key for row in family.ancestors(tx, run)] if is_guest else []
     if not gates.admit(tx, store, run, buckets, partial(_recover, tx, store), lenders):
         return None

@@ -13,13 +13,13 @@ from outlive import values
 from outlive.base.names import digest
 from outlive.db import Query, Row, Store, Tx, leases
 from outlive.db.damage import unreadable
-from outlive.db.sifting import Sieve
+from outlive.db.row_isolation import Sieve
 from outlive.effects.tables import effects
 from outlive.errors import UsageError
 from outlive.runs import failures, queue
-from outlive.runs.creating import NO_PLACE
 from outlive.runs.limits import Rule, check_for_shards
 from outlive.runs.model import RunStatus
+from outlive.runs.new_rows import NO_PLACE
 from outlive.runs.status import let_ask_again
 from outlive.runs.tables import IS_READY, gates, runs, slots, starts
 from outlive.runs.views import view

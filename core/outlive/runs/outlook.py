@@ -9,9 +9,9 @@ from enum import IntEnum
 from outlive.db import Row, Tx, leases
 from outlive.db.database import Database
 from outlive.runs import family
-from outlive.runs.creating import NO_PLACE
+from outlive.runs.able_workers import AbleWorkers
 from outlive.runs.model import ENDED, RunReason, RunStatus
-from outlive.runs.staff import Staff
+from outlive.runs.new_rows import NO_PLACE
 from outlive.runs.tables import gates, runs, turns
 
 
@@ -53,9 +53,9 @@ def ahead_of(tx: Tx, run: Row) -> Row | None:
     return None if holder in (None, run.key) else tx.get(runs, key=holder)
 
 
-def outlook(tx: Tx, database: Database, run: Row, staff: Staff | None = None) -> Outlook:
+def outlook(tx: Tx, database: Database, run: Row, staff: AbleWorkers | None = None) -> Outlook:
     best, left, seen = Outlook.RESTING, [(run, True)], {run.key}
-    staff = staff or Staff(tx, database)
+    staff = staff or AbleWorkers(tx, database)
     while left and best is not Outlook.DUE:
         one, has_code = left.pop()
         children, has_news = family.awaited(tx, one)
@@ -78,7 +78,7 @@ def outlook(tx: Tx, database: Database, run: Row, staff: Staff | None = None) ->
 
 def next_look(tx: Tx, database: Database, children: Collection[bytes]) -> float | None:
     """When a parent that parks on these has to go on, though none of them wakes it."""
-    staff, times = Staff(tx, database), []
+    staff, times = AbleWorkers(tx, database), []
     for child in tx.among(runs, children):
         if child.status in ENDED:
             return tx.now

@@ -4,8 +4,8 @@ from typing import Any
 
 from outlive.db import Row, Tx
 from outlive.runs import family, journal, queue
+from outlive.runs.able_workers import AbleWorkers
 from outlive.runs.model import ENDED, TRANSITIONS, RunReason, RunStatus, StepKind
-from outlive.runs.staff import Staff
 from outlive.runs.tables import runs, slots
 from outlive.streams.tables import drafts
 
@@ -103,7 +103,7 @@ def _tell_ancestors(tx: Tx, child: Row) -> None:
     while child.parent is not None and child.status != RunStatus.RUNNING:
         has_ended = child.status in ENDED
         due_at = tx.now if has_ended else child.due_at
-        if due_at is None or (not has_ended and Staff(tx).serving(child)):
+        if due_at is None or (not has_ended and AbleWorkers(tx).serving(child)):
             return
         parent = tx.get(runs, key=child.parent, lock=True)
         if not family.is_parked_on(parent, child.key):

@@ -14,10 +14,10 @@ from sqlalchemy import bindparam, func, select
 from outlive.base import telemetry
 from outlive.db import Query, Row, Store, Tx
 from outlive.effects import states as effects
-from outlive.notices import posting
-from outlive.runs import corrections, family, journal, undoing
-from outlive.runs.creating import NO_PLACE
+from outlive.notices import outbox
+from outlive.runs import corrections, family, journal, undo_requests
 from outlive.runs.model import ENDED, NotRetryable, RunReason, RunStatus, StepKind
+from outlive.runs.new_rows import NO_PLACE
 from outlive.runs.outlook import Outlook, next_look, outlook
 from outlive.runs.status import make_due, move
 from outlive.runs.tables import contents, runs, turns
@@ -64,7 +64,7 @@ def end(
         tx.update(contents, {"run": run.key}, outcome=outcome)
     asking.withdraw_open(tx, run.key)
     tx.once_committed.append(partial(telemetry.run_ended, run.agent, status))
-    posting.run_ended(tx, run)
+    outbox.run_ended(tx, run)
     if status is RunStatus.CANCELLED:
         effects.give_up_unsent(tx, run.key)
         journal.drop_temporary(tx, run.key)
@@ -74,7 +74,7 @@ def end(
         if successor is not None:
             make_due(tx, successor)
     if may_undo and run.undo is None and status in (run.undo_on or "").split():
-        return undoing.ask_for_run(tx, run, undoing.BY_ITSELF)
+        return undo_requests.ask_for_run(tx, run, undo_requests.BY_ITSELF)
     return run
 
 

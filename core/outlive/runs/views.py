@@ -7,11 +7,11 @@ from outlive.db.damage import Damage
 from outlive.db.records import moment
 from outlive.errors import NotFound
 from outlive.runs import family
+from outlive.runs.able_workers import AbleWorkers
 from outlive.runs.model import Run, RunReason, RunStatus
-from outlive.runs.nearby import Nearby
 from outlive.runs.outlook import is_delayed
-from outlive.runs.staff import Staff
 from outlive.runs.tables import run_key, runs
+from outlive.runs.view_extras import ViewExtras
 from outlive.waits import asking
 
 
@@ -39,12 +39,12 @@ def pack_outcome(
     )
 
 
-def view(tx: Tx, store: Store, row: Row, nearby: Nearby | None = None) -> Run:
+def view(tx: Tx, store: Store, row: Row, nearby: ViewExtras | None = None) -> Run:
     def read_outcome() -> tuple[Any, Any, Any, Any]:
         outcome = store.unpack(content.outcome, strict=False)
         return outcome["text"], outcome["output"], outcome["error"], outcome.get("traceback")
 
-    near = nearby or Nearby(tx)
+    near = nearby or ViewExtras(tx)
     soon, damage = near.content_soon(row.key), Damage(store)
     plan, content = damage.read("plan", lambda: near.plan(store, row.key)), soon()
     text = output = error = traceback = None
@@ -86,7 +86,7 @@ def is_stopped(row: Row) -> bool:
     return row.status == RunStatus.FAILED and row.reason is None
 
 
-def _reason(tx: Tx, row: Row, staff: Staff | None = None) -> Any:
+def _reason(tx: Tx, row: Row, staff: AbleWorkers | None = None) -> Any:
     if is_stopped(row):
         return row.stopped_by or RunReason.STOPPED
     if row.status == RunStatus.WAITING and row.reason == RunReason.EVENT and row.awaits:
@@ -97,5 +97,5 @@ def _reason(tx: Tx, row: Row, staff: Staff | None = None) -> Any:
         return RunReason.LIMITED if row.held else row.reason
     if is_delayed(tx, row):
         return RunReason.DELAYED
-    is_unserved = row.due_at <= tx.now and not (staff or Staff(tx)).serving(row)
+    is_unserved = row.due_at <= tx.now and not (staff or AbleWorkers(tx)).serving(row)
     return RunReason.UNSERVED if is_unserved else row.reason

@@ -15,9 +15,9 @@ from outlive.db.records import PAGE_SIZE, Page, moment, read_page
 from outlive.decisions.deciding import Decider, Subject
 from outlive.decisions.model import Action
 from outlive.errors import NotFound, UsageError
-from outlive.runs.accepting import OnWaiting, accept
-from outlive.runs.creating import Request
+from outlive.runs.acceptance import OnWaiting, accept
 from outlive.runs.model import Run
+from outlive.runs.new_rows import Request
 from outlive.runs.tables import run_key, runs, turns
 from outlive.runs.views import view
 from outlive.schedules.model import Schedule

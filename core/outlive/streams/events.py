@@ -12,7 +12,7 @@ from outlive.errors import UsageError
 from outlive.runs.model import ENDED, Watched
 from outlive.runs.tables import runs
 from outlive.runs.views import find
-from outlive.streams import lookout
+from outlive.streams import poller
 from outlive.streams.cursors import Cursor
 from outlive.streams.model import RunEvent
 from outlive.streams.reading import Reading
@@ -32,7 +32,7 @@ class Events:
         )
         self._cursor, self._until, self._read = Cursor.parse(after), until, (0, 0)
         self._ready: deque[RunEvent] = deque()
-        self._sight: lookout.Sight | None = None
+        self._sight: poller.Sight | None = None
         self.is_over = False
 
     def _look(self, tx: Tx) -> Reading:
@@ -40,14 +40,14 @@ class Events:
         return Reading(tx, self._store, run, self._cursor, self._read)
 
     def more(
-        self, seconds: float = 3600, others: tuple[lookout.Sight, ...] = ()
+        self, seconds: float = 3600, others: tuple[poller.Sight, ...] = ()
     ) -> Flow[deque[RunEvent]]:
         """Wait this long at most for the run or `others` to change. The caller takes its fill."""
         store = self._store
         if self._ready or self.is_over:
             return self._ready
         if self._sight is not None:
-            yield from lookout.changed(store.database, (self._sight, *others), seconds)
+            yield from poller.changed(store.database, (self._sight, *others), seconds)
         found = yield from store.read(self._look)
         run = found.run
         rests = run.status in ENDED or self._until == "now" or self._until == run.status
@@ -57,7 +57,7 @@ class Events:
             yield from store.write(lambda tx: tx.execute(watch), fenced=False)
         self._ready.extend(found.events)
         self._cursor, self._read = found.cursor, found.read
-        self._sight = lookout.Sight.of(run) if found.is_whole else None
+        self._sight = poller.Sight.of(run) if found.is_whole else None
         self.is_over = found.is_whole and rests
         return self._ready
 

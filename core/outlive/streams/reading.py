@@ -17,7 +17,7 @@ from outlive.history.messages import ToolUse
 from outlive.runs.model import ENDED, Run, RunStatus, StepKind
 from outlive.runs.tables import steps
 from outlive.runs.views import view
-from outlive.streams import sayings
+from outlive.streams import entry_events
 from outlive.streams.cursors import END, Cursor
 from outlive.streams.model import EventKind, RunEvent
 from outlive.streams.tables import drafts
@@ -57,7 +57,7 @@ class Reading:
         self.read = (
             (run.last_seq, run.drafted or 0) if self.is_whole else (entries[-1].seq, read[1])
         )
-        said = {row.seq: sayings.unpack(store, row) for row in entries if row.said is not None}
+        said = {row.seq: entry_events.unpack(store, row) for row in entries if row.said is not None}
         needs_log = (said or run.status in ENDED) and run.request is not None
         logged = log.read_if_revoked(tx, store, run.turn) if needs_log else []
         self._revoked = [
@@ -165,5 +165,5 @@ class Reading:
 
     def _retract(self, key: bytes) -> None:
         for row in self._tx.find(steps, run=self.run.key, key=key)[:1]:
-            if row.said is not None and (id := sayings.unpack(self._store, row).get("id")):
+            if row.said is not None and (id := entry_events.unpack(self._store, row).get("id")):
                 self._add(EventKind.DISCARD, message=id)

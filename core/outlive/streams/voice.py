@@ -16,8 +16,8 @@ from outlive.citations.withholding import Withholding
 from outlive.db import Query, Row, Store, Tx
 from outlive.history.messages import Items, Message
 from outlive.runs.tables import runs
-from outlive.streams import sayings
-from outlive.streams.drafting import Draft
+from outlive.streams import entry_events
+from outlive.streams.live_text import Draft
 from outlive.streams.tables import drafts
 
 T = TypeVar("T")
@@ -90,7 +90,7 @@ class Voice:
         heard = _Heard()
         for entry in self._journal:
             if entry.said is not None:
-                heard.track(saying := sayings.unpack(self._store, entry))
+                heard.track(saying := entry_events.unpack(self._store, entry))
                 ids = (id for id, *_ in saying.get("calls", ()))
                 heard.earlier.add((saying.get("text", ""), *ids))
         return heard
@@ -176,7 +176,7 @@ class Voice:
                 log.add(tx, store, run, about, seen=seen)
             tx.once_committed.append(committed)
 
-        return sayings.pack(store, saying, value) if saying else None, write
+        return entry_events.pack(store, saying, value) if saying else None, write
 
     def _for_readers(self, said: Said) -> dict[str, Any]:
         reply = [message for message in said.messages if message.role == "assistant"]

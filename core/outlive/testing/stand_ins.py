@@ -19,9 +19,9 @@ from outlive.kernel.attempt import Attempt
 from outlive.kernel.current import CurrentRun
 from outlive.kernel.places import Place, current_place
 from outlive.runs import claims
-from outlive.runs.accepting import OnWaiting, accept
+from outlive.runs.acceptance import OnWaiting, accept
 from outlive.runs.claims import Claim
-from outlive.runs.creating import Request
+from outlive.runs.new_rows import Request
 from outlive.runs.terms import NO_TERMS
 from outlive.waits.api import Waits
 from outlive.waits.model import Wait, WaitKind, WaitStatus

@@ -18,8 +18,8 @@ from outlive.history.messages import Message
 from outlive.retention import deleting
 from outlive.retention.model import Removed
 from outlive.runs.tables import contents, runs
-from outlive.threads import finding, forking, listing
-from outlive.threads.finding import Found
+from outlive.threads import forking, listing, lookup
+from outlive.threads.lookup import Found
 from outlive.threads.model import PREVIEW, Thread
 
 
@@ -41,7 +41,7 @@ class Threads:
             page = listing.page(tx, store.tenant, user, limit, after)
             named = (row for row in page if row.name)
             found = (
-                finding.find(tx, store.tenant, r.name, r.user_id or None, is_nobodys=not r.user_id)
+                lookup.find(tx, store.tenant, r.name, r.user_id or None, is_nobodys=not r.user_id)
                 for r in named
             )
             return Page(found, page.cursor)
@@ -107,12 +107,12 @@ class Threads:
 
         def delete(tx: Tx) -> Removed:
             tx.purge()  # also if it is not found: an earlier call may have been killed
-            found = finding.find(tx, store.tenant, thread, user)
+            found = lookup.find(tx, store.tenant, thread, user)
             with_runs = found.has_turn
             # A run may have begun its history before the thread's row was locked.
             removed = deleting.delete(tx, store.tenant, thread, found.rows, with_runs=with_runs)
             with contextlib.suppress(NotFound):
-                late = finding.find(tx, store.tenant, thread, user).rows
+                late = lookup.find(tx, store.tenant, thread, user).rows
                 deleting.delete(tx, store.tenant, thread, late, with_runs=False)
             decider.note_if_named(
                 tx, Action.DELETE_THREAD, Subject(thread, user_key=found.user_key)
@@ -126,13 +126,13 @@ class Threads:
 
 
 def _find(store: Store, thread: str, user: str | None) -> Flow[Found]:
-    return store.read(lambda tx: finding.find(tx, store.tenant, thread, user))
+    return store.read(lambda tx: lookup.find(tx, store.tenant, thread, user))
 
 
 def _messages(store: Store, found: Found, window: Window) -> Flow[builtins.list[Message]]:
     if (row := found.history) is None:
         return []
-    archive, ref, turn = archive_of(row.framework), finding.ref_of(row), found.turn
+    archive, ref, turn = archive_of(row.framework), lookup.ref_of(row), found.turn
     page = yield from archive.page(store, ref, window)
     # The log is read last: a result's citation is committed before the result.
     if (

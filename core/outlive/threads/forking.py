@@ -14,7 +14,7 @@ from outlive.history.archives import Archive, Cut, archive_of, position_of
 from outlive.history.messages import Message
 from outlive.history.tables import threads
 from outlive.runs.tables import turn_key, turns
-from outlive.threads.finding import Found, ref_of
+from outlive.threads.lookup import Found, ref_of
 from outlive.threads.model import ThreadExists
 
 

@@ -15,7 +15,7 @@ from outlive.values.exceptions import Lost, rebuild
 from outlive.values.kinds import SCALARS, TAG
 from outlive.values.objects import assemble
 from outlive.values.packing import COLLECTIONS, Captured, Packer
-from outlive.values.salvaging import Salvager
+from outlive.values.partial_exceptions import Salvager
 
 _FORMS: dict[str, Any] = {"union": typing.Union, "literal": typing.Literal, "none": type(None)}
 _encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode

@@ -13,7 +13,7 @@ from outlive.base.names import digest, printable
 from outlive.db import Query, Row, Store, Tx
 from outlive.db.damage import Damage, whole
 from outlive.db.records import moment
-from outlive.notices import posting
+from outlive.notices import outbox
 from outlive.runs import journal
 from outlive.runs.model import StepKind
 from outlive.runs.tables import runs
@@ -157,7 +157,7 @@ def _open(
         created_at=tx.now,
     )
     journal.note(tx, run.key, StepKind.WAIT, question.kind, detail=wait_id, trace=question.trace)
-    posting.wait_changed(tx, row)
+    outbox.wait_changed(tx, row)
     if event is None:
         return row
     after = question.after_signal
@@ -170,7 +170,7 @@ def _open(
 
 def close(tx: Tx, row: Row, status: WaitStatus, **columns: Any) -> Row:
     row = tx.change(waits, row, status=status, listening=None, **columns)
-    posting.wait_changed(tx, row)
+    outbox.wait_changed(tx, row)
     return row
 
 

@@ -4,11 +4,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple, Protocol, TypeAlias
 
 from outlive.errors import UsageError
-from outlive.kernel import undoing
+from outlive.kernel import undo_run
 from outlive.kernel.durable import Durable
 from outlive.kernel.program import Host, Program
 from outlive.runs.tables import agent_key
-from outlive.runs.undoing import of_lone_effect
+from outlive.runs.undo_requests import of_lone_effect
 
 
 class Declaring(Host, Protocol):
@@ -61,9 +61,9 @@ def _all(ledger: Declaring, agents: Sequence[Durable]) -> Iterator[Duty]:
         program, tenant = agent._program, agent.ledger._store.own_tenant
         yield from (Duty(program, version, tenant) for version in sorted(agent.versions))
         if program.terms.undo_on or undoable.get(agent.ledger):
-            yield Duty(undoing.program_of(program.declared, agent.name), agent.name, tenant)
+            yield Duty(undo_run.program_of(program.declared, agent.name), agent.name, tenant)
     for one, known in undoable.items():
         for name, policy in known:
             for version in (name, of_lone_effect(name, policy._undoer(name))):
-                program = undoing.program_of(one._declared, version)
+                program = undo_run.program_of(one._declared, version)
                 yield Duty(program, version, one._store.own_tenant)

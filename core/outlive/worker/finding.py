@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from sqlalchemy import bindparam, func, select, true
 
 from outlive.db import Query, Row, Store, Tx
-from outlive.db.sifting import Sieve
+from outlive.db.row_isolation import Sieve
 from outlive.effects import reconciling
 from outlive.effects.declared import Reconcilers
 from outlive.effects.model import EffectState

@@ -9,7 +9,7 @@ from outlive.base.flow import Flow
 from outlive.base.telemetry import log
 from outlive.db import Store, Tx
 from outlive.db.records import moment
-from outlive.db.sifting import PUT_OFF, Sieve
+from outlive.db.row_isolation import PUT_OFF, Sieve
 from outlive.errors import UnreadableValue
 from outlive.history.threads import ThreadOwnedByAnother
 from outlive.kernel.durable import Durable

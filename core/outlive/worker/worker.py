@@ -17,7 +17,7 @@ from outlive.db.damage import MALFORMED
 from outlive.db.keys import WrongKey
 from outlive.db.large.objects import StoreUnavailable
 from outlive.db.records import INT32, quoted, seconds
-from outlive.db.sifting import sifted
+from outlive.db.row_isolation import sifted
 from outlive.effects import reconciling
 from outlive.effects.api import doubt_orphans
 from outlive.effects.declared import Declared, Reconcilers

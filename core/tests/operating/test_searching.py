@@ -13,7 +13,7 @@ from outlive.history.transcripts import Transcript
 from outlive.memory import namespaces, owning
 from outlive.memory.drafts import Draft
 from outlive.memory.library import Change, Library
-from outlive.operating.searching import search
+from outlive.operating.lookup import search
 from outlive.runs.tables import runs, turns
 
 FOLDED = [c for t in metadata.tables.values() for c in t.c if c.name.startswith("folded")]

@@ -4,7 +4,7 @@ from starlette.responses import RedirectResponse, Response
 
 from outlive.console.visit import PAGE, Visit
 from outlive.decisions.model import Action
-from outlive.operating import searching
+from outlive.operating import lookup
 
 
 def audit(visit: Visit) -> Response:
@@ -22,7 +22,7 @@ def audit(visit: Visit) -> Response:
 def search(visit: Visit) -> Response:
     start = visit.number("after") or 0
     end = start + PAGE
-    found = searching.search(visit.served, visit.asked("q") or "", limit=end + 1)
+    found = lookup.search(visit.served, visit.asked("q") or "", limit=end + 1)
     links = [
         visit.link(
             hit.kind, tenant=hit.tenant, id=hit.id, user=hit.user if hit.kind == "thread" else None

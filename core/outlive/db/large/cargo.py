@@ -9,7 +9,7 @@ from typing import NamedTuple
 from outlive.db import envelope
 from outlive.db.cipher import Cipher, Encryption, place
 from outlive.db.keys import WrongKey
-from outlive.db.large import cutting, frames
+from outlive.db.large import boundaries, frames
 from outlive.db.large.record import Record
 from outlive.db.tx import Row
 from outlive.errors import UnreadableValue
@@ -74,7 +74,7 @@ def _place(key: bytes) -> bytes:
 
 
 class Cut(NamedTuple):
-    tree: cutting.Tree
+    tree: boundaries.Tree
     pieces: list[bytes]
     digest: str
 
@@ -117,7 +117,7 @@ class Cargo:
     def cut(self, sealed: bytes) -> Cut:
         if sealed not in self.cuts:
             data = envelope.unseal(sealed)
-            self.cuts[sealed] = Cut(*cutting.cut(data), frames.digest_of(data))
+            self.cuts[sealed] = Cut(*boundaries.cut(data), frames.digest_of(data))
         return self.cuts[sealed]
 
     def prepare(self) -> None:

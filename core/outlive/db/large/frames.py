@@ -6,13 +6,13 @@ import zlib
 from typing import NamedTuple, Self
 
 from outlive.db import envelope
-from outlive.db.large import cutting
+from outlive.db.large import boundaries
 
 
 class Frame(NamedTuple):
     parts: list[bytes]
     """Their keys."""
-    tree: cutting.Tree
+    tree: boundaries.Tree
     digest: str
     """Of the whole value, so that no other part can be put in the place of one of these."""
 
@@ -32,7 +32,7 @@ class Frame(NamedTuple):
     def join(self, pieces: list[bytes]) -> bytes | None:
         """None unless these are its pieces."""
         try:
-            data = cutting.join(self.tree, pieces)
+            data = boundaries.join(self.tree, pieces)
         except ValueError:
             return None
         return data if digest_of(data) == self.digest else None

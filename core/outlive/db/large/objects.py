@@ -11,7 +11,7 @@ from urllib.parse import unquote, urlsplit
 
 from outlive.base.extras import needs_extra
 from outlive.db import files
-from outlive.db.large import asking
+from outlive.db.large import obstore_calls
 from outlive.errors import ConfigurationError, DatabaseError, DatabaseUnavailable
 
 _SCHEMES = {"S3Store": "s3", "GCSStore": "gs", "AzureStore": "az"}
@@ -107,7 +107,7 @@ class Bucket(Objects):
             self.endpoint = f"{endpoint.scheme}://{host}{endpoint.path}" if host else None
 
     def _ask(self, verb: str, prefix: str, name: str, data: bytes | None = None) -> bytes | None:
-        content, error, not_found = asking.ask(self._store, verb, f"{prefix}/{name}", data)
+        content, error, not_found = obstore_calls.ask(self._store, verb, f"{prefix}/{name}", data)
         if error is None:
             return content
         if "NoSuchBucket" in error or "ContainerNotFound" in error:

@@ -11,10 +11,10 @@ from sqlalchemy import Table, bindparam, select
 
 from outlive.db import envelope
 from outlive.db.cipher import Encryption
-from outlive.db.large import cargo, holding, record
+from outlive.db.large import cargo, hold_sync, record
 from outlive.db.large.cargo import Cargo, Lacking, Parcel
 from outlive.db.large.frames import Frame
-from outlive.db.large.holding import Place
+from outlive.db.large.hold_sync import Place
 from outlive.db.large.objects import StoreUnavailable, WrongStore
 from outlive.db.large.record import Blobs
 from outlive.db.large.tables import Looseness, loose, parts
@@ -276,7 +276,7 @@ class _Try:
         if not (self.changed or self._named or self._new):
             return
         tx, cargo = self._tx, self.cargo
-        holds = holding.Holds(tx, self.changed, self._named, self._counted_on)
+        holds = hold_sync.Holds(tx, self.changed, self._named, self._counted_on)
         if not self._counted_on <= holds.locked.keys():
             cargo.values.clear()
             raise Lacking
@@ -294,7 +294,7 @@ class _Try:
                 return
             self.cargo.claimed.add(name)
         if replaced is not None:
-            self.cargo.released += holding.release_object(tx, replaced)
+            self.cargo.released += hold_sync.release_object(tx, replaced)
         about = {"tenant": parcel.tenant, "digest": parcel.digest, "header": parcel.header}
         kept = {"object": name, "content": None if name else parcel.stored}
         tx.insert(parts, "update", key=parcel.key, size=len(parcel.stored), **about, **kept)

@@ -9,7 +9,7 @@ from sqlalchemy import ColumnElement, func, select, tuple_
 from outlive.base.flow import Flow
 from outlive.db import envelope
 from outlive.db.large import record, transfers
-from outlive.db.large.holding import Place
+from outlive.db.large.hold_sync import Place
 from outlive.db.large.parts import Handling
 from outlive.db.large.tables import holds, parts
 from outlive.db.store import Store

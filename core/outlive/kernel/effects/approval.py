@@ -11,8 +11,8 @@ from outlive import values
 from outlive.base.flow import Flow
 from outlive.db import Tx
 from outlive.db.damage import whole
-from outlive.effects import editing, states
-from outlive.effects.editing import Signature
+from outlive.effects import edit_checks, states
+from outlive.effects.edit_checks import Signature
 from outlive.effects.errors import NotApproved
 from outlive.effects.model import EffectState
 from outlive.effects.tables import calls, effects
@@ -83,7 +83,7 @@ def obtain(call: Call, args: dict[str, Any], problem: str | None = None) -> Flow
             except Exception as error:  # a validator or an intent's function may raise anything
                 if (sent := (yield from _as_sent(call, wait))) is not None:
                     return call.with_args(sent, approved=True)
-                problem = editing.reason_of(error)
+                problem = edit_checks.reason_of(error)
         wait, problem = (yield from ask(after=wait, problem=problem)), None
     if wait.status is WaitStatus.OPEN:
         attempt.park([wait])
@@ -103,7 +103,7 @@ def _edited(
         checking.edited(wait.model_copy(update={"accepts": accepts}), edits)
     typed = signature.typed({**call.injected, **args}, edits)
     for name, value in edits.items():
-        kept = editing.over(args.get(name), value)
+        kept = edit_checks.over(args.get(name), value)
         if name in typed:
             approved[name] = typed[name]
         elif checking.is_typed(accepts, name):  # so its framework converts it
@@ -125,7 +125,7 @@ def _edited(
 def _like(original: Any, edited: Any) -> Any:
     if original is None or edited is None or type(original) is type(edited):
         return edited
-    return TypeAdapter(type(original)).validate_python(editing.with_defaults(original, edited))
+    return TypeAdapter(type(original)).validate_python(edit_checks.with_defaults(original, edited))
 
 
 def _like_throughout(original: Any, edited: Any) -> Any:

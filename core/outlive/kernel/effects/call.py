@@ -13,15 +13,15 @@ from outlive import values
 from outlive.base.flow import Flow
 from outlive.base.names import digest
 from outlive.db import Store
-from outlive.effects import parameters, returning, spelling
-from outlive.effects.approving import Asked
-from outlive.effects.editing import Signature
+from outlive.effects import parameters, return_types, spelling
+from outlive.effects.approval_rule import Asked
+from outlive.effects.edit_checks import Signature
 from outlive.effects.intent import Spelled
 from outlive.effects.policy import DEFAULT_POLICY, EffectPolicy
 from outlive.errors import UnstorableValue, UsageError
 from outlive.kernel.attempt import Attempt, current_attempt
 from outlive.kernel.current import current_caller, spelling_intent
-from outlive.kernel.effects.matching import spot_despite_defaults
+from outlive.kernel.effects.replay_keys import spot_despite_defaults
 from outlive.kernel.halts import inside_effect
 from outlive.kernel.marks import Trace, label_of
 from outlive.kernel.places import Place, current_place, tool_call_key
@@ -55,7 +55,7 @@ class Call:
     defaults: Mapping[str, Any]
     """Those that are not among `args`, for an approval's function and for an undo."""
     signature: Callable[[], Signature]
-    returns: returning.Returns | None
+    returns: return_types.Returns | None
     expected: bytes | None
     """For its row. A transactional effect, which is never unknown, needs none."""
     spelled: Spelled | None = None
@@ -131,7 +131,7 @@ class Call:
         quiet, has_undo = policy.span("settle_after") or 0, policy.undo is not None
         expected = None
         if not policy.transactional:
-            expected = returning.expecting(known.returns, quiet, has_undo)
+            expected = return_types.expecting(known.returns, quiet, has_undo)
         call = cls(
             scoped, policy, name, args, injected, caller, attempt, *typing, known.returns, expected
         )

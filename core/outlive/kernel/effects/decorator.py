@@ -14,10 +14,10 @@ from outlive.base import flow
 from outlive.base.names import check_name
 from outlive.db import Store
 from outlive.effects.annotations import annotations_of, returned_by
-from outlive.effects.editing import Signature
+from outlive.effects.edit_checks import Signature
 from outlive.effects.parameters import Arguments
 from outlive.effects.policy import EffectPolicy
-from outlive.effects.returning import Returns
+from outlive.effects.return_types import Returns
 from outlive.errors import UsageError
 from outlive.kernel import frameworks
 from outlive.kernel.calls import current_call

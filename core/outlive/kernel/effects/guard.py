@@ -15,7 +15,7 @@ from outlive.effects.errors import (
 from outlive.effects.policy import DEFAULT_POLICY, EffectPolicy
 from outlive.effects.tables import calls, effects, trail
 from outlive.errors import UsageError
-from outlive.kernel import holding
+from outlive.kernel import send_gate
 from outlive.kernel.attempt import Attempt
 from outlive.kernel.effects.call import TOOK_OVER, Call
 from outlive.kernel.effects.current import Sending, sending
@@ -56,7 +56,7 @@ async def aguard(
         if guarded.is_answering:
             guarded.hurry()
             result = await background.outcome(task)
-            holding.put_off_cancellation()
+            send_gate.put_off_cancellation()
             return result
         guarded.abandoned = True
         await flow.arun(guarded.keep_cancellation(error, began))
@@ -103,7 +103,7 @@ class _Guard(Pursuit):
 
     def run(self) -> Flow[Any]:
         attempt = self._call.attempt
-        with attempt.brood.working() if attempt else contextlib.nullcontext():
+        with attempt.children.working() if attempt else contextlib.nullcontext():
             result = yield from self._result()
         if isinstance(result, failures.Raised):
             raise failures.thaw(result.error)
@@ -127,13 +127,13 @@ class _Guard(Pursuit):
             if was_done:
                 trail.cover(spot.key)
             elif not self._may_give_way(attempt, spot):
-                yield from holding.hold(attempt, spot, lambda: self.abandoned)
+                yield from send_gate.hold(attempt, spot, lambda: self.abandoned)
         try:
             with attempt.halts.effect_in_flight():
                 result = yield from self._pursue_on_record(attempt, spot, entry)
             self._is_done = True
             if not was_done or (mark is not None and mark.queued):
-                yield from holding.in_turn(
+                yield from send_gate.in_turn(
                     attempt, spot, lambda: self._is_hurried or self.abandoned
                 )
         finally:
@@ -181,7 +181,7 @@ class _Guard(Pursuit):
             if isinstance(error, EffectFailed) and (mark := attempt.trail.marks.get(spot.key)):
                 mark.sent, mark.refused = False, True
             if not (self._has_given_way or self.abandoned):
-                yield from holding.in_line(attempt, spot, entry.keep_error.flow(error))
+                yield from send_gate.in_line(attempt, spot, entry.keep_error.flow(error))
             raise
         attempt.trail.cover(spot.key)
         return result

@@ -21,11 +21,11 @@ from outlive.effects.errors import (
 from outlive.effects.model import EffectState
 from outlive.effects.tables import effects
 from outlive.errors import DatabaseError, UnreadableValue
-from outlive.kernel import citing, context
+from outlive.kernel import citations, context
 from outlive.kernel.attempt import Attempt
-from outlive.kernel.effects import approval, belated, results, starting, telling
+from outlive.kernel.effects import approval, late_outcomes, results, starting, telling
 from outlive.kernel.effects.call import Call
-from outlive.kernel.effects.outwaiting import outwait_undo
+from outlive.kernel.effects.foreign_effects import outwait_undo
 from outlive.kernel.effects.sending import Body, Sent, send, span_of, transact
 from outlive.kernel.effects.starting import Found, Start
 from outlive.runs.model import RunReason
@@ -64,7 +64,7 @@ class Pursuit:
         except EffectError as error:
             call, effect = self._call, error.effect
             if effect is not None and call.attempt is not None:
-                [shown] = yield from citing.quotable(call.store, [effect], call.attempt)
+                [shown] = yield from citations.quotable(call.store, [effect], call.attempt)
                 whole, told = telling.describe(effect), telling.describe(shown)
                 error.args = (str(error).replace(whole, told),)
             raise
@@ -101,7 +101,7 @@ class Pursuit:
             elif row.state == EffectState.COMPLETED:
                 is_own = attempt and row.run == attempt.key and (was_met or self._sends)
                 if attempt is not None and not is_own:
-                    yield from citing.inherit(attempt, [row.run_id])
+                    yield from citations.inherit(attempt, [row.run_id])
                 return (yield from self._replay(row))
             else:
                 yield from self._wait_out(start)
@@ -231,7 +231,7 @@ class Pursuit:
         """Return once it is worth looking at the effect again; otherwise park or raise."""
         call, row = self._call, start.row
         with contextlib.suppress(DatabaseError):
-            if (yield from belated.deliver(call.store.database, row.key, row.attempt)):
+            if (yield from late_outcomes.deliver(call.store.database, row.key, row.attempt)):
                 return
         match row.state:
             case EffectState.STARTED:

@@ -7,10 +7,10 @@ from typing import Any
 from outlive import values
 from outlive.base.flow import Flow
 from outlive.db import Row, Store
-from outlive.effects import returning, states
+from outlive.effects import return_types, states
 from outlive.effects.annotations import parts_of
 from outlive.effects.errors import ResultUnavailable
-from outlive.effects.returning import Returns
+from outlive.effects.return_types import Returns
 from outlive.kernel import frameworks
 from outlive.kernel.attempt import Attempt
 from outlive.runs import failures
@@ -33,7 +33,7 @@ def _returns(annotation: Any, for_model: bool, as_data: bool) -> Returns | None:
 
 
 def stored_returns(store: Store, row: Row) -> Returns | None:
-    expected = returning.expected_of(store, row)
+    expected = return_types.expected_of(store, row)
     if expected is None or expected.annotation is None:
         return None
     return returns_of(values.restore(values.loads(expected.annotation.encode())), for_model=False)

@@ -10,14 +10,14 @@ from sqlalchemy.exc import DBAPIError
 from outlive.base import flow, scopes, telemetry
 from outlive.base.flow import Flow
 from outlive.db import Row, Tx, leases
-from outlive.db.lending import lend
+from outlive.db.lent_connection import lend
 from outlive.effects import states
 from outlive.effects.errors import WaitFor
 from outlive.effects.model import EffectState
 from outlive.effects.tables import effects
 from outlive.errors import DatabaseError, DatabaseUnavailable
-from outlive.kernel import context, frameworks, holding
-from outlive.kernel.effects import belated, outcomes, starting
+from outlive.kernel import context, frameworks, send_gate
+from outlive.kernel.effects import late_outcomes, outcomes, starting
 from outlive.kernel.effects.call import Call
 from outlive.kernel.effects.current import Sending, sending
 from outlive.kernel.effects.outcomes import Outcome
@@ -89,7 +89,7 @@ def send(call: Call, row: Row, body: Body, args: dict[str, Any]) -> Flow[Sent]:
             outcome = outcomes.of_error(call, failure)
         commit = _record(call, row, outcome)
         if call.attempt and call.spot and outcome.state is EffectState.COMPLETED:
-            commit = holding.in_line(call.attempt, call.spot, commit)
+            commit = send_gate.in_line(call.attempt, call.spot, commit)
         row = yield from commit
     finally:
         heartbeat.drop(lease)
@@ -124,7 +124,7 @@ def _record(call: Call, started: Row, outcome: Outcome) -> Flow[Row]:
                 ) from error
     finally:
         if is_owed:  # also when the caller is cancelled or interrupted during the outage
-            belated.keep(database, started, record)
+            late_outcomes.keep(database, started, record)
 
 
 class _BodyRaised(Exception):

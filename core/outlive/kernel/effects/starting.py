@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import bindparam, select
 
-from outlive.base.folding import folded_key
+from outlive.base.folded_names import folded_key
 from outlive.base.names import digest, new_id, user_key
 from outlive.db import Query, Row, Tx
 from outlive.db.damage import whole
@@ -16,7 +16,7 @@ from outlive.effects import states
 from outlive.effects.model import EffectState, Undoing
 from outlive.effects.tables import KEY_PREFIX, calls, effects, trail
 from outlive.kernel.effects.call import Call
-from outlive.runs import undoing
+from outlive.runs import undo_requests
 from outlive.runs.model import RunStatus
 from outlive.runs.tables import runs, turn_key
 from outlive.waits import signals
@@ -83,7 +83,7 @@ def start(
 def _is_being_undone(tx: Tx, call: Call, row: Row) -> bool:
     if row.state != EffectState.COMPLETED or row.undoes is not None:
         return False
-    is_asked = call.within is None and undoing.open_undo_of(tx, row) is not None
+    is_asked = call.within is None and undo_requests.open_undo_of(tx, row) is not None
     return is_asked or row.undoing == Undoing.BEGUN
 
 

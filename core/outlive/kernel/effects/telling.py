@@ -16,7 +16,7 @@ from outlive.effects import states
 from outlive.effects.errors import IntentConflict, OutcomeUnknown
 from outlive.effects.model import Effect, EffectState, Undoing
 from outlive.effects.tables import calls, effects
-from outlive.kernel import citing
+from outlive.kernel import citations
 from outlive.kernel.attempt import Attempt, current_attempt
 from outlive.kernel.effects.call import Call
 from outlive.kernel.marks import Order, Trace
@@ -129,7 +129,7 @@ async def call_outcomes(
 
 
 async def _screen(store: Store, met: _Met, attempt: Attempt | None, path: tuple[str]) -> None:
-    shown = await flow.arun(citing.quotable(store, list(met.effects.values()), attempt, path))
+    shown = await flow.arun(citations.quotable(store, list(met.effects.values()), attempt, path))
     met.effects.update(zip(met.effects, shown, strict=True))
 
 
@@ -186,7 +186,7 @@ def undone_lately(attempt: Attempt) -> Flow[str | None]:
         ]
 
     undone = (yield from store.read(read)) if attempt.undone_before else []
-    told = list(map(describe, (yield from citing.quotable(store, undone, None))))
+    told = list(map(describe, (yield from citations.quotable(store, undone, None))))
     return " ".join(["Earlier in this conversation:", *told]) if told else None
 
 

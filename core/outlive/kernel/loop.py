@@ -12,11 +12,11 @@ from outlive.base.names import digest
 from outlive.errors import UnstorableValue
 from outlive.history.messages import Items, Message
 from outlive.kernel.attempt import digest_of
-from outlive.kernel.calling import Calls, parts_of
-from outlive.kernel.conversing import History, Requested
 from outlive.kernel.entries import Codec, Entry
 from outlive.kernel.places import Place
 from outlive.kernel.replay import Replay
+from outlive.kernel.reply_calls import Calls, parts_of
+from outlive.kernel.run_history import History, Requested
 from outlive.kernel.trail import Spot
 from outlive.runs.model import Halt, StepKind
 from outlive.streams.voice import Said, Speech

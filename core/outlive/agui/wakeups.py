@@ -6,7 +6,7 @@ from outlive.db import Row, Tx
 from outlive.db.database import Database
 from outlive.runs import family
 from outlive.runs.outlook import ahead_of, due_at
-from outlive.streams.lookout import PACE, Sight
+from outlive.streams.poller import PACE, Sight
 
 
 class Watch(NamedTuple):

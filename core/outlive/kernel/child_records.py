@@ -9,15 +9,15 @@ from outlive.base import background, flow
 from outlive.base.flow import Flow
 from outlive.db import Row, Tx
 from outlive.errors import UnreadableValue, UsageError
-from outlive.kernel import citing, holding, vigil
+from outlive.kernel import child_waits, citations, send_gate
 from outlive.kernel.admission import Admission
 from outlive.kernel.attempt import Attempt
 from outlive.kernel.child import Child, recorded
+from outlive.kernel.child_waits import Kin, Waiter
 from outlive.kernel.driving import drive_undo
 from outlive.kernel.entries import Codec, Entry
 from outlive.kernel.halts import inside_effect
 from outlive.kernel.trail import Spot
-from outlive.kernel.vigil import Kin, Waiter
 from outlive.runs import failures, journal, turns
 from outlive.runs.api import Runs
 from outlive.runs.model import (
@@ -77,7 +77,7 @@ class Offspring(Child):
         spot = self._spot("cancel", label)
 
         def work() -> Flow[None]:
-            yield from holding.hold(attempt, spot)
+            yield from send_gate.hold(attempt, spot)
             yield from Runs(self._kin.store).cancel.flow(self.id)
 
         yield from recorded(Entry(attempt, spot, StepKind.STEP, label), work(), Codec())
@@ -102,7 +102,7 @@ class Offspring(Child):
     def start(self, *, is_bounded: bool = True) -> Flow[bool]:
         """Once, however often it is replayed. False if the id is that of a run that is no child."""
         admission, attempt, kin = self._admission, self._attempt, self._kin
-        parent, brood = admission.parent, attempt.brood
+        parent, children = admission.parent, attempt.children
         assert parent is not None
 
         def start(tx: Tx) -> Row:
@@ -114,10 +114,10 @@ class Offspring(Child):
         yield from parent.hold(kin.key, is_bounded=is_bounded)
         row = None
         try:
-            with brood.doing("start"):
+            with children.doing("start"):
                 if not parent.is_noted and kin.is_awaited:
                     row = yield from background.awaiting(
-                        lambda: vigil.begin(attempt, kin, admission.admit)
+                        lambda: child_waits.begin(attempt, kin, admission.admit)
                     )
                 elif not parent.is_noted:
                     yield from kin.store.write_for(attempt, start)
@@ -130,9 +130,9 @@ class Offspring(Child):
             raise
         if row is not None and row.parent != attempt.key:
             return False
-        if row is not None and row.status not in ENDED and kin.key not in brood.guests:
-            brood.ended.pop(kin.key, None)
-        brood.kin.append(kin)
+        if row is not None and row.status not in ENDED and kin.key not in children.guests:
+            children.ended.pop(kin.key, None)
+        children.kin.append(kin)
         return True
 
     def as_called(self, timeout: float | None) -> Flow[Run]:
@@ -175,14 +175,14 @@ class Offspring(Child):
             # An agent may answer with what it was handed, as one inside a tool does.
             request = self._admission.request
             asker = attempt.run_id if request and request.framework != "job" else None
-            yield from citing.inherit(attempt, [self.id, asker])
+            yield from citations.inherit(attempt, [self.id, asker])
             if raises and error is not None:
                 raise error
             return run.raise_for_status() if insists else run
 
         found = yield from recorded(entry, work(), _Verdict())
         if not isinstance(found, Run):
-            attempt.brood.ended.setdefault(self._kin.key, None)
+            attempt.children.ended.setdefault(self._kin.key, None)
             found = (yield from self._read())[0].model_copy(update=found)
         if insists and found.removed:
             raise UsageError(f"Run {self.id!r} was erased, so it has no result.")
@@ -195,7 +195,7 @@ class Offspring(Child):
         earlier = attempt.recorded(entry.key)
         if earlier is None or earlier.detail == journal.CANCELLED:
             return
-        yield from holding.hold(attempt, entry.spot)
+        yield from send_gate.hold(attempt, entry.spot)
         # First, or a replay could be given the error of a child that has gone on.
         yield from entry.forget_error()
         # Not one that a guardrail has stopped.
@@ -214,26 +214,26 @@ class Offspring(Child):
             return row.status not in ENDED
 
         if goes_on := (yield from kin.store.write_for(attempt, retry)):
-            attempt.brood.ended.pop(kin.key, None)
+            attempt.children.ended.pop(kin.key, None)
         return goes_on
 
     def _end(self, until: float | None) -> Flow[tuple[Run, BaseException | None]]:
         attempt, kin = self._attempt, self._kin
         while True:
-            if kin.key not in attempt.brood.ended:
+            if kin.key not in attempt.children.ended:
                 try:
                     yield from _next_of(attempt, (yield from _waiter(attempt, [kin], until)), until)
                 except TimeoutError:
                     run, _ = yield from self._read()
                     why = f"Run {run.id!r} is still {run.status}. It goes on."
                     raise RunTimeout(why, run) from None
-            ending, attempt.brood.ended[kin.key] = attempt.brood.ended.get(kin.key), None
+            ending, attempt.children.ended[kin.key] = attempt.children.ended.get(kin.key), None
             if ending and not kin.is_awaited and ending.run.status is RunStatus.COMPLETED:
                 ending = None  # a framework's live result holds more than a replay would get
             run, error = ending or (yield from self._read())
             if run.status in ENDED:
                 break
-            del attempt.brood.ended[kin.key]  # someone has retried it
+            del attempt.children.ended[kin.key]  # someone has retried it
         if run.undone:
             yield from background.awaiting(
                 lambda: drive_undo(kin.program.declared, kin.store, of=kin.key)
@@ -277,7 +277,7 @@ def _now() -> Flow[float]:
 
 def _waiter(attempt: Attempt, kin: Sequence[Kin], until: float | None = None) -> Flow[Waiter]:
     # A child may be on the very loop that this call blocks.
-    may_stay = attempt.brood.is_patient and (yield from flow.can_wait())
+    may_stay = attempt.children.is_patient and (yield from flow.can_wait())
     # The `timeout` of `run` bounds only the wait for another owner, and within one attempt.
     must_stay = inside_effect.get() or (until is not None and kin[0].is_awaited)
     timeout = None if until is None else until - time.time()
@@ -285,7 +285,7 @@ def _waiter(attempt: Attempt, kin: Sequence[Kin], until: float | None = None) ->
 
 
 def _next_of(attempt: Attempt, waiter: Waiter, until: float | None = None) -> Flow[bytes]:
-    key = yield from background.awaiting(lambda: vigil.next_of(attempt, waiter))
+    key = yield from background.awaiting(lambda: child_waits.next_of(attempt, waiter))
     if key is not None:
         return key
     attempt.proceed(beside_pauses=True)
@@ -294,5 +294,5 @@ def _next_of(attempt: Attempt, waiter: Waiter, until: float | None = None) -> Fl
             "A child waits, and its parent cannot be parked inside an effect. Wait for the child "
             "outside the effect, or list a tool that only runs children in read_only=."
         )
-    attempt.brood.awaited.update(waiter.pending)
+    attempt.children.awaited.update(waiter.pending)
     attempt.pause(RunReason.CHILD, None if waiter.must_stay else until)

@@ -7,7 +7,7 @@ from outlive.base.names import new_id
 from outlive.db import Row, Tx
 from outlive.notices import handlers
 from outlive.notices.handlers import NoticeKind
-from outlive.runs.creating import Request, create_alone, traceparent_of
+from outlive.runs.new_rows import Request, create_alone, traceparent_of
 from outlive.runs.tables import runs
 from outlive.waits.model import WaitKind, WaitStatus
 

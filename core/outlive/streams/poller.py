@@ -44,7 +44,7 @@ class Sight(NamedTuple):
         return cls(run.key, run.tenant, 0, None, run.status, None) if is_running else cls.of(run)
 
 
-class _Lookout:
+class _Poller:
     def __init__(self) -> None:
         self.bells = Bells()
         self._lock = threading.Lock()
@@ -53,7 +53,7 @@ class _Lookout:
     def start(self, database: Database) -> bool:
         with self._lock:
             if not self._is_looking:
-                about: dict[str, Any] = {"name": "outlive-lookout", "daemon": True}
+                about: dict[str, Any] = {"name": "outlive-poller", "daemon": True}
                 threading.Thread(target=self._work, args=[database], **about).start()
                 self._is_looking = True
         return False
@@ -96,11 +96,11 @@ def _runs(keys: set[bytes], tx: Tx) -> list[Row]:
     return tx.among(runs, keys, Sight._fields)
 
 
-_lookouts: weakref.WeakKeyDictionary[Database, _Lookout] = weakref.WeakKeyDictionary()
-os.register_at_fork(after_in_child=_lookouts.clear)
+_pollers: weakref.WeakKeyDictionary[Database, _Poller] = weakref.WeakKeyDictionary()
+os.register_at_fork(after_in_child=_pollers.clear)
 
 
 def changed(database: Database, sights: tuple[Sight, ...], seconds: float) -> Flow[None]:
     """Return once one of the runs is no longer so, or after `seconds`. The first sets the pace."""
-    lookout = _lookouts.get(database) or _lookouts.setdefault(database, _Lookout())
-    return lookout.bells.wait(sights, lambda: lookout.start(database), seconds)
+    poller = _pollers.get(database) or _pollers.setdefault(database, _Poller())
+    return poller.bells.wait(sights, lambda: poller.start(database), seconds)

@@ -8,7 +8,7 @@ import typer
 from outlive.cli import output
 from outlive.cli.options import AsJson, Limit, Url, existing_ledger
 from outlive.db.records import Page
-from outlive.operating.searching import Hit, search
+from outlive.operating.lookup import Hit, search
 from outlive.operating.showing import ago
 
 _COLUMNS = ("id", "kind", "tenant", "user", "name", "state", "when")

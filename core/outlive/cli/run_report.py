@@ -5,8 +5,8 @@ from datetime import datetime
 from rich.text import Text
 
 from outlive.cli import output
-from outlive.operating.circumstances import Circumstances, Relative, UndoProgress
 from outlive.operating.roles import Role, title
+from outlive.operating.run_details import Relative, RunDetails, UndoProgress
 from outlive.operating.showing import about, ago, brief, stamp, used
 from outlive.operating.steering import SHORT_ID
 from outlive.operating.timeline import Entry, Timeline, folded
@@ -82,7 +82,7 @@ def _facts(story: Timeline) -> None:
     )
 
 
-def _children(known: Circumstances) -> None:
+def _children(known: RunDetails) -> None:
     if not (children := known.children).total:
         return
     counts = ", ".join(f"{count:,} {status}" for status, count in children.counts.items())

@@ -7,7 +7,7 @@ from outlive.db import Tx
 from outlive.effects.model import Undoing
 from outlive.effects.tables import ONLY_WAITS, calls, effects
 from outlive.kernel.attempt import Attempt
-from outlive.runs import undoing
+from outlive.runs import undo_requests
 from outlive.runs.model import RunReason
 
 _LOOK_AGAIN = 120
@@ -27,9 +27,9 @@ def outwait_undo(attempt: Attempt, effect: bytes) -> Flow[None]:
 
     def look(tx: Tx) -> float | None:
         row = tx.get(effects, key=effect, lock=True)
-        undo = undoing.open_undo_of(tx, row)
+        undo = undo_requests.open_undo_of(tx, row)
         if undo is None:  # its undo may be unknown still, which another undo goes on to settle
-            is_held = row.undoing == Undoing.BEGUN and attempt.row.agent != undoing.AGENT
+            is_held = row.undoing == Undoing.BEGUN and attempt.row.agent != undo_requests.AGENT
         else:
             is_held = row.undoing != Undoing.DONE and undo.key != attempt.key
         if is_held:

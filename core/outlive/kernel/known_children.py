@@ -1,4 +1,4 @@
-"""What one attempt knows of its run's children. `vigil.py` acts on it."""
+"""What one attempt knows of its run's children. `child_waits.py` acts on it."""
 
 import asyncio
 import threading
@@ -31,7 +31,7 @@ class Guest(NamedTuple):
     is_inside_effect: bool
 
 
-class Brood:
+class KnownChildren:
     def __init__(self) -> None:
         self.kin: list[Any] = []
         """The children that code has come to, in that order."""
@@ -40,7 +40,7 @@ class Brood:
         self.guests: dict[bytes, Guest] = {}
         self.awaited: set[bytes] = set()
         """Those on which the attempt has parked."""
-        self.vigils: dict[asyncio.AbstractEventLoop, Any] = {}
+        self.waits_by_loop: dict[asyncio.AbstractEventLoop, Any] = {}
         self.is_patient = False
         """Parking would free no slot, of a worker or of a limit."""
         self.under_way: Counter[str] = Counter()

@@ -7,13 +7,13 @@ from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 from outlive import values
-from outlive.effects.editing import Signature
+from outlive.effects.edit_checks import Signature
 from outlive.kernel.calls import Results, ToolCall, tool_raised, with_the_truth
 from outlive.kernel.context import Context, Noting
-from outlive.kernel.conversing import Requested
 from outlive.kernel.marks import label_of
 from outlive.kernel.places import Place, at, place_id
 from outlive.kernel.replay import Replay
+from outlive.kernel.run_history import Requested
 from outlive.runs.model import StepKind
 from outlive.values.objects import attributes_of
 from outlive.waits.model import Wait, WaitKind, WaitStatus

@@ -6,9 +6,9 @@ from outlive.base.names import user_key
 from outlive.db import Row, Store, Tx
 from outlive.history.tables import threads
 from outlive.history.threads import ThreadOwnedByAnother, ThreadRef
-from outlive.runs import creating, turns
-from outlive.runs.creating import Request
+from outlive.runs import new_rows, turns
 from outlive.runs.model import RunConflict, RunReason, RunStatus, ThreadWaiting
+from outlive.runs.new_rows import Request
 from outlive.runs.outlook import Outlook, outlook
 from outlive.runs.tables import runs
 from outlive.runs.tables import turns as turn_rows
@@ -42,11 +42,11 @@ def accept(tx: Tx, store: Store, request: Request, on_waiting: OnWaiting) -> Row
     turn = _lock_thread(tx, request)
     if not request.delay and (request.at or 0) <= tx.now:
         turn = make_way(tx, store, turn, on_waiting)
-    return creating.create(tx, request, turn, signal_floor())
+    return new_rows.create(tx, request, turn, signal_floor())
 
 
 def _lock_thread(tx: Tx, request: Request) -> Row:
-    new, turn = creating.new_thread(request), None
+    new, turn = new_rows.new_thread(request), None
     is_own = request.thread == request.id
     if is_own and tx.may_guess(turn_rows):
         turn = tx.guess_free(turn_rows, key=new["key"], lock=True) or tx.draft(turn_rows, **new)

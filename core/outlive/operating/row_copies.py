@@ -14,7 +14,7 @@ from outlive.db import Query, Tx
 from outlive.db.layout import Layout
 from outlive.db.postgres_tx import PostgresTx
 from outlive.history.checkpoints.tables import tombstones
-from outlive.operating.placing import Places, record_tables
+from outlive.operating.shard_placement import Places, record_tables
 from outlive.runs.tables import starts, turns
 
 T = TypeVar("T")

@@ -20,10 +20,10 @@ from outlive.effects.tables import effects
 from outlive.kernel.attempt import Attempt
 from outlive.kernel.effects import decorator, results, telling
 from outlive.kernel.effects.call import Call, being_undone
-from outlive.kernel.effects.outwaiting import block_on, outwait_undo
+from outlive.kernel.effects.foreign_effects import block_on, outwait_undo
 from outlive.kernel.effects.pursuit import Pursuit
 from outlive.kernel.places import Place, at
-from outlive.runs import undoing
+from outlive.runs import undo_requests
 from outlive.runs.model import Caller, RunReason
 
 _UNSENT = (EffectState.RETRYABLE, EffectState.WAITING)
@@ -114,7 +114,7 @@ def _settled(attempt: Attempt, policy: EffectPolicy, key: bytes) -> Flow[Row]:
 
     def look(tx: Tx) -> tuple[Row, float]:
         row = states.doubt_if_orphaned(tx, store, tx.get(effects, key=key, lock=True))
-        undoing.reserve(tx, attempt.row, [row])
+        undo_requests.reserve(tx, attempt.row, [row])
         if row.state in _UNSENT:
             row = states.move(tx, row, EffectState.FAILED, "it was undone before it was sent")
         elif row.state == EffectState.UNKNOWN:

@@ -3,22 +3,22 @@
 from collections.abc import Callable, Sequence
 
 from outlive.db import Row, Store, Tx
-from outlive.plans import keeping
+from outlive.plans import plan_storage
 from outlive.plans.model import Plan
 from outlive.plans.tables import plans
+from outlive.runs.able_workers import AbleWorkers
 from outlive.runs.model import RunStatus
-from outlive.runs.staff import Staff
 from outlive.runs.tables import contents, runs
 from outlive.waits import asking
 from outlive.waits.model import WaitStatus
 from outlive.waits.tables import waits
 
 
-class Nearby:
+class ViewExtras:
     """For `rows` it is read at once, with one statement to a table. For any other, when asked."""
 
     def __init__(self, tx: Tx, rows: Sequence[Row] = ()) -> None:
-        self._tx, self.staff = tx, Staff(tx)
+        self._tx, self.staff = tx, AbleWorkers(tx)
         keys = [row.key for row in rows]
         self._contents: dict[bytes, Row] = dict.fromkeys(keys) | {
             c.run: c for c in tx.among(contents, keys, by="run")
@@ -54,4 +54,4 @@ class Nearby:
         return [row for row in rows if not asking.is_overdue(self._tx, row)]
 
     def plan(self, store: Store, run: bytes) -> Plan | None:
-        return None if run in self._planless else keeping.load(self._tx, store, run)
+        return None if run in self._planless else plan_storage.load(self._tx, store, run)

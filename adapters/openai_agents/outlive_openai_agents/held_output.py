@@ -13,7 +13,7 @@ from outlive_openai_agents.items import ITEMS
 from outlive_openai_agents.places import Scope
 
 
-class Holding:
+class HeldOutput:
     """For one attempt's top runner. Readers get nothing of the others."""
 
     def __init__(self, scope: Scope, agent: Agent[Any]) -> None:
@@ -71,7 +71,7 @@ class Holding:
             await self._attempt.record.aio(key, None, kind=StepKind.NOTE, name=key, said=said)
 
 
-current: ContextVar[Holding] = ContextVar("outlive_openai_holding")
+current: ContextVar[HeldOutput] = ContextVar("outlive_openai_holding")
 
 
 def messages_of(reply: ModelResponse) -> list[Message]:

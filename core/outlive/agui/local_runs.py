@@ -3,7 +3,7 @@
 import asyncio
 
 from outlive.agui.chat import Chat
-from outlive.agui.watching import Watch, watch
+from outlive.agui.wakeups import Watch, watch
 from outlive.base import background, flow
 from outlive.base.telemetry import log
 from outlive.db import Row, Tx
@@ -12,7 +12,7 @@ from outlive.kernel.driving import Driver, Idle, next_step
 from outlive.kernel.execution import outside_any_run
 from outlive.runs.model import RunTimeout
 from outlive.runs.tables import runs, turns
-from outlive.streams import lookout
+from outlive.streams import poller
 
 
 class _Continuing(Admission):
@@ -63,7 +63,7 @@ async def _drive(chat: Chat) -> None:
     while (found := await flow.arun(store.read(lambda tx: _holder(tx, chat)))) and found != last:
         last = None
         if isinstance(found, Watch):
-            await flow.arun(lookout.changed(store.database, found.sights, found.seconds))
+            await flow.arun(poller.changed(store.database, found.sights, found.seconds))
             continue
         try:
             # With no time to wait, since a driver polls while someone else is at work.

@@ -18,7 +18,7 @@ _KEYED = b"\x03keyed\x00\x00"
 LONGEST_LABEL = len(_KEYED) + envelope.LONGEST_HEADER
 
 
-class Keying(NamedTuple):
+class KeyedTerms(NamedTuple):
     """How one shelf's terms are stored."""
 
     label: bytes = b""

@@ -21,15 +21,15 @@ from outlive.db import Row, Store, Tx
 from outlive.errors import DatabaseError, OutliveError
 from outlive.kernel import driving
 from outlive.kernel.attempt import Attempt
-from outlive.kernel.brood import Guest, enclosing
 from outlive.kernel.execution import Execution, outside_any_run
 from outlive.kernel.halts import inside_effect
+from outlive.kernel.known_children import Guest, enclosing
 from outlive.kernel.program import Program
 from outlive.runs import claims
+from outlive.runs.able_workers import AbleWorkers
 from outlive.runs.claims import Claim
 from outlive.runs.model import ENDED, RunStatus
 from outlive.runs.outlook import is_due
-from outlive.runs.staff import Staff
 from outlive.runs.tables import runs
 
 WIDTH = 16
@@ -62,7 +62,7 @@ class Waiter:
         self.ready: deque[bytes] = deque()
         self.may_stay, self.must_stay = may_stay, must_stay
         self.deadline = None if timeout is None else time.monotonic() + timeout
-        self.vigil: Vigil | None = None
+        self.served_by: ChildWaits | None = None
         self.since = 0.0
         self.within: tuple[object, ...] = ()
 
@@ -86,9 +86,9 @@ async def next_of(attempt: Attempt, waiter: Waiter) -> bytes | None:
     return await _on_this_loop(attempt).next_of(waiter)
 
 
-def _on_this_loop(attempt: Attempt) -> "Vigil":
-    vigils, loop = attempt.brood.vigils, asyncio.get_running_loop()
-    found: Vigil = vigils.get(loop) or vigils.setdefault(loop, Vigil(attempt))
+def _on_this_loop(attempt: Attempt) -> "ChildWaits":
+    by_loop, loop = attempt.children.waits_by_loop, asyncio.get_running_loop()
+    found: ChildWaits = by_loop.get(loop) or by_loop.setdefault(loop, ChildWaits(attempt))
     return found
 
 
@@ -97,9 +97,9 @@ def _order(run: Row) -> tuple[int, float]:
     return (0, run.updated_at) if run.status in ENDED else (run.rank or 0, run.created_at)
 
 
-class Vigil:
+class ChildWaits:
     def __init__(self, attempt: Attempt) -> None:
-        self._attempt, self._brood = attempt, attempt.brood
+        self._attempt, self._children = attempt, attempt.children
         self._store = Store(attempt.store.database, pinned=attempt.tenant)
         self._known = 0
         self._open: dict[bytes, Kin] = {}
@@ -131,7 +131,7 @@ class Vigil:
         return await background.outcome(background.spawn(begin(), outside_any_run()))
 
     async def next_of(self, waiter: Waiter) -> bytes | None:
-        if waiter.vigil is not self:
+        if waiter.served_by is not self:
             self._enrol(waiter)
         waiter.since, waiter.within = time.monotonic(), enclosing.get()
         while not waiter.ready:
@@ -147,8 +147,8 @@ class Vigil:
         return waiter.ready.popleft()
 
     def _enrol(self, waiter: Waiter) -> None:
-        waiter.vigil, ended = self, self._brood.ended
-        siblings, self._known = self._brood.kin[self._known :], len(self._brood.kin)
+        waiter.served_by, ended = self, self._children.ended
+        siblings, self._known = self._children.kin[self._known :], len(self._children.kin)
         for kin in (*siblings, *waiter.pending.values()):
             is_needed = kin.key in waiter.pending or not (kin.is_awaited or kin.is_detached)
             if is_needed and kin.key not in ended:
@@ -241,19 +241,23 @@ class Vigil:
         has_due = any(queue for width, queue in self._due.items() if stays or width != _OWN_SLOT)
         has_work = self._hosted or self._fresh or has_due or self._stirred.is_set()
         return bool(
-            has_hope or has_work or self._brood.under_way["start"] or self._parent_works(now)
+            has_hope or has_work or self._children.under_way["start"] or self._parent_works(now)
         )
 
     def _parent_works(self, now: float) -> bool:
         """Whether its other tasks get on, perhaps with the result of a child that has ended."""
-        brood = self._brood
+        children = self._children
         if self._attempt.halted:
             return False
-        waiters = [waiter for one in tuple(brood.vigils.values()) for waiter in tuple(one._active)]
+        waiters = [
+            waiter
+            for one in tuple(children.waits_by_loop.values())
+            for waiter in tuple(one._active)
+        ]
         since = min((waiter.since for waiter in waiters), default=now)
-        if brood.work.copy().difference(*(waiter.within for waiter in waiters)):
-            return now < max(since, brood.worked_at) + _LONGEST_WORK
-        return since < brood.worked_at and now < brood.worked_at + LINGER
+        if children.work.copy().difference(*(waiter.within for waiter in waiters)):
+            return now < max(since, children.worked_at) + _LONGEST_WORK
+        return since < children.worked_at and now < children.worked_at + LINGER
 
     # Looking
 
@@ -263,7 +267,7 @@ class Vigil:
         }
 
         def read(tx: Tx) -> list[tuple[bytes, _Is | Exception, float]]:
-            staff, asked = Staff(tx, self._store.database), set[bytes]()
+            staff, asked = AbleWorkers(tx, self._store.database), set[bytes]()
             rows = sorted(tx.among(runs, kin), key=_order)
             return [(row.key, *self._judge(tx, staff, asked, kin[row.key], row)) for row in rows]
 
@@ -272,7 +276,7 @@ class Vigil:
                 self._file(key, state, width)
 
     def _judge(
-        self, tx: Tx, staff: Staff, asked: set[bytes], kin: Kin, row: Row
+        self, tx: Tx, staff: AbleWorkers, asked: set[bytes], kin: Kin, row: Row
     ) -> tuple[_Is | Exception, float]:
         """Its state, and below how many guests this process takes it: none, if it is another's."""
         if row.status in ENDED:
@@ -308,7 +312,7 @@ class Vigil:
             for waiter in self._wanted.pop(key, ()):
                 self._release(waiter, state)
         elif state is _Is.ENDED:
-            self._brood.ended.setdefault(key, None)
+            self._children.ended.setdefault(key, None)
             self._open.pop(key, None)
             for waiter in self._wanted.pop(key, ()):
                 if waiter.pending.pop(key, None):
@@ -355,8 +359,8 @@ class Vigil:
 
     def _host(self, kin: Kin, claim: Claim) -> None:
         """`claim` may also be on the run that is ahead of it on its thread."""
-        brood, key = self._brood, kin.key
-        execution = Execution(kin.program, kin.store, claim, is_patient=brood.is_patient)
+        children, key = self._children, kin.key
+        execution = Execution(kin.program, kin.store, claim, is_patient=children.is_patient)
 
         async def host() -> None:
             state = _Is.BUSY
@@ -365,10 +369,10 @@ class Vigil:
                 if isinstance(error, OutliveError) and (run is None or run.status not in ENDED):
                     self._attempt.lose(error)
                 elif run is not None and run.status in ENDED and claim.run.key == key:
-                    brood.ended[key], state = ending, _Is.ENDED
+                    children.ended[key], state = ending, _Is.ENDED
             finally:
                 self._hosted.discard(key)
-                brood.guests.pop(key, None)
+                children.guests.pop(key, None)
                 self._file(key, state, 0)
                 self._fresh.add(key)
                 if self._blocked:  # it may have made room
@@ -379,7 +383,7 @@ class Vigil:
         self._file(key, _Is.RESTING, 0)
         self._tried.add(key)
         self._hosted.add(key)
-        brood.guests[key] = Guest(execution, kin.is_awaited, kin.is_inside_effect)
+        children.guests[key] = Guest(execution, kin.is_awaited, kin.is_inside_effect)
         execution.task = background.spawn(host(), kin.context.copy())
         if self._attempt.halts.draining:
-            brood.drain()
+            children.drain()

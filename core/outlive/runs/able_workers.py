@@ -18,7 +18,7 @@ def _is_for(worker: Row, run: Row) -> bool:
     return bool((worker.agent, worker.version) == (run.agent, run.version))
 
 
-class Staff:
+class AbleWorkers:
     """For one transaction. With the `database`, it also knows who has died within a lease."""
 
     def __init__(self, tx: Tx, database: Database | None = None) -> None:

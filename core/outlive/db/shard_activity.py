@@ -22,7 +22,7 @@ STIR = (
 )
 
 
-class Stirring:
+class ShardActivity:
     def __init__(self, stir: Callable[[int], object]) -> None:
         self._stir = stir
         self._until: dict[int, float] = {}

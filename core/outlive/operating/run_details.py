@@ -78,7 +78,7 @@ class UndoProgress(Record):
         return f"{self.undone:,} of {total:,} effect{'s' * (total > 1)} taken back"
 
 
-class Circumstances(Record):
+class RunDetails(Record):
     role: Role | None
     detached: bool
     children: Children
@@ -91,12 +91,12 @@ class Circumstances(Record):
     undoes_effect: str | None
 
 
-def circumstances(tx: Tx, store: Store, row: Row, run: Run) -> Circumstances:
+def circumstances(tx: Tx, store: Store, row: Row, run: Run) -> RunDetails:
     is_ahead = row.status == RunStatus.QUEUED and (row.due_at or 0) > tx.now
     role = role_of(row)
     what = run.input if role is Role.UNDO and isinstance(run.input, dict) else {}
     undone = tx.get(runs, key=bytes.fromhex(what["run"])) if "run" in what else None
-    return Circumstances(
+    return RunDetails(
         role=role,
         detached=bool(row.detached),
         children=_children(tx, store, row),

@@ -12,7 +12,7 @@ from outlive.base.flow import Flow
 from outlive.db import Query, Row, Store, Tx, rotation
 from outlive.db.keys import Key
 from outlive.errors import UnreadableValue
-from outlive.memory import keying, reading, vectors
+from outlive.memory import keyed_terms, reading, vectors
 from outlive.memory.drafts import terms_of
 from outlive.memory.tables import memories, shelves
 from outlive.memory.tables import vectors as vector_table
@@ -28,7 +28,9 @@ def _pages(table: Table, *columns: Any) -> Query:
     return Query(rows.order_by(*key).limit(bindparam("limit")))
 
 
-_label = func.substr(memories.c.terms, 1, keying.LONGEST_LABEL, type_=LargeBinary).label("label")
+_label = func.substr(memories.c.terms, 1, keyed_terms.LONGEST_LABEL, type_=LargeBinary).label(
+    "label"
+)
 _PAGES = {memories: _pages(memories, memories.c.key, _label), vector_table: _pages(vector_table)}
 
 
@@ -50,7 +52,7 @@ def usage(shard: Store) -> Flow[Counter[str | None]]:
     counts: Counter[str | None] = Counter()
 
     def count_terms(rows: list[Row]) -> None:
-        counts.update(keying.key_id(row.label) for row in rows if row.label)
+        counts.update(keyed_terms.key_id(row.label) for row in rows if row.label)
 
     def count_vectors(rows: list[Row]) -> None:
         counts.update(None for row in rows if row.embedder > 0)
@@ -62,7 +64,7 @@ def usage(shard: Store) -> Flow[Counter[str | None]]:
 
 def rewrite(shard: Store, key: Key, check: Callable[[Tx], None]) -> Flow[Counter[bool]]:
     """Each transaction locks one shelf, and moves some of its memories over whole."""
-    label, outcomes = keying.label(key), Counter[bool]()
+    label, outcomes = keyed_terms.label(key), Counter[bool]()
 
     def by_shelf(op: Callable[[Tx, Row, list[Row]], list[bool]], stale: list[Row]) -> Flow[None]:
         def locked(shelf: int, rows: list[Row], tx: Tx) -> list[bool]:

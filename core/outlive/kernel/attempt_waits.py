@@ -9,7 +9,7 @@ from outlive.base.flow import Flow, operation
 from outlive.base.telemetry import log
 from outlive.db import Store, Tx
 from outlive.db.records import seconds
-from outlive.effects.editing import Signature
+from outlive.effects.edit_checks import Signature
 from outlive.errors import OutliveError
 from outlive.kernel import frameworks
 from outlive.kernel.halts import Halts
@@ -27,7 +27,7 @@ _ASKS_ANEW = (
 )
 
 
-class Waiting:
+class AttemptWaits:
     """The part of an `Attempt` that is about waits."""
 
     if TYPE_CHECKING:  # what it needs of the rest

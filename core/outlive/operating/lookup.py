@@ -23,10 +23,10 @@ from sqlalchemy import (
     select,
 )
 
-from outlive.base.folding import fold_intent
+from outlive.base.folded_names import fold_intent
 from outlive.base.names import check_name, digest, digests
 from outlive.db import Query, Row, Tx
-from outlive.db.probing import beside, present, tenants_in
+from outlive.db.index_probes import beside, present, tenants_in
 from outlive.db.records import Record, moment, positive
 from outlive.effects.tables import HAS_OTHER_KEY, KEY_PREFIX, effects
 from outlive.history.tables import threads

@@ -12,10 +12,10 @@ from outlive.effects.model import EffectState, Undoing
 from outlive.effects.tables import effects
 from outlive.errors import OutliveError
 from outlive.kernel.attempt import Attempt
-from outlive.kernel.effects.taking_back import take_back
+from outlive.kernel.effects.effect_undo import take_back
 from outlive.kernel.program import Finished, Program
-from outlive.kernel.retrying import Retries
-from outlive.runs import failures, family, journal, turns, undoing
+from outlive.kernel.retries import Retries
+from outlive.runs import failures, family, journal, turns, undo_requests
 from outlive.runs.model import Run, RunReason
 from outlive.runs.tables import contents, runs
 from outlive.runs.terms import NO_TERMS
@@ -30,7 +30,7 @@ def program_of(declared: Declared, served_with: str) -> Program:
         return run.output
 
     return Program(
-        name=undoing.AGENT,
+        name=undo_requests.AGENT,
         version=served_with,
         versions=frozenset({served_with}),
         options=None,
@@ -97,9 +97,9 @@ async def _execute(declared: Declared, attempt: Attempt, _: dict[str, Any]) -> F
         await flow.arun(store.write(lambda tx: stop_work(tx, undo, run), fenced=False))
 
     def reserve(tx: Tx) -> tuple[list[Row], float]:
-        undoing.reserve(tx, undo, found := subjects(tx, store, undo))
+        undo_requests.reserve(tx, undo, found := subjects(tx, store, undo))
         # A refusal stands until a person asks again.
-        asked_at = 0 if what["by"] == undoing.BY_ITSELF else undo.created_at
+        asked_at = 0 if what["by"] == undo_requests.BY_ITSELF else undo.created_at
         return found, journal.last_moved(tx, undo.key, [RunReason.RETRY]) or asked_at
 
     rows, since = await flow.arun(store.write(reserve, fenced=False))

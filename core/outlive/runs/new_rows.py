@@ -8,7 +8,7 @@ from typing import Any, Self
 from sqlalchemy import bindparam, select
 
 from outlive import values
-from outlive.base.folding import folded_key
+from outlive.base.folded_names import folded_key
 from outlive.base.names import digest, user_key
 from outlive.db import Row, Tx, envelope
 from outlive.db.query import Query

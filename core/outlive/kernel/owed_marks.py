@@ -1,7 +1,7 @@
 """How far an attempt has come along its run's record.
 
 A mark is *owed* from the moment that its place is entered until the replay asks for it again, or
-skips something around it. `holding.py` says who has to wait for what is owed.
+skips something around it. `send_gate.py` says who has to wait for what is owed.
 """
 
 import heapq
@@ -15,7 +15,7 @@ from outlive.kernel.marks import Mark, Order, Record
 from outlive.kernel.places import Place, place_id, strand
 
 
-class Owing:
+class OwedMarks:
     """Its methods never block, and may be called from any thread."""
 
     def __init__(self, record: Record) -> None:

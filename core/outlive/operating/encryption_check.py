@@ -10,7 +10,7 @@ _ROTATE = "Once every process runs this build, run `outlive keys rotate`."
 
 
 def encryption(ledger: Ledger) -> Findings:
-    from outlive.memory import rekeying
+    from outlive.memory import key_rotation
 
     def marks(tx: Tx) -> tuple[bool, Coverage | None]:
         return marking.keys_in_use(tx) is not None, marking.coverage(tx)
@@ -25,5 +25,5 @@ def encryption(ledger: Ledger) -> Findings:
         yield Level.WARNING, f"Plain payloads are still accepted. {_ROTATE}"
     else:
         yield Level.OK, "A plain payload is refused."
-    if plain := sum(flow.run(rekeying.usage(shard))[None] for shard in shards):
+    if plain := sum(flow.run(key_rotation.usage(shard))[None] for shard in shards):
         yield Level.WARNING, f"{plain} of memory's lists of words and vectors are plain. {_ROTATE}"

@@ -10,8 +10,8 @@ from outlive.db import Query, Row, Tx
 from outlive.effects.model import Undoing
 from outlive.effects.tables import effects
 from outlive.runs import family
-from outlive.runs.creating import Request, create_alone, traceparent_of
 from outlive.runs.model import ENDED, RunStatus
+from outlive.runs.new_rows import Request, create_alone, traceparent_of
 from outlive.runs.tables import run_key, runs
 
 AGENT = "outlive.undo"
