@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # One more than there are cores, since many tests wait for another process.
 JOBS ?= $(shell expr $$(getconf _NPROCESSORS_ONLN) + 1)
 
-.PHONY: servers bench demo test test-slow sweep generated soak upstream installs api release-databases lint
+.PHONY: docs servers bench demo test test-slow sweep generated soak upstream installs api release-databases lint
 
 demo: $(VENV)/.installed
 	$(BIN)/outlive demo
@@ -49,6 +49,9 @@ api: $(VENV)/.installed
 
 release-databases: $(VENV)/.installed
 	$(BIN)/python conformance/tests/support/release.py
+
+docs: $(VENV)/.installed
+	$(BIN)/mkdocs build --strict
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .
