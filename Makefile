@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # One more than there are cores, since many tests wait for another process.
 JOBS ?= $(shell expr $$(getconf _NPROCESSORS_ONLN) + 1)
 
-.PHONY: docs servers bench demo test test-slow sweep generated soak upstream installs api release-databases lint
+.PHONY: campaign docs servers bench demo test test-slow sweep generated soak upstream installs api release-databases lint
 
 demo: $(VENV)/.installed
 	$(BIN)/outlive demo
@@ -32,6 +32,15 @@ generated: $(VENV)/.installed
 
 soak: $(VENV)/.installed
 	$(BIN)/python -m outlive_conformance.soak $(ARGS)
+
+# More than 20,000 kills from one seed, which takes hours.
+SOAK = $(BIN)/python -m outlive_conformance.soak --runs 3000 --kill-every 0.05
+campaign: $(VENV)/.installed
+	$(BIN)/outlive conformance --sweep --sample 0.1 --seed $(SEED)
+	OUTLIVE_GENERATED_SEED=$(SEED) OUTLIVE_GENERATED_COUNT=120 \
+		$(BIN)/pytest -n auto --timeout 0 conformance/tests/test_generated.py -k killed
+	for round in 1 2; do $(SOAK) --backend postgres --seed $(SEED)$$round || exit; done
+	for round in 3 4 5 6 7 8 9 10; do $(SOAK) --backend sqlite --seed $(SEED)$$round || exit; done
 
 upstream: $(VENV)/.installed
 	@failed=0; for script in $(filter-out %/common.py %_plugin.py,$(wildcard conformance/upstream/*.py)); do \

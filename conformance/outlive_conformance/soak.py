@@ -54,7 +54,7 @@ class Load:
 class Tally:
     finished: int = 0
     requests: int = 0
-    kills: int = 0
+    kills_by_framework: Counter[str] = field(default_factory=Counter)
     restarts: int = 0
     taken_over: int = 0
     """Runs that needed more than one attempt."""
@@ -65,12 +65,17 @@ class Tally:
     seconds: float = 0
     problems: list[str] = field(default_factory=list)
 
+    @property
+    def kills(self) -> int:
+        return self.kills_by_framework.total()
+
     def __str__(self) -> str:
+        each = ", ".join(f"{name} {n}" for name, n in sorted(self.kills_by_framework.items()))
         return (
             f"{self.finished} runs finished and {self.requests} requests in {self.seconds:.0f} s. "
-            f"Kills: {self.kills}. Database restarts: {self.restarts}. Runs taken over: "
-            f"{self.taken_over}. Unknown effects: {self.unknown}, of which left to a person: "
-            f"{self.left_to_a_person}."
+            f"Kills: {self.kills} ({each}). Database restarts: {self.restarts}. "
+            f"Runs taken over: {self.taken_over}. Unknown effects: {self.unknown}, of which left "
+            f"to a person: {self.left_to_a_person}."
         )
 
 
@@ -97,19 +102,21 @@ class _Soak:
             process.call(child.enqueue, *messages[start : start + _BATCH])
         process.end()
 
+    def _framework_of(self, place: int) -> str:
+        return self._load.frameworks[place % len(self._load.frameworks)]
+
     def _hire(self, place: int) -> Process:
-        frameworks = self._load.frameworks
-        worker = self._start(frameworks[place % len(frameworks)])
+        worker = self._start(self._framework_of(place))
         worker.begin(child.work, until_idle=False, concurrency=4, poll=0.2)
         return worker
 
-    def _kill(self, worker: Process) -> None:
+    def _kill(self, worker: Process, framework: str) -> None:
         worker.kill()
         try:
             worker.finish()
             self._stage.expect(False, "A worker stopped by itself.")
         except Killed:
-            self.tally.kills += 1
+            self.tally.kills_by_framework[framework] += 1
         except RuntimeError as error:
             self._stage.expect(False, f"A worker failed: {error}")
         worker.end()
@@ -159,7 +166,7 @@ class _Soak:
                 continue  # kills that outpace all progress are a crash loop, which fails its runs
             tally.finished = ended
             place = self._dice.randrange(load.workers)
-            self._kill(workers[place])
+            self._kill(workers[place], self._framework_of(place))
             if isinstance(site, OwnServer) and not tally.restarts and 2 * ended >= load.runs:
                 site.server.stop()
                 site.server.start()

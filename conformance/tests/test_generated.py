@@ -6,6 +6,7 @@ To search longer, and shrink what fails:
 
 import os
 import sys
+from collections import Counter
 
 import programs
 import pytest
@@ -43,6 +44,7 @@ pytestmark = pytest.mark.slow
 @pytest.mark.parametrize("form", FORMS)
 def test_a_program_sends_one_path_once(form, killed, ledger, url, tmp_path, request):
     usual = getattr(sys.modules.get(programs.TRAIL), "PATIENCE", None)
+    tally = Counter()
 
     @seed(f"{SEED} {request.node.name}")
     @settings(
@@ -60,9 +62,11 @@ def test_a_program_sends_one_path_once(form, killed, ledger, url, tmp_path, requ
             faults = trial.faults(ledger)
         finally:
             programs.set_patience(usual)
+        tally.update(programs=1, kills=len(trial.world.all("killed")))
         assert not faults, "\n".join([*faults, repr(case), *trial.world.lines()])
 
     holds()
+    request.node.user_properties.append(("generated", dict(tally)))
 
 
 @pytest.mark.parametrize("form", FORMS)
