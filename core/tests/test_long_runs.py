@@ -2,14 +2,14 @@
 
 import asyncio
 import contextlib
+import inspect
 import re
 import secrets
-from pathlib import Path
 
 import pytest
 from metering import metered, write
 
-from outlive import NoAnswer, NotApproved, current_run
+from outlive import Job, NoAnswer, NotApproved, current_run
 from outlive.db import Store
 from outlive.plans import plan_storage
 from outlive.plans.tables import plans
@@ -138,8 +138,7 @@ async def test_a_replayed_wait_does_not_overtake_the_step_that_won_against_it(le
 
 
 def test_the_manuals_endless_loop_goes_on_in_short_runs(ledger, age):
-    page = (Path(__file__).parents[2] / "docs/runs.md").read_text()
-    program = re.search(r"### Looping for ever.*?```python\n(.*?)```", page, re.DOTALL)[1]
+    program = re.search(r"```python\n(.*?)```", inspect.getdoc(Job), re.DOTALL)[1]
     polls = []
     scope = {"ledger": ledger, "current_run": current_run}
     scope["poll_inbox"] = lambda seen: polls.append(seen) or seen + 1

@@ -50,6 +50,7 @@ class Effects:
 
     @operation
     def get(self, id: str, *, allow_damaged: bool = False) -> Flow[Effect]:
+        """One effect. A damaged one raises `UnreadableValue`, unless that is allowed."""
         store, tenant = self._store, self._store.tenant
         yield from doubt_orphans(store)
         effect = yield from store.read(lambda tx: _view(tx, store, find_effect(tx, tenant, id)))
@@ -71,15 +72,22 @@ class Effects:
     def resolve(
         self, effect: Effect | str, verdict: Verdict, *, by: str, attempt: int | None = None
     ) -> Flow[Effect]:
-        """Settle an unknown effect, and queue the runs that wait for it.
+        """Settle an unknown effect as `Applied` or `NotApplied`, and queue the runs that wait.
 
-        A verdict is about one attempt: that of the record given, or `attempt=` beside an id.
-        Raises `InvalidInput` for a result that cannot be what the effect's function returns.
+        A verdict is about one attempt: that of the record given, or `attempt=` beside an id. If the
+        effect has moved on, this raises `StaleVerdict`. A result that cannot be what the effect's
+        function returns raises `InvalidInput`, and nothing changes.
+
+        An unknown effect is also settled by a late result, from a process that lost its lease or
+        could not reach the database. Such a result replaces neither a later attempt's outcome nor
+        an `Applied` verdict. After `NotApplied` it prevents the resend, if that has not begun. If
+        it contradicts a verdict, the effect is `flagged`.
         """
         store, tenant = self._store, self._store.tenant
         if not isinstance(verdict, Applied | NotApplied):
             raise UsageError("The verdict must be Applied(result) or NotApplied().")
         decider = Decider(store, check_name(by, "by"))
+        # A verdict names its attempt, since the effect may be sent again while a person looks.
         if isinstance(effect, Effect):
             effect_id, about = effect.id, effect.attempt if attempt is None else attempt
         elif attempt is None:
@@ -109,7 +117,20 @@ class Effects:
     def correct(self, effect: Effect | str, result: Any, *, by: str) -> Flow[Effect]:
         """Replace a result that came with a verdict, or supply one that could not be stored.
 
-        Nothing is sent. A run that has failed on the wrong result can then be retried.
+        The new result is checked as a verdict's is, and nothing is sent. The trail keeps both. You
+        can correct an effect until it is undone. What to do about a run that had the wrong result
+        depends on what it did with it:
+
+        - It failed on it: retry it. A step around the effect runs again, without sending what it
+          had sent.
+        - It sent or asked something that rests on it: its replay stops as diverged. Take the wrong
+          action back, then retry with `allow_divergence`.
+        - It kept it in a LangGraph checkpoint: put the right value in with `update_state`, then
+          retry with `allow_divergence`.
+        - It passed it to a model, or into another step's or a child's result, or an earlier release
+          recorded the step around it: that record stands. A new run gets the right result if the
+          effect has an intent. Without one, a new run is a new action, and sends it.
+        - It completed: it stays as it is.
         """
         store, tenant = self._store, self._store.tenant
         decider = Decider(store, check_name(by, "by"))

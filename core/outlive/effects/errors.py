@@ -9,7 +9,11 @@ from outlive.errors import OutliveError
 
 
 class TryAgain(OutliveError):
-    """Raise it in a body: nothing was applied, and a later attempt may work."""
+    """Raise it in an effect's body to say that nothing happened, and a later attempt may work.
+
+    `after` is the pause before that attempt, in place of the policy's `backoff`. When the policy's
+    `attempts` are used up, the caller gets `EffectFailed`.
+    """
 
     def __init__(self, message: str = "", *, after: timedelta | float | None = None) -> None:
         super().__init__(message)
@@ -17,11 +21,18 @@ class TryAgain(OutliveError):
 
 
 class Refused(OutliveError):
-    """Raise it in a body: nothing was applied, and nothing will be."""
+    """Raise it in an effect's body to say that nothing happened, and that trying again is useless.
+
+    The caller gets `EffectFailed`.
+    """
 
 
 class WaitFor(OutliveError):
-    """Raise it in a body: nothing was applied, and nothing can be until `event` is signalled."""
+    """Raise it in an effect's body to say that nothing can happen until `ledger.signal(event)`.
+
+    The run waits, and the body is called again on a signal that is sent after this attempt began.
+    If none comes within `timeout`, the effect fails. Outside a run the caller gets `EffectWaiting`.
+    """
 
     def __init__(self, event: str, *, timeout: timedelta | float = timedelta(hours=48)) -> None:
         super().__init__(check_name(event, "The event's name"))
@@ -30,30 +41,46 @@ class WaitFor(OutliveError):
 
 
 class McpToolError(OutliveError):
-    """A guarded MCP tool answered with an error. It may have acted first, so that is unknown.
+    """A guarded MCP tool answered with an error. It may have acted first, so the effect is unknown.
 
-    For a server whose errors always mean that nothing was done, list this in `fail_on=`.
+    If a server's errors always mean that nothing was done, list this class in `fail_on=`. A timeout
+    or a lost connection is unknown even then. A call whose arguments break the tool's `inputSchema`
+    is not sent at all, and the model is told why.
     """
 
 
 class EffectError(OutliveError):
-    """A guarded call gave no result. The message is written for a model as well as a person."""
+    """The base of the errors that a call to an effect raises when it has no result to give.
+
+    In a durable agent, the model gets the message as the tool's result.
+    """
 
     def __init__(self, message: str, effect: Effect | None = None) -> None:
         super().__init__(message)
         self.effect = effect
+        """The effect's record, if there is one that this caller may see."""
 
 
 class OutcomeUnknown(EffectError):
-    """The effect may or may not have happened. Settle it with `ledger.effects.resolve`."""
+    """The effect may or may not have happened. Settle it with `ledger.effects.resolve`.
+
+    A durable run waits instead of raising this, unless it has `on_unknown="report"`.
+    """
 
 
 class IntentConflict(EffectError):
-    """An earlier call had this intent and other arguments. `effect` is None for another user's."""
+    """An earlier call had this intent, but other arguments, another name or another user.
+
+    The message says what that call did. If it was another user's, the message reveals nothing of
+    it, and `effect` is None.
+    """
 
 
 class InProgress(EffectError):
-    """Another caller is carrying out this effect."""
+    """Another caller is still sending this effect after the policy's `patience`.
+
+    A sync call on an event loop raises it at once, since waiting would block the loop.
+    """
 
 
 class EffectFailed(EffectError, Refused):
@@ -73,7 +100,10 @@ class ResultUnavailable(EffectError):
 
 
 class StaleVerdict(OutliveError):
-    """The effect is no longer unknown, or has had another attempt. Look at it again."""
+    """The effect is no longer unknown, or has had another attempt, since you looked at it.
+
+    The message says who decided what, and when. `effect` is its present record.
+    """
 
     def __init__(self, message: str, effect: Effect) -> None:
         super().__init__(message)

@@ -1,4 +1,28 @@
-"""An intent: the text that says which action a call stands for."""
+"""An intent: the text that says which action a call stands for.
+
+Both the intent and the comparison with an earlier call read each value as its parameter's type, at
+any depth. An intent function gets the values so read, while the body gets them as they came. These
+count as one value:
+
+- `datetime`: the object and its ISO text, and one instant in any zone. A naive time differs.
+- `Decimal`, `UUID`, `date`, an enum, `int`, `float`, `bool`: the value and its text, such as
+  `Decimal("25.5")` and `"25.50"`.
+- A model or dataclass: an instance, and a dict with or without its defaults.
+- `str`: only the same text, so `"017"` is not `"17"`.
+- No known type: equal values, such as 17 and 17.0, or a model and its whole dict.
+
+An intent that tells the time without its zone, such as `"report:{when:%F}"`, goes by the caller's
+clock, so two local days stay two actions. The same instant from another zone still finds the first
+effect. A new intent that holds a time costs about 20 ms more, because the other ways to write that
+time are looked up.
+
+A `default_factory` such as `uuid4` gives an argument another value on each call. That causes no
+conflict, no divergence and no new approval: later attempts send what was first shown or sent. A
+field that a pydantic model was given always counts. A dataclass does not know what it was given, so
+a field with a factory is passed over if it holds a random id, the present time or today's date. An
+intent that reads such a field, or the whole object, makes each new object a new action, so name the
+fields that identify it: `"pay:{payment.invoice}"`.
+"""
 
 import contextlib
 import functools

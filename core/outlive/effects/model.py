@@ -8,12 +8,20 @@ from outlive.runs.model import Caller, Run, RunStatus
 
 
 class EffectState(StrEnum):
+    """What is known about whether an effect happened."""
+
     STARTED = "started"
+    """Committed just before the call, which is now in flight."""
     COMPLETED = "completed"
+    """It happened, and a repeat gets its result."""
     RETRYABLE = "retryable"
+    """It did not happen, and may be sent again."""
     WAITING = "waiting"
+    """It did not happen, and is sent again when the event of its `WaitFor` arrives."""
     FAILED = "failed"
+    """It did not happen. A new call starts it afresh, under a new key."""
     UNKNOWN = "unknown"
+    """It may have happened: its body raised some other error, or its process died."""
 
 
 _S = EffectState
@@ -35,6 +43,8 @@ class Undoing(StrEnum):
 
 
 class Effect(Record):
+    """The record of one action on the world, such as a refund."""
+
     id: str
     tenant: str
     name: str
@@ -42,15 +52,16 @@ class Effect(Record):
     """None if the effect is identified by its place in a run."""
     args: dict[str, Any]
     key: str
-    """What the tool hands the service."""
+    """The idempotency key that its body gets as `current_effect().key`."""
     state: EffectState
     attempt: int
+    """The number of its latest attempt to send."""
     result: Any
     error: str | None
     run: Caller
     """Whose call it was. Outside a durable run its `id` is None."""
     flagged: bool
-    """A late result contradicted a verdict, so the effect may have happened twice."""
+    """A late outcome contradicted a verdict, so check with the service what really happened."""
     removed: bool
     """It was erased or pruned: done, with its arguments and result removed."""
     created_at: datetime
@@ -72,23 +83,36 @@ class Effect(Record):
 
 
 class Undo(Record):
-    """How far an undo has got. Each list has the newest effect first."""
+    """How far an undo has got. Each list has the newest effect first.
+
+    - An effect that is in flight or unknown is settled first, and older effects wait for it. They
+      wait for an unknown undo too.
+    - If an undo raises `Refused`, or its approval is rejected, its effect stands. The others are
+      undone, and `status` is `failed`. A refused undo is sent again only if you ask again.
+    - Once an effect is undone its intent is free, and a new call sends it under a new key. While
+      the undo is under way, such a call makes its run wait, or outside a run raises `InProgress`.
+    - A run that had met the effect still replays with the result that it had, and sends nothing.
+    - An undo is bound by no deadline, budget or limit.
+    - What was pruned or erased cannot be undone, and erasing a user undoes nothing.
+    """
 
     run: Run
-    """The run that does the undoing. It waits for an unknown effect, and fails on a refusal."""
+    """The run that does the undoing, whose agent is `outlive.undo`."""
     undone: tuple[Effect, ...]
+    """The effects that were taken back. They stay `completed`, and have `undone` set."""
     pending: tuple[Effect, ...]
-    """Those that it has yet to take back, or to hear of."""
+    """The effects that it has yet to take back, or whose outcome is not settled."""
     standing: tuple[Effect, ...]
-    """Those that stay: they have no `undo`, or that failed."""
+    """The effects that stay, because they have no `undo` or it was refused."""
 
     @property
     def status(self) -> RunStatus:
+        """The status of `run`."""
         return self.run.status
 
 
 class Transition(Record):
-    """One entry of an effect's trail."""
+    """One entry of an effect's trail: the state that it entered, when, by whom and why."""
 
     state: EffectState
     attempt: int
@@ -102,14 +126,36 @@ class Transition(Record):
 
 @dataclass(frozen=True)
 class Applied:
-    """The verdict that the effect happened. Callers get `result`, in the declared type."""
+    """The verdict that the effect happened. Callers and `undo` get `result`, in the declared type.
+
+    `ledger.effects.resolve` checks the result against the function's return annotation, whose JSON
+    schema is `Effect.returns`. It takes:
+
+    - anything, if the function is a durable agent's tool that has no `undo` and returns one of
+      JSON's types, since the result only goes to the model;
+    - anything, for an MCP tool, or a function that returns None, has no annotation, or returns a
+      framework's own class or a type that pydantic cannot describe;
+    - text, if the function returns `str`, where no result is `""`;
+    - otherwise, what fits the schema.
+
+    The conversion can still fail, because a validator may refuse the result, and one from
+    `reconcile` is not checked beforehand. The effect then stays completed, and the run fails with a
+    `ResultUnavailable` that its code cannot catch, until you call `ledger.effects.correct`. The
+    result is handed over as it is instead if the declared type is one of JSON's, or if the effect
+    was sent by a release that stored no schema.
+    """
 
     result: Any = None
 
 
 @dataclass(frozen=True)
 class NotApplied:
-    """The verdict that the effect did not happen, and that no request is still on its way."""
+    """The verdict that the effect did not happen, and that no request is still on its way.
+
+    Its run then sends it again. If that run has completed or was cancelled, the next call with the
+    same arguments sends it under the same key, and a call with other arguments starts afresh under
+    a new key. For an effect made outside a run, other arguments remain a conflict.
+    """
 
 
 Verdict: TypeAlias = Applied | NotApplied

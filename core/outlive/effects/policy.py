@@ -25,46 +25,142 @@ Errors: TypeAlias = type[BaseException] | Iterable[type[BaseException]]
 
 @dataclass(frozen=True)
 class EffectPolicy:
-    """The options of `@ledger.effect`, also given by tool name for tools that others wrote.
+    """How an effect is identified, retried and settled: the options of `@ledger.effect`.
 
-    Attributes:
-        intent: A template or function over the arguments, and `run`, that identifies the action.
-            Without one the action is the call's place in its durable run.
-        name: Stays the same when the function is renamed. By default the function's or tool's.
-        may_differ: Arguments that a repeated call may change. The first call's are sent.
-        ignore: Arguments that are neither stored nor compared, such as a client.
-        reconcile: Asks the service whether an unknown effect was applied.
-        settle_after: How long after an attempt began `reconcile`'s "not applied" counts.
-        idempotent_for: How long the service enforces `current_effect().key`.
-        repeat_after: How long after completing the same intent is a new action.
-        retry_on: Exceptions that mean "not applied; try again".
-        fail_on: Exceptions that mean "not applied; give up".
-        attempts: How often one call sends, at most.
-        backoff: The pause before the second attempt. It doubles from there.
-        patience: How long a call waits for another caller's attempt. By default two leases.
-        approval: Ask a person first. A timedelta is the deadline, which is otherwise 48 hours.
-            A function over the arguments, and `run` or `call`, returns one of those for each call.
-        undo: Takes a completed effect back. For options of its own, make it an effect too.
-        transactional: The body only writes through `current_effect().connection`.
+    To guard a tool that you did not write, give a policy under the name that the model sees:
+
+    ```python
+    durable(agent, ledger, effects={"send_mail": EffectPolicy(intent="mail:{to}:{subject}")})
+    ```
     """
 
     intent: IntentLike | None = None
+    """Names the action. Within a tenant, two calls with one intent are one effect.
+
+    A template reads arguments (`{order_id}`, `{state[order_id]}`, `{self.account}`) and the run,
+    which no model can influence (`{run.user}`, `{run.thread}`, `{run.id}`, `{run.tenant}`). Its
+    fields are escaped. A misspelt field fails at decoration. One that is missing, None or empty
+    fails at the call, and nothing is sent.
+
+    A function names the arguments that it wants, and may ask for `run`:
+
+    ```python
+    @ledger.effect(intent=lambda email: ("invite", email.lower()), may_differ=["email"])
+    def invite(email: str) -> None: ...
+    ```
+
+    An effect without an intent works only inside a durable run. It is identified by its name and
+    arguments within the tool call, node, step or job that makes it, so concurrent tasks need no
+    intent. That survives crashes and retries, but a message that is sent again as a new run is a
+    new action. While such an effect is unknown, other calls of that tool on its thread are not
+    sent.
+    """
     _: KW_ONLY
     name: str | None = None
+    """By default the function's or tool's. Keep it unique, and set it before you rename those."""
     may_differ: Collection[str] = ()
+    """Arguments that a repeat may change, such as text that a model words freely.
+
+    The first call's values are the ones that are sent. A change to any other argument raises
+    `IntentConflict`.
+    """
     ignore: Collection[str] = ()
+    """Arguments that are neither stored nor compared, such as a client.
+
+    `self` and whatever a framework injects are always ignored.
+    """
     reconcile: Reconcile | None = None
+    """Asks the service whether an unknown effect happened. It may be sync or async.
+
+    It gets the `Effect`, and returns `Applied(result)`, `NotApplied()`, or None if it cannot tell:
+
+    ```python
+    def find_refund(effect):
+        found = bank.find_refund(idempotency_key=effect.key)
+        return Applied(found) if found else NotApplied()
+    ```
+
+    A call that meets the unknown effect asks it, and workers keep asking, with backoff.
+    `NotApplied` earns one more attempt. If that one ends unknown too, it is left for a person.
+
+    An answer that settles nothing (it could not tell, raised, or came too early) is kept if it
+    differs from the last, up to ten for an attempt. The console shows them all, and `outlive
+    effects show` the last.
+
+    An answer that takes over 60 seconds counts as "cannot tell", and the function is stopped if it
+    can be:
+
+    - An async function is cancelled.
+    - A sync function that a sync call asks on the main thread runs there. It is interrupted by
+      `SIGURG`, as Ctrl-C would interrupt it, unless the program handles that signal.
+    - Any other runs on a thread of its own, so it cannot use what is tied to its caller's thread.
+      It is left running, and while 16 of them hang, that effect's name is not asked about.
+    """
     settle_after: timedelta | float = timedelta(seconds=60)
+    """How long after an attempt began a `NotApplied` from `reconcile` counts.
+
+    Until then the request may still be on its way to the service.
+    """
     idempotent_for: timedelta | float | None = None
+    """How long the service enforces `current_effect().key` as an idempotency key.
+
+    For that long after the first attempt, an unknown effect is sent again with its stored arguments
+    and the same key.
+    """
     repeat_after: timedelta | float | None = None
+    """How long after it completed an intent stands for a new action. By default it never does."""
     retry_on: Errors = ()
+    """Exception classes that mean "nothing happened; try again", as `TryAgain` does.
+
+    List only errors that prove it. A refused connection does, but a timeout or a 500 does not.
+    After one unknown attempt, a later attempt's error leaves the effect unknown, whatever its
+    class.
+    """
     fail_on: Errors = ()
+    """Exception classes that mean "nothing happened; give up", as `Refused` does."""
     attempts: int = 3
+    """How often one call sends, at most."""
     backoff: timedelta | float = 0.5
+    """The pause before the second attempt. It doubles from there."""
     patience: timedelta | float | None = None
+    """How long a call waits for another caller's attempt. By default two leases."""
     approval: Approval = False
+    """Ask a person first. The run waits until `ledger.waits` has their answer.
+
+    True gives them 48 hours, and a positive timedelta sets another deadline. An effect that is
+    already done asks nobody.
+
+    A function picks the calls to ask about, as in `lambda cents: cents > 10_000`. Its parameters
+    name the arguments that it wants. It may also ask for `run`, or for `call`, which has `name`,
+    `args` and `run`. It returns True, False or a timedelta. If it returns anything else, or raises,
+    nothing is sent. A call that has been shown stays subject to its answer, whatever the function
+    says later.
+    """
     transactional: bool = False
+    """The body only writes to the ledger's own database, through `current_effect().connection`.
+
+    Its rows and the effect's record commit together, so the effect is never unknown. If the body
+    raises, nothing is stored and the exception passes on. The body must be sync, may run again
+    after a rollback, and must not idle for longer than a lease.
+    """
     undo: Undoer | None = None
+    """A function that takes the effect back. It gets the `Effect`, with its `args` and `result`.
+
+    An undo is an effect itself, with its own key and trail. To give it `reconcile`, `approval` or
+    any other option, decorate it with `@ledger.effect` too. It needs no intent, and one that it has
+    is not used here. Its `reconcile` finds the original in `args["effect"]`.
+
+    - `effect.result` is None if the result was not stored, or if its verdict had none.
+    - For a tool in `effects=`, the arguments are as its framework passes them: JSON under ADK, the
+      Agents SDK and Agent Framework, and the parameters' types under LangGraph and Pydantic AI. The
+      same goes for an `approval` function.
+    - Effects that an undo calls keep their intents, and one without an intent is sent once for that
+      undo. Put `effect.key` in such an intent: if the undo of an earlier, equal action has spent
+      it, this undo is left unknown.
+    - The function is found by the effect's name, so you can add or change it after the effect was
+      sent. If a process declares several under one name, they are told apart as `reconcile`
+      functions are. Give each account's effect its own `name`.
+    """
 
     def __post_init__(self) -> None:
         check_optional_name(self.name, "An effect's name")

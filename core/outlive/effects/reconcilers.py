@@ -1,4 +1,20 @@
-"""Whose `reconcile` it is: told by the function's name and by what it holds, such as a client."""
+"""An effect records which `reconcile` it was sent with, and only that one is asked about it.
+
+Another account's client would truthfully say "not applied", and the effect would be sent again.
+
+- A function is known by its module and name, and by what it holds when it is declared: its closure,
+  defaults, `partial` arguments or `self`, down to their attributes. Attributes named for a pid, a
+  thread, a cache or a count are left out. Its body may change, unless it is a lambda.
+- Globals and the environment are not part of it. If they choose the account, and differ between
+  processes that share the ledger, bind the account: `reconcile=partial(find_refund, account)`.
+- A worker that lacks the right function continues the waiting run from time to time, and the run
+  asks its own. That also happens after a rename, with a new API key, or with a client whose state
+  differs in every process. An effect outside a run is then left for a person.
+- An effect that was sent with no `reconcile` is asked about by name, if the worker has only one
+  function for that name.
+
+The record is a short scrypt digest, which erasure removes.
+"""
 
 import collections
 import functools

@@ -1,7 +1,14 @@
 """The one spelling of a value that an intent is made from, and the others that it may have had.
 
 Release 0.1 made an intent from each value as it came, and an erased effect keeps only a digest of
-that text. So the texts that it may have made are guessed, and looked up by their digests.
+that text. So the texts that it may have made are guessed, and looked up by their digests, in one
+query before a new effect starts:
+
+- A time: in each UTC offset and named zone; as text with `Z` or an offset, `T` or a space, to the
+  minute, the millisecond or in full. Several times in one intent share their zone and form.
+- A `Decimal`: with up to four decimal places, or six.
+- A `UUID`: with and without dashes, in either case.
+- A model: without all its defaults, or without any of the first five by name.
 """
 
 import dataclasses

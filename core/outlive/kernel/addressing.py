@@ -11,23 +11,34 @@ MOST_PRIORITY = 1_000_000
 
 
 class Addressing(TypedDict, total=False):
-    """The keyword arguments that say whose run it is."""
+    """The keyword arguments of `run` and `stream`, which say whose run it is. All are optional."""
 
     thread: str | None
-    """By default the run has a thread of its own."""
+    """The conversation that the run continues. By default it has a thread of its own."""
     user: str | None
+    """Whom the run acts for. A thread belongs to its first user."""
     tenant: str | None
+    """By default the ledger's."""
     run_id: str | None
+    """Your idempotency key for the run, such as a message's id. By default a new one is made."""
     data: Any
+    """Any storable value that the run will need. It is there as `current_run().data`."""
 
 
 class Queueing(Addressing, total=False):
-    """And those that say when it is to start."""
+    """The keyword arguments of `enqueue` and `start`: those of `Addressing`, and when to start."""
 
     priority: int | None
-    """Higher goes first. By default 0."""
+    """Workers take the highest first. It is a whole number within a million of 0, the default.
+
+    Among equals, agents take turns, each agent's tenants take turns, and a tenant's runs go in the
+    order in which they became due. So one tenant's backlog delays another's run by one claim.
+    Priority does not change the order on a thread.
+    """
     delay: timedelta | float | None
+    """Put the start off by this long. The run joins its thread only when it is due."""
     at: datetime | None
+    """Put the start off until this time, which needs a zone."""
 
 
 def timing(to: Mapping[str, Any], priority: int) -> dict[str, Any]:

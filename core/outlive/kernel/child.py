@@ -17,11 +17,41 @@ from outlive.runs.model import Run, StepKind
 
 
 class Child(ABC):
-    """From `current_run().start`. It is good for one attempt: a replay makes it anew."""
+    """A run that another has started, from `current_run().start`. A replay makes this object anew.
+
+    Pass what a child needs as its input or `data=`. It sees your context variables only if its
+    parent's process executes it, and never those of the parent's framework.
+
+    **Who executes it.** A live worker that serves its agent does. If that worker has the parent
+    too, the parent lends its slot, so `concurrency=1` finishes a tree. Without a worker, the
+    parent's process executes 16 children at a time while it waits for any, so a child that nobody
+    waits for needs a worker. A child that is awaited with `run` starts in the parent's process.
+
+    **While it waits** for a person, an event or a time, its parent is `waiting` with the reason
+    `child`, and holds no process. The parent's `waits` include the child's. Answer them, and a
+    worker or `resume` on the parent continues both.
+
+    - In a worker, a parent also ends its attempt when its children are merely slow: after half a
+      second, or longer if its record is long. A caller of `run` goes on waiting instead.
+    - It first lets its other tasks go on for as long as they are in steps, tools or effects, with
+      pauses of at most half a second and a minute for each.
+    - `asyncio.gather` and `asyncio.as_completed` replay as they do over steps, but asyncio's timers
+      end with the attempt, so use `timeout=`.
+    - A parent replays each time that it is woken, so a thousand children that each wait days cost a
+      thousand replays. Split such a fan-out over two levels.
+    - Inside an effect's body, a child that waits raises `UsageError`. Under `strict=True`, list a
+      tool that only runs children in `read_only`.
+
+    **If the parent fails**, its children go on, since a retry will want them. Cancel the parent to
+    stop them. If a child's error failed the parent, and nothing was sent because of that error,
+    retrying the parent continues the child too. If a tool fails or is interrupted, its model is
+    told what the tool's children have sent, and which are still open.
+    """
 
     def __init__(self, attempt: Attempt, id: str, key: bytes, name: str | None, agent: str) -> None:
         self._attempt, self._key = attempt, key
         self.id = id
+        """Its run id."""
         self.name = name
         self.agent = agent
 
@@ -30,10 +60,11 @@ class Child(ABC):
 
     @operation
     def result(self, *, timeout: timedelta | float | None = None) -> Flow[Any]:
-        """Its output, once it has completed. The run parks while the child waits.
+        """Wait for a job's return value, or for the framework's result as `resume` gives it.
 
-        Raises what the child raised, or `RunNotCompleted` if it ended otherwise. After `timeout`,
-        which holds while the run is parked, it raises `RunTimeout` and the child goes on.
+        Raises what the child raised, or `RunNotCompleted` if it was cancelled or stopped. After
+        `timeout`, which also runs while the parent holds no process, it raises `RunTimeout` and the
+        child goes on.
         """
         return self._checked()._result(None if timeout is None else seconds(timeout, "timeout"))
 

@@ -1,4 +1,30 @@
-"""The run as the code inside it sees it."""
+"""The run as the code inside it sees it, and what that code gets on replay.
+
+- **Steps, effects and questions** are found in the record by name and arguments, so concurrent
+  tasks may come in any order.
+- **A race** has the same winner, because outcomes are handed out one by one, in the order in which
+  they were first seen. An outcome waits up to 30 seconds for steps that came before it.
+- **A step that timed out or was cancelled** is not called. It waits to be cancelled again, which
+  takes as long as the timeout.
+- **An error** from a step, an effect, `plan.do` or a child is raised again, with its class, text,
+  attributes and causes. Credentials in its headers and URLs are masked. Using a part that could not
+  be stored raises `UnreadableValue`.
+- **The error that failed the run**, or a node that its framework retries, is forgotten, and the
+  work is tried again. But the error stands if the run acted on it: if it then sent something or
+  asked a person, or a job's own task completed a later step. So keep the clean-up in a `finally`
+  out of steps. If the error stands because the replay no longer comes to something that was sent
+  after it, and it fails the run again, the run has diverged.
+- **A wait for a time or an event** returns what it returned. Code that polls need not come to it
+  again.
+- **`plan.get()`** returns the plan as it is now, and the code may then skip what it had done by the
+  plan's last change.
+
+In a job's own task, anything new that comes too early is a divergence at once. Elsewhere it may be
+a sibling task's work, so it is held until the others have met their record. If they stand still for
+3 seconds, plus twice what they first took (at most a minute), the run has diverged. An effect that
+cannot be held, because it blocks the event loop or has the others' lock, steps aside and is sent by
+one more attempt.
+"""
 
 import contextlib
 import functools
@@ -42,10 +68,11 @@ def spelling_intent() -> Iterator[None]:
 
 
 class CurrentRun:
-    """From `current_run()`, and the argument of `options`.
+    """The run as its own code sees it: from `current_run()`, and as the argument of `options`.
 
-    A wait ends the attempt. The run goes on from the top of the tool, node or job, where the same
-    call then returns.
+    A wait (`ask`, `wait_for` or `sleep`) ends the attempt by raising something that is not an
+    `Exception`, and catching that changes nothing. The tool, node or job later runs again from its
+    top, and the same call then returns. So put what comes before a wait in steps or effects.
     """
 
     def __init__(self, attempt: Attempt) -> None:
@@ -55,9 +82,11 @@ class CurrentRun:
         self.thread: str = (_is_spelling.get() and attempt.row.origin) or attempt.thread
         self.user = attempt.user
         self.attempt = attempt.number
+        """The number of this attempt, from 1."""
         self.agent: str = attempt.row.agent
         self.version: str = attempt.row.version
         self.plan = Planner(attempt)
+        """The run's plan, to read and change."""
 
     @functools.cached_property
     def data(self) -> Any:
@@ -82,7 +111,13 @@ class CurrentRun:
     def step(self, name: str, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Flow[Any]:
         """Call `fn` and record its result, which a replay returns without calling it.
 
-        A step that was in flight at a crash runs again. Make it an effect if it must not.
+        Use it for whatever is costly or varies, such as a query, the clock or a random choice. A
+        step that was in flight at a crash runs again. Make it an effect if it must not.
+
+        Concurrent steps with one name are told apart by their arguments, and by the strings,
+        integers and UUIDs in their closures. If those are equal they are matched by order, so pass
+        what differs as an argument. A closure that holds something else on each attempt costs one
+        more attempt, once.
         """
         attempt = self._attempt
         place = attempt.require_place(f"Step {check_name(name, 'A step name')!r}")
@@ -117,12 +152,28 @@ class CurrentRun:
     def ask(
         self, question: Any, *, timeout: timedelta | float | None = DEFAULT_DEADLINE
     ) -> Flow[Any]:
-        """Wait for a person's answer. Raises `NoAnswer` on rejection or at the deadline."""
+        """Wait for a person's answer. Raises `NoAnswer` on rejection or at the deadline.
+
+        A replay that asks something else opens a new wait. Two differences do not count, here or in
+        LangGraph's `interrupt()`:
+
+        - A UUID, or 8 or more random hex digits, also inside text, unless either id is in the run's
+          input, data, or recorded replies and results.
+        - A datetime, ISO text or epoch number that is within two minutes of when it was asked.
+
+        Make any other value that varies, such as `now + 1 hour`, in a step. The wait keeps the
+        question that it first showed, so also make an id in a step if it matters after the answer.
+        """
         return self._wait(WaitKind.QUESTION, payload=question, timeout=timeout)
 
     @operation
     def wait_for(self, event: str, *, timeout: timedelta | float | None = None) -> Flow[Any]:
-        """Wait for `ledger.signal(event)` and return its payload, or raise `NoAnswer`."""
+        """Wait for `ledger.signal(event)` and return its payload, or raise `NoAnswer` on timeout.
+
+        The run takes the first signal of that name that was sent after the run was created, and
+        that it has not taken yet. Waits that are open at the same time, as in parallel tools, all
+        take the same signal.
+        """
         check_name(event, "The event's name")
         return self._wait(WaitKind.EVENT, event=event, timeout=timeout)
 
@@ -148,8 +199,13 @@ class CurrentRun:
     ) -> Flow[Child]:
         """Start a durable agent or a job as this run's child, once however often this is replayed.
 
-        It has this run's tenant, user and priority, unless `to` says otherwise. A `detached` child
-        is not cancelled or undone with this run, and does not share its deadline.
+        The child is found again by its agent, name and input, so make an input that varies in a
+        step. It has this run's tenant, user and priority, and a thread of its own, unless `to` says
+        otherwise. Its usage counts towards this run's budget. A `detached` child is not cancelled
+        or undone with this run, and does not share its deadline.
+
+        A `run_id` that belongs to a run which is not this one's child raises `RunConflict`, whereas
+        `run` and `resume` return such a run as it is.
         """
         if not isinstance(agent, Startable):
             raise UsageError(
@@ -161,7 +217,10 @@ class CurrentRun:
 
     @property
     def as_completed(self) -> AsCompleted:
-        """Call it with children, to have them as they end. The order is recorded."""
+        """Call it with children, in `for` or `async for`, to get them as they end.
+
+        A replay gets them in the same order.
+        """
         return AsCompleted(self._attempt)
 
     @operation
@@ -220,7 +279,10 @@ def _hint(fn: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | No
 
 
 def current_run() -> CurrentRun:
-    """The durable run that the calling code belongs to."""
+    """The durable run that the calling code belongs to. Outside one this raises `UsageError`.
+
+    A thread that you start belongs to the run only if you give it `contextvars.copy_context()`.
+    """
     attempt = current_attempt()
     if attempt is None:
         raise UsageError(

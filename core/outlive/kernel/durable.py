@@ -47,32 +47,95 @@ from outlive.usage.budgets import Budget
 
 
 class DurableSettings(TypedDict, total=False):
-    """The keyword arguments that every `durable` takes, besides `name`."""
+    """The keyword arguments of every `durable(...)`, and of `@ledger.job` and `@ledger.on`.
+
+    All are optional. One that makes no sense raises `UsageError` where it is declared.
+    """
 
     version: str
+    """Your label for the code, "1" by default. Workers find a run's code by name and version."""
     accepts: Collection[str]
     """Other versions whose runs this code can continue."""
     options: Options | None
+    """A function of the run, sync or async, that returns keyword arguments for the framework.
+
+    It is called on every attempt. Live objects cannot be stored, and a worker has no request, so
+    commit what you need as `data=` and build the rest here:
+
+    ```python
+    def options(run):
+        return {"context": Shop(pool=pool, user=run.user, locale=run.data["locale"])}
+    ```
+    """
     on_unknown: Literal["wait", "report"]
+    """What a run does when it meets an unknown effect.
+
+    With "wait", the default, it waits until the effect is settled. With "report" it goes on, and
+    the model is told that the outcome is unknown and that it must not try again.
+    """
     on_waiting: Literal["refuse", "queue", "supersede"]
+    """What a new message does while its thread's run waits for a person, an event or a time.
+
+    "refuse", the default, raises `ThreadWaiting`. "queue" returns the new run as `queued`, and
+    "supersede" cancels the waiting one. `enqueue` and schedules always queue.
+    """
     retries: int
-    """How often a run that raises is tried again before it fails."""
+    """How often a run that raises is tried again before it fails. By default 0."""
     retry_on: Errors
-    """Only these errors are retried. By default all are."""
+    """The exception classes that are retried, by default all. An error raised `from` one counts."""
     backoff: timedelta | float
+    """The pause before the first retry, by default one second. It doubles from there."""
     effects: Mapping[str, EffectPolicy] | None
+    """Makes effects of tools that you did not write, by the name that the model sees.
+
+    A name that matches no tool is an error. An MCP tool without a read-only hint is an effect by
+    default. Any other tool counts as harmless, and runs again if it was in flight at a crash.
+    """
     strict: bool
+    """Treat every tool as an effect, except those in `read_only`."""
     read_only: Collection[str]
+    """The names of tools that are harmless to run again."""
     limits: Collection[Limit]
+    """How many of this agent's runs may execute at once, or start in a period."""
     deadline: timedelta | float | None
-    """From a run's first start, waits included."""
+    """How long a run and its children may take from its first start, waits included.
+
+    It is checked before each new model call, effect, step and child, and nothing is interrupted. A
+    waiting run ends when it passes. The run is then `failed` with the reason `deadline`: `run`
+    returns it and raises nothing, it is not retried, and it raises no alarm. `resume` or
+    `ledger.runs.retry` continues it with a new deadline.
+    """
     budget: Budget | None
+    """How much a run and its children may use."""
     undo_on: Collection[Literal["failed", "cancelled"]]
+    """Undo every run that ends in one of these ways, once its retries are spent.
+
+    "failed" includes a run that diverged, or was ended by a guardrail, a deadline or a budget.
+    After `ledger.runs.cancel`, the undo takes a worker or a `resume`.
+    """
     live: bool | None
-    """Whether models are asked to stream. By default, once someone reads the run's events."""
+    """Whether models are asked to stream their text, which changes the request.
+
+    None, the default, asks once someone has read the run's events. True always asks, so that a
+    reader who comes late to a chat finds the first reply under way. False asks only under `stream`:
+    choose it if your provider refuses to stream.
+    """
 
 
 class Durable(ABC):
+    """An agent whose runs survive their process: what `durable(...)` returns in every framework.
+
+    It holds a copy of your agent with Outlive wired in, and yours stays as it was.
+
+    ```python
+    support = durable(agent, ledger, name="support")
+    run = await support.run("Refund order 17", thread="t1", user="ann", run_id="msg-4711")
+    ```
+
+    The `_sync` methods are for scripts and notebooks. They work inside an event loop too, but block
+    it.
+    """
+
     framework: ClassVar[str]
     _refused_options: ClassVar[Mapping[str, str]] = {}
     """The framework's keyword arguments that would break recovery, each with the reason."""
@@ -89,7 +152,9 @@ class Durable(ABC):
         check_keywords(settings, DurableSettings)
         self.ledger = ledger
         self.name = check_name(name, "name")
+        """The name under which its runs are stored. By default the agent's own."""
         self.version = check_name(settings.get("version", "1"), "version")
+        """The version that its new runs get."""
         accepted = names_of(settings.get("accepts", ()))
         self.versions = frozenset({self.version, *(check_name(v, "accepts") for v in accepted)})
         self.policies = self._policies = declare_tools(
@@ -165,10 +230,16 @@ class Durable(ABC):
     ) -> Run:
         """Run the agent, and return when the run has ended or is waiting.
 
-        Sending a `run_id` again continues that run or returns its outcome. `timeout` bounds the
-        wait for another owner. Cancelling this call leaves the run going.
+        Sending a `run_id` again continues that run, even if it failed (unless it was `stopped`), or
+        returns its outcome. If another process is executing it, this call waits, and takes over
+        when that one's lease ends. After `timeout` it raises `RunTimeout` instead.
 
-        Inside another run it is that run's child, which is parked while this one waits.
+        An exception from the agent fails the run, and is raised here if this call was executing it.
+        A database error or a lost lease never fails a run. Cancelling this call leaves the run
+        going: only `ledger.runs.cancel` stops one.
+
+        Inside another run, this starts a `Child` and waits for it. If you pass `thread=` there,
+        pass `user=` too, or a new thread belongs to nobody and erasure will not find it.
         """
         return await flow.arun(_call(self._calling(input, to), timeout))
 
@@ -179,17 +250,23 @@ class Durable(ABC):
         timeout: timedelta | float | None = None,
         **to: Unpack[Addressing],
     ) -> Run:
+        """`run`, for sync code."""
         return flow.run(_call(self._calling(input, to), timeout))
 
     async def resume(
         self, run_id: str, *, tenant: str | None = None, timeout: timedelta | float | None = None
     ) -> Run:
-        """Continue a run that died, failed or was freed, or return its outcome."""
+        """Continue a run that died, failed or has had its answer, or return its outcome.
+
+        Inside a run, it waits for a child that was started elsewhere, such as in an earlier tool
+        call.
+        """
         return await flow.arun(_call(self._resuming(run_id, tenant), timeout))
 
     def resume_sync(
         self, run_id: str, *, tenant: str | None = None, timeout: timedelta | float | None = None
     ) -> Run:
+        """`resume`, for sync code."""
         return flow.run(_call(self._resuming(run_id, tenant), timeout))
 
     def stream(
@@ -199,7 +276,7 @@ class Durable(ABC):
         timeout: timedelta | float | None = None,
         **to: Unpack[Addressing],
     ) -> RunStream:
-        """Like `run`, giving the framework's own events on the way."""
+        """Like `run`, giving the framework's own events on the way. Leaving early stops nothing."""
         return _stream(self._calling(input, to), timeout)
 
     def resume_stream(
@@ -209,10 +286,16 @@ class Durable(ABC):
         return _stream(self._resuming(run_id, tenant), timeout)
 
     async def enqueue(self, input: Any = None, **to: Unpack[Queueing]) -> Run:
-        """Commit a run for a worker to do, and return at once."""
+        """Commit a run for a worker to do, and return at once.
+
+        Inside another run, the new one shares only its tenant, and is not its child. So a
+        supervisor that answers a run's waits itself makes that run with `enqueue`, and continues it
+        with `resume`.
+        """
         return await flow.arun(self._enqueue(input, to))
 
     def enqueue_sync(self, input: Any = None, **to: Unpack[Queueing]) -> Run:
+        """`enqueue`, for sync code."""
         return flow.run(self._enqueue(input, to))
 
     async def schedule(
@@ -220,13 +303,16 @@ class Durable(ABC):
     ) -> Schedule:
         """Have workers start a run at each occurrence of `cron`, `every` or `at`.
 
-        Declaring a name again replaces its schedule; declaring it unchanged changes nothing.
+        Declare your schedules at every start: an unchanged one keeps its next time, and a changed
+        one replaces that of the same name. Each occurrence makes one run, however many workers
+        there are, and occurrences that were missed during downtime collapse into one.
         """
         return await flow.arun(self._schedule(input, name, when))
 
     def schedule_sync(
         self, input: Any = None, *, name: str, **when: Unpack[schedules.Timing]
     ) -> Schedule:
+        """`schedule`, for sync code."""
         return flow.run(self._schedule(input, name, when))
 
     async def _attempt_run(self, attempt: Attempt, options: dict[str, Any]) -> Finished:
@@ -321,6 +407,7 @@ class Durable(ABC):
     def _enqueue(self, input: Any, to: Queueing) -> Flow[Run]:
         check_keywords(to, Queueing)
         admission = self._sending(input, to, is_child=False)
+        # Whatever `on_waiting` says: a run that was put in a queue takes its turn on the thread.
         run = yield from dataclasses.replace(admission, on_waiting=OnWaiting.QUEUE).enqueue()
         self.ledger._nudge_workers()
         return run
@@ -346,6 +433,7 @@ def _stream(admission: Admission, timeout: timedelta | float | None) -> RunStrea
 
 
 async def _drive(driver: Driver) -> Run:
+    # A task of its own, so that cancelling the caller leaves the run going.
     return await background.outcome(background.spawn(driver.outcome(), outside_any_run()))
 
 

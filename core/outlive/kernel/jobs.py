@@ -24,7 +24,34 @@ def _required_beside_the_input(fn: Callable[..., Any]) -> list[str]:
 
 
 class Job(Durable):
-    """The function takes the run's input, if there is one, and whatever `options` returns."""
+    """A plain function, sync or async, that `@ledger.job` has given the calls of a `Durable`.
+
+    The function takes the run's input, if there is one, and whatever `options` returns. For several
+    values, pass a dict or a dataclass.
+
+    A framework's own runner, such as `Runner.run` or `graph.invoke`, is not recorded inside a job.
+    Every replay asks the model again, and adds to the runner's session again. The run goes on if
+    the model repeats its effects, and otherwise stops as diverged. Make the agent `durable(...)`
+    and await its `run`, or, if it has no side effects, call it in a step that returns plain data.
+
+    A run's record grows with every step and wait. To loop for ever, give each run a fixed number of
+    rounds and let it hand its state to a new one:
+
+    ```python
+    @ledger.job
+    def watch(state: dict) -> None:
+        run, seen = current_run(), state["seen"]
+        for _ in range(20):
+            seen = run.step("poll", poll_inbox, seen)
+            run.sleep(60)
+        part = state["part"] + 1
+        watch.enqueue_sync({"seen": seen, "part": part}, run_id=f"watch-{part}")
+    ```
+
+    Start it with `watch.enqueue_sync({"seen": 0, "part": 0}, run_id="watch-0")`, and stop it by
+    cancelling the open run. `ledger.prune` removes the parts that have ended. A loop that carries
+    no state is simpler as a schedule.
+    """
 
     framework = "job"
 
@@ -40,6 +67,7 @@ class Job(Durable):
         super().__init__(ledger, name or fn.__name__, **settings)
         self.policies.check_names(())
         self.fn = fn
+        """The function itself."""
         self.__doc__ = fn.__doc__
         positional = inspect.Parameter.KEYWORD_ONLY
         self._inputs = [p for p in inspect.signature(fn).parameters.values() if p.kind < positional]

@@ -29,7 +29,20 @@ RETRIES = 10
 
 
 class Notice(Record):
-    """Its records are as they were at the handler's first try, or None if they do not apply."""
+    """What a function declared with `@ledger.on` is told.
+
+    Each notice is a run of that handler, committed in the same transaction as the change that it
+    tells of, so none is lost. Notices can be handled out of order. A worker executes the handlers
+    that its process has declared, in the tenant and for the user of what they are told about. A
+    handler is replayed like any job, so make what it sends an effect.
+
+    A handler is not told of what happens in its own runs, or in those that it starts with `run`,
+    `start` or `enqueue`. It is told of a run that it retries, so bound that yourself. Nobody is
+    told that a handler's own run has ended.
+
+    `run`, `wait` and `effect` are read at the handler's first try, so a wait may have been answered
+    by then. Each is None if it does not apply.
+    """
 
     id: str
     """The same on every try."""

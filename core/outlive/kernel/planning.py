@@ -20,12 +20,32 @@ _CHANGE = label_of(StepKind.PLAN, "")
 
 
 class Planner:
+    """A run's own list of what it means to do. Each change is committed as it is made.
+
+    ```python
+    plan = current_run().plan
+    plan.set("Move the account", ["export", {"id": "import", "depends_on": ["export"]}])
+    archive = plan.do("export", export_account)
+    plan.do("import", import_account, archive)
+    ```
+
+    For a model to keep a plan, add the adapter's `*plan_tools` to its tools. A model that takes up
+    an interrupted run is shown the stored plan, in one user message after all that it has seen. The
+    message stays there for the rest of the run, so that a provider's cached or signed prefix holds.
+    It is not added to the history.
+
+    Changing a step costs the same in a plan of any size, because a plan of over 16 KB is written
+    whole only by `set` and at the end of each attempt. In between, a process with an older Outlive
+    shows it as it last was. If that process takes the run over after a crash, it fails the run with
+    an error that names `PlanThatNeedsANewerOutlive`: upgrade, and retry the run.
+    """
+
     def __init__(self, attempt: Attempt) -> None:
         self._attempt = attempt
 
     @operation
     def get(self) -> Flow[Plan | None]:
-        """The plan as it is stored now."""
+        """The plan as it is stored now, or None if the run has none."""
         self._may_skip()
         plan = yield from self._load()
         return plan and self._attempt.plan.lend(plan)
@@ -64,13 +84,17 @@ class Planner:
 
     @operation
     def set(self, objective: str, steps: Iterable[changes.StepLike]) -> Flow[Plan]:
-        """Make or revise the plan. Steps that keep their ids keep their progress."""
+        """Make or revise the plan. A step is a `PlanStep`, a dict of its fields, or just its id.
+
+        Steps that keep their ids keep their progress, and a finished step stays even if it is left
+        out.
+        """
         parsed = changes.parse_steps(steps)
         return self._lent(self._change(changes.SET, [objective, parsed], [objective, parsed]))
 
     @operation
     def provide(self, /, **inputs: Any) -> Flow[Plan]:
-        """Store inputs that steps require."""
+        """Store inputs that steps name in their `requires`."""
         return self._lent(self._change(changes.INPUT, inputs, inputs))
 
     @operation

@@ -145,6 +145,8 @@ class Undoer:
 
 
 class UndoableRuns(Runs):
+    """Reads and steers a tenant's runs, from any process."""
+
     def __init__(self, ledger: Host) -> None:
         super().__init__(store_of(ledger))
         self._ledger = ledger
@@ -153,12 +155,20 @@ class UndoableRuns(Runs):
     def undo(self, id: str, *, by: str) -> Flow[Undo]:
         """Take back what a run and its children have sent, newest first. An open run is cancelled.
 
-        The run can then not be retried. Asking again goes on with what is left.
+        Effects that the run only met, because another run had sent them, are left alone. Asking
+        again goes on with what is left. This process does the work if it has the `undo` functions,
+        and otherwise a worker of the run's agent does.
+
+        The run cannot be retried afterwards, because its record no longer says what is so. If it is
+        among its thread's last 50 runs, the thread's next run first lets the undo finish, unless
+        that waits, and its model is told what was taken back.
         """
         return Undoer(self._ledger, by).run(id)
 
 
 class UndoableEffects(Effects):
+    """Reads a tenant's effects, settles those that are unknown, and takes them back."""
+
     def __init__(self, ledger: Host) -> None:
         super().__init__(store_of(ledger))
         self._ledger = ledger

@@ -13,12 +13,23 @@ from outlive.notices.handlers import Handler
 
 
 class Handlers:
+    """The database's list of the functions that are declared with `@ledger.on`.
+
+    A handler is added by the first write of a process that declares it, such as a worker's start,
+    and hears of what happens from then on. When you delete or rename one, `remove` it, or its
+    notices pile up. `outlive status` shows a handler that is failing or that no worker serves, and
+    `ledger.runs.list(agent=name)` has its runs.
+
+    While the list is empty, notices cost nothing. Otherwise each write to PostgreSQL takes one more
+    round trip.
+    """
+
     def __init__(self, store: Store) -> None:
         self._store = store
 
     @operation
     def list(self) -> Flow[builtins.list[Handler]]:
-        """On a scoped ledger, those that are told of its tenant."""
+        """Every handler, or on a scoped ledger those that are told of its tenant."""
         store = self._store
         if store.database.pending:
             yield from store.write(lambda _: None)

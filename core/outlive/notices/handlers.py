@@ -11,18 +11,26 @@ from outlive.db.schema import meta
 
 
 class NoticeKind(StrEnum):
+    """What a handler can be told of."""
+
     WAIT_OPENED = "wait.opened"
+    """A run asks for an approval, an answer or an event. Timers are left out."""
     WAIT_CLOSED = "wait.closed"
+    """Such a wait has ended. An expiry is noticed when its run is next continued."""
     EFFECT_UNKNOWN = "effect.unknown"
+    """An effect's outcome has come into doubt, in a run or outside one."""
     RUN_ENDED = "run.ended"
+    """A run has completed, failed or been cancelled. One that is retried ends again."""
 
 
 class Handler(Record):
+    """A function declared with `@ledger.on`, as the database knows it."""
+
     name: str
     version: str
     kinds: tuple[str, ...]
     tenant: str | None
-    """None if it is told of every tenant."""
+    """That of the scoped ledger on which it was declared, or None if it is told of every tenant."""
 
 
 @functools.lru_cache(maxsize=16)

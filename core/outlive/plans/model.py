@@ -10,6 +10,8 @@ class PlanError(UsageError):
 
 
 class PlanStepStatus(StrEnum):
+    """How far a step of a plan has got."""
+
     PENDING = "pending"
     STARTED = "started"
     DONE = "done"
@@ -18,29 +20,37 @@ class PlanStepStatus(StrEnum):
 
 
 class PlanStep(Record, extra="forbid"):
+    """One item of a plan."""
+
     id: str
     description: str = ""
     status: PlanStepStatus = PlanStepStatus.PENDING
     depends_on: tuple[str, ...] = ()
+    """The ids of the steps that must be finished before this one starts."""
     requires: tuple[str, ...] = ()
     """The names of inputs that the plan must have before this step starts."""
     result: Any = None
 
     @property
     def finished(self) -> bool:
+        """Whether it is done or was skipped."""
         return self.status in (PlanStepStatus.DONE, PlanStepStatus.SKIPPED)
 
 
 class Plan(Record):
+    """What a run means to do, and how far it has got. `Run.plan` shows it from outside."""
+
     objective: str
     steps: tuple[PlanStep, ...]
     inputs: dict[str, Any]
 
     @property
     def remaining(self) -> tuple[PlanStep, ...]:
+        """The steps that are not finished."""
         return tuple(step for step in self.steps if not step.finished)
 
     def step(self, id: str) -> PlanStep:
+        """The step with this id. Raises `PlanError` if there is none."""
         for step in self.steps:
             if step.id == id:
                 return step

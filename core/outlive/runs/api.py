@@ -76,18 +76,28 @@ class Runs:
     def __init__(self, store: Store) -> None:
         self._store = store
         self.follow = _Follow(store)
+        """Call it as `follow(id, after=0)` to get each `Step` as it is committed.
+
+        It serves `for` and `async for`, and ends with the status in which the run has ended or is
+        waiting.
+        """
         self.events = EventsOf(store)
+        """Call it as `events(id, after=cursor, until="end")` to get each `RunEvent` as it happens.
+
+        It serves `for` and `async for`. It goes on through waits, unless `until` is "waiting". With
+        "now" it gives only what has happened so far.
+        """
 
     @operation
     def get(self, id: str, *, allow_damaged: bool = False) -> Flow[Run]:
-        """Raises `UnreadableValue` for one that is damaged, unless that is allowed."""
+        """One run. A damaged one raises `UnreadableValue`, unless that is allowed."""
         store, tenant = self._store, self._store.tenant
         run = yield from store.read(lambda tx: view(tx, store, find(tx, tenant, id)))
         return whole(run, f"Run {id!r}", unless=allow_damaged)
 
     @operation
     def steps(self, id: str, *, after: int = 0, limit: int = 10_000) -> Flow[builtins.list[Step]]:
-        """The run's journal so far."""
+        """The run's record so far, in order."""
         store, tenant = self._store, self._store.tenant
         after, limit = ordinal(after, "after"), ordinal(limit, "limit")
         limit = INT32 if limit < 0 else limit  # as SQLite has always read it
@@ -154,7 +164,7 @@ class Runs:
         after: str | None = None,
         newest_first: bool = False,
     ) -> Flow[Page[Run]]:
-        """Runs, oldest first."""
+        """A page of runs, oldest first. `parent` gives the children of that run."""
         store, tenant = self._store, self._store.tenant
         query = select(runs).where(*listed(tenant, status, agent, thread, user, parent))
         order = [runs.c.created_at, runs.c.position, runs.c.id]

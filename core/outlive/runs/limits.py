@@ -15,20 +15,33 @@ Per: TypeAlias = Literal["tenant", "user"] | Callable[[Run], object] | None
 
 @dataclass(frozen=True, kw_only=True)
 class Limit:
-    """It holds across all processes. A run for which there is no room stays queued.
+    """Caps how many of an agent's runs execute at once, or start in a period.
 
-    Attributes:
-        running: How many execute at once. A run that waits does not count.
-        starts: How many begin within any span of `every`. Continuing a run does not count.
-        every: A timedelta or seconds.
-        per: Count apart by "tenant", by "user", or by what a quick function of the `Run` returns,
-            where None exempts the run. By default all of the agent's runs count together.
+    It counts the runs of all versions, across all processes. A run for which there is no room stays
+    `queued`, with the reason `limited`, and a caller of `run` waits up to its `timeout`. A changed
+    limit applies to queued runs too, within a minute. A child that its parent's process executes
+    may use the slot of an ancestor that is waiting for it.
     """
 
     running: int | None = None
+    """How many execute at once.
+
+    A run that waits does not count. A cancelled one counts while it has an effect in flight, and
+    one whose process died counts until it is free to be taken over.
+    """
     starts: int | None = None
+    """How many begin within any span of `every`. Continuing a run does not count."""
     every: timedelta | float | None = None
+    """A timedelta or seconds."""
     per: Per = None
+    """Which runs count together. By default all do, which a sharded ledger refuses.
+
+    With "tenant" or "user" each counts apart, and a tenant's runs without a user count together.
+
+    With a function of the `Run`, those with an equal value count together, across tenants unless
+    the ledger is sharded, and None exempts a run. It is called inside the transaction that claims
+    the run, so keep it quick and do not use the ledger in it. If it raises, that run fails.
+    """
 
     def __post_init__(self) -> None:
         if self.running is None and self.starts is None:
@@ -49,6 +62,8 @@ class Limit:
 
 
 class Rule(NamedTuple):
+    """One thing that is counted. A `Limit` with both `running` and `starts` makes two."""
+
     name: str
     """What is counted, but not how many are allowed, so that a deploy may change that."""
     most: int

@@ -10,11 +10,17 @@ from outlive.waits.model import Wait
 
 
 class RunStatus(StrEnum):
+    """Where a run stands. `Run.reason` says why."""
+
     QUEUED = "queued"
+    """It is stored, and nobody is executing it yet."""
     RUNNING = "running"
+    """One process has its lease, and is executing it."""
     WAITING = "waiting"
+    """It needs an answer, an event, a time, a verdict or a child, and holds no process."""
     COMPLETED = "completed"
     FAILED = "failed"
+    """It can be continued from its record, until its thread has had a later run."""
     CANCELLED = "cancelled"
 
 
@@ -31,32 +37,50 @@ TRANSITIONS: dict[RunStatus, frozenset[RunStatus]] = {
 
 
 class RunReason(StrEnum):
-    # Waiting
+    """Why a run is waiting, queued, failed or cancelled."""
+
     APPROVAL = "approval"
+    """Waiting for a person to approve a call."""
     QUESTION = "question"
+    """Waiting for a person's answer."""
     EVENT = "event"
+    """Waiting for `ledger.signal`."""
     TIMER = "timer"
+    """Waiting for a time."""
     UNKNOWN = "unknown"
+    """Waiting for an unknown effect to be settled."""
+    # Stored as `event`, which any build can read, beside the children that it waits for.
     CHILD = "child"
-    """Stored as `event`, which any build can read, beside the children that it waits for."""
-    # Queued
+    """Waiting for a child."""
     CRASHED = "crashed"
+    """Queued because its process died."""
     HANDED_BACK = "handed_back"
+    """Queued because its worker was stopped."""
     RETRY = "retry"
+    """Queued to be tried again."""
     UNSERVED = "unserved"
-    """It is due, and no live worker serves its agent at its version."""
+    """Queued and due, but no live worker serves its agent at its version."""
     DELAYED = "delayed"
+    """Queued until its `delay` or `at`."""
     LIMITED = "limited"
-    """A `Limit` has no room for it."""
-    # Ended
+    """Queued until a `Limit` has room for it."""
     ERROR = "error"
-    STOPPED = "stopped"
-    """A guardrail or a limit ended it on purpose. Stored as no reason, which any build can read."""
+    """Failed with an exception."""
+    STOPPED = "stopped"  # stored as no reason, which any build can read
+    """Failed because a guardrail or one of the framework's limits ended it on purpose.
+
+    It raises no alarm, and only `resume` or `ledger.runs.retry` tries it again.
+    """
     DEADLINE = "deadline"
+    """Failed because its deadline passed."""
     BUDGET = "budget"
+    """Failed because its budget was used up."""
     DIVERGED = "diverged"
+    """Failed because its replay took another path. See `ReplayDiverged`."""
     CRASH_LOOP = "crash_loop"
+    """Failed because its process died again and again. See `Worker`."""
     SUPERSEDED = "superseded"
+    """Cancelled by a newer message on its thread."""
 
 
 class Watched(IntEnum):
@@ -66,6 +90,8 @@ class Watched(IntEnum):
 
 
 class StepKind(StrEnum):
+    """What an entry of a run's record is about."""
+
     STATUS = "status"
     MODEL = "model"
     TOOL = "tool"
@@ -85,9 +111,10 @@ PROGRESS = frozenset({StepKind.MODEL, StepKind.TOOL, StepKind.STEP, StepKind.EFF
 
 
 class Step(Record):
-    """One entry of a run's journal."""
+    """One entry of a run's record: a change of status, a model reply, a result or a wait."""
 
     seq: int
+    """Its number in the record, to pass as `after=`."""
     kind: StepKind
     name: str
     """The new status, or the name of the model, tool, step or effect."""
@@ -111,6 +138,8 @@ class Caller(Record):
 
 
 class Run(Record):
+    """One input to an agent or a job, and what has become of it, as of when it was read."""
+
     id: str
     tenant: str
     agent: str
@@ -120,11 +149,18 @@ class Run(Record):
     status: RunStatus
     reason: RunReason | None
     attempt: int
+    """How many attempts have begun."""
     input: Any
     data: Any
     text: str | None
+    """The final reply as text, or a job's result if that is a string."""
     output: Any
+    """A job's return value or, from `run` and `resume`, the framework's own result.
+
+    `ledger.runs` knows no framework, so it gives only what was stored to rebuild that result.
+    """
     error: str | None
+    """Why it failed, in words."""
     waits: tuple[Wait, ...]
     """The waits that are open: its own, and those of the children that it waits for."""
     plan: Plan | None
@@ -140,7 +176,13 @@ class Run(Record):
     damaged: tuple[str, ...] = ()
     """The fields that could not be read, and are empty."""
     traceback: str | None = None
-    """Of the exception that failed it."""
+    """The exception that failed it, as Python prints it: with its causes, but no local variables.
+
+    Credentials in URLs and headers are masked, as is what follows a name such as `password=`.
+    Beyond 32,000 characters its middle is left out. It is encrypted and erased with the run.
+    Models, parent runs, notices, and AG-UI or A2A clients do not get it. That of an earlier try is
+    in the `value` of its status in `ledger.runs.steps`.
+    """
 
     def raise_for_status(self) -> Self:
         """Return the run if it completed, and raise `RunNotCompleted` otherwise."""
@@ -161,7 +203,7 @@ class RunError(OutliveError):
 
 
 class RunNotCompleted(RunError):
-    """From `raise_for_status`."""
+    """The run has not completed, from `Run.raise_for_status` or `Child.result`."""
 
 
 class RunConflict(RunError):
@@ -189,7 +231,14 @@ class ThreadWaiting(RunError):
 
 
 class ReplayDiverged(OutliveError):
-    """A replay asked for something other than what the run's record has in that place."""
+    """A replay took another path than the run's record, so the run stopped and sent nothing new.
+
+    The run fails with the reason `diverged`, and its `error` names what it came to and what it
+    missed. The usual cause is that something outside a step picks the path: the clock, the order of
+    a `set`, or a query such as `unpaid_orders()` that no longer lists what the run has done. New
+    code can do it too. Mend the cause and `resume`, or let the run go its new way with
+    `ledger.runs.retry(id, allow_divergence=True, by="ann")`.
+    """
 
 
 class OutOfBounds(OutliveError):

@@ -26,11 +26,19 @@ from outlive.schedules.timing import Rule
 
 
 class Timing(TypedDict, total=False):
+    """The keyword arguments of `schedule`. Give one of `cron`, `every` and `at`.
+
+    `thread`, `user`, `tenant` and `data` pass to each run.
+    """
+
     cron: str | None
+    """Five fields, or six with seconds first. A daily time that clocks skip or repeat runs once."""
     timezone: str | None
-    """Of `cron`; by default UTC."""
+    """The zone of `cron`, such as "Europe/Berlin". By default UTC."""
     every: timedelta | float | None
+    """An interval, of a microsecond at least."""
     at: datetime | None
+    """One time, with a zone, within the years 1 to 9999."""
     thread: str | None
     """By default each run has a thread of its own."""
     user: str | None
@@ -157,11 +165,14 @@ def _view(store: Store, row: Row) -> Schedule:
 
 
 class Schedules:
+    """Reads and steers a tenant's schedules. Declare one with `Durable.schedule`."""
+
     def __init__(self, store: Store) -> None:
         self._store = store
 
     @operation
     def get(self, name: str, *, allow_damaged: bool = False) -> Flow[Schedule]:
+        """One schedule. A damaged one raises `UnreadableValue`, unless that is allowed."""
         store, tenant = self._store, self._store.tenant
         row = yield from store.read(lambda tx: _find(tx, tenant, name), single=True)
         found = _view(store, row)
@@ -229,6 +240,7 @@ class Schedules:
 
     @operation
     def list(self, *, limit: int = PAGE_SIZE, after: str | None = None) -> Flow[Page[Schedule]]:
+        """A page of schedules, by name."""
         store = self._store
         query = select(schedules).where(schedules.c.tenant == store.tenant)
         return store.read(

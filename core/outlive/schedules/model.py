@@ -5,6 +5,8 @@ from outlive.db.records import Record
 
 
 class Schedule(Record):
+    """A stored rule that starts runs at set times, from `Durable.schedule`."""
+
     name: str
     tenant: str
     agent: str

@@ -30,10 +30,29 @@ _FOR_EVER = 1e9
 
 
 class StandInSettings(TypedDict, total=False):
+    """The settings of `ledger.testing(...)`, for unit tests of effects and tools.
+
+    The test gets an empty throwaway database and a stand-in run, so it touches no real ledger and
+    replays nothing. The pytest fixture `outlive_run` does the same for every ledger that exists,
+    and takes these settings from a marker:
+
+    ```python
+    def test_refund():
+        with ledger.testing(user="ann"):
+            assert refund("17", 500)["cents"] == 500
+
+
+    @pytest.mark.outlive(user="ann")
+    def test_refund_with_the_fixture(outlive_run):
+        assert refund("17", 500)["cents"] == 500
+    ```
+    """
+
     user: str | None
     thread: str
     tenant: str
     data: Any
+    """What `current_run().data` returns."""
     approve: bool
     """What every approval is answered with. By default True."""
     answers: Iterable[Any]

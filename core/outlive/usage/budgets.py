@@ -14,17 +14,22 @@ from outlive.usage.tables import budgets, of_model_call, usage
 
 @dataclass(frozen=True, kw_only=True)
 class Budget:
-    """Once any of these is used up, the run ends before it starts anything more.
+    """What one run may use, together with its children, guardrails and nested agents.
 
-    Attributes:
-        tokens: Input and output together.
-        model_calls: The tools that the last reply calls still run.
-        amount: The sum of `ledger.usage.charge`.
+    It is checked before each new model call, effect, step and child. A call's cost is known only
+    afterwards, so a run can pass its budget by the calls that were under way.
+
+    A run that has used it up is `failed` with the reason `budget`: `run` returns it and raises
+    nothing, it is not retried, and it raises no alarm. `resume` or `ledger.runs.retry` continues it
+    with the budget that the code then declares. What it has used stays used.
     """
 
     tokens: int | None = None
+    """Input and output tokens together."""
     model_calls: int | None = None
+    """Calls to a model. The tools that the last reply calls still run."""
     amount: Decimal | int | float | str | None = None
+    """The sum of what you add with `ledger.usage.charge`."""
 
     def __post_init__(self) -> None:
         if self.tokens is self.model_calls is self.amount is None:

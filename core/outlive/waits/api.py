@@ -22,11 +22,20 @@ from outlive.waits.tables import waits
 
 
 class Waits:
+    """Finds waits and answers them, from any process.
+
+    An answer only queues the run, and `resume` or a worker continues it. A wait is answered once:
+    the same answer again is harmless, and another raises `WaitClosed`. `by` is recorded but not
+    checked, so your application decides who may answer. To answer another tenant's wait, pass the
+    `Wait` itself rather than its id.
+    """
+
     def __init__(self, store: Store) -> None:
         self._store = store
 
     @operation
     def get(self, id: str, *, allow_damaged: bool = False) -> Flow[Wait]:
+        """One wait. A damaged one raises `UnreadableValue`, unless that is allowed."""
         store, tenant = self._store, self._store.tenant
         wait = yield from store.read(lambda tx: asking.view(tx, store, _find(tx, tenant, id)))
         return whole(wait, f"Wait {id}", unless=allow_damaged)
@@ -43,7 +52,7 @@ class Waits:
         after: str | None = None,
         newest_first: bool = False,
     ) -> Flow[Page[Wait]]:
-        """Waits, oldest first."""
+        """A page of waits, oldest first. `status="open"` gives those that have not ended."""
         store, tenant = self._store, self._store.tenant
         if all_tenants and not store.sees_all_tenants:
             raise UsageError(f"This ledger sees only tenant {tenant!r}, so it cannot list all.")
@@ -80,7 +89,28 @@ class Waits:
     ) -> Flow[Wait]:
         """Let the call go ahead. `args` replaces some of the arguments that were shown.
 
-        An edit that the tool cannot take raises `InvalidInput`, and the wait stays open.
+        If a replay shows other arguments, the run asks again, and the fourth time it stops as
+        diverged. The model is told of an edit, so that it reports what was sent.
+
+        An edit is checked against `wait.accepts`: types, bounds, choices, patterns, formats and
+        nested models all count. One that does not fit raises `InvalidInput`, and the wait stays
+        open.
+
+        - The tool gets an edit in its parameter's type: `150.0` as an `int`, `"2030-01-31"` as a
+          `date`. You may also give a `Decimal`, a `datetime` or a model. `"150"` is no `int`, and
+          NaN and infinity never fit.
+        - What an edit leaves alone is sent as it was shown. A field that its model does not have is
+          refused.
+        - An edit may set an optional parameter that the model left out, but none that is injected
+          or in `ignore=`.
+        - Without an annotation or a schema, an edit must be of the kind that was shown, and a whole
+          number must stay whole.
+
+        Some things only the run can judge: a pydantic validator may refuse the edit or change a
+        number that is to stay, or the edit may make the effect's intent invalid or taken. The run
+        then sends nothing, and opens a new wait with the model's arguments, a new deadline and a
+        `problem`. An edit of a framework's own approval is not checked against the intent of an
+        effect inside the tool; the model is told of a conflict there, as for any call.
         """
         return self._close(id, WaitStatus.APPROVED, by, lambda wait: checking.edited(wait, args))
 
@@ -91,7 +121,11 @@ class Waits:
 
     @operation
     def answer(self, id: str | Wait, value: Any, *, by: str) -> Flow[Wait]:
-        """An answer that does not fit `wait.accepts` raises `InvalidInput`."""
+        """Answer a question. A value that does not fit `wait.accepts` raises `InvalidInput`.
+
+        Text is read as another type if the schema takes no text. This also approves an ADK
+        confirmation that shows a payload to fill in, given a value of that payload's type.
+        """
         return self._close(
             id, WaitStatus.ANSWERED, by, lambda wait: checking.answer(wait, value), value
         )
@@ -137,6 +171,7 @@ class Waits:
             run = tx.get(runs, key=first.run, lock=True)
             row, wait = look(tx)
             if wait.status is not WaitStatus.OPEN:
+                # The same answer again is harmless, so a caller that lost the reply may repeat it.
                 same = status is WaitStatus.REJECTED or (
                     values.canonical(answer) == values.canonical(wait.answer)
                 )

@@ -9,23 +9,34 @@ from outlive.errors import OutliveError
 
 
 class WaitKind(StrEnum):
+    """What a run waits for."""
+
     APPROVAL = "approval"
+    """Permission to make a tool call. Approve or reject it."""
     QUESTION = "question"
+    """A value from a person. Answer or reject it."""
     EVENT = "event"
+    """A call of `ledger.signal`."""
     TIMER = "timer"
+    """A time. It ends by itself."""
 
 
 class WaitStatus(StrEnum):
+    """Whether a wait is open, or how it ended."""
+
     OPEN = "open"
     APPROVED = "approved"
     REJECTED = "rejected"
     ANSWERED = "answered"
     EXPIRED = "expired"
+    """Its deadline passed. For an approval or a question, that counts as a rejection."""
     WITHDRAWN = "withdrawn"
     """Its run ended, or asks something else now."""
 
 
 class Wait(Record):
+    """Something that a run waits for, stored so that any process can answer it."""
+
     id: str
     tenant: str
     run_id: str
@@ -34,8 +45,11 @@ class Wait(Record):
     payload: Any
     """What is shown to whoever answers."""
     tool: str | None
+    """For an approval, the name of the tool."""
     args: dict[str, Any] | None
+    """For an approval, the arguments that will be sent."""
     event: str | None
+    """For an event, its name."""
     deadline: datetime | None
     answer: Any
     """A question's answer, an event's payload, an approval's arguments or a rejection's reason."""
@@ -101,6 +115,7 @@ class WaitClosed(OutliveError):
     def __init__(self, message: str, wait: Wait) -> None:
         super().__init__(message)
         self.wait = wait
+        """The wait as it is now."""
 
 
 class NoAnswer(OutliveError):
@@ -109,3 +124,4 @@ class NoAnswer(OutliveError):
     def __init__(self, wait: Wait) -> None:
         super().__init__(wait.refusal)
         self.wait = wait
+        """The wait, whose `status` says which it was."""

@@ -43,12 +43,21 @@ class Employer(duties.Declaring, Protocol):
 
 
 class Worker:
-    """Serves every tenant that its agents see. Use it with `async with`, or await `run()`.
+    """What `ledger.worker(...)` returns. Use it with `async with`, or await `run()`.
 
-    Args:
-        concurrency: How many runs it executes at once.
-        grace: How long stopping waits for the steps in hand.
-        poll: How often it looks for work when it has none.
+    It starts queued and scheduled runs, takes over those whose process died, runs handlers and
+    undos, and calls `reconcile` for the unknown effects that its process has declared. It serves
+    all tenants, except that an agent made on `ledger.scoped(...)` gets only that tenant's work. Any
+    number of workers can share one PostgreSQL, or one SQLite file on one host, and they ride out a
+    restart of the database.
+
+    - **Takeover.** A process renews its leases from a thread of its own. A run is free one `lease`
+      after the last renewal, and on SQLite as soon as its process is dead.
+    - **Stopping.** Leaving the `async with`, or SIGTERM under `outlive worker`, lets each step in
+      hand finish and hands its run back. After `grace` the rest are handed back anyway, and an
+      effect that is still in flight when the process exits is unknown.
+    - **Crash loops.** After two deaths without progress a run executes alone, in a worker that
+      first finishes its other runs, so that it takes no others down. Three more deaths fail it.
     """
 
     def __init__(

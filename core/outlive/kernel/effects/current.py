@@ -13,13 +13,28 @@ from outlive.runs.model import Caller
 
 @dataclass(frozen=True)
 class CurrentEffect:
+    """The effect as its own body sees it, from `current_effect()`.
+
+    A framework's own pause, such as `interrupt()`, makes the body run again from its top, so pause
+    before you act. Do not use the waits of `current_run()`, or an effect that needs approval,
+    inside a body: they leave the outer effect unknown. An async body that has started is not
+    interrupted when its caller is cancelled.
+
+    If the database stays away or full for longer than the ledger's `timeout` just after the body
+    has returned, the caller gets `DatabaseUnavailable`. The process keeps the result for as long as
+    it lives, and stores it within about a second of the database's return. Until then the effect
+    may show as unknown.
+    """
+
     id: str
     name: str
     intent: str | None
     key: str
     """Hand it to the service as the idempotency key. It is the same on every attempt."""
     attempt: int
+    """The number of this attempt to send, from 1."""
     run: Caller
+    """On whose behalf it is sent."""
     _connection: Connection | None = field(default=None, repr=False)
 
     @property
@@ -47,7 +62,7 @@ sending: ContextVar[Sending | None] = ContextVar("outlive_sending", default=None
 
 
 def current_effect() -> CurrentEffect:
-    """The effect whose body is running."""
+    """The effect whose body is running. Anywhere else this raises `UsageError`."""
     now = sending.get()
     if now is None:
         raise UsageError("There is no current effect here. Call this inside a @ledger.effect body.")
