@@ -38,9 +38,10 @@ class Limit:
 
     With "tenant" or "user" each counts apart, and a tenant's runs without a user count together.
 
-    With a function of the `Run`, those with an equal value count together, across tenants unless
-    the ledger is sharded, and None exempts a run. It is called inside the transaction that claims
-    the run, so keep it quick and do not use the ledger in it. If it raises, that run fails.
+    With a function of the `Run`, those with an equal value count together, in whichever tenant, and
+    None exempts a run. On a sharded ledger the value must be a tuple that starts with `run.tenant`.
+    The function is called inside the transaction that claims the run, so keep it quick and do not
+    use the ledger in it. If it raises, that run fails.
     """
 
     def __post_init__(self) -> None:
