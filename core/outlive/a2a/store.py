@@ -25,12 +25,35 @@ _ORDER = (tasks.c.seconds, tasks.c.nanos, tasks.c.id)
 
 
 class OutliveTaskStore(TaskStore):
-    """In place of the SDK's `InMemoryTaskStore` or `DatabaseTaskStore`.
+    """Keeps an `a2a-sdk` server's tasks, so that callers can get and continue one after a restart.
+
+    It needs the `a2a` extra, and goes wherever a `TaskStore` does, such as the `task_store=` of
+    ADK's `to_a2a`.
+
+    ```python
+    store = OutliveTaskStore(Ledger("agent.db"))  # was: InMemoryTaskStore()
+    handler = DefaultRequestHandler(executor, store, agent_card)
+    ```
+
+    Lists have the order, filters and page tokens of the SDK's in-memory store. A task is encrypted
+    when the ledger is, though its id, state and time stay readable. `ledger.erase(user=...)`
+    removes the tasks of the authenticated user of that name, and `ledger.prune` those that have
+    ended.
+
+    - The store does not continue the work behind a task. One that was `working` when its server
+      died stays so until your executor updates it. Make the work a durable run, with the message's
+      id as `run_id`, so that none of it is repeated.
+    - The last save wins. The SDK's `VersionedTaskStore` and its event stream, which are for
+      replicas that work on one task at once, are not implemented.
+    - Push notification settings are not stored.
 
     Args:
-        ledger: A ledger, or whatever `Ledger()` takes.
+        ledger: A ledger, or whatever `Ledger()` takes. For a tenant, pass `ledger.scoped("acme")`.
+            The tenant that a request names is ignored, because the client chooses it.
         agent: Keeps apart the tasks of several servers that share a ledger.
-        owner_resolver: Names whose tasks a call may see. By default the authenticated user's.
+        owner_resolver: Names whose tasks a call may see. By default that is the authenticated user,
+            and callers that are not authenticated share one owner. It can use the request's tenant
+            where your server has checked that.
     """
 
     def __init__(

@@ -1,4 +1,27 @@
-"""The endpoint's two requests, and the checks that stand before them."""
+"""The requests that the endpoint takes, and how it refuses one.
+
+- A `POST` with a new user message starts a run. The same message `id` again on that thread, under
+  any `runId`, gives that run's events, and never a second run or a retry.
+- A `POST` with `resume` answers interrupts and follows the run. Its messages are ignored.
+- A `POST` with neither, or `GET ?threadId=`, gives the thread's messages and then follows its open
+  runs. Use it when a page loads.
+
+Only the text of the newest user message is taken, and only if no reply follows it and its id does
+not begin with `outlive:`, as those from this endpoint do. So a page should get its messages from
+here. The client's history, `tools`, `context`, `state` and `forwardedProps` are ignored. A `POST`
+must be `application/json`, which another site's page cannot send unless your CORS settings let it.
+
+A refusal is `{"detail": "..."}`, with one of these statuses:
+
+| Status | Means |
+|---|---|
+| 400, 413, 415, 422 | Bad input |
+| 403 | The caller may not do this |
+| 404 | The interrupt is not this thread's |
+| 409 | A message's `id` with another text, a second answer, or a thread that waits |
+| 410 | The run was removed |
+| 503 | The database is down |
+"""
 
 import dataclasses
 import json
@@ -45,16 +68,19 @@ def create_app(
     drive: bool = True,
     max_body: int = 4 * 2**20,
 ) -> Starlette:
-    """An AG-UI endpoint for a durable agent or job. Each function may be async.
+    """Make the endpoint. Each function that you give it may be async.
 
     Args:
-        who: Gives the user behind a request, a `Caller` with their tenant, or None to refuse.
-        may_answer: Whether a caller may answer an approval or a question of their own run.
-            Without it they may answer none.
+        agent: What `durable(...)` or `@ledger.job` returned.
+        who: Gives the user behind a request, a `Caller` with their tenant, or None for a 403.
+        may_answer: A function of a caller and a wait: whether they may answer this approval or
+            question of their own run. Without it they may answer none.
         may_edit: Likewise, whether they may approve with other arguments than were shown.
-        show_tools: Whether the client gets tool calls and their results.
+        show_tools: Whether the client gets tool calls and their results. A result is what the model
+            was told, which may be a tool's error.
         drive: Whether this process executes the runs too. If not, only workers do.
-        max_body: In bytes. A client sends the whole conversation with each message.
+        max_body: In bytes. A larger request is refused unread. A client sends the whole
+            conversation with each message.
     """
     if not isinstance(agent, Durable):
         raise UsageError("create_app takes what durable(...) or @ledger.job returns.")

@@ -1,4 +1,13 @@
-"""One caller's thread. The ids that a client chooses are its user's, and never the tenant's."""
+"""Which stored thread a client's `threadId` means. A client's ids are its user's own.
+
+The `threadId` "t1" is stored as the thread `agui:support:ann:t1`, and a run's id is a digest of the
+agent, the user, the thread and the message's `id`.
+
+Another thread of the user's works as a `threadId` too, such as one from `ledger.threads.list`, if
+its latest run is this agent's. So does a fork without runs, if the first thread of its line does
+and no other agent has run on a fork in that line. Any other is an empty thread: someone else's,
+another agent's, or one with no run left to tell by.
+"""
 
 import contextlib
 from dataclasses import dataclass

@@ -1,4 +1,29 @@
-"""Waits as AG-UI's interrupts, and `resume` as their answers."""
+"""A wait that the caller may answer ends the connection with an interrupt.
+
+Its `metadata` has the wait's `tool`, `args` and `payload`. The answer is recorded with the caller
+as `by`.
+
+```js
+const [{ id }] = agent.pendingInterrupts;
+const answer = { interruptId: id, status: "resolved", payload: { approved: true } };
+await agent.runAgent({ resume: [answer] });
+```
+
+The `payload` depends on the interrupt's `reason`:
+
+- `tool_call`, or `confirmation` if no call of the model's matches: `{approved: true}`, `{approved:
+  true, editedArgs: {...}}` or `{approved: false, reason: "..."}`. For an edit, `may_edit` and
+  `may_answer` are both asked about the wait as edited.
+- `input_required`: the answer to the question. These are closed by default too, because code may
+  use one to ask for leave, as with LangGraph's `interrupt()`.
+- `withheld`: none. Its run drew on something revoked, so it can only be cancelled.
+
+`status: "cancelled"` rejects. It is also the way past an interrupt that has expired, or that
+someone else has answered. A child run's waits count too, unless the child runs as another user.
+
+For any other wait, such as a timer, a child or an approval by staff, the stream stays open after a
+`CUSTOM` event `outlive.waiting`, whose value has the `reason`.
+"""
 
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass

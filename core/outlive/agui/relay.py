@@ -1,7 +1,18 @@
-"""One connection: a run's events as AG-UI's, each with the id from which to go on.
+"""The events of one connection, from where the client left off to the run's end.
 
-An event that only opens a message or a call comes again on the next connection if that message or
-call is still open, since each connection has to be valid by itself. Content never does.
+To reconnect, send the last event's id as `Last-Event-ID` with the same `POST`, or with the `GET`,
+which also takes it as `&after=`. An `EventSource` does that by itself, and gets a 204 once it has
+had the end. No content is missed or repeated. So that each connection is valid alone, it begins
+with `RUN_STARTED`, and a message or call that was open gets its `START` event again.
+
+| The run | Last event |
+|---|---|
+| Completed, or was cancelled | `RUN_FINISHED`, with the outcome `success` or `cancelled` |
+| Failed | `RUN_ERROR`, with the code `deadline`, `budget`, `stopped` or `failed` |
+| Waits for an effect whose outcome is unknown | `RUN_ERROR`, `unknown` |
+| Goes on, but the endpoint met an error | `RUN_ERROR`, `unavailable`. Reconnect. |
+
+An error's own text goes to the log and the ledger, and not into these events.
 """
 
 from collections.abc import AsyncIterator, Callable, Iterator

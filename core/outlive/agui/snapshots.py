@@ -1,9 +1,25 @@
-"""A thread's messages as a client must have them at one point in a run's events.
+"""A thread's messages as a `MESSAGES_SNAPSHOT`, which always holds the whole thread.
 
-They are the history before the run, its input, what its events have said, and the inputs of the
-runs that wait their turn. A client keeps the messages that it knows where they are, and appends
-the others. So wherever a message's id changes, the ids of all that follow it change too.
+One comes first, again when half a reply is lost with its worker, and at the run's end. Revoked
+content is a notice with `metadata.withheld`. A job's text comes in the last snapshot, and its
+output as `result`.
+
+Where a message's id begins with `outlive:stored:`, the rest is its id in the thread's history, for
+`ledger.threads.fork(at=)`. The newest run's messages have none until it completes.
+
+- Replies that arrive while a message is queued stand below it, until the next snapshot.
+- A run that failed or was cancelled shows only its input and what its events said. Once the thread
+  goes on or is forked, it shows what the framework's history has. The Agents SDK keeps a reply
+  there whose output guardrail raised an error, so have a guardrail trip when it cannot check.
+- An unfinished run's place in the history is found by its input's text. If your code rewords that
+  before it is stored, or the input is no message, a reload can show a message twice until a run
+  completes.
 """
+
+# A snapshot is what a client must have at one point in a run's events: the history before the run,
+# its input, what its events have said, and the inputs of the runs that wait their turn. A client
+# keeps the messages that it knows where they are, and appends the others. So wherever a message's
+# id changes, the ids of all that follow it change too.
 
 import itertools
 from collections.abc import Iterable

@@ -1,4 +1,11 @@
-"""A thread's log of citations and replies: writing it, and finding which entries are revoked."""
+"""A thread's log of citations and replies: writing it, and finding which entries are revoked.
+
+From its first citation on, a thread logs citations, cited results and replies. An entry holds call
+ids, and each text's length, digest and first 20 characters. A source is kept only as a digest.
+Before a request, one query asks whether any citation is revoked, and only then is the log read. The
+log goes with its thread, but if the thread's runs have left memories or effects, the part without
+text stays.
+"""
 
 import secrets
 from collections.abc import Collection, Iterable, Sequence

@@ -18,25 +18,30 @@ class ToolUse(Record):
     id: str
     name: str
     args: Any = None
-    """As a rule a dict. The model's own text, if that was no JSON."""
+    """Usually a dict. It is the model's own text if that was not JSON."""
 
 
 class Message(Record):
+    """One message of a thread, in the same form for every framework."""
+
     role: Literal["system", "user", "assistant", "tool"]
     text: str = ""
     calls: tuple[ToolUse, ...] = ()
+    """The tool calls that a reply asks for."""
     call_id: str | None = None
-    """Of a tool's message: the call whose result it is."""
+    """In a tool's message: the id of the call whose result it is."""
     id: str = ""
-    """Unique in its thread."""
+    """Unique in its thread. `ledger.threads.fork` takes it as `at=`."""
     agent: str | None = None
+    """The agent that wrote it, where the framework keeps that."""
     at: datetime | None = None
+    """When it was written, where the framework keeps that."""
     attachments: tuple[str, ...] = ()
     """What it holds besides text: a media type, or the framework's word, for each."""
     withheld: bool = False
     """Access to what it drew on was revoked, and a notice stands in its place."""
     damaged: tuple[str, ...] = ()
-    """It stands, empty, for an item of the history that could not be read."""
+    """Not empty if the message stands in for an item of the history that could not be read."""
 
 
 class Items(Generic[T]):

@@ -16,7 +16,7 @@ from outlive.history.tables import threads
 
 
 class ThreadOwnedByAnother(OutliveError):
-    """The thread belongs to another user or framework."""
+    """The thread belongs to another user or framework. Use another id for this conversation."""
 
 
 @dataclass(frozen=True)

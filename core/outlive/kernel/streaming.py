@@ -15,10 +15,22 @@ _END = object()
 
 
 class RunStream:
-    """Iterate it for the framework's own events; then `run` is the outcome.
+    """The framework's own events for one run: what `stream` and `resume_stream` return.
 
-    They come from whichever caller or worker executes the run in this process.
-    `ledger.runs.events` works from anywhere.
+    ```python
+    stream = support.stream("Where is order 17?", thread="t1", user="ann")
+    async for event in stream:  # as your framework gives them
+        ...
+    print(stream.run.status)
+    ```
+
+    These are live objects, so they come only from this process: from the call itself, or from a
+    worker here that has taken the run. They have no cursor, and a continued run may give those of
+    its earlier part again. `ledger.runs.events` works from any process and repeats nothing.
+
+    If a worker here is already executing a run that was never streamed, it hands the run back after
+    the step in hand, so that the rest can be. If that step is the last, or the run has a sandbox or
+    has used a local tool, the stream gives only the outcome.
     """
 
     def __init__(
@@ -37,12 +49,16 @@ class RunStream:
 
     @property
     def run(self) -> Run:
+        """The outcome, once the stream has been read to its end."""
         if self._task is None or not self._task.done():
             raise UsageError("The stream has not ended. Iterate it to its end first.")
         return self._run or self._task.result()
 
     async def start(self) -> Self:
-        """Return once the input is committed, or raise the refusal, before any event is read."""
+        """Return once the input is committed, or raise the refusal.
+
+        Call it before you begin an HTTP response, while you can still choose its status.
+        """
         if self._task is None:
             self._task = background.spawn(self._driver.outcome(), outside_any_run())
             self._task.add_done_callback(lambda _: self._emit(_END))

@@ -50,7 +50,17 @@ def _draft(given: str | MemoryFields) -> Draft:
 
 
 class Memories:
-    """Inside a run, `user` is by default the run's. Anywhere else it must be given."""
+    """Store and search what an agent has learned about a user.
+
+    A memory belongs to a tenant, a user and a space, and is the same memory whichever framework
+    asks. Inside a run the tenant and `user` are by default the run's. Anywhere else `user` must be
+    given. `ledger.erase(user=...)` removes a user's memories in every space, with all that derives
+    from them.
+
+    A replayed run stores each write once, so it undoes no change that was made since. A write is
+    recognized by its place in the run and its content. If a replay makes up another ref or text,
+    that is another write, so make such values in `current_run().step(...)`.
+    """
 
     def __init__(self, store: Store) -> None:
         self._store = store
@@ -75,9 +85,12 @@ class Memories:
         """Store a memory.
 
         Args:
-            ref: Your own name for it. Writing that again replaces the memory, and if the text has
-                changed, keeps the earlier version.
-            ttl: How long it lives. By default, for ever.
+            space: Keeps sets of one user's memories apart. Each is searched on its own.
+            ref: Your own name for it. Writing that again never makes a second memory: it replaces
+                every field, and keeps the earlier version if the text has changed.
+            importance: From 0 to 1, for `recall(min_importance=...)`.
+            ttl: How long it lives, as a timedelta or seconds. By default, for ever. No read shows
+                an expired memory, and `ledger.prune` frees its room.
             happened_at: The time that it tells of. Its date is searched along with the text.
             thread: Where it was learned. By default the current run's thread.
             if_version: Raise `MemoryConflict` unless the memory is at this version; 0 if it must
@@ -106,7 +119,13 @@ class Memories:
         key: str | None = None,
         thread: str | None = None,
     ) -> Flow[builtins.list[Memory]]:
-        """Store all of these or none. A repeat with the same `key` returns the first answer."""
+        """Store all of these memories or none.
+
+        Args:
+            batch: Texts, or dicts of `text` and the other fields that `remember` takes.
+            key: Makes the batch safe to send again: a repeat stores nothing and returns the first
+                answer. The same key with other memories raises `MemoryConflict`.
+        """
         if isinstance(batch, str | Mapping) or not isinstance(batch, Iterable):
             raise UsageError("remember_many takes a list of memories. For one, call remember.")
         shelf, drafts = self._shelf(space, user), [_draft(one) for one in batch]
@@ -128,11 +147,30 @@ class Memories:
     ) -> Flow[None]:
         """Make a memory of each message of the user and the agent that has not been one yet.
 
+        Call it as often as you like, best after each run. A call reads the whole thread, and adds
+        what is new in one transaction. It leaves out tool results, reasoning, withheld messages and
+        the memories that `OutliveMemoryProvider` showed.
+
+        - A message whose memory was forgotten or corrected stays out. So does one that ADK's
+          `add_session_to_memory` or `OutliveMemoryProvider` has stored in the same space.
+        - The messages that a fork has copied from its source are stored once for both.
+        - After trimming, compaction or a regenerated reply, the old messages stay until you forget
+          them. A summary is added if `threads.messages` shows it. Messages that an ADK rewind took
+          back are removed.
+        - Outside ADK a message is known by its role, its text and how often the thread has had that
+          text before. So a word-for-word repeat of a message that was trimmed away is not stored
+          again. Nor is one that another fork of the same source has had, or a deleted thread with
+          the same id.
+        - Memories do not say which reply drew on which source. A revocation withholds all the
+          replies that one call has added after the citation, the earlier ones among them too, and a
+          summary that quotes a cited result. If the thread's last run is revoked already, its new
+          replies are stored as notices.
+
         Args:
             user: By default the run's, or else the thread's. The thread of another user is
                 `NotFound`, and one that has no user needs this.
-            happened_at: For messages that the framework keeps no time of. By default, when the
-                thread was last changed.
+            happened_at: For messages that have no time of their own, as those of ADK and Pydantic
+                AI have. By default, when the thread was last changed.
         """
         if not isinstance(happened_at, datetime | None):
             raise UsageError(f"happened_at must be a datetime, not {happened_at!r}.")
@@ -206,7 +244,10 @@ class Memories:
         user: str | None = None,
         space: str | None = None,
     ) -> Flow[Memory]:
-        """A memory by its id, or by its ref and user. Raises `NotFound`."""
+        """A memory by its id, or by its ref and user. Raises `NotFound`.
+
+        An id alone is enough. With `user=`, it must be that user's.
+        """
         where = yield from self._locate(id, ref, user, space)
         found = None if where is None else (yield from self._library.get(*where))
         if found is None:
@@ -279,9 +320,10 @@ class Memories:
         space: str | None = None,
         by: str | None = None,
     ) -> Flow[bool]:
-        """Remove a memory with its earlier versions. False if it was not there.
+        """Remove a memory, with its earlier versions, index entries and vectors.
 
-        With `by`, it is among the `decisions`, which keep nothing of its text.
+        Returns False if it was not there. With `by`, it is among the `decisions`, which keep
+        nothing of its text.
         """
         decider = Decider(self._store, by)
         if (where := (yield from self._locate(id, ref, user, space))) is None:
@@ -312,10 +354,11 @@ class Memories:
 
     @operation
     def reindex(self, *, user: str | None = None, prune: bool = False) -> Flow[int]:
-        """Embed the memories that `unembedded` counts, and return how many that were.
+        """Embed the memories that `unembedded` counts, and return how many those were.
 
         It also brings the keyword index up to the installed stemmer. With `prune` it removes the
-        vectors of other embedders. It can be interrupted and called again.
+        vectors of other embedders. It works beside live traffic, and can be interrupted and called
+        again.
         """
         user = check_optional_name(user, "user")
         return reindexing.reindex(self._store, self._library.embedder, user, prune)

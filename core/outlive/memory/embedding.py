@@ -1,4 +1,17 @@
-"""The user's embedder: calling it in either form, checking what it returns, and recognizing it."""
+"""An embedder lets `recall` find memories by their meaning, even if no word matches.
+
+`Ledger(embed=...)` takes a function, sync or async, from a list of texts to a list of vectors, or a
+LangChain embeddings object. Recall then ranks by the mean of the standardized keyword and
+similarity scores.
+
+- A memory is committed before it is embedded. If the embedder fails, a warning is logged and
+  keywords still find the memory.
+- An embedder is recognized by its vector for one fixed sentence, so the vectors of different models
+  are never compared. After a change of model, recall logs a warning until `reindex` has run.
+- Every vector of the user is compared, exactly: there is no approximate index. On PostgreSQL, run
+  `CREATE EXTENSION vector` at any time and pgvector does that in the server. Encrypted vectors are
+  always fetched and compared in the process.
+"""
 
 import functools
 import math

@@ -17,10 +17,13 @@ _loading = threading.Lock()
 
 
 class LocalEmbedder:
-    """For `Ledger(embed=LocalEmbedder())`. The model is downloaded and loaded on first use.
+    """An embedder that runs in this process, for `Ledger(embed=LocalEmbedder())`.
+
+    It needs the `embed` extra. The model is downloaded from Hugging Face and loaded on first use.
 
     Args:
-        model: Any model that fastembed knows. The default is small (90 MB) and English.
+        model: Any model that fastembed knows. The default, `Xenova/all-MiniLM-L6-v2`, is small (90
+            MB) and English.
         options: Passed to `fastembed.TextEmbedding`: `cache_dir`, `threads`, or
             `specific_model_path` for a model in a folder of your own.
     """
@@ -59,13 +62,18 @@ class LocalEmbedder:
 
 
 class LocalReranker:
-    """For `Ledger(rerank=LocalReranker())`. The model is downloaded and loaded on first use.
+    """A reranker that runs in this process, for `Ledger(rerank=LocalReranker())`.
+
+    It needs the `rerank` extra, which installs sentence-transformers and PyTorch. On Linux that
+    takes several gigabytes, unless you install PyTorch's CPU build first. The model is downloaded
+    and loaded on first use.
 
     Args:
-        model: A cross-encoder on Hugging Face, or a folder that holds one. The default is small
-            (90 MB) and English.
+        model: A cross-encoder on Hugging Face, or a folder that holds one. The default,
+            `cross-encoder/ms-marco-MiniLM-L6-v2`, is small (90 MB) and English.
         options: Passed to `sentence_transformers.CrossEncoder`: `cache_folder`, `device`,
-            `max_length` or `backend`.
+            `max_length` or `backend`. The query and each text are cut to 8 characters for each
+            token of `max_length`, which is 512 by default.
     """
 
     def __init__(self, model: str | os.PathLike[str] = DEFAULT_RERANKER, **options: Any) -> None:

@@ -17,19 +17,26 @@ def check_limit(limit: object) -> int:
 
 
 class Memory(Record):
+    """A piece of text that outlives every run and thread. It belongs to a user and a space."""
+
     id: str
     ref: str | None
+    """Your own name for it, unique for its user and space."""
     text: str
     user: str | None
     space: str
     category: str | None
     importance: float
+    """From 0 to 1. `recall` can filter by it, and does not rank by it."""
     metadata: dict[str, Any]
     run_id: str | None
-    """The run that wrote this version, and below, its thread."""
+    """The run that wrote this version."""
     thread: str | None
+    """The thread in which this version was learned."""
     version: int
+    """Pass it as `if_version=` to write only if nobody else has written since."""
     happened_at: datetime | None
+    """The time that it tells of."""
     created_at: datetime
     updated_at: datetime
     expires_at: datetime | None

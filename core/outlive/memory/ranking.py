@@ -1,4 +1,28 @@
-"""Ranking: BM25F over a memory, its neighbours and its conversation, joined with any similarity."""
+"""Ranking: BM25F over a memory, its neighbours and its conversation, joined with any similarity.
+
+A query is plain text, in which no character is syntax. A word's rarity is counted among that user's
+memories in that space. Of equal scores the newer memory leads. The scores are the same on SQLite
+and PostgreSQL, and in an encrypted ledger, whose index has keyed words.
+
+- Case and accents are ignored. English and Russian are stemmed, and English function words are
+  dropped from a query that has other words. Chinese, Japanese, Korean and Thai are matched by pairs
+  of characters.
+- The date in `happened_at`, or of a message, is searched as "8 May 2023".
+- A turn of a conversation is also found by the words of the turns around it, at half weight for
+  each step and up to two steps away. So "Which airline?" finds the answer that followed.
+- Half the BM25 score of its whole conversation is added to a turn's.
+
+Where there are turns, the best 50 matches (100 with a reranker) are then weighed. A memory that
+stands alone counts as a conversation of one turn, by whoever is named.
+
+| A turn that | Factor |
+|---|--:|
+| Is by someone whom the query names: its author, or a label such as "Ann: " at its start | 1.5 |
+| Does not end in a question mark | 1.2 |
+| Follows a question | 1.1 |
+| Opens its conversation | 1.1 |
+| Has *n* words, counted up to 50 | *n*<sup>0.1</sup> |
+"""
 
 import math
 from collections import defaultdict

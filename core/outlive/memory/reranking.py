@@ -1,4 +1,19 @@
-"""The user's reranker: what it is shown, checking what it returns, and heeding that."""
+"""A reranker reads the best matches of a search again, and improves their order.
+
+`Ledger(rerank=...)` takes a function, sync or async, from a query and a list of texts to a score
+for each, where higher is better. It works with or without an embedder, and serves every search but
+that of a LangGraph store with `index=`.
+
+- It is called once for each search, with the best 50 matches, whole. Any others stay behind them. A
+  text begins with its date if it has one, as in "8 May 2023. ".
+- It sees only memories that the search could return, and nothing that is withheld. It is called
+  outside any transaction, and from async code a sync one gets a thread.
+- Its scores do not replace the first ranking. Both are standardized, and a match gets 1.5 times its
+  first score, plus its own new one, plus the best new one of its conversation. A turn's own moves
+  halfway up to that of the turn before it.
+- If it raises, or does not give one finite number for each text, a warning is logged and the first
+  ranking stands.
+"""
 
 import functools
 import inspect

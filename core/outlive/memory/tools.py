@@ -1,4 +1,21 @@
-"""What the ready-made memory tools do. Each adapter wraps it for its framework."""
+"""The ready-made tools with which a model keeps memories. Each adapter has them as `memory_tools`.
+
+They are `store_memory(text, category, ref)` and `recall_memories(query)`. The model never says
+whose memory it is. In a durable run the tools use the run's ledger, tenant and user, and refuse to
+work if it has no user. Outside one, call `memory_tools(ledger)`, which also takes `space=`,
+`limit=` and `user=`: a function that finds the user in the framework's context.
+
+`memory_tools(forget=True)` adds `forget_memory(ref, correction)`, and `recall_memories` then shows
+a ref for every memory.
+
+- Without a correction the memory is forgotten. A ref that names none of the user's memories in that
+  space changes nothing, and the model is told so.
+- A correction keeps the category, the importance, the date and the lifetime. It keeps the metadata
+  too, except of a LangGraph item or an entry of ADK's `add_memory`.
+- A memory that was given a ref keeps it, with the old text as an earlier version. Any other, such
+  as a message of a thread, is forgotten, and the correction is stored under a new ref.
+- A replayed call gets its first answer, and touches nothing that was stored since.
+"""
 
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar

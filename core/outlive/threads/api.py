@@ -24,7 +24,14 @@ from outlive.threads.model import PREVIEW, Thread
 
 
 class Threads:
-    """Wherever a call takes `user`, the thread of another user is `NotFound`."""
+    """List, read, fork and delete conversations, whichever framework has held them.
+
+    These calls also work on threads that a framework's own runner has kept in Outlive's stores.
+    Reading and forking import the thread's framework.
+
+    With `user=`, the thread of another user is `NotFound`. Pass it wherever a thread's id comes
+    from a client.
+    """
 
     def __init__(self, store: Store) -> None:
         self._store = store
@@ -54,6 +61,7 @@ class Threads:
 
     @operation
     def get(self, thread: str, *, user: str | None = None) -> Flow[Thread]:
+        """One thread by its id. Raises `NotFound`."""
         store = self._scoped()
         return (yield from _view(store, (yield from _find(store, thread, user))))
 
@@ -67,7 +75,12 @@ class Threads:
         after: str | None = None,
         newest_first: bool = False,
     ) -> Flow[Page[Message]]:
-        """A page of its messages, with a notice in the place of each that is withheld."""
+        """A page of a thread's messages, with a notice in the place of each that is withheld.
+
+        It has what the framework has stored: an open run's recorded replies, but not the input of a
+        run that is still queued. In ADK and LangGraph, and once something is withheld, each page
+        reads the whole thread, as a turn does.
+        """
         store = self._scoped()
         window = Window(
             positive(limit, "limit") + 1, check_optional_name(after, "after"), newest_first
@@ -85,9 +98,20 @@ class Threads:
         user: str | None = None,
         by: str | None = None,
     ) -> Flow[Thread]:
-        """A new thread with the messages before the one whose id is `at`, or with all of them.
+        """Copy the start of a thread into a new one, to edit a message or regenerate a reply.
 
-        It shares its source's intents, so nothing that was sent there is sent again.
+        The fork has the earlier messages, and the framework's state as it was then. No run and no
+        wait comes along, and the source stays as it is.
+
+        A thread and all its forks share their intents: in an intent, `run.thread` and
+        `current_run().thread` are the thread with which the line of forks began. So a regenerated
+        reply that asks for the same refund gets the first one's result. An effect with no intent is
+        a new action in each run. While one is unknown, its tool is refused in the whole line.
+
+        Args:
+            at: The id of the first message to leave out. By default all are copied. If the cut
+                would part a tool call from its result, it moves back to before that call.
+            to: The fork's id, by default a new one. One that is taken raises `ThreadExists`.
         """
         store, name = self._scoped(), new_id() if to is None else check_name(to, "to")
         source = yield from _find(store, thread, user)
@@ -98,9 +122,23 @@ class Threads:
     def delete(
         self, thread: str, *, user: str | None = None, by: str | None = None
     ) -> Flow[Removed]:
-        """Cancel its open runs, and remove its history and all that its runs have stored.
+        """Cancel a thread's open runs and remove it, in one transaction. Returns what went.
 
-        Tombstones stay, so that no run or effect can be repeated. So do memories, and its forks.
+        It removes:
+
+        - the thread's history, state, checkpoints and artifacts;
+        - its runs' input, output, steps, plans, waits and live text, and their effects' arguments
+          and results;
+        - the same of their children, their undos and the handlers that were told of them, and the
+          children's own threads.
+
+        A tombstone stays for each run and effect, so that no run id or intent can be spent again,
+        and an unknown effect stays listed. Forks, memories, usage totals, schedules, signals and
+        state that belongs to the user or the app stay too. An effect whose result was given to an
+        unfinished run of another thread stays whole, and goes with that thread.
+
+        The id is then free for a new thread. Deleting through the framework's own call does the
+        same.
         """
         store = self._scoped()
         decider = Decider(store, by)

@@ -7,14 +7,17 @@ PREVIEW = 200
 
 
 class Thread(Record):
+    """One conversation, as `ledger.threads` describes it."""
+
     id: str
     tenant: str
     user: str | None
+    """Whose it is. A thread belongs to its first user and its first framework."""
     framework: str
     preview: str
-    """The start of the latest thing that the user or the agent has said."""
+    """The first 200 characters of the latest thing that the user or the agent has said."""
     run_id: str | None
-    """The run that has the turn: it is queued, running or waiting."""
+    """The id of the run that has the turn, if one is queued, running or waiting."""
     origin: str | None
     """If it is a fork: the thread with which its line of forks began."""
     created_at: datetime
@@ -24,4 +27,4 @@ class Thread(Record):
 
 
 class ThreadExists(OutliveError):
-    """A fork's name is taken. Nothing was changed."""
+    """The id that was given for a fork is taken. Nothing was changed."""
