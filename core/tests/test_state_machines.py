@@ -47,7 +47,7 @@ SEEDED = settings(
 
 @pytest.mark.parametrize(("page", "model"), [("effects.md", effects), ("runs.md", runs)])
 def test_the_manuals_diagram_is_the_codes_table(page, model):
-    text = (Path(__file__).parents[2] / "docs" / page).read_text()
+    text = (Path(__file__).parents[2] / "docs/concepts" / page).read_text()
     drawn = set(re.findall(r"^ +(\w+) --> (\w+)", text, re.MULTILINE))
     assert drawn == {(start, end) for start, ends in model.TRANSITIONS.items() for end in ends}
 
