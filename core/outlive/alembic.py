@@ -1,6 +1,10 @@
-"""Filters that keep an application's `alembic revision --autogenerate` off the ledger's tables.
+"""Filters that keep your `alembic revision --autogenerate` from dropping the ledger's tables.
 
-They go by the names' prefix, so they also hold for any shard, and for a later release's tables.
+They go by the prefix `outlive_`, so they hold with `include_schemas=True`, for any shard, and for a
+later release's tables. Use `include_name`, unless a table of your own has that prefix. To combine
+either with a filter of yours, call it from that one.
+
+Outlive's revision is in `outlive_schema_version`, apart from yours.
 """
 
 __all__ = ["include_name", "include_object"]

@@ -6,7 +6,11 @@ class OutliveError(Exception):
 
 
 class UsageError(OutliveError, ValueError):
-    """An argument or a declaration is wrong. Nothing was stored or sent."""
+    """An argument or a declaration is wrong. Nothing was stored or sent.
+
+    An id has at most 1,024 characters and a tenant's name 128, without NUL or lone surrogates. A
+    span of time is less than 1e11 seconds, and a list's `limit` less than `sys.maxsize`.
+    """
 
 
 class InvalidInput(UsageError):
@@ -30,28 +34,43 @@ class NotFound(OutliveError, LookupError):
 
 
 class DatabaseError(OutliveError):
-    """The database refused or failed an operation, which had no effect."""
+    """The database refused or failed an operation. Unless it is `WriteInDoubt`, nothing changed."""
 
 
 class DatabaseUnavailable(DatabaseError):
-    """The database could not be reached, or stayed locked, for as long as the ledger waits."""
+    """The database could not be reached, or stayed locked, for the ledger's whole `timeout`.
+
+    A run does not fail for this. It is continued once the database is back.
+    """
 
 
 class WriteInDoubt(DatabaseUnavailable):
-    """The connection was lost during a commit, and the database has not come back to tell."""
+    """The connection was lost during a commit, and the database has not come back to tell.
+
+    The write is either stored whole or not at all. It is a kind of `DatabaseUnavailable`.
+    """
 
 
 class SchemaMismatch(DatabaseError):
-    """This build of Outlive and the database's schema do not fit together."""
+    """This build of Outlive and the database's schema do not fit together.
+
+    The ledger needs `outlive migrate` or another release, or it has been moved. The message says
+    which.
+    """
 
 
 class UnstorableValue(OutliveError, ValueError):
-    """A value cannot be encoded, or is too large."""
+    """A value cannot be encoded, or is larger than 128 MiB.
+
+    In an input, a step's result or an effect's, dict subclasses and arbitrary objects are refused,
+    and the message names their place. A model's private attribute that cannot be stored is left
+    out.
+    """
 
 
 class UnreadableValue(OutliveError):
-    """A stored value cannot be turned back into what it was."""
+    """A stored value is [damaged][outlive.db.damage], or this code cannot rebuild it."""
 
 
 class LeaseLost(OutliveError):
-    """This process no longer owns the run, so it may not write for it."""
+    """A write came from an attempt that no longer owns its run, and was refused."""

@@ -47,27 +47,42 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 class Ledger:
-    """Keeps what an agent must not lose. It connects on first use, and serves any thread or loop.
+    """The database that keeps what an agent must not lose, and the way to every record in it.
+
+    ```python
+    Ledger("agent.db")
+    Ledger("postgresql://user:password@host/database")
+    Ledger()  # $OUTLIVE_URL, else ./outlive.db
+    ```
+
+    It connects on first use and creates its tables, which are all named `outlive_*`. The file's
+    folder, or the PostgreSQL database, must exist. One ledger serves any thread or event loop, and
+    may be made before a fork. As a context manager, sync or async, it closes itself.
 
     Args:
-        database: A file path, a URL or a SQLAlchemy engine. By default `$OUTLIVE_URL`, else
-            `./outlive.db`.
-        keys: The keys for encryption and for tokens. By default `$OUTLIVE_KEYS`.
-        encrypt: Encrypt every payload from now on. The database remembers this, so other
-            processes encrypt too, and cannot write without the key. "strict" also refuses every
-            plain payload, even if the database says that older ones may remain.
+        database: A [file's path][outlive.db.files], a [URL][outlive.db.location] or a SQLAlchemy
+            [engine][outlive.db.engines].
+        keys: The [keys][outlive.generate_key] for encryption and for tokens. By default
+            `$OUTLIVE_KEYS`.
+        encrypt: [Encrypt][outlive.db.cipher] every payload that is written. The database remembers
+            this for good, so other processes encrypt too, and cannot write without the key.
+            "strict" also refuses every plain payload, even if the database says that older ones may
+            remain.
         lease: How long after its last heartbeat a process counts as gone.
-        timeout: How long an operation waits for a locked or restarting database.
-        embed: Makes recall hybrid. A function, sync or async, from a list of texts to a list of
-            vectors; a LangChain embeddings object; or `LocalEmbedder()`.
+        timeout: How long a call [waits][outlive.db.postgres_watch] for a database that is locked,
+            restarting or silent.
+        embed: Lets recall find memories by meaning as well as by words. A function, sync or async,
+            from a list of texts to a list of vectors; a LangChain embeddings object; or
+            `LocalEmbedder()`.
         rerank: Reorders the best of what recall finds. A function, sync or async, from a query and
             a list of texts to a score for each, of which higher is better; or `LocalReranker()`.
         schema: On PostgreSQL, the schema for its tables. By default the search path's first.
-        shards: On PostgreSQL, over how many schemas a new ledger spreads its tenants. The database
-            remembers this, and refuses another number.
-        pool: On PostgreSQL, the most connections that it holds, the heartbeat's among them.
-        blobs: Where large values go instead of the database: a folder, a URL such as
-            `s3://bucket/prefix`, or an obstore store. The database remembers this too.
+        shards: On PostgreSQL, over how many [schemas][outlive.db.layout] a new ledger spreads its
+            tenants. The database remembers this, and refuses another number.
+        pool: On PostgreSQL, the most [connections][outlive.db.postgres_pool] that it holds. By
+            default 17.
+        blobs: Where [large values][outlive.db.large] go instead of the database: a folder, a URL
+            such as `s3://bucket/prefix`, or an obstore store. The database remembers this too.
     """
 
     def __init__(
@@ -111,44 +126,54 @@ class Ledger:
 
     @property
     def runs(self) -> UndoableRuns:
+        """Read, cancel, retry and undo runs, from any process."""
         return UndoableRuns(self)
 
     @property
     def effects(self) -> UndoableEffects:
+        """Read effects, settle those whose outcome is unknown, and undo them."""
         return UndoableEffects(self)
 
     @property
     def threads(self) -> Threads:
+        """List, read, fork and delete conversations."""
         return Threads(self._store)
 
     @property
     def handlers(self) -> Handlers:
+        """List and remove the handlers that `on` has declared."""
         return Handlers(self._store)
 
     @property
     def waits(self) -> Waits:
+        """Find what runs are waiting for, approve calls and answer questions."""
         return Waits(self._store)
 
     @property
     def decisions(self) -> Decisions:
+        """The audit log: who decided what."""
         return Decisions(self._store)
 
     @property
     def memory(self) -> "Memories":
+        """Remember, recall and forget what has been learned about a user."""
         from outlive.memory.api import Memories  # a tenth of the time of importing Outlive
 
         return Memories(self._store)
 
     @property
     def schedules(self) -> Schedules:
+        """Read, pause, resume and delete schedules."""
         return Schedules(self._store)
 
     @property
     def settings(self) -> Settings:
+        """Each agent's stored settings and secrets, with their versions."""
         return Settings(self._store)
 
     @property
     def usage(self) -> Usage:
+        """Model calls, tokens and your own charges."""
         return Usage(self._store)
 
     @overload
@@ -171,7 +196,10 @@ class Ledger:
     ) -> Any:
         """Guard a function that acts on the world, so that no crash or retry repeats the action.
 
-        The function keeps its signature and docstring. `EffectPolicy` describes the options.
+        It may be sync or async, a function or a method, and keeps its signature and docstring. So
+        it can go in ADK's `tools=[...]`, under `function_tool` or LangChain's `tool`, or be called
+        from any tool, graph node or job. [`EffectPolicy`][outlive.EffectPolicy] describes the
+        options.
         """
         if isinstance(fn, str):
             raise UsageError(f"Give the intent by name: @ledger.effect(intent={fn!r}).")
@@ -202,7 +230,11 @@ class Ledger:
     def job(
         self, fn: Any = None, /, *, name: str | None = None, **settings: Unpack[DurableSettings]
     ) -> Any:
-        """Make a plain function durable. It has the calls that `durable(...)` gives an agent."""
+        """Make a plain function durable, as `durable(...)` does an agent.
+
+        The [`Job`][outlive.Job] has the same calls and settings. Its `name` is by default the
+        function's. Set it before you rename the function, since workers find a run's code by it.
+        """
 
         def make(fn: Callable[..., Any]) -> Job:
             return Job(fn, self, name, **settings)
@@ -212,9 +244,11 @@ class Ledger:
     def on(
         self, *kinds: str, name: str | None = None, **settings: Unpack[DurableSettings]
     ) -> Callable[[Callable[..., Any] | Job], Job]:
-        """Have workers call a function with each `Notice` of these kinds, as a job with retries.
+        """Have workers call a function with each [`Notice`][outlive.Notice] of these kinds.
 
-        The kinds are "wait.opened", "wait.closed", "effect.unknown" and "run.ended".
+        The kinds are "wait.opened", "wait.closed", "effect.unknown" and "run.ended". The function
+        is a job, with `retries=10` by default. One that is declared on `ledger.scoped(...)` hears
+        of that tenant alone.
         """
         wanted = [member(NoticeKind, kind, "A notice's kind") for kind in kinds or [""]]
 
@@ -235,7 +269,15 @@ class Ledger:
         grace: timedelta | float = 25,
         poll: timedelta | float = 0.25,
     ) -> Worker:
-        """A worker for these agents and jobs, and for the ledger's handlers. See `Worker`."""
+        """A [`Worker`][outlive.Worker] for these agents and jobs, and for the ledger's handlers.
+
+        With no agents, it serves the handlers alone.
+
+        Args:
+            concurrency: How many runs it executes at once.
+            grace: How long stopping waits for the steps in hand.
+            poll: How often it looks for work when it has none.
+        """
         return Worker(self, agents, concurrency=concurrency, grace=grace, poll=poll)
 
     def _nudge_workers(self) -> None:
@@ -244,9 +286,11 @@ class Ledger:
 
     @operation
     def signal(self, event: str, payload: Any = None, *, by: str | None = None) -> Flow[int]:
-        """Wake the runs and effects that wait for `event`. Returns the signal's number.
+        """Wake the tenant's runs and effects that wait for `event`. Returns the signal's number.
 
-        With `by`, it is among the `decisions`.
+        Their `wait_for` returns `payload`. A run that already exists gets the signal even if it
+        comes to its wait later. Inside a run, call this in a step, or a replay signals again. With
+        `by`, it is among the `decisions`.
         """
         return send_signal(self._store, event, payload, by)
 
@@ -256,11 +300,30 @@ class Ledger:
     ) -> Flow[Removed]:
         """Cancel a user's runs, and remove all that this tenant has stored of them.
 
-        Tombstones without personal data stay, so that no run or effect can be repeated.
+        It works in small batches beside live traffic. If it is interrupted, call it again.
+
+        These go:
+
+        - Their runs, with steps, plans and waits, and their schedules and A2A tasks.
+        - Their effects' arguments, results and trails. An unknown effect stays listed, without its
+          arguments.
+        - The threads that name them, with artifacts, and their user-scoped state and artifacts.
+        - Their memories, with earlier versions and index entries, and their namespaces in a
+          LangGraph store.
+
+        These stay:
+
+        - [Tombstones][outlive.retention.tombstones], so that no run or effect can be repeated.
+        - Usage totals, without the link to the user. Signals, which have no user.
+        - What other records say of them: a `by=`, or the ids of the run and the thread that wrote a
+          shared memory.
+        - The removed bytes: in backups, on PostgreSQL in dead rows until `VACUUM FULL`, and in a
+          large SQLite file until [`vacuum`][outlive.Ledger.vacuum].
 
         Args:
             namespaces: Those of a LangGraph store that go too, with all beneath them, besides the
                 store's `user_namespaces`. In a label "{user}" is the user, and "*" is any label.
+            by: Who asks for it. With a name, the erasure is among the `decisions`.
         """
         return erasing.erase(Store(self._store.database, self.tenant), user, namespaces, by)
 
@@ -268,38 +331,93 @@ class Ledger:
     def vacuum(self) -> Flow[None]:
         """Rebuild a SQLite file and empty its log, so that no byte of what was removed is left.
 
-        Writers wait meanwhile. `erase` does this by itself to a small file.
+        Writers wait meanwhile, so stop the workers if it may outlast their lease.
+
+        `erase` overwrites what it removes and does this by itself, or logs a warning if a long read
+        prevents it. But it does not rebuild a file that is above 32 MiB or holds tables of your
+        own. Stray copies can remain in those until you call this.
         """
         return erasing.vacuum(self._store)
 
     @operation
     def revoke(self, source: str, *, user: str | None, by: str | None = None) -> Flow[Revoked]:
-        """Withhold what the user's runs have drawn from a source that they cited. None is everyone.
+        """Withhold what a user's runs drew from a source that their tools cited.
 
-        That is the tools' results, the replies that followed, and what those runs remembered.
+        A short text takes the place of the tools' results, of the replies that followed, and of
+        what those runs remembered: see [Revoking access][outlive.citations]. `user=None` is
+        everyone in the tenant. Take the access away first, so that no tool reads the source again.
+        If the call is interrupted, make it again.
         """
         return revoking.revoke(Store(self._store.database, self.tenant), source, user, by)
 
     @operation
     def prune(self, *, older_than: timedelta | float, by: str | None = None) -> Flow[Removed]:
-        """Remove this tenant's ended runs, settled effects and idle threads of this age.
+        """Remove this tenant's records that have been at rest for longer than `older_than`.
 
-        Open runs, unsettled effects, tombstones, usage and memory that has not expired stay.
+        It works in small batches beside live traffic. If it is interrupted, call it again.
+
+        These go, once they are that old:
+
+        - Ended runs, with their steps, plans and waits.
+        - The arguments, results and trails of settled effects, unless one is flagged, is being
+          undone, or has been met by a run that stays.
+        - Threads of which no run stays, with their artifacts. This includes a thread that a
+          framework has paused outside a durable run.
+        - Signals that no open run can take, ended A2A tasks, and decisions without a run.
+
+        An ended run stays while something may still need it:
+
+        - One of its effects is not settled.
+        - Its undo stays, or the undo of a parent that stays would need it.
+        - A run that started or resumed it is open, or has failed and so may be retried.
+
+        Usage and [tombstones][outlive.retention.tombstones] always stay. So does memory, except
+        what has expired, which is removed in every tenant. With `by`, the pruning is among the
+        `decisions`.
         """
         age = seconds(older_than, "older_than")
         return pruning.prune(Store(self._store.database, self.tenant), age, by)
 
     def testing(self, **settings: Unpack[StandInSettings]) -> AbstractContextManager[CurrentRun]:
-        """Within `with`, this ledger is an empty throwaway, and a stand-in run is current."""
+        """For unit tests: within `with`, this ledger is an empty throwaway.
+
+        A stand-in run is current, which [`StandInSettings`][outlive.testing.StandInSettings]
+        describes.
+        """
         check_keywords(settings, StandInSettings)
         return stand_in([self._store.database], settings)
 
     @operation
     def reencrypt(self, *, by: str | None = None) -> Flow[int]:
-        """Put every tenant's payloads and memory index under the first key, and count those.
+        """Rewrite every tenant's payloads under the first key, and return how many that were.
 
-        It works beside live traffic, and turns encryption on if it was off. Give every process the
-        key first. If it is interrupted, call it again; once it returns, no other key is needed.
+        This rotates a key, and turns encryption on for the whole database if it was off. It covers
+        memory's index, large values and the secrets in settings. Recall gives the same results
+        before, during and after.
+
+        Give every process the key first. One that is shut out while it sends an effect cannot store
+        the result, so the effect shows as unknown. If the call is interrupted, make it again: the
+        old key is needed until one call has returned. Tokens that were signed with the old key stop
+        working when you remove it.
+
+        It works beside live traffic, in transactions of at most 256 payloads, about 4 MB or 64
+        memories. At its start and its end it waits for the writes that are under way, and holds up
+        new ones for a second at a time.
+
+        What was plain before can still be found:
+
+        - On SQLite, in the file's unused room and its `-wal` file, until `vacuum`.
+        - On PostgreSQL, in dead rows until `VACUUM FULL`, in the planner's samples until `ANALYZE`,
+          in the write-ahead log with its archive and replicas, and in server logs that record
+          statements. A new `pg_dump` holds none of it.
+        - In earlier backups and snapshots, a store that you imported from, and freed disk blocks.
+
+        A ledger that was encrypted at schema revision 0001 keeps a readable index and plain
+        vectors, and accepts plain payloads, until this is called. Upgrade every process first.
+
+        Raises:
+            UnreadableValue: A payload in the table that it names is damaged, and was left as it is.
+                The others were rewritten. `memory.reindex()` replaces a damaged vector.
         """
         from outlive.memory.key_rotation import INDEX
 
@@ -312,7 +430,10 @@ class Ledger:
 
     @operation
     def key_usage(self) -> Flow[dict[str | None, int]]:
-        """How many values of all tenants are under each key's id. None counts the plain ones."""
+        """How many values of all tenants are under each key's id. None counts the plain ones.
+
+        A memory's list of words is one value, and so is each of its vectors.
+        """
         from outlive.memory.key_rotation import INDEX
 
         return rotation.key_usage(self._store, INDEX)
@@ -323,7 +444,12 @@ class Ledger:
         return self._store.tenant
 
     def scoped(self, tenant: str) -> Self:
-        """A view that sees one tenant only. It shares this ledger's connections."""
+        """A view that sees one tenant only. It is cheap, and shares this ledger's connections.
+
+        Every record belongs to a tenant, by default "default". `run(..., tenant="acme")` sets it
+        for a run, and inside that run effects, memory and any ledger that was not scoped follow it.
+        A worker serves all the tenants that its agents' ledgers see.
+        """
         view = copy.copy(self)
         view._store = Store(self._store.database, check_name(tenant, "tenant", limit=MAX_TENANT))
         return view

@@ -1,20 +1,42 @@
 """Fills a page's `<!-- commands -->` and `<!-- scenarios -->` from the code."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import typer
-from typer.cli import get_docs_for_click
 
 from outlive import cli
 from outlive_conformance.scenario import everything
 
 
+def _parameter(param: Any) -> str:
+    """A row of a command's table."""
+    is_option, is_flag = param.param_type_name == "option", getattr(param, "is_flag", False)
+    name = ", ".join(param.opts) if is_option else param.metavar or param.name.upper()
+    if is_option and param.metavar:
+        name += f" {param.metavar}"
+    said = [param.help or ""]
+    if (choices := getattr(param.type, "choices", None)) and not param.metavar:
+        said.append(f"One of {', '.join(f'`{choice}`' for choice in choices)}.")
+    if is_option and param.required:
+        said.append("Required.")
+    elif param.default and not is_flag:
+        said.append(f"By default `{param.default}`.")
+    return f"| `{name}` | {' '.join(said)} |"
+
+
+def _sections(group: Any, path: str) -> Iterator[str]:
+    for name, command in group.commands.items():
+        yield f"{'#' * (len(path.split()) + 1)} {path} {name}"
+        yield command.help or ""
+        if hasattr(command, "commands"):
+            yield from _sections(command, f"{path} {name}")
+        elif rows := [_parameter(p) for p in command.params if not p.hidden]:
+            yield "\n".join(["| Takes | Meaning |", "|---|---|", *rows])
+
+
 def _commands() -> str:
-    root = typer.main.get_command(cli.build_app())
-    context = typer.Context(root, info_name="outlive")
-    page: str = get_docs_for_click(obj=root, ctx=context, name="outlive")
-    return page[page.index("\n## ") :]
+    return "\n\n".join(_sections(typer.main.get_command(cli.build_app()), "outlive"))
 
 
 def _scenarios() -> str:

@@ -11,7 +11,7 @@ from outlive.errors import ConfigurationError
 
 
 class MissingExtra(ConfigurationError, ImportError):
-    """A part of Outlive was used without the packages that it needs."""
+    """A part of Outlive was used without its packages. The message says what to install."""
 
 
 @contextlib.contextmanager

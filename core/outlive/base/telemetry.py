@@ -1,6 +1,46 @@
-"""Logs, spans and metrics. They carry names, ids and states, and never a payload.
+"""Logs, spans and metrics carry names, ids and states, and never a payload.
 
-OpenTelemetry's API does nothing until the application installs an SDK. It is imported on first use.
+**Logs** go to the `outlive` logger. `outlive worker` shows it from `INFO`, which has a line for
+each attempt. Of an exception, only the type and the stack are logged, and its message is in
+`run.error`.
+
+**Spans** and metrics go through OpenTelemetry's API, which is imported on first use and does
+nothing until you set up an SDK. There are two spans, both with `outlive.attempt` and with the
+thread as `gen_ai.conversation.id`:
+
+- `outlive.attempt` is one attempt at a run. It has `outlive.run`, `outlive.agent`,
+  `outlive.version` and `outlive.status`. An agent's has `gen_ai.agent.name` and
+  `gen_ai.agent.version`, and a job's `gen_ai.workflow.name`.
+- `outlive.effect` is one send. It has `outlive.effect`, `outlive.state` and `gen_ai.tool.name`. An
+  effect that is answered from its record has no span.
+
+Spans for agents, tools and model calls are your framework's. Outlive's have no
+`gen_ai.operation.name`, so that a backend counts nothing twice.
+
+**A span that fails** has the status `ERROR` and the exception's class as `error.type`, such as
+`TimeoutError` or `outlive.effects.errors.Refused`. It has no message and no exception event.
+
+- An attempt fails if it raised (even if the run will be retried), diverged or passed a bound, or if
+  the database failed. Pausing, being cancelled or handed back, and losing the lease are not errors.
+- An effect fails if its body raised or its outcome could not be stored. `WaitFor` and a framework's
+  pause are not errors.
+
+**Each attempt links** to the span that started its run, since a run can last for weeks. That span's
+ids are stored with the run, without baggage, until the run is pruned or erased.
+
+| A run from | Links to the span |
+|---|---|
+| `run`, `stream`, `enqueue` | That was current at the first call with its `run_id` |
+| A parent, or `current_run().undo()` | That was current in the parent's attempt |
+| A schedule | That last declared it, or that called `run_now` |
+| A notice, or another undo | That started the run which it is about |
+
+| Metric | Kind | Says |
+|---|---|---|
+| `outlive.runs.recovered` | counter | Runs taken over from a dead owner, by agent |
+| `outlive.runs.ended` | counter | Runs that ended, by agent and status |
+| `outlive.effects.unknown` | counter | Effects that became unknown, by name |
+| `outlive.queue.age` | histogram | Seconds from a run being due to its claim, by agent |
 """
 
 import contextlib

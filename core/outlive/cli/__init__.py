@@ -1,4 +1,28 @@
-"""The `outlive` command."""
+"""What holds for every `outlive` command.
+
+- `--url`, after the command, or `$OUTLIVE_URL` names the ledger. Add `?schema=agents` for one in a
+  schema of its own. Every command covers all shards. Keys come from `$OUTLIVE_KEYS`.
+- A path or a database that holds no ledger is an error, and is left as it is. Only `migrate`,
+  `import` and `worker` make a new one.
+- Commands on records work in the tenant `default`. Unless you name one with `--tenant`, a list says
+  when another tenant needs a person.
+- Decisions are recorded under your login name, or `--by`. Without either, a verdict, an answer, an
+  undo, `revoke` and `--allow-divergence` are refused, and the rest are recorded under the host and
+  process id.
+- A command that has `--yes` asks first, and needs that option when there is no terminal.
+- Control characters and text-direction marks in stored text are printed as escapes.
+
+With `--json`, a list is `{"items": [...], "cursor": ...}`. Pass a cursor that is not null as
+`--after`. Times are ISO 8601, spans are seconds, decimals are strings and bytes are base64. Errors
+go to standard error.
+
+| Exit code | Meaning |
+|---|---|
+| 0 | Done |
+| 1 | Not done, such as cancelling a run that has completed; or `doctor` found a failure |
+| 2 | An unknown command or option, or a value that an option does not take |
+| 3 | `status --check`: a person is needed |
+"""
 
 import sys
 from collections.abc import Sequence
@@ -51,6 +75,7 @@ def build_app() -> typer.Typer:
         no_args_is_help=True,
         add_completion=False,
         pretty_exceptions_enable=False,
+        rich_markup_mode="markdown",  # the manual shows the same texts
     )
     for command in (status, find, worker, console):
         app.command(rich_help_panel="Every day")(command)

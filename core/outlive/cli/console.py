@@ -24,7 +24,12 @@ def console(
         bool, typer.Option("--demo", help="Serve a throwaway ledger with something in every state.")
     ] = False,
 ) -> None:
-    """Serve the web console to this machine, behind a link that holds a new token."""
+    """Serve the web console to this machine, behind a link that holds a new token.
+
+    It listens on 127.0.0.1 only. The token becomes a cookie. A request without it, or for a host
+    name other than `127.0.0.1`, `localhost` or `[::1]`, is refused. A browser also sends the cookie
+    to other ports of the same host, so stop the console when you are done.
+    """
     if demo and url is not None:
         raise UsageError("--demo makes a ledger of its own. Leave out --url, or --demo.")
     with needs_extra("console"):

@@ -66,7 +66,11 @@ def list_(
     tenant: Tenant = "default",
     as_json: AsJson = False,
 ) -> None:
-    """List effects, newest first."""
+    """List effects, newest first.
+
+    An effect is marked as `undone`, `being undone` or `not undone`, with the id of its undo. An
+    undo has the id of the effect that it takes back.
+    """
     with existing_ledger(url, tenant) as ledger:
         page = ledger.effects.list(
             state=state,
@@ -185,7 +189,16 @@ def resolve(
     url: Url = None,
     tenant: Tenant = "default",
 ) -> None:
-    """Settle an unknown effect after asking the service, and queue the runs that wait for it."""
+    """Settle an unknown effect after asking the service, and queue the runs that wait for it.
+
+    `effects show` gives the arguments and the key that went with the request. Look that up at the
+    service, and record what you found. `--result` is what the tool returns to the agent, by default
+    null. After `--not-applied` the effect is sent again, so first make sure that no request is
+    still on its way.
+
+    A verdict is about one attempt. The command shows the effect and asks, and a script names the
+    attempt with `--attempt`. If the effect has been sent again since, the verdict is refused.
+    """
     if applied == not_applied:
         raise UsageError("Give one verdict: --applied or --not-applied.")
     if not_applied and result is not None:
@@ -234,7 +247,11 @@ def undo(
     tenant: Tenant = "default",
     as_json: AsJson = False,
 ) -> None:
-    """Take one effect back. A worker does the sending, and the effect's run is left as it is."""
+    """Take one effect back. A worker does the sending, and the effect's run is left as it is.
+
+    The exit code is 0 once the undo is queued, and 1 if it has failed or has ended with the effect
+    left standing.
+    """
     with existing_ledger(url, tenant) as ledger:
         found = ledger.effects.undo(steering.find_effect(ledger, id), by=operator(by))
     undo_report.report(found, as_json)

@@ -26,7 +26,12 @@ def find(
     tenant: Annotated[str | None, typer.Option(help="Only in this one. By default in all.")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Find a run, thread, user, effect or wait, whatever its letter case and spaces."""
+    """Find a run, thread, user, effect or wait, whatever its letter case and spaces.
+
+    A run, a thread or a user is found by its id, and an effect by its intent or key. The first 8
+    characters of an effect's or a wait's id are enough, and quotes are forgiven. What schema
+    revision 0001 stored is found as it is written, or in lower, upper or title case.
+    """
     with existing_ledger(url, tenant) as ledger:
         hits = Page(search(ledger, text, limit=limit))
         everywhere = tenant is None

@@ -40,7 +40,11 @@ def list_(url: Url = None, as_json: AsJson = False) -> None:
 
 @app.command()
 def rotate(by: By = None, yes: Yes = False, url: Url = None) -> None:
-    """Rewrite every stored value under the first key of $OUTLIVE_KEYS, beside live traffic."""
+    """Rewrite every stored value under the first key of $OUTLIVE_KEYS, beside live traffic.
+
+    It also encrypts a ledger that was plain. Give every process the key first. If it is
+    interrupted, run it again.
+    """
     with existing_ledger(url) as ledger:
         first = require_keyring(ledger._keys, "Rotation").primary.id
         if not yes:

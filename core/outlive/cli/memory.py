@@ -68,7 +68,11 @@ def search(
     tenant: Tenant = "default",
     as_json: AsJson = False,
 ) -> None:
-    """Find memories by their words, best first."""
+    """Find memories by their words, best first.
+
+    It does not use your embedder. Without `--space`, `--json` or `--after`, it and `memory list`
+    cover all the user's spaces.
+    """
     with existing_ledger(url, tenant) as ledger:
         recall = partial(ledger.memory.recall, query, user=user, limit=limit)
         _show(ledger, user, space, as_json, lambda name: Page(recall(space=name)))

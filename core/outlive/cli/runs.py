@@ -93,7 +93,25 @@ def show(
     tenant: Tenant = "default",
     as_json: AsJson = False,
 ) -> None:
-    """Show a run as one timeline: its plan, model calls, effects, children, waits and crashes."""
+    """Show a run as one timeline: its plan, model calls, effects, children, waits and crashes.
+
+    Above the timeline stand these, where the run has them:
+
+    - Its parent, and whether it is detached.
+    - Its priority unless that is 0, and when a delayed run or a retry may start.
+    - Its deadline, and what is used and allowed of its own budget and its ancestors'. Those that
+      its agent declares are known from its first attempt.
+    - Its usage, with that of its descendants.
+    - How many of its and its children's effects have been undone, and by which run. For an undo,
+      what it takes back.
+    - Its children by status, and 20 of them, failed and open ones first. `runs list --parent` has
+      all.
+    - The open waits of the descendants that it is waiting for, with ids to approve or answer.
+
+    The timeline says who cancelled, retried or undid the run, and has a line where it started a
+    child and one where it learned of the child's end. Without `--full`, a long row of these is
+    folded after ten, and only 20 waits are listed.
+    """
     with existing_ledger(url, tenant) as ledger:
         story = timeline(ledger, run_id)
     if as_json:
@@ -119,7 +137,11 @@ def _each(run_ids: list[str], act: Callable[[str], None]) -> None:
 
 @app.command()
 def cancel(run_id: RunIds, by: By = None, url: Url = None, tenant: Tenant = "default") -> None:
-    """Stop runs and their children. An effect in flight finishes and is recorded."""
+    """Stop runs and their children. An effect in flight finishes and is recorded.
+
+    Detached children go on. Of several runs, each is reported, and the exit code is 1 if any was
+    refused.
+    """
     name = operator_or_process(by)
 
     def one(id: str) -> None:
@@ -146,7 +168,10 @@ def retry(
     url: Url = None,
     tenant: Tenant = "default",
 ) -> None:
-    """Queue failed runs again. What they have done is not done twice."""
+    """Queue failed runs again. What they have done is not done twice.
+
+    Of several runs, each is reported, and the exit code is 1 if any was refused.
+    """
     name = operator(by) if allow_divergence else operator_or_process(by)
 
     def one(id: str) -> None:
@@ -176,7 +201,12 @@ def undo(
 ) -> None:
     """Take back what a run and its children have sent, newest first. A worker does the sending.
 
-    An open run is cancelled first, and the run can no longer be retried.
+    Without asking, it cancels an open run first, and the run can no longer be retried. `--dry-run`
+    lists what would be taken back, waited for, left standing or cancelled.
+
+    The command has none of your code, so it needs a worker that has the `undo=` functions. An
+    effect is left standing if it has no `undo=`, or if that was refused. Asking again goes on with
+    what is left. The exit code is 0 once the undo is queued, and 1 if it has failed.
     """
     with existing_ledger(url, tenant) as ledger:
         if dry_run:

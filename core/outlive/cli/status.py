@@ -43,7 +43,32 @@ def status(
     tenant: Annotated[str | None, typer.Option(help="Only this tenant. By default all.")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Count runs, effects and waits by state, and say what needs a person."""
+    """Count runs, effects and waits by state, and say what needs a person.
+
+    It needs no keys. `--check` fails if one of these kinds exists:
+
+    - `unknown`: an effect's outcome is not known, or its process died while sending. Use `effects
+      resolve`, or let its `reconcile` settle it.
+    - `flagged`: a late result contradicted a verdict. Look into it, then `effects acknowledge`.
+    - `approval`, `question`: a run waits for a person. Use `waits approve`, `answer` or `reject`.
+    - `dead`: a run's process died and no other has taken over. A worker for its agent and version
+      mends that within a lease, so give a monitor some slack with `--older-than`.
+    - `unserved`: a run or a schedule is due, and no live worker serves it. A child that its parent
+      is about to execute does not count.
+    - `retrying`: a handler has failed on a notice and is being retried. `runs show` has the errors.
+    - `failed`: a run failed in the last 24 hours, unless a guardrail, a limit, its deadline or its
+      budget stopped it. Use `runs retry`, or ask for an undo again.
+
+    The runs of handlers and undos are named as such, and have a `role` in `--json`. An undo that
+    waits for a verdict or an approval is listed under that kind.
+
+    It also lists the handlers, and counts the runs that are `limited` or `delayed`. None of that
+    fails `--check`. A handler without a worker becomes `unserved` with its first notice, and
+    limited runs do when no process has looked at their limit for a lease after that was due.
+
+    With `--tenant` it shows only the workers that serve that tenant. Of a worker that serves all,
+    it shows the agents of the tenant's handlers, schedules and latest 1,000 runs in each status.
+    """
     grace = parse_span(older_than, "--older-than")
     with existing_ledger(url, tenant) as ledger:
         found = overview(ledger)

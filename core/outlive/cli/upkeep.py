@@ -17,7 +17,28 @@ from outlive.operating.migration_sql import script
 
 
 def doctor(url: Url = None, as_json: AsJson = False) -> None:
-    """Check the connection, the schema, the database's settings, its integrity and the keys."""
+    """Check the connection, the schema, the database's settings, its integrity and the keys.
+
+    It migrates and mends nothing. It checks each shard and reads every table, so it takes longer as
+    the ledger grows.
+
+    - `connection` fails if no ledger is reached.
+    - `rights` fails if the PostgreSQL role lacks a right, and names the `GRANT`.
+    - `schema` fails if the revision does not fit this release, or a shard, a table or a column is
+      missing.
+    - `settings` fails if PostgreSQL has `fsync` or `full_page_writes` off, or is a standby. It
+      warns if the clocks differ by over a minute, or if the SQLite file is readable by all or its
+      disk has under 256 MB free.
+    - `replication` warns if a standby could be promoted without acknowledged commits, or if writes
+      wait for one that is away.
+    - `integrity` fails if a run is stranded, an effect disagrees with its trail, or SQLite finds
+      damage.
+    - `keys` fails if a key in use is not in `$OUTLIVE_KEYS`, and warns if a rotation has reached
+      only some shards.
+    - `encryption` fails if its record of the keys was removed. It warns if encryption is on but
+      plain payloads are accepted, or part of memory's index is plain.
+    - `damage` fails if a stored value cannot be read, and names the first 50 by their records.
+    """
     with Ledger(url) as ledger:
         findings = examine(ledger)
     if as_json:
@@ -54,7 +75,21 @@ def migrate(
         bool, typer.Option("--new", help="With --sql: for a new ledger, without connecting.")
     ] = False,
 ) -> None:
-    """Make a ledger, bring its schema up to this build, or move one to PostgreSQL or to shards."""
+    """Make a ledger, bring its schema up to this build, or move one to PostgreSQL or to shards.
+
+    A migration that older processes cannot work beside is refused while one of them holds a lease.
+    Stop them first. They cannot write afterwards.
+
+    `--sql` reads the stored revision, and prints what the command would do from there:
+
+    - With `--grant`, it prints only the grants for a ledger that is up to date.
+    - With `--new`, the schema is the URL's `?schema=`, or else `public`.
+    - The script names its schema, so it does not depend on the search path. On a ledger at another
+      revision it fails, and changes nothing.
+    - Each shard has a transaction of its own. Run them in one session. If one fails, the later ones
+      refuse: mend the cause and print the script again, which then has only what is left.
+    - For SQLite, stop every process and run `(umask 077; sqlite3 -bail agent.db < outlive.sql)`.
+    """
     if (sql and source is not None) or (not sql and (role is not None or new)):
         raise typer.BadParameter("--grant and --new need --sql, and --from cannot have it.")
     with Ledger(url, schema=schema, shards=shards) as ledger:
@@ -86,7 +121,12 @@ def _move(source: str, new: Ledger) -> None:
 def backup(
     destination: Annotated[Path, typer.Argument(help="The file to make.")], url: Url = None
 ) -> None:
-    """Copy a SQLite ledger while it is in use."""
+    """Copy a SQLite ledger while it is in use.
+
+    It writes one snapshot, checks it, and only then gives it its name. It never overwrites a file.
+    The copy is readable by its owner alone and holds the large values too, and what was encrypted
+    stays so.
+    """
     with existing_ledger(url) as ledger:
         size = back_up(ledger, destination)
     output.say(f"Wrote and checked {destination}: {size:,} bytes.")
@@ -96,7 +136,11 @@ def blobs(
     location: Annotated[str, typer.Argument(help="A folder, or a URL like s3://bucket/prefix.")],
     url: Url = None,
 ) -> None:
-    """Say where the objects are, after moving them or restoring the database."""
+    """Say where the objects are, after moving them or restoring the database.
+
+    To move the objects of large values, stop every process, copy the ledger's prefix to the new
+    location, and run this. It checks that they are there.
+    """
     with existing_ledger(url) as ledger:
         place = adopt(ledger, location)
     output.say(f"The objects in {place} are now this database's, to keep and to remove.")

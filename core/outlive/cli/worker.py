@@ -33,7 +33,12 @@ def worker(
 ) -> None:
     """Take over dead runs, start queued and scheduled ones, and reconcile unknown effects.
 
-    There is no --url: the ledger is the one that the agents were made with.
+    For example, `outlive worker my_app:support my_app:ingest`, or `outlive worker my_app` for all
+    that the module holds. There is no `--url`: the ledger is the one that the agents were made
+    with. A module that has only handlers will do, if it imports their ledger or its module.
+
+    After SIGTERM it waits for a missing database only until `--grace` is over, and a few seconds
+    more. Runs that it could not hand back are taken over when their leases end.
     """
     sys.path.insert(0, os.getcwd())
     agents = list(dict.fromkeys(agent for target in targets for agent in load(target)))

@@ -46,9 +46,13 @@ _HEADERS = {
 def create_app(ledger: LedgerLike, *, who: Who) -> Starlette:
     """The console for `ledger`: of every tenant, or of one if the ledger is scoped.
 
+    Mount it in FastAPI, Starlette or any ASGI router. Signing people in and checking the host name
+    are your application's job.
+
     Args:
-        who: Gives the name of the person behind a request, which is recorded with each decision;
-            `ReadOnly(name)` to let them only look; or None to turn them away. It may be async.
+        who: Gets the Starlette request, on the event loop, and may be async. It returns the
+            person's name, which is recorded with each decision; `ReadOnly(name)` to let them only
+            look; or None to turn them away with a 403.
     """
     served = as_ledger(ledger)
     if not callable(who):

@@ -1,8 +1,64 @@
-"""AES-GCM for payloads, and the database's own record of the keys that it is encrypted with.
+"""In an encrypted ledger, every payload is encrypted with AES-256-GCM before it is sent.
 
-Every write transaction reads that record first. So all processes encrypt with the same key, and
-one that could not read everything writes nothing.
+**These are payloads:**
+
+- Messages, events, session state, checkpoints with their metadata and writes, artifacts with their
+  file names, and what a thread's log of citations holds of its messages.
+- A run's input, `data`, output, error, plan and recorded steps, and a reply's live text.
+- An effect's intent, arguments, result and error, also in its trail.
+- What a wait shows, its answer, a signal's payload, and what was entered with a decision.
+- A schedule's input and `data`, settings, and A2A tasks.
+- A memory's text, metadata, earlier versions and vectors, and the values in a LangGraph store. The
+  words in the search index are keyed, with another key for each user and space.
+
+**These stay readable** to someone who has the files or a dump, but no key:
+
+- The ids of tenants, users, apps, threads, runs, waits, checkpoints, LangGraph tasks, A2A tasks and
+  keys, and the key that an effect hands to its service.
+- The names of agents and their versions, tools, effects, steps, nodes, hooks, children, events,
+  schedules, handlers, models, charges and checkpoint namespaces. Memory's categories and spaces,
+  and so a LangGraph store's namespaces.
+- Whatever was given as `by=`, and the host name and process id in an effect's trail.
+- Times, deadlines, cron rules, statuses and their reasons, attempts, priorities, budgets, token
+  counts and charged amounts. Which run is whose child, which thread is a fork of which, and which
+  effect undoes which.
+- How many records there are, and how long each payload is. Long ones are compressed first, so the
+  length also hints at how repetitive one is.
+- Unkeyed hashes, by which rows are found and repeats are recognized. They cannot be reversed, but
+  **a guess can be checked**, such as `refund:17` or a short message. There are hashes of intents,
+  of intents and ids without their letter case and spaces, cited sources, run inputs, step arguments
+  and the ids in a step's closure, what a wait shows, what a limit counts by, ADK events, imported
+  state, batches of memories, memory refs, the names of state entries and files, and pieces of
+  checkpoints, which are equal in every thread.
+- How many words each memory has, how often each occurs, and which memories of one user's space
+  share one, but not which word it is. An embedder's vector for one fixed sentence, which tells the
+  model. A recall sends the server unkeyed hashes of its query's words, so keep statements'
+  parameters out of the server's log.
+
+**Against someone who can write,** each payload is bound to its table, column and row. One that was
+altered or moved raises `UnreadableValue`, and its record can still be deleted.
+
+So does a plain payload, in every process that has keys, once the ledger is marked as wholly
+encrypted. It gets that mark if it was empty when encryption was turned on, or when a `reencrypt()`
+finishes. From then on `reencrypt()` reports a plain payload as damaged.
+
+Whoever can write to the database can remove the mark. A plain payload is then:
+
+- Refused by a process that has seen the mark, until it ends. So restart your processes when you
+  restore a backup from before the mark.
+- Refused with `encrypt="strict"`. Set that once `outlive doctor` says that plain payloads are
+  refused, and rotate keys from such a process.
+- Accepted by any other process. `outlive doctor` warns of that.
+
+Even with "strict" they can delete rows, set a payload to NULL, change the readable columns and the
+search index, or put back a row's earlier payload. A process without keys shows any plain payload,
+and can write nothing.
 """
+
+# AES-GCM for payloads, and the database's own record of the keys that it is encrypted with.
+#
+# Every write transaction reads that record first. So all processes encrypt with the same key, and
+# one that could not read everything writes nothing.
 
 import functools
 import json

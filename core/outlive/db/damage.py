@@ -1,4 +1,36 @@
-"""Records of which a part cannot be read: they are shown, and never acted on."""
+"""A value that is cut short or has a flipped bit costs only the record that it is part of.
+
+Lists serve that record among the others, with those fields empty and named in `damaged`. `get`
+raises `UnreadableValue`, but for a run, an effect, a wait or a schedule, `allow_damaged=True`
+returns it as a list would. A notice holds its records as a list would, so a handler checks
+`damaged` before it acts on one.
+
+- **A run,** or its steps or plan, also has an event of the kind `damaged`. You can cancel, prune or
+  erase it, or delete its thread. Asking for a damaged output raises.
+- **An effect** can be resolved if it is unknown. It is never sent again for lack of its result.
+- **A wait** cannot be answered, since nobody can see what it asks. Cancel its run.
+- **A schedule** with a damaged input makes runs that fail. Declare it again, or delete it.
+- **A memory** is marked in `list`, `versions` and `recall`, and left out of frameworks' searches
+  and models' tools. Remember it again, or forget it.
+- **Settings** are marked in `versions`. `update` with `if_version=` goes on without that part.
+- **A message** is marked, as is its thread if it was the preview. A framework that reads it gets
+  `UnreadableValue`. Delete the thread.
+- **ADK's state and artifacts** are left out of its lists, which is logged, and reading one raises.
+  Set it again, or delete it.
+- **An A2A task** is listed with its id, its state and `{"damaged": true}` as metadata. Delete it,
+  or save it again.
+
+A run that needs a damaged part of its own record, or of a child's result, fails with
+`UnreadableValue` and sends nothing more. Neither its code nor its model can catch that.
+
+A row that a worker cannot deal with, such as a schedule whose rule does not parse, is logged and
+put off by a minute at a time. A stored time beyond the calendar is shown as year 1 or 9999.
+
+Every value is written with a checksum, or with its authentication tag if it is encrypted. Release
+0.1 wrote values under 4 KB, and those that do not compress, without one, so a flipped bit that
+leaves valid JSON goes unnoticed in those. Other columns, such as names and times, have only the
+database's own protection: turn on PostgreSQL's data checksums.
+"""
 
 from collections.abc import Callable
 from typing import Any, TypeVar

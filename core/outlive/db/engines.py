@@ -1,8 +1,36 @@
-"""What a user's SQLAlchemy engine says beyond its URL. Each setting is honoured or refused.
+"""`Ledger(engine)` takes a SQLAlchemy engine's settings, and opens connections of its own.
 
-SQLAlchemy has no public way to ask, so this reads the function that the pool connects with. One
-that it does not recognise counts as the user's own, which errs on the side of looking or refusing.
+The engine's pool is left alone. A sync `postgresql+psycopg` engine makes the connections, with all
+its arguments and listeners. A `do_connect` listener that raises, say while a token is renewed, is
+called again within `timeout`.
+
+From any other PostgreSQL engine the ledger takes the URL, and each further setting is either
+honoured or refused with a `ConfigurationError` that names it:
+
+- **Used:** libpq's parameters in `connect_args`, such as `sslmode` and `sslrootcert`;
+  `server_settings` and `options`; asyncpg's `ssl` as a mode or a bool, `direct_tls`, `timeout`,
+  `password`, `passfile`, `target_session_attrs`, `krbsrvname` and `gsslib`. `ssl=True` is
+  `verify-full`, with the system's authorities.
+- **Refused:** `role` and `session_authorization`, an `SSLContext`, and a function as `password`.
+  Give a URL with `sslmode`, `sslrootcert`, `sslcert` and `sslkey`, or a sync psycopg engine.
+- **Refused, since the URL may name another database:** `creator`, `async_creator`, `pool`, a
+  `do_connect` listener, and a host, database or user in `connect_args`.
+- **Not run:** a `connect` listener. A warning names it.
+- **Replaced by the ledger's own:** statement caches, row factories and `command_timeout`.
+
+A schema that the engine names, in `schema_translate_map={None: "app"}` or first in a `search_path`
+in `connect_args`, is the ledger's too, unless you pass `schema=`. But a ledger that is already
+where the URL alone leads stays in use, with a warning, because an empty one would know of no
+effect. If both places hold a ledger, choose with `schema=`.
+
+On SQLite a ledger takes only the file's path, and sets its own pragmas. It follows a sync engine's
+`creator` to its file. It refuses an async engine's `creator`, libsql, SQLCipher, a `file:` URI, and
+a `schema_translate_map` that leads to an attached database.
 """
+
+# SQLAlchemy has no public way to ask, so this reads the function that the pool connects with.
+# One that it does not recognise counts as the user's own, which errs on the side of looking or
+# refusing.
 
 import functools
 import inspect

@@ -1,4 +1,11 @@
-"""Making and syncing a ledger's files. A SQLite file's mode decides for those beside it."""
+"""A SQLite ledger serves any number of processes on one host.
+
+It keeps a `-wal` file, a `-shm` file and a `-locks` folder beside the database. Put them on a local
+disk, and in containers mount the folder rather than the file.
+
+A new ledger's files are for their owner alone. To share one, give the group the database and its
+`-locks` folder. Later files follow the database's mode.
+"""
 
 import contextlib
 import os

@@ -1,10 +1,21 @@
-"""Writes on PostgreSQL that guess what they would read, and so need only one round trip.
+"""Two errors in PostgreSQL's log are harmless, and need nothing from you.
 
-An operation that knows what a read will give goes on with that. The read still travels with its
-writes, locks what it would have locked, and fails unless it gives just that. The server then skips
-the commit, and the operation runs again without guessing. So a wrong guess costs time, and a line
-in the server's log, but never decides anything.
+```text
+invalid input syntax for type integer: "Harmless: Outlive will read first and write again, ..."
+duplicate key value violates unique constraint "outlive_effects_intent_key_uq"
+```
+
+To save round trips, a write assumes the usual case, and has the server refuse it otherwise: say,
+when a run was cancelled, or an intent or a `run_id` comes a second time. Outlive then makes the
+write again the slow way, and that `Ledger` does not assume the same for ten minutes.
 """
+
+# Writes on PostgreSQL that guess what they would read, and so need only one round trip.
+#
+# An operation that knows what a read will give goes on with that. The read still travels with its
+# writes, locks what it would have locked, and fails unless it gives just that. The server then
+# skips the commit, and the operation runs again without guessing. So a wrong guess costs time, and
+# a line in the server's log, but never decides anything.
 
 import functools
 import math

@@ -29,7 +29,11 @@ class BadKey(ConfigurationError):
 
 
 class WrongKey(DatabaseError):
-    """Stored data is encrypted under a key that this process lacks. Nothing was changed."""
+    """Stored data is encrypted under a key that this process lacks. Nothing was changed.
+
+    Every write raises it, as does every read of an encrypted payload. So such a process deletes
+    nothing, sends no effect and fails no run, and its worker stops.
+    """
 
     @classmethod
     def lacking(cls, id: str, ring: "Keyring | None") -> "WrongKey":
@@ -100,7 +104,14 @@ Keys: TypeAlias = Keyring | str | bytes | Sequence[str | bytes] | Mapping[str, s
 
 
 def generate_key(id: str | None = None) -> str:
-    """A new random key, written as `keys=` and `$OUTLIVE_KEYS` take it."""
+    """A new random key, written as `id:secret`. Outlive never stores it.
+
+    `keys=` and `$OUTLIVE_KEYS` take such keys, separated by commas or lines. For a file, pass
+    `Path(name).read_bytes()`. All of them read. An encrypted database goes on writing with the key
+    that it has until [`reencrypt`][outlive.Ledger.reencrypt] moves it to the first.
+
+    Nonces are random, so rotate before one key has encrypted about four billion payloads.
+    """
     id = secrets.token_hex(4) if id is None else _checked_id(id, "The key")
     return f"{id}:{secrets.token_urlsafe(_BYTES)}"
 

@@ -1,4 +1,49 @@
-"""Which schema holds a tenant's records."""
+"""Which PostgreSQL schema holds a tenant's records.
+
+**One schema.** With `schema=`, each of the ledger's statements names that schema, which is made if
+it is missing. The search path stays as it is for your own statements. Without `schema=`, the tables
+are in the first schema of the `search_path`, so keep that fixed. If a new schema comes before the
+ledger's, as one named after the role does, the ledger refuses to open until `schema=` says which
+you mean. Either way of naming a schema opens the same ledger.
+
+**Shards.** `schema="agents", shards=16` spreads tenants over `agents`, `agents_shard_1` and so on
+to `agents_shard_15`, by a hash of the tenant's name that never changes. No transaction touches two
+shards. Migration, key rotation and status cover them all.
+
+The database remembers how many there are, up to 1,024. A process that is given no number takes that
+one, and one that is given another gets `ConfigurationError`. A release without shards gets
+`SchemaMismatch`.
+
+Make them with `outlive migrate` before the first deploy, since each takes a moment. If that is
+interrupted, whoever comes next finishes it. A shard that has gone missing is never made anew,
+because it would know of no effect. Its tenants get errors until you restore it, and workers go on
+with the others. Every process needs the first shard, and one that declares a new handler or a
+user's namespace needs them all before its first write.
+
+These differ in a sharded ledger:
+
+- No [`Limit`][outlive.Limit] counts across tenants. `per="tenant"` and `per="user"` work, a
+  function must return a tuple that starts with `run.tenant`, and a limit without `per=` is refused.
+- A run reaches another tenant as it would another ledger, whichever shard that is in. A run that it
+  calls or enqueues there starts once, but is not its child, and `run.start(..., tenant=)` is
+  refused. That it still owns its run is checked just before a write there, and not in the same
+  transaction.
+- Among runs of equal priority, shards take turns, and then the tenants within each.
+
+**Citus** 12 and later places each new schema on a node. Give a `schema=`, or the first shard is
+`public`, which stays on the coordinator. After you add a node, `SELECT citus_rebalance_start()`
+moves whole schemas to it, and the URL stays the same. A transactional effect that writes your own
+tables spans two nodes, unless they are in its shard.
+
+While the coordinator reports a node as lost, calls for its tenants wait for up to `timeout`.
+Running workers go on with the other shards, and what reads all shards, such as `outlive status`,
+fails at once.
+
+Citus itself is not in Outlive's CI. `outlive conformance --backend sharded` runs on plain
+PostgreSQL, and a test holds the statements to what Citus 14 was seen to need: a transaction touches
+one schema, the `INSERT` that opens a write has no subquery, and the clock is
+`statement_timestamp()`.
+"""
 
 import re
 from dataclasses import dataclass

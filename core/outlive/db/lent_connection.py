@@ -1,4 +1,26 @@
-"""The connection through which a transactional effect writes the application's own tables."""
+"""A transactional effect writes your own tables through the connection that it is lent.
+
+```python
+@ledger.effect(intent="credit:{order_id}", transactional=True)
+def credit(order_id: str, cents: int) -> None:
+    with Session(current_effect().connection) as session:
+        session.add(Credit(order=order_id, cents=cents))
+        session.commit()
+```
+
+Nothing is stored until the body returns, and nothing at all if it raises. Within the body:
+
+- `session.commit()` keeps the session's work so far.
+- `session.rollback()` undoes what the connection has written since the session's transaction began.
+- `session.close()` keeps what was flushed, unless an exception closes it or its last statement
+  failed on PostgreSQL. With `join_transaction_mode="create_savepoint"` it rolls back.
+- `session.begin_nested()` and `connection.begin()` make a savepoint.
+- `connection.commit()`, `.rollback()` and `.close()` raise `UsageError`.
+
+Foreign keys are enforced, on SQLite too. A deferred one that is broken raises `IntegrityError` from
+the effect's call. The `schema_translate_map` and the `search_path` of the ledger's engine apply to
+the body's statements.
+"""
 
 import contextlib
 import sys

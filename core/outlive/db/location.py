@@ -1,4 +1,19 @@
-"""Where a ledger's database is, from a path or URL as people type it."""
+"""The URLs by which a ledger finds PostgreSQL. They need the `postgres` extra.
+
+| Form | Example |
+|---|---|
+| One host | `postgresql://ann:secret@db/agents` |
+| Several | `postgresql://ann@db1:5432,db2:5433,[2001:db8::3]:5432/agents` |
+| Several on one port | `postgresql://ann@db1,db2/agents`, or `db1,db2:6432` for 6432 on both |
+| SQLAlchemy's | `postgresql://ann@/agents?host=db1:5432&host=db2:5433` |
+
+`postgres://` and `postgresql+asyncpg://` work too. Write `@ / ? #` in a password as `%40 %2F %3F
+%23`. No error, `repr` or log line shows the password.
+
+The parameters `pool`, `schema` and `shards` are the ledger's own options, so that `$OUTLIVE_URL`
+can carry them. They never reach the server. Others, such as `sslmode`, go to libpq. The database
+must exist, and its encoding may be `SQL_ASCII`.
+"""
 
 import os
 import re

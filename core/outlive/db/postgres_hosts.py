@@ -1,8 +1,33 @@
-"""Connecting to whichever of a ledger's hosts is the primary.
+"""A ledger connects to whichever of its hosts is the primary, and follows it in a failover.
 
-libpq tries hosts in turn, so a silent one costs its whole timeout each time, and nothing bounds a
-name lookup or a user's hook. Here each try has a thread, and the first good connection wins.
+It tries the host that served last, and each further one 0.3 s later. The first primary to answer
+wins. Then:
+
+- **If its server turns read-only,** it discards what it read there, connects anew and repeats the
+  call. This holds behind one address too, as with HAProxy, DNS or PgBouncer.
+- **If its server is silent and another is the primary,** it moves over within a few seconds of the
+  promotion, without waiting for `timeout`.
+- **If the old primary wakes up,** it refuses that one, once it has seen the later timeline. So
+  restart your processes after you restore an older copy on purpose.
+- **If the answer to a commit is lost,** it asks the primary whether the write is there, and repeats
+  it only if not.
+- **If a commit's wait for its standby is cancelled,** that commit is visible, but does not count
+  until a later one has been confirmed.
+- **If `synchronous_commit` is `off`, `local` or `remote_write`,** it uses `on` for its writes.
+
+A ledger with one host may be a replica's, for reading. Once that address has led to a primary, or
+with `?target_session_attrs=read-write`, only a primary will do. Give that parameter also for a DNS
+name that lists several servers. Any other value of it is left to libpq: with `any`, a read-only
+server is read.
+
+A process that starts during a failover waits, up to `timeout`, if a host is a standby, is starting,
+stopping or full, hangs up or is silent. It fails at once if every host is unknown, has a closed
+port, or refuses the password or the database.
 """
+
+# libpq tries hosts in turn, so a silent one costs its whole timeout each time, and nothing
+# bounds a name lookup or a user's hook. Here each try has a thread, and the first good
+# connection wins.
 
 import contextlib
 import contextvars

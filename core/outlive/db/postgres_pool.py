@@ -1,4 +1,16 @@
-"""A bounded number of connections, handed out in order, and closed when they lie idle."""
+"""`pool` is the most connections that one ledger holds in one process, over all its shards.
+
+It is 17 by default and at least 2, and changes nothing on SQLite. Connections are made when they
+are needed, and all but one are closed after five idle seconds.
+
+One is kept for the heartbeat, for looking up a silent session, and for calls from within a
+transactional effect. Other calls take turns at the rest, in order, and fail if their turn has not
+come within `timeout`.
+
+Behind PgBouncer the ledger keeps nothing in a session and prepares no statements. While all of
+PgBouncer's server connections are taken, the look-up gets no answer, so a statement that is silent
+for longer than `timeout` is given up.
+"""
 
 import enum
 import math

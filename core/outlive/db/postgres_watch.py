@@ -1,7 +1,25 @@
-"""Telling a busy server from a silent one.
+"""The ledger's `timeout` bounds the wait for a server, and not a statement that is running.
 
-A frozen server's kernel still answers TCP, and a healthy statement can take an hour. So when a
-connection has been quiet for a second, another one asks the server what its sessions are doing.
+Counted from the call, it is how long the call waits for a server that is away, frozen or read-only,
+and how long it is repeated after a deadlock or a `statement_timeout`. Then it raises
+`DatabaseUnavailable`, or `WriteInDoubt` if its commit had been sent. A silent server is given two
+seconds at least. Cancelling an async write, and `close()`, wait for the writes in hand, so no
+longer than that.
+
+A frozen server's kernel still answers TCP, and a healthy statement can take an hour. So after a
+second of silence, another connection looks the session up in `pg_stat_activity`:
+
+| The session | The call |
+|---|---|
+| Is working | Waits on |
+| Waits for a lock | Waits on: a write for up to `timeout` plus `lease` |
+| Is idle or gone | Is repeated on a new connection |
+| Waits for a synchronous standby | Raises `WriteInDoubt` after `timeout` |
+| Cannot be looked up, as nothing answers | Fails after `timeout` |
+
+A session that waits for a standby stays on the server, outside the pool's count, until one confirms
+it. A single server process that is stopped in the middle of a statement, on a server that is
+otherwise well, looks as if it were working.
 """
 
 import contextlib

@@ -32,7 +32,10 @@ class Record(BaseModel):
 
 
 class Page(list[T]):
-    """One page of a list. Pass `cursor` as `after=` for the next; it is None on the last."""
+    """One page of a list of records. It is a `list`, with a `cursor`.
+
+    Pass `cursor` as `after=` to get the next page. It is None on the last one.
+    """
 
     def __init__(self, items: Iterable[T] = (), cursor: str | None = None) -> None:
         super().__init__(items)

@@ -13,6 +13,41 @@ from outlive.runs.tables import run_key
 
 
 class Decisions:
+    """The audit log: who approved, settled, cancelled or changed something, and when.
+
+    A decision is recorded in its tenant, in the transaction that carries it out. A call that is
+    refused, or that repeats what is already so, records none. Outlive does not check the name in
+    `by=`. What it does by itself, such as a `reconcile`'s verdict or an `undo_on`, is in the
+    effect's trail and the run's timeline instead.
+
+    | `action` | Without `by=` |
+    |---|---|
+    | `wait.approve`, `wait.reject`, `wait.answer` | It is required |
+    | `effect.applied`, `effect.not_applied`, `effect.correct` | It is required |
+    | `effect.acknowledge`, `effect.undo`, `run.undo` | It is required |
+    | `run.allow_divergence`, `settings.update` | It is required |
+    | `run.cancel`, `run.retry` | Under the host and process id |
+    | `schedule.pause`, `.resume`, `.run_now`, `.delete` | Under the host and process id |
+    | `event.send`, `memory.forget`, `source.revoke` | Not recorded |
+    | `thread.fork`, `thread.delete`, `handler.remove` | Not recorded |
+    | `user.erase`, `tenant.prune`, as they begin | Not recorded |
+    | `keys.rotate`, once it is through | Not recorded |
+
+    A rotation, or the removal of a handler of all tenants, is recorded in the tenant "default".
+
+    A decision is removed with what it is about:
+
+    - With its run, when that is pruned or erased or its thread is deleted.
+    - With its effect, at the latest.
+    - If it has no run, when `prune` finds it old enough.
+    - If it is about a user's schedule, memory, thread or revocation, also when they are erased.
+
+    An erasure's entry does not say who was erased, and a forgotten memory's has none of its text.
+    Erasing a user leaves their name on what they decided about others, and an event's payload
+    belongs to no user. Answers and verdicts from schema revision 0001 are listed without what was
+    entered, which is still on the wait or the effect.
+    """
+
     def __init__(self, store: Store) -> None:
         self._store = store
 

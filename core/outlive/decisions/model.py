@@ -72,13 +72,15 @@ _WORDS: dict[str, str] = {
 
 
 class Decision(Record):
+    """One entry of the audit log."""
+
     id: str
     tenant: str
     at: datetime
     by: str
     """The name that was given, or else the host and the id of the process."""
     action: str
-    """An `Action`. A later release may know more."""
+    """What was done, such as `run.cancel`. A later release may know more of these."""
     subject: str
     """The id or the name of what was decided on. Empty for an erasure and a pruning."""
     name: str | None
@@ -91,16 +93,19 @@ class Decision(Record):
 
     @property
     def kind(self) -> str:
+        """The first part of `action`, such as "run"."""
         return self.action.partition(".")[0]
 
     @property
     def what(self) -> str:
+        """The decision in words, such as "cancelled run trip-17"."""
         words = _WORDS.get(self.action, "did {action} to {subject}")
         return words.format(
             name=self.name or "a question", subject=self.subject, action=self.action
         )
 
     def describe(self) -> str:
+        """Who did what and when, as one line."""
         return f"{self.by} {self.what} at {stamp(self.at)}"
 
 

@@ -1,4 +1,21 @@
-"""A ledger's objects, for an operator: checking them, and saying where they now are."""
+"""Backing up, restoring and moving the objects of a ledger with `blobs=`.
+
+**SQLite.** `outlive backup` copies the objects into the file, which then needs no store. If you
+restore it and give `blobs=`, the next `prune` moves the parts out under a new prefix. Delete the
+old prefix yourself once the old ledger is gone, since no erasure reaches it any more.
+
+**PostgreSQL.** Copy the ledger's prefix both before and after `pg_dump`, into one place and without
+deleting, or use a bucket that keeps versions. Without versions, a value that is both written and
+removed meanwhile can still be missed. To restore, put back the objects and the database, and run
+`outlive doctor`.
+
+**A copy** of a database names the same objects as its original. It knows that it is a copy, by its
+server and name or by its file, and removes none of them: a deletion that would have to raises an
+error. So does a ledger that `outlive migrate --from` has made of a copy. Once it has taken the
+original's place, or has its own copy of the objects, run `outlive blobs LOCATION`. A physical clone
+of a server or a disk cannot tell, so give that its own copy of the objects before you use it beside
+the original.
+"""
 
 from collections.abc import Iterator
 

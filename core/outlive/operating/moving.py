@@ -1,13 +1,42 @@
-"""Moving a ledger to PostgreSQL, or to another schema or number of shards there.
+"""`outlive migrate --from` moves a ledger to PostgreSQL, or to another schema or shard count.
 
-Two ledgers with the same open runs would each send their effects, and so would one that lacks some
-of its records. So both are shut while the rows are copied, and one commit decides which is opened:
-that which marks the source's first shard as left. Before it, only the source can be opened. After
-it, only the target that this try has filled.
+The source is a SQLite file or a PostgreSQL URL, of this release or an earlier one. No keys are
+needed: values are copied as they are stored, each row once, a few megabytes at a time. A move to or
+from shards keeps the keys of all runs, effects, threads and users in a temporary file. Tables of
+your own are not copied.
 
-Each try takes the next number from the source, and may override only what bears a lower one. So
-a command that was killed, or that still runs elsewhere, harms none that comes after it.
+Two ledgers with the same open runs would each send their effects. So the command shuts both while
+it copies, and then opens only the target. A process on a ledger that is shut gets `SchemaMismatch`,
+and sends nothing.
+
+- If the copy fails or you press Ctrl-C, the source is opened again and the target is emptied.
+- If the command is killed or loses a server, what was shut stays shut. Run it again: it copies
+  afresh, or only opens the target if the copy was whole.
+- If it runs twice at once, the later one takes over and the earlier one stops.
+- After it has finished, running it again does nothing, and another target is refused.
+
+It refuses to start if:
+
+- A process holds a lease on the source. Stop it, or wait `lease` seconds if it has crashed.
+- The target holds records, or a part of another ledger. Name another schema, or drop this one.
+- The new schema would come before the source on the search path, as one that is named after the
+  role does. Choose another name.
+- The source's shards are in the middle of a key rotation. Finish it with `outlive keys rotate`.
+- The target has shards, and a run has a child or an effect in another tenant. Let such runs end,
+  and prune them.
+
+A few rows name no tenant: settings, spent tokens, the counts of limits, and the marks that deleted
+threads leave. Every shard gets a copy of those, so `outlive keys list` counts the values of
+settings once for each shard.
 """
+
+# Two ledgers with the same open runs would each send their effects, and so would one that lacks
+# some of its records. So both are shut while the rows are copied, and one commit decides which
+# is opened: that which marks the source's first shard as left. Before it, only the source can be
+# opened. After it, only the target that this try has filled.
+#
+# Each try takes the next number from the source, and may override only what bears a lower one. So a
+# command that was killed, or that still runs elsewhere, harms none that comes after it.
 
 import contextlib
 import functools

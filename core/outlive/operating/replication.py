@@ -1,8 +1,43 @@
-"""Whether a standby could be promoted without commits that the primary has acknowledged.
+"""What runs see of a failover, and what `outlive doctor` checks beforehand.
 
-It reads only what PostgreSQL shows to every role. The state of a replication connection is not
-among that, so the connections are told apart by their names and databases.
+- **A switchover** stops writes for a few seconds. Runs wait, and go on in the same attempt.
+- **When the primary dies or freezes,** Patroni promotes a standby after its `ttl`, which is by
+  default 30 s and at least 20. Leases end meanwhile. A worker takes over each run that its owner
+  has not renewed, and continues it from its record.
+- **A stale primary that wakes up** takes writes until its Patroni stops it, but no standby confirms
+  them. So nothing is sent on their strength, and they are repeated on the new one.
+
+An effect that was under way when its lease ended can show as unknown. Its owner's late result
+settles it, or else a key, `reconcile` or a person.
+
+Patroni's `synchronous_mode: quorum` is safe too. Leave `synchronous_standby_names` to Patroni. If
+you make `patronictl failover` promote an asynchronous standby, treat that as a restore from a
+backup.
+
+`doctor` needs no special role. It warns if:
+
+- There is a standby, or an idle physical slot, and `synchronous_standby_names` is empty. Turn on
+  synchronous replication, or drop a slot that is not needed.
+- That setting leaves a standby out, or waits for only some, as with `ANY 1 (a, b)`. Wait for all,
+  or let Patroni choose: while it is connected and the setting names standbys, there is no warning.
+- A subscriber or an archiver matches the setting, as with `*`. Name only standbys.
+- Fewer standbys are connected than it asks for, so that every write waits. Start one.
+- The role has `synchronous_commit` at `local` or `remote_write`. Set it to `on`, as this release
+  does for its own writes.
+
+A server with no standby and no physical slot gets no warning. Logical subscribers, `pg_basebackup`,
+`pg_receivewal` and Barman are not taken for standbys.
+
+It sees one server at one moment, and so cannot see:
+
+- Patroni's own settings. Without strict mode it warns only while the standbys are away, and names
+  that you set by hand look like Patroni's choice. Read `patronictl show-config`.
+- A standby that follows another standby or an archive, or that is away and has no slot.
+- Replication below PostgreSQL, as in a hosted service's storage, or that of Citus's workers.
 """
+
+# It reads only what PostgreSQL shows to every role. The state of a replication connection is not
+# among that, so the connections are told apart by their names and databases.
 
 import re
 from collections.abc import Iterator

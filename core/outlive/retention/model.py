@@ -19,3 +19,4 @@ class Revoked(Record):
     runs: int
     """How many runs of the threads that it concerns now have something withheld."""
     memories: int
+    """How many memories were withheld."""

@@ -1,4 +1,9 @@
-"""What is left of a removed run or effect: a digest, a state, and nothing about anyone."""
+"""A run or an effect that is pruned or erased leaves a tombstone, so that it cannot be repeated.
+
+That holds a digest of its id or intent, its agent or tool, its state and its times, and nothing
+about anyone. The same `run_id` then returns a run with `removed=True`, and the same intent raises
+[`ResultUnavailable`][outlive.ResultUnavailable].
+"""
 
 from collections.abc import Callable, Container
 from typing import Any

@@ -19,6 +19,18 @@ from outlive.values import canonical
 
 
 class Settings:
+    """Each agent's settings, stored for each tenant with every version.
+
+    An edit reaches the next run without a restart, and a run keeps the version that it started
+    with. A run reads them as `current_run().settings`, or in the `options` of `durable`:
+
+    ```python
+    def options(run):
+        crm = Crm(run.settings.secret("crm_token"))
+        return {"max_turns": run.settings.get("max_turns", 10), "context": crm}
+    ```
+    """
+
     def __init__(self, store: Store) -> None:
         self._store = store
 
@@ -42,9 +54,14 @@ class Settings:
         secrets: Mapping[str, str | SecretStr | None] | None = None,
         if_version: int | None = None,
     ) -> Flow[AgentSettings]:
-        """Store a new version with these changes; None removes a name. Secrets need `keys=`.
+        """Merge these changes into a new version. A value of None removes its name.
 
         An update that changes nothing makes no version.
+
+        Args:
+            secrets: These are encrypted in any ledger, so they need its `keys=`.
+            if_version: The version that you have seen. If there is a later one, the update raises
+                `StaleSettings`.
         """
         store, key = self._store, settings_key(self._store.tenant, agent)
         decider = Decider(store, check_name(by, "by"))

@@ -16,6 +16,7 @@ class AgentSettings(Record):
     values: dict[str, Any] = {}  # noqa: RUF012
     secrets: dict[str, SecretStr] = {}  # noqa: RUF012
     by: str | None = None
+    """Who stored this version."""
     at: datetime | None = None
     damaged: tuple[str, ...] = ()
     """The fields that could not be read, and are empty."""
@@ -24,9 +25,11 @@ class AgentSettings(Record):
         return self.values[name]
 
     def get(self, name: str, default: Any = None) -> Any:
+        """The value with this name, or else `default`."""
         return self.values.get(name, default)
 
     def secret(self, name: str) -> str:
+        """The secret with this name, in the clear."""
         return self.secrets[name].get_secret_value()
 
 

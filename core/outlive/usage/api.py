@@ -22,6 +22,13 @@ _COUNTS = "model_calls", "input_tokens", "output_tokens", "cached_tokens", "reas
 
 
 class Usage:
+    """What runs have used: model calls with their tokens, and charges of your own.
+
+    Each recorded model call and each charge is counted once, however often its run is replayed. A
+    total is summed from its entries, so the two always agree. A [`Budget`][outlive.Budget] bounds a
+    run's usage.
+    """
+
     def __init__(self, store: Store) -> None:
         self._store = store
 
@@ -34,10 +41,10 @@ class Usage:
         key: str | None = None,
         user: str | None = None,
     ) -> Flow[UsageEntry]:
-        """Add a charge, to six decimal places.
+        """Add a charge in a unit of your own, to six decimal places: `charge("sms", "0.07")`.
 
         Inside a run it belongs to that run and its user, and a replay adds nothing. Outside one,
-        `key` is what makes a repeat harmless.
+        `key` is required, and is what makes a repeat harmless.
         """
         tenant, attempt = self._store.tenant, current_attempt()
         micros = micros_of(amount, "A charge")
@@ -105,7 +112,11 @@ class Usage:
         limit: int = PAGE_SIZE,
         after: str | None = None,
     ) -> Flow[Page[UsageEntry]]:
-        """Oldest first. A run's include its `children`'s, and theirs."""
+        """Model calls and charges, oldest first.
+
+        A run's include those of its descendants, unless `children=False`. `since` and `until` need
+        a time zone.
+        """
         query = select(usage).where(*self._filters(run_id, children, user, since, until))
         order = [usage.c.created_at, usage.c.key]
         return self._store.read(

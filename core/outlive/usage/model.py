@@ -20,6 +20,8 @@ class ModelUsage:
 
 
 class UsageTotal(Record):
+    """The sum of some model calls and charges."""
+
     model_calls: int
     input_tokens: int
     output_tokens: int
@@ -32,7 +34,7 @@ class UsageTotal(Record):
 
 
 class UsageEntry(UsageTotal):
-    """One recorded model call, or one charge."""
+    """One recorded model call, or one charge. It has the fields of `UsageTotal` too."""
 
     name: str
     """The model, or what was charged for."""

@@ -1,4 +1,39 @@
-"""What `blobs=` names: a folder, or a bucket that obstore reaches. Every call here blocks."""
+"""What `blobs=` names: a folder, or a bucket that obstore reaches.
+
+- **A path or a `file://` URL.** Every process must see the folder at that path. It is synced to
+  disk, and is for its owner alone.
+- **`s3://bucket/prefix`, `gs://` or `az://`.** obstore takes credentials and the endpoint from the
+  environment: `AWS_ACCESS_KEY_ID`, `AWS_SECRET_ACCESS_KEY`, `AWS_REGION`, `AWS_ENDPOINT_URL` and
+  `AWS_ALLOW_HTTP`. S3 is tested against SeaweedFS, and the other two are not tested.
+- **An obstore store,** for other credentials or options.
+
+A ledger keeps its objects under a random prefix of its own, which `outlive doctor` shows. It gets,
+puts and deletes them by name and never lists the store, so several ledgers can share a location. On
+Amazon S3 allow `s3:ListBucket` too, without which a missing object looks like a refusal. If the
+bucket keeps versions, erased objects stay until those expire.
+
+The database remembers the location and the endpoint, and no secret. A process that names another
+location gets a `DatabaseError` from every write, so it sends no effect. `prune` moves parts that
+are still in the database to the store, such as those from before `blobs=` and the result of a
+transactional effect.
+
+When something fails:
+
+- **A process is killed.** An object is written before the row that names it, so at most an orphan
+  is left. `prune` removes those older than an hour, or than `older_than` if that is less, and
+  `erase` all of the tenant's. A writer that was only slow uploads again.
+- **The store is down, or the folder is not mounted.** A call that needs an object is tried for
+  `timeout`, and then raises `DatabaseUnavailable`. No run fails for it, and a worker goes on with
+  those that need no object. An effect's result does not wait: it stays in the database until
+  `prune` moves it.
+- **An object is missing or damaged.** Its value raises `UnreadableValue` with the object's name,
+  and `outlive doctor` names it too. Only the runs that need it fail, and they can be cancelled and
+  erased. Put the object back, or store the same content again, which mends every record that has
+  it.
+- **An erasure or a deletion is interrupted.** Call it again. When it returns, the objects are gone.
+"""
+
+# Every call here blocks.
 
 import contextlib
 import math
