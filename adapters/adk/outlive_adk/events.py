@@ -14,6 +14,7 @@ from outlive.adapter import values
 from outlive_adk import private
 
 REQUEST_INPUT = "adk_request_input"
+_REQUESTS = ("adk_request_confirmation", "adk_request_credential")
 
 
 def own_events(session: Session, start: int, agents: Collection[str] = ()) -> list[Event]:
@@ -109,7 +110,15 @@ def shape(event: Event, callers: set[str]) -> tuple[Hashable, ...]:
 
 
 def calls_tools(event: Event) -> bool:
-    return any(not (call.name or "").startswith("adk_") for call in event.get_function_calls())
+    """Whether a model asks for a tool in it, so that a replay comes to that call again."""
+    return not all(map(_is_made_by_adk, event.get_function_calls()))
+
+
+def _is_made_by_adk(call: types.FunctionCall) -> bool:
+    """The `request_input` tool has the name of a node's question, but only that has its own id."""
+    if call.name == REQUEST_INPUT:
+        return "interruptId" in (call.args or {})
+    return call.name in _REQUESTS or (call.name or "").startswith("adk_framework")
 
 
 def make_equal(event: Event, stored: Event) -> None:

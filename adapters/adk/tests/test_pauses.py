@@ -5,8 +5,14 @@ import sqlite3
 import pytest
 from google.adk.agents import Context, ParallelAgent
 from google.adk.events import RequestInput
-from google.adk.tools import AgentTool, FunctionTool, LongRunningFunctionTool, ToolContext
-from google.adk.workflow import Workflow
+from google.adk.tools import (
+    AgentTool,
+    FunctionTool,
+    LongRunningFunctionTool,
+    ToolContext,
+    request_input,
+)
+from google.adk.workflow import RetryConfig, Workflow
 
 from outlive import InvalidInput, Ledger, NoAnswer
 from outlive_adk import durable
@@ -107,6 +113,47 @@ def test_the_answer_to_a_long_running_tool_is_its_result(world, lite):
     lite.waits.answer(wait.id, {"status": "closed"}, by="ann")
     assert agent.resume_sync(run.id).text == "[[{'status': 'closed'}]]"
     assert world.noted("ticket") == ["x"] and world.session(lite, "shop").state == {"ticket": 7}
+
+
+@pytest.mark.parametrize("in_workflow", [False, True])
+@pytest.mark.parametrize("name", ["adk_request_input", "adk_ask_support"])
+def test_a_models_call_is_not_taken_for_adks_own_by_its_name(world, lite, name, in_workflow):
+    def adk_ask_support(message: str) -> None:
+        """Ask a colleague."""
+
+    question = name, {"message": "Which order?"}
+    tools = [request_input, LongRunningFunctionTool(adk_ask_support), world.pay(lite)]
+    tools[2] = FunctionTool(tools[2], require_confirmation=True)
+    shop = world.agent("shop", question, PAY, "Paid.", tools=tools)
+    root = Workflow(name="flow", edges=[("START", shop)]) if in_workflow else shop
+    agent = durable(root, lite, name="shop")
+    (wait,) = agent.run_sync("go", thread="t", run_id="r").waits
+    assert (wait.kind, wait.tool, wait.args) == ("question", *question)
+    lite.waits.answer(wait.id, "a", by="ann")
+    lite.waits.approve(agent.resume_sync("r").waits[0].id, by="ann")
+    assert agent.resume_sync("r").text == "Paid."
+    said = [what for _, what in world.said(world.session(lite, "shop").events)]
+    assert said == ["go", question, {"result": "a"}, PAY, {"paid": "a"}, "Paid."]
+    assert [len(request.contents) for request in world.requests] == [1, 3, 5]
+
+
+def test_a_retried_agent_stores_once_the_call_of_a_tool_whose_name_looks_like_adks(world, lite):
+    pay = world.pay(lite)
+
+    async def adk_checkout() -> dict:
+        """Check out."""
+        paid = await pay("a")
+        world.note("try", None)
+        if len(world.noted("try")) == 1:
+            raise TimeoutError
+        return paid
+
+    retry = RetryConfig(max_attempts=2, initial_delay=0, jitter=0)
+    call = "adk_checkout", {}
+    shop = world.agent("shop", call, "Paid.", tools=[adk_checkout], retry_config=retry)
+    run = durable(Workflow(name="flow", edges=[("START", shop)]), lite).run_sync("go")
+    assert [what for _, what in world.said(run.output)] == [call, {"paid": "a"}, "Paid."]
+    assert world.noted("paid") == ["a"]
 
 
 def test_a_workflow_asks_each_question_once_across_a_kill(world, lite, sqlite_url):
