@@ -50,7 +50,7 @@ async def test_the_same_search_finds_everything_until_a_plain_database_is_encryp
         assert ledger.key_usage() == {"old": 1, None: ledger.reencrypt()}
         assert await read(ledger) == markers
         if url.startswith("sqlite"):
-            assert search(url), "Old pages stay, as docs/encryption.md warns."
+            assert search(url), "Old pages stay, as `Ledger.reencrypt` warns."
             with contextlib.closing(sqlite3.connect(url.removeprefix("sqlite:///"))) as file:
                 file.executescript("VACUUM; PRAGMA wal_checkpoint(TRUNCATE)")
         assert search(url) == set()

@@ -73,9 +73,10 @@ class Ledger:
             restarting or silent.
         embed: Lets recall find memories by meaning as well as by words. A function, sync or async,
             from a list of texts to a list of vectors; a LangChain embeddings object; or
-            `LocalEmbedder()`.
+            `LocalEmbedder()`. See [Embedders][outlive.memory.embedding].
         rerank: Reorders the best of what recall finds. A function, sync or async, from a query and
             a list of texts to a score for each, of which higher is better; or `LocalReranker()`.
+            See [Rerankers][outlive.memory.reranking].
         schema: On PostgreSQL, the schema for its tables. By default the search path's first.
         shards: On PostgreSQL, over how many [schemas][outlive.db.layout] a new ledger spreads its
             tenants. The database remembers this, and refuses another number.
@@ -323,6 +324,7 @@ class Ledger:
         Args:
             namespaces: Those of a LangGraph store that go too, with all beneath them, besides the
                 store's `user_namespaces`. In a label "{user}" is the user, and "*" is any label.
+                For example, `[("by-hash", "7f3a")]`.
             by: Who asks for it. With a name, the erasure is among the `decisions`.
         """
         return erasing.erase(Store(self._store.database, self.tenant), user, namespaces, by)

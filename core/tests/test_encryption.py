@@ -501,7 +501,7 @@ READABLE = {
 
 
 def test_every_binary_column_is_a_payload_or_known_to_be_readable():
-    """A new one is a `Payload`, or is added here and to docs/encryption.md."""
+    """A new one is a `Payload`, or is added here and to the docstring of `db.cipher`."""
     known = {name for names in READABLE.values() for name in names.split()}
     undeclared = [
         str(column)

@@ -1,5 +1,6 @@
 """Fills a page's `<!-- commands -->` and `<!-- scenarios -->` from the code."""
 
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -9,15 +10,16 @@ from outlive import cli
 from outlive_conformance.scenario import everything
 
 
-def _parameter(param: Any) -> str:
+def _parameter(param: Any, context: typer.Context) -> str:
     """A row of a command's table."""
     is_option, is_flag = param.param_type_name == "option", getattr(param, "is_flag", False)
     name = ", ".join(param.opts) if is_option else param.metavar or param.name.upper()
     if is_option and param.metavar:
         name += f" {param.metavar}"
     said = [param.help or ""]
-    if (choices := getattr(param.type, "choices", None)) and not param.metavar:
-        said.append(f"One of {', '.join(f'`{choice}`' for choice in choices)}.")
+    # Typer's releases keep an option's choices in different places, but all print them so.
+    if choices := re.search(r"\w+(\|\w+)+", param.get_help_record(context)[0]):
+        said.append(f"One of {', '.join(f'`{choice}`' for choice in choices[0].split('|'))}.")
     if is_option and param.required:
         said.append("Required.")
     elif param.default and not is_flag:
@@ -31,7 +33,7 @@ def _sections(group: Any, path: str) -> Iterator[str]:
         yield command.help or ""
         if hasattr(command, "commands"):
             yield from _sections(command, f"{path} {name}")
-        elif rows := [_parameter(p) for p in command.params if not p.hidden]:
+        elif rows := [_parameter(p, typer.Context(command)) for p in command.params]:
             yield "\n".join(["| Takes | Meaning |", "|---|---|", *rows])
 
 

@@ -30,7 +30,27 @@ def import_(
 ) -> None:
     """Copy a framework's stock store into the ledger, then compare both sides.
 
-    The source is left as it is. Running it again copies only what is missing.
+    The source is left as it is. The stock store's package must be installed.
+
+    - `adk`: a `DatabaseSessionService` or a `SqliteSessionService`, in the current or the legacy
+      schema.
+    - `openai-agents`: a `SQLiteSession` or a `SQLAlchemySession`. The options are `sessions_table`
+      and `messages_table`.
+    - `langgraph`: a `SqliteSaver`, a `PostgresSaver` or their async forms. The option is
+      `serde=module:name`.
+    - `agent-framework`: the folder of a `FileHistoryProvider`, a `FileSessionStore` or a
+      `FileCheckpointStorage`. The options are `user`, `thread` and `torn=drop`.
+
+    A SQLite file is read from a copy in `$TMPDIR`, which needs room for it. Put a password in
+    `$PGPASSWORD` or `~/.pgpass`.
+
+    The command can be killed and run again, and then copies only what is missing. A thread that has
+    gone on in the ledger is left as it is, and one that has changed on both sides is reported and
+    left. One that was deleted from the ledger comes back if the source still has it.
+
+    The exit code is 0 if the ledger has all of every thread, and 130 after an interruption. It is 1
+    if the command could not run, or if some threads differ: each is named, and the others were
+    copied.
     """
     if any("=" not in given for given in option or ()):
         raise UsageError("--option takes NAME=VALUE.")

@@ -208,7 +208,7 @@ def test_doctor_names_each_grant_that_is_lacking_in_any_shard(postgres_url, migr
 
 
 def test_the_manual_lists_the_rights_that_the_code_does():
-    page = (Path(__file__).parents[3] / "docs" / "database.md").read_text()
+    page = (Path(__file__).parents[3] / "docs" / "operating" / "postgres.md").read_text()
     table = page[page.index("| On | Rights |") :].split("\n\n")[0].splitlines()[2:]
     listed = [tuple(cell.strip() for cell in row.replace("`", "").split("|")[1:3]) for row in table]
     called = {"SCHEMA": "The schema", "TABLE": "Every other table", "SEQUENCE": "Every sequence"}
