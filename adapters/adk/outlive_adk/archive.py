@@ -1,4 +1,22 @@
-"""ADK's sessions, for `ledger.threads`. A message's id begins with its event's position."""
+"""How `ledger.threads` reads and forks ADK's sessions.
+
+It reads any session in the ledger. If a user has one id in several apps, it reads the one that
+changed last, and deletes them all.
+
+```python
+edited = ledger.threads.messages("t1", user="ann")[2]
+ledger.threads.fork("t1", at=edited.id, to="t2", user="ann")
+```
+
+- The messages leave out rewound events, summaries, the events inside a tool call, and requests for
+  confirmation, input or credentials, also those of the `request_input` tool. A message's id begins
+  with its event's position.
+- A fork is a session of the same app and user. It has the source's own state and artifacts as they
+  stood before that message, and no open request. `app:` and `user:` state stay as they are. An
+  `artifact://` reference still names the source.
+- Of an imported session, or one from Outlive's first release, a fork and a rewind know only those
+  initial values that no event has overwritten.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any

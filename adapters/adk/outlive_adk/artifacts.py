@@ -22,7 +22,15 @@ class InvalidArtifact(InputValidationError, OutliveError):
 
 
 class OutliveArtifactService(BaseArtifactService):
-    """Stands in for ADK's in-memory, file and GCS artifact services."""
+    """Stands in for ADK's in-memory, file and GCS artifact services.
+
+    A version of an artifact may have 128 MiB. A larger one raises `UnstorableValue`, and nothing is
+    stored.
+
+    Args:
+        ledger: A `Ledger`, or whatever `Ledger()` takes. `ledger.scoped("acme")` gives a tenant its
+            own artifacts.
+    """
 
     def __init__(self, ledger: LedgerLike = None) -> None:
         self.ledger = as_ledger(ledger)

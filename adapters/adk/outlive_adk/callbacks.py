@@ -1,6 +1,21 @@
 """The callbacks of agents and plugins. One that has finished is answered from the record.
 
-It runs again only to rebuild what no record can hold, and then `replaying` is true in it.
+The record has its verdict, and its changes to state and to its arguments. It runs again only to
+rebuild what no record can hold. `current_run().replaying` is then true, its effects are not
+repeated, and its recorded verdict and state win.
+
+- If it changed a model request, it runs again while that request has no reply.
+- If it changed its plugin's attributes, as `ReflectAndRetryToolPlugin` does to count failures, it
+  runs once for each new plugin object, such as that of another process.
+- If it put a live object in `temp:` state or changed a request's `tools_dict`, it runs in each
+  attempt.
+
+Anything else that a callback keeps in memory, such as a global, is not rebuilt. Keep it in state.
+
+An `on_tool_error_callback` or `on_model_error_callback` that does the job by other means must
+return its result. The error then stands, and the call is not made again. If every callback returns
+`None`, their effects count as alerts: a retry or a resume tries the call again, and does not repeat
+an equal alert.
 """
 
 import asyncio

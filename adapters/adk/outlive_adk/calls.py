@@ -131,7 +131,7 @@ class Calls:
             await self._paused(call, key, [result, args, await watch.achanges()])
         shown = {"payload": _shown(result), "tool": tool.name, "args": args}
         wait = await self._replay.decided.aio(f"{call.key} result", WaitKind.QUESTION, **shown)
-        context.actions.skip_summarization = None
+        context.actions.skip_summarization = None  # the model is to reply to the answer
         return pauses.as_response(wait)
 
     async def _confirmed(

@@ -35,11 +35,15 @@ class _Plugin(Interceptor):
     ) -> None:
         history = invocation_context.session_service
         if isinstance(history, RunSessionService) and history.message is not None:
+            # A run's events are known by this id, so every attempt must have the first one's.
             invocation_context.invocation_id = history.message.invocation_id
 
 
 class DurableAgent(Durable):
-    """What `durable` returns. `run.output` is the list of the run's events."""
+    """What `durable` returns, with the methods of [`Durable`][outlive.Durable].
+
+    `run.output` is the list of the run's events.
+    """
 
     framework = FRAMEWORK
     _final_errors = (LlmCallsLimitExceededError,)
@@ -71,10 +75,12 @@ class DurableAgent(Durable):
         super().__init__(ledger, name, **_inherit(app, settings))
         assert app.root_agent is not None
         self.agent: BaseNode = app.root_agent
+        """The root agent or workflow."""
         guard = ToolGuard(store_of(ledger), self.policies)
         guard.check_known_names(self.agent)
         warn_of_unguarded(self.agent)
         theirs = [plugin for plugin in app.plugins if not isinstance(plugin, Interceptor)]
+        # First, because ADK skips a plugin's callback once an earlier plugin has answered.
         wiring: dict[str, Any] = {"plugins": [_Plugin("outlive", guard), *theirs]}
         if not isinstance(self.agent, BaseAgent):
             wiring["resumability_config"] = with_checkpoints(app.resumability_config)
@@ -84,7 +90,7 @@ class DurableAgent(Durable):
         if app is not agent:
             wiring["name"] = self.name
         self.app = app.model_copy(update=wiring)
-        """The wired copy."""
+        """A copy of the app, with Outlive's plugin in front of its own."""
         self._wired = Wired(self.app, guard, Layout(self.agent))
 
     def _prepare_input(self, input: Any) -> Any:
@@ -111,8 +117,40 @@ def durable(
 ) -> DurableAgent:
     """Make runs of an agent, a `Workflow` or an `App` outlive their process.
 
-    `options(run)` may return `run_config`, `state_delta`, and a runner's `artifact_service`,
-    `memory_service` and `credential_service`.
+    LLM, sequential, parallel, loop and custom agents, transfers, single-turn and task sub-agents,
+    `AgentTool`, workflows and workflows as tools all [continue after a
+    crash][outlive_adk.recording].
+
+    - A run's input is a string, a `types.Content`, or its parts.
+    - `run.output` is the list of the run's events, and `run.text` the last text or node output.
+      `stream` gives the events as they come, with partial ones.
+    - The session's id is the run's `thread=`, and its user the run's `user=`. All runs without one
+      are the user `"user"`, and share its `user:` state and artifacts. Its app is the `App`'s name,
+      or else `name`.
+    - `options(run)` may return `run_config`, `state_delta`, and a runner's `artifact_service`,
+      `memory_service` and `credential_service`. Artifacts and memory (the default space) are
+      otherwise the ledger's.
+    - `max_llm_calls` counts for the whole run, and a run that reaches it is not retried.
+
+    `ledger.usage` and `budget=` count every request to a `BaseLlm` inside the run: also a
+    summarizer's, one that your code makes itself, and those of a runner without Outlive's plugin.
+    The last two are not recorded, so code that runs again pays again. A `FallbackModel` counts as
+    one model. A summary that follows the last reply needs room in the budget too.
+
+    Tools that run at the provider, code executors and remote agents cannot be guarded. `durable`
+    logs a warning that names them.
+
+    ADK has no public hook around a node, a single callback or a request's events. So `durable` and
+    `OutlivePlugin` wrap six of its private functions for the whole process, and
+    `generate_content_async` is wrapped on each class of model. Outside a run the wrappers only call
+    ADK's own. A release of ADK in which one of the six has moved is refused.
+
+    Args:
+        agent: An `App` brings its plugins along, and the policies of its `OutlivePlugin`.
+        ledger: A `Ledger`, or whatever `Ledger()` takes.
+        name: What workers know these runs by. By default the name of `agent`.
+        **settings: The [settings][outlive.kernel.durable.DurableSettings] that `durable` takes in
+            every framework.
     """
     made = DurableAgent(agent, ledger, name=name, **settings)
     _declared.add(made)

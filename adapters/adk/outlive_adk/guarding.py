@@ -191,6 +191,7 @@ def warn_of_unguarded(root: BaseNode) -> None:
         for tool in tools_under(root)
         if isinstance(tool, BaseTool)
         and type(tool).run_async is BaseTool.run_async
+        # ADK's tools of these names have no `run_async` either, but only add to the request.
         and "memory" not in tool.name
         and "example" not in tool.name
     }

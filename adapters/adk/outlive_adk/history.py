@@ -49,9 +49,29 @@ _turns: weakref.WeakValueDictionary[tuple[int, int], asyncio.Lock] = weakref.Wea
 
 
 class OutliveSessionService(BaseSessionService):
-    """Stands in for `DatabaseSessionService`. Every append is on disk when it returns.
+    """Stands in for `DatabaseSessionService`, and implements all of `BaseSessionService`.
 
-    `append_event` goes through `append_events`, so a subclass needs to override only that.
+    An append is on disk when it returns, and `append_events` stores all of its events and their
+    state, or none. `append_event` goes through `append_events`, so a subclass needs to override
+    only that. Listing makes no query per session.
+
+    State comes back in the JSON form that ADK's databases give it: dates, `Decimal`s and bytes as
+    strings. A value with no JSON form, such as a function, is stored as its text, and ADK logs a
+    warning.
+
+    It raises ADK's `AlreadyExistsError`, `SessionNotFoundError` and `StaleSessionError`, as
+    subclasses that are also `OutliveError`s. It also refuses these, storing nothing and leaving the
+    session object as it was:
+
+    - An event or a value in state of more than 128 MiB, with `UnstorableValue`.
+    - A value in an event that pydantic cannot write as JSON, with an `UnstorableValue` that gives
+      the path to it.
+    - An app name, user id or session id of more than 1,024 characters, or with a NUL or a lone
+      surrogate, with `UsageError`.
+
+    Args:
+        ledger: A `Ledger`, or whatever `Ledger()` takes. `ledger.scoped("acme")` gives a tenant its
+            own sessions, and its own `app:` and `user:` state.
     """
 
     _hosted = False
@@ -113,12 +133,19 @@ class OutliveSessionService(BaseSessionService):
         limit: int = PAGE_SIZE,
         after: str | None = None,
     ) -> Page[Session]:
-        """`list_sessions` a page at a time. Pass the page's `cursor` as `after=` for the next."""
+        """`list_sessions` a page at a time, oldest update first.
+
+        Pass the page's `cursor` as `after=` for the next.
+        """
         page = await self._sessions.list.aio(app_name, user_id, limit=limit, after=after)
         return Page((to_session(app_name, one) for one in page), page.cursor)
 
     async def delete_session(self, *, app_name: str, user_id: str, session_id: str) -> None:
-        """With its runs, as `ledger.threads.delete` does. Its artifacts stay, as in ADK."""
+        """Delete the session with its runs, as `ledger.threads.delete` does.
+
+        As in ADK, its artifacts and the shared state stay. So do the runs of another app or user
+        that has a session of this id.
+        """
         for ref in self._spellings(app_name, user_id, session_id):
             stored = await self._sessions.load.aio(ref)
             pick = functools.partial(_own_runs, ref, stored.items if stored else [])
@@ -188,7 +215,7 @@ class OutliveSessionService(BaseSessionService):
         return [ref, self._sessions.ref(app_name, user_id, session_id.strip())]
 
     async def close(self) -> None:
-        """Nothing is buffered, and the connections are the ledger's, which others may share."""
+        """Do nothing: no write is buffered, and the connections are the ledger's to close."""
 
     async def __aenter__(self) -> Self:
         return self

@@ -1,4 +1,30 @@
-"""Invocations of a runner that is not Outlive's, registered as runs for a worker to finish."""
+"""Runs under `adk api_server` and `adk web`.
+
+With an `outlive+` session URI, which needs [`register_services`][outlive_adk.register_services],
+`OutlivePlugin` also registers each invocation as a run. A worker finishes those that a crash or a
+departed client leaves behind.
+
+```sh
+export OUTLIVE_URL=agent.db             # the ledger of a plugin that is given none
+adk api_server apps --session_service_uri outlive+sqlite:///agent.db
+outlive worker apps.shop.agent:support  # support = durable(app, ledger, name="shop")
+```
+
+- Put the plugin in `App(plugins=...)`. `--extra_plugins outlive_adk.OutlivePlugin` works too, but
+  ADK only logs a misspelt name there, and then serves unguarded.
+- The run's agent is the name under which ADK serves the app, and its version is the plugin's
+  `version=`. The worker's `durable` must have both.
+- The run's thread, and so `{run.thread}`, is the session's id. If another user or app has a session
+  of that id, it is a digest of all three, and `support.run(thread=id)` does not take turns with it.
+- ADK's own pauses stay with the client, whose answer is a run of its own. `approval=True` or a wait
+  ends the request with `RunHalted`, and a worker goes on once it is answered. The session's next
+  message cancels a run that is still waiting.
+- If the session's next message comes before a worker does, the dead run is finished first. ADK
+  shows a plugin no `Workflow`, so for such a root keep `support = durable(...)` in `agent.py`.
+  Without it the dead run fails, and its open calls are answered with what is known.
+- A folder called `agents` cannot be imported while the OpenAI Agents SDK is installed, which has
+  that name.
+"""
 
 import asyncio
 import contextlib
@@ -140,6 +166,7 @@ class Hosts:
         session, host = invocation.session, self._host(invocation)
         run_id = invocation.invocation_id
         if any(event.invocation_id == run_id for event in session.events):
+            # The answer to one of ADK's pauses goes on in the same invocation, as another run.
             run_id = f"{run_id}:{len(session.events)}"
         execution = await adopt(
             host,

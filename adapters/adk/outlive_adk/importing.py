@@ -1,4 +1,9 @@
-"""Moving in from ADK's `DatabaseSessionService` and `SqliteSessionService`."""
+"""What `outlive import adk` copies from `DatabaseSessionService` and `SqliteSessionService`.
+
+It reads the current and the legacy schema. Each session is copied in one transaction, with its
+events in the order that ADK's service gives them. App and user state are copied too, and a key that
+has changed on both sides is reported and left as it is. Artifacts are not copied.
+"""
 
 import asyncio
 import contextlib

@@ -73,7 +73,7 @@ class Invocation:
         await recorder.lanes.open()
         message: types.Content | None = to_message(attempt.input)
         state_delta = self._options.get("state_delta")
-        outer_call.set(None)
+        outer_call.set(None)  # a run that a tool has started is no part of that tool's call
         with recorder.bind(self._run_config):
             while message is not None:
                 events = runner.run_async(
@@ -108,6 +108,7 @@ class Invocation:
         attempt, app, service = self._attempt, self._wired.app, OutliveSessionService(self._ledger)
         app_name, session_id = self._host or (app.name, attempt.thread)
         key = {"app_name": app_name, "user_id": attempt.user or ANONYMOUS, "session_id": session_id}
+        # Whoever loses a race to create the session reads the winner's.
         while (session := await service.get_session(**key, config=None)) is None:
             with contextlib.suppress(SessionExists):
                 session = await service.create_session(**key, state=None)

@@ -45,11 +45,18 @@ from outlive_adk.withholding import shown_of
 
 
 class OutliveMemoryService(BaseMemoryService):
-    """ADK's long-term memory, in the ledger.
+    """ADK's long-term memory, in the ledger. Pass it as a runner's `memory_service`.
+
+    `add_session_to_memory` and `add_events_to_memory` make a memory of each event that has text,
+    once. Thoughts are left out, and rewound events are removed. An event that was stored earlier
+    and is merely missing from the session stays, so a session that was loaded with
+    `num_recent_events` loses nothing.
 
     Args:
+        ledger: A `Ledger`, or whatever `Ledger()` takes.
         space: Where memories are kept. By default each app has its own, `"adk:<app_name>"`. Give
-            `"default"` to share them with `ledger.memory`, the memory tools and other frameworks.
+            `"default"` to share them with `ledger.memory`, the memory tools and other frameworks,
+            as the service that `durable` sets up does.
         limit: How many memories a search returns.
     """
 
@@ -119,7 +126,10 @@ class OutliveMemoryService(BaseMemoryService):
         memories: Sequence[MemoryEntry],
         custom_metadata: Mapping[str, object] | None = None,
     ) -> None:
-        """An entry's `id` is its ref: adding that again replaces it."""
+        """An entry's `id` is its ref: adding that again replaces it.
+
+        `custom_metadata` is kept, and its `"ttl"` is the memory's lifetime.
+        """
         shelf, changes = self._shelf(app_name, user_id), []
         for entry in memories:
             when = None
@@ -186,3 +196,8 @@ def _tools(toolkit: Toolkit) -> list[Callable[..., Any]]:
 
 
 memory_tools = MemoryTools(_tools)
+"""`store_memory` and `recall_memories`, to go in an agent's `tools=[*memory_tools]`.
+
+Call it to get them with [other settings][outlive.memory.tools]. Their context is the
+`ToolContext`, whose `user_id` is the user outside a durable run.
+"""

@@ -1,4 +1,16 @@
-"""Workflow nodes: each try in a place of its own, and each child given only its own record."""
+"""Workflow nodes, their retries and their children.
+
+- A node's `retry_config` repeats no effect, and a retried agent's model is shown the calls that it
+  had made. If a tool raised after an effect, the retry makes that same call again, without asking
+  the model.
+- A child of `ctx.run_node` is known by its name and input, so children may start in any order. Pass
+  a time or a fresh id to a child only from a step, or give the child a `run_id=`.
+- A retried parent gets the earlier output of a child that has sent or asked something. Other
+  children run anew.
+- The same goes for an `AgentTool`, and for a runner that your own code starts. Several runs of one
+  agent in a tool or node are told apart by the order in which they start.
+- A tool that runs one node twice must give each a `run_id=`.
+"""
 
 import asyncio
 import contextlib
@@ -30,7 +42,10 @@ def with_checkpoints(config: ResumabilityConfig | None) -> ResumabilityConfig:
 
 
 class Nodes:
-    """`skipped` is told the path of each node that ADK answers from the session."""
+    """Gives each try of a node a place of its own, and each child only its own record.
+
+    `skipped` is told the path of each node that ADK answers from the session.
+    """
 
     def __init__(
         self, lanes: Lanes, skipped: Callable[[str], None], at_work: dict[str, Place]

@@ -1,4 +1,26 @@
-"""ADK's ways to pause, as waits."""
+"""In a durable run, each of ADK's ways to pause becomes a wait, also inside an `AgentTool`.
+
+`require_confirmation` and `request_confirmation()` become an approval, whose `payload` has the hint
+and the payload that the tool gave. The tool then runs with the approved arguments, or the model is
+told of the refusal.
+
+- `approve` gives the tool the payload that it showed. To fill that in, answer instead:
+  `ledger.waits.answer(wait, {"days": 5}, by="ann")` confirms the call, with that value as
+  `tool_confirmation.payload`.
+- After an approver's edit the transcript keeps the call as the model made it, and the result says
+  under `edits` what was changed.
+- A workflow node's confirmation cannot be edited. Use `@ledger.effect(approval=True)` there.
+
+A long-running tool, such as ADK's `request_input`, becomes a question. Its `args` are the call's,
+its `payload` is what the tool returned, and the answer is the tool's result.
+
+A node's `RequestInput` becomes a question whose `payload` has the message and the schema, which an
+answer must fit. The node gets the answer, or `{"error": ...}` if the question was rejected or has
+expired. If its schema rules that out, the run fails with `NoAnswer`.
+
+A request for credentials becomes a question whose `tool` is `adk_request_credential`. Answer it as
+a client would answer ADK. The answer is stored in the ledger like any other.
+"""
 
 from collections.abc import Iterable
 from typing import Any
@@ -34,6 +56,7 @@ async def answers(notes: Notes, events: list[Event]) -> types.Content | None:
     """The message that continues an invocation which ADK has paused, or None if it has ended."""
     attempt, parts, unanswered = notes.replay.attempt, [], []
     for event, call in open_calls(events):
+        # A tool's own pause became a wait in `calls.py`, and never reaches ADK.
         if not is_pause(event, call) or not (call.name or "").startswith("adk_"):
             continue
         key, shown = f"pause {event.id} {call.id}", call.args or {}

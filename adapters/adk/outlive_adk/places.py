@@ -1,6 +1,8 @@
 """Where each part of an invocation stands in its run.
 
-Places nest as nodes do, under the replay's root. Their names are part of what is stored.
+A place is a part of the run, such as one try of a node or one tool call, in which steps and effects
+are counted on their own, so that work beside it cannot shift their keys. Places nest as nodes do,
+under the replay's root. Their names are part of what is stored.
 """
 
 import asyncio
@@ -24,7 +26,11 @@ _BY_POSITION = "callbacks by position"
 
 
 class RunHalted(OutliveError):
-    """Ends a host's invocation whose run is waiting, or has another owner. A worker goes on."""
+    """Ends a request to [ADK's server][outlive_adk.hosting] whose run cannot go on there.
+
+    The run is waiting, as for an approval, or has another owner. It has not failed: a worker goes
+    on with it.
+    """
 
 
 @dataclass(eq=False, kw_only=True)

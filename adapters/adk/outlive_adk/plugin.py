@@ -18,15 +18,27 @@ from outlive_adk.wiring import Interceptor
 
 
 class OutlivePlugin(Interceptor):
-    """Guards tools, and tells the model what became of calls that a crash left open.
+    """Guards tools under ADK's own runner, and tells the model of calls that a crash left open.
+
+    List it first in `App(plugins=...)`: ADK skips a plugin's callback when an earlier plugin has
+    answered. `durable(app)` inherits its `effects`, `strict` and `read_only`.
+
+    - Effects in tools know the session as `{run.thread}` and its user as `{run.user}`.
+    - An unknown outcome or a conflict reaches the model as the tool's result.
+    - After a kill inside a tool, the session's next message first answers the open call with what
+      is known of it. A cancelled call gets that answer in place of ADK's "aborted".
+    - Outside a run every effect needs an intent. That includes MCP tools without a read-only hint:
+      give each a policy, or list it in `read_only`.
 
     Args:
         ledger: By default `$OUTLIVE_URL`, which is what `--extra_plugins` gets.
         effects: Policies by tool name, for tools that others wrote.
         strict: Guard every tool that is not in `read_only`.
-        runs: Register each invocation as a run, which a worker finishes after a crash. By default
-            only under ADK's command line with an `outlive+` session URI.
-        version: Of those runs. The worker's `durable` must serve it.
+        read_only: The names of tools that change nothing, and need no guard.
+        runs: Register each invocation as a [run that a worker finishes][outlive_adk.hosting] after
+            a crash. By default only under ADK's command line with an `outlive+` session URI.
+        version: The version of those runs. The worker's `durable` must serve it.
+        name: The plugin's name in ADK.
     """
 
     def __init__(

@@ -1,4 +1,29 @@
-"""All that follows one attempt through ADK."""
+"""What runs again after a crash, a pause or a retry.
+
+A run continues by starting its invocation over, on the session and state as they were when it
+began. Events that are already stored are not stored again. If the replay leaves the path that the
+run took, it stops as diverged before it sends anything new.
+
+- A model reply, a tool call and a summary for compaction are taken from the record, with the tool's
+  changes to state.
+- So is a finished [callback][outlive_adk.callbacks] of an agent or a plugin.
+- A finished workflow node is skipped, unless it is inside a tool call that had not returned. Its
+  state and output keep their types.
+- An error of a tool, a model or `run_node`, or a parent's timeout on `run_node`, happens again if
+  the run went on from it. The error that failed the run is tried again.
+- A tool, node or callback that was in flight runs again. Its effects are not repeated, and
+  `save_artifact` returns the version that it had.
+- A custom agent's own code, instruction providers, `on_event_callback` and callbacks on partial
+  responses always run again, and can read `current_run().replaying`. Record their costly or varying
+  work with `current_run().step(...)`.
+
+`temp:` state lasts for the whole run. It never reaches the session, and is removed from the record
+when the run completes. A live object there, such as a client, cannot be stored. Set it in a
+callback, since one that a finished tool or node has set is gone when the run continues.
+
+The record goes by the names of agents and nodes, so rename or move them only with a new `version`.
+A run that meets a renamed or moved one stops as diverged, before any effect.
+"""
 
 import contextlib
 import contextvars
@@ -30,7 +55,7 @@ def current_recorder() -> "Recorder | None":
 
 
 class Recorder:
-    """Answers from the record what is in it, and records the rest.
+    """Follows one attempt through ADK: answers what is in the record, and records the rest.
 
     Args:
         session: The run's own.

@@ -39,6 +39,7 @@ async def _save_once(
     versions, saved = await service.list_versions(**where), notes.get(f"{key} saved")
     if saved in versions:
         return int(saved)
+    # A kill may have come between the save and its note: look among the versions made since.
     latest, saved = notes.get(key), None
     for version in (one for one in versions if latest is not None and one > latest):
         found = await service.load_artifact(**where, version=version)

@@ -15,7 +15,10 @@ from outlive_adk.history import OutliveSessionService
 
 
 class ModelError(OutliveError):
-    """The invocation ended on an error that ADK reported in an event. `resume` asks again."""
+    """The invocation ended on an error that ADK reported in an event, such as a blocked reply.
+
+    The run fails with this, and `resume` asks the model again.
+    """
 
 
 def finished(session: Session, start: int, agents: Collection[str] = ()) -> Finished:

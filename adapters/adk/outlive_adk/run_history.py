@@ -101,6 +101,7 @@ class RunSessionService(BaseSessionService):
         self._repeats, stored_twice = Repeats(), Repeats()
         self._answers, stored_answers = Answers(), Answers()
         for event in own:
+            # The replay begins on the state before the run, which `Undo` gives back below.
             for key in event.actions.state_delta:
                 state.pop(key, None)
             if not stored_twice.has(event) and id(event) not in kept:

@@ -24,7 +24,16 @@ SCHEMES = (
 
 
 def register_services() -> None:
-    """Teach ADK's command line the `outlive+` URIs. Call it from the agents' `services.py`."""
+    """Teach ADK's command line the URIs `outlive+sqlite://` and `outlive+postgresql://`.
+
+    Call it from a `services.py` in the folder that you pass to `adk web`, `adk api_server` or `adk
+    run`. `--session_service_uri`, `--artifact_service_uri` and `--memory_service_uri` then take a
+    URI such as `outlive+sqlite:///agent.db`, and the command stops at once if the database cannot
+    be opened.
+
+    ADK ignores a `services.py` whose import fails. If it rejects the URI, check that Outlive is
+    installed in the environment that runs `adk`.
+    """
     # Imported here because it loads all of ADK's command line.
     from google.adk.cli.service_registry import get_service_registry
 

@@ -1,4 +1,22 @@
-"""What a run's readers are told of ADK's events, where no record of a model or a tool says it."""
+"""What a reader of `ledger.runs.events` gets of an ADK run.
+
+The model is asked to stream beneath the runner, so the session, the callbacks and `run.output`
+still get one whole response. A model that raises `NotImplementedError`, or answers a stream with
+status 400, is asked again without one.
+
+- Each reply of an agent or an agent node is a message of its own, with its `agent`, also when
+  several run side by side. Thoughts are left out.
+- A custom agent's or a node's message, and a callback's stand-in for a reply, come whole.
+- A reply that code may change comes in its final form. That code is an `after_model_callback`, a
+  plugin's `on_event_callback`, a `PlanReActPlanner` or a code executor. The reply comes in pieces
+  only under `stream` or `StreamingMode.SSE`, where ADK passes each piece through that code.
+- A result that `after_tool_callback` or `on_event_callback` may change comes in its final form,
+  once all of the reply's calls have returned.
+- Of an `AgentTool`, a single-turn sub-agent or a workflow as a tool, readers get only the call and
+  its result.
+- Of summaries, and of nodes' outputs that are no messages, they get nothing. The last event has the
+  run's text.
+"""
 
 from collections.abc import Callable
 

@@ -5,4 +5,4 @@ from google.adk.tools.function_tool import FunctionTool
 from outlive.adapter import PLAN_TOOLS
 
 plan_tools = [FunctionTool(tool) for tool in PLAN_TOOLS]
-"""Let the model of a durable run keep a plan."""
+"""Add `*plan_tools` to an agent's tools to let the model of a durable run keep a plan."""

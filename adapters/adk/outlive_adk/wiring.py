@@ -81,6 +81,7 @@ class Interceptor(OwnPlugin):
                 reply = functools.partial(recorder.replies.reply, wanted, real)
                 return SimpleNamespace(model=real.model, generate_content_async=reply)
 
+            # A copy, since other runs share the agent. `model` puts the real one back.
             invocation.agent = agent.model_copy()
             vars(invocation.agent).update({"canonical_model_async": model, _STANDS_FOR: agent})
         own_pauses = recorder is not None and recorder.calls.own_pauses
@@ -108,10 +109,12 @@ class Interceptor(OwnPlugin):
         stand_in = copy.copy(tool)
         vars(stand_in).update({"run_async": run_async, _STANDS_FOR: tool})
         if own_pauses:
+            # `Calls` turns both into waits, so ADK must not end the invocation for them.
             vars(stand_in).update(check_require_confirmation=never, is_long_running=False)
         return stand_in
 
     def _with_this_plugin_only(self, tool: AgentTool, context: Context) -> AgentTool:
+        """Its author has shut plugins out, but the tools inside it must still be guarded."""
         alone = {"plugin_manager": PluginManager([self])}
         private.set_invocation(context, private.invocation_of(context).model_copy(update=alone))
         tool = copy.copy(tool)

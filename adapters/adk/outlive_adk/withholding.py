@@ -1,7 +1,32 @@
-"""A session's events as a model may be shown them, once access to something has been revoked.
+"""What a model is shown of a session after `ledger.revoke`.
 
-Core judges one agent's messages at a time. A session also holds the events of agents inside tool
-calls, summaries, and what code has handed to an agent.
+ADK builds each request from a copy of the session in which notices stand for what is withheld. So
+the notices are also in other agents' context, and in the request that a `before_model_callback`
+gets.
+
+- The thoughts of a withheld reply are left out, and its calls get Gemini's placeholder for a
+  signature.
+- A summary that covers a withheld event becomes a notice. Later summaries are written from the
+  notices.
+- The result of a delegated task, of `finish_task` or of `set_model_response` is withheld as a reply
+  is.
+- In a run that has read what is revoked, the input of an agent node or an inner agent becomes a
+  notice, unless it repeats a message or a call that is still shown.
+- State of 20 characters or more that a withheld event has set, as by `output_key`, is taken out of
+  an instruction that quotes it.
+- An artifact that a withheld call has saved is a notice in `load_artifacts`.
+- `previous_interaction_id` is dropped, and the history is sent in full.
+- `OutliveMemoryService` takes in the notices, in `add_session_to_memory` and in
+  `add_events_to_memory` with a `session_id`. A run that is shown a memory, also by
+  `preload_memory`, cites what that memory drew on.
+
+A revocation does not reach:
+
+- Invocations that are not runs, such as those of a plain `Runner`.
+- What your code reads for itself: `session.events`, state, artifacts, a function node's input.
+  ADK's `ModelConsultTool` and remote agents read the session in that way, and so does any other
+  memory service.
+- State that code has reworded, or that was set by an event which is not withheld.
 """
 
 from collections.abc import Iterator, Sequence
@@ -76,6 +101,12 @@ async def look(
 
 
 class _View:
+    """Core judges one agent's messages at a time.
+
+    A session also holds the events of agents inside tool calls, summaries, and what code has
+    handed to an agent.
+    """
+
     def __init__(self, session: Session, *, is_inner: bool = False) -> None:
         self.session, self._is_inner = session, is_inner
         self.stored, self.shown = list(session.events), list(session.events)

@@ -1,6 +1,6 @@
 """Outlive's services and ADK's in-memory ones get the same calls, and must answer alike.
 
-Where they differ on purpose (docs/adk.md, "Differences from stock"), the machines keep away or
+Where they differ on purpose (see the docstring of `outlive_adk`), the machines keep away or
 leave the field out:
 
 - A stale handle raises, as in ADK's databases. The reference has no such check, so each handle is

@@ -1,4 +1,4 @@
-"""ADK's real command line, set up as docs/adk.md says. It runs in a fork, to import ADK once."""
+"""ADK's real command line, set up as the manual says. It runs in a fork, to import ADK once."""
 
 import asyncio
 import contextlib
