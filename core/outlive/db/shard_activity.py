@@ -3,6 +3,10 @@
 The first shard has a row for each, with a time until which it counts as stirred. A writer moves
 that on before it writes, in a transaction of its own, and at most every other second. It is only a
 hint: workers also go round all shards, slowly.
+
+A worker polls those rows, and looks into the shards that are stirred or have something due, and
+into one other at each poll in case an update was lost. So an idle one costs about as much on many
+shards as on one. The workers' own entries are in the first shard too, so every process needs it.
 """
 
 import contextlib
