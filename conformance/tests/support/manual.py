@@ -67,8 +67,10 @@ def is_playable(page):
 
 def _run(script, folder):
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-    env = {k: v for k, v in os.environ.items() if not k.startswith("PYTEST_")}
+    # With a developer's own `OUTLIVE_URL`, a page's commands would write to a real ledger.
+    env = {k: v for k, v in os.environ.items() if not k.startswith(("PYTEST_", "OUTLIVE_"))}
     env.update(PATH=path, COLUMNS="100", PYTHONUNBUFFERED="1")
+    env.update(PYTEST_DISABLE_PLUGIN_AUTOLOAD="1")  # a reader has none of this project's plugins
     with (folder / ".terminal").open("w+") as terminal:
         shell = subprocess.Popen(
             ["bash", "-c", script],
