@@ -5,14 +5,15 @@ import json
 import re
 
 import pytest
+import unfinished_runs_writer  # noqa: F401  (it loads every program)
 from clicking import signed_in, words
 from release_files import KINDS, RELEASED, restore
 from released_agents import KEYS
 from unfinished_runs import World
+from unfinished_runs_driver import finish
 from unfinished_runs_jobs import SPENT, spend_intents
-from unfinished_runs_writer import PROGRAMS
 
-from outlive import Applied, Ledger
+from outlive import Ledger
 from outlive.operating.moving import move_to_postgres
 from outlive_conformance import postgres
 
@@ -56,7 +57,7 @@ def test_the_console_tells_once_what_led_to_a_released_runs_approval(tmp_path):
 
 @pytest.mark.parametrize(("release", "name"), STORED)
 async def test_a_released_run_finishes_and_repeats_nothing(ledgers, release, name):
-    await finish(ledgers[release], release, name)
+    await finish(ledgers[release], name, release.name)
 
 
 async def test_the_first_releases_runs_finish_after_a_move_into_shards(postgres_url):
@@ -67,29 +68,7 @@ async def test_the_first_releases_runs_finish_after_a_move_into_shards(postgres_
     with Ledger(postgres_url, schema="a", keys=KEYS) as ledger:
         for name in json.loads((release / "unfinished.json").read_text()):
             if name.endswith(("killed_in_an_effect", "second_run_of_a_thread", "steps", "tasks")):
-                await finish(ledger, release, name)
-
-
-async def finish(ledger, release, name):
-    program = PROGRAMS[name]
-    world = World(ledger, name)
-    agent = program.build(world)
-    if program.stop == "in_flight":
-        assert (await agent.resume(name)).reason == "unknown"
-        world.did("")
-        (effect,) = ledger.effects.list(run_id=name, state="unknown")
-        ledger.effects.resolve(effect, Applied("<found>"), by="bob")
-    for wait in ledger.waits.list(run_id=name, status="open"):
-        if wait.kind == "approval":
-            ledger.waits.approve(wait, by="bob")
-        else:
-            ledger.waits.answer(wait, "yes", by="bob")
-
-    run = await agent.resume(name)
-
-    assert run.status == "completed", (run.reason, run.error, run.waits, world.done)
-    world.did(f"{program.after} {program.unrecorded.get(release.name, '')}")
-    assert program.read(run) == program.result
+                await finish(ledger, name, release.name)
 
 
 @pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)

@@ -28,6 +28,8 @@ class Backend(ABC):
         self.layout = Layout()
         self.is_laid_out = True
         """If not, `layout` has only the first shard, until an operation has opened the ledger."""
+        self.has_older_beside = False
+        """Whether, as of opening, a write has first to shut out `older_builds`."""
         self.large_records: dict[int, str | None] = {}
         """By shard, that column of `outlive_meta` as a write last read it."""
         self.owner = new_id()

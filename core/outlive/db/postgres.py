@@ -16,7 +16,7 @@ from psycopg import errors, pq
 from sqlalchemy import exc
 
 from outlive.base.names import digest
-from outlive.db import engines, marking, setup, shard_activity
+from outlive.db import engines, marking, older_builds, setup, shard_activity
 from outlive.db.backend import Backend, Op, ShardAway
 from outlive.db.cipher import Encryption
 from outlive.db.guessing import Experience, Guesses
@@ -163,6 +163,8 @@ class Postgres(Backend):
         marked = self._snapshot(marking.keys_in_use, True, 0)
         if self.encryption.wanted and not self._persist(marked, since):
             marking.turn_on(self, self._timeout)
+        older = self._snapshot(older_builds.may_write, True, 0)
+        self.has_older_beside = self._persist(older, since)
         self._ready = self.is_laid_out = True
 
     def _tx(self, kind: type[X], link: Link, shard: int) -> X:
@@ -259,6 +261,8 @@ class Postgres(Backend):
         self._persist(attempt, self.threads.called_at(), repeats=False)
 
     def _write(self, rank: Rank, op: Op[T], shard: int, since: float) -> T:
+        if self.has_older_beside:
+            older_builds.shut_out(self, self._timeout)
         doubt: list[tuple[str, int, T]] = []
         order, guesses = LockOrder(), Guesses(self._experience)
 

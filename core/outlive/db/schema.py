@@ -29,8 +29,8 @@ BUILD = 2
 VERSION_TABLE = "outlive_schema_version"
 """Alembic's, so it is not among the declared tables."""
 
-SHARDED = 2
-"""A shard's least `oldest_build`. An older build would take the shard for the whole ledger."""
+OLDEST_BESIDE = 2
+"""The least `oldest_build` of a ledger that this build has made or written to (`older_builds`)."""
 MOVED = 2**31 - 1
 """As `oldest_build`, it shuts every build out of a ledger whose records went elsewhere."""
 FILLING = MOVED - 1

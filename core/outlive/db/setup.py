@@ -14,7 +14,7 @@ from sqlalchemy import Column, TextClause, func, select, text
 from outlive.db import migrations
 from outlive.db.backend import Backend
 from outlive.db.layout import Layout, schemas_in
-from outlive.db.schema import SHARDED, meta, shards
+from outlive.db.schema import meta, shards
 from outlive.db.tx import Tx
 from outlive.errors import ConfigurationError, SchemaMismatch
 
@@ -48,10 +48,7 @@ def _is_whole(tx: Tx, layout: Layout) -> bool:
 
 def marking_as_shard(layout: Layout, number: int) -> TextClause:
     """For a schema that a migration has just made."""
-    return text(
-        f"UPDATE {meta.name} SET shards = {layout.count}, shard = {number or 'NULL'}, "
-        f"oldest_build = greatest(oldest_build, {SHARDED})"
-    )
+    return text(f"UPDATE {meta.name} SET shards = {layout.count}, shard = {number or 'NULL'}")
 
 
 def generated_columns() -> list[Column[Any]]:

@@ -18,7 +18,7 @@ from sqlalchemy.dialects import sqlite
 from sqlalchemy.exc import DBAPIError, IntegrityError
 from sqlalchemy.pool import PoolProxiedConnection
 
-from outlive.db import files, marking, migrations, sqlite_scrub, waking
+from outlive.db import files, marking, migrations, older_builds, sqlite_scrub, waking
 from outlive.db.backend import Backend, Op, check_build
 from outlive.db.cipher import Encryption
 from outlive.db.layout import Where
@@ -182,6 +182,9 @@ class Sqlite(Backend):
                     self._snapshot, marking.keys_in_use, True
                 ):
                     marking.turn_on(self, self._timeout)
+                self.has_older_beside = self._connected(
+                    self._snapshot, older_builds.may_write, True
+                )
                 self._ready = True
 
     def migrate(self, op: Op[T], shard: int = 0) -> T:
@@ -262,6 +265,8 @@ class Sqlite(Backend):
         try:
             if not self._ready:
                 self._open()
+            if self.has_older_beside:
+                older_builds.shut_out(self, self._timeout)
             with self._turn, self._file_locks():
                 outcomes = self._commit_apart_on_failure(group)
         except BaseException as error:

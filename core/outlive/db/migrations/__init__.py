@@ -1,9 +1,9 @@
 """Bringing a database's schema up to this build.
 
-Revisions are Alembic's, numbered from "0001". Each sets `additive`. An additive one leaves older
-builds working, and runs by itself on connecting. Any other runs only through `outlive migrate`, and
-makes its own number the oldest build that may write. A revision reads nothing from the database,
-so that `outlive migrate --sql` can print it.
+Revisions are Alembic's, numbered from "0001". Each sets `additive`. An additive one runs by itself
+on connecting, and stops no older build (though the first write may: see `older_builds`). Any other
+runs only through `outlive migrate`, and makes its own number the oldest build that may write. A
+revision reads nothing from the database, so that `outlive migrate --sql` can print it.
 """
 
 import io
@@ -192,8 +192,9 @@ def _missing(current: int) -> list["RevisionStep"]:
 
 
 def _oldest_build(steps: list["RevisionStep"]) -> int | None:
-    breaking = (int(step.revision.revision) for step in steps if not step.revision.module.additive)
-    return max(breaking, default=None)
+    breaking = [int(step.revision.revision) for step in steps if not step.revision.module.additive]
+    # The first revision is among them, so no older build ever writes to a new ledger.
+    return max(*breaking, schema.OLDEST_BESIDE) if breaking else None
 
 
 def _run(steps: list["RevisionStep"], **options: Any) -> None:
