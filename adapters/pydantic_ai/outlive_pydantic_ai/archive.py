@@ -1,4 +1,15 @@
-"""Pydantic AI's threads, for `ledger.threads`."""
+"""`ledger.threads` lists, reads and forks Pydantic AI's threads.
+
+A thread only grows, as in the framework's `ConversationStore`. A history processor trims what the
+model is sent, and not what is stored.
+
+- A `ModelResponse` is one message. A `ModelRequest` gives one for each system prompt, user's prompt
+  and result, and a fork takes all of those or none.
+- A fork with no messages gets the system prompt anew.
+- Thinking, native tools, summaries, a validator's feedback and `ToolReturn.content` are not listed.
+  Nor is a prompt that a run of your own stored in one request with results.
+- The ids of a run's messages can change until it has ended.
+"""
 
 from collections.abc import Sequence
 from typing import Any

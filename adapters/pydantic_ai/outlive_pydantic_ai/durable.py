@@ -56,7 +56,10 @@ _THREAD = "the run's thread is its history"
 
 
 class DurableAgent(Durable):
-    """What `durable` returns."""
+    """What `durable` returns, with the methods of [`Durable`][outlive.Durable].
+
+    The input is a string or a list of user content, and `run.output` is an `AgentRunResult`.
+    """
 
     framework = FRAMEWORK
     _final_errors = (UsageLimitExceeded, ContentFilterError, RunCancelled)
@@ -170,7 +173,8 @@ def durable(
         name: By default the agent's.
         keep: Fields of `deps` that tools change, and that must come back whole on replay.
         later: Tools that `effects=` or `read_only=` names, and that only appear during a run.
-        **settings: Those of every `durable`. `options(run)` gives keywords of `Agent.run`.
+        **settings: Those of every `durable`. `options(run)` gives keywords of `Agent.run` for each
+            attempt, such as `deps`, `model` and `usage_limits`.
     """
     return DurableAgent(agent, ledger, name=name, keep=keep, later=later, **settings)
 

@@ -1,4 +1,23 @@
-"""The toolsets that put every call on the record, and the effects among them behind a guard."""
+"""Every tool call goes on the record, and the effects among them go behind a guard.
+
+`effects=`, `strict=` and the default for MCP tools reach every tool of the run, by the name that
+the model sees. They reach output functions too, by the function's name. If an output function is
+rejected, the model hears why, and that spends an output retry.
+
+- Any exception from an effect makes its outcome unknown, even `ModelRetry` and `ToolFailed`. To
+  tell the model that nothing was sent, raise `Refused`, or give the policy `fail_on=ModelRetry`.
+- A tool's `timeout` does not apply to a `@ledger.effect`, so give the client inside it a timeout of
+  its own. For a tool that `effects=` or `strict=` guards, a timeout makes the outcome unknown.
+- If a call fails after it has sent something, the model is told what. A hook or a wrapping toolset
+  that retries the call does not send that again.
+- `effects=` and `read_only=` may name a tool that the first request offers, or a function of the
+  agent or of an agent that one of its functions refers to. List any other in `later=`, or the run
+  fails before it asks the model.
+
+Under `strict=True`, name a tool that runs an agent in `read_only=`, because nothing can wait inside
+an effect. Otherwise, if that agent has a tool that declares an approval, the run is refused before
+it asks the model. Any other pause or error in there makes the outer tool's outcome unknown.
+"""
 
 import inspect
 import math

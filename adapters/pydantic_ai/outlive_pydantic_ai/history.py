@@ -77,4 +77,5 @@ class OutliveHistory:
         await self._transcript.append.aio([MESSAGES.dump(message) for message in messages])
 
     async def clear(self) -> None:
+        """Empty the history. `ledger.threads.delete` removes the thread's runs too."""
         await self._transcript.clear.aio()

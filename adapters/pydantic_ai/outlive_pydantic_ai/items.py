@@ -1,4 +1,26 @@
-"""Pydantic AI's messages as neutral ones, and with notices in the place of what is withheld."""
+"""Messages are read as neutral ones, and what is revoked in them gives way to notices.
+
+It is withheld from the requests of every agent in the run, from compactions, token counts and
+`pydantic_ai.direct`, and from `OutliveHistory.messages()`.
+
+- With a result go its files and `metadata`, and the `ToolReturn.content` of all that reply's calls.
+- With a reply go its thinking, signatures, ids and `provider_details`, its native tools' calls and
+  results, and the feedback on it. `openai_conversation_id="auto"` begins a new conversation.
+- A `CompactionPart`, the provider's or yours, goes with the history that it was made of.
+
+Revoking does not reach:
+
+- History processors and request hooks, which get the stored messages. What they reword, or send
+  with a client of their own, is not recognised. Nor is a summary that they asked `direct` for
+  before the revocation.
+- What a tool has enqueued or put in `deps`, instructions or capability state, unless that quotes a
+  whole result or reply.
+- A conversation that you name in `openai_conversation_id` or `openai_previous_response_id`.
+- `run.output.all_messages()`.
+
+If an unfinished run has compacted through an agent of its own, and a second revocation in its
+thread changes that agent's prompt, the run stops as diverged.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace

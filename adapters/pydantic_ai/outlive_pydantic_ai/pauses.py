@@ -1,4 +1,19 @@
-"""The framework's approvals and deferred calls, as waits."""
+"""In a durable run, approvals and deferred calls become waits, also in an agent that a tool runs.
+
+`requires_approval=True`, `ApprovalRequired` and `.approval_required()` become an approval. Close it
+with `ledger.waits.approve` or `reject`. An approver's edit, given as `args=`, is checked against
+the tool's parameters. Raise `ApprovalRequired` before the tool acts, because it is called again.
+
+`CallDeferred`, or a call of an `ExternalToolset`, becomes a question with the call's `tool` and
+`args`. Close it with `ledger.waits.answer` or `reject`. It takes any result, since only the model
+reads that. An effect that raises `CallDeferred` has started its job, and counts as done.
+
+- The exception's metadata is in `wait.payload["metadata"]`.
+- A reply's waits open together, once its other calls have ended. Each call goes on when its own
+  wait is answered.
+- Your `HandleDeferredToolCalls` comes first, and only what it leaves becomes a wait.
+- `output_type` need not include `DeferredToolRequests`.
+"""
 
 from typing import Any
 

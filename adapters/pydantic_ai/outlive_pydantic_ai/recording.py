@@ -1,4 +1,40 @@
-"""What is recorded of a model's reply and of a tool's call."""
+"""A run continues by starting over, and what had finished is answered from its record.
+
+That goes for:
+
+- Model replies, their usage, and errors that a fallback acted on.
+- Tool results with their types, `ModelRetry` and `ToolFailed`.
+- What a tool enqueued, emitted, added to `ctx.usage` or changed in `ctx.deps`.
+- `args_validator`s, output validators, output functions and `@durable_operation` methods.
+
+These run again: instructions, `prepare` functions, dynamic toolsets, the validators of an
+argument's type, history processors, hooks, `HandleDeferredToolCalls`, event handlers and requests
+through `pydantic_ai.direct`. Put an action there in an effect, and a decision or a request in
+`current_run().step`, or test `current_run().replaying`. If one of them now lets a call through that
+it had held back, the run stops as diverged.
+
+**Dependencies.** Build new `deps` for each attempt. The parts that a tool changed are stored, and
+set again in place. A client, a lock or anything else with live state is left alone. If parallel
+calls change one field and one of them is interrupted, the other's change can be lost: name that
+field in `keep=`.
+
+**Inner agents.** An agent that a tool, an output function or a hook runs is recorded, guarded and
+paused like the run's own. For that, `durable` wraps `Agent.iter` for the whole process. Outside a
+durable run the wrapper changes nothing.
+
+An inner agent is known by its name and its prompt, so build a prompt that reads the clock in a
+step. Its `deps`, `message_history` and `instructions` tell equal ones apart. If it has `deps` of
+its own, a replay makes its tools' changes to those again, but not what they changed elsewhere.
+
+**Usage.** `usage_limits` count the whole run, however many attempts it takes. `ledger.usage` and
+`budget=` also count requests through `direct`, compactions and replies that a `FallbackModel`
+rejects. They miss batches, and a `Model` whose methods you call yourself. A budget is checked once
+for a `FallbackModel`, before its first model.
+
+**Failures.** `UsageLimitExceeded`, `ContentFilterError` and `RunCancelled` are final: `retries=`
+does not apply. If a reply fails the run with `UnexpectedModelBehavior` before any of its calls has
+begun, `resume` asks for it again.
+"""
 
 from dataclasses import dataclass, field, replace
 from typing import Any

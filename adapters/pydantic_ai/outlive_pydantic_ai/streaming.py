@@ -1,4 +1,26 @@
-"""A reply's text as it is produced, in a run that the framework does not stream."""
+"""A reply's text reaches its readers as it is produced.
+
+`stream` yields the framework's own events: a new reply as the model sends it, and a recorded one as
+whole parts. The text is in each `PartStartEvent` with a `TextPart`, and each `PartDeltaEvent` with
+a `TextPartDelta`.
+
+For a reader of `ledger.runs.events`, the model streams beneath the framework, so hooks and
+validators see an ordinary run. A `FallbackModel` still judges replies, and falls back from half of
+one, which readers discard. In these cases readers get something other than live text:
+
+- A model that cannot stream, a subclass or wrapper that overrides only `request`, or a
+  `FallbackModel` inside a wrapper: the reply once it is complete.
+- A hook changes the reply, has it asked for again, or fails the run: the model's text, a `discard`,
+  then the reply that stands.
+- A capability has `wrap_run_event_stream`, or `ProcessEventStream` has a generator: only the reply
+  as hooks leave it. Give a guardrail this hook to keep the model's own text from readers.
+- A validator or a hook raises `ModelRetry`: both replies, as in the thread.
+- An output tool: a call and its result. The output is on the `end` event's run.
+- A call fails, or a capability can change results (`Hooks`, `after_tool_execute`,
+  `wrap_tool_execute`, a wrapping toolset): the result comes with the next request, as the model
+  gets it.
+- A hook, a compaction or an inner agent asks a model: nothing.
+"""
 
 from collections.abc import AsyncIterable, AsyncIterator
 from copy import copy

@@ -37,4 +37,7 @@ def _wrap(toolkit: Toolkit) -> list[Tool[Any]]:
 
 
 memory_tools = MemoryTools(_wrap)
+"""Tools that store and recall memories. Offer them as `tools=[*memory_tools]`."""
+
 plan_tools: list[Tool[Any]] = [Tool(cast(Any, function)) for function in PLAN_TOOLS]
+"""Tools with which the model keeps a plan. Offer them as `tools=[*plan_tools]`."""
