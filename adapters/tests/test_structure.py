@@ -8,9 +8,12 @@ from pathlib import Path
 import pytest
 
 import outlive
+from outlive import adapter
+from outlive.adapter import memory
 
 ROOT = Path(__file__).parents[2]
 PACKAGES = sorted(ROOT.glob("adapters/*/outlive_*"))
+ARCHITECTURE = ROOT / "docs/concepts/architecture.md"
 DOORS = ("outlive.adapter", "outlive.history", "outlive.tokens")
 
 
@@ -30,8 +33,8 @@ def test_an_adapter_imports_only_the_public_api_and_what_core_offers_to_adapters
     assert sorted(name for name in imported - public if not name.startswith(DOORS)) == []
 
 
-def test_the_adapter_for_pydantic_ai_needs_no_more_than_the_page_on_adapters_names():
-    page = set(re.findall(r"\w+", (ROOT / "docs" / "adapters.md").read_text()))
+def test_the_adapter_for_pydantic_ai_needs_no_more_than_the_kits_overview_names():
+    page = set(re.findall(r"\w+", f"{adapter.__doc__} {memory.__doc__}"))
     paths = list((ROOT / "adapters/pydantic_ai/outlive_pydantic_ai").glob("*.py"))
     imported = {name for path in paths for name in core_imports(path)}
     beyond = imported - {f"outlive.{name}" for name in outlive.__all__}
@@ -42,10 +45,30 @@ def test_the_adapter_for_pydantic_ai_needs_no_more_than_the_page_on_adapters_nam
 def test_the_architecture_page_lists_exactly_the_files_that_the_large_adapters_share():
     large = [p for p in PACKAGES if p.parent.name in ("adk", "openai_agents", "langgraph")]
     common = set.intersection(*({p.name for p in package.glob("*.py")} for package in large))
-    rows = (ROOT / "docs" / "architecture.md").read_text().splitlines()
+    rows = ARCHITECTURE.read_text().splitlines()
     cells = (row.split("|")[1] for row in rows if row.startswith("| `"))
     listed = {name for cell in cells for name in cell.split("`") if name.endswith(".py")}
     assert listed == common - {"__init__.py"}
+
+
+def test_every_path_that_the_architecture_page_gives_exists():
+    paths = re.findall(r"`([\w.]+/[\w./]*)`", ARCHITECTURE.read_text())
+    assert "kernel/replay.py" in paths
+    bases = ROOT, ROOT / "core/outlive"
+    assert [path for path in paths if not any((base / path).exists() for base in bases)] == []
+
+
+def test_the_architecture_page_names_exactly_the_targets_of_make():
+    targets = re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), re.MULTILINE)
+    assert set(re.findall(r"`make ([\w-]+)`", ARCHITECTURE.read_text())) == set(targets)
+
+
+def test_the_guide_to_another_framework_quotes_the_adapter_that_is_tested():
+    guide = (ROOT / "docs/frameworks/another.md").read_text()
+    quotes = re.findall(r"```python\n(.*?)```", guide, re.DOTALL)
+    words = " ".join((ROOT / "docs/examples/loop_adapter.py").read_text().split())
+    assert quotes
+    assert [quote for quote in quotes if " ".join(quote.split()) not in words] == []
 
 
 def underscore_names(paths, *, defined):

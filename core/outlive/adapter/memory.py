@@ -1,4 +1,23 @@
-"""What an adapter builds its framework's memory store and memory tools from."""
+"""What an adapter builds its framework's memory store and memory tools from.
+
+Export `MemoryTools(wrap)` as `memory_tools`:
+
+```python
+def wrap(toolkit: Toolkit):
+    async def store_memory(text: str, category: str = "", ref: str = "") -> str:
+        return await toolkit.store.aio(text, category, ref, None, None)
+
+    async def recall_memories(query: str) -> str:
+        return await toolkit.recall.aio(query, None, None)
+
+    store_memory.__doc__, recall_memories.__doc__ = STORE_MEMORY, RECALL_MEMORIES
+    return [as_tool(harmless(store_memory)), as_tool(harmless(recall_memories))]
+```
+
+`as_tool` stands for the framework's way to make a tool. The two `None`s are its context and the
+user that it names, which count only outside a durable run. If `toolkit.forgets`, add
+`forget_memory(ref, correction="")` likewise, from `toolkit.forget` and `FORGET_MEMORY`.
+"""
 
 from outlive.memory import erasing, namespaces, owning, reindexing
 from outlive.memory.conversations import Conversation, Turn

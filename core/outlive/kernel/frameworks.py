@@ -36,13 +36,19 @@ class ContextWatch:
 
 
 class FrameworkHooks:
+    """What `@ledger.effect` must know of a framework.
+
+    Offer an instance of your subclass under the entry-point group `outlive.frameworks`, named after
+    the framework's module.
+    """
+
     built_on: tuple[str, ...] = ()
     """Other packages in whose context variables the framework keeps the current call."""
     messages_in: tuple[str, ...] = ()
     """Other packages whose classes its tools return in the place of data."""
 
     def injects(self, name: str, annotation: Any, value: Any) -> bool:
-        """Whether the framework, not the model, supplies this parameter."""
+        """Whether the framework, not the model, supplies it. Then it is not stored or compared."""
         return False
 
     def is_pause(self, error: BaseException) -> bool:

@@ -60,7 +60,11 @@ class Replay:
         context: Any = None,
         keep: Collection[str] = (),
     ) -> None:
-        """`context` is the application's object that tools may change, and `keep` its fields."""
+        """`context` is the application's object that tools may change.
+
+        What a tool changes in it is recorded with its result, and changed again on replay. `keep`
+        names the fields that must come back whole.
+        """
         self.context = Context(attempt, context, keep)
         self.attempt = attempt
         self.root = Place(root)
@@ -371,7 +375,10 @@ class Replay:
     def approval(
         self, /, tool: str, args: dict[str, Any], *, accepts: Signature | None = None, **shown: Any
     ) -> Flow[Wait]:
-        """Inside a tool's call: the framework's approval of it, as a wait that has been decided."""
+        """Inside a tool's call: the framework's approval of it, as a wait that has been decided.
+
+        Until then it halts. Further keywords are shown to the approver.
+        """
         key, payload = self._here(None).key("approval"), {"tool": tool, "args": args, **shown}
         return self.decided.flow(
             key, WaitKind.APPROVAL, tool=tool, args=args, payload=payload, accepts=accepts

@@ -26,7 +26,7 @@ class Tool:
     names: Sequence[str]
     """The name that the model sees, and any other under which a policy may name it."""
     functions: Sequence[object] = ()
-    """Those in which it does its work, as far as they can be seen."""
+    """Those in which it does its work, as far as they can be seen. An effect guards itself."""
     delegates: bool = False
     """It runs an agent, whose tools are guarded one by one, or it only steers the run."""
     is_mcp: bool = False
@@ -83,6 +83,14 @@ class Tool:
         """In a durable run, `body(arguments)`, behind a guard if this tool is an effect.
 
         The guard may give `body` other arguments: an approver's, or those of an earlier try.
+
+        - An exception from `body` leaves the outcome unknown. So validate arguments outside it, or
+          raise `Refused`, which says that nothing was sent. For an MCP result that only says it is
+          an error, call `mcp.raise_if_error`.
+        - An effect goes on when its caller is cancelled, and a model that hears of a timeout sends
+          it again. So keep the framework's timeout inside `body`, and lift it from a function for
+          which `policy_of` is not None.
+        - Nothing in `body` may resend. Turn a client's retries off, or refuse that client.
         """
         if (policy := self.policy(policies)) is None:
             return await body(dict(arguments))
