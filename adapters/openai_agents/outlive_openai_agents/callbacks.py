@@ -1,4 +1,24 @@
-"""Hooks, and the application's other callbacks, which a replay skips once they have finished."""
+"""Hooks, and the application's other callbacks, which a replay skips once they have finished.
+
+A hook may call effects and wait for approvals. It runs again only if its record cannot bring back
+what it did. That is so if it put a live object in the context, or if it changed its own attributes,
+the agent, or the input, response or result that it was handed. It can tell:
+
+```python
+class Timing(RunHooks):
+    async def on_agent_start(self, context, agent):
+        self.began = time.monotonic()  # so this hook runs again
+        if not current_run().replaying:
+            log.info("%s started", agent.name)
+```
+
+Its effects are then answered from the record, and its changes to the context count once. If it
+comes to another effect, the run stops as diverged. An object that is still in memory has kept its
+attributes, so its hooks do not run again for their sake.
+
+A `Handoff` whose own `on_invoke_handoff` finds the agent runs again too. So do all hooks and output
+guardrails of a run that was begun on schema revision 0001.
+"""
 
 import contextlib
 import copy

@@ -135,6 +135,21 @@ def durable(
 ) -> DurableAgent:
     """An agent whose runs outlive the process. `agent` itself is not changed.
 
+    It copies the agent and all that it reaches through handoffs and `as_tool`. Hooks and results
+    see the copies, so compare agents by name. A run's input is a string or a list of input items,
+    and its history is that of `OutliveSession(thread, ledger)`.
+
+    `options(run)` is called for every attempt. Build a new context there, live objects and all.
+    What a tool, hook or guardrail changes in it is recorded, and a replay sets it again:
+
+    - Only the parts that changed are stored: a field, a key, the items added to a list. They are
+      set in place.
+    - A lock, a client, a `SecretStr` or anything else with live or hidden state is left alone.
+    - Keep plain data that several runs share out of the context. One run's record would hold what
+      another changed meanwhile, and its replay would set that again.
+    - If parallel calls change the same field and one of them is interrupted, the other's change can
+      be lost, unless it added to a list. Name such a field in `keep=`.
+
     Args:
         agent: The starting agent, with its handoffs and tools already in place.
         ledger: A `Ledger`, or whatever `Ledger()` takes.
@@ -143,6 +158,8 @@ def durable(
             make them. Tools then run one at a time, and a value that cannot be stored is an error.
         continue_with: With "last_agent", a thread's next turn starts with the agent that it was
             last handed to, and its context has what the callbacks of its handoffs changed.
+        **settings: Those of [every durable agent][outlive.Durable]. `options(run)` returns keywords
+            for `Runner.run`, such as `context` and `run_config`.
     """
     return DurableAgent(
         agent, ledger, name=name, keep=keep, continue_with=continue_with, **settings

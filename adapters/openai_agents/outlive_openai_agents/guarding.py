@@ -1,4 +1,32 @@
-"""Which of the SDK's tools are effects, and one call of a tool under its policy."""
+"""A tool is an effect if it has `@ledger.effect`, or if `effects=` or `strict=` makes it one.
+
+`@function_tool` goes above `@ledger.effect`. A `RunContextWrapper` parameter is left out of the
+effect's record.
+
+A conflict, a refusal or a reported unknown reaches the model in Outlive's words, whatever the
+tool's `failure_error_function`. Any other exception goes to that function. If the call had already
+sent an effect, the model is told that too.
+
+A tool's `timeout`:
+
+- Does not interrupt a `@ledger.effect`. Give the client inside it a timeout of its own.
+- Makes the outcome unknown if the tool is guarded by `effects=` or `strict=`.
+- Stops an agent used as a tool. The model is told what became of its effects.
+
+An MCP tool is an effect unless it is marked read-only. Its server must have `max_retry_attempts=0`,
+the default, and be connected while runs or workers are going. A call that does not fit the tool's
+`inputSchema` is not sent, and the model hears why. Before SDK 0.28, such a tool is refused if you
+have replaced its `on_invoke_tool`.
+
+**Approvals.** `needs_approval`, and an MCP server's `require_approval`, open a wait in `run.waits`,
+also inside an agent used as a tool. Its `payload` has the `tool`, its `args` and the `agent`.
+
+- Parallel calls ask together, and those that need no approval go ahead.
+- With `pre_approval_tool_input_guardrails`, a call that its guardrails reject opens no wait.
+- If the approver edits the arguments, the tool and its guardrails get the edit. The history keeps
+  the model's arguments, and tells it of the edit after the result.
+- The model hears a rejection's reason.
+"""
 
 import asyncio
 import json

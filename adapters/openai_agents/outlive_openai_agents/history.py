@@ -17,14 +17,30 @@ HANDOFFS = f"{FRAMEWORK}/handoffs"
 
 
 class OutliveSession(SessionHooks):
-    """One conversation's history. It is cheap to make, and holds no connection of its own.
+    """One conversation's history. It holds no connection, so make one for each request.
 
-    A write that has begun ends before its caller's cancellation is raised.
+    Each call is one transaction. A batch is stored whole or not at all, and once even if the reply
+    to its commit is lost. A write that has begun ends before its caller's cancellation is raised,
+    so a finished tool keeps its record.
+
+    It works under the SDK's compacting and encrypting sessions. A kill during a compaction leaves
+    the old history or the new, and a `pop_item` with a wrong key raises and removes nothing. With
+    both wrappers one hides the session from the other, so two losses remain, as over any session:
+
+    - With encryption outermost, a `pop_item` with a wrong key **erases the history**.
+    - With compaction outermost, a kill during `run_compaction()` **can leave no history**.
+      Automatic compaction is safe.
+
+    A subclass that overrides `get_items`, `add_items` or `clear_session` is compacted through those
+    methods, so not atomically. One that overrides `pop_item` loses the check of the key. If the
+    session has a `limit`, compaction replaces only the newest items, and the older ones stay in
+    front of the summary.
 
     Args:
         session_id: The thread's id within the ledger's tenant.
-        ledger: A `Ledger`, or whatever `Ledger()` takes.
-        user: Whose thread it is. The first user to write owns it, and any other is refused.
+        ledger: A `Ledger`, or whatever `Ledger()` takes. For a tenant, `ledger.scoped("acme")`.
+        user: Whose thread it is. The first user to write owns it, and any other gets
+            `ThreadOwnedByAnother`. A session without a user is not checked.
         session_settings: The SDK's settings: a default `limit` for `get_items`.
     """
 
@@ -74,7 +90,12 @@ class OutliveSession(SessionHooks):
         await self._transcript.append.aio(self._storable(items))
 
     async def clear_session(self) -> None:
-        """Delete the thread as `ledger.threads.delete` does, except that it stays its user's."""
+        """Delete the thread as `ledger.threads.delete` does, except that it stays its user's.
+
+        That deletes its runs too. Called by compaction, or by a run of this thread, it removes only
+        the items. To rewrite history yourself and keep the runs, use `pop_item`. If you put replies
+        or results back after a clear, a revocation still reaches them, but not their quotes.
+        """
         ref, attempt, steps = self._transcript.ref, current_attempt(), compaction.steps_under_way()
         # A run that clears its own thread has yet to give its answer.
         is_own = attempt is not None and (attempt.tenant, attempt.thread) == (ref.tenant, ref.name)

@@ -1,4 +1,61 @@
-"""The SDK's tools that act on this machine and are no function tools: one call of each kind."""
+"""The SDK's tools that act on this machine run under `durable` as they are. Each call is an effect.
+
+```python
+operator = durable(Agent(name="operator", tools=[ShellTool(execute, needs_approval=True)]), ledger)
+run = operator.run_sync("How full is the disk?", thread="ops")
+for wait in run.waits:
+    print(wait.args["commands"])
+    ledger.waits.approve(wait, by="ann")
+print(operator.resume_sync(run.id).text)
+```
+
+A call is committed before it is performed, and a replay gets its recorded result. If the process
+dies in between, the call is unknown, and the run waits until someone settles it. Settle it with
+`Applied("what the model should hear")`. A computer takes a new screenshot instead.
+
+| Tool | Name in `effects=` and `read_only=` | Arguments, for approvals and intents |
+|---|---|---|
+| `ShellTool` | Its `name`, by default `shell` | `commands`, `timeout_ms` |
+| `LocalShellTool` | `local_shell` | `command`, `env`, `working_directory`, `timeout_ms`, `user` |
+| `ApplyPatchTool` | Its `name`, by default `apply_patch` | `operations` |
+| `ComputerTool` | `computer` | `actions` |
+| `CustomTool` | Its `name` | `input` |
+| A sandbox's shell | `exec_command`, `write_stdin` | The tool's own |
+| A sandbox's patch tool | `apply_patch` | `input` |
+
+Each of a patch's `operations` has `type` and `path`, and may have `diff` and `move_to`.
+
+- A computer call that only waits or takes a screenshot is recorded, but is no effect. Nor is a
+  shell in the provider's container, which runs unguarded.
+- What a `ShellTool`, an editor or a `CustomTool` raises is its result, and the model hears it as
+  from the SDK's runner. Under `strict=True`, or if `effects=` names the tool, an exception makes
+  the outcome unknown unless it is in `fail_on=` or `retry_on=`.
+- An exception from a `LocalShellTool`, a computer or a sandbox's shell makes the outcome unknown.
+- Name a tool in `read_only=` if it changes nothing. Do so too if it calls effects or asks questions
+  of its own, because a pause inside an effect makes that unknown. An `on_invoke_tool` that has
+  `@ledger.effect` guards itself.
+- If a run is cancelled or fails, the thread's next run closes its open calls with what is known of
+  them. A computer call gets a blank screenshot, and a message after it.
+
+Outlive does not keep a computer's screen. A `ComputerProvider` is asked to create and dispose on
+each attempt, so let it reconnect by `current_run().id`, and keep the machine while the run waits.
+Otherwise the next action lands on another screen than the model saw.
+
+**Approvals.** With `needs_approval`, an `on_approval` handler decides once, and that is recorded.
+If there is none, or it does not decide, a wait opens.
+
+- `wait.payload["args"]` has all that will be done. An approver may edit it, and the model is told.
+- The model hears a rejection as from the SDK's runner: the reason, or else the SDK's default or
+  your `tool_error_formatter`. After an expiry it hears that nobody answered.
+- The calls of one kind of tool go in order, so a call waits behind one that needs approval.
+  Different kinds ask together.
+- A handler's `always_approve` or `always_reject` lasts for the attempt. After that it is asked
+  again.
+
+**Safety checks.** A computer's `on_safety_check` decides once. Without one a wait opens, which has
+`payload["safety_checks"]` and cannot be edited. A check that is rejected or expires fails the run
+with the SDK's `UserError`.
+"""
 
 import copy
 import dataclasses

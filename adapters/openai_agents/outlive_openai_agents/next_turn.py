@@ -1,8 +1,28 @@
 """Where a thread's next turn begins: with which agent, and what its handoffs left in the context.
 
-That is kept beside the thread, since it must outlast the runs that pruning removes. Each entry is
-whole, so a turn reads only the last. The earlier ones are for forks.
+```python
+support = durable(triage, ledger, continue_with="last_agent", options=options)
+support.run_sync("I want another seat", thread="t1")  # triage hands off to seats
+support.run_sync("14C, please", thread="t1")  # seats answers
+```
+
+By default each turn begins with `triage`. With `"last_agent"` it begins with the agent that the
+thread was last handed to, whose input guardrails are then the ones that run.
+
+The parts of the context that an `on_handoff` callback has changed then belong to the thread. Each
+turn sets them in the context that `options` gives, as the turn before left them. All else is as
+`options` made it, including what only a tool has changed.
+
+- After a turn that failed or was cancelled, the next goes on from its last handoff, if it made one.
+- Pruning the thread's runs changes nothing, and a fork goes on as the thread stood at the cut.
+- If no `handoffs` lead to that agent any more, or only a `Handoff`'s own `on_invoke_handoff` does,
+  the turn starts with the first agent and logs a warning. An unfinished run that began with the
+  missing agent stops as diverged.
+- If handoffs reach two agents of one name, `durable` raises `UsageError`.
 """
+
+# This is kept beside the thread, since it must outlast the runs that pruning removes. Each entry is
+# whole, so a turn reads only the last. The earlier ones are for forks.
 
 import contextlib
 import logging

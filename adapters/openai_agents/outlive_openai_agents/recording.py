@@ -1,4 +1,40 @@
-"""A tool whose calls have a place, and are answered from the record or recorded."""
+"""A run continues by replay from the top, over the history as it was when the run began.
+
+Answered from the record:
+
+- Model replies and their usage. They are matched by position, so instructions may read the clock.
+- Tool results, with their types, failures, timeouts and custom data. A result that cannot be stored
+  comes back as its text.
+- The verdicts of guardrails and of `needs_approval`.
+- The answers of `tool_use_behavior` and of error handlers.
+- Whether a tool or handoff that the model called was enabled.
+
+[Hooks][outlive_openai_agents.callbacks] and `on_handoff` are skipped once they have finished.
+Instructions, input filters, `is_enabled` and `session_input_callback` run again, so make any action
+in them an effect or a `current_run().step`.
+
+The run stops as diverged if a recorded reply meets another agent, or if the thread was cleared or
+compacted. It also stops if a recorded reply calls a tool that is gone. Put that tool back, even
+with `allow_divergence`: a model that is told it is missing would repeat its work by other means.
+
+A reply that fails the run with `ModelBehaviorError`, before any of its calls can start, is asked
+for again on `resume`.
+
+A tripped guardrail and `MaxTurnsExceeded` are final. `retries=` does not apply, the run's reason is
+`stopped`, and its error names the guardrail. The thread is left as the SDK's runner leaves it: with
+the user's message, even a blocked one, and without blocked output.
+
+A `Runner.run` inside your own tool, hook or guardrail is recorded only as a whole, so if it is
+interrupted it asks its model again. One inside instructions or an input filter is not recorded.
+Give such a runner your original agents and models: a copy's replies could count as the run's own.
+
+`ledger.usage` and `budget=` count each request of any runner inside the run, also one that fails
+but is billed. For that, Outlive wraps the SDK's choice of a model for the whole process. They do
+not count a `Model` or a client that your code calls itself, or the compaction of an inner runner's
+session.
+"""
+
+# This module gives each call of a function tool its place, and records its result.
 
 import asyncio
 import contextlib

@@ -35,14 +35,47 @@ class PendingApproval(Record):
 class RunStateSerializer:
     """Turns a `RunState` into a signed one-time token, and back.
 
+    The SDK loads any snapshot, edited or not, any number of times. A client can hold this token,
+    but cannot read it, change it or use it twice.
+
+    ```python
+    serializer = RunStateSerializer(ledger, version="1")
+    if result.interruptions:
+        token = serializer.dumps(result.to_state(), session_id="t1", user="ann")
+
+    # Later, in any process. Take the session and the user from your login, not from the request.
+    state = await serializer.loads(agent, token, session_id="t1", user="ann", claim=request_id)
+    state.approve(state.get_interruptions()[0])
+    result = await Runner.run(agent, state, session=session)
+    ```
+
+    **Once.** A token's one-time id comes from the session and from the id, tool and arguments of
+    each pending call, and is noted in the ledger for good. So all tokens of one pause are one, even
+    a token made after loading it, or after resuming it with nothing decided. Decide and run in the
+    request that loads.
+
+    **Context.** Dataclasses, pydantic models and dicts come back with their types. Anything that
+    would not makes `dumps` raise `UnstorableValue`, naming the place.
+
+    **Keys.** Make one with `outlive keys generate`. There is no default key, and keys are never
+    stored. The first key signs, and all of them verify. To rotate, add the new key last in every
+    process, then move it to the front, and drop the old one when its tokens have expired. Use
+    separate keys for separate databases, because each keeps its own spent tokens.
+
+    **Format.** A token is encrypted with Fernet and signed with HMAC-SHA256, under subkeys derived
+    by HKDF. The signature covers the snapshot, tenant, session, user, version, expiry and one-time
+    id, and is checked before anything is parsed. A token is a third larger than its snapshot, so
+    send it in a request's body, not in a URL or a cookie.
+
     Args:
         ledger: Where spent tokens are noted: a `Ledger`, or whatever `Ledger()` takes.
-        keys: By default the ledger's, which default to `$OUTLIVE_KEYS`.
+        keys: `"id:secret,id:secret"`, a list, or a mapping of ids to secrets. By default the
+            ledger's, which default to `$OUTLIVE_KEYS`.
         version: Your word for the agent's code. A token of another version is refused.
-        expires_in: How long a token lasts.
+        expires_in: How long a token lasts. By default 48 hours.
         encrypt: With False a token is only signed, and whoever holds it can read the context.
         context_serializer: For a context that holds live objects: returns what to keep of it.
-        context_deserializer: Builds the context again from that.
+        context_deserializer: Builds the context again from that. Or pass `context=` to `loads`.
     """
 
     def __init__(
@@ -111,11 +144,13 @@ class RunStateSerializer:
 
         Args:
             agent: The agent that the run started with.
-            claim: An id of this request. The token loads again for the same claim, and no other.
+            claim: An id of this request. The token loads again for the same claim, and no other,
+                so a request can be repeated after its process died. The tool then runs again,
+                unless it is a guarded effect.
             context: Used in place of the saved context.
 
         Raises:
-            TokenRefused: A subclass of it, which gives the reason.
+            TokenRefused: One of [its subclasses][outlive.tokens], which gives the reason.
         """
         verified = self._tokens.verify(token, thread=session_id, user=user)
         _, saved_context, snapshot = verified.payload.split(b"\n")

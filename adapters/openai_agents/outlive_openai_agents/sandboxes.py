@@ -1,7 +1,41 @@
-"""A runner's sandbox, which outlives a pause or a crash and is released when the runner ends.
+"""A `SandboxAgent`'s sandbox outlives a pause or a crash, and is released when the run ends.
 
-The SDK would take a sandbox down at a pause, and on resuming would lay the manifest or an old
-snapshot over whatever it found. A replay skips the commands that are done, so it needs their files.
+```python
+def options(run):
+    return {"run_config": RunConfig(sandbox=SandboxRunConfig(client=UnixLocalSandboxClient()))}
+
+
+coder = durable(SandboxAgent(name="coder"), ledger, options=options)
+```
+
+A replay skips the commands that are done, so it needs their files. The SDK would take a sandbox
+down at a pause, and on resuming would lay the manifest or an old snapshot over whatever it found.
+In a durable run:
+
+- When the run waits, its sandbox stays and a snapshot is taken. Commands that are still running are
+  ended. When the process is killed, the sandbox stays too.
+- When the run continues, the sandbox is reattached as it is. If it is gone, it is restored from a
+  snapshot that has all of the run's work. With neither, the run fails with `SandboxLost`.
+- When the run completes, fails or is cancelled while it executes, the sandbox is saved to its
+  snapshot and deleted, as by the SDK's runner. A retry restores it, so with `NoopSnapshotSpec` a
+  retry has none.
+- If the run is cancelled while it waits, or while its process is dead, no process has the sandbox.
+  Delete it yourself.
+
+Limits:
+
+- Run workers where the sandbox can be reached. A local workspace and a local snapshot are on one
+  machine.
+- The ledger holds the session's state, which includes the manifest's inline files and environment.
+- One agent can serve several runs at once. Each has its own sandbox.
+- With `SandboxRunConfig(session=)` the session is yours to keep and to close. Give each attempt the
+  same object, or `await client.resume(state)` without starting it. Any other fails the run, as does
+  one that you have started again, which may have put older files back.
+- `Memory` makes its memories when the sandbox is released, at most once. If the process dies
+  meanwhile, that run adds none.
+- A function tool of your own, or of your own capability, is an effect only if you make it one.
+- Only `UnixLocalSandboxClient` is tested. For the others, Outlive relies on the client's own report
+  of whether `resume` found the sandbox.
 """
 
 import contextlib

@@ -1,4 +1,34 @@
-"""A model's reply for those who read the run's events."""
+"""`stream` gives its caller the SDK's events. Any other reader uses `ledger.runs.events`.
+
+```python
+stream = support.stream("Refund order 17", thread="t1", user="ann", run_id="msg-4711")
+async for event in stream:
+    if event.type == "raw_response_event" and event.data.type == "response.output_text.delta":
+        print(event.data.delta, end="")
+print(stream.run.status)
+```
+
+The message is committed when you begin to iterate, and a refusal such as `ThreadWaiting` is raised
+in place of the first event. A continued run streams its recorded replies again, each text as one
+delta. A run that has ended, or that another process executes, gives no events: take its answer from
+`stream.run.text`. `stream.stream_events()` gives the same events, for code that expects a
+`RunResultStreaming`.
+
+For a reader of `ledger.runs.events`, a run that is not streamed asks its model through
+`stream_response`, and is otherwise unchanged. Such a reader gets text as it is written, except:
+
+- If the agent or the run config has output guardrails, replies come whole, and the last only once
+  it has passed. `stream` shows it before the verdict, as the SDK does.
+- If a tool has output guardrails, or its result may be output that a guardrail checks, the result
+  comes as the model gets it: with the next request, or at the run's end.
+- A malformed reply that fails the run is followed by a `discard`.
+- Output that an error handler gives comes as a reply.
+- Replies come whole if the model or its server cannot stream, if a subclass overrides
+  `get_response` alone, or with `preserve_raw_usage`.
+- If the connection breaks in a reply, the model is asked again without a stream. With
+  `ModelSettings.retry`, that policy decides instead. With tools other than functions, or a stored
+  prompt, the run fails, because the provider may have acted.
+"""
 
 import contextlib
 import inspect

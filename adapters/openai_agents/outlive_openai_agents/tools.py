@@ -14,6 +14,13 @@ def failure_error_function(context: RunContextWrapper[Any], error: Exception) ->
     """For `function_tool` and `as_tool`: tells the model what is true of a guarded effect.
 
     The SDK's default reports every error as a failure, which invites the model to try again.
+    Only a runner of your own needs this. A durable run does it for every tool.
+
+    ```python
+    @function_tool(failure_error_function=failure_error_function)
+    @ledger.effect(intent="refund:{order_id}")
+    def refund(order_id: str, cents: int) -> dict: ...
+    ```
     """
     cause: BaseException | None = error
     while cause is not None:

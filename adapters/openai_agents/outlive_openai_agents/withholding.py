@@ -1,4 +1,17 @@
-"""A request with notices in the place of what is withheld, in forms that the provider takes."""
+"""Once a source is revoked, a request has notices in the place of what is withheld.
+
+The provider takes only certain forms, so these items change too:
+
+- A withheld reply's reasoning, hosted tools' calls and item ids are left out. So is a hosted
+  program that was given a withheld result.
+- A withheld shell, patch, computer or custom call keeps its kind, and asks for nothing.
+- A withheld screenshot becomes a blank one, followed by the notice.
+- Nested handoff history has notices in the place of the withheld lines.
+- A compaction item always becomes a notice, since nothing tells what it was made from.
+
+Revocation does not reach the request that compacts an `OutliveSession`, what your input filter or
+history mapper rewrites as an assistant's message, or the parts of the context that a thread keeps.
+"""
 
 import itertools
 import json

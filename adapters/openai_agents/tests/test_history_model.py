@@ -1,6 +1,6 @@
 """The same operations on `OutliveSession` and on `SQLiteSession` give the same answers.
 
-The known differences, which `docs/openai-agents.md` lists and `test_history.py` checks:
+The known differences, which the package's docstring lists and `test_history.py` checks:
 
 - A negative limit gives nothing. The stock session gives everything; here it is asked for zero.
 - Two lone surrogates in a row stay two. The stock session joins them; none are drawn in a row.
