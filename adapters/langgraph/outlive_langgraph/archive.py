@@ -1,4 +1,19 @@
-"""LangGraph's threads, for `ledger.threads`. There is no graph to ask, so it reads checkpoints."""
+"""LangGraph's threads, for `ledger.threads`. There is no graph to ask, so it reads checkpoints.
+
+The messages are those of the root graph's latest checkpoint: its `messages` channel, or else the
+first that holds messages. A subgraph's messages appear once it has returned them. A `DeltaChannel`
+is read as if its reducer were `add_messages`. A summary has the role `system`.
+
+A fork has the whole state from before the step that added the first message to be left out. That
+includes delta channels, subgraphs with `checkpointer=True` and the earlier checkpoints, but no
+pending task or interrupt. If those checkpoints were pruned, it has the oldest state that is left,
+or none if it keeps no message. A `TranscriptChannel` that is cut inside one step goes on as a plain
+list.
+
+A thread that needs its own serializer, such as an `EncryptedSerializer`, can be read and forked in
+a process that holds a `durable(...)` or an `OutliveSaver` with it. Elsewhere that raises
+`UnreadableValue`, and the thread is listed without a preview.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from datetime import UTC, datetime

@@ -61,7 +61,10 @@ class DurableGraph(Durable):
         super().__init__(ledger, name or _name_of(graph), **settings)
         wiring = Wiring(store_of(ledger), self.policies)
         self.graph = wiring.graph(graph)
-        """The wired copy."""
+        """The wired copy, for `get_state` and its like. It sees the ledger's own tenant.
+
+        To read another tenant's threads, call `durable` with `ledger.scoped(tenant)`.
+        """
         if elsewhere := {*self.policies.effects, *self.policies.read_only} - wiring.tools:
             held = nested_agents.tool_names(graph) & elsewhere
             self.policies.check_names(wiring.tools | held)
@@ -94,8 +97,42 @@ def durable(
 ) -> DurableGraph:
     """Give a compiled graph, a `create_agent` or an `@entrypoint` durable runs.
 
-    `options(run)` returns keyword arguments of `ainvoke` and `astream`, such as `context`,
-    `config` and `stream_mode`. The graph is left as it is; the wired copy is `.graph`.
+    The graph is left as it is. Its copy uses an `OutliveSaver` with the serializer of the graph's
+    own saver, and an `OutliveStore` if the graph has no store. A string as input is one user
+    message if the state has `messages`. Other input is passed as it is.
+
+    Workers find the graph by `name`, which is required unless the graph has one from
+    `compile(name=)`, `create_agent(name=)` or an `@entrypoint`.
+
+    `options(run)` returns keyword arguments of `ainvoke` and `astream`. `run.data` is the `data=`
+    that the run was sent with, by default `{}`.
+
+    ```python
+    def options(run):
+        return {
+            "context": Context(db=pool, locale=run.data["locale"]),
+            "config": {"configurable": {"checkpoint_id": run.data.get("fork_from")}},
+            "stream_mode": "messages",  # used by support.stream(...)
+        }
+    ```
+
+    The context is built anew for each attempt, so what a tool must keep belongs in the state.
+    `durability`, `control`, `interrupt_before`, `interrupt_after` and another `thread_id`,
+    `user_id` or `checkpoint_ns` are refused.
+
+    A `checkpoint_id` of the root graph forks the thread there, with new input or with `None`. A
+    fork is a new run, and so is any run with `None` as its input: it asks its own questions and
+    sends its own effects, except those whose intent is spent. To continue a run, use `resume`.
+
+    `effects=`, `strict=` and the default for MCP tools reach every tool of the run, also in an
+    agent that a tool or a node invokes. `effects=` and `read_only=` may name such a tool if the
+    graph's functions refer to it or to its agent. Otherwise give that agent an `OutliveMiddleware`.
+    Under `strict=True`, a function that invokes an agent is an effect like any other tool, so name
+    it in `read_only=` if that is all it does. `graph.as_tool()` needs no such entry.
+
+    To see what a function invokes, the first `durable` in a process wraps a few methods of
+    `Pregel`, `BaseChatModel`, `BaseTool`, `RunnableRetry` and `SummarizationMiddleware` on their
+    classes, as tracers do. Outside a durable run they are the stock methods.
     """
     return DurableGraph(graph, ledger, name=name, **settings)
 

@@ -1,4 +1,57 @@
-"""`OutliveSaver`: LangGraph's checkpointer, on a ledger."""
+"""`OutliveSaver`: LangGraph's checkpointer, on a ledger.
+
+# Storage
+
+A list is stored in pieces, and a thread stores each piece once, however many checkpoints, writes
+and subgraphs hold it. Bytes therefore grow linearly with the turns of a plain `add_messages` chat.
+This applies to a list that is a channel's value or a direct member of a dict that is. Any other
+value is stored whole each time that it changes.
+
+Every read asks the database which checkpoint is the latest and which pieces it holds. A saver
+remembers about 64 MB of recent pieces by their content: those that it writes, and those of a thread
+that it reads again. So make one saver and share it.
+
+# Serializers
+
+Any of LangGraph's serializers works. Under `EncryptedSerializer` all values, writes and metadata
+are encrypted, strings included. Ids, namespaces, channel names and versions are not. A message
+keeps the ciphertext that it was first stored with, so keep old keys readable. Encrypted messages
+are recognized from the saver's memory: one that it has forgotten between a run's read and its write
+is stored again.
+
+A value that the serializer refuses, or a piece above 128 MiB, raises `UnstorableValue` with its
+place, such as `Channel 'messages'[3]`. Nothing of that call is stored.
+
+# Differences from the stock savers
+
+- The latest checkpoint is the last that was stored. They take the largest id, so a process whose
+  clock is behind loses its turn.
+- A thread belongs to the first `configurable.user_id` that is named. A call that names another
+  raises `ThreadOwnedByAnother`, and one that names none is allowed. They only copy it to the
+  metadata.
+- If a thread is deleted under a run, its next checkpoint raises `ThreadDeleted`. With them the
+  thread comes back.
+- `list(filter=)` compares whole values, a dot is part of the key, and `None` matches a missing key,
+  as in `InMemorySaver`. The three stock savers disagree.
+- A half-read `list` holds no connection or lock. `SqliteSaver`'s blocks writers.
+- `list(None)` orders a tenant's checkpoints by id, because no sequence spans threads. `before=`
+  also compares ids when it names a checkpoint outside the listed namespace.
+- An id has no NUL or lone surrogate. It has up to 1,024 characters for a thread or a user, and 512
+  for a checkpoint or a task.
+
+# LangGraph's own tests
+
+`make test` runs all 81 tests of `langgraph-checkpoint-conformance`, in its 8 capabilities, on both
+databases. `make upstream` fetches the source of LangGraph 1.3.6, and runs every test that takes a
+checkpointer, and its transcript tests, with `OutliveSaver`. That is 888 tests on each database. All
+pass, though the async `test_imp_nested` orders its events by a 10 ms sleep and can fail on a busy
+machine. Twelve are left out:
+
+- `test_weather_subgraph`, sync and async, and the async `test_imp_exception` fail with the stock
+  savers too, on the installed dependencies.
+- Nine transcript tests marked `rollback_keeping_entries` expect a deleted run's messages to stay.
+  Their twins, which expect them gone, pass.
+"""
 
 import builtins
 import functools
@@ -50,7 +103,18 @@ class _Listing:
 class OutliveSaver(BaseCheckpointSaver[str]):
     """Keeps a graph's checkpoints. One instance serves sync and async graphs, on any thread.
 
+    It needs no `setup()` and no `with`, and any event loop can use it. Subgraphs, time travel, the
+    functional API, `DeltaChannel` and 1.3's `TranscriptChannel` all work. On
+    `ledger.scoped("acme")` it sees that tenant only. The module says [how it stores and
+    differs][outlive_langgraph.history].
+
     `configurable.user_id`, if given, names the thread's user; another user's call is refused.
+    `ledger.erase` removes the threads that name the user. For a thread that several people share,
+    pass the speaker under another key.
+
+    For the LangGraph server, put `saver = OutliveSaver()` in a module, and name it in
+    `langgraph.json`: `"checkpointer": {"path": "./saver.py:saver"}`. It opens `$OUTLIVE_URL`, or
+    else `./outlive.db`. Outlive's tests do not start that server.
 
     Args:
         ledger: A `Ledger`, or whatever `Ledger()` takes.
@@ -150,24 +214,35 @@ class OutliveSaver(BaseCheckpointSaver[str]):
         await flow.arun(self._storing_writes(config, writes, task_id, task_path))
 
     def delete_thread(self, thread_id: str) -> None:
+        """As `ledger.threads.delete`: cancel its open runs, and remove its content and theirs."""
         flow.run(self._pruning([thread_id], "delete"))
 
     async def adelete_thread(self, thread_id: str) -> None:
         await flow.arun(self._pruning([thread_id], "delete"))
 
     def delete_for_runs(self, run_ids: Sequence[str]) -> None:
+        """Remove the checkpoints whose metadata has one of these `run_id`s.
+
+        As with `prune`, the state of a checkpoint that stays does not change.
+        """
         flow.run(self._deleting_runs(run_ids))
 
     async def adelete_for_runs(self, run_ids: Sequence[str]) -> None:
         await flow.arun(self._deleting_runs(run_ids))
 
     def copy_thread(self, source_thread_id: str, target_thread_id: str) -> None:
+        """Copy the history and the user. The target must have no checkpoints."""
         flow.run(self._copying(source_thread_id, target_thread_id))
 
     async def acopy_thread(self, source_thread_id: str, target_thread_id: str) -> None:
         await flow.arun(self._copying(source_thread_id, target_thread_id))
 
     def prune(self, thread_ids: Sequence[str], *, strategy: str = "keep_latest") -> None:
+        """Keep the latest checkpoint of each namespace. `strategy="delete"` deletes the threads.
+
+        The state of a checkpoint that stays does not change. What a `DeltaChannel` needs from
+        removed ancestors is kept, out of sight of `list` and `get`.
+        """
         flow.run(self._pruning(thread_ids, strategy))
 
     async def aprune(self, thread_ids: Sequence[str], *, strategy: str = "keep_latest") -> None:

@@ -1,4 +1,16 @@
-"""Moving in from LangGraph's `SqliteSaver` and `PostgresSaver`, and their async forms."""
+"""Moving in from LangGraph's `SqliteSaver` and `PostgresSaver`, and their async forms.
+
+`outlive import langgraph` copies the whole history, with subgraphs and pending writes, so a thread
+that is paused at an interrupt resumes afterwards. A thread belongs to the first `user_id` in its
+checkpoints' metadata.
+
+Objects are copied without being decoded, so the command does not need your classes. If the saver
+had a serializer of its own, such as an encrypting one, name it, and give `OutliveSaver` the same:
+
+```sh
+outlive import langgraph checkpoints.db --option serde=my_app.storage:serde
+```
+"""
 
 import asyncio
 import contextlib

@@ -1,4 +1,21 @@
-"""LangChain's messages as neutral ones, and notices in their place."""
+"""LangChain's messages as neutral ones, and the notices that take their place after a revocation.
+
+Call `cite` inside the tool. After `ledger.revoke`, every chat model in a run gets notices in place
+of what is revoked, without its artifact, reasoning, `additional_kwargs` or provider's ids.
+`SummarizationMiddleware` summarizes those notices, and an earlier summary gives way whole. A
+withheld item of `OutliveStore` gives the notice for any `value[key]`. The state itself, and so
+`get_state`, stays as it was.
+
+A revocation does not reach:
+
+- What a node reads outside a tool, or keeps in another channel, and puts into a prompt itself. In
+  such a prompt only whole, unchanged quotes of a tool's result or a reply are replaced.
+- The result of a tool that is invoked with only its arguments, unless the call is in its node's
+  input.
+- A graph that is invoked outside a durable run, a `BaseLLM`, a `RemoteGraph`, or a store other than
+  `OutliveStore`.
+- What a `cache_policy` gives to another thread.
+"""
 
 from collections.abc import Sequence
 from typing import Any, Literal

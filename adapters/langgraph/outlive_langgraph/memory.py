@@ -1,4 +1,54 @@
-"""LangGraph's store, and the ready-made memory tools."""
+"""LangGraph's store, and the ready-made memory tools.
+
+# Items and memories
+
+- `("memories", user)` is that user's default space, and `("memories", user, space)` another of
+  theirs. A longer namespace that starts so is a space of its own, and is erased with the user.
+- Any other namespace is a space of its own. **`ledger.erase` leaves it**, unless you say that it is
+  a user's.
+- The key is the memory's ref. A memory without one has a generated key.
+- The value's `"text"` is the memory's text, or without one all its strings. The whole value is the
+  metadata, and `"category"` and `"importance"` count too.
+- A memory that was written elsewhere reads as its metadata plus `text`, `category` and
+  `importance`.
+
+LangGraph forbids periods in a label. `memory_namespace("ann@example.com")` escapes them.
+
+# Erasing a user's namespaces
+
+A pattern in `user_namespaces`, such as `("orgs", "*", "user-{user}")`, covers a namespace and all
+beneath it. `{user}` is the user's id, escaped as by `memory_namespace` (a period is `%2E`), and `*`
+is any one label. The ledger stores the patterns with the store's first use, or its own next write.
+From then on they hold for every process, `outlive erase` too, and for items of any age. A store on
+a scoped ledger declares them for that tenant, and any other for all.
+
+- `ledger.memory.spaces(user="ann")` names each such namespace, as `"langgraph:users.ann."`. With
+  that `space=` and the user, you can list, recall and forget its items.
+- Taking a pattern out of the code does not end it. `store.disown(("users", "{user}"))` does.
+- For one erasure, or labels that are not the id, name the namespaces there:
+  `ledger.erase(user="ann", namespaces=[("by-hash", "7f3a")])`, or `outlive erase --user ann
+  --namespace by-hash.7f3a`.
+
+# Differences from `InMemoryStore`
+
+- Without `query=`, the item that changed last comes first, as in `SqliteStore` and `PostgresStore`.
+- `query=` without `index=` is not ignored. Matches come first, ranked as by `recall`, and the rest
+  follow without a score.
+- `query=` with `index=` leaves out the items that are not indexed. If a keyword match has no vector
+  yet, the ranking is hybrid.
+- A filter's key with a dot is that very key if the value has it, as in `PostgresStore`. Otherwise
+  it is a path, as in `SqliteStore`.
+- `$ne` does not match where the key is missing, as in both database stores.
+- `$gt` and its like compare text with text. On anything else that is not a number they do not
+  match, and do not raise.
+- A second `put` keeps `created_at`.
+- `ttl` works, in minutes, and reading renews it. `sweep_ttl()` or `ledger.prune` frees the room of
+  expired items, and `sweep_interval_minutes` is ignored.
+- A namespace that has become empty is not listed.
+
+A search reads every namespace under its prefix, and applies filters in Python. Keep the prefix
+narrow.
+"""
 
 import contextlib
 import itertools
@@ -58,6 +108,16 @@ from outlive_langgraph import filters
 
 class OutliveStore(BaseStore):
     """LangGraph's store, in the ledger. `("memories", user)` is what `ledger.memory` knows.
+
+    ```python
+    store = OutliveStore(ledger, user_namespaces=[("users", "{user}")])
+    graph = builder.compile(store=store)
+    ledger.erase(user="ann")  # also removes ("users", "ann", "notes")
+    ```
+
+    The module says [how items map to memories][outlive_langgraph.memory]. For the LangGraph server,
+    put `store = OutliveStore()` in a module, and name it in `langgraph.json`: `"store": {"path":
+    "./store.py:store"}`.
 
     Args:
         index: As for LangGraph's own stores: a query is then scored by cosine similarity. Without
@@ -282,4 +342,10 @@ def _whose(config: RunnableConfig) -> tuple[Any, Any]:
 
 
 memory_tools = MemoryTools(_tools)
+"""Tools with which the model stores and recalls memories.
+
+Outside a durable run, call `memory_tools(ledger)`. The user is then `configurable.user_id`, unless
+you give `user=`, a function of the `RunnableConfig`.
+"""
 memory_namespace = namespaces.memory_namespace
+"""The store's namespace for a user's memories, with the periods that LangGraph forbids escaped."""

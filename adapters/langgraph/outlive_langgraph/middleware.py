@@ -28,7 +28,19 @@ from outlive_langgraph.durable import check_seams
 class OutliveMiddleware(AgentMiddleware[Any, Any, Any]):
     """Guards tools by name, and tells the model of a conflict or an unknown outcome.
 
-    Outside a durable run, `configurable.thread_id` and `user_id` say whose call it is.
+    ```python
+    guard = OutliveMiddleware(ledger, effects={"send_mail": EffectPolicy("mail:{run.user}:{to}")})
+    agent = create_agent(model, tools, middleware=[guard])
+    builder.add_node("tools", guard.guard(ToolNode(tools)))  # or in a graph of your own
+    ```
+
+    It tells the model so for `@ledger.effect` functions too. It works with and without `durable`.
+    Outside a run every guarded tool needs an intent, and `configurable.thread_id` and `user_id`
+    give `{run.thread}` and `{run.user}`.
+
+    A tool from `langchain.mcp` is an effect unless it is marked read-only. A server's question
+    (elicitation) is an `interrupt()`. Once it is answered the call is sent again, so the server
+    must ask before it acts.
 
     Args:
         ledger: A `Ledger`, or whatever `Ledger()` takes.

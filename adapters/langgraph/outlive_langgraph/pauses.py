@@ -1,4 +1,27 @@
-"""`interrupt()`, the human-in-the-loop middleware and breakpoints, as waits in the ledger."""
+"""`interrupt()`, the human-in-the-loop middleware and breakpoints, as waits in the ledger.
+
+Answer through `ledger.waits`, not with `Command(resume=)`. These waits expire after 48 hours.
+
+`interrupt(value)` becomes a question with `value` as its `payload`, and returns the answer. If the
+question is rejected or expires it raises `NoAnswer`, and from a tool the model is told.
+
+- The wait appears once the other tasks of its step have stopped.
+- An answer belongs to the place that asked and to the value shown. A value that differs on a replay
+  is a new question, unless it differs only in a fresh id or time.
+- `None` is refused as an answer, and so is one that does not fit `response_schema`.
+
+`HumanInTheLoopMiddleware`, in either mode, gives an approval for each call. The call then runs,
+with the approver's `args=` if there are any, or the model is told of the refusal.
+
+- An edit is refused if it does not fit its tool, or if `allowed_decisions` excludes it.
+- In batched mode, a call whose `allowed_decisions` has neither `reject` nor `respond` cannot be
+  rejected, and `wait.rejectable` is false: cancel its run instead. If its wait expires, the run
+  fails with `NoAnswer` and the call is not made.
+
+`interrupt_before` and `interrupt_after` become an approval. The graph then goes on, with any
+`update_state` that was made meanwhile. If it is rejected or expires before a `ToolNode`, the model
+is told. Elsewhere, in a graph that a function invokes, or where a fork starts, the run fails.
+"""
 
 import itertools
 import logging

@@ -1,4 +1,25 @@
-"""What readers of a run's events hear of its models and its nodes."""
+"""What readers of a run's events hear of its models and its nodes.
+
+```python
+router = model.with_config(tags=["nostream"])  # readers of ledger.runs.events do not hear it
+```
+
+- A chat model in a node, a `@task` or a subgraph gives its text as it is produced, and then its
+  calls, whether by `invoke`, `stream` or their async forms.
+- A model or a subgraph that is tagged `nostream` gives only what its node adds to the messages. So
+  do summaries, and the replies under `PIIMiddleware`.
+- An `AIMessage` that a node makes gives its text when the node ends, unless the run has said the
+  same already.
+- A model or an agent inside a tool gives only that tool's result.
+- A reply that a retry or a replay sets aside is followed by a `discard`.
+
+As in `stream_mode="messages"`, a reply is heard before an `after_model` hook can change it. To
+check it first, tag the model `nostream` and change the reply in `wrap_model_call`.
+
+While someone listens, `invoke` uses the model's stream. Your callbacks get no tokens from that. A
+reply comes whole if the model cannot stream, has `disable_streaming`, `stream_usage=False` or `n`
+above 1, or if its server refuses the stream with status 400, 422 or 501.
+"""
 
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
