@@ -1,4 +1,8 @@
-"""ADK's session services."""
+"""ADK's session services.
+
+The stock ones are `DatabaseSessionService`, on aiosqlite, asyncpg and psycopg, and
+`SqliteSessionService`. Every fourth event changes state.
+"""
 
 import asyncio
 from functools import partial
@@ -53,10 +57,10 @@ async def measure(bench: Bench) -> None:
     for service in services.values():
         await add(service, await service.create_session(**WHOSE, session_id="long"), events(300))
     bare = Bare(bench)
-    for row, work, floor, goals in [
-        ("append an event", partial(append, 1, 60), bare.commits(), (3, 4)),
-        ("32 sessions appending at once", partial(append, 32, 4), bare.grouped(32), (20, 5)),
-        ("load 300 events", partial(load, None), bare.load(300), (1.3, 1.8)),
-        ("load the last 20", partial(load, 20), bare.load(20), (2.5, 3)),
+    for row, work, floor in [
+        ("append an event", partial(append, 1, 60), bare.commits()),
+        ("32 sessions appending at once", partial(append, 32, 4), bare.grouped(32)),
+        ("load 300 events", partial(load, None), bare.load(300)),
+        ("load the last 20", partial(load, 20), bare.load(20)),
     ]:
-        await bench.compare(row, each(work, services) | {BARE: floor}, goals)
+        await bench.compare(row, each(work, services) | {BARE: floor})

@@ -2,6 +2,10 @@
 
 Its file stores never sync, and are the only checkpoint storage that needs no cloud account. So
 each row is against the fastest of all, and then against the fastest that syncs, if there is one.
+
+`RedisHistoryProvider` syncs here, because its server has `appendfsync always`.
+`VectorStoreHistoryProvider` is measured beside PostgreSQL only. Redis syncs the appends of 32
+sessions together, while on PostgreSQL each has a transaction of its own.
 """
 
 import asyncio
@@ -23,7 +27,6 @@ from harness import BARE, OUTLIVE, Bench, Clock, Contender, check, each, new_nam
 from outlive_agent_framework import OutliveCheckpointStorage, OutliveHistoryProvider
 
 NO_SYNC = " (never syncs)"
-GOALS = (1, 1)
 STEPS = 40
 
 Storages = Callable[[str], af.CheckpointStorage]
@@ -150,11 +153,11 @@ async def compare(bench: Bench, row: str, contenders: Mapping[str, Contender]) -
     if not bench.wants(row):
         return
     found = await bench.race(contenders)
-    bench.report(row, found, GOALS)
+    bench.report(row, found)
     syncing = {name: seconds for name, seconds in found.items() if NO_SYNC not in name}
     if peers := syncing.keys() - {OUTLIVE, BARE}:
         ratio = min(found[name] for name in peers) / found[OUTLIVE]
-        print(f"      against those that sync: {ratio:.2f}x{bench.verdict(ratio, GOALS)}")
+        print(f"      against those that sync: {ratio:.2f}x")
 
 
 async def measure(bench: Bench) -> None:

@@ -1,4 +1,15 @@
-"""The floor: the driver alone, called inline, on one table of 1 KB rows."""
+"""The floor: the driver alone, called inline, on one table of 1 KB rows.
+
+It makes as many synced inserts as the work has commits, 32 to a commit where 32 write at once, or
+fetches as many rows, with no decoding. This is Outlive's time divided by that:
+
+| Work | SQLite | PostgreSQL |
+|---|--:|--:|
+| ADK: append, 32 at once, load 300, load 20 | 2.8, 20, 57, 44 | 3.8, 22, 15, 7.8 |
+| Agents SDK: the same | 1.6, 9.4, 6.7, 10 | 2.6, 17, 2.7, 3.1 |
+| LangGraph: a turn, load warm, cold, 32 chats | 8.2, 12, 23, 49 | 7.3, 3.2, 7.0, 41 |
+| A step, a job, an effect | 3.1, 7.9, 8.3 | 4.9, 6.4, 7.5 |
+"""
 
 import itertools
 

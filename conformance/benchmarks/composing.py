@@ -1,4 +1,12 @@
-"""That a backlog slows no claim and starves no tenant, and that children cost by their number."""
+"""That a backlog slows no claim and starves no tenant, and that children cost by their number.
+
+A claim is timed with its run, in a worker with one slot, also under `Limit(running=4,
+per="tenant")`. Behind one tenant's backlog, another tenant's run is the second to be claimed.
+
+The manual's figures are from five rounds, and its children are each started and awaited in turn. On
+SQLite the ratio is 0.94 if all are started first, and 0.91 if each then waits and they are taken as
+they end. Those two were not measured on PostgreSQL.
+"""
 
 import asyncio
 import itertools
@@ -51,7 +59,7 @@ async def claims(bench: Bench, row: str, limits: list[Limit]) -> None:
     place = await long.serve_until(lambda: "small" in long.tenants)
     found = await bench.race({"emptying": short.claims, f"{BACKLOG:,} queued": long.claims})
     few, many = found.values()
-    line = f"a run costs {many / few:.2f} times as much behind {BACKLOG:,} (at most 1.5)"
+    line = f"a run costs {many / few:.2f} times as much behind {BACKLOG:,}"
     bench.say(row, f"{line}; another tenant's is claim number {place}", found)
 
 

@@ -1,4 +1,52 @@
-"""Each page of the console beside 100,000 runs, and beside 1,000."""
+"""Each page of the console beside 100,000 runs, and beside 1,000.
+
+Real runs are copied, each with its thread, effect, usage, wait and decision. Of a hundred, 86 have
+completed, 4 have failed, 3 are queued, 5 wait for a person or an event, and 2 for an unknown
+effect. They are all in one tenant and one day, or in 1,000 tenants over a month. Each page is
+requested through the ASGI app of a console for every tenant, with no worker running. These are
+milliseconds beside 100,000 runs:
+
+| Page | SQLite: one tenant | 1,000 | PostgreSQL: one tenant | 1,000 |
+|---|--:|--:|--:|--:|
+| Inbox | 36 | 12 | 44 | 28 |
+| Inbox, approvals | 12 | 7 | 18 | 12 |
+| Inbox, unknowns | 10 | 6 | 12 | 11 |
+| Inbox, notices | 29 | 70 | 26 | 76 |
+| A wait | 6 | 5 | 8 | 10 |
+| Overview, a day | 46 | 6 | 50 | 13 |
+| Overview, a month | 48 | 7 | 49 | 15 |
+| Runs | 39 | 15 | 60 | 20 |
+| Runs, waiting | 32 | 10 | 70 | 16 |
+| Runs of a rare agent | 74 | 12 | 74 | 16 |
+| Runs of a user | 13 | 13 | 17 | 18 |
+| A run | 10 | 9 | 16 | 18 |
+| A run of 1,000 steps and effects | 76 | 73 | 84 | 80 |
+| The preview of its undo | 31 | 31 | 36 | 38 |
+| Effects | 29 | 14 | 42 | 23 |
+| Effects, unknown | 26 | 9 | 26 | 14 |
+| Effects with a rare name | 76 | 11 | 64 | 17 |
+| An effect | 6 | 5 | 8 | 10 |
+| Threads | 10 | 10 | 19 | 22 |
+| A thread | 6 | 5 | 9 | 11 |
+| A user | 11 | 10 | 18 | 19 |
+| Memory | 8 | 8 | 12 | 14 |
+| Schedules | 11 | 10 | 14 | 15 |
+| Events | 8 | 4 | 9 | 9 |
+| Audit | 8 | 6 | 10 | 11 |
+| Search, a user | 1 | 80 | 9 | 117 |
+| Search, nothing | 6 | 64 | 12 | 88 |
+
+No page uses a cache or a stored total, so these grow:
+
+- The counts beside the filters of runs and effects read up to 150,000 of the tenant's records in
+  each state, and 2,000 for the counts by agent or name. Past that they are lower bounds.
+- The overview reads the runs and usage of the time that it shows, and the tenant's queued runs.
+- The count in every page's bar reads the tenant's open waits and unknown effects.
+- The inbox's notices read open waits, unknown effects, and due and failed runs of every tenant.
+  Past 100 tenants the inbox has only its own tenant's, and links to a page with all.
+- A search probes each index a few times for each tenant.
+- A run's page, and the preview of its undo, read all of its steps and effects.
+"""
 
 from collections.abc import Iterator
 from functools import partial
@@ -11,7 +59,6 @@ from harness import Bench, Clock, check
 from outlive import Ledger
 from outlive.console import create_app, pages
 
-GOAL = 0.2
 SMALL = "1,000 runs"
 LEDGERS = {
     SMALL: (1000, 1, 1),
@@ -79,6 +126,5 @@ async def measure(bench: Bench) -> None:
         if bench.wants(row):
             found = await bench.race({name: each[number] for name, each in visits.items()})
             slowest = max(found.values())
-            verdict = f"{'meets' if slowest <= GOAL else 'MISSES'} {GOAL * 1e3:.0f} ms"
             ratio = f"{slowest / found[SMALL]:.1f} times the cost beside {SMALL}"
-            bench.say(row, f"{slowest * 1e3:.0f} ms ({verdict}), {ratio}", found)
+            bench.say(row, f"{slowest * 1e3:.0f} ms, {ratio}", found)

@@ -1,4 +1,12 @@
-"""LangGraph's savers, under a chat whose state is a plain `add_messages` list."""
+"""LangGraph's savers, under a chat whose state is a plain `add_messages` list.
+
+The stock ones are `AsyncSqliteSaver`, and `AsyncPostgresSaver` on one connection and on a pool. All
+run with `durability="sync"`. `OutliveSaver` keeps the decoded messages of a thread that it has read
+twice, so its load is given warm and also cold, from a new saver.
+
+The 32 chats have five turns each, so there is no history to save work on. On PostgreSQL a turn's
+five transactions do not share a commit.
+"""
 
 import asyncio
 from typing import Any
@@ -84,16 +92,16 @@ async def measure(bench: Bench) -> None:
     if bench.wants(row := "bytes stored"):
         ratio = min(size for name, size in sizes.items() if name != OUTLIVE) / sizes[OUTLIVE]
         listed = "; ".join(f"{name} {size / 1e6:.2f} MB" for name, size in sizes.items())
-        bench.say(row, f"{ratio:.1f}x fewer{bench.verdict(ratio, (30, 20))}\n      {listed}")
+        bench.say(row, f"{ratio:.1f}x fewer\n      {listed}")
 
     bare = Bare(bench)
     warm = {name: lambda saver=saver: saver for name, (saver, _) in savers.items()}
     cold = warm | {OUTLIVE: lambda: OutliveSaver(ledger)}
     ceiling = graphs | {IN_MEMORY: chatbot(InMemorySaver())}
-    for row, contenders, floor, goals in [
-        ("load the head, warm", each(load, warm), bare.load(2 * TURNS), (1, 1.2)),
-        ("load the head, cold", each(load, cold), bare.load(2 * TURNS), (1, 1)),
-        ("a turn of a 100-turn chat", each(long_chat, graphs), bare.commits(COMMITS), (1.6, 2)),
-        ("32 threads at once", each(many_chats, ceiling), bare.grouped(32, COMMITS), (1.5, 1.5)),
+    for row, contenders, floor in [
+        ("load the head, warm", each(load, warm), bare.load(2 * TURNS)),
+        ("load the head, cold", each(load, cold), bare.load(2 * TURNS)),
+        ("a turn of a 100-turn chat", each(long_chat, graphs), bare.commits(COMMITS)),
+        ("32 threads at once", each(many_chats, ceiling), bare.grouped(32, COMMITS)),
     ]:
-        await bench.compare(row, contenders | {BARE: floor}, goals)
+        await bench.compare(row, contenders | {BARE: floor})

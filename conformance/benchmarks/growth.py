@@ -1,4 +1,29 @@
-"""Work of one size against ten times as much: pruning, first pages, plans and polling."""
+"""Work of one size against ten times as much: pruning, first pages, plans and polling.
+
+The large tables hold copies of one run and one effect, and as many tombstones again. Each figure
+includes the call's fixed cost. The manual's are from five rounds on a busy machine, with the tests'
+PostgreSQL server, and so are these:
+
+| | SQLite | PostgreSQL |
+|---|--:|--:|
+| `prune` of 200 runs and effects, divided by that of 20 | 3.6 | 5.1 |
+| A plan of 300 steps with 1 KB results, divided by one of 30 | 9.9 | 4.6 |
+| A replay of 200 finished sleeps, divided by one of 200 steps | 1.01 | 0.75 |
+
+`core/tests/test_growth.py` counts the rows that lists, `prune`, `erase` and deleting a thread read.
+These grow with what is stored:
+
+- A list by `agent=`, `name=`, `kind=`, `category=` or `status="expired"` goes through the records
+  that it leaves out, until its page is full.
+- A list by `thread=` or `run_id=` reads that thread's or run's records.
+- `threads.list` reads the open runs that are newer than the page's last thread, and with `user=`
+  that user's threads.
+- ADK's list of sessions reads the user's threads, or without a user the tenant's.
+- `outlive find` and the console's search go through every tenant, unless one is named.
+- `schedules.list` reads the tenant's schedules.
+- `prune` reads old records that have to stay, and the tenant's open runs if it has old signals.
+- A run that waits again and again reads its whole record at each wait.
+"""
 
 import itertools
 import time

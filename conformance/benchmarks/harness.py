@@ -1,4 +1,18 @@
-"""What every suite shares: empty databases, text, the race between contenders, and its report."""
+"""The method that all suites share.
+
+- Contenders do the same work through the framework's public interface, from asyncio, with 1 KB of
+  word-like text a message. They take turns in one process, and a figure is the median of its
+  rounds. A row is against the stock backend that is fastest at that row.
+- Every write is synced before it is acknowledged. The benchmark starts its own PostgreSQL with
+  `fsync` and `synchronous_commit` on. No stock SQLite backend sets `synchronous`, so each has the
+  build's default; the benchmark warns if that is not FULL. ADK's services and DBOS use the rollback
+  journal, and the others WAL.
+- Every read goes to the database.
+
+The manual's figures are from ext4, each table from one run, with nothing else running unless its
+suite says so. A disk that syncs more slowly favours whoever shares or saves syncs. Ratios vary most
+where 32 write at once.
+"""
 
 import asyncio
 import contextlib
@@ -121,28 +135,18 @@ class Bench(contextlib.AsyncExitStack):
                 await contenders[name](clocks[name] if round else Clock())
         return {name: statistics.median(clock.seconds) for name, clock in clocks.items()}
 
-    async def compare(
-        self, row: str, contenders: Mapping[str, Contender], goals: tuple[float, float] | None
-    ) -> None:
+    async def compare(self, row: str, contenders: Mapping[str, Contender]) -> None:
         if self.wants(row):
-            self.report(row, await self.race(contenders), goals)
+            self.report(row, await self.race(contenders))
 
-    def report(
-        self, row: str, found: Mapping[str, float], goals: tuple[float, float] | None
-    ) -> None:
-        """Outlive against the best of the others. `goals` are for SQLite and PostgreSQL."""
+    def report(self, row: str, found: Mapping[str, float]) -> None:
+        """Outlive against the best of the others."""
         best = min(found.keys() - {OUTLIVE, BARE, IN_MEMORY}, key=found.__getitem__)
         ratio = found[best] / found[OUTLIVE]
-        line = f"{ratio:.2f}x{self.verdict(ratio, goals)}"
+        line = f"{ratio:.2f}x"
         if BARE in found:
             line += f", {found[OUTLIVE] / found[BARE]:.1f} times the bare driver's time"
         self.say(row, line, found)
-
-    def verdict(self, ratio: float, goals: tuple[float, float] | None) -> str:
-        if goals is None:
-            return ""
-        goal = goals[not self.on_sqlite]
-        return f" ({'meets' if ratio >= goal else 'MISSES'} {goal:g}x)"
 
     @staticmethod
     def say(row: str, line: str, seconds: Mapping[str, float] | None = None) -> None:

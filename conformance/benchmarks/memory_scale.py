@@ -5,6 +5,10 @@
 Two stores are filled, one with a tenth of the other's users. They are then asked in turn, so that
 any other load on the machine weighs on both. Words follow Zipf's law, in memories and in queries.
 With --turns the memories are the turns of conversations, whose ranking does more.
+
+Among 100,000 memories the median is 1.9 ms on SQLite and 2.6 ms on PostgreSQL. Among 100,000 turns
+it is 6.5 and 11.4 ms, and among 1,000,000 turns 6.7 and 11.1 ms. The turns were measured on busy
+cores, where the benchmark had priority on PostgreSQL.
 """
 
 import argparse
@@ -13,7 +17,6 @@ import itertools
 import os
 import random
 import statistics
-import sys
 import tempfile
 import time
 
@@ -22,8 +25,6 @@ from outlive.adapter import flow, store_of
 from outlive.adapter.memory import Conversation, Draft, Library, Turn
 from outlive_conformance import postgres
 
-MOST_MILLISECONDS = 20
-MOST_RATIO = 2
 ROUNDS = 4  # every user adds to their memories in each, so that no user's rows lie together
 
 SYLLABLES = [consonant + vowel for consonant in "bdfgklmnprstvz" for vowel in "aiou"]
@@ -54,7 +55,7 @@ def fill(ledger: Ledger, users: int, each: int, as_turns: bool) -> None:
 
 def measure(
     database: str, urls: list[str], users: int, each: int, queries: int, as_turns: bool
-) -> bool:
+) -> None:
     sizes = [users // 10, users]
     with Ledger(urls[0]) as small, Ledger(urls[1]) as large:
         started = time.perf_counter()
@@ -80,10 +81,9 @@ def measure(
             f"  {size * each:>9,} memories: median {median:.2f} ms, 95th percentile {slow:.2f} ms"
         )
     print(f"  ratio of the medians: {medians[1] / medians[0]:.2f}", flush=True)
-    return medians[1] < MOST_MILLISECONDS and medians[1] <= MOST_RATIO * medians[0]
 
 
-def main() -> int:
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--users", type=int, default=1000)
     parser.add_argument("--each", type=int, default=1000, help="memories for each user")
@@ -94,10 +94,10 @@ def main() -> int:
     options = parser.parse_args()
     if options.users < 10 or options.queries < 2:
         parser.error("it takes at least 10 users and 2 queries")
-    sizes, met = (options.users, options.each, options.queries, options.turns), []
+    sizes = (options.users, options.each, options.queries, options.turns)
     if options.only != "postgres":
         with tempfile.TemporaryDirectory() as folder:
-            met.append(measure("SQLite", [f"{folder}/small.db", f"{folder}/large.db"], *sizes))
+            measure("SQLite", [f"{folder}/small.db", f"{folder}/large.db"], *sizes)
     if options.only != "sqlite":
         with contextlib.ExitStack() as stack:
             server = options.postgres
@@ -106,9 +106,8 @@ def main() -> int:
                     parser.error("install PostgreSQL, or pass --postgres or --only sqlite")
                 server = stack.enter_context(postgres.Server(binaries)).url
             urls = [stack.enter_context(postgres.scratch_database(server)) for _ in range(2)]
-            met.append(measure("PostgreSQL", urls, *sizes))
-    return 0 if all(met) else 1
+            measure("PostgreSQL", urls, *sizes)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

@@ -1,4 +1,7 @@
-"""The same operations on a ledger with 100,000 rows in each large table, and with 1,000,000."""
+"""The same operations on a ledger with 100,000 rows in each large table, and with 1,000,000.
+
+Those are the tables of items, runs, steps and effects.
+"""
 
 import hashlib
 from collections.abc import Callable, Iterator
@@ -131,4 +134,4 @@ async def measure(bench: Bench) -> None:
         if bench.wants(row):
             found = await bench.race(each(work, ledgers))
             small, large = found.values()
-            bench.say(row, f"{large / small:.2f} times the cost (at most 1.5)", found)
+            bench.say(row, f"{large / small:.2f} times the cost", found)

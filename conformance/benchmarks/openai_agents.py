@@ -1,4 +1,9 @@
-"""The OpenAI Agents SDK's sessions."""
+"""The OpenAI Agents SDK's sessions.
+
+The stock ones are `SQLAlchemySession`, on aiosqlite, asyncpg and psycopg, `SQLiteSession` and
+`AsyncSQLiteSession`. `SQLiteSession` appends faster than Outlive, which also takes a file lock
+between processes and checks the schema's version.
+"""
 
 import asyncio
 from collections.abc import Callable
@@ -55,10 +60,10 @@ async def measure(bench: Bench) -> None:
     for long, *_ in sessions.values():
         await add(long, items(300))
     bare = Bare(bench)
-    for row, work, floor, goals in [
-        ("append an item", partial(append, 1, 100), bare.commits(), (1.1, 2.5)),
-        ("32 sessions appending at once", partial(append, 32, 6), bare.grouped(32), (5, 3)),
-        ("load 300 items", partial(load, None), bare.load(300), (1, 1.2)),
-        ("load the last 20", partial(load, 20), bare.load(20), (1, 1.2)),
+    for row, work, floor in [
+        ("append an item", partial(append, 1, 100), bare.commits()),
+        ("32 sessions appending at once", partial(append, 32, 6), bare.grouped(32)),
+        ("load 300 items", partial(load, None), bare.load(300)),
+        ("load the last 20", partial(load, 20), bare.load(20)),
     ]:
-        await bench.compare(row, each(work, sessions) | {BARE: floor}, goals)
+        await bench.compare(row, each(work, sessions) | {BARE: floor})

@@ -5,6 +5,15 @@
 LoCoMo (Maharana et al., 2024) is at github.com/snap-research/locomo. Each conversation is one
 user, and each turn one memory, "<speaker>: <text>". For the questions of categories 1 to 4,
 recall@10 is the share of a question's evidence turns among the top ten, averaged over questions.
+
+The manual's figures are for conversations 26, 41, 44 and 49, and recall is the same on both
+databases. Whole sessions go in through ADK's `add_session_to_memory`. Stored as Agents SDK threads,
+through `remember_thread`, they give the same recall by keywords and with the embedder. Times are
+medians on two busy cores, with one thread for each model, and include embedding the query.
+
+The signals and their weights were chosen on those four. Choosing the weights on three and scoring
+the fourth, in turn, gives 0.780 by keywords, 0.796 with the embedder and 0.823 with the reranker.
+By conversation, those three range from 0.721 to 0.815, 0.728 to 0.844, and 0.763 to 0.873.
 """
 
 import argparse

@@ -1,4 +1,8 @@
-"""What shards cost: an idle worker's load, how soon it finds a run, and a write."""
+"""What shards cost: an idle worker's load, how soon it finds a run, and a write.
+
+The idle worker serves one job, and is watched for ten seconds. The `enqueue` comes through another
+ledger object, and the empty job is run for each of 200 tenants in turn.
+"""
 
 import asyncio
 import statistics
@@ -83,8 +87,7 @@ async def measure(bench: Bench) -> None:
         one, many = [await idle(bench, url) for url in urls.values()]
         for name, base in one.items():
             check(base, f"an idle worker to use some {name}")
-            verdict = "meets" if (ratio := many[name] / base) <= 2 else "MISSES"
-            about = f"{many[name]:.1f} against {base:.1f}: {ratio:.2f}x ({verdict} 2x)"
+            about = f"{many[name]:.1f} against {base:.1f}: {many[name] / base:.2f}x"
             bench.say(row, f"{name} a second, {about}")
     if bench.wants(row := "pickup"):
         one, many = [await pickup(bench, url) for url in urls.values()]

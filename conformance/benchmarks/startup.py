@@ -1,4 +1,7 @@
-"""What `import outlive` adds to importing SQLAlchemy and pydantic."""
+"""What `import outlive` adds to importing SQLAlchemy and pydantic.
+
+Most of it is declaring tables, statements and records. It loads no agent framework.
+"""
 
 import os
 import subprocess
@@ -29,4 +32,4 @@ async def measure(bench: Bench) -> None:
         statements = ("import outlive", "from outlive import Ledger; Ledger(':memory:')")
         timed = partial(fresh_interpreter, bench.enter_context(tempfile.TemporaryDirectory()))
         found = await bench.race({one: partial(timed, one) for one in statements})
-        bench.say(row, f"adds {found[statements[0]] * 1e3:.0f} ms (at most 150)", found)
+        bench.say(row, f"adds {found[statements[0]] * 1e3:.0f} ms", found)

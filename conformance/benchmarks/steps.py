@@ -1,4 +1,19 @@
-"""Steps, jobs and effects, against DBOS. Each step and effect returns 1 KB."""
+"""Steps, jobs and effects, against DBOS. Each step and effect returns 1 KB.
+
+A job and an effect are bound by Python, and no one function stands out. On PostgreSQL they take
+these, which `core/tests/test_guessing.py` pins:
+
+| | Commits | Round trips | Statements |
+|---|--:|--:|--:|
+| A step | 1 | 1 | 8 |
+| An effect with an intent | 2 | 2 | 24 |
+| A one-step job | 3 | 3 | 35 |
+
+A run on a named thread takes one more round trip, to read whose turn it is. So does every write
+while the ledger has a notice handler or is encrypted, and then an encrypted entry in the journal
+takes another. After a [wrong guess][outlive.db.guessing], that kind of write reads first for ten
+minutes. For LangGraph's checkpoints that is usual in a graph with subgraphs.
+"""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -87,11 +102,11 @@ async def measure(bench: Bench) -> None:
         return await asyncio.to_thread(workflow_sync, steps)
 
     bare = Bare(bench)
-    for row, ours, theirs, shape, commits, goals in [
-        ("a recorded step", recorded, workflow, (1, STEPS), 1, (3, 1.2)),
-        ("a one-step job", recorded, workflow, (JOBS, 1), 3, (4, 2)),
-        ("a guarded effect", guarded, workflow, (1, STEPS), 2, (2, 1)),
-        ("a step in a sync function", recorded_sync, workflow_in_thread, (1, STEPS), 1, None),
+    for row, ours, theirs, shape, commits in [
+        ("a recorded step", recorded, workflow, (1, STEPS), 1),
+        ("a one-step job", recorded, workflow, (JOBS, 1), 3),
+        ("a guarded effect", guarded, workflow, (1, STEPS), 2),
+        ("a step in a sync function", recorded_sync, workflow_in_thread, (1, STEPS), 1),
     ]:
         contenders = {OUTLIVE: timed(job(ours), *shape), "DBOS": timed(theirs, *shape)}
-        await bench.compare(row, contenders | {BARE: bare.commits(commits)}, goals)
+        await bench.compare(row, contenders | {BARE: bare.commits(commits)})

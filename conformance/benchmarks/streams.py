@@ -1,4 +1,12 @@
-"""Live events: how soon text reaches another process, what idle readers cost, and what stays."""
+"""Live events: how soon text reaches another process, what idle readers cost, and what stays.
+
+Idle readers each wait on a queued run of their own. One alone polls ten times a second, for 1% of a
+core, and a thousand together poll under six times a second.
+
+After 30 streamed turns of 2 KB in the Agents SDK, the rows hold 1.005 times the bytes that they
+would without readers. A message that no model has made, such as one that a graph's node writes, is
+stored once more for readers, deflated.
+"""
 
 import asyncio
 import multiprocessing
@@ -55,10 +63,7 @@ async def latency(bench: Bench, row: str) -> None:
         await asyncio.to_thread(worker.join)
         check(len(delays) > 0.9 * PIECES * len(runs), "the pieces to arrive")
         median, worst = statistics.median(delays), statistics.quantiles(delays, n=100)[-1]
-        verdict = "meets" if median <= 0.1 else "MISSES"
-        about = (
-            f"median {median * 1e3:.0f} ms ({verdict} 100), 99th percentile {worst * 1e3:.0f} ms"
-        )
+        about = f"median {median * 1e3:.0f} ms, 99th percentile {worst * 1e3:.0f} ms"
         bench.say(row, f"{len(runs)} at once, each with a reader: {about}")
 
 

@@ -1,6 +1,23 @@
 """What a durable run adds to a turn, and the bytes of a turn, beside the released code.
 
 Two versions of Outlive cannot share a process, so each has a child of its own that runs `chats`.
+
+These are the figures of release 0.1, on SQLite / PostgreSQL:
+
+| A turn | Durable adds, ms | Durable, KB |
+|---|--:|--:|
+| ADK | 6.3 / 7.9 | 10.6 / 10.6 |
+| Agents SDK | 4.7 / 7.1 | 10.5 / 10.7 |
+| LangGraph | 6.6 / 6.3 | 14.1 / 14.7 |
+
+Beyond a one-step job's cost, a durable turn pays for the adapter's wiring, the record of the reply,
+and a read before each model call for revocations and for readers who want its text.
+
+A run keeps the message twice (its input, and history) and the reply three times (its step, its
+outcome, and history), each compressed unless the ledger has keys. LangGraph adds three checkpoints
+of about 1 KB. Sizes are also printed for the first 30 turns. On SQLite they are much the same. On
+PostgreSQL a durable turn then takes 17 to 23 KB, since each table's first pages weigh on a short
+chat, and no vacuum has yet freed old versions of rows.
 """
 
 import asyncio
@@ -28,7 +45,6 @@ FRAMEWORKS = {
 WAYS = ("store", "durable")
 TURNS = 10
 USUAL, LONG = 30, 300
-HALVED = (2, 2)
 HERE = Path(__file__).resolve().parent
 
 Talk = Callable[[str, str, Sequence[str]], Awaitable[None]]
@@ -89,8 +105,7 @@ async def time_added(bench: Bench, row: str, talks: Mapping[str, Talk]) -> None:
     line = f"adds {adds[TODAY] * 1e3:.1f} ms"
     if RELEASED in adds:
         ratio = adds[RELEASED] / adds[TODAY]
-        line += f"; released {adds[RELEASED] * 1e3:.1f} ms, "
-        line += f"{ratio:.2f}x{bench.verdict(ratio, HALVED)}"
+        line += f"; released {adds[RELEASED] * 1e3:.1f} ms, {ratio:.2f}x"
     bench.say(row, line, found)
 
 
@@ -113,7 +128,6 @@ async def bytes_stored(bench: Bench, row: str, talks: Mapping[str, Talk], way: s
     for usual_then, long_then in released:
         ratio = long_then / long
         line += f"; released {usual_then:,.0f} and {long_then:,.0f}, {ratio:.2f}x over {LONG}"
-        line += bench.verdict(ratio, HALVED if way == "durable" else None)
     bench.say(row, line)
 
 

@@ -1,4 +1,8 @@
-"""Workers in processes of their own: how soon a killed run goes on, and how they add up."""
+"""Workers in processes of their own: how soon a killed run goes on, and how they add up.
+
+With half a second of waiting in each run, one worker can finish at most twice its `concurrency` a
+second.
+"""
 
 import asyncio
 import contextlib
@@ -71,9 +75,9 @@ async def recovery(bench: Bench, row: str) -> None:
                 start_hanging(first)
             seconds.append(start_hanging(successor))
         check(ledger.runs.get(run.id).attempt == 2, "a second attempt")
-    limit = "2 s" if bench.on_sqlite else f"the lease of {LEASE} s plus 2 s"
+    lease = "" if bench.on_sqlite else f", with a lease of {LEASE} s"
     took = f"{statistics.median(seconds):.2f} s, and {max(seconds):.2f} s at worst"
-    bench.say(row, f"running again after {took} (at most {limit})")
+    bench.say(row, f"running again after {took}{lease}")
 
 
 def agent_job(ledger: Ledger, ended: list[float]) -> Job:

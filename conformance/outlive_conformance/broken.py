@@ -1,4 +1,8 @@
-"""Ledgers with one safeguard taken out, to show that the suite notices. Pass one as `setup`."""
+"""Ledgers with one safeguard taken out, to show that the suite notices. Pass one as `setup`.
+
+`conformance/tests/test_broken.py` names, for each, a case that it must fail and that the sound
+ledger passes.
+"""
 
 import secrets
 import time

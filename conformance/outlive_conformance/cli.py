@@ -39,7 +39,7 @@ def conformance(
         Names,
         typer.Option(
             help="sqlite, postgres, sharded, the controls memory, stock, dbos and dbos-postgres, "
-            "or your harness's own."
+            "or your harness's own. By default sqlite and postgres, or the kind of each --url."
         ),
     ] = None,
     scenario: Annotated[Names, typer.Option(help="Only these scenarios. See --list.")] = None,

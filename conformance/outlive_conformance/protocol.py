@@ -1,4 +1,14 @@
-"""What the suite asks of a framework. A harness builds and drives an agent, and judges nothing."""
+"""What the suite asks of a framework. A harness builds and drives an agent, and judges nothing.
+
+Write a class that follows `Harness`, and raise `NotApplicable` for what your framework lacks. A
+backend of your own is judged like Outlive, on the scenarios that need no ledger. The manual's
+`loop_harness.py` has one that saves each thread to a file, and so repeats refunds:
+
+```sh
+cd docs/examples
+outlive conformance --framework loop_harness:Loop --scenario refund-once --backend file
+```
+"""
 
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager

@@ -1,6 +1,18 @@
 """The soak: workers drain a queue of refunds while they are killed at random.
 
-python -m outlive_conformance.soak --help
+```sh
+python -m outlive_conformance.soak --runs 200 --backend sqlite  # --help has the rest
+```
+
+On PostgreSQL it has a server of its own, which it crashes when half the runs are done. It passes if
+every run completes and the bank got exactly one request for each, and otherwise exits with 1.
+
+There is no kill unless a run has finished since the last, because kills that outpace all progress
+are a crash loop. `reconcile` settles unknown refunds. If its one retry is killed too, the soak does
+a person's job: it asks the bank, gives the verdict, and counts that.
+
+The manual's soak, on PostgreSQL 15, took 106 s. In it 290 runs were taken over, 22 refunds were
+unknown for a time, and none was left to a person.
 """
 
 import random

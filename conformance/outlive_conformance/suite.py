@@ -94,6 +94,23 @@ def cells(
 class Suite:
     """Holds the warm parents and the databases, from entering to leaving.
 
+    To run the suite under pytest:
+
+    ```python
+    from outlive_conformance.suite import Suite, cells
+
+
+    @pytest.fixture(scope="session")
+    def suite():
+        with Suite("postgresql://app@db/app") as suite:
+            yield suite
+
+
+    @pytest.mark.parametrize("cell", cells(["langgraph"], ["postgres"]), ids=str)
+    def test_outlive_keeps_its_promises(suite, cell):
+        suite.check(cell)
+    ```
+
     Args:
         urls: A PostgreSQL database to make schemas in, and a SQLite path to make a folder beside.
             By default $OUTLIVE_TEST_POSTGRES or a throwaway server, and a temporary folder.
@@ -328,7 +345,8 @@ class Suite:
     def check(self, *cells: Cell) -> list[Result]:
         """Run the cells' fixed cases for a test, and raise `AssertionError` if any fails.
 
-        Otherwise the test is skipped if a case was, or if none applies.
+        Otherwise the test is skipped if a case was, or if none applies. Several cells run at once,
+        which is faster.
         """
         __tracebackhide__ = True
         results = list(self.run(cells))

@@ -36,6 +36,10 @@ T = TypeVar("T")
 class CrashTest:
     """Runs your code in forks of the test's process, on a throwaway ledger for each case.
 
+    The crash points lie before and after each commit, and each call of an `outside` fake. During a
+    case, and in its `check`, every `Ledger` reaches one SQLite file that began empty. Your code's
+    result is pickled on its way to `check`, and a `Run` arrives without its `output`.
+
     Args:
         downtime: Seconds that the ledger takes to have passed between a kill and the recovery.
             The default is longer than the default `settle_after`.

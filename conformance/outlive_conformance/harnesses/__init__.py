@@ -3,6 +3,25 @@
 These offer more than `Harness` asks, for the tests of the rules. `durable` also takes `agents=`,
 which become tools that take a `request`, and `tool_errors=`. `stock` gives the framework's own
 runner over a ledger's history.
+
+**The controls.** Scenarios that need no ledger also run without Outlive, on the backends `memory`
+and `stock`. Their failures are measurements, and do not change the exit status. A scenario that
+passes wholly in memory does, because it shows nothing. `stock` is this, and is not measured on
+PostgreSQL:
+
+| | Stores in | After a kill |
+|---|---|---|
+| ADK | `DatabaseSessionService` on SQLite, resumable | Resumed by invocation id |
+| Agents SDK | `SQLiteSession`, with `RunState` in a file | Sent again, or the state reloaded |
+| LangGraph | `AsyncSqliteSaver`, `durability="sync"` | `ainvoke(None)` |
+| Agent Framework | `FileHistoryProvider` and `FileSessionStore` | Sent again |
+| Pydantic AI | A file of messages, saved at each step | Run on from the saved messages |
+
+Pydantic AI has no store of its own. Its `StepPersistence` is in a package that pins one release of
+the framework, so the control saves messages in the same way itself.
+
+In memory, one or two of `refund-once`'s eight cases pass. They are killed before the refund, and
+start again from nothing.
 """
 
 import os

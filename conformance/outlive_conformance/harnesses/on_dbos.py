@@ -2,6 +2,21 @@
 
 DBOS stores no history. A workflow keeps its messages in memory, where a replay builds them again,
 and returns them. So no case fails for what a replay would add to a framework's own store.
+
+As in the integrations' READMEs, model calls are steps too, and a failed workflow is rewound to its
+failed step. The backend `dbos` is on SQLite, and is part of `--controls`. `dbos-postgres` is played
+on request, in throwaway databases. Without the integrations the cases are skipped.
+
+```sh
+pip install dbos-google-adk dbos-openai-agents
+outlive conformance --framework adk --framework openai-agents --backend dbos --backend dbos-postgres
+```
+
+The manual's figures are for DBOS 3.9, `dbos-google-adk` 0.1 and `dbos-openai-agents` 0.3, and are
+the same for both integrations on both databases. DBOS runs a step again if its result was not
+recorded, and leaves it to the step to be idempotent. `approved` and `rejected` do not apply, since
+the integrations have no approvals. Nor does `racing-resumes`: DBOS recovers by executor id, which
+no two living processes may share.
 """
 
 import asyncio

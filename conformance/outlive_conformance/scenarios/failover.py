@@ -1,4 +1,33 @@
-"""A Patroni cluster with strict synchronous replication loses its primary under live workers."""
+"""A Patroni cluster with strict synchronous replication loses its primary under live workers.
+
+Each scenario starts etcd and three PostgreSQL servers on loopback. It is played once, with a worker
+for each chosen framework and one for jobs. A sweep adds no cases.
+
+- `switchover`: Patroni hands over to a standby, within `timeout` and `lease`. No run may take a
+  second attempt.
+- `primary-crash`: SIGKILL for the primary and its Patroni. Later it rejoins.
+- `primary-frozen`: SIGSTOP for both, until the workers have finished without it. Then it wakes
+  before its Patroni, and a new process writes to it.
+
+The workers' URL names all three servers, the failing one first. Just before the fault the primary's
+WAL senders are stopped, so that commits are in doubt. Each worker then has two runs done, five
+queued, and one in each of these places: in a model call, committing an effect's start, about to
+send, awaiting the bank's reply, and committing the result. Two more follow the failover.
+
+Each order must be refunded once, each run completed, and every acknowledged step and effect still
+there. Only a refund that was under way may show as unknown; the suite then asks the bank, as a
+person would. `outlive doctor` must have no warning about replication.
+
+The control, in `conformance/tests/test_failover.py`, is `primary-crash` with jobs only, and with
+Patroni's default of asynchronous standbys. It must fail in just these ways: doctor warns,
+acknowledged commits are lost, and the refund whose start was lost is made twice.
+
+The manual's figures are from Patroni 4.1, etcd 3.4 and PostgreSQL 15 on two cores, with a `ttl` of
+20 s. The crashes and the freeze have the ledger's default `lease` and `timeout`.
+
+The scenarios are skipped without PostgreSQL's server binaries, `patroni[etcd3]` in the same Python,
+and `etcd`, which `make servers` installs. Under root, the servers run as `nobody`.
+"""
 
 from concurrent.futures import ThreadPoolExecutor
 
