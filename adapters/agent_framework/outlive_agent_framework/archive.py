@@ -1,4 +1,28 @@
-"""The framework's threads, for `ledger.threads`."""
+"""What `ledger.threads` makes of the framework's threads.
+
+`messages` leaves out reasoning, approval contents and compaction's summaries, and has the messages
+that compaction has excluded. A tool that runs at the provider is an attachment of its reply. An
+`after_strategy` stores the thread anew, so its messages get new ids: read them again after each
+run.
+
+Beside its messages, a fork has:
+
+- `session.state` as it was before the durable runs that the cut undoes, in whole or in part.
+  `OutliveSessionStore.set` keeps no earlier state, so its changes are not undone.
+- Standing approval rules, but no pending approvals and no `service_session_id`.
+- The copy of a provider with `load_messages=False`, up to the cut.
+- No summary of a message that was dropped. What that summary or a window had excluded is shown to
+  the model again.
+- No checkpoints: they hold pending requests, and nothing ties one to a message.
+
+`delete` removes the messages, state, copies and checkpoints, and so does
+`OutliveSessionStore.delete` for the thread that has the session's name.
+`OutliveHistoryProvider.clear` removes only the messages.
+
+A workflow keeps no conversation. For its thread `messages` is empty and `fork` raises `UsageError`,
+and `list` shows it only while a run is open, or if it has checkpoints. Read what was said from
+`ledger.runs.events`.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -38,9 +38,33 @@ class UnreadableCheckpoint(WorkflowCheckpointException, UnreadableValue):
 
 
 class OutliveCheckpointStorage:
-    """The checkpoints of one user's thread. It sees no others, and is cheap to make.
+    """The checkpoints of one user's thread. It sees no others, so make one for each request.
 
-    "Latest" is the one that was first stored last, whatever its writer's clock said.
+    ```python
+    storage = OutliveCheckpointStorage(ledger, user="ann", thread="review-17")
+    await build_review(storage).run("Draft a reply")  # pauses at ctx.request_info(...)
+    storage.raise_if_unsaved()
+
+    # Later, in any process.
+    latest = await storage.get_latest(workflow_name="review")
+    answers = {id: True for id in latest.pending_request_info_events}
+    await build_review(storage).run(checkpoint_id=latest.checkpoint_id, responses=answers)
+    ```
+
+    `build_review` passes `name="review"` and `checkpoint_storage=storage` to `WorkflowBuilder`.
+    Without a name, a workflow gets a new one in each process.
+
+    - A workflow ignores a failed save, and goes on. The storage logs an error, and
+      `raise_if_unsaved` raises it until a later save succeeds. It cannot see an executor's
+      `on_checkpoint_save` fail, which the framework only logs.
+    - Resuming a checkpoint does not spend it: two requests can both answer it, and a crash repeats
+      the executors since the last one. `durable` prevents both.
+    - "Latest" is the one that was first stored last, whatever its writer's clock said.
+    - Nothing is pickled, and there is no list of allowed types. The framework's objects,
+      dataclasses, pydantic models and plain objects come back with their types. A function, an
+      exception, a lock or a client raises `UnstorableValue`, which names the place.
+    - What checkpoints have in common is stored once, so their size grows with the conversation, not
+      with its square.
 
     Args:
         ledger: A `Ledger`, or whatever `Ledger()` takes.

@@ -1,9 +1,29 @@
-"""Each message that an executor handles: run once, and afterwards answered from the record.
+"""A continued workflow starts from the top, and takes its executors' work from the record.
 
-The record has all that the invocation did: messages, events, requests, writes to the state, and
-changes to the executor and to the message. Where that cannot be stored, the invocation runs again
-over the steps, effects and replies that it recorded. So do those of agents and inner workflows,
-whose state would be stored over and over.
+An executor that has finished with a message does not run again. The record has all that it did:
+messages, events, requests, writes to the state, and changes to the executor and to the message. One
+that had not finished runs from the top of its handler, over the steps, effects and replies that it
+recorded. Conditions are not asked again, and executors that ran side by side keep their order.
+
+Three kinds do run again over their own record, with `current_run().replaying` true: one that sent
+or kept something which cannot be stored, an `AgentExecutor`, and one that holds a workflow. The
+state of the last two would otherwise be stored over and over. Put what varies there in a step: with
+other messages the run stops as diverged, and a request with other data is asked anew, but state and
+outputs take their new values.
+
+Each attempt has a copy of the workflow and its executors, with their data, so a list that you gave
+an executor stays as it was. What is live is shared by all runs: a client, a lock, a queue, an
+object that holds one, and one whose state is out of sight, such as an array, an iterator or a
+`StringIO`.
+
+- Keep state in `ctx.set_state` or in an executor's attributes. A change to a global, a closure or a
+  class attribute is not made again.
+- Make those changes in the handler, or in a tool of its agent. One made inside a step or an effect
+  is lost if the handler is then interrupted.
+- A tool that is a method of the executor runs alone, and its changes to the executor are recorded,
+  even if it is an effect. A tool that uses the handler's `ctx` runs again.
+- State inside a live object needs `on_checkpoint_save` and `on_checkpoint_restore`, and a function
+  that builds the workflow.
 """
 
 import asyncio

@@ -27,6 +27,34 @@ UserLike: TypeAlias = str | Callable[[AgentSession], str | None] | None
 class OutliveHistoryProvider(HistoryProvider):
     """Keeps each session's messages as a thread of a ledger, under the session's id.
 
+    ```python
+    agent = Agent(client, context_providers=[OutliveHistoryProvider(ledger)])
+    session = agent.create_session(session_id="chat-18")
+    session.state["user_id"] = "ann"
+    response = await agent.run("Where is order 17?", session=session)
+    ```
+
+    - Any user but a thread's owner gets `ThreadOwnedByAnother`. Without a user, nothing is checked
+      and `erase` does not find the thread. A workflow makes its agents' sessions itself, so give
+      their providers `user=`.
+    - A client that keeps history at its service, as `OpenAIChatClient` does, needs
+      `default_options={"store": False}` on the agent for any history provider to count.
+    - As with `FileHistoryProvider`, a `CompactionProvider`'s `after_strategy` does nothing, since
+      it works on messages in the session. Use `before_strategy`, the agent's `compaction_strategy`,
+      or `durable`.
+    - Read a copy through a provider with `load_messages=False` and the same `source_id`.
+
+    Like `FileHistoryProvider`, it drops `raw_representation`, and stores only the rest of a batch
+    that begins with the thread's end. It differs in these ways:
+
+    - An exchange that reads exactly like the last one, and has no message ids, is stored again.
+    - The same messages saved twice at the same moment may be stored twice. The file store prevents
+      that within one process.
+    - Tuples, dates, dataclasses and pydantic models in a message come back with their types, and a
+      tool result keeps its `exception`.
+    - An object with live or hidden state raises `UnstorableValue`, which names the place. The file
+      store skips it.
+
     Args:
         ledger: A `Ledger`, or whatever `Ledger()` takes.
         user: Whose threads they are, or a function that finds the user in a session. By default,

@@ -1,4 +1,42 @@
-"""Moving in from `FileHistoryProvider`, `FileSessionStore` and `FileCheckpointStorage`."""
+"""`outlive import agent-framework FOLDER` copies the files of the framework's own stores.
+
+Give the store's `storage_path`, in either format, JSON or MessagePack. Folders within it are not
+searched. Nothing is unpickled, and the command does not need your classes.
+
+- A `FileHistoryProvider`'s file becomes the thread that `OutliveHistoryProvider` and durable runs
+  read, named by the session's id.
+- A `FileSessionStore`'s goes to `OutliveSessionStore`, with its pending approvals. Messages that
+  the default `InMemoryHistoryProvider` left in the session also become its thread. Of several
+  sessions with one id, the one with the most messages gives them.
+- A `FileCheckpointStorage`'s go to `OutliveCheckpointStorage`, if none of the workflow's
+  checkpoints holds a pickle.
+
+A session belongs to its `state["user_id"]`, as does the history with its id, whichever folder is
+imported first. All else belongs to `--option user=ann`, or to nobody. Checkpoints go to `--option
+thread=`, by default `default`.
+
+History that a service kept is not in the files. Its `service_session_id` is copied, and a durable
+run does not use it.
+
+A file may have a byte order mark, CRLF or blank lines, or be UTF-16. These are named and left out
+whole:
+
+- A history file that ends within a message. `--option torn=drop` copies the messages before it.
+- A file with any other damaged line, or in a legacy encoding. Mend the line or the byte that is
+  named.
+- Messages under a session id that several users' sessions have. Give those sessions ids of their
+  own.
+- A long session id, which the file's name holds only as a digest. Pass the framework's
+  `get_messages(id)` to Outlive's `save_messages`.
+- A checkpoint that holds a pickle. Most do, because the framework pickles every message in flight.
+  If you trust the files, copy them in your application:
+
+```python
+theirs = FileCheckpointStorage("checkpoints", allowed_checkpoint_types=["my_app:Review"])
+ours = OutliveCheckpointStorage(ledger, user="ann")
+await ours.save(await theirs.get_latest(workflow_name="review"))
+```
+"""
 
 import contextlib
 import datetime as dt

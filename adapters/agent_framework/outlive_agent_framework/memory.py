@@ -50,6 +50,15 @@ _LONGEST = 2000  # characters shown of a memory: an input may have been a whole 
 class OutliveMemoryProvider(ContextProvider):
     """Shows the model the user's memories that match each input, and remembers what is said.
 
+    ```python
+    remembers_all = Agent(client, context_providers=[OutliveMemoryProvider(ledger)])
+    decides_itself = Agent(client, tools=memory_tools(ledger))
+    ```
+
+    The memories come as a user message, each cut at 2,000 characters. `memory_tools` lets the model
+    store and recall them itself. Outside a durable run, those tools take the user from
+    `function_invocation_kwargs={"user_id": ...}`, or else from `session.state["user_id"]`.
+
     Args:
         ledger: A `Ledger`, or whatever `Ledger()` takes.
         user: Whose memories they are, or a function that finds the user in a session. By default,

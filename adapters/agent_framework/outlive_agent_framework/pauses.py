@@ -1,4 +1,16 @@
-"""What an agent asks its caller for, as waits: approvals, the results of calls, and other input."""
+"""In a durable run, whatever an agent asks its caller for becomes a wait.
+
+- An approval request becomes an approval, also if it comes from middleware or an inner agent. The
+  approver may edit the arguments. The model hears of an edit, and of the reason for a rejection.
+- A call of a tool without a function becomes a question with `tool` and `args`. The answer is the
+  call's result.
+- A tool's `UserInputRequiredException` becomes a question. The answer is the call's result, and the
+  model may then call again.
+- Any other request for input becomes a question. The answer is the user's next message.
+
+A reply's approvals all show at once, and can be answered one by one. As in the framework, none of
+its calls starts until all are answered. The rules of a `ToolApprovalMiddleware` apply first.
+"""
 
 import asyncio
 from collections.abc import Sequence

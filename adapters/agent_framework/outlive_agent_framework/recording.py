@@ -1,4 +1,27 @@
-"""What a tool itself did, answered from the record or recorded, beneath all other middleware."""
+"""A continued run of an agent starts from the top, over its recorded replies and tool results.
+
+- Middleware runs again, from the state that the run began with, so what it counts is rebuilt. Put
+  what it sends in an effect, and what varies in a step. `current_run().replaying` tells it not to
+  log twice.
+- A context provider's `before_run` runs again, for its tools and middleware. The model gets the
+  instructions and messages that it got at first.
+- Tools and `after_run` that had finished do not run again. Their changes to `session.state` and to
+  a call's `metadata` are made again, but none to any other object, such as one in
+  `function_invocation_kwargs`.
+- A tool that adds or removes tools does run again. If it is an effect, it can add only tools that
+  its code names directly.
+
+A call that middleware first answered itself keeps that answer, and a cache may answer a call or a
+request with what is recorded for it. Otherwise the run stops as diverged if middleware now skips a
+call or makes another. It also stops if a tool that a recorded reply calls is gone, or has gained or
+lost its approval.
+
+Make an inner agent's session inside the tool that runs it. One that is kept outside the run is not
+put back when an unfinished tool starts again, and so hears the same turn twice.
+"""
+
+# This module records what a tool itself did, beneath all other middleware. The model's replies are
+# in `replies`, the way through middleware in `calls`, and context providers in `providers`.
 
 import asyncio
 import contextlib

@@ -1,4 +1,26 @@
-"""`request_info` as waits. The engine gets each answer in the round in which it first got it."""
+"""Each `request_info` of a workflow becomes a question.
+
+Its `payload` is the request's data, with any message as its role and text. The questions open when
+the workflow is idle. They can be answered singly, and each answer lets its own branch go on. On a
+replay, the engine gets each answer in the round in which it first got it.
+
+What to answer with depends on the response type:
+
+- For a scalar, a dataclass or a model: the value, or what pydantic converts to it, such as a dict.
+- For `Message` or `Content`: a text. For `list[Message]`, as in a handoff's turn: a text or a list
+  of texts. `[]` ends a handoff's conversation.
+- For `AgentRequestInfoResponse` or `MagenticPlanReviewResponse`: `[]` to approve, or a text to ask
+  for changes.
+
+An answer that does not fit the type is refused. If only a validator or the framework can tell, the
+question is asked again, with its `problem`. A rejection, or 48 hours without an answer, fails the
+run with [`NoAnswer`][outlive.NoAnswer], which is not retried. To say no to a `bool`, answer
+`False`.
+
+A handoff's conversation is one run. While it waits, the agent's reply is
+`run.waits[0].payload["agent_response"]`, and the user's next message is the answer to that wait. A
+new run knows nothing of it, even on the same thread.
+"""
 
 import dataclasses
 import itertools

@@ -27,7 +27,16 @@ IMPORTED = f"{FRAMEWORK}/imported"
 
 
 class OutliveSessionStore:
-    """Has the methods of `SessionStore`, which is experimental and so is not inherited from.
+    """Keeps each session's state, which holds its pending approvals.
+
+    ```python
+    sessions = OutliveSessionStore(ledger, user="ann")
+    session = await sessions.get("chat-18") or agent.create_session(session_id="chat-18")
+    response = await agent.run("Where is order 17?", session=session)
+    await sessions.set("chat-18", session)
+    ```
+
+    It has the methods of `SessionStore`, which is experimental and so is not inherited from.
 
     Args:
         ledger: A `Ledger`, or whatever `Ledger()` takes.

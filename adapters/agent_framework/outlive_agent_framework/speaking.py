@@ -1,4 +1,33 @@
-"""What those who read a run's events get of its agents, and when."""
+"""What those who read `ledger.runs.events` get of a run's agents, and when.
+
+Chat and agent middleware may redact or block a reply. So readers get an agent's text whole, from
+the response that middleware returns, once the agent has answered or asks for an approval. To let
+text stream past middleware that never changes or blocks a reply, mark each piece:
+
+```python
+log_replies.outlive_live = True
+```
+
+`ToolApprovalMiddleware` and `MessageInjectionMiddleware` need no mark. `stream` gives the
+framework's updates either way.
+
+Readers get:
+
+- The agent's replies, as they are produced. The client streams beneath the framework, so middleware
+  and `run.output` are those of a plain run. A client that raises `NotImplementedError`, or an error
+  about streaming before its first update, is asked again without streaming.
+- Calls and results, as chat or function middleware leaves them. What agent middleware does to them
+  comes too late.
+- The text of a response that middleware makes up, or gets from another agent.
+- The same of an agent that a workflow's executor runs, with its name, even if it gives none of the
+  workflow's outputs.
+- The text of a workflow's last output, if that is a string or holds assistant messages, and no
+  agent has said it.
+
+They get nothing of an agent inside a tool, middleware, a context provider or an edge's condition.
+Nor do they get a summary, the manager of a group chat or of Magentic, or a client that an executor
+calls itself.
+"""
 
 import inspect
 import itertools

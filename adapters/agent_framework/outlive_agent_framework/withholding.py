@@ -1,4 +1,28 @@
-"""What was revoked, kept from each request to a model and from compaction."""
+"""What was [revoked][outlive.citations] is kept from each request to a model, and from compaction.
+
+A withheld reply loses its reasoning, annotations, approval contents and `raw_representation`, and a
+withheld result its attachments. Gemini gets the stand-in that Google provides for a call's thought
+signature.
+
+A context provider can `cite` in `before_run`. The messages and instructions that it adds are then
+withheld as a tool's result would be, if each has at least 20 characters. Those of
+`OutliveMemoryProvider` are covered in this way.
+
+Compaction strategies read the notices. Once anything in a thread is revoked, all its earlier
+summaries are withheld, since nothing tells what each drew on.
+
+Revocation does not reach:
+
+- `session.state`, a workflow's state, and whatever else code has kept, unless that comes into a
+  request word for word.
+- A reply that middleware has reworded, once the revoked result before it has been trimmed from the
+  request.
+- A digest that your own strategy stored earlier without `SUMMARY_OF_MESSAGE_IDS_KEY` in its group
+  annotation.
+- Middleware, context providers and `get_messages`, which see history as it is stored, and so any
+  cache that middleware keeps.
+- Requests under the framework's own `run`.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any

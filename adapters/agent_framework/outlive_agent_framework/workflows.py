@@ -47,7 +47,18 @@ def is_workflow(value: object) -> bool:
 
 
 class DurableWorkflow(Durable):
-    """What `durable` returns for a workflow. `run.output` is a `WorkflowRunResult`."""
+    """What `durable` returns for a workflow, with the methods of [`Durable`][outlive.Durable].
+
+    Inner workflows and the sequential, concurrent, handoff, group chat and Magentic orchestrations
+    all [continue after a crash][outlive_agent_framework.executors].
+
+    - `run.output` is one `WorkflowRunResult` for the whole run. Read back later, it has only the
+      outputs and intermediate outputs, which must be storable. `run.text` is the last output.
+    - `stream` gives the workflow's events, and a continued run gives them again from the start.
+      Agents give updates if the run's first attempt was streamed, and otherwise whole responses.
+    - `options(run)` may return `tools`, `function_invocation_kwargs` and `client_kwargs`.
+    - The iteration limit counts for the whole run, and a run that reaches it is not retried.
+    """
 
     framework = FRAMEWORK
     _refused_options: ClassVar[Mapping[str, str]] = {
