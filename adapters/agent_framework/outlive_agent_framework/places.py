@@ -1,5 +1,6 @@
 """Where the framework stands in a run: in which run of an agent, and in which loop of a client."""
 
+import asyncio
 import contextlib
 import functools
 from collections.abc import AsyncIterator, Iterator, Sequence
@@ -107,7 +108,7 @@ class Scope:
         try:
             with at(self.place):
                 yield
-        except Exception as error:
+        except (Exception, asyncio.CancelledError) as error:  # a timeout is retried too
             if self.has_calls and not isinstance(error, StopAsyncIteration):
                 self.recording.failed[self._asked] = self._spot
             raise

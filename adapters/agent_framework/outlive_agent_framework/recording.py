@@ -135,7 +135,7 @@ class Call:
         if self.failed is not None and self.failed.inside == inside:
             await self._note(_retried(self.failed.key), "retry")
         about: dict[str, Any] = {"request": self._request, "inside": inside, "places": [inside]}
-        about["own_id"] = context.metadata["call_id"]
+        about.update(own_id=context.metadata["call_id"], is_a_try=True)
         self.failed = asked = ToolCall(
             f"{inside}/{number}", self._name, self.place.call_id, **about
         )

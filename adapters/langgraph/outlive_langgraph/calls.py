@@ -197,14 +197,19 @@ class _Call:
         with Scope(node.task, place, asked["name"], position, request.tool).entered():
             if entry is None:
                 return (yield from flow.call(work, inline=True))
+            results, has_failed = _Results(asked), True
+            around.begin_try(place)
             try:
-                done = entry.perform.flow(
-                    work, _Results(asked), place=place, cancellations=True, beside_pauses=True
+                done = yield from entry.perform.flow(
+                    work, results, place=place, cancellations=True, beside_pauses=True
                 )
-                return (yield from done)
+                has_failed = results.is_failure(done)
+                return done
             except Exception as error:
                 tool_raised(error)
                 raise
+            finally:
+                around.end_try(place, failed=has_failed)
 
 
 def handle(request: ToolCallRequest, handler: Callable[..., Any]) -> Flow[Any]:

@@ -20,9 +20,9 @@ import outlive_pydantic_ai
 from outlive_conformance import harnesses
 
 
-def _stock_agent(desk) -> LlmAgent | agents.Agent | af.Agent | pydantic_ai.Agent:
+def stock_agent(desk, *tools, **blueprint):
     module = type(desk.harness).__module__.rpartition(".")[2]
-    return getattr(harnesses, module)._agent(desk.blueprint())
+    return getattr(harnesses, module)._agent(desk.blueprint(*tools, **blueprint))
 
 
 def adk_node(desk, work):
@@ -37,7 +37,7 @@ def adk_callback(desk, work):
     async def before(callback_context):
         await work()
 
-    agent = _stock_agent(desk)
+    agent = stock_agent(desk)
     agent.before_agent_callback = before
     return outlive_adk.durable(agent, desk.ledger)
 
@@ -47,7 +47,7 @@ def openai_agents_hook(desk, work):
         async def on_end(self, context, agent, output):
             await work()
 
-    return outlive_openai_agents.durable(_stock_agent(desk).clone(hooks=Hooks()), desk.ledger)
+    return outlive_openai_agents.durable(stock_agent(desk).clone(hooks=Hooks()), desk.ledger)
 
 
 def openai_agents_guardrail(desk, work):
@@ -55,7 +55,7 @@ def openai_agents_guardrail(desk, work):
     async def check(context, agent, input):
         return agents.GuardrailFunctionOutput(await work(), False)
 
-    agent = _stock_agent(desk).clone(input_guardrails=[check])
+    agent = stock_agent(desk).clone(input_guardrails=[check])
     return outlive_openai_agents.durable(agent, desk.ledger)
 
 
@@ -106,7 +106,7 @@ def agent_framework_middleware(desk, work):
         await call_next()
         await work()
 
-    agent = _stock_agent(desk)
+    agent = stock_agent(desk)
     agent.middleware = [around]
     return outlive_agent_framework.durable(agent, desk.ledger)
 
@@ -117,12 +117,12 @@ def pydantic_ai_hook(desk, work):
             await work()
             return response
 
-    agent = pydantic_ai.Agent(_stock_agent(desk).model, name="clerk", capabilities=[Hook()])
+    agent = pydantic_ai.Agent(stock_agent(desk).model, name="clerk", capabilities=[Hook()])
     return outlive_pydantic_ai.durable(agent, desk.ledger)
 
 
 def pydantic_ai_validator(desk, work):
-    agent = _stock_agent(desk)
+    agent = stock_agent(desk)
 
     @agent.output_validator
     async def check(output):

@@ -34,6 +34,7 @@ from datetime import datetime
 from typing import Any, TypeAlias
 
 from outlive import values
+from outlive.base.names import digest
 from outlive.effects import parameters, spelling
 from outlive.errors import UnstorableValue, UsageError
 from outlive.runs.model import Caller
@@ -64,6 +65,8 @@ class Intent:
             )
         self.formats = not isinstance(given, str) or any(spec for _, _, spec in self._parts)
         """Whether code or a format spec writes a value, and not only `values.plain`."""
+        self.wording = digest(*_words_of(given))
+        """The same for each deploy that has not rewritten it."""
         literals = "".join(literal for literal, _, _ in self._parts)
         self._escapes = _escapes(c for c in literals if not c.isalnum())
 
@@ -131,6 +134,14 @@ class Intent:
 
     def reads(self, name: str) -> bool:
         return self._takes_all or name in self.names
+
+
+def _words_of(given: IntentLike) -> list[str]:
+    if isinstance(given, str):
+        return [given]
+    code = getattr(given, "__code__", None)
+    parts = (*code.co_varnames, *code.co_names, *code.co_consts) if code else ()
+    return [part for part in parts if isinstance(part, str)]
 
 
 class Spelled:

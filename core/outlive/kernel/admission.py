@@ -27,6 +27,8 @@ class Admission:
     """None to resume a run that exists."""
     on_waiting: OnWaiting = OnWaiting.QUEUE
     watched: Watched | None = None
+    apart: Parent | None = None
+    """The calling run, if that is in another database or shard and so is no `parent`."""
 
     @property
     def _key(self) -> bytes:
@@ -35,6 +37,8 @@ class Admission:
     def hold(self) -> Flow[None]:
         if self.parent is not None:
             yield from self.parent.hold(self._key)
+        elif self.apart is not None:
+            yield from self.apart.announce(self._key)
 
     def admit(self, tx: Tx) -> Row:
         """Like `accept`, and a failed run is queued again."""

@@ -8,13 +8,14 @@ from outlive import values
 from outlive.base import scopes
 from outlive.base.flow import Flow, call, operation
 from outlive.base.names import digest
-from outlive.db import Store, Tx
+from outlive.db import Row, Store, Tx
 from outlive.db.keys import WrongKey
 from outlive.db.store import current_fence
 from outlive.effects.model import Undo
 from outlive.errors import LeaseLost, OutliveError, UnreadableValue, UsageError
 from outlive.kernel import frameworks
 from outlive.kernel.attempt_waits import AttemptWaits
+from outlive.kernel.earlier_sends import EarlierSends
 from outlive.kernel.halts import Halts, Pause, inside_effect
 from outlive.kernel.known_children import KnownChildren
 from outlive.kernel.marks import Order, Trace
@@ -89,6 +90,11 @@ class Attempt(AttemptWaits):
         """The keys of its thread's recent runs that have an undo."""
         self.bounds = Bounds(claim.run)
         self.trail = Trail(claim)
+        self.earlier_sends = EarlierSends(self.trail, self.diverged)
+        self.unplaced = Place("unplaced")
+        """Counts the runs that are started from outside any place."""
+        self.way_up: list[Row] | None = None
+        """Once `second_tries.py` has read them: its run's row, and those of its ancestors."""
         self.voice = Voice(self.store, claim.run, claim.journal)
         self.raised: dict[str, tuple[BaseException, Spot, Order]] = {}
         """By key, the recorded errors that code has seen in this attempt, and when."""

@@ -43,6 +43,8 @@ class ToolCall:
     """Set once its tool starts."""
     own_id: str | None = None
     """Inside another call: the id under which the inner agent's model knows it."""
+    is_a_try: bool = False
+    """Hooks may run its tool again with other arguments, from the place that it is asked in."""
 
 
 class Results(Codec[T]):

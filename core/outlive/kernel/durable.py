@@ -351,7 +351,8 @@ class Durable(ABC):
         prepared, store = self._prepare_input(input), self._store_for(to.get("tenant"))
         packed, asked = store.pack(prepared, "input", tight=True), values.canonical(prepared)
         verb, about = "start" if started_as else "run", [thread, user, asked, *(started_as or ())]
-        run_id, parent = place_run(store, self.name, given, about, verb=verb)
+        likeness = digest("run", store.tenant, self.name, thread, user, asked)
+        run_id, parent, apart = place_run(store, self.name, given, about, verb=verb, asked=likeness)
         inherited = parent.inheritance(is_child=is_child, detached=detached) if parent else {}
         above = parent.attempt.row if parent and "parent" in inherited else None
         heir = (
@@ -376,7 +377,7 @@ class Durable(ABC):
             **timing(to, -(above.rank or 0) if above else 0),
         )
         on_waiting = OnWaiting.QUEUE if started_as else self._on_waiting
-        return Admission(self._program, store, run_id, parent, request, on_waiting)
+        return Admission(self._program, store, run_id, parent, request, on_waiting, apart=apart)
 
     def _start_child(
         self, input: Any, name: str | None, detached: bool, to: Queueing
@@ -401,7 +402,7 @@ class Durable(ABC):
 
     def _resuming(self, run_id: str, tenant: str | None) -> Admission:
         store = self._store_for(tenant)
-        _, parent = place_run(store, self.name, check_name(run_id, "run_id"))
+        parent = place_run(store, self.name, check_name(run_id, "run_id")).parent
         return Admission(self._program, store, run_id, parent)
 
     def _enqueue(self, input: Any, to: Queueing) -> Flow[Run]:

@@ -17,6 +17,7 @@ from outlive.kernel import audience, frameworks, send_gate
 from outlive.kernel.attempt import Attempt, current_attempt
 from outlive.kernel.current import CurrentRun
 from outlive.kernel.effects.current import sending
+from outlive.kernel.places import Place, at
 from outlive.kernel.program import Finished, Program
 from outlive.kernel.retries import dead_end, errors_to_retry
 from outlive.runs import failures, journal, turns
@@ -191,7 +192,9 @@ class Execution:
         build, refused = self._program.options, self._program.refused_options
         if build is None:
             return {}
-        options = await flow.arun(flow.call(lambda: build(CurrentRun(self.attempt)), inline=True))
+        with at(Place("options")):  # every attempt calls it, and must find what it has started
+            built = flow.call(lambda: build(CurrentRun(self.attempt)), inline=True)
+            options = await flow.arun(built)
         if not isinstance(options, Mapping | None):
             raise UsageError(f"options(run) must return a dict, not a {type(options).__name__}.")
         for name in options or ():

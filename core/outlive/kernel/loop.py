@@ -41,11 +41,11 @@ class Replies(Codec[R]):
 
 
 class _Failed(NamedTuple):
-    """An inner agent that has raised."""
+    """An inner agent that has raised, or has been timed out."""
 
     loop: "Loop[Any]"
     spot: Spot
-    error: Exception
+    error: BaseException
     retries: Sequence[object]
     """The requests that go on in its place."""
 
@@ -127,8 +127,10 @@ class Loop(Calls, Generic[R]):
         inner._contexts, inner._context = self._contexts, self._context_of(context)
         try:
             yield inner
-        except Exception as error:
+        except (Exception, asyncio.CancelledError) as error:
             has_sent = any(mark.sent for mark in replay.attempt.trail.under(inner.place.id))
+            if isinstance(error, asyncio.CancelledError):  # a send may be on its way to its mark
+                has_sent |= inner.place.met_effect or inner.place.met_run
             retries = [asked, (here.name, request, hint())] if has_sent else []
             self._failed.append(_Failed(inner, spot, error, retries))
             raise

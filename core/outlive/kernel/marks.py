@@ -43,7 +43,7 @@ class Trace(NamedTuple):
     follows: tuple[str, ...] = ()
     """The keys of the latest errors that its own task or thread had seen."""
     anywhere: str | None = None
-    """What an effect without an intent asked for, in whichever place."""
+    """What a send asked for, in whichever place. See `earlier_sends.py`."""
 
     def pack(self) -> str:
         return _encode(self)

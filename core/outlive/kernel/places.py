@@ -64,6 +64,9 @@ class Place:
         self.scope: str = self.id if anchored or outer is None else outer.scope
         """The id of the nearest anchored place."""
         self.claims: Claims = outer.claims if outer else ()
+        self.retries: tuple[str, ...] = outer.retries if outer else ()
+        """The ids of the failed tries of its tool call, which had other arguments."""
+        self._failed_tries: tuple[str, ...] = ()
         self.began = time.monotonic()
         self.entered = False
         """What earlier executions recorded here is expected."""
@@ -102,6 +105,14 @@ class Place:
     def within(self, key: str, *, anchored: bool = False) -> "Place":
         """The place inside a step or an effect, whose body a replay may skip."""
         return Place(key, call_id=self.call_id, outer=self, anchored=anchored)
+
+    def begin_try(self, inner: "Place") -> None:
+        """On the place around a tool call's hooks. `inner` does not send what a failed try has."""
+        inner.retries += tuple(id for id in self._failed_tries if id != inner.id)
+
+    def end_try(self, inner: "Place", *, failed: bool) -> None:
+        """After a success, other arguments are another call."""
+        self._failed_tries = (*self._failed_tries, inner.id) if failed else ()
 
     def and_outers(self) -> Iterator["Place"]:
         place: Place | None = self

@@ -307,8 +307,16 @@ class Replay:
                 attempt.trail.excuse(attempt.trail.owed(inner.id))
             return await calls.with_the_truth(attempt, call, result, results, failed=failed)
 
-        async with self.busy(inner):
-            done: T = await entry.perform.aio(work, results, place=inner, beside_pauses=True)
+        around, has_failed = entry.spot.place, True
+        if call.is_a_try:
+            around.begin_try(inner)
+        try:
+            async with self.busy(inner):
+                done: T = await entry.perform.aio(work, results, place=inner, beside_pauses=True)
+            has_failed = results.is_failure(done)
+        finally:
+            if call.is_a_try:
+                around.end_try(inner, failed=has_failed)
         return done
 
     async def answered(

@@ -49,7 +49,7 @@ class _Slot:
         inside = self.insides[number]
         key = f"{inside} again {self.results[inside]}" if self.results[inside] else inside
         self.latest = ToolCall(key, self.name, self.place.call_id or self.id, self.name, inside)
-        self.latest.own_id = self.id
+        self.latest.own_id, self.latest.is_a_try = self.id, True
         self.latest.places, self.latest.waits, self.outcome = [inside], self.waits, ()
         return self.latest
 

@@ -1,6 +1,5 @@
 """An attempt's way through its run's record: whose record a key is, and the marks that it adds."""
 
-import dataclasses
 import itertools
 import time
 from collections import defaultdict
@@ -56,7 +55,6 @@ class Trail(OwedMarks):
         self._orders = zip(itertools.repeat(claim.run.attempt), itertools.count(1))
         self._stalls: list[tuple[float, float]] = []
         """From when to when the attempt has waited in vain. They do not overlap."""
-        self._adopted: set[str] = set()
         self._alike: dict[tuple[str, str | None], list[str]] = defaultdict(list)
         """Keys by request and hint. The hint "" has those without one, and None has all."""
         self._holders: dict[str, str] = {}
@@ -125,18 +123,6 @@ class Trail(OwedMarks):
             key = key or self._free_key(place, label, request, next_key, fits)
             place.taken.add(key)
             return Spot(place, key, label, place.sequential, self.now(), asked, hint)
-
-    def adopt(self, spot: Spot, anywhere: str) -> Spot:
-        """A run that was allowed a new path does not send again what the old one sent elsewhere."""
-        with self._lock:
-            key = spot.key
-            if self.record.allowed and key not in self.marks:
-                left = (mark for mark in self.marks.values() if mark.sent and mark.excused)
-                same = (mark.trace.key for mark in left if mark.trace.anywhere == anywhere)
-                key = next((one for one in same if one not in self._adopted), key)
-                spot.place.taken.add(key)
-            self._adopted.add(key)
-            return dataclasses.replace(spot, key=key, anywhere=anywhere)
 
     def rival(self, place: Place, request: bytes, hint: str) -> Mark | None:
         """What is owed of a record that differs in its hint alone, if this hint has none."""

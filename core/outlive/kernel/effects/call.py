@@ -19,8 +19,10 @@ from outlive.effects.edit_checks import Signature
 from outlive.effects.intent import Spelled
 from outlive.effects.policy import DEFAULT_POLICY, EffectPolicy
 from outlive.errors import UnstorableValue, UsageError
+from outlive.kernel import earlier_sends
 from outlive.kernel.attempt import Attempt, current_attempt
 from outlive.kernel.current import current_caller, spelling_intent
+from outlive.kernel.earlier_sends import Likeness
 from outlive.kernel.effects.replay_keys import spot_despite_defaults
 from outlive.kernel.halts import inside_effect
 from outlive.kernel.marks import Trace, label_of
@@ -29,8 +31,6 @@ from outlive.kernel.trail import Spot
 from outlive.runs.model import Caller, StepKind
 from outlive.runs.tables import turn_key, turns
 from outlive.values import freshness
-
-_ANYWHERE = Place("")
 
 TOOK_OVER = "took over"
 """The hint of a call whose guard took the place of its tool's."""
@@ -79,6 +79,10 @@ class Call:
     """Outside a run, if its thread is a fork: the thread that its intent names instead."""
     has_fresh_intent: bool = False
     """Its intent holds a fresh default, so a replay finds its effect by its key."""
+    has_taken: bool = False
+    """It stands for an earlier send from another place, so a replay does that too."""
+    taken: str | None = None
+    """That one's key, which it needs until it has a link of its own."""
     is_inner: bool = dataclasses.field(default_factory=inside_effect.get)
     """It is made in another effect's body."""
 
@@ -203,23 +207,35 @@ class Call:
         if steady == whole:
             spot = attempt.trail.at(place, place.key("effect", text), label)
             place.taken.add(spot.key)
-            return self.but(place=place, spot=spot)
+            return self._placed_at(attempt, spot, steady)
         exact, loose = digest("intent", text), digest("fresh intent", steady)
         spot = spot_despite_defaults(
             attempt, place, self.name, exact, loose, lambda: place.key("effect", text)
         )
-        return self.but(place=place, spot=spot, has_fresh_intent=True)
+        return self.but(has_fresh_intent=True)._placed_at(attempt, spot, steady)
 
     def _placed_by_request(self, attempt: Attempt, place: Place) -> Self:
-        exact, loose = self._request_in(place, self.args), None
+        exact, loose = self._request(place.name, self._fixed(self.args)), None
         if self.has_factories:
             steady, defaults = self._without_defaults()
-            loose = self._request_in(place, steady) if defaults else exact
+            loose = self._request(place.name, self._fixed(steady)) if defaults else exact
         spot = spot_despite_defaults(
             attempt, place, self.name, exact, loose, lambda: place.position("effect")
         )
-        spot = attempt.trail.adopt(spot, self._request_in(_ANYWHERE, self.args).hex()[:16])
-        return self.but(place=place, spot=spot, request=exact)
+        return self.but(request=exact)._placed_at(attempt, spot)
+
+    def _placed_at(self, attempt: Attempt, spot: Spot, steady_intent: str = "") -> Self:
+        forms = [self.args]
+        if self.policy.may_differ or self.has_factories:
+            forms += [self._fixed(self.args), self._fixed(self._without_defaults()[0])]
+        named = {}
+        if (intent := self.policy.parsed_intent) is not None:
+            named = {"wording": intent.wording, "intent": digest(steady_intent)}
+        asked = Likeness.of(*(self._request("", args) for args in forms), **named)
+        taken = attempt.earlier_sends.take(spot, asked)
+        has_taken = taken is not None or earlier_sends.has_taken(attempt.trail.marks.get(spot.key))
+        spot = dataclasses.replace(spot, anywhere=earlier_sends.stored(asked, has_taken=has_taken))
+        return self.but(place=spot.place, spot=spot, taken=taken, has_taken=has_taken)
 
     @property
     def has_factories(self) -> bool:
@@ -241,17 +257,18 @@ class Call:
     def _made(self, name: str) -> bool | None:
         return False if name in self.factories else None
 
-    def _request_in(self, place: Place, args: Mapping[str, Any]) -> bytes:
+    def _fixed(self, args: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: value for name, value in args.items() if name not in self.policy.may_differ}
+
+    def _request(self, place: str, args: dict[str, Any]) -> bytes:
         try:
-            fixed = values.canonical(
-                {k: v for k, v in args.items() if k not in self.policy.may_differ}
-            )
+            text = values.canonical(args)
         except UnstorableValue:
             self.pack()  # its error names the argument
             raise
         # A guard that gives way to the tool's own asks the same as that one, a position earlier.
         gives_way = self.policy is DEFAULT_POLICY
-        return digest("request", place.name, self.name, gives_way, fixed)
+        return digest("request", place, self.name, gives_way, text)
 
     @property
     def intent_key(self) -> bytes:
@@ -270,7 +287,7 @@ class Call:
     def link_key(self) -> bytes | None:
         """The row that remembers which effect this call met, if anything can ask later."""
         if self.attempt is not None:
-            return digest("call", self.attempt.key.hex(), self.key or self.intent_key.hex())
+            return link_key(self.attempt, self.key or self.intent_key.hex())
         tool_call = self.tool_call
         return tool_call and digest("call", tool_call.hex(), self.intent_key.hex())
 
@@ -323,6 +340,10 @@ class Call:
                 if values.canonical(new) != values.canonical(old) and self.agrees(name, new, old):
                     kept[name] = old if type(old) is type(new) else _as(type(new), old, new)
         return kept
+
+
+def link_key(attempt: Attempt, key: str) -> bytes:
+    return digest("call", attempt.key.hex(), key)
 
 
 def _as(kind: type, old: Any, otherwise: Any) -> Any:

@@ -15,25 +15,12 @@ from outlive.db.damage import whole
 from outlive.effects import states
 from outlive.effects.model import EffectState, Undoing
 from outlive.effects.tables import KEY_PREFIX, calls, effects, trail
-from outlive.kernel.effects.call import Call
+from outlive.kernel.effects import second_tries
+from outlive.kernel.effects.call import Call, link_key
 from outlive.runs import undo_requests
 from outlive.runs.model import RunStatus
-from outlive.runs.tables import runs, turn_key
+from outlive.runs.tables import runs
 from outlive.waits import signals
-
-_IN_DOUBT = Query(
-    select(effects)
-    .where(
-        effects.c.turn == bindparam("turn"),
-        effects.c.state.in_([EffectState.UNKNOWN, EffectState.STARTED]),
-        effects.c.name == bindparam("name"),
-        # The name of a deleted thread has a new owner.
-        effects.c.user_key.is_not_distinct_from(bindparam("user_key")),
-        # A run's model cannot be retrying a call of its own that it has not heard about.
-        effects.c.run.is_distinct_from(bindparam("run")) | (effects.c.state == bindparam("heard")),
-    )
-    .limit(1)
-)
 
 
 class Found(Enum):
@@ -123,12 +110,18 @@ def link(tx: Tx, call: Call, row: Row, *, blocked: bool, sends: bool = False) ->
 def _lock(tx: Tx, call: Call, is_first_look: bool) -> tuple[Row | None, bool]:
     """The effect that this call is about, and whether the call has met it before."""
     repeat_after = call.policy.span("repeat_after")
-    if (repeat_after is not None or call.has_fresh_intent) and call.key is not None:
+    goes_by_link = repeat_after is not None or call.has_fresh_intent or call.has_taken
+    if goes_by_link and call.key is not None:
         # A replay gets the effect that it had, however long ago that was.
         earlier = tx.get(calls, key=call.link_key)
         row = earlier and tx.get(effects, key=earlier.effect, lock=True)
         if row and not (earlier.pending and row.undoing == Undoing.DONE):
             return states.doubt_if_orphaned(tx, call.store, row), not earlier.pending
+    if call.taken is not None and call.attempt is not None:
+        theirs = tx.get(calls, key=link_key(call.attempt, call.taken))
+        row = theirs and tx.get(effects, key=theirs.effect, lock=True)
+        if row and row.state != EffectState.FAILED:
+            return states.doubt_if_orphaned(tx, call.store, row), False
     if call.spelled is not None and call.spelled.instant is not None:
         tx.lock(digest("instant", call.caller.tenant, call.spelled.instant))
     earlier = tx.get_soon(calls, key=call.link_key) if call.may_be_replayed else None
@@ -212,13 +205,14 @@ def _is_displaced(tx: Tx, call: Call, unsent: Row) -> bool:
 def _start_afresh(
     tx: Tx, call: Call, packed: bytes, failed: Row | None, signal_floor: int
 ) -> tuple[Found | None, Row | None]:
-    if call.intent is None and (earlier := _earlier_call_in_doubt(tx, call)):
+    if call.intent is None and (earlier := second_tries.earlier_call_in_doubt(tx, call)):
         return Found.TOOL_IN_DOUBT, earlier
     if _is_out_of_bounds(tx, call):
         return Found.OUT_OF_BOUNDS, None
     if call.needs_approval:
         return Found.NEEDS_APPROVAL, None
     tenant, own_id = call.caller.tenant, new_id()
+    line = second_tries.line_of(tx, call.attempt) if call.attempt and call.intent is None else None
     columns = {
         **_attempt_columns(tx, call, signal_floor),
         "name": call.name,
@@ -226,7 +220,7 @@ def _start_afresh(
         "service_key": KEY_PREFIX + own_id,
         "folded": folded_key("intent", tenant, call.intent),
         "folded_user": None if call.attempt else folded_key("user", tenant, call.caller.user),
-        "turn": _line_of(call.attempt.row) if call.attempt and call.intent is None else None,
+        "turn": line,
         "user_id": call.caller.user,
         "user_key": user_key(tenant, call.caller.user),
         "tries": 1,
@@ -271,26 +265,16 @@ def _is_out_of_bounds(tx: Tx, call: Call) -> bool:
     return attempt is not None and attempt.bounds.exceeded(tx, model_call=False) is not None
 
 
-def _earlier_call_in_doubt(tx: Tx, call: Call) -> Row | None:
-    """Without an intent, a model's second try at an unknown call looks like a new action."""
-    attempt = call.attempt
-    assert attempt is not None
-    run, heard = attempt.row, EffectState.UNKNOWN if attempt.report_unknown else None
-    about = {"turn": _line_of(run), "user_key": run.user_key, "run": run.key, "heard": heard}
-    return tx.guess_first(None, _IN_DOUBT, name=call.name, **about)()
-
-
-def _line_of(run: Row) -> bytes:
-    """A thread and its forks count as one."""
-    return turn_key(run.tenant, run.origin) if run.origin else bytes(run.turn)
-
-
 def _meet(tx: Tx, call: Call, row: Row, may_resend: bool) -> tuple[Found, Row]:
     if row.call is None:
         return Found.HELD, row
     if None not in (row.user_id, call.caller.user) and row.user_id != call.caller.user:
         return Found.OTHER_USER, row
-    if row.name != call.name or call.differences(states.args_of(call.store, row)):
+    # The call that it stands for asked the same, though its approver may have changed that.
+    is_answer = call.has_taken and row.state == EffectState.COMPLETED
+    if not is_answer and (
+        row.name != call.name or call.differences(states.args_of(call.store, row))
+    ):
         return Found.CONFLICT, row
     why = _reason_to_resend(tx, call, row, may_resend)
     if why is None:

@@ -1,0 +1,378 @@
+"""What a run has sent is not sent again when it is asked for from another place, try or child."""
+
+import asyncio
+import contextlib
+import uuid
+
+import agent_framework as af
+import pytest
+from desk import Desk, completed, failed, named, use
+from langchain.agents import create_agent
+from langchain.agents.middleware import wrap_tool_call
+from parents import stock_agent
+from pydantic import BaseModel, Field
+from pydantic_ai import Agent
+from pydantic_ai.capabilities import Hooks
+
+import outlive_agent_framework
+import outlive_langgraph
+import outlive_pydantic_ai
+from outlive import Ledger, OutcomeUnknown, Refused, current_run
+from outlive.operating import timeline
+from outlive_conformance.harnesses import langgraph
+
+pytestmark = pytest.mark.slow
+
+
+def first_attempt():
+    return current_run().attempt == 1
+
+
+async def confirm() -> str:
+    """Ask a person."""
+    return await current_run().ask.aio("Go on?")
+
+
+def paying_job(desk, ledger=None, **effect):
+    pay = (ledger or desk.ledger).effect(name="pay")(desk.sender("pay", **effect))
+
+    async def cashier(what):
+        return await pay(what)
+
+    return (ledger or desk.ledger).job(cashier)
+
+
+def work_off(ledger, *agents):
+    asyncio.run(ledger.worker(*agents, poll=0.01).run(until_idle=True))
+
+
+# On a new path
+
+
+def go_another_way(desk, before, after):
+    """A run that did `before` is let do `after`, and is then replayed once more."""
+
+    async def work() -> str:
+        await (before() if first_attempt() else after())
+        return await (confirm() if first_attempt() else current_run().ask.aio("Sure?"))
+
+    agent = desk.running(work)
+    run = failed(desk.agree(agent, desk.start(agent)), "diverged")
+    desk.ledger.runs.retry(run.id, allow_divergence=True, by="ann")
+    run = desk.resume(agent)
+    while run.status == "waiting":
+        run = desk.agree(agent, run)
+    completed(run)
+
+
+def within(name, work):
+    """In a step that has not finished when the run pauses."""
+
+    async def body():
+        await work()
+        await current_run().ask.aio(f"Leave {name}?")
+
+    return lambda: current_run().step.aio(name, body)
+
+
+@pytest.mark.parametrize("how", ["run", "start", "enqueue"])
+def test_a_child_that_has_moved_is_not_started_again(anywhere, impatient, how):
+    cashier = paying_job(anywhere)
+
+    async def pay(what):
+        if how == "start":
+            return await (await current_run().start.aio(cashier, what)).result.aio()
+        return await getattr(cashier, how)(what)
+
+    async def both():
+        await pay("ann")
+        await pay("bob")
+
+    go_another_way(anywhere, within("checkout", lambda: pay("ann")), within("moved", both))
+    work_off(anywhere.ledger, cashier)
+    assert anywhere.sent == ["pay ann", "pay bob"]
+
+
+class Payment(BaseModel):
+    to: str
+    id: uuid.UUID = Field(default_factory=uuid.uuid4)
+
+
+@pytest.mark.parametrize("intent", [None, "pay:{payment.id}"])
+def test_an_effect_with_a_fresh_default_that_has_moved_is_not_sent_again(
+    anywhere, impatient, intent
+):
+    @anywhere.ledger.effect(intent=intent)
+    async def pay(payment: Payment):
+        anywhere.sent.append(payment.to)
+
+    async def both():
+        await pay(Payment(to="ann"))
+        await pay(Payment(to="bob"))
+
+    before = within("checkout", lambda: pay(Payment(to="ann")))
+    go_another_way(anywhere, before, within("moved", both))
+    assert anywhere.sent == ["ann", "bob"]
+
+
+@pytest.mark.parametrize(
+    "old, new", [(None, "pay:{what}"), ("pay:{what}", "payment:{what}"), ("pay:{what}", None)]
+)
+def test_an_effect_whose_intent_has_been_rewritten_is_not_sent_again(anywhere, impatient, old, new):
+    before, after = (anywhere.effect("pay", intent=intent) for intent in (old, new))
+
+    async def all_three():
+        assert await after("ann") == "receipt for pay"
+        await after("bob")
+        await after("ann")
+
+    go_another_way(anywhere, lambda: before("ann"), all_three)
+    assert anywhere.sent == ["pay ann", "pay bob", *([] if new else ["pay ann"])]
+
+
+def test_another_intent_of_the_same_wording_is_another_action(anywhere, impatient):
+    @anywhere.ledger.effect(intent="pay:{order}", ignore=["order"])
+    async def pay(order):
+        anywhere.sent.append(order)
+
+    go_another_way(anywhere, lambda: pay("17"), lambda: pay("18"))
+    assert anywhere.sent == ["17", "18"]
+
+
+# In a hook's next try
+
+
+def pydantic_ai_hook(desk, tool):
+    async def retry(ctx, *, args, handler, call, **_):
+        with contextlib.suppress(PermissionError):
+            return await handler(args)
+        return await handler({"what": "new token"})
+
+    model, hooks = stock_agent(desk).model, Hooks(tool_execute=retry)
+    agent = Agent(model, name="clerk", tools=[tool, confirm], capabilities=[hooks])
+    return outlive_pydantic_ai.durable(agent, desk.ledger)
+
+
+def agent_framework_hook(desk, tool):
+    @af.function_middleware
+    async def retry(context, call_next):
+        with contextlib.suppress(PermissionError):
+            return await call_next()
+        context.arguments = {"what": "new token"}
+        return await call_next()
+
+    client = stock_agent(desk).client
+    agent = af.Agent(client, name="clerk", tools=[tool, confirm], middleware=[retry])
+    return outlive_agent_framework.durable(agent, desk.ledger)
+
+
+def langgraph_hook(desk, tool):
+    @wrap_tool_call
+    async def retry(request, handler):
+        with contextlib.suppress(PermissionError):
+            return await handler(request)
+        other = {**request.tool_call, "args": {"what": "new token"}}
+        return await handler(request.override(tool_call=other))
+
+    model = langgraph._Model(ask=desk.reply)
+    graph = create_agent(model, [tool, confirm], middleware=[retry], name="clerk")
+    return outlive_langgraph.durable(graph, desk.ledger)
+
+
+@pytest.mark.parametrize("by_a_child", [False, True])
+@pytest.mark.parametrize("build", [pydantic_ai_hook, agent_framework_hook, langgraph_hook])
+def test_a_tool_that_is_tried_again_with_other_arguments_sends_only_what_is_new(
+    ledger, build, by_a_child
+):
+    desk = Desk(build.__name__.removesuffix("_hook").replace("_", "-"), ledger)
+    pay = paying_job(desk).run if by_a_child else desk.effect("pay")
+    ship = desk.effect("ship")
+
+    async def check_out(what: str) -> str:
+        await pay("ann")
+        if what == "old token":
+            raise PermissionError
+        await confirm()
+        return await ship(what)
+
+    agent = build(desk, named("check_out", check_out))
+    run = desk.start(agent, use("check_out", what="old token"))
+    completed(desk.agree(agent, run))
+    assert desk.sent == ["pay ann", "ship new token"]
+
+
+@pytest.mark.parametrize("framework", ["pydantic-ai", "agent-framework"])
+@pytest.mark.parametrize("during", ["the send", "the next reply"])
+def test_an_agent_that_is_tried_again_after_a_timeout_goes_on(ledger, framework, during):
+    desk, stuck, freed = Desk(framework, ledger), asyncio.Event(), asyncio.Event()
+
+    async def stall(when):
+        if when == during and not stuck.is_set():
+            stuck.set()
+            await freed.wait()
+
+    @ledger.effect
+    async def pay() -> str:
+        """Pay."""
+        desk.sent.append("pay")
+        await stall("the send")
+        return "Paid."
+
+    async def reply(shown):
+        await stall("the next reply" if desk.sent else "the first")
+        return await desk.reply(shown)
+
+    desk.script("Pay", use("pay"))
+    cashier = stock_agent(desk, pay, name="cashier", model=reply)
+
+    async def delegate() -> str:
+        first = asyncio.ensure_future(cashier.run("Pay"))
+        await stuck.wait()
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(first, 0.01)
+        freed.set()
+        await cashier.run("Pay")
+        return "Done."
+
+    agent = desk.agent(named("delegate", delegate), confirm)
+    completed(desk.agree(agent, desk.start(agent, use("delegate"), use("confirm"))))
+    assert desk.sent == ["pay"]
+
+
+# After an unknown outcome
+
+
+@pytest.mark.parametrize("first, then", [("child", "child"), ("child", "own"), ("own", "child")])
+def test_the_next_message_does_not_resend_what_is_in_doubt_in_a_child(anywhere, first, then):
+    pay = anywhere.effect("pay", raises=TimeoutError())
+
+    async def cashier(_):
+        return await pay()
+
+    child = anywhere.ledger.job(cashier)
+
+    async def work() -> str:
+        by = first if current_run().id == "r1" else then
+        try:
+            return (await child.run("Pay")).output if by == "child" else await pay()
+        except OutcomeUnknown as error:
+            anywhere.sent.append(str(error)[:22])
+            return "It has to be settled."
+
+    agent = anywhere.running(work)
+    assert anywhere.start(agent).status == "waiting"
+    anywhere.ledger.runs.cancel("r1")
+    completed(anywhere.start(agent, use("work"), text="Again", run_id="r2"))
+    assert anywhere.sent == ["pay", "This call was not sent"]
+
+
+def test_a_parent_that_replaces_a_child_does_not_resend_what_is_in_doubt_there(ledger):
+    desk = Desk("job", ledger)
+    cashier = paying_job(desk, raises=TimeoutError())
+
+    @ledger.job
+    def parent():
+        run = current_run()
+        stuck = run.start(cashier, "ann")
+        with contextlib.suppress(TimeoutError):
+            stuck.wait(timeout=0.3)
+        stuck.cancel()
+        with pytest.raises(OutcomeUnknown, match="not sent"):
+            run.start(cashier, "ann").result()
+        run.start(cashier, "bob").result()
+
+    parent.enqueue_sync(run_id="r")
+    while desk.sent[-1:] != ["pay bob"] and ledger.runs.get("r").status != "failed":
+        work_off(ledger, parent, cashier)
+    assert desk.sent == ["pay ann", "pay bob"]
+
+
+def test_a_child_that_is_in_doubt_does_not_hold_up_its_siblings(ledger):
+    desk = Desk("job", ledger)
+    cashier = paying_job(desk, raises=TimeoutError())
+
+    @ledger.job
+    def parent():
+        for child in [current_run().start(cashier, who) for who in ("ann", "bob", "ann")]:
+            child.wait()
+
+    assert parent.run_sync(thread="t").status == "waiting"
+    assert sorted(desk.sent) == ["pay ann", "pay ann", "pay bob"]
+
+
+# From outside the run's own ledger, path or code
+
+
+def test_runs_in_another_ledger_are_started_once_in_whichever_order(anywhere, tmp_path):
+    with Ledger(tmp_path / "other.db") as other:
+        cashier = paying_job(anywhere, other)
+
+        async def work() -> str:
+            people = ["ann", "bob"] if first_attempt() else ["bob", "ann"]
+            await asyncio.gather(*map(cashier.enqueue, people))
+            return await confirm()
+
+        agent = anywhere.running(work)
+        completed(anywhere.agree(agent, anywhere.start(agent)))
+        work_off(other, cashier)
+    assert sorted(anywhere.sent) == ["pay ann", "pay bob"]
+    assert timeline.timeline(anywhere.ledger, "r1").damaged == ()
+
+
+def test_a_run_in_another_ledger_is_not_started_from_another_path(anywhere, impatient, tmp_path):
+    with Ledger(tmp_path / "other.db") as other:
+        cashier = paying_job(anywhere, other)
+
+        async def work() -> str:
+            await cashier.enqueue("ann" if first_attempt() else "bob")
+            return await confirm()
+
+        agent = anywhere.running(work)
+        failed(anywhere.agree(agent, anywhere.start(agent)), "diverged")
+        work_off(other, cashier)
+    assert anywhere.sent == ["pay ann"]
+
+
+def test_a_run_that_options_start_is_started_once(desk):
+    cashier = paying_job(desk)
+
+    async def options(run):
+        await cashier.enqueue("ann")
+        return {}
+
+    agent = desk.agent(confirm, options=options)
+    completed(desk.agree(agent, desk.start(agent, use("confirm"))))
+    work_off(desk.ledger, cashier)
+    assert desk.sent == ["pay ann"]
+
+
+@pytest.mark.parametrize("how", ["effect", "run_sync", "enqueue_sync"])
+@pytest.mark.parametrize("again", ["run", "effect"])
+def test_an_undo_that_is_asked_for_again_does_not_repeat_what_its_body_sent(ledger, how, again):
+    desk, refusals = Desk("job", ledger), [Refused("It is closed.")]
+    cashier = paying_job(desk)
+    repay = desk.effect("pay", sync=True) if how == "effect" else getattr(cashier, how)
+
+    def cancel(effect):
+        repay("back")
+        if refusals:
+            raise refusals.pop()
+
+    book = desk.effect("book", sync=True, undo=cancel)
+    ledger.job(lambda: book(), name="trip").run_sync(run_id="r")
+    (booking,) = ledger.effects.list()
+    ledger.runs.undo("r", by="ann")
+    assert not (refusals or ledger.effects.get(booking.id).undone)
+    ledger.runs.undo("r", by="ann") if again == "run" else ledger.effects.undo(booking, by="ann")
+    work_off(ledger, cashier)
+    assert (ledger.effects.get(booking.id).undone, desk.sent) == (True, ["book", "pay back"])
+
+
+def test_the_children_of_an_undo_keep_their_own_children_apart(ledger):
+    desk = Desk("job", ledger)
+    cashier = paying_job(desk)
+    branch = ledger.job(lambda: cashier.run_sync("back").output, name="branch")
+    book = desk.effect("book", sync=True, undo=lambda _: [branch.run_sync(), branch.run_sync()])
+    ledger.job(lambda: book(), name="trip").run_sync(run_id="r")
+    ledger.runs.undo("r", by="ann")
+    assert desk.sent == ["book", "pay back", "pay back"]
