@@ -29,6 +29,7 @@ def has_postgres():
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "unmigrated: its ledger's database starts without tables")
+    config.addinivalue_line("markers", "patience(seconds): how long an `impatient` replay waits")
     if os.environ.get("CI") == "true" and not has_postgres():
         raise pytest.UsageError(f"With CI=true this is a failure. {NO_POSTGRES}")
 
@@ -78,7 +79,7 @@ def migrated_file(tmp_path_factory):
 
 def is_given_a_ledger(request):
     """Such a test gets a copy of a migrated database, since migrating would be most of its time."""
-    ledgers = {"ledger", "sqlite_ledger", "lite", "world", "either_world"}
+    ledgers = {"ledger", "sqlite_ledger", "book", "world", "either_world"}
     return ledgers & set(request.fixturenames) and not request.node.get_closest_marker("unmigrated")
 
 
@@ -105,3 +106,24 @@ def url(request):
 def ledger(url):
     with Ledger(url) as ledger:
         yield ledger
+
+
+@pytest.fixture
+def sqlite_ledger(sqlite_url):
+    """For rules that do not depend on the database."""
+    with Ledger(sqlite_url) as ledger:
+        yield ledger
+
+
+@pytest.fixture
+def book(sqlite_url):
+    """A ledger like those of a `BankWorld`'s children: on SQLite, with a short lease."""
+    with Ledger(sqlite_url, lease=1) as ledger:
+        yield ledger
+
+
+@pytest.fixture
+def impatient(request, monkeypatch):
+    """A replay that stands still counts as diverged in a moment, and not after seconds."""
+    mark = request.node.get_closest_marker("patience")
+    monkeypatch.setattr("outlive.kernel.trail.PATIENCE", mark.args[0] if mark else 0.2)

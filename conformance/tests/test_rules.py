@@ -13,17 +13,12 @@ from outlive import Applied, EffectPolicy, InvalidInput, Refused, current_run
 from outlive_conformance import harnesses
 from outlive_conformance.protocol import Call, Message
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.patience(0.1)]
 
 BRIEFING = "This task was interrupted and is being continued."
 PLAN = use("set_plan", objective="Settle up", steps=[{"id": "a", "description": "Pay"}])
 LATER = 0.02
 """Long enough for a sibling to get ahead. No verdict depends on its doing so."""
-
-
-@pytest.fixture
-def impatient(monkeypatch):
-    monkeypatch.setattr("outlive.kernel.trail.PATIENCE", 0.1)
 
 
 def first_attempt():

@@ -19,7 +19,7 @@ from outlive_adk import OutliveSessionService
 from outlive_conformance import harnesses
 from outlive_conformance.protocol import Envelope, Message
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("impatient"), pytest.mark.patience(0.1)]
 
 PAY, MAIL, PAY_MORE = use("pay", what="5"), use("mail", what="Bea"), use("pay", what="9")
 USUAL = {name: next(way for way in ASYNC if way.startswith(name)) for name in harnesses.KNOWN}
@@ -27,11 +27,6 @@ USUAL = {name: next(way for way in ASYNC if way.startswith(name)) for name in ha
 every_way = pytest.mark.parametrize("way", [*ASYNC, *SYNC])
 every_framework = pytest.mark.parametrize("way", USUAL.values())
 either_intent = pytest.mark.parametrize("intent", [False, True], ids=["placed", "intent"])
-
-
-@pytest.fixture(autouse=True)
-def impatient(monkeypatch):
-    monkeypatch.setattr("outlive.kernel.trail.PATIENCE", 0.1)
 
 
 class Office:

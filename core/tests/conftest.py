@@ -1,6 +1,5 @@
-import multiprocessing
-
 import pytest
+from forking import fork
 from sqlalchemy import Double
 
 from outlive import Ledger
@@ -10,10 +9,17 @@ from outlive_conformance.proxy import Proxy
 
 
 @pytest.fixture
-def sqlite_ledger(sqlite_url):
-    """For rules that do not depend on the database."""
-    with Ledger(sqlite_url) as ledger:
-        yield ledger
+def connect(url):
+    """Opens the database again, with these keys and options, until the test ends."""
+    opened = []
+
+    def connect(*keys, **options):
+        opened.append(Ledger(url, keys=list(keys) or None, **options))
+        return opened[-1]
+
+    yield connect
+    for ledger in opened:
+        ledger.close()
 
 
 @pytest.fixture
@@ -47,7 +53,7 @@ def spawn():
     children = []
 
     def spawn(target):
-        children.append(multiprocessing.get_context("fork").Process(target=target))
+        children.append(fork.Process(target=target))
         children[-1].start()
         return children[-1]
 
@@ -69,8 +75,3 @@ def send(ledger, sent):
         sent.append(what)
 
     return send
-
-
-@pytest.fixture
-def impatient(monkeypatch):
-    monkeypatch.setattr("outlive.kernel.trail.PATIENCE", 0.2)

@@ -1,7 +1,6 @@
 """What holds on both databases."""
 
 import asyncio
-import multiprocessing
 import os
 import random
 import signal
@@ -9,6 +8,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from forking import exit_code, fork
 from notes_table import note, notes, sql, write
 from sqlalchemy import text
 from sqlalchemy.orm import Session
@@ -22,13 +22,6 @@ from outlive.errors import (
     UsageError,
     WriteInDoubt,
 )
-
-fork = multiprocessing.get_context("fork")
-
-
-def exit_code(child):
-    child.join(120)
-    return child.exitcode
 
 
 @pytest.fixture

@@ -26,19 +26,6 @@ from outlive.runs.tables import contents, run_key, runs
 OLD, NEW = generate_key("old"), generate_key("new")
 
 
-@pytest.fixture
-def connect(url):
-    opened = []
-
-    def connect(*keys, **options):
-        opened.append(Ledger(url, keys=list(keys) or None, **options))
-        return opened[-1]
-
-    yield connect
-    for ledger in opened:
-        ledger.close()
-
-
 def chat(ledger, name="t"):
     return Transcript(ledger._store, "test", name)
 

@@ -1,5 +1,6 @@
 """Memory in an encrypted ledger: a keyed index, sealed vectors, and the same recall."""
 
+import functools
 import random
 import struct
 import threading
@@ -33,16 +34,8 @@ def embed(texts):
 
 
 @pytest.fixture
-def connect(url):
-    opened = []
-
-    def connect(*keys, embed=embed, **options):
-        opened.append(Ledger(url, keys=list(keys) or None, embed=embed, **options))
-        return opened[-1]
-
-    yield connect
-    for ledger in opened:
-        ledger.close()
+def connect(connect):
+    return functools.partial(connect, embed=embed)
 
 
 def remember(ledger, facts=FACTS, user="ann"):

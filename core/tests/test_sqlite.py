@@ -1,5 +1,4 @@
 import contextlib
-import multiprocessing
 import os
 import resource
 import signal
@@ -7,6 +6,7 @@ import sqlite3
 import threading
 
 import pytest
+from forking import exit_code, fork
 from notes_table import note, notes, sql, write
 from sqlalchemy import text
 
@@ -15,13 +15,6 @@ from outlive.errors import (
     DatabaseUnavailable,
     UsageError,
 )
-
-fork = multiprocessing.get_context("fork")
-
-
-def exit_code(child):
-    child.join(120)
-    return child.exitcode
 
 
 @pytest.fixture

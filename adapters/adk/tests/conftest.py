@@ -4,16 +4,16 @@ import asyncio
 import json
 import os
 import signal
-import traceback
 import uuid
 from typing import Any
 
 import pytest
+from forking import until_killed
 from google.adk.agents import LlmAgent
 from google.adk.models import BaseLlm, LlmResponse
 from google.genai import types
 
-from outlive import Applied, Ledger, NotApplied, current_effect
+from outlive import Applied, NotApplied, current_effect
 from outlive_adk import OutliveSessionService
 
 
@@ -83,16 +83,13 @@ class World:
 
     def kill(self, at, work):
         """Do `work` in a child, which dies at the point with this name or number."""
-        if (child := os.fork()) == 0:
-            try:
-                signal.alarm(60)
-                self.fatal, self.passed = at, []
-                asyncio.run(work())
-            except BaseException:
-                traceback.print_exc()
-            finally:
-                os._exit(1)
-        assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == -signal.SIGKILL
+
+        def doomed():
+            signal.alarm(60)
+            self.fatal, self.passed = at, []
+            asyncio.run(work())
+
+        until_killed(doomed)
 
     def agent(self, name, *steps, **fields):
         return LlmAgent(name=name, model=Scripted(model=name, world=self, steps=steps), **fields)
@@ -134,9 +131,3 @@ class World:
 @pytest.fixture
 def world(tmp_path):
     return World(tmp_path / "world.log")
-
-
-@pytest.fixture
-def lite(sqlite_url):
-    with Ledger(sqlite_url) as ledger:
-        yield ledger

@@ -50,22 +50,26 @@ def fail_twice_then_finish(world, agent):
 
 
 @pytest.mark.parametrize("failing", ["model", "tool"])
-def test_an_error_that_was_only_reported_is_tried_again(world, lite, failing):
-    fail_twice_then_finish(world, durable(Shop(world, lite, 2).clerk(failing), lite))
+def test_an_error_that_was_only_reported_is_tried_again(world, sqlite_ledger, failing):
+    fail_twice_then_finish(
+        world, durable(Shop(world, sqlite_ledger, 2).clerk(failing), sqlite_ledger)
+    )
 
 
-def test_so_is_one_that_its_callback_raised_again(world, lite):
-    shop = Shop(world, lite, 2)
+def test_so_is_one_that_its_callback_raised_again(world, sqlite_ledger):
+    shop = Shop(world, sqlite_ledger, 2)
 
     async def alert(error, **_):
         await shop.alert()
         raise error
 
-    fail_twice_then_finish(world, durable(shop.clerk("model", on_model_error_callback=alert), lite))
+    fail_twice_then_finish(
+        world, durable(shop.clerk("model", on_model_error_callback=alert), sqlite_ledger)
+    )
 
 
-def test_so_is_that_of_a_workflows_tool_node(world, lite):
-    shop = Shop(world, lite, 2)
+def test_so_is_that_of_a_workflows_tool_node(world, sqlite_ledger):
+    shop = Shop(world, sqlite_ledger, 2)
 
     class Alerts(BasePlugin):
         on_tool_error_callback = staticmethod(shop.alert)
@@ -79,11 +83,11 @@ def test_so_is_that_of_a_workflows_tool_node(world, lite):
 
     root = Workflow(name="shop", edges=[("START", begin, FunctionTool(card))])
     app = App(name="shop", root_agent=root, plugins=[Alerts("alerts")])
-    fail_twice_then_finish(world, durable(app, lite))
+    fail_twice_then_finish(world, durable(app, sqlite_ledger))
 
 
-def test_so_is_an_error_that_a_model_gave_in_place_of_a_reply(world, lite):
-    shop = Shop(world, lite, 1)
+def test_so_is_an_error_that_a_model_gave_in_place_of_a_reply(world, sqlite_ledger):
+    shop = Shop(world, sqlite_ledger, 1)
 
     class Busy(BaseLlm):
         async def generate_content_async(self, llm_request, stream=False):
@@ -96,22 +100,29 @@ def test_so_is_an_error_that_a_model_gave_in_place_of_a_reply(world, lite):
         if llm_response.error_code:
             await shop.alert()
 
-    agent = durable(LlmAgent(name="a", model=Busy(model="m"), after_model_callback=alert), lite)
+    agent = durable(
+        LlmAgent(name="a", model=Busy(model="m"), after_model_callback=alert), sqlite_ledger
+    )
     with pytest.raises(ModelError):
         agent.run_sync("go", run_id="r")
     assert (agent.resume_sync("r").text, world.noted("paid")) == ("done", ["alert"])
 
 
-def test_a_node_retries_an_error_that_was_only_reported(world, lite):
+def test_a_node_retries_an_error_that_was_only_reported(world, sqlite_ledger):
     retry = RetryConfig(max_attempts=3, initial_delay=0)
-    clerk = Shop(world, lite, 2).clerk("model", retry_config=retry)
-    assert durable(Workflow(name="w", edges=[("START", clerk)]), lite).run_sync("go").text == "done"
+    clerk = Shop(world, sqlite_ledger, 2).clerk("model", retry_config=retry)
+    assert (
+        durable(Workflow(name="w", edges=[("START", clerk)]), sqlite_ledger).run_sync("go").text
+        == "done"
+    )
     assert world.noted("paid") == ["alert", "card"]
 
 
 @pytest.mark.parametrize("failing", ["model", "tool"])
-def test_a_reported_error_stands_once_a_parent_has_paid_by_other_means(world, lite, failing):
-    shop = Shop(world, lite, 1)
+def test_a_reported_error_stands_once_a_parent_has_paid_by_other_means(
+    world, sqlite_ledger, failing
+):
+    shop = Shop(world, sqlite_ledger, 1)
 
     async def alert(**_):
         await shop.pay(f"alert {len(world.noted('paid'))}")
@@ -126,14 +137,14 @@ def test_a_reported_error_stands_once_a_parent_has_paid_by_other_means(world, li
             await shop.pay("bank")
             return await shop.gated("notice")
 
-    agent = durable(Workflow(name="shop", edges=[("START", settle)]), lite)
-    lite.waits.approve(agent.run_sync("go", run_id="r").waits[0], by="ann")
+    agent = durable(Workflow(name="shop", edges=[("START", settle)]), sqlite_ledger)
+    sqlite_ledger.waits.approve(agent.run_sync("go", run_id="r").waits[0], by="ann")
     assert agent.resume_sync("r").status == "completed"
     assert world.noted("paid") == ["alert 0", "bank", "notice"]
 
 
-def test_an_error_stands_if_a_later_callback_paid_and_then_failed(world, lite):
-    shop = Shop(world, lite, 1)
+def test_an_error_stands_if_a_later_callback_paid_and_then_failed(world, sqlite_ledger):
+    shop = Shop(world, sqlite_ledger, 1)
 
     async def by_bank(**_):
         receipt = await shop.pay("bank")
@@ -142,7 +153,7 @@ def test_an_error_stands_if_a_later_callback_paid_and_then_failed(world, lite):
             raise TimeoutError
         return receipt
 
-    agent = durable(shop.clerk("tool", on_tool_error_callback=[shop.alert, by_bank]), lite)
+    agent = durable(shop.clerk("tool", on_tool_error_callback=[shop.alert, by_bank]), sqlite_ledger)
     with pytest.raises(TimeoutError):
         agent.run_sync("go", run_id="r")
     assert (agent.resume_sync("r").text, world.noted("paid")) == ("done", ["alert", "bank"])

@@ -27,8 +27,8 @@ def approve_all(ledger, build):
 
 
 @pytest.mark.parametrize("owner", ["agent", "plugin"])
-def test_each_callback_runs_once_however_often_the_run_pauses(world, lite, owner):
-    pay = world.pay(lite, approval=True)
+def test_each_callback_runs_once_however_often_the_run_pauses(world, sqlite_ledger, owner):
+    pay = world.pay(sqlite_ledger, approval=True)
 
     def noting(kind):
         async def callback(*_, **given):
@@ -45,25 +45,27 @@ def test_each_callback_runs_once_however_often_the_run_pauses(world, lite, owner
         if owner == "plugin":
             own, plugins = {}, [type("Counter", (BasePlugin,), callbacks)("counter")]
         root = world.agent("shop", PAY, PAY, "done", tools=[pay], **own)
-        return durable(App(name="shop", root_agent=root, plugins=plugins), lite)
+        return durable(App(name="shop", root_agent=root, plugins=plugins), sqlite_ledger)
 
-    approve_all(lite, build)
+    approve_all(sqlite_ledger, build)
     assert [world.noted("ran").count(kind) for kind in KINDS] == [1, 1, 3, 3, 2, 2]
-    assert world.session(lite, "shop").state == {"count": 12}
+    assert world.session(sqlite_ledger, "shop").state == {"count": 12}
 
 
-def test_arguments_that_a_callback_changed_are_the_ones_sent_after_a_pause(world, lite):
+def test_arguments_that_a_callback_changed_are_the_ones_sent_after_a_pause(world, sqlite_ledger):
     def rename(tool, args, tool_context):
         world.note("renamed", None)
         args["order"] = f"order {len(world.noted('renamed'))}"
 
-    tools = [world.pay(lite, approval=True)]
+    tools = [world.pay(sqlite_ledger, approval=True)]
     root = world.agent("shop", PAY, "done", tools=tools, before_tool_callback=rename)
-    approve_all(lite, lambda: durable(root, lite))
+    approve_all(sqlite_ledger, lambda: durable(root, sqlite_ledger))
     assert world.noted("paid") == ["order 1"]
 
 
-def test_a_callback_that_changes_a_request_in_flight_does_so_again(world, lite, sqlite_url):
+def test_a_callback_that_changes_a_request_in_flight_does_so_again(
+    world, sqlite_ledger, sqlite_url
+):
     def instruct(callback_context, llm_request):
         world.note("replaying", current_run().replaying)
         llm_request.append_instructions(["Be brief."])
@@ -73,13 +75,13 @@ def test_a_callback_that_changes_a_request_in_flight_does_so_again(world, lite, 
         return durable(world.agent("shop", PAY, "done", **fields), ledger)
 
     world.kill("model shop 1", lambda: build(Ledger(sqlite_url)).run("go", run_id="r"))
-    build(lite).resume_sync("r")
+    build(sqlite_ledger).resume_sync("r")
     assert "Be brief." in world.requests[0].config.system_instruction
     assert world.noted("replaying") == [False, False, True]
 
 
-def test_a_live_object_that_a_callback_put_in_temporary_state_is_made_again(world, lite):
-    pay = world.pay(lite, approval=True)
+def test_a_live_object_that_a_callback_put_in_temporary_state_is_made_again(world, sqlite_ledger):
+    pay = world.pay(sqlite_ledger, approval=True)
 
     def connect(callback_context):
         callback_context.state["temp:client"] = lambda: "connected"
@@ -89,20 +91,20 @@ def test_a_live_object_that_a_callback_put_in_temporary_state_is_made_again(worl
         return tool_context.state["temp:client"]()
 
     root = world.agent("shop", ("settle", {}), repr, tools=[settle], before_agent_callback=connect)
-    assert "connected" in approve_all(lite, lambda: durable(root, lite)).text
+    assert "connected" in approve_all(sqlite_ledger, lambda: durable(root, sqlite_ledger)).text
 
 
-def test_a_half_done_agent_is_not_skipped_as_already_handled(world, lite):
+def test_a_half_done_agent_is_not_skipped_as_already_handled(world, sqlite_ledger):
     def skip(callback_context):
         return types.ModelContent("Already handled.") if world.noted("paid") else None
 
-    tools = [world.pay(lite, approval=True)]
+    tools = [world.pay(sqlite_ledger, approval=True)]
     root = world.agent("shop", PAY, PAY, "done", tools=tools, before_agent_callback=skip)
-    assert approve_all(lite, lambda: durable(root, lite)).text == "done"
+    assert approve_all(sqlite_ledger, lambda: durable(root, sqlite_ledger)).text == "done"
 
 
-def test_the_callbacks_of_parallel_calls_each_send_their_own_effect_once(world, lite):
-    audit, first_is_slow = world.pay(lite, name="audit"), True
+def test_the_callbacks_of_parallel_calls_each_send_their_own_effect_once(world, sqlite_ledger):
+    audit, first_is_slow = world.pay(sqlite_ledger, name="audit"), True
 
     async def look_up(who: str) -> str:
         while first_is_slow and who == "ann" and not world.noted("paid"):
@@ -113,14 +115,14 @@ def test_the_callbacks_of_parallel_calls_each_send_their_own_effect_once(world, 
         await audit(args.get("who", "the payment"))
 
     calls = [("look_up", {"who": "ann"}), ("look_up", {"who": "bob"})]
-    tools = [look_up, world.pay(lite, approval=True)]
+    tools = [look_up, world.pay(sqlite_ledger, approval=True)]
     root = world.agent("shop", calls, PAY, "done", tools=tools, after_tool_callback=after)
-    approve_all(lite, lambda: durable(root, lite))
+    approve_all(sqlite_ledger, lambda: durable(root, sqlite_ledger))
     assert world.noted("paid") == ["bob", "ann", "a", "the payment"]
 
 
-def test_a_tool_is_not_tried_again_once_its_error_callback_has_paid(world, lite):
-    pay, notify = world.pay(lite), world.pay(lite, name="notify", approval=True)
+def test_a_tool_is_not_tried_again_once_its_error_callback_has_paid(world, sqlite_ledger):
+    pay, notify = world.pay(sqlite_ledger), world.pay(sqlite_ledger, name="notify", approval=True)
 
     async def card():
         if not world.noted("paid"):
@@ -131,28 +133,28 @@ def test_a_tool_is_not_tried_again_once_its_error_callback_has_paid(world, lite)
         return {"receipt": await pay("by bank"), "told": await notify("notice")}
 
     root = world.agent("shop", ("card", {}), "done", tools=[card], on_tool_error_callback=by_bank)
-    approve_all(lite, lambda: durable(root, lite))
+    approve_all(sqlite_ledger, lambda: durable(root, sqlite_ledger))
     assert world.noted("paid") == ["by bank", "notice"]
 
 
 @pytest.mark.parametrize("process", ["the same", "another"])
-def test_a_plugin_counts_each_failure_once(world, lite, process):
+def test_a_plugin_counts_each_failure_once(world, sqlite_ledger, process):
     def flaky():
         raise ValueError("no")
 
-    plugin, tools = ReflectAndRetryToolPlugin(), [flaky, world.pay(lite, approval=True)]
+    plugin, tools = ReflectAndRetryToolPlugin(), [flaky, world.pay(sqlite_ledger, approval=True)]
 
     def build():
         steps = ("flaky", {}), PAY, ("flaky", {}), lambda heard: str(heard[2][0]["retry_count"])
         plugins = [plugin if process == "the same" else ReflectAndRetryToolPlugin()]
         root = world.agent("shop", *steps, tools=tools)
-        return durable(App(name="shop", root_agent=root, plugins=plugins), lite)
+        return durable(App(name="shop", root_agent=root, plugins=plugins), sqlite_ledger)
 
-    assert approve_all(lite, build).text == "2"
+    assert approve_all(sqlite_ledger, build).text == "2"
 
 
-def test_an_alert_about_an_error_does_not_keep_it_from_being_tried_again(world, lite):
-    alert = world.pay(lite, name="alert")
+def test_an_alert_about_an_error_does_not_keep_it_from_being_tried_again(world, sqlite_ledger):
+    alert = world.pay(sqlite_ledger, name="alert")
 
     class Alerts(BasePlugin):
         async def on_agent_error_callback(self, **_):
@@ -165,32 +167,38 @@ def test_an_alert_about_an_error_does_not_keep_it_from_being_tried_again(world, 
 
     app = App(name="shop", root_agent=world.agent("shop", answer), plugins=[Alerts("alerts")])
     with pytest.raises(ConnectionError):
-        durable(app, lite).run_sync("go", run_id="r")
-    assert (durable(app, lite).resume_sync("r").text, world.noted("paid")) == ("done", ["alert"])
+        durable(app, sqlite_ledger).run_sync("go", run_id="r")
+    assert (durable(app, sqlite_ledger).resume_sync("r").text, world.noted("paid")) == (
+        "done",
+        ["alert"],
+    )
 
 
 @pytest.mark.parametrize("about", ["author", "id"])
-def test_an_effect_about_an_event_is_not_sent_again(world, lite, monkeypatch, about):
+def test_an_effect_about_an_event_is_not_sent_again(world, sqlite_ledger, monkeypatch, about):
     monkeypatch.setattr(trail, "PATIENCE", 0.2)
-    audit = world.pay(lite, name="audit")
+    audit = world.pay(sqlite_ledger, name="audit")
 
     class Audit(BasePlugin):
         async def on_event_callback(self, *, event, **_):
             if event.get_function_calls():
                 await audit(getattr(event, about))
 
-    root = world.agent("shop", PAY, "done", tools=[world.pay(lite, approval=True)])
+    root = world.agent("shop", PAY, "done", tools=[world.pay(sqlite_ledger, approval=True)])
     app = App(name="shop", root_agent=root, plugins=[Audit("audit")])
     with pytest.raises(ReplayDiverged) if about == "id" else contextlib.nullcontext():
-        approve_all(lite, lambda: durable(app, lite))
+        approve_all(sqlite_ledger, lambda: durable(app, sqlite_ledger))
     assert len([what for what in world.noted("paid") if what != "a"]) == 1
 
 
-def test_an_event_callback_knows_which_events_it_has_seen_before(world, lite):
+def test_an_event_callback_knows_which_events_it_has_seen_before(world, sqlite_ledger):
     class Log(BasePlugin):
         async def on_event_callback(self, **_):
             world.note("replaying", current_run().replaying)
 
-    root = world.agent("shop", PAY, "done", tools=[world.pay(lite, approval=True)])
-    approve_all(lite, lambda: durable(App(name="a", root_agent=root, plugins=[Log("log")]), lite))
+    root = world.agent("shop", PAY, "done", tools=[world.pay(sqlite_ledger, approval=True)])
+    approve_all(
+        sqlite_ledger,
+        lambda: durable(App(name="a", root_agent=root, plugins=[Log("log")]), sqlite_ledger),
+    )
     assert world.noted("replaying") == [False, True, False, False]

@@ -81,7 +81,7 @@ async def test_parallel_agents_stream_at_once_and_leave_one_event_each(ledger):
 
 
 @pytest.mark.parametrize("ending", ["in two", "none", "refused"])
-async def test_any_stream_beneath_the_runner_leaves_one_whole_reply(lite, ending):
+async def test_any_stream_beneath_the_runner_leaves_one_whole_reply(sqlite_ledger, ending):
     async def stream():
         if ending == "refused":
             raise NotImplementedError
@@ -91,14 +91,16 @@ async def test_any_stream_beneath_the_runner_leaves_one_whole_reply(lite, ending
             yield said("Unstr")
             yield said("eamed", finish_reason="STOP")
 
-    run = await durable(streaming("a", stream), lite, live=True).run("Go", run_id="r")
+    run = await durable(streaming("a", stream), sqlite_ledger, live=True).run("Go", run_id="r")
     assert [event.content.parts for event in run.output] == [[types.Part(text="Unstreamed")]]
-    assert page(await told(lite)) == ["Unstreamed"]
+    assert page(await told(sqlite_ledger)) == ["Unstreamed"]
 
 
 @pytest.mark.parametrize("how", ["run", "stream"])
 @pytest.mark.parametrize("by", ["callbacks", "plugin"])
-async def test_readers_get_what_callbacks_have_left_of_replies_and_results(lite, world, how, by):
+async def test_readers_get_what_callbacks_have_left_of_replies_and_results(
+    sqlite_ledger, world, how, by
+):
     def redact(content):
         for part in content.parts:
             part.text = part.text and part.text.replace("4", "*")
@@ -121,12 +123,12 @@ async def test_readers_get_what_callbacks_have_left_of_replies_and_results(lite,
         "a", ("card", {}), "44 it is", tools=[card], **own if by == "callbacks" else {}
     )
     app = App(name="shop", root_agent=agent, plugins=[Redacts("redacts")] * (by == "plugin"))
-    made = durable(app, lite, live=True)
+    made = durable(app, sqlite_ledger, live=True)
     if how == "run":
         await made.run("Go", run_id="r")
     else:
         assert [event async for event in made.stream("Go", run_id="r")]
-    events = await told(lite)
+    events = await told(sqlite_ledger)
     assert page(events) == ["** it is"]
     assert [(e.kind, e.result) for e in events if e.call] == [
         ("tool_call", None),
@@ -134,7 +136,7 @@ async def test_readers_get_what_callbacks_have_left_of_replies_and_results(lite,
     ]
 
 
-async def test_what_no_model_has_said_is_told_once_though_the_run_is_replayed(lite, world):
+async def test_what_no_model_has_said_is_told_once_though_the_run_is_replayed(sqlite_ledger, world):
     class Greeter(BaseAgent):
         async def _run_async_impl(self, ctx):
             for _ in range(2):
@@ -145,60 +147,62 @@ async def test_what_no_model_has_said_is_told_once_though_the_run_is_replayed(li
         "payer",
         ("pay", {"order": "1"}),
         "Paid",
-        tools=[world.pay(lite, approval=True)],
+        tools=[world.pay(sqlite_ledger, approval=True)],
         after_model_callback=lambda **_: None,
     )
     made = durable(
-        SequentialAgent(name="all", sub_agents=[Greeter(name="hi"), canned, payer]), lite
+        SequentialAgent(name="all", sub_agents=[Greeter(name="hi"), canned, payer]), sqlite_ledger
     )
     run = await made.run("Go", run_id="r")
-    await lite.waits.approve.aio(run.waits[0], by="ann")
+    await sqlite_ledger.waits.approve.aio(run.waits[0], by="ann")
     await made.resume("r")
-    events = await told(lite)
+    events = await told(sqlite_ledger)
     assert page(events) == ["Hello", "Hello", "Canned", "Paid"]
     assert [event.kind for event in events if event.call] == ["tool_call", "tool_result"]
 
 
-async def test_a_sub_agent_inside_a_call_is_neither_heard_nor_listed(lite, world):
+async def test_a_sub_agent_inside_a_call_is_neither_heard_nor_listed(sqlite_ledger, world):
     expert = world.agent("expert", "Inner", mode="single_turn")
     boss = world.agent("boss", ("expert", {"request": "Check"}), "Outer", sub_agents=[expert])
-    await durable(boss, lite).run("Go", thread="t", run_id="r")
-    assert page(await told(lite)) == ["Outer"]
-    assert await texts(lite) == ["Go", "expert", "Inner", "Outer"]
+    await durable(boss, sqlite_ledger).run("Go", thread="t", run_id="r")
+    assert page(await told(sqlite_ledger)) == ["Outer"]
+    assert await texts(sqlite_ledger) == ["Go", "expert", "Inner", "Outer"]
 
 
-async def test_a_stock_runners_confirmations_and_rewound_events_are_no_messages(lite, world):
+async def test_a_stock_runners_confirmations_and_rewound_events_are_no_messages(
+    sqlite_ledger, world
+):
     def pay() -> str:
         return "paid"
 
     agent = world.agent(
         "a", ("pay", {}), "Done", tools=[FunctionTool(pay, require_confirmation=True)]
     )
-    sessions = OutliveSessionService(lite)
+    sessions = OutliveSessionService(sqlite_ledger)
     runner = Runner(
         app_name="shop", agent=agent, session_service=sessions, auto_create_session=True
     )
     calls = [call for event in await send(runner, "One") for call in event.get_function_calls()]
-    await lite.threads.fork.aio("t", to="fork")
+    await sqlite_ledger.threads.fork.aio("t", to="fork")
     assert len((await sessions.get_session(**ANN, session_id="fork")).events) == 1
     yes = types.FunctionResponse(id=calls[-1].id, name=calls[-1].name, response={"confirmed": True})
     await send(runner, types.Part(function_response=yes))
-    before = await lite.threads.messages.aio("t")
+    before = await sqlite_ledger.threads.messages.aio("t")
     second = (await send(runner, "Two"))[0].invocation_id
     await runner.rewind_async(user_id="ann", session_id="t", rewind_before_invocation_id=second)
-    assert await texts(lite) == ["One", "pay", "paid", "Done"]
-    assert await lite.threads.messages.aio("t") == before
+    assert await texts(sqlite_ledger) == ["One", "pay", "paid", "Done"]
+    assert await sqlite_ledger.threads.messages.aio("t") == before
 
 
-async def test_a_fork_of_a_waiting_workflow_asks_for_itself(lite):
+async def test_a_fork_of_a_waiting_workflow_asks_for_itself(sqlite_ledger):
     def ask():
         yield RequestInput(message="Sure?")
 
-    made = durable(Workflow(name="flow", edges=[("START", ask)]), lite)
+    made = durable(Workflow(name="flow", edges=[("START", ask)]), sqlite_ledger)
     await made.run("One", thread="t", user="ann")
-    await lite.threads.fork.aio("t", to="fork")
+    await sqlite_ledger.threads.fork.aio("t", to="fork")
     key = {"app_name": "flow", "user_id": "ann", "session_id": "fork"}
-    fork = await OutliveSessionService(lite).get_session(**key)
+    fork = await OutliveSessionService(sqlite_ledger).get_session(**key)
     assert not any(event.get_function_calls() for event in fork.events)
     assert len((await made.run("Two", thread="fork", user="ann")).waits) == 1
 
@@ -264,20 +268,20 @@ async def test_deleting_a_session_removes_its_runs_and_not_its_namesakes(ledger,
     assert (await ledger.threads.delete.aio("t", user="bob")).runs == 1
 
 
-async def test_a_hosted_session_whose_id_is_taken_is_read_revoked_and_forked(lite, world):
+async def test_a_hosted_session_whose_id_is_taken_is_read_revoked_and_forked(sqlite_ledger, world):
     async def read() -> str:
         await current_run().cite.aio("doc")
         return "Zanzibar"
 
-    runner = hosted(lite, world.agent("a", ("read", {}), "It is Zanzibar", tools=[read]))
+    runner = hosted(sqlite_ledger, world.agent("a", ("read", {}), "It is Zanzibar", tools=[read]))
     await send(runner, "Go", "ann")
     run_id = (await send(runner, "Go", "bob"))[0].invocation_id
-    assert page(await told(lite, run_id)) == ["It is Zanzibar"]
-    await lite.threads.fork.aio("t", user="bob", to="fork")
-    await lite.revoke.aio("doc", user="bob")
-    assert "Zanzibar" in await texts(lite, user="ann")
+    assert page(await told(sqlite_ledger, run_id)) == ["It is Zanzibar"]
+    await sqlite_ledger.threads.fork.aio("t", user="bob", to="fork")
+    await sqlite_ledger.revoke.aio("doc", user="bob")
+    assert "Zanzibar" in await texts(sqlite_ledger, user="ann")
     for thread in ("t", "fork"):
-        assert "Zanzibar" not in repr(await texts(lite, thread, user="bob"))
+        assert "Zanzibar" not in repr(await texts(sqlite_ledger, thread, user="bob"))
         world.reset()
         await send(runner, "Again", "bob", thread)
         assert "Zanzibar" not in repr(world.requests[0].contents)

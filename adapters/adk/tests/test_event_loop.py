@@ -28,26 +28,30 @@ def mail() -> str:
     return "sent"
 
 
-async def test_a_durable_turn_with_effects_and_an_approval(world, lite):
-    tools = [FunctionTool(world.pay(lite), require_confirmation=True), mail, *memory_tools]
-    agent = durable(world.agent("shop", CALLS, "Done", tools=tools), lite, effects=MAIL)
+async def test_a_durable_turn_with_effects_and_an_approval(world, sqlite_ledger):
+    tools = [FunctionTool(world.pay(sqlite_ledger), require_confirmation=True), mail, *memory_tools]
+    agent = durable(world.agent("shop", CALLS, "Done", tools=tools), sqlite_ledger, effects=MAIL)
 
     with blocking_calls() as seen:
         run = await agent.run("go", user="ann", run_id="r")
-        await lite.waits.approve.aio(run.waits[0], by="ann")
+        await sqlite_ledger.waits.approve.aio(run.waits[0], by="ann")
         texts = [(await agent.resume("r")).text for _ in range(2)]
 
     assert (seen, texts) == (set(), ["Done"] * 2)
-    assert len(await lite.effects.list.aio(state="completed")) == 2
+    assert len(await sqlite_ledger.effects.list.aio(state="completed")) == 2
 
 
 @pytest.mark.parametrize("runs", [False, True])
-async def test_the_services_and_the_plugin(world, lite, runs):
-    sessions, memory = OutliveSessionService(lite), OutliveMemoryService(lite)
-    artifacts = OutliveArtifactService(lite)
-    tools = [world.pay(lite, intent="pay:{order}"), mail, *memory_tools(lite)]
+async def test_the_services_and_the_plugin(world, sqlite_ledger, runs):
+    sessions, memory = OutliveSessionService(sqlite_ledger), OutliveMemoryService(sqlite_ledger)
+    artifacts = OutliveArtifactService(sqlite_ledger)
+    tools = [world.pay(sqlite_ledger, intent="pay:{order}"), mail, *memory_tools(sqlite_ledger)]
     root = world.agent("shop", CALLS, "Done", tools=tools)
-    app = App(name="shop", root_agent=root, plugins=[OutlivePlugin(lite, effects=MAIL, runs=runs)])
+    app = App(
+        name="shop",
+        root_agent=root,
+        plugins=[OutlivePlugin(sqlite_ledger, effects=MAIL, runs=runs)],
+    )
     user = {"app_name": "shop", "user_id": "ann"}
     file = {**user, "session_id": "t", "filename": "note"}
 
@@ -62,7 +66,7 @@ async def test_the_services_and_the_plugin(world, lite, runs):
         await artifacts.delete_artifact(**file)
         assert (await sessions.list_sessions(**user)).sessions
         assert await sessions.get_user_state(**user) == {}
-        assert len(await lite.effects.list.aio(state="completed")) == 2
+        assert len(await sqlite_ledger.effects.list.aio(state="completed")) == 2
         await sessions.delete_session(**user, session_id="t")
 
     assert seen == set()

@@ -114,8 +114,8 @@ def by_a_model_that_an_error_callback_told(shop):
         by_a_model_that_an_error_callback_told,
     ],
 )
-def test_a_refusal_stands_once_its_fallback_is_done(world, lite, shape):
-    agent = durable(shape(Shop(world, lite)), lite)
+def test_a_refusal_stands_once_its_fallback_is_done(world, sqlite_ledger, shape):
+    agent = durable(shape(Shop(world, sqlite_ledger)), sqlite_ledger)
     with pytest.raises(ConnectionError):
         agent.run_sync("go", run_id="r")
     assert agent.resume_sync("r").status == "completed"
@@ -141,16 +141,16 @@ def after_a_veto(shop):
 
 
 @pytest.mark.parametrize("shape", [after_an_error, after_a_veto])
-def test_a_call_that_a_callback_answered_is_not_made_on_replay(world, lite, shape):
-    agent = durable(shape(Shop(world, lite, declines=False)), lite)
+def test_a_call_that_a_callback_answered_is_not_made_on_replay(world, sqlite_ledger, shape):
+    agent = durable(shape(Shop(world, sqlite_ledger, declines=False)), sqlite_ledger)
     with pytest.raises(ConnectionError):
         agent.run_sync("go", run_id="r")
     assert agent.resume_sync("r").text == "done"
     assert world.noted("sent") == ["transfer"]
 
 
-def test_a_callbacks_answer_keeps_its_actions_on_replay(world, lite):
-    shop = Shop(world, lite)
+def test_a_callbacks_answer_keeps_its_actions_on_replay(world, sqlite_ledger):
+    shop = Shop(world, sqlite_ledger)
 
     def card() -> str:
         raise ConnectionError
@@ -161,26 +161,26 @@ def test_a_callbacks_answer_keeps_its_actions_on_replay(world, lite):
 
     bank = world.agent("bank", TRANSFER, shop.finish, tools=[shop.transfer])
     fields = {"tools": [card], "sub_agents": [bank], "on_tool_error_callback": hand_over}
-    agent = durable(world.agent("shop", CARD, **fields), lite)
+    agent = durable(world.agent("shop", CARD, **fields), sqlite_ledger)
     with pytest.raises(ConnectionError):
         agent.run_sync("go", run_id="r")
     assert (agent.resume_sync("r").text, world.noted("sent")) == ("done", ["transfer"])
 
 
-def test_a_callback_that_answers_an_error_does_not_hide_the_effect_before_it(world, lite):
-    shop = Shop(world, lite)
+def test_a_callback_that_answers_an_error_does_not_hide_the_effect_before_it(world, sqlite_ledger):
+    shop = Shop(world, sqlite_ledger)
 
     async def pay() -> str:
         await shop.transfer()
         raise ConnectionError("no receipt")
 
     root = world.agent("shop", ("pay", {}), repr, tools=[pay], on_tool_error_callback=tell)
-    text = durable(root, lite).run_sync("go").text
+    text = durable(root, sqlite_ledger).run_sync("go").text
     assert "no receipt" in text and "transfer was done" in text
 
 
-def test_a_callback_that_let_a_call_through_cannot_veto_it_on_replay(world, lite):
-    @lite.effect
+def test_a_callback_that_let_a_call_through_cannot_veto_it_on_replay(world, sqlite_ledger):
+    @sqlite_ledger.effect
     async def pay() -> str:
         world.note("sent", "pay")
         raise TimeoutError
@@ -189,10 +189,10 @@ def test_a_callback_that_let_a_call_through_cannot_veto_it_on_replay(world, lite
         return {"error": "Over today's limit."} if world.noted("sent") else None
 
     root = world.agent("shop", ("pay", {}), repr, tools=[pay], before_tool_callback=limit)
-    agent = durable(root, lite)
+    agent = durable(root, sqlite_ledger)
     assert agent.run_sync("go", run_id="r").status == "waiting"
-    [unknown] = lite.effects.list(state="unknown")
-    lite.effects.resolve(unknown, Applied("paid"), by="ann")
+    [unknown] = sqlite_ledger.effects.list(state="unknown")
+    sqlite_ledger.effects.resolve(unknown, Applied("paid"), by="ann")
     assert agent.resume_sync("r").text == "[[{'result': 'paid'}]]"
 
 
@@ -275,13 +275,15 @@ def retried_workflow(shop):
         retried_workflow,
     ],
 )
-def test_a_node_that_adk_retries_repeats_no_effect(world, lite, shape):
-    root = Workflow(name="shop", edges=[("START", shape(Shop(world, lite)))])
-    assert durable(root, lite).run_sync("go").status == "completed"
+def test_a_node_that_adk_retries_repeats_no_effect(world, sqlite_ledger, shape):
+    root = Workflow(name="shop", edges=[("START", shape(Shop(world, sqlite_ledger)))])
+    assert durable(root, sqlite_ledger).run_sync("go").status == "completed"
     assert (world.noted("sent"), len(world.noted("finish"))) == (["transfer"], 2)
 
 
-def test_a_retried_agent_that_is_killed_later_goes_on_where_it_was(world, lite, sqlite_url):
+def test_a_retried_agent_that_is_killed_later_goes_on_where_it_was(
+    world, sqlite_ledger, sqlite_url
+):
     def build(ledger):
         shop = Shop(world, ledger, declines=False)
         steps = TRANSFER, lambda heard: shop.finish() and CARD, repr
@@ -289,13 +291,18 @@ def test_a_retried_agent_that_is_killed_later_goes_on_where_it_was(world, lite, 
         return durable(Workflow(name="shop", edges=[("START", clerk)]), ledger)
 
     world.kill("model a 2", lambda: build(Ledger(sqlite_url)).run("go", run_id="r"))
-    assert build(lite).resume_sync("r").text == "[[{'result': 'transfer'}], [{'result': 'card'}]]"
+    assert (
+        build(sqlite_ledger).resume_sync("r").text
+        == "[[{'result': 'transfer'}], [{'result': 'card'}]]"
+    )
     assert world.noted("sent") == ["transfer", "card"]
 
 
 @pytest.mark.parametrize("kind", ["single turn", "agent tool", "workflow"])
-def test_a_sub_agent_that_fails_after_an_effect_tells_its_caller_of_both(world, lite, kind):
-    shop = Shop(world, lite)
+def test_a_sub_agent_that_fails_after_an_effect_tells_its_caller_of_both(
+    world, sqlite_ledger, kind
+):
+    shop = Shop(world, sqlite_ledger)
     mode = {"mode": "single_turn"} if kind == "single turn" else {}
     inner = world.agent("a", TRANSFER, shop.finish, tools=[shop.transfer], **mode)
     if kind == "single turn":
@@ -314,4 +321,4 @@ def test_a_sub_agent_that_fails_after_an_effect_tells_its_caller_of_both(world, 
     root = world.agent(
         "shop", ("a", {"request": "pay"}), repr, on_tool_error_callback=tell, **fields
     )
-    assert durable(root, lite).run_sync("go").text.count("transfer was done") == 1
+    assert durable(root, sqlite_ledger).run_sync("go").text.count("transfer was done") == 1

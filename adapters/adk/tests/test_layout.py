@@ -45,18 +45,20 @@ def node_in_flight(world, pay, name):
 
 
 @pytest.mark.parametrize("shape", [sequence, parallel, loop, inside_a_tool, node_in_flight])
-def test_a_renamed_part_stops_the_run_and_the_old_name_finishes_it(world, lite, sqlite_url, shape):
+def test_a_renamed_part_stops_the_run_and_the_old_name_finishes_it(
+    world, sqlite_ledger, sqlite_url, shape
+):
     def build(ledger, name):
         return durable(shape(world, world.pay(ledger), name), ledger)
 
     world.kill("paid", lambda: build(Ledger(sqlite_url), "clerk").run("go", run_id="r"))
     with pytest.raises(ReplayDiverged, match="clerk"):
-        build(lite, "teller").resume_sync("r")
-    build(lite, "clerk").resume_sync("r").raise_for_status()
+        build(sqlite_ledger, "teller").resume_sync("r")
+    build(sqlite_ledger, "clerk").resume_sync("r").raise_for_status()
     assert world.noted("paid") == ["a"]
 
 
-def test_so_does_one_in_a_run_that_a_host_began(world, lite, sqlite_url):
+def test_so_does_one_in_a_run_that_a_host_began(world, sqlite_ledger, sqlite_url):
     async def serve():
         ledger = Ledger(sqlite_url)
         root = inside_a_tool(world, world.pay(ledger), "clerk")
@@ -68,17 +70,17 @@ def test_so_does_one_in_a_run_that_a_host_began(world, lite, sqlite_url):
             pass
 
     world.kill("paid", serve)
-    renamed = durable(inside_a_tool(world, world.pay(lite), "teller"), lite)
-    asyncio.run(lite.worker(renamed).run(until_idle=True))
-    assert [run.reason for run in lite.runs.list()] == ["diverged"]
+    renamed = durable(inside_a_tool(world, world.pay(sqlite_ledger), "teller"), sqlite_ledger)
+    asyncio.run(sqlite_ledger.worker(renamed).run(until_idle=True))
+    assert [run.reason for run in sqlite_ledger.runs.list()] == ["diverged"]
     assert world.noted("paid") == ["a"]
 
 
 @pytest.mark.parametrize(("before", "after"), [("a", "ab"), ("ab", "a")])
-def test_a_part_may_be_added_or_dropped(world, lite, sqlite_url, before, after):
+def test_a_part_may_be_added_or_dropped(world, sqlite_ledger, sqlite_url, before, after):
     def build(ledger, names):
         return durable(sequence(world, world.pay(ledger), *names), ledger)
 
     world.kill("paid", lambda: build(Ledger(sqlite_url), before).run("go", run_id="r"))
-    build(lite, after).resume_sync("r").raise_for_status()
+    build(sqlite_ledger, after).resume_sync("r").raise_for_status()
     assert len(world.noted("paid")) == len(after)

@@ -65,10 +65,10 @@ def run(world, ledger, *calls, **settings):
     return asyncio.run(twice())
 
 
-def test_a_tool_without_a_read_only_hint_is_an_effect(world, lite):
+def test_a_tool_without_a_read_only_hint_is_an_effect(world, sqlite_ledger):
     policy = EffectPolicy(fail_on=McpToolError)
-    done = run(world, lite, "look", "send", "refuse", effects={"refuse": policy})
-    assert {e.name: e.state for e in lite.effects.list()} == {
+    done = run(world, sqlite_ledger, "look", "send", "refuse", effects={"refuse": policy})
+    assert {e.name: e.state for e in sqlite_ledger.effects.list()} == {
         "send": "completed",
         "refuse": "failed",
     }
@@ -76,22 +76,22 @@ def test_a_tool_without_a_read_only_hint_is_an_effect(world, lite):
 
 
 @pytest.mark.parametrize("tool", ["fail", "lose", "die"])
-def test_an_error_after_the_request_is_unknown_and_nothing_is_resent(world, lite, tool):
-    assert run(world, lite, tool).reason == "unknown"
+def test_an_error_after_the_request_is_unknown_and_nothing_is_resent(world, sqlite_ledger, tool):
+    assert run(world, sqlite_ledger, tool).reason == "unknown"
     assert world.noted("served") == [tool]
 
 
-def test_adk_itself_resends_on_a_terminated_session(world, lite):
-    run(world, lite, "lose", read_only=["lose"])
+def test_adk_itself_resends_on_a_terminated_session(world, sqlite_ledger):
+    run(world, sqlite_ledger, "lose", read_only=["lose"])
     assert world.noted("served") == ["lose", "lose"]
 
 
-def test_a_misspelt_name_stops_the_run_before_the_model_is_asked(world, lite):
+def test_a_misspelt_name_stops_the_run_before_the_model_is_asked(world, sqlite_ledger):
     with pytest.raises(UsageError, match="names sned"):
-        run(world, lite, "send", effects={"sned": EffectPolicy()})
+        run(world, sqlite_ledger, "send", effects={"sned": EffectPolicy()})
     assert not world.requests
 
 
-def test_arguments_that_break_the_schema_are_not_sent_and_the_model_hears_why(world, lite):
-    assert "is a required property" in run(world, lite, "post").text
-    assert not world.noted("served") and not lite.effects.list()
+def test_arguments_that_break_the_schema_are_not_sent_and_the_model_hears_why(world, sqlite_ledger):
+    assert "is a required property" in run(world, sqlite_ledger, "post").text
+    assert not world.noted("served") and not sqlite_ledger.effects.list()

@@ -57,8 +57,8 @@ async def test_an_entry_is_what_adks_own_service_returns(ledger):
     assert [len(answer.memories) for answer in answers[1]] == [1, 0]
 
 
-async def test_a_turn_is_found_by_its_neighbours_words_but_not_by_a_deleted_ones(lite):
-    service = OutliveMemoryService(lite)
+async def test_a_turn_is_found_by_its_neighbours_words_but_not_by_a_deleted_ones(sqlite_ledger):
+    service = OutliveMemoryService(sqlite_ledger)
     talk = [said(t) for t in ("Which airline?", "Always KLM", "Noted", "Anything else?", "No")]
     await service.add_session_to_memory(session("s1", talk[0]))
     await service.add_session_to_memory(session("s2", said("Unrelated")))
@@ -67,7 +67,10 @@ async def test_a_turn_is_found_by_its_neighbours_words_but_not_by_a_deleted_ones
     await service.delete_memory(memory_id="Which airline?", **ANN)
     await service.add_session_to_memory(session("s1", *talk))
     assert await found(service, "airline") == []
-    assert {m.thread for m in lite.memory.list(user="ann", space="adk:shop")} == {"s1", "s2"}
+    assert {m.thread for m in sqlite_ledger.memory.list(user="ann", space="adk:shop")} == {
+        "s1",
+        "s2",
+    }
 
 
 async def test_sessions_deltas_rewinds_and_deletions_leave_what_adks_service_leaves(ledger):
@@ -104,8 +107,8 @@ async def test_sessions_deltas_rewinds_and_deletions_leave_what_adks_service_lea
             assert sorted(await found(ours, "all", **who)) == sorted(expected), (seed, step)
 
 
-async def test_one_event_id_in_two_sessions_is_two_memories(lite):
-    service = OutliveMemoryService(lite)
+async def test_one_event_id_in_two_sessions_is_two_memories(sqlite_ledger):
+    service = OutliveMemoryService(sqlite_ledger)
     await service.add_session_to_memory(session("s1", said("green tea", "e1")))
     await service.add_events_to_memory(events=[said("black tea", "e1")], **ANN)
     assert sorted(await found(service, "tea")) == ["black tea", "green tea"]
@@ -113,8 +116,10 @@ async def test_one_event_id_in_two_sessions_is_two_memories(lite):
     assert await found(service, "tea") == []
 
 
-async def test_a_memory_that_is_added_directly_keeps_its_fields_and_is_replaced_by_id(lite):
-    service = OutliveMemoryService(lite)
+async def test_a_memory_that_is_added_directly_keeps_its_fields_and_is_replaced_by_id(
+    sqlite_ledger,
+):
+    service = OutliveMemoryService(sqlite_ledger)
     entry = MemoryEntry(
         id="drink",
         content=said("green tea").content,
@@ -138,15 +143,18 @@ async def test_a_memory_that_is_added_directly_keeps_its_fields_and_is_replaced_
         await service.add_memory(memories=[MemoryEntry(content=types.Content())], **ANN)
 
 
-async def test_apps_are_kept_apart_unless_they_are_given_a_space(lite):
-    apart, sharing = OutliveMemoryService(lite), OutliveMemoryService(lite, space="default")
+async def test_apps_are_kept_apart_unless_they_are_given_a_space(sqlite_ledger):
+    apart, sharing = (
+        OutliveMemoryService(sqlite_ledger),
+        OutliveMemoryService(sqlite_ledger, space="default"),
+    )
     await apart.add_session_to_memory(session("s1", said("green tea")))
     assert await found(apart, "tea", app_name="bank") == await found(sharing, "tea") == []
     assert await found(apart, "tea", user_id="bob") == []
     await sharing.add_session_to_memory(session("s1", said("black tea")))
-    lite.memory.remember("white tea", user="ann")
+    sqlite_ledger.memory.remember("white tea", user="ann")
     assert sorted(await found(sharing, "tea", app_name="bank")) == ["black tea", "white tea"]
-    assert len(lite.memory.recall("tea", user="ann")) == 2
+    assert len(sqlite_ledger.memory.recall("tea", user="ann")) == 2
 
 
 def test_adks_command_line_can_make_the_service(tmp_path):
@@ -164,29 +172,31 @@ def tell(heard):
     return str(heard[-1])
 
 
-async def test_the_tools_take_the_user_from_the_run_and_share_with_adks_own(lite, world):
-    learner = durable(world.agent("a", STORE, "ok", tools=memory_tools), lite)
+async def test_the_tools_take_the_user_from_the_run_and_share_with_adks_own(sqlite_ledger, world):
+    learner = durable(world.agent("a", STORE, "ok", tools=memory_tools), sqlite_ledger)
     await learner.run("I like tea", user="ann", tenant="acme", run_id="r1")
-    (stored,) = lite.scoped("acme").memory.list(user="ann")
+    (stored,) = sqlite_ledger.scoped("acme").memory.list(user="ann")
     assert (stored.text, stored.run_id) == ("Prefers green tea", "r1")
 
-    asker = durable(world.agent("b", RECALL, tell, tools=memory_tools), lite)
+    asker = durable(world.agent("b", RECALL, tell, tools=memory_tools), sqlite_ledger)
     assert "green tea" in (await asker.run("Which tea?", user="ann", tenant="acme")).text
-    primed = durable(world.agent("c", "ok", tools=[preload_memory]), lite)
+    primed = durable(world.agent("c", "ok", tools=[preload_memory]), sqlite_ledger)
     await primed.run("Which tea?", user="ann", tenant="acme")
     assert "green tea" in world.requests[-1].model_dump_json(include={"config", "contents"})
     for other in ({"user": "bob", "tenant": "acme"}, {"user": "ann"}):
         assert "green tea" not in (await asker.run("Which tea?", **other)).text
 
 
-async def test_outside_a_run_the_tools_take_the_user_from_the_session(lite, world):
-    runner = InMemoryRunner(world.agent("a", STORE, RECALL, tell, tools=memory_tools(lite)))
+async def test_outside_a_run_the_tools_take_the_user_from_the_session(sqlite_ledger, world):
+    runner = InMemoryRunner(
+        world.agent("a", STORE, RECALL, tell, tools=memory_tools(sqlite_ledger))
+    )
     events = await runner.run_debug("I like tea", user_id="ann", session_id="s1", quiet=True)
     assert "green tea" in events[-1].content.parts[0].text
-    assert [memory.thread for memory in lite.memory.list(user="ann")] == ["s1"]
-    assert lite.memory.list(user="bob") == []
+    assert [memory.thread for memory in sqlite_ledger.memory.list(user="ann")] == ["s1"]
+    assert sqlite_ledger.memory.list(user="bob") == []
 
 
-def test_the_memory_tools_given_as_one_tool_are_refused_with_the_way_out(world, lite):
+def test_the_memory_tools_given_as_one_tool_are_refused_with_the_way_out(world, sqlite_ledger):
     with pytest.raises(UsageError, match=r"\*memory_tools"):
-        durable(world.agent("clerk", tools=[memory_tools]), lite)
+        durable(world.agent("clerk", tools=[memory_tools]), sqlite_ledger)

@@ -48,16 +48,16 @@ def is_first(world, what):
 
 
 @pytest.fixture
-def pay(world, lite):
-    return world.pay(lite)
+def pay(world, sqlite_ledger):
+    return world.pay(sqlite_ledger)
 
 
 @pytest.fixture
-def gated(world, lite):
-    return world.pay(lite, name="gated", approval=True)
+def gated(world, sqlite_ledger):
+    return world.pay(sqlite_ledger, name="gated", approval=True)
 
 
-def test_a_finished_nodes_state_and_output_keep_their_types(world, lite, gated):
+def test_a_finished_nodes_state_and_output_keep_their_types(world, sqlite_ledger, gated):
     def price(ctx: Context):
         ctx.state["price"], ctx.state["temp:pair"] = Decimal(25), (1, 2)
         return Decimal(4)
@@ -65,13 +65,13 @@ def test_a_finished_nodes_state_and_output_keep_their_types(world, lite, gated):
     async def charge(ctx: Context, node_input):
         return await gated(f"{ctx.state['price'] * 2} {node_input * 2} {ctx.state['temp:pair']}")
 
-    finish(lite, flow(lite, price, charge))
+    finish(sqlite_ledger, flow(sqlite_ledger, price, charge))
     assert world.noted("paid") == ["50 8 (1, 2)"]
-    assert world.session(lite, "shop").state == {"price": "25"}
+    assert world.session(sqlite_ledger, "shop").state == {"price": "25"}
 
 
 def test_a_parent_does_not_see_its_childs_state_before_it_has_run_the_child(
-    world, lite, pay, gated
+    world, sqlite_ledger, pay, gated
 ):
     async def child(ctx: Context):
         ctx.state["paid"] = True
@@ -82,11 +82,13 @@ def test_a_parent_does_not_see_its_childs_state_before_it_has_run_the_child(
             await ctx.run_node(child)
             await gated(f"paid: {ctx.state['paid']}")
 
-    finish(lite, flow(lite, parent(once)))
+    finish(sqlite_ledger, flow(sqlite_ledger, parent(once)))
     assert world.noted("paid") == ["a", "paid: True"]
 
 
-def test_children_that_start_in_another_order_get_their_own_records(world, lite, pay, gated):
+def test_children_that_start_in_another_order_get_their_own_records(
+    world, sqlite_ledger, pay, gated
+):
     async def settle(node_input: str):
         while node_input == "ann" and not world.noted("paid"):
             await asyncio.sleep(0)
@@ -96,13 +98,13 @@ def test_children_that_start_in_another_order_get_their_own_records(world, lite,
         order = ["bob", "ann"] if is_first(world, "start") else ["ann", "bob"]
         await asyncio.gather(*(ctx.run_node(settle, who) for who in order))
 
-    finish(lite, flow(lite, parent(both)))
+    finish(sqlite_ledger, flow(sqlite_ledger, parent(both)))
     assert world.noted("paid") == ["bob", "ann"]
 
 
 @pytest.mark.parametrize("failure", ["raises", "times out"])
 def test_a_child_is_not_tried_again_once_its_parent_has_paid_otherwise(
-    world, lite, pay, gated, failure
+    world, sqlite_ledger, pay, gated, failure
 ):
     async def card():
         if is_first(world, "card"):
@@ -118,12 +120,14 @@ def test_a_child_is_not_tried_again_once_its_parent_has_paid_otherwise(
             await pay("by bank")
         await gated("notice")
 
-    finish(lite, flow(lite, parent(checkout)))
+    finish(sqlite_ledger, flow(sqlite_ledger, parent(checkout)))
     assert world.noted("paid") == ["by bank", "notice"]
 
 
 @pytest.mark.parametrize("kind", ["function", "agent"])
-def test_a_retried_parent_does_not_repeat_its_childs_effects(world, lite, pay, gated, kind):
+def test_a_retried_parent_does_not_repeat_its_childs_effects(
+    world, sqlite_ledger, pay, gated, kind
+):
     async def child():
         return await pay("a")
 
@@ -139,11 +143,13 @@ def test_a_retried_parent_does_not_repeat_its_childs_effects(world, lite, pay, g
             raise ConnectionError
         return await gated("notice")
 
-    finish(lite, flow(lite, parent(order, retry_config=AT_ONCE)))
+    finish(sqlite_ledger, flow(sqlite_ledger, parent(order, retry_config=AT_ONCE)))
     assert (world.noted("paid"), len(world.noted("check"))) == (["a", "notice"], 2)
 
 
-def test_a_retried_agent_whose_tool_raised_after_an_effect_sends_it_once(world, lite, pay, gated):
+def test_a_retried_agent_whose_tool_raised_after_an_effect_sends_it_once(
+    world, sqlite_ledger, pay, gated
+):
     async def settle():
         receipt = await pay("a")
         if is_first(world, "settle"):
@@ -152,12 +158,14 @@ def test_a_retried_agent_whose_tool_raised_after_an_effect_sends_it_once(world, 
 
     steps = ("settle", {}), ("pay", {"order": "notice"}), "done"
     clerk = world.agent("clerk", *steps, tools=[settle, gated], retry_config=AT_ONCE)
-    assert finish(lite, flow(lite, clerk)).text == "done"
+    assert finish(sqlite_ledger, flow(sqlite_ledger, clerk)).text == "done"
     assert world.noted("paid") == ["a", "notice"]
 
 
-def test_a_node_that_takes_another_way_stops_before_it_sends(world, lite, gated, monkeypatch):
-    pay = world.pay(lite, intent="ship:{order}")
+def test_a_node_that_takes_another_way_stops_before_it_sends(
+    world, sqlite_ledger, gated, monkeypatch
+):
+    pay = world.pay(sqlite_ledger, intent="ship:{order}")
     monkeypatch.setattr(trail, "PATIENCE", 0.2)
 
     async def ship():
@@ -165,11 +173,13 @@ def test_a_node_that_takes_another_way_stops_before_it_sends(world, lite, gated,
         await gated("notice")
 
     with pytest.raises(ReplayDiverged):
-        finish(lite, flow(lite, ship))
+        finish(sqlite_ledger, flow(sqlite_ledger, ship))
     assert world.noted("paid") == ["by road"]
 
 
-def test_a_node_may_take_another_way_once_its_question_is_answered(world, lite, pay, gated):
+def test_a_node_may_take_another_way_once_its_question_is_answered(
+    world, sqlite_ledger, pay, gated
+):
     async def ask(ctx: Context):
         if not ctx.resume_inputs:
             await pay("before")
@@ -177,27 +187,27 @@ def test_a_node_may_take_another_way_once_its_question_is_answered(world, lite, 
         else:
             yield await gated("after")
 
-    finish(lite, flow(lite, parent(ask)))
+    finish(sqlite_ledger, flow(sqlite_ledger, parent(ask)))
     assert world.noted("paid") == ["before", "after"]
 
 
-def test_an_answer_to_the_last_node_is_the_runs_text(lite):
+def test_an_answer_to_the_last_node_is_the_runs_text(sqlite_ledger):
     def ask():
         yield RequestInput(message="Go on?")
 
-    assert finish(lite, flow(lite, ask)).text == "yes"
+    assert finish(sqlite_ledger, flow(sqlite_ledger, ask)).text == "yes"
 
 
-def test_an_approved_effect_after_a_nodes_output_is_sent(world, lite, gated):
+def test_an_approved_effect_after_a_nodes_output_is_sent(world, sqlite_ledger, gated):
     async def early():
         yield Event(output="done")
         await gated("a")
 
-    finish(lite, flow(lite, early))
+    finish(sqlite_ledger, flow(sqlite_ledger, early))
     assert world.noted("paid") == ["a"]
 
 
-def test_the_limit_on_model_calls_counts_those_of_finished_nodes(world, lite, gated):
+def test_the_limit_on_model_calls_counts_those_of_finished_nodes(world, sqlite_ledger, gated):
     async def pause():
         await gated("a")
         return "go"
@@ -205,12 +215,12 @@ def test_the_limit_on_model_calls_counts_those_of_finished_nodes(world, lite, ga
     nodes = world.agent("one", "1"), pause, world.agent("two", "2")
     options = {"run_config": RunConfig(max_llm_calls=1)}
     with pytest.raises(LlmCallsLimitExceededError):
-        finish(lite, flow(lite, *nodes, options=lambda run: options, retries=2))
-    assert (world.noted("reply"), lite.runs.get("r").status) == (["one"], "failed")
+        finish(sqlite_ledger, flow(sqlite_ledger, *nodes, options=lambda run: options, retries=2))
+    assert (world.noted("reply"), sqlite_ledger.runs.get("r").status) == (["one"], "failed")
 
 
 def test_a_child_is_found_again_when_its_input_is_a_message_or_an_agents_output(
-    world, lite, pay, gated
+    world, sqlite_ledger, pay, gated
 ):
     class Bill(BaseModel):
         cents: int
@@ -224,12 +234,12 @@ def test_a_child_is_found_again_when_its_input_is_a_message_or_an_agents_output(
         await ctx.run_node(settle, await ctx.run_node(reader, node_input))
         return await gated("notice")
 
-    finish(lite, flow(lite, parent(order)))
+    finish(sqlite_ledger, flow(sqlite_ledger, parent(order)))
     assert (world.noted("paid"), world.noted("reply")) == (["5", "notice"], ["reader"])
 
 
-def test_a_node_that_ends_beside_a_pause_does_not_run_again(world, lite):
-    pay, paused = world.pay(lite, approval=True), asyncio.Event()
+def test_a_node_that_ends_beside_a_pause_does_not_run_again(world, sqlite_ledger):
+    pay, paused = world.pay(sqlite_ledger, approval=True), asyncio.Event()
 
     async def left():
         try:
@@ -245,5 +255,5 @@ def test_a_node_that_ends_beside_a_pause_does_not_run_again(world, lite):
 
     join = JoinNode(name="join")
     edges = [("START", left, join), ("START", right, join)]
-    finish(lite, durable(Workflow(name="shop", edges=edges), lite))
+    finish(sqlite_ledger, durable(Workflow(name="shop", edges=edges), sqlite_ledger))
     assert (world.noted("began"), world.noted("paid")) == (["right"], ["a"])

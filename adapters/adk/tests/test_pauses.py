@@ -46,99 +46,114 @@ def test_an_edited_approval_is_carried_out_once_across_a_kill(world, ledger, url
     assert len(world.session(ledger, "shop").events) == 4
 
 
-def test_parallel_calls_ask_at_once_and_each_gets_its_own_answer(world, lite):
-    agent = durable(confirming(world, lite, step=[PAY, ("pay", {"order": "b"})]), lite)
+def test_parallel_calls_ask_at_once_and_each_gets_its_own_answer(world, sqlite_ledger):
+    agent = durable(
+        confirming(world, sqlite_ledger, step=[PAY, ("pay", {"order": "b"})]), sqlite_ledger
+    )
     run = agent.run_sync("go")
     waits = {wait.args["order"]: wait.id for wait in run.waits}
-    lite.waits.approve(waits["b"], by="ann")
+    sqlite_ledger.waits.approve(waits["b"], by="ann")
     assert [wait.id for wait in agent.resume_sync(run.id).waits] == [waits["a"]]
-    lite.waits.reject(waits["a"], by="ann", reason="Too much.")
+    sqlite_ledger.waits.reject(waits["a"], by="ann", reason="Too much.")
     text = agent.resume_sync(run.id).text
     assert text == "[[{'error': 'This was rejected and was not done. Too much.'}, {'paid': 'b'}]]"
     assert world.noted("paid") == ["b"]
 
 
-def test_a_confirmation_inside_an_agent_tool_is_a_wait_too(world, lite):
-    tool = AgentTool(confirming(world, lite, "clerk"))
-    agent = durable(world.agent("shop", ("clerk", {"request": "go"}), repr, tools=[tool]), lite)
+def test_a_confirmation_inside_an_agent_tool_is_a_wait_too(world, sqlite_ledger):
+    tool = AgentTool(confirming(world, sqlite_ledger, "clerk"))
+    agent = durable(
+        world.agent("shop", ("clerk", {"request": "go"}), repr, tools=[tool]), sqlite_ledger
+    )
     run = agent.run_sync("go")
-    lite.waits.approve(run.waits[0].id, by="ann")
+    sqlite_ledger.waits.approve(run.waits[0].id, by="ann")
     assert "'paid': 'a'" in agent.resume_sync(run.id).text
     assert world.noted("reply") == ["shop", "clerk", "clerk", "shop"]
 
 
-def test_a_pause_in_one_branch_lets_the_step_of_another_finish(world, lite):
+def test_a_pause_in_one_branch_lets_the_step_of_another_finish(world, sqlite_ledger):
     async def slow() -> str:
         world.note("slow", "began")
-        while not await lite.waits.list.aio():
+        while not await sqlite_ledger.waits.list.aio():
             await asyncio.sleep(0.01)
         await asyncio.sleep(0.05)
         return "finished"
 
-    branches = [world.agent("b", ("slow", {}), repr, tools=[slow]), confirming(world, lite, "a")]
-    agent = durable(ParallelAgent(name="shop", sub_agents=branches), lite)
+    branches = [
+        world.agent("b", ("slow", {}), repr, tools=[slow]),
+        confirming(world, sqlite_ledger, "a"),
+    ]
+    agent = durable(ParallelAgent(name="shop", sub_agents=branches), sqlite_ledger)
     run = agent.run_sync("go")
-    lite.waits.approve(run.waits[0].id, by="ann")
+    sqlite_ledger.waits.approve(run.waits[0].id, by="ann")
     agent.resume_sync(run.id).raise_for_status()
     assert (world.noted("slow"), world.noted("paid")) == (["began"], ["a"])
 
 
-def test_a_tool_that_asks_for_confirmation_itself_is_not_asked_for_it_again(world, lite):
-    @lite.effect()
+def test_a_tool_that_asks_for_confirmation_itself_is_not_asked_for_it_again(world, sqlite_ledger):
+    @sqlite_ledger.effect()
     def pay(order: str, tool_context: ToolContext):
         world.note("entered", bool(tool_context.tool_confirmation))
         if not tool_context.tool_confirmation:
             return tool_context.request_confirmation(hint="Sure?", payload={"fee": 3})
         return tool_context.tool_confirmation.payload
 
-    agent = durable(world.agent("shop", PAY, repr, tools=[pay]), lite)
+    agent = durable(world.agent("shop", PAY, repr, tools=[pay]), sqlite_ledger)
     run = agent.run_sync("go")
     assert run.waits[0].payload == {"hint": "Sure?", "payload": {"fee": 3}}
-    lite.waits.approve(run.waits[0].id, by="ann")
+    sqlite_ledger.waits.approve(run.waits[0].id, by="ann")
     assert agent.resume_sync(run.id).text == "[[{'fee': 3}]]"
     assert world.noted("entered") == [False, True]
 
 
-def test_the_answer_to_a_long_running_tool_is_its_result(world, lite):
+def test_the_answer_to_a_long_running_tool_is_its_result(world, sqlite_ledger):
     def ticket(topic: str, tool_context: ToolContext):
         world.note("ticket", topic)
         tool_context.state["ticket"] = 7
         return {"ticket": 7}
 
     tools = [LongRunningFunctionTool(ticket)]
-    agent = durable(world.agent("shop", ("ticket", {"topic": "x"}), repr, tools=tools), lite)
+    agent = durable(
+        world.agent("shop", ("ticket", {"topic": "x"}), repr, tools=tools), sqlite_ledger
+    )
     run = agent.run_sync("go", thread="t")
     (wait,) = run.waits
     assert (wait.kind, wait.payload, wait.args) == ("question", {"ticket": 7}, {"topic": "x"})
-    lite.waits.answer(wait.id, {"status": "closed"}, by="ann")
+    sqlite_ledger.waits.answer(wait.id, {"status": "closed"}, by="ann")
     assert agent.resume_sync(run.id).text == "[[{'status': 'closed'}]]"
-    assert world.noted("ticket") == ["x"] and world.session(lite, "shop").state == {"ticket": 7}
+    assert world.noted("ticket") == ["x"] and world.session(sqlite_ledger, "shop").state == {
+        "ticket": 7
+    }
 
 
 @pytest.mark.parametrize("in_workflow", [False, True])
 @pytest.mark.parametrize("name", ["adk_request_input", "adk_ask_support"])
-def test_a_models_call_is_not_taken_for_adks_own_by_its_name(world, lite, name, in_workflow):
+def test_a_models_call_is_not_taken_for_adks_own_by_its_name(
+    world, sqlite_ledger, name, in_workflow
+):
     def adk_ask_support(message: str) -> None:
         """Ask a colleague."""
 
     question = name, {"message": "Which order?"}
-    tools = [request_input, LongRunningFunctionTool(adk_ask_support), world.pay(lite)]
+    tools = [request_input, LongRunningFunctionTool(adk_ask_support), world.pay(sqlite_ledger)]
     tools[2] = FunctionTool(tools[2], require_confirmation=True)
     shop = world.agent("shop", question, PAY, "Paid.", tools=tools)
     root = Workflow(name="flow", edges=[("START", shop)]) if in_workflow else shop
-    agent = durable(root, lite, name="shop")
+    agent = durable(root, sqlite_ledger, name="shop")
     (wait,) = agent.run_sync("go", thread="t", run_id="r").waits
     assert (wait.kind, wait.tool, wait.args) == ("question", *question)
-    lite.waits.answer(wait.id, "a", by="ann")
-    lite.waits.approve(agent.resume_sync("r").waits[0].id, by="ann")
+    sqlite_ledger.waits.answer(wait.id, "a", by="ann")
+    sqlite_ledger.waits.approve(agent.resume_sync("r").waits[0].id, by="ann")
     assert agent.resume_sync("r").text == "Paid."
-    said = [what for _, what in world.said(world.session(lite, "shop").events)]
+    said = [what for _, what in world.said(world.session(sqlite_ledger, "shop").events)]
     assert said == ["go", question, {"result": "a"}, PAY, {"paid": "a"}, "Paid."]
     assert [len(request.contents) for request in world.requests] == [1, 3, 5]
 
 
-def test_a_retried_agent_stores_once_the_call_of_a_tool_whose_name_looks_like_adks(world, lite):
-    pay = world.pay(lite)
+def test_a_retried_agent_stores_once_the_call_of_a_tool_whose_name_looks_like_adks(
+    world, sqlite_ledger
+):
+    pay = world.pay(sqlite_ledger)
 
     async def adk_checkout() -> dict:
         """Check out."""
@@ -151,12 +166,12 @@ def test_a_retried_agent_stores_once_the_call_of_a_tool_whose_name_looks_like_ad
     retry = RetryConfig(max_attempts=2, initial_delay=0, jitter=0)
     call = "adk_checkout", {}
     shop = world.agent("shop", call, "Paid.", tools=[adk_checkout], retry_config=retry)
-    run = durable(Workflow(name="flow", edges=[("START", shop)]), lite).run_sync("go")
+    run = durable(Workflow(name="flow", edges=[("START", shop)]), sqlite_ledger).run_sync("go")
     assert [what for _, what in world.said(run.output)] == [call, {"paid": "a"}, "Paid."]
     assert world.noted("paid") == ["a"]
 
 
-def test_a_workflow_asks_each_question_once_across_a_kill(world, lite, sqlite_url):
+def test_a_workflow_asks_each_question_once_across_a_kill(world, sqlite_ledger, sqlite_url):
     def build(ledger):
         pay = world.pay(ledger)
 
@@ -176,63 +191,63 @@ def test_a_workflow_asks_each_question_once_across_a_kill(world, lite, sqlite_ur
 
         return durable(Workflow(name="shop", edges=[("START", which, settle, happy, end)]), ledger)
 
-    agent = build(lite)
+    agent = build(sqlite_ledger)
     (wait,) = agent.run_sync("go", run_id="r").waits
     assert wait.payload["message"] == "Which order?"
-    lite.waits.answer(wait.id, "a", by="ann")
+    sqlite_ledger.waits.answer(wait.id, "a", by="ann")
     world.kill("paid", lambda: build(Ledger(sqlite_url)).resume("r"))
-    lite.waits.answer(agent.resume_sync("r").waits[0].id, "yes", by="ann")
+    sqlite_ledger.waits.answer(agent.resume_sync("r").waits[0].id, "yes", by="ann")
     assert agent.resume_sync("r").text == "happy: yes"
     assert (world.noted("asked"), world.noted("paid")) == (["which", "happy"], ["a"])
 
 
 @pytest.mark.parametrize("answer", [5, "5", {"result": 5}, None])
-def test_an_answer_must_fit_the_schema_of_a_request_for_input(lite, answer):
+def test_an_answer_must_fit_the_schema_of_a_request_for_input(sqlite_ledger, answer):
     def ask():
         yield RequestInput(message="How many?", response_schema=int)
 
     def end(node_input: int):
         return repr(node_input)
 
-    agent = durable(Workflow(name="shop", edges=[("START", ask, end)]), lite)
+    agent = durable(Workflow(name="shop", edges=[("START", ask, end)]), sqlite_ledger)
     (wait,) = agent.run_sync("go", run_id="r").waits
     with pytest.raises(InvalidInput, match="must be a whole number"):
-        lite.waits.answer(wait, 5.5, by="ann")
+        sqlite_ledger.waits.answer(wait, 5.5, by="ann")
     if answer is None:
-        lite.waits.reject(wait, by="ann")
+        sqlite_ledger.waits.reject(wait, by="ann")
         with pytest.raises(NoAnswer):
             agent.resume_sync("r")
     else:
-        lite.waits.answer(wait, answer, by="ann")
+        sqlite_ledger.waits.answer(wait, answer, by="ann")
         assert agent.resume_sync("r").text == "5"
 
 
 @pytest.mark.parametrize("decision", ["approve", "reject", "edit"])
-def test_a_workflows_tool_node_runs_only_as_approved(world, lite, sqlite_url, decision):
+def test_a_workflows_tool_node_runs_only_as_approved(world, sqlite_ledger, sqlite_url, decision):
     def order():
         return {"order": "a"}
 
-    tool = FunctionTool(world.pay(lite), require_confirmation=True)
-    agent = durable(Workflow(name="shop", edges=[("START", order, tool)]), lite)
+    tool = FunctionTool(world.pay(sqlite_ledger), require_confirmation=True)
+    agent = durable(Workflow(name="shop", edges=[("START", order, tool)]), sqlite_ledger)
     (wait,) = agent.run_sync("go", run_id="r").waits
     assert (wait.kind, wait.tool, wait.args) == ("approval", *PAY)
     if decision == "edit":
         with pytest.raises(InvalidInput, match="order cannot be edited"):
-            lite.waits.approve(wait.id, by="ann", args={"order": "b"})
+            sqlite_ledger.waits.approve(wait.id, by="ann", args={"order": "b"})
         with contextlib.closing(sqlite3.connect(sqlite_url.removeprefix("sqlite:///"))) as db, db:
             db.execute("UPDATE outlive_waits SET terms = NULL")  # as an earlier release stored it
-        lite.waits.approve(wait.id, by="ann", args={"order": "b"})
+        sqlite_ledger.waits.approve(wait.id, by="ann", args={"order": "b"})
         assert "from the graph" in agent.resume_sync("r").waits[0].problem
     else:
-        getattr(lite.waits, decision)(wait.id, by="ann")
+        getattr(sqlite_ledger.waits, decision)(wait.id, by="ann")
         agent.resume_sync("r").raise_for_status()
     assert world.noted("paid") == ["a"] * (decision == "approve")
 
 
-def test_a_superseded_pause_is_closed_in_the_transcript(world, lite):
-    agent = durable(confirming(world, lite), lite, on_waiting="supersede")
+def test_a_superseded_pause_is_closed_in_the_transcript(world, sqlite_ledger):
+    agent = durable(confirming(world, sqlite_ledger), sqlite_ledger, on_waiting="supersede")
     agent.run_sync("first", thread="t")
     agent.run_sync("second", thread="t")
-    said = [what for _, what in world.said(world.session(lite, "shop").events)]
+    said = [what for _, what in world.said(world.session(sqlite_ledger, "shop").events)]
     assert said[:2] == ["first", PAY] and said[3:] == ["second", PAY]
     assert "not run" in said[2]["error"] and not world.noted("paid")

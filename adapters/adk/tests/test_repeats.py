@@ -37,8 +37,8 @@ async def with_a_runner(root, context):
 @pytest.mark.parametrize(
     ("ask", "inner"), [(as_a_tool, "agent"), (with_a_runner, "agent"), (with_a_runner, "workflow")]
 )
-def test_code_may_start_one_agent_twice(world, lite, caller, ask, inner):
-    pay, gated = world.pay(lite), world.pay(lite, name="gated", approval=True)
+def test_code_may_start_one_agent_twice(world, sqlite_ledger, caller, ask, inner):
+    pay, gated = world.pay(sqlite_ledger), world.pay(sqlite_ledger, name="gated", approval=True)
 
     async def fee(callback_context=None):
         await pay("fee")
@@ -54,15 +54,15 @@ def test_code_may_start_one_agent_twice(world, lite, caller, ask, inner):
         return await gated("notice")
 
     if caller == "tool":
-        approve_and_finish(lite, world.agent("shop", ("twice", {}), "done", tools=[twice]))
+        approve_and_finish(sqlite_ledger, world.agent("shop", ("twice", {}), "done", tools=[twice]))
     else:
-        approve_and_finish(lite, Workflow(name="shop", edges=[("START", twice)]))
+        approve_and_finish(sqlite_ledger, Workflow(name="shop", edges=[("START", twice)]))
     assert world.noted("paid") == ["fee", "fee", "notice"]
 
 
-def test_two_nodes_may_each_start_the_same_agent(world, lite):
-    gated = world.pay(lite, name="gated", approval=True)
-    clerk = world.agent("clerk", ("pay", {"order": "a"}), "done", tools=[world.pay(lite)])
+def test_two_nodes_may_each_start_the_same_agent(world, sqlite_ledger):
+    gated = world.pay(sqlite_ledger, name="gated", approval=True)
+    clerk = world.agent("clerk", ("pay", {"order": "a"}), "done", tools=[world.pay(sqlite_ledger)])
 
     async def first(ctx: Context):
         await as_a_tool(clerk, ctx)
@@ -72,21 +72,24 @@ def test_two_nodes_may_each_start_the_same_agent(world, lite):
         await gated("notice")
         await as_a_tool(clerk, ctx)
 
-    approve_and_finish(lite, Workflow(name="shop", edges=[("START", first, second)]))
+    approve_and_finish(sqlite_ledger, Workflow(name="shop", edges=[("START", first, second)]))
     assert world.noted("paid") == ["a", "notice", "a"]
 
 
 @pytest.mark.parametrize("caller", ["tool", "node"])
 @pytest.mark.parametrize("idle_tries", [0, 1])
 def test_retried_code_starts_an_agent_anew_only_if_it_has_sent_nothing(
-    world, lite, caller, idle_tries
+    world, sqlite_ledger, caller, idle_tries
 ):
-    gated, retry = world.pay(lite, name="gated", approval=True), RetryConfig(initial_delay=0)
+    gated, retry = (
+        world.pay(sqlite_ledger, name="gated", approval=True),
+        RetryConfig(initial_delay=0),
+    )
 
     def decide(heard):
         return "not yet" if len(world.noted("tried")) < idle_tries else ("pay", {"order": "a"})
 
-    clerk = world.agent("clerk", decide, "done", tools=[world.pay(lite)])
+    clerk = world.agent("clerk", decide, "done", tools=[world.pay(sqlite_ledger)])
 
     async def settle(ctx: Context):
         await as_a_tool(clerk, ctx)
@@ -99,12 +102,12 @@ def test_retried_code_starts_an_agent_anew_only_if_it_has_sent_nothing(
         root = world.agent("boss", ("settle", {}), "done", tools=[settle], retry_config=retry)
     else:
         root = node(settle, retry_config=retry)
-    approve_and_finish(lite, Workflow(name="shop", edges=[("START", root)]))
+    approve_and_finish(sqlite_ledger, Workflow(name="shop", edges=[("START", root)]))
     assert world.noted("paid") == ["a", "notice"]
 
 
-def test_an_agent_may_be_transferred_to_twice(world, lite):
-    pay, gated = world.pay(lite), world.pay(lite, name="gated", approval=True)
+def test_an_agent_may_be_transferred_to_twice(world, sqlite_ledger):
+    pay, gated = world.pay(sqlite_ledger), world.pay(sqlite_ledger, name="gated", approval=True)
 
     async def fee(callback_context):
         await pay(callback_context.agent_name)
@@ -118,5 +121,5 @@ def test_an_agent_may_be_transferred_to_twice(world, lite):
     script = iter([to("desk"), to("shop"), to("desk"), ("pay", {"order": "notice"}), "done"])
     desk = world.agent("desk", *[step] * 5, tools=[gated], before_agent_callback=fee)
     shop = world.agent("shop", *[step] * 5, sub_agents=[desk], before_agent_callback=fee)
-    approve_and_finish(lite, shop)
+    approve_and_finish(sqlite_ledger, shop)
     assert world.noted("paid") == ["shop", "desk", "shop", "desk", "notice"]

@@ -12,7 +12,7 @@ from outlive_adk import durable
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 
-def test_two_runs_of_one_agent_side_by_side_keep_their_own_calls(world, lite, sqlite_url):
+def test_two_runs_of_one_agent_side_by_side_keep_their_own_calls(world, sqlite_ledger, sqlite_url):
     def build(ledger, *, overtakes):
         second_paid = asyncio.Event()
 
@@ -42,12 +42,14 @@ def test_two_runs_of_one_agent_side_by_side_keep_their_own_calls(world, lite, sq
     dying = build(Ledger(sqlite_url), overtakes=True)
     world.kill("about to pay a", lambda: dying.run("go", run_id="r"))
     assert world.noted("paid") == ["b"]
-    build(lite, overtakes=False).resume_sync("r").raise_for_status()
+    build(sqlite_ledger, overtakes=False).resume_sync("r").raise_for_status()
     assert world.noted("paid") == ["b", "a"]
 
 
 @pytest.mark.parametrize("run_ids", [("first", "second"), (None, None)])
-def test_a_tool_that_runs_a_node_twice_has_to_name_the_runs(world, lite, sqlite_url, run_ids):
+def test_a_tool_that_runs_a_node_twice_has_to_name_the_runs(
+    world, sqlite_ledger, sqlite_url, run_ids
+):
     def build(ledger):
         async def settle():
             return await world.pay(ledger)("a")
@@ -60,7 +62,7 @@ def test_a_tool_that_runs_a_node_twice_has_to_name_the_runs(world, lite, sqlite_
     world.kill("paid", lambda: build(Ledger(sqlite_url)).run("go", run_id="r"))
     if run_ids[0] is None:
         with pytest.raises(UsageError, match="its own run_id="):
-            build(lite).resume_sync("r")
+            build(sqlite_ledger).resume_sync("r")
     else:
-        assert build(lite).resume_sync("r").text == "done"
+        assert build(sqlite_ledger).resume_sync("r").text == "done"
     assert world.noted("paid") == ["a"] * len(set(run_ids))

@@ -64,16 +64,18 @@ def requests():
 
 
 @pytest.fixture
-def revoke(lite, requests):
+def revoke(sqlite_ledger, requests):
     async def revoke():
-        await lite.revoke.aio("doc", user="ann")
+        await sqlite_ledger.revoke.aio("doc", user="ann")
         requests.clear()
 
     return revoke
 
 
 @pytest.mark.parametrize("when", ["between runs", "in a callback"])
-async def test_calls_without_ids_lose_their_reasoning_and_stay_valid(lite, requests, revoke, when):
+async def test_calls_without_ids_lose_their_reasoning_and_stay_valid(
+    sqlite_ledger, requests, revoke, when
+):
     async def check(callback_context, llm_request):
         if when == "in a callback" and llm_request.contents[-1].parts[0].text == "Again":
             await revoke()
@@ -85,7 +87,7 @@ async def test_calls_without_ids_lose_their_reasoning_and_stay_valid(lite, reque
     call = types.Part.from_function_call(name="look", args={"what": "Zanzibar"})
     call.thought_signature = b"Zanzibar"
     fields = {"tools": [read, look], "before_model_callback": check}
-    made = durable(agent("a", READ, [thought, call], requests=requests, **fields), lite)
+    made = durable(agent("a", READ, [thought, call], requests=requests, **fields), sqlite_ledger)
     await made.run("Go", **TO)
     if when == "between runs":
         await revoke()
@@ -94,14 +96,16 @@ async def test_calls_without_ids_lose_their_reasoning_and_stay_valid(lite, reque
     [asked], [answer] = (content.parts for content in requests[0].contents[3:5])
     assert (asked.function_call.name, answer.function_response.name) == ("look", "look")
     assert asked.thought_signature == b"skip_thought_signature_validator"
-    stored = await OutliveSessionService(lite).get_session(
+    stored = await OutliveSessionService(sqlite_ledger).get_session(
         app_name="a", user_id="ann", session_id="t"
     )
     assert "Withheld" not in stored.model_dump_json()
 
 
 @pytest.mark.parametrize("when", ["between runs", "in a callback"])
-async def test_another_agents_turns_and_the_state_that_they_set(lite, requests, revoke, when):
+async def test_another_agents_turns_and_the_state_that_they_set(
+    sqlite_ledger, requests, revoke, when
+):
     async def check(callback_context, llm_request):
         if when == "in a callback":
             await revoke()
@@ -112,19 +116,21 @@ async def test_another_agents_turns_and_the_state_that_they_set(lite, requests, 
     third = agent("third", long, requests=requests, output_key="view")
     last = agent("last", requests=requests, instruction="Consider {view?} and go on.")
     agents = [first, second] if when == "in a callback" else [first, third, last]
-    made = durable(SequentialAgent(name="all", sub_agents=agents), lite)
+    made = durable(SequentialAgent(name="all", sub_agents=agents), sqlite_ledger)
     await made.run("Go", **TO)
     if when == "between runs":
         await revoke()
-        made = durable(last.clone(), lite, name="all")
+        made = durable(last.clone(), sqlite_ledger, name="all")
         await made.run("Again", **TO)
     assert_withheld(requests)
     assert "For context" in shown(requests[-1])
 
 
-async def test_the_providers_own_copy_of_the_history_is_given_up(lite, requests, revoke):
+async def test_the_providers_own_copy_of_the_history_is_given_up(sqlite_ledger, requests, revoke):
     gemini = {"base": Gemini, "model": {"use_interactions_api": True}}
-    made = durable(agent("a", READ, SECRET, requests=requests, tools=[read], **gemini), lite)
+    made = durable(
+        agent("a", READ, SECRET, requests=requests, tools=[read], **gemini), sqlite_ledger
+    )
     await made.run("First words", **TO)
     assert requests[-1].previous_interaction_id == "i"
     await revoke()
@@ -136,7 +142,7 @@ async def test_the_providers_own_copy_of_the_history_is_given_up(lite, requests,
 @pytest.mark.parametrize("hosted", [False, True])
 @pytest.mark.parametrize("trigger", ["turns", "tokens"])
 async def test_a_summary_gives_way_and_the_next_is_written_without_it(
-    lite, requests, revoke, trigger, hosted
+    sqlite_ledger, requests, revoke, trigger, hosted
 ):
     summaries = ["On Zanzibar"]
 
@@ -154,13 +160,15 @@ async def test_a_summary_gives_way_and_the_next_is_written_without_it(
         name="shop",
         root_agent=agent("a", READ, SECRET, requests=requests, tools=[read]),
         events_compaction_config=EventsCompactionConfig(summarizer=summarizer, **when[trigger]),
-        plugins=[OutlivePlugin(lite, runs=True)] * hosted,
+        plugins=[OutlivePlugin(sqlite_ledger, runs=True)] * hosted,
     )
-    runner = Runner(app=app, session_service=OutliveSessionService(lite), auto_create_session=True)
+    runner = Runner(
+        app=app, session_service=OutliveSessionService(sqlite_ledger), auto_create_session=True
+    )
 
     async def send(text):
         if not hosted:
-            return await durable(app, lite).run(text, **TO)
+            return await durable(app, sqlite_ledger).run(text, **TO)
         message = types.UserContent(text)
         return [
             e async for e in runner.run_async(user_id="ann", session_id="t", new_message=message)
@@ -178,7 +186,7 @@ async def test_a_summary_gives_way_and_the_next_is_written_without_it(
 
 @pytest.mark.parametrize("source", ["agent", "function"])
 async def test_a_node_is_not_handed_what_was_revoked_while_it_waited(
-    lite, requests, revoke, source
+    sqlite_ledger, requests, revoke, source
 ):
     async def fetch():
         return {"facts": (await read()).upper()}
@@ -190,17 +198,17 @@ async def test_a_node_is_not_handed_what_was_revoked_while_it_waited(
     reader = agent("reader", READ, SECRET, requests=requests, tools=[read])
     writer = agent("writer", "Nothing to say", requests=requests)
     nodes = reader if source == "agent" else fetch, gate, writer, agent("editor", requests=requests)
-    made = durable(Workflow(name="flow", edges=[("START", *nodes)]), lite)
+    made = durable(Workflow(name="flow", edges=[("START", *nodes)]), sqlite_ledger)
     run = await made.run("Go", **TO)
     await revoke()
-    await lite.waits.answer.aio(run.waits[0], "yes", by="ann")
+    await sqlite_ledger.waits.answer.aio(run.waits[0], "yes", by="ann")
     (await made.resume(run.id)).raise_for_status()
     assert_withheld(requests)
     assert "Nothing to say" in shown(requests[-1])
 
 
 @pytest.mark.parametrize("mode", ["single_turn", "task", "run_node"])
-async def test_a_sub_agent_and_what_it_hands_back(lite, requests, revoke, mode):
+async def test_a_sub_agent_and_what_it_hands_back(sqlite_ledger, requests, revoke, mode):
     async def pause() -> str:
         await revoke()
         return "paused"
@@ -221,38 +229,40 @@ async def test_a_sub_agent_and_what_it_hands_back(lite, requests, revoke, mode):
     inner.mode = None if mode == "run_node" else mode
     how = {"tools": [expert]} if mode == "run_node" else {"sub_agents": [inner]}
     ask = ("expert", {"request": "Check"})
-    made = durable(agent("boss", ask, "Noted", ask, requests=requests, **how), lite)
+    made = durable(agent("boss", ask, "Noted", ask, requests=requests, **how), sqlite_ledger)
     (await made.run("Go", **TO)).raise_for_status()
     assert "Zanzibar" in shown(requests[-1])
     (await made.run("Again", **TO)).raise_for_status()
     assert_withheld(requests)
     assert [request.model for request in requests] == ["expert", "boss"]
     assert "paused" in shown(requests[0])
-    assert "Zanzibar" not in repr(await lite.threads.messages.aio("t"))
+    assert "Zanzibar" not in repr(await sqlite_ledger.threads.messages.aio("t"))
 
 
-async def test_a_message_of_a_node_that_has_cited(lite, requests, revoke):
+async def test_a_message_of_a_node_that_has_cited(sqlite_ledger, requests, revoke):
     async def answer(ctx: Context):
         yield types.ModelContent(await read())
 
-    await durable(Workflow(name="a", edges=[("START", FunctionNode(func=answer))]), lite).run(
-        "Go", **TO
-    )
-    assert SECRET in repr(await lite.threads.messages.aio("t"))
+    await durable(
+        Workflow(name="a", edges=[("START", FunctionNode(func=answer))]), sqlite_ledger
+    ).run("Go", **TO)
+    assert SECRET in repr(await sqlite_ledger.threads.messages.aio("t"))
     await revoke()
-    assert "Zanzibar" not in repr(await lite.threads.messages.aio("t"))
-    await durable(agent("a", requests=requests), lite).run("Again", **TO)
+    assert "Zanzibar" not in repr(await sqlite_ledger.threads.messages.aio("t"))
+    await durable(agent("a", requests=requests), sqlite_ledger).run("Again", **TO)
     assert_withheld(requests)
 
 
-async def test_an_artifact_that_a_citing_tool_has_saved(lite, requests, revoke):
+async def test_an_artifact_that_a_citing_tool_has_saved(sqlite_ledger, requests, revoke):
     async def fetch(tool_context: ToolContext) -> str:
         await tool_context.save_artifact("doc", types.Part(text=await read()))
         return "saved"
 
     load = ("load_artifacts", {"artifact_names": ["doc"]})
     replies = ("fetch", {}), load, "Read", load
-    made = durable(agent("a", *replies, requests=requests, tools=[fetch, load_artifacts]), lite)
+    made = durable(
+        agent("a", *replies, requests=requests, tools=[fetch, load_artifacts]), sqlite_ledger
+    )
     await made.run("Go", **TO)
     assert SECRET in shown(requests[-1])
     await revoke()
@@ -261,22 +271,27 @@ async def test_an_artifact_that_a_citing_tool_has_saved(lite, requests, revoke):
     assert "Artifact doc is" in shown(requests[-1])
 
 
-async def test_memory_that_is_taken_in_from_a_session_or_preloaded(lite, requests, revoke):
-    memory, sessions = OutliveMemoryService(lite, space="default"), OutliveSessionService(lite)
+async def test_memory_that_is_taken_in_from_a_session_or_preloaded(sqlite_ledger, requests, revoke):
+    memory, sessions = (
+        OutliveMemoryService(sqlite_ledger, space="default"),
+        OutliveSessionService(sqlite_ledger),
+    )
     where = {"app_name": "a", "user_id": "ann"}
     replies = READ, SECRET, "As I recall, Zanzibar"
-    made = durable(agent("a", *replies, requests=requests, tools=[read, preload_memory]), lite)
+    made = durable(
+        agent("a", *replies, requests=requests, tools=[read, preload_memory]), sqlite_ledger
+    )
     await made.run("What of the merger?", **TO)
     session = await sessions.get_session(**where, session_id="t")
     await memory.add_session_to_memory(session)
     await made.run("The merger?", thread="t2", user="ann")
     assert SECRET in shown(requests[-1])
     await revoke()
-    assert "Zanzibar" not in repr(await lite.memory.list.aio(user="ann"))
+    assert "Zanzibar" not in repr(await sqlite_ledger.memory.list.aio(user="ann"))
     await made.run("And the merger now?", **TO)
     await memory.add_session_to_memory(session)
     await memory.add_events_to_memory(**where, events=session.events[-1:], session_id="t")
-    remembered = repr(await lite.memory.list.aio(user="ann"))
+    remembered = repr(await sqlite_ledger.memory.list.aio(user="ann"))
     assert "Zanzibar" not in remembered and "What of the merger?" in remembered
     await made.run("That merger again?", thread="t2", user="ann")
     assert_withheld(requests)

@@ -1,13 +1,8 @@
 """A scripted model and a bank, whose calls are counted in a file that outlives a killed child."""
 
-import asyncio
 import copy
 import json
-import os
-import signal
-import traceback
 import uuid
-import warnings
 
 import pytest
 from agent_framework import (
@@ -19,8 +14,7 @@ from agent_framework import (
     Message,
     tool,
 )
-
-from outlive import Ledger
+from bank_world import BankWorld
 
 
 class Scripted(FunctionInvocationLayer, ChatMiddlewareLayer, BaseChatClient):
@@ -50,22 +44,7 @@ class Scripted(FunctionInvocationLayer, ChatMiddlewareLayer, BaseChatClient):
         )
 
 
-class World:
-    def __init__(self, path, url):
-        self.path, self.url, self.fatal = path, url, None
-        self.asked = []  # the messages of each request
-        path.write_text("")
-
-    @property
-    def events(self):
-        return self.path.read_text().splitlines()
-
-    def note(self, event):
-        with self.path.open("a") as file:
-            file.write(f"{event}\n")
-        if event == self.fatal:
-            os.kill(os.getpid(), signal.SIGKILL)
-
+class World(BankWorld):
     def model(self, name, *steps):
         """A step is a text, or calls as (tool, arguments). Ids are new each time it is asked."""
 
@@ -95,23 +74,6 @@ class World:
         contents = (content for message in self.asked[-1] for content in message.contents)
         return [content.result for content in contents if content.type == "function_result"]
 
-    def ledger(self):
-        return Ledger(self.url, lease=1)
-
-    def killed(self, at, work):
-        """Run `work(ledger)` in a child, which is killed as `at` is noted."""
-        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
-            child = os.fork()
-        if child == 0:
-            try:
-                self.fatal = at
-                asyncio.run(work(self.ledger()))
-            except BaseException:
-                traceback.print_exc()
-            finally:
-                os._exit(1)
-        assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == -signal.SIGKILL
-
 
 @pytest.fixture
 def scripted():
@@ -124,22 +86,5 @@ def world(tmp_path, sqlite_url):
 
 
 @pytest.fixture
-def book(world):
-    """A ledger on SQLite, for rules that do not depend on the database."""
-    with world.ledger() as ledger:
-        yield ledger
-
-
-@pytest.fixture
 def refund(world):
-    """Makes the bank's tool, guarded by a ledger unless that is None."""
-
-    def make(ledger, policy=None, **tool_options):
-        def refund(order: str, cents: int) -> dict:
-            world.note(f"refund {order} {cents}")
-            return {"refunded": cents}
-
-        guarded = refund if ledger is None else ledger.effect(**policy or {})(refund)
-        return tool(guarded, **tool_options)
-
-    return make
+    return world.refunds(tool)

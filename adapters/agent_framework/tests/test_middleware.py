@@ -20,13 +20,10 @@ from agent_framework import (
 from outlive import EffectPolicy, ReplayDiverged, current_run
 from outlive_agent_framework import durable
 
+pytestmark = pytest.mark.usefixtures("impatient")
+
 REFUND = [("refund", {"order": "a", "cents": 5})]
 CONFIRM = [("confirm", {})]
-
-
-@pytest.fixture(autouse=True)
-def impatient(monkeypatch):
-    monkeypatch.setattr("outlive.kernel.trail.PATIENCE", 0.2)
 
 
 async def confirm() -> str:

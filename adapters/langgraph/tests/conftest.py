@@ -3,12 +3,11 @@
 import json
 import os
 import signal
-import traceback
 import uuid
-import warnings
 from collections.abc import Callable
 
 import pytest
+from forking import until_killed
 from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessage, HumanMessage
 from langchain_core.outputs import ChatGeneration, ChatResult
@@ -51,17 +50,12 @@ class World:
 
     def crash(self, at, work):
         """Do `work` in a child process, which is killed when it notes `at`."""
-        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
-            child = os.fork()
-        if child == 0:
-            try:
-                self._fatal = at
-                work()
-            except BaseException:
-                traceback.print_exc()
-            finally:
-                os._exit(1)
-        assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == -signal.SIGKILL
+
+        def doomed():
+            self._fatal = at
+            work()
+
+        until_killed(doomed)
 
     def model(self, *turns, name="model", call_id=None):
         """Its nth reply to a message is `turns[n]`: a text, or a list of (tool, arguments).

@@ -16,7 +16,6 @@ from langchain_core.messages import (
 from langgraph.checkpoint.base import empty_checkpoint
 from langgraph.checkpoint.serde.jsonplus import EXT_PYDANTIC_V1, EXT_PYDANTIC_V2, JsonPlusSerializer
 
-from outlive import Ledger
 from outlive_langgraph import OutliveSaver, common_messages
 
 T = {"configurable": {"thread_id": "t", "checkpoint_ns": ""}}
@@ -68,12 +67,6 @@ LEFT_TO_THE_SERIALIZER = [
     "text",
 ]
 pytestmark = pytest.mark.filterwarnings("ignore:Pydantic serializer warnings")
-
-
-@pytest.fixture
-def sqlite_ledger(sqlite_url):
-    with Ledger(sqlite_url) as ledger:
-        yield ledger
 
 
 def state(value):

@@ -19,15 +19,10 @@ from langgraph.types import interrupt
 from pydantic import BaseModel
 
 from outlive import ReplayDiverged, current_run
-from outlive.kernel import send_gate, trail
+from outlive.kernel import send_gate
 from outlive_langgraph import durable
 
-pytestmark = pytest.mark.slow
-
-
-@pytest.fixture(autouse=True)
-def impatient(monkeypatch):
-    monkeypatch.setattr(trail, "PATIENCE", 0.5)
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("impatient"), pytest.mark.patience(0.5)]
 
 
 @pytest.fixture

@@ -27,10 +27,9 @@ from langgraph.types import CachePolicy, RetryPolicy, interrupt
 from pydantic import BaseModel, ValidationError
 
 from outlive import EffectPolicy, ReplayDiverged, UnreadableValue, UsageError, current_run
-from outlive.kernel import trail
 from outlive_langgraph import OutliveStore, durable
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("impatient"), pytest.mark.patience(0.5)]
 
 T = TypeVar("T")
 AT_ONCE = {"wait_exponential_jitter": False}
@@ -41,11 +40,6 @@ class State(TypedDict, total=False):
     held: object
     log: Annotated[list, operator.add]
     token: Annotated[str, UntrackedValue(str)]
-
-
-@pytest.fixture(autouse=True)
-def impatient(monkeypatch):
-    monkeypatch.setattr(trail, "PATIENCE", 0.5)
 
 
 def builder(*nodes, state=State, **options):

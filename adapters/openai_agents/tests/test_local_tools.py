@@ -27,6 +27,7 @@ from agents import (
     UserError,
     function_tool,
 )
+from bank_world import go
 
 from outlive import Applied, EffectPolicy, ReplayDiverged, UsageError, current_run
 from outlive_openai_agents import OutliveSession, call_items, durable
@@ -168,15 +169,6 @@ def shown(result):
     parts = "output", "custom_data"
     items = [(i.to_input_item(), *(getattr(i, p, None) for p in parts)) for i in result.new_items]
     return result.final_output, items
-
-
-async def go(program, streamed=False):
-    if not streamed:
-        return await program.run("Go.", thread="t", run_id="r")
-    stream = program.stream("Go.", thread="t", run_id="r")
-    async for _ in stream:
-        pass
-    return stream.run
 
 
 async def past_the_pause(program, ledger, streamed=False):

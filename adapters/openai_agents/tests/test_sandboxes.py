@@ -17,6 +17,7 @@ from agents.sandbox.capabilities import Filesystem, Memory, Shell
 from agents.sandbox.entries import File
 from agents.sandbox.sandboxes.unix_local import UnixLocalSandboxClient
 from agents.sandbox.snapshot import LocalSnapshotSpec, NoopSnapshotSpec
+from bank_world import go
 
 from outlive import Applied, EffectPolicy, OutliveError, UsageError, current_run
 from outlive_openai_agents import OutliveSession, durable
@@ -84,15 +85,6 @@ def program(world, ledger, agent, settings=None, **given):
         return {"run_config": config(world, **given)}
 
     return durable(agent, ledger, options=options, **settings or {})
-
-
-async def go(program, streamed=False):
-    if not streamed:
-        return await program.run("Go.", thread="t", run_id="r")
-    stream = program.stream("Go.", thread="t", run_id="r")
-    async for _ in stream:
-        pass
-    return stream.run
 
 
 async def paused(program, ledger, streamed=False):

@@ -5,8 +5,6 @@ import pytest
 from pydantic_ai import ModelResponse, RequestUsage, TextPart, ToolCallPart, ToolReturnPart
 from pydantic_ai.models.function import DeltaToolCall, FunctionModel
 
-from outlive import Ledger
-
 
 class World:
     """Scripted models, and what they were asked."""
@@ -61,9 +59,3 @@ def pay(world):
         return f"paid {to} {cents}"
 
     return pay
-
-
-@pytest.fixture
-def sqlite_ledger(sqlite_url):
-    with Ledger(sqlite_url) as ledger:
-        yield ledger

@@ -5,10 +5,10 @@ import os
 import shlex
 import signal
 import sys
-import warnings
 from typing import NamedTuple
 
 import pytest
+from forking import until_killed
 
 from outlive import Refused, ReplayDiverged, current_run
 from outlive.cli import main
@@ -61,15 +61,11 @@ class Shop:
                 self.fickle.run_sync(run_id=run_id)
 
     def kill_during_refund(self, order, **to):
-        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
-            child = os.fork()
-        if child == 0:
-            try:
-                self.fatal = True
-                self.refund.run_sync(order, **to)
-            finally:
-                os._exit(1)
-        assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == -signal.SIGKILL
+        def doomed():
+            self.fatal = True
+            self.refund.run_sync(order, **to)
+
+        until_killed(doomed)
 
 
 @pytest.fixture
