@@ -149,6 +149,7 @@ def check(case: Case, server_url: str) -> None:
         frameworks = [extra for extra in FRAMEWORKS if case.extra in (extra, "all")]
         # Together, the demo is enough to show that each framework works.
         alone = [case.extra.replace("-", "_")] if case.extra in FRAMEWORKS else []
+        shutil.copy(EXAMPLES / "support_chat.py", folder)
         for example in ("job", *(f"support_{extra}" for extra in alone)):
             call(python, shutil.copy(EXAMPLES / f"{example}.py", folder), cwd=folder)
         with postgres.scratch_database(server_url) as url:
