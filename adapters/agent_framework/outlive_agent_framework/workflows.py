@@ -55,7 +55,8 @@ class DurableWorkflow(Durable):
     - `run.output` is one `WorkflowRunResult` for the whole run. Read back later, it has only the
       outputs and intermediate outputs, which must be storable. `run.text` is the last output.
     - `stream` gives the workflow's events, and a continued run gives them again from the start.
-      Agents give updates if the run's first attempt was streamed, and otherwise whole responses.
+      Agents give updates if the first attempt to record anything was streamed, and otherwise whole
+      responses.
     - `options(run)` may return `tools`, `function_invocation_kwargs` and `client_kwargs`.
     - The iteration limit counts for the whole run, and a run that reaches it is not retried.
     """
@@ -153,8 +154,9 @@ class DurableWorkflow(Durable):
 async def _run(workflow: Workflow, engine: Engine, options: dict[str, Any]) -> WorkflowRunResult:
     """Run it until it is idle, and again with each round of responses."""
     attempt, requests = engine.replay.attempt, Requests(engine)
-    # An agent's outputs are other ones when it streams, so the first attempt decides for all.
-    if attempt.emit is not None and attempt.number == 1:
+    # An agent's outputs are other ones when it streams, so one attempt decides for all. An earlier
+    # one that died before it had recorded any work has no say.
+    if attempt.emit is not None and not attempt.trail.marks:
         await attempt.record.aio(_STREAMS, True, kind=StepKind.NOTE, name=_STREAMS)
     engine.streams, engine.emit = attempt.has_record(_STREAMS), attempt.emit
     engine.may_be_caught = False

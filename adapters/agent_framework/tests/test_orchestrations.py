@@ -3,7 +3,9 @@
 import pytest
 from agent_framework import (
     Agent,
+    AgentExecutor,
     AgentResponse,
+    AgentResponseUpdate,
     BaseAgent,
     Executor,
     FunctionExecutor,
@@ -35,6 +37,32 @@ async def test_an_edited_approval_reaches_the_tool_and_the_next_agent(book, worl
     assert world.events == ["clerk 0", "refund a 300", "clerk 1", "writer 0"]
     assert run.text == "Dear Ann."
     assert [one.text for one in world.asked[-1] if one.text] == ["Refund a.", "Refunded."]
+
+
+@pytest.mark.parametrize(
+    ("killed_at", "streamed", "given"),
+    [("built", True, AgentResponseUpdate), ("writer 1", False, AgentResponse)],
+)
+async def test_the_first_attempt_that_records_anything_decides_whether_agents_stream(
+    world, book, refund, killed_at, streamed, given
+):
+    def flow(ledger):
+        def build():
+            if is_declared:
+                world.note("built")
+            writer = Agent(world.model("writer", REFUND, "Done."), tools=[refund(ledger)])
+            return WorkflowBuilder(start_executor=AgentExecutor(writer, id="writer")).build()
+
+        is_declared = False
+        made, is_declared = durable(build, ledger), True
+        return made
+
+    async def stream(ledger):
+        return [event async for event in flow(ledger).stream("Go.", run_id="r")]
+
+    world.killed(killed_at, stream if streamed else lambda one: flow(one).run("Go.", run_id="r"))
+    assert {type(event.data) for event in await stream(book) if event.type == "output"} == {given}
+    assert world.events.count("writer 0") == world.events.count("refund a 500") == 1
 
 
 async def test_a_handoff_and_its_conversation_outlive_the_process(world, refund):
