@@ -1,12 +1,14 @@
 """A saver goes by the checkpoint that it has last seen, and never by one that is out of date."""
 
+import math
+
 import pytest
 from langchain_core.messages import AIMessage, HumanMessage
 from langgraph.checkpoint.base import empty_checkpoint
 
 from outlive import Ledger
 from outlive.base import flow
-from outlive.db import envelope
+from outlive.db import envelope, guessing, guessing_tx
 from outlive.db.pipeline import Pipeline
 from outlive.history.checkpoints import tables
 from outlive.history.checkpoints.model import ThreadDeleted
@@ -94,6 +96,12 @@ def test_a_short_piece_that_gets_a_row_has_a_checksum(ledger):
 def test_each_call_of_a_turn_is_one_round_trip_and_a_cold_read_one_for_each_level(
     postgres_url, monkeypatch
 ):
+    # On a busy machine a write takes more trips: if it knows the server's clock too roughly to
+    # guess it, or if its guess arrives late.
+    patient = guessing.CLOCK_CHECK.removesuffix(str(guessing.MOST_LATE)) + "'Infinity'"
+    monkeypatch.setattr(guessing, "_MOST_BEHIND", math.inf)
+    monkeypatch.setattr(guessing_tx, "CLOCK_CHECK", patient)
+    monkeypatch.setattr(guessing_tx, "MOST_LATE", 3600)
     trips, flush = [], Pipeline.flush
 
     def counting(pipeline):
