@@ -156,7 +156,7 @@ async def _run(workflow: Workflow, engine: Engine, options: dict[str, Any]) -> W
     attempt, requests = engine.replay.attempt, Requests(engine)
     # An agent's outputs are other ones when it streams, so one attempt decides for all. An earlier
     # one that died before it had recorded any work has no say.
-    if attempt.emit is not None and not attempt.trail.marks:
+    if attempt.emit is not None and (attempt.number == 1 or not attempt.trail.marks):
         await attempt.record.aio(_STREAMS, True, kind=StepKind.NOTE, name=_STREAMS)
     engine.streams, engine.emit = attempt.has_record(_STREAMS), attempt.emit
     engine.may_be_caught = False
