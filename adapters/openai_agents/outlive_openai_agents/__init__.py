@@ -26,6 +26,10 @@ In what the model is shown:
   the model knows where it stands.
 - After an approver's edit the call stays as the model made it, so a note after the result says what
   was changed.
+- The results of parallel calls keep the calls' order across an approval, because the run is
+  replayed without an interruption. The SDK puts a result that had to wait after the others.
+- A function tool's rejection says that the call was not done, before the approver's reason. A
+  reason alone might not tell the model so.
 - [What became of an effect][outlive_openai_agents.guarding] is told in Outlive's words, because
   the SDK's invite a retry.
 - Calls that an earlier run left open are answered with what is known of them, so that the model

@@ -25,7 +25,8 @@ also inside an agent used as a tool. Its `payload` has the `tool`, its `args` an
 - With `pre_approval_tool_input_guardrails`, a call that its guardrails reject opens no wait.
 - If the approver edits the arguments, the tool and its guardrails get the edit. The history keeps
   the model's arguments, and tells it of the edit after the result.
-- The model hears a rejection's reason.
+- After a rejection the model hears "This was rejected and was not done.", and then the reason. If
+  there is no reason, your `tool_error_formatter` may word it instead, and that is recorded.
 """
 
 import asyncio

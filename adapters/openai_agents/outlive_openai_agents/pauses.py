@@ -6,17 +6,26 @@ application's guardrails and hooks, and the only place that can also take edited
 
 import asyncio
 import json
+import logging
 from typing import Any
 
-from agents import FunctionTool, ToolGuardrailFunctionOutput, ToolInputGuardrail
+from agents import (
+    FunctionTool,
+    ToolErrorFormatterArgs,
+    ToolGuardrailFunctionOutput,
+    ToolInputGuardrail,
+)
 from agents.tool_context import ToolContext
 
-from outlive import WaitKind, WaitStatus
+from outlive import Wait, WaitKind, WaitStatus
 from outlive.adapter import Signature, values
 from outlive_openai_agents import guardrails, private
 from outlive_openai_agents.guardrails import Gate
+from outlive_openai_agents.local_tools import result_of
 from outlive_openai_agents.noting import noted
 from outlive_openai_agents.places import Call, Scope, require_scope
+
+_log = logging.getLogger("outlive")
 
 
 def gates(tool: FunctionTool) -> list[ToolInputGuardrail[Any]]:
@@ -79,10 +88,38 @@ async def _ask(
         call.key, WaitKind.APPROVAL, place=call.place, after_siblings=True, **about
     )
     if wait.status is not WaitStatus.APPROVED:
-        return ToolGuardrailFunctionOutput.reject_content(wait.refusal)
+        told = await _refusal(wait, name, context, scope, call)
+        return ToolGuardrailFunctionOutput.reject_content(told)
     if wait.answer is not None and values.canonical(wait.answer) != values.canonical(args):
         call.arguments = context.tool_arguments = json.dumps(values.plain(wait.answer))
     return ToolGuardrailFunctionOutput.allow()
+
+
+async def _refusal(
+    wait: Wait, name: str, context: ToolContext[Any], scope: Scope, call: Call
+) -> str:
+    """As in the SDK, `tool_error_formatter` words a rejection that gives no reason."""
+    key, attempt = f"{call.key} rejection", scope.attempt
+    formatter = scope.config.tool_error_formatter if scope.config else None
+    is_bare = wait.status is WaitStatus.REJECTED and not wait.answer
+    # A formatter that is new does not reword what the model has already replied to.
+    is_wanted = formatter is not None and is_bare and not attempt.has_record(scope.next_reply)
+    if not is_wanted and not attempt.has_record(key):
+        return wait.refusal
+
+    async def word() -> str:
+        assert formatter is not None
+        about = ToolErrorFormatterArgs(
+            "approval_rejected", "function", name, call.id, wait.refusal, context
+        )
+        try:
+            text = await result_of(formatter, about)
+        except Exception:  # the SDK's runner goes on too
+            _log.exception("tool_error_formatter failed on the rejection of %s", name)
+            return wait.refusal
+        return text if isinstance(text, str) else wait.refusal
+
+    return await noted(scope, key, f"rejection of {name}", word, call=call)
 
 
 def signature_of(tool: FunctionTool) -> Signature:

@@ -3,7 +3,7 @@
 import asyncio
 
 import pytest
-from agents import Agent, AgentHooks, Runner, ToolGuardrailFunctionOutput, function_tool
+from agents import Agent, AgentHooks, RunConfig, Runner, ToolGuardrailFunctionOutput, function_tool
 from agents import tool_input_guardrail as guardrail
 from pydantic import BaseModel
 
@@ -100,6 +100,62 @@ async def test_a_rejection_stands_when_the_rule_no_longer_asks(world, refund, bo
     run = await support.run("Hi")
     book.waits.reject(run.waits[0].id, by="ann")
     assert (await support.resume(run.id)).text == "Done." and refunds(world) == []
+
+
+def formatting(formatter):
+    return lambda run: {"run_config": RunConfig(tool_error_formatter=formatter)}
+
+
+def naming(args):
+    return f"{args.kind} {args.tool_type} {args.tool_name}"
+
+
+@pytest.mark.parametrize(
+    ("formatter", "reason", "heard"),
+    [
+        (naming, None, "approval_rejected function refund"),
+        (naming, "Too late.", "This was rejected and was not done. Too late."),
+        (lambda args: None, None, "This was rejected and was not done."),
+        (lambda args: 1 / 0, None, "This was rejected and was not done."),
+    ],
+)
+async def test_the_formatter_words_a_rejection_that_has_no_reason(
+    world, refund, book, formatter, reason, heard
+):
+    agent = clerk(world, refund(book, needs_approval=True))
+    support = durable(agent, book, options=formatting(formatter))
+    run = await support.run("Hi")
+    book.waits.reject(run.waits[0].id, by="ann", reason=reason)
+    assert (await support.resume(run.id)).text == "Done."
+    assert world.heard() == [heard] and refunds(world) == []
+
+
+@pytest.mark.parametrize("first", ["Declined.", None])
+async def test_a_rejection_keeps_the_words_that_the_model_has_heard(world, refund, book, first):
+    async def declining(args):
+        return first
+
+    model = world.model("clerk", [call("a")], [call("b")], "Done.")
+    agent = Agent(name="clerk", model=model, tools=[refund(book, needs_approval=True)])
+    support = durable(agent, book, options=formatting(first and declining))
+    run = await support.run("Hi")
+    book.waits.reject(run.waits[0].id, by="ann")
+    run = await support.resume(run.id)
+    book.waits.reject(run.waits[0].id, by="ann")
+    await durable(agent, book, options=formatting(lambda args: "No.")).resume(run.id)
+    assert world.heard() == [first or "This was rejected and was not done.", "No."]
+
+
+async def test_results_keep_the_order_of_their_calls_across_an_approval(world, refund, book):
+    async def large(context, args, call_id):
+        return args["cents"] > 100
+
+    tool = refund(book, needs_approval=large)
+    support = durable(clerk(world, tool, call("a"), call("b", 5)), book)
+    run = await support.run("Hi")
+    book.waits.approve(run.waits[0].id, by="ann")
+    await support.resume(run.id)
+    assert world.heard() == ["{'refunded': 500}", "{'refunded': 5}"]
 
 
 class Order(BaseModel):
