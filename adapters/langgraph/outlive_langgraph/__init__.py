@@ -40,8 +40,9 @@ In what runs:
 
 - A node that was in flight at a crash [runs again][outlive_langgraph.recording], because its end
   was never recorded.
-- A retry is a replay of the try before it, or it would send that try's
-  effects again.
+- Such a node repeats its `store.put` too. Under a fresh `uuid4()` that leaves a second item,
+  because nothing says that the two are one. Make the key with `current_run().step("key", uuid4)`.
+- A retry is a replay of the try before it, or it would send that try's effects again.
 - A model may be [streamed][outlive_langgraph.speaking] where your code calls `invoke`, so that
   readers get its text early.
 

@@ -388,6 +388,21 @@ def test_a_node_is_not_misled_by_its_own_write_to_the_store(world):
     assert agent.graph.store.get(("paid",), "ann").value == {"times": 2}
 
 
+def test_a_put_whose_key_is_made_in_a_step_leaves_one_item_after_a_crash(world):
+    def remember(_):
+        key = str(current_run().step("key", uuid.uuid4))
+        get_store().put(("notes",), key, {"text": "Likes tea"})
+        world.note("put")
+        return {"log": [key]}
+
+    agent = app(world, remember)
+    world.crash("put", lambda: agent.run_sync({}, run_id="r"))
+
+    keys = agent.run_sync({}, run_id="r").output["log"]
+    assert [item.key for item in agent.graph.store.search(("notes",))] == keys
+    assert len(world.seen("put")) == 2
+
+
 class Box(BaseModel, Generic[T]):
     item: T
 
