@@ -42,6 +42,7 @@ In what runs:
   diverged.
 - An inner agent that fails after an effect, and is run again with the same prompt, goes on where it
   was. Started afresh, its model would send the effect again.
+- With `keep=`, the calls of a reply run one at a time, so that each change belongs to one call.
 - `timeout=` counts one attempt, because a run may wait for days.
 
 Refused:

@@ -1,5 +1,6 @@
 """`durable`, and one attempt's call of the framework."""
 
+import contextlib
 import inspect
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any, ClassVar, Unpack
@@ -38,6 +39,7 @@ from outlive.adapter import (
     as_ledger,
     at,
     messages_of,
+    names_of,
     policy_of,
     store_of,
     values,
@@ -91,7 +93,7 @@ class DurableAgent(Durable):
             raise UsageError("Runs are found by their agent's name: give Agent or durable a name=.")
         seams.install(DurableAgent)
         super().__init__(as_ledger(ledger), name, **settings)
-        self.agent, self.keep, self.later = agent, keep, later
+        self.agent, self.keep, self.later = agent, names_of(keep), names_of(later)
 
     def _prepare_input(self, input: Any) -> Any:
         try:
@@ -130,6 +132,7 @@ class DurableAgent(Durable):
                 capture_run_conversation() as captured,
                 seams.wiring(acting, thread),
                 at(replay.root),
+                self._taking_turns(),
             ):
                 given: dict[str, Any] = options | {"conversation": thread, "infer_name": False}
                 result = await self.agent.run(prompt.content, **given)
@@ -147,6 +150,12 @@ class DurableAgent(Durable):
         shown = to_json(output, bytes_mode="base64", fallback=str).decode()
         text = output if isinstance(output, str) else shown
         return Finished(result, text, stored, also=history.saving(said))
+
+    def _taking_turns(self) -> contextlib.AbstractContextManager[None]:
+        """A kept field is stored whole, so no other call's unfinished change may be in it."""
+        if not self.keep:
+            return contextlib.nullcontext()
+        return self.agent.parallel_tool_call_execution_mode("sequential")
 
     async def _load_output(self, run: Run) -> AgentRunResult[Any]:
         earlier, said = await messages_of(store_of(self.ledger), self.framework, run, MESSAGES)
@@ -171,7 +180,8 @@ def durable(
         agent: Its tools, and those of the agents that it runs, are recorded and guarded.
         ledger: Or a path or URL.
         name: By default the agent's.
-        keep: Fields of `deps` that tools change, and that must come back whole on replay.
+        keep: Fields of `deps` that tools change, and that must come back whole on replay. The
+            calls of a reply then run one at a time, and a value that cannot be stored is an error.
         later: Tools that `effects=` or `read_only=` names, and that only appear during a run.
         **settings: Those of every `durable`. `options(run)` gives keywords of `Agent.run` for each
             attempt, such as `deps`, `model` and `usage_limits`.

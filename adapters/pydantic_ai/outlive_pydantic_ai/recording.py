@@ -18,6 +18,10 @@ set again in place. A client, a lock or anything else with live state is left al
 calls change one field and one of them is interrupted, the other's change can be lost: name that
 field in `keep=`.
 
+What a tool puts in `deps` and cannot be stored, such as a pandas `DataFrame`, is missing after a
+replay, since that tool does not run again. Store plain data there, or a key to fetch it by. To make
+such a change an error at once, name the field in `keep=`.
+
 **Inner agents.** An agent that a tool, an output function or a hook runs is recorded, guarded and
 paused like the run's own. For that, `durable` wraps `Agent.iter` for the whole process. Outside a
 durable run the wrapper changes nothing.
