@@ -1,6 +1,6 @@
 """What an adapter must supply, and what it gets.
 
-### The run
+# The run
 
 Subclass [`Durable`][outlive.Durable]. Pass its `__init__` a name, the user's `DurableSettings`, and
 `as_ledger(ledger)`, which takes any `LedgerLike`, such as a URL. Never change the user's agent.
@@ -23,7 +23,7 @@ that the calling code is in, if any.
 A pause is a `Halt`, which is a `BaseException`. If the framework wraps or swallows it, no harm is
 done: nothing new starts, and what `_execute` returns or raises is ignored.
 
-### History
+# History
 
 Subclass `Messages`, and `await History.open(...)` in each attempt. Pass `history.saving(said)` as
 `Finished.also`, where `said` is the run's own messages from its input on. If the framework raises,
@@ -36,7 +36,7 @@ dates, `Decimal`, enums, dataclasses, pydantic models and plain objects. For mes
 framework's own JSON, which its later releases can read. Never use pickle. Neither `identify` nor
 `_prepare_input` may give a timestamp.
 
-### The model
+# The model
 
 Subclass `Replies`, which gives each reply's `Requested` calls and its `ModelUsage`, and make one
 `Loop` for the attempt, called `turns` here. For each request, use `recorded`, `asking` and `keep`.
@@ -54,7 +54,7 @@ Subclass `Replies`, which gives each reply's `Requested` calls and its `ModelUsa
   `input` must be the same on replay. If it fails after sending something, a retry goes on from
   there.
 
-### Tools
+# Tools
 
 Subclass `Results`, and put `turns.call(id, work, results)` around each call, with `Tool.run` inside
 `work`. An unknown effect, a conflict or a rejection becomes a `refusal`. A pause in one call waits
@@ -80,7 +80,7 @@ misspelt name leaves no tool unguarded. If they are listed at run time, do it in
 `PLAN_TOOLS` are plain async functions: wrap each as a tool. `FrameworkHooks` tell `@ledger.effect`
 about the framework.
 
-### Pauses
+# Pauses
 
 Turn the framework's pauses into waits inside `work`, so that it never sees one. For an approval use
 `replay.approval`, and for anything else `current_run().ask`. If the user's code decides whether to
@@ -93,7 +93,7 @@ a type. `reason_of` puts a validator's error in words for its `problem=`.
 A framework may collect a reply's pauses and hand them over outside any call. Then use `turns.asked`
 for each, run the calls that have their answer, and call `turns.park()`.
 
-### Events, threads and revocation
+# Events, threads and revocation
 
 All three rest on `Items.read`, which gives the neutral `Message` with a `ToolUse` for each call.
 `as_text` and `as_args` help with that. Runs are durable without any of this.
@@ -121,7 +121,7 @@ If a hook replaces a reply or makes one up, tell readers with a note, unless
 `attempt.has_record(key)`: `attempt.record.aio(key, None, kind=StepKind.NOTE, said=Said(messages))`.
 `Said(retracts=turns.reply_key)` has them discard the model's. `digest` shortens a text for a key.
 
-### Other work
+# Other work
 
 | For | Use |
 |---|---|
@@ -133,12 +133,13 @@ If a hook replaces a reply or makes one up, tell readers with a note, unless
 | A path that you can see has changed | `replay.left_path` |
 | A graph's node | `at` a `Place` of its own, `replay.match` and `Entry.perform` |
 | A node that the framework skips | `replay.pass_over` |
+| A setting that lists names | `names_of`, which also takes a single one |
 | An import of the framework | `needs_extra`, for an error that says what to install |
 
 If a request goes through none of these, a deadline or a budget stops the run only at its next step
 or effect.
 
-### New releases of the framework
+# New releases of the framework
 
 An adapter must never run unguarded. Name the minor releases that you have tested, and call
 `SEAMS.check(probe)` in `__init__`. Get any private name with `SEAMS.need`.
