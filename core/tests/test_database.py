@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from forking import exit_code, fork
-from notes_table import note, notes, sql, write
+from notes_table import hold_up_writer, note, notes, sql, write
 from sqlalchemy import text
 from sqlalchemy.orm import Session
 
@@ -89,13 +89,7 @@ def test_a_failing_write_stores_nothing_and_spares_its_neighbours(ledger, fail, 
 
 
 def test_a_write_that_commits_by_itself_doubles_nothing(ledger):
-    submit, entered, go = (
-        ledger._store.database.backend.submit,
-        threading.Event(),
-        threading.Event(),
-    )
-    submit(lambda tx: (entered.set(), go.wait()))
-    entered.wait()
+    submit, go = hold_up_writer(ledger)
     before, rogue = map(submit, [note(1), lambda tx: (note(2)(tx), sql("COMMIT")(tx))])
     go.set()
     assert isinstance(rogue.exception(), WriteInDoubt)

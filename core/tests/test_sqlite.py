@@ -7,7 +7,7 @@ import threading
 
 import pytest
 from forking import exit_code, fork
-from notes_table import note, notes, sql, write
+from notes_table import hold_up_writer, note, notes, sql, write
 from sqlalchemy import text
 
 from outlive import Ledger
@@ -46,13 +46,7 @@ def test_a_restored_backup_gets_its_write_ahead_log_back(ledger, path):
 
 
 def test_waiting_writes_share_a_commit_and_none_is_acknowledged_before_it(ledger):
-    submit, entered, go = (
-        ledger._store.database.backend.submit,
-        threading.Event(),
-        threading.Event(),
-    )
-    submit(lambda tx: (entered.set(), go.wait()))
-    entered.wait()
+    submit, go = hold_up_writer(ledger)
     first = submit(note(1))
     last = submit(lambda tx: (first.done(), notes(ledger)))
     first.cancel()  # too late, and must not upset the writer thread

@@ -27,9 +27,9 @@ from agents import (
     UserError,
     function_tool,
 )
-from bank_world import go
+from bank_world import go, pause
 
-from outlive import Applied, EffectPolicy, ReplayDiverged, UsageError, current_run
+from outlive import Applied, EffectPolicy, ReplayDiverged, UsageError
 from outlive_openai_agents import OutliveSession, call_items, durable
 
 pytestmark = pytest.mark.slow
@@ -113,21 +113,13 @@ class Machine(Computer):
     double_click = scroll = wait = move = keypress = drag = click
 
     def tools(self, **approval):
-        @function_tool
-        async def pause() -> str:
-            try:
-                run = current_run()
-            except UsageError:
-                return "Go on."
-            return await run.ask.aio("Go on?")
-
         return [
             ShellTool(self.shell, **approval),
             LocalShellTool(lambda request: self.do(request.data.action.command[0])),
             ApplyPatchTool(self, **approval),
             CustomTool("sql", "Run SQL.", lambda context, text: self.do(text), **approval),
             ComputerTool(self),
-            pause,
+            function_tool(pause),
         ]
 
 

@@ -17,9 +17,9 @@ from agents.sandbox.capabilities import Filesystem, Memory, Shell
 from agents.sandbox.entries import File
 from agents.sandbox.sandboxes.unix_local import UnixLocalSandboxClient
 from agents.sandbox.snapshot import LocalSnapshotSpec, NoopSnapshotSpec
-from bank_world import go
+from bank_world import go, pause
 
-from outlive import Applied, EffectPolicy, OutliveError, UsageError, current_run
+from outlive import Applied, EffectPolicy, OutliveError
 from outlive_openai_agents import OutliveSession, durable
 
 pytestmark = pytest.mark.slow
@@ -57,17 +57,9 @@ def manifest(**more):
 
 
 def coder(world, *steps, **more):
-    @function_tool
-    async def pause() -> str:
-        try:
-            run = current_run()
-        except UsageError:
-            return "Go on."
-        return await run.ask.aio("Go on?")
-
     model = world.scripted(*steps, "Done.")
     return SandboxAgent(
-        name="coder", model=model, tools=[pause], default_manifest=manifest(), **more
+        name="coder", model=model, tools=[function_tool(pause)], default_manifest=manifest(), **more
     )
 
 

@@ -6,7 +6,7 @@ import signal
 
 from forking import until_killed
 
-from outlive import Ledger
+from outlive import Ledger, UsageError, current_run
 
 
 class BankWorld:
@@ -61,3 +61,11 @@ async def go(program, streamed=False):
     async for _ in stream:
         pass
     return stream.run
+
+
+async def pause() -> str:
+    try:
+        run = current_run()
+    except UsageError:  # the framework's own runner, to compare with
+        return "Go on."
+    return await run.ask.aio("Go on?")
