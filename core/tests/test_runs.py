@@ -591,3 +591,9 @@ def test_a_run_whose_writes_keep_the_heartbeat_off_its_row_keeps_its_lease(
         return flow.run(ledger._store.read(lambda tx: tx.get(runs, id="r").due_at > tx.now))
 
     assert work.run_sync(run_id="r").output is True
+
+
+@pytest.mark.parametrize("given", ["pay", ["pay"], {"pay"}])
+def test_effects_that_are_only_named_are_refused_with_an_example(given):
+    with pytest.raises(UsageError, match="maps names to policies"):
+        ToolPolicies(given)

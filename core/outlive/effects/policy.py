@@ -52,8 +52,12 @@ class EffectPolicy:
     An effect without an intent works only inside a durable run. It is identified by its name and
     arguments within the tool call, node, step or job that makes it, so concurrent tasks need no
     intent. That survives crashes and retries, but a message that is sent again as a new run is a
-    new action. While such an effect is unknown, other calls of that tool on its thread are not
-    sent.
+    new action. If a hook tries a failed tool again with other arguments, the effects and runs that
+    it asks for as before are not sent again.
+
+    While such an effect is unknown, other calls of that tool on its thread are not sent. A child
+    that was given no thread counts as part of its parent's. Runs that work side by side, such as
+    siblings, do not hold each other up, but none repeats the arguments of one that was given up.
     """
     _: KW_ONLY
     name: str | None = None
@@ -267,6 +271,8 @@ class ToolPolicies:
         strict: bool = False,
         read_only: Collection[str] = (),
     ) -> None:
+        if not isinstance(effects, Mapping) and any(isinstance(one, str) for one in effects or ()):
+            raise UsageError('effects= maps names to policies, as in {"refund": EffectPolicy()}.')
         self.effects = dict(effects or {})
         self.strict = strict
         self.read_only = names_of(read_only)
