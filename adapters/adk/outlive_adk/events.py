@@ -144,14 +144,17 @@ def ancestors(path: str) -> list[str]:
     return [path[:index] for index, character in enumerate(path) if character == "/"]
 
 
-def in_view(events: list[Event], went_on: Callable[[str], bool]) -> tuple[set[str], list[Event]]:
+def in_view(
+    events: list[Event], earlier: list[Event], went_on: Callable[[str], bool]
+) -> tuple[set[str], list[Event]]:
     """The paths of the workflow nodes that have finished, and the events that stay in view.
 
-    `went_on` says whether the node at a path halted after it had given its output.
+    `earlier` are the invocation's events from before the run: a task that waits for the user goes
+    on in the next run. `went_on` says whether the node at a path halted after giving its output.
     """
     finished: set[str] = set()
     asking: set[str] = set()
-    agents: set[str] = set()
+    agents = {event.node_info.path for event in earlier if calls_tools(event)}
     latest: dict[str, str] = {}
     for event in events:
         path = event.node_info.path

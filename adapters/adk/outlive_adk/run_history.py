@@ -89,7 +89,9 @@ class RunSessionService(BaseSessionService):
         self.stored, self.start = stored, start
         self.message = events[0] if events else None
         self.own = own = events[1:]
-        self._finished, self._kept = in_view(own, lambda path: UNFINISHED + path in notes)
+        before = stored.events[:start] if own else []
+        earlier = [event for event in before if event.invocation_id == events[0].invocation_id]
+        self._finished, self._kept = in_view(own, earlier, lambda path: UNFINISHED + path in notes)
         self._unapplied: dict[str, list[dict[str, Any]]] = defaultdict(list)
         """By path, the changes to state of the nodes that the replay has yet to skip."""
         kept = {id(event) for event in self._kept}

@@ -66,3 +66,30 @@ def test_a_tool_that_runs_a_node_twice_has_to_name_the_runs(
     else:
         assert build(sqlite_ledger).resume_sync("r").text == "done"
     assert world.noted("paid") == ["a"] * len(set(run_ids))
+
+
+def test_a_task_that_an_earlier_run_delegated_is_replayed_after_it_has_finished(
+    world, sqlite_ledger
+):
+    """ADK would skip it only once it had skipped the task before it, to which no replay comes."""
+
+    def ask_or_pay(heard):
+        has_answer = world.requests[-1].contents[-1].parts[0].text == "By card"
+        return ("pay", {"order": "17"}) if has_answer else "How will you pay?"
+
+    finish = "finish_task", {"result": "done"}
+    waiter = world.agent("waiter", finish, mode="task")
+    cashier = world.agent(
+        "cashier", ask_or_pay, finish, mode="task", tools=[world.pay(sqlite_ledger)]
+    )
+    steps = ("waiter", {"request": "order"}), ("cashier", {"request": "charge"}), "Enjoy."
+    shop = durable(world.agent("root", *steps, sub_agents=[waiter, cashier]), sqlite_ledger)
+    assert shop.run_sync("A pizza", thread="t").text == "How will you pay?"
+
+    world.kill("model root 2", lambda: shop.run("By card", thread="t", run_id="r"))
+    run = shop.run_sync("By card", thread="t", run_id="r")
+
+    assert run.text == "Enjoy."
+    assert world.noted("paid") == ["17"]
+    assert world.noted("reply").count("cashier") == 3
+    assert [author for author, _ in world.said(run.output)] == [*["cashier"] * 4, "user", "root"]
