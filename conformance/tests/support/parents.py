@@ -6,7 +6,6 @@ from typing import TypedDict
 import agent_framework as af
 import agents
 import pydantic_ai
-from google.adk.agents import LlmAgent
 from google.adk.workflow import Workflow, node
 from langgraph.func import entrypoint, task
 from langgraph.graph import START, StateGraph
