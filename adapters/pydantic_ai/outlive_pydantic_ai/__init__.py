@@ -13,6 +13,8 @@ In the output:
 
 - A result that is read back has no `metadata` or `compactions`, and its messages come from the
   thread, because only its output and usage are stored with the run.
+- In messages that come from the thread, a tool's result is in its JSON form, as it is after
+  `ModelMessagesTypeAdapter`, which stores them.
 - A tool's result that cannot be stored is its JSON on replay, because nothing is pickled. Such an
   output is made again on replay, and is its JSON when it is read back.
 - An `event_stream_handler`, and an inner agent's `run_stream`, get a reply once it is complete,
