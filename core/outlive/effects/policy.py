@@ -271,7 +271,8 @@ class ToolPolicies:
         strict: bool = False,
         read_only: Collection[str] = (),
     ) -> None:
-        if not isinstance(effects, Mapping) and any(isinstance(one, str) for one in effects or ()):
+        given: Any = effects or {}
+        if not isinstance(given, Mapping) and any(isinstance(one, str) for one in given):
             raise UsageError('effects= maps names to policies, as in {"refund": EffectPolicy()}.')
         self.effects = dict(effects or {})
         self.strict = strict
