@@ -67,6 +67,8 @@ async def _result_of(fn: Callable[..., Any], *args: Any) -> Any:
 class _Hook(Noting[Any]):
     """It runs again if it changed its own object or what it was handed, or set a live object."""
 
+    makes_good = True
+
     def __init__(self, scope: Scope, key: str) -> None:
         super().__init__(scope, key)
         self._observer = scope.shared.context.observer

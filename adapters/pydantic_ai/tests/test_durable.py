@@ -221,3 +221,16 @@ async def test_an_inner_agent_that_fails_is_retried_from_where_it_was(sqlite_led
         await agent.run("Go", run_id="r")
     assert ((await agent.resume("r")).text, world.heard()) == ("Done.", ["Paid."])
     assert world.sent == [("ann", 100), ("bea", 100)]
+
+
+async def test_a_change_to_deps_that_cannot_be_stored_is_warned_of_once(
+    sqlite_ledger, world, caplog
+):
+    def load(ctx: RunContext[dict], name: str) -> None:
+        ctx.deps[name] = "plain" if name == "title" else memoryview(name.encode())
+
+    steps = [("load", {"name": name}) for name in ("title", "sales", "costs")]
+    analyst = Agent(world.model(*steps, "Done."), name="analyst", tools=[load])
+    await durable(analyst, sqlite_ledger, options=lambda _: {"deps": {}}).run("Go")
+    (warning,) = caplog.messages
+    assert warning.startswith("A tool of analyst put a memoryview in its context")

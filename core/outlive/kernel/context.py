@@ -1,11 +1,13 @@
 """What tools and hooks change in the application's context is recorded, and set again on replay."""
 
+import functools
 from collections.abc import Collection, Iterator, Mapping, MutableMapping
 from contextvars import ContextVar
 from typing import Any, Self, TypeVar
 
 from outlive import values
 from outlive.base import scopes
+from outlive.base.telemetry import log
 from outlive.errors import OutliveError, UnreadableValue, UnstorableValue, UsageError
 from outlive.kernel import frameworks
 from outlive.kernel.attempt import Attempt, current_attempt
@@ -113,10 +115,14 @@ class Work:
 
     def __init__(self, context: Context, key: str, around: Collection[str] = ()) -> None:
         self.context, self.key, self.around = context, key, around
-        self.is_incomplete = False
-        """It made a change that cannot be stored."""
+        self.lost: set[str] = set()
+        """The types of what it has put in the context and cannot be stored."""
         self._kept = context.kept.snapshot()
         self._before = [context.see()]
+
+    @property
+    def is_incomplete(self) -> bool:
+        return bool(self.lost)
 
     def found(self) -> list[Change]:
         now, between = self.context.see(), self.context.observer.between
@@ -134,7 +140,7 @@ class Work:
             try:
                 changes.append(values.capture(tuple(change)))
             except UnstorableValue:
-                self.is_incomplete = True
+                self.lost.add(type(change.value).__name__)
         others = set(self.context.unfinished) - {self.key, *self.around}
         stored = {
             "context": self.context.kept.since(self._kept),
@@ -177,8 +183,22 @@ def watch(injected: Mapping[str, Any]) -> ContextWatch:
     return next(filter(None, watches), None) or Watch.current() or ContextWatch()
 
 
+@functools.cache
+def _warn_of_loss(agent: str, kind: str) -> None:
+    """No error, since a client that a tool makes when it finds none looks just the same."""
+    log.warning(
+        "A tool of %s put a %s in its context, which cannot be stored, so a continued run will "
+        "lack it. If it is data, store it as plain values, or store a key to fetch it by.",
+        agent,
+        kind,
+    )
+
+
 class Noting(Codec[T]):
     """For one record. Enter it around the kernel's call, and `working` around the code itself."""
+
+    makes_good = False
+    """The code runs again on replay if it has made a change that cannot be stored."""
 
     def __init__(self, context: Context, key: str, around: Collection[str] = ()) -> None:
         """`around` has the keys of the unfinished work that this is part of."""
@@ -195,6 +215,8 @@ class Noting(Codec[T]):
 
     def dump(self, value: T) -> Any:
         changes = self.work.changes() if self.work else {}
+        for kind in self.work.lost if self.work and not self.makes_good else ():
+            _warn_of_loss(self._context.attempt.row.agent, kind)
         return {"result": self.encode(value), **changes}
 
     def load(self, stored: Any) -> T:
