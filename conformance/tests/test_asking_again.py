@@ -43,7 +43,7 @@ def paying_job(desk, ledger=None, **effect):
 
 
 def work_off(ledger, *agents):
-    asyncio.run(ledger.worker(*agents, poll=0.01).run(until_idle=True))
+    asyncio.run(ledger.worker(*agents, poll=0.01, concurrency=1).run(until_idle=True))
 
 
 # On a new path
