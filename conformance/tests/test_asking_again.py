@@ -2,13 +2,16 @@
 
 import asyncio
 import contextlib
+import contextvars
 import uuid
+from datetime import UTC, datetime
 
 import agent_framework as af
 import pytest
 from desk import Desk, completed, failed, named, use
 from langchain.agents import create_agent
 from langchain.agents.middleware import wrap_tool_call
+from langgraph.graph import START, MessagesState, StateGraph
 from parents import stock_agent
 from pydantic import BaseModel, Field
 from pydantic_ai import Agent
@@ -17,7 +20,7 @@ from pydantic_ai.capabilities import Hooks
 import outlive_agent_framework
 import outlive_langgraph
 import outlive_pydantic_ai
-from outlive import Ledger, OutcomeUnknown, Refused, current_run
+from outlive import EffectFailed, Ledger, OutcomeUnknown, Refused, RunTimeout, current_run
 from outlive.operating import timeline
 from outlive_conformance.harnesses import langgraph
 
@@ -139,6 +142,151 @@ def test_another_intent_of_the_same_wording_is_another_action(anywhere, impatien
     assert anywhere.sent == ["17", "18"]
 
 
+def test_an_intent_function_that_has_been_rewritten_is_not_sent_again(anywhere, impatient):
+    before = anywhere.effect("pay", intent=lambda what: f"pay:{what}")
+    after = anywhere.effect("pay", intent=lambda what: f"{what}pay:")
+    go_another_way(anywhere, lambda: before("ann"), lambda: after("ann"))
+    assert anywhere.sent == ["pay ann"]
+
+
+@pytest.mark.parametrize(
+    "old, new", [("own", "run"), ("run", "own"), ("own", "enqueue"), ("enqueue", "own")]
+)
+def test_an_effect_that_has_moved_to_another_run_is_not_sent_again(anywhere, impatient, old, new):
+    cashier = paying_job(anywhere)
+    pay = {"own": anywhere.effect("pay"), "run": cashier.run, "enqueue": cashier.enqueue}
+
+    async def before():
+        await pay[old]("ann")
+        await asyncio.to_thread(contextvars.Context().run, work_off, anywhere.ledger, cashier)
+
+    async def after():
+        for who in ("bob", "ann", "ann"):
+            await pay[new](who)
+
+    go_another_way(anywhere, before, after)
+    work_off(anywhere.ledger, cashier)
+    assert anywhere.sent == ["pay ann", "pay bob", "pay ann"]
+
+
+@pytest.mark.parametrize("by_a_child", [False, True])
+def test_a_send_that_is_still_on_the_path_does_not_stand_for_a_later_one(
+    anywhere, impatient, by_a_child
+):
+    pay = paying_job(anywhere).run if by_a_child else anywhere.effect("pay")
+
+    async def rent():
+        await pay("ann")
+
+    async def months(renamed, *names):
+        for name in (renamed, *names):
+            await current_run().step.aio(name, int if name is renamed else rent)
+
+    go_another_way(anywhere, lambda: months("old", "May"), lambda: months("new", "May", "June"))
+    assert anywhere.sent == ["pay ann"] * 2
+
+
+def test_a_send_of_a_finished_node_does_not_stand_for_a_later_one(ledger, impatient):
+    pay = (desk := Desk("langgraph", ledger)).effect("pay", sync=True)
+
+    def month(*people):
+        return lambda _: [pay(who) for who in people] and None
+
+    def note(_):
+        if first_attempt():
+            pay("cid")
+            current_run().ask("Go on?")
+
+    def pause(_):
+        current_run().ask("Sure?")
+
+    nodes = [("may", month("ann")), note, pause, ("june", month("ann", "cid"))]
+    graph = StateGraph(MessagesState).add_sequence(nodes).add_edge(START, "may").compile()
+    agent = outlive_langgraph.durable(graph, ledger, name="rent")
+    run = failed(desk.agree(agent, agent.run_sync({"messages": []}, run_id="r1")), "diverged")
+    ledger.runs.retry(run.id, allow_divergence=True, by="ann")
+    completed(desk.agree(agent, desk.resume(agent)))
+    assert desk.sent == ["pay ann", "pay cid", "pay ann"]
+
+
+def by_data(desk):
+    pay = desk.effect("pay")
+
+    async def cashier(_):
+        return await pay(current_run().data)
+
+    return desk.ledger.job(cashier)
+
+
+def test_a_child_with_other_data_is_another_child(anywhere, impatient):
+    cashier = by_data(anywhere)
+
+    async def pay(*people):
+        for who in people:
+            await (await current_run().start.aio(cashier, "pay", name=who, data=who)).wait.aio()
+
+    go_another_way(anywhere, lambda: pay("ann"), lambda: pay("bob", "ann"))
+    assert anywhere.sent == ["pay ann", "pay bob"]
+
+
+# On the same path
+
+
+def test_children_that_differ_only_in_their_data_are_not_taken_for_each_other(anywhere):
+    cashier = by_data(anywhere)
+
+    async def work() -> str:
+        for who in ["ann"] if first_attempt() else ["bob", "ann"]:
+            await cashier.enqueue("pay", data=who)
+        raise ConnectionError
+
+    agent = anywhere.running(work)
+    failed(anywhere.start(agent))
+    failed(anywhere.resume(agent), "diverged")
+    work_off(anywhere.ledger, cashier)
+    assert anywhere.sent == ["pay ann"]
+
+
+@pytest.mark.parametrize("how", ["run", "enqueue"])
+def test_a_childs_fresh_defaults_and_data_may_differ_on_replay(anywhere, how):
+    pay = anywhere.effect("pay")
+
+    @anywhere.ledger.job
+    async def cashier(payment):
+        await pay(payment.to)
+
+    async def work() -> str:
+        for _ in range(2):
+            await getattr(cashier, how)(Payment(to="ann"), data=str(uuid.uuid4()))
+        return await confirm()
+
+    agent = anywhere.running(work)
+    completed(anywhere.agree(agent, anywhere.start(agent)))
+    work_off(anywhere.ledger, cashier)
+    assert anywhere.sent == ["pay ann"] * 2
+
+
+@pytest.mark.parametrize("is_apart", [False, True])
+def test_a_signal_or_a_scheduled_run_is_not_repeated_by_a_replay(anywhere, tmp_path, is_apart):
+    with Ledger(tmp_path / "other.db") as other:
+        ledger, got = other if is_apart else anywhere.ledger, []
+        cashier = paying_job(anywhere, ledger)
+        cashier.schedule_sync("all", name="payroll", cron="@yearly")
+
+        async def work() -> str:
+            once = await cashier.schedule("ann", name="once", at=datetime.now(UTC))
+            queued = await ledger.schedules.run_now.aio("payroll")
+            got.append((await ledger.signal.aio("paid"), queued.id, once.at))
+            return await confirm()
+
+        agent = anywhere.running(work)
+        run = anywhere.start(agent)
+        work_off(ledger, cashier)
+        completed(anywhere.agree(agent, run))
+        work_off(ledger, cashier)
+    assert (sorted(anywhere.sent), got[1:]) == (["pay all", "pay ann"], got[:1])
+
+
 # In a hook's next try
 
 
@@ -199,6 +347,28 @@ def test_a_tool_that_is_tried_again_with_other_arguments_sends_only_what_is_new(
     run = desk.start(agent, use("check_out", what="old token"))
     completed(desk.agree(agent, run))
     assert desk.sent == ["pay ann", "ship new token"]
+
+
+@pytest.mark.parametrize("by_a_child", [False, True])
+@pytest.mark.parametrize("build", [pydantic_ai_hook, agent_framework_hook, langgraph_hook])
+def test_what_a_failed_try_has_undone_is_sent_by_the_next(ledger, build, by_a_child):
+    desk = Desk(build.__name__.removesuffix("_hook").replace("_", "-"), ledger)
+    book = desk.effect("book", undo=lambda _: desk.sent.append("cancel"))
+
+    @ledger.job
+    async def agency(what):
+        return await book(what)
+
+    async def check_out(what: str) -> str:
+        await (agency.run if by_a_child else book)("seat")
+        if what == "old token":
+            await current_run().undo.aio()
+            raise PermissionError
+        return await confirm()
+
+    agent = build(desk, named("check_out", check_out))
+    completed(desk.agree(agent, desk.start(agent, use("check_out", what="old token"))))
+    assert desk.sent == ["book seat", "cancel", "book seat"]
 
 
 @pytest.mark.parametrize("framework", ["pydantic-ai", "agent-framework"])
@@ -264,6 +434,30 @@ def test_the_next_message_does_not_resend_what_is_in_doubt_in_a_child(anywhere, 
     anywhere.ledger.runs.cancel("r1")
     completed(anywhere.start(agent, use("work"), text="Again", run_id="r2"))
     assert anywhere.sent == ["pay", "This call was not sent"]
+
+
+@pytest.mark.parametrize("on_unknown", ["report", "wait"])
+def test_a_model_that_delegates_again_does_not_resend_what_is_in_doubt(desk, on_unknown):
+    pay = desk.effect("pay", raises=TimeoutError())
+
+    @desk.ledger.job(on_unknown=on_unknown)
+    async def cashier(what):
+        with contextlib.suppress(OutcomeUnknown):
+            await pay(what)
+
+    async def delegate(what: str) -> str:
+        child = await current_run().start.aio(cashier, what)
+        with contextlib.suppress(RunTimeout):
+            await child.wait.aio(timeout=0.5)
+        return "No receipt."
+
+    agent = desk.agent(named("delegate", delegate))
+    run = desk.start(agent, use("delegate", what="Ann, $5"), use("delegate", what="$5 to Ann"))
+    while run.status != "completed":
+        assert run.status != "failed", run.error
+        run = desk.resume(agent)
+    work_off(desk.ledger, cashier)
+    assert desk.sent == ["pay Ann, $5"]
 
 
 def test_a_parent_that_replaces_a_child_does_not_resend_what_is_in_doubt_there(ledger):
@@ -333,6 +527,30 @@ def test_a_run_in_another_ledger_is_not_started_from_another_path(anywhere, impa
     assert anywhere.sent == ["pay ann"]
 
 
+def test_a_run_in_another_ledger_that_failed_is_not_retried_once_that_was_acted_on(
+    anywhere, tmp_path
+):
+    with Ledger(tmp_path / "other.db") as other:
+        outages, pay = [ConnectionError()], anywhere.effect("pay")
+
+        @other.job
+        def cashier(who):
+            if outages:
+                raise outages.pop()
+            anywhere.sent.append(f"also pay {who}")
+
+        async def work() -> str:
+            try:
+                await cashier.run("ann")
+            except ConnectionError:
+                await pay("ann")
+            return await confirm()
+
+        agent = anywhere.running(work)
+        completed(anywhere.agree(agent, anywhere.start(agent)))
+    assert anywhere.sent == ["pay ann"]
+
+
 def test_a_run_that_options_start_is_started_once(desk):
     cashier = paying_job(desk)
 
@@ -376,3 +594,26 @@ def test_the_children_of_an_undo_keep_their_own_children_apart(ledger):
     ledger.job(lambda: book(), name="trip").run_sync(run_id="r")
     ledger.runs.undo("r", by="ann")
     assert desk.sent == ["book", "pay back", "pay back"]
+
+
+def test_an_undo_that_is_asked_for_again_knows_a_send_that_now_comes_earlier(ledger):
+    desk, cards, refusals = Desk("job", ledger), ["expired", "valid"], [Refused("It is closed.")]
+
+    @ledger.effect
+    def repay(card):
+        if card == "expired":
+            raise Refused(cards.pop(0))
+        desk.sent.append(card)
+
+    def cancel(effect):
+        for card in list(cards):
+            with contextlib.suppress(EffectFailed):
+                repay(card)
+        if refusals:
+            raise refusals.pop()
+
+    book = desk.effect("book", sync=True, undo=cancel)
+    ledger.job(lambda: book(), name="trip").run_sync(run_id="r")
+    for _ in range(2):
+        ledger.runs.undo("r", by="ann")
+    assert (ledger.effects.list()[0].undone, desk.sent) == (True, ["book", "valid"])

@@ -33,6 +33,8 @@ class Fence(Protocol):
     def lose(self, error: OutliveError) -> None:
         """End the attempt. A framework may swallow the error, but cannot undo this."""
 
+    def write_once(self, store: "Store", name: str, about: str, op: Op[T]) -> Flow[T]: ...
+
 
 current_fence: ContextVar[Fence | None] = ContextVar("outlive_fence", default=None)
 
@@ -101,6 +103,14 @@ class Store:
             return op(tx)
 
         return self.write_for(fence, checked)
+
+    def write_once(self, name: str, about: str, op: Op[T]) -> Flow[T]:
+        """Like `write`, for what sets other work going. A replay gets the result from the record.
+
+        Writes with the same `name` and `about` are told apart by their order.
+        """
+        fence = current_fence.get()
+        return self.write(op) if fence is None else fence.write_once(self, name, about, op)
 
     def write_at_once(self, op: Op[T]) -> Flow[T]:
         """An unfenced write that does not wait for an object store that is down.

@@ -66,7 +66,7 @@ class Intent:
         self.formats = not isinstance(given, str) or any(spec for _, _, spec in self._parts)
         """Whether code or a format spec writes a value, and not only `values.plain`."""
         self.wording = digest(*_words_of(given))
-        """The same for each deploy that has not rewritten it."""
+        """Changes when a deploy rewrites it, though not with a function that it calls."""
         literals = "".join(literal for literal, _, _ in self._parts)
         self._escapes = _escapes(c for c in literals if not c.isalnum())
 
@@ -140,7 +140,7 @@ def _words_of(given: IntentLike) -> list[str]:
     if isinstance(given, str):
         return [given]
     code = getattr(given, "__code__", None)
-    parts = (*code.co_varnames, *code.co_names, *code.co_consts) if code else ()
+    parts = (code.co_code.hex(), *code.co_varnames, *code.co_names, *code.co_consts) if code else ()
     return [part for part in parts if isinstance(part, str)]
 
 

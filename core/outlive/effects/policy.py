@@ -56,8 +56,8 @@ class EffectPolicy:
     it asks for as before are not sent again.
 
     While such an effect is unknown, other calls of that tool on its thread are not sent. A child
-    that was given no thread counts as part of its parent's. Runs that work side by side, such as
-    siblings, do not hold each other up, but none repeats the arguments of one that was given up.
+    that was given no thread counts as part of its parent's. Children that were started side by
+    side do not hold each other up. One that code starts later is refused only the same arguments.
     """
     _: KW_ONLY
     name: str | None = None

@@ -22,7 +22,10 @@ class Addressing(TypedDict, total=False):
     run_id: str | None
     """Your idempotency key for the run, such as a message's id. By default a new one is made."""
     data: Any
-    """Any storable value that the run will need. It is there as `current_run().data`."""
+    """Any storable value that the run will need. It is there as `current_run().data`.
+
+    It may differ when the run is asked for again, as by a parent's replay. The first one counts.
+    """
 
 
 class Queueing(Addressing, total=False):

@@ -34,6 +34,10 @@ class Admission:
     def _key(self) -> bytes:
         return run_key(self.store.tenant, self.run_id)
 
+    @property
+    def caller(self) -> Parent | None:
+        return self.parent or self.apart
+
     def hold(self) -> Flow[None]:
         if self.parent is not None:
             yield from self.parent.hold(self._key)
@@ -57,16 +61,23 @@ class Admission:
         def enqueue(tx: Tx) -> Run:
             return view(tx, self.store, self.accept(tx, will_wait=False))
 
-        if self.parent is None:
+        if self.parent is not None:
+            return (yield from self.store.write_for(self.parent.attempt, enqueue))
+        try:
             return (yield from self.store.write(enqueue))
-        return (yield from self.store.write_for(self.parent.attempt, enqueue))
+        except Exception as error:
+            if self.apart is not None:
+                yield from self.apart.raised(error)
+            raise
 
     def accept(self, tx: Tx, *, will_wait: bool = True) -> Row:
         request, parent = self.request, self.parent
         if request is None:
             run = find(tx, self.store.tenant, self.run_id)
         else:
-            run = acceptance.accept(tx, self.store, request, self.on_waiting)
+            # The replay has matched the two, though a fresh default makes their inputs differ.
+            is_known = bool(self.caller and self.caller.made_the_id and self.caller.is_repeat)
+            run = acceptance.accept(tx, self.store, request, self.on_waiting, is_known=is_known)
         if self.watched and self.watched > (run.watched or 0) and run.request is not None:
             run = tx.change(runs, run, watched=int(self.watched))
         if parent is None:
@@ -85,7 +96,9 @@ class Admission:
 
     def _revive(self, tx: Tx, run: Row) -> Row:
         failed = run.status == RunStatus.FAILED and self.program.serves(run)
-        if not failed or run.undo is not None:
+        # A bound raises no error that a replay could be given, and the caller has acted on it.
+        was_seen = run.stopped_by and self.apart and self.apart.is_repeat
+        if not failed or was_seen or run.undo is not None:
             return run
         is_tied = self.parent and run.parent == self.parent.attempt.key and not run.detached
         deadline_at = self.parent.attempt.row.deadline_at if self.parent and is_tied else None

@@ -90,7 +90,7 @@ class Attempt(AttemptWaits):
         """The keys of its thread's recent runs that have an undo."""
         self.bounds = Bounds(claim.run)
         self.trail = Trail(claim)
-        self.earlier_sends = EarlierSends(self.trail, self.diverged)
+        self.earlier_sends = EarlierSends(self.trail, self.has_record, self.diverged)
         self.unplaced = Place("unplaced")
         """Counts the runs that are started from outside any place."""
         self.way_up: list[Row] | None = None
@@ -375,6 +375,26 @@ class Attempt(AttemptWaits):
         value = yield from read
         yield from self.record.flow(key, value, kind=StepKind.NOTE, name=name)
         return value
+
+    def write_once(self, store: Store, name: str, about: str, op: Callable[[Tx], T]) -> Flow[T]:
+        """See `Store.write_once`. Outside any place, a repeat cannot be told from a replay."""
+        if (place := self.locate()) is None:
+            return (yield from store.write(op))
+        key = place.key("once", name, about)
+        if not store.can_join(self.store):
+            return (yield from self.first_seen(key, name, store.write(op)))
+        if (found := self.recorded(key)) is not None:
+            return cast(T, found.value)
+
+        def write(tx: Tx) -> tuple[T, bytes]:
+            self.check(tx)
+            packed = self.store.pack(result := op(tx), name)
+            self.tenure.note(tx, StepKind.NOTE, name, key=digest(key), value=packed)
+            return result, packed
+
+        result, packed = yield from store.write_for(self, write)
+        self._recorded[digest(key)] = _Entry(None, StepKind.NOTE, name, packed, None)
+        return result
 
     def forget(self, key: str) -> Flow[None]:
         place = digest(key)

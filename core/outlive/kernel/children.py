@@ -2,22 +2,26 @@
 
 import contextlib
 import dataclasses
+import functools
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from outlive import values
 from outlive.base.flow import Flow
 from outlive.base.names import digest, new_id
 from outlive.db import Store, Tx
 from outlive.errors import LeaseLost
-from outlive.kernel import send_gate
+from outlive.kernel import earlier_sends, send_gate
 from outlive.kernel.attempt import Attempt, current_attempt, digest_of
 from outlive.kernel.earlier_sends import Likeness
 from outlive.kernel.effects.call import being_undone
+from outlive.kernel.effects.replay_keys import spot_despite_defaults
 from outlive.kernel.entries import Entry
-from outlive.kernel.places import tool_call_key
+from outlive.kernel.places import Place, tool_call_key
 from outlive.kernel.trail import Spot
-from outlive.runs import journal
+from outlive.runs import journal, undo_requests
 from outlive.runs.model import StepKind
+from outlive.values import freshness
 
 
 @dataclass
@@ -31,6 +35,9 @@ class Parent:
     def __post_init__(self) -> None:
         spot = self.spot
         self._entry = Entry(self.attempt, spot, StepKind.STEP, journal.CHILD) if spot else None
+        mark = spot and self.attempt.trail.marks.get(spot.key)
+        self.is_repeat = bool(mark and mark.sent)
+        """Whether the run has been asked for before, on whichever path."""
 
     @property
     def is_noted(self) -> bool:
@@ -42,9 +49,9 @@ class Parent:
         """The columns that a run has from the run that starts it."""
         row = self.attempt.row
         if not is_child or self.spot is None:
-            return {"heard": row.heard}
+            return {"heard": row.heard, "new_path": row.new_path}
         tie = {"detached": True} if detached else {"deadline_at": row.deadline_at}
-        return {"heard": row.heard, "parent": row.key, "budget": row.budget, **tie}
+        return self.inheritance(is_child=False) | {"parent": row.key, "budget": row.budget, **tie}
 
     def hold(self, child: bytes, *, is_bounded: bool = True) -> Flow[None]:
         """Raises what the child raised before, if that stands: asking again would continue it."""
@@ -60,8 +67,8 @@ class Parent:
 
     def announce(self, child: bytes) -> Flow[None]:
         """For a run in another database. The note comes first, so no replay misses the run."""
+        yield from self.hold(child, is_bounded=False)
         if self.spot is not None and not self.is_noted:
-            yield from self.hold(child, is_bounded=False)
             yield from self.attempt.store.write_for(self.attempt, lambda tx: self.note(tx, child))
 
     def raised(self, error: Exception) -> Flow[None]:
@@ -103,32 +110,38 @@ class Placed(NamedTuple):
     """In place of `parent`, if no transaction can hold both runs."""
 
 
-def place_run(
-    store: Store,
-    agent: str,
-    run_id: str | None,
-    input: object = None,
-    *,
-    verb: str = "run",
-    asked: bytes | None = None,
-) -> Placed:
-    """`asked` is a digest of its request, whichever way it is started."""
+class Asked(NamedTuple):
+    """What a new run is asked to do, as far as that says which run it is."""
+
+    verb: str = "start"
+    whom: object = None
+    """Its tenant, thread and user."""
+    input: Any = None
+    data: Any = None
+    name: str | None = None
+
+    def forms(self) -> tuple[str, str | None]:
+        """Its input as it is, and without its fresh defaults if it can have any."""
+        if not freshness.has_factories(self.input):
+            return values.canonical(self.input), None
+        steady = freshness.without_defaults(self.input, [])
+        return values.canonical(self.input), values.canonical(steady)
+
+
+def place_run(store: Store, agent: str, run_id: str | None, asked: Asked) -> Placed:
     attempt = current_attempt()
     if attempt is None:
         return Placed(run_id or new_id())
     made_the_id = run_id is None
     place, spot, label = attempt.locate(), None, f"a run of {agent!r}"
-    # Any number of runs may try one undo. Its places are named after its effect.
-    owner = (being_undone.get() or attempt.key).hex()
     if run_id is None:
-        request = digest_of([verb, agent, input])
         if place is None:
-            key = attempt.unplaced.key(request.hex())
+            exact, steady = asked.forms()
+            key = attempt.unplaced.key(digest_of([agent, asked.whom, steady or exact]).hex())
         else:
-            spot = attempt.trail.find(place, label, request, lambda: place.key(verb, agent))
-            spot = spot if asked is None else _or_earlier(attempt, spot, Likeness.of(asked))
-            key = spot.key
-        run_id = digest(owner, key).hex()[:32]
+            key = (spot := _spot_of(attempt, place, agent, label, asked)).key
+        # Any number of runs may try one undo. Its places are named after its effect.
+        run_id = digest((being_undone.get() or attempt.key).hex(), key).hex()[:32]
     elif place is not None:
         spot = attempt.trail.at(place, place.key("child", run_id), label)
     if spot is not None:
@@ -139,8 +152,19 @@ def place_run(
     return Placed(run_id, parent) if store.can_join(attempt.store) else Placed(run_id, apart=parent)
 
 
-def _or_earlier(attempt: Attempt, spot: Spot, asked: Likeness) -> Spot:
-    """The key gives the run its id, so one that was started from another place keeps that."""
-    key = attempt.earlier_sends.take(spot, asked) or spot.key
-    spot.place.taken.add(key)
-    return dataclasses.replace(spot, key=key, anywhere=asked.pack())
+def _spot_of(attempt: Attempt, place: Place, agent: str, label: str, asked: Asked) -> Spot:
+    """Its `data` may vary, so that only tells apart runs which are otherwise equal."""
+    whole, steady = asked.forms()
+    data, next_key = values.canonical(asked.data), functools.partial(place.key, asked.verb, agent)
+    to = digest_of([agent, asked.whom]).hex()
+    how = asked.verb, asked.name, to
+    loose = None if steady is None and asked.data is None else digest(*how, steady or whole)
+    exact = digest(*how, whole) if loose is None else digest(*how, whole, data)
+    spot = spot_despite_defaults(attempt, place, agent, exact, loose, next_key, label)
+    if agent == undo_requests.AGENT:
+        return dataclasses.replace(spot, anywhere=earlier_sends.UNDO)
+    likeness = Likeness.of(*(digest(to, input, data) for input in (whole, steady or whole)))
+    # The key gives the run its id, so one that was started from another place keeps that.
+    key = attempt.earlier_sends.take(spot, likeness, is_a_run=True) or spot.key
+    place.taken.add(key)
+    return dataclasses.replace(spot, key=key, anywhere=likeness.pack())

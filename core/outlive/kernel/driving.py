@@ -119,8 +119,8 @@ class Driver:
             with heard or contextlib.nullcontext():
                 return await self._outcome()
         except Exception as error:
-            if (parent := self._admission.parent) is not None:
-                await flow.arun(parent.raised(error))
+            if (caller := self._admission.caller) is not None:
+                await flow.arun(caller.raised(error))
             raise
 
     async def _outcome(self) -> Run:

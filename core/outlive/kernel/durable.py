@@ -28,7 +28,7 @@ from outlive.kernel.admission import Admission
 from outlive.kernel.attempt import Attempt, current_attempt
 from outlive.kernel.child import Child
 from outlive.kernel.child_records import Offspring
-from outlive.kernel.children import place_run
+from outlive.kernel.children import Asked, place_run
 from outlive.kernel.driving import Driver
 from outlive.kernel.execution import Ending, outside_any_run
 from outlive.kernel.program import Finished, Host, Options, Program, store_of
@@ -350,9 +350,10 @@ class Durable(ABC):
         thread = check_optional_name(to.get("thread"), "thread")
         prepared, store = self._prepare_input(input), self._store_for(to.get("tenant"))
         packed, asked = store.pack(prepared, "input", tight=True), values.canonical(prepared)
-        verb, about = "start" if started_as else "run", [thread, user, asked, *(started_as or ())]
-        likeness = digest("run", store.tenant, self.name, thread, user, asked)
-        run_id, parent, apart = place_run(store, self.name, given, about, verb=verb, asked=likeness)
+        verb, name = ("start", *started_as) if started_as else ("run", None)
+        about = Asked(verb, [store.tenant, thread, user], prepared, to.get("data"), name)
+        data = store.pack(to.get("data"), "data")
+        run_id, parent, apart = place_run(store, self.name, given, about)
         inherited = parent.inheritance(is_child=is_child, detached=detached) if parent else {}
         above = parent.attempt.row if parent and "parent" in inherited else None
         heir = (
@@ -369,7 +370,7 @@ class Durable(ABC):
             thread=thread or run_id,
             user=user or (heir if takes_thread else None),
             input=packed,
-            data=store.pack(to.get("data"), "data"),
+            data=data,
             digest=digest(self.name, thread or run_id, user, asked),
             inherited=inherited,
             if_theirs=heir,
@@ -402,8 +403,8 @@ class Durable(ABC):
 
     def _resuming(self, run_id: str, tenant: str | None) -> Admission:
         store = self._store_for(tenant)
-        parent = place_run(store, self.name, check_name(run_id, "run_id")).parent
-        return Admission(self._program, store, run_id, parent)
+        _, parent, apart = place_run(store, self.name, check_name(run_id, "run_id"), Asked())
+        return Admission(self._program, store, run_id, parent, apart=apart)
 
     def _enqueue(self, input: Any, to: Queueing) -> Flow[Run]:
         check_keywords(to, Queueing)

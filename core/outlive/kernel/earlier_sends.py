@@ -9,9 +9,12 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple, NoReturn, Self
 
 from outlive.kernel.marks import Mark
+from outlive.kernel.places import Place
 from outlive.kernel.trail import Spot, Trail
 
-_TAKEN = "taken"
+UNDO = "undo"
+"""As a trace's `anywhere`: the run has taken back what it had sent until then."""
+_TAKEN = "="
 
 
 class Likeness(NamedTuple):
@@ -20,24 +23,25 @@ class Likeness(NamedTuple):
     requests: tuple[str, ...]
     """First with all its arguments, and then without those that may vary."""
     wording: str = ""
-    """Of its intent's template or function."""
+    """The same for two intents that may be compared by their text."""
     intent: str = ""
 
     @classmethod
     def of(cls, *requests: bytes, wording: bytes = b"", intent: bytes = b"") -> Self:
         short = dict.fromkeys(request.hex()[:12] for request in requests)
-        return cls(tuple(short), wording.hex()[:4], intent.hex()[:8])
+        return cls(tuple(short), wording.hex()[:6], intent.hex()[:8])
 
-    def pack(self) -> str:
-        return f"{'+'.join(self.requests)} {self.wording} {self.intent}".rstrip()
+    def pack(self, *, has_taken: bool = False) -> str:
+        """For `Trace.anywhere`."""
+        text = f"{'+'.join(self.requests)} {self.wording} {self.intent}".rstrip()
+        return _TAKEN + text if has_taken else text
 
     @classmethod
     def unpack(cls, text: str) -> Self:
-        requests, *rest = text.split()
+        requests, *rest = text.removeprefix(_TAKEN).split()
         return cls(tuple(requests.split("+")), *rest)
 
     def fits(self, other: Self) -> bool:
-        """One wording that spells two intents has read more than the arguments, and is right."""
         is_told_apart = self.wording == other.wording and self.intent != other.intent
         return not (is_told_apart or set(self.requests).isdisjoint(other.requests))
 
@@ -53,59 +57,86 @@ class _Taker(NamedTuple):
 class EarlierSends:
     """Each goes to one new call, so that code which asks twice still sends a second time."""
 
-    def __init__(self, trail: Trail, diverged: Callable[[str], NoReturn]) -> None:
-        self._trail, self._diverged = trail, diverged
+    def __init__(
+        self, trail: Trail, has_record: Callable[[str], bool], diverged: Callable[[str], NoReturn]
+    ) -> None:
+        self._trail, self._has_record, self._diverged = trail, has_record, diverged
+        self.has_lost_places = False
+        """The code no longer has something that the record names, such as a node."""
         self._takers: dict[tuple[tuple[str, ...], str], _Taker] = {}
         """By the failed tries that they follow, and the earlier send's key."""
-        self._left: dict[str, list[Mark]] = {}
-        """By request, what an allowed divergence has left behind."""
+        self._allowed: dict[str, list[Mark]] = {}
+        """By request, the sends from before a person allowed a new path."""
         self._lock = threading.Lock()
-        for mark in sorted(trail.marks.values(), key=lambda mark: mark.first):
-            if trail.record.allowed and mark.excused and (likeness := _likeness(mark)):
+        marks = trail.marks.values() if trail.record.allowed else ()
+        for mark in sorted(marks, key=lambda mark: mark.first):
+            if mark.excused and (likeness := _likeness(mark)):
                 for request in likeness.requests:
-                    self._left.setdefault(request, []).append(mark)
+                    self._allowed.setdefault(request, []).append(mark)
 
-    def take(self, spot: Spot, asked: Likeness) -> str | None:
+    def take(self, spot: Spot, asked: Likeness, *, is_a_run: bool = False) -> str | None:
         """The key of the earlier send that the call at `spot` stands for, unless that is its own.
 
         A replay has to ask too, or a later call would be given what this one has had.
         """
         retries = spot.place.retries
-        if not (self._left or retries):
+        if not (self._allowed or retries):
             return None
         own = self._trail.marks.get(spot.key)
         with self._lock:
-            if own is not None and own.sent and not has_taken(own):
+            if own is not None and own.sent:
                 self._takers.setdefault((retries, spot.key), _Taker(spot.key, True))
-                return None
-            alike = list(self._alike(retries, asked))
+                if not has_taken(own):
+                    return None
+            marks = *self._tried(retries, is_a_run), *self._left(asked)
+            alike = [(m.trace.key, its) for m in marks if (its := _likeness(m)) and asked.fits(its)]
             for key, theirs in sorted(alike, key=lambda one: not asked.equals(one[1])):
                 # Calls with one intent are one action, and a reworded intent cannot find it.
                 is_reworded, is_exact = asked.wording != theirs.wording, asked.equals(theirs)
                 name = (is_reworded and asked.intent) or spot.key
                 taker = self._takers.setdefault((retries, key), _Taker(name, is_exact))
-                if taker.name == name:
+                if taker.name == name and key != spot.key:
                     return key
                 if is_exact and not taker.is_exact:  # so what looked like a fresh default was none
                     self._diverged(f"another call of {spot.label} was taken for this one")
         return None
 
-    def _alike(self, retries: tuple[str, ...], asked: Likeness) -> Iterator[tuple[str, Likeness]]:
-        left = [mark for request in asked.requests for mark in self._left.get(request, ())]
-        for mark in (*left, *(mark for id in retries for mark in tuple(self._trail.under(id)))):
-            if (theirs := _likeness(mark)) and asked.fits(theirs):
-                yield mark.trace.key, theirs
+    def _tried(self, retries: tuple[str, ...], is_a_run: bool) -> list[Mark]:
+        """The latest try's first. An effect's own row says whether it has been undone."""
+        marks = [mark for id in reversed(retries) for mark in tuple(self._trail.under(id))]
+        undos = (mark.first for mark in marks if is_a_run and mark.trace.anywhere == UNDO)
+        since = max(undos, default=(0, 0))
+        return [mark for mark in marks if mark.first > since]
 
+    def _left(self, asked: Likeness) -> Iterator[Mark]:
+        for request in asked.requests:
+            yield from filter(self._is_left, self._allowed.get(request, ()))
 
-def stored(asked: Likeness, *, has_taken: bool) -> str:
-    """For `Trace.anywhere`. A call that has taken a send has made none that another could take."""
-    return _TAKEN if has_taken else asked.pack()
+    def _is_left(self, mark: Mark) -> bool:
+        """What lies in finished work is still on the path, though no replay comes to it."""
+        trail, key = self._trail, mark.trace.key
+        is_within_reach = self.has_lost_places or trail.has_entered(mark.trace.path[0])
+        return (is_within_reach and key not in trail.skipped) or self._has_record(_note(key))
+
+    def to_note(self, place: Place) -> set[str]:
+        """The keys of notes to record as a place ends, since a replay may skip it from now on."""
+        left = (mark for marks in self._allowed.values() for mark in marks if mark.excused)
+        return {
+            _note(mark.trace.key)
+            for mark in left
+            if self._is_left(mark)
+            and (place.id in mark.trace.path or not self._trail.has_entered(mark.trace.path[0]))
+        }
 
 
 def has_taken(mark: Mark | None) -> bool:
-    return mark is not None and mark.trace.anywhere == _TAKEN
+    return mark is not None and (mark.trace.anywhere or "").startswith(_TAKEN)
 
 
 def _likeness(mark: Mark) -> Likeness | None:
     text = mark.trace.anywhere
-    return Likeness.unpack(text) if mark.sent and text and text != _TAKEN else None
+    return Likeness.unpack(text) if mark.sent and text else None
+
+
+def _note(key: str) -> str:
+    return f"left {key}"

@@ -85,7 +85,7 @@ class Entry:
             trail.doubt_errors(place_id(self._inside))
             found, self.replaces = None, True
         if found is not None:
-            trail.cover(self._inside)
+            trail.skip(self._inside)
         mark = trail.marks.get(self.key)
         trail.meet(self.key, answered=found is not None or bool(mark and mark.result))
         is_untraced = mark is None and (

@@ -37,6 +37,8 @@ class OwedMarks:
         """Like `served`, for those."""
         self.doubts = self.verdicts = 0
         """How many errors have waited to learn whether the run acted on them, and how many know."""
+        self.skipped: set[str] = set()
+        """After an allowed divergence, the keys of the marks in finished work that it has met."""
         self._lock = threading.RLock()
         self._entered: set[str] = set()
         self._owed: Counter[str] = Counter()
@@ -68,6 +70,9 @@ class OwedMarks:
                     self._owed.update(mark.trace.path)
                 self._enqueue(mark)
             place.entered = True
+
+    def has_entered(self, id: str) -> bool:
+        return id in self._entered or not self.checks_path
 
     def under(self, id: str) -> list[Mark]:
         return self._under.get(id, [])
@@ -109,12 +114,18 @@ class OwedMarks:
         for mark in tuple(self.under(place_id(name))) if self._under else ():
             self._release(mark)
 
+    def skip(self, name: str) -> None:
+        """`cover`, for a body that had finished."""
+        if self.record.allowed:
+            self.skipped.update(mark.trace.key for mark in tuple(self.under(place_id(name))))
+        self.cover(name)
+
     def pass_over(self, place: Place) -> None:
-        """Like `cover`. Places inside this one still expect their marks, if they are entered."""
+        """Like `skip`. Places inside this one still expect their marks, if they are entered."""
         if place.outer is not None:
             self.enter(place.outer)
         place.entered = True
-        self.cover(place.name)
+        self.skip(place.name)
 
     def excuse(self, marks: Iterable[Mark]) -> None:
         """The path need not lead to these again, now or in a later attempt."""

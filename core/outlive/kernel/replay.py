@@ -83,6 +83,7 @@ class Replay:
         """Stop the run as diverged, unless a person has allowed that. Then it returns."""
         if not self.attempt.trail.record.allowed:
             self.attempt.diverged(what)
+        self.attempt.earlier_sends.has_lost_places = True
 
     def pass_over(self, place: Place) -> None:
         """The framework itself skips what is finished in there, so the replay will not meet it."""

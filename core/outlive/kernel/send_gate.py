@@ -291,6 +291,8 @@ def settle(attempt: Attempt, place: Place, label: str) -> Flow[None]:
         raise halts.halt(place)
     if left is not None:
         attempt.diverged(f"{label} ended without coming to {left.label}")
+    for note in attempt.earlier_sends.to_note(place):
+        yield from attempt.record.flow(note, None, kind=StepKind.NOTE, name="left behind")
 
 
 def rests_on(attempt: Attempt, spot: Spot, seen: Order, *, is_fatal: bool = False) -> Flow[bool]:

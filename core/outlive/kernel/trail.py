@@ -58,6 +58,8 @@ class Trail(OwedMarks):
         self._alike: dict[tuple[str, str | None], list[str]] = defaultdict(list)
         """Keys by request and hint. The hint "" has those without one, and None has all."""
         self._holders: dict[str, str] = {}
+        self._hinted: dict[tuple[tuple[str, ...], str], list[Mark]] = defaultdict(list)
+        """By their own place's id, and a hint that they have had."""
         self._untraced: dict[bytes, list[str]] = defaultdict(list)
         marks = sorted(self.marks.values(), key=lambda mark: mark.first)
         self._sequence.extend(mark for mark in marks if mark.trace.sequential)
@@ -74,6 +76,14 @@ class Trail(OwedMarks):
         for claim in trace.claims:
             self._hold(*claim)
         self._hold(trace.key, trace.request, trace.hint)
+        self._hint(mark)
+
+    def _hint(self, mark: Mark) -> None:
+        if mark.trace.hint is not None:
+            self._hinted[mark.trace.path[-1:], mark.trace.hint].append(mark)
+
+    def hinted(self, place: Place, hint: str) -> tuple[Mark, ...]:
+        return tuple(self._hinted.get(((place.id,), hint), ()))
 
     def _hold(self, key: str, request: str | None, hint: str | None) -> None:
         if request is not None and self._holders.get(key) != request:
@@ -235,6 +245,7 @@ class Trail(OwedMarks):
                 self._release(mark)
                 mark.update(trace._replace(path=mark.trace.path, scope=mark.trace.scope))
                 self._hold(spot.key, trace.request, trace.hint)
+                self._hint(mark)
             mark.excused, mark.excuses = False, (*mark.excuses, *trace.excuses)
             return mark
 

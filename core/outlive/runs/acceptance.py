@@ -24,15 +24,17 @@ class OnWaiting(StrEnum):
     SUPERSEDE = "supersede"
 
 
-def accept(tx: Tx, store: Store, request: Request, on_waiting: OnWaiting) -> Row:
-    """Commit a run's input, or find the run that has this id."""
+def accept(
+    tx: Tx, store: Store, request: Request, on_waiting: OnWaiting, *, is_known: bool = False
+) -> Row:
+    """Commit a run's input, or find the run with this id. Unless it `is_known`, they must agree."""
     key = request.key
     tx.lock(key, first=True)
     signal_floor = signals.latest_soon(tx, request.tenant)
     # A parent asks for its children again on every replay.
     existing = tx.get(runs, key=key) if request.inherited else tx.guess_free(runs, key=key)
     if existing is not None:
-        if existing.request not in (None, request.digest):
+        if not is_known and existing.request not in (None, request.digest):
             raise RunConflict(
                 f"Run {request.id!r} exists with other input, or for another agent, thread or "
                 "user. Give a new message a new run_id.",

@@ -194,7 +194,7 @@ def retry(
         tx.update(contents, {"run": run.key}, outcome=None)
         corrections.reopen_steps(tx, run.key)
         if allowed_by is not None:
-            run = tx.change(runs, run, last_seq=run.last_seq + 1)
+            run = tx.change(runs, run, last_seq=run.last_seq + 1, new_path=run.key)
             journal.add(tx, run.key, run, StepKind.NOTE, journal.ALLOWED, allowed_by)
         counts: dict[str, Any] = {
             "deaths": 0,

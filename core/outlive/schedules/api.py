@@ -19,7 +19,7 @@ from outlive.runs.acceptance import OnWaiting, accept
 from outlive.runs.model import Run
 from outlive.runs.new_rows import Request
 from outlive.runs.tables import run_key, runs, turns
-from outlive.runs.views import view
+from outlive.runs.views import find, view
 from outlive.schedules.model import Schedule
 from outlive.schedules.tables import schedules
 from outlive.schedules.timing import Rule
@@ -75,6 +75,8 @@ def declare(store: Store, name: str, code: Code, input: Any, when: Timing) -> Fl
         "traceparent": telemetry.traceparent(),
     }
 
+    declared: list[Row] = []
+
     def put(tx: Tx) -> Row:
         tx.lock(key)
         row = tx.get(schedules, key=key, lock=True)
@@ -88,7 +90,10 @@ def declare(store: Store, name: str, code: Code, input: Any, when: Timing) -> Fl
             return tx.change(schedules, row, paused=True, **columns)
         return tx.change(schedules, row, due_at=rule.first(tx.now), **columns)
 
-    return _view(store, (yield from store.write(put)))
+    # A replay would work out another `at`, and have it come due again.
+    yield from store.write_once("schedule", key.hex(), lambda tx: declared.append(put(tx)))
+    row = declared[-1] if declared else (yield from store.read(lambda tx: _find(tx, tenant, name)))
+    return _view(store, row)
 
 
 def occur(tx: Tx, store: Store, row: Row, run_id: str, code: Code) -> Row:
@@ -214,15 +219,21 @@ class Schedules:
         store, tenant, decider = self._store, self._store.tenant, Decider(self._store, by)
         asked_by = telemetry.traceparent()
 
-        def run_now(tx: Tx) -> Run:
+        queued: list[Run] = []
+
+        def run_now(tx: Tx) -> str:
             row = _lock(tx, decider, tenant, name)
             run_id = f"{name}@{moment(tx.now).isoformat()}-{new_id()[:6]}"
             run = occur(tx, store, row._replace(traceparent=asked_by), run_id, _code_of(tx, row))
             decider.note(tx, Action.RUN_NOW, Subject.of_run(run)._replace(id=name))
             tx.change(schedules, row, last_run_id=run_id)
-            return view(tx, store, run)
+            queued.append(view(tx, store, run))
+            return run_id
 
-        return store.write(run_now)
+        id = yield from store.write_once("scheduled run", _key(tenant, name).hex(), run_now)
+        if queued:
+            return queued[-1]
+        return (yield from store.read(lambda tx: view(tx, store, find(tx, tenant, id))))
 
     @operation
     def delete(self, name: str, *, by: str | None = None) -> Flow[bool]:

@@ -249,4 +249,5 @@ def send_signal(store: Store, event: str, payload: Any, by: str | None = None) -
                 run_status.wake(tx, run)
         return int(signal.number)
 
-    return (yield from store.write(send))
+    about = values.canonical([tenant, event, payload])
+    return (yield from store.write_once("signal", about, send))

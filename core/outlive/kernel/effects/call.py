@@ -81,8 +81,10 @@ class Call:
     """Its intent holds a fresh default, so a replay finds its effect by its key."""
     has_taken: bool = False
     """It stands for an earlier send from another place, so a replay does that too."""
-    taken: str | None = None
-    """That one's key, which it needs until it has a link of its own."""
+    taken: bytes | None = None
+    """The key of that one's link, which it needs until it has a link of its own."""
+    alias: bytes | None = None
+    """In an undo: the key of a second link, by which the run that tries the undo next finds it."""
     is_inner: bool = dataclasses.field(default_factory=inside_effect.get)
     """It is made in another effect's body."""
 
@@ -225,17 +227,28 @@ class Call:
         return self.but(request=exact)._placed_at(attempt, spot)
 
     def _placed_at(self, attempt: Attempt, spot: Spot, steady_intent: str = "") -> Self:
-        forms = [self.args]
-        if self.policy.may_differ or self.has_factories:
-            forms += [self._fixed(self.args), self._fixed(self._without_defaults()[0])]
-        named = {}
-        if (intent := self.policy.parsed_intent) is not None:
-            named = {"wording": intent.wording, "intent": digest(steady_intent)}
-        asked = Likeness.of(*(self._request("", args) for args in forms), **named)
-        taken = attempt.earlier_sends.take(spot, asked)
+        asked, taken = self._likeness(steady_intent), None
+        if (key := attempt.earlier_sends.take(spot, asked)) is not None:
+            taken = link_key(attempt, key)
         has_taken = taken is not None or earlier_sends.has_taken(attempt.trail.marks.get(spot.key))
-        spot = dataclasses.replace(spot, anywhere=earlier_sends.stored(asked, has_taken=has_taken))
-        return self.but(place=spot.place, spot=spot, taken=taken, has_taken=has_taken)
+        spot = dataclasses.replace(spot, anywhere=asked.pack(has_taken=has_taken))
+        call = self.but(place=spot.place, spot=spot, taken=taken, has_taken=has_taken)
+        if self.within is None or self.spelled is not None:
+            return call
+        key = spot.place.key("in an undo", asked.requests[-1])
+        return call.but(alias=digest("call", self.within.hex(), key))
+
+    def _likeness(self, steady_intent: str) -> Likeness:
+        intent, forms, named = self.policy.parsed_intent, [self.args], {}
+        free = {name for name in self.policy.may_differ if not (intent and intent.reads(name))}
+        if free or self.has_factories:
+            wholes = self.args, self._without_defaults()[0]
+            forms += [{k: v for k, v in args.items() if k not in free} for args in wholes]
+        if intent is not None:
+            # From equal arguments alone, only other code could have spelled another intent.
+            text, reads_more = digest(steady_intent), any(map(intent.reads, self.injected))
+            named = {"wording": intent.wording if reads_more else text, "intent": text}
+        return Likeness.of(*(self._request("", args) for args in forms), **named)
 
     @property
     def has_factories(self) -> bool:

@@ -125,7 +125,7 @@ class _Guard(Pursuit):
             mark = trail.marks.get(spot.key)
             self._is_done = was_done = mark is not None and mark.result
             if was_done:
-                trail.cover(spot.key)
+                trail.skip(spot.key)
             elif not self._may_give_way(attempt, spot):
                 yield from send_gate.hold(attempt, spot, lambda: self.abandoned)
         try:

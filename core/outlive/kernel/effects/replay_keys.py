@@ -1,4 +1,4 @@
-"""Finding an effect's key in its place, though its defaults are made anew on each replay."""
+"""Finding the key of an effect or a child, though each replay makes its defaults anew."""
 
 import dataclasses
 from collections.abc import Callable
@@ -17,12 +17,13 @@ def spot_despite_defaults(
     exact: bytes,
     loose: bytes | None,
     next_key: Callable[[], str],
+    label: str | None = None,
 ) -> Spot:
     """The key that was recorded for the `exact` request, or else for the `loose` one, or a new one.
 
-    `loose` leaves out what looks fresh. It is None if no argument has a `default_factory`.
+    `loose` leaves out what looks fresh. It is None if nothing can be.
     """
-    trail, label = attempt.trail, label_of(StepKind.EFFECT, name)
+    trail, label = attempt.trail, label or label_of(StepKind.EFFECT, name)
 
     def find(request: bytes, hint: str | None = None) -> Spot:
         def fits(key: str) -> bool:
@@ -33,9 +34,9 @@ def spot_despite_defaults(
     if loose is None or any(c.request == exact for c in trail.record.untraced_calls.values()):
         return find(exact)
     hint = exact.hex()[:16]
-    for mark in tuple(trail.under(place.id)):
+    for mark in trail.hinted(place, hint):
         trace = mark.trace
-        if trace.hint == hint and trace.path[-1] == place.id:
+        if trace.hint == hint:
             if f"lent {trace.key}" in place.taken:
                 # So the value was not fresh, and under another key this would be sent again.
                 attempt.diverged(f"another call of {name} was taken for this one")

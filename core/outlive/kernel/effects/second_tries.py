@@ -13,8 +13,8 @@ from outlive.effects.tables import effects
 from outlive.kernel.attempt import Attempt
 from outlive.kernel.effects.call import Call
 from outlive.runs import family
-from outlive.runs.model import ENDED
-from outlive.runs.tables import runs, turn_key
+from outlive.runs.model import ENDED, StepKind
+from outlive.runs.tables import runs, steps, turn_key
 
 _in_doubt = select(effects).where(
     effects.c.turn == bindparam("turn"),
@@ -30,10 +30,17 @@ _by_an_open_sibling = exists().where(
     runs.c.key != bindparam("run"),
     runs.c.parent == bindparam("parent"),
     runs.c.status.not_in(sorted(ENDED)),
+    (effects.c.state == EffectState.STARTED) | (effects.c.updated_at > bindparam("created_at")),
 )
 _IN_DOUBT = Query(_in_doubt), Query(_in_doubt.limit(1))
 _beside_siblings = _in_doubt.where(~_by_an_open_sibling)
 _IN_DOUBT_FOR_A_CHILD = Query(_beside_siblings), Query(_beside_siblings.limit(1))
+_REPLIES = Query(
+    select(steps.c.seq)
+    .where(steps.c.run == bindparam("run"), steps.c.kind == StepKind.MODEL)
+    .where(steps.c.at.between(bindparam("since"), bindparam("until")))
+    .limit(1)
+)
 
 
 def line_of(tx: Tx, attempt: Attempt) -> bytes:
@@ -50,7 +57,8 @@ def earlier_call_in_doubt(tx: Tx, call: Call) -> Row | None:
     about.update(run=run.key, heard=EffectState.UNKNOWN if attempt.report_unknown else None)
     every, first = _IN_DOUBT
     if len(ours) > 1:  # a wide fan-out has many in flight, and need not read them
-        (every, first), about["parent"] = _IN_DOUBT_FOR_A_CHILD, run.parent
+        every, first = _IN_DOUBT_FOR_A_CHILD
+        about.update(parent=run.parent, created_at=run.created_at)
     if tx.guess_first(None, first, **about)() is None:
         return None
     return next((row for row in tx.all(every, **about) if _repeats(tx, call, ours, row)), None)
@@ -61,17 +69,24 @@ def _repeats(tx: Tx, call: Call, ours: list[Row], doubted: Row) -> bool:
     if sender is None or sender.key == ours[0].key:
         return True
     theirs = _way_up(tx, sender)
-    is_same_tree = theirs[-1].key == ours[-1].key
-    if len(theirs) == len(ours) == 1 or (_is_given_up(theirs) and not is_same_tree):
-        return True  # a model that is asked again may well word its arguments otherwise
-    # The rest work side by side, and an unknown call holds up only the run that needs its result.
-    if is_same_tree and not (_is_given_up(theirs) or any(run.key == sender.key for run in ours)):
-        return False
+    is_given_up, keys = _is_given_up(theirs), {run.key for run in theirs}
+    shared = next((n for n, run in enumerate(ours) if run.key in keys), None)
+    # A model that is asked again may well word its arguments otherwise, so these go by the name.
+    if shared is None and (is_given_up or len(theirs) == len(ours) == 1):
+        return True
     is_in_flight = doubted.state == EffectState.STARTED and not leases.owner_gone(
         tx, call.store.database, doubted
     )
-    if is_in_flight and not _is_given_up(theirs):
+    if is_in_flight and not is_given_up:
         return False
+    if shared is not None:
+        began = ours[shared - 1].created_at if shared else tx.now
+        is_later, between = doubted.updated_at <= began, {"since": doubted.first_at, "until": began}
+        if is_later and tx.all(_REPLIES, run=ours[shared].key, **between):
+            return True
+        # They work side by side, and an unknown call holds up only the run that needs its result.
+        if not (is_later or is_given_up or sender.key == ours[shared].key):
+            return False
     return doubted.call is None or not call.differences(states.args_of(call.store, doubted))
 
 

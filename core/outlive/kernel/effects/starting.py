@@ -15,8 +15,8 @@ from outlive.db.damage import whole
 from outlive.effects import states
 from outlive.effects.model import EffectState, Undoing
 from outlive.effects.tables import KEY_PREFIX, calls, effects, trail
-from outlive.kernel.effects import second_tries
-from outlive.kernel.effects.call import Call, link_key
+from outlive.kernel.effects import moved_sends, second_tries
+from outlive.kernel.effects.call import Call
 from outlive.runs import undo_requests
 from outlive.runs.model import RunStatus
 from outlive.runs.tables import runs
@@ -105,23 +105,26 @@ def link(tx: Tx, call: Call, row: Row, *, blocked: bool, sends: bool = False) ->
             pending=(not is_own and row.state != EffectState.COMPLETED) or None,
             **({} if call.trace is None else {"trace": call.trace.pack()}),
         )
+    if call.alias is not None:
+        tx.insert(calls, "update", key=call.alias, effect=row.key, place="", blocked=False)
 
 
 def _lock(tx: Tx, call: Call, is_first_look: bool) -> tuple[Row | None, bool]:
     """The effect that this call is about, and whether the call has met it before."""
     repeat_after = call.policy.span("repeat_after")
+    may_have_moved = call.intent is None and call.attempt and call.attempt.row.new_path
     goes_by_link = repeat_after is not None or call.has_fresh_intent or call.has_taken
-    if goes_by_link and call.key is not None:
+    if (goes_by_link or may_have_moved) and call.key is not None:
         # A replay gets the effect that it had, however long ago that was.
         earlier = tx.get(calls, key=call.link_key)
         row = earlier and tx.get(effects, key=earlier.effect, lock=True)
         if row and not (earlier.pending and row.undoing == Undoing.DONE):
             return states.doubt_if_orphaned(tx, call.store, row), not earlier.pending
-    if call.taken is not None and call.attempt is not None:
-        theirs = tx.get(calls, key=link_key(call.attempt, call.taken))
-        row = theirs and tx.get(effects, key=theirs.effect, lock=True)
-        if row and row.state != EffectState.FAILED:
-            return states.doubt_if_orphaned(tx, call.store, row), False
+    row = _of_another_call(tx, call)
+    if row is None and may_have_moved:
+        row = moved_sends.sent_by_another_agent(tx, call)
+    if row is not None:
+        return states.doubt_if_orphaned(tx, call.store, row), False
     if call.spelled is not None and call.spelled.instant is not None:
         tx.lock(digest("instant", call.caller.tenant, call.spelled.instant))
     earlier = tx.get_soon(calls, key=call.link_key) if call.may_be_replayed else None
@@ -152,6 +155,18 @@ def _lock(tx: Tx, call: Call, is_first_look: bool) -> tuple[Row | None, bool]:
         tx.change(effects, row, **states.freed(row))
         return None, False
     return states.doubt_if_orphaned(tx, call.store, row), False
+
+
+def _of_another_call(tx: Tx, call: Call) -> Row | None:
+    """The effect of the earlier call that this one stands for, unless that is to be sent anew."""
+    key = call.taken or call.alias
+    theirs = key and tx.get(calls, key=key)
+    row = theirs and tx.get(effects, key=theirs.effect, lock=True)
+    if not row or row.state == EffectState.FAILED:
+        return None
+    # A try that has taken it back means the next one to send it.
+    is_taken_back = row.undoing == Undoing.DONE and call.place and call.place.retries
+    return None if is_taken_back else row
 
 
 def _spelled_otherwise(tx: Tx, call: Call) -> Row | None:

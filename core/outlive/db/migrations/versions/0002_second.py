@@ -55,6 +55,7 @@ _COLUMNS: dict[str, dict[str, type[sa.types.TypeEngine]]] = {  # type: ignore[ty
         "drafted": sa.BigInteger,
         "origin": sa.Text,
         "folded": sa.LargeBinary,
+        "new_path": sa.LargeBinary,
     },
     "outlive_schedules": {
         "paused": sa.Boolean,
