@@ -186,6 +186,85 @@ def test_a_send_that_is_still_on_the_path_does_not_stand_for_a_later_one(
     assert anywhere.sent == ["pay ann"] * 2
 
 
+@pytest.mark.parametrize("in_a_step", [False, True])
+@pytest.mark.parametrize("first, then", [("own", "child"), ("child", "own")])
+def test_a_send_on_the_path_does_not_stand_for_another_agents(
+    anywhere, impatient, first, then, in_a_step
+):
+    pay = {"own": anywhere.effect("pay"), "child": paying_job(anywhere).run}
+
+    async def rent():
+        await pay[first]("ann")
+
+    async def may(renamed):
+        await (current_run().step.aio("May", rent) if in_a_step else rent())
+        await current_run().step.aio(renamed, int)
+
+    async def and_june():
+        await may("new")
+        await pay[then]("ann")
+
+    go_another_way(anywhere, lambda: may("old"), and_june)
+    assert anywhere.sent == ["pay ann"] * 2
+
+
+@pytest.mark.parametrize("old, new", [("parent", "child"), ("child", "parent")])
+def test_an_effect_that_has_moved_beside_a_waiting_child_is_not_sent_again(
+    ledger, impatient, old, new
+):
+    desk, payer = Desk("job", ledger), [old]
+    pay = desk.effect("pay", sync=True)
+
+    def work(name, middle):
+        if payer == [name] == [old]:
+            pay("ann")
+        middle()
+        if payer == [name] == [new]:
+            pay("ann")
+
+    child = ledger.job(lambda: work("child", lambda: current_run().ask("Fine?")), name="child")
+    parent = ledger.job(lambda: work("parent", lambda: child.run_sync(run_id="child")), name="boss")
+    run = desk._outcome(parent.run_sync, run_id="parent")
+    payer[0] = new
+    failed_run = desk.agree(parent, run)
+    assert (failed_run.status, ledger.runs.get(old).reason) == ("failed", "diverged")
+    ledger.runs.retry(old, allow_divergence=True, by="ann")
+    completed(desk.resume(parent, "parent"))
+    assert desk.sent == ["pay ann"]
+
+
+def test_an_effect_that_has_moved_twice_is_not_sent_again(ledger, impatient):
+    desk = Desk("job", ledger)
+    pay, cashier = desk.effect("pay", sync=True), paying_job(desk)
+    ways = [pay, lambda who: current_run().step("pay", pay, who), cashier.run_sync]
+
+    @ledger.job
+    def work(_):
+        ways[0]("ann")
+        for question in ("One?", "Two?"):
+            current_run().ask(question)
+
+    run = desk.start(work)
+    for _ in range(2):
+        del ways[0]
+        failed(desk.agree(work, run), "diverged")
+        ledger.runs.retry(run.id, allow_divergence=True, by="ann")
+        run = desk.resume(work)
+    assert (run.status, desk.sent) == ("completed", ["pay ann"])
+
+
+def test_a_scheduled_run_that_has_moved_is_not_queued_again(anywhere, impatient):
+    cashier = paying_job(anywhere)
+    cashier.schedule_sync("ann", name="payroll", cron="@yearly")
+
+    async def run_now():
+        await anywhere.ledger.schedules.run_now.aio("payroll")
+
+    go_another_way(anywhere, within("checkout", run_now), within("moved", run_now))
+    work_off(anywhere.ledger, cashier)
+    assert anywhere.sent == ["pay ann"]
+
+
 def test_a_send_of_a_finished_node_does_not_stand_for_a_later_one(ledger, impatient):
     pay = (desk := Desk("langgraph", ledger)).effect("pay", sync=True)
 
@@ -285,6 +364,50 @@ def test_a_signal_or_a_scheduled_run_is_not_repeated_by_a_replay(anywhere, tmp_p
         completed(anywhere.agree(agent, run))
         work_off(ledger, cashier)
     assert (sorted(anywhere.sent), got[1:]) == (["pay all", "pay ann"], got[:1])
+
+
+def test_a_supervised_run_that_was_stopped_is_not_retried_by_a_replay(anywhere):
+    pay = anywhere.effect("pay")
+
+    @anywhere.ledger.job(deadline=0.3)
+    async def cashier(who):
+        await current_run().step.aio("look up", asyncio.sleep, 0.35)
+        await pay(f"{who} by the cashier")
+
+    async def work() -> str:
+        failed(await cashier.resume((await cashier.enqueue("ann")).id), "deadline")
+        await pay("ann")
+        return await confirm()
+
+    agent = anywhere.running(work)
+    completed(anywhere.agree(agent, anywhere.start(agent)))
+    assert anywhere.sent == ["pay ann"]
+
+
+@pytest.mark.parametrize("by_a_child", [False, True])
+@pytest.mark.parametrize("in_the_same_run", [False, True])
+def test_an_effect_that_another_call_resends_does_not_repeat_what_is_inside_it(
+    anywhere, by_a_child, in_the_same_run
+):
+    inner = paying_job(anywhere).run if by_a_child else anywhere.effect("pay")
+    outages = [TimeoutError()] * 2
+
+    @anywhere.ledger.effect(intent="refund", idempotent_for=3600, attempts=1, backoff=3600)
+    async def refund():
+        await inner("the fee")
+        if outages:
+            raise outages.pop()
+
+    async def work() -> str:
+        for _ in range(3 if in_the_same_run else 1):
+            with contextlib.suppress(OutcomeUnknown):
+                await refund()
+        return await confirm()
+
+    agent = anywhere.running(work, on_unknown="report")
+    for id in ["r1"] if in_the_same_run else ["r1", "r2", "r3"]:
+        completed(anywhere.agree(agent, anywhere.start(agent, run_id=id, thread=id)))
+    assert (anywhere.sent, outages) == (["pay the fee"], [])
 
 
 # In a hook's next try
@@ -460,6 +583,20 @@ def test_a_model_that_delegates_again_does_not_resend_what_is_in_doubt(desk, on_
     assert desk.sent == ["pay Ann, $5"]
 
 
+def test_a_fork_does_not_resend_what_is_in_doubt_in_a_child_of_its_source(desk):
+    cashier = paying_job(desk, raises=TimeoutError())
+
+    async def delegate(what: str) -> str:
+        return (await cashier.run(what)).output
+
+    agent = desk.agent(named("delegate", delegate))
+    assert desk.start(agent, use("delegate", what="Ann, $5")).status == "waiting"
+    desk.ledger.threads.fork("t1", at=desk.ledger.threads.messages("t1")[0].id, to="t2")
+    again = use("delegate", what="$5 to Ann")
+    completed(desk.start(agent, again, text="Again", run_id="r2", thread="t2"))
+    assert desk.sent == ["pay Ann, $5"]
+
+
 def test_a_parent_that_replaces_a_child_does_not_resend_what_is_in_doubt_there(ledger):
     desk = Desk("job", ledger)
     cashier = paying_job(desk, raises=TimeoutError())
@@ -596,7 +733,8 @@ def test_the_children_of_an_undo_keep_their_own_children_apart(ledger):
     assert desk.sent == ["book", "pay back", "pay back"]
 
 
-def test_an_undo_that_is_asked_for_again_knows_a_send_that_now_comes_earlier(ledger):
+@pytest.mark.parametrize("in_steps", [False, True])
+def test_an_undo_that_is_asked_for_again_knows_a_send_that_now_comes_earlier(ledger, in_steps):
     desk, cards, refusals = Desk("job", ledger), ["expired", "valid"], [Refused("It is closed.")]
 
     @ledger.effect
@@ -608,7 +746,7 @@ def test_an_undo_that_is_asked_for_again_knows_a_send_that_now_comes_earlier(led
     def cancel(effect):
         for card in list(cards):
             with contextlib.suppress(EffectFailed):
-                repay(card)
+                current_run().step("repay", repay, card) if in_steps else repay(card)
         if refusals:
             raise refusals.pop()
 

@@ -1,7 +1,8 @@
 import asyncio
 import contextlib
 import threading
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
+from zoneinfo import ZoneInfo
 
 import pytest
 from sqlalchemy import select
@@ -265,3 +266,19 @@ def test_pruning_a_threads_later_runs_does_not_make_its_failed_run_retryable(led
     assert ledger.prune(older_than=0).runs == 1
     with pytest.raises(NotRetryable, match="later runs"):
         ledger.runs.retry("failed")
+
+
+def test_a_pruned_intent_that_tells_the_local_time_still_knows_its_instant(ledger, age):
+    sent, berlin = [], datetime(2027, 3, 1, 10, tzinfo=ZoneInfo("Europe/Berlin"))
+
+    @ledger.effect(intent="book:{when:%F %H:%M}")
+    def book(when: datetime):
+        sent.append(when)
+
+    book(berlin)
+    age(100)
+    ledger.prune(older_than=10)
+    with pytest.raises(ResultUnavailable):
+        book(berlin.astimezone(UTC))
+    book(later := berlin + timedelta(hours=1))
+    assert sent == [berlin, later]

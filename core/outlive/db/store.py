@@ -33,7 +33,7 @@ class Fence(Protocol):
     def lose(self, error: OutliveError) -> None:
         """End the attempt. A framework may swallow the error, but cannot undo this."""
 
-    def write_once(self, store: "Store", name: str, about: str, op: Op[T]) -> Flow[T]: ...
+    def _write_once(self, store: "Store", name: str, about: str, op: Op[T]) -> Flow[T]: ...
 
 
 current_fence: ContextVar[Fence | None] = ContextVar("outlive_fence", default=None)
@@ -110,7 +110,7 @@ class Store:
         Writes with the same `name` and `about` are told apart by their order.
         """
         fence = current_fence.get()
-        return self.write(op) if fence is None else fence.write_once(self, name, about, op)
+        return self.write(op) if fence is None else fence._write_once(self, name, about, op)
 
     def write_at_once(self, op: Op[T]) -> Flow[T]:
         """An unfenced write that does not wait for an object store that is down.

@@ -97,7 +97,10 @@ class Admission:
     def _revive(self, tx: Tx, run: Row) -> Row:
         failed = run.status == RunStatus.FAILED and self.program.serves(run)
         # A bound raises no error that a replay could be given, and the caller has acted on it.
-        was_seen = run.stopped_by and self.apart and self.apart.is_repeat
+        caller = self.caller
+        was_seen = (
+            run.stopped_by and caller and caller.is_repeat and run.parent != caller.attempt.key
+        )
         if not failed or was_seen or run.undo is not None:
             return run
         is_tied = self.parent and run.parent == self.parent.attempt.key and not run.detached

@@ -376,25 +376,13 @@ class Attempt(AttemptWaits):
         yield from self.record.flow(key, value, kind=StepKind.NOTE, name=name)
         return value
 
-    def write_once(self, store: Store, name: str, about: str, op: Callable[[Tx], T]) -> Flow[T]:
-        """See `Store.write_once`. Outside any place, a repeat cannot be told from a replay."""
-        if (place := self.locate()) is None:
-            return (yield from store.write(op))
-        key = place.key("once", name, about)
-        if not store.can_join(self.store):
-            return (yield from self.first_seen(key, name, store.write(op)))
-        if (found := self.recorded(key)) is not None:
-            return cast(T, found.value)
+    def _write_once(self, store: Store, name: str, about: str, op: Callable[[Tx], T]) -> Flow[T]:
+        from outlive.kernel import once_writes  # which builds on this module
 
-        def write(tx: Tx) -> tuple[T, bytes]:
-            self.check(tx)
-            packed = self.store.pack(result := op(tx), name)
-            self.tenure.note(tx, StepKind.NOTE, name, key=digest(key), value=packed)
-            return result, packed
+        return once_writes.write(self, store, name, about, op)
 
-        result, packed = yield from store.write_for(self, write)
+    def _remember(self, key: str, name: str, packed: bytes) -> None:
         self._recorded[digest(key)] = _Entry(None, StepKind.NOTE, name, packed, None)
-        return result
 
     def forget(self, key: str) -> Flow[None]:
         place = digest(key)

@@ -14,13 +14,14 @@ from outlive.errors import LeaseLost
 from outlive.kernel import earlier_sends, send_gate
 from outlive.kernel.attempt import Attempt, current_attempt, digest_of
 from outlive.kernel.earlier_sends import Likeness
-from outlive.kernel.effects.call import being_undone
+from outlive.kernel.effects.call import being_undone, sending_for
 from outlive.kernel.effects.replay_keys import spot_despite_defaults
 from outlive.kernel.entries import Entry
 from outlive.kernel.places import Place, tool_call_key
 from outlive.kernel.trail import Spot
 from outlive.runs import journal, undo_requests
 from outlive.runs.model import StepKind
+from outlive.runs.tables import run_key
 from outlive.values import freshness
 
 
@@ -141,7 +142,8 @@ def place_run(store: Store, agent: str, run_id: str | None, asked: Asked) -> Pla
         else:
             key = (spot := _spot_of(attempt, place, agent, label, asked)).key
         # Any number of runs may try one undo. Its places are named after its effect.
-        run_id = digest((being_undone.get() or attempt.key).hex(), key).hex()[:32]
+        owner = being_undone.get() or run_key(attempt.tenant, sending_for.get() or attempt.run_id)
+        run_id = digest(owner.hex(), key).hex()[:32]
     elif place is not None:
         spot = attempt.trail.at(place, place.key("child", run_id), label)
     if spot is not None:

@@ -350,7 +350,7 @@ class Durable(ABC):
         thread = check_optional_name(to.get("thread"), "thread")
         prepared, store = self._prepare_input(input), self._store_for(to.get("tenant"))
         packed, asked = store.pack(prepared, "input", tight=True), values.canonical(prepared)
-        verb, name = ("start", *started_as) if started_as else ("run", None)
+        verb, name = ("start", started_as[0]) if started_as else ("run", None)
         about = Asked(verb, [store.tenant, thread, user], prepared, to.get("data"), name)
         data = store.pack(to.get("data"), "data")
         run_id, parent, apart = place_run(store, self.name, given, about)

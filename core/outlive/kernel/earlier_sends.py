@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple, NoReturn, Self
 
 from outlive.kernel.marks import Mark
-from outlive.kernel.places import Place
+from outlive.kernel.places import Place, place_id
 from outlive.kernel.trail import Spot, Trail
 
 UNDO = "undo"
@@ -84,7 +84,7 @@ class EarlierSends:
             return None
         own = self._trail.marks.get(spot.key)
         with self._lock:
-            if own is not None and own.sent:
+            if own is not None and (own.sent or own.once):
                 self._takers.setdefault((retries, spot.key), _Taker(spot.key, True))
                 if not has_taken(own):
                     return None
@@ -128,6 +128,11 @@ class EarlierSends:
             and (place.id in mark.trace.path or not self._trail.has_entered(mark.trace.path[0]))
         }
 
+    def on_the_path(self, body: str) -> list[str]:
+        """The keys of the sends in this finished body, of which `moved_sends.py` has to be told."""
+        marks = tuple(self._trail.under(place_id(body))) if self._allowed else ()
+        return [m.trace.key for m in marks if m.sent and m.excused and not self._is_left(m)]
+
 
 def has_taken(mark: Mark | None) -> bool:
     return mark is not None and (mark.trace.anywhere or "").startswith(_TAKEN)
@@ -135,7 +140,7 @@ def has_taken(mark: Mark | None) -> bool:
 
 def _likeness(mark: Mark) -> Likeness | None:
     text = mark.trace.anywhere
-    return Likeness.unpack(text) if mark.sent and text else None
+    return Likeness.unpack(text) if (mark.sent or mark.once) and text else None
 
 
 def _note(key: str) -> str:

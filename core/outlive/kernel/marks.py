@@ -70,6 +70,8 @@ class Mark:
     doubtful: bool = False
     """Its error failed the run or its node, so it is tried again unless something rests on it."""
     sent: bool = False
+    once: bool = False
+    """It is one of `once_writes.py`."""
     wait: str | None = None
     """The id of its approval or question, unless that was withdrawn."""
     approved: bool = False
@@ -180,6 +182,8 @@ class Record:
             mark.label = label_of(StepKind.EFFECT, wait.tool) if wait and wait.tool else mark.label
         elif kind is StepKind.NOTE and row.name == journal.CHILD:
             mark.sent = True
+        elif kind is StepKind.NOTE and mark.trace.anywhere:
+            mark.once = True
         else:
             mark.result, mark.soft = True, kind is StepKind.NOTE
 

@@ -102,7 +102,7 @@ def erase_effect(tx: Tx, key: bytes, why: str) -> bool:
 def bury_effect(tx: Tx, effect: Row) -> None:
     """An unknown effect stays unknown, and a completed one goes on refusing its intent."""
     gone = ("call", "result", "error", "run", "run_id", "thread", "turn", "user_id", "user_key")
-    declared = ("event", "reconciler", "undoer", "expected")
+    declared = ("event", "reconciler", "undoer", "expected", "first_call")
     tx.change(effects, effect, **dict.fromkeys((*gone, "folded", "folded_user", *declared)))
     tx.delete(trail, effect=effect.key)
     tx.delete(decisions, about=effect.key)

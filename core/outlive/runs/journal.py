@@ -17,6 +17,8 @@ CHILD = "child run"
 """The name of a note whose detail is the key of a run that this one started or asked for."""
 ALLOWED = "divergence allowed"
 """The name of a note whose detail is who let the run leave its path."""
+KEPT = "still on the path"
+"""The name of a note whose detail is the key of a send that the new path has not left behind."""
 
 # The details of entries that a replay looks for.
 FATAL = "failed the run"

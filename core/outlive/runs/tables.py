@@ -89,7 +89,7 @@ runs = Table(
     Column("drafted", BigInteger),  # how many rows of live text it has had
     Column("origin", Text),  # its thread's
     Column("folded", LargeBinary),  # the `folded_key` of its id
-    Column("new_path", LargeBinary),  # it, or the run that led to it, if that was allowed one
+    Column("new_path", LargeBinary),  # the run of its family that was last allowed to diverge
     one_of("status", RunStatus),
     CheckConstraint("(status = 'running') = (owner IS NOT NULL)", name="owner"),
     Index(None, "turn", "position"),

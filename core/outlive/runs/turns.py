@@ -196,6 +196,10 @@ def retry(
         if allowed_by is not None:
             run = tx.change(runs, run, last_seq=run.last_seq + 1, new_path=run.key)
             journal.add(tx, run.key, run, StepKind.NOTE, journal.ALLOWED, allowed_by)
+            # What it no longer sends, the new code of one of these may.
+            for kin in (*family.attached(tx, run.key)[1:], *family.ancestors(tx, run)):
+                if kin.status not in (RunStatus.COMPLETED, RunStatus.CANCELLED):
+                    tx.update(runs, {"key": kin.key}, new_path=run.key)
         counts: dict[str, Any] = {
             "deaths": 0,
             "deaths_alone": 0,

@@ -36,6 +36,8 @@ TOOK_OVER = "took over"
 """The hint of a call whose guard took the place of its tool's."""
 
 being_undone: ContextVar[bytes | None] = ContextVar("outlive_being_undone", default=None)
+sending_for: ContextVar[str | None] = ContextVar("outlive_sending_for", default=None)
+"""In the body of an effect that another call sent first: the id of that call's run."""
 
 _UNTYPED = parameters.Arguments({})
 
@@ -73,6 +75,7 @@ class Call:
     undoes: bytes | None = None
     within: bytes | None = dataclasses.field(default_factory=being_undone.get)
     """The effect whose undo makes this call from its body."""
+    for_run: str | None = dataclasses.field(default_factory=sending_for.get)
     by: str | None = None
     """Who has asked for an undo."""
     origin: str | None = None
@@ -235,7 +238,8 @@ class Call:
         call = self.but(place=spot.place, spot=spot, taken=taken, has_taken=has_taken)
         if self.within is None or self.spelled is not None:
             return call
-        key = spot.place.key("in an undo", asked.requests[-1])
+        *_, outermost = spot.place.and_outers()  # a step's place is named by its position too
+        key = outermost.key("in an undo", asked.requests[-1])
         return call.but(alias=digest("call", self.within.hex(), key))
 
     def _likeness(self, steady_intent: str) -> Likeness:
@@ -287,9 +291,14 @@ class Call:
     def intent_key(self) -> bytes:
         if self.intent is None:
             # Any number of runs may try one undo. Its places are named after its effect.
-            run = self.caller.id if self.within is None else None
+            run = (self.for_run or self.caller.id) if self.within is None else None
             return digest("placed", self.caller.tenant, run, self.key)
         return digest("intent", self.caller.tenant, self.intent)
+
+    @property
+    def instant(self) -> bytes | None:
+        text = self.spelled and self.spelled.instant
+        return digest("instant", self.caller.tenant, text) if text else None
 
     @property
     def tool_call(self) -> bytes | None:

@@ -72,7 +72,8 @@ def _repeats(tx: Tx, call: Call, ours: list[Row], doubted: Row) -> bool:
     is_given_up, keys = _is_given_up(theirs), {run.key for run in theirs}
     shared = next((n for n, run in enumerate(ours) if run.key in keys), None)
     # A model that is asked again may well word its arguments otherwise, so these go by the name.
-    if shared is None and (is_given_up or len(theirs) == len(ours) == 1):
+    is_a_fork = theirs[-1].turn != ours[-1].turn
+    if shared is None and (is_given_up or is_a_fork or len(theirs) == len(ours) == 1):
         return True
     is_in_flight = doubted.state == EffectState.STARTED and not leases.owner_gone(
         tx, call.store.database, doubted

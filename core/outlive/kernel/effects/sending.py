@@ -1,6 +1,7 @@
 """Running an effect's body once, and recording what it reported."""
 
 import contextvars
+import json
 import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeAlias
@@ -18,7 +19,7 @@ from outlive.effects.tables import effects
 from outlive.errors import DatabaseError, DatabaseUnavailable
 from outlive.kernel import context, frameworks, send_gate
 from outlive.kernel.effects import late_outcomes, outcomes, starting
-from outlive.kernel.effects.call import Call
+from outlive.kernel.effects.call import Call, sending_for
 from outlive.kernel.effects.current import Sending, sending
 from outlive.kernel.effects.outcomes import Outcome
 from outlive.kernel.halts import inside_effect
@@ -52,14 +53,17 @@ def span_of(call: Call, started: Row) -> Any:
 @scopes.scope
 def _inside(now: Sending) -> Iterator[None]:
     call = now.call
-    tokens = sending.set(now), inside_effect.set(True)
+    run_id, key = json.loads(now.row.first_call) if now.row.first_call else (None, call.key)
+    place = call.place and call.place.within(call.key or call.intent_key.hex(), anchored=True)
+    tokens = sending.set(now), inside_effect.set(True), sending_for.set(run_id)
     try:
-        with at(call.place and call.place.within(call.key or call.intent_key.hex(), anchored=True)):
+        with at(place if place is None or key == call.key else place.within(key)):
             yield
     finally:
         now.ended = True
         sending.reset(tokens[0])
         inside_effect.reset(tokens[1])
+        sending_for.reset(tokens[2])
 
 
 def send(call: Call, row: Row, body: Body, args: dict[str, Any]) -> Flow[Sent]:

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import json
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ from outlive.effects.model import EffectState, Undoing
 from outlive.effects.tables import KEY_PREFIX, calls, effects, trail
 from outlive.kernel.effects import moved_sends, second_tries
 from outlive.kernel.effects.call import Call
+from outlive.kernel.marks import Trace
 from outlive.runs import undo_requests
 from outlive.runs.model import RunStatus
 from outlive.runs.tables import runs
@@ -64,6 +66,8 @@ def start(
             found, row = _meet(tx, call, row, may_resend)
         if found in (Found.SEND, Found.HELD) and not linked:
             link(tx, call, row, blocked=False, sends=found is Found.SEND)
+        elif found in (Found.SEND, Found.HELD) and call.trace is not None:
+            tx.update(calls, {"key": call.link_key}, trace=call.trace.pack())  # on the path again
         return Start(found, row, tx.now)
 
 
@@ -125,8 +129,8 @@ def _lock(tx: Tx, call: Call, is_first_look: bool) -> tuple[Row | None, bool]:
         row = moved_sends.sent_by_another_agent(tx, call)
     if row is not None:
         return states.doubt_if_orphaned(tx, call.store, row), False
-    if call.spelled is not None and call.spelled.instant is not None:
-        tx.lock(digest("instant", call.caller.tenant, call.spelled.instant))
+    if (instant := call.instant) is not None:
+        tx.lock(instant)
     earlier = tx.get_soon(calls, key=call.link_key) if call.may_be_replayed else None
     if is_first_look and not (call.may_be_replayed or call.needs_approval):
         row = tx.guess_free(effects, intent_key=call.intent_key, lock=True)
@@ -164,6 +168,11 @@ def _of_another_call(tx: Tx, call: Call) -> Row | None:
     row = theirs and tx.get(effects, key=theirs.effect, lock=True)
     if not row or row.state == EffectState.FAILED:
         return None
+    if call.taken is None and call.attempt is not None:
+        # A replay that skips a step counts anew, and so can come to an alias that is spoken for.
+        links = tx.find(calls, effect=row.key, run=call.attempt.key)
+        if any(link.key != call.link_key for link in links):
+            return None
     # A try that has taken it back means the next one to send it.
     is_taken_back = row.undoing == Undoing.DONE and call.place and call.place.retries
     return None if is_taken_back else row
@@ -192,7 +201,7 @@ def _is_same_action(call: Call, row: Row, text: str) -> bool:
     """A guessed text may be another action's own, as when it gives the hour in another zone."""
     assert call.spelled is not None
     if row.call is None:
-        return text == call.spelled.as_given or call.spelled.instant is None
+        return text == call.spelled.as_given or call.instant in (None, row.instant)
     args = states.args_of(call.store, row)  # a damaged one must not pass for another action
     with contextlib.suppress(Exception):  # the arguments of another effect need not fit this intent
         theirs = call.with_args(args).spelled
@@ -244,6 +253,8 @@ def _start_afresh(
         "undoes": call.undoes,
         "within": call.within,
         "undo": None,
+        "first_call": None,
+        "instant": call.instant,
     }
     if failed is not None:
         if failed.user_key != columns["user_key"]:
@@ -304,11 +315,22 @@ def _meet(tx: Tx, call: Call, row: Row, may_resend: bool) -> tuple[Found, Row]:
     # Read under the effect's lock, so that it covers the signal that this attempt answers.
     columns = _attempt_columns(tx, call, signals.latest(tx, call.caller.tenant))
     columns.update(attempt=row.attempt + 1, tries=row.tries + 1)
+    columns["first_call"] = row.first_call or _first_call_if_another(tx, call, row)
     if row.doubt and row.run is not None:  # it may have happened, and then it is its sender's
         columns.update(run=row.run, run_id=row.run_id, thread=row.thread)
     elif columns["run"] != row.run:
         columns["undo"] = None
     return Found.SEND, states.move(tx, row, EffectState.STARTED, why, **columns)
+
+
+def _first_call_if_another(tx: Tx, call: Call, row: Row) -> str | None:
+    """Its body has to come to the effects and children that it had there."""
+    links = tx.find(calls, effect=row.key, run=row.run) if row.run and call.attempt else ()
+    order = {link.place: Trace.unpack(link.trace).order for link in links if link.trace}
+    first = min(order, key=order.__getitem__, default=None)
+    if first is None or (row.run_id, first) == (call.caller.id, call.key):
+        return None
+    return json.dumps([row.run_id, first])
 
 
 def _reason_to_resend(tx: Tx, call: Call, row: Row, may_resend: bool) -> str | None:

@@ -35,6 +35,8 @@ _COLUMNS: dict[str, dict[str, type[sa.types.TypeEngine]]] = {  # type: ignore[ty
         "undo": sa.LargeBinary,
         "within": sa.LargeBinary,
         "expected": sa.LargeBinary,
+        "first_call": sa.Text,
+        "instant": sa.LargeBinary,
     },
     "outlive_runs": {
         "parent": sa.LargeBinary,
