@@ -53,11 +53,13 @@ def span_of(call: Call, started: Row) -> Any:
 @scopes.scope
 def _inside(now: Sending) -> Iterator[None]:
     call = now.call
-    run_id, key = json.loads(now.row.first_call) if now.row.first_call else (None, call.key)
+    run_id, key = json.loads(now.row.first_call) if now.row.first_call else (None, None)
     place = call.place and call.place.within(call.key or call.intent_key.hex(), anchored=True)
+    if place is not None and key is not None and key != call.key:
+        place = place.within(key)
     tokens = sending.set(now), inside_effect.set(True), sending_for.set(run_id)
     try:
-        with at(place if place is None or key == call.key else place.within(key)):
+        with at(place):
             yield
     finally:
         now.ended = True
