@@ -3,6 +3,9 @@
 import asyncio
 import contextlib
 import contextvars
+import signal
+import subprocess
+import sys
 import uuid
 from datetime import UTC, datetime
 
@@ -366,6 +369,55 @@ def test_a_signal_or_a_scheduled_run_is_not_repeated_by_a_replay(anywhere, tmp_p
     assert (sorted(anywhere.sent), got[1:]) == (["pay all", "pay ann"], got[:1])
 
 
+def test_a_replay_does_not_steer_a_schedule_again(anywhere):
+    cashier, schedules = paying_job(anywhere), anywhere.ledger.schedules
+
+    async def work() -> str:
+        await cashier.schedule("bob", name="other", cron="@yearly")
+        for steer in (schedules.pause, schedules.resume, schedules.delete):
+            await steer.aio("other")
+        await schedules.delete.aio("once")
+        await cashier.schedule("ann", name="once", at=datetime.now(UTC))
+        return await confirm()
+
+    agent = anywhere.running(work)
+    completed(anywhere.agree(agent, anywhere.start(agent)))
+    work_off(anywhere.ledger, cashier)
+    assert anywhere.sent == ["pay ann"]
+
+
+def test_a_signal_with_a_fresh_default_is_not_repeated_by_a_replay(anywhere):
+    numbers = []
+
+    async def work() -> str:
+        numbers.append(await anywhere.ledger.signal.aio("paid", Payment(to="ann")))
+        return await confirm()
+
+    agent = anywhere.running(work)
+    completed(anywhere.agree(agent, anywhere.start(agent)))
+    assert numbers == [1, 1]
+
+
+def test_an_effect_that_another_run_resends_does_not_signal_or_schedule_again(ledger):
+    desk, outages, numbers = Desk("job", ledger), [TimeoutError()], []
+    cashier = paying_job(desk)
+    cashier.schedule_sync("all", name="payroll", cron="@yearly")
+
+    @ledger.effect(intent="close", idempotent_for=3600, attempts=1, backoff=3600)
+    def close():
+        ledger.schedules.run_now("payroll")
+        cashier.schedule_sync("ann", name="once", at=datetime.now(UTC))
+        numbers.append(ledger.signal("closed"))
+        if outages:
+            raise outages.pop()
+
+    clerk = ledger.job(lambda: close(), name="clerk")
+    for id in ("r1", "r2"):
+        clerk.run_sync(run_id=id)
+        work_off(ledger, cashier)
+    assert (sorted(desk.sent), numbers) == (["pay all", "pay ann"], [1, 1])
+
+
 def test_a_supervised_run_that_was_stopped_is_not_retried_by_a_replay(anywhere):
     pay = anywhere.effect("pay")
 
@@ -492,6 +544,30 @@ def test_what_a_failed_try_has_undone_is_sent_by_the_next(ledger, build, by_a_ch
     agent = build(desk, named("check_out", check_out))
     completed(desk.agree(agent, desk.start(agent, use("check_out", what="old token"))))
     assert desk.sent == ["book seat", "cancel", "book seat"]
+
+
+def test_each_of_a_failed_tries_sends_stands_for_one_call_of_the_next(ledger):
+    desk = Desk("pydantic-ai", ledger)
+    label, cashier = desk.effect("label"), paying_job(desk)
+
+    async def pack(what: str) -> str:
+        await cashier.schedule(what, name="postage", at=datetime.now(UTC))
+        await label()
+        if what != "third":
+            raise PermissionError
+        return await label()
+
+    async def retry(ctx, *, args, handler, **_):
+        for what in ("first", "second"):
+            with contextlib.suppress(PermissionError):
+                return await handler({"what": what})
+        return await handler({"what": "third"})
+
+    hooks = Hooks(tool_execute=retry)
+    agent = Agent(stock_agent(desk).model, name="clerk", tools=[pack], capabilities=[hooks])
+    completed(desk.start(outlive_pydantic_ai.durable(agent, ledger), use("pack", what="")))
+    work_off(ledger, cashier)
+    assert desk.sent == ["label", "label", "pay third"]
 
 
 @pytest.mark.parametrize("framework", ["pydantic-ai", "agent-framework"])
@@ -686,6 +762,30 @@ def test_a_run_in_another_ledger_that_failed_is_not_retried_once_that_was_acted_
         agent = anywhere.running(work)
         completed(anywhere.agree(agent, anywhere.start(agent)))
     assert anywhere.sent == ["pay ann"]
+
+
+KILLED_BETWEEN_TWO_LEDGERS = """
+import os, signal, sys
+from outlive import Ledger, current_run
+from outlive.runs.tenure import Tenure
+
+ours, theirs, note = Ledger(sys.argv[1], lease=1), Ledger(sys.argv[2]), Tenure.note
+
+def dying(self, tx, kind, name, **entry):
+    if name == "scheduled run" and self._run.attempt == 1:
+        os.kill(os.getpid(), signal.SIGKILL)
+    note(self, tx, kind, name, **entry)
+
+Tenure.note = dying
+ours.job(lambda: theirs.schedules.run_now("payroll").id, name="clerk").run_sync(run_id="r")
+"""
+
+
+def test_a_kill_between_two_ledgers_commits_does_not_queue_a_second_run(ledger, url, tmp_path):
+    paying_job(Desk("job", ledger)).schedule_sync("all", name="payroll", cron="@yearly")
+    command = [sys.executable, "-c", KILLED_BETWEEN_TWO_LEDGERS, tmp_path / "ours.db", url]
+    assert [subprocess.call(command) for _ in range(2)] == [-signal.SIGKILL, 0]
+    assert len(ledger.runs.list()) == 1
 
 
 def test_a_run_that_options_start_is_started_once(desk):

@@ -290,8 +290,8 @@ class Ledger:
         """Wake the tenant's runs and effects that wait for `event`. Returns the signal's number.
 
         Their `wait_for` returns `payload`. A run that already exists gets the signal even if it
-        comes to its wait later. A run that sends one does not send it again on replay. With `by`,
-        it is among the `decisions`.
+        comes to its wait later. A run's replay does not send it again, if the payload is the
+        same. With `by`, it is among the `decisions`.
         """
         return send_signal(self._store, event, payload, by)
 

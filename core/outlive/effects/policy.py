@@ -53,7 +53,7 @@ class EffectPolicy:
     arguments within the tool call, node, step or job that makes it, so concurrent tasks need no
     intent. That survives crashes and retries, but a message that is sent again as a new run is a
     new action. If a hook tries a failed tool again with other arguments, the effects and runs that
-    it asks for as before are not sent again.
+    it asks for as before are not sent again, unless the run has undone them.
 
     While such an effect is unknown, other calls of that tool on its thread are not sent. A child
     that was given no thread counts as part of its parent's. Children that were started side by

@@ -141,9 +141,7 @@ def place_run(store: Store, agent: str, run_id: str | None, asked: Asked) -> Pla
             key = attempt.unplaced.key(digest_of([agent, asked.whom, steady or exact]).hex())
         else:
             key = (spot := _spot_of(attempt, place, agent, label, asked)).key
-        # Any number of runs may try one undo. Its places are named after its effect.
-        owner = being_undone.get() or run_key(attempt.tenant, sending_for.get() or attempt.run_id)
-        run_id = digest(owner.hex(), key).hex()[:32]
+        run_id = lasting_key(attempt, key).hex()[:32]
     elif place is not None:
         spot = attempt.trail.at(place, place.key("child", run_id), label)
     if spot is not None:
@@ -152,6 +150,12 @@ def place_run(store: Store, agent: str, run_id: str | None, asked: Asked) -> Pla
             each.met_run = True
     parent = Parent(attempt, spot, made_the_id)
     return Placed(run_id, parent) if store.can_join(attempt.store) else Placed(run_id, apart=parent)
+
+
+def lasting_key(attempt: Attempt, key: str) -> bytes:
+    """The same for each run that executes this code: any number may try one undo or one effect."""
+    owner = being_undone.get() or run_key(attempt.tenant, sending_for.get() or attempt.run_id)
+    return digest(owner.hex(), key)
 
 
 def _spot_of(attempt: Attempt, place: Place, agent: str, label: str, asked: Asked) -> Spot:

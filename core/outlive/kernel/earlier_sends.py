@@ -88,7 +88,7 @@ class EarlierSends:
                 self._takers.setdefault((retries, spot.key), _Taker(spot.key, True))
                 if not has_taken(own):
                     return None
-            marks = *self._tried(retries, is_a_run), *self._left(asked)
+            marks = *self._tried(retries, asked, is_a_run), *self._left(asked)
             alike = [(m.trace.key, its) for m in marks if (its := _likeness(m)) and asked.fits(its)]
             for key, theirs in sorted(alike, key=lambda one: not asked.equals(one[1])):
                 # Calls with one intent are one action, and a reworded intent cannot find it.
@@ -101,12 +101,19 @@ class EarlierSends:
                     self._diverged(f"another call of {spot.label} was taken for this one")
         return None
 
-    def _tried(self, retries: tuple[str, ...], is_a_run: bool) -> list[Mark]:
-        """The latest try's first. An effect's own row says whether it has been undone."""
-        marks = [mark for id in reversed(retries) for mark in tuple(self._trail.under(id))]
-        undos = (mark.first for mark in marks if is_a_run and mark.trace.anywhere == UNDO)
+    def _tried(self, retries: tuple[str, ...], asked: Likeness, is_a_run: bool) -> list[Mark]:
+        """Of the latest try that got furthest, whose calls stand for those of the others.
+
+        An effect's own row says whether it has been undone.
+        """
+        tries = [tuple(self._trail.under(id)) for id in reversed(retries)]
+        undos = (m.first for one in tries for m in one if is_a_run and m.trace.anywhere == UNDO)
         since = max(undos, default=(0, 0))
-        return [mark for mark in marks if mark.first > since]
+
+        def fits(mark: Mark) -> bool:
+            return mark.first > since and bool((its := _likeness(mark)) and asked.fits(its))
+
+        return max((list(filter(fits, one)) for one in tries), key=len, default=[])
 
     def _left(self, asked: Likeness) -> Iterator[Mark]:
         for request in asked.requests:

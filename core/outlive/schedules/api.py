@@ -12,6 +12,7 @@ from outlive.base.names import check_name, check_optional_name, digest, new_id, 
 from outlive.db import Row, Store, Tx
 from outlive.db.damage import Damage, whole
 from outlive.db.records import PAGE_SIZE, Page, moment, read_page
+from outlive.db.store import Once, OnceOp
 from outlive.decisions.deciding import Decider, Subject
 from outlive.decisions.model import Action
 from outlive.errors import NotFound, UsageError
@@ -75,11 +76,12 @@ def declare(store: Store, name: str, code: Code, input: Any, when: Timing) -> Fl
         "traceparent": telemetry.traceparent(),
     }
 
-    declared: list[Row] = []
-
-    def put(tx: Tx) -> Row:
+    def put(tx: Tx, token: bytes | None) -> Row:
         tx.lock(key)
         row = tx.get(schedules, key=key, lock=True)
+        if row is not None and token is not None and row.token == token:
+            return row
+        columns["token"] = token
         if row is None:
             due_at = rule.first(tx.now)
             return tx.create(schedules, key=key, tenant=tenant, name=name, due_at=due_at, **columns)
@@ -91,9 +93,12 @@ def declare(store: Store, name: str, code: Code, input: Any, when: Timing) -> Fl
         return tx.change(schedules, row, due_at=rule.first(tx.now), **columns)
 
     # A replay would work out another `at`, and have it come due again.
-    yield from store.write_once("schedule", key.hex(), lambda tx: declared.append(put(tx)))
-    row = declared[-1] if declared else (yield from store.read(lambda tx: _find(tx, tenant, name)))
-    return _view(store, row)
+    content = [input, code.agent, {what: value for what, value in when.items() if what != "at"}]
+    return _steer(store, Once("schedule", [tenant, name], content), put)
+
+
+def _steer(store: Store, once: Once, op: OnceOp[Row]) -> Flow[Schedule]:
+    return store.write_once(once, lambda tx, token: _view(store, op(tx, token)))
 
 
 def occur(tx: Tx, store: Store, row: Row, run_id: str, code: Code) -> Row:
@@ -189,21 +194,21 @@ class Schedules:
         """Make no runs until `resume`. Declaring the schedule again leaves it paused."""
         store, tenant, decider = self._store, self._store.tenant, Decider(self._store, by)
 
-        def pause(tx: Tx) -> Row:
+        def pause(tx: Tx, _: object) -> Row:
             if (row := _lock(tx, decider, tenant, name)).paused is not None:
                 decider.check(tx, "schedule", name, repeats=[Action.PAUSE])
                 return row
             decider.note(tx, Action.PAUSE, _subject(row))
             return tx.change(schedules, row, paused=row.due_at is not None, due_at=None)
 
-        return _view(store, (yield from store.write(pause)))
+        return _steer(store, Once("schedule paused", [tenant, name]), pause)
 
     @operation
     def resume(self, name: str, *, by: str | None = None) -> Flow[Schedule]:
         """Go on with the next occurrence. Those that were missed are skipped, but not an `at=`."""
         store, tenant, decider = self._store, self._store.tenant, Decider(self._store, by)
 
-        def resume(tx: Tx) -> Row:
+        def resume(tx: Tx, _: object) -> Row:
             if (row := _lock(tx, decider, tenant, name)).paused is None:
                 decider.check(tx, "schedule", name, repeats=[Action.RESUME])
                 return row
@@ -211,7 +216,7 @@ class Schedules:
             due_at = rule_of(row).first(tx.now) if row.paused else None
             return tx.change(schedules, row, paused=None, due_at=due_at)
 
-        return _view(store, (yield from store.write(resume)))
+        return _steer(store, Once("schedule resumed", [tenant, name]), resume)
 
     @operation
     def run_now(self, name: str, *, by: str | None = None) -> Flow[Run]:
@@ -221,16 +226,19 @@ class Schedules:
 
         queued: list[Run] = []
 
-        def run_now(tx: Tx) -> str:
+        def run_now(tx: Tx, token: bytes | None) -> str:
             row = _lock(tx, decider, tenant, name)
-            run_id = f"{name}@{moment(tx.now).isoformat()}-{new_id()[:6]}"
+            at = token.hex()[:32] if token else f"{moment(tx.now).isoformat()}-{new_id()[:6]}"
+            run_id = f"{name}@{at}"
+            if token and tx.get(runs, key=run_key(tenant, run_id)):
+                return run_id
             run = occur(tx, store, row._replace(traceparent=asked_by), run_id, _code_of(tx, row))
             decider.note(tx, Action.RUN_NOW, Subject.of_run(run)._replace(id=name))
             tx.change(schedules, row, last_run_id=run_id)
             queued.append(view(tx, store, run))
             return run_id
 
-        id = yield from store.write_once("scheduled run", _key(tenant, name).hex(), run_now)
+        id = yield from store.write_once(Once("scheduled run", [tenant, name]), run_now)
         if queued:
             return queued[-1]
         return (yield from store.read(lambda tx: view(tx, store, find(tx, tenant, id))))
@@ -240,14 +248,14 @@ class Schedules:
         """End a schedule; False if there was none. Runs that it made go on."""
         key, decider = _key(self._store.tenant, name), Decider(self._store, by)
 
-        def delete(tx: Tx) -> bool:
+        def delete(tx: Tx, _: object) -> bool:
             if (row := tx.get(schedules, key=key, lock=True)) is None:
                 decider.check(tx, "schedule", name, repeats=[Action.DELETE_SCHEDULE])
                 return False
             decider.note(tx, Action.DELETE_SCHEDULE, _subject(row))
             return tx.delete(schedules, key=key) > 0
 
-        return self._store.write(delete)
+        return self._store.write_once(Once("schedule deleted", key), delete)
 
     @operation
     def list(self, *, limit: int = PAGE_SIZE, after: str | None = None) -> Flow[Page[Schedule]]:

@@ -11,6 +11,7 @@ from outlive.base.names import check_name
 from outlive.db import Row, Store, Tx
 from outlive.db.damage import whole
 from outlive.db.records import PAGE_SIZE, Page, member, merge_pages, read_page
+from outlive.db.store import Once
 from outlive.decisions.deciding import Decider, Subject
 from outlive.decisions.model import Action
 from outlive.errors import InvalidInput, NotFound, UnstorableValue, UsageError
@@ -236,8 +237,10 @@ def send_signal(store: Store, event: str, payload: Any, by: str | None = None) -
     check_name(event, "The event's name")
     packed = store.pack(payload, "The signal's payload")
 
-    def send(tx: Tx) -> int:
-        signal = signals.add(tx, tenant, event, packed)
+    def send(tx: Tx, token: bytes | None) -> int:
+        if token is not None and (first := signals.sent_with(tx, tenant, token)):
+            return int(first.number)
+        signal = signals.add(tx, tenant, event, packed, token)
         if by is not None:
             decider.note(tx, Action.SIGNAL, Subject(event), payload)
         listeners = tx.find(waits, listening=signal.event_key)
@@ -249,5 +252,6 @@ def send_signal(store: Store, event: str, payload: Any, by: str | None = None) -
                 run_status.wake(tx, run)
         return int(signal.number)
 
-    about = values.canonical([tenant, event, payload])
-    return (yield from store.write_once("signal", about, send))
+    # Not held, since a payload may tell the time, and that must not stop a replay.
+    once = Once("signal", [tenant, event, payload], is_held=False)
+    return (yield from store.write_once(once, send))

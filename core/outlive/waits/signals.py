@@ -39,7 +39,12 @@ def first_after(tx: Tx, tenant: str, event: str, after: int) -> Row | None:
     return tx.first(_NEXT, event_key=event_key(tenant, event), after=after)
 
 
-def add(tx: Tx, tenant: str, event: str, payload: bytes) -> Row:
+def sent_with(tx: Tx, tenant: str, token: bytes) -> Row | None:
+    take_turn(tx, tenant)
+    return tx.get(signals, token=token)
+
+
+def add(tx: Tx, tenant: str, event: str, payload: bytes, token: bytes | None = None) -> Row:
     take_turn(tx, tenant)
     return tx.create(
         signals,
@@ -48,5 +53,6 @@ def add(tx: Tx, tenant: str, event: str, payload: bytes) -> Row:
         event_key=event_key(tenant, event),
         event=event,
         payload=payload,
+        token=token,
         created_at=tx.now,
     )

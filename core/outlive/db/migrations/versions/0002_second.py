@@ -64,7 +64,9 @@ _COLUMNS: dict[str, dict[str, type[sa.types.TypeEngine]]] = {  # type: ignore[ty
         "version": sa.Text,
         "framework": sa.Text,
         "traceparent": sa.Text,
+        "token": sa.LargeBinary,
     },
+    "outlive_signals": {"token": sa.LargeBinary},
     "outlive_usage": {"cached_tokens": sa.BigInteger, "reasoning_tokens": sa.BigInteger},
 }
 
@@ -81,6 +83,7 @@ _INDEXES = [
     ("outlive_runs", ["about"], "about IS NOT NULL"),
     ("outlive_runs", ["status"], "heard IS NOT NULL AND failures > 0 OR agent = 'outlive.undo'"),
     ("outlive_waits", ["status", "created_at"], None),
+    ("outlive_signals", ["token"], "token IS NOT NULL"),
     ("outlive_slots", ["run"], None),
     ("outlive_starts", ["agent", "until_at"], None),
     ("outlive_gates", ["check_at"], None),
