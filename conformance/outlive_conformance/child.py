@@ -222,13 +222,16 @@ def serve(harness: Harness, brief: Brief, client: Client, commands: Connection) 
                 commands.send((None, RuntimeError(traceback.format_exc())))
 
 
-async def rehearse(harness: Harness, brief: Brief, message: Envelope) -> None:
+async def rehearse(harness: Harness, brief: Brief, message: Envelope, by_worker: bool) -> None:
     """One whole run, so that what a framework loads on first use is loaded before any fork."""
     async with contextlib.AsyncExitStack() as stack:
         client = Client(brief.port, brief.number)
         stack.callback(client.close)
         app = App(harness, brief, client)
         await app.open(stack)
+        if by_worker:
+            await enqueue(app, message)
+            await work(app, concurrency=4, poll=0.05)
         await send(app, message)
         await resume(app, message)
         await history(app, message.thread, message.user)

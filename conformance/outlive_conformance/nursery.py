@@ -49,8 +49,8 @@ class Nursery:
             )
         self._lock = threading.Lock()
 
-    def rehearse(self, brief: Brief, message: Envelope) -> None:
-        self._request("rehearse", brief, message)
+    def rehearse(self, brief: Brief, message: Envelope, *, by_worker: bool = False) -> None:
+        self._request("rehearse", brief, message, by_worker)
 
     def fork(self, brief: Brief) -> tuple[int, Connection]:
         """A new child's id, and the connection that takes its commands."""
@@ -111,13 +111,14 @@ def _serve(framework: str, link: Connection, children: set[int]) -> None:
             os.close(handle)
 
 
-def _rehearse(harness: Harness, brief: Brief, message: Envelope) -> None:
+def _rehearse(harness: Harness, brief: Brief, message: Envelope, by_worker: bool) -> None:
     # Whatever goes wrong here goes wrong again in a case, which reports it.
     with open(os.devnull, "w") as null, contextlib.suppress(Exception):
         usual = os.dup(2)
         os.dup2(null.fileno(), 2)
         try:
-            asyncio.run(asyncio.wait_for(child.rehearse(harness, brief, message), PATIENCE))
+            rehearsal = child.rehearse(harness, brief, message, by_worker)
+            asyncio.run(asyncio.wait_for(rehearsal, PATIENCE))
         finally:
             os.dup2(usual, 2)
             os.close(usual)

@@ -222,6 +222,13 @@ def soak(
         raise UsageError(f"The soak runs on {' or '.join(LEDGERS)}, not on {load.backend!r}.")
     if not 0 < len(load.frameworks) <= load.workers:
         raise UsageError("The soak needs a framework, and at least one worker for each.")
+    # Or each new worker would spend much of its short life compiling its statements.
+    for framework in load.frameworks:
+        message = ask("Rehearse a refund", refund("0"))
+        with suite.stage(framework, load.backend) as stage:
+            stage.model.scripts[message.text] = message
+            nursery = suite.nursery(framework, load.backend)
+            nursery.rehearse(stage.brief(Agent()), message, by_worker=True)
     sites = suite.own_servers() if load.backend == "postgres" else None
     with suite.stage(load.frameworks[0], load.backend, setup=setup, sites=sites) as stage:
         soaking = _Soak(stage, load)
