@@ -246,18 +246,24 @@ def main(
     runs: Annotated[int, typer.Option(min=1)] = 2000,
     kill_every: Annotated[float, typer.Option(min=0.05, help="Seconds between kills.")] = 1,
     seed: Annotated[int, typer.Option(help="Chooses which workers die.")] = 0,
+    rounds: Annotated[
+        int, typer.Option(min=1, help="Each has a new ledger, and the next seed.")
+    ] = 1,
 ) -> None:
     """Drain a queue of refunds while workers are killed at random, and count the requests."""
+    has_failed = False
     try:
         frameworks = list(dict.fromkeys(map(harnesses.check, framework or harnesses.installed())))
         with sigterm_as_interrupt(), Suite() as suite:
-            load = Load(frameworks, backend, workers, runs, kill_every, seed)
-            tally = soak(suite, load, lambda line: typer.echo(line, err=True))
+            for own_seed in range(seed, seed + rounds):
+                load = Load(frameworks, backend, workers, runs, kill_every, own_seed)
+                tally = soak(suite, load, lambda line: typer.echo(line, err=True))
+                typer.echo("\n".join([*tally.problems[:50], str(tally)]))
+                has_failed |= bool(tally.problems)
     except (OutliveError, NotApplicable) as error:
         typer.echo(error, err=True)
         raise typer.Exit(2) from None
-    typer.echo("\n".join([*tally.problems[:50], str(tally)]))
-    raise typer.Exit(bool(tally.problems))
+    raise typer.Exit(has_failed)
 
 
 if __name__ == "__main__":
