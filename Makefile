@@ -34,13 +34,14 @@ soak: $(VENV)/.installed
 	$(BIN)/python -m outlive_conformance.soak $(ARGS)
 
 # More than 20,000 kills from one seed, which takes hours.
-SOAK = $(BIN)/python -m outlive_conformance.soak --runs 3000 --kill-every 0.05
+SOAK = $(BIN)/python -m outlive_conformance.soak --kill-every 0.05
 campaign: $(VENV)/.installed
 	$(BIN)/outlive conformance --sweep --sample 0.1 --seed $(SEED)
 	OUTLIVE_GENERATED_SEED=$(SEED) OUTLIVE_GENERATED_COUNT=120 \
 		$(BIN)/pytest -n auto --timeout 0 conformance/tests/test_generated.py -k killed
-	for round in 1 2; do $(SOAK) --backend postgres --seed $(SEED)$$round || exit; done
-	for round in 3 4 5 6 7 8 9 10; do $(SOAK) --backend sqlite --seed $(SEED)$$round || exit; done
+	$(SOAK) --backend postgres --runs 3000 --seed $(SEED)1
+	$(SOAK) --backend sqlite --runs 3000 --rounds 2 --seed $(SEED)2
+	$(SOAK) --backend sqlite --runs 300 --rounds 85 --seed $(SEED)000
 
 upstream: $(VENV)/.installed
 	@failed=0; for script in $(filter-out %/common.py %_plugin.py,$(wildcard conformance/upstream/*.py)); do \

@@ -190,6 +190,8 @@ class _Soak:
         stage, tally, statuses = self._stage, self.tally, self._statuses()
         tally.finished, tally.requests = statuses["completed"], len(stage.bank.requests)
         stage.expect(tally.finished == self._load.runs, f"The runs are: {dict(statuses)}")
+        for run in stage.ledger.runs.list(status="failed"):
+            stage.expect(False, f"Run {run.id} failed ({run.reason}): {run.error}")
         sent = Counter(request.order_id for request in stage.bank.requests)
         for [order] in (message.orders for message in self._messages):
             stage.expect(sent[order] == 1, f"The bank got {sent[order]} requests for {order}.")
