@@ -9,7 +9,8 @@ every run completes and the bank got exactly one request for each, and otherwise
 
 There is no kill unless a run has finished since the last, because kills that outpace all progress
 are a crash loop. `reconcile` settles unknown refunds. If its one retry is killed too, the soak does
-a person's job: it asks the bank, gives the verdict, and counts that.
+a person's job: it asks the bank, gives the verdict, and counts that. Likewise it retries a run that
+was killed so often in a row that Outlive has stopped it as a crash loop.
 
 The manual's soak, on PostgreSQL 15, took 106 s. In it 290 runs were taken over, 22 refunds were
 unknown for a time, and none was left to a person.
@@ -25,7 +26,7 @@ from typing import Annotated
 import typer
 from sqlalchemy import func, select
 
-from outlive import Applied, NotApplied, OutliveError, StaleVerdict, UsageError
+from outlive import Applied, NotApplied, OutliveError, RunReason, StaleVerdict, UsageError
 from outlive.base import flow
 from outlive.db import Tx
 from outlive.effects.tables import effects, trail
@@ -74,6 +75,7 @@ class Tally:
     """Effects that were unknown at some time."""
     left_to_a_person: int = 0
     """Those whose one retry was killed too."""
+    crash_loops: int = 0
     seconds: float = 0
     problems: list[str] = field(default_factory=list)
 
@@ -87,7 +89,7 @@ class Tally:
             f"{self.finished} runs finished and {self.requests} requests in {self.seconds:.0f} s. "
             f"Kills: {self.kills} ({each}). Database restarts: {self.restarts}. "
             f"Runs taken over: {self.taken_over}. Unknown effects: {self.unknown}, of which left "
-            f"to a person: {self.left_to_a_person}."
+            f"to a person: {self.left_to_a_person}. Crash loops retried: {self.crash_loops}."
         )
 
 
@@ -138,6 +140,17 @@ class _Soak:
         rows = flow.run(self._stage.ledger._store.read(lambda tx: tx.tuples(counted)))
         return Counter(dict(rows))
 
+    def _failed_for_good(self) -> int:
+        """How many have, once those that only the kills have failed are retried."""
+        ledger, count = self._stage.ledger, 0
+        for run in ledger.runs.list(status="failed"):
+            if run.reason is RunReason.CRASH_LOOP:
+                ledger.runs.retry(run.id, by="bea")
+                self.tally.crash_loops += 1
+            else:
+                count += 1
+        return count
+
     def _be_the_operator(self) -> None:
         """`reconcile` earns an effect one retry. If that is unknown too, a person asks the bank."""
         ledger = self._stage.ledger
@@ -166,7 +179,7 @@ class _Soak:
             due = max(due + load.kill_every, time.monotonic())
             time.sleep(max(due - time.monotonic(), 0))
             statuses = self._statuses()
-            ended = statuses["completed"] + statuses["failed"]
+            ended = statuses["completed"] + (statuses["failed"] and self._failed_for_good())
             self._be_the_operator()
             if ended > tally.finished:
                 progressed = time.monotonic()

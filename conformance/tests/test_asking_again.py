@@ -236,6 +236,44 @@ def test_an_effect_that_has_moved_beside_a_waiting_child_is_not_sent_again(
     assert desk.sent == ["pay ann"]
 
 
+@pytest.mark.parametrize("change", ["wrapped", "given an intent", "unwrapped and pruned"])
+def test_an_effect_that_has_moved_in_the_tree_is_not_sent_again(anywhere, impatient, change):
+    ledger, cashier, pay = anywhere.ledger, paying_job(anywhere), anywhere.effect("pay")
+    inner = anywhere.effect("pay", intent=True) if change == "given an intent" else cashier.run
+
+    @ledger.job
+    async def billing(who):
+        await inner(who)
+
+    async def pruned():
+        await billing.run("ann")
+        await asyncio.to_thread(contextvars.Context().run, ledger.prune, older_than=0)
+
+    before = {"wrapped": lambda: cashier.run("ann"), "given an intent": lambda: pay("ann")}
+    after = billing.run if change in before else pay
+    go_another_way(anywhere, before.get(change, pruned), lambda: after("ann"))
+    assert anywhere.sent == ["pay ann"]
+
+
+@pytest.mark.parametrize("change", ["moved to a child", "renamed"])
+def test_a_schedule_that_the_new_path_declares_otherwise_is_due_once(anywhere, impatient, change):
+    cashier = paying_job(anywhere)
+
+    async def remind(name):
+        await cashier.schedule("ann", name=name, at=datetime.now(UTC))
+
+    child = anywhere.ledger.job(remind)
+
+    async def before():
+        await remind("once")
+        await asyncio.to_thread(contextvars.Context().run, work_off, anywhere.ledger, cashier)
+
+    after = (lambda: remind("other")) if change == "renamed" else lambda: child.run("once")
+    go_another_way(anywhere, before, after)
+    work_off(anywhere.ledger, cashier)
+    assert anywhere.sent == ["pay ann"]
+
+
 def test_an_effect_that_has_moved_twice_is_not_sent_again(ledger, impatient):
     desk = Desk("job", ledger)
     pay, cashier = desk.effect("pay", sync=True), paying_job(desk)
@@ -384,6 +422,35 @@ def test_a_replay_does_not_steer_a_schedule_again(anywhere):
     completed(anywhere.agree(agent, anywhere.start(agent)))
     work_off(anywhere.ledger, cashier)
     assert anywhere.sent == ["pay ann"]
+
+
+def test_a_replay_that_gives_a_schedule_another_name_has_diverged(anywhere):
+    cashier = paying_job(anywhere)
+
+    async def work() -> str:
+        await cashier.schedule("ann", name=str(uuid.uuid4()), at=datetime.now(UTC))
+        raise ConnectionError
+
+    agent = anywhere.running(work)
+    failed(anywhere.start(agent))
+    failed(anywhere.resume(agent), "diverged")
+    assert len(anywhere.ledger.schedules.list()) == 1
+
+
+def test_an_effect_that_is_resent_outside_a_run_does_not_enqueue_again(ledger):
+    desk, outages = Desk("job", ledger), [TimeoutError()]
+    cashier = paying_job(desk)
+
+    @ledger.effect(intent="refund", idempotent_for=3600, backoff=0)
+    def refund():
+        for _ in range(2):
+            cashier.enqueue_sync("the fee")
+        if outages:
+            raise outages.pop()
+
+    refund()
+    work_off(ledger, cashier)
+    assert desk.sent == ["pay the fee"] * 2
 
 
 def test_a_signal_with_a_fresh_default_is_not_repeated_by_a_replay(anywhere):

@@ -29,6 +29,8 @@ class Admission:
     watched: Watched | None = None
     apart: Parent | None = None
     """The calling run, if that is in another database or shard and so is no `parent`."""
+    is_known: bool = False
+    """See `Placed`."""
 
     @property
     def _key(self) -> bytes:
@@ -75,9 +77,9 @@ class Admission:
         if request is None:
             run = find(tx, self.store.tenant, self.run_id)
         else:
-            # The replay has matched the two, though a fresh default makes their inputs differ.
-            is_known = bool(self.caller and self.caller.made_the_id and self.caller.is_repeat)
-            run = acceptance.accept(tx, self.store, request, self.on_waiting, is_known=is_known)
+            run = acceptance.accept(
+                tx, self.store, request, self.on_waiting, is_known=self.is_known
+            )
         if self.watched and self.watched > (run.watched or 0) and run.request is not None:
             run = tx.change(runs, run, watched=int(self.watched))
         if parent is None:

@@ -15,6 +15,7 @@ from outlive.kernel import earlier_sends, send_gate
 from outlive.kernel.attempt import Attempt, current_attempt, digest_of
 from outlive.kernel.earlier_sends import Likeness
 from outlive.kernel.effects.call import being_undone, sending_for
+from outlive.kernel.effects.current import sending
 from outlive.kernel.effects.replay_keys import spot_despite_defaults
 from outlive.kernel.entries import Entry
 from outlive.kernel.places import Place, tool_call_key
@@ -58,6 +59,7 @@ class Parent:
         """Raises what the child raised before, if that stands: asking again would continue it."""
         if self._entry is None:
             return
+        yield from send_gate.note_what_is_kept(self.attempt)
         is_retry = self.attempt.has_record(self._entry.key)
         yield from self._entry.recall_error()
         if is_retry or not (self.is_noted or self.attempt.has_record(child.hex())):
@@ -109,6 +111,8 @@ class Placed(NamedTuple):
     parent: Parent | None = None
     apart: Parent | None = None
     """In place of `parent`, if no transaction can hold both runs."""
+    is_known: bool = False
+    """A run that has this id is this one, though a fresh default may make their inputs differ."""
 
 
 class Asked(NamedTuple):
@@ -121,6 +125,10 @@ class Asked(NamedTuple):
     data: Any = None
     name: str | None = None
 
+    def of(self, agent: str) -> str:
+        exact, steady = self.forms()
+        return digest_of([agent, self.whom, steady or exact]).hex()
+
     def forms(self) -> tuple[str, str | None]:
         """Its input as it is, and without its fresh defaults if it can have any."""
         if not freshness.has_factories(self.input):
@@ -132,13 +140,12 @@ class Asked(NamedTuple):
 def place_run(store: Store, agent: str, run_id: str | None, asked: Asked) -> Placed:
     attempt = current_attempt()
     if attempt is None:
-        return Placed(run_id or new_id())
+        return Placed(run_id or _id_outside_a_run(agent, asked), is_known=run_id is None)
     made_the_id = run_id is None
     place, spot, label = attempt.locate(), None, f"a run of {agent!r}"
     if run_id is None:
         if place is None:
-            exact, steady = asked.forms()
-            key = attempt.unplaced.key(digest_of([agent, asked.whom, steady or exact]).hex())
+            key = attempt.unplaced.key(asked.of(agent))
         else:
             key = (spot := _spot_of(attempt, place, agent, label, asked)).key
         run_id = lasting_key(attempt, key).hex()[:32]
@@ -149,7 +156,15 @@ def place_run(store: Store, agent: str, run_id: str | None, asked: Asked) -> Pla
         for each in spot.place.and_outers():
             each.met_run = True
     parent = Parent(attempt, spot, made_the_id)
-    return Placed(run_id, parent) if store.can_join(attempt.store) else Placed(run_id, apart=parent)
+    both = (parent, None) if store.can_join(attempt.store) else (None, parent)
+    return Placed(run_id, *both, is_known=made_the_id and (spot is None or parent.is_repeat))
+
+
+def _id_outside_a_run(agent: str, asked: Asked) -> str:
+    """The body of an effect runs again when that is resent."""
+    if (now := sending.get()) is None or now.ended:
+        return new_id()
+    return digest(now.row.service_key, now.counts.key(asked.of(agent))).hex()[:32]
 
 
 def lasting_key(attempt: Attempt, key: str) -> bytes:

@@ -353,7 +353,7 @@ class Durable(ABC):
         verb, name = ("start", started_as[0]) if started_as else ("run", None)
         about = Asked(verb, [store.tenant, thread, user], prepared, to.get("data"), name)
         data = store.pack(to.get("data"), "data")
-        run_id, parent, apart = place_run(store, self.name, given, about)
+        run_id, parent, apart, is_known = place_run(store, self.name, given, about)
         inherited = parent.inheritance(is_child=is_child, detached=detached) if parent else {}
         above = parent.attempt.row if parent and "parent" in inherited else None
         heir = (
@@ -378,7 +378,16 @@ class Durable(ABC):
             **timing(to, -(above.rank or 0) if above else 0),
         )
         on_waiting = OnWaiting.QUEUE if started_as else self._on_waiting
-        return Admission(self._program, store, run_id, parent, request, on_waiting, apart=apart)
+        return Admission(
+            self._program,
+            store,
+            run_id,
+            parent,
+            request,
+            on_waiting,
+            apart=apart,
+            is_known=is_known,
+        )
 
     def _start_child(
         self, input: Any, name: str | None, detached: bool, to: Queueing
@@ -403,7 +412,7 @@ class Durable(ABC):
 
     def _resuming(self, run_id: str, tenant: str | None) -> Admission:
         store = self._store_for(tenant)
-        _, parent, apart = place_run(store, self.name, check_name(run_id, "run_id"), Asked())
+        _, parent, apart, _ = place_run(store, self.name, check_name(run_id, "run_id"), Asked())
         return Admission(self._program, store, run_id, parent, apart=apart)
 
     def _enqueue(self, input: Any, to: Queueing) -> Flow[Run]:

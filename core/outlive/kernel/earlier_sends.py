@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple, NoReturn, Self
 
 from outlive.kernel.marks import Mark
-from outlive.kernel.places import Place, place_id
+from outlive.kernel.places import Place
 from outlive.kernel.trail import Spot, Trail
 
 UNDO = "undo"
@@ -135,10 +135,10 @@ class EarlierSends:
             and (place.id in mark.trace.path or not self._trail.has_entered(mark.trace.path[0]))
         }
 
-    def on_the_path(self, body: str) -> list[str]:
-        """The keys of the sends in this finished body, of which `moved_sends.py` has to be told."""
-        marks = tuple(self._trail.under(place_id(body))) if self._allowed else ()
-        return [m.trace.key for m in marks if m.sent and m.excused and not self._is_left(m)]
+    def on_the_path(self) -> set[str]:
+        """The keys of the earlier sends that a replay has passed without meeting them anew."""
+        marks = (mark for marks in self._allowed.values() for mark in marks)
+        return {mark.trace.key for mark in marks if mark.excused and not self._is_left(mark)}
 
 
 def has_taken(mark: Mark | None) -> bool:

@@ -86,9 +86,6 @@ class Entry:
             found, self.replaces = None, True
         if found is not None:
             trail.skip(self._inside)
-            for key in attempt.earlier_sends.on_the_path(self._inside):
-                note: dict[str, Any] = {"kind": StepKind.NOTE, "name": journal.KEPT, "detail": key}
-                yield from attempt.record.flow(f"kept {trail.record.allowed} {key}", None, **note)
         mark = trail.marks.get(self.key)
         trail.meet(self.key, answered=found is not None or bool(mark and mark.result))
         is_untraced = mark is None and (

@@ -1,7 +1,8 @@
 """A run's write that sets other work going, such as a signal. See `Store.write_once`."""
 
 import dataclasses
-from typing import TypeVar, cast
+import functools
+from typing import Any, TypeVar, cast
 
 from outlive import values
 from outlive.base.flow import Flow
@@ -12,6 +13,8 @@ from outlive.kernel import send_gate
 from outlive.kernel.attempt import Attempt
 from outlive.kernel.children import lasting_key
 from outlive.kernel.earlier_sends import Likeness
+from outlive.kernel.effects import moved_sends
+from outlive.kernel.trail import Spot
 from outlive.runs.model import StepKind
 from outlive.values import freshness
 
@@ -29,11 +32,22 @@ def write(attempt: Attempt, store: Store, once: Once, op: OnceOp[T]) -> Flow[T]:
     )
     asked = Likeness.of(digest(name, about, content))
     spot = trail.at(place, place.key("once", name, about), name)
-    if (found := attempt.recorded(attempt.earlier_sends.take(spot, asked) or spot.key)) is not None:
+    hint = None if once.content is None else digest(name, content).hex()[:16]
+    spot = dataclasses.replace(spot, anywhere=asked.pack(), hint=hint)
+    place.taken.add(spot.key)
+    key = attempt.earlier_sends.take(spot, asked) or spot.key
+    if not attempt.has_record(key):
+        key = _under_another_name(attempt, spot) or key
+    if (found := attempt.recorded(key)) is not None:
+        trail.skipped.add(spot.key)  # so it is still on the path
         return cast(T, found.value)
     if once.is_held:
         yield from send_gate.hold(attempt, spot)
-    trace = trail.trace(dataclasses.replace(spot, anywhere=asked.pack()), excuses=False)
+        if attempt.row.new_path is not None:
+            moved = functools.partial(_moved, attempt, name, asked)
+            if theirs := (yield from attempt.store.read(moved)):
+                return cast(T, theirs[0])
+    trace = trail.trace(spot, excuses=False)
     token = lasting_key(attempt, spot.key)
 
     def note(tx: Tx, result: T) -> T:
@@ -54,3 +68,19 @@ def write(attempt: Attempt, store: Store, once: Once, op: OnceOp[T]) -> Flow[T]:
         yield from attempt.store.write_for(attempt, lambda tx: note(tx, result))
     trail.add(spot, trace).once = True
     return result
+
+
+def _under_another_name(attempt: Attempt, spot: Spot) -> str | None:
+    """The key of an equal write that was made here and has not been met, if that is allowed."""
+    marks = attempt.trail.hinted(spot.place, spot.hint) if spot.hint else ()
+    if (left := next((m for m in marks if m.trace.key not in spot.place.taken), None)) is None:
+        return None
+    if not left.excused:
+        attempt.diverged(f"it came to a {spot.label} with another name than before")
+    spot.place.taken.add(left.trace.key)
+    return left.trace.key
+
+
+def _moved(attempt: Attempt, name: str, asked: Likeness, tx: Tx) -> tuple[Any] | None:
+    note = moved_sends.written_by_another_run(tx, attempt.row, name, asked.pack())
+    return None if note is None else (attempt.store.unpack(note.value),)

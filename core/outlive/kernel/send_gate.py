@@ -20,6 +20,7 @@ from outlive.kernel.halts import Aside, Doubt, Rivalry, inside_effect
 from outlive.kernel.marks import Mark, Order
 from outlive.kernel.places import Place, place_id, strand
 from outlive.kernel.trail import Spot, patience_for
+from outlive.runs import journal
 from outlive.runs.model import Halt, StepKind
 
 T = TypeVar("T")
@@ -212,6 +213,7 @@ def hold(
     attempt: Attempt, spot: Spot, is_abandoned: Callable[[], bool] = lambda: False
 ) -> Flow[None]:
     """Return once something new may be sent from here, which is when its scope owes nothing."""
+    yield from note_what_is_kept(attempt)
     halts, scope = attempt.halts, _owing(attempt, spot.place)
     if not attempt.trail.owes(scope) or attempt.has_record(_cleared(spot)):
         return
@@ -220,6 +222,15 @@ def hold(
     if left is None or is_abandoned():
         return
     raise _step_aside(attempt, spot)
+
+
+def note_what_is_kept(attempt: Attempt) -> Flow[None]:
+    """On an allowed path: for `moved_sends.py`, which may have to judge in another process."""
+    for key in attempt.earlier_sends.on_the_path():
+        name = f"kept {attempt.trail.record.allowed} {key}"
+        yield from attempt.record.flow(
+            name, None, kind=StepKind.NOTE, name=journal.KEPT, detail=key
+        )
 
 
 def _step_aside(attempt: Attempt, who: Aside) -> Halt:

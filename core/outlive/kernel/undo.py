@@ -199,7 +199,7 @@ def undo_so_far(declared: Declared, attempt: Attempt) -> Flow[Undo]:
     """The undo is the run's child, so it is asked for once, and the run parks while it waits."""
     store, row = attempt.store, attempt.row
     attempt.require_place("An undo")
-    id, parent, _ = children.place_run(store, undo_requests.AGENT, None, children.Asked())
+    id, parent, *_ = children.place_run(store, undo_requests.AGENT, None, children.Asked())
     what = {"run": attempt.key.hex(), "by": f"run {attempt.run_id}"}
     inherited = {"parent": attempt.key, "detached": True, "heard": row.heard}
     request = Request.of_job(

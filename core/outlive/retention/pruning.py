@@ -125,8 +125,16 @@ def prune(store: Store, age: float, by: str | None) -> Flow[Removed]:
 
 
 def _is_needed_child(tx: Tx, run: Row) -> bool:
-    """Whether a replay of another run, of any tenant, may ask for its outcome."""
-    return any(status in _MAY_GO_ON for (status,) in tx.tuples(_ASKERS, child=run.key.hex()))
+    """Whether a replay of another run, of any tenant, may ask for its outcome.
+
+    Or for that of an ancestor: if it is allowed a new path, it has to find what this one has sent.
+    """
+    above = family.ancestors(tx, run)
+    while True:
+        if any(status in _MAY_GO_ON for (status,) in tx.tuples(_ASKERS, child=run.key.hex())):
+            return True
+        if run.detached or (run := next(above, None)) is None:
+            return False
 
 
 def _has_unsettled_effect(tx: Tx, run: Row) -> bool:

@@ -8,6 +8,7 @@ from sqlalchemy import Connection
 from outlive.db import Row
 from outlive.errors import UsageError
 from outlive.kernel.effects.call import Call
+from outlive.kernel.places import Place
 from outlive.runs.model import Caller
 
 
@@ -56,6 +57,8 @@ class Sending:
     """A guard inside the body has taken this one's place."""
     ended: bool = False
     """A task that the body started still has this object in its context."""
+    counts: Place = field(default_factory=lambda: Place(""))
+    """Outside a run, for the runs that the body starts."""
 
 
 sending: ContextVar[Sending | None] = ContextVar("outlive_sending", default=None)

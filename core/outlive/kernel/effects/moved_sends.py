@@ -1,10 +1,11 @@
-"""After an allowed divergence: an effect without an intent that has moved to another agent.
+"""After an allowed divergence: a send that has moved to another run of the family.
 
-It was a run's own and is now a child's, or the other way round. `earlier_sends.py` cannot see that,
-since it knows one run's record.
+It was a run's own and is now a child's, say. `earlier_sends.py` cannot see that, since it knows one
+run's record.
 """
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from sqlalchemy import bindparam, select
 
@@ -16,7 +17,7 @@ from outlive.kernel.effects.call import Call
 from outlive.kernel.marks import Trace
 from outlive.runs import journal
 from outlive.runs.model import StepKind
-from outlive.runs.tables import runs, steps
+from outlive.runs.tables import steps
 
 _NOTES = Query(
     select(*steps.c["seq", "name", "detail", "attempt", "at", "trace"])
@@ -29,24 +30,27 @@ _NOTES = Query(
 )
 _SENT = Query(
     select(effects)
-    .join(runs, runs.c.key == effects.c.run)
     .where(
         effects.c.run == bindparam("run"),
         effects.c.name == bindparam("name"),
         effects.c.state != EffectState.FAILED,
         effects.c.first_at <= bindparam("before"),
-        runs.c.agent != bindparam("agent"),
     )
     .order_by(effects.c.first_at)
 )
 
 
-def sent_by_another_agent(tx: Tx, call: Call) -> Row | None:
-    """The effect that this call stands for, locked. Each stands for one call at most."""
-    attempt = call.attempt
-    if attempt is None or (top := attempt.row.new_path) is None:
-        return None
-    notes = tx.all(_NOTES, run=top)
+class _OldPath(NamedTuple):
+    allowed: Row
+    """The note that says so."""
+    kept: set[str]
+    """The keys of the allowed run's sends that are still on its path."""
+    runs: list[bytes]
+    """The allowed run, and the runs that it has left behind, but for the one that asks."""
+
+
+def _old_path(tx: Tx, asker: Row) -> _OldPath | None:
+    notes = tx.all(_NOTES, run=asker.new_path)
     allowed = next((note for note in notes[::-1] if note.name == journal.ALLOWED), None)
     if allowed is None:  # that run has been removed
         return None
@@ -54,21 +58,49 @@ def sent_by_another_agent(tx: Tx, call: Call) -> Row | None:
     kept = {note.detail for note in later if note.name == journal.KEPT}
     met = {note.detail for note in later if note.name == journal.CHILD}
     met |= {note.detail for note in notes if note.trace and Trace.unpack(note.trace).key in kept}
+    runs = _started_before(tx, asker.new_path, allowed.at, set(map(bytes.fromhex, met)))
+    return _OldPath(allowed, kept, [run for run in runs if run != asker.key])
+
+
+def sent_by_another_run(tx: Tx, call: Call) -> Row | None:
+    """The effect that this call stands for, locked. Each stands for one action at most."""
+    assert call.attempt is not None
+    asker, intent = call.attempt.row, call.policy.parsed_intent
+    if (path := _old_path(tx, asker)) is None:
+        return None
+    # Calls with one intent are one action, unless it reads more than the arguments show.
+    reads_more = intent and any(map(intent.reads, (*call.injected, *call.policy.may_differ)))
+    sharers = (asker.key,) if intent and not reads_more else ()
 
     def is_left(row: Row) -> bool:
         """Not if the new path has come to it, or a call of another run stands for it by now."""
         links = [link for link in tx.find(calls, effect=row.key) if link.run is not None]
-        own = [Trace.unpack(link.trace) for link in links if link.run == top and link.trace]
-        is_met = any(trace.order[0] > allowed.attempt or trace.key in kept for trace in own)
-        return not is_met and all(link.run in (top, row.run) for link in links)
+        if any(link.run not in (asker.new_path, row.run, *sharers) for link in links):
+            return False
+        own = (link for link in links if link.run == asker.new_path and link.run not in sharers)
+        traces = [Trace.unpack(link.trace) for link in own if link.trace]
+        return not any(t.order[0] > path.allowed.attempt or t.key in path.kept for t in traces)
 
-    about = {"name": call.name, "before": allowed.at, "agent": attempt.row.agent}
-    for run in _started_before(tx, top, allowed.at, set(map(bytes.fromhex, met))):
-        for row in tx.all(_SENT, run=run, **about):
-            if row.call is not None and not call.differences(states.args_of(call.store, row)):
+    for run in path.runs:
+        for row in tx.all(_SENT, run=run, name=call.name, before=path.allowed.at):
+            is_comparable = row.call is not None and not (reads_more and row.turn is None)
+            if is_comparable and not call.differences(states.args_of(call.store, row)):
                 locked = tx.get(effects, key=row.key, lock=True)
                 if is_left(row):
                     return locked
+    return None
+
+
+def written_by_another_run(tx: Tx, asker: Row, name: str, likeness: str) -> Row | None:
+    """The note of the write that one of `once_writes.py` stands for."""
+    if (path := _old_path(tx, asker)) is None:
+        return None
+    for run in path.runs:
+        for note in tx.find(steps, run=run, kind=StepKind.NOTE, name=name):
+            trace = Trace.unpack(note.trace)
+            is_left = note.at <= path.allowed.at and trace.key not in path.kept
+            if is_left and trace.anywhere == likeness:
+                return note
     return None
 
 

@@ -116,23 +116,23 @@ def link(tx: Tx, call: Call, row: Row, *, blocked: bool, sends: bool = False) ->
 def _lock(tx: Tx, call: Call, is_first_look: bool) -> tuple[Row | None, bool]:
     """The effect that this call is about, and whether the call has met it before."""
     repeat_after = call.policy.span("repeat_after")
-    may_have_moved = call.intent is None and call.attempt and call.attempt.row.new_path
+    may_have_moved = call.attempt and call.attempt.row.new_path
     goes_by_link = repeat_after is not None or call.has_fresh_intent or call.has_taken
     if (goes_by_link or may_have_moved) and call.key is not None:
         # A replay gets the effect that it had, however long ago that was.
         earlier = tx.get(calls, key=call.link_key)
         row = earlier and tx.get(effects, key=earlier.effect, lock=True)
-        if row and not (earlier.pending and row.undoing == Undoing.DONE):
+        # An approver may have given an unsent call other arguments, and with them another intent.
+        is_unsent = row and row.state in (EffectState.FAILED, EffectState.RETRYABLE)
+        is_stale = is_unsent and call.is_edited and not goes_by_link
+        if row and not (is_stale or (earlier.pending and row.undoing == Undoing.DONE)):
             return states.doubt_if_orphaned(tx, call.store, row), not earlier.pending
-    row = _of_another_call(tx, call)
-    if row is None and may_have_moved:
-        row = moved_sends.sent_by_another_agent(tx, call)
-    if row is not None:
+    if (row := _of_another_call(tx, call)) is not None:
         return states.doubt_if_orphaned(tx, call.store, row), False
     if (instant := call.instant) is not None:
         tx.lock(instant)
     earlier = tx.get_soon(calls, key=call.link_key) if call.may_be_replayed else None
-    if is_first_look and not (call.may_be_replayed or call.needs_approval):
+    if is_first_look and not (call.may_be_replayed or call.needs_approval or may_have_moved):
         row = tx.guess_free(effects, intent_key=call.intent_key, lock=True)
         tx.guess_now()
     else:
@@ -144,6 +144,8 @@ def _lock(tx: Tx, call: Call, is_first_look: bool) -> tuple[Row | None, bool]:
             return own, True
     if row is None or row.state == EffectState.FAILED:
         row = _spelled_otherwise(tx, call) or row
+    if may_have_moved and (row is None or row.state == EffectState.FAILED):
+        row = moved_sends.sent_by_another_run(tx, call) or row
     if row is None:
         return None, False
     if row.call is None and row.state in (EffectState.RETRYABLE, EffectState.WAITING):
