@@ -21,6 +21,7 @@ from outlive.effects.declared import Declared
 from outlive.effects.intent import IntentLike
 from outlive.effects.policy import EffectOptions, EffectPolicy
 from outlive.errors import UsageError
+from outlive.kernel import once_writes
 from outlive.kernel.current import CurrentRun
 from outlive.kernel.durable import Durable, DurableSettings
 from outlive.kernel.effects import decorator
@@ -165,7 +166,7 @@ class Ledger:
     @property
     def schedules(self) -> Schedules:
         """Read, pause, resume and delete schedules."""
-        return Schedules(self._store)
+        return Schedules(self._store, once_writes.write)
 
     @property
     def settings(self) -> Settings:
@@ -293,7 +294,7 @@ class Ledger:
         comes to its wait later. A run's replay does not send it again, if the payload is the
         same. With `by`, it is among the `decisions`.
         """
-        return send_signal(self._store, event, payload, by)
+        return send_signal(self._store, once_writes.write, event, payload, by)
 
     @operation
     def erase(

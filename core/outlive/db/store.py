@@ -2,10 +2,9 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from outlive import values
 from outlive.base.flow import Flow, uninterrupted
@@ -22,20 +21,6 @@ from outlive.errors import DatabaseError, LeaseLost, OutliveError
 T = TypeVar("T")
 
 
-class Once(NamedTuple):
-    """Says which write of a run this is. Equal ones are told apart by their order."""
-
-    name: str
-    about: Any
-    content: Any = None
-    """What may differ on a replay, but makes it another write if it comes from another place."""
-    is_held: bool = True
-    """Like an effect, a new one waits until the replay has met its record."""
-
-
-OnceOp: TypeAlias = Callable[[Tx, bytes | None], T]
-
-
 class Fence(Protocol):
     """The claim on a run that the current task works under."""
 
@@ -47,8 +32,6 @@ class Fence(Protocol):
 
     def lose(self, error: OutliveError) -> None:
         """End the attempt. A framework may swallow the error, but cannot undo this."""
-
-    def _write_once(self, store: "Store", once: "Once", op: "OnceOp[T]") -> Flow[T]: ...
 
 
 current_fence: ContextVar[Fence | None] = ContextVar("outlive_fence", default=None)
@@ -118,16 +101,6 @@ class Store:
             return op(tx)
 
         return self.write_for(fence, checked)
-
-    def write_once(self, once: Once, op: OnceOp[T]) -> Flow[T]:
-        """Like `write`, for what sets other work going. A replay gets the result from the record.
-
-        The record may be another run's, or in another ledger. So in a run `op` is also given a
-        token that is the same each time, by which it can know a repeat itself.
-        """
-        if (fence := current_fence.get()) is None:
-            return self.write(lambda tx: op(tx, None))
-        return fence._write_once(self, once, op)
 
     def write_at_once(self, op: Op[T]) -> Flow[T]:
         """An unfenced write that does not wait for an object store that is down.

@@ -10,7 +10,7 @@ from outlive.base.flow import Flow, call, operation
 from outlive.base.names import digest
 from outlive.db import Row, Store, Tx
 from outlive.db.keys import WrongKey
-from outlive.db.store import Once, OnceOp, current_fence
+from outlive.db.store import current_fence
 from outlive.effects.model import Undo
 from outlive.errors import LeaseLost, OutliveError, UnreadableValue, UsageError
 from outlive.kernel import frameworks
@@ -375,11 +375,6 @@ class Attempt(AttemptWaits):
         value = yield from read
         yield from self.record.flow(key, value, kind=StepKind.NOTE, name=name)
         return value
-
-    def _write_once(self, store: Store, once: Once, op: OnceOp[T]) -> Flow[T]:
-        from outlive.kernel import once_writes  # which builds on this module
-
-        return once_writes.write(self, store, once, op)
 
     def _remember(self, key: str, name: str, packed: bytes) -> None:
         self._recorded[digest(key)] = _Entry(None, StepKind.NOTE, name, packed, None)

@@ -37,7 +37,6 @@ class AttemptWaits:
         tenure: Tenure
         record: Any
         needing: Any
-        _write_once: Any
 
         @property
         def key(self) -> bytes: ...

@@ -23,6 +23,7 @@ from outlive.effects.policy import EffectPolicy, Errors, error_types, names_of
 from outlive.errors import UsageError
 from outlive.history import archives
 from outlive.history.archives import Archive
+from outlive.kernel import once_writes
 from outlive.kernel.addressing import Addressing, Queueing, timing
 from outlive.kernel.admission import Admission
 from outlive.kernel.attempt import Attempt, current_attempt
@@ -426,7 +427,8 @@ class Durable(ABC):
     def _schedule(self, input: Any, name: str, when: schedules.Timing) -> Flow[Schedule]:
         check_keywords(when, schedules.Timing)
         store = self._store_for(when.get("tenant"))
-        return schedules.declare(store, name, self._code, self._prepare_input(input), when)
+        input = self._prepare_input(input)
+        return schedules.declare(store, once_writes.write, name, self._code, input, when)
 
 
 def _retries(settings: DurableSettings, final: Callable[[BaseException], bool]) -> Retries:

@@ -1,4 +1,4 @@
-"""A run's write that sets other work going, such as a signal. See `Store.write_once`."""
+"""A run's write that sets other work going, such as a signal. See `db/once.py`."""
 
 import dataclasses
 import functools
@@ -8,9 +8,9 @@ from outlive import values
 from outlive.base.flow import Flow
 from outlive.base.names import digest
 from outlive.db import Store, Tx
-from outlive.db.store import Once, OnceOp
+from outlive.db.once import Once, OnceOp
 from outlive.kernel import send_gate
-from outlive.kernel.attempt import Attempt
+from outlive.kernel.attempt import Attempt, current_attempt
 from outlive.kernel.children import lasting_key
 from outlive.kernel.earlier_sends import Likeness
 from outlive.kernel.effects import moved_sends
@@ -21,9 +21,10 @@ from outlive.values import freshness
 T = TypeVar("T")
 
 
-def write(attempt: Attempt, store: Store, once: Once, op: OnceOp[T]) -> Flow[T]:
+def write(store: Store, once: Once, op: OnceOp[T]) -> Flow[T]:
     """A replay need not come to it. Outside any place, a repeat cannot be told from a replay."""
-    if (place := attempt.locate()) is None:
+    attempt = current_attempt()
+    if attempt is None or (place := attempt.locate()) is None:
         return (yield from store.write(lambda tx: op(tx, None)))
     trail, name = attempt.trail, once.name
     about, content = (

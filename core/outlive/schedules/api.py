@@ -11,8 +11,8 @@ from outlive.base.flow import Flow, operation
 from outlive.base.names import check_name, check_optional_name, digest, new_id, user_key
 from outlive.db import Row, Store, Tx
 from outlive.db.damage import Damage, whole
+from outlive.db.once import Once, OnceOp, WriteOnce
 from outlive.db.records import PAGE_SIZE, Page, moment, read_page
-from outlive.db.store import Once, OnceOp
 from outlive.decisions.deciding import Decider, Subject
 from outlive.decisions.model import Action
 from outlive.errors import NotFound, UsageError
@@ -61,7 +61,9 @@ def rule_of(row: Row) -> Rule:
     return Rule(row.cron, row.timezone, row.every, row.at)
 
 
-def declare(store: Store, name: str, code: Code, input: Any, when: Timing) -> Flow[Schedule]:
+def declare(
+    store: Store, write_once: WriteOnce, name: str, code: Code, input: Any, when: Timing
+) -> Flow[Schedule]:
     tenant, key = store.tenant, _key(store.tenant, name)
     rule = Rule.of(when.get("cron"), when.get("timezone"), when.get("every"), when.get("at"))
     user = check_optional_name(when.get("user"), "user")
@@ -94,11 +96,11 @@ def declare(store: Store, name: str, code: Code, input: Any, when: Timing) -> Fl
 
     # A replay would work out another `at`, and have it come due again.
     content = [input, code.agent, {what: value for what, value in when.items() if what != "at"}]
-    return _steer(store, Once("schedule", [tenant, name], content), put)
+    return _steer(store, write_once, Once("schedule", [tenant, name], content), put)
 
 
-def _steer(store: Store, once: Once, op: OnceOp[Row]) -> Flow[Schedule]:
-    return store.write_once(once, lambda tx, token: _view(store, op(tx, token)))
+def _steer(store: Store, write_once: WriteOnce, once: Once, op: OnceOp[Row]) -> Flow[Schedule]:
+    return write_once(store, once, lambda tx, token: _view(store, op(tx, token)))
 
 
 def occur(tx: Tx, store: Store, row: Row, run_id: str, code: Code) -> Row:
@@ -177,8 +179,8 @@ def _view(store: Store, row: Row) -> Schedule:
 class Schedules:
     """Reads and steers a tenant's schedules. Declare one with `Durable.schedule`."""
 
-    def __init__(self, store: Store) -> None:
-        self._store = store
+    def __init__(self, store: Store, write_once: WriteOnce) -> None:
+        self._store, self._write_once = store, write_once
 
     @operation
     def get(self, name: str, *, allow_damaged: bool = False) -> Flow[Schedule]:
@@ -201,7 +203,7 @@ class Schedules:
             decider.note(tx, Action.PAUSE, _subject(row))
             return tx.change(schedules, row, paused=row.due_at is not None, due_at=None)
 
-        return _steer(store, Once("schedule paused", [tenant, name]), pause)
+        return _steer(store, self._write_once, Once("schedule paused", [tenant, name]), pause)
 
     @operation
     def resume(self, name: str, *, by: str | None = None) -> Flow[Schedule]:
@@ -216,7 +218,7 @@ class Schedules:
             due_at = rule_of(row).first(tx.now) if row.paused else None
             return tx.change(schedules, row, paused=None, due_at=due_at)
 
-        return _steer(store, Once("schedule resumed", [tenant, name]), resume)
+        return _steer(store, self._write_once, Once("schedule resumed", [tenant, name]), resume)
 
     @operation
     def run_now(self, name: str, *, by: str | None = None) -> Flow[Run]:
@@ -238,7 +240,7 @@ class Schedules:
             queued.append(view(tx, store, run))
             return run_id
 
-        id = yield from store.write_once(Once("scheduled run", [tenant, name]), run_now)
+        id = yield from self._write_once(store, Once("scheduled run", [tenant, name]), run_now)
         if queued:
             return queued[-1]
         return (yield from store.read(lambda tx: view(tx, store, find(tx, tenant, id))))
@@ -255,7 +257,7 @@ class Schedules:
             decider.note(tx, Action.DELETE_SCHEDULE, _subject(row))
             return tx.delete(schedules, key=key) > 0
 
-        return self._store.write_once(Once("schedule deleted", key), delete)
+        return self._write_once(self._store, Once("schedule deleted", key), delete)
 
     @operation
     def list(self, *, limit: int = PAGE_SIZE, after: str | None = None) -> Flow[Page[Schedule]]:

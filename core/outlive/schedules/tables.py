@@ -27,7 +27,7 @@ schedules = Table(
     Column("version", Text),
     Column("framework", Text),
     Column("traceparent", Text),  # the OpenTelemetry span that last declared it
-    Column("token", LargeBinary),  # if a run last declared it: see `Store.write_once`
+    Column("token", LargeBinary),  # if a run last declared it: see `db/once.py`
     Index(None, "due_at"),
     Index(None, "tenant"),
 )

@@ -10,8 +10,8 @@ from outlive.base.flow import Flow, operation
 from outlive.base.names import check_name
 from outlive.db import Row, Store, Tx
 from outlive.db.damage import whole
+from outlive.db.once import Once, WriteOnce
 from outlive.db.records import PAGE_SIZE, Page, member, merge_pages, read_page
-from outlive.db.store import Once
 from outlive.decisions.deciding import Decider, Subject
 from outlive.decisions.model import Action
 from outlive.errors import InvalidInput, NotFound, UnstorableValue, UsageError
@@ -232,7 +232,9 @@ def _find(tx: Tx, tenant: str, wait_id: str) -> Row:
     return row
 
 
-def send_signal(store: Store, event: str, payload: Any, by: str | None = None) -> Flow[int]:
+def send_signal(
+    store: Store, write_once: WriteOnce, event: str, payload: Any, by: str | None
+) -> Flow[int]:
     tenant, decider = store.tenant, Decider(store, by)
     check_name(event, "The event's name")
     packed = store.pack(payload, "The signal's payload")
@@ -254,4 +256,4 @@ def send_signal(store: Store, event: str, payload: Any, by: str | None = None) -
 
     # Not held, since a payload may tell the time, and that must not stop a replay.
     once = Once("signal", [tenant, event, payload], is_held=False)
-    return (yield from store.write_once(once, send))
+    return (yield from write_once(store, once, send))

@@ -46,7 +46,7 @@ signals = Table(
     Column("event", Text, nullable=False),
     Column("payload", Payload, nullable=False),
     Column("created_at", Double, nullable=False),
-    Column("token", LargeBinary),  # if a run sent it: see `Store.write_once`
+    Column("token", LargeBinary),  # if a run sent it: see `db/once.py`
     Index(None, "event_key", "number"),
 )
 partial_index(signals.c.token, where=signals.c.token.is_not(None))
