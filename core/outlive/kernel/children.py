@@ -156,8 +156,8 @@ def place_run(store: Store, agent: str, run_id: str | None, asked: Asked) -> Pla
         for each in spot.place.and_outers():
             each.met_run = True
     parent = Parent(attempt, spot, made_the_id)
-    both = (parent, None) if store.can_join(attempt.store) else (None, parent)
-    return Placed(run_id, *both, is_known=made_the_id and (spot is None or parent.is_repeat))
+    near, apart = (parent, None) if store.can_join(attempt.store) else (None, parent)
+    return Placed(run_id, near, apart, made_the_id and (spot is None or parent.is_repeat))
 
 
 def _id_outside_a_run(agent: str, asked: Asked) -> str:
