@@ -23,7 +23,15 @@ from pydantic_ai.capabilities import Hooks
 import outlive_agent_framework
 import outlive_langgraph
 import outlive_pydantic_ai
-from outlive import EffectFailed, Ledger, OutcomeUnknown, Refused, RunTimeout, current_run
+from outlive import (
+    EffectFailed,
+    Ledger,
+    NotApplied,
+    OutcomeUnknown,
+    Refused,
+    RunTimeout,
+    current_run,
+)
 from outlive.operating import timeline
 from outlive_conformance.harnesses import langgraph
 
@@ -274,6 +282,53 @@ def test_a_schedule_that_the_new_path_declares_otherwise_is_due_once(anywhere, i
     assert anywhere.sent == ["pay ann"]
 
 
+@pytest.mark.parametrize("people", [["ann"], ["ann", "bob"]])
+def test_each_allowance_in_a_family_keeps_its_own_sends(ledger, impatient, people):
+    desk, payer = Desk("job", ledger), ["child"]
+    pay = desk.effect("pay", sync=True)
+
+    @ledger.job
+    def review(who):
+        if payer == ["child"]:
+            pay(who)
+        current_run().ask("Fine?")
+
+    @ledger.job
+    def parent():
+        for child in [current_run().start(review, who, run_id=who) for who in people]:
+            child.result()
+        for who in people if payer == ["parent"] else ():
+            pay(who)
+
+    parent.enqueue_sync(run_id="r")
+    work_off(ledger, parent, review)
+    payer[0] = "parent"
+    for wait in ledger.waits.list():
+        ledger.waits.answer(wait, "yes", by="ann")
+    work_off(ledger, parent, review)
+    for id in (*people, "r"):
+        ledger.runs.retry(id, allow_divergence=ledger.runs.get(id).reason == "diverged", by="ann")
+    work_off(ledger, parent, review)
+    assert (ledger.runs.get("r").status, len(desk.sent)) == ("completed", len(people))
+
+
+def test_a_run_that_a_child_has_enqueued_is_kept_for_a_new_path(ledger, impatient):
+    desk = Desk("job", ledger)
+    cashier = paying_job(desk)
+    billing = ledger.job(lambda who: cashier.enqueue_sync(who).id, name="billing")
+
+    def pay_and_prune():
+        work_off(ledger, cashier)
+        ledger.prune(older_than=0)
+
+    async def before():
+        await billing.run("ann")
+        await asyncio.to_thread(contextvars.Context().run, pay_and_prune)
+
+    go_another_way(desk, before, lambda: desk.effect("pay")("ann"))
+    assert desk.sent == ["pay ann"]
+
+
 def test_an_effect_that_has_moved_twice_is_not_sent_again(ledger, impatient):
     desk = Desk("job", ledger)
     pay, cashier = desk.effect("pay", sync=True), paying_job(desk)
@@ -437,20 +492,28 @@ def test_a_replay_that_gives_a_schedule_another_name_has_diverged(anywhere):
     assert len(anywhere.ledger.schedules.list()) == 1
 
 
-def test_an_effect_that_is_resent_outside_a_run_does_not_enqueue_again(ledger):
-    desk, outages = Desk("job", ledger), [TimeoutError()]
+@pytest.mark.parametrize("in_a_run", [(False, False), (False, True), (True, False)])
+def test_an_effect_that_is_resent_outside_a_run_repeats_nothing_inside_it(ledger, in_a_run):
+    desk, outages, signals = Desk("job", ledger), [TimeoutError()], []
     cashier = paying_job(desk)
 
-    @ledger.effect(intent="refund", idempotent_for=3600, backoff=0)
+    @ledger.effect(intent="refund")
     def refund():
         for _ in range(2):
             cashier.enqueue_sync("the fee")
+        signals.append(ledger.signal("refunding"))
         if outages:
             raise outages.pop()
 
-    refund()
+    first, then = (
+        ledger.job(lambda: refund(), name="j").run_sync if x else refund for x in in_a_run
+    )
+    with contextlib.suppress(OutcomeUnknown):
+        first()
+    ledger.effects.resolve(ledger.effects.list(state="unknown")[0], NotApplied(), by="ann")
+    then()
     work_off(ledger, cashier)
-    assert desk.sent == ["pay the fee"] * 2
+    assert (desk.sent, signals) == (["pay the fee"] * 2, [1, 1])
 
 
 def test_a_signal_with_a_fresh_default_is_not_repeated_by_a_replay(anywhere):

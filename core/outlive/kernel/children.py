@@ -140,7 +140,8 @@ class Asked(NamedTuple):
 def place_run(store: Store, agent: str, run_id: str | None, asked: Asked) -> Placed:
     attempt = current_attempt()
     if attempt is None:
-        return Placed(run_id or _id_outside_a_run(agent, asked), is_known=run_id is None)
+        may_differ = run_id is None and freshness.has_factories(asked.input)
+        return Placed(run_id or _id_outside_a_run(agent, asked), is_known=may_differ)
     made_the_id = run_id is None
     place, spot, label = attempt.locate(), None, f"a run of {agent!r}"
     if run_id is None:
@@ -164,7 +165,7 @@ def _id_outside_a_run(agent: str, asked: Asked) -> str:
     """The body of an effect runs again when that is resent."""
     if (now := sending.get()) is None or now.ended:
         return new_id()
-    return digest(now.row.service_key, now.counts.key(asked.of(agent))).hex()[:32]
+    return now.lasting_key(asked.verb, agent).hex()[:32]
 
 
 def lasting_key(attempt: Attempt, key: str) -> bytes:

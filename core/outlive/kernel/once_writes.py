@@ -14,6 +14,7 @@ from outlive.kernel.attempt import Attempt, current_attempt
 from outlive.kernel.children import lasting_key
 from outlive.kernel.earlier_sends import Likeness
 from outlive.kernel.effects import moved_sends
+from outlive.kernel.effects.current import sending
 from outlive.kernel.trail import Spot
 from outlive.runs.model import StepKind
 from outlive.values import freshness
@@ -23,15 +24,19 @@ T = TypeVar("T")
 
 def write(store: Store, once: Once, op: OnceOp[T]) -> Flow[T]:
     """A replay need not come to it. Outside any place, a repeat cannot be told from a replay."""
-    attempt = current_attempt()
-    if attempt is None or (place := attempt.locate()) is None:
+    attempt, now, name = current_attempt(), sending.get(), once.name
+    place = attempt.locate() if attempt else None
+    if place is None and (attempt or now is None or now.ended):
         return (yield from store.write(lambda tx: op(tx, None)))
-    trail, name = attempt.trail, once.name
     about, content = (
         values.canonical(freshness.without_defaults(part, []))
         for part in (once.about, once.content)
     )
-    asked = Likeness.of(digest(name, about, content))
+    if attempt is None or place is None:  # in an effect's body, which a resend runs again
+        assert now is not None
+        token = now.lasting_key("once", name, about)
+        return (yield from store.write(lambda tx: op(tx, token)))
+    trail, asked = attempt.trail, Likeness.of(digest(name, about, content))
     spot = trail.at(place, place.key("once", name, about), name)
     hint = None if once.content is None else digest(name, content).hex()[:16]
     spot = dataclasses.replace(spot, anywhere=asked.pack(), hint=hint)

@@ -25,10 +25,12 @@ from outlive.runs.tables import turns as turn_rows
 from outlive.waits import signals
 from outlive.waits.tables import signals as signal_rows
 
+_MOST_ASKERS_UP = 8
+"""Or a loop of runs that each enqueue the next would be kept for as long as its starter."""
 _MAY_GO_ON = [status for status in RunStatus if status not in ENDED] + [RunStatus.FAILED]
 _asker = select(runs.c.status).where(runs.c.key == steps.c.run, IS_KEPT).scalar_subquery()
 _ASKERS = Query(
-    select(_asker).where(
+    select(_asker, steps.c.run).where(
         IS_ABOUT_A_CHILD, steps.c.kind == StepKind.NOTE, steps.c.detail == bindparam("child")
     )
 )
@@ -127,14 +129,15 @@ def prune(store: Store, age: float, by: str | None) -> Flow[Removed]:
 def _is_needed_child(tx: Tx, run: Row) -> bool:
     """Whether a replay of another run, of any tenant, may ask for its outcome.
 
-    Or for that of an ancestor: if it is allowed a new path, it has to find what this one has sent.
+    Or for that of a run that led to it: on an allowed new path, it has to find what this one sent.
     """
-    above = family.ancestors(tx, run)
-    while True:
-        if any(status in _MAY_GO_ON for (status,) in tx.tuples(_ASKERS, child=run.key.hex())):
+    asked = {run.key}
+    for _ in range(_MOST_ASKERS_UP):
+        askers = [row for key in asked for row in tx.tuples(_ASKERS, child=key.hex())]
+        if any(status in _MAY_GO_ON for status, _ in askers):
             return True
-        if run.detached or (run := next(above, None)) is None:
-            return False
+        asked = {key for _, key in askers}
+    return False
 
 
 def _has_unsettled_effect(tx: Tx, run: Row) -> bool:

@@ -89,7 +89,7 @@ runs = Table(
     Column("drafted", BigInteger),  # how many rows of live text it has had
     Column("origin", Text),  # its thread's
     Column("folded", LargeBinary),  # the `folded_key` of its id
-    Column("new_path", LargeBinary),  # the run of its family that was last allowed to diverge
+    Column("new_path", LargeBinary),  # its family's root, once a run of that was allowed to diverge
     one_of("status", RunStatus),
     CheckConstraint("(status = 'running') = (owner IS NOT NULL)", name="owner"),
     Index(None, "turn", "position"),

@@ -194,12 +194,14 @@ def retry(
         tx.update(contents, {"run": run.key}, outcome=None)
         corrections.reopen_steps(tx, run.key)
         if allowed_by is not None:
-            run = tx.change(runs, run, last_seq=run.last_seq + 1, new_path=run.key)
+            *_, root = run, *family.ancestors(tx, run)
+            run = tx.change(runs, run, last_seq=run.last_seq + 1, new_path=root.key)
             journal.add(tx, run.key, run, StepKind.NOTE, journal.ALLOWED, allowed_by)
             # What it no longer sends, the new code of one of these may.
-            for kin in (*family.attached(tx, run.key)[1:], *family.ancestors(tx, run)):
-                if kin.status not in (RunStatus.COMPLETED, RunStatus.CANCELLED):
-                    tx.update(runs, {"key": kin.key}, new_path=run.key)
+            for kin in family.attached(tx, root.key):
+                is_over = kin.status in (RunStatus.COMPLETED, RunStatus.CANCELLED)
+                if not is_over and kin.new_path != root.key and kin.key != run.key:
+                    tx.update(runs, {"key": kin.key}, new_path=root.key)
         counts: dict[str, Any] = {
             "deaths": 0,
             "deaths_alone": 0,

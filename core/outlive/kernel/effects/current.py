@@ -1,15 +1,19 @@
 """The effect as its body sees it."""
 
+import functools
+import json
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
 from sqlalchemy import Connection
 
+from outlive.base.names import digest
 from outlive.db import Row
 from outlive.errors import UsageError
 from outlive.kernel.effects.call import Call
 from outlive.kernel.places import Place
 from outlive.runs.model import Caller
+from outlive.runs.tables import run_key
 
 
 @dataclass(frozen=True)
@@ -57,8 +61,17 @@ class Sending:
     """A guard inside the body has taken this one's place."""
     ended: bool = False
     """A task that the body started still has this object in its context."""
-    counts: Place = field(default_factory=lambda: Place(""))
-    """Outside a run, for the runs that the body starts."""
+
+    @functools.cached_property
+    def _first(self) -> tuple[bytes, Place]:
+        row = self.row
+        run_id, key = json.loads(row.first_call) if row.first_call else (row.service_key,) * 2
+        return run_key(row.tenant, run_id), Place(key)
+
+    def lasting_key(self, *what: str) -> bytes:
+        """Outside a run: for the next such thing in the body, the same whoever resends it."""
+        owner, place = self._first
+        return digest(owner.hex(), place.key(*what))
 
 
 sending: ContextVar[Sending | None] = ContextVar("outlive_sending", default=None)

@@ -327,7 +327,9 @@ def _meet(tx: Tx, call: Call, row: Row, may_resend: bool) -> tuple[Found, Row]:
 
 def _first_call_if_another(tx: Tx, call: Call, row: Row) -> str | None:
     """Its body has to come to the effects and children that it had there."""
-    links = tx.find(calls, effect=row.key, run=row.run) if row.run and call.attempt else ()
+    if row.run is None:  # outside a run, the effect's own key names both
+        return json.dumps([row.service_key] * 2) if call.attempt else None
+    links = tx.find(calls, effect=row.key, run=row.run)
     order = {link.place: Trace.unpack(link.trace).order for link in links if link.trace}
     first = min(order, key=order.__getitem__, default=None)
     if first is None or (row.run_id, first) == (call.caller.id, call.key):
