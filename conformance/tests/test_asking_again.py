@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import contextvars
+import functools
 import signal
 import subprocess
 import sys
@@ -312,6 +313,55 @@ def test_each_allowance_in_a_family_keeps_its_own_sends(ledger, impatient, peopl
     assert (ledger.runs.get("r").status, len(desk.sent)) == ("completed", len(people))
 
 
+@pytest.mark.parametrize("how", ["start", "enqueue"])
+@pytest.mark.parametrize("old_first", [False, True])
+def test_a_run_that_was_left_behind_unfinished_does_not_send_beside_the_new_path(
+    ledger, impatient, how, old_first
+):
+    desk = Desk("job", ledger)
+    cashier, pay = paying_job(desk), desk.effect("pay")
+
+    def before():
+        start = functools.partial(current_run().start.aio, cashier)
+        return (start if how == "start" else cashier.enqueue)("ann", delay=0.1)
+
+    def old_pays():
+        while ledger.runs.list(agent="cashier")[0].status != "completed":
+            work_off(ledger, cashier)
+
+    async def after():
+        if old_first and current_run().attempt > 2:
+            await asyncio.to_thread(contextvars.Context().run, old_pays)
+        await pay("ann")
+        await asyncio.to_thread(contextvars.Context().run, old_pays)
+
+    go_another_way(desk, before, after)
+    assert desk.sent == ["pay ann"]
+
+
+def test_a_signal_that_has_moved_to_a_child_is_not_sent_again(ledger, impatient):
+    numbers = []
+
+    async def tell(_=None):
+        numbers.append(await ledger.signal.aio("paid"))
+
+    go_another_way(Desk("job", ledger), tell, ledger.job(tell).run)
+    assert numbers == [1, 1]
+
+
+def test_an_edited_effect_that_has_moved_to_a_child_is_not_asked_for_again(ledger, impatient):
+    desk = Desk("job", ledger)
+    pay = desk.effect("pay", sync=True, approval=True)
+    ways = [pay, ledger.job(lambda what: pay(what), name="cashier").run_sync]
+    work = ledger.job(lambda _: [ways[0]("900"), current_run().ask("Close?")][1], name="work")
+    ledger.waits.approve(desk.start(work).waits[0], by="ann", args={"what": "500"})
+    run = desk.resume(work)
+    del ways[0]
+    failed(desk.agree(work, run), "diverged")
+    ledger.runs.retry(run.id, allow_divergence=True, by="ann")
+    assert (desk.resume(work).status, desk.sent) == ("completed", ["pay 500"])
+
+
 def test_a_run_that_a_child_has_enqueued_is_kept_for_a_new_path(ledger, impatient):
     desk = Desk("job", ledger)
     cashier = paying_job(desk)
@@ -329,10 +379,13 @@ def test_a_run_that_a_child_has_enqueued_is_kept_for_a_new_path(ledger, impatien
     assert desk.sent == ["pay ann"]
 
 
-def test_an_effect_that_has_moved_twice_is_not_sent_again(ledger, impatient):
+@pytest.mark.parametrize("by_way_of", ["a step", "another child"])
+def test_an_effect_that_has_moved_twice_is_not_sent_again(ledger, impatient, by_way_of):
     desk = Desk("job", ledger)
     pay, cashier = desk.effect("pay", sync=True), paying_job(desk)
     ways = [pay, lambda who: current_run().step("pay", pay, who), cashier.run_sync]
+    if by_way_of == "another child":
+        ways[1] = ledger.job(lambda who: pay(who), name="billing").run_sync
 
     @ledger.job
     def work(_):
@@ -514,6 +567,30 @@ def test_an_effect_that_is_resent_outside_a_run_repeats_nothing_inside_it(ledger
     then()
     work_off(ledger, cashier)
     assert (desk.sent, signals) == (["pay the fee"] * 2, [1, 1])
+
+
+@pytest.mark.parametrize("meanwhile", ["cancel", "prune"])
+def test_an_effect_that_was_not_applied_still_knows_what_its_body_sent(ledger, meanwhile):
+    desk, outages, signals = Desk("job", ledger), [TimeoutError()], []
+    cashier = paying_job(desk)
+
+    @ledger.effect(intent="refund")
+    def refund():
+        cashier.enqueue_sync("the fee")
+        signals.append(ledger.signal("refunding"))
+        if outages:
+            raise outages.pop()
+
+    clerk = ledger.job(lambda: refund(), name="clerk")
+    with contextlib.suppress(OutcomeUnknown):
+        clerk.run_sync(run_id="r") if meanwhile == "cancel" else refund()
+    work_off(ledger, cashier)
+    ledger.signal("other")
+    ledger.effects.resolve(ledger.effects.list(state="unknown")[0], NotApplied(), by="ann")
+    ledger.runs.cancel("r") if meanwhile == "cancel" else ledger.prune(older_than=0)
+    completed(clerk.run_sync())
+    work_off(ledger, cashier)
+    assert (desk.sent, signals) == (["pay the fee"], [1, 1])
 
 
 def test_a_signal_with_a_fresh_default_is_not_repeated_by_a_replay(anywhere):

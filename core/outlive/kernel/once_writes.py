@@ -49,10 +49,11 @@ def write(store: Store, once: Once, op: OnceOp[T]) -> Flow[T]:
         return cast(T, found.value)
     if once.is_held:
         yield from send_gate.hold(attempt, spot)
-        if attempt.row.new_path is not None:
-            moved = functools.partial(_moved, attempt, name, asked)
-            if theirs := (yield from attempt.store.read(moved)):
-                return cast(T, theirs[0])
+    if attempt.row.new_path is not None:
+        yield from send_gate.note_what_is_kept(attempt)
+        moved = functools.partial(_moved, attempt, name, asked)
+        if theirs := (yield from attempt.store.read(moved)):
+            return cast(T, theirs[0])
     trace = trail.trace(spot, excuses=False)
     token = lasting_key(attempt, spot.key)
 

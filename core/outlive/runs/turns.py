@@ -20,7 +20,7 @@ from outlive.runs.model import ENDED, NotRetryable, RunReason, RunStatus, StepKi
 from outlive.runs.new_rows import NO_PLACE
 from outlive.runs.outlook import Outlook, next_look, outlook
 from outlive.runs.status import make_due, move
-from outlive.runs.tables import contents, runs, turns
+from outlive.runs.tables import contents, runs, steps, turns
 from outlive.runs.views import view
 from outlive.waits import asking
 
@@ -198,7 +198,9 @@ def retry(
             run = tx.change(runs, run, last_seq=run.last_seq + 1, new_path=root.key)
             journal.add(tx, run.key, run, StepKind.NOTE, journal.ALLOWED, allowed_by)
             # What it no longer sends, the new code of one of these may.
-            for kin in family.attached(tx, root.key):
+            started = tx.find(steps, run=run.key, kind=StepKind.NOTE, name=journal.CHILD)
+            asked = (tx.get(runs, key=bytes.fromhex(note.detail)) for note in started)
+            for kin in (*family.attached(tx, root.key), *filter(None, asked)):
                 is_over = kin.status in (RunStatus.COMPLETED, RunStatus.CANCELLED)
                 if not is_over and kin.new_path != root.key and kin.key != run.key:
                     tx.update(runs, {"key": kin.key}, new_path=root.key)

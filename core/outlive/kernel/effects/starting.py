@@ -116,7 +116,7 @@ def link(tx: Tx, call: Call, row: Row, *, blocked: bool, sends: bool = False) ->
 def _lock(tx: Tx, call: Call, is_first_look: bool) -> tuple[Row | None, bool]:
     """The effect that this call is about, and whether the call has met it before."""
     repeat_after = call.policy.span("repeat_after")
-    may_have_moved = call.attempt and call.attempt.row.new_path
+    may_have_moved = call.spot and call.attempt and call.attempt.row.new_path
     goes_by_link = repeat_after is not None or call.has_fresh_intent or call.has_taken
     if (goes_by_link or may_have_moved) and call.key is not None:
         # A replay gets the effect that it had, however long ago that was.
@@ -263,6 +263,13 @@ def _start_afresh(
             # Erasing the earlier user would no longer find this row.
             tx.update(trail, {"effect": failed.key}, detail=None)
         columns.update(attempt=failed.attempt + 1, error=None)
+        if (
+            failed.cleared
+            and failed.call
+            and not call.differences(states.args_of(call.store, failed))
+        ):
+            # A verdict has said that it did not happen, which says nothing of its body's sends.
+            columns["first_call"] = failed.first_call or _first_call_if_another(tx, call, failed)
         return Found.SEND, states.move(
             tx, failed, EffectState.STARTED, "called anew", by=call.by, **columns
         )
@@ -299,7 +306,8 @@ def _meet(tx: Tx, call: Call, row: Row, may_resend: bool) -> tuple[Found, Row]:
     if None not in (row.user_id, call.caller.user) and row.user_id != call.caller.user:
         return Found.OTHER_USER, row
     # The call that it stands for asked the same, though its approver may have changed that.
-    is_answer = call.has_taken and row.state == EffectState.COMPLETED
+    is_moved = call.attempt and call.attempt.row.new_path and row.intent_key != call.intent_key
+    is_answer = (call.has_taken or is_moved) and row.state == EffectState.COMPLETED
     if not is_answer and (
         row.name != call.name or call.differences(states.args_of(call.store, row))
     ):
