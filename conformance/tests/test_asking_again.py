@@ -593,6 +593,27 @@ def test_an_effect_that_was_not_applied_still_knows_what_its_body_sent(ledger, m
     assert (desk.sent, signals) == (["pay the fee"], [1, 1])
 
 
+@pytest.mark.parametrize("again", ["resent", "undone"])
+def test_an_inner_intent_that_names_its_run_is_the_same_for_the_next_run(ledger, again):
+    desk, errors = Desk("job", ledger), [TimeoutError() if again == "resent" else Refused("No.")]
+    pay = desk.effect("pay", sync=True, intent="pay:{run.id}")
+
+    def body(_=None):
+        pay()
+        if errors:
+            raise errors.pop()
+
+    if again == "resent":
+        outer = ledger.effect(intent="refund", idempotent_for=60, attempts=1, backoff=60)(body)
+    else:
+        outer = ledger.effect(name="book", undo=body)(lambda: None)
+    clerk = ledger.job(lambda: outer(), name="clerk")
+    clerk.run_sync(run_id="r")
+    for _ in range(2):
+        clerk.run_sync() if again == "resent" else ledger.runs.undo("r", by="ann")
+    assert (desk.sent, errors) == (["pay"], [])
+
+
 def test_a_signal_with_a_fresh_default_is_not_repeated_by_a_replay(anywhere):
     numbers = []
 

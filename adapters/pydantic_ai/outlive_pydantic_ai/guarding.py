@@ -8,8 +8,8 @@ rejected, the model hears why, and that spends an output retry.
   tell the model that nothing was sent, raise `Refused`, or give the policy `fail_on=ModelRetry`.
 - A tool's `timeout` does not apply to a `@ledger.effect`, so give the client inside it a timeout of
   its own. For a tool that `effects=` or `strict=` guards, a timeout makes the outcome unknown.
-- If a call fails after it has sent something, the model is told what. A hook or a wrapping toolset
-  that retries the call does not send that again.
+- If a call fails after it has sent something, the model is told what. A hook that retries the call
+  does not send that again. A wrapping toolset's retry that would is refused with a `UsageError`.
 - `effects=` and `read_only=` may name a tool that the first request offers, or a function of the
   agent or of an agent that one of its functions refers to. List any other in `later=`, or the run
   fails before it asks the model.
@@ -19,6 +19,7 @@ an effect. Otherwise, if that agent has a tool that declares an approval, the ru
 it asks the model. Any other pause or error in there makes the outer tool's outcome unknown.
 """
 
+import asyncio
 import inspect
 import math
 import sys
@@ -55,6 +56,8 @@ asked_with: ContextVar[dict[str, Any] | None] = ContextVar("asked_with", default
 """The arguments of the call in hand, before the user's hooks had them."""
 _sends: ContextVar[list[str] | None] = ContextVar("sends", default=None)
 """The calls that have reached a toolset inside the guard around this code."""
+_failed: ContextVar[list[str] | None] = ContextVar("failed", default=None)
+"""Likewise, those that have raised after they had sent something without an intent."""
 
 
 @contextmanager
@@ -139,7 +142,7 @@ class Guarded(WrapperToolset[Any]):
                 # Validators have been at the other arguments already.
                 args = args | {key: valid[key] for key in edits}
             try:
-                with setting(_sends, [] if is_effect else None):
+                with setting(_sends, [] if is_effect else None), setting(_failed, []):
                     result = await self.wrapped.call_tool(name, args, ctx, tool)
             except Exception as error:
                 if is_effect and described.is_mcp and _is_error_result(error):
@@ -179,7 +182,20 @@ class Leaf(WrapperToolset[Any]):
                     "not sent. Take the retry out of that toolset, and give the policy `retries=`."
                 )
             sends.append(name)
-        return await super().call_tool(name, tool_args, ctx, tool)
+        failed, attempt = _failed.get(), self.acting.turns.replay.attempt
+        if failed is not None and name in failed:
+            raise UsageError(
+                f"A toolset tried {name!r} again after it had sent something that has no intent, "
+                "which would be sent twice. Retry in a `tool_execute` hook, or give it an intent."
+            )
+        try:
+            return await super().call_tool(name, tool_args, ctx, tool)
+        except (Exception, asyncio.CancelledError):
+            marks = attempt.trail.under(place.id) if (place := attempt.locate()) else ()
+            # What is known by its request is counted, so the next try's would be a second one.
+            if failed is not None and any(mark.sent and mark.trace.request for mark in marks):
+                failed.append(name)
+            raise
 
 
 def leaves(toolset: AbstractToolset[Any]) -> list[AbstractToolset[Any]]:

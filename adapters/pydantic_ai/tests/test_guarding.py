@@ -212,3 +212,31 @@ async def test_a_tool_that_the_model_has_to_find_or_load_is_guarded(ledger, worl
     agent = durable(desk, ledger, strict=True, read_only=["confirm"])
     assert (await agree(agent, await agent.run("Pay"))).text == "Done."
     assert ([effect.name for effect in ledger.effects.list()], len(world.sent)) == (["pay"], 1)
+
+
+@pytest.mark.parametrize("intent", [None, "pay:{to}"])
+async def test_a_toolset_that_retries_a_tool_does_not_resend_its_effect(ledger, world, intent):
+    pay = ledger.effect(name="pay", intent=intent)(lambda to: world.sent.append(to))
+    outages = [ConnectionError()]
+
+    def check_out() -> None:
+        pay("ann")
+        if outages:
+            raise outages.pop()
+
+    @dataclass
+    class Retrying(WrapperToolset):
+        async def call_tool(self, *args):
+            try:
+                return await self.wrapped.call_tool(*args)
+            except ConnectionError:
+                return await self.wrapped.call_tool(*args)
+
+    toolsets = [Retrying(FunctionToolset([check_out]))]
+    desk = Agent(world.model(("check_out", {}), "Done."), name="desk", toolsets=toolsets)
+    if intent:
+        assert (await durable(desk, ledger).run("Pay")).text == "Done."
+    else:
+        with pytest.raises(UsageError, match="Retry in a `tool_execute` hook"):
+            await durable(desk, ledger).run("Pay")
+    assert world.sent == ["ann"]

@@ -159,6 +159,12 @@ class Call:
             origin, caller = self.attempt.row.origin if self.attempt else self.origin, self.caller
             if origin is not None:
                 caller = caller.model_copy(update={"thread": origin})
+            # The body of an effect or of an undo is one action, whichever run executes it.
+            if self.within is not None:
+                name = f"undo {self.within.hex()}"
+                caller = caller.model_copy(update={"id": name, "thread": name})
+            elif self.for_run is not None:
+                caller = caller.model_copy(update={"id": self.for_run})
             with spelling_intent():
                 spelled = Spelled(intent, args, self.types, self.injected, caller, self.name)
         return self.but(args=args, spelled=spelled, approved=approved)
