@@ -22,7 +22,7 @@ from pydantic_ai.capabilities import AbstractCapability, Capability, Hooks, Nati
 from pydantic_ai.mcp import MCPToolset
 from pydantic_ai.toolsets import CombinedToolset
 
-from outlive import EffectPolicy, McpToolError, OutliveError, current_run
+from outlive import EffectPolicy, McpToolError, OutliveError, UsageError, current_run
 from outlive_pydantic_ai import durable
 
 pytestmark = pytest.mark.slow
