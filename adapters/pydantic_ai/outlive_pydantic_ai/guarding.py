@@ -193,7 +193,9 @@ class Leaf(WrapperToolset[Any]):
         except (Exception, asyncio.CancelledError):
             marks = attempt.trail.under(place.id) if (place := attempt.locate()) else ()
             # What is known by its request is counted, so the next try's would be a second one.
-            if failed is not None and any(mark.sent and mark.trace.request for mark in marks):
+            # One that has raised is unknown, and core refuses that itself.
+            counted = (m for m in marks if m.sent and m.trace.request and not m.error)
+            if failed is not None and any(counted):
                 failed.append(name)
             raise
 
