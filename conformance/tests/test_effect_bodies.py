@@ -1,0 +1,189 @@
+"""What the body of an effect or an undo has sent is not sent again when that body runs again."""
+
+import contextlib
+from datetime import UTC, datetime
+
+import pytest
+from desk import Desk, completed
+from paying import confirm, paying_job, work_off
+
+from outlive import (
+    EffectFailed,
+    NotApplied,
+    OutcomeUnknown,
+    Refused,
+    current_run,
+)
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.mark.parametrize("in_a_run", [(False, False), (False, True), (True, False)])
+def test_an_effect_that_is_resent_outside_a_run_repeats_nothing_inside_it(ledger, in_a_run):
+    desk, outages, signals = Desk("job", ledger), [TimeoutError()], []
+    cashier = paying_job(desk)
+
+    @ledger.effect(intent="refund")
+    def refund():
+        for _ in range(2):
+            cashier.enqueue_sync("the fee")
+        signals.append(ledger.signal("refunding"))
+        if outages:
+            raise outages.pop()
+
+    first, then = (
+        ledger.job(lambda: refund(), name="j").run_sync if x else refund for x in in_a_run
+    )
+    with contextlib.suppress(OutcomeUnknown):
+        first()
+    ledger.effects.resolve(ledger.effects.list(state="unknown")[0], NotApplied(), by="ann")
+    then()
+    work_off(ledger, cashier)
+    assert (desk.sent, signals) == (["pay the fee"] * 2, [1, 1])
+
+
+@pytest.mark.parametrize("meanwhile", ["cancel", "prune"])
+def test_an_effect_that_was_not_applied_still_knows_what_its_body_sent(ledger, meanwhile):
+    desk, outages, signals = Desk("job", ledger), [TimeoutError()], []
+    cashier = paying_job(desk)
+
+    @ledger.effect(intent="refund")
+    def refund():
+        cashier.enqueue_sync("the fee")
+        signals.append(ledger.signal("refunding"))
+        if outages:
+            raise outages.pop()
+
+    clerk = ledger.job(lambda: refund(), name="clerk")
+    with contextlib.suppress(OutcomeUnknown):
+        clerk.run_sync(run_id="r") if meanwhile == "cancel" else refund()
+    work_off(ledger, cashier)
+    ledger.signal("other")
+    ledger.effects.resolve(ledger.effects.list(state="unknown")[0], NotApplied(), by="ann")
+    ledger.runs.cancel("r") if meanwhile == "cancel" else ledger.prune(older_than=0)
+    completed(clerk.run_sync())
+    work_off(ledger, cashier)
+    assert (desk.sent, signals) == (["pay the fee"], [1, 1])
+
+
+@pytest.mark.parametrize("again", ["resent", "undone"])
+def test_an_inner_intent_that_names_its_run_is_the_same_for_the_next_run(ledger, again):
+    desk, errors = Desk("job", ledger), [TimeoutError() if again == "resent" else Refused("No.")]
+    pay = desk.effect("pay", sync=True, intent="pay:{run.id}")
+
+    def body(_=None):
+        pay()
+        if errors:
+            raise errors.pop()
+
+    if again == "resent":
+        outer = ledger.effect(intent="refund", idempotent_for=60, attempts=1, backoff=60)(body)
+    else:
+        outer = ledger.effect(name="book", undo=body)(lambda: None)
+    clerk = ledger.job(lambda: outer(), name="clerk")
+    clerk.run_sync(run_id="r")
+    for _ in range(2):
+        clerk.run_sync() if again == "resent" else ledger.runs.undo("r", by="ann")
+    assert (desk.sent, errors) == (["pay"], [])
+
+
+def test_an_effect_that_another_run_resends_does_not_signal_or_schedule_again(ledger):
+    desk, outages, numbers = Desk("job", ledger), [TimeoutError()], []
+    cashier = paying_job(desk)
+    cashier.schedule_sync("all", name="payroll", cron="@yearly")
+
+    @ledger.effect(intent="close", idempotent_for=3600, attempts=1, backoff=3600)
+    def close():
+        ledger.schedules.run_now("payroll")
+        cashier.schedule_sync("ann", name="once", at=datetime.now(UTC))
+        numbers.append(ledger.signal("closed"))
+        if outages:
+            raise outages.pop()
+
+    clerk = ledger.job(lambda: close(), name="clerk")
+    for id in ("r1", "r2"):
+        clerk.run_sync(run_id=id)
+        work_off(ledger, cashier)
+    assert (sorted(desk.sent), numbers) == (["pay all", "pay ann"], [1, 1])
+
+
+@pytest.mark.parametrize("by_a_child", [False, True])
+@pytest.mark.parametrize("in_the_same_run", [False, True])
+def test_an_effect_that_another_call_resends_does_not_repeat_what_is_inside_it(
+    anywhere, by_a_child, in_the_same_run
+):
+    inner = paying_job(anywhere).run if by_a_child else anywhere.effect("pay")
+    outages = [TimeoutError()] * 2
+
+    @anywhere.ledger.effect(intent="refund", idempotent_for=3600, attempts=1, backoff=3600)
+    async def refund():
+        await inner("the fee")
+        if outages:
+            raise outages.pop()
+
+    async def work() -> str:
+        for _ in range(3 if in_the_same_run else 1):
+            with contextlib.suppress(OutcomeUnknown):
+                await refund()
+        return await confirm()
+
+    agent = anywhere.running(work, on_unknown="report")
+    for id in ["r1"] if in_the_same_run else ["r1", "r2", "r3"]:
+        completed(anywhere.agree(agent, anywhere.start(agent, run_id=id, thread=id)))
+    assert (anywhere.sent, outages) == (["pay the fee"], [])
+
+
+@pytest.mark.parametrize("how", ["effect", "run_sync", "enqueue_sync"])
+@pytest.mark.parametrize("again", ["run", "effect"])
+def test_an_undo_that_is_asked_for_again_does_not_repeat_what_its_body_sent(ledger, how, again):
+    desk, refusals = Desk("job", ledger), [Refused("It is closed.")]
+    cashier = paying_job(desk)
+    repay = desk.effect("pay", sync=True) if how == "effect" else getattr(cashier, how)
+
+    def cancel(effect):
+        repay("back")
+        if refusals:
+            raise refusals.pop()
+
+    book = desk.effect("book", sync=True, undo=cancel)
+    ledger.job(lambda: book(), name="trip").run_sync(run_id="r")
+    (booking,) = ledger.effects.list()
+    ledger.runs.undo("r", by="ann")
+    assert not (refusals or ledger.effects.get(booking.id).undone)
+    ledger.runs.undo("r", by="ann") if again == "run" else ledger.effects.undo(booking, by="ann")
+    work_off(ledger, cashier)
+    assert (ledger.effects.get(booking.id).undone, desk.sent) == (True, ["book", "pay back"])
+
+
+def test_the_children_of_an_undo_keep_their_own_children_apart(ledger):
+    desk = Desk("job", ledger)
+    cashier = paying_job(desk)
+    branch = ledger.job(lambda: cashier.run_sync("back").output, name="branch")
+    book = desk.effect("book", sync=True, undo=lambda _: [branch.run_sync(), branch.run_sync()])
+    ledger.job(lambda: book(), name="trip").run_sync(run_id="r")
+    ledger.runs.undo("r", by="ann")
+    assert desk.sent == ["book", "pay back", "pay back"]
+
+
+@pytest.mark.parametrize("in_steps", [False, True])
+def test_an_undo_that_is_asked_for_again_knows_a_send_that_now_comes_earlier(ledger, in_steps):
+    desk, cards, refusals = Desk("job", ledger), ["expired", "valid"], [Refused("It is closed.")]
+
+    @ledger.effect
+    def repay(card):
+        if card == "expired":
+            raise Refused(cards.pop(0))
+        desk.sent.append(card)
+
+    def cancel(effect):
+        for card in list(cards):
+            with contextlib.suppress(EffectFailed):
+                current_run().step("repay", repay, card) if in_steps else repay(card)
+        if refusals:
+            raise refusals.pop()
+
+    book = desk.effect("book", sync=True, undo=cancel)
+    ledger.job(lambda: book(), name="trip").run_sync(run_id="r")
+    for _ in range(2):
+        ledger.runs.undo("r", by="ann")
+    assert (ledger.effects.list()[0].undone, desk.sent) == (True, ["book", "valid"])
