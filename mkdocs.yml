@@ -104,7 +104,7 @@ nav:
           - concepts/guarantees.md
           - concepts/conformance.md
           - concepts/performance.md
-          - concepts/architecture.md
+          - architecture.md
   - Reference:
       - reference/index.md
       - Core:

@@ -13,7 +13,7 @@ from outlive.adapter import memory
 
 ROOT = Path(__file__).parents[2]
 PACKAGES = sorted(ROOT.glob("adapters/*/outlive_*"))
-ARCHITECTURE = ROOT / "docs/concepts/architecture.md"
+ARCHITECTURE = ROOT / "docs/architecture.md"
 DOORS = ("outlive.adapter", "outlive.history", "outlive.tokens")
 
 

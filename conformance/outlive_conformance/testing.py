@@ -38,8 +38,7 @@ class CrashTest:
 
     The crash points lie before and after each commit, and each call of an `outside` fake. During a
     case, and in its `check`, every `Ledger` reaches one SQLite file that began empty. Your code's
-    result is pickled on its way to `check`, and a `Run` arrives without its `output`. Declare
-    handlers of notices inside `start`, since that file knows of no earlier ones.
+    result is pickled on its way to `check`, and a `Run` arrives without its `output`.
 
     Args:
         downtime: Seconds that the ledger takes to have passed between a kill and the recovery.

@@ -4,6 +4,7 @@ import asyncio
 import signal
 import subprocess
 import sys
+import time
 import uuid
 from datetime import UTC, datetime
 
@@ -92,7 +93,7 @@ def test_a_replay_does_not_steer_a_schedule_again(anywhere):
     assert anywhere.sent == ["pay ann"]
 
 
-def test_a_replay_that_gives_a_schedule_another_name_has_diverged(anywhere):
+def test_a_replay_that_gives_a_schedule_another_name_has_diverged(anywhere, impatient):
     cashier = paying_job(anywhere)
 
     async def work() -> str:
@@ -115,6 +116,46 @@ def test_a_signal_with_a_fresh_default_is_not_repeated_by_a_replay(anywhere):
     agent = anywhere.running(work)
     completed(anywhere.agree(agent, anywhere.start(agent)))
     assert numbers == [1, 1]
+
+
+@pytest.mark.parametrize("now", [time.time, datetime.now, lambda: f"at {datetime.now(UTC)}"])
+def test_a_signal_that_tells_the_time_is_not_repeated_by_a_replay(anywhere, now):
+    numbers = []
+
+    async def work() -> str:
+        for who in ("ann", "bob"):
+            numbers.append(await anywhere.ledger.signal.aio("paid", {"to": who, "at": now()}))
+        return await confirm()
+
+    agent = anywhere.running(work)
+    completed(anywhere.agree(agent, anywhere.start(agent)))
+    assert numbers == [1, 2, 1, 2]
+
+
+def test_a_replay_that_gives_a_signal_another_id_has_diverged(anywhere, impatient):
+    async def work() -> str:
+        await anywhere.ledger.signal.aio("paid", {"id": uuid.uuid4()})
+        return await confirm()
+
+    agent = anywhere.running(work)
+    failed(anywhere.agree(agent, anywhere.start(agent)), "diverged")
+    assert anywhere.ledger.signal("next") == 2
+
+
+def test_concurrent_signals_that_differ_in_their_ids_are_sent_once_in_whichever_order(anywhere):
+    ids, numbers = [uuid.uuid4(), uuid.uuid4()], {}
+
+    async def tell(id, pause):
+        await asyncio.sleep(pause)
+        numbers[id] = await anywhere.ledger.signal.aio("paid", id)
+
+    async def work() -> str:
+        await asyncio.gather(tell(ids[0], 0.05), *([] if first_attempt() else [tell(ids[1], 0)]))
+        return await confirm()
+
+    agent = anywhere.running(work)
+    completed(anywhere.agree(agent, anywhere.start(agent)))
+    assert [numbers[id] for id in ids] == [1, 2]
 
 
 def test_a_supervised_run_that_was_stopped_is_not_retried_by_a_replay(anywhere):

@@ -1,17 +1,22 @@
 """What the body of an effect or an undo has sent is not sent again when that body runs again."""
 
 import contextlib
+import functools
+import time
+import uuid
 from datetime import UTC, datetime
 
 import pytest
-from desk import Desk, completed
-from paying import confirm, paying_job, work_off
+from desk import Desk, completed, failed
+from paying import Payment, confirm, paying_job, work_off
 
 from outlive import (
     EffectFailed,
     NotApplied,
     OutcomeUnknown,
     Refused,
+    ResultUnavailable,
+    TryAgain,
     current_run,
 )
 
@@ -187,3 +192,138 @@ def test_an_undo_that_is_asked_for_again_knows_a_send_that_now_comes_earlier(led
     for _ in range(2):
         ledger.runs.undo("r", by="ann")
     assert (ledger.effects.list()[0].undone, desk.sent) == (True, ["book", "valid"])
+
+
+def checking_out(desk, *errors, **policy):
+    """A job whose effect pays Ann and then raises the next of `errors`."""
+    pay, errors = desk.effect("pay", sync=True, undo=lambda _: None), list(errors)
+
+    @desk.ledger.effect(intent="check out", attempts=1, **policy)
+    def check_out(address):
+        pay("ann")
+        if errors:
+            raise errors.pop(0)
+        desk.sent.append(f"ship to {address}")
+
+    return desk.ledger.job(lambda address: check_out(address), name="shop")
+
+
+@pytest.mark.parametrize("address", ["Oslo", "Bergen"])
+def test_an_effect_whose_attempts_are_used_up_still_knows_what_its_body_sent(ledger, address):
+    shop = checking_out(desk := Desk("job", ledger), TryAgain())
+    failed(desk.start(shop, text="Oslo"))
+    completed(shop.run_sync(address))
+    assert desk.sent == ["pay ann", f"ship to {address}"]
+
+
+@pytest.mark.parametrize("why", ["refused", "undone", "it may be repeated"])
+def test_an_effect_of_which_nothing_stands_begins_anew(ledger, why):
+    error = Refused("No.") if why == "refused" else TryAgain()
+    policy = {"repeat_after": 1e-6} if why == "it may be repeated" else {}
+    shop = checking_out(desk := Desk("job", ledger), error, **policy)
+    run = failed(desk.start(shop))
+    if why == "undone":
+        ledger.runs.undo(run.id, by="ann")
+    ledger.prune(older_than=0)
+    completed(shop.run_sync("Oslo"))
+    assert desk.sent == ["pay ann", "pay ann", "ship to Oslo"]
+
+
+@pytest.mark.parametrize("how", ["pruned", "erased", "erased while unknown"])
+def test_an_effect_that_was_partly_done_and_then_removed_is_refused(ledger, how):
+    shop = checking_out(desk := Desk("job", ledger), TimeoutError())
+    run = desk.start(shop)
+    if how == "erased while unknown":
+        ledger.erase(user="ann")
+    ledger.effects.resolve(ledger.effects.list(state="unknown")[0], NotApplied(), by="bob")
+    if how == "pruned":
+        ledger.runs.cancel(run.id)
+        ledger.prune(older_than=0)
+    ledger.erase(user="ann")
+    with pytest.raises(ResultUnavailable, match="part"):
+        shop.run_sync("Go")
+    assert desk.sent == ["pay ann"]
+
+
+def left_unknown_by(text):
+    return pytest.raises(OutcomeUnknown, check=lambda error: text in error.effect.error)
+
+
+def resent(ledger, body, in_a_run, meanwhile=lambda: None):
+    """Runs `body` in an effect that times out, and again in its resend by another caller."""
+    outages = [TimeoutError()]
+
+    @ledger.effect(intent="sign up", idempotent_for=3600, attempts=1, backoff=3600)
+    def sign_up():
+        body()
+        if outages:
+            raise outages.pop()
+
+    call = ledger.job(lambda: sign_up(), name="j", on_unknown="report").run_sync
+    with pytest.raises(OutcomeUnknown):
+        call() if in_a_run else sign_up()
+    meanwhile()
+    call() if in_a_run else sign_up()
+
+
+@pytest.mark.parametrize("in_a_run", [False, True])
+@pytest.mark.parametrize("change", ["deleted", "declared again"])
+def test_a_resent_effect_does_not_declare_again_a_schedule_that_has_changed(
+    ledger, in_a_run, change
+):
+    cashier = paying_job(desk := Desk("job", ledger))
+
+    def meanwhile():
+        work_off(ledger, cashier)
+        if change == "deleted":
+            ledger.schedules.delete("welcome")
+        else:
+            cashier.schedule_sync("bob", name="welcome", cron="@yearly")
+
+    def body():
+        assert cashier.schedule_sync("ann", name="welcome", at=datetime.now(UTC)).name == "welcome"
+
+    resent(ledger, body, in_a_run, meanwhile)
+    work_off(ledger, cashier)
+    assert desk.sent == ["pay ann"]
+
+
+@pytest.mark.parametrize("in_a_run", [False, True])
+def test_a_resent_effect_does_not_delete_a_schedule_that_is_back(ledger, in_a_run):
+    cashier = paying_job(Desk("job", ledger))
+    declare = functools.partial(cashier.schedule_sync, "ann", name="rent", cron="@yearly")
+    declare()
+    resent(ledger, lambda: ledger.schedules.delete("rent"), in_a_run, declare)
+    assert len(ledger.schedules.list()) == 1
+
+
+@pytest.mark.parametrize("in_a_run", [False, True])
+def test_a_resent_effect_does_not_repeat_a_signal_that_tells_the_time(ledger, in_a_run):
+    numbers = []
+    resent(ledger, lambda: numbers.append(ledger.signal("in", {"at": time.time()})), in_a_run)
+    assert numbers == [1, 1]
+
+
+@pytest.mark.parametrize("in_a_run", [False, True])
+@pytest.mark.parametrize("what", ["signal", "schedule"])
+def test_a_resent_effect_that_makes_a_new_id_is_refused(ledger, in_a_run, what):
+    cashier = paying_job(Desk("job", ledger))
+
+    def body():
+        if what == "signal":
+            return ledger.signal("in", {"id": uuid.uuid4()})
+        return cashier.schedule_sync("ann", name=str(uuid.uuid4()), at=datetime.now(UTC))
+
+    with left_unknown_by("may be a repeat"):
+        resent(ledger, body, in_a_run)
+    assert ledger.signal("next") - 1 + len(ledger.schedules.list()) == 1
+
+
+@pytest.mark.parametrize("in_a_run", [False, True])
+@pytest.mark.parametrize("then", ["ann", "bob"])
+def test_a_resent_effects_run_may_differ_only_in_its_fresh_defaults(ledger, in_a_run, then):
+    cashier, people = ledger.job(lambda _: None, name="cashier"), [then, "ann"]
+    conflict = left_unknown_by("other input")
+    with contextlib.nullcontext() if then == "ann" else conflict:
+        resent(ledger, lambda: cashier.enqueue_sync(Payment(to=people.pop())), in_a_run)
+    assert len(ledger.runs.list(agent="cashier")) == 1

@@ -166,3 +166,43 @@ def test_an_agent_that_is_tried_again_after_a_timeout_goes_on(ledger, framework,
     agent = desk.agent(named("delegate", delegate), confirm)
     completed(desk.agree(agent, desk.start(agent, use("delegate"), use("confirm"))))
     assert desk.sent == ["pay"]
+
+
+@pytest.mark.parametrize("first, then", [("child", "child"), ("child", "own"), ("own", "child")])
+@pytest.mark.parametrize("build", [pydantic_ai_hook, agent_framework_hook, langgraph_hook])
+def test_the_next_try_does_not_repeat_what_was_sent_by_another_run(ledger, build, first, then):
+    desk = Desk(build.__name__.removesuffix("_hook").replace("_", "-"), ledger)
+    cashier, pay, signals = paying_job(desk), desk.effect("pay"), set()
+
+    async def settle(token):
+        await pay("ann")
+        await cashier.run("the fee")
+        signals.add(await ledger.signal.aio("paid"))
+        if token == "old token":
+            raise PermissionError
+        await pay("ann")
+
+    ways = {"own": settle, "child": ledger.job(settle).run}
+
+    async def check_out(what: str) -> str:
+        await ways[first if what == "old token" else then](what)
+        return await confirm()
+
+    agent = build(desk, named("check_out", check_out))
+    completed(desk.agree(agent, desk.start(agent, use("check_out", what="old token"))))
+    assert (desk.sent, signals) == (["pay ann", "pay the fee", "pay ann"], {1})
+
+
+def test_a_child_that_the_next_try_asks_for_again_does_not_stand_for_its_own_send(ledger):
+    desk = Desk("pydantic-ai", ledger)
+    cashier, pay = paying_job(desk), desk.effect("pay")
+
+    async def check_out(what: str) -> str:
+        await cashier.run("ann")
+        if what == "old token":
+            raise PermissionError
+        return await pay("ann")
+
+    agent = pydantic_ai_hook(desk, named("check_out", check_out))
+    completed(desk.start(agent, use("check_out", what="old token")))
+    assert desk.sent == ["pay ann"] * 2

@@ -395,3 +395,48 @@ def test_a_child_with_other_data_is_another_child(anywhere, impatient):
 
     go_another_way(anywhere, lambda: pay("ann"), lambda: pay("bob", "ann"))
     assert anywhere.sent == ["pay ann", "pay bob"]
+
+
+@pytest.mark.parametrize("is_late", [False, True])
+@pytest.mark.parametrize(
+    "old, new",
+    [("at", "own"), ("at", "enqueue"), ("own", "at"), ("now", "own"), ("enqueue", "now")],
+)
+def test_an_effect_that_has_moved_to_or_from_a_schedule_is_not_sent_again(
+    anywhere, impatient, old, new, is_late
+):
+    ledger, cashier = anywhere.ledger, paying_job(anywhere)
+    cashier.schedule_sync("ann", name="payroll", cron="@yearly")
+    pay = {
+        "own": anywhere.effect("pay"),
+        "enqueue": cashier.enqueue,
+        "at": lambda who: cashier.schedule(who, name="once", at=datetime.now(UTC)),
+        "now": lambda _: ledger.schedules.run_now.aio("payroll"),
+    }
+
+    async def before():
+        await pay[old]("ann")
+        await current_run().step.aio("left behind", int)
+        if not is_late:
+            await asyncio.to_thread(contextvars.Context().run, work_off, ledger, cashier)
+            await asyncio.to_thread(contextvars.Context().run, ledger.prune, older_than=0)
+
+    go_another_way(anywhere, before, lambda: pay[new]("ann"))
+    work_off(ledger, cashier)
+    assert anywhere.sent == ["pay ann"]
+
+
+def test_a_schedule_that_is_still_on_the_path_does_not_stand_for_a_later_send(anywhere, impatient):
+    cashier = paying_job(anywhere)
+
+    async def may(renamed):
+        await cashier.schedule("ann", name="once", at=datetime.now(UTC))
+        await current_run().step.aio(renamed, int)
+        await asyncio.to_thread(contextvars.Context().run, work_off, anywhere.ledger, cashier)
+
+    async def and_june():
+        await may("new")
+        await anywhere.effect("pay")("ann")
+
+    go_another_way(anywhere, lambda: may("old"), and_june)
+    assert anywhere.sent == ["pay ann"] * 2

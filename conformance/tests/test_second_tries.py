@@ -1,10 +1,12 @@
 """What is in doubt is not sent again by a later message, child or fork that asks anew."""
 
+import asyncio
 import contextlib
+import threading
 
 import pytest
 from desk import Desk, completed, named, use
-from paying import paying_job, work_off
+from paying import confirm, paying_job, work_off
 
 from outlive import (
     OutcomeUnknown,
@@ -109,3 +111,32 @@ def test_a_child_that_is_in_doubt_does_not_hold_up_its_siblings(ledger):
 
     assert parent.run_sync(thread="t").status == "waiting"
     assert sorted(desk.sent) == ["pay ann", "pay ann", "pay bob"]
+
+
+@pytest.mark.parametrize("is_replayed", [False, True])
+def test_a_model_does_not_resend_what_a_timeout_has_left_in_flight(desk, is_replayed):
+    refusals, is_over = [], threading.Event()
+
+    @desk.ledger.effect
+    async def pay(what):
+        desk.sent.append(what)
+        while not (is_replayed or is_over.is_set() or len(desk.sent) > 1):
+            await asyncio.sleep(0.01)
+        await asyncio.sleep(0.3)
+        raise TimeoutError
+
+    async def hurry(what: str) -> str:
+        try:
+            return await asyncio.wait_for(pay(what), 0.2)
+        except TimeoutError:
+            return "It took too long."
+        except OutcomeUnknown as error:
+            refusals.append(str(error)[:22])
+            is_over.set()
+            return "It has to be settled."
+
+    agent = desk.agent(named("hurry", hurry), confirm)
+    pause = [use("confirm")] if is_replayed else []
+    run = desk.start(agent, use("hurry", what="Ann, $5"), *pause, use("hurry", what="$5 to Ann"))
+    completed(desk.agree(agent, run) if is_replayed else run)
+    assert (desk.sent, refusals) == (["Ann, $5"], ["This call was not sent"])

@@ -148,3 +148,18 @@ def test_a_test_that_would_kill_nothing_is_refused(crashes, bank):
         crashes.run(lambda: bank.refund("17"), print, only="after-refnud-1")
     with pytest.raises(UsageError, match="where the fake is made"):
         bank.refunds = []
+
+
+def test_a_handler_that_was_declared_before_the_test_is_told(crashes, sqlite_ledger):
+    chat, job = crashes.outside(FakeBank), sqlite_ledger.job(lambda: None, name="job")
+    sqlite_ledger.on("run.ended", name="tell")(lambda notice: chat.refund(notice.run_id))
+    sqlite_ledger.signal("a write, which stores the handler")
+
+    async def start():
+        await job.run(run_id="r")
+        await sqlite_ledger.worker(poll=0.01).run(until_idle=True)
+
+    def check(_):
+        assert ("r", None) in chat.refunds
+
+    assert crashes.run(start, check, only="before-commit-1")

@@ -25,6 +25,9 @@ T = TypeVar("T")
 
 
 class Database:
+    # Its declarations stay its own while it is `replaced_by` another.
+    __slots__ = ("__dict__", "__weakref__", "_declared", "pending")
+
     def __init__(
         self,
         location: Location,
@@ -43,8 +46,13 @@ class Database:
         self._backend: Backend | None = None
         self.pending: list[Op[None]] = []
         """What a declaration has to store, and leaves to the next write. Each may be repeated."""
+        self._declared: list[Op[None]] = []
         with _lock:
             _databases.add(self)
+
+    def declare(self, op: Op[None]) -> None:
+        self._declared.append(op)
+        self.pending.append(op)
 
     @property
     def backend(self) -> Backend:
@@ -94,10 +102,11 @@ class Database:
     def replaced_by(self, other: "Database") -> Iterator[None]:
         """For a while, everything that holds this database reaches `other` instead."""
         own, self.__dict__ = self.__dict__, other.__dict__
+        pending, self.pending, before = self.pending, list(self._declared), len(self._declared)
         try:
             yield
         finally:
-            self.__dict__ = own
+            self.__dict__, self.pending = own, pending + self._declared[before:]
 
     def close(self) -> None:
         """Finish pending writes and disconnect. A later operation connects again."""

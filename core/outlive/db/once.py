@@ -9,11 +9,22 @@ from outlive.db.tx import Tx
 
 T = TypeVar("T")
 
-OnceOp: TypeAlias = Callable[[Tx, bytes | None], T]
-"""In a run it gets a token that is the same each time, by which it can know a repeat itself.
 
-The run's record is not enough: that may be another run's, or in another ledger.
-"""
+class Token(NamedTuple):
+    """What a write is told if a run or an effect's body makes it."""
+
+    key: bytes
+    """The same each time."""
+    run: bytes | None = None
+    earlier: int | None = None
+    """If it has been made before: what it returned then, or 0 if that was no number."""
+
+
+def is_repeat(token: Token | None) -> bool:
+    return token is not None and token.earlier is not None
+
+
+OnceOp: TypeAlias = Callable[[Tx, Token | None], T]
 
 
 class Once(NamedTuple):
@@ -22,9 +33,11 @@ class Once(NamedTuple):
     name: str
     about: Any
     content: Any = None
-    """What may differ on a replay, but makes it another write if it comes from another place."""
+    """Two writes with this content may be one, whose `about` holds something made afresh."""
     is_held: bool = True
     """Like an effect, a new one waits until the replay has met its record."""
+    leads_to: Callable[[Any], bytes | None] = lambda _: None
+    """Given its result: the key of the one run that it makes, now or later."""
 
 
 class WriteOnce(Protocol):

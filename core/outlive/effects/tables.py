@@ -63,7 +63,7 @@ effects = Table(
     Column("folded", LargeBinary),
     Column("folded_user", LargeBinary),  # only outside a run, whose thread has it otherwise
     Column("expected", Payload),  # an `Expected`; NULL once the call has given its own result
-    Column("first_call", Text),  # once another call resends it: JSON of the first's run and key
+    Column("first_call", Text),  # see `first_calls.py`
     Column("instant", LargeBinary),  # if its intent tells the local time: digest of that in UTC
     one_of("state", EffectState),
     CheckConstraint("(state = 'started') = (owner IS NOT NULL)", name="owner"),

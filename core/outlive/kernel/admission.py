@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from outlive.base.flow import Flow
 from outlive.db import Row, Store, Tx
 from outlive.errors import UsageError
-from outlive.kernel.children import Parent
+from outlive.kernel.children import Parent, Placed
 from outlive.kernel.program import Program
 from outlive.runs import acceptance, family, turns
 from outlive.runs.acceptance import OnWaiting
@@ -21,30 +21,30 @@ class Admission:
     program: Program
     store: Store
     """The run's tenant's."""
-    run_id: str
-    parent: Parent | None
+    placed: Placed
     request: Request | None = None
     """None to resume a run that exists."""
     on_waiting: OnWaiting = OnWaiting.QUEUE
     watched: Watched | None = None
-    apart: Parent | None = None
-    """The calling run, if that is in another database or shard and so is no `parent`."""
-    is_known: bool = False
-    """See `Placed`."""
+
+    @property
+    def run_id(self) -> str:
+        return self.placed.run_id
+
+    @property
+    def parent(self) -> Parent | None:
+        return self.placed.parent
+
+    @property
+    def caller(self) -> Parent | None:
+        return self.parent or self.placed.apart
 
     @property
     def _key(self) -> bytes:
         return run_key(self.store.tenant, self.run_id)
 
-    @property
-    def caller(self) -> Parent | None:
-        return self.parent or self.apart
-
     def hold(self) -> Flow[None]:
-        if self.parent is not None:
-            yield from self.parent.hold(self._key)
-        elif self.apart is not None:
-            yield from self.apart.announce(self._key)
+        return self.placed.hold(self._key)
 
     def admit(self, tx: Tx) -> Row:
         """Like `accept`, and a failed run is queued again."""
@@ -68,8 +68,8 @@ class Admission:
         try:
             return (yield from self.store.write(enqueue))
         except Exception as error:
-            if self.apart is not None:
-                yield from self.apart.raised(error)
+            if self.caller is not None:
+                yield from self.caller.raised(error)
             raise
 
     def accept(self, tx: Tx, *, will_wait: bool = True) -> Row:
@@ -78,7 +78,7 @@ class Admission:
             run = find(tx, self.store.tenant, self.run_id)
         else:
             run = acceptance.accept(
-                tx, self.store, request, self.on_waiting, is_known=self.is_known
+                tx, self.store, request, self.on_waiting, is_known=self.placed.is_known
             )
         if self.watched and self.watched > (run.watched or 0) and run.request is not None:
             run = tx.change(runs, run, watched=int(self.watched))

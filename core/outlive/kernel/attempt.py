@@ -95,6 +95,8 @@ class Attempt(AttemptWaits):
         """Counts the runs that are started from outside any place."""
         self.way_up: list[Row] | None = None
         """Once `second_tries.py` has read them: its run's row, and those of its ancestors."""
+        self.given_up = {k for k, mark in self.trail.marks.items() if mark.sent and mark.doubtful}
+        """The keys of the effects whose callers were cancelled while those went on."""
         self.voice = Voice(self.store, claim.run, claim.journal)
         self.raised: dict[str, tuple[BaseException, Spot, Order]] = {}
         """By key, the recorded errors that code has seen in this attempt, and when."""
@@ -376,8 +378,12 @@ class Attempt(AttemptWaits):
         yield from self.record.flow(key, value, kind=StepKind.NOTE, name=name)
         return value
 
-    def _remember(self, key: str, name: str, packed: bytes) -> None:
-        self._recorded[digest(key)] = _Entry(None, StepKind.NOTE, name, packed, None)
+    def note(self, tx: Tx, key: str, name: str, value: Any, trace: Trace) -> None:
+        """`record`, within a transaction of the caller's that has made `value`."""
+        place, packed = digest(key), self.store.pack(value, name)
+        self.tenure.note(tx, StepKind.NOTE, name, key=place, value=packed, trace=trace.pack())
+        entry = _Entry(None, StepKind.NOTE, name, packed, None)
+        tx.once_committed.append(lambda: self._recorded.update({place: entry}))
 
     def forget(self, key: str) -> Flow[None]:
         place = digest(key)

@@ -111,7 +111,7 @@ class Offspring(Child):
                 raise RunConflict(why, view(tx, kin.store, row))
             return row
 
-        yield from parent.hold(kin.key, is_bounded=is_bounded)
+        yield from admission.placed.hold(kin.key, is_bounded=is_bounded)
         row = None
         try:
             with children.doing("start"):

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import json
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -14,15 +15,14 @@ from outlive.errors import LeaseLost
 from outlive.kernel import earlier_sends, send_gate
 from outlive.kernel.attempt import Attempt, current_attempt, digest_of
 from outlive.kernel.earlier_sends import Likeness
-from outlive.kernel.effects.call import being_undone, sending_for
-from outlive.kernel.effects.current import sending
+from outlive.kernel.effects import moved_sends
+from outlive.kernel.effects.current import Sending, lasting_key, open_body
 from outlive.kernel.effects.replay_keys import spot_despite_defaults
 from outlive.kernel.entries import Entry
 from outlive.kernel.places import Place, tool_call_key
 from outlive.kernel.trail import Spot
 from outlive.runs import journal, undo_requests
 from outlive.runs.model import StepKind
-from outlive.runs.tables import run_key
 from outlive.values import freshness
 
 
@@ -51,7 +51,9 @@ class Parent:
         """The columns that a run has from the run that starts it."""
         row = self.attempt.row
         if not is_child or self.spot is None:
-            return {"heard": row.heard, "new_path": row.new_path}
+            tries = self.spot and moved_sends.failed_tries(self.attempt, self.spot.place)
+            tried = json.dumps(tries) if tries else row.tried
+            return {"heard": row.heard, "new_path": row.new_path, "tried": tried}
         tie = {"detached": True} if detached else {"deadline_at": row.deadline_at}
         return self.inheritance(is_child=False) | {"parent": row.key, "budget": row.budget, **tie}
 
@@ -110,12 +112,24 @@ class Placed(NamedTuple):
     """The same when the calling run is replayed."""
     parent: Parent | None = None
     apart: Parent | None = None
-    """In place of `parent`, if no transaction can hold both runs."""
+    """In place of `parent`, if that is in another database or shard."""
     is_known: bool = False
     """A run that has this id is this one, though a fresh default may make their inputs differ."""
+    body: Sending | None = None
+    """The effect that asks for it."""
+
+    def hold(self, key: bytes, *, is_bounded: bool = True) -> Flow[None]:
+        """Call before the run is accepted."""
+        if self.body is not None:
+            yield from self.body.begin_to_send()
+        if self.parent is not None:
+            yield from self.parent.hold(key, is_bounded=is_bounded)
+        elif self.apart is not None:
+            yield from self.apart.announce(key)
 
 
-class Asked(NamedTuple):
+@dataclass
+class Asked:
     """What a new run is asked to do, as far as that says which run it is."""
 
     verb: str = "start"
@@ -126,22 +140,26 @@ class Asked(NamedTuple):
     name: str | None = None
 
     def of(self, agent: str) -> str:
-        exact, steady = self.forms()
-        return digest_of([agent, self.whom, steady or exact]).hex()
+        return digest_of([agent, self.whom, self.steady or self.whole]).hex()
 
-    def forms(self) -> tuple[str, str | None]:
-        """Its input as it is, and without its fresh defaults if it can have any."""
+    @functools.cached_property
+    def whole(self) -> str:
+        return values.canonical(self.input)
+
+    @functools.cached_property
+    def steady(self) -> str | None:
+        """Its input without its fresh defaults, if it can have any."""
         if not freshness.has_factories(self.input):
-            return values.canonical(self.input), None
-        steady = freshness.without_defaults(self.input, [])
-        return values.canonical(self.input), values.canonical(steady)
+            return None
+        return values.canonical(freshness.without_defaults(self.input, []))
 
 
 def place_run(store: Store, agent: str, run_id: str | None, asked: Asked) -> Placed:
-    attempt = current_attempt()
+    attempt, body = current_attempt(), open_body()
     if attempt is None:
-        may_differ = run_id is None and freshness.has_factories(asked.input)
-        return Placed(run_id or _id_outside_a_run(agent, asked), is_known=may_differ)
+        if run_id is None and body is not None:  # which runs again when its effect is resent
+            run_id = body.lasting_key(asked.verb, agent).hex()[:32]
+        return Placed(run_id or new_id(), body=body)
     made_the_id = run_id is None
     place, spot, label = attempt.locate(), None, f"a run of {agent!r}"
     if run_id is None:
@@ -158,25 +176,12 @@ def place_run(store: Store, agent: str, run_id: str | None, asked: Asked) -> Pla
             each.met_run = True
     parent = Parent(attempt, spot, made_the_id)
     near, apart = (parent, None) if store.can_join(attempt.store) else (None, parent)
-    return Placed(run_id, near, apart, made_the_id and (spot is None or parent.is_repeat))
-
-
-def _id_outside_a_run(agent: str, asked: Asked) -> str:
-    """The body of an effect runs again when that is resent."""
-    if (now := sending.get()) is None or now.ended:
-        return new_id()
-    return now.lasting_key(asked.verb, agent).hex()[:32]
-
-
-def lasting_key(attempt: Attempt, key: str) -> bytes:
-    """The same for each run that executes this code: any number may try one undo or one effect."""
-    owner = being_undone.get() or run_key(attempt.tenant, sending_for.get() or attempt.run_id)
-    return digest(owner.hex(), key)
+    return Placed(run_id, near, apart, made_the_id and (spot is None or parent.is_repeat), body)
 
 
 def _spot_of(attempt: Attempt, place: Place, agent: str, label: str, asked: Asked) -> Spot:
     """Its `data` may vary, so that only tells apart runs which are otherwise equal."""
-    whole, steady = asked.forms()
+    whole, steady = asked.whole, asked.steady
     data, next_key = values.canonical(asked.data), functools.partial(place.key, asked.verb, agent)
     to = digest_of([agent, asked.whom]).hex()
     how = asked.verb, asked.name, to

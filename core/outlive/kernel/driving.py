@@ -13,6 +13,7 @@ from outlive.db.database import Database
 from outlive.effects.declared import Declared
 from outlive.kernel import audience, undo_run
 from outlive.kernel.admission import Admission
+from outlive.kernel.children import Placed
 from outlive.kernel.execution import Execution, outside_any_run
 from outlive.kernel.program import Program
 from outlive.runs import claims
@@ -94,7 +95,7 @@ async def drive_undo(
             program = undo_run.program_of(declared, row.version)
             with contextlib.suppress(undo_run.UndoIncomplete):
                 await Driver(
-                    Admission(program, Store(store.database, row.tenant), row.id, None)
+                    Admission(program, Store(store.database, row.tenant), Placed(row.id))
                 ).outcome()
 
     await background.outcome(background.spawn(drive(), outside_any_run()))

@@ -7,7 +7,6 @@ from collections.abc import Callable, Collection, Mapping
 from datetime import timedelta
 from typing import Any, ClassVar, Literal, TypedDict, Unpack
 
-from outlive import values
 from outlive.base import background, flow, telemetry
 from outlive.base.flow import Flow
 from outlive.base.names import (
@@ -31,6 +30,7 @@ from outlive.kernel.child import Child
 from outlive.kernel.child_records import Offspring
 from outlive.kernel.children import Asked, place_run
 from outlive.kernel.driving import Driver
+from outlive.kernel.effects.current import is_in_a_shared_body
 from outlive.kernel.execution import Ending, outside_any_run
 from outlive.kernel.program import Finished, Host, Options, Program, store_of
 from outlive.kernel.retries import Retries
@@ -350,11 +350,15 @@ class Durable(ABC):
         )
         thread = check_optional_name(to.get("thread"), "thread")
         prepared, store = self._prepare_input(input), self._store_for(to.get("tenant"))
-        packed, asked = store.pack(prepared, "input", tight=True), values.canonical(prepared)
+        packed = store.pack(prepared, "input", tight=True)
         verb, name = ("start", started_as[0]) if started_as else ("run", None)
         about = Asked(verb, [store.tenant, thread, user], prepared, to.get("data"), name)
         data = store.pack(to.get("data"), "data")
-        run_id, parent, apart, is_known = place_run(store, self.name, given, about)
+        placed = place_run(store, self.name, given, about)
+        run_id, parent = placed.run_id, placed.parent
+        # Another run that executes this body comes to the same id, but makes the defaults anew.
+        steady = about.steady if given is None and is_in_a_shared_body() else None
+        whose = self.name, thread or run_id, user
         inherited = parent.inheritance(is_child=is_child, detached=detached) if parent else {}
         above = parent.attempt.row if parent and "parent" in inherited else None
         heir = (
@@ -372,23 +376,15 @@ class Durable(ABC):
             user=user or (heir if takes_thread else None),
             input=packed,
             data=data,
-            digest=digest(self.name, thread or run_id, user, asked),
+            digest=digest(*whose, steady or about.whole),
+            former_digest=digest(*whose, about.whole) if steady else None,
             inherited=inherited,
             if_theirs=heir,
             traceparent=telemetry.traceparent(),
             **timing(to, -(above.rank or 0) if above else 0),
         )
         on_waiting = OnWaiting.QUEUE if started_as else self._on_waiting
-        return Admission(
-            self._program,
-            store,
-            run_id,
-            parent,
-            request,
-            on_waiting,
-            apart=apart,
-            is_known=is_known,
-        )
+        return Admission(self._program, store, placed, request, on_waiting)
 
     def _start_child(
         self, input: Any, name: str | None, detached: bool, to: Queueing
@@ -413,8 +409,8 @@ class Durable(ABC):
 
     def _resuming(self, run_id: str, tenant: str | None) -> Admission:
         store = self._store_for(tenant)
-        _, parent, apart, _ = place_run(store, self.name, check_name(run_id, "run_id"), Asked())
-        return Admission(self._program, store, run_id, parent, apart=apart)
+        placed = place_run(store, self.name, check_name(run_id, "run_id"), Asked())
+        return Admission(self._program, store, placed)
 
     def _enqueue(self, input: Any, to: Queueing) -> Flow[Run]:
         check_keywords(to, Queueing)

@@ -70,7 +70,7 @@ class EarlierSends:
         self._lock = threading.Lock()
         marks = trail.marks.values() if trail.record.allowed else ()
         for mark in sorted(marks, key=lambda mark: mark.first):
-            if mark.excused and (likeness := _likeness(mark)):
+            if mark.excused and (likeness := likeness_of(mark)):
                 for request in likeness.requests:
                     self._allowed.setdefault(request, []).append(mark)
 
@@ -89,7 +89,9 @@ class EarlierSends:
                 if not has_taken(own):
                     return None
             marks = *self._tried(retries, asked, is_a_run), *self._left(asked)
-            alike = [(m.trace.key, its) for m in marks if (its := _likeness(m)) and asked.fits(its)]
+            alike = [
+                (m.trace.key, its) for m in marks if (its := likeness_of(m)) and asked.fits(its)
+            ]
             for key, theirs in sorted(alike, key=lambda one: not asked.equals(one[1])):
                 # Calls with one intent are one action, and a reworded intent cannot find it.
                 is_reworded, is_exact = asked.wording != theirs.wording, asked.equals(theirs)
@@ -111,9 +113,16 @@ class EarlierSends:
         since = max(undos, default=(0, 0))
 
         def fits(mark: Mark) -> bool:
-            return mark.first > since and bool((its := _likeness(mark)) and asked.fits(its))
+            return mark.first > since and bool((its := likeness_of(mark)) and asked.fits(its))
 
         return max((list(filter(fits, one)) for one in tries), key=len, default=[])
+
+    def left_by(self, retries: tuple[str, ...]) -> list[str]:
+        """The keys of what these failed tries have sent, and the present one has not asked for."""
+        keys = (
+            m.trace.key for id in retries for m in tuple(self._trail.under(id)) if likeness_of(m)
+        )
+        return [key for key in keys if (retries, key) not in self._takers]
 
     def _left(self, asked: Likeness) -> Iterator[Mark]:
         for request in asked.requests:
@@ -145,7 +154,7 @@ def has_taken(mark: Mark | None) -> bool:
     return mark is not None and (mark.trace.anywhere or "").startswith(_TAKEN)
 
 
-def _likeness(mark: Mark) -> Likeness | None:
+def likeness_of(mark: Mark) -> Likeness | None:
     text = mark.trace.anywhere
     return Likeness.unpack(text) if (mark.sent or mark.once) and text else None
 

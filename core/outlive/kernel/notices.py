@@ -79,7 +79,7 @@ class NoticeJob(Job):
         me = Handler(
             name=self.name, version=self.version, kinds=self.kinds, tenant=store.own_tenant
         )
-        store.database.pending.append(functools.partial(handlers.store, handler=me))
+        store.database.declare(functools.partial(handlers.store, handler=me))
 
     def _prepare_input(self, input: Any) -> Any:
         raise UsageError(f"{self.name} handles notices. To try it out, call its .fn with one.")

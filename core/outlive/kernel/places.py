@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextvars import ContextVar
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from outlive.base import scopes
 from outlive.base.names import digest
@@ -80,6 +80,8 @@ class Place:
         self.taken: set[str] = set()
         self.asked: dict[tuple[bytes, str | None], int] = {}
         """How often each request has been made here, by its hint."""
+        self.unmet: dict[str, dict[str, Any]] = {}
+        """For `once_writes.py`: by hint and key, the marks that it has yet to come to."""
         self._positional = in_order
         self._main: object = strand() if in_order else outer and outer._main
         self._counts: dict[tuple[str, ...], Iterator[int]] = {}

@@ -224,6 +224,19 @@ def hold(
     raise _step_aside(attempt, spot)
 
 
+def stays_unmet(attempt: Attempt, place: Place, marks: dict[str, Mark]) -> Flow[bool]:
+    """For marks that are not owed. Whoever comes to one takes it out of `marks`."""
+    halts = attempt.halts
+
+    def awaited() -> Mark | None:
+        return next(iter(marks.copy().values()), None)
+
+    left = yield from _until(attempt, place.id, awaited, lambda: bool(halts.pauses))
+    if left is not None and (halts.pauses or halts.is_over):
+        raise halts.halt(place)
+    return left is not None
+
+
 def note_what_is_kept(attempt: Attempt) -> Flow[None]:
     """On an allowed path: for `moved_sends.py`, which may have to judge in another process."""
     for key in attempt.earlier_sends.on_the_path():

@@ -199,12 +199,12 @@ def undo_so_far(declared: Declared, attempt: Attempt) -> Flow[Undo]:
     """The undo is the run's child, so it is asked for once, and the run parks while it waits."""
     store, row = attempt.store, attempt.row
     attempt.require_place("An undo")
-    id, parent, *_ = children.place_run(store, undo_requests.AGENT, None, children.Asked())
+    placed = children.place_run(store, undo_requests.AGENT, None, children.Asked())
     what = {"run": attempt.key.hex(), "by": f"run {attempt.run_id}"}
     inherited = {"parent": attempt.key, "detached": True, "heard": row.heard}
     request = Request.of_job(
         row.tenant,
-        id,
+        placed.run_id,
         undo_requests.AGENT,
         row.agent,
         row.user_id,
@@ -213,8 +213,8 @@ def undo_so_far(declared: Declared, attempt: Attempt) -> Flow[Undo]:
         **inherited,
     )
     program = undo_run.program_of(declared, row.agent)
-    child = Offspring(Admission(program, store, id, parent, request), is_awaited=True)
+    child = Offspring(Admission(program, store, placed, request), is_awaited=True)
     yield from child.start(is_bounded=False)
     yield from child.wait.flow()
     report = store.read(lambda tx: _report(declared, tx, store, child._key))
-    return (yield from attempt.first_seen(f"report {id}", "undo", report))
+    return (yield from attempt.first_seen(f"report {placed.run_id}", "undo", report))

@@ -175,17 +175,7 @@ def _prune_signals(store: Store, tenant: str, cutoff: float) -> Flow[int]:
     numbers = select(number).where(signal_rows.c.tenant == tenant)
 
     def needed_after(tx: Tx) -> int:
-        # One from the body of an effect that may be resent holds the token that knows a repeat.
-        unsettled = (
-            effects.c.tenant == tenant,
-            effects.c.state.in_(sorted({*EffectState} - {*SETTLED})),
-        )
-        since = min(
-            cutoff, tx.scalar(select(func.min(effects.c.first_at)).where(*unsettled)) or cutoff
-        )
-        is_needed = signal_rows.c.token.is_not(None) & (signal_rows.c.created_at >= since)
-        young = numbers.where((signal_rows.c.created_at >= cutoff) | is_needed)
-        young = young.order_by(number).limit(1)
+        young = numbers.where(signal_rows.c.created_at >= cutoff).order_by(number).limit(1)
         # The newest always stays, because the next takes its number from it.
         last = (tx.scalar(young) or signals.latest(tx, tenant)) - 1
         if tx.first(numbers.where(number <= last).limit(1)) is None:

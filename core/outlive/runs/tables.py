@@ -90,6 +90,7 @@ runs = Table(
     Column("origin", Text),  # its thread's
     Column("folded", LargeBinary),  # the `folded_key` of its id
     Column("new_path", LargeBinary),  # its family's root, once a run of that was allowed to diverge
+    Column("tried", Text),  # JSON: what the failed tries of the tool calls above it have sent
     one_of("status", RunStatus),
     CheckConstraint("(status = 'running') = (owner IS NOT NULL)", name="owner"),
     Index(None, "turn", "position"),
@@ -152,6 +153,16 @@ steps = Table(
 IS_ABOUT_A_CHILD = steps.c.name == spelled(["child run"])[0]
 """See `journal.CHILD`."""
 hash_index(steps.c.detail, where=IS_ABOUT_A_CHILD)
+
+# Of the writes of `kernel/once_writes.py`. Like tombstones, they hold digests and stay for good.
+receipts = Table(
+    "outlive_receipts",
+    metadata,
+    Column("key", LargeBinary, primary_key=True),
+    Column("tenant", Text, nullable=False),
+    Column("number", BigInteger, nullable=False),
+    Column("likeness", Text, nullable=False),
+)
 
 # One row for each durable thread: whose it is, and which run has the turn.
 turns = Table(

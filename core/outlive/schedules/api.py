@@ -11,8 +11,9 @@ from outlive.base.flow import Flow, operation
 from outlive.base.names import check_name, check_optional_name, digest, new_id, user_key
 from outlive.db import Row, Store, Tx
 from outlive.db.damage import Damage, whole
-from outlive.db.once import Once, OnceOp, WriteOnce
+from outlive.db.once import Once, OnceOp, Token, WriteOnce, is_repeat
 from outlive.db.records import PAGE_SIZE, Page, moment, read_page
+from outlive.db.tx import row_of
 from outlive.decisions.deciding import Decider, Subject
 from outlive.decisions.model import Action
 from outlive.errors import NotFound, UsageError
@@ -78,12 +79,12 @@ def declare(
         "traceparent": telemetry.traceparent(),
     }
 
-    def put(tx: Tx, token: bytes | None) -> Row:
+    def put(tx: Tx, token: Token | None) -> Row:
         tx.lock(key)
         row = tx.get(schedules, key=key, lock=True)
-        if row is not None and token is not None and row.token == token:
-            return row
-        columns["token"] = token
+        if is_repeat(token):
+            return row or row_of(schedules, {"key": key, "tenant": tenant, "name": name, **columns})
+        columns["declared_by"] = token.run if token and rule.at is not None else None
         if row is None:
             due_at = rule.first(tx.now)
             return tx.create(schedules, key=key, tenant=tenant, name=name, due_at=due_at, **columns)
@@ -96,7 +97,18 @@ def declare(
 
     # A replay would work out another `at`, and have it come due again.
     content = [input, code.agent, {what: value for what, value in when.items() if what != "at"}]
-    return _steer(store, write_once, Once("schedule", [tenant, name], content), put)
+    once = Once("schedule", [tenant, name], content, leads_to=_only_run)
+    return _steer(store, write_once, once, put)
+
+
+def _only_run(schedule: Schedule) -> bytes | None:
+    if schedule.at is None:
+        return None
+    return run_key(schedule.tenant, occurrence_id(schedule.name, schedule.at))
+
+
+def occurrence_id(name: str, due: datetime) -> str:
+    return f"{name}@{due.isoformat()}"
 
 
 def _steer(store: Store, write_once: WriteOnce, once: Once, op: OnceOp[Row]) -> Flow[Schedule]:
@@ -104,6 +116,8 @@ def _steer(store: Store, write_once: WriteOnce, once: Once, op: OnceOp[Row]) -> 
 
 
 def occur(tx: Tx, store: Store, row: Row, run_id: str, code: Code) -> Row:
+    declarer = row.declared_by and tx.get(runs, key=row.declared_by)
+    new_path = declarer and declarer.new_path
     request = Request(
         tenant=row.tenant,
         id=run_id,
@@ -115,6 +129,7 @@ def occur(tx: Tx, store: Store, row: Row, run_id: str, code: Code) -> Row:
         digest=digest("occurrence", run_id),
         input=row.input,
         data=row.data,
+        inherited={"new_path": new_path} if new_path else {},
         traceparent=row.traceparent,
     )
     return accept(tx, store, request, OnWaiting.QUEUE)
@@ -196,7 +211,9 @@ class Schedules:
         """Make no runs until `resume`. Declaring the schedule again leaves it paused."""
         store, tenant, decider = self._store, self._store.tenant, Decider(self._store, by)
 
-        def pause(tx: Tx, _: object) -> Row:
+        def pause(tx: Tx, token: Token | None) -> Row:
+            if is_repeat(token):
+                return _find(tx, tenant, name)
             if (row := _lock(tx, decider, tenant, name)).paused is not None:
                 decider.check(tx, "schedule", name, repeats=[Action.PAUSE])
                 return row
@@ -210,7 +227,9 @@ class Schedules:
         """Go on with the next occurrence. Those that were missed are skipped, but not an `at=`."""
         store, tenant, decider = self._store, self._store.tenant, Decider(self._store, by)
 
-        def resume(tx: Tx, _: object) -> Row:
+        def resume(tx: Tx, token: Token | None) -> Row:
+            if is_repeat(token):
+                return _find(tx, tenant, name)
             if (row := _lock(tx, decider, tenant, name)).paused is None:
                 decider.check(tx, "schedule", name, repeats=[Action.RESUME])
                 return row
@@ -228,19 +247,21 @@ class Schedules:
 
         queued: list[Run] = []
 
-        def run_now(tx: Tx, token: bytes | None) -> str:
-            row = _lock(tx, decider, tenant, name)
-            at = token.hex()[:32] if token else f"{moment(tx.now).isoformat()}-{new_id()[:6]}"
+        def run_now(tx: Tx, token: Token | None) -> str:
+            at = token.key.hex()[:32] if token else f"{moment(tx.now).isoformat()}-{new_id()[:6]}"
             run_id = f"{name}@{at}"
-            if token and tx.get(runs, key=run_key(tenant, run_id)):
+            if is_repeat(token):
                 return run_id
-            run = occur(tx, store, row._replace(traceparent=asked_by), run_id, _code_of(tx, row))
+            row = _lock(tx, decider, tenant, name)
+            asked = row._replace(traceparent=asked_by, declared_by=token and token.run)
+            run = occur(tx, store, asked, run_id, _code_of(tx, row))
             decider.note(tx, Action.RUN_NOW, Subject.of_run(run)._replace(id=name))
             tx.change(schedules, row, last_run_id=run_id)
             queued.append(view(tx, store, run))
             return run_id
 
-        id = yield from self._write_once(store, Once("scheduled run", [tenant, name]), run_now)
+        once = Once("scheduled run", [tenant, name], leads_to=lambda id: run_key(tenant, id))
+        id = yield from self._write_once(store, once, run_now)
         if queued:
             return queued[-1]
         return (yield from store.read(lambda tx: view(tx, store, find(tx, tenant, id))))
@@ -250,7 +271,9 @@ class Schedules:
         """End a schedule; False if there was none. Runs that it made go on."""
         key, decider = _key(self._store.tenant, name), Decider(self._store, by)
 
-        def delete(tx: Tx, _: object) -> bool:
+        def delete(tx: Tx, token: Token | None) -> bool:
+            if token is not None and token.earlier is not None:
+                return bool(token.earlier)
             if (row := tx.get(schedules, key=key, lock=True)) is None:
                 decider.check(tx, "schedule", name, repeats=[Action.DELETE_SCHEDULE])
                 return False

@@ -27,7 +27,7 @@ schedules = Table(
     Column("version", Text),
     Column("framework", Text),
     Column("traceparent", Text),  # the OpenTelemetry span that last declared it
-    Column("token", LargeBinary),  # if a run last declared it: see `db/once.py`
+    Column("declared_by", LargeBinary),  # the run that last declared it, if it is due only once
     Index(None, "due_at"),
     Index(None, "tenant"),
 )

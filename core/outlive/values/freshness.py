@@ -83,6 +83,16 @@ def looks_fresh(value: Any) -> bool:
     return isinstance(simple, int | float) and _is_near(simple, now)
 
 
+def without_the_time(text: str) -> str:
+    """For comparing: two texts are then equal if each only tells the time of its own making."""
+    now = time.time()
+    return _TOKEN.sub(lambda found: "" if _is_near(found[0], now) else found[0], text)
+
+
+def without_ids_and_times(value: Any) -> str:
+    return _TOKEN.sub("", canonical(without_defaults(value, [])))
+
+
 def factory_fields(value: Any) -> dict[str, bool]:
     """The fields that a `default_factory` may have filled, and whether it surely has.
 

@@ -10,13 +10,14 @@ from outlive.base.flow import Flow, operation
 from outlive.base.names import check_name
 from outlive.db import Row, Store, Tx
 from outlive.db.damage import whole
-from outlive.db.once import Once, WriteOnce
+from outlive.db.once import Once, Token, WriteOnce
 from outlive.db.records import PAGE_SIZE, Page, member, merge_pages, read_page
 from outlive.decisions.deciding import Decider, Subject
 from outlive.decisions.model import Action
 from outlive.errors import InvalidInput, NotFound, UnstorableValue, UsageError
 from outlive.runs import status as run_status
 from outlive.runs.tables import run_key, runs
+from outlive.values import freshness
 from outlive.waits import asking, checking, signals
 from outlive.waits.model import Wait, WaitClosed, WaitKind, WaitStatus
 from outlive.waits.tables import waits
@@ -239,10 +240,10 @@ def send_signal(
     check_name(event, "The event's name")
     packed = store.pack(payload, "The signal's payload")
 
-    def send(tx: Tx, token: bytes | None) -> int:
-        if token is not None and (first := signals.sent_with(tx, tenant, token)):
-            return int(first.number)
-        signal = signals.add(tx, tenant, event, packed, token)
+    def send(tx: Tx, token: Token | None) -> int:
+        if token is not None and token.earlier is not None:
+            return token.earlier
+        signal = signals.add(tx, tenant, event, packed)
         if by is not None:
             decider.note(tx, Action.SIGNAL, Subject(event), payload)
         listeners = tx.find(waits, listening=signal.event_key)
@@ -254,6 +255,7 @@ def send_signal(
                 run_status.wake(tx, run)
         return int(signal.number)
 
-    # Not held, since a payload may tell the time, and that must not stop a replay.
-    once = Once("signal", [tenant, event, payload], is_held=False)
+    # Not held, since code may tell of its progress before it has come to the rest of its record.
+    content = [tenant, event, freshness.without_ids_and_times(payload)]
+    once = Once("signal", [tenant, event, payload], content, is_held=False)
     return (yield from write_once(store, once, send))

@@ -39,12 +39,7 @@ def first_after(tx: Tx, tenant: str, event: str, after: int) -> Row | None:
     return tx.first(_NEXT, event_key=event_key(tenant, event), after=after)
 
 
-def sent_with(tx: Tx, tenant: str, token: bytes) -> Row | None:
-    take_turn(tx, tenant)
-    return tx.get(signals, token=token)
-
-
-def add(tx: Tx, tenant: str, event: str, payload: bytes, token: bytes | None = None) -> Row:
+def add(tx: Tx, tenant: str, event: str, payload: bytes) -> Row:
     take_turn(tx, tenant)
     return tx.create(
         signals,
@@ -53,6 +48,5 @@ def add(tx: Tx, tenant: str, event: str, payload: bytes, token: bytes | None = N
         event_key=event_key(tenant, event),
         event=event,
         payload=payload,
-        token=token,
         created_at=tx.now,
     )

@@ -1,7 +1,7 @@
 from sqlalchemy import BigInteger, Column, Double, Index, LargeBinary, Table, Text
 
 from outlive.db import Payload, metadata
-from outlive.db.schema import one_of, partial_index
+from outlive.db.schema import one_of
 from outlive.waits.model import WaitKind, WaitStatus
 
 waits = Table(
@@ -46,7 +46,5 @@ signals = Table(
     Column("event", Text, nullable=False),
     Column("payload", Payload, nullable=False),
     Column("created_at", Double, nullable=False),
-    Column("token", LargeBinary),  # if a run sent it: see `db/once.py`
     Index(None, "event_key", "number"),
 )
-partial_index(signals.c.token, where=signals.c.token.is_not(None))

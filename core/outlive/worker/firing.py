@@ -17,7 +17,7 @@ from outlive.runs import turns
 from outlive.runs.model import RunConflict
 from outlive.runs.tables import turn_key
 from outlive.runs.tables import turns as turn_rows
-from outlive.schedules.api import occur, rule_of
+from outlive.schedules.api import occur, occurrence_id, rule_of
 from outlive.schedules.tables import schedules
 
 
@@ -38,7 +38,7 @@ def fire(tx: Tx, store: Store, agents: Mapping[str, Durable], sieve: Sieve) -> N
             log.error("Schedule %r is put off for a minute: %s", row.name, error)
             tx.change(schedules, row, due_at=tx.now + PUT_OFF)
             continue
-        run_id = f"{row.name}@{moment(row.due_at).isoformat()}"
+        run_id = occurrence_id(row.name, moment(row.due_at))
         try:
             occur(tx, store, row, run_id, agents[row.agent]._code)
         except (ThreadOwnedByAnother, RunConflict) as error:

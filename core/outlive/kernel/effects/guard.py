@@ -18,7 +18,7 @@ from outlive.errors import UsageError
 from outlive.kernel import send_gate
 from outlive.kernel.attempt import Attempt
 from outlive.kernel.effects.call import TOOK_OVER, Call
-from outlive.kernel.effects.current import Sending, sending
+from outlive.kernel.effects.current import Sending, open_body
 from outlive.kernel.effects.pursuit import Pursuit
 from outlive.kernel.effects.sending import Body
 from outlive.kernel.entries import Entry
@@ -70,9 +70,9 @@ async def aguard(
 
 class _Guard(Pursuit):
     def __init__(self, call: Call, body: Body) -> None:
-        self._outer = sending.get()
+        self._outer = open_body()
         self._takes_over = self._redundant = False
-        if self._outer is not None and not (self._outer.handed_over or self._outer.ended):
+        if self._outer is not None:
             call = call.in_line_of(self._outer.call.origin)
             self._relate_to(self._outer, call)
         if self._takes_over and self._outer is not None:
@@ -115,6 +115,8 @@ class _Guard(Pursuit):
             return (yield from flow.call(lambda: self._body(call.args), inline=True))
         if self._takes_over and self._outer is not None:
             yield from _withdraw(self._outer)
+        elif self._outer is not None:
+            yield from self._outer.begin_to_send()
         if attempt is None:
             self._call = yield from call.with_origin()
         if attempt is None or (entry := self._entry) is None:
@@ -152,6 +154,7 @@ class _Guard(Pursuit):
         """The effect goes on, but its caller does not hear of it, and must not on replay."""
         if (entry := self._entry) is not None and not entry.attempt.has_record(entry.key):
             entry.spot.raised()
+            entry.attempt.given_up.add(entry.key)
             yield from entry.keep_cancellation(error, began)
 
     def note(self, error: BaseException) -> None:

@@ -1,11 +1,12 @@
-"""After an allowed divergence: a send that has moved to another run of the family.
+"""A send that has moved to another run of the family: it was a run's own and is now a child's, say.
 
-It was a run's own and is now a child's, say. `earlier_sends.py` cannot see that, since it knows one
-run's record. Pruning keeps what this looks for.
+That happens after a person has allowed a new path, and when a hook tries a failed tool again.
+`earlier_sends.py` knows only one run's record. Pruning keeps what is sought here.
 """
 
+import json
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from sqlalchemy import bindparam, select
@@ -13,17 +14,19 @@ from sqlalchemy import bindparam, select
 from outlive.base.names import digest
 from outlive.db import Query, Row, Tx
 from outlive.effects import states
-from outlive.effects.model import EffectState
+from outlive.effects.model import EffectState, Undoing
 from outlive.effects.tables import calls, effects
+from outlive.kernel.attempt import Attempt
 from outlive.kernel.earlier_sends import Likeness
 from outlive.kernel.effects.call import Call
 from outlive.kernel.marks import Trace
+from outlive.kernel.places import Place
 from outlive.runs import family, journal
 from outlive.runs.model import StepKind
 from outlive.runs.tables import runs, steps
 
 _NOTES = Query(
-    select(*steps.c["seq", "name", "detail", "attempt", "at", "trace"])
+    select(*steps.c["seq", "name", "detail", "request", "attempt", "at", "trace"])
     .where(
         steps.c.run == bindparam("run"),
         steps.c.kind == StepKind.NOTE,
@@ -51,37 +54,75 @@ _ALLOWED = Query(
 
 class _OldPath(NamedTuple):
     top: bytes
-    """The run that was allowed to leave it."""
-    allowed: Row
-    """The latest note that says so."""
-    kept: set[str]
-    """The keys of that run's sends that are still on its path."""
+    """The run that has left it."""
+    until: float
+    is_kept: Callable[[Trace], bool]
+    """Whether a send of that run is on its present path."""
     left: set[bytes]
     """The runs that it has left behind. Those that are open go on."""
+    is_a_try: bool = False
 
 
-def _old_paths(tx: Tx, asker: Row) -> Iterator[_OldPath]:
-    for (top,) in sorted(tx.tuples(_ALLOWED, run=asker.new_path)):
-        notes = tx.all(_NOTES, run=top)
-        allowed = next((note for note in notes[::-1] if note.name == journal.ALLOWED), None)
-        if allowed is None:  # it has been removed meanwhile
-            continue
-        later = [note for note in notes if note.seq > allowed.seq]
-        kept = {note.detail for note in later if note.name == journal.KEPT}
-        met = {note.detail for note in later if note.name == journal.CHILD}
-        met |= {one.detail for one in notes if one.trace and Trace.unpack(one.trace).key in kept}
-        left = set(_started_by(tx, top, set(map(bytes.fromhex, met)))) - {top}
-        yield _OldPath(top, allowed, kept, left)
+def may_have_moved(attempt: Attempt, place: Place) -> bool:
+    return bool(attempt.row.new_path or attempt.row.tried or place.retries)
+
+
+def failed_tries(attempt: Attempt, place: Place) -> list[tuple[str, list[str]]]:
+    """For each tool call around the place: its run's key, and what its failed tries have left."""
+    own = attempt.earlier_sends.left_by(place.retries)
+    return [*json.loads(attempt.row.tried or "[]"), *([(attempt.key.hex(), own)] if own else [])]
+
+
+def _old_paths(tx: Tx, attempt: Attempt, place: Place) -> Iterator[_OldPath]:
+    for top, keys in failed_tries(attempt, place):
+        yield _failed_try(tx, bytes.fromhex(top), set(keys))
+    root = attempt.row.new_path
+    for (run,) in sorted(tx.tuples(_ALLOWED, run=root)) if root else ():
+        if (path := _allowed(tx, run)) is not None:
+            yield path
+
+
+def _failed_try(tx: Tx, top: bytes, keys: set[str]) -> _OldPath:
+    started = _started_under(tx.all(_NOTES, run=top), keys)
+    left = {run for child in started for run in _started_by(tx, child, {top})}
+    return _OldPath(top, math.inf, lambda trace: trace.key not in keys, left, is_a_try=True)
+
+
+def _allowed(tx: Tx, top: bytes) -> _OldPath | None:
+    notes = tx.all(_NOTES, run=top)
+    allowed = next((note for note in notes[::-1] if note.name == journal.ALLOWED), None)
+    if allowed is None:  # it has been removed meanwhile
+        return None
+    later = [note for note in notes if note.seq > allowed.seq]
+    kept = {note.detail for note in later if note.name == journal.KEPT}
+    met = {bytes.fromhex(note.detail) for note in later if note.name == journal.CHILD}
+    left = set(_started_by(tx, top, met | _started_under(notes, kept))) - {top}
+
+    def is_kept(trace: Trace) -> bool:
+        return trace.order[0] > allowed.attempt or trace.key in kept
+
+    return _OldPath(top, allowed.at, is_kept, left)
+
+
+def _started_under(notes: list[Row], keys: set[str]) -> set[bytes]:
+    """The note of a schedule's run has no trace, and names the key of the schedule's own note."""
+    digests = set(map(digest, keys))
+    return {
+        bytes.fromhex(note.detail)
+        for note in notes
+        if note.name == journal.CHILD
+        and (Trace.unpack(note.trace).key in keys if note.trace else note.request in digests)
+    }
 
 
 def _other_side(tx: Tx, asker: Row, path: _OldPath) -> Iterator[tuple[bytes, float, float]]:
     """The runs that may have sent what the asker is about to, and between which times."""
     if asker.key in path.left:
         for run in _started_by(tx, path.top, path.left):
-            yield run, path.allowed.at, math.inf
+            yield run, path.until, math.inf
         return
     if asker.key != path.top:
-        yield path.top, 0, path.allowed.at
+        yield path.top, 0, path.until
     for run in sorted(path.left):
         yield run, 0, math.inf
 
@@ -90,7 +131,7 @@ def sent_by_another_run(tx: Tx, call: Call) -> Row | None:
     """The effect that this call stands for, locked. Each stands for one action at most."""
     assert call.attempt is not None and call.spot is not None
     asker, intent = call.attempt.row, call.policy.parsed_intent
-    tx.lock(digest("new path", asker.new_path.hex(), call.name))  # both sides may be at work
+    tx.lock(digest("moved", asker.tenant, call.name))  # both sides may be at work
     # Calls with one intent are one action, unless it reads more than the arguments show.
     reads_more = intent and any(map(intent.reads, (*call.injected, *call.policy.may_differ)))
     sharers = {asker.key} if intent and not reads_more else set()
@@ -108,14 +149,15 @@ def sent_by_another_run(tx: Tx, call: Call) -> Row | None:
     def is_free(path: _OldPath, row: Row, links: list[Row]) -> bool:
         """Not if the asker's side has come to it, or another call there stands for it by now."""
         others = {link.run for link in links} - sharers - {row.run, None}
+        if path.is_a_try and row.undoing == Undoing.DONE:  # which means the next try to send it
+            return False
         if asker.key in path.left:
             return others.isdisjoint(path.left)
         own = (link for link in links if link.run == path.top and link.run not in sharers)
-        traces = [Trace.unpack(link.trace) for link in own if link.trace]
-        is_met = any(t.order[0] > path.allowed.attempt or t.key in path.kept for t in traces)
+        is_met = any(path.is_kept(Trace.unpack(link.trace)) for link in own if link.trace)
         return not is_met and others <= {path.top, *path.left}
 
-    for path in _old_paths(tx, asker):
+    for path in _old_paths(tx, call.attempt, call.spot.place):
         for run, since, until in _other_side(tx, asker, path):
             for row in tx.all(_SENT, run=run, name=call.name):
                 if since <= row.first_at <= until:
@@ -125,14 +167,18 @@ def sent_by_another_run(tx: Tx, call: Call) -> Row | None:
     return None
 
 
-def written_by_another_run(tx: Tx, asker: Row, name: str, likeness: str) -> Row | None:
+def written_by_another_run(
+    tx: Tx, attempt: Attempt, place: Place, name: str, asked: Likeness
+) -> Row | None:
     """The note of the write that one of `once_writes.py` stands for."""
-    for path in _old_paths(tx, asker):
-        for run, since, until in _other_side(tx, asker, path):
+    for path in _old_paths(tx, attempt, place):
+        for run, since, until in _other_side(tx, attempt.row, path):
             for note in tx.find(steps, run=run, kind=StepKind.NOTE, name=name):
                 trace = Trace.unpack(note.trace)
-                is_kept = run == path.top and trace.key in path.kept
-                if since <= note.at <= until and not is_kept and trace.anywhere == likeness:
+                is_left = since <= note.at <= until and not (
+                    run == path.top and path.is_kept(trace)
+                )
+                if is_left and asked.fits(Likeness.unpack(trace.anywhere or "?")):
                     return note
     return None
 

@@ -89,6 +89,8 @@ def record(tx: Tx, call: Call, started: Row, outcome: Outcome, trace: str | None
         return states.doubt(
             tx, row, f"{outcome.why}, but an earlier attempt is in doubt", **columns
         )
+    if outcome.state is EffectState.FAILED:  # on its own word, nothing that its body did stands
+        columns["first_call"] = None
     # Cancelling locks the run's effects, so it has either committed or will see this outcome.
     if call.attempt and tx.get(runs, key=call.attempt.key).status == RunStatus.CANCELLED:
         return states.move(tx, row, EffectState.FAILED, "its run was cancelled", **columns)

@@ -191,6 +191,12 @@ class Pursuit:
                 f"This call was not sent: an earlier {call.name} with its intent is being undone. "
                 "Call again later."
             )
+        if start.found is Found.PARTLY_DONE:
+            raise ResultUnavailable(
+                f"This call was not sent: an earlier {call.name} with its intent was done in part, "
+                "and the record of which part was removed. Finish it under another intent.",
+                states.view(call.store, start.row),
+            )
         if start.found is Found.SPENT_BY_AN_UNDO:
             raise IntentConflict(
                 f"This call was not sent: {call.intent} was spent to undo an earlier effect with "

@@ -9,9 +9,9 @@ from sqlalchemy import bindparam, exists, select
 from outlive.db import Query, Row, Tx, leases
 from outlive.effects import states
 from outlive.effects.model import EffectState
-from outlive.effects.tables import effects
+from outlive.effects.tables import SETTLED, calls, effects
 from outlive.kernel.attempt import Attempt
-from outlive.kernel.effects.call import Call
+from outlive.kernel.effects.call import Call, link_key
 from outlive.runs import family
 from outlive.runs.model import ENDED, StepKind
 from outlive.runs.tables import runs, steps, turn_key
@@ -52,6 +52,8 @@ def earlier_call_in_doubt(tx: Tx, call: Call) -> Row | None:
     """The effect that this call, which has no intent, may be a second try at."""
     attempt = call.attempt
     assert attempt is not None
+    if (own := _given_up(tx, call, attempt)) is not None:
+        return own
     run, ours = attempt.row, _own_way_up(tx, attempt)
     about = {"turn": line_of(tx, attempt), "name": call.name, "user_key": run.user_key}
     about.update(run=run.key, heard=EffectState.UNKNOWN if attempt.report_unknown else None)
@@ -62,6 +64,20 @@ def earlier_call_in_doubt(tx: Tx, call: Call) -> Row | None:
     if tx.guess_first(None, first, **about)() is None:
         return None
     return next((row for row in tx.all(every, **about) if _repeats(tx, call, ours, row)), None)
+
+
+def _given_up(tx: Tx, call: Call, attempt: Attempt) -> Row | None:
+    """A timeout tells its caller as little as an unknown outcome does, and the effect goes on."""
+    for key in sorted(attempt.given_up - {call.key}):
+        link = tx.get(calls, key=link_key(attempt, key))
+        row = link and tx.get(effects, key=link.effect)
+        if not row or row.state in SETTLED:
+            attempt.given_up.discard(key)
+        elif row.name == call.name and row.state in (EffectState.STARTED, EffectState.UNKNOWN):
+            was_told = tx.all(_REPLIES, run=attempt.key, since=row.first_at, until=tx.now)
+            if was_told or not (row.call and call.differences(states.args_of(call.store, row))):
+                return row
+    return None
 
 
 def _repeats(tx: Tx, call: Call, ours: list[Row], doubted: Row) -> bool:

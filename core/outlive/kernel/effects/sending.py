@@ -1,7 +1,6 @@
 """Running an effect's body once, and recording what it reported."""
 
 import contextvars
-import json
 import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeAlias
@@ -14,6 +13,7 @@ from outlive.db import Row, Tx, leases
 from outlive.db.lent_connection import lend
 from outlive.effects import states
 from outlive.effects.errors import WaitFor
+from outlive.effects.first_calls import FirstCall
 from outlive.effects.model import EffectState
 from outlive.effects.tables import effects
 from outlive.errors import DatabaseError, DatabaseUnavailable
@@ -53,7 +53,7 @@ def span_of(call: Call, started: Row) -> Any:
 @scopes.scope
 def _inside(now: Sending) -> Iterator[None]:
     call = now.call
-    run_id, key = json.loads(now.row.first_call) if now.row.first_call else (None, None)
+    run_id, key = FirstCall.of(now.row) or (None, None)
     place = call.place and call.place.within(call.key or call.intent_key.hex(), anchored=True)
     if place is not None and key is not None and key != call.key:
         place = place.within(key)
@@ -93,7 +93,7 @@ def send(call: Call, row: Row, body: Body, args: dict[str, Any]) -> Flow[Sent]:
             outcome = outcomes.of_result(call, value, watch.changes())
         else:
             outcome = outcomes.of_error(call, failure)
-        commit = _record(call, row, outcome)
+        commit = _record(call, now.row, outcome)
         if call.attempt and call.spot and outcome.state is EffectState.COMPLETED:
             commit = send_gate.in_line(call.attempt, call.spot, commit)
         row = yield from commit

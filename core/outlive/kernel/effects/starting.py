@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import itertools
-import json
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
@@ -13,12 +12,11 @@ from outlive.base.folded_names import folded_key
 from outlive.base.names import digest, new_id, user_key
 from outlive.db import Query, Row, Tx
 from outlive.db.damage import whole
-from outlive.effects import states
+from outlive.effects import first_calls, states
 from outlive.effects.model import EffectState, Undoing
 from outlive.effects.tables import KEY_PREFIX, calls, effects, trail
 from outlive.kernel.effects import moved_sends, second_tries
 from outlive.kernel.effects.call import Call
-from outlive.kernel.marks import Trace
 from outlive.runs import undo_requests
 from outlive.runs.model import RunStatus
 from outlive.runs.tables import runs
@@ -37,6 +35,8 @@ class Found(Enum):
     """The row is an earlier call of this tool on this thread."""
     OUT_OF_BOUNDS = auto()
     BEING_UNDONE = auto()
+    PARTLY_DONE = auto()
+    """It has failed after its body had sent something, and the record of that is gone."""
     SPENT_BY_AN_UNDO = auto()
     """Its result would pass for the undo of a second booking, which it has not cancelled."""
 
@@ -116,7 +116,7 @@ def link(tx: Tx, call: Call, row: Row, *, blocked: bool, sends: bool = False) ->
 def _lock(tx: Tx, call: Call, is_first_look: bool) -> tuple[Row | None, bool]:
     """The effect that this call is about, and whether the call has met it before."""
     repeat_after = call.policy.span("repeat_after")
-    may_have_moved = call.spot and call.attempt and call.attempt.row.new_path
+    may_have_moved = _may_have_moved(call)
     goes_by_link = repeat_after is not None or call.has_fresh_intent or call.has_taken
     if (goes_by_link or may_have_moved) and call.key is not None:
         # A replay gets the effect that it had, however long ago that was.
@@ -161,6 +161,11 @@ def _lock(tx: Tx, call: Call, is_first_look: bool) -> tuple[Row | None, bool]:
         tx.change(effects, row, **states.freed(row))
         return None, False
     return states.doubt_if_orphaned(tx, call.store, row), False
+
+
+def _may_have_moved(call: Call) -> bool:
+    attempt, spot = call.attempt, call.spot
+    return bool(attempt and spot and moved_sends.may_have_moved(attempt, spot.place))
 
 
 def _of_another_call(tx: Tx, call: Call) -> Row | None:
@@ -233,6 +238,9 @@ def _start_afresh(
 ) -> tuple[Found | None, Row | None]:
     if call.intent is None and (earlier := second_tries.earlier_call_in_doubt(tx, call)):
         return Found.TOOL_IN_DOUBT, earlier
+    first_call = failed and _first_call_that_stands(tx, call, failed)
+    if first_call == first_calls.REMOVED:
+        return Found.PARTLY_DONE, failed
     if _is_out_of_bounds(tx, call):
         return Found.OUT_OF_BOUNDS, None
     if call.needs_approval:
@@ -255,7 +263,7 @@ def _start_afresh(
         "undoes": call.undoes,
         "within": call.within,
         "undo": None,
-        "first_call": None,
+        "first_call": first_call,
         "instant": call.instant,
     }
     if failed is not None:
@@ -263,13 +271,6 @@ def _start_afresh(
             # Erasing the earlier user would no longer find this row.
             tx.update(trail, {"effect": failed.key}, detail=None)
         columns.update(attempt=failed.attempt + 1, error=None)
-        if (
-            failed.cleared
-            and failed.call
-            and not call.differences(states.args_of(call.store, failed))
-        ):
-            # A verdict has said that it did not happen, which says nothing of its body's sends.
-            columns["first_call"] = failed.first_call or _first_call_if_another(tx, call, failed)
         return Found.SEND, states.move(
             tx, failed, EffectState.STARTED, "called anew", by=call.by, **columns
         )
@@ -294,6 +295,18 @@ def _start_afresh(
     return Found.SEND, row
 
 
+def _first_call_that_stands(tx: Tx, call: Call, failed: Row) -> str | None:
+    """That it has failed says nothing of what its body had sent by then."""
+    repeat_after = call.policy.span("repeat_after")
+    is_over = repeat_after is not None and failed.updated_at + repeat_after <= tx.now
+    is_theirs = (
+        None not in (failed.user_id, call.caller.user) and failed.user_id != call.caller.user
+    )
+    if is_over or is_theirs or not first_calls.is_partly_done(tx, failed):
+        return None
+    return str(failed.first_call)
+
+
 def _is_out_of_bounds(tx: Tx, call: Call) -> bool:
     """An effect inside another is part of that one, which has to finish."""
     attempt = None if call.is_inner else call.attempt
@@ -306,7 +319,7 @@ def _meet(tx: Tx, call: Call, row: Row, may_resend: bool) -> tuple[Found, Row]:
     if None not in (row.user_id, call.caller.user) and row.user_id != call.caller.user:
         return Found.OTHER_USER, row
     # The call that it stands for asked the same, though its approver may have changed that.
-    is_moved = call.attempt and call.attempt.row.new_path and row.intent_key != call.intent_key
+    is_moved = _may_have_moved(call) and row.intent_key != call.intent_key
     is_answer = (call.has_taken or is_moved) and row.state == EffectState.COMPLETED
     if not is_answer and (
         row.name != call.name or call.differences(states.args_of(call.store, row))
@@ -325,24 +338,11 @@ def _meet(tx: Tx, call: Call, row: Row, may_resend: bool) -> tuple[Found, Row]:
     # Read under the effect's lock, so that it covers the signal that this attempt answers.
     columns = _attempt_columns(tx, call, signals.latest(tx, call.caller.tenant))
     columns.update(attempt=row.attempt + 1, tries=row.tries + 1)
-    columns["first_call"] = row.first_call or _first_call_if_another(tx, call, row)
     if row.doubt and row.run is not None:  # it may have happened, and then it is its sender's
         columns.update(run=row.run, run_id=row.run_id, thread=row.thread)
     elif columns["run"] != row.run:
         columns["undo"] = None
     return Found.SEND, states.move(tx, row, EffectState.STARTED, why, **columns)
-
-
-def _first_call_if_another(tx: Tx, call: Call, row: Row) -> str | None:
-    """Its body has to come to the effects and children that it had there."""
-    if row.run is None:  # outside a run, the effect's own key names both
-        return json.dumps([row.service_key] * 2) if call.attempt else None
-    links = tx.find(calls, effect=row.key, run=row.run)
-    order = {link.place: Trace.unpack(link.trace).order for link in links if link.trace}
-    first = min(order, key=order.__getitem__, default=None)
-    if first is None or (row.run_id, first) == (call.caller.id, call.key):
-        return None
-    return json.dumps([row.run_id, first])
 
 
 def _reason_to_resend(tx: Tx, call: Call, row: Row, may_resend: bool) -> str | None:

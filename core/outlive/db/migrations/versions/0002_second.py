@@ -58,15 +58,15 @@ _COLUMNS: dict[str, dict[str, type[sa.types.TypeEngine]]] = {  # type: ignore[ty
         "origin": sa.Text,
         "folded": sa.LargeBinary,
         "new_path": sa.LargeBinary,
+        "tried": sa.Text,
     },
     "outlive_schedules": {
         "paused": sa.Boolean,
         "version": sa.Text,
         "framework": sa.Text,
         "traceparent": sa.Text,
-        "token": sa.LargeBinary,
+        "declared_by": sa.LargeBinary,
     },
-    "outlive_signals": {"token": sa.LargeBinary},
     "outlive_usage": {"cached_tokens": sa.BigInteger, "reasoning_tokens": sa.BigInteger},
 }
 
@@ -83,7 +83,6 @@ _INDEXES = [
     ("outlive_runs", ["about"], "about IS NOT NULL"),
     ("outlive_runs", ["status"], "heard IS NOT NULL AND failures > 0 OR agent = 'outlive.undo'"),
     ("outlive_waits", ["status", "created_at"], None),
-    ("outlive_signals", ["token"], "token IS NOT NULL"),
     ("outlive_slots", ["run"], None),
     ("outlive_starts", ["agent", "until_at"], None),
     ("outlive_gates", ["check_at"], None),
@@ -206,6 +205,14 @@ def upgrade() -> None:
         sa.Column("model_calls", sa.BigInteger(), nullable=False),
         sa.Column("micros", sa.BigInteger(), nullable=False),
         sa.PrimaryKeyConstraint("run", name="outlive_budgets_pk"),
+    )
+    op.create_table(
+        "outlive_receipts",
+        sa.Column("key", sa.LargeBinary(), nullable=False),
+        sa.Column("tenant", sa.Text(), nullable=False),
+        sa.Column("number", sa.BigInteger(), nullable=False),
+        sa.Column("likeness", sa.Text(), nullable=False),
+        sa.PrimaryKeyConstraint("key", name="outlive_receipts_pk"),
     )
     op.create_table(
         "outlive_drafts",
