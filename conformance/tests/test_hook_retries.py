@@ -206,3 +206,21 @@ def test_a_child_that_the_next_try_asks_for_again_does_not_stand_for_its_own_sen
     agent = pydantic_ai_hook(desk, named("check_out", check_out))
     completed(desk.start(agent, use("check_out", what="old token")))
     assert desk.sent == ["pay ann"] * 2
+
+
+@pytest.mark.parametrize("build", [pydantic_ai_hook, agent_framework_hook, langgraph_hook])
+def test_a_child_that_a_failed_try_has_cancelled_is_started_by_the_next(ledger, build):
+    desk = Desk(build.__name__.removesuffix("_hook").replace("_", "-"), ledger)
+    cashier = paying_job(desk)
+
+    async def check_out(what: str) -> str:
+        child = await current_run().start.aio(cashier, "ann", delay=60 * (what == "old token"))
+        if what == "old token":
+            await child.cancel.aio()
+            raise PermissionError
+        await child.result.aio()
+        return await confirm()
+
+    agent = build(desk, named("check_out", check_out))
+    completed(desk.agree(agent, desk.start(agent, use("check_out", what="old token"))))
+    assert desk.sent == ["pay ann"]

@@ -378,7 +378,7 @@ class Attempt(AttemptWaits):
         yield from self.record.flow(key, value, kind=StepKind.NOTE, name=name)
         return value
 
-    def note(self, tx: Tx, key: str, name: str, value: Any, trace: Trace) -> None:
+    def _note(self, tx: Tx, key: str, name: str, value: Any, trace: Trace) -> None:
         """`record`, within a transaction of the caller's that has made `value`."""
         place, packed = digest(key), self.store.pack(value, name)
         self.tenure.note(tx, StepKind.NOTE, name, key=place, value=packed, trace=trace.pack())

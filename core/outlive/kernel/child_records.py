@@ -1,6 +1,7 @@
 """Starting a child once, and recording how it ended as a step's outcome is recorded."""
 
 import contextlib
+import dataclasses
 import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, cast
@@ -9,7 +10,7 @@ from outlive.base import background, flow
 from outlive.base.flow import Flow
 from outlive.db import Row, Tx
 from outlive.errors import UnreadableValue, UsageError
-from outlive.kernel import child_waits, citations, send_gate
+from outlive.kernel import child_waits, citations, earlier_sends, send_gate
 from outlive.kernel.admission import Admission
 from outlive.kernel.attempt import Attempt
 from outlive.kernel.child import Child, recorded
@@ -74,7 +75,9 @@ class Offspring(Child):
 
     def _cancel(self) -> Flow[None]:
         attempt, label = self._attempt, f"cancelling {self.name or self.agent}"
-        spot = self._spot("cancel", label)
+        spot, parent = self._spot("cancel", label), self._admission.parent
+        if parent is not None and parent.spot is not None:
+            spot = dataclasses.replace(spot, anywhere=earlier_sends.CANCELS + parent.spot.key)
 
         def work() -> Flow[None]:
             yield from send_gate.hold(attempt, spot)

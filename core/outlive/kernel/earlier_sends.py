@@ -14,6 +14,8 @@ from outlive.kernel.trail import Spot, Trail
 
 UNDO = "undo"
 """As a trace's `anywhere`: the run has taken back what it had sent until then."""
+CANCELS = "cancels "
+"""Before a key, as a trace's `anywhere`: the run has cancelled the child that it started there."""
 _TAKEN = "="
 
 
@@ -111,9 +113,11 @@ class EarlierSends:
         tries = [tuple(self._trail.under(id)) for id in reversed(retries)]
         undos = (m.first for one in tries for m in one if is_a_run and m.trace.anywhere == UNDO)
         since = max(undos, default=(0, 0))
+        said = {mark.trace.anywhere for one in tries for mark in one}
 
         def fits(mark: Mark) -> bool:
-            return mark.first > since and bool((its := likeness_of(mark)) and asked.fits(its))
+            stands = mark.first > since and CANCELS + mark.trace.key not in said
+            return stands and bool((its := likeness_of(mark)) and asked.fits(its))
 
         return max((list(filter(fits, one)) for one in tries), key=len, default=[])
 

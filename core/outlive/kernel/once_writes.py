@@ -99,7 +99,7 @@ def _in_a_run(store: Store, once: Once, op: OnceOp[T], attempt: Attempt, place: 
         return op(tx, token)
 
     def note(tx: Tx, result: T) -> T:
-        attempt.note(tx, spot.key, name, result, trace)
+        attempt._note(tx, spot.key, name, result, trace)
         if (run := once.leads_to(result)) is not None:
             about: dict[str, Any] = {"detail": run.hex(), "request": digest(spot.key)}
             attempt.tenure.note(tx, StepKind.NOTE, journal.CHILD, **about)
