@@ -1,9 +1,12 @@
 """A replay does not repeat the runs, signals and schedules that its run has set going."""
 
 import asyncio
+import contextlib
+import secrets
 import signal
 import subprocess
 import sys
+import threading
 import time
 import uuid
 from datetime import UTC, datetime
@@ -97,7 +100,7 @@ def test_a_replay_that_gives_a_schedule_another_name_has_diverged(anywhere, impa
     cashier = paying_job(anywhere)
 
     async def work() -> str:
-        await cashier.schedule("ann", name=str(uuid.uuid4()), at=datetime.now(UTC))
+        await cashier.schedule(id := str(uuid.uuid4()), name=id, at=datetime.now(UTC))
         raise ConnectionError
 
     agent = anywhere.running(work)
@@ -132,9 +135,10 @@ def test_a_signal_that_tells_the_time_is_not_repeated_by_a_replay(anywhere, now)
     assert numbers == [1, 2, 1, 2]
 
 
-def test_a_replay_that_gives_a_signal_another_id_has_diverged(anywhere, impatient):
+@pytest.mark.parametrize("fresh", [uuid.uuid4, secrets.token_urlsafe, time.monotonic])
+def test_a_replay_that_gives_a_signal_another_id_has_diverged(anywhere, impatient, fresh):
     async def work() -> str:
-        await anywhere.ledger.signal.aio("paid", {"id": uuid.uuid4()})
+        await anywhere.ledger.signal.aio("paid", {"id": fresh()})
         return await confirm()
 
     agent = anywhere.running(work)
@@ -156,6 +160,54 @@ def test_concurrent_signals_that_differ_in_their_ids_are_sent_once_in_whichever_
     agent = anywhere.running(work)
     completed(anywhere.agree(agent, anywhere.start(agent)))
     assert [numbers[id] for id in ids] == [1, 2]
+
+
+def test_code_that_reads_its_plan_may_skip_the_signals_of_finished_steps(ledger, impatient):
+    numbers = []
+
+    @ledger.job
+    def move(_):
+        plan = current_run().plan
+        for step in (plan.get() or plan.set("Move", ["pack", "drive"])).steps:
+            if not step.finished:
+                numbers.append(ledger.signal("done", step.id))
+                plan.mark(step.id, "done")
+                if first_attempt():
+                    raise ConnectionError
+
+    failed((desk := Desk("job", ledger)).start(move))
+    completed(desk.resume(move))
+    assert numbers == [1, 2]
+
+
+def test_a_supervised_run_that_failed_elsewhere_is_not_retried_by_a_replay(anywhere):
+    pay, outages, has_begun = anywhere.effect("pay"), [ConnectionError()], threading.Event()
+
+    @anywhere.ledger.job
+    async def cashier(who):
+        if outages:
+            has_begun.set()
+            await asyncio.sleep(0.5)
+            raise outages.pop()
+        await pay(f"{who} by the cashier")
+
+    worker = threading.Thread(target=work_off, args=(anywhere.ledger, cashier))
+
+    async def work() -> str:
+        queued = await cashier.enqueue("ann")
+        if first_attempt():
+            worker.start()
+            await asyncio.to_thread(has_begun.wait)
+        with contextlib.suppress(ConnectionError):
+            await cashier.resume(queued.id)
+        await pay("ann")
+        return await confirm()
+
+    agent = anywhere.running(work)
+    run = anywhere.start(agent)
+    worker.join()
+    completed(anywhere.agree(agent, run))
+    assert anywhere.sent == ["pay ann"]
 
 
 def test_a_supervised_run_that_was_stopped_is_not_retried_by_a_replay(anywhere):
@@ -241,7 +293,7 @@ from outlive.runs.tenure import Tenure
 ours, theirs, note = Ledger(sys.argv[1], lease=1), Ledger(sys.argv[2]), Tenure.note
 
 def dying(self, tx, kind, name, **entry):
-    if name == "scheduled run" and self._run.attempt == 1:
+    if name == "scheduled run" and self._run.attempt == 1 and theirs.runs.list():
         os.kill(os.getpid(), signal.SIGKILL)
     note(self, tx, kind, name, **entry)
 
@@ -255,6 +307,17 @@ def test_a_kill_between_two_ledgers_commits_does_not_queue_a_second_run(ledger, 
     command = [sys.executable, "-c", KILLED_BETWEEN_TWO_LEDGERS, tmp_path / "ours.db", url]
     assert [subprocess.call(command) for _ in range(2)] == [-signal.SIGKILL, 0]
     assert len(ledger.runs.list()) == 1
+
+
+def test_a_handler_is_not_told_of_a_run_that_it_starts_by_another_ledger(ledger, monkeypatch):
+    cashier = paying_job(desk := Desk("job", ledger))
+    monkeypatch.setattr("outlive.db.store.Store.can_join", lambda *_: False)  # as between shards
+    ledger.on("run.ended", name="tell")(
+        lambda _: len(desk.sent) < 2 and cashier.enqueue_sync("ann").id
+    )
+    ledger.job(lambda: None, name="order").run_sync()
+    work_off(ledger, cashier)
+    assert desk.sent == ["pay ann"]
 
 
 def test_a_run_that_options_start_is_started_once(desk):

@@ -12,11 +12,13 @@ from paying import Payment, confirm, paying_job, work_off
 
 from outlive import (
     EffectFailed,
+    IntentConflict,
     NotApplied,
     OutcomeUnknown,
     Refused,
     ResultUnavailable,
     TryAgain,
+    current_effect,
     current_run,
 )
 
@@ -306,7 +308,7 @@ def test_a_resent_effect_does_not_repeat_a_signal_that_tells_the_time(ledger, in
 
 @pytest.mark.parametrize("in_a_run", [False, True])
 @pytest.mark.parametrize("what", ["signal", "schedule"])
-def test_a_resent_effect_that_makes_a_new_id_is_refused(ledger, in_a_run, what):
+def test_a_resent_effect_that_makes_a_new_id_is_refused(ledger, impatient, in_a_run, what):
     cashier = paying_job(Desk("job", ledger))
 
     def body():
@@ -321,9 +323,123 @@ def test_a_resent_effect_that_makes_a_new_id_is_refused(ledger, in_a_run, what):
 
 @pytest.mark.parametrize("in_a_run", [False, True])
 @pytest.mark.parametrize("then", ["ann", "bob"])
-def test_a_resent_effects_run_may_differ_only_in_its_fresh_defaults(ledger, in_a_run, then):
+def test_a_resent_effects_run_may_differ_only_in_its_fresh_defaults(
+    ledger, impatient, in_a_run, then
+):
     cashier, people = ledger.job(lambda _: None, name="cashier"), [then, "ann"]
-    conflict = left_unknown_by("other input")
+    conflict = left_unknown_by("may be a repeat")
     with contextlib.nullcontext() if then == "ann" else conflict:
         resent(ledger, lambda: cashier.enqueue_sync(Payment(to=people.pop())), in_a_run)
     assert len(ledger.runs.list(agent="cashier")) == 1
+
+
+def selling(desk, inner, *errors, **settings):
+    """A job whose effect calls `inner`, and then raises the next of `errors` or ships."""
+    errors = list(errors or [TryAgain()])
+
+    @desk.ledger.effect(intent="sell", attempts=1)
+    def sell():
+        inner()
+        if errors:
+            raise errors.pop(0)
+        desk.sent.append("ship")
+
+    return desk.ledger.job(lambda _: sell(), name="shop", **settings)
+
+
+@pytest.mark.parametrize("by", ["itself", "run_sync", "enqueue_sync"])
+@pytest.mark.parametrize("has_undo", [False, True])
+def test_an_inner_send_is_made_anew_only_if_it_was_taken_back(ledger, by, has_undo):
+    desk = Desk("job", ledger)
+    pay = desk.effect(
+        "pay", sync=True, undo=(lambda _: desk.sent.append("back")) if has_undo else None
+    )
+    cashier = ledger.job(lambda: pay(), name="cashier")
+    shop = selling(desk, pay if by == "itself" else getattr(cashier, by), undo_on=["failed"])
+    failed(desk.start(shop))
+    work_off(ledger, cashier)
+    completed(shop.run_sync())
+    work_off(ledger, cashier)
+    is_back = has_undo and by != "enqueue_sync"
+    assert desk.sent == ["pay", *(["back", "pay"] if is_back else []), "ship"]
+
+
+def test_an_inner_effect_that_was_undone_alone_is_sent_anew(ledger):
+    desk = Desk("job", ledger)
+    pay, label = desk.effect("pay", sync=True, undo=lambda _: None), desk.effect("label", sync=True)
+    failed(desk.start(shop := selling(desk, lambda: [pay(), label()])))
+    ledger.effects.undo(ledger.effects.list(name="pay")[0], by="ann")
+    completed(shop.run_sync())
+    assert desk.sent == ["pay", "label", "pay", "ship"]
+
+
+def test_a_body_knows_a_send_that_now_comes_earlier(ledger):
+    desk, cards = Desk("job", ledger), ["expired", "valid"]
+
+    @ledger.effect
+    def pay(card):
+        if card == "expired":
+            raise Refused(cards.pop(0))
+        desk.sent.append(card)
+
+    def any_card():
+        for card in list(cards):
+            with contextlib.suppress(EffectFailed):
+                pay(card)
+                break
+
+    failed(desk.start(shop := selling(desk, any_card)))
+    completed(shop.run_sync())
+    assert desk.sent == ["valid", "ship"]
+
+
+def test_a_body_that_sends_the_same_twice_does_so_over_all_its_tries(ledger):
+    desk, counts = Desk("job", ledger), [2, 1, 3]
+    pay = desk.effect("pay", sync=True)
+    shop = selling(desk, lambda: [pay() for _ in range(counts.pop(0))], TryAgain(), TryAgain())
+    for id in ("r1", "r2", "r3"):
+        desk.start(shop, run_id=id, thread=id)
+    assert desk.sent == ["pay"] * 3 + ["ship"]
+
+
+@pytest.mark.parametrize(
+    "name", [lambda run: run.thread, lambda run: current_run().id, lambda run: current_effect().key]
+)
+def test_an_inner_intent_may_name_the_run_or_the_key(ledger, name):
+    desk = Desk("job", ledger)
+    pay = ledger.effect(intent=name)(desk.sender("pay", sync=True))
+    failed(desk.start(shop := selling(desk, lambda: [pay(), pay()])))
+    completed(shop.run_sync())
+    assert desk.sent == ["pay", "ship"]
+
+
+@pytest.mark.parametrize("what", ["an argument", "a run's id"])
+def test_a_body_that_names_its_send_otherwise_than_before_is_refused(ledger, impatient, what):
+    desk = Desk("job", ledger)
+    pay, cashier = desk.effect("pay", sync=True), paying_job(desk)
+
+    def inner():
+        id = current_run().step("id", lambda: uuid.uuid4().hex)
+        pay(id) if what == "an argument" else cashier.enqueue_sync("ann", run_id=id)
+
+    failed(desk.start(shop := selling(desk, inner)))
+    assert shop.run_sync().reason == "unknown"
+    work_off(ledger, cashier)
+    assert "may be a repeat" in ledger.effects.list(state="unknown")[0].error
+    assert len(desk.sent) == 1
+
+
+def test_a_body_may_go_on_with_other_actions_that_have_intents(ledger):
+    desk, people = Desk("job", ledger), ["ann", "bob"]
+    pay = desk.effect("pay", sync=True, intent=True)
+    failed(desk.start(shop := selling(desk, lambda: pay(people.pop(0)))))
+    completed(shop.run_sync())
+    assert desk.sent == ["pay ann", "pay bob", "ship"]
+
+
+def test_an_effect_that_was_partly_done_is_refused_to_another_user(ledger):
+    desk = Desk("job", ledger)
+    failed(desk.start(shop := selling(desk, desk.effect("pay", sync=True))))
+    with pytest.raises(IntentConflict, match="another user's"):
+        shop.run_sync(user="bob")
+    assert desk.sent == ["pay"]

@@ -224,3 +224,22 @@ def test_a_child_that_a_failed_try_has_cancelled_is_started_by_the_next(ledger, 
     agent = build(desk, named("check_out", check_out))
     completed(desk.agree(agent, desk.start(agent, use("check_out", what="old token"))))
     assert desk.sent == ["pay ann"]
+
+
+@pytest.mark.parametrize("tidy", ["cancel", "undo"])
+def test_tidying_up_that_takes_nothing_back_does_not_start_a_run_again(ledger, tidy):
+    cashier = paying_job(desk := Desk("pydantic-ai", ledger))
+
+    async def check_out(what: str) -> str:
+        if tidy == "cancel":
+            await (child := await current_run().start.aio(cashier, "ann")).result.aio()
+        else:
+            await cashier.enqueue("ann")
+        if what == "old token":
+            await (child.cancel if tidy == "cancel" else current_run().undo).aio()
+            raise PermissionError
+        return "Done."
+
+    agent = pydantic_ai_hook(desk, named("check_out", check_out))
+    completed(desk.start(agent, use("check_out", what="old token")))
+    assert len(ledger.runs.list(agent="cashier")) == 1

@@ -1,8 +1,10 @@
 """After `allow_divergence`, what the old path has sent is not sent again by the new one."""
 
 import asyncio
+import contextlib
 import contextvars
 import functools
+import uuid
 from datetime import UTC, datetime
 
 import pytest
@@ -12,6 +14,7 @@ from paying import Payment, by_data, confirm, first_attempt, paying_job, work_of
 
 import outlive_langgraph
 from outlive import (
+    ReplayDiverged,
     current_run,
 )
 
@@ -440,3 +443,65 @@ def test_a_schedule_that_is_still_on_the_path_does_not_stand_for_a_later_send(an
 
     go_another_way(anywhere, lambda: may("old"), and_june)
     assert anywhere.sent == ["pay ann"] * 2
+
+
+def test_a_moved_run_whose_steps_give_other_arguments_has_diverged(ledger, impatient):
+    pay = (desk := Desk("job", ledger)).effect("pay", sync=True)
+    cashier = ledger.job(lambda _: pay(str(current_run().step("id", uuid.uuid4))), name="cashier")
+    billing = ledger.job(lambda: cashier.run_sync("ann").id, name="billing")
+
+    async def after():
+        with contextlib.suppress(ReplayDiverged):
+            await billing.run()
+
+    go_another_way(desk, lambda: cashier.run("ann"), after)
+    assert len(desk.sent) == 1
+    assert [run.reason for run in ledger.runs.list(agent="cashier", status="failed")] == [
+        "diverged"
+    ]
+
+
+@pytest.mark.parametrize("what", ["effect", "signal"])
+def test_a_run_that_a_send_has_moved_to_outlasts_its_pruned_starter(ledger, impatient, what):
+    desk, numbers = Desk("job", ledger), set()
+    pay = desk.effect("pay", sync=True)
+    send = pay if what == "effect" else lambda: numbers.add(ledger.signal("paid"))
+
+    @ledger.job
+    def cashier():
+        current_run().ask("Funds?")
+        send()
+
+    async def before():
+        await asyncio.to_thread(send)
+        await current_run().step.aio("left behind", int)
+
+    go_another_way(desk, before, lambda: cashier.enqueue(run_id="c"))
+    work_off(ledger, cashier)
+    ledger.prune(older_than=0)
+    completed(desk.agree(cashier, ledger.runs.get("c")))
+    assert len(desk.sent) + len(numbers) == 1
+    assert ledger.prune(older_than=0).runs == 2
+
+
+def test_a_moved_signal_stands_for_one_signal(ledger, impatient):
+    numbers = []
+
+    async def tell(count):
+        numbers[:] = [await ledger.signal.aio("free") for _ in range(count)]
+        await current_run().step.aio(f"told {count}", int)
+
+    go_another_way(Desk("job", ledger), lambda: tell(1), lambda: ledger.job(tell).run(3))
+    assert numbers == [1, 2, 3]
+
+
+def test_a_new_path_sends_nothing_that_a_deleted_child_may_have(ledger, impatient):
+    cashier = paying_job(desk := Desk("job", ledger))
+
+    async def before():
+        await cashier.run("ann", thread="scratch")
+        await asyncio.to_thread(contextvars.Context().run, ledger.threads.delete, "scratch")
+
+    with pytest.raises(AssertionError, match="has been removed"):
+        go_another_way(desk, before, lambda: desk.effect("pay")("ann"))
+    assert desk.sent == ["pay ann"]

@@ -1,9 +1,11 @@
 """`ledger.threads`, on every adapter."""
 
 import asyncio
+from datetime import UTC, datetime
 
 import pytest
 from desk import Desk, completed, named, use
+from paying import work_off
 from reading import places_of
 
 from outlive import NotFound, ThreadExists, ThreadOwnedByAnother, current_run
@@ -114,6 +116,15 @@ def test_no_fork_repeats_a_spent_intent(desk, intent):
         threads.fork(source, at=message(desk, "One", source).id, to=name)
         completed(desk.start(agent, text="One", run_id=name, thread=name))
         assert said(desk, name) == FIRST
+    assert desk.sent == ["mail Bo"]
+
+
+def test_a_schedule_that_misses_a_fork_leaves_it_its_origin(desk):
+    agent, threads = two_turns(desk, intent="mail:{run.thread}"), desk.ledger.threads
+    threads.fork("t1", at=message(desk, "One").id, to="t2")
+    agent.schedule_sync("Hi", name="nudge", at=datetime.now(UTC), thread="t2", user="bob")
+    work_off(desk.ledger, agent)
+    completed(desk.start(agent, text="One", run_id="t2", thread="t2"))
     assert desk.sent == ["mail Bo"]
 
 

@@ -293,8 +293,8 @@ class Ledger:
         Their `wait_for` returns `payload`. A run that already exists gets the signal even if it
         comes to its wait later. With `by`, it is among the `decisions`.
 
-        A run's replay does not send it again, even if the payload tells the time. A payload with
-        a new random id stops the replay as `diverged`, so make that in a step.
+        A run's replay does not send it again, even if the payload tells the time. If anything else
+        in it varies, the replay stops as `diverged`, so make that in a step.
         """
         return send_signal(self._store, once_writes.write, event, payload, by)
 

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable, Collection
 from contextvars import ContextVar
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 from agent_framework import (
     Content,
@@ -29,8 +29,19 @@ async def _nothing(message: str) -> None:
 ENGINES_OWN = frozenset({*vars(FunctionExecutor(_nothing)), "execute"})
 """The attributes that every executor has."""
 
-at_work: ContextVar[tuple[Executor, set[int]] | None] = ContextVar("outlive_af_work", default=None)
-"""The executor whose handler is running, and the ids of what it shares with other runs."""
+
+class AtWork(NamedTuple):
+    """The executor whose handler is running."""
+
+    executor: Executor
+    shared: set[int]
+    """The ids of what it shares with other runs."""
+    key: str
+    task: object
+    """The handler's, unless its changes are not recorded at all."""
+
+
+at_work: ContextVar[AtWork | None] = ContextVar("outlive_af_work", default=None)
 
 
 def state_of(executor: Executor) -> dict[str, Any]:
@@ -85,8 +96,15 @@ class Watch:
 
         Call it last, when `held` has all the record's other values.
         """
+        is_hidden = self._saves_more(state_of(self._executor))
+        return self.seen(
+            held, {"saved": await self._executor.on_checkpoint_save()} if is_hidden else {}
+        )
+
+    def seen(self, held: Held, saved: dict[str, Any]) -> dict[str, Any]:
+        """`changes`, without asking the executor's own hooks."""
         state = state_of(self._executor)
-        found: dict[str, Any] = {"set": {}, "edited": {}}
+        found: dict[str, Any] = {"set": {}, "edited": {}, **saved}
         found["gone"] = [name for name in self._before if name not in state]
         for name, value in state.items():
             old, was = self._before.get(name, (None, None))
@@ -96,8 +114,6 @@ class Watch:
                 found["edited"][name] = _edit(value, was, now)
         if (now := self._look(self._message)) != self._message_was:
             found["message"] = _edit(self._message, self._message_was, now)
-        if self._saves_more(state):
-            found["saved"] = await self._executor.on_checkpoint_save()
         if any(map(holds_part, [*held.values, *found["edited"].values()])):
             raise UnstorableValue("An agent, an executor or a workflow cannot be stored.")
         root = held.root(found["set"])
@@ -140,7 +156,9 @@ class ToolsOwner:
     @classmethod
     def of(cls, tool: FunctionTool) -> "ToolsOwner | None":
         found = at_work.get()
-        return cls(*found) if found and reaches(tool, found[0]) else None
+        return (
+            cls(found.executor, found.shared) if found and reaches(tool, found.executor) else None
+        )
 
     def watch(self) -> None:
         self._watch = Watch(self._executor, None, self._shared)
@@ -192,9 +210,13 @@ def _stored_by(changes: dict[str, Any], root: Any) -> Callable[[aliases.Path], b
 
 
 async def restore(executor: Executor, message: Any, done: dict[str, Any]) -> Held:
-    held = Held(executor, message, done["values"])
     if "saved" in done:
         await executor.on_checkpoint_restore(done["saved"])
+    return restore_seen(executor, message, done)
+
+
+def restore_seen(executor: Executor, message: Any, done: dict[str, Any]) -> Held:
+    held = Held(executor, message, done["values"])
     if "message" in done:
         _overwrite(message, *done["message"])
     for name, edit in done.get("edited", {}).items():

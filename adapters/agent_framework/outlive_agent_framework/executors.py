@@ -18,8 +18,9 @@ object that holds one, and one whose state is out of sight, such as an array, an
 
 - Keep state in `ctx.set_state` or in an executor's attributes. A change to a global, a closure or a
   class attribute is not made again.
-- Make those changes in the handler, or in a tool of its agent. One made inside a step or an effect
-  is lost if the handler is then interrupted.
+- Make those changes in the handler, in an effect that it awaits itself, or in a tool of its agent.
+  A replay skips the body of a step, so a change there is lost. Using `ctx` in the body of a step or
+  an effect is refused.
 - A tool that is a method of the executor runs alone, and its changes to the executor are recorded,
   even if it is an effect. A tool that uses the handler's `ctx` runs again.
 - State inside a live object needs `on_checkpoint_save` and `on_checkpoint_restore`, and a function
@@ -29,6 +30,7 @@ object that holds one, and one whose state is out of sight, such as an array, an
 import asyncio
 import copy
 import dataclasses
+import itertools
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -40,14 +42,19 @@ from agent_framework import (
     WorkflowMessage,
 )
 
-from outlive import UnstorableValue
+from outlive import UnstorableValue, UsageError
 from outlive.adapter import Codec, Halt, Place, StepKind, digest, values
 from outlive_agent_framework import encoding
 from outlive_agent_framework.engine import Engine, SharedState
-from outlive_agent_framework.executor_state import Held, Watch, at_work, restore
+from outlive_agent_framework.executor_state import AtWork, Held, Watch, at_work, restore
 from outlive_agent_framework.outlines import outline
 from outlive_agent_framework.recording import current_call
 from outlive_agent_framework.supersteps import Write, load
+
+_IN_A_BODY = (
+    "Executor {!r} has used its ctx inside a step or an effect, whose body a replay skips. Return "
+    "a value from there, and use ctx in the handler."
+)
 
 
 class Recorder:
@@ -162,7 +169,8 @@ class _Invocation(Codec[Any]):
         recorder, self._has_run = self._recorder, True
         repeats = recorder.repeats or self._place.repeats
         watch = None if repeats else Watch(self._executor, self._message.data, recorder.shared)
-        token = at_work.set((self._executor, recorder.shared))
+        task = None if repeats else asyncio.current_task()
+        token = at_work.set(AtWork(self._executor, recorder.shared, self._entry.key, task))
         try:
             await recorder.execute(self._message, self._sources, self._state, self, **self._traces)
         except (Halt, Exception):
@@ -268,6 +276,12 @@ class _Invocation(Codec[Any]):
         await self._engine.add_request_info_event(event)
 
     def _add(self, deed: object) -> None:
+        here = self._replay.attempt.locate()
+        around = itertools.takewhile(
+            lambda one: one is not self._place, here.and_outers() if here else ()
+        )
+        if here and self._place.id in here.path and any(one.is_a_body for one in around):
+            self._replay.attempt.stop(UsageError(_IN_A_BODY.format(self._executor.id)))
         self._did.append(deed)
         if (call := current_call.get()) is not None and call is not self._outer_call:
             call.runs_again = True

@@ -1,5 +1,6 @@
 """What the guard needs to know about this framework."""
 
+import contextlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,9 +8,10 @@ from agent_framework import FunctionInvocationContext, FunctionTool
 from agent_framework.exceptions import UserInputRequiredException
 
 from outlive import UnstorableValue, UsageError
-from outlive.adapter import Attempt, ContextWatch, FrameworkHooks
-from outlive_agent_framework import changes, places, wiring
+from outlive.adapter import Attempt, ContextWatch, FrameworkHooks, calling_task, current_attempt
+from outlive_agent_framework import changes, encoding, places, wiring
 from outlive_agent_framework.changes import Changes
+from outlive_agent_framework.executor_state import AtWork, Held, Watch, at_work, restore_seen
 from outlive_agent_framework.recording import current_call
 
 
@@ -53,6 +55,24 @@ class _Watch(ContextWatch):
             self._context.add_tools([added])
 
 
+class _ExecutorWatch(ContextWatch):
+    """For an effect that a handler awaits itself. Beside other tasks, a change could be theirs."""
+
+    def __init__(self, attempt: Attempt, work: AtWork) -> None:
+        self._executor, self._call = work.executor, f"{attempt.key.hex()} {work.key}"
+        self._watch = Watch(work.executor, None, work.shared)
+
+    def changes(self) -> Any:
+        with contextlib.suppress(UnstorableValue):  # such as a client, which it will make again
+            if made := self._watch.seen(held := Held(self._executor, None), {}):
+                return {"call": self._call, "made": encoding.dump({"values": held.values, **made})}
+        return None
+
+    def reapply(self, stored: Any) -> None:
+        if isinstance(stored, dict) and stored.get("call") == self._call:
+            restore_seen(self._executor, None, encoding.load(stored["made"]))
+
+
 _MADE_INSIDE = (
     "{} added {} inside an effect, which does not run again, and a replay cannot find that tool. "
     "Define it outside the effect, or add it in a tool that is no effect and calls this one."
@@ -68,6 +88,9 @@ class _Hooks(FrameworkHooks):
 
     def watch(self, injected: Mapping[str, Any]) -> ContextWatch | None:
         recording, call = places.current(), current_call.get()
+        work, attempt = at_work.get(), current_attempt()
+        if attempt and call is None and work and work.task and work.task is calling_task():
+            return _ExecutorWatch(attempt, work)
         if recording is None or call is None or call.state is None:
             return None
         return _Watch(recording.replay.attempt, call.key, call.state, call.context)

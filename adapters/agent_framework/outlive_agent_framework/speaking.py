@@ -149,7 +149,7 @@ def _is_routing() -> bool:
     """In an edge's condition, or as the manager of a group chat. The framework streams neither."""
     orchestrations = sys.modules.get("agent_framework_orchestrations")
     manager: Any = getattr(orchestrations, "BaseGroupChatOrchestrator", ())
-    return (found := at_work.get()) is None or isinstance(found[0], manager)
+    return (found := at_work.get()) is None or isinstance(found.executor, manager)
 
 
 async def say_output(attempt: Attempt, output: Any) -> None:

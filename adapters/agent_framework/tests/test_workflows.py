@@ -661,3 +661,37 @@ async def test_what_cannot_be_continued_is_refused_with_advice(book):
     with pytest.raises(UsageError, match="takes Order, not str"):
         await durable(loop(), book).run("a")
     assert book.runs.list() == []
+
+
+async def test_what_an_effect_has_changed_in_its_executor_is_there_on_replay(world, ledger):
+    class Payer(Executor):
+        def __init__(self):
+            super().__init__("payer")
+            self.paid = []
+
+        @ledger.effect
+        async def pay(self, order: str) -> None:
+            world.note(f"pay {order}")
+            self.paid.append(order)
+
+        @handler
+        async def take(self, order: str, ctx: WorkflowContext[str, list]) -> None:
+            await self.pay(order)
+            await current_run().ask.aio("Go on?")
+            await ctx.yield_output(self.paid)
+
+    flow = durable(chain(Payer()), ledger, name="flow")
+    run = await answered(flow, await flow.run("17"))
+    assert run.output.get_outputs() == [["17"]]
+
+
+@pytest.mark.parametrize("body", ["step", "effect"])
+async def test_a_message_from_a_body_that_a_replay_skips_is_refused(ledger, body):
+    async def hidden(message, ctx):
+        async def send():
+            await ctx.send_message(message)
+
+        await (current_run().step.aio("send", send) if body == "step" else ledger.effect(send)())
+
+    with pytest.raises(UsageError, match="use ctx in the handler"):
+        await durable(chain(node(hidden), node(show)), ledger, name="flow").run("17")

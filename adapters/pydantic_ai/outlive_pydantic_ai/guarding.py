@@ -179,7 +179,7 @@ class Leaf(WrapperToolset[Any]):
             if name in sends:
                 raise UsageError(
                     f"A toolset that wraps the effect {name!r} called it a second time, which was "
-                    "not sent. Take the retry out of that toolset, and give the policy `retries=`."
+                    "not sent. Take the retry out of that toolset, and give the policy `attempts=`."
                 )
             sends.append(name)
         failed, attempt = _failed.get(), self.acting.turns.replay.attempt
@@ -194,7 +194,7 @@ class Leaf(WrapperToolset[Any]):
             marks = attempt.trail.under(place.id) if (place := attempt.locate()) else ()
             # What is known by its request is counted, so the next try's would be a second one.
             # One that has raised is unknown, and core refuses that itself.
-            counted = (m for m in marks if m.sent and m.trace.request and not m.error)
+            counted = (m for m in marks if m.once or (m.sent and m.trace.request and not m.error))
             if failed is not None and any(counted):
                 failed.append(name)
             raise

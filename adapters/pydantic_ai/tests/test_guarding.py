@@ -1,6 +1,7 @@
 """No way in which the framework comes to a tool gets around the guard, or sends twice."""
 
 import asyncio
+import contextlib
 import time
 import uuid
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from pydantic_ai import (
     ModelRetry,
     RunContext,
     Tool,
+    UnexpectedModelBehavior,
     WrapperToolset,
 )
 from pydantic_ai.capabilities import AbstractCapability, Capability, Hooks, NativeTool
@@ -215,12 +217,16 @@ async def test_a_tool_that_the_model_has_to_find_or_load_is_guarded(ledger, worl
 
 
 @pytest.mark.parametrize("intent", [None, "pay:{to}"])
-async def test_a_toolset_that_retries_a_tool_does_not_resend_its_effect(ledger, world, intent):
+@pytest.mark.parametrize("signals", [False, True])
+async def test_a_toolset_that_retries_a_tool_does_not_resend_its_effect(
+    ledger, world, intent, signals
+):
     pay = ledger.effect(name="pay", intent=intent)(lambda to: world.sent.append(to))
     outages = [ConnectionError()]
 
     def check_out() -> None:
         pay("ann")
+        assert not signals or ledger.signal("paid") == 1
         if outages:
             raise outages.pop()
 
@@ -234,9 +240,27 @@ async def test_a_toolset_that_retries_a_tool_does_not_resend_its_effect(ledger, 
 
     toolsets = [Retrying(FunctionToolset([check_out]))]
     desk = Agent(world.model(("check_out", {}), "Done."), name="desk", toolsets=toolsets)
-    if intent:
+    if intent and not signals:
         assert (await durable(desk, ledger).run("Pay")).text == "Done."
     else:
         with pytest.raises(UsageError, match="Retry in a `tool_execute` hook"):
             await durable(desk, ledger).run("Pay")
     assert world.sent == ["ann"]
+
+
+@pytest.mark.parametrize("error", [ModelRetry, UnexpectedModelBehavior])
+async def test_a_reply_is_kept_once_its_output_function_has_signalled(ledger, world, error):
+    numbers, errors = set(), [error("No.")]
+
+    async def finish(order: str) -> str:
+        numbers.add(await ledger.signal.aio("paid", order))
+        if errors:
+            raise errors.pop()
+        return "Done."
+
+    model = world.model(("final_result", {"order": "17"}))
+    agent = durable(Agent(model, name="desk", output_type=finish, retries=0), ledger)
+    for _ in range(2):
+        with contextlib.suppress(UnexpectedModelBehavior):
+            await agent.run("Pay", run_id="r")
+    assert numbers == {1}

@@ -193,7 +193,7 @@ from outlive.kernel.effects.guard import aguard, guard
 from outlive.kernel.effects.telling import Truth, call_outcomes
 from outlive.kernel.entries import Codec, Entry
 from outlive.kernel.execution import Execution
-from outlive.kernel.frameworks import ContextWatch, FrameworkHooks
+from outlive.kernel.frameworks import ContextWatch, FrameworkHooks, calling_task
 from outlive.kernel.halts import inside_effect
 from outlive.kernel.hosting import adopt
 from outlive.kernel.leftovers import Unfinished, note_stored, split_unstored, unfinished_before
@@ -293,6 +293,7 @@ __all__ = [
     "background",
     "call_outcomes",
     "call_path",
+    "calling_task",
     "check_name",
     "check_optional_name",
     "check_unpacked",

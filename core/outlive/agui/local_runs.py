@@ -8,6 +8,7 @@ from outlive.base import background, flow
 from outlive.base.telemetry import log
 from outlive.db import Row, Tx
 from outlive.kernel.admission import Admission
+from outlive.kernel.children import Placed
 from outlive.kernel.driving import Driver, Idle, next_step
 from outlive.kernel.execution import outside_any_run
 from outlive.runs.model import RunTimeout
@@ -67,7 +68,7 @@ async def _drive(chat: Chat) -> None:
             continue
         try:
             # With no time to wait, since a driver polls while someone else is at work.
-            await Driver(_Continuing(chat.agent._program, store, found.id, None), 0).outcome()
+            await Driver(_Continuing(chat.agent._program, store, Placed(found.id)), 0).outcome()
         except RunTimeout:
             continue
         except Exception:

@@ -34,13 +34,15 @@ def _find(visit: Visit, id: str) -> Run | None:
         return None
 
 
-def _why_not(verb: str, run: Run | None) -> str | None:
+def _why_not(verb: str, run: Run | None, scope: str) -> str | None:
     if run is None or run.removed:
         return "It is gone."
     if verb == "cancel":
         return "It has ended." if run.status in ENDED else None
     if run.status is not RunStatus.FAILED:
         return "Only a failed run is retried."
+    if run.parent is not None and scope == "all":
+        return "Its parent may have had the work done since. Retry the parent, or tick this one."
     return "It was undone." if run.undone else None
 
 
@@ -55,7 +57,7 @@ def review(visit: Visit) -> Response:
         has_more, found = page.cursor is not None, {run.id: run for run in page}
     else:
         found = {id: _find(visit, id) for id in _chosen(visit)}
-    outcomes = [Outcome(id, run, _why_not(verb, run)) for id, run in found.items()]
+    outcomes = [Outcome(id, run, _why_not(verb, run, scope)) for id, run in found.items()]
     return visit.render("bulk", verb=verb, outcomes=outcomes, has_more=has_more, is_done=False)
 
 

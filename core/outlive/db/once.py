@@ -33,7 +33,9 @@ class Once(NamedTuple):
     name: str
     about: Any
     content: Any = None
-    """Two writes with this content may be one, whose `about` holds something made afresh."""
+    """What may differ on a replay, but makes it another write if it comes from another place."""
+    group: tuple[str, ...] | None = None
+    """Two of one group may be one write, whose `about` holds something that is made afresh."""
     is_held: bool = True
     """Like an effect, a new one waits until the replay has met its record."""
     leads_to: Callable[[Any], bytes | None] = lambda _: None

@@ -63,7 +63,6 @@ effects = Table(
     Column("folded", LargeBinary),
     Column("folded_user", LargeBinary),  # only outside a run, whose thread has it otherwise
     Column("expected", Payload),  # an `Expected`; NULL once the call has given its own result
-    Column("first_call", Text),  # see `first_calls.py`
     Column("instant", LargeBinary),  # if its intent tells the local time: digest of that in UTC
     one_of("state", EffectState),
     CheckConstraint("(state = 'started') = (owner IS NOT NULL)", name="owner"),
@@ -101,6 +100,21 @@ trail = Table(
     Column("actor", Text, nullable=False),
     Column("why", Text, nullable=False),
     Column("detail", Payload),
+)
+
+# See `inner.py`. It holds digests, and no content.
+inner_sends = Table(
+    "outlive_inner_sends",
+    metadata,
+    Column("effect", LargeBinary, primary_key=True),
+    Column("key", LargeBinary, primary_key=True),  # of its place in one call's body
+    Column("caller", LargeBinary, nullable=False),  # that call
+    Column("kind", Text, nullable=False),
+    Column("name", LargeBinary, nullable=False),
+    Column("likeness", Text, nullable=False),
+    Column("target", LargeBinary, nullable=False),
+    Column("run_id", Text),  # only one that Outlive has made
+    Column("at", Double, nullable=False),
 )
 
 ONLY_WAITS = "waits"

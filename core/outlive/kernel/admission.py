@@ -98,11 +98,10 @@ class Admission:
 
     def _revive(self, tx: Tx, run: Row) -> Row:
         failed = run.status == RunStatus.FAILED and self.program.serves(run)
-        # A bound raises no error that a replay could be given, and the caller has acted on it.
+        # A bound, or a failure in another process, raises no error that a replay could be given.
         caller = self.caller
-        was_seen = (
-            run.stopped_by and caller and caller.is_repeat and run.parent != caller.attempt.key
-        )
+        is_apart = caller is not None and caller.is_repeat and run.parent != caller.attempt.key
+        was_seen = caller is not None and is_apart and (run.stopped_by or caller.has_gone_on)
         if not failed or was_seen or run.undo is not None:
             return run
         is_tied = self.parent and run.parent == self.parent.attempt.key and not run.detached

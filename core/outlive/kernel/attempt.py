@@ -378,11 +378,14 @@ class Attempt(AttemptWaits):
         yield from self.record.flow(key, value, kind=StepKind.NOTE, name=name)
         return value
 
-    def _note(self, tx: Tx, key: str, name: str, value: Any, trace: Trace) -> None:
+    def _note(
+        self, tx: Tx, key: str, name: str, value: Any, trace: Trace, detail: str | None = None
+    ) -> None:
         """`record`, within a transaction of the caller's that has made `value`."""
         place, packed = digest(key), self.store.pack(value, name)
-        self.tenure.note(tx, StepKind.NOTE, name, key=place, value=packed, trace=trace.pack())
-        entry = _Entry(None, StepKind.NOTE, name, packed, None)
+        about: dict[str, Any] = {"value": packed, "detail": detail, "trace": trace.pack()}
+        self.tenure.note(tx, StepKind.NOTE, name, key=place, **about)
+        entry = _Entry(None, StepKind.NOTE, name, packed, detail)
         tx.once_committed.append(lambda: self._recorded.update({place: entry}))
 
     def forget(self, key: str) -> Flow[None]:

@@ -76,14 +76,16 @@ class Offspring(Child):
     def _cancel(self) -> Flow[None]:
         attempt, label = self._attempt, f"cancelling {self.name or self.agent}"
         spot, parent = self._spot("cancel", label), self._admission.parent
-        if parent is not None and parent.spot is not None:
-            spot = dataclasses.replace(spot, anywhere=earlier_sends.CANCELS + parent.spot.key)
+        entry = Entry(attempt, spot, StepKind.STEP, label)
 
         def work() -> Flow[None]:
             yield from send_gate.hold(attempt, spot)
-            yield from Runs(self._kin.store).cancel.flow(self.id)
+            run = yield from Runs(self._kin.store).cancel.flow(self.id)
+            if run.status is RunStatus.CANCELLED and parent and parent.spot:
+                said = earlier_sends.CANCELS + parent.spot.key
+                entry.spot = dataclasses.replace(spot, anywhere=said)
 
-        yield from recorded(Entry(attempt, spot, StepKind.STEP, label), work(), Codec())
+        yield from recorded(entry, work(), Codec())
 
     def _watch(self, children: Iterable[Child]) -> Flow[Callable[[], Flow[str]]]:
         attempt, own = self._attempt, cast(Iterable[Offspring], children)

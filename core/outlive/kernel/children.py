@@ -11,18 +11,21 @@ from outlive import values
 from outlive.base.flow import Flow
 from outlive.base.names import digest, new_id
 from outlive.db import Store, Tx
+from outlive.effects.inner import Kind
 from outlive.errors import LeaseLost
 from outlive.kernel import earlier_sends, send_gate
 from outlive.kernel.attempt import Attempt, current_attempt, digest_of
 from outlive.kernel.earlier_sends import Likeness
 from outlive.kernel.effects import moved_sends
-from outlive.kernel.effects.current import Sending, lasting_key, open_body
+from outlive.kernel.effects.current import open_body
+from outlive.kernel.effects.inner_sends import Asking, InnerSend
 from outlive.kernel.effects.replay_keys import spot_despite_defaults
 from outlive.kernel.entries import Entry
 from outlive.kernel.places import Place, tool_call_key
 from outlive.kernel.trail import Spot
 from outlive.runs import journal, undo_requests
 from outlive.runs.model import StepKind
+from outlive.runs.tables import run_key
 from outlive.values import freshness
 
 
@@ -76,6 +79,11 @@ class Parent:
         if self.spot is not None and not self.is_noted:
             yield from self.attempt.store.write_for(self.attempt, lambda tx: self.note(tx, child))
 
+    @property
+    def has_gone_on(self) -> bool:
+        """Whether the record goes on from this call, so that the run has acted on its outcome."""
+        return bool(self.is_repeat and self.spot and self.attempt.trail.owes(self.spot.place.scope))
+
     def raised(self, error: Exception) -> Flow[None]:
         if self._entry is not None and not self.attempt.has_record(self._entry.key):
             with contextlib.suppress(LeaseLost):  # the parent has ended, and hears of nothing
@@ -115,13 +123,13 @@ class Placed(NamedTuple):
     """In place of `parent`, if that is in another database or shard."""
     is_known: bool = False
     """A run that has this id is this one, though a fresh default may make their inputs differ."""
-    body: Sending | None = None
-    """The effect that asks for it."""
+    inner: InnerSend | None = None
+    """If an effect's body asks for it."""
 
     def hold(self, key: bytes, *, is_bounded: bool = True) -> Flow[None]:
         """Call before the run is accepted."""
-        if self.body is not None:
-            yield from self.body.begin_to_send()
+        if self.inner is not None:
+            yield from self.inner.note()
         if self.parent is not None:
             yield from self.parent.hold(key, is_bounded=is_bounded)
         elif self.apart is not None:
@@ -138,6 +146,13 @@ class Asked:
     input: Any = None
     data: Any = None
     name: str | None = None
+    is_tied: bool = True
+    """An undo of the calling run takes it back too."""
+
+    def likeness(self, agent: str) -> Likeness:
+        to, data = digest_of([agent, self.whom]).hex(), values.canonical(self.data)
+        requests = (digest(to, input, data) for input in (self.whole, self.steady or self.whole))
+        return Likeness.of(*requests)
 
     def of(self, agent: str) -> str:
         return digest_of([agent, self.whom, self.steady or self.whole]).hex()
@@ -156,10 +171,24 @@ class Asked:
 
 def place_run(store: Store, agent: str, run_id: str | None, asked: Asked) -> Placed:
     attempt, body = current_attempt(), open_body()
-    if attempt is None:
-        if run_id is None and body is not None:  # which runs again when its effect is resent
-            run_id = body.lasting_key(asked.verb, agent).hex()[:32]
-        return Placed(run_id or new_id(), body=body)
+    placed = (
+        _in_a_run(store, attempt, agent, run_id, asked) if attempt else Placed(run_id or new_id())
+    )
+    if body is None or asked.whom is None:
+        return placed
+    own, made = run_key(store.tenant, placed.run_id), None if run_id else placed.run_id
+    about = Kind.RUN, f"A run of {agent}", agent, asked.likeness(agent), own, made
+    caller = placed.parent or placed.apart
+    spot = caller.spot if caller else None
+    inner = body.inner.find(spot.key if spot else None, Asking(*about, is_named=made is None))
+    if inner.earlier is not None and made and inner.earlier.run_id:
+        placed = placed._replace(run_id=inner.earlier.run_id, is_known=True)
+    return placed._replace(inner=inner)
+
+
+def _in_a_run(
+    store: Store, attempt: Attempt, agent: str, run_id: str | None, asked: Asked
+) -> Placed:
     made_the_id = run_id is None
     place, spot, label = attempt.locate(), None, f"a run of {agent!r}"
     if run_id is None:
@@ -167,7 +196,7 @@ def place_run(store: Store, agent: str, run_id: str | None, asked: Asked) -> Pla
             key = attempt.unplaced.key(asked.of(agent))
         else:
             key = (spot := _spot_of(attempt, place, agent, label, asked)).key
-        run_id = lasting_key(attempt, key).hex()[:32]
+        run_id = digest(attempt.key.hex(), key).hex()[:32]
     elif place is not None:
         spot = attempt.trail.at(place, place.key("child", run_id), label)
     if spot is not None:
@@ -176,7 +205,7 @@ def place_run(store: Store, agent: str, run_id: str | None, asked: Asked) -> Pla
             each.met_run = True
     parent = Parent(attempt, spot, made_the_id)
     near, apart = (parent, None) if store.can_join(attempt.store) else (None, parent)
-    return Placed(run_id, near, apart, made_the_id and (spot is None or parent.is_repeat), body)
+    return Placed(run_id, near, apart, made_the_id and (spot is None or parent.is_repeat))
 
 
 def _spot_of(attempt: Attempt, place: Place, agent: str, label: str, asked: Asked) -> Spot:
@@ -190,8 +219,8 @@ def _spot_of(attempt: Attempt, place: Place, agent: str, label: str, asked: Aske
     spot = spot_despite_defaults(attempt, place, agent, exact, loose, next_key, label)
     if agent == undo_requests.AGENT:
         return dataclasses.replace(spot, anywhere=earlier_sends.UNDO)
-    likeness = Likeness.of(*(digest(to, input, data) for input in (whole, steady or whole)))
+    likeness = asked.likeness(agent)
     # The key gives the run its id, so one that was started from another place keeps that.
-    key = attempt.earlier_sends.take(spot, likeness, is_a_run=True) or spot.key
+    key = attempt.earlier_sends.take(spot, likeness, is_undone=asked.is_tied) or spot.key
     place.taken.add(key)
     return dataclasses.replace(spot, key=key, anywhere=likeness.pack())

@@ -139,7 +139,8 @@ class CurrentRun:
         if not attempt.has_record(spot.key):
             yield from attempt.afford.flow(model_call=False)
         work = functools.partial(fn, *args, **kwargs)
-        return (yield from entry.perform.flow(work, _AS_IT_IS, cancellations=True))
+        (body := spot.inside()).is_a_body = True
+        return (yield from entry.perform.flow(work, _AS_IT_IS, place=body, cancellations=True))
 
     @operation
     def cite(self, source: str, /, *more: str) -> Flow[None]:

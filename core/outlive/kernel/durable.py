@@ -30,7 +30,6 @@ from outlive.kernel.child import Child
 from outlive.kernel.child_records import Offspring
 from outlive.kernel.children import Asked, place_run
 from outlive.kernel.driving import Driver
-from outlive.kernel.effects.current import is_in_a_shared_body
 from outlive.kernel.execution import Ending, outside_any_run
 from outlive.kernel.program import Finished, Host, Options, Program, store_of
 from outlive.kernel.retries import Retries
@@ -352,14 +351,14 @@ class Durable(ABC):
         prepared, store = self._prepare_input(input), self._store_for(to.get("tenant"))
         packed = store.pack(prepared, "input", tight=True)
         verb, name = ("start", started_as[0]) if started_as else ("run", None)
-        about = Asked(verb, [store.tenant, thread, user], prepared, to.get("data"), name)
+        whom, is_tied = [store.tenant, thread, user], is_child and not detached
+        about = Asked(verb, whom, prepared, to.get("data"), name, is_tied)
         data = store.pack(to.get("data"), "data")
         placed = place_run(store, self.name, given, about)
         run_id, parent = placed.run_id, placed.parent
-        # Another run that executes this body comes to the same id, but makes the defaults anew.
-        steady = about.steady if given is None and is_in_a_shared_body() else None
-        whose = self.name, thread or run_id, user
         inherited = parent.inheritance(is_child=is_child, detached=detached) if parent else {}
+        if placed.apart is not None and (heard := placed.apart.attempt.row.heard):
+            inherited = {"heard": heard}
         above = parent.attempt.row if parent and "parent" in inherited else None
         heir = (
             above.user_id if above and above.tenant == store.tenant and "user" not in to else None
@@ -376,8 +375,7 @@ class Durable(ABC):
             user=user or (heir if takes_thread else None),
             input=packed,
             data=data,
-            digest=digest(*whose, steady or about.whole),
-            former_digest=digest(*whose, about.whole) if steady else None,
+            digest=digest(self.name, thread or run_id, user, about.whole),
             inherited=inherited,
             if_theirs=heir,
             traceparent=telemetry.traceparent(),

@@ -76,9 +76,10 @@ class EarlierSends:
                 for request in likeness.requests:
                     self._allowed.setdefault(request, []).append(mark)
 
-    def take(self, spot: Spot, asked: Likeness, *, is_a_run: bool = False) -> str | None:
+    def take(self, spot: Spot, asked: Likeness, *, is_undone: bool = False) -> str | None:
         """The key of the earlier send that the call at `spot` stands for, unless that is its own.
 
+        `is_undone` is for a run that an undo of its parent would have taken back.
         A replay has to ask too, or a later call would be given what this one has had.
         """
         retries = spot.place.retries
@@ -90,7 +91,7 @@ class EarlierSends:
                 self._takers.setdefault((retries, spot.key), _Taker(spot.key, True))
                 if not has_taken(own):
                     return None
-            marks = *self._tried(retries, asked, is_a_run), *self._left(asked)
+            marks = *self._tried(retries, asked, is_undone), *self._left(asked)
             alike = [
                 (m.trace.key, its) for m in marks if (its := likeness_of(m)) and asked.fits(its)
             ]
@@ -105,13 +106,13 @@ class EarlierSends:
                     self._diverged(f"another call of {spot.label} was taken for this one")
         return None
 
-    def _tried(self, retries: tuple[str, ...], asked: Likeness, is_a_run: bool) -> list[Mark]:
+    def _tried(self, retries: tuple[str, ...], asked: Likeness, is_undone: bool) -> list[Mark]:
         """Of the latest try that got furthest, whose calls stand for those of the others.
 
         An effect's own row says whether it has been undone.
         """
         tries = [tuple(self._trail.under(id)) for id in reversed(retries)]
-        undos = (m.first for one in tries for m in one if is_a_run and m.trace.anywhere == UNDO)
+        undos = (m.first for one in tries for m in one if is_undone and m.trace.anywhere == UNDO)
         since = max(undos, default=(0, 0))
         said = {mark.trace.anywhere for one in tries for mark in one}
 

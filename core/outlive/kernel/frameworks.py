@@ -12,12 +12,22 @@ from contextvars import ContextVar
 from importlib import metadata
 from typing import Any
 
+from outlive.kernel.places import strand
+
 OWN_RUNNER = (
     "If this run calls an agent through its framework's own runner, such as Runner.run, "
     "graph.invoke or agent.run, nothing records that agent, and every replay asks its model again. "
     "Make it durable(...) and await its .run() here, which makes it a child run. Or, if it has no "
     "side effects, call it inside current_run().step(...) and return its answer as plain data."
 )
+
+
+called_from: ContextVar[object] = ContextVar("outlive_called_from", default=None)
+
+
+def calling_task() -> object:
+    """For `FrameworkHooks.watch`: who has called the effect. An async one has a task of its own."""
+    return called_from.get() or strand()
 
 
 class ContextWatch:

@@ -27,6 +27,8 @@ class OwedMarks:
         """Grows whenever the replay gets further."""
         self.checks_path = False
         """Set by whoever says what it skips. A `Durable` that uses no `Replay` does not."""
+        self.planned_until: Order = (0, 0)
+        """Code that has read its plan may skip the signals and schedules up to here."""
         self.has_expected = False
         """Whether anything has been owed at all. In most first attempts nothing is."""
         self.served: dict[str, object] = {}

@@ -74,9 +74,11 @@ class Place:
         """The attempt halted in here, so whatever its code returns or raises is not its outcome."""
         self.repeats: bool = outer is not None and outer.repeats
         """Its code has finished before, and runs again only to rebuild what it held in memory."""
+        self.is_a_body = False
+        """Of a step or an effect, which a replay skips once it has finished."""
         self.met_effect = False
         self.met_run = False
-        """Another run, whose effects count as its own when it has to be told what it has done."""
+        """Another run, whose effects count as its own, or a signal or a schedule."""
         self.taken: set[str] = set()
         self.asked: dict[tuple[bytes, str | None], int] = {}
         """How often each request has been made here, by its hint."""

@@ -61,9 +61,11 @@ class Planner:
         if place is None:
             return
         trail.enter(place)
-        if trail.owes(place.scope):
+        is_first_look = self._attempt.number > 1 and trail.planned_until == (0, 0)
+        if trail.owes(place.scope) or is_first_look:
             changes = (mark.first for mark in trail.under(place.scope) if mark.label == _CHANGE)
             last = max(changes, default=(0, 0))
+            trail.planned_until = max(trail.planned_until, last, (0, 1))
             done = (
                 mark
                 for mark in trail.owed(place.scope)

@@ -160,7 +160,8 @@ class Calls:
                 if call.place.halted or (text := tool_raised(error)) is None:
                     raise
                 call.failure, result = error, results.refusal(text)
-            self._has_begun |= call.place.met_effect or call.place.met_run
+            finally:
+                self._has_begun |= call.place.met_effect or call.place.met_run
             failed = results.is_failure(result)
             return await with_the_truth(replay.attempt, call, result, results, failed=failed)
 

@@ -229,7 +229,8 @@ def stays_unmet(attempt: Attempt, place: Place, marks: dict[str, Mark]) -> Flow[
     halts = attempt.halts
 
     def awaited() -> Mark | None:
-        return next(iter(marks.copy().values()), None)
+        allowed = attempt.trail.record.allowed
+        return next((mark for mark in marks.copy().values() if mark.first[0] > allowed), None)
 
     left = yield from _until(attempt, place.id, awaited, lambda: bool(halts.pauses))
     if left is not None and (halts.pauses or halts.is_over):

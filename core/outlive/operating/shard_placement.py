@@ -15,7 +15,7 @@ from outlive.db import schema
 from outlive.db.declared import metadata
 from outlive.db.large.tables import holds, parts
 from outlive.db.layout import Layout
-from outlive.effects.tables import calls, effects, trail
+from outlive.effects.tables import calls, effects, inner_sends, trail
 from outlive.history.checkpoints.tables import tombstones
 from outlive.history.tables import threads
 from outlive.history.threads import alias_of
@@ -29,6 +29,7 @@ _NOT_RECORDS = (schema.meta, schema.commits, schema.shards, workers)
 _FOLLOWS: dict[Table, tuple[str, ...]] = {
     holds: ("part",),
     trail: ("effect",),
+    inner_sends: ("effect",),
     calls: ("effect", "run"),
     turns: ("key", "user_key"),
     tombstones: ("thread",),

@@ -1,5 +1,6 @@
 """`ledger.prune`: removing what has been at rest for long, beside live traffic."""
 
+import json
 from collections import Counter
 from typing import Any
 
@@ -46,13 +47,14 @@ def prune(store: Store, age: float, by: str | None) -> Flow[Removed]:
             lambda tx: decider.note(tx, Action.PRUNE, Subject(""), {"older_than": age}),
             fenced=False,
         )
+    searched = yield from store.read(lambda tx: _still_searched(tx, tenant))
     # Each record is looked at again under its lock, since it may have come back to life.
 
     def prune_run(tx: Tx, found: Row) -> bool:
         _, run = turns.lock(tx, found)
         if run.status not in ENDED or run.updated_at >= cutoff or _has_unsettled_effect(tx, run):
             return False
-        if _may_be_undone(tx, run, cutoff) or _is_needed_child(tx, run):
+        if _may_be_undone(tx, run, cutoff) or _is_needed(tx, run, searched):
             return False
         tombstones.bury_run(tx, run)
         if not _has_history(tx, run):
@@ -126,7 +128,19 @@ def prune(store: Store, age: float, by: str | None) -> Flow[Removed]:
     )
 
 
-def _is_needed_child(tx: Tx, run: Row) -> bool:
+def _still_searched(tx: Tx, tenant: str) -> set[bytes]:
+    """The runs from which an unfinished one looks for a send that has moved: `moved_sends.py`."""
+    query = select(*runs.c["new_path", "tried"]).where(
+        runs.c.tenant == tenant,
+        runs.c.status.in_(sorted({*RunStatus} - {*ENDED})),
+        runs.c.new_path.is_not(None) | runs.c.tried.is_not(None),
+    )
+    rows = tx.all(query)
+    tops = {bytes.fromhex(top) for row in rows for top, _ in json.loads(row.tried or "[]")}
+    return tops | {row.new_path for row in rows if row.new_path}
+
+
+def _is_needed(tx: Tx, run: Row, searched: set[bytes]) -> bool:
     """Whether a replay of another run, of any tenant, may ask for its outcome.
 
     Or for that of a run that led to it: on an allowed new path, it has to find what this one sent.
@@ -134,7 +148,7 @@ def _is_needed_child(tx: Tx, run: Row) -> bool:
     asked = {run.key}
     for _ in range(_MOST_ASKERS_UP):
         askers = [row for key in asked for row in tx.tuples(_ASKERS, child=key.hex())]
-        if any(status in _MAY_GO_ON for status, _ in askers):
+        if asked & searched or any(status in _MAY_GO_ON for status, _ in askers):
             return True
         asked = {key for _, key in askers}
     return False

@@ -14,7 +14,7 @@ from outlive.base.flow import Flow
 from outlive.citations import log as citations
 from outlive.db import Row, Store, Tx
 from outlive.decisions.tables import decisions
-from outlive.effects import first_calls, states
+from outlive.effects import inner, states
 from outlive.effects.model import EffectState
 from outlive.effects.tables import calls, effects, trail
 from outlive.history import threads as history
@@ -104,8 +104,9 @@ def bury_effect(tx: Tx, effect: Row) -> None:
     gone = ("call", "result", "error", "run", "run_id", "thread", "turn", "user_id", "user_key")
     declared = ("event", "reconciler", "undoer", "expected")
     blank = dict.fromkeys((*gone, "folded", "folded_user", *declared))
-    first_call = first_calls.REMOVED if first_calls.is_partly_done(tx, effect) else None
-    tx.change(effects, effect, first_call=first_call, **blank)
+    tx.change(effects, effect, **blank)
+    if not inner.is_partly_done(tx, effect):
+        inner.forget(tx, effect)
     tx.delete(trail, effect=effect.key)
     tx.delete(decisions, about=effect.key)
     tx.execute(calls.delete().where(calls.c.effect == effect.key, calls.c.run.is_(None)))

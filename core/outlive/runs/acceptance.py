@@ -34,7 +34,7 @@ def accept(
     # A parent asks for its children again on every replay.
     existing = tx.get(runs, key=key) if request.inherited else tx.guess_free(runs, key=key)
     if existing is not None:
-        if not is_known and existing.request not in (None, request.digest, request.former_digest):
+        if not is_known and existing.request not in (None, request.digest):
             raise RunConflict(
                 f"Run {request.id!r} exists with other input, or for another agent, thread or "
                 "user. Give a new message a new run_id.",

@@ -42,8 +42,6 @@ class Request:
     if_theirs: str | None = None
     """The user that it takes if the thread is already theirs."""
     traceparent: str | None = None
-    former_digest: bytes | None = None
-    """The one that release 0.1 gave this request, if that is another."""
 
     @functools.cached_property
     def key(self) -> bytes:

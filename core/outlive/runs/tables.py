@@ -155,13 +155,12 @@ IS_ABOUT_A_CHILD = steps.c.name == spelled(["child run"])[0]
 hash_index(steps.c.detail, where=IS_ABOUT_A_CHILD)
 
 # Of the writes of `kernel/once_writes.py`. Like tombstones, they hold digests and stay for good.
-receipts = Table(
-    "outlive_receipts",
+made_once = Table(
+    "outlive_made_once",
     metadata,
     Column("key", LargeBinary, primary_key=True),
     Column("tenant", Text, nullable=False),
     Column("number", BigInteger, nullable=False),
-    Column("likeness", Text, nullable=False),
 )
 
 # One row for each durable thread: whose it is, and which run has the turn.

@@ -97,7 +97,7 @@ def declare(
 
     # A replay would work out another `at`, and have it come due again.
     content = [input, code.agent, {what: value for what, value in when.items() if what != "at"}]
-    once = Once("schedule", [tenant, name], content, leads_to=_only_run)
+    once = Once("schedule", [tenant, name], content, (tenant, code.agent), leads_to=_only_run)
     return _steer(store, write_once, once, put)
 
 

@@ -17,7 +17,6 @@ from outlive.decisions.model import Action
 from outlive.errors import InvalidInput, NotFound, UnstorableValue, UsageError
 from outlive.runs import status as run_status
 from outlive.runs.tables import run_key, runs
-from outlive.values import freshness
 from outlive.waits import asking, checking, signals
 from outlive.waits.model import Wait, WaitClosed, WaitKind, WaitStatus
 from outlive.waits.tables import waits
@@ -256,6 +255,5 @@ def send_signal(
         return int(signal.number)
 
     # Not held, since code may tell of its progress before it has come to the rest of its record.
-    content = [tenant, event, freshness.without_ids_and_times(payload)]
-    once = Once("signal", [tenant, event, payload], content, is_held=False)
+    once = Once("signal", [tenant, event, payload], None, (tenant, event), is_held=False)
     return (yield from write_once(store, once, send))

@@ -39,12 +39,14 @@ def fire(tx: Tx, store: Store, agents: Mapping[str, Durable], sieve: Sieve) -> N
             tx.change(schedules, row, due_at=tx.now + PUT_OFF)
             continue
         run_id = occurrence_id(row.name, moment(row.due_at))
+        turn = turn_key(row.tenant, row.thread or run_id)
+        is_new = tx.get(turn_rows, key=turn) is None
         try:
             occur(tx, store, row, run_id, agents[row.agent]._code)
         except (ThreadOwnedByAnother, RunConflict) as error:
             log.error("Schedule %r missed an occurrence: %s", row.name, error)
             # No rollback undoes the row that `accept` made, which would give this user the thread.
-            if not turns.has_runs(tx, turn := turn_key(row.tenant, row.thread or run_id)):
+            if is_new and not turns.has_runs(tx, turn):
                 tx.delete(turn_rows, key=turn, last_position=0)
             run_id = row.last_run_id
         tx.change(schedules, row, due_at=following, last_run_id=run_id)

@@ -8,7 +8,7 @@ import pytest
 from clicking import forms, links, signed_in, submit, words
 from pydantic import BaseModel, Field
 
-from outlive import Ledger, NotApplied
+from outlive import Ledger, NotApplied, current_run
 
 STAMP = r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d UTC"
 on_sqlite = pytest.mark.parametrize("url", ["sqlite"], indirect=True)
@@ -280,6 +280,16 @@ def test_a_banner_says_how_the_run_stands_now(ann, bob, shop):
     assert "ann approved give_credit at" in words(bob.get(page.url))
     for made_up in ("done=approved", "done=wait&of=x", "done=effect&of=x", "done=run&of=%00"):
         assert words(ann.get(f"/ops/?{made_up}")).startswith("Inbox")
+
+
+@on_sqlite
+def test_retrying_all_leaves_out_a_child_that_its_parent_may_have_replaced(ann, ledger):
+    child = ledger.job(lambda: 1 / 0, name="child")
+    parent = ledger.job(lambda: current_run().start(child, run_id="c").wait().id, name="parent")
+    parent.run_sync()
+    review = words(submit(ann, "/ops/runs?status=failed", "review", do="retry all"))
+    assert "Retry the parent" in review and "Retry 1 run?" not in review
+    assert "Retry 1 run?" in words(submit(ann, "/ops/runs", "review", do="retry", run=["c"]))
 
 
 @on_sqlite

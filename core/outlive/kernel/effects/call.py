@@ -36,8 +36,6 @@ TOOK_OVER = "took over"
 """The hint of a call whose guard took the place of its tool's."""
 
 being_undone: ContextVar[bytes | None] = ContextVar("outlive_being_undone", default=None)
-sending_for: ContextVar[str | None] = ContextVar("outlive_sending_for", default=None)
-"""In the body of an effect that another call sent first: the id of that call's run."""
 
 _UNTYPED = parameters.Arguments({})
 
@@ -75,7 +73,6 @@ class Call:
     undoes: bytes | None = None
     within: bytes | None = dataclasses.field(default_factory=being_undone.get)
     """The effect whose undo makes this call from its body."""
-    for_run: str | None = dataclasses.field(default_factory=sending_for.get)
     by: str | None = None
     """Who has asked for an undo."""
     origin: str | None = None
@@ -86,8 +83,8 @@ class Call:
     """It stands for an earlier send from another place, so a replay does that too."""
     taken: bytes | None = None
     """The key of that one's link, which it needs until it has a link of its own."""
-    alias: bytes | None = None
-    """In an undo: the key of a second link, by which the run that tries the undo next finds it."""
+    stands_for: bytes | None = None
+    """In a body that another call has run before: the `intent_key` that it had there."""
     is_inner: bool = dataclasses.field(default_factory=inside_effect.get)
     """It is made in another effect's body."""
 
@@ -159,12 +156,6 @@ class Call:
             origin, caller = self.attempt.row.origin if self.attempt else self.origin, self.caller
             if origin is not None:
                 caller = caller.model_copy(update={"thread": origin})
-            # The body of an effect or of an undo is one action, whichever run executes it.
-            if self.within is not None:
-                name = f"undo {self.within.hex()}"
-                caller = caller.model_copy(update={"id": name, "thread": name})
-            elif self.for_run is not None:
-                caller = caller.model_copy(update={"id": self.for_run})
             with spelling_intent():
                 spelled = Spelled(intent, args, self.types, self.injected, caller, self.name)
         return self.but(args=args, spelled=spelled, approved=approved)
@@ -241,12 +232,11 @@ class Call:
             taken = link_key(attempt, key)
         has_taken = taken is not None or earlier_sends.has_taken(attempt.trail.marks.get(spot.key))
         spot = dataclasses.replace(spot, anywhere=asked.pack(has_taken=has_taken))
-        call = self.but(place=spot.place, spot=spot, taken=taken, has_taken=has_taken)
-        if self.within is None or self.spelled is not None:
-            return call
-        *_, outermost = spot.place.and_outers()  # a step's place is named by its position too
-        key = outermost.key("in an undo", asked.requests[-1])
-        return call.but(alias=digest("call", self.within.hex(), key))
+        return self.but(place=spot.place, spot=spot, taken=taken, has_taken=has_taken)
+
+    def likeness(self) -> Likeness:
+        text = self.spot and self.spot.anywhere
+        return Likeness.unpack(text) if text else self._likeness(self.intent or "")
 
     def _likeness(self, steady_intent: str) -> Likeness:
         intent, forms, named = self.policy.parsed_intent, [self.args], {}
@@ -295,10 +285,10 @@ class Call:
 
     @property
     def intent_key(self) -> bytes:
+        if self.stands_for is not None:
+            return self.stands_for
         if self.intent is None:
-            # Any number of runs may try one undo. Its places are named after its effect.
-            run = (self.for_run or self.caller.id) if self.within is None else None
-            return digest("placed", self.caller.tenant, run, self.key)
+            return digest("placed", self.caller.tenant, self.caller.id, self.key)
         return digest("intent", self.caller.tenant, self.intent)
 
     @property

@@ -1,23 +1,18 @@
 """The effect as its body sees it."""
 
 import functools
+from collections.abc import Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
 from sqlalchemy import Connection
 
-from outlive.base.flow import Flow
-from outlive.base.names import digest
-from outlive.db import Row, Tx
-from outlive.effects import first_calls
-from outlive.effects.first_calls import FirstCall
-from outlive.effects.tables import effects
+from outlive.db import Row
+from outlive.effects.inner import Noted
 from outlive.errors import UsageError
-from outlive.kernel.attempt import Attempt
-from outlive.kernel.effects.call import Call, being_undone, sending_for
-from outlive.kernel.places import Place
+from outlive.kernel.effects.call import Call
+from outlive.kernel.effects.inner_sends import InnerSends
 from outlive.runs.model import Caller
-from outlive.runs.tables import run_key
 
 
 @dataclass(frozen=True)
@@ -61,62 +56,26 @@ class Sending:
     call: Call
     row: Row
     connection: Connection | None = None
+    noted: Sequence[Noted] = ()
+    """What earlier attempts' bodies have sent."""
     handed_over: bool = False
     """A guard inside the body has taken this one's place."""
     ended: bool = False
     """A task that the body started still has this object in its context."""
+    outer: "Sending | None" = field(default_factory=lambda: open_body())
 
     @functools.cached_property
-    def first_call(self) -> FirstCall:
-        call, own = self.call, self.row.service_key
-        run_id = call.attempt.run_id if call.attempt else own
-        return FirstCall.of(self.row) or FirstCall(run_id, call.key or own)
-
-    @functools.cached_property
-    def _place(self) -> Place:
-        return Place(self.first_call.key)
-
-    def lasting_key(self, *what: str) -> bytes:
-        """Outside a run: for the next such thing in the body, the same whoever resends it."""
-        return _owned_key(run_key(self.row.tenant, self.first_call.run_id), self._place.key(*what))
-
-    def begin_to_send(self) -> Flow[None]:
-        """Call before the body sends something of its own. A transaction takes that back itself."""
-        if self.row.first_call or self.connection is not None:
-            return
-
-        def note(tx: Tx) -> str | None:
-            row = tx.get(effects, key=self.row.key, lock=True)
-            if row is None or row.first_call is not None:
-                return None
-            packed = first_calls.REMOVED if row.call is None else self.first_call.pack()
-            return str(tx.change(effects, row, first_call=packed).first_call)
-
-        noted = yield from self.call.store.write(note)
-        self.row = self.row._replace(first_call=noted or self.first_call.pack())
+    def inner(self) -> InnerSends:
+        return InnerSends(self.call, self.row, self.noted)
 
 
 sending: ContextVar[Sending | None] = ContextVar("outlive_sending", default=None)
 
 
 def open_body() -> Sending | None:
+    """The effect of which a send from here is a part."""
     now = sending.get()
     return None if now is None or now.ended or now.handed_over else now
-
-
-def is_in_a_shared_body() -> bool:
-    """Whether another run may execute this code: any number may try one undo or one effect."""
-    return sending.get() is not None or being_undone.get() is not None
-
-
-def lasting_key(attempt: Attempt, key: str) -> bytes:
-    """The same for each run that executes this code."""
-    owner = being_undone.get() or run_key(attempt.tenant, sending_for.get() or attempt.run_id)
-    return _owned_key(owner, key)
-
-
-def _owned_key(owner: bytes, key: str) -> bytes:
-    return digest(owner.hex(), key)
 
 
 def current_effect() -> CurrentEffect:

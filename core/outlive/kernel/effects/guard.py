@@ -12,6 +12,7 @@ from outlive.db import Store, Tx
 from outlive.effects.errors import (
     EffectFailed,
 )
+from outlive.effects.inner import Kind
 from outlive.effects.policy import DEFAULT_POLICY, EffectPolicy
 from outlive.effects.tables import calls, effects, trail
 from outlive.errors import UsageError
@@ -19,9 +20,11 @@ from outlive.kernel import send_gate
 from outlive.kernel.attempt import Attempt
 from outlive.kernel.effects.call import TOOK_OVER, Call
 from outlive.kernel.effects.current import Sending, open_body
+from outlive.kernel.effects.inner_sends import Asking, InnerSend
 from outlive.kernel.effects.pursuit import Pursuit
 from outlive.kernel.effects.sending import Body
 from outlive.kernel.entries import Entry
+from outlive.kernel.frameworks import called_from
 from outlive.kernel.trail import Spot
 from outlive.runs import failures
 from outlive.runs.model import Halt, StepKind
@@ -49,7 +52,9 @@ async def aguard(
 ) -> Any:
     """`guard` for an async body, which is not interrupted when the caller is cancelled."""
     guarded = _Guard(Call.of(store, policy, name, arguments, injected or {}), body)
+    token = called_from.set(asyncio.current_task())
     task, began = background.spawn(flow.arun(guarded.run())), time.monotonic()
+    called_from.reset(token)
     try:
         return await background.outcome(task)
     except asyncio.CancelledError as error:
@@ -79,6 +84,13 @@ class _Guard(Pursuit):
             call = call.placed(self._outer.call.place)
         elif not self._redundant:
             call = call.placed()
+        around = self._outer and (self._outer.outer if self._takes_over else self._outer)
+        self._inner: InnerSend | None = None
+        if around is not None and not self._redundant:
+            about = Kind.EFFECT, call.name, call.name, call.likeness(), call.intent_key
+            self._inner = around.inner.find(call.key, Asking(*about, is_named=bool(call.intent)))
+            if self._inner.target != call.intent_key:
+                call = call.but(stands_for=self._inner.target)
         super().__init__(call, body)
         self._entry: Entry | None = None
         if call.attempt is not None and call.spot is not None:
@@ -115,8 +127,8 @@ class _Guard(Pursuit):
             return (yield from flow.call(lambda: self._body(call.args), inline=True))
         if self._takes_over and self._outer is not None:
             yield from _withdraw(self._outer)
-        elif self._outer is not None:
-            yield from self._outer.begin_to_send()
+        if self._inner is not None:
+            yield from self._inner.note()
         if attempt is None:
             self._call = yield from call.with_origin()
         if attempt is None or (entry := self._entry) is None:

@@ -7,10 +7,11 @@ That happens after a person has allowed a new path, and when a hook tries a fail
 import json
 import math
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from sqlalchemy import bindparam, select
 
+from outlive import values
 from outlive.base.names import digest
 from outlive.db import Query, Row, Tx
 from outlive.effects import states
@@ -21,9 +22,10 @@ from outlive.kernel.earlier_sends import Likeness
 from outlive.kernel.effects.call import Call
 from outlive.kernel.marks import Trace
 from outlive.kernel.places import Place
+from outlive.kernel.trail import Spot
 from outlive.runs import family, journal
 from outlive.runs.model import StepKind
-from outlive.runs.tables import runs, steps
+from outlive.runs.tables import contents, runs, steps
 
 _NOTES = Query(
     select(*steps.c["seq", "name", "detail", "request", "attempt", "at", "trace"])
@@ -129,13 +131,8 @@ def _other_side(tx: Tx, asker: Row, path: _OldPath) -> Iterator[tuple[bytes, flo
 
 def sent_by_another_run(tx: Tx, call: Call) -> Row | None:
     """The effect that this call stands for, locked. Each stands for one action at most."""
-    assert call.attempt is not None and call.spot is not None
-    asker, intent = call.attempt.row, call.policy.parsed_intent
-    tx.lock(digest("moved", asker.tenant, call.name))  # both sides may be at work
-    # Calls with one intent are one action, unless it reads more than the arguments show.
-    reads_more = intent and any(map(intent.reads, (*call.injected, *call.policy.may_differ)))
-    sharers = {asker.key} if intent and not reads_more else set()
-    asked = Likeness.unpack(call.spot.anywhere or "?")
+    tx.lock(digest("moved", call.caller.tenant, call.name))  # both sides may be at work
+    asked, reads_more = call.likeness(), _reads_more(call)
 
     def is_equal(row: Row, links: list[Row]) -> bool:
         """Also if an approver has changed what the earlier call asked for."""
@@ -146,8 +143,48 @@ def sent_by_another_run(tx: Tx, call: Call) -> Row | None:
             return True
         return not call.differences(states.args_of(call.store, row))
 
+    found = next((row for row, links in _unclaimed(tx, call) if is_equal(row, links)), None)
+    return found and tx.get(effects, key=found.key, lock=True)
+
+
+def sent_by_a_twin(tx: Tx, call: Call) -> Row | None:
+    """With other arguments, by a run that was asked the same: its steps have had other results."""
+    assert call.attempt is not None
+    asker, store = call.attempt.row, call.store
+    if call.attempt.trail.record.allowed:
+        return None
+
+    def asked_of(run: Row) -> tuple[Any, ...]:
+        content = tx.get(contents, run=run.key)
+        given = content and [store.unpack(x, strict=False) for x in (content.input, content.data)]
+        return run.agent, run.user_key, values.canonical(given)
+
+    unclaimed = (row for row, _ in _unclaimed(tx, call))
+    return next(
+        (x for x in unclaimed if asked_of(tx.get(runs, key=x.run)) == asked_of(asker)), None
+    )
+
+
+def has_lost_track(tx: Tx, call: Call) -> bool:
+    """Deleting its thread removes a run that pruning would have kept."""
+    assert call.attempt is not None and call.spot is not None
+    left = (path.left for path in _old_paths(tx, call.attempt, call.spot.place))
+    return any(run.request is None and run.attempt for run in tx.among(runs, set().union(*left)))
+
+
+def _reads_more(call: Call) -> bool:
+    intent = call.policy.parsed_intent
+    return bool(intent and any(map(intent.reads, (*call.injected, *call.policy.may_differ))))
+
+
+def _unclaimed(tx: Tx, call: Call) -> Iterator[tuple[Row, list[Row]]]:
+    """The other side's effects of this name that no call of the asker's stands for, with links."""
+    assert call.attempt is not None and call.spot is not None
+    asker = call.attempt.row
+    # Calls with one intent are one action, unless it reads more than the arguments show.
+    sharers = {asker.key} if call.intent and not _reads_more(call) else set()
+
     def is_free(path: _OldPath, row: Row, links: list[Row]) -> bool:
-        """Not if the asker's side has come to it, or another call there stands for it by now."""
         others = {link.run for link in links} - sharers - {row.run, None}
         if path.is_a_try and row.undoing == Undoing.DONE:  # which means the next try to send it
             return False
@@ -160,27 +197,32 @@ def sent_by_another_run(tx: Tx, call: Call) -> Row | None:
     for path in _old_paths(tx, call.attempt, call.spot.place):
         for run, since, until in _other_side(tx, asker, path):
             for row in tx.all(_SENT, run=run, name=call.name):
-                if since <= row.first_at <= until:
-                    links = tx.find(calls, effect=row.key)
-                    if is_equal(row, links) and is_free(path, row, links):
-                        return tx.get(effects, key=row.key, lock=True)
-    return None
+                is_meanwhile = since <= row.first_at <= until
+                if is_meanwhile and is_free(path, row, links := tx.find(calls, effect=row.key)):
+                    yield row, links
 
 
-def written_by_another_run(
-    tx: Tx, attempt: Attempt, place: Place, name: str, asked: Likeness
-) -> Row | None:
-    """The note of the write that one of `once_writes.py` stands for."""
-    for path in _old_paths(tx, attempt, place):
+def written_by_another_run(tx: Tx, attempt: Attempt, spot: Spot, asked: Likeness) -> Row | None:
+    """The note of the write that one of `once_writes.py` stands for. Each stands for one."""
+    alike: dict[str, Any] = {"kind": StepKind.NOTE, "name": spot.label}
+    taken = {note.detail for note in tx.find(steps, run=attempt.key, **alike)}
+    for path in _old_paths(tx, attempt, spot.place):
         for run, since, until in _other_side(tx, attempt.row, path):
-            for note in tx.find(steps, run=run, kind=StepKind.NOTE, name=name):
-                trace = Trace.unpack(note.trace)
-                is_left = since <= note.at <= until and not (
-                    run == path.top and path.is_kept(trace)
-                )
-                if is_left and asked.fits(Likeness.unpack(trace.anywhere or "?")):
-                    return note
+            for note in tx.find(steps, run=run, **alike):
+                # One with a detail has not made a write itself, or not yet.
+                if note.detail is None and since <= note.at <= until:
+                    trace = Trace.unpack(note.trace)
+                    is_free = source_of(note) not in taken and not (
+                        run == path.top and path.is_kept(trace)
+                    )
+                    if is_free and asked.fits(Likeness.unpack(trace.anywhere or "?")):
+                        return note
     return None
+
+
+def source_of(note: Row) -> str:
+    """The detail of the note that stands for this one."""
+    return f"{note.run.hex()} {note.seq}"
 
 
 def _started_by(tx: Tx, top: bytes, but: set[bytes]) -> Iterator[bytes]:

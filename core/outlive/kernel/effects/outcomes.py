@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from outlive.db import Row, Tx
-from outlive.effects import states
+from outlive.effects import inner, states
 from outlive.effects.errors import EffectError, Refused, TryAgain, WaitFor
 from outlive.effects.model import EffectState
 from outlive.effects.tables import effects
@@ -89,8 +89,8 @@ def record(tx: Tx, call: Call, started: Row, outcome: Outcome, trace: str | None
         return states.doubt(
             tx, row, f"{outcome.why}, but an earlier attempt is in doubt", **columns
         )
-    if outcome.state is EffectState.FAILED:  # on its own word, nothing that its body did stands
-        columns["first_call"] = None
+    if outcome.state is EffectState.FAILED and row.undoes is None:
+        inner.forget(tx, row)  # on its own word nothing of it stands, so the next call starts over
     # Cancelling locks the run's effects, so it has either committed or will see this outcome.
     if call.attempt and tx.get(runs, key=call.attempt.key).status == RunStatus.CANCELLED:
         return states.move(tx, row, EffectState.FAILED, "its run was cancelled", **columns)

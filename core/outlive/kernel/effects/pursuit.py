@@ -20,7 +20,7 @@ from outlive.effects.errors import (
 )
 from outlive.effects.model import EffectState
 from outlive.effects.tables import effects
-from outlive.errors import DatabaseError, UnreadableValue
+from outlive.errors import DatabaseError, UnreadableValue, UsageError
 from outlive.kernel import citations, context
 from outlive.kernel.attempt import Attempt
 from outlive.kernel.effects import approval, late_outcomes, results, starting, telling
@@ -86,7 +86,7 @@ class Pursuit:
                 self._call = yield from approval.obtain(asked, args, problem)
             elif start.found is Found.SEND:
                 if sent is None:
-                    sent = yield from self._send(row)
+                    sent = yield from self._send(start)
                 if sent.passes:
                     if sent.error is not None:
                         raise sent.error
@@ -145,12 +145,12 @@ class Pursuit:
             return (yield from self._start())
         return start, None
 
-    def _send(self, row: Row) -> Flow[Sent]:
-        call = self._call
+    def _send(self, start: Start) -> Flow[Sent]:
+        call, row = self._call, start.row
         args = call.args if row.attempt == 1 else self._stored_args(row)
         before = row.call if row.attempt == 1 else call.pack()
         with telemetry.within(span_of(call, row)) as span:
-            sent = yield from send(call, row, self._body, args)
+            sent = yield from send(call, start, self._body, args)
             span.set_attribute("outlive.state", str(sent.row.state))
             if (failure := sent.failure) is not None:
                 telemetry.mark_failed(span, failure)
@@ -191,6 +191,12 @@ class Pursuit:
                 f"This call was not sent: an earlier {call.name} with its intent is being undone. "
                 "Call again later."
             )
+        if start.found is Found.UNTRACEABLE and call.attempt is not None:
+            why = (
+                f"{call.name} was not sent: a run of the earlier path may have sent it, and has "
+                "been removed. If you know that it has not, give the effect an intent."
+            )
+            call.attempt.stop(UsageError(why))
         if start.found is Found.PARTLY_DONE:
             raise ResultUnavailable(
                 f"This call was not sent: an earlier {call.name} with its intent was done in part, "

@@ -13,13 +13,12 @@ from outlive.db import Row, Tx, leases
 from outlive.db.lent_connection import lend
 from outlive.effects import states
 from outlive.effects.errors import WaitFor
-from outlive.effects.first_calls import FirstCall
 from outlive.effects.model import EffectState
 from outlive.effects.tables import effects
 from outlive.errors import DatabaseError, DatabaseUnavailable
 from outlive.kernel import context, frameworks, send_gate
 from outlive.kernel.effects import late_outcomes, outcomes, starting
-from outlive.kernel.effects.call import Call, sending_for
+from outlive.kernel.effects.call import Call
 from outlive.kernel.effects.current import Sending, sending
 from outlive.kernel.effects.outcomes import Outcome
 from outlive.kernel.halts import inside_effect
@@ -53,11 +52,10 @@ def span_of(call: Call, started: Row) -> Any:
 @scopes.scope
 def _inside(now: Sending) -> Iterator[None]:
     call = now.call
-    run_id, key = FirstCall.of(now.row) or (None, None)
     place = call.place and call.place.within(call.key or call.intent_key.hex(), anchored=True)
-    if place is not None and key is not None and key != call.key:
-        place = place.within(key)
-    tokens = sending.set(now), inside_effect.set(True), sending_for.set(run_id)
+    if place is not None:
+        place.is_a_body = True
+    tokens = sending.set(now), inside_effect.set(True)
     try:
         with at(place):
             yield
@@ -65,14 +63,14 @@ def _inside(now: Sending) -> Iterator[None]:
         now.ended = True
         sending.reset(tokens[0])
         inside_effect.reset(tokens[1])
-        sending_for.reset(tokens[2])
 
 
-def send(call: Call, row: Row, body: Body, args: dict[str, Any]) -> Flow[Sent]:
-    """Run the body of an effect that `row` shows as started by this call."""
+def send(call: Call, start: starting.Start, body: Body, args: dict[str, Any]) -> Flow[Sent]:
+    """Run the body of an effect that this call has started."""
+    row = start.row
     heartbeat = leases.heartbeat(call.store.database)
     lease = heartbeat.hold(leases.Lease(effects, row.key, row.attempt, row.tenant))
-    now, value, failure = Sending(call, row), None, None
+    now, value, failure = Sending(call, row, noted=start.noted), None, None
     try:
         watch = context.watch(call.injected)
         try:
@@ -93,7 +91,7 @@ def send(call: Call, row: Row, body: Body, args: dict[str, Any]) -> Flow[Sent]:
             outcome = outcomes.of_result(call, value, watch.changes())
         else:
             outcome = outcomes.of_error(call, failure)
-        commit = _record(call, now.row, outcome)
+        commit = _record(call, row, outcome)
         if call.attempt and call.spot and outcome.state is EffectState.COMPLETED:
             commit = send_gate.in_line(call.attempt, call.spot, commit)
         row = yield from commit

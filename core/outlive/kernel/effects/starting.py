@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+from collections.abc import Sequence
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ from outlive.base.folded_names import folded_key
 from outlive.base.names import digest, new_id, user_key
 from outlive.db import Query, Row, Tx
 from outlive.db.damage import whole
-from outlive.effects import first_calls, states
+from outlive.effects import inner, states
 from outlive.effects.model import EffectState, Undoing
 from outlive.effects.tables import KEY_PREFIX, calls, effects, trail
 from outlive.kernel.effects import moved_sends, second_tries
@@ -35,6 +36,8 @@ class Found(Enum):
     """The row is an earlier call of this tool on this thread."""
     OUT_OF_BOUNDS = auto()
     BEING_UNDONE = auto()
+    UNTRACEABLE = auto()
+    """A run that may have sent it has been removed."""
     PARTLY_DONE = auto()
     """It has failed after its body had sent something, and the record of that is gone."""
     SPENT_BY_AN_UNDO = auto()
@@ -45,6 +48,7 @@ class Start(NamedTuple):
     found: Found
     row: Row
     now: float
+    noted: Sequence[inner.Noted] = ()
 
 
 def start(
@@ -68,7 +72,8 @@ def start(
             link(tx, call, row, blocked=False, sends=found is Found.SEND)
         elif found in (Found.SEND, Found.HELD) and call.trace is not None:
             tx.update(calls, {"key": call.link_key}, trace=call.trace.pack())  # on the path again
-        return Start(found, row, tx.now)
+        is_again = found is Found.SEND and row is not None and row.attempt > 1
+        return Start(found, row, tx.now, inner.sent_by(tx, row) if is_again else ())
 
 
 def _is_being_undone(tx: Tx, call: Call, row: Row) -> bool:
@@ -109,8 +114,6 @@ def link(tx: Tx, call: Call, row: Row, *, blocked: bool, sends: bool = False) ->
             pending=(not is_own and row.state != EffectState.COMPLETED) or None,
             **({} if call.trace is None else {"trace": call.trace.pack()}),
         )
-    if call.alias is not None:
-        tx.insert(calls, "update", key=call.alias, effect=row.key, place="", blocked=False)
 
 
 def _lock(tx: Tx, call: Call, is_first_look: bool) -> tuple[Row | None, bool]:
@@ -170,16 +173,10 @@ def _may_have_moved(call: Call) -> bool:
 
 def _of_another_call(tx: Tx, call: Call) -> Row | None:
     """The effect of the earlier call that this one stands for, unless that is to be sent anew."""
-    key = call.taken or call.alias
-    theirs = key and tx.get(calls, key=key)
+    theirs = call.taken and tx.get(calls, key=call.taken)
     row = theirs and tx.get(effects, key=theirs.effect, lock=True)
     if not row or row.state == EffectState.FAILED:
         return None
-    if call.taken is None and call.attempt is not None:
-        # A replay that skips a step counts anew, and so can come to an alias that is spoken for.
-        links = tx.find(calls, effect=row.key, run=call.attempt.key)
-        if any(link.key != call.link_key for link in links):
-            return None
     # A try that has taken it back means the next one to send it.
     is_taken_back = row.undoing == Undoing.DONE and call.place and call.place.retries
     return None if is_taken_back else row
@@ -238,9 +235,17 @@ def _start_afresh(
 ) -> tuple[Found | None, Row | None]:
     if call.intent is None and (earlier := second_tries.earlier_call_in_doubt(tx, call)):
         return Found.TOOL_IN_DOUBT, earlier
-    first_call = failed and _first_call_that_stands(tx, call, failed)
-    if first_call == first_calls.REMOVED:
-        return Found.PARTLY_DONE, failed
+    if call.intent is None and _may_have_moved(call):
+        if moved_sends.has_lost_track(tx, call):
+            return Found.UNTRACEABLE, None
+        if (theirs := moved_sends.sent_by_a_twin(tx, call)) is not None:
+            return Found.CONFLICT, theirs
+    goes_on = failed is not None and _goes_on(tx, call, failed)
+    if goes_on and failed is not None:
+        if failed.call is None:
+            return Found.PARTLY_DONE, failed
+        if _is_another_users(call, failed):
+            return Found.OTHER_USER, failed
     if _is_out_of_bounds(tx, call):
         return Found.OUT_OF_BOUNDS, None
     if call.needs_approval:
@@ -263,7 +268,6 @@ def _start_afresh(
         "undoes": call.undoes,
         "within": call.within,
         "undo": None,
-        "first_call": first_call,
         "instant": call.instant,
     }
     if failed is not None:
@@ -271,6 +275,9 @@ def _start_afresh(
             # Erasing the earlier user would no longer find this row.
             tx.update(trail, {"effect": failed.key}, detail=None)
         columns.update(attempt=failed.attempt + 1, error=None)
+        if goes_on and not call.differences(states.args_of(call.store, failed)):
+            # Its body may have named its sends after the key.
+            columns.update(service_key=failed.service_key, first_at=failed.first_at)
         return Found.SEND, states.move(
             tx, failed, EffectState.STARTED, "called anew", by=call.by, **columns
         )
@@ -295,16 +302,17 @@ def _start_afresh(
     return Found.SEND, row
 
 
-def _first_call_that_stands(tx: Tx, call: Call, failed: Row) -> str | None:
-    """That it has failed says nothing of what its body had sent by then."""
+def _goes_on(tx: Tx, call: Call, failed: Row) -> bool:
+    """Whether the call takes up an effect whose body had sent something before it failed."""
     repeat_after = call.policy.span("repeat_after")
-    is_over = repeat_after is not None and failed.updated_at + repeat_after <= tx.now
-    is_theirs = (
-        None not in (failed.user_id, call.caller.user) and failed.user_id != call.caller.user
-    )
-    if is_over or is_theirs or not first_calls.is_partly_done(tx, failed):
-        return None
-    return str(failed.first_call)
+    if repeat_after is not None and failed.updated_at + repeat_after <= tx.now:
+        inner.forget(tx, failed)
+        return False
+    return inner.is_partly_done(tx, failed)
+
+
+def _is_another_users(call: Call, row: Row) -> bool:
+    return None not in (row.user_id, call.caller.user) and row.user_id != call.caller.user
 
 
 def _is_out_of_bounds(tx: Tx, call: Call) -> bool:
@@ -316,7 +324,7 @@ def _is_out_of_bounds(tx: Tx, call: Call) -> bool:
 def _meet(tx: Tx, call: Call, row: Row, may_resend: bool) -> tuple[Found, Row]:
     if row.call is None:
         return Found.HELD, row
-    if None not in (row.user_id, call.caller.user) and row.user_id != call.caller.user:
+    if _is_another_users(call, row):
         return Found.OTHER_USER, row
     # The call that it stands for asked the same, though its approver may have changed that.
     is_moved = _may_have_moved(call) and row.intent_key != call.intent_key

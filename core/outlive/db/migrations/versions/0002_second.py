@@ -35,7 +35,6 @@ _COLUMNS: dict[str, dict[str, type[sa.types.TypeEngine]]] = {  # type: ignore[ty
         "undo": sa.LargeBinary,
         "within": sa.LargeBinary,
         "expected": sa.LargeBinary,
-        "first_call": sa.Text,
         "instant": sa.LargeBinary,
     },
     "outlive_runs": {
@@ -207,12 +206,24 @@ def upgrade() -> None:
         sa.PrimaryKeyConstraint("run", name="outlive_budgets_pk"),
     )
     op.create_table(
-        "outlive_receipts",
+        "outlive_made_once",
         sa.Column("key", sa.LargeBinary(), nullable=False),
         sa.Column("tenant", sa.Text(), nullable=False),
         sa.Column("number", sa.BigInteger(), nullable=False),
+        sa.PrimaryKeyConstraint("key", name="outlive_made_once_pk"),
+    )
+    op.create_table(
+        "outlive_inner_sends",
+        sa.Column("effect", sa.LargeBinary(), nullable=False),
+        sa.Column("key", sa.LargeBinary(), nullable=False),
+        sa.Column("caller", sa.LargeBinary(), nullable=False),
+        sa.Column("kind", sa.Text(), nullable=False),
+        sa.Column("name", sa.LargeBinary(), nullable=False),
         sa.Column("likeness", sa.Text(), nullable=False),
-        sa.PrimaryKeyConstraint("key", name="outlive_receipts_pk"),
+        sa.Column("target", sa.LargeBinary(), nullable=False),
+        sa.Column("run_id", sa.Text(), nullable=True),
+        sa.Column("at", sa.Double(), nullable=False),
+        sa.PrimaryKeyConstraint("effect", "key", name="outlive_inner_sends_pk"),
     )
     op.create_table(
         "outlive_drafts",
