@@ -180,6 +180,20 @@ def test_code_that_reads_its_plan_may_skip_the_signals_of_finished_steps(ledger,
     assert numbers == [1, 2]
 
 
+def test_code_that_reads_its_plan_does_not_repeat_a_signal_with_another_id(ledger, impatient):
+    @ledger.job
+    def move(_):
+        plan = current_run().plan
+        plan.get() or plan.set("Move", ["pack"])
+        ledger.signal("moving", uuid.uuid4())
+        plan.do("pack", int)
+        raise ConnectionError
+
+    failed((desk := Desk("job", ledger)).start(move))
+    failed(desk.resume(move), "diverged")
+    assert ledger.signal("next") == 2
+
+
 def test_a_supervised_run_that_failed_elsewhere_is_not_retried_by_a_replay(anywhere):
     pay, outages, has_begun = anywhere.effect("pay"), [ConnectionError()], threading.Event()
 

@@ -1,5 +1,6 @@
 """What the body of an effect or an undo has sent is not sent again when that body runs again."""
 
+import asyncio
 import contextlib
 import functools
 import time
@@ -443,3 +444,104 @@ def test_an_effect_that_was_partly_done_is_refused_to_another_user(ledger):
     with pytest.raises(IntentConflict, match="another user's"):
         shop.run_sync(user="bob")
     assert desk.sent == ["pay"]
+
+
+@pytest.mark.parametrize("by", ["itself", "an intent", "a child"])
+def test_an_error_stands_once_the_body_has_paid_another_way(ledger, by):
+    desk, refusals = Desk("job", ledger), [Refused("Declined.")]
+
+    @ledger.effect(intent="pay:{card}" if by == "an intent" else None)
+    def pay(card):
+        if refusals:
+            raise refusals.pop()
+        desk.sent.append(card)
+
+    cashier = ledger.job(lambda card: pay(card), name="cashier")
+    charge = cashier.run_sync if by == "a child" else pay
+
+    def either():
+        try:
+            charge("visa")
+        except EffectFailed:
+            charge("amex")
+
+    failed(desk.start(shop := selling(desk, either)))
+    completed(shop.run_sync())
+    assert desk.sent == ["amex", "ship"]
+
+
+@pytest.mark.parametrize("lateness", ["before the next try", "during it"])
+async def test_a_task_that_outlasts_its_body_does_not_send_beside_the_next_try(ledger, lateness):
+    cashier, tasks, go = ledger.job(lambda _: None, name="cashier"), [], asyncio.Event()
+
+    async def fee():
+        await go.wait()
+        await cashier.enqueue("the fee")
+
+    @ledger.effect(intent="refund", idempotent_for=3600, attempts=1)
+    async def refund():
+        tasks.append(asyncio.create_task(fee()))
+        if len(tasks) == 1:
+            raise TimeoutError
+        go.set()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+    with pytest.raises(OutcomeUnknown):
+        await refund()
+    if lateness == "before the next try":
+        go.set()
+        await tasks[0]
+    await refund()
+    assert len(await ledger.runs.list.aio()) == 1
+
+
+def test_an_inner_effect_that_has_failed_counts_for_what_its_own_body_sent(ledger, impatient):
+    desk, addresses = Desk("job", ledger), ["Oslo", "Bergen"]
+    pay = desk.effect("pay", sync=True)
+
+    @ledger.effect(attempts=1)
+    def post(address):
+        pay("postage")
+        raise TryAgain
+
+    def inner():
+        with contextlib.suppress(EffectFailed):
+            post(addresses.pop(0))
+
+    failed(desk.start(shop := selling(desk, inner)))
+    assert (shop.run_sync().reason, desk.sent) == ("unknown", ["pay postage"])
+
+
+def test_an_inner_effect_that_may_be_repeated_is_not_by_the_same_action(ledger):
+    desk = Desk("job", ledger)
+    remind = desk.effect("remind", sync=True, intent="remind", repeat_after=1e-6)
+    failed(desk.start(shop := selling(desk, remind)))
+    completed(shop.run_sync())
+    assert desk.sent == ["remind", "ship"]
+
+
+def test_an_undone_child_that_has_enqueued_a_run_is_not_started_again(ledger, impatient):
+    desk = Desk("job", ledger)
+    cashier, book = paying_job(desk), desk.effect("book", sync=True, undo=lambda _: None)
+    agency = ledger.job(lambda: [book(), cashier.enqueue_sync("the fee").id], name="agency")
+    failed(desk.start(shop := selling(desk, agency.run_sync, undo_on=["failed"])))
+    assert shop.run_sync().reason == "unknown"
+    work_off(ledger, cashier)
+    assert desk.sent == ["book", "pay the fee"]
+
+
+@pytest.mark.parametrize("in_a_run", [False, True])
+def test_a_schedule_that_a_failed_try_has_deleted_is_not_taken_for_made(ledger, in_a_run):
+    cashier = paying_job(Desk("job", ledger))
+
+    @ledger.effect(intent="sign up", backoff=0.01)
+    def sign_up():
+        cashier.schedule_sync("ann", name="bill", cron="@yearly")
+        if current_effect().attempt == 1:
+            ledger.schedules.delete("bill")
+            raise TryAgain
+
+    with left_unknown_by("Make it last"):
+        ledger.job(
+            lambda: sign_up(), name="j", on_unknown="report"
+        ).run_sync() if in_a_run else sign_up()

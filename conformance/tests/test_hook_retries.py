@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 
 import agent_framework as af
 import pytest
-from desk import Desk, completed, named, use
+from desk import Desk, completed, failed, named, use
 from langchain.agents import create_agent
 from langchain.agents.middleware import wrap_tool_call
 from parents import stock_agent
@@ -243,3 +243,17 @@ def test_tidying_up_that_takes_nothing_back_does_not_start_a_run_again(ledger, t
     agent = pydantic_ai_hook(desk, named("check_out", check_out))
     completed(desk.start(agent, use("check_out", what="old token")))
     assert len(ledger.runs.list(agent="cashier")) == 1
+
+
+def test_a_schedule_that_a_failed_try_has_deleted_is_not_taken_for_made(ledger):
+    cashier = paying_job(desk := Desk("pydantic-ai", ledger))
+
+    async def check_out(what: str) -> str:
+        await cashier.schedule("ann", name="bill", cron="@yearly")
+        if what == "old token":
+            await ledger.schedules.delete.aio("bill")
+            raise PermissionError
+        return "Done."
+
+    agent = pydantic_ai_hook(desk, named("check_out", check_out))
+    assert "Make it last" in failed(desk.start(agent, use("check_out", what="old token"))).error

@@ -14,9 +14,12 @@ from paying import Payment, by_data, confirm, first_attempt, paying_job, work_of
 
 import outlive_langgraph
 from outlive import (
+    EffectFailed,
     ReplayDiverged,
+    TryAgain,
     current_run,
 )
+from outlive_conformance.stage import let_pass
 
 pytestmark = pytest.mark.slow
 
@@ -504,4 +507,51 @@ def test_a_new_path_sends_nothing_that_a_deleted_child_may_have(ledger, impatien
 
     with pytest.raises(AssertionError, match="has been removed"):
         go_another_way(desk, before, lambda: desk.effect("pay")("ann"))
+    assert desk.sent == ["pay ann"]
+
+
+@pytest.mark.parametrize("to", ["a run that fails", "a schedule"])
+def test_a_send_is_kept_for_work_that_may_still_come_to_it(ledger, impatient, to):
+    desk, outages = Desk("job", ledger), [ConnectionError()] * (to == "a run that fails")
+    pay = desk.effect("pay")
+
+    @ledger.job
+    async def cashier(who):
+        if outages:
+            raise outages.pop()
+        await pay(who)
+
+    def after():
+        if outages:
+            return cashier.enqueue("ann", run_id="c")
+        return cashier.schedule("ann", name="later", at=datetime.now(UTC))
+
+    go_another_way(desk, lambda: pay("ann"), after)
+    let_pass(ledger._store, 3600)
+    if outages:
+        work_off(ledger, cashier)
+    ledger.prune(older_than=60)
+    work_off(ledger, cashier) if to == "a schedule" else completed(cashier.resume_sync("c"))
+    assert desk.sent == ["pay ann"]
+
+
+def test_a_send_that_has_moved_into_a_body_is_known_to_that_bodys_next_caller(ledger, impatient):
+    desk, errors = Desk("job", ledger), [TryAgain()]
+    pay = desk.effect("pay")
+
+    @ledger.effect(intent="check out", attempts=1)
+    async def check_out(_=None):
+        await pay("ann")
+        if errors:
+            raise errors.pop()
+
+    async def after():
+        with contextlib.suppress(EffectFailed):
+            await check_out()
+
+    async def again():
+        await check_out()
+
+    go_another_way(desk, lambda: pay("ann"), after)
+    completed(ledger.job(again).run_sync())
     assert desk.sent == ["pay ann"]

@@ -481,7 +481,7 @@ READABLE = {
     "digests": "adopted alias claim context conversation effect exchange holder listening ref "
     "reconciler request run scope slot slots space tool_call turn folded folded_user "
     "awaits budget held parent undo undoer undoes within agent source about "
-    "instant new_path declared_by caller name target",
+    "instant new_path declared_by caller name target met",
     "ids": "id header",
     "the parts of large values, which encrypt themselves": "content digest",
     "the search index": "entries probe terms vector",

@@ -91,6 +91,15 @@ class Watch:
         self._before = {name: (one, self._look(one)) for name, one in state_of(executor).items()}
         self._message_was = self._look(message)
 
+    def overlook_live_objects(self) -> None:
+        """Such as a client that is made when it is first needed, as it will be again."""
+        for name, one in state_of(self._executor).items():
+            if name not in self._before or one is not self._before[name][0]:
+                try:
+                    encoding.dump(one)
+                except UnstorableValue:
+                    self._before[name] = one, self._look(one)
+
     async def changes(self, held: Held) -> dict[str, Any]:
         """Raises `UnstorableValue`, or has the value that does, unless `restore` can make them.
 

@@ -1,6 +1,5 @@
 """What the guard needs to know about this framework."""
 
-import contextlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -56,21 +55,35 @@ class _Watch(ContextWatch):
 
 
 class _ExecutorWatch(ContextWatch):
-    """For an effect that a handler awaits itself. Beside other tasks, a change could be theirs."""
+    """For an effect in a handler. If another task has called it, a change could be a third's."""
 
     def __init__(self, attempt: Attempt, work: AtWork) -> None:
-        self._executor, self._call = work.executor, f"{attempt.key.hex()} {work.key}"
+        self._attempt, self._call = attempt, f"{attempt.key.hex()} {work.key}"
+        self._executor, self._is_sure = work.executor, work.task is calling_task()
         self._watch = Watch(work.executor, None, work.shared)
 
     def changes(self) -> Any:
-        with contextlib.suppress(UnstorableValue):  # such as a client, which it will make again
-            if made := self._watch.seen(held := Held(self._executor, None), {}):
-                return {"call": self._call, "made": encoding.dump({"values": held.values, **made})}
-        return None
+        try:
+            made = self._made()
+        except UnstorableValue:
+            return {"call": self._call}
+        return made and {"call": self._call, **({"made": made} if self._is_sure else {})}
+
+    def _made(self) -> Any:
+        self._watch.overlook_live_objects()
+        made = self._watch.seen(held := Held(self._executor, None), {})
+        return encoding.dump({"values": held.values, **made}) if made else None
 
     def reapply(self, stored: Any) -> None:
-        if isinstance(stored, dict) and stored.get("call") == self._call:
+        if not isinstance(stored, dict) or stored.get("call") != self._call:
+            return
+        if "made" in stored:
             restore_seen(self._executor, None, encoding.load(stored["made"]))
+        elif not self._attempt.trail.record.allowed:
+            self._attempt.diverged(
+                f"executor {self._executor.id!r} changed during an effect, which does not run "
+                "again. Make such changes in the handler, or await the effect there directly"
+            )
 
 
 _MADE_INSIDE = (
@@ -89,8 +102,10 @@ class _Hooks(FrameworkHooks):
     def watch(self, injected: Mapping[str, Any]) -> ContextWatch | None:
         recording, call = places.current(), current_call.get()
         work, attempt = at_work.get(), current_attempt()
-        if attempt and call is None and work and work.task and work.task is calling_task():
-            return _ExecutorWatch(attempt, work)
+        if attempt and call is None and work and work.task:
+            is_its_method = any(value is work.executor for value in injected.values())
+            if is_its_method or work.task is calling_task():
+                return _ExecutorWatch(attempt, work)
         if recording is None or call is None or call.state is None:
             return None
         return _Watch(recording.replay.attempt, call.key, call.state, call.context)

@@ -663,7 +663,8 @@ async def test_what_cannot_be_continued_is_refused_with_advice(book):
     assert book.runs.list() == []
 
 
-async def test_what_an_effect_has_changed_in_its_executor_is_there_on_replay(world, ledger):
+@pytest.mark.parametrize("how", ["plainly", "with a client", "in a task"])
+async def test_what_an_effect_has_changed_in_its_executor_is_not_lost(world, ledger, how):
     class Payer(Executor):
         def __init__(self):
             super().__init__("payer")
@@ -673,16 +674,22 @@ async def test_what_an_effect_has_changed_in_its_executor_is_there_on_replay(wor
         async def pay(self, order: str) -> None:
             world.note(f"pay {order}")
             self.paid.append(order)
+            if how == "with a client":
+                self.client = threading.Lock()
 
         @handler
         async def take(self, order: str, ctx: WorkflowContext[str, list]) -> None:
-            await self.pay(order)
+            await (asyncio.gather(self.pay(order)) if how == "in a task" else self.pay(order))
             await current_run().ask.aio("Go on?")
             await ctx.yield_output(self.paid)
 
     flow = durable(chain(Payer()), ledger, name="flow")
-    run = await answered(flow, await flow.run("17"))
-    assert run.output.get_outputs() == [["17"]]
+    run = await flow.run("17")
+    if how == "in a task":
+        with pytest.raises(ReplayDiverged, match="changed during an effect"):
+            await answered(flow, run)
+    else:
+        assert (await answered(flow, run)).output.get_outputs() == [["17"]]
 
 
 @pytest.mark.parametrize("body", ["step", "effect"])

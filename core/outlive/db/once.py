@@ -38,6 +38,7 @@ class Once(NamedTuple):
     """Two of one group may be one write, whose `about` holds something that is made afresh."""
     is_held: bool = True
     """Like an effect, a new one waits until the replay has met its record."""
+    taken_back_by: "Once | None" = None
     leads_to: Callable[[Any], bytes | None] = lambda _: None
     """Given its result: the key of the one run that it makes, now or later."""
 

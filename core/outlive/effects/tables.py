@@ -113,6 +113,7 @@ inner_sends = Table(
     Column("name", LargeBinary, nullable=False),
     Column("likeness", Text, nullable=False),
     Column("target", LargeBinary, nullable=False),
+    Column("met", LargeBinary),
     Column("run_id", Text),  # only one that Outlive has made
     Column("at", Double, nullable=False),
 )

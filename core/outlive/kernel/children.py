@@ -181,8 +181,8 @@ def place_run(store: Store, agent: str, run_id: str | None, asked: Asked) -> Pla
     caller = placed.parent or placed.apart
     spot = caller.spot if caller else None
     inner = body.inner.find(spot.key if spot else None, Asking(*about, is_named=made is None))
-    if inner.earlier is not None and made and inner.earlier.run_id:
-        placed = placed._replace(run_id=inner.earlier.run_id, is_known=True)
+    if inner.earlier is not None and made and (earlier := inner.earlier.note.run_id):
+        placed = placed._replace(run_id=earlier, is_known=True)
     return placed._replace(inner=inner)
 
 

@@ -14,6 +14,7 @@ from outlive.base.names import digest, new_id
 from outlive.db import Row, Store, Tx
 from outlive.db.once import Once, OnceOp, Token
 from outlive.effects.inner import Kind
+from outlive.errors import UsageError
 from outlive.kernel import send_gate
 from outlive.kernel.attempt import Attempt, current_attempt
 from outlive.kernel.earlier_sends import Likeness, likeness_of
@@ -32,6 +33,10 @@ T = TypeVar("T")
 
 _BEGUN = "begun"
 """As a note's detail: the write goes to another ledger, and may or may not have been made."""
+_TAKEN_BACK = (
+    "An earlier try has made this {} and deleted it, and it may have come due in between. So it is "
+    "not made again. Make it last, when nothing can fail any more."
+)
 
 
 class _Asked(NamedTuple):
@@ -53,12 +58,17 @@ class _Asked(NamedTuple):
         hint = None if once.group is None else digest(once.name, *once.group).hex()[:16]
         return cls(once.name, about, Likeness.of(*requests, wording=loose), hint)
 
-    def token_in_a_body(self, key: str | None, own: bytes) -> Flow[bytes | None]:
+    def token_in_a_body(self, once: Once, key: str | None, own: bytes) -> Flow[bytes | None]:
         if (body := open_body()) is None:
             return None
         label, group, is_named = f"A {self.name}", self.hint or self.name, self.hint is None
         asking = Asking(Kind.WRITE, label, group, self.likeness, own, is_named=is_named)
-        yield from (send := body.inner.find(key, asking)).note()
+        send, back = body.inner.find(key, asking), once.taken_back_by
+        if send.earlier is not None and back is not None:
+            theirs = _Asked.of(back).likeness.pack()
+            if any(note.likeness == theirs for note in body.inner.since(send.earlier.note.at)):
+                raise UsageError(_TAKEN_BACK.format(self.name))
+        yield from send.note()
         return send.target
 
 
@@ -68,7 +78,7 @@ def write(store: Store, once: Once, op: OnceOp[T]) -> Flow[T]:
     if attempt is not None and (place := attempt.locate()) is not None:
         return (yield from _in_a_run(store, once, op, attempt, place))
     if open_body() and (
-        key := (yield from _Asked.of(once).token_in_a_body(None, digest(new_id())))
+        key := (yield from _Asked.of(once).token_in_a_body(once, None, digest(new_id())))
     ):
         return (yield from store.write(lambda tx: _unless_made(tx, store, op, Token(key))))
     return (yield from store.write(lambda tx: op(tx, None)))
@@ -86,6 +96,8 @@ def _in_a_run(store: Store, once: Once, op: OnceOp[T], attempt: Attempt, place: 
     if not attempt.has_record(key):
         key = (yield from _varied(attempt, spot, asked.likeness, unmet)) or key
     unmet.pop(key, None)
+    if once.taken_back_by is not None and _was_taken_back(attempt, place, key, once.taken_back_by):
+        raise UsageError(_TAKEN_BACK.format(name))
     if (found := attempt.recorded(key)) is None:
         return (yield from _make(store, once, op, attempt, spot, asked))
     trail.skipped.add(spot.key)  # so it is still on the path
@@ -117,7 +129,7 @@ def _make(
         if (theirs := (yield from attempt.store.write_for(attempt, take))) is not None:
             return cast(T, attempt.store.unpack(theirs.value))
     own = digest(attempt.key.hex(), spot.key)
-    shared = yield from asked.token_in_a_body(spot.key, own)
+    shared = yield from asked.token_in_a_body(once, spot.key, own)
     token = Token(shared or own, attempt.key)
     if not store.can_join(attempt.store):  # the note comes first, so that no replay misses it
         yield from attempt.store.write_for(attempt, lambda tx: note(tx, token.key, _BEGUN))
@@ -160,14 +172,22 @@ def _unless_made(tx: Tx, store: Store, op: OnceOp[T], token: Token) -> T:
     return result
 
 
+def _was_taken_back(attempt: Attempt, place: Place, key: str, back: Once) -> bool:
+    """By a try that has failed. A replay would come to that write too, but a new try may not."""
+    trail, body = attempt.trail, open_body()
+    tries = [*place.retries, *([place.id] if body and body.row.attempt > 1 else [])]
+    own, theirs = trail.marks.get(key), _Asked.of(back).likeness.pack()
+    later = (m for id in tries for m in tuple(trail.under(id)) if own and m.first > own.first)
+    return any(mark.trace.anywhere == theirs for mark in later)
+
+
 def _unmet(attempt: Attempt, spot: Spot) -> dict[str, Mark]:
     """By key, the writes of its group that earlier executions of its place made."""
     place, hint, trail = spot.place, spot.hint, attempt.trail
     if hint is None:
         return {}
     if hint not in place.unmet:
-        marks = (mark for mark in trail.hinted(place, hint) if mark.first > trail.planned_until)
-        place.unmet.setdefault(hint, {mark.trace.key: mark for mark in marks})
+        place.unmet.setdefault(hint, {mark.trace.key: mark for mark in trail.hinted(place, hint)})
     return place.unmet[hint]
 
 
@@ -180,6 +200,12 @@ def _varied(
         theirs, is_left = likeness_of(mark), mark.first[0] <= allowed
         if theirs and (asked.fits(theirs) or (is_left and asked.wording == theirs.wording)):
             return key
-    if (yield from send_gate.stays_unmet(attempt, spot.place, unmet)):
+
+    def is_a_rival(mark: Mark) -> bool:
+        """Code that has read its plan may have skipped it, unless only ids tell the two apart."""
+        is_alike = (theirs := likeness_of(mark)) is not None and theirs.wording == asked.wording
+        return mark.first[0] > allowed and (is_alike or mark.first > attempt.trail.planned_until)
+
+    if (yield from send_gate.stays_unmet(attempt, spot.place, unmet, is_a_rival)):
         attempt.diverged(f"it came to a {spot.label} that is not the one that it came to before")
     return None

@@ -224,13 +224,14 @@ def hold(
     raise _step_aside(attempt, spot)
 
 
-def stays_unmet(attempt: Attempt, place: Place, marks: dict[str, Mark]) -> Flow[bool]:
+def stays_unmet(
+    attempt: Attempt, place: Place, marks: dict[str, Mark], counts: Callable[[Mark], bool]
+) -> Flow[bool]:
     """For marks that are not owed. Whoever comes to one takes it out of `marks`."""
     halts = attempt.halts
 
     def awaited() -> Mark | None:
-        allowed = attempt.trail.record.allowed
-        return next((mark for mark in marks.copy().values() if mark.first[0] > allowed), None)
+        return next(filter(counts, marks.copy().values()), None)
 
     left = yield from _until(attempt, place.id, awaited, lambda: bool(halts.pauses))
     if left is not None and (halts.pauses or halts.is_over):

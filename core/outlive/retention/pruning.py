@@ -23,6 +23,7 @@ from outlive.runs import family, turns
 from outlive.runs.model import ENDED, RunStatus, StepKind
 from outlive.runs.tables import IS_ABOUT_A_CHILD, IS_KEPT, IS_KEPT_AND_ENDED, runs, steps, turn_key
 from outlive.runs.tables import turns as turn_rows
+from outlive.schedules.tables import schedules
 from outlive.waits import signals
 from outlive.waits.tables import signals as signal_rows
 
@@ -47,7 +48,7 @@ def prune(store: Store, age: float, by: str | None) -> Flow[Removed]:
             lambda tx: decider.note(tx, Action.PRUNE, Subject(""), {"older_than": age}),
             fenced=False,
         )
-    searched = yield from store.read(lambda tx: _still_searched(tx, tenant))
+    searched = yield from store.read(lambda tx: _still_searched(tx, tenant, cutoff))
     # Each record is looked at again under its lock, since it may have come back to life.
 
     def prune_run(tx: Tx, found: Row) -> bool:
@@ -128,14 +129,19 @@ def prune(store: Store, age: float, by: str | None) -> Flow[Removed]:
     )
 
 
-def _still_searched(tx: Tx, tenant: str) -> set[bytes]:
-    """The runs from which an unfinished one looks for a send that has moved: `moved_sends.py`."""
-    query = select(*runs.c["new_path", "tried"]).where(
-        runs.c.tenant == tenant,
-        runs.c.status.in_(sorted({*RunStatus} - {*ENDED})),
-        runs.c.new_path.is_not(None) | runs.c.tried.is_not(None),
+def _still_searched(tx: Tx, tenant: str, cutoff: float) -> set[bytes]:
+    """The runs from which one that may go on looks for a send that has moved: `moved_sends.py`."""
+    has_moved = runs.c.new_path.is_not(None) | runs.c.tried.is_not(None)
+    query = select(*runs.c["new_path", "tried"]).where(runs.c.tenant == tenant, has_moved)
+    # A schedule's run has its `new_path` from the run that declared it.
+    is_ahead = schedules.c.due_at.is_not(None) | schedules.c.paused.is_(True)
+    declarers = select(schedules.c.declared_by).where(schedules.c.tenant == tenant, is_ahead)
+    may_go_on = (
+        [runs.c.status.in_(sorted({*RunStatus} - {*ENDED}))],
+        [runs.c.status == RunStatus.FAILED, IS_KEPT_AND_ENDED, runs.c.updated_at >= cutoff],
+        [runs.c.key.in_(declarers)],
     )
-    rows = tx.all(query)
+    rows = [row for conditions in may_go_on for row in tx.all(query.where(*conditions))]
     tops = {bytes.fromhex(top) for row in rows for top, _ in json.loads(row.tried or "[]")}
     return tops | {row.new_path for row in rows if row.new_path}
 

@@ -97,8 +97,13 @@ def declare(
 
     # A replay would work out another `at`, and have it come due again.
     content = [input, code.agent, {what: value for what, value in when.items() if what != "at"}]
-    once = Once("schedule", [tenant, name], content, (tenant, code.agent), leads_to=_only_run)
+    once = Once("schedule", [tenant, name], content, (tenant, code.agent))
+    once = once._replace(taken_back_by=_deleting(key), leads_to=_only_run)
     return _steer(store, write_once, once, put)
+
+
+def _deleting(key: bytes) -> Once:
+    return Once("schedule deleted", key)
 
 
 def _only_run(schedule: Schedule) -> bytes | None:
@@ -280,7 +285,7 @@ class Schedules:
             decider.note(tx, Action.DELETE_SCHEDULE, _subject(row))
             return tx.delete(schedules, key=key) > 0
 
-        return self._write_once(self._store, Once("schedule deleted", key), delete)
+        return self._write_once(self._store, _deleting(key), delete)
 
     @operation
     def list(self, *, limit: int = PAGE_SIZE, after: str | None = None) -> Flow[Page[Schedule]]:

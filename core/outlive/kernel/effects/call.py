@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 from urllib.parse import unquote
 
 from outlive import values
@@ -38,6 +38,19 @@ TOOK_OVER = "took over"
 being_undone: ContextVar[bytes | None] = ContextVar("outlive_being_undone", default=None)
 
 _UNTYPED = parameters.Arguments({})
+
+
+class InBody(NamedTuple):
+    """For a call in another effect's body. See `inner_sends.py`."""
+
+    effect: bytes
+    key: bytes
+    """With `effect`, that of its note."""
+    intent_key: bytes | None
+    """That of the earlier send that it stands for, if that is not its own."""
+    met: bytes | None
+    """The row which that one came to."""
+    stays_failed: bool
 
 
 @dataclass(frozen=True)
@@ -83,8 +96,7 @@ class Call:
     """It stands for an earlier send from another place, so a replay does that too."""
     taken: bytes | None = None
     """The key of that one's link, which it needs until it has a link of its own."""
-    stands_for: bytes | None = None
-    """In a body that another call has run before: the `intent_key` that it had there."""
+    in_body: InBody | None = None
     is_inner: bool = dataclasses.field(default_factory=inside_effect.get)
     """It is made in another effect's body."""
 
@@ -285,8 +297,8 @@ class Call:
 
     @property
     def intent_key(self) -> bytes:
-        if self.stands_for is not None:
-            return self.stands_for
+        if self.in_body is not None and self.in_body.intent_key is not None:
+            return self.in_body.intent_key
         if self.intent is None:
             return digest("placed", self.caller.tenant, self.caller.id, self.key)
         return digest("intent", self.caller.tenant, self.intent)

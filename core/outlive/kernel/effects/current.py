@@ -62,6 +62,8 @@ class Sending:
     """A guard inside the body has taken this one's place."""
     ended: bool = False
     """A task that the body started still has this object in its context."""
+    is_done: bool = False
+    """It has returned, so its body will not run again."""
     outer: "Sending | None" = field(default_factory=lambda: open_body())
 
     @functools.cached_property
@@ -75,7 +77,7 @@ sending: ContextVar[Sending | None] = ContextVar("outlive_sending", default=None
 def open_body() -> Sending | None:
     """The effect of which a send from here is a part."""
     now = sending.get()
-    return None if now is None or now.ended or now.handed_over else now
+    return None if now is None or now.is_done or now.handed_over else now
 
 
 def current_effect() -> CurrentEffect:

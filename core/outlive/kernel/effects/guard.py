@@ -77,7 +77,7 @@ class _Guard(Pursuit):
     def __init__(self, call: Call, body: Body) -> None:
         self._outer = open_body()
         self._takes_over = self._redundant = False
-        if self._outer is not None:
+        if self._outer is not None and not self._outer.ended:
             call = call.in_line_of(self._outer.call.origin)
             self._relate_to(self._outer, call)
         if self._takes_over and self._outer is not None:
@@ -89,8 +89,7 @@ class _Guard(Pursuit):
         if around is not None and not self._redundant:
             about = Kind.EFFECT, call.name, call.name, call.likeness(), call.intent_key
             self._inner = around.inner.find(call.key, Asking(*about, is_named=bool(call.intent)))
-            if self._inner.target != call.intent_key:
-                call = call.but(stands_for=self._inner.target)
+            call = call.but(in_body=self._inner.for_an_effect())
         super().__init__(call, body)
         self._entry: Entry | None = None
         if call.attempt is not None and call.spot is not None:

@@ -7,20 +7,20 @@ sends are matched with the noted ones by what they ask.
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from outlive.base import flow
 from outlive.base.flow import Flow
 from outlive.base.names import digest, new_id
-from outlive.db import Row
-from outlive.effects.inner import Fate, Kind, Noted
-from outlive.effects.tables import inner_sends
+from outlive.db import Row, Tx
+from outlive.effects.inner import Kind, Noted
+from outlive.effects.tables import effects, inner_sends
 from outlive.errors import UsageError
 from outlive.kernel import trail
 from outlive.kernel.earlier_sends import Likeness
-from outlive.kernel.effects.call import Call
+from outlive.kernel.effects.call import Call, InBody
 
 _POLL = 0.05
 
@@ -39,46 +39,44 @@ class Asking(NamedTuple):
     """The program has said which action it is, so that others of its group raise no doubt."""
 
 
-class _Earlier(NamedTuple):
-    note: Row
-    fate: Fate
-    likeness: Likeness
-
-
 class InnerSends:
     """Those of one execution of an effect's body."""
 
-    def __init__(self, call: Call, effect: Row, notes: Sequence[Noted]) -> None:
+    def __init__(self, call: Call, effect: Row, noted: Sequence[Noted]) -> None:
         self.store, self.effect = call.store, effect
         is_placed = call.attempt is not None and call.key is not None
         self.caller = call.link_key if is_placed and call.link_key else digest(new_id())
-        self._own = {note.key: note for note, _ in notes if note.caller == self.caller}
-        self._unmet: dict[bytes, dict[bytes, _Earlier]] = defaultdict(dict)
+        self._own = {one.note.key: one for one in noted if one.note.caller == self.caller}
+        self._unmet: dict[bytes, dict[bytes, Noted]] = defaultdict(dict)
         """By group and target, what other calls have sent and this one has not come to."""
-        self._taken: dict[bytes, Row] = {}
-        """By the target that it would have had, the note that a send has been taken for."""
+        self._taken: dict[bytes, Noted] = {}
+        """By the target that it would have had, the earlier send that a call has been taken for."""
         self._lock = threading.Lock()
-        met = {note.target for note in self._own.values()}
-        for note, fate in notes:
-            if note.target not in met:
-                earlier = _Earlier(note, fate, Likeness.unpack(note.likeness))
-                self._unmet[note.name][note.target] = earlier
+        met = {one.note.target for one in self._own.values()}
+        self._firsts: dict[bytes, Noted] = {}
+        """By target. A later call's note of it adds nothing, unless that call has sent it anew."""
+        for one in noted:
+            first = self._firsts.setdefault(one.note.target, one)
+            if one.has_happened and not first.has_happened:
+                self._firsts[one.note.target] = one
+        # One that was undone comes last, since another may have been sent in its place.
+        for target, one in sorted(self._firsts.items(), key=lambda item: item[1].is_undone):
+            if target not in met:
+                self._unmet[one.note.name][target] = one
 
     def find(self, key: str | None, asking: Asking) -> "InnerSend":
         """`key` is that of its spot, if it has one."""
         own_key = digest(self.caller.hex(), key or new_id())
         with self._lock:
             own = self._own.get(own_key)
-            if own is not None and asking.likeness.fits(Likeness.unpack(own.likeness)):
-                self._taken[asking.target] = own
-                return InnerSend(self, own_key, asking, own, is_noted=True)
-            if (note := self._taken.get(asking.target) or self._take(asking)) is not None:
-                self._taken[asking.target] = note
-                return InnerSend(self, own_key, asking, note)
-        return InnerSend(self, own_key, asking, None)
+            is_noted = own is not None and _fits(own, asking)
+            earlier = own if is_noted else self._taken.get(asking.target) or self._take(asking)
+            if earlier is not None:
+                self._taken[asking.target] = earlier
+        return InnerSend(self, own_key, asking, earlier, is_noted)
 
-    def _take(self, asking: Asking) -> Row | None:
-        unmet = self._unmet[_name_of(asking)]
+    def _take(self, asking: Asking) -> Noted | None:
+        unmet = self._unmet[_name_of(asking.kind, asking.group)]
         found = unmet.get(asking.target)
         # A run with an id of the program's is that run, and no other.
         if found is None and (asking.kind is not Kind.RUN or asking.run_id):
@@ -86,16 +84,20 @@ class InnerSends:
         if found is None:
             return None
         del unmet[found.note.target]
-        return found.note._replace(**_known_by(asking)) if found.fate is Fate.GONE else found.note
+        if found.is_undone:  # it is sent anew, but the others of its group are no rivals of it
+            own = {"target": asking.target, "run_id": asking.run_id, "met": None}
+            return Noted(found.note._replace(**own))
+        return found
 
     def has_a_rival(self, asking: Asking) -> bool:
         """Whether something that has happened, and has not been met, may be this very send."""
         with self._lock:
-            return any(
-                one.fate.has_happened
-                and (not asking.is_named or asking.likeness.fits(one.likeness))
-                for one in self._unmet[_name_of(asking)].values()
-            )
+            unmet = self._unmet[_name_of(asking.kind, asking.group)].values()
+            return any(x.has_happened and (not asking.is_named or _fits(x, asking)) for x in unmet)
+
+    def since(self, moment: float) -> Iterator[Row]:
+        """The notes of what has happened, and was first asked for after that time."""
+        return (x.note for x in self._firsts.values() if x.has_happened and x.note.at >= moment)
 
 
 @dataclass
@@ -103,13 +105,25 @@ class InnerSend:
     body: InnerSends
     key: bytes
     asking: Asking
-    earlier: Row | None
-    """The note of the send that it stands for."""
+    earlier: Noted | None
+    """The send that it stands for."""
     is_noted: bool = False
 
     @property
     def target(self) -> bytes:
-        return bytes(self.earlier.target) if self.earlier else self.asking.target
+        return bytes(self.earlier.note.target) if self.earlier else self.asking.target
+
+    @property
+    def stays_failed(self) -> bool:
+        """The body sent something else after this had failed, which may have been a fallback."""
+        if self.earlier is None or self.earlier.failed_at is None:
+            return False
+        return any(note.target != self.target for note in self.body.since(self.earlier.failed_at))
+
+    def for_an_effect(self) -> InBody:
+        other = None if self.target == self.asking.target else self.target
+        met = self.earlier.note.met if self.earlier and (other or not self.is_noted) else None
+        return InBody(self.body.effect.key, self.key, other, met, self.stays_failed)
 
     def note(self) -> Flow[None]:
         """Call before it is sent. Concurrent sends come in any order, so a rival gets some time."""
@@ -124,29 +138,42 @@ class InnerSend:
                     "from the effect's arguments, or check what was done and settle the effect."
                 )
             yield from flow.sleep(_POLL)
-        columns = _known_by(self.earlier or asking) | {
-            "effect": body.effect.key,
-            "key": self.key,
-            "caller": body.caller,
-            "kind": asking.kind,
-            "name": _name_of(asking),
-            "likeness": asking.likeness.pack(),
-        }
-        yield from body.store.write(
-            lambda tx: tx.insert(inner_sends, "update", at=tx.now, **columns)
-        )
+        yield from body.store.write(self._insert)
         self.is_noted = True
 
+    def _insert(self, tx: Tx) -> None:
+        effect, asking, earlier = self.body.effect, self.asking, self.earlier
+        now = tx.get(effects, key=effect.key, lock=True)
+        if now is not None and now.attempt != effect.attempt:  # that one has read the notes
+            raise UsageError(
+                f"{asking.label} was not sent: it comes from a try of {effect.name} that is over, "
+                "and a later one has begun. Have the body wait for all the tasks that it starts."
+            )
+        tx.insert(
+            inner_sends,
+            "update",
+            effect=effect.key,
+            key=self.key,
+            caller=self.body.caller,
+            kind=asking.kind,
+            name=_name_of(asking.kind, asking.group),
+            likeness=asking.likeness.pack(),
+            target=self.target,
+            met=earlier and earlier.note.met,
+            run_id=earlier.note.run_id if earlier else asking.run_id,
+            at=tx.now,
+        )
 
-def _name_of(asking: Asking) -> bytes:
-    return digest(asking.kind, asking.group)
+
+def _name_of(kind: Kind, group: str) -> bytes:
+    return digest(kind, group)
 
 
-def _known_by(send: Asking | Row) -> dict[str, object]:
-    return {"target": send.target, "run_id": send.run_id}
+def _fits(earlier: Noted, asking: Asking) -> bool:
+    return asking.likeness.fits(Likeness.unpack(earlier.note.likeness))
 
 
-def _may_stand_for(earlier: _Earlier, asking: Asking) -> bool:
+def _may_stand_for(earlier: Noted, asking: Asking) -> bool:
     has_its_id = asking.kind is not Kind.RUN or earlier.note.run_id is not None
-    is_usable = earlier.fate is Fate.GONE or (has_its_id and earlier.fate is not Fate.BROKEN_OFF)
-    return is_usable and asking.likeness.fits(earlier.likeness)
+    is_usable = earlier.is_undone or (has_its_id and not earlier.is_broken_off)
+    return is_usable and _fits(earlier, asking)

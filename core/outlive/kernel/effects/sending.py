@@ -60,7 +60,7 @@ def _inside(now: Sending) -> Iterator[None]:
         with at(place):
             yield
     finally:
-        now.ended = True
+        now.ended, now.is_done = True, now.connection is not None
         sending.reset(tokens[0])
         inside_effect.reset(tokens[1])
 
@@ -91,6 +91,7 @@ def send(call: Call, start: starting.Start, body: Body, args: dict[str, Any]) ->
             outcome = outcomes.of_result(call, value, watch.changes())
         else:
             outcome = outcomes.of_error(call, failure)
+        now.is_done = outcome.state is EffectState.COMPLETED
         commit = _record(call, row, outcome)
         if call.attempt and call.spot and outcome.state is EffectState.COMPLETED:
             commit = send_gate.in_line(call.attempt, call.spot, commit)

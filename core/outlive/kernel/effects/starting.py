@@ -15,7 +15,7 @@ from outlive.db import Query, Row, Tx
 from outlive.db.damage import whole
 from outlive.effects import inner, states
 from outlive.effects.model import EffectState, Undoing
-from outlive.effects.tables import KEY_PREFIX, calls, effects, trail
+from outlive.effects.tables import KEY_PREFIX, calls, effects, inner_sends, trail
 from outlive.kernel.effects import moved_sends, second_tries
 from outlive.kernel.effects.call import Call
 from outlive.runs import undo_requests
@@ -58,10 +58,13 @@ def start(
     floor = signals.latest_soon(tx, call.caller.tenant)
     while True:
         row, linked = _lock(tx, call, is_first_look)
-        if row is None or row.state == EffectState.FAILED:
-            found, row = _start_afresh(tx, call, packed, row, floor())
-            if found is None:
+        if row and row.state == EffectState.FAILED and call.in_body and call.in_body.stays_failed:
+            found = Found.HELD
+        elif row is None or row.state == EffectState.FAILED:
+            afresh, row = _start_afresh(tx, call, packed, row, floor())
+            if afresh is None:
                 continue  # another caller has just made the row
+            found = afresh
         elif not linked and _is_being_undone(tx, call, row):
             found = Found.BEING_UNDONE
         elif call.within and row.within and _is_repeat(tx, call, row.within):
@@ -72,6 +75,8 @@ def start(
             link(tx, call, row, blocked=False, sends=found is Found.SEND)
         elif found in (Found.SEND, Found.HELD) and call.trace is not None:
             tx.update(calls, {"key": call.link_key}, trace=call.trace.pack())  # on the path again
+        if found in (Found.SEND, Found.HELD) and (body := call.in_body) and row is not None:
+            tx.update(inner_sends, {"effect": body.effect, "key": body.key}, met=row.key)
         is_again = found is Found.SEND and row is not None and row.attempt > 1
         return Start(found, row, tx.now, inner.sent_by(tx, row) if is_again else ())
 
@@ -174,7 +179,8 @@ def _may_have_moved(call: Call) -> bool:
 def _of_another_call(tx: Tx, call: Call) -> Row | None:
     """The effect of the earlier call that this one stands for, unless that is to be sent anew."""
     theirs = call.taken and tx.get(calls, key=call.taken)
-    row = theirs and tx.get(effects, key=theirs.effect, lock=True)
+    key = theirs.effect if theirs else call.in_body and call.in_body.met
+    row = key and tx.get(effects, key=key, lock=True)
     if not row or row.state == EffectState.FAILED:
         return None
     # A try that has taken it back means the next one to send it.
