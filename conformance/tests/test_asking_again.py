@@ -16,7 +16,9 @@ from desk import Desk, completed, failed, use
 from paying import Payment, by_data, confirm, first_attempt, paying_job, work_off
 
 from outlive import (
+    EffectFailed,
     Ledger,
+    Refused,
     current_run,
 )
 from outlive.operating import timeline
@@ -192,6 +194,80 @@ def test_code_that_reads_its_plan_does_not_repeat_a_signal_with_another_id(ledge
     failed((desk := Desk("job", ledger)).start(move))
     failed(desk.resume(move), "diverged")
     assert ledger.signal("next") == 2
+
+
+@pytest.mark.parametrize("how", ["at", "run_now"])
+def test_a_replay_that_leaves_a_scheduled_run_behind_has_diverged(anywhere, impatient, how):
+    cashier = paying_job(anywhere)
+    cashier.schedule_sync("ann", name="payroll", cron="@yearly")
+
+    async def work() -> str:
+        if not first_attempt():
+            return await anywhere.effect("pay")("ann")
+        if how == "at":
+            await cashier.schedule("ann", name="later", at=datetime.now(UTC))
+        else:
+            await anywhere.ledger.schedules.run_now.aio("payroll")
+        raise ConnectionError
+
+    agent = anywhere.running(work)
+    failed(anywhere.start(agent))
+    failed(anywhere.resume(agent), "diverged")
+    work_off(anywhere.ledger, cashier)
+    assert anywhere.sent == ["pay ann"]
+
+
+def test_an_error_stands_once_its_fallback_has_been_scheduled(anywhere, impatient):
+    cashier, refusals = paying_job(anywhere), [Refused("Not now.")]
+
+    @anywhere.ledger.effect
+    async def pay():
+        if refusals:
+            raise refusals.pop()
+        anywhere.sent.append("pay at once")
+
+    async def work() -> str:
+        try:
+            await pay()
+        except EffectFailed:
+            await cashier.schedule("ann", name="later", at=datetime.now(UTC))
+            raise
+
+    agent = anywhere.running(work)
+    anywhere.start(agent)
+    anywhere.resume(agent)
+    work_off(anywhere.ledger, cashier)
+    assert anywhere.sent == ["pay ann"]
+
+
+def test_a_step_that_has_signalled_is_not_tried_again_with_other_arguments(anywhere, impatient):
+    async def kick(_):
+        await anywhere.ledger.signal.aio("go")
+        raise ConnectionError
+
+    async def work() -> str:
+        return await current_run().step.aio("kick", kick, current_run().attempt)
+
+    agent = anywhere.running(work)
+    failed(anywhere.start(agent))
+    failed(anywhere.resume(agent), "diverged")
+    assert anywhere.ledger.signal("next") == 2
+
+
+def test_a_signal_that_tells_of_an_error_does_not_keep_it_from_being_retried(anywhere):
+    async def look():
+        try:
+            return 1 // (not first_attempt())
+        except ZeroDivisionError:
+            await anywhere.ledger.signal.aio("trouble")
+            raise
+
+    async def work() -> str:
+        return str(await current_run().step.aio("look", look))
+
+    agent = anywhere.running(work)
+    failed(anywhere.start(agent))
+    completed(anywhere.resume(agent))
 
 
 def test_a_supervised_run_that_failed_elsewhere_is_not_retried_by_a_replay(anywhere):

@@ -19,6 +19,7 @@ from outlive import (
     Refused,
     ResultUnavailable,
     TryAgain,
+    UsageError,
     current_effect,
     current_run,
 )
@@ -545,3 +546,105 @@ def test_a_schedule_that_a_failed_try_has_deleted_is_not_taken_for_made(ledger, 
         ledger.job(
             lambda: sign_up(), name="j", on_unknown="report"
         ).run_sync() if in_a_run else sign_up()
+
+
+def test_an_error_stands_also_if_the_fallback_has_only_paid_in_a_later_try(ledger):
+    desk, refusals = Desk("job", ledger), [Refused("Declined.") for _ in range(3)]
+
+    @ledger.effect
+    def pay(card):
+        if refusals:
+            raise refusals.pop()
+        desk.sent.append(card)
+
+    def any_card():
+        for card in ("visa", "amex"):
+            with contextlib.suppress(EffectFailed):
+                pay(card)
+                break
+
+    shop = selling(desk, any_card, TryAgain(), TryAgain())
+    for id in ("r1", "r2", "r3"):
+        desk.start(shop, run_id=id, thread=id)
+    assert desk.sent == ["amex", "ship"]
+
+
+@pytest.mark.parametrize("first", ["a child that is undone", "a transaction"])
+def test_a_failure_that_left_nothing_behind_stands_too(ledger, first):
+    desk, errors = Desk("job", ledger), [LookupError()]
+    book, rail = desk.effect("book", sync=True, undo=lambda _: None), desk.effect("rail", sync=True)
+
+    def fly():
+        if first != "a transaction":
+            book()
+        if errors:
+            raise errors.pop()
+        desk.sent.append("fly")
+
+    ways = ledger.effect(transactional=True)(fly), ledger.job(fly, undo_on=["failed"]).run_sync
+
+    def either():
+        try:
+            ways[first != "a transaction"]()
+        except LookupError:
+            rail()
+
+    failed(desk.start(shop := selling(desk, either)))
+    shop.run_sync()
+    assert (desk.sent.count("rail"), desk.sent.count("fly")) == (1, 0)
+
+
+def test_a_body_that_takes_another_way_than_before_is_refused(ledger, impatient):
+    desk = Desk("job", ledger)
+    cashier = paying_job(desk)
+    ways = [cashier.enqueue_sync, desk.effect("pay", sync=True)]
+    failed(desk.start(shop := selling(desk, lambda: ways.pop()("ann"))))
+    assert shop.run_sync().reason == "unknown"
+    work_off(ledger, cashier)
+    assert desk.sent == ["pay ann"]
+
+
+def test_what_a_body_has_sent_about_an_error_does_not_hold_up_its_next_try(ledger):
+    cashier, errors = paying_job(desk := Desk("job", ledger)), [TryAgain()]
+    alarm = ledger.job(lambda: None, name="alarm")
+
+    @ledger.effect(intent="sell", backoff=0.01)
+    def sell():
+        try:
+            if errors:
+                raise errors.pop()
+        except TryAgain:
+            alarm.enqueue_sync()
+            raise
+        cashier.enqueue_sync("ann")
+
+    sell()
+    work_off(ledger, cashier)
+    assert desk.sent == ["pay ann"]
+
+
+def test_a_refusal_says_nothing_of_what_an_earlier_try_has_sent(ledger):
+    desk, refusals = Desk("job", ledger), [None, Refused("It is closed."), None]
+    pay = desk.effect("pay", sync=True)
+
+    def inner():
+        if refusal := refusals.pop():
+            raise refusal
+        pay()
+
+    shop = selling(desk, inner)
+    for id in ("r1", "r2", "r3"):
+        desk.start(shop, run_id=id, thread=id)
+    assert desk.sent == ["pay", "ship"]
+
+
+def test_an_undo_cannot_be_called_past_the_ledger(ledger):
+    desk = Desk("job", ledger)
+    refund = ledger.effect(name="refund", intent="{effect.id}")(
+        lambda effect: desk.sent.append("back")
+    )
+    desk.effect("pay", sync=True, intent=True, undo=refund)("ann")
+    with pytest.raises(UsageError, match=r"ledger\.effects\.undo"):
+        refund(paid := ledger.effects.list()[0])
+    ledger.effects.undo(paid, by="ann")
+    assert desk.sent == ["pay ann", "back"]

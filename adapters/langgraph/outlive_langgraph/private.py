@@ -75,7 +75,8 @@ __all__ = [
 ]
 
 
-UNFINISHED = (ERROR, *map(_constant, ["ERROR_SOURCE_NODE", "INTERRUPT", "RESUME"]))
+ERROR_SOURCE = _constant("ERROR_SOURCE_NODE")
+UNFINISHED = (ERROR, ERROR_SOURCE, *map(_constant, ["INTERRUPT", "RESUME"]))
 """What a task that has not finished may have written."""
 
 GENERATE = "_generate_with_cache", "_agenerate_with_cache"

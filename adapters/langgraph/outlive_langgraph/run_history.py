@@ -280,8 +280,12 @@ class RunSaver(OutliveSaver):
         attempt = self._attempt
         if task in self.results:
             return
-        if attempt.halted and any(channel == private.ERROR for channel, _ in writes):
+        channels = {channel for channel, _ in writes}
+        if attempt.halted and private.ERROR in channels:
             return  # The task did not fail. Stored, this would send it to its error handler.
+        if private.ERROR in channels and private.ERROR_SOURCE not in channels:
+            # Its router has failed. With its output it would pass for finished, and lead nowhere.
+            writes = [write for write in writes if write[0] in private.UNFINISHED]
         written = Future[None]()
         self._progress.journalling[written] = namespace_of(config)
         try:

@@ -22,7 +22,7 @@ from langgraph.channels import UntrackedValue
 from langgraph.config import get_store
 from langgraph.errors import GraphRecursionError
 from langgraph.func import entrypoint, task
-from langgraph.graph import START, StateGraph
+from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.types import CachePolicy, RetryPolicy, interrupt
 from pydantic import BaseModel, ValidationError
 
@@ -558,3 +558,19 @@ def test_a_subgraph_whose_stream_was_left_early_sends_nothing_more_on_a_replay(w
     with pytest.raises(ReplayDiverged):
         answered(world, app(world, peek), {})
     assert world.seen("sent") == ["outside"]
+
+
+def test_a_router_that_has_failed_is_asked_again(ledger):
+    outages = [ConnectionError()]
+
+    def route(_):
+        if outages:
+            raise outages.pop()
+        return "pay"
+
+    graph = StateGraph(MessagesState).add_edge(START, "look").add_conditional_edges("look", route)
+    for name in ("look", "pay"):
+        graph.add_node(name, lambda _, name=name: {"messages": [name]})
+    agent = durable(graph.compile(), ledger, name="shop", retries=1, backoff=0.01)
+    said = agent.run_sync({"messages": []}).output["messages"]
+    assert [message.content for message in said] == ["look", "pay"]

@@ -36,8 +36,10 @@ class Once(NamedTuple):
     """What may differ on a replay, but makes it another write if it comes from another place."""
     group: tuple[str, ...] | None = None
     """Two of one group may be one write, whose `about` holds something that is made afresh."""
-    is_held: bool = True
-    """Like an effect, a new one waits until the replay has met its record."""
+    is_a_signal: bool = False
+    """It may only tell of progress or of an error, so only one in a step waits for the record."""
+    binds: bool = False
+    """It starts one run, so a replay has to come to it as to a child."""
     taken_back_by: "Once | None" = None
     leads_to: Callable[[Any], bytes | None] = lambda _: None
     """Given its result: the key of the one run that it makes, now or later."""

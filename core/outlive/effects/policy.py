@@ -193,6 +193,11 @@ class EffectPolicy:
         return ApprovalRule(self.approval) if callable(self.approval) else None
 
     @cached_property
+    def _takes_back(self) -> set[str]:
+        """The names of the effects that have one of its functions as their `undo`."""
+        return set()
+
+    @cached_property
     def _returns(self) -> dict[str, Callable[[], Returns | None]]:
         """By name, for the functions that it decorates. Their `undo` gets a result in that type."""
         return {}

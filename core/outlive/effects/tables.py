@@ -114,6 +114,7 @@ inner_sends = Table(
     Column("likeness", Text, nullable=False),
     Column("target", LargeBinary, nullable=False),
     Column("met", LargeBinary),
+    Column("binds", Boolean, nullable=False),  # no other send is new until this one has been met
     Column("run_id", Text),  # only one that Outlive has made
     Column("at", Double, nullable=False),
 )

@@ -71,7 +71,7 @@ class Mark:
     """Its error failed the run or its node, so it is tried again unless something rests on it."""
     sent: bool = False
     once: bool = False
-    """It is one of `once_writes.py`."""
+    """It is one of `once_writes.py`. If its trace has a request, a replay must come to it."""
     wait: str | None = None
     """The id of its approval or question, unless that was withdrawn."""
     approved: bool = False
@@ -89,7 +89,8 @@ class Mark:
     @property
     def pins(self) -> bool:
         """Whether the world or a person has acted on the path that led here."""
-        return self.sent or (self.wait is not None and not self.refused)
+        has_set_going = self.once and self.trace.request is not None
+        return self.sent or has_set_going or (self.wait is not None and not self.refused)
 
     @property
     def binds(self) -> bool:

@@ -6,6 +6,7 @@ leaves a row of `made_once` beside it too.
 
 import dataclasses
 import functools
+import sys
 from typing import Any, NamedTuple, Self, TypeVar, cast
 
 from outlive import values
@@ -61,8 +62,8 @@ class _Asked(NamedTuple):
     def token_in_a_body(self, once: Once, key: str | None, own: bytes) -> Flow[bytes | None]:
         if (body := open_body()) is None:
             return None
-        label, group, is_named = f"A {self.name}", self.hint or self.name, self.hint is None
-        asking = Asking(Kind.WRITE, label, group, self.likeness, own, is_named=is_named)
+        about = Kind.WRITE, f"A {self.name}", self.hint or self.name, self.likeness, own
+        asking = Asking(*about, is_named=not (self.hint or once.binds), binds=once.binds)
         send, back = body.inner.find(key, asking), once.taken_back_by
         if send.earlier is not None and back is not None:
             theirs = _Asked.of(back).likeness.pack()
@@ -85,10 +86,15 @@ def write(store: Store, once: Once, op: OnceOp[T]) -> Flow[T]:
 
 
 def _in_a_run(store: Store, once: Once, op: OnceOp[T], attempt: Attempt, place: Place) -> Flow[T]:
-    """A replay need not come to it."""
     trail, asked, name = attempt.trail, _Asked.of(once), once.name
     spot = trail.at(place, place.key("once", name, asked.about), name)
-    spot = dataclasses.replace(spot, anywhere=asked.likeness.pack(), hint=asked.hint)
+    # A step that comes back with other arguments has another place, and would signal from there.
+    is_in_a_step = once.is_a_signal and place.is_a_body and bool(place.claims)
+    binds = once.binds or (is_in_a_step and sys.exception() is None)
+    anywhere = asked.likeness.pack()
+    spot = dataclasses.replace(
+        spot, request=anywhere if binds else None, hint=asked.hint, anywhere=anywhere
+    )
     for each in place.and_outers():
         each.met_run = True
     unmet = _unmet(attempt, spot)
@@ -96,6 +102,7 @@ def _in_a_run(store: Store, once: Once, op: OnceOp[T], attempt: Attempt, place: 
     if not attempt.has_record(key):
         key = (yield from _varied(attempt, spot, asked.likeness, unmet)) or key
     unmet.pop(key, None)
+    trail.meet(key)
     if once.taken_back_by is not None and _was_taken_back(attempt, place, key, once.taken_back_by):
         raise UsageError(_TAKEN_BACK.format(name))
     if (found := attempt.recorded(key)) is None:
@@ -109,7 +116,7 @@ def _in_a_run(store: Store, once: Once, op: OnceOp[T], attempt: Attempt, place: 
 def _make(
     store: Store, once: Once, op: OnceOp[T], attempt: Attempt, spot: Spot, asked: _Asked
 ) -> Flow[T]:
-    if once.is_held:
+    if spot.request or not once.is_a_signal:
         yield from send_gate.hold(attempt, spot)
     trace = attempt.trail.trace(spot, excuses=False)
 

@@ -338,7 +338,11 @@ def rests_on(attempt: Attempt, spot: Spot, seen: Order, *, is_fatal: bool = Fals
         return True
     # What another tool call has only asked cannot be paid twice. If it is gone, that has diverged.
     own = [each.id for each in place.and_outers() if each.call_id][-1:] or place.path[:1]
-    pins = [mark for mark in later if mark.sent or (mark.pins and own[0] in mark.trace.path)]
+    pins = [
+        mark
+        for mark in later
+        if mark.pins and (mark.wait is None or mark.sent or own[0] in mark.trace.path)
+    ]
     doubt = Doubt(place, f"{spot.key} {seen}", pins)
     if pins and attempt.has_record(_stands(doubt)):
         attempt.halts.standing[spot.key] = pins[0]

@@ -97,7 +97,9 @@ def declare(
 
     # A replay would work out another `at`, and have it come due again.
     content = [input, code.agent, {what: value for what, value in when.items() if what != "at"}]
-    once = Once("schedule", [tenant, name], content, (tenant, code.agent))
+    once = Once(
+        "schedule", [tenant, name], content, (tenant, code.agent), binds=rule.at is not None
+    )
     once = once._replace(taken_back_by=_deleting(key), leads_to=_only_run)
     return _steer(store, write_once, once, put)
 
@@ -265,7 +267,9 @@ class Schedules:
             queued.append(view(tx, store, run))
             return run_id
 
-        once = Once("scheduled run", [tenant, name], leads_to=lambda id: run_key(tenant, id))
+        once = Once(
+            "scheduled run", [tenant, name], binds=True, leads_to=lambda id: run_key(tenant, id)
+        )
         id = yield from self._write_once(store, once, run_now)
         if queued:
             return queued[-1]

@@ -254,6 +254,5 @@ def send_signal(
                 run_status.wake(tx, run)
         return int(signal.number)
 
-    # Not held, since code may tell of its progress before it has come to the rest of its record.
-    once = Once("signal", [tenant, event, payload], None, (tenant, event), is_held=False)
+    once = Once("signal", [tenant, event, payload], None, (tenant, event), is_a_signal=True)
     return (yield from write_once(store, once, send))

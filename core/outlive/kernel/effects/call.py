@@ -17,6 +17,7 @@ from outlive.effects import parameters, return_types, spelling
 from outlive.effects.approval_rule import Asked
 from outlive.effects.edit_checks import Signature
 from outlive.effects.intent import Spelled
+from outlive.effects.model import Effect
 from outlive.effects.policy import DEFAULT_POLICY, EffectPolicy
 from outlive.errors import UnstorableValue, UsageError
 from outlive.kernel import earlier_sends
@@ -138,6 +139,8 @@ class Call:
                 f"{name} is guarded by the ledger at {store.database.location}, but this run is in "
                 f"the one at {attempt.store.database.location}. Use one ledger for both."
             )
+        if policy._takes_back and being_undone.get() is None:
+            _check_is_no_undo(policy, name, arguments)
         caller = caller or current_caller() or Caller(tenant=store.tenant)
         injected = {**injected, **{k: v for k, v in arguments.items() if k in policy.ignore}}
         args = {k: v for k, v in arguments.items() if k not in policy.ignore}
@@ -370,6 +373,14 @@ class Call:
                 if values.canonical(new) != values.canonical(old) and self.agrees(name, new, old):
                     kept[name] = old if type(old) is type(new) else _as(type(new), old, new)
         return kept
+
+
+def _check_is_no_undo(policy: EffectPolicy, name: str, arguments: Mapping[str, Any]) -> None:
+    if any(isinstance(x, Effect) and x.name in policy._takes_back for x in arguments.values()):
+        raise UsageError(
+            f"{name} is that effect's undo, and was not sent: Outlive would not know that the "
+            "effect is undone, and could send it again. Call ledger.effects.undo(effect)."
+        )
 
 
 def link_key(attempt: Attempt, key: str) -> bytes:

@@ -68,6 +68,8 @@ def decorate(store: Callable[[], Store], policy: EffectPolicy, fn: F) -> F:
     parameters = _Parameters(fn, name)
     parameters.check(policy, name)
     policy._returns[name] = parameters.returns
+    if policy.undo is not None and (undoer := policy_of(policy.undo)) is not None:
+        undoer._takes_back.add(name)
 
     @functools.wraps(fn)
     def guarded(*args: Any, **kwargs: Any) -> Any:

@@ -88,7 +88,9 @@ class _Guard(Pursuit):
         self._inner: InnerSend | None = None
         if around is not None and not self._redundant:
             about = Kind.EFFECT, call.name, call.name, call.likeness(), call.intent_key
-            self._inner = around.inner.find(call.key, Asking(*about, is_named=bool(call.intent)))
+            gives_way = call.policy is DEFAULT_POLICY
+            asking = Asking(*about, is_named=bool(call.intent), gives_way=gives_way)
+            self._inner = around.inner.find(call.key, asking)
             call = call.but(in_body=self._inner.for_an_effect())
         super().__init__(call, body)
         self._entry: Entry | None = None

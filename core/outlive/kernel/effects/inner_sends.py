@@ -4,6 +4,8 @@ A call's own replay goes by its run's record. Another call has other keys, and m
 sends are matched with the noted ones by what they ask.
 """
 
+import math
+import sys
 import threading
 import time
 from collections import defaultdict
@@ -37,12 +39,19 @@ class Asking(NamedTuple):
     """Of a run, if Outlive has made it."""
     is_named: bool = False
     """The program has said which action it is, so that others of its group raise no doubt."""
+    binds: bool = True
+    """Unless it is named, it may be another way to do what a send of any group has done."""
+    gives_way: bool = False
+    """A tool's default guard, which leaves no row if the tool has one of its own."""
 
 
 class InnerSends:
     """Those of one execution of an effect's body."""
 
-    def __init__(self, call: Call, effect: Row, noted: Sequence[Noted]) -> None:
+    def __init__(self, call: Call, effect: Row, noted: Sequence[Noted], handling: object) -> None:
+        self._handling = handling
+        self.met: set[bytes] = set()
+        """The targets of the sends that this execution has come to."""
         self.store, self.effect = call.store, effect
         is_placed = call.attempt is not None and call.key is not None
         self.caller = call.link_key if is_placed and call.link_key else digest(new_id())
@@ -73,7 +82,11 @@ class InnerSends:
             earlier = own if is_noted else self._taken.get(asking.target) or self._take(asking)
             if earlier is not None:
                 self._taken[asking.target] = earlier
-        return InnerSend(self, own_key, asking, earlier, is_noted)
+        # What tells of an error need not come again, since the next try may succeed.
+        binds = asking.binds and not asking.is_named and sys.exception() in (None, self._handling)
+        send = InnerSend(self, own_key, asking, earlier, binds, is_noted)
+        self.met.add(send.target)
+        return send
 
     def _take(self, asking: Asking) -> Noted | None:
         unmet = self._unmet[_name_of(asking.kind, asking.group)]
@@ -84,7 +97,7 @@ class InnerSends:
         if found is None:
             return None
         del unmet[found.note.target]
-        if found.is_undone:  # it is sent anew, but the others of its group are no rivals of it
+        if found.is_undone and not self.has_acted_on(found):  # it is sent anew, and has no rivals
             own = {"target": asking.target, "run_id": asking.run_id, "met": None}
             return Noted(found.note._replace(**own))
         return found
@@ -93,11 +106,19 @@ class InnerSends:
         """Whether something that has happened, and has not been met, may be this very send."""
         with self._lock:
             unmet = self._unmet[_name_of(asking.kind, asking.group)].values()
-            return any(x.has_happened and (not asking.is_named or _fits(x, asking)) for x in unmet)
+            if any(x.has_happened and (not asking.is_named or _fits(x, asking)) for x in unmet):
+                return True
+            groups = self._unmet.values() if asking.binds and not asking.is_named else ()
+            return any(x.has_happened and x.note.binds for one in groups for x in one.values())
+
+    def has_acted_on(self, earlier: Noted) -> bool:
+        """Whether the body sent something else after this had failed, as a fallback would."""
+        later = self.since(earlier.failed_at) if earlier.failed_at is not None else ()
+        return any(note.target != earlier.note.target for note in later)
 
     def since(self, moment: float) -> Iterator[Row]:
-        """The notes of what has happened, and was first asked for after that time."""
-        return (x.note for x in self._firsts.values() if x.has_happened and x.note.at >= moment)
+        """The notes of what has happened after that time."""
+        return (x.note for x in self._firsts.values() if (x.happened_at or -math.inf) >= moment)
 
 
 @dataclass
@@ -107,6 +128,7 @@ class InnerSend:
     asking: Asking
     earlier: Noted | None
     """The send that it stands for."""
+    binds: bool
     is_noted: bool = False
 
     @property
@@ -115,10 +137,7 @@ class InnerSend:
 
     @property
     def stays_failed(self) -> bool:
-        """The body sent something else after this had failed, which may have been a fallback."""
-        if self.earlier is None or self.earlier.failed_at is None:
-            return False
-        return any(note.target != self.target for note in self.body.since(self.earlier.failed_at))
+        return self.earlier is not None and self.body.has_acted_on(self.earlier)
 
     def for_an_effect(self) -> InBody:
         other = None if self.target == self.asking.target else self.target
@@ -130,12 +149,17 @@ class InnerSend:
         if self.is_noted:
             return
         body, asking, until = self.body, self.asking, time.monotonic() + trail.PATIENCE
+        if self.earlier and self.earlier.is_missing and self.stays_failed and not asking.gives_way:
+            raise UsageError(
+                f"{asking.label} was not sent: it did not go through in an earlier try of "
+                f"{body.effect.name}, which then sent something else. Settle that effect by hand."
+            )
         while self.earlier is None and body.has_a_rival(asking):
             if time.monotonic() > until or not (yield from flow.can_wait()):
                 raise UsageError(
                     f"{asking.label} was not sent, since it may be a repeat: an earlier try of "
-                    f"{body.effect.name} has sent one with other input or another id. Make both "
-                    "from the effect's arguments, or check what was done and settle the effect."
+                    f"{body.effect.name} has sent something else in its place. Make what it sends "
+                    "follow from its arguments, or check what was done and settle the effect."
                 )
             yield from flow.sleep(_POLL)
         yield from body.store.write(self._insert)
@@ -159,6 +183,7 @@ class InnerSend:
             name=_name_of(asking.kind, asking.group),
             likeness=asking.likeness.pack(),
             target=self.target,
+            binds=self.binds,
             met=earlier and earlier.note.met,
             run_id=earlier.note.run_id if earlier else asking.run_id,
             at=tx.now,

@@ -26,6 +26,8 @@ class Outcome:
     event: str | None = None
     counts: bool = True
     """Whether the attempt counts against the policy's limit."""
+    inner: frozenset[bytes] = frozenset()
+    """If it has failed: the targets of the sends that its body has come to."""
 
 
 PAUSED = Outcome(EffectState.RETRYABLE, "paused by its framework", counts=False)
@@ -90,7 +92,7 @@ def record(tx: Tx, call: Call, started: Row, outcome: Outcome, trace: str | None
             tx, row, f"{outcome.why}, but an earlier attempt is in doubt", **columns
         )
     if outcome.state is EffectState.FAILED and row.undoes is None:
-        inner.forget(tx, row)  # on its own word nothing of it stands, so the next call starts over
+        inner.forget(tx, row, outcome.inner)  # on its own word none of that stands
     # Cancelling locks the run's effects, so it has either committed or will see this outcome.
     if call.attempt and tx.get(runs, key=call.attempt.key).status == RunStatus.CANCELLED:
         return states.move(tx, row, EffectState.FAILED, "its run was cancelled", **columns)

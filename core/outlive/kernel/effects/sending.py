@@ -1,6 +1,7 @@
 """Running an effect's body once, and recording what it reported."""
 
 import contextvars
+import dataclasses
 import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeAlias
@@ -91,6 +92,7 @@ def send(call: Call, start: starting.Start, body: Body, args: dict[str, Any]) ->
             outcome = outcomes.of_result(call, value, watch.changes())
         else:
             outcome = outcomes.of_error(call, failure)
+            outcome = dataclasses.replace(outcome, inner=frozenset(now.inner.met))
         now.is_done = outcome.state is EffectState.COMPLETED
         commit = _record(call, row, outcome)
         if call.attempt and call.spot and outcome.state is EffectState.COMPLETED:

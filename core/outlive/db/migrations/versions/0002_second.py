@@ -222,6 +222,7 @@ def upgrade() -> None:
         sa.Column("likeness", sa.Text(), nullable=False),
         sa.Column("target", sa.LargeBinary(), nullable=False),
         sa.Column("met", sa.LargeBinary(), nullable=True),
+        sa.Column("binds", sa.Boolean(), nullable=False),
         sa.Column("run_id", sa.Text(), nullable=True),
         sa.Column("at", sa.Double(), nullable=False),
         sa.PrimaryKeyConstraint("effect", "key", name="outlive_inner_sends_pk"),
