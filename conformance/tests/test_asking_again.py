@@ -270,6 +270,65 @@ def test_a_signal_that_tells_of_an_error_does_not_keep_it_from_being_retried(any
     completed(anywhere.resume(agent))
 
 
+def test_a_handled_error_stands_once_a_signal_has_followed_it(anywhere):
+    refusals = [Refused("Declined.")]
+
+    @anywhere.ledger.effect
+    async def pay():
+        if refusals:
+            raise refusals.pop()
+        anywhere.sent.append("card")
+
+    async def work() -> str:
+        try:
+            await pay()
+        except EffectFailed:
+            await anywhere.ledger.signal.aio("send an invoice")
+        return str(1 // (not first_attempt()))
+
+    agent = anywhere.running(work)
+    failed(anywhere.start(agent))
+    completed(anywhere.resume(agent))
+    assert (anywhere.sent, anywhere.ledger.signal("next")) == ([], 2)
+
+
+def test_a_step_with_other_arguments_does_not_leave_a_second_schedule(anywhere, impatient):
+    cashier = paying_job(anywhere)
+
+    async def subscribe(id):
+        await cashier.schedule("ann", name=f"bill {id}", cron="@monthly")
+        raise ConnectionError
+
+    async def work() -> str:
+        return await current_run().step.aio("subscribe", subscribe, current_run().attempt)
+
+    agent = anywhere.running(work)
+    failed(anywhere.start(agent))
+    failed(anywhere.resume(agent), "diverged")
+    assert len(anywhere.ledger.schedules.list()) == 1
+
+
+def test_a_child_is_not_continued_once_its_failure_has_been_paid_for_otherwise(anywhere):
+    pay, outages = anywhere.effect("pay"), [ConnectionError()]
+
+    @anywhere.ledger.job
+    async def by_card():
+        if outages:
+            raise outages.pop()
+        await pay("card")
+
+    async def work() -> str:
+        child = await current_run().start.aio(by_card)
+        if (await child.wait.aio()).status != "completed":
+            await pay("invoice")
+        return await child.result.aio()
+
+    agent = anywhere.running(work)
+    failed(anywhere.start(agent))
+    failed(anywhere.resume(agent))
+    assert anywhere.sent == ["pay invoice"]
+
+
 def test_a_supervised_run_that_failed_elsewhere_is_not_retried_by_a_replay(anywhere):
     pay, outages, has_begun = anywhere.effect("pay"), [ConnectionError()], threading.Event()
 
@@ -415,6 +474,7 @@ def test_a_run_that_options_start_is_started_once(desk):
 
     async def options(run):
         await cashier.enqueue("ann")
+        assert await desk.ledger.signal.aio("begun") == 1
         return {}
 
     agent = desk.agent(confirm, options=options)

@@ -17,9 +17,11 @@ from outlive import (
     NotApplied,
     OutcomeUnknown,
     Refused,
+    ReplayDiverged,
     ResultUnavailable,
     TryAgain,
     UsageError,
+    WaitFor,
     current_effect,
     current_run,
 )
@@ -604,23 +606,100 @@ def test_a_body_that_takes_another_way_than_before_is_refused(ledger, impatient)
     assert desk.sent == ["pay ann"]
 
 
-def test_what_a_body_has_sent_about_an_error_does_not_hold_up_its_next_try(ledger):
-    cashier, errors = paying_job(desk := Desk("job", ledger)), [TryAgain()]
-    alarm = ledger.job(lambda: None, name="alarm")
+def test_a_signal_about_an_error_does_not_hold_up_a_bodys_next_try(ledger):
+    cashier = paying_job(desk := Desk("job", ledger))
 
     @ledger.effect(intent="sell", backoff=0.01)
     def sell():
-        try:
-            if errors:
-                raise errors.pop()
-        except TryAgain:
-            alarm.enqueue_sync()
-            raise
+        if current_effect().attempt == 1:
+            ledger.signal("trouble")
+            raise TryAgain
         cashier.enqueue_sync("ann")
 
     sell()
     work_off(ledger, cashier)
     assert desk.sent == ["pay ann"]
+
+
+def test_what_a_body_has_sent_after_an_error_of_its_own_binds_its_next_try(ledger, impatient):
+    desk, outages = Desk("job", ledger), [ConnectionError()]
+    air, road = desk.effect("air", sync=True), desk.effect("road", sync=True)
+
+    def either():
+        try:
+            if outages:
+                raise outages.pop()
+            air()
+        except ConnectionError:
+            road()
+
+    failed(desk.start(shop := selling(desk, either)))
+    assert (shop.run_sync().reason, desk.sent) == ("unknown", ["road"])
+
+
+def test_a_run_forgets_an_inner_error_that_another_run_has_got_past(ledger):
+    desk, tries = Desk("job", ledger), []
+    invoice = desk.effect("invoice", sync=True)
+
+    @ledger.effect
+    def wallet():
+        if len(tries) == 1:
+            raise Refused("It is empty.")
+        desk.sent.append("wallet")
+
+    @ledger.effect(intent="settle")
+    def settle():
+        tries.append(1)
+        try:
+            wallet()
+        except EffectFailed:
+            if len(tries) > 1:
+                invoice()
+        if len(tries) < 3:
+            raise WaitFor(f"try {len(tries)}")
+
+    clerk = ledger.job(lambda: settle(), name="clerk")
+    for number, id in enumerate("aba"):
+        ledger.signal(f"try {number}")
+        run = clerk.run_sync(run_id=id)
+    assert (run.status, desk.sent) == ("completed", ["wallet"])
+
+
+def test_an_inner_effect_with_the_outer_ones_name_is_guarded(ledger):
+    desk, limits = Desk("job", ledger), [TryAgain(after=0)]
+
+    @ledger.effect(name="send")
+    def to_one(who):
+        if who == "bob" and limits:
+            raise limits.pop()
+        desk.sent.append(who)
+
+    @ledger.effect(name="send", backoff=0.01)
+    def to_all():
+        for who in ("ann", "bob"):
+            to_one(who)
+
+    completed(ledger.job(lambda: to_all(), name="campaign").run_sync())
+    assert desk.sent == ["ann", "bob"]
+
+
+def test_an_undos_own_next_try_does_not_take_one_run_for_another(ledger, impatient):
+    cashier = paying_job(desk := Desk("job", ledger))
+
+    def repay(_):
+        is_first = current_effect().attempt == 1
+        for who in ["ann"] if is_first else ["bob", "ann"]:
+            cashier.enqueue_sync(who)
+        if is_first:
+            raise TryAgain(after=0)
+
+    collect = desk.effect("collect", sync=True, undo=repay)
+    ledger.job(lambda: collect(), name="trip").run_sync(run_id="r")
+    with contextlib.suppress(ReplayDiverged):
+        ledger.runs.undo("r", by="ann")
+    work_off(ledger, cashier)
+    assert desk.sent == ["collect", "pay ann"]
+    assert not ledger.effects.list(name="collect")[0].undone
 
 
 def test_a_refusal_says_nothing_of_what_an_earlier_try_has_sent(ledger):

@@ -1,6 +1,7 @@
 """A continued run takes the path that it took before, and ends as an undisturbed one does."""
 
 import asyncio
+import contextlib
 import dataclasses
 import operator
 import sys
@@ -12,6 +13,7 @@ from typing import Annotated, Generic, TypedDict, TypeVar
 import pytest
 from langchain.agents import create_agent
 from langchain.agents.middleware import ToolCallLimitMiddleware, wrap_tool_call
+from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.language_models import GenericFakeChatModel
 from langchain_core.messages import AIMessage
 from langchain_core.output_parsers import JsonOutputParser
@@ -574,3 +576,27 @@ def test_a_router_that_has_failed_is_asked_again(ledger):
     agent = durable(graph.compile(), ledger, name="shop", retries=1, backoff=0.01)
     said = agent.run_sync({"messages": []}).output["messages"]
     assert [message.content for message in said] == ["look", "pay"]
+
+
+@pytest.mark.parametrize("where", ["a callback of the graph", "a task with other arguments"])
+def test_a_retry_does_not_signal_again(ledger, impatient, where):
+    def tell(_=None):
+        ledger.signal("begun")
+
+    class Telling(BaseCallbackHandler):
+        def on_chain_start(self, *_, parent_run_id=None, **__):
+            if parent_run_id is None and where == "a callback of the graph":
+                tell()
+
+    @task
+    def work(attempt):
+        if where == "a task with other arguments":
+            tell()
+        return 1 // (attempt > 1)
+
+    graph = entrypoint()(lambda _: work(current_run().attempt).result())
+    agent = durable(graph.with_config(callbacks=[Telling()]), ledger, name="shop")
+    for _ in range(2):
+        with contextlib.suppress(ZeroDivisionError, ReplayDiverged):
+            agent.run_sync("Go", run_id="r")
+    assert ledger.signal("next") == 2

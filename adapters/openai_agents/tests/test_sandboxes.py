@@ -7,10 +7,11 @@ import os
 import re
 import shutil
 import tempfile
+from collections import defaultdict
 from typing import Literal
 
 import pytest
-from agents import Agent, RunConfig, Runner, SQLiteSession, function_tool
+from agents import Agent, AgentHooks, RunConfig, Runner, SQLiteSession, function_tool
 from agents.run_config import SandboxRunConfig
 from agents.sandbox import Manifest, MemoryGenerateConfig, SandboxAgent
 from agents.sandbox.capabilities import Filesystem, Memory, Shell
@@ -269,8 +270,21 @@ async def test_a_sandboxs_tools_wait_for_approval_and_can_be_named(world, book):
 
 
 async def test_agents_in_tools_and_runs_side_by_side_each_have_their_own(world, book, spaces):
-    waiting = coder(world, APPEND, PAUSE, READ).as_tool("waiting", "")
-    quick = coder(world, APPEND).as_tool("quick", "")
+    done = defaultdict(asyncio.Event)
+
+    class AfterTheQuickOne(AgentHooks):
+        """A pause would halt that one too, and its sandbox would be kept."""
+
+        async def on_tool_start(self, context, agent, tool):
+            if tool.name == "pause" and current_run().attempt == 1:
+                await done[current_run().id].wait()
+
+    async def report(result):
+        done[current_run().id].set()
+        return result.final_output
+
+    waiting = coder(world, APPEND, PAUSE, READ, hooks=AfterTheQuickOne()).as_tool("waiting", "")
+    quick = coder(world, APPEND).as_tool("quick", "", custom_output_extractor=report)
     both = call("1", "waiting", input="Go.") + call("2", "quick", input="Go.")
     lead = Agent(name="lead", model=world.scripted(both, "Over."), tools=[waiting, quick])
     ours = program(world, book, lead, snapshots=False)

@@ -92,7 +92,7 @@ class Attempt(AttemptWaits):
         self.trail = Trail(claim)
         self.earlier_sends = EarlierSends(self.trail, self.has_record, self.diverged)
         self.unplaced = Place("unplaced")
-        """Counts the runs that are started from outside any place."""
+        """Counts the runs, signals and schedules that come from outside any place."""
         self.way_up: list[Row] | None = None
         """Once `second_tries.py` has read them: its run's row, and those of its ancestors."""
         self.given_up = {k for k, mark in self.trail.marks.items() if mark.sent and mark.doubtful}

@@ -18,6 +18,7 @@ from outlive.kernel.child_waits import Kin, Waiter
 from outlive.kernel.driving import drive_undo
 from outlive.kernel.entries import Codec, Entry
 from outlive.kernel.halts import inside_effect
+from outlive.kernel.marks import Order
 from outlive.kernel.trail import Spot
 from outlive.runs import failures, journal, turns
 from outlive.runs.api import Runs
@@ -60,6 +61,8 @@ class Offspring(Child):
             admission.parent.attempt, admission.run_id, key, name, admission.program.name
         )
         self._admission = admission
+        self._seen_failed: Order | None = None
+        """When code was first told without an error that it has failed."""
         request, store = admission.request, admission.store
         is_detached = request is not None and bool(request.inherited.get("detached"))
         self._kin = Kin(key, admission.program, store, is_awaited, is_detached)
@@ -189,6 +192,8 @@ class Offspring(Child):
         if not isinstance(found, Run):
             attempt.children.ended.setdefault(self._kin.key, None)
             found = (yield from self._read())[0].model_copy(update=found)
+        if found.status is RunStatus.FAILED and (mark := attempt.trail.marks.get(spot.key)):
+            self._seen_failed = self._seen_failed or mark.first
         if insists and found.removed:
             raise UsageError(f"Run {self.id!r} was erased, so it has no result.")
         # A tool may hand it to a model, and a replay would find another try's.
@@ -200,6 +205,9 @@ class Offspring(Child):
         earlier = attempt.recorded(entry.key)
         if earlier is None or earlier.detail == journal.CANCELLED:
             return
+        seen, marks = self._seen_failed, tuple(attempt.trail.marks.values())
+        if seen and any(mark.first > seen and (mark.pins or mark.once) for mark in marks):
+            return  # which may have been a fallback
         yield from send_gate.hold(attempt, entry.spot)
         # First, or a replay could be given the error of a child that has gone on.
         yield from entry.forget_error()

@@ -205,7 +205,13 @@ def _in_a_run(
             each.met_run = True
     parent = Parent(attempt, spot, made_the_id)
     near, apart = (parent, None) if store.can_join(attempt.store) else (None, parent)
-    return Placed(run_id, near, apart, made_the_id and (spot is None or parent.is_repeat))
+    is_known = spot is None or (parent.is_repeat and _is_its_own(attempt, spot))
+    return Placed(run_id, near, apart, made_the_id and is_known)
+
+
+def _is_its_own(attempt: Attempt, spot: Spot) -> bool:
+    """Where the path is not checked, a key goes by position, and may be another request's."""
+    return attempt.trail.checks_path or attempt.trail.marks[spot.key].trace.request == spot.request
 
 
 def _spot_of(attempt: Attempt, place: Place, agent: str, label: str, asked: Asked) -> Spot:

@@ -139,9 +139,9 @@ class Entry:
             return False  # its next try has begun
         if doubtful or (seconds is None and mark is not None and mark.doubtful):
             attempt.trail.meet(self.key)
-            is_fatal = error.detail == journal.FATAL
+            how = {"is_fatal": error.detail == journal.FATAL, "was_handled": not doubtful}
             with attempt.trail.doubting(place_id(self._inside)):
-                if not (yield from send_gate.rests_on(attempt, self.spot, seen, is_fatal=is_fatal)):
+                if not (yield from send_gate.rests_on(attempt, self.spot, seen, **how)):
                     return False
         if seconds is None:
             return True

@@ -74,9 +74,8 @@ class _Asked(NamedTuple):
 
 
 def write(store: Store, once: Once, op: OnceOp[T]) -> Flow[T]:
-    """Outside any place, a repeat cannot be told from a replay."""
-    attempt = current_attempt()
-    if attempt is not None and (place := attempt.locate()) is not None:
+    if (attempt := current_attempt()) is not None:
+        place = attempt.locate() or attempt.unplaced
         return (yield from _in_a_run(store, once, op, attempt, place))
     if open_body() and (
         key := (yield from _Asked.of(once).token_in_a_body(once, None, digest(new_id())))
@@ -88,9 +87,10 @@ def write(store: Store, once: Once, op: OnceOp[T]) -> Flow[T]:
 def _in_a_run(store: Store, once: Once, op: OnceOp[T], attempt: Attempt, place: Place) -> Flow[T]:
     trail, asked, name = attempt.trail, _Asked.of(once), once.name
     spot = trail.at(place, place.key("once", name, asked.about), name)
-    # A step that comes back with other arguments has another place, and would signal from there.
-    is_in_a_step = once.is_a_signal and place.is_a_body and bool(place.claims)
-    binds = once.binds or (is_in_a_step and sys.exception() is None)
+    # A step or a task that comes back with other arguments has another place to write from.
+    # What tells of an error need not come again, though, since the next try may succeed.
+    is_claimed = bool(once.group and place.claims) and not (once.is_a_signal and sys.exception())
+    binds = (once.binds or is_claimed) and place is not attempt.unplaced
     anywhere = asked.likeness.pack()
     spot = dataclasses.replace(
         spot, request=anywhere if binds else None, hint=asked.hint, anywhere=anywhere
@@ -213,6 +213,8 @@ def _varied(
         is_alike = (theirs := likeness_of(mark)) is not None and theirs.wording == asked.wording
         return mark.first[0] > allowed and (is_alike or mark.first > attempt.trail.planned_until)
 
+    if spot.place is attempt.unplaced:  # where a continued run need not start from the top
+        return None
     if (yield from send_gate.stays_unmet(attempt, spot.place, unmet, is_a_rival)):
         attempt.diverged(f"it came to a {spot.label} that is not the one that it came to before")
     return None

@@ -45,7 +45,8 @@ def errors_to_retry(attempt: Attempt, failure: BaseException) -> dict[str, str]:
     raised, chain = dict(attempt.raised), set(map(id, _behind(failure, contexts=True)))
     fatal = {key: spot.asked for key, (error, spot, _) in raised.items() if id(error) in chain}
     marks = attempt.trail.marks
-    acted = max((mark.first for mark in tuple(marks.values()) if mark.pins), default=(0, 0))
+    acts = (mark.first for mark in tuple(marks.values()) if mark.pins or mark.once)
+    acted = max(acts, default=(0, 0))
     # Siblings that failed beside it would otherwise fail one retry each. And an error of the
     # code's own may stand for any of those that it has not acted on.
     since = min(fatal.values(), default=(0, 0))

@@ -321,7 +321,9 @@ def settle(attempt: Attempt, place: Place, label: str) -> Flow[None]:
         yield from attempt.record.flow(note, None, kind=StepKind.NOTE, name="left behind")
 
 
-def rests_on(attempt: Attempt, spot: Spot, seen: Order, *, is_fatal: bool = False) -> Flow[bool]:
+def rests_on(
+    attempt: Attempt, spot: Spot, seen: Order, *, is_fatal: bool = False, was_handled: bool = False
+) -> Flow[bool]:
     """Whether the run has acted on an error, so that trying again could pay by both ways.
 
     What it did after the error may as well have been a sibling's work. If so, the replay comes to
@@ -331,7 +333,9 @@ def rests_on(attempt: Attempt, spot: Spot, seen: Order, *, is_fatal: bool = Fals
     trail, place = attempt.trail, spot.place
     around = place.path[0] if (yield from flow.can_wait()) else place.scope
     after = [m for m in trail.under(around) if m.trace.order > seen and m.trace.key != spot.key]
-    if any(mark.pins and spot.key in mark.trace.follows for mark in after):
+    # A signal after an error that failed the run may only have told of it.
+    acts = (mark for mark in after if mark.pins or (mark.once and was_handled))
+    if any(spot.key in mark.trace.follows for mark in acts):
         return True
     later = [mark for mark in after if mark.owed]
     if spot.sequential and any(m.trace.sequential and (m.pins or m.result) for m in later):

@@ -92,6 +92,7 @@ def _leave(undo: Row, effect: bytes, tx: Tx) -> None:
 
 async def _execute(declared: Declared, attempt: Attempt, _: dict[str, Any]) -> Finished:
     store, undo, what, errors = attempt.store, attempt.row, attempt.input, []
+    attempt.trail.checks_path = True
     if "run" in what:
         run = bytes.fromhex(what["run"])
         await flow.arun(store.write(lambda tx: stop_work(tx, undo, run), fenced=False))

@@ -21,7 +21,15 @@ from outlive.retention.model import Removed
 from outlive.retention.tombstones import in_batches
 from outlive.runs import family, turns
 from outlive.runs.model import ENDED, RunStatus, StepKind
-from outlive.runs.tables import IS_ABOUT_A_CHILD, IS_KEPT, IS_KEPT_AND_ENDED, runs, steps, turn_key
+from outlive.runs.tables import (
+    HAS_MOVED,
+    IS_ABOUT_A_CHILD,
+    IS_KEPT,
+    IS_KEPT_AND_ENDED,
+    runs,
+    steps,
+    turn_key,
+)
 from outlive.runs.tables import turns as turn_rows
 from outlive.schedules.tables import schedules
 from outlive.waits import signals
@@ -131,17 +139,17 @@ def prune(store: Store, age: float, by: str | None) -> Flow[Removed]:
 
 def _still_searched(tx: Tx, tenant: str, cutoff: float) -> set[bytes]:
     """The runs from which one that may go on looks for a send that has moved: `moved_sends.py`."""
-    has_moved = runs.c.new_path.is_not(None) | runs.c.tried.is_not(None)
-    query = select(*runs.c["new_path", "tried"]).where(runs.c.tenant == tenant, has_moved)
-    # A schedule's run has its `new_path` from the run that declared it.
-    is_ahead = schedules.c.due_at.is_not(None) | schedules.c.paused.is_(True)
-    declarers = select(schedules.c.declared_by).where(schedules.c.tenant == tenant, is_ahead)
-    may_go_on = (
-        [runs.c.status.in_(sorted({*RunStatus} - {*ENDED}))],
-        [runs.c.status == RunStatus.FAILED, IS_KEPT_AND_ENDED, runs.c.updated_at >= cutoff],
-        [runs.c.key.in_(declarers)],
+
+    def may_go_on(run: Row) -> bool:
+        if run.status not in ENDED or (run.status == RunStatus.FAILED and run.updated_at >= cutoff):
+            return True
+        # A schedule's run has its `new_path` from the run that declared it.
+        return any(one.due_at or one.paused for one in tx.find(schedules, declared_by=run.key))
+
+    columns = runs.c["key", "status", "updated_at", "new_path", "tried"]
+    rows = list(
+        filter(may_go_on, tx.all(select(*columns).where(runs.c.tenant == tenant, HAS_MOVED)))
     )
-    rows = [row for conditions in may_go_on for row in tx.all(query.where(*conditions))]
     tops = {bytes.fromhex(top) for row in rows for top, _ in json.loads(row.tried or "[]")}
     return tops | {row.new_path for row in rows if row.new_path}
 

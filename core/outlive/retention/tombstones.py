@@ -65,7 +65,7 @@ def bury_run(tx: Tx, run: Row) -> None:
         if column := table.info.get("run"):
             tx.delete(table, **{column: run.key})
     blank = {"id": "", "thread": "", "turn": b"", "user_id": None, "user_key": None}
-    tx.change(runs, run, request=None, origin=None, folded=None, **blank)
+    tx.change(runs, run, request=None, origin=None, folded=None, new_path=None, tried=None, **blank)
 
 
 def drop_turn_if_unused(tx: Tx, key: bytes) -> None:

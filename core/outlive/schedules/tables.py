@@ -31,4 +31,5 @@ schedules = Table(
     Index(None, "due_at"),
     Index(None, "tenant"),
 )
+partial_index(schedules.c.declared_by, where=schedules.c.declared_by.is_not(None))
 partial_index(schedules.c.user_key, where=schedules.c.user_key.is_not(None))

@@ -1,7 +1,6 @@
 """The effect as its body sees it."""
 
 import functools
-import sys
 from collections.abc import Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -65,13 +64,11 @@ class Sending:
     """A task that the body started still has this object in its context."""
     is_done: bool = False
     """It has returned, so its body will not run again."""
-    handling: BaseException | None = field(default_factory=sys.exception)
-    """The error that its caller is handling."""
     outer: "Sending | None" = field(default_factory=lambda: open_body())
 
     @functools.cached_property
     def inner(self) -> InnerSends:
-        return InnerSends(self.call, self.row, self.noted, self.handling)
+        return InnerSends(self.call, self.row, self.noted)
 
 
 sending: ContextVar[Sending | None] = ContextVar("outlive_sending", default=None)

@@ -112,7 +112,9 @@ class _Guard(Pursuit):
         elif inner.approval and not outer.call.approved:
             raise UsageError(f"{inner.name} has two guards. Ask for approval on the outer one.")
         else:
-            self._redundant = inner.intent is None or same_intent
+            # A function that is an effect itself has called another, which only shares its name.
+            is_a_namesake = outer.call.place and outer.call.name in outer.call.policy._returns
+            self._redundant = same_intent or (inner.intent is None and not is_a_namesake)
 
     def run(self) -> Flow[Any]:
         attempt = self._call.attempt

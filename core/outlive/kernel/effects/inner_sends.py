@@ -5,7 +5,6 @@ sends are matched with the noted ones by what they ask.
 """
 
 import math
-import sys
 import threading
 import time
 from collections import defaultdict
@@ -48,17 +47,21 @@ class Asking(NamedTuple):
 class InnerSends:
     """Those of one execution of an effect's body."""
 
-    def __init__(self, call: Call, effect: Row, noted: Sequence[Noted], handling: object) -> None:
-        self._handling = handling
-        self.met: set[bytes] = set()
-        """The targets of the sends that this execution has come to."""
+    def __init__(self, call: Call, effect: Row, noted: Sequence[Noted]) -> None:
         self.store, self.effect = call.store, effect
         is_placed = call.attempt is not None and call.key is not None
         self.caller = call.link_key if is_placed and call.link_key else digest(new_id())
-        self._own = {one.note.key: one for one in noted if one.note.caller == self.caller}
+        self.met: set[bytes] = set()
+        """The targets of the sends that this execution has come to."""
+        ours = [one for one in noted if one.note.caller == self.caller]
+        theirs = [one.note for one in noted if one.note.caller != self.caller]
+        is_stale = bool(ours and theirs) and ours[0].note.at < theirs[-1].at
+        self.era = f"after {theirs[-1].key.hex()}" if is_stale else None
+        """If another call has run the body in between, this one's record of it is out of date."""
+        self._own = {x.note.key: x for x in ours if not is_stale or x.note.at > theirs[-1].at}
         self._unmet: dict[bytes, dict[bytes, Noted]] = defaultdict(dict)
         """By group and target, what other calls have sent and this one has not come to."""
-        self._taken: dict[bytes, Noted] = {}
+        self._stood_for: dict[bytes, Noted] = {}
         """By the target that it would have had, the earlier send that a call has been taken for."""
         self._lock = threading.Lock()
         met = {one.note.target for one in self._own.values()}
@@ -79,12 +82,10 @@ class InnerSends:
         with self._lock:
             own = self._own.get(own_key)
             is_noted = own is not None and _fits(own, asking)
-            earlier = own if is_noted else self._taken.get(asking.target) or self._take(asking)
+            earlier = own if is_noted else self._stood_for.get(asking.target) or self._take(asking)
             if earlier is not None:
-                self._taken[asking.target] = earlier
-        # What tells of an error need not come again, since the next try may succeed.
-        binds = asking.binds and not asking.is_named and sys.exception() in (None, self._handling)
-        send = InnerSend(self, own_key, asking, earlier, binds, is_noted)
+                self._stood_for[asking.target] = earlier
+        send = InnerSend(self, own_key, asking, earlier, is_noted)
         self.met.add(send.target)
         return send
 
@@ -128,7 +129,6 @@ class InnerSend:
     asking: Asking
     earlier: Noted | None
     """The send that it stands for."""
-    binds: bool
     is_noted: bool = False
 
     @property
@@ -183,7 +183,7 @@ class InnerSend:
             name=_name_of(asking.kind, asking.group),
             likeness=asking.likeness.pack(),
             target=self.target,
-            binds=self.binds,
+            binds=asking.binds and not asking.is_named,
             met=earlier and earlier.note.met,
             run_id=earlier.note.run_id if earlier else asking.run_id,
             at=tx.now,

@@ -54,6 +54,9 @@ def span_of(call: Call, started: Row) -> Any:
 def _inside(now: Sending) -> Iterator[None]:
     call = now.call
     place = call.place and call.place.within(call.key or call.intent_key.hex(), anchored=True)
+    if place is not None and call.attempt and now.noted and (era := now.inner.era):
+        call.attempt.trail.pass_over(place)
+        place = place.within(f"{place.name} {era}", anchored=True)
     if place is not None:
         place.is_a_body = True
     tokens = sending.set(now), inside_effect.set(True)

@@ -79,6 +79,8 @@ _INDEXES = [
         ["held", "rank", "tenant", "created_at"],
         "held IS NOT NULL AND due_at IS NULL",
     ),
+    ("outlive_runs", ["tenant", "new_path"], "new_path IS NOT NULL OR tried IS NOT NULL"),
+    ("outlive_schedules", ["declared_by"], "declared_by IS NOT NULL"),
     ("outlive_runs", ["about"], "about IS NOT NULL"),
     ("outlive_runs", ["status"], "heard IS NOT NULL AND failures > 0 OR agent = 'outlive.undo'"),
     ("outlive_waits", ["status", "created_at"], None),
