@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import secrets
 import signal
 import subprocess
@@ -240,13 +241,20 @@ def test_an_error_stands_once_its_fallback_has_been_scheduled(anywhere, impatien
     assert anywhere.sent == ["pay ann"]
 
 
-def test_a_step_that_has_signalled_is_not_tried_again_with_other_arguments(anywhere, impatient):
+@pytest.mark.parametrize("in_a_handler", [False, True])
+def test_a_step_that_has_signalled_is_not_tried_again_with_other_arguments(
+    anywhere, impatient, in_a_handler
+):
     async def kick(_):
         await anywhere.ledger.signal.aio("go")
         raise ConnectionError
 
     async def work() -> str:
-        return await current_run().step.aio("kick", kick, current_run().attempt)
+        step = functools.partial(current_run().step.aio, "kick", kick, current_run().attempt)
+        try:
+            return str(1 // (not in_a_handler)) + await step()
+        except ZeroDivisionError:
+            return await step()
 
     agent = anywhere.running(work)
     failed(anywhere.start(agent))
@@ -270,7 +278,8 @@ def test_a_signal_that_tells_of_an_error_does_not_keep_it_from_being_retried(any
     completed(anywhere.resume(agent))
 
 
-def test_a_handled_error_stands_once_a_signal_has_followed_it(anywhere):
+@pytest.mark.parametrize("fails_in_the_handler", [False, True])
+def test_a_handled_error_stands_once_a_signal_has_followed_it(anywhere, fails_in_the_handler):
     refusals = [Refused("Declined.")]
 
     @anywhere.ledger.effect
@@ -284,6 +293,7 @@ def test_a_handled_error_stands_once_a_signal_has_followed_it(anywhere):
             await pay()
         except EffectFailed:
             await anywhere.ledger.signal.aio("send an invoice")
+            assert not (fails_in_the_handler and first_attempt())
         return str(1 // (not first_attempt()))
 
     agent = anywhere.running(work)
@@ -308,7 +318,8 @@ def test_a_step_with_other_arguments_does_not_leave_a_second_schedule(anywhere, 
     assert len(anywhere.ledger.schedules.list()) == 1
 
 
-def test_a_child_is_not_continued_once_its_failure_has_been_paid_for_otherwise(anywhere):
+@pytest.mark.parametrize("how", ["wait", "result"])
+def test_a_child_is_not_continued_once_its_failure_has_been_paid_for_otherwise(anywhere, how):
     pay, outages = anywhere.effect("pay"), [ConnectionError()]
 
     @anywhere.ledger.job
@@ -319,14 +330,43 @@ def test_a_child_is_not_continued_once_its_failure_has_been_paid_for_otherwise(a
 
     async def work() -> str:
         child = await current_run().start.aio(by_card)
-        if (await child.wait.aio()).status != "completed":
-            await pay("invoice")
+        with contextlib.suppress(ConnectionError):
+            await getattr(child, how).aio()
+        await pay("invoice")
         return await child.result.aio()
 
     agent = anywhere.running(work)
     failed(anywhere.start(agent))
     failed(anywhere.resume(agent))
     assert anywhere.sent == ["pay invoice"]
+
+
+@pytest.mark.parametrize("how", ["runs.undo", "effects.undo", "runs.retry"])
+def test_a_replay_does_not_steer_another_run_again(anywhere, how):
+    ledger, tries = anywhere.ledger, []
+
+    def refuse(_=None):
+        tries.append(how)
+        raise Refused("The card is blocked.")
+
+    pay = anywhere.effect("pay", sync=True, undo=refuse)
+    order = ledger.job(lambda: [pay(), 1 / 0] if how != "runs.retry" else refuse(), name="order")
+    failed(anywhere._outcome(order.run_sync, run_id="o"))
+    tries.clear()
+
+    async def work() -> str:
+        if how == "effects.undo":
+            await ledger.effects.undo.aio((await ledger.effects.list.aio(name="pay"))[0], by="ann")
+        else:
+            await getattr(ledger.runs, how.removeprefix("runs.")).aio("o", by="ann")
+        return await confirm()
+
+    agent = anywhere.running(work)
+    run = anywhere.start(agent)
+    work_off(ledger, order)
+    completed(anywhere.agree(agent, run))
+    work_off(ledger, order)
+    assert tries == [how]
 
 
 def test_a_supervised_run_that_failed_elsewhere_is_not_retried_by_a_replay(anywhere):

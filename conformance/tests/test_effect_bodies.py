@@ -727,3 +727,87 @@ def test_an_undo_cannot_be_called_past_the_ledger(ledger):
         refund(paid := ledger.effects.list()[0])
     ledger.effects.undo(paid, by="ann")
     assert desk.sent == ["pay ann", "back"]
+
+
+@pytest.mark.parametrize("shared", ["intent", "name"])
+def test_an_error_after_a_guard_that_counts_as_the_outer_one_is_no_reason_to_retry(ledger, shared):
+    desk = Desk("job", ledger)
+    pay = desk.effect("pay", sync=True, intent="pay" if shared == "intent" else None)
+
+    @ledger.effect(name="pay", intent="pay", retry_on=ConnectionRefusedError, backoff=0.01)
+    def pay_and_tell():
+        pay()
+        raise ConnectionRefusedError
+
+    with pytest.raises(OutcomeUnknown):
+        pay_and_tell()
+    assert desk.sent == ["pay"]
+
+
+@pytest.mark.parametrize("by", ["a transaction", "a child"])
+def test_an_inner_refusal_says_nothing_of_the_bodys_other_sends(ledger, by):
+    desk, refusals = Desk("job", ledger), [Refused("Out of stock.")]
+    pay = desk.effect("pay", sync=True)
+
+    def take():
+        if refusals:
+            raise refusals.pop()
+
+    ways = ledger.effect(transactional=True)(take), ledger.job(take).run_sync
+
+    @ledger.effect(intent="sell")
+    def sell():
+        pay()
+        ways[by == "a child"]()
+
+    failed(desk.start(shop := ledger.job(lambda _: sell(), name="shop")))
+    completed(shop.run_sync())
+    assert desk.sent == ["pay"]
+
+
+@pytest.mark.parametrize("what", ["run", "signal"])
+def test_a_transactional_effect_sends_nothing_that_a_rollback_would_leave(ledger, what):
+    cashier = paying_job(Desk("job", ledger))
+    send = cashier.enqueue_sync if what == "run" else ledger.signal
+    with pytest.raises(UsageError, match="is transactional"):
+        ledger.effect(name="book", intent="book", transactional=True)(lambda: send("ann"))()
+    assert (ledger.runs.list(), ledger.signal("next")) == ([], 1)
+
+
+def test_a_body_does_not_resume_a_run_whose_failure_it_has_paid_for_otherwise(ledger):
+    desk, outages = Desk("job", ledger), [ConnectionError()]
+    invoice = desk.effect("invoice", sync=True)
+
+    @ledger.job
+    def by_card():
+        if outages:
+            raise outages.pop()
+        desk.sent.append("card")
+
+    def either():
+        with contextlib.suppress(ConnectionError):
+            if by_card.resume_sync(by_card.enqueue_sync().id).status == "completed":
+                return
+        invoice()
+
+    failed(desk.start(shop := selling(desk, either)))
+    completed(shop.run_sync())
+    assert desk.sent == ["invoice", "ship"]
+
+
+def test_what_was_unknown_to_a_body_is_not_sent_beside_its_fallback(ledger):
+    desk = Desk("job", ledger)
+    card = desk.effect("card", sync=True, raises=TimeoutError())
+    invoice = desk.effect("invoice", sync=True)
+
+    def either():
+        try:
+            card()
+        except OutcomeUnknown:
+            invoice()
+
+    failed(desk.start(shop := selling(desk, either, on_unknown="report")))
+    ledger.effects.resolve(ledger.effects.list(state="unknown")[0], NotApplied(), by="ann")
+    with left_unknown_by("did not go through"):
+        shop.run_sync()
+    assert desk.sent == ["card", "invoice"]

@@ -555,3 +555,24 @@ def test_a_send_that_has_moved_into_a_body_is_known_to_that_bodys_next_caller(le
     go_another_way(desk, lambda: pay("ann"), after)
     completed(ledger.job(again).run_sync())
     assert desk.sent == ["pay ann"]
+
+
+def test_a_new_path_does_not_continue_a_child_whose_failure_was_paid_for(anywhere, impatient):
+    pay, outages = anywhere.effect("pay"), [ConnectionError()]
+
+    @anywhere.ledger.job
+    async def by_card():
+        if outages:
+            raise outages.pop()
+        await pay("card")
+
+    async def either(report):
+        try:
+            await by_card.run()
+        except ConnectionError:
+            await pay("invoice")
+        await anywhere.effect(report)()
+
+    go_another_way(anywhere, lambda: either("report"), lambda: either("renamed"))
+    work_off(anywhere.ledger, by_card)
+    assert anywhere.sent == ["pay invoice", "report", "renamed"]

@@ -20,7 +20,7 @@ from agents.sandbox.sandboxes.unix_local import UnixLocalSandboxClient
 from agents.sandbox.snapshot import LocalSnapshotSpec, NoopSnapshotSpec
 from bank_world import go, pause
 
-from outlive import Applied, EffectPolicy, OutliveError
+from outlive import Applied, EffectPolicy, OutliveError, current_run
 from outlive_openai_agents import OutliveSession, durable
 
 pytestmark = pytest.mark.slow

@@ -38,8 +38,8 @@ class Noted(NamedTuple):
     is_broken_off: bool = False
     """A run that was cancelled or undone, but not in full. It can neither go on nor start over."""
     failed_at: float | None = None
-    is_missing: bool = False
-    """An effect that has left no row: it was refused, or its transaction was rolled back."""
+    has_no_error: bool = False
+    """An effect that did not go through, but has left no error to raise again."""
 
     @property
     def has_happened(self) -> bool:
@@ -59,9 +59,11 @@ def sent_by(tx: Tx, effect: Row, around: tuple[bytes, ...] = ()) -> list[Noted]:
 def _of_an_effect(tx: Tx, note: Row, around: tuple[bytes, ...]) -> Noted:
     row = tx.get(effects, **({"key": note.met} if note.met else {"intent_key": note.target}))
     if row is None:
-        return Noted(note, failed_at=note.at, is_missing=True)
+        return Noted(note, failed_at=note.at, has_no_error=True)
     if row.key in around or row.undoing == Undoing.DONE:
         return Noted(note, is_undone=row.undoing == Undoing.DONE)
+    if row.state == EffectState.RETRYABLE:  # it may have been unknown to the body
+        return Noted(note, row.began_at, failed_at=row.began_at, has_no_error=True)
     if row.state != EffectState.FAILED:
         return Noted(note, row.began_at)
     has_happened = any(one.has_happened for one in sent_by(tx, row, around))

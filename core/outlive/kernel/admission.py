@@ -102,8 +102,7 @@ class Admission:
         caller = self.caller
         is_apart = caller is not None and caller.is_repeat and run.parent != caller.attempt.key
         was_seen = caller is not None and is_apart and (run.stopped_by or caller.has_gone_on)
-        was_seen = was_seen or (self.placed.inner is not None and self.placed.inner.stays_failed)
-        if not failed or was_seen or run.undo is not None:
+        if not failed or was_seen or self.placed.stays_failed or run.undo is not None:
             return run
         is_tied = self.parent and run.parent == self.parent.attempt.key and not run.detached
         deadline_at = self.parent.attempt.row.deadline_at if self.parent and is_tied else None

@@ -18,7 +18,6 @@ from outlive.kernel.child_waits import Kin, Waiter
 from outlive.kernel.driving import drive_undo
 from outlive.kernel.entries import Codec, Entry
 from outlive.kernel.halts import inside_effect
-from outlive.kernel.marks import Order
 from outlive.kernel.trail import Spot
 from outlive.runs import failures, journal, turns
 from outlive.runs.api import Runs
@@ -61,8 +60,6 @@ class Offspring(Child):
             admission.parent.attempt, admission.run_id, key, name, admission.program.name
         )
         self._admission = admission
-        self._seen_failed: Order | None = None
-        """When code was first told without an error that it has failed."""
         request, store = admission.request, admission.store
         is_detached = request is not None and bool(request.inherited.get("detached"))
         self._kin = Kin(key, admission.program, store, is_awaited, is_detached)
@@ -123,7 +120,9 @@ class Offspring(Child):
         row = None
         try:
             with children.doing("start"):
-                if not parent.is_noted and kin.is_awaited:
+                # Admitting it would continue it, though how it ended is on record.
+                has_ended = parent.spot is not None and attempt.has_record(f"{parent.spot.key} end")
+                if not parent.is_noted and kin.is_awaited and not has_ended:
                     row = yield from background.awaiting(
                         lambda: child_waits.begin(attempt, kin, admission.admit)
                     )
@@ -188,12 +187,15 @@ class Offspring(Child):
                 raise error
             return run.raise_for_status() if insists else run
 
-        found = yield from recorded(entry, work(), _Verdict())
+        try:
+            found = yield from recorded(entry, work(), _Verdict())
+        finally:
+            mark = attempt.trail.marks.get(spot.key)
+            if mark is not None and not (timeout is not None and mark.error):
+                attempt.children.told_at.setdefault(self._kin.key, mark.trace.order)
         if not isinstance(found, Run):
             attempt.children.ended.setdefault(self._kin.key, None)
             found = (yield from self._read())[0].model_copy(update=found)
-        if found.status is RunStatus.FAILED and (mark := attempt.trail.marks.get(spot.key)):
-            self._seen_failed = self._seen_failed or mark.first
         if insists and found.removed:
             raise UsageError(f"Run {self.id!r} was erased, so it has no result.")
         # A tool may hand it to a model, and a replay would find another try's.
@@ -205,7 +207,10 @@ class Offspring(Child):
         earlier = attempt.recorded(entry.key)
         if earlier is None or earlier.detail == journal.CANCELLED:
             return
-        seen, marks = self._seen_failed, tuple(attempt.trail.marks.values())
+        seen, marks = (
+            attempt.children.told_at.get(self._kin.key),
+            tuple(attempt.trail.marks.values()),
+        )
         if seen and any(mark.first > seen and (mark.pins or mark.once) for mark in marks):
             return  # which may have been a fallback
         yield from send_gate.hold(attempt, entry.spot)

@@ -125,6 +125,8 @@ class Placed(NamedTuple):
     """A run that has this id is this one, though a fresh default may make their inputs differ."""
     inner: InnerSend | None = None
     """If an effect's body asks for it."""
+    stays_failed: bool = False
+    """An earlier try of that body has acted on its failure."""
 
     def hold(self, key: bytes, *, is_bounded: bool = True) -> Flow[None]:
         """Call before the run is accepted."""
@@ -174,16 +176,18 @@ def place_run(store: Store, agent: str, run_id: str | None, asked: Asked) -> Pla
     placed = (
         _in_a_run(store, attempt, agent, run_id, asked) if attempt else Placed(run_id or new_id())
     )
-    if body is None or asked.whom is None:
+    if body is None:
         return placed
     own, made = run_key(store.tenant, placed.run_id), None if run_id else placed.run_id
+    if asked.whom is None:  # it is only resumed
+        return placed._replace(stays_failed=body.inner.stays_failed(own))
     about = Kind.RUN, f"A run of {agent}", agent, asked.likeness(agent), own, made
     caller = placed.parent or placed.apart
     spot = caller.spot if caller else None
     inner = body.inner.find(spot.key if spot else None, Asking(*about, is_named=made is None))
     if inner.earlier is not None and made and (earlier := inner.earlier.note.run_id):
         placed = placed._replace(run_id=earlier, is_known=True)
-    return placed._replace(inner=inner)
+    return placed._replace(inner=inner, stays_failed=inner.stays_failed)
 
 
 def _in_a_run(

@@ -139,7 +139,9 @@ class Entry:
             return False  # its next try has begun
         if doubtful or (seconds is None and mark is not None and mark.doubtful):
             attempt.trail.meet(self.key)
-            how = {"is_fatal": error.detail == journal.FATAL, "was_handled": not doubtful}
+            is_fatal = error.detail == journal.FATAL
+            was_handled = not (is_fatal or self.key in attempt.raised)
+            how = {"is_fatal": is_fatal, "was_handled": was_handled}
             with attempt.trail.doubting(place_id(self._inside)):
                 if not (yield from send_gate.rests_on(attempt, self.spot, seen, **how)):
                     return False

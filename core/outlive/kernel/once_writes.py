@@ -89,7 +89,8 @@ def _in_a_run(store: Store, once: Once, op: OnceOp[T], attempt: Attempt, place: 
     spot = trail.at(place, place.key("once", name, asked.about), name)
     # A step or a task that comes back with other arguments has another place to write from.
     # What tells of an error need not come again, though, since the next try may succeed.
-    is_claimed = bool(once.group and place.claims) and not (once.is_a_signal and sys.exception())
+    tells_of_an_error = once.is_a_signal and sys.exception() not in (None, place.handling)
+    is_claimed = bool(once.group and place.claims) and not tells_of_an_error
     binds = (once.binds or is_claimed) and place is not attempt.unplaced
     anywhere = asked.likeness.pack()
     spot = dataclasses.replace(

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -68,6 +69,8 @@ class Place:
         """The ids of the failed tries of its tool call, which had other arguments."""
         self._failed_tries: tuple[str, ...] = ()
         self.began = time.monotonic()
+        self.handling = sys.exception()
+        """The error that the code around it was handling when it began."""
         self.entered = False
         """What earlier executions recorded here is expected."""
         self.halted = False

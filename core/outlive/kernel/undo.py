@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
+from typing import TypeVar
 
 from outlive.base import background, flow, telemetry
 from outlive.base.flow import Flow, operation
@@ -25,11 +26,13 @@ from outlive.kernel.program import Host, store_of
 from outlive.runs import family, turns, undo_requests
 from outlive.runs.able_workers import AbleWorkers
 from outlive.runs.api import Runs
-from outlive.runs.model import ENDED
+from outlive.runs.model import ENDED, Run
 from outlive.runs.new_rows import Request
 from outlive.runs.tables import run_key, runs
 from outlive.runs.undo_requests import IsThrough
 from outlive.runs.views import find, view
+
+T = TypeVar("T")
 
 
 def may_be_undone(declared: Declared, effect: Row) -> bool:
@@ -163,7 +166,10 @@ class UndoableRuns(Runs):
         among its thread's last 50 runs, the thread's next run first lets the undo finish, unless
         that waits, and its model is told what was taken back.
         """
-        return Undoer(self._ledger, by).run(id)
+        return _once("undo", self._store, id, Undoer(self._ledger, by).run(id))
+
+    def _steer(self, verb: str, id: str, act: Flow[Run]) -> Flow[Run]:
+        return _once(verb, self._store, id, act)
 
 
 class UndoableEffects(Effects):
@@ -176,7 +182,16 @@ class UndoableEffects(Effects):
     @operation
     def undo(self, effect: Effect | str, *, by: str) -> Flow[Undo]:
         """Take one effect back. Its run is left as it is, and does not send it again."""
-        return Undoer(self._ledger, by).effect(effect.id if isinstance(effect, Effect) else effect)
+        id = effect.id if isinstance(effect, Effect) else effect
+        return _once("undo", store_of(self._ledger), id, Undoer(self._ledger, by).effect(id))
+
+
+def _once(verb: str, store: Store, id: str, act: Flow[T]) -> Flow[T]:
+    """A replay is told what came of it the first time, since the run may have acted on that."""
+    attempt = current_attempt()
+    if attempt is None or (place := attempt.locate()) is None:
+        return act
+    return attempt.first_seen(place.key("steer", verb, store.tenant, str(id)), verb, act)
 
 
 async def finish_earlier(declared: Declared, attempt: Attempt) -> None:

@@ -149,7 +149,11 @@ class Runs:
                 decider.note(tx, action, Subject.of_run(run))
             return view(tx, store, retried)
 
-        return store.write(retry)
+        return self._steer("retry", id, store.write(retry))
+
+    def _steer(self, verb: str, id: str, act: Flow[Run]) -> Flow[Run]:
+        """The kernel keeps a run's replay from doing it again."""
+        return act
 
     @operation
     def list(

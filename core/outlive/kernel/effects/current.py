@@ -62,6 +62,8 @@ class Sending:
     """A guard inside the body has taken this one's place."""
     ended: bool = False
     """A task that the body started still has this object in its context."""
+    has_acted: bool = False
+    """A guard inside the body that counts as this one has returned."""
     is_done: bool = False
     """It has returned, so its body will not run again."""
     outer: "Sending | None" = field(default_factory=lambda: open_body())

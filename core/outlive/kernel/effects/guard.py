@@ -127,7 +127,10 @@ class _Guard(Pursuit):
     def _result(self) -> Flow[Any]:
         call, attempt = self._call, self._call.attempt
         if self._redundant:
-            return (yield from flow.call(lambda: self._body(call.args), inline=True))
+            result = yield from flow.call(lambda: self._body(call.args), inline=True)
+            assert self._outer is not None
+            self._outer.has_acted = True
+            return result
         if self._takes_over and self._outer is not None:
             yield from _withdraw(self._outer)
         if self._inner is not None:

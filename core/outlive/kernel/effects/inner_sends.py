@@ -49,6 +49,7 @@ class InnerSends:
 
     def __init__(self, call: Call, effect: Row, noted: Sequence[Noted]) -> None:
         self.store, self.effect = call.store, effect
+        self.is_transactional = call.policy.transactional
         is_placed = call.attempt is not None and call.key is not None
         self.caller = call.link_key if is_placed and call.link_key else digest(new_id())
         self.met: set[bytes] = set()
@@ -117,6 +118,9 @@ class InnerSends:
         later = self.since(earlier.failed_at) if earlier.failed_at is not None else ()
         return any(note.target != earlier.note.target for note in later)
 
+    def stays_failed(self, target: bytes) -> bool:
+        return target in self._firsts and self.has_acted_on(self._firsts[target])
+
     def since(self, moment: float) -> Iterator[Row]:
         """The notes of what has happened after that time."""
         return (x.note for x in self._firsts.values() if (x.happened_at or -math.inf) >= moment)
@@ -149,7 +153,17 @@ class InnerSend:
         if self.is_noted:
             return
         body, asking, until = self.body, self.asking, time.monotonic() + trail.PATIENCE
-        if self.earlier and self.earlier.is_missing and self.stays_failed and not asking.gives_way:
+        if body.is_transactional:
+            raise UsageError(
+                f"{asking.label} was not sent: {body.effect.name} is transactional, and a rollback "
+                "would not take that back. Send it once the effect has returned."
+            )
+        if (
+            self.earlier
+            and self.earlier.has_no_error
+            and self.stays_failed
+            and not asking.gives_way
+        ):
             raise UsageError(
                 f"{asking.label} was not sent: it did not go through in an earlier try of "
                 f"{body.effect.name}, which then sent something else. Settle that effect by hand."

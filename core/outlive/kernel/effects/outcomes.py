@@ -43,10 +43,10 @@ def of_result(call: Call, value: Any, changes: Any) -> Outcome:
     return Outcome(EffectState.COMPLETED, "returned", result)
 
 
-def of_error(call: Call, error: BaseException) -> Outcome:
+def of_error(call: Call, error: BaseException, *, has_acted: bool = False) -> Outcome:
     policy: Any = call.policy
     text = call.store.pack(failures.describe(error), "The error")
-    if isinstance(error, EffectError):
+    if has_acted or isinstance(error, EffectError):
         # That is about an effect inside this one, and says nothing of what else the body did.
         return Outcome(EffectState.UNKNOWN, "raised", error=text)
     if isinstance(error, WaitFor):

@@ -2,7 +2,9 @@
 
 import contextvars
 import dataclasses
+import itertools
 import time
+import traceback
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeAlias
 
@@ -94,8 +96,9 @@ def send(call: Call, start: starting.Start, body: Body, args: dict[str, Any]) ->
         elif failure is None:
             outcome = outcomes.of_result(call, value, watch.changes())
         else:
-            outcome = outcomes.of_error(call, failure)
-            outcome = dataclasses.replace(outcome, inner=frozenset(now.inner.met))
+            outcome = outcomes.of_error(call, failure, has_acted=now.has_acted)
+            if not _came_through_the_kernel(failure):
+                outcome = dataclasses.replace(outcome, inner=frozenset(now.inner.met))
         now.is_done = outcome.state is EffectState.COMPLETED
         commit = _record(call, row, outcome)
         if call.attempt and call.spot and outcome.state is EffectState.COMPLETED:
@@ -106,6 +109,14 @@ def send(call: Call, start: starting.Start, body: Body, args: dict[str, Any]) ->
     interrupted = failure is not None and not isinstance(failure, Exception)
     passes = outcome is outcomes.PAUSED or outcome.result is not None or interrupted
     return Sent(row, value, failure, passes)
+
+
+def _came_through_the_kernel(error: BaseException) -> bool:
+    """Then it is a child's or an inner transaction's, and says nothing of the other sends."""
+    frames = traceback.walk_tb(error.__traceback__)
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in frames)
+    in_the_body = itertools.dropwhile(lambda name: name.startswith(("outlive", "asyncio")), modules)
+    return any(name.startswith("outlive.kernel") for name in in_the_body)
 
 
 def _record(call: Call, started: Row, outcome: Outcome) -> Flow[Row]:
