@@ -19,6 +19,7 @@ from paying import Payment, by_data, confirm, first_attempt, paying_job, work_of
 from outlive import (
     EffectFailed,
     Ledger,
+    NotFound,
     Refused,
     current_run,
 )
@@ -318,7 +319,7 @@ def test_a_step_with_other_arguments_does_not_leave_a_second_schedule(anywhere, 
     assert len(anywhere.ledger.schedules.list()) == 1
 
 
-@pytest.mark.parametrize("how", ["wait", "result"])
+@pytest.mark.parametrize("how", ["wait", "result", "timed", "in a step", "as completed"])
 def test_a_child_is_not_continued_once_its_failure_has_been_paid_for_otherwise(anywhere, how):
     pay, outages = anywhere.effect("pay"), [ConnectionError()]
 
@@ -330,8 +331,19 @@ def test_a_child_is_not_continued_once_its_failure_has_been_paid_for_otherwise(a
 
     async def work() -> str:
         child = await current_run().start.aio(by_card)
+
+        async def look():
+            await child.wait.aio()
+
         with contextlib.suppress(ConnectionError):
-            await getattr(child, how).aio()
+            if how == "as completed":
+                await anext(aiter(current_run().as_completed([child])))
+            elif how == "in a step":
+                await current_run().step.aio("look", look)
+            else:
+                await (child.wait if how == "wait" else child.result).aio(
+                    timeout=60 if how == "timed" else None
+                )
         await pay("invoice")
         return await child.result.aio()
 
@@ -367,6 +379,39 @@ def test_a_replay_does_not_steer_another_run_again(anywhere, how):
     completed(anywhere.agree(agent, run))
     work_off(ledger, order)
     assert tries == [how]
+
+
+@pytest.mark.parametrize("retry_is_first", [False, True])
+def test_retrying_another_run_is_part_of_the_path(anywhere, impatient, retry_is_first):
+    ledger, pay, outages = anywhere.ledger, anywhere.effect("pay"), [ConnectionError()]
+
+    @ledger.job
+    async def by_air():
+        if outages:
+            raise outages.pop()
+        await pay("air")
+
+    async def work() -> str:
+        await (ledger.runs.retry.aio("o") if first_attempt() == retry_is_first else pay("road"))
+        raise ConnectionError
+
+    failed(anywhere._outcome(by_air.run_sync, run_id="o"))
+    agent = anywhere.running(work)
+    failed(anywhere.start(agent))
+    failed(anywhere.resume(agent), "diverged")
+    work_off(ledger, by_air)
+    assert len(anywhere.sent) == 1
+
+
+def test_a_replay_is_refused_what_the_run_was_refused(anywhere):
+    async def work() -> str:
+        for steer in (anywhere.ledger.runs.retry, anywhere.ledger.schedules.run_now):
+            with pytest.raises(NotFound):
+                await steer.aio("nothing")
+        return await confirm()
+
+    agent = anywhere.running(work)
+    completed(anywhere.agree(agent, anywhere.start(agent)))
 
 
 def test_a_supervised_run_that_failed_elsewhere_is_not_retried_by_a_replay(anywhere):

@@ -811,3 +811,42 @@ def test_what_was_unknown_to_a_body_is_not_sent_beside_its_fallback(ledger):
     with left_unknown_by("did not go through"):
         shop.run_sync()
     assert desk.sent == ["card", "invoice"]
+
+
+@pytest.mark.parametrize("error", [None, TimeoutError()])
+def test_a_body_that_shares_an_inner_intent_spends_it_once(ledger, error):
+    desk = Desk("job", ledger)
+    pay = desk.effect("pay", sync=True, intent="pay", raises=error)
+
+    @ledger.effect(intent="pay", retry_on=TimeoutError)
+    def carefully():
+        with contextlib.suppress(TimeoutError):
+            pay()
+        return pay()
+
+    with pytest.raises(OutcomeUnknown) if error else contextlib.nullcontext():
+        assert carefully() == "receipt for pay"
+    assert desk.sent == ["pay"]
+
+
+def test_a_transaction_cannot_share_its_intent_with_what_it_could_not_roll_back(ledger):
+    pay = (desk := Desk("job", ledger)).effect("pay", sync=True, intent="pay")
+    with pytest.raises(UsageError, match="is transactional"):
+        ledger.effect(name="book", intent="pay", transactional=True)(lambda: pay())()
+    assert desk.sent == []
+
+
+def test_a_bodys_next_try_does_not_undo_what_its_first_has_put_in_place(ledger, impatient):
+    desk = Desk("job", ledger)
+    pay = desk.effect("pay", sync=True, intent=True, undo=lambda _: desk.sent.append("back"))
+
+    @ledger.effect(intent="reprice", backoff=0.01)
+    def reprice():
+        ledger.effects.undo(ledger.effects.list(name="pay")[-1], by="ann")
+        pay("new")
+        raise TryAgain
+
+    pay("old")
+    with left_unknown_by("may be a repeat"):
+        reprice()
+    assert desk.sent == ["pay old", "back", "pay new"]

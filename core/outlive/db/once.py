@@ -49,3 +49,7 @@ class WriteOnce(Protocol):
     """The kernel has it, and hands it down."""
 
     def __call__(self, store: Store, once: Once, op: OnceOp[T]) -> Flow[T]: ...
+
+
+def write_plainly(store: Store, once: Once, op: OnceOp[T]) -> Flow[T]:
+    return store.write(lambda tx: op(tx, None))

@@ -15,7 +15,7 @@ from outlive.runs import family, journal
 from outlive.runs.model import RunReason, RunStatus, StepKind
 from outlive.runs.tables import runs, steps
 
-_WRITES = ("signal", "schedule", "scheduled run")
+_WRITES = ("signal", "schedule", "scheduled run", "retry", "undo")
 
 
 class Kind(StrEnum):

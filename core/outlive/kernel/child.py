@@ -138,7 +138,8 @@ class Completions:
         def work() -> Flow[str]:
             if self._next_to_end is None:
                 self._next_to_end = yield from next(iter(left.values()))._watch(left.values())
-            return (yield from self._next_to_end())
+            entry._tells_of(bytes.fromhex(key := (yield from self._next_to_end())))
+            return key
 
         spot = attempt.trail.at(self._place, f"{self._key} {len(left)}", label)
         entry = Entry(attempt, spot, StepKind.STEP, label)

@@ -18,6 +18,7 @@ from outlive.kernel.child_waits import Kin, Waiter
 from outlive.kernel.driving import drive_undo
 from outlive.kernel.entries import Codec, Entry
 from outlive.kernel.halts import inside_effect
+from outlive.kernel.marks import told_of
 from outlive.kernel.trail import Spot
 from outlive.runs import failures, journal, turns
 from outlive.runs.api import Runs
@@ -183,16 +184,12 @@ class Offspring(Child):
             request = self._admission.request
             asker = attempt.run_id if request and request.framework != "job" else None
             yield from citations.inherit(attempt, [self.id, asker])
+            entry._tells_of(self._kin.key)
             if raises and error is not None:
                 raise error
             return run.raise_for_status() if insists else run
 
-        try:
-            found = yield from recorded(entry, work(), _Verdict())
-        finally:
-            mark = attempt.trail.marks.get(spot.key)
-            if mark is not None and not (timeout is not None and mark.error):
-                attempt.children.told_at.setdefault(self._kin.key, mark.trace.order)
+        found = yield from recorded(entry, work(), _Verdict())
         if not isinstance(found, Run):
             attempt.children.ended.setdefault(self._kin.key, None)
             found = (yield from self._read())[0].model_copy(update=found)
@@ -207,10 +204,9 @@ class Offspring(Child):
         earlier = attempt.recorded(entry.key)
         if earlier is None or earlier.detail == journal.CANCELLED:
             return
-        seen, marks = (
-            attempt.children.told_at.get(self._kin.key),
-            tuple(attempt.trail.marks.values()),
-        )
+        marks, told = tuple(attempt.trail.marks.values()), told_of(self._kin.key)
+        tellings = (m.trace for m in marks if m.trace.anywhere == told and m.trace.key != entry.key)
+        seen = min((trace.order for trace in tellings), default=None)
         if seen and any(mark.first > seen and (mark.pins or mark.once) for mark in marks):
             return  # which may have been a fallback
         yield from send_gate.hold(attempt, entry.spot)

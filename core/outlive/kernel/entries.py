@@ -1,6 +1,7 @@
 """One thing that a run records: a step, a tool call, a model's reply, an effect's refusal."""
 
 import asyncio
+import dataclasses
 import time
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
@@ -13,7 +14,7 @@ from outlive.db import Tx
 from outlive.errors import UnreadableValue, UnstorableValue
 from outlive.kernel import frameworks, send_gate
 from outlive.kernel.attempt import Attempt, Recorded
-from outlive.kernel.marks import ERRORS
+from outlive.kernel.marks import ERRORS, told_of
 from outlive.kernel.places import Place, at, place_id
 from outlive.kernel.trail import Spot
 from outlive.runs import failures, journal
@@ -207,6 +208,10 @@ class Entry:
             frozen[_CANCELLED_AFTER] = round(time.monotonic() - began, 3)
             yield from self._write(frozen, StepKind.ERROR, detail=journal.CANCELLED)
             self._raised(error)
+
+    def _tells_of(self, child: bytes) -> None:
+        """Before its outcome is kept: that says how this child has ended."""
+        self.spot = dataclasses.replace(self.spot, anywhere=told_of(child))
 
     def forget_error(self) -> Flow[None]:
         """For work that is tried again, and whose result is stored elsewhere."""

@@ -35,8 +35,6 @@ class KnownChildren:
     def __init__(self) -> None:
         self.kin: list[Any] = []
         """The children that code has come to, in that order."""
-        self.told_at: dict[bytes, tuple[int, int]] = {}
-        """When code was first told how each has ended."""
         self.ended: dict[bytes, Any] = {}
         """By key, with its `Ending` if it ended here."""
         self.guests: dict[bytes, Guest] = {}

@@ -103,6 +103,11 @@ class Mark:
             self.trace = trace
 
 
+def told_of(child: bytes) -> str:
+    """As a trace's `anywhere`: code has been told that this child has ended."""
+    return f"told of {child.hex()[:16]}"
+
+
 def label_of(kind: StepKind, name: str) -> str:
     if kind is StepKind.PLAN:
         return "a change to the plan"

@@ -15,18 +15,19 @@ from outlive.base.names import digest, new_id
 from outlive.db import Row, Store, Tx
 from outlive.db.once import Once, OnceOp, Token
 from outlive.effects.inner import Kind
-from outlive.errors import UsageError
+from outlive.errors import NotFound, UsageError
 from outlive.kernel import send_gate
 from outlive.kernel.attempt import Attempt, current_attempt
 from outlive.kernel.earlier_sends import Likeness, likeness_of
 from outlive.kernel.effects import moved_sends
 from outlive.kernel.effects.current import open_body
 from outlive.kernel.effects.inner_sends import Asking
-from outlive.kernel.marks import Mark
+from outlive.kernel.entries import Entry
+from outlive.kernel.marks import ERRORS, Mark
 from outlive.kernel.places import Place
 from outlive.kernel.trail import Spot
 from outlive.runs import journal
-from outlive.runs.model import StepKind
+from outlive.runs.model import NotRetryable, StepKind
 from outlive.runs.tables import made_once
 from outlive.values import freshness
 
@@ -106,8 +107,16 @@ def _in_a_run(store: Store, once: Once, op: OnceOp[T], attempt: Attempt, place: 
     trail.meet(key)
     if once.taken_back_by is not None and _was_taken_back(attempt, place, key, once.taken_back_by):
         raise UsageError(_TAKEN_BACK.format(name))
+    entry = Entry(attempt, spot, StepKind.STEP, name)
+    if (found := attempt.recorded(key)) is not None and found.kind in ERRORS:
+        yield from entry.recall_error()
     if (found := attempt.recorded(key)) is None:
-        return (yield from _make(store, once, op, attempt, spot, asked))
+        try:
+            return (yield from _make(store, once, op, attempt, spot, asked))
+        except (NotFound, NotRetryable, UsageError) as error:  # which the run may act on
+            if not attempt.has_record(key):
+                yield from entry.keep_error.flow(error)
+            raise
     trail.skipped.add(spot.key)  # so it is still on the path
     if found.detail == _BEGUN:
         return (yield from _finish_apart(store, once, op, attempt, key, found.value))

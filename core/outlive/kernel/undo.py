@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TypeVar
 
 from outlive.base import background, flow, telemetry
 from outlive.base.flow import Flow, operation
 from outlive.base.names import check_name
 from outlive.db import Row, Store, Tx
+from outlive.db.once import Once, Token, is_repeat
 from outlive.decisions.deciding import Decider, Subject
 from outlive.decisions.model import Action
 from outlive.effects import states
@@ -17,7 +17,7 @@ from outlive.effects.declared import Declared
 from outlive.effects.model import Effect, Undo, Undoing
 from outlive.effects.tables import effects
 from outlive.errors import UsageError
-from outlive.kernel import children, undo_run
+from outlive.kernel import children, once_writes, undo_run
 from outlive.kernel.admission import Admission
 from outlive.kernel.attempt import Attempt, current_attempt
 from outlive.kernel.child_records import Offspring
@@ -26,13 +26,11 @@ from outlive.kernel.program import Host, store_of
 from outlive.runs import family, turns, undo_requests
 from outlive.runs.able_workers import AbleWorkers
 from outlive.runs.api import Runs
-from outlive.runs.model import ENDED, Run
+from outlive.runs.model import ENDED
 from outlive.runs.new_rows import Request
 from outlive.runs.tables import run_key, runs
 from outlive.runs.undo_requests import IsThrough
 from outlive.runs.views import find, view
-
-T = TypeVar("T")
 
 
 def may_be_undone(declared: Declared, effect: Row) -> bool:
@@ -106,7 +104,7 @@ class Undoer:
             undo_run.stop_work(tx, undo := tx.get(runs, key=run.undo), run.key)
             return undo
 
-        return self._carry_out(store, ask)
+        return self._carry_out(store, id, ask, lambda tx: find(tx, tenant, id))
 
     def effect(self, id: str) -> Flow[Undo]:
         store = store_of(self.ledger)
@@ -127,12 +125,36 @@ class Undoer:
             undo_requests.reserve(tx, undo, [row])
             return undo
 
-        return self._carry_out(store, ask)
+        return self._carry_out(store, id, ask, lambda tx: find_effect(tx, tenant, id))
 
-    def _carry_out(self, store: Store, ask: Callable[[Tx, IsThrough], Row]) -> Flow[Undo]:
+    def _carry_out(
+        self,
+        store: Store,
+        id: str,
+        ask: Callable[[Tx, IsThrough], Row],
+        subject: Callable[[Tx], Row],
+    ) -> Flow[Undo]:
+        """A run asks once, and its replay is told what came of that, since it has acted on it."""
+        declared, attempt = self.ledger._declared, current_attempt()
+
+        def ask_once(tx: Tx, token: Token | None) -> bytes:
+            if not is_repeat(token):
+                return bytes(ask(tx, partial(_is_through, declared, tx, store)).key)
+            if (earlier := subject(tx).undo) is None:
+                raise UsageError(f"An earlier try has asked to undo {id}, which was refused.")
+            return bytes(earlier)
+
+        once = Once("undo", [store.tenant, id], binds=True)
+        key = yield from once_writes.write(store, once, ask_once)
+        work = self._see_through(store, key)
+        if attempt is None or (place := attempt.locate()) is None:
+            return (yield from work)
+        return (yield from attempt.first_seen(place.key("undone", key.hex()), "undo report", work))
+
+    def _see_through(self, store: Store, key: bytes) -> Flow[Undo]:
         """Here, if this process has the functions. Otherwise a worker that has them does it."""
         declared = self.ledger._declared
-        undo = yield from store.write(lambda tx: ask(tx, partial(_is_through, declared, tx, store)))
+        undo = yield from store.read(lambda tx: tx.get(runs, key=key), single=True)
 
         def look(tx: Tx) -> tuple[list[Row], bool]:
             return undo_run.subjects(tx, store, undo), bool(
@@ -152,7 +174,7 @@ class UndoableRuns(Runs):
 
     def __init__(self, ledger: Host) -> None:
         super().__init__(store_of(ledger))
-        self._ledger = ledger
+        self._ledger, self._write_once = ledger, once_writes.write
 
     @operation
     def undo(self, id: str, *, by: str) -> Flow[Undo]:
@@ -166,10 +188,7 @@ class UndoableRuns(Runs):
         among its thread's last 50 runs, the thread's next run first lets the undo finish, unless
         that waits, and its model is told what was taken back.
         """
-        return _once("undo", self._store, id, Undoer(self._ledger, by).run(id))
-
-    def _steer(self, verb: str, id: str, act: Flow[Run]) -> Flow[Run]:
-        return _once(verb, self._store, id, act)
+        return Undoer(self._ledger, by).run(id)
 
 
 class UndoableEffects(Effects):
@@ -183,15 +202,7 @@ class UndoableEffects(Effects):
     def undo(self, effect: Effect | str, *, by: str) -> Flow[Undo]:
         """Take one effect back. Its run is left as it is, and does not send it again."""
         id = effect.id if isinstance(effect, Effect) else effect
-        return _once("undo", store_of(self._ledger), id, Undoer(self._ledger, by).effect(id))
-
-
-def _once(verb: str, store: Store, id: str, act: Flow[T]) -> Flow[T]:
-    """A replay is told what came of it the first time, since the run may have acted on that."""
-    attempt = current_attempt()
-    if attempt is None or (place := attempt.locate()) is None:
-        return act
-    return attempt.first_seen(place.key("steer", verb, store.tenant, str(id)), verb, act)
+        return Undoer(self._ledger, by).effect(id)
 
 
 async def finish_earlier(declared: Declared, attempt: Attempt) -> None:

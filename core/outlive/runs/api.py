@@ -11,6 +11,7 @@ from outlive.base import flow
 from outlive.base.flow import Flow, operation
 from outlive.db import Store, Tx
 from outlive.db.damage import whole
+from outlive.db.once import Once, Token, WriteOnce, is_repeat, write_plainly
 from outlive.db.records import INT32, PAGE_SIZE, Page, ordinal, read_page, stamp
 from outlive.decisions.deciding import Decider, Subject
 from outlive.decisions.model import Action
@@ -73,6 +74,8 @@ class _Follow:
 
 
 class Runs:
+    _write_once: WriteOnce = staticmethod(write_plainly)
+
     def __init__(self, store: Store) -> None:
         self._store = store
         self.follow = _Follow(store)
@@ -140,7 +143,9 @@ class Runs:
             raise UsageError('Say who allows it, as in allow_divergence=True, by="ann".')
         action = Action.ALLOW_DIVERGENCE if allow_divergence else Action.RETRY
 
-        def retry(tx: Tx) -> Run:
+        def retry(tx: Tx, token: Token | None) -> Run:
+            if is_repeat(token):
+                return view(tx, store, find(tx, tenant, id))
             _, run = turns.lock(tx, found := find(tx, tenant, id))
             is_spent = run.status != RunStatus.FAILED
             decider.check(tx, "run", id, repeats=is_spent or (Action.UNDO,))
@@ -149,11 +154,7 @@ class Runs:
                 decider.note(tx, action, Subject.of_run(run))
             return view(tx, store, retried)
 
-        return self._steer("retry", id, store.write(retry))
-
-    def _steer(self, verb: str, id: str, act: Flow[Run]) -> Flow[Run]:
-        """The kernel keeps a run's replay from doing it again."""
-        return act
+        return self._write_once(store, Once("retry", [tenant, id], binds=True), retry)
 
     @operation
     def list(

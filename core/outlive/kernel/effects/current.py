@@ -4,6 +4,7 @@ import functools
 from collections.abc import Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from typing import Any
 
 from sqlalchemy import Connection
 
@@ -62,8 +63,8 @@ class Sending:
     """A guard inside the body has taken this one's place."""
     ended: bool = False
     """A task that the body started still has this object in its context."""
-    has_acted: bool = False
-    """A guard inside the body that counts as this one has returned."""
+    acted: tuple[Any] | Exception | None = None
+    """The result of an inner guard that counts as this one, or an error that leaves doubt."""
     is_done: bool = False
     """It has returned, so its body will not run again."""
     outer: "Sending | None" = field(default_factory=lambda: open_body())

@@ -13,11 +13,13 @@ from outlive.effects.errors import (
     EffectFailed,
 )
 from outlive.effects.inner import Kind
+from outlive.effects.model import EffectState
 from outlive.effects.policy import DEFAULT_POLICY, EffectPolicy
 from outlive.effects.tables import calls, effects, trail
 from outlive.errors import UsageError
-from outlive.kernel import send_gate
+from outlive.kernel import frameworks, send_gate
 from outlive.kernel.attempt import Attempt
+from outlive.kernel.effects import outcomes
 from outlive.kernel.effects.call import TOOK_OVER, Call
 from outlive.kernel.effects.current import Sending, open_body
 from outlive.kernel.effects.inner_sends import Asking, InnerSend
@@ -113,7 +115,7 @@ class _Guard(Pursuit):
             raise UsageError(f"{inner.name} has two guards. Ask for approval on the outer one.")
         else:
             # A function that is an effect itself has called another, which only shares its name.
-            is_a_namesake = outer.call.place and outer.call.name in outer.call.policy._returns
+            is_a_namesake = outer.call.place and _is_a_function(outer)
             self._redundant = same_intent or (inner.intent is None and not is_a_namesake)
 
     def run(self) -> Flow[Any]:
@@ -127,10 +129,8 @@ class _Guard(Pursuit):
     def _result(self) -> Flow[Any]:
         call, attempt = self._call, self._call.attempt
         if self._redundant:
-            result = yield from flow.call(lambda: self._body(call.args), inline=True)
             assert self._outer is not None
-            self._outer.has_acted = True
-            return result
+            return (yield from self._as_part_of(self._outer))
         if self._takes_over and self._outer is not None:
             yield from _withdraw(self._outer)
         if self._inner is not None:
@@ -158,6 +158,28 @@ class _Guard(Pursuit):
                 )
         finally:
             trail.passed(spot.key)
+        return result
+
+    def _as_part_of(self, outer: Sending) -> Flow[Any]:
+        """It has no record of its own, so the outer one must not let it happen again."""
+        call = self._call
+        if outer.call.policy.transactional and not call.policy.transactional:
+            raise UsageError(
+                f"{call.name} was not sent: {outer.call.name} is transactional, and a rollback "
+                "would not take that back. Send it once the effect has returned."
+            )
+        if call.intent is not None and outer.acted is not None:
+            if isinstance(outer.acted, Exception):
+                raise UsageError(f"{call.name} may have happened, so it was not sent again.")
+            return outer.acted[0]
+        try:
+            result = yield from flow.call(lambda: self._body(call.args), inline=True)
+        except Exception as error:
+            is_in_doubt = outcomes.of_error(call, error).state is EffectState.UNKNOWN
+            if is_in_doubt and _is_a_function(outer) and not frameworks.is_pause(error):
+                outer.acted = error
+            raise
+        outer.acted = (result,)
         return result
 
     @property
@@ -206,6 +228,11 @@ class _Guard(Pursuit):
             raise
         attempt.trail.cover(spot.key)
         return result
+
+
+def _is_a_function(outer: Sending) -> bool:
+    """And not a guard that an adapter has put around a tool."""
+    return outer.call.name in outer.call.policy._returns
 
 
 def _withdraw(outer: Sending) -> Flow[None]:
