@@ -91,7 +91,7 @@ def _in_a_run(store: Store, once: Once, op: OnceOp[T], attempt: Attempt, place: 
     # A step or a task that comes back with other arguments has another place to write from.
     # What tells of an error need not come again, though, since the next try may succeed.
     tells_of_an_error = once.is_a_signal and sys.exception() not in (None, place.handling)
-    is_claimed = bool(once.group and place.claims) and not tells_of_an_error
+    is_claimed = once.group is not None and _is_in_a_step(place) and not tells_of_an_error
     binds = (once.binds or is_claimed) and place is not attempt.unplaced
     anywhere = asked.likeness.pack()
     spot = dataclasses.replace(
@@ -121,6 +121,12 @@ def _in_a_run(store: Store, once: Once, op: OnceOp[T], attempt: Attempt, place: 
     if found.detail == _BEGUN:
         return (yield from _finish_apart(store, once, op, attempt, key, found.value))
     return cast(T, found.value)
+
+
+def _is_in_a_step(place: Place) -> bool:
+    """Or in a task. What lies around its tool call does not count: a recorded reply leads there."""
+    around = next(one for one in place.and_outers() if one.id == place.scope).outer
+    return len(place.claims) > len(around.claims if around else ())
 
 
 def _make(
