@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import contextvars
 import functools
 import secrets
 import signal
@@ -19,11 +20,14 @@ from paying import Payment, by_data, confirm, first_attempt, paying_job, work_of
 from outlive import (
     EffectFailed,
     Ledger,
+    NotApplied,
     NotFound,
+    OutcomeUnknown,
     Refused,
     current_run,
 )
 from outlive.operating import timeline
+from outlive_conformance.stage import let_pass
 
 pytestmark = pytest.mark.slow
 
@@ -319,7 +323,9 @@ def test_a_step_with_other_arguments_does_not_leave_a_second_schedule(anywhere, 
     assert len(anywhere.ledger.schedules.list()) == 1
 
 
-@pytest.mark.parametrize("how", ["wait", "result", "timed", "in a step", "as completed"])
+@pytest.mark.parametrize(
+    "how", ["wait", "result", "timed", "in a step", "as completed", "looked up"]
+)
 def test_a_child_is_not_continued_once_its_failure_has_been_paid_for_otherwise(anywhere, how):
     pay, outages = anywhere.effect("pay"), [ConnectionError()]
 
@@ -335,8 +341,15 @@ def test_a_child_is_not_continued_once_its_failure_has_been_paid_for_otherwise(a
         async def look():
             await child.wait.aio()
 
+        async def poll():
+            await asyncio.to_thread(contextvars.Context().run, work_off, anywhere.ledger, by_card)
+            while (await anywhere.ledger.runs.get.aio(child.id)).status != "failed":
+                await asyncio.sleep(0.01)
+
         with contextlib.suppress(ConnectionError):
-            if how == "as completed":
+            if how == "looked up":
+                await current_run().step.aio("poll", poll)
+            elif how == "as completed":
                 await anext(aiter(current_run().as_completed([child])))
             elif how == "in a step":
                 await current_run().step.aio("look", look)
@@ -412,6 +425,71 @@ def test_a_replay_is_refused_what_the_run_was_refused(anywhere):
 
     agent = anywhere.running(work)
     completed(anywhere.agree(agent, anywhere.start(agent)))
+
+
+def test_a_child_past_its_deadline_is_not_continued_with_a_parent_that_fell_back(ledger):
+    pay = (desk := Desk("job", ledger)).effect("pay", sync=True)
+
+    @ledger.job(deadline=60)
+    def by_air():
+        current_run().step("look", lambda: first_attempt() and current_run().sleep(120))
+        pay("air")
+
+    @ledger.job(deadline=600)
+    def ship(_):
+        child = current_run().start(by_air)
+        if child.wait().status == "failed":
+            pay("road")
+        current_run().sleep(900)
+        return str(child.wait().status)
+
+    assert desk.start(ship).status == "waiting"
+    for seconds in (100, 1000):
+        let_pass(ledger._store, seconds)
+        work_off(ledger, by_air, ship)
+    failed(ledger.runs.get("r1"), "deadline")
+    desk.resume(ship)
+    assert desk.sent == ["pay road"]
+
+
+def test_a_replay_does_not_give_its_verdict_on_a_later_attempt(anywhere):
+    ledger = anywhere.ledger
+    pay = anywhere.effect("pay", sync=True, intent=True, raises=TimeoutError())
+
+    def send():
+        with pytest.raises(OutcomeUnknown):
+            pay("ann")
+
+    async def work() -> str:
+        (unknown,) = await ledger.effects.list.aio()
+        await ledger.effects.resolve.aio(unknown, NotApplied(), by="the bank")
+        return await confirm()
+
+    send()
+    run = anywhere.start(agent := anywhere.running(work))
+    send()
+    completed(anywhere.agree(agent, run))
+    send()
+    assert anywhere.sent == ["pay ann"] * 2
+
+
+def test_a_replay_does_not_cancel_a_run_that_it_has_retried(anywhere):
+    ledger, cashier = anywhere.ledger, anywhere.ledger.job(lambda: 1 / 0, name="cashier")
+
+    async def work() -> str:
+        await ledger.runs.cancel.aio("o")
+        await ledger.runs.retry.aio("o")
+        return await confirm()
+
+    failed(anywhere._outcome(cashier.run_sync, run_id="o"))
+    agent = anywhere.running(work)
+    completed(anywhere.agree(agent, anywhere.start(agent)))
+    assert ledger.runs.get("o").status == "queued"
+
+
+def test_a_run_can_cancel_itself(ledger):
+    job = ledger.job(lambda: ledger.runs.cancel("r").id, name="job")
+    assert job.run_sync(run_id="r").status == "cancelled"
 
 
 def test_a_supervised_run_that_failed_elsewhere_is_not_retried_by_a_replay(anywhere):
@@ -524,14 +602,14 @@ import os, signal, sys
 from outlive import Ledger, current_run
 from outlive.runs.tenure import Tenure
 
-ours, theirs, note = Ledger(sys.argv[1], lease=1), Ledger(sys.argv[2]), Tenure.note
+ours, theirs, note = Ledger(sys.argv[1], lease=1), Ledger(sys.argv[2]), Tenure.note_if_held
 
 def dying(self, tx, kind, name, **entry):
     if name == "scheduled run" and self._run.attempt == 1 and theirs.runs.list():
         os.kill(os.getpid(), signal.SIGKILL)
     note(self, tx, kind, name, **entry)
 
-Tenure.note = dying
+Tenure.note_if_held = dying
 ours.job(lambda: theirs.schedules.run_now("payroll").id, name="clerk").run_sync(run_id="r")
 """
 

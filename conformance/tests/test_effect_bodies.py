@@ -850,3 +850,25 @@ def test_a_bodys_next_try_does_not_undo_what_its_first_has_put_in_place(ledger, 
     with left_unknown_by("may be a repeat"):
         reprice()
     assert desk.sent == ["pay old", "back", "pay new"]
+
+
+@pytest.mark.parametrize("how", ["at once", "after a timeout", "with other arguments"])
+async def test_a_shared_intent_is_spent_once_however_the_body_calls_it(ledger, how):
+    sent = []
+
+    @ledger.effect(intent="refund")
+    async def refund(cents):
+        sent.append(cents)
+        await asyncio.sleep(0.2)
+
+    @ledger.effect(intent="refund")
+    async def carefully():
+        if how == "at once":
+            return await asyncio.gather(refund(500), refund(500))
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(refund(500), 0.1 if how == "after a timeout" else None)
+        return await refund(500 if how == "after a timeout" else 900)
+
+    with left_unknown_by("not sent"):
+        await carefully()
+    assert sent == [500]

@@ -36,8 +36,8 @@ class Once(NamedTuple):
     """What may differ on a replay, but makes it another write if it comes from another place."""
     group: tuple[str, ...] | None = None
     """Two of one group may be one write, whose `about` holds something that is made afresh."""
-    is_a_signal: bool = False
-    """It may only tell of progress or of an error, so only one in a step waits for the record."""
+    is_held: bool = True
+    """A new one waits until the replay has met its record. A signal may only tell of progress."""
     binds: bool = False
     """It starts one run, so a replay has to come to it as to a child."""
     taken_back_by: "Once | None" = None
@@ -53,3 +53,16 @@ class WriteOnce(Protocol):
 
 def write_plainly(store: Store, once: Once, op: OnceOp[T]) -> Flow[T]:
     return store.write(lambda tx: op(tx, None))
+
+
+def steer(
+    store: Store, write_once: WriteOnce, once: Once, act: Callable[[Tx], T], look: Callable[[Tx], T]
+) -> Flow[T]:
+    """For a write to a record that may be another user's, of which the run must keep no copy."""
+    done: list[T] = []
+
+    def op(tx: Tx, token: Token | None) -> None:
+        done[:] = [] if is_repeat(token) else [act(tx)]
+
+    yield from write_once(store, once, op)
+    return done[0] if done else (yield from store.read(look))

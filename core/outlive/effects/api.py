@@ -9,6 +9,7 @@ from outlive.base.flow import Flow, operation
 from outlive.base.names import check_name
 from outlive.db import Query, Row, Store, Tx, leases
 from outlive.db.damage import Damage, whole
+from outlive.db.once import Once, WriteOnce, steer, write_plainly
 from outlive.db.records import PAGE_SIZE, Page, moment, read_page
 from outlive.db.row_isolation import Sieve, sifted
 from outlive.decisions.deciding import Decider, Subject
@@ -45,6 +46,8 @@ def doubt_orphans(store: Store) -> Flow[None]:
 
 
 class Effects:
+    _write_once: WriteOnce = staticmethod(write_plainly)
+
     def __init__(self, store: Store) -> None:
         self._store = store
 
@@ -111,7 +114,12 @@ class Effects:
                 decider.note(tx, Action.APPLIED, Subject.of_effect(row), result)
             return row
 
-        return states.view(store, (yield from store.write(settle)))
+        # A replay would give the same verdict on whichever attempt is unknown by then.
+        once = Once("verdict", [tenant, effect_id], is_held=False)
+        row = yield from steer(
+            store, self._write_once, once, settle, lambda tx: find_effect(tx, tenant, effect_id)
+        )
+        return states.view(store, row)
 
     @operation
     def correct(self, effect: Effect | str, result: Any, *, by: str) -> Flow[Effect]:

@@ -381,10 +381,11 @@ class Attempt(AttemptWaits):
     def _note(
         self, tx: Tx, key: str, name: str, value: Any, trace: Trace, detail: str | None = None
     ) -> None:
-        """`record`, within a transaction of the caller's that has made `value`."""
+        """`record`, within a transaction that has made `value`, and has checked the claim."""
         place, packed = digest(key), self.store.pack(value, name)
         about: dict[str, Any] = {"value": packed, "detail": detail, "trace": trace.pack()}
-        self.tenure.note(tx, StepKind.NOTE, name, key=place, **about)
+        # The write may have cancelled this very run.
+        self.tenure.note_if_held(tx, StepKind.NOTE, name, key=place, **about)
         entry = _Entry(None, StepKind.NOTE, name, packed, detail)
         tx.once_committed.append(lambda: self._recorded.update({place: entry}))
 

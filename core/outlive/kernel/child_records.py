@@ -177,7 +177,7 @@ class Offspring(Child):
             while run.reason in _BOUNDS:
                 # If the bound was the parent's, it ends for the same reason.
                 yield from attempt.afford.flow(model_call=run.reason is RunReason.BUDGET)
-                if not (yield from self._revive(_was_stopped_with)):
+                if self._was_acted_on(entry) or not (yield from self._revive(_was_stopped_with)):
                     break
                 run, error = yield from self._end(until)
             # An agent may answer with what it was handed, as one inside a tool does.
@@ -204,16 +204,20 @@ class Offspring(Child):
         earlier = attempt.recorded(entry.key)
         if earlier is None or earlier.detail == journal.CANCELLED:
             return
-        marks, told = tuple(attempt.trail.marks.values()), told_of(self._kin.key)
-        tellings = (m.trace for m in marks if m.trace.anywhere == told and m.trace.key != entry.key)
-        seen = min((trace.order for trace in tellings), default=None)
-        if seen and any(mark.first > seen and (mark.pins or mark.once) for mark in marks):
-            return  # which may have been a fallback
+        if self._was_acted_on(entry):
+            return
         yield from send_gate.hold(attempt, entry.spot)
         # First, or a replay could be given the error of a child that has gone on.
         yield from entry.forget_error()
         # Not one that a guardrail has stopped.
         yield from self._revive(lambda tx, row: row.stopped_by or not is_stopped(row))
+
+    def _was_acted_on(self, entry: Entry) -> bool:
+        """Whether the run has sent something, maybe a fallback, since it was told of the end."""
+        marks, told = tuple(self._attempt.trail.marks.values()), told_of(self._kin.key)
+        tellings = (m.trace for m in marks if m.trace.anywhere == told and m.trace.key != entry.key)
+        seen = min((trace.order for trace in tellings), default=None)
+        return seen is not None and any(m.first > seen and (m.pins or m.once) for m in marks)
 
     def _revive(self, deserves: Callable[[Tx, Row], object]) -> Flow[bool]:
         attempt, kin = self._attempt, self._kin

@@ -188,7 +188,7 @@ class Record:
             mark.label = label_of(StepKind.EFFECT, wait.tool) if wait and wait.tool else mark.label
         elif kind is StepKind.NOTE and row.name == journal.CHILD:
             mark.sent = True
-        elif kind is StepKind.NOTE and mark.trace.anywhere:
+        elif kind is StepKind.NOTE and mark.trace.anywhere and mark.trace.path:
             mark.once = True
         else:
             mark.result, mark.soft = True, kind is StepKind.NOTE

@@ -90,7 +90,7 @@ def _in_a_run(store: Store, once: Once, op: OnceOp[T], attempt: Attempt, place: 
     spot = trail.at(place, place.key("once", name, asked.about), name)
     # A step or a task that comes back with other arguments has another place to write from.
     # What tells of an error need not come again, though, since the next try may succeed.
-    tells_of_an_error = once.is_a_signal and sys.exception() not in (None, place.handling)
+    tells_of_an_error = not once.is_held and sys.exception() not in (None, place.handling)
     is_claimed = once.group is not None and _is_in_a_step(place) and not tells_of_an_error
     binds = (once.binds or is_claimed) and place is not attempt.unplaced
     anywhere = asked.likeness.pack()
@@ -125,18 +125,20 @@ def _in_a_run(store: Store, once: Once, op: OnceOp[T], attempt: Attempt, place: 
 
 def _is_in_a_step(place: Place) -> bool:
     """Or in a task. What lies around its tool call does not count: a recorded reply leads there."""
-    around = next(one for one in place.and_outers() if one.id == place.scope).outer
-    return len(place.claims) > len(around.claims if around else ())
+    tool = next((one for one in place.and_outers() if one.own_call), None)
+    return len(place.claims) > len(tool.claims if tool else ())
 
 
 def _make(
     store: Store, once: Once, op: OnceOp[T], attempt: Attempt, spot: Spot, asked: _Asked
 ) -> Flow[T]:
-    if spot.request or not once.is_a_signal:
+    if spot.request or once.is_held:
         yield from send_gate.hold(attempt, spot)
     trace = attempt.trail.trace(spot, excuses=False)
 
     def note(tx: Tx, value: Any, detail: str | None = None) -> None:
+        if detail is not None:  # a write of its own has checked that already
+            attempt.check(tx)
         attempt._note(tx, spot.key, once.name, value, trace, detail)
         tx.once_committed.append(lambda: setattr(attempt.trail.add(spot, trace), "once", True))
 

@@ -1,6 +1,6 @@
 """`runs.undo`, `effects.undo` and `current_run().undo`: asking for it, and telling how it went."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -26,7 +26,7 @@ from outlive.kernel.program import Host, store_of
 from outlive.runs import family, turns, undo_requests
 from outlive.runs.able_workers import AbleWorkers
 from outlive.runs.api import Runs
-from outlive.runs.model import ENDED
+from outlive.runs.model import ENDED, Run, RunStatus, StepKind
 from outlive.runs.new_rows import Request
 from outlive.runs.tables import run_key, runs
 from outlive.runs.undo_requests import IsThrough
@@ -146,10 +146,29 @@ class Undoer:
 
         once = Once("undo", [store.tenant, id], binds=True)
         key = yield from once_writes.write(store, once, ask_once)
-        work = self._see_through(store, key)
         if attempt is None or (place := attempt.locate()) is None:
-            return (yield from work)
-        return (yield from attempt.first_seen(place.key("undone", key.hex()), "undo report", work))
+            return (yield from self._see_through(store, key))
+        name, lists = place.key("undone", key.hex()), ("undone", "pending", "standing")
+        if (then := attempt.recorded(name)) is None:
+            report = yield from self._see_through(store, key)
+            # Ids alone, since the effects may be another user's, whom erasure has to reach.
+            ids = {which: [effect.id for effect in getattr(report, which)] for which in lists}
+            outline = {"status": str(report.status), **ids}
+            yield from attempt.record.flow(name, outline, kind=StepKind.NOTE, name="undo report")
+            return report
+
+        def as_then(tx: Tx) -> Undo:
+            run = view(tx, store, tx.get(runs, key=key))
+            found = {
+                which: [
+                    states.view(store, find_effect(tx, store.tenant, x)) for x in then.value[which]
+                ]
+                for which in lists
+            }
+            run = run.model_copy(update={"status": RunStatus(then.value["status"])})
+            return Undo.model_validate({"run": run, **found})
+
+        return (yield from store.read(as_then))
 
     def _see_through(self, store: Store, key: bytes) -> Flow[Undo]:
         """Here, if this process has the functions. Otherwise a worker that has them does it."""
@@ -190,13 +209,16 @@ class UndoableRuns(Runs):
         """
         return Undoer(self._ledger, by).run(id)
 
+    def _shown(self, found: Iterable[Run]) -> Flow[None]:
+        return children.note_failures(found)
+
 
 class UndoableEffects(Effects):
     """Reads a tenant's effects, settles those that are unknown, and takes them back."""
 
     def __init__(self, ledger: Host) -> None:
         super().__init__(store_of(ledger))
-        self._ledger = ledger
+        self._ledger, self._write_once = ledger, once_writes.write
 
     @operation
     def undo(self, effect: Effect | str, *, by: str) -> Flow[Undo]:

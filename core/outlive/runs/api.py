@@ -2,7 +2,7 @@
 
 import builtins
 from collections import deque
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from typing import Self
 
 from sqlalchemy import select
@@ -11,7 +11,7 @@ from outlive.base import flow
 from outlive.base.flow import Flow, operation
 from outlive.db import Store, Tx
 from outlive.db.damage import whole
-from outlive.db.once import Once, Token, WriteOnce, is_repeat, write_plainly
+from outlive.db.once import Once, WriteOnce, steer, write_plainly
 from outlive.db.records import INT32, PAGE_SIZE, Page, ordinal, read_page, stamp
 from outlive.decisions.deciding import Decider, Subject
 from outlive.decisions.model import Action
@@ -96,6 +96,7 @@ class Runs:
         """One run. A damaged one raises `UnreadableValue`, unless that is allowed."""
         store, tenant = self._store, self._store.tenant
         run = yield from store.read(lambda tx: view(tx, store, find(tx, tenant, id)))
+        yield from self._shown([run])
         return whole(run, f"Run {id!r}", unless=allow_damaged)
 
     @operation
@@ -129,7 +130,7 @@ class Runs:
                 raise RunError(f"Nothing was changed: run {id} {when}.", run)
             return view(tx, store, turns.cancel(tx, root)._replace(id=id))
 
-        return store.write(cancel)
+        return self._steer(id, Once("cancel", [tenant, id], is_held=False), cancel)
 
     @operation
     def retry(self, id: str, *, allow_divergence: bool = False, by: str | None = None) -> Flow[Run]:
@@ -143,9 +144,7 @@ class Runs:
             raise UsageError('Say who allows it, as in allow_divergence=True, by="ann".')
         action = Action.ALLOW_DIVERGENCE if allow_divergence else Action.RETRY
 
-        def retry(tx: Tx, token: Token | None) -> Run:
-            if is_repeat(token):
-                return view(tx, store, find(tx, tenant, id))
+        def retry(tx: Tx) -> Run:
             _, run = turns.lock(tx, found := find(tx, tenant, id))
             is_spent = run.status != RunStatus.FAILED
             decider.check(tx, "run", id, repeats=is_spent or (Action.UNDO,))
@@ -154,7 +153,17 @@ class Runs:
                 decider.note(tx, action, Subject.of_run(run))
             return view(tx, store, retried)
 
-        return self._write_once(store, Once("retry", [tenant, id], binds=True), retry)
+        return self._steer(id, Once("retry", [tenant, id], binds=True), retry)
+
+    def _steer(self, id: str, once: Once, act: Callable[[Tx], Run]) -> Flow[Run]:
+        store, tenant = self._store, self._store.tenant
+        return steer(
+            store, self._write_once, once, act, lambda tx: view(tx, store, find(tx, tenant, id))
+        )
+
+    def _shown(self, found: Iterable[Run]) -> Flow[None]:
+        """The kernel notes it if a run learns this way that its child has failed."""
+        yield from ()
 
     @operation
     def list(
@@ -187,4 +196,6 @@ class Runs:
             nearby = ViewExtras(tx, rows)
             return Page((view(tx, store, row, nearby) for row in rows), rows.cursor)
 
-        return store.read(read)
+        page = yield from store.read(read)
+        yield from self._shown(page)
+        return page

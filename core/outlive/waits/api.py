@@ -254,5 +254,5 @@ def send_signal(
                 run_status.wake(tx, run)
         return int(signal.number)
 
-    once = Once("signal", [tenant, event, payload], None, (tenant, event), is_a_signal=True)
+    once = Once("signal", [tenant, event, payload], None, (tenant, event), is_held=False)
     return (yield from write_once(store, once, send))

@@ -63,8 +63,10 @@ class Sending:
     """A guard inside the body has taken this one's place."""
     ended: bool = False
     """A task that the body started still has this object in its context."""
+    merged: dict[str, Call] = field(default_factory=dict)
+    """By intent, the call of an inner guard that counts as this one, if it may have happened."""
     acted: tuple[Any] | Exception | None = None
-    """The result of an inner guard that counts as this one, or an error that leaves doubt."""
+    """The result of such a guard, or its error if that leaves doubt."""
     is_done: bool = False
     """It has returned, so its body will not run again."""
     outer: "Sending | None" = field(default_factory=lambda: open_body())

@@ -11,6 +11,7 @@ from outlive.base.flow import Flow
 from outlive.db import Store, Tx
 from outlive.effects.errors import (
     EffectFailed,
+    IntentConflict,
 )
 from outlive.effects.inner import Kind
 from outlive.effects.model import EffectState
@@ -168,15 +169,22 @@ class _Guard(Pursuit):
                 f"{call.name} was not sent: {outer.call.name} is transactional, and a rollback "
                 "would not take that back. Send it once the effect has returned."
             )
-        if call.intent is not None and outer.acted is not None:
-            if isinstance(outer.acted, Exception):
+        if (
+            call.intent is not None
+            and (first := outer.merged.setdefault(call.intent, call)) is not call
+        ):
+            if call.differences(first.args):
+                raise IntentConflict(f"This call was not sent: {call.intent} had other arguments.")
+            if not isinstance(outer.acted, tuple):
                 raise UsageError(f"{call.name} may have happened, so it was not sent again.")
             return outer.acted[0]
         try:
             result = yield from flow.call(lambda: self._body(call.args), inline=True)
         except Exception as error:
             is_in_doubt = outcomes.of_error(call, error).state is EffectState.UNKNOWN
-            if is_in_doubt and _is_a_function(outer) and not frameworks.is_pause(error):
+            if not is_in_doubt or frameworks.is_pause(error):
+                outer.merged.pop(call.intent or "", None)
+            elif _is_a_function(outer):
                 outer.acted = error
             raise
         outer.acted = (result,)
