@@ -24,6 +24,7 @@ from outlive import (
     NotFound,
     OutcomeUnknown,
     Refused,
+    StaleVerdict,
     current_run,
 )
 from outlive.operating import timeline
@@ -324,7 +325,7 @@ def test_a_step_with_other_arguments_does_not_leave_a_second_schedule(anywhere, 
 
 
 @pytest.mark.parametrize(
-    "how", ["wait", "result", "timed", "in a step", "as completed", "looked up"]
+    "how", ["wait", "result", "timed", "in a step", "as completed", "looked up", "followed"]
 )
 def test_a_child_is_not_continued_once_its_failure_has_been_paid_for_otherwise(anywhere, how):
     pay, outages = anywhere.effect("pay"), [ConnectionError()]
@@ -343,11 +344,16 @@ def test_a_child_is_not_continued_once_its_failure_has_been_paid_for_otherwise(a
 
         async def poll():
             await asyncio.to_thread(contextvars.Context().run, work_off, anywhere.ledger, by_card)
-            while (await anywhere.ledger.runs.get.aio(child.id)).status != "failed":
+            if how == "followed":
+                assert [step async for step in anywhere.ledger.runs.follow(child.id)]
+            while (
+                how != "followed"
+                and (await anywhere.ledger.runs.get.aio(child.id)).status != "failed"
+            ):
                 await asyncio.sleep(0.01)
 
         with contextlib.suppress(ConnectionError):
-            if how == "looked up":
+            if how in ("looked up", "followed"):
                 await current_run().step.aio("poll", poll)
             elif how == "as completed":
                 await anext(aiter(current_run().as_completed([child])))
@@ -452,7 +458,8 @@ def test_a_child_past_its_deadline_is_not_continued_with_a_parent_that_fell_back
     assert desk.sent == ["pay road"]
 
 
-def test_a_replay_does_not_give_its_verdict_on_a_later_attempt(anywhere):
+@pytest.mark.parametrize("is_stale", [False, True])
+def test_a_replay_does_not_give_its_verdict_on_a_later_attempt(anywhere, is_stale):
     ledger = anywhere.ledger
     pay = anywhere.effect("pay", sync=True, intent=True, raises=TimeoutError())
 
@@ -462,7 +469,11 @@ def test_a_replay_does_not_give_its_verdict_on_a_later_attempt(anywhere):
 
     async def work() -> str:
         (unknown,) = await ledger.effects.list.aio()
-        await ledger.effects.resolve.aio(unknown, NotApplied(), by="the bank")
+        if is_stale and first_attempt():
+            settle = functools.partial(ledger.effects.resolve, unknown, NotApplied(), by="ann")
+            await asyncio.to_thread(contextvars.Context().run, settle)
+        with pytest.raises(StaleVerdict) if is_stale else contextlib.nullcontext():
+            await ledger.effects.resolve.aio(unknown, NotApplied(), by="the bank")
         return await confirm()
 
     send()
@@ -485,6 +496,26 @@ def test_a_replay_does_not_cancel_a_run_that_it_has_retried(anywhere):
     agent = anywhere.running(work)
     completed(anywhere.agree(agent, anywhere.start(agent)))
     assert ledger.runs.get("o").status == "queued"
+
+
+def test_a_replay_does_not_delete_a_thread_that_its_run_has_begun_anew(anywhere):
+    cashier = paying_job(anywhere)
+    cashier.run_sync("bob", thread="till")
+
+    async def work() -> str:
+        await anywhere.ledger.threads.delete.aio("till")
+        await cashier.enqueue("ann", thread="till")
+        return await confirm()
+
+    agent = anywhere.running(work)
+    completed(anywhere.agree(agent, anywhere.start(agent)))
+    work_off(anywhere.ledger, cashier)
+    assert anywhere.sent == ["pay bob", "pay ann"]
+
+
+def test_a_run_can_delete_its_own_thread(ledger):
+    ledger.job(lambda: ledger.threads.delete("t").runs, name="job").run_sync(run_id="r", thread="t")
+    assert ledger.runs.get("r").removed
 
 
 def test_a_run_can_cancel_itself(ledger):

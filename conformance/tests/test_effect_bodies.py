@@ -852,7 +852,9 @@ def test_a_bodys_next_try_does_not_undo_what_its_first_has_put_in_place(ledger, 
     assert desk.sent == ["pay old", "back", "pay new"]
 
 
-@pytest.mark.parametrize("how", ["at once", "after a timeout", "with other arguments"])
+@pytest.mark.parametrize(
+    "how", ["at once", "after a timeout", "with other arguments", "then fails"]
+)
 async def test_a_shared_intent_is_spent_once_however_the_body_calls_it(ledger, how):
     sent = []
 
@@ -861,12 +863,14 @@ async def test_a_shared_intent_is_spent_once_however_the_body_calls_it(ledger, h
         sent.append(cents)
         await asyncio.sleep(0.2)
 
-    @ledger.effect(intent="refund")
+    @ledger.effect(intent="refund", backoff=0.01)
     async def carefully():
         if how == "at once":
             return await asyncio.gather(refund(500), refund(500))
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(refund(500), 0.1 if how == "after a timeout" else None)
+            await asyncio.wait_for(refund(500), None if "other" in how else 0.1)
+        if how == "then fails":
+            raise TryAgain("The mail was not sent.")
         return await refund(500 if how == "after a timeout" else 900)
 
     with left_unknown_by("not sent"):

@@ -115,7 +115,7 @@ class Effects:
             return row
 
         # A replay would give the same verdict on whichever attempt is unknown by then.
-        once = Once("verdict", [tenant, effect_id], is_held=False)
+        once = Once("verdict", [tenant, effect_id, isinstance(verdict, Applied)], is_held=False)
         row = yield from steer(
             store, self._write_once, once, settle, lambda tx: find_effect(tx, tenant, effect_id)
         )

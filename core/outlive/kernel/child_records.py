@@ -18,7 +18,7 @@ from outlive.kernel.child_waits import Kin, Waiter
 from outlive.kernel.driving import drive_undo
 from outlive.kernel.entries import Codec, Entry
 from outlive.kernel.halts import inside_effect
-from outlive.kernel.marks import told_of
+from outlive.kernel.marks import LOOKED, told_of
 from outlive.kernel.trail import Spot
 from outlive.runs import failures, journal, turns
 from outlive.runs.api import Runs
@@ -215,9 +215,10 @@ class Offspring(Child):
     def _was_acted_on(self, entry: Entry) -> bool:
         """Whether the run has sent something, maybe a fallback, since it was told of the end."""
         marks, told = tuple(self._attempt.trail.marks.values()), told_of(self._kin.key)
-        tellings = (m.trace for m in marks if m.trace.anywhere == told and m.trace.key != entry.key)
+        traces = (mark.trace for mark in marks if mark.trace.key != entry.key)
+        tellings = (one for one in traces if one.anywhere == told or LOOKED in one.follows)
         seen = min((trace.order for trace in tellings), default=None)
-        return seen is not None and any(m.first > seen and (m.pins or m.once) for m in marks)
+        return seen is not None and any(m.trace.order >= seen for m in marks if m.pins or m.once)
 
     def _revive(self, deserves: Callable[[Tx, Row], object]) -> Flow[bool]:
         attempt, kin = self._attempt, self._kin

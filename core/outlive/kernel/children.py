@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import functools
 import json
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -22,11 +21,10 @@ from outlive.kernel.effects.current import open_body
 from outlive.kernel.effects.inner_sends import Asking, InnerSend
 from outlive.kernel.effects.replay_keys import spot_despite_defaults
 from outlive.kernel.entries import Entry
-from outlive.kernel.marks import Mark, Trace, told_of
 from outlive.kernel.places import Place, tool_call_key
 from outlive.kernel.trail import Spot
 from outlive.runs import journal, undo_requests
-from outlive.runs.model import Run, RunStatus, StepKind
+from outlive.runs.model import StepKind
 from outlive.runs.tables import run_key
 from outlive.values import freshness
 
@@ -236,17 +234,3 @@ def _spot_of(attempt: Attempt, place: Place, agent: str, label: str, asked: Aske
     key = attempt.earlier_sends.take(spot, likeness, is_undone=asked.is_tied) or spot.key
     place.taken.add(key)
     return dataclasses.replace(spot, key=key, anywhere=likeness.pack())
-
-
-def note_failures(shown: Iterable[Run]) -> Flow[None]:
-    """A parent that looks its child up may fall back too, and then the child must not go on."""
-    if (attempt := current_attempt()) is None:
-        return
-    for run in shown:
-        if run.parent == attempt.run_id and run.status is RunStatus.FAILED:
-            told = told_of(run_key(run.tenant, run.id))
-            if not attempt.has_record(told):  # it is in no place, so no replay expects it
-                trace = Trace(told, attempt.trail.now(), (), "", False, 0, anywhere=told)
-                about: dict[str, Any] = {"kind": StepKind.NOTE, "name": "failed child"}
-                yield from attempt.record.flow(told, None, trace=trace, **about)
-                attempt.trail.marks[told] = Mark(trace, trace.order, "a failed child")

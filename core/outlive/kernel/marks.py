@@ -103,6 +103,10 @@ class Mark:
             self.trace = trace
 
 
+LOOKED = "looked"
+"""Among a trace's `follows`: code has read other runs or effects, and may know of any failure."""
+
+
 def told_of(child: bytes) -> str:
     """As a trace's `anywhere`: code has been told that this child has ended."""
     return f"told of {child.hex()[:16]}"
@@ -188,7 +192,7 @@ class Record:
             mark.label = label_of(StepKind.EFFECT, wait.tool) if wait and wait.tool else mark.label
         elif kind is StepKind.NOTE and row.name == journal.CHILD:
             mark.sent = True
-        elif kind is StepKind.NOTE and mark.trace.anywhere and mark.trace.path:
+        elif kind is StepKind.NOTE and mark.trace.anywhere:
             mark.once = True
         else:
             mark.result, mark.soft = True, kind is StepKind.NOTE

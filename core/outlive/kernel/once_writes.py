@@ -15,7 +15,7 @@ from outlive.base.names import digest, new_id
 from outlive.db import Row, Store, Tx
 from outlive.db.once import Once, OnceOp, Token
 from outlive.effects.inner import Kind
-from outlive.errors import NotFound, UsageError
+from outlive.errors import DatabaseError, LeaseLost, OutliveError, UsageError
 from outlive.kernel import send_gate
 from outlive.kernel.attempt import Attempt, current_attempt
 from outlive.kernel.earlier_sends import Likeness, likeness_of
@@ -27,7 +27,7 @@ from outlive.kernel.marks import ERRORS, Mark
 from outlive.kernel.places import Place
 from outlive.kernel.trail import Spot
 from outlive.runs import journal
-from outlive.runs.model import NotRetryable, StepKind
+from outlive.runs.model import StepKind
 from outlive.runs.tables import made_once
 from outlive.values import freshness
 
@@ -113,8 +113,8 @@ def _in_a_run(store: Store, once: Once, op: OnceOp[T], attempt: Attempt, place: 
     if (found := attempt.recorded(key)) is None:
         try:
             return (yield from _make(store, once, op, attempt, spot, asked))
-        except (NotFound, NotRetryable, UsageError) as error:  # which the run may act on
-            if not attempt.has_record(key):
+        except OutliveError as error:  # a refusal, which the run may act on
+            if not (isinstance(error, DatabaseError | LeaseLost) or attempt.has_record(key)):
                 yield from entry.keep_error.flow(error)
             raise
     trail.skipped.add(spot.key)  # so it is still on the path

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
-from outlive.kernel.marks import IDLE, Mark, Order, Record, Trace
+from outlive.kernel.marks import IDLE, LOOKED, Mark, Order, Record, Trace
 from outlive.kernel.owed_marks import OwedMarks
 from outlive.kernel.places import Place, place_id
 from outlive.runs.claims import Claim
@@ -53,6 +53,7 @@ class Trail(OwedMarks):
     def __init__(self, claim: Claim) -> None:
         super().__init__(record := Record(claim))
         self._orders = zip(itertools.repeat(claim.run.attempt), itertools.count(1))
+        self.has_looked = False
         self._stalls: list[tuple[float, float]] = []
         """From when to when the attempt has waited in vain. They do not overlap."""
         self._alike: dict[tuple[str, str | None], list[str]] = defaultdict(list)
@@ -198,7 +199,7 @@ class Trail(OwedMarks):
             spot.hint,
             place.claims,
             pending,
-            spot.follows,
+            (*spot.follows, LOOKED) if self.has_looked else spot.follows,
             spot.anywhere,
         )
 

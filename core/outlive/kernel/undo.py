@@ -1,6 +1,6 @@
 """`runs.undo`, `effects.undo` and `current_run().undo`: asking for it, and telling how it went."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -26,7 +26,7 @@ from outlive.kernel.program import Host, store_of
 from outlive.runs import family, turns, undo_requests
 from outlive.runs.able_workers import AbleWorkers
 from outlive.runs.api import Runs
-from outlive.runs.model import ENDED, Run, RunStatus, StepKind
+from outlive.runs.model import ENDED, RunStatus, StepKind
 from outlive.runs.new_rows import Request
 from outlive.runs.tables import run_key, runs
 from outlive.runs.undo_requests import IsThrough
@@ -188,11 +188,26 @@ class Undoer:
         return (yield from store.read(lambda tx: _report(declared, tx, store, undo.key)))
 
 
+class _Looking(Store):
+    """A parent that looks its child up may fall back, and then the child must not be continued."""
+
+    @classmethod
+    def at(cls, store: Store) -> Store:
+        return cls(store.database, store.own_tenant, pinned=store.pinned)
+
+    @property
+    def tenant(self) -> str:
+        """Every operation asks for it, in its caller's context."""
+        if (attempt := current_attempt()) is not None:
+            attempt.trail.has_looked = True
+        return super().tenant
+
+
 class UndoableRuns(Runs):
     """Reads and steers a tenant's runs, from any process."""
 
     def __init__(self, ledger: Host) -> None:
-        super().__init__(store_of(ledger))
+        super().__init__(_Looking.at(store_of(ledger)))
         self._ledger, self._write_once = ledger, once_writes.write
 
     @operation
@@ -209,15 +224,12 @@ class UndoableRuns(Runs):
         """
         return Undoer(self._ledger, by).run(id)
 
-    def _shown(self, found: Iterable[Run]) -> Flow[None]:
-        return children.note_failures(found)
-
 
 class UndoableEffects(Effects):
     """Reads a tenant's effects, settles those that are unknown, and takes them back."""
 
     def __init__(self, ledger: Host) -> None:
-        super().__init__(store_of(ledger))
+        super().__init__(_Looking.at(store_of(ledger)))
         self._ledger, self._write_once = ledger, once_writes.write
 
     @operation

@@ -2,7 +2,7 @@
 
 import builtins
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Self
 
 from sqlalchemy import select
@@ -96,7 +96,6 @@ class Runs:
         """One run. A damaged one raises `UnreadableValue`, unless that is allowed."""
         store, tenant = self._store, self._store.tenant
         run = yield from store.read(lambda tx: view(tx, store, find(tx, tenant, id)))
-        yield from self._shown([run])
         return whole(run, f"Run {id!r}", unless=allow_damaged)
 
     @operation
@@ -161,10 +160,6 @@ class Runs:
             store, self._write_once, once, act, lambda tx: view(tx, store, find(tx, tenant, id))
         )
 
-    def _shown(self, found: Iterable[Run]) -> Flow[None]:
-        """The kernel notes it if a run learns this way that its child has failed."""
-        yield from ()
-
     @operation
     def list(
         self,
@@ -196,6 +191,4 @@ class Runs:
             nearby = ViewExtras(tx, rows)
             return Page((view(tx, store, row, nearby) for row in rows), rows.cursor)
 
-        page = yield from store.read(read)
-        yield from self._shown(page)
-        return page
+        return store.read(read)

@@ -9,12 +9,14 @@ from outlive.citations import log
 from outlive.citations.withholding import Withholding
 from outlive.db import Store, Tx
 from outlive.db.damage import MALFORMED, whole
+from outlive.db.once import Once, Token, is_repeat
 from outlive.db.records import PAGE_SIZE, Page, moment, positive
 from outlive.decisions.deciding import Decider, Subject
 from outlive.decisions.model import Action
 from outlive.errors import NotFound, OutliveError
 from outlive.history.archives import Window, archive_of
 from outlive.history.messages import Message
+from outlive.kernel import once_writes
 from outlive.retention import deleting
 from outlive.retention.model import Removed
 from outlive.runs.tables import contents, runs
@@ -143,7 +145,9 @@ class Threads:
         store = self._scoped()
         decider = Decider(store, by)
 
-        def delete(tx: Tx) -> Removed:
+        def delete(tx: Tx, token: Token | None) -> Removed:
+            if is_repeat(token):
+                return Removed()
             tx.purge()  # also if it is not found: an earlier call may have been killed
             found = lookup.find(tx, store.tenant, thread, user)
             with_runs = found.has_turn
@@ -157,7 +161,9 @@ class Threads:
             )
             return removed
 
-        return store.write(delete, fenced=False)
+        # A replay would take with it what the run has put on the thread since.
+        once = Once("thread deleted", [store.tenant, thread, user], is_held=False)
+        return once_writes.write(store, once, delete)
 
     def _scoped(self) -> Store:
         return Store(self._store.database, self._store.tenant)

@@ -65,11 +65,21 @@ class Sending:
     """A task that the body started still has this object in its context."""
     merged: dict[str, Call] = field(default_factory=dict)
     """By intent, the call of an inner guard that counts as this one, if it may have happened."""
-    acted: tuple[Any] | Exception | None = None
-    """The result of such a guard, or its error if that leaves doubt."""
+    result: tuple[Any] | None = None
+    """What such a guard has returned."""
     is_done: bool = False
     """It has returned, so its body will not run again."""
     outer: "Sending | None" = field(default_factory=lambda: open_body())
+
+    @property
+    def is_a_function(self) -> bool:
+        """And not a guard that an adapter has put around a tool."""
+        return self.call.name in self.call.policy._returns
+
+    @property
+    def may_have_acted(self) -> bool:
+        """By way of an inner guard that counts as this one."""
+        return self.result is not None or (bool(self.merged) and self.is_a_function)
 
     @functools.cached_property
     def inner(self) -> InnerSends:

@@ -116,7 +116,7 @@ class _Guard(Pursuit):
             raise UsageError(f"{inner.name} has two guards. Ask for approval on the outer one.")
         else:
             # A function that is an effect itself has called another, which only shares its name.
-            is_a_namesake = outer.call.place and _is_a_function(outer)
+            is_a_namesake = outer.call.place and outer.is_a_function
             self._redundant = same_intent or (inner.intent is None and not is_a_namesake)
 
     def run(self) -> Flow[Any]:
@@ -175,19 +175,17 @@ class _Guard(Pursuit):
         ):
             if call.differences(first.args):
                 raise IntentConflict(f"This call was not sent: {call.intent} had other arguments.")
-            if not isinstance(outer.acted, tuple):
+            if outer.result is None:
                 raise UsageError(f"{call.name} may have happened, so it was not sent again.")
-            return outer.acted[0]
+            return outer.result[0]
         try:
             result = yield from flow.call(lambda: self._body(call.args), inline=True)
         except Exception as error:
             is_in_doubt = outcomes.of_error(call, error).state is EffectState.UNKNOWN
             if not is_in_doubt or frameworks.is_pause(error):
                 outer.merged.pop(call.intent or "", None)
-            elif _is_a_function(outer):
-                outer.acted = error
             raise
-        outer.acted = (result,)
+        outer.result = (result,)
         return result
 
     @property
@@ -236,11 +234,6 @@ class _Guard(Pursuit):
             raise
         attempt.trail.cover(spot.key)
         return result
-
-
-def _is_a_function(outer: Sending) -> bool:
-    """And not a guard that an adapter has put around a tool."""
-    return outer.call.name in outer.call.policy._returns
 
 
 def _withdraw(outer: Sending) -> Flow[None]:

@@ -92,13 +92,13 @@ def send(call: Call, start: starting.Start, body: Body, args: dict[str, Any]) ->
         if now.handed_over:
             return Sent(row, value, failure, passes=True, handed_over=True)
         # A tool that returns only to ask has not acted. One that pauses afterwards has.
-        is_pause = failure is not None and frameworks.is_pause(failure) and now.acted is None
+        is_pause = failure is not None and frameworks.is_pause(failure) and not now.may_have_acted
         if watch.paused() if failure is None else is_pause:
             outcome = outcomes.PAUSED
         elif failure is None:
             outcome = outcomes.of_result(call, value, watch.changes())
         else:
-            outcome = outcomes.of_error(call, failure, has_acted=now.acted is not None)
+            outcome = outcomes.of_error(call, failure, has_acted=now.may_have_acted)
             if not _came_through_the_kernel(failure):
                 outcome = dataclasses.replace(outcome, inner=frozenset(now.inner.met))
         now.is_done = outcome.state is EffectState.COMPLETED
