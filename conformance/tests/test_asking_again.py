@@ -433,6 +433,38 @@ def test_a_replay_is_refused_what_the_run_was_refused(anywhere):
     completed(anywhere.agree(agent, anywhere.start(agent)))
 
 
+@pytest.mark.parametrize("how", ["told by a signal", "paid by an answer"])
+def test_a_child_is_not_continued_past_a_fallback_that_goes_by_way_of_waits(ledger, how):
+    pay, outages = (desk := Desk("job", ledger)).effect("pay", sync=True), [ConnectionError()]
+
+    @ledger.job
+    def by_card():
+        if outages:
+            ledger.signal("declined")
+            raise outages.pop()
+        pay("card")
+
+    standby = ledger.job(lambda: [current_run().ask("Pay?"), pay("bank")], name="standby")
+    (question,) = standby.run_sync().waits
+
+    @ledger.job(retries=1, backoff=0)
+    def shop():
+        child = current_run().start(by_card)
+        if how == "told by a signal":
+            current_run().wait_for("declined")
+            pay("bank")
+        else:
+            child.wait()
+            ledger.waits.answer(question, "yes", by="shop")
+        child.result()
+
+    shop.enqueue_sync(run_id="r")
+    while ledger.runs.get("r").status not in ("failed", "completed"):
+        work_off(ledger, shop, by_card, standby)
+    work_off(ledger, by_card, standby)
+    assert desk.sent == ["pay bank"]
+
+
 def test_a_child_past_its_deadline_is_not_continued_with_a_parent_that_fell_back(ledger):
     pay = (desk := Desk("job", ledger)).effect("pay", sync=True)
 

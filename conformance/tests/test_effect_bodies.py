@@ -876,3 +876,10 @@ async def test_a_shared_intent_is_spent_once_however_the_body_calls_it(ledger, h
     with left_unknown_by("not sent"):
         await carefully()
     assert sent == [500]
+
+
+def test_three_guards_with_one_intent_count_as_one(ledger):
+    pay = (desk := Desk("job", ledger)).effect("pay", sync=True, intent="pay")
+    charge = ledger.effect(name="charge", intent="pay")(lambda: pay())
+    ledger.effect(name="sell", intent="pay")(lambda: charge())()
+    assert (desk.sent, desk.effect_names()) == (["pay"], ["sell"])

@@ -149,7 +149,9 @@ class Ledger:
     @property
     def waits(self) -> Waits:
         """Find what runs are waiting for, approve calls and answer questions."""
-        return Waits(self._store)
+        waits = Waits(self._store)
+        waits._write_once = once_writes.write
+        return waits
 
     @property
     def decisions(self) -> Decisions:

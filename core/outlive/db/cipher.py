@@ -26,10 +26,10 @@
   length also hints at how repetitive one is.
 - Unkeyed hashes, by which rows are found and repeats are recognized. They cannot be reversed, but
   **a guess can be checked**, such as `refund:17` or a short message. There are hashes of intents,
-  of intents and ids without their letter case and spaces, cited sources, run inputs, step arguments
-  and the ids in a step's closure, what a wait shows, what a limit counts by, ADK events, imported
-  state, batches of memories, memory refs, the names of state entries and files, and pieces of
-  checkpoints, which are equal in every thread.
+  of intents and ids without their letter case and spaces, cited sources, run inputs, signals, step
+  arguments and the ids in a step's closure, what a wait shows, what a limit counts by, ADK events,
+  imported state, batches of memories, memory refs, the names of state entries and files, and pieces
+  of checkpoints, which are equal in every thread.
 - How many words each memory has, how often each occurs, and which memories of one user's space
   share one, but not which word it is. An embedder's vector for one fixed sentence, which tells the
   model. A recall sends the server unkeyed hashes of its query's words, so keep statements'

@@ -92,6 +92,8 @@ class Undo(Record):
     - Once an effect is undone its intent is free, and a new call sends it under a new key. While
       the undo is under way, such a call makes its run wait, or outside a run raises `InProgress`.
     - A run that had met the effect still replays with the result that it had, and sends nothing.
+    - An effect and one that its body calls are each undone by their own `undo`. So declare the
+      refund on only one of them.
     - An undo is bound by no deadline, budget or limit.
     - What was pruned or erased cannot be undone, and erasing a user undoes nothing.
     """

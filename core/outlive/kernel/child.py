@@ -44,8 +44,10 @@ class Child(ABC):
 
     **If the parent fails**, its children go on, since a retry will want them. Cancel the parent to
     stop them. If a child's error failed the parent, and nothing was sent because of that error,
-    retrying the parent continues the child too. If a tool fails or is interrupted, its model is
-    told what the tool's children have sent, and which are still open.
+    retrying the parent continues the child too. It does not once the parent has sent something
+    after it could have heard of the failure, such as by `wait`, a signal or `ledger.runs`. If a
+    tool fails or is interrupted, its model is told what the tool's children have sent, and which
+    are still open.
     """
 
     def __init__(self, attempt: Attempt, id: str, key: bytes, name: str | None, agent: str) -> None:

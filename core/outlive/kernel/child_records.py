@@ -18,7 +18,7 @@ from outlive.kernel.child_waits import Kin, Waiter
 from outlive.kernel.driving import drive_undo
 from outlive.kernel.entries import Codec, Entry
 from outlive.kernel.halts import inside_effect
-from outlive.kernel.marks import LOOKED, told_of
+from outlive.kernel.marks import LOOKED, Mark, label_of, told_of
 from outlive.kernel.trail import Spot
 from outlive.runs import failures, journal, turns
 from outlive.runs.api import Runs
@@ -34,8 +34,11 @@ from outlive.runs.model import (
 )
 from outlive.runs.tables import contents, run_key, runs
 from outlive.runs.views import is_stopped, view
+from outlive.waits.model import WaitKind
 
 _BOUNDS = (RunReason.DEADLINE, RunReason.BUDGET)
+_NEWS = {label_of(StepKind.WAIT, kind) for kind in (WaitKind.EVENT, WaitKind.QUESTION)}
+"""A signal or an answer may say that a child has failed."""
 
 
 class _Verdict(Codec[Any]):
@@ -215,10 +218,16 @@ class Offspring(Child):
     def _was_acted_on(self, entry: Entry) -> bool:
         """Whether the run has sent something, maybe a fallback, since it was told of the end."""
         marks, told = tuple(self._attempt.trail.marks.values()), told_of(self._kin.key)
-        traces = (mark.trace for mark in marks if mark.trace.key != entry.key)
-        tellings = (one for one in traces if one.anywhere == told or LOOKED in one.follows)
-        seen = min((trace.order for trace in tellings), default=None)
-        return seen is not None and any(m.trace.order >= seen for m in marks if m.pins or m.once)
+        start = self._admission.parent and self._admission.parent.spot
+        begun = start and self._attempt.trail.marks.get(start.key)
+
+        def may_tell(mark: Mark) -> bool:
+            if mark.trace.anywhere == told or LOOKED in mark.trace.follows:
+                return mark.trace.key != entry.key
+            return mark.label in _NEWS and (not begun or mark.trace.order > begun.first)
+
+        seen = min((mark.trace.order for mark in marks if may_tell(mark)), default=None)
+        return seen is not None and any(m.trace.order >= seen for m in marks if m.sent or m.once)
 
     def _revive(self, deserves: Callable[[Tx, Row], object]) -> Flow[bool]:
         attempt, kin = self._attempt, self._kin

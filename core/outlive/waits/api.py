@@ -10,7 +10,7 @@ from outlive.base.flow import Flow, operation
 from outlive.base.names import check_name
 from outlive.db import Row, Store, Tx
 from outlive.db.damage import whole
-from outlive.db.once import Once, Token, WriteOnce
+from outlive.db.once import Once, Token, WriteOnce, steer, write_plainly
 from outlive.db.records import PAGE_SIZE, Page, member, merge_pages, read_page
 from outlive.decisions.deciding import Decider, Subject
 from outlive.decisions.model import Action
@@ -30,6 +30,8 @@ class Waits:
     checked, so your application decides who may answer. To answer another tenant's wait, pass the
     `Wait` itself rather than its id.
     """
+
+    _write_once: WriteOnce = staticmethod(write_plainly)
 
     def __init__(self, store: Store) -> None:
         self._store = store
@@ -186,7 +188,9 @@ class Waits:
             decider.note(tx, _ACTIONS[status], subject, closed.entered)
             return closed
 
-        return (yield from store.write(close))
+        # It sets another run going, which the answering run's own retries have to know.
+        once = Once("answer", [tenant, wait_id, str(status), answer], is_held=False)
+        return (yield from steer(store, self._write_once, once, close, lambda tx: look(tx)[1]))
 
 
 def _closed(tx: Tx, decider: Decider, wait: Wait) -> WaitClosed:

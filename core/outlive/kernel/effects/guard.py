@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import time
 from collections.abc import Awaitable, Callable, Mapping
+from contextvars import ContextVar
 from typing import Any
 
 from outlive.base import background, flow
@@ -31,6 +32,8 @@ from outlive.kernel.frameworks import called_from
 from outlive.kernel.trail import Spot
 from outlive.runs import failures
 from outlive.runs.model import Halt, StepKind
+
+_within_merged: ContextVar[Sending | None] = ContextVar("outlive_within_merged", default=None)
 
 
 def guard(
@@ -169,6 +172,8 @@ class _Guard(Pursuit):
                 f"{call.name} was not sent: {outer.call.name} is transactional, and a rollback "
                 "would not take that back. Send it once the effect has returned."
             )
+        if _within_merged.get() is outer:  # a third guard around the same call
+            return (yield from flow.call(lambda: self._body(call.args), inline=True))
         if (
             call.intent is not None
             and (first := outer.merged.setdefault(call.intent, call)) is not call
@@ -178,6 +183,7 @@ class _Guard(Pursuit):
             if outer.result is None:
                 raise UsageError(f"{call.name} may have happened, so it was not sent again.")
             return outer.result[0]
+        token = _within_merged.set(outer if call.intent is not None else None)
         try:
             result = yield from flow.call(lambda: self._body(call.args), inline=True)
         except Exception as error:
@@ -185,6 +191,8 @@ class _Guard(Pursuit):
             if not is_in_doubt or frameworks.is_pause(error):
                 outer.merged.pop(call.intent or "", None)
             raise
+        finally:
+            _within_merged.reset(token)
         outer.result = (result,)
         return result
 
