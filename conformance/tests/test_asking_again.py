@@ -325,10 +325,15 @@ def test_a_step_with_other_arguments_does_not_leave_a_second_schedule(anywhere, 
 
 
 @pytest.mark.parametrize(
-    "how", ["wait", "result", "timed", "in a step", "as completed", "looked up", "followed"]
+    "how",
+    ["wait", "result", "timed", "in a step", "as completed", "looked up", "followed", "cancelled"],
 )
 def test_a_child_is_not_continued_once_its_failure_has_been_paid_for_otherwise(anywhere, how):
     pay, outages = anywhere.effect("pay"), [ConnectionError()]
+
+    def outlast(id):
+        while anywhere.ledger.runs.get(id).status != "failed":
+            work_off(anywhere.ledger, by_card)
 
     @anywhere.ledger.job
     async def by_card():
@@ -355,6 +360,9 @@ def test_a_child_is_not_continued_once_its_failure_has_been_paid_for_otherwise(a
         with contextlib.suppress(ConnectionError):
             if how in ("looked up", "followed"):
                 await current_run().step.aio("poll", poll)
+            elif how == "cancelled":
+                await asyncio.to_thread(contextvars.Context().run, outlast, child.id)
+                await child.cancel.aio()
             elif how == "as completed":
                 await anext(aiter(current_run().as_completed([child])))
             elif how == "in a step":
@@ -548,6 +556,27 @@ def test_a_replay_does_not_delete_a_thread_that_its_run_has_begun_anew(anywhere)
 def test_a_run_can_delete_its_own_thread(ledger):
     ledger.job(lambda: ledger.threads.delete("t").runs, name="job").run_sync(run_id="r", thread="t")
     assert ledger.runs.get("r").removed
+
+
+def test_a_replay_does_not_answer_another_runs_next_question(anywhere, impatient):
+    ledger, pay = anywhere.ledger, anywhere.effect("pay", sync=True)
+
+    @ledger.job
+    def dunning():
+        while current_run().ask("Remind them?"):
+            pay()
+
+    async def work() -> str:
+        (question,) = (await ledger.runs.get.aio("o")).waits
+        await ledger.waits.answer.aio(question, "yes", by="ann")
+        return await confirm()
+
+    dunning.run_sync(run_id="o")
+    run = anywhere.start(agent := anywhere.running(work))
+    dunning.resume_sync("o")
+    failed(anywhere.agree(agent, run), "diverged")
+    dunning.resume_sync("o")
+    assert anywhere.sent == ["pay"]
 
 
 def test_a_run_can_cancel_itself(ledger):

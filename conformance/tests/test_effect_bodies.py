@@ -883,3 +883,19 @@ def test_three_guards_with_one_intent_count_as_one(ledger):
     charge = ledger.effect(name="charge", intent="pay")(lambda: pay())
     ledger.effect(name="sell", intent="pay")(lambda: charge())()
     assert (desk.sent, desk.effect_names()) == (["pay"], ["sell"])
+
+
+@pytest.mark.parametrize("error", [None, TimeoutError()])
+def test_the_middle_one_of_three_guards_cannot_send_the_innermost_again(ledger, error):
+    pay = (desk := Desk("job", ledger)).effect("pay", sync=True, intent="pay", raises=error)
+
+    @ledger.effect(intent="pay")
+    def charge():
+        for _ in range(2):
+            with contextlib.suppress(TimeoutError):
+                pay()
+        raise TryAgain(after=0)
+
+    with pytest.raises(OutcomeUnknown):
+        ledger.effect(name="sell", intent="pay")(lambda: charge())()
+    assert desk.sent == ["pay"]

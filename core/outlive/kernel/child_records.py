@@ -88,6 +88,8 @@ class Offspring(Child):
             if run.status is RunStatus.CANCELLED and parent and parent.spot:
                 said = earlier_sends.CANCELS + parent.spot.key
                 entry.spot = dataclasses.replace(spot, anywhere=said)
+            else:  # it had ended, and the parent goes on as if it will do no more
+                entry._tells_of(self._kin.key)
 
         yield from recorded(entry, work(), Codec())
 

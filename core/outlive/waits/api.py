@@ -189,7 +189,7 @@ class Waits:
             return closed
 
         # It sets another run going, which the answering run's own retries have to know.
-        once = Once("answer", [tenant, wait_id, str(status), answer], is_held=False)
+        once = Once("answer", [tenant, wait_id, str(status), answer])
         return (yield from steer(store, self._write_once, once, close, lambda tx: look(tx)[1]))
 
 

@@ -51,6 +51,13 @@ class CurrentEffect:
 
 
 @dataclass
+class Merged:
+    call: Call
+    has_returned: bool = False
+    result: Any = None
+
+
+@dataclass
 class Sending:
     """An attempt whose body is running."""
 
@@ -63,10 +70,8 @@ class Sending:
     """A guard inside the body has taken this one's place."""
     ended: bool = False
     """A task that the body started still has this object in its context."""
-    merged: dict[str, Call] = field(default_factory=dict)
-    """By intent, the call of an inner guard that counts as this one, if it may have happened."""
-    result: tuple[Any] | None = None
-    """What such a guard has returned."""
+    merged: dict[object, Merged] = field(default_factory=dict)
+    """The calls of `merged_guards.py` that may have happened."""
     is_done: bool = False
     """It has returned, so its body will not run again."""
     outer: "Sending | None" = field(default_factory=lambda: open_body())
@@ -79,7 +84,7 @@ class Sending:
     @property
     def may_have_acted(self) -> bool:
         """By way of an inner guard that counts as this one."""
-        return self.result is not None or (bool(self.merged) and self.is_a_function)
+        return any(one.has_returned or self.is_a_function for one in tuple(self.merged.values()))
 
     @functools.cached_property
     def inner(self) -> InnerSends:

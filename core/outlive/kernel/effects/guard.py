@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import time
 from collections.abc import Awaitable, Callable, Mapping
-from contextvars import ContextVar
 from typing import Any
 
 from outlive.base import background, flow
@@ -12,16 +11,14 @@ from outlive.base.flow import Flow
 from outlive.db import Store, Tx
 from outlive.effects.errors import (
     EffectFailed,
-    IntentConflict,
 )
 from outlive.effects.inner import Kind
-from outlive.effects.model import EffectState
 from outlive.effects.policy import DEFAULT_POLICY, EffectPolicy
 from outlive.effects.tables import calls, effects, trail
 from outlive.errors import UsageError
-from outlive.kernel import frameworks, send_gate
+from outlive.kernel import send_gate
 from outlive.kernel.attempt import Attempt
-from outlive.kernel.effects import outcomes
+from outlive.kernel.effects import merged_guards
 from outlive.kernel.effects.call import TOOK_OVER, Call
 from outlive.kernel.effects.current import Sending, open_body
 from outlive.kernel.effects.inner_sends import Asking, InnerSend
@@ -32,8 +29,6 @@ from outlive.kernel.frameworks import called_from
 from outlive.kernel.trail import Spot
 from outlive.runs import failures
 from outlive.runs.model import Halt, StepKind
-
-_within_merged: ContextVar[Sending | None] = ContextVar("outlive_within_merged", default=None)
 
 
 def guard(
@@ -134,7 +129,7 @@ class _Guard(Pursuit):
         call, attempt = self._call, self._call.attempt
         if self._redundant:
             assert self._outer is not None
-            return (yield from self._as_part_of(self._outer))
+            return (yield from merged_guards.run(call, self._body, self._outer))
         if self._takes_over and self._outer is not None:
             yield from _withdraw(self._outer)
         if self._inner is not None:
@@ -162,38 +157,6 @@ class _Guard(Pursuit):
                 )
         finally:
             trail.passed(spot.key)
-        return result
-
-    def _as_part_of(self, outer: Sending) -> Flow[Any]:
-        """It has no record of its own, so the outer one must not let it happen again."""
-        call = self._call
-        if outer.call.policy.transactional and not call.policy.transactional:
-            raise UsageError(
-                f"{call.name} was not sent: {outer.call.name} is transactional, and a rollback "
-                "would not take that back. Send it once the effect has returned."
-            )
-        if _within_merged.get() is outer:  # a third guard around the same call
-            return (yield from flow.call(lambda: self._body(call.args), inline=True))
-        if (
-            call.intent is not None
-            and (first := outer.merged.setdefault(call.intent, call)) is not call
-        ):
-            if call.differences(first.args):
-                raise IntentConflict(f"This call was not sent: {call.intent} had other arguments.")
-            if outer.result is None:
-                raise UsageError(f"{call.name} may have happened, so it was not sent again.")
-            return outer.result[0]
-        token = _within_merged.set(outer if call.intent is not None else None)
-        try:
-            result = yield from flow.call(lambda: self._body(call.args), inline=True)
-        except Exception as error:
-            is_in_doubt = outcomes.of_error(call, error).state is EffectState.UNKNOWN
-            if not is_in_doubt or frameworks.is_pause(error):
-                outer.merged.pop(call.intent or "", None)
-            raise
-        finally:
-            _within_merged.reset(token)
-        outer.result = (result,)
         return result
 
     @property

@@ -1,0 +1,50 @@
+"""A guard inside another's body that stands for the same action, and so has no record of its own.
+
+The outer effect then must not let it happen again, in this try or in its next.
+"""
+
+from contextvars import ContextVar
+from typing import Any
+
+from outlive.base import flow
+from outlive.base.flow import Flow
+from outlive.effects.errors import IntentConflict
+from outlive.effects.model import EffectState
+from outlive.errors import UsageError
+from outlive.kernel import frameworks
+from outlive.kernel.effects import outcomes
+from outlive.kernel.effects.call import Call
+from outlive.kernel.effects.current import Merged, Sending
+from outlive.kernel.effects.sending import Body
+
+_depth: ContextVar[int] = ContextVar("outlive_merged_depth", default=0)
+"""How many such guards are around. One inside another is the same call, and no second one."""
+
+
+def run(call: Call, body: Body, outer: Sending) -> Flow[Any]:
+    if outer.call.policy.transactional and not call.policy.transactional:
+        raise UsageError(
+            f"{call.name} was not sent: {outer.call.name} is transactional, and a rollback would "
+            "not take that back. Send it once the effect has returned."
+        )
+    own = Merged(call)
+    # Without an intent it only shares the outer one's name, and each call is another action.
+    key = (_depth.get(), call.intent or id(own))
+    if (first := outer.merged.setdefault(key, own)) is not own:
+        if call.differences(first.call.args):
+            raise IntentConflict(f"This call was not sent: {call.intent} had other arguments.")
+        if not first.has_returned:
+            raise UsageError(f"{call.name} may have happened, so it was not sent again.")
+        return first.result
+    token = _depth.set(_depth.get() + 1)
+    try:
+        own.result = yield from flow.call(lambda: body(call.args), inline=True)
+    except Exception as error:
+        is_in_doubt = outcomes.of_error(call, error).state is EffectState.UNKNOWN
+        if not is_in_doubt or frameworks.is_pause(error) or call.intent is None:
+            del outer.merged[key]
+        raise
+    finally:
+        _depth.reset(token)
+    own.has_returned = True
+    return own.result
