@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 
 import pytest
 from desk import Desk, completed, failed
-from paying import Payment, confirm, paying_job, work_off
+from paying import Payment, confirm, left_unknown_by, paying_job, work_off
 
 from outlive import (
     EffectFailed,
@@ -249,10 +249,6 @@ def test_an_effect_that_was_partly_done_and_then_removed_is_refused(ledger, how)
     with pytest.raises(ResultUnavailable, match="part"):
         shop.run_sync("Go")
     assert desk.sent == ["pay ann"]
-
-
-def left_unknown_by(text):
-    return pytest.raises(OutcomeUnknown, check=lambda error: text in error.effect.error)
 
 
 def resent(ledger, body, in_a_run, meanwhile=lambda: None):
@@ -665,24 +661,6 @@ def test_a_run_forgets_an_inner_error_that_another_run_has_got_past(ledger):
     assert (run.status, desk.sent) == ("completed", ["wallet"])
 
 
-def test_an_inner_effect_with_the_outer_ones_name_is_guarded(ledger):
-    desk, limits = Desk("job", ledger), [TryAgain(after=0)]
-
-    @ledger.effect(name="send")
-    def to_one(who):
-        if who == "bob" and limits:
-            raise limits.pop()
-        desk.sent.append(who)
-
-    @ledger.effect(name="send", backoff=0.01)
-    def to_all():
-        for who in ("ann", "bob"):
-            to_one(who)
-
-    completed(ledger.job(lambda: to_all(), name="campaign").run_sync())
-    assert desk.sent == ["ann", "bob"]
-
-
 def test_an_undos_own_next_try_does_not_take_one_run_for_another(ledger, impatient):
     cashier = paying_job(desk := Desk("job", ledger))
 
@@ -727,21 +705,6 @@ def test_an_undo_cannot_be_called_past_the_ledger(ledger):
         refund(paid := ledger.effects.list()[0])
     ledger.effects.undo(paid, by="ann")
     assert desk.sent == ["pay ann", "back"]
-
-
-@pytest.mark.parametrize("shared", ["intent", "name"])
-def test_an_error_after_a_guard_that_counts_as_the_outer_one_is_no_reason_to_retry(ledger, shared):
-    desk = Desk("job", ledger)
-    pay = desk.effect("pay", sync=True, intent="pay" if shared == "intent" else None)
-
-    @ledger.effect(name="pay", intent="pay", retry_on=ConnectionRefusedError, backoff=0.01)
-    def pay_and_tell():
-        pay()
-        raise ConnectionRefusedError
-
-    with pytest.raises(OutcomeUnknown):
-        pay_and_tell()
-    assert desk.sent == ["pay"]
 
 
 @pytest.mark.parametrize("by", ["a transaction", "a child"])
@@ -813,29 +776,6 @@ def test_what_was_unknown_to_a_body_is_not_sent_beside_its_fallback(ledger):
     assert desk.sent == ["card", "invoice"]
 
 
-@pytest.mark.parametrize("error", [None, TimeoutError()])
-def test_a_body_that_shares_an_inner_intent_spends_it_once(ledger, error):
-    desk = Desk("job", ledger)
-    pay = desk.effect("pay", sync=True, intent="pay", raises=error)
-
-    @ledger.effect(intent="pay", retry_on=TimeoutError)
-    def carefully():
-        with contextlib.suppress(TimeoutError):
-            pay()
-        return pay()
-
-    with pytest.raises(OutcomeUnknown) if error else contextlib.nullcontext():
-        assert carefully() == "receipt for pay"
-    assert desk.sent == ["pay"]
-
-
-def test_a_transaction_cannot_share_its_intent_with_what_it_could_not_roll_back(ledger):
-    pay = (desk := Desk("job", ledger)).effect("pay", sync=True, intent="pay")
-    with pytest.raises(UsageError, match="is transactional"):
-        ledger.effect(name="book", intent="pay", transactional=True)(lambda: pay())()
-    assert desk.sent == []
-
-
 def test_a_bodys_next_try_does_not_undo_what_its_first_has_put_in_place(ledger, impatient):
     desk = Desk("job", ledger)
     pay = desk.effect("pay", sync=True, intent=True, undo=lambda _: desk.sent.append("back"))
@@ -850,52 +790,3 @@ def test_a_bodys_next_try_does_not_undo_what_its_first_has_put_in_place(ledger, 
     with left_unknown_by("may be a repeat"):
         reprice()
     assert desk.sent == ["pay old", "back", "pay new"]
-
-
-@pytest.mark.parametrize(
-    "how", ["at once", "after a timeout", "with other arguments", "then fails"]
-)
-async def test_a_shared_intent_is_spent_once_however_the_body_calls_it(ledger, how):
-    sent = []
-
-    @ledger.effect(intent="refund")
-    async def refund(cents):
-        sent.append(cents)
-        await asyncio.sleep(0.2)
-
-    @ledger.effect(intent="refund", backoff=0.01)
-    async def carefully():
-        if how == "at once":
-            return await asyncio.gather(refund(500), refund(500))
-        with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(refund(500), None if "other" in how else 0.1)
-        if how == "then fails":
-            raise TryAgain("The mail was not sent.")
-        return await refund(500 if how == "after a timeout" else 900)
-
-    with left_unknown_by("not sent"):
-        await carefully()
-    assert sent == [500]
-
-
-def test_three_guards_with_one_intent_count_as_one(ledger):
-    pay = (desk := Desk("job", ledger)).effect("pay", sync=True, intent="pay")
-    charge = ledger.effect(name="charge", intent="pay")(lambda: pay())
-    ledger.effect(name="sell", intent="pay")(lambda: charge())()
-    assert (desk.sent, desk.effect_names()) == (["pay"], ["sell"])
-
-
-@pytest.mark.parametrize("error", [None, TimeoutError()])
-def test_the_middle_one_of_three_guards_cannot_send_the_innermost_again(ledger, error):
-    pay = (desk := Desk("job", ledger)).effect("pay", sync=True, intent="pay", raises=error)
-
-    @ledger.effect(intent="pay")
-    def charge():
-        for _ in range(2):
-            with contextlib.suppress(TimeoutError):
-                pay()
-        raise TryAgain(after=0)
-
-    with pytest.raises(OutcomeUnknown):
-        ledger.effect(name="sell", intent="pay")(lambda: charge())()
-    assert desk.sent == ["pay"]

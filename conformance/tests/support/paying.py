@@ -3,9 +3,11 @@
 import asyncio
 import uuid
 
+import pytest
 from pydantic import BaseModel, Field
 
 from outlive import (
+    OutcomeUnknown,
     current_run,
 )
 
@@ -44,3 +46,7 @@ def by_data(desk):
         return await pay(current_run().data)
 
     return desk.ledger.job(cashier)
+
+
+def left_unknown_by(text):
+    return pytest.raises(OutcomeUnknown, check=lambda error: text in error.effect.error)

@@ -70,7 +70,7 @@ class Sending:
     """A guard inside the body has taken this one's place."""
     ended: bool = False
     """A task that the body started still has this object in its context."""
-    merged: dict[object, Merged] = field(default_factory=dict)
+    merged: dict[tuple[int, object], Merged] = field(default_factory=dict)
     """The calls of `merged_guards.py` that may have happened."""
     is_done: bool = False
     """It has returned, so its body will not run again."""

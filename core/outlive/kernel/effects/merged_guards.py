@@ -41,7 +41,8 @@ def run(call: Call, body: Body, outer: Sending) -> Flow[Any]:
         own.result = yield from flow.call(lambda: body(call.args), inline=True)
     except Exception as error:
         is_in_doubt = outcomes.of_error(call, error).state is EffectState.UNKNOWN
-        if not is_in_doubt or frameworks.is_pause(error) or call.intent is None:
+        is_void = not is_in_doubt or frameworks.is_pause(error) or call.intent is None
+        if is_void and not any(depth > key[0] for depth, _ in tuple(outer.merged)):
             del outer.merged[key]
         raise
     finally:

@@ -1,0 +1,140 @@
+"""Guards that share an intent or a name count as one, and still send only once."""
+
+import asyncio
+import contextlib
+
+import pytest
+from desk import Desk, completed
+from paying import left_unknown_by
+
+from outlive import (
+    OutcomeUnknown,
+    TryAgain,
+    UsageError,
+)
+
+pytestmark = pytest.mark.slow
+
+
+def test_an_inner_effect_with_the_outer_ones_name_is_guarded(ledger):
+    desk, limits = Desk("job", ledger), [TryAgain(after=0)]
+
+    @ledger.effect(name="send")
+    def to_one(who):
+        if who == "bob" and limits:
+            raise limits.pop()
+        desk.sent.append(who)
+
+    @ledger.effect(name="send", backoff=0.01)
+    def to_all():
+        for who in ("ann", "bob"):
+            to_one(who)
+
+    completed(ledger.job(lambda: to_all(), name="campaign").run_sync())
+    assert desk.sent == ["ann", "bob"]
+
+
+@pytest.mark.parametrize("shared", ["intent", "name"])
+def test_an_error_after_a_guard_that_counts_as_the_outer_one_is_no_reason_to_retry(ledger, shared):
+    desk = Desk("job", ledger)
+    pay = desk.effect("pay", sync=True, intent="pay" if shared == "intent" else None)
+
+    @ledger.effect(name="pay", intent="pay", retry_on=ConnectionRefusedError, backoff=0.01)
+    def pay_and_tell():
+        pay()
+        raise ConnectionRefusedError
+
+    with pytest.raises(OutcomeUnknown):
+        pay_and_tell()
+    assert desk.sent == ["pay"]
+
+
+@pytest.mark.parametrize("error", [None, TimeoutError()])
+def test_a_body_that_shares_an_inner_intent_spends_it_once(ledger, error):
+    desk = Desk("job", ledger)
+    pay = desk.effect("pay", sync=True, intent="pay", raises=error)
+
+    @ledger.effect(intent="pay", retry_on=TimeoutError)
+    def carefully():
+        with contextlib.suppress(TimeoutError):
+            pay()
+        return pay()
+
+    with pytest.raises(OutcomeUnknown) if error else contextlib.nullcontext():
+        assert carefully() == "receipt for pay"
+    assert desk.sent == ["pay"]
+
+
+def test_a_transaction_cannot_share_its_intent_with_what_it_could_not_roll_back(ledger):
+    pay = (desk := Desk("job", ledger)).effect("pay", sync=True, intent="pay")
+    with pytest.raises(UsageError, match="is transactional"):
+        ledger.effect(name="book", intent="pay", transactional=True)(lambda: pay())()
+    assert desk.sent == []
+
+
+@pytest.mark.parametrize(
+    "how", ["at once", "after a timeout", "with other arguments", "then fails"]
+)
+async def test_a_shared_intent_is_spent_once_however_the_body_calls_it(ledger, how):
+    sent = []
+
+    @ledger.effect(intent="refund")
+    async def refund(cents):
+        sent.append(cents)
+        await asyncio.sleep(0.2)
+
+    @ledger.effect(intent="refund", backoff=0.01)
+    async def carefully():
+        if how == "at once":
+            return await asyncio.gather(refund(500), refund(500))
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(refund(500), None if "other" in how else 0.1)
+        if how == "then fails":
+            raise TryAgain("The mail was not sent.")
+        return await refund(500 if how == "after a timeout" else 900)
+
+    with left_unknown_by("not sent"):
+        await carefully()
+    assert sent == [500]
+
+
+def test_three_guards_with_one_intent_count_as_one(ledger):
+    pay = (desk := Desk("job", ledger)).effect("pay", sync=True, intent="pay")
+    charge = ledger.effect(name="charge", intent="pay")(lambda: pay())
+    ledger.effect(name="sell", intent="pay")(lambda: charge())()
+    assert (desk.sent, desk.effect_names()) == (["pay"], ["sell"])
+
+
+@pytest.mark.parametrize("error", [None, TimeoutError()])
+def test_the_middle_one_of_three_guards_cannot_send_the_innermost_again(ledger, error):
+    pay = (desk := Desk("job", ledger)).effect("pay", sync=True, intent="pay", raises=error)
+
+    @ledger.effect(intent="pay")
+    def charge():
+        for _ in range(2):
+            with contextlib.suppress(TimeoutError):
+                pay()
+        raise TryAgain(after=0)
+
+    with pytest.raises(OutcomeUnknown):
+        ledger.effect(name="sell", intent="pay")(lambda: charge())()
+    assert desk.sent == ["pay"]
+
+
+def test_a_middle_guards_error_does_not_free_an_intent_that_was_spent_inside_it(ledger):
+    pay = (desk := Desk("job", ledger)).effect("pay", sync=True, intent="pay")
+
+    @ledger.effect(intent="pay", retry_on=ConnectionError)
+    def with_receipt(what=""):
+        pay()
+        raise ConnectionError
+
+    @ledger.effect(intent="pay")
+    def check_out():
+        with contextlib.suppress(ConnectionError):
+            return with_receipt()
+        return pay()
+
+    with left_unknown_by("not sent again"):
+        check_out()
+    assert desk.sent == ["pay"]
