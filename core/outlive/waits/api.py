@@ -12,6 +12,7 @@ from outlive.db import Row, Store, Tx
 from outlive.db.damage import whole
 from outlive.db.once import Once, Token, WriteOnce, steer, write_plainly
 from outlive.db.records import PAGE_SIZE, Page, member, merge_pages, read_page
+from outlive.db.store import current_fence
 from outlive.decisions.deciding import Decider, Subject
 from outlive.decisions.model import Action
 from outlive.errors import InvalidInput, NotFound, UnstorableValue, UsageError
@@ -188,8 +189,9 @@ class Waits:
             decider.note(tx, _ACTIONS[status], subject, closed.entered)
             return closed
 
-        # It sets another run going, which the answering run's own retries have to know.
-        once = Once("answer", [tenant, wait_id, str(status), answer])
+        # It sets another run going, as a send does. A run's own wait lies ahead in its record.
+        is_own = getattr(current_fence.get(), "key", None) == first.run
+        once = Once("answer", [tenant, wait_id, str(status), answer], is_held=not is_own)
         return (yield from steer(store, self._write_once, once, close, lambda tx: look(tx)[1]))
 
 
