@@ -138,3 +138,19 @@ def test_a_middle_guards_error_does_not_free_an_intent_that_was_spent_inside_it(
     with left_unknown_by("not sent again"):
         check_out()
     assert desk.sent == ["pay"]
+
+
+@pytest.mark.parametrize("inner_window", [None, 60])
+def test_an_outer_key_does_not_resend_an_inner_effect_that_has_none(ledger, inner_window):
+    desk, outages = Desk("job", ledger), [TimeoutError()]
+    pay = desk.effect("pay", sync=True, intent="pay", idempotent_for=inner_window)
+
+    @ledger.effect(intent="pay", idempotent_for=60, backoff=0.01)
+    def pay_and_book():
+        pay()
+        if outages:
+            raise outages.pop()
+
+    with contextlib.nullcontext() if inner_window else pytest.raises(OutcomeUnknown):
+        pay_and_book()
+    assert desk.sent == ["pay"] * (2 if inner_window else 1)

@@ -27,6 +27,9 @@ def run(call: Call, body: Body, outer: Sending) -> Flow[Any]:
             f"{call.name} was not sent: {outer.call.name} is transactional, and a rollback would "
             "not take that back. Send it once the effect has returned."
         )
+    # The outer one's key makes a resend harmless only if the inner one's service enforces it too.
+    if outer.row.doubt and call.intent and call.policy.idempotent_for is None:
+        raise UsageError(f"{call.name} may have happened, so it was not sent again.")
     own = Merged(call)
     # Without an intent it only shares the outer one's name, and each call is another action.
     key = (_depth.get(), call.intent or id(own))
