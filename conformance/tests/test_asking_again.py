@@ -324,62 +324,6 @@ def test_a_step_with_other_arguments_does_not_leave_a_second_schedule(anywhere, 
     assert len(anywhere.ledger.schedules.list()) == 1
 
 
-@pytest.mark.parametrize(
-    "how",
-    ["wait", "result", "timed", "in a step", "as completed", "looked up", "followed", "cancelled"],
-)
-def test_a_child_is_not_continued_once_its_failure_has_been_paid_for_otherwise(anywhere, how):
-    pay, outages = anywhere.effect("pay"), [ConnectionError()]
-
-    def outlast(id):
-        while anywhere.ledger.runs.get(id).status != "failed":
-            work_off(anywhere.ledger, by_card)
-
-    @anywhere.ledger.job
-    async def by_card():
-        if outages:
-            raise outages.pop()
-        await pay("card")
-
-    async def work() -> str:
-        child = await current_run().start.aio(by_card)
-
-        async def look():
-            await child.wait.aio()
-
-        async def poll():
-            await asyncio.to_thread(contextvars.Context().run, work_off, anywhere.ledger, by_card)
-            if how == "followed":
-                assert [step async for step in anywhere.ledger.runs.follow(child.id)]
-            while (
-                how != "followed"
-                and (await anywhere.ledger.runs.get.aio(child.id)).status != "failed"
-            ):
-                await asyncio.sleep(0.01)
-
-        with contextlib.suppress(ConnectionError):
-            if how in ("looked up", "followed"):
-                await current_run().step.aio("poll", poll)
-            elif how == "cancelled":
-                await asyncio.to_thread(contextvars.Context().run, outlast, child.id)
-                await child.cancel.aio()
-            elif how == "as completed":
-                await anext(aiter(current_run().as_completed([child])))
-            elif how == "in a step":
-                await current_run().step.aio("look", look)
-            else:
-                await (child.wait if how == "wait" else child.result).aio(
-                    timeout=60 if how == "timed" else None
-                )
-        await pay("invoice")
-        return await child.result.aio()
-
-    agent = anywhere.running(work)
-    failed(anywhere.start(agent))
-    failed(anywhere.resume(agent))
-    assert anywhere.sent == ["pay invoice"]
-
-
 @pytest.mark.parametrize("how", ["runs.undo", "effects.undo", "runs.retry"])
 def test_a_replay_does_not_steer_another_run_again(anywhere, how):
     ledger, tries = anywhere.ledger, []
@@ -439,63 +383,6 @@ def test_a_replay_is_refused_what_the_run_was_refused(anywhere):
 
     agent = anywhere.running(work)
     completed(anywhere.agree(agent, anywhere.start(agent)))
-
-
-@pytest.mark.parametrize("how", ["told by a signal", "paid by an answer"])
-def test_a_child_is_not_continued_past_a_fallback_that_goes_by_way_of_waits(ledger, how):
-    pay, outages = (desk := Desk("job", ledger)).effect("pay", sync=True), [ConnectionError()]
-
-    @ledger.job
-    def by_card():
-        if outages:
-            ledger.signal("declined")
-            raise outages.pop()
-        pay("card")
-
-    standby = ledger.job(lambda: [current_run().ask("Pay?"), pay("bank")], name="standby")
-    (question,) = standby.run_sync().waits
-
-    @ledger.job(retries=1, backoff=0)
-    def shop():
-        child = current_run().start(by_card)
-        if how == "told by a signal":
-            current_run().wait_for("declined")
-            pay("bank")
-        else:
-            child.wait()
-            ledger.waits.answer(question, "yes", by="shop")
-        child.result()
-
-    shop.enqueue_sync(run_id="r")
-    while ledger.runs.get("r").status not in ("failed", "completed"):
-        work_off(ledger, shop, by_card, standby)
-    work_off(ledger, by_card, standby)
-    assert desk.sent == ["pay bank"]
-
-
-def test_a_child_past_its_deadline_is_not_continued_with_a_parent_that_fell_back(ledger):
-    pay = (desk := Desk("job", ledger)).effect("pay", sync=True)
-
-    @ledger.job(deadline=60)
-    def by_air():
-        current_run().step("look", lambda: first_attempt() and current_run().sleep(120))
-        pay("air")
-
-    @ledger.job(deadline=600)
-    def ship(_):
-        child = current_run().start(by_air)
-        if child.wait().status == "failed":
-            pay("road")
-        current_run().sleep(900)
-        return str(child.wait().status)
-
-    assert desk.start(ship).status == "waiting"
-    for seconds in (100, 1000):
-        let_pass(ledger._store, seconds)
-        work_off(ledger, by_air, ship)
-    failed(ledger.runs.get("r1"), "deadline")
-    desk.resume(ship)
-    assert desk.sent == ["pay road"]
 
 
 @pytest.mark.parametrize("is_stale", [False, True])
@@ -630,6 +517,60 @@ def test_a_supervised_run_that_was_stopped_is_not_retried_by_a_replay(anywhere):
     agent = anywhere.running(work)
     completed(anywhere.agree(agent, anywhere.start(agent)))
     assert anywhere.sent == ["pay ann"]
+
+
+@pytest.mark.parametrize("how", ["pruned", "erased"])
+def test_a_replay_finds_its_answer_taken_though_that_run_has_been_removed(anywhere, how):
+    ledger, pay = anywhere.ledger, anywhere.effect("pay", sync=True)
+    order = ledger.job(lambda: current_run().ask("Pay?") and pay("by order"), name="order")
+    (question,) = order.run_sync(run_id="o", user="bob").waits
+
+    async def work() -> str:
+        try:
+            assert (await ledger.waits.answer.aio(question, "yes", by="ann")).status == "answered"
+        except NotFound:
+            await asyncio.to_thread(pay, "instead")
+        return await confirm()
+
+    run = anywhere.start(agent := anywhere.running(work))
+    completed(order.resume_sync("o"))
+    let_pass(ledger._store, 100)
+    ledger.prune(older_than=1) if how == "pruned" else ledger.erase(user="bob")
+    assert ledger.runs.get("o").removed
+    completed(anywhere.agree(agent, run))
+    assert anywhere.sent == ["pay by order"]
+
+
+@pytest.mark.parametrize("is_asked_at_once", [False, True])
+def test_a_retry_goes_on_to_the_other_questions_but_not_to_the_next(
+    anywhere, impatient, is_asked_at_once
+):
+    ledger, pay = anywhere.ledger, anywhere.effect("pay")
+
+    async def remind(who):
+        await current_run().ask.aio(f"Remind {who}?")
+        await pay(who)
+
+    @ledger.job
+    async def dunning():
+        if is_asked_at_once:
+            return await asyncio.gather(remind("ann"), remind("bob"), return_exceptions=True)
+        return [await remind(who) for who in ("ann", "bob")]
+
+    async def work() -> str:
+        question, *_ = (await ledger.runs.get.aio("o")).waits
+        await ledger.waits.answer.aio(question, "yes", by="ann")
+        if first_attempt():
+            raise ConnectionError
+        return "done"
+
+    assert len(dunning.run_sync(run_id="o").waits) == 1 + is_asked_at_once
+    failed(anywhere.start(agent := anywhere.running(work)))
+    dunning.resume_sync("o")
+    run = anywhere.resume(agent)
+    completed(run) if is_asked_at_once else failed(run, "diverged")
+    dunning.resume_sync("o")
+    assert len(anywhere.sent) == 1 + is_asked_at_once
 
 
 # From outside the run's own ledger, path or code

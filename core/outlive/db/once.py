@@ -40,6 +40,9 @@ class Once(NamedTuple):
     """A new one waits until the replay has met its record. A signal may only tell of progress."""
     binds: bool = False
     """It starts one run, so a replay has to come to it as to a child."""
+    possible_since: float | None = None
+    """Such as when its question was asked. A write of its group from before then may have led to
+    that, so a replay that skips the earlier one may be taking this for it."""
     taken_back_by: "Once | None" = None
     leads_to: Callable[[Any], bytes | None] = lambda _: None
     """Given its result: the key of the one run that it makes, now or later."""

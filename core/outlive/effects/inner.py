@@ -15,8 +15,6 @@ from outlive.runs import family, journal
 from outlive.runs.model import RunReason, RunStatus, StepKind
 from outlive.runs.tables import runs, steps
 
-_WRITES = ("signal", "schedule", "scheduled run", "retry", "undo")
-
 
 class Kind(StrEnum):
     """Says what a note's `target` is."""
@@ -94,7 +92,7 @@ def _reaches_beyond(tx: Tx, tree: set[bytes]) -> bool:
     return any(
         bytes.fromhex(note.detail) not in tree
         if note.name == journal.CHILD
-        else note.name in _WRITES
+        else note.name in journal.WRITES
         for note in notes
     )
 

@@ -20,6 +20,7 @@ from outlive.kernel.halts import Halts, Pause, inside_effect
 from outlive.kernel.known_children import KnownChildren
 from outlive.kernel.marks import Order, Trace
 from outlive.kernel.places import Place, at, current_place
+from outlive.kernel.stand_ins import StandIns
 from outlive.kernel.trail import Spot, Trail
 from outlive.plans.plan_storage import Keeper
 from outlive.runs import journal
@@ -91,6 +92,7 @@ class Attempt(AttemptWaits):
         self.bounds = Bounds(claim.run)
         self.trail = Trail(claim)
         self.earlier_sends = EarlierSends(self.trail, self.has_record, self.diverged)
+        self.stand_ins = StandIns(claim.run.key, self.trail.marks)
         self.unplaced = Place("unplaced")
         """Counts the runs, signals and schedules that come from outside any place."""
         self.way_up: list[Row] | None = None
@@ -286,6 +288,10 @@ class Attempt(AttemptWaits):
 
     def has_record(self, key: str) -> bool:
         return digest(key) in self._recorded
+
+    def _recorded_at(self, key: str) -> float | None:
+        """If an earlier attempt has recorded it."""
+        return getattr(self._recorded.get(digest(key)), "at", None)
 
     def is_free_for(self, key: str, request: Any) -> bool:
         """Whether nothing but this request is recorded under `key`."""

@@ -43,11 +43,19 @@ class Child(ABC):
       tool that only runs children in `read_only`.
 
     **If the parent fails**, its children go on, since a retry will want them. Cancel the parent to
-    stop them. If a child's error failed the parent, and nothing was sent because of that error,
-    retrying the parent continues the child too. It does not once the parent has sent something
-    after it could have heard of the failure, such as by `wait`, a signal or `ledger.runs`. If a
-    tool fails or is interrupted, its model is told what the tool's children have sent, and which
-    are still open.
+    stop them. If a child's error failed the parent, retrying the parent continues that child too,
+    unless its work may have been done another way:
+
+    - the parent has sent something after it could have heard of the failure, by a step, a tool, a
+      wait or `ledger.runs`;
+    - a sibling of another agent, or a handler that was told of the failure, has sent something or
+      has yet to end. Siblings of the same agent are a fan-out, and each has work of its own.
+
+    The parent then fails again, and says so. Retry the child and then the parent, or give the
+    child `retries=` of its own.
+
+    If a tool fails or is interrupted, its model is told what the tool's children have sent, and
+    which are still open.
     """
 
     def __init__(self, attempt: Attempt, id: str, key: bytes, name: str | None, agent: str) -> None:

@@ -18,7 +18,7 @@ from outlive.kernel.child_waits import Kin, Waiter
 from outlive.kernel.driving import drive_undo
 from outlive.kernel.entries import Codec, Entry
 from outlive.kernel.halts import inside_effect
-from outlive.kernel.marks import LOOKED, Mark, label_of, told_of
+from outlive.kernel.stand_ins import Failed
 from outlive.kernel.trail import Spot
 from outlive.runs import failures, journal, turns
 from outlive.runs.api import Runs
@@ -34,11 +34,12 @@ from outlive.runs.model import (
 )
 from outlive.runs.tables import contents, run_key, runs
 from outlive.runs.views import is_stopped, view
-from outlive.waits.model import WaitKind
 
 _BOUNDS = (RunReason.DEADLINE, RunReason.BUDGET)
-_NEWS = {label_of(StepKind.WAIT, kind) for kind in (WaitKind.EVENT, WaitKind.QUESTION)}
-"""A signal or an answer may say that a child has failed."""
+_LEFT_FAILED = (
+    "Child {!r} was not continued, because its work may have been done another way: {}. If that is "
+    "not so, retry the child, and then its parent."
+)
 
 
 class _Verdict(Codec[Any]):
@@ -167,8 +168,7 @@ class Offspring(Child):
         entry = Entry(attempt, spot, StepKind.STEP, self._label)
 
         def work() -> Flow[Run]:
-            if entry.replaces:
-                yield from self._try_again(entry)
+            stand_in = (yield from self._try_again(entry)) if entry.replaces else None
             until = None
             if timeout is not None and self._kin.is_awaited:
                 until = time.time() + timeout
@@ -182,7 +182,7 @@ class Offspring(Child):
             while run.reason in _BOUNDS:
                 # If the bound was the parent's, it ends for the same reason.
                 yield from attempt.afford.flow(model_call=run.reason is RunReason.BUDGET)
-                if self._was_acted_on(entry) or not (yield from self._revive(_was_stopped_with)):
+                if not (yield from self._revive(self._was_stopped_with_its_parent)):
                     break
                 run, error = yield from self._end(until)
             # An agent may answer with what it was handed, as one inside a tool does.
@@ -190,9 +190,14 @@ class Offspring(Child):
             asker = attempt.run_id if request and request.framework != "job" else None
             yield from citations.inherit(attempt, [self.id, asker])
             entry._tells_of(self._kin.key)
-            if raises and error is not None:
-                raise error
-            return run.raise_for_status() if insists else run
+            try:
+                if raises and error is not None:
+                    raise error
+                return run.raise_for_status() if insists else run
+            except Exception as failure:
+                if stand_in:
+                    failures.advise(failure, _LEFT_FAILED.format(self.id, stand_in))
+                raise
 
         found = yield from recorded(entry, work(), _Verdict())
         if not isinstance(found, Run):
@@ -203,33 +208,37 @@ class Offspring(Child):
         # A tool may hand it to a model, and a replay would find another try's.
         return found.model_copy(update={"traceback": None}) if found.traceback else found
 
-    def _try_again(self, entry: Entry) -> Flow[None]:
-        """Its failure failed the parent, and nothing rests on it. So it is continued with it."""
-        attempt = self._attempt
+    def _try_again(self, entry: Entry) -> Flow[str | None]:
+        """Its failure failed the parent, so it is continued with it. Or else this says why not."""
+        attempt, parent = self._attempt, self._admission.parent
         earlier = attempt.recorded(entry.key)
         if earlier is None or earlier.detail == journal.CANCELLED:
-            return
-        if self._was_acted_on(entry):
-            return
+            return None
+        start = attempt.trail.marks.get(parent.spot.key) if parent and parent.spot else None
+
+        def stand_in(tx: Tx) -> str | None:
+            row = tx.get(runs, key=self._kin.key)
+            if row.status != RunStatus.FAILED:
+                return None
+            child = Failed(row, start, entry.key, self._kin.is_awaited)
+            return attempt.stand_ins.after_an_error(tx, child)
+
+        if found := (yield from self._kin.store.read(stand_in)):
+            return found
         yield from send_gate.hold(attempt, entry.spot)
         # First, or a replay could be given the error of a child that has gone on.
         yield from entry.forget_error()
         # Not one that a guardrail has stopped.
         yield from self._revive(lambda tx, row: row.stopped_by or not is_stopped(row))
+        return None
 
-    def _was_acted_on(self, entry: Entry) -> bool:
-        """Whether the run has sent something, maybe a fallback, since it was told of the end."""
-        marks, told = tuple(self._attempt.trail.marks.values()), told_of(self._kin.key)
-        start = self._admission.parent and self._admission.parent.spot
-        begun = start and self._attempt.trail.marks.get(start.key)
-
-        def may_tell(mark: Mark) -> bool:
-            if mark.trace.anywhere == told or LOOKED in mark.trace.follows:
-                return mark.trace.key != entry.key
-            return mark.label in _NEWS and (not begun or mark.trace.order > begun.first)
-
-        seen = min((mark.trace.order for mark in marks if may_tell(mark)), default=None)
-        return seen is not None and any(m.trace.order >= seen for m in marks if m.sent or m.once)
+    def _was_stopped_with_its_parent(self, tx: Tx, child: Row) -> bool:
+        """By a bound. The parent has been continued since, which the child has yet to be."""
+        stopped_at = journal.last_moved(tx, child.parent, _BOUNDS)
+        began_at = journal.last_moved(tx, child.key, [RunReason.RETRY]) or child.created_at
+        if stopped_at is None or began_at >= stopped_at:
+            return False
+        return not self._attempt.stand_ins.after_a_bound(tx, child, stopped_at)
 
     def _revive(self, deserves: Callable[[Tx, Row], object]) -> Flow[bool]:
         attempt, kin = self._attempt, self._kin
@@ -292,13 +301,6 @@ class Offspring(Child):
         with self._attempt.needing(f"The result of child {self.id!r}"):
             output = yield from background.awaiting(lambda: kin.program.load_output(run))
         return run.model_copy(update={"output": output}), None
-
-
-def _was_stopped_with(tx: Tx, child: Row) -> bool:
-    """Whether its parent was stopped by a bound and is continued, which the child has yet to be."""
-    stopped_at = journal.last_moved(tx, child.parent, _BOUNDS)
-    began_at = journal.last_moved(tx, child.key, [RunReason.RETRY]) or child.created_at
-    return stopped_at is not None and began_at < stopped_at
 
 
 def _now() -> Flow[float]:

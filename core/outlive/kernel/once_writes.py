@@ -13,7 +13,7 @@ from outlive import values
 from outlive.base.flow import Flow
 from outlive.base.names import digest, new_id
 from outlive.db import Row, Store, Tx
-from outlive.db.once import Once, OnceOp, Token
+from outlive.db.once import Once, OnceOp, Token, write_plainly
 from outlive.effects.inner import Kind
 from outlive.errors import DatabaseError, LeaseLost, OutliveError, UsageError
 from outlive.kernel import send_gate
@@ -82,7 +82,7 @@ def write(store: Store, once: Once, op: OnceOp[T]) -> Flow[T]:
         key := (yield from _Asked.of(once).token_in_a_body(once, None, digest(new_id())))
     ):
         return (yield from store.write(lambda tx: _unless_made(tx, store, op, Token(key))))
-    return (yield from store.write(lambda tx: op(tx, None)))
+    return (yield from write_plainly(store, once, op))
 
 
 def _in_a_run(store: Store, once: Once, op: OnceOp[T], attempt: Attempt, place: Place) -> Flow[T]:
@@ -91,7 +91,8 @@ def _in_a_run(store: Store, once: Once, op: OnceOp[T], attempt: Attempt, place: 
     # A step or a task that comes back with other arguments has another place to write from.
     # What tells of an error need not come again, though, since the next try may succeed.
     tells_of_an_error = not once.is_held and sys.exception() not in (None, place.handling)
-    is_claimed = once.group is not None and _is_in_a_step(place) and not tells_of_an_error
+    may_vary = once.group is not None and once.possible_since is None
+    is_claimed = may_vary and _is_in_a_step(place) and not tells_of_an_error
     binds = (once.binds or is_claimed) and place is not attempt.unplaced
     anywhere = asked.likeness.pack()
     spot = dataclasses.replace(
@@ -101,7 +102,9 @@ def _in_a_run(store: Store, once: Once, op: OnceOp[T], attempt: Attempt, place: 
         each.met_run = True
     unmet = _unmet(attempt, spot)
     key = attempt.earlier_sends.take(spot, asked.likeness) or spot.key
-    if not attempt.has_record(key):
+    if not attempt.has_record(key) and once.possible_since is not None:
+        yield from _check_sequel(attempt, spot, once.possible_since, unmet)
+    elif not attempt.has_record(key):
         key = (yield from _varied(attempt, spot, asked.likeness, unmet)) or key
     unmet.pop(key, None)
     trail.meet(key)
@@ -214,6 +217,17 @@ def _unmet(attempt: Attempt, spot: Spot) -> dict[str, Mark]:
     if hint not in place.unmet:
         place.unmet.setdefault(hint, {mark.trace.key: mark for mark in trail.hinted(place, hint)})
     return place.unmet[hint]
+
+
+def _check_sequel(attempt: Attempt, spot: Spot, since: float, unmet: dict[str, Mark]) -> Flow[None]:
+    def has_led_to_it(mark: Mark) -> bool:
+        at = attempt._recorded_at(mark.trace.key)
+        return at is not None and at <= since and mark.first[0] > attempt.trail.record.allowed
+
+    if spot.place is not attempt.unplaced and (
+        yield from send_gate.stays_unmet(attempt, spot.place, unmet, has_led_to_it)
+    ):
+        attempt.diverged(f"it came to the {spot.label} after the one that it came to before")
 
 
 def _varied(

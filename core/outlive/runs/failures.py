@@ -25,7 +25,9 @@ class Raised:
 
 def describe(error: BaseException) -> str:
     text = f"{type(error).__name__}: {message_of(error) or ''}"[:4000].removesuffix(": ")
-    return "\n".join([text, *_advice_on(error)])
+    cause = own(error, "__cause__")  # a framework raises its own error from a tool's
+    advice = _advice_on(error) or (_advice_on(cause) if cause is not None else [])
+    return "\n".join([text, *advice])
 
 
 def traceback_of(error: BaseException) -> str | None:

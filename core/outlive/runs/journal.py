@@ -19,6 +19,17 @@ ALLOWED = "divergence allowed"
 """The name of a note whose detail is who let the run leave its path."""
 KEPT = "still on the path"
 """The name of a note whose detail is the key of a send that the new path has not left behind."""
+WRITES = (
+    "signal",
+    "schedule",
+    "schedule resumed",
+    "scheduled run",
+    "retry",
+    "undo",
+    "answer",
+    "verdict",
+)
+"""The names of the notes of `kernel/once_writes.py` whose write may set other work going."""
 
 # The details of entries that a replay looks for.
 FATAL = "failed the run"

@@ -11,7 +11,7 @@ from outlive.base.names import check_name
 from outlive.db import Row, Store, Tx
 from outlive.db.damage import whole
 from outlive.db.once import Once, Token, WriteOnce, steer, write_plainly
-from outlive.db.records import PAGE_SIZE, Page, member, merge_pages, read_page
+from outlive.db.records import PAGE_SIZE, Page, member, merge_pages, moment, read_page
 from outlive.db.store import current_fence
 from outlive.decisions.deciding import Decider, Subject
 from outlive.decisions.model import Action
@@ -116,12 +116,12 @@ class Waits:
         `problem`. An edit of a framework's own approval is not checked against the intent of an
         effect inside the tool; the model is told of a conflict there, as for any call.
         """
-        return self._close(id, WaitStatus.APPROVED, by, lambda wait: checking.edited(wait, args))
+        return self._close(id, WaitStatus.APPROVED, by, checking.edited, args)
 
     @operation
     def reject(self, id: str | Wait, *, by: str, reason: str | None = None) -> Flow[Wait]:
         """Refuse an approval or a question. The agent is told, with the reason."""
-        return self._close(id, WaitStatus.REJECTED, by, lambda wait: checking.reason(wait, reason))
+        return self._close(id, WaitStatus.REJECTED, by, checking.reason, reason)
 
     @operation
     def answer(self, id: str | Wait, value: Any, *, by: str) -> Flow[Wait]:
@@ -130,17 +130,15 @@ class Waits:
         Text is read as another type if the schema takes no text. This also approves an ADK
         confirmation that shows a payload to fill in, given a value of that payload's type.
         """
-        return self._close(
-            id, WaitStatus.ANSWERED, by, lambda wait: checking.answer(wait, value), value
-        )
+        return self._close(id, WaitStatus.ANSWERED, by, checking.answer, value)
 
     def _close(
         self,
         id: str | Wait,
         status: WaitStatus,
         by: str,
-        answer_to: Callable[[Wait], Any],
-        given: Any = None,
+        answer_to: Callable[[Wait, Any], Any],
+        given: Any,
     ) -> Flow[Wait]:
         store, tenant = self._store, self._store.tenant
         wait_id = id.id if isinstance(id, Wait) else id
@@ -156,13 +154,24 @@ class Waits:
                 raise _closed(tx, decider, wait)
             return row, wait
 
+        def recall(tx: Tx) -> Wait:
+            """For a replay. The answer was taken, also if its run has been removed since."""
+            if tx.get(waits, id=wait_id, tenant=tenant) is not None:
+                return look(tx)[1]
+            return _removed(tx, tenant, wait_id, status, by)
+
+        said = dict(given) if isinstance(given, Mapping) else given
+        once = Once("answer", [tenant, wait_id, str(status), said])
         # What a wait shows never changes, so a long check need hold no lock.
-        first, seen = yield from store.read(look)
+        try:
+            first, seen = yield from store.read(look)
+        except NotFound:
+            return (yield from steer(store, self._write_once, once, lambda tx: look(tx)[1], recall))
         is_form = status is WaitStatus.ANSWERED and checking.fills_in(seen, given)
         if status not in _ANSWERS.get(seen.kind, ()) and not is_form:
             raise UsageError(f"Wait {seen.id} is for {_HOW_TO_END[seen.kind]}.")
         try:
-            answer = answer_to(seen)
+            answer = answer_to(seen, given)
         except RecursionError:
             raise UnstorableValue("The answer contains itself or is nested too deeply.") from None
         except InvalidInput:
@@ -191,8 +200,17 @@ class Waits:
 
         # It sets another run going, as a send does. A run's own wait lies ahead in its record.
         is_own = getattr(current_fence.get(), "key", None) == first.run
-        once = Once("answer", [tenant, wait_id, str(status), answer], is_held=not is_own)
-        return (yield from steer(store, self._write_once, once, close, lambda tx: look(tx)[1]))
+        once = once._replace(
+            is_held=not is_own, group=(tenant, first.run_id), possible_since=first.created_at
+        )
+        return (yield from steer(store, self._write_once, once, close, recall))
+
+
+def _removed(tx: Tx, tenant: str, id: str, status: WaitStatus, by: str) -> Wait:
+    kind = WaitKind.APPROVAL if status is WaitStatus.APPROVED else WaitKind.QUESTION
+    known = {"id": id, "tenant": tenant, "kind": kind, "status": status, "answered_by": by}
+    gone = dict.fromkeys(("payload", "tool", "args", "event", "deadline", "answer", "answered_at"))
+    return Wait.model_validate({**known, **gone, "run_id": "", "created_at": moment(tx.now)})
 
 
 def _closed(tx: Tx, decider: Decider, wait: Wait) -> WaitClosed:

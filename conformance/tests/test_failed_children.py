@@ -1,0 +1,251 @@
+"""A parent's retry continues its failed child, unless something may have been sent in its place."""
+
+import asyncio
+import contextlib
+import contextvars
+
+import pytest
+from desk import Desk, completed, failed
+from paying import first_attempt, work_off
+
+from outlive import current_run
+from outlive_conformance.stage import let_pass
+
+pytestmark = pytest.mark.slow
+
+
+def declined_once(desk, *, only="card"):
+    """A job that pays as it is told, and the list of its failures, which is the program's own."""
+    pay, declined = desk.effect("pay"), []
+
+    async def cashier(how):
+        if how == only and not declined:
+            declined.append(how)
+            raise ConnectionError
+        await pay(how)
+
+    return desk.ledger.job(cashier), declined
+
+
+async def until(declined):
+    while not declined:
+        await asyncio.sleep(0.01)
+
+
+@pytest.mark.parametrize(
+    "how",
+    ["wait", "result", "timed", "in a step", "as completed", "looked up", "followed", "cancelled"],
+)
+def test_a_child_is_not_continued_once_its_failure_has_been_paid_for_otherwise(anywhere, how):
+    pay, outages = anywhere.effect("pay"), [ConnectionError()]
+
+    def outlast(id):
+        while anywhere.ledger.runs.get(id).status != "failed":
+            work_off(anywhere.ledger, by_card)
+
+    @anywhere.ledger.job
+    async def by_card():
+        if outages:
+            raise outages.pop()
+        await pay("card")
+
+    async def work() -> str:
+        child = await current_run().start.aio(by_card)
+
+        async def look():
+            await child.wait.aio()
+
+        async def poll():
+            await asyncio.to_thread(contextvars.Context().run, work_off, anywhere.ledger, by_card)
+            if how == "followed":
+                assert [step async for step in anywhere.ledger.runs.follow(child.id)]
+            while (
+                how != "followed"
+                and (await anywhere.ledger.runs.get.aio(child.id)).status != "failed"
+            ):
+                await asyncio.sleep(0.01)
+
+        with contextlib.suppress(ConnectionError):
+            if how in ("looked up", "followed"):
+                await current_run().step.aio("poll", poll)
+            elif how == "cancelled":
+                await asyncio.to_thread(contextvars.Context().run, outlast, child.id)
+                await child.cancel.aio()
+            elif how == "as completed":
+                await anext(aiter(current_run().as_completed([child])))
+            elif how == "in a step":
+                await current_run().step.aio("look", look)
+            else:
+                await (child.wait if how == "wait" else child.result).aio(
+                    timeout=60 if how == "timed" else None
+                )
+        await pay("invoice")
+        return await child.result.aio()
+
+    agent = anywhere.running(work)
+    failed(anywhere.start(agent))
+    failed(anywhere.resume(agent))
+    assert anywhere.sent == ["pay invoice"]
+
+
+@pytest.mark.parametrize("how", ["told by a signal", "paid by an answer"])
+def test_a_child_is_not_continued_past_a_fallback_that_goes_by_way_of_waits(ledger, how):
+    pay, outages = (desk := Desk("job", ledger)).effect("pay", sync=True), [ConnectionError()]
+
+    @ledger.job
+    def by_card():
+        if outages:
+            ledger.signal("declined")
+            raise outages.pop()
+        pay("card")
+
+    standby = ledger.job(lambda: [current_run().ask("Pay?"), pay("bank")], name="standby")
+    (question,) = standby.run_sync().waits
+
+    @ledger.job(retries=1, backoff=0)
+    def shop():
+        child = current_run().start(by_card)
+        if how == "told by a signal":
+            current_run().wait_for("declined")
+            pay("bank")
+        else:
+            child.wait()
+            ledger.waits.answer(question, "yes", by="shop")
+        child.result()
+
+    shop.enqueue_sync(run_id="r")
+    while ledger.runs.get("r").status not in ("failed", "completed"):
+        work_off(ledger, shop, by_card, standby)
+    work_off(ledger, by_card, standby)
+    assert desk.sent == ["pay bank"]
+
+
+def test_a_child_past_its_deadline_is_not_continued_with_a_parent_that_fell_back(ledger):
+    pay = (desk := Desk("job", ledger)).effect("pay", sync=True)
+
+    @ledger.job(deadline=60)
+    def by_air():
+        current_run().step("look", lambda: first_attempt() and current_run().sleep(120))
+        pay("air")
+
+    @ledger.job(deadline=600)
+    def ship(_):
+        child = current_run().start(by_air)
+        if child.wait().status == "failed":
+            pay("road")
+        current_run().sleep(900)
+        return str(child.wait().status)
+
+    assert desk.start(ship).status == "waiting"
+    for seconds in (100, 1000):
+        let_pass(ledger._store, seconds)
+        work_off(ledger, by_air, ship)
+    failed(ledger.runs.get("r1"), "deadline")
+    desk.resume(ship)
+    assert desk.sent == ["pay road"]
+
+
+@pytest.mark.parametrize("who", ["parent", "parent for a sibling", "sibling", "nephew", "enqueued"])
+def test_a_child_is_not_continued_past_a_fallback_that_rests_on_no_record(anywhere, who):
+    (cashier, declined), pay, ledger = (
+        declined_once(anywhere),
+        anywhere.effect("pay"),
+        anywhere.ledger,
+    )
+
+    @ledger.job
+    async def watch():
+        await until(declined)
+
+    @ledger.job
+    async def rescue(is_delegated=False):
+        await until(declined)
+        await (rescue.run(False) if is_delegated else pay("invoice"))
+
+    async def work() -> str:
+        run = current_run()
+        child = await run.start.aio(cashier, "card")
+        if who == "enqueued":
+            await rescue.enqueue(False)
+        elif who in ("sibling", "nephew"):
+            await (await run.start.aio(rescue, who == "nephew")).result.aio()
+        elif who == "parent":
+            elsewhere = contextvars.Context().run, work_off, ledger, cashier
+            await run.step.aio("look", asyncio.to_thread, *elsewhere)
+            await pay("invoice")
+        else:
+            await (await run.start.aio(watch)).result.aio()
+            await pay("invoice")
+        return await child.result.aio()
+
+    agent = anywhere.running(work)
+    failed(anywhere.start(agent))
+    assert "retry the child" in failed(anywhere.resume(agent)).error
+    work_off(ledger, cashier, rescue)
+    assert anywhere.sent == ["pay invoice"]
+
+
+@pytest.mark.parametrize("how", ["run", "start"])
+@pytest.mark.parametrize("has_run", [False, True])
+def test_a_child_is_not_continued_past_a_handlers_fallback(anywhere, how, has_run):
+    (cashier, _), pay, ledger = declined_once(anywhere), anywhere.effect("pay"), anywhere.ledger
+
+    @ledger.on("run.ended")
+    async def rescue(notice):
+        if notice.status == "failed" and notice.run.agent == "cashier":
+            await pay("invoice")
+
+    async def work() -> str:
+        if how == "run":
+            return str(await cashier.run("card"))
+        return await (await current_run().start.aio(cashier, "card")).result.aio()
+
+    agent = anywhere.running(work)
+    failed(anywhere.start(agent))
+    if has_run:
+        work_off(ledger, cashier)
+    failed(anywhere.resume(agent))
+    work_off(ledger, cashier)
+    assert anywhere.sent == ["pay invoice"]
+
+
+def test_a_fan_out_recovers_beside_runs_that_have_sent_nothing(anywhere):
+    (cashier, _), mail, ledger = declined_once(anywhere), anywhere.effect("mail"), anywhere.ledger
+    look_up = ledger.job(lambda: current_run().step("look", str), name="look_up")
+    ledger.on("run.ended", name="log")(lambda notice: None)
+
+    async def work() -> str:
+        run = current_run()
+        await (await run.start.aio(look_up)).result.aio()
+        hows = ["cash", "card", "cheque"]
+        children = [await run.start.aio(cashier, how) for how in hows]
+        other = await run.start.aio(look_up, name="other")
+        for how, child in zip(hows, children, strict=True):
+            await child.result.aio()
+            await mail(how)
+        return await other.result.aio()
+
+    agent = anywhere.running(work)
+    failed(anywhere.start(agent))
+    work_off(ledger, cashier, look_up)
+    completed(anywhere.resume(agent))
+    hows = ["card", "cash", "cheque"]
+    assert sorted(anywhere.sent) == [f"{what} {how}" for what in ("mail", "pay") for how in hows]
+
+
+def test_a_person_can_retry_the_child_and_then_its_parent(anywhere):
+    (cashier, _), mail = declined_once(anywhere), anywhere.effect("mail", sync=True)
+    postman = anywhere.ledger.job(lambda: mail(), name="postman")
+
+    async def work() -> str:
+        child = await current_run().start.aio(cashier, "card")
+        await (await current_run().start.aio(postman)).result.aio()
+        return str(await child.result.aio())
+
+    agent = anywhere.running(work)
+    failed(anywhere.start(agent))
+    (child,) = anywhere.ledger.runs.list(agent="cashier")
+    assert child.id in failed(anywhere.resume(agent)).error
+    anywhere.ledger.runs.retry(child.id, by="ann")
+    completed(anywhere.resume(agent))
+    assert anywhere.sent == ["mail", "pay card"]
