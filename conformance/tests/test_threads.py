@@ -240,3 +240,17 @@ def test_a_waiting_fork_keeps_a_result_from_its_deleted_source_until_it_goes_too
     assert (desk.sent, desk.heard()) == (["mail Zanzibar"], ["receipt for mail"])
     threads.delete("t2")
     assert places_of(desk.ledger, "Zanzibar") == set()
+
+
+@pytest.mark.parametrize("to", [None, "t2"])
+def test_a_replay_finds_the_fork_that_it_has_made(desk, to):
+    completed(desk.start(desk.agent()))
+    made = []
+
+    @desk.ledger.job
+    def regenerate():
+        made.append(desk.ledger.threads.fork("t1", to=to).id)
+        current_run().ask("Go on?")
+
+    completed(desk.agree(regenerate, regenerate.run_sync()))
+    assert made == [to or made[0]] * 2

@@ -117,8 +117,15 @@ class Threads:
         """
         store, name = self._scoped(), new_id() if to is None else check_name(to, "to")
         source = yield from _find(store, thread, user)
-        yield from forking.fork(store, source, check_optional_name(at, "at"), name, by)
-        return (yield from self.get.flow(name))
+        write = yield from forking.prepare(store, source, check_optional_name(at, "at"), name, by)
+
+        def fork(tx: Tx, token: Token | None) -> str:
+            if to is None or not is_repeat(token):
+                write(tx)
+            return name
+
+        once = Once("thread forked", [store.tenant, thread, at, to, user], is_held=False)
+        return (yield from self.get.flow((yield from once_writes.write(store, once, fork))))
 
     @operation
     def delete(

@@ -1,6 +1,6 @@
 """A new thread that begins as another did."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from outlive.base.flow import Flow
 from outlive.citations import log
@@ -18,7 +18,10 @@ from outlive.threads.lookup import Found, ref_of
 from outlive.threads.model import ThreadExists
 
 
-def fork(store: Store, source: Found, at: str | None, to: str, by: str | None) -> Flow[None]:
+def prepare(
+    store: Store, source: Found, at: str | None, to: str, by: str | None
+) -> Flow[Callable[[Tx], None]]:
+    """Reads the source, and returns the write."""
     decider = Decider(store, by)
     if (row := source.history) is None:
         raise UsageError(f"Thread {source.name!r} has no messages, so there is nothing to fork.")
@@ -52,7 +55,7 @@ def fork(store: Store, source: Found, at: str | None, to: str, by: str | None) -
         log.copy(tx, entries, turn_key(row.tenant, to))
         decider.note_if_named(tx, Action.FORK, Subject(to, source.name, user_key=source.user_key))
 
-    yield from store.write(write)
+    return write
 
 
 def _whole_part(archive: Archive, messages: Sequence[Message], count: int) -> int:
