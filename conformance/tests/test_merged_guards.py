@@ -12,6 +12,7 @@ from outlive import (
     TryAgain,
     UsageError,
 )
+from outlive_conformance.stage import let_pass
 
 pytestmark = pytest.mark.slow
 
@@ -154,3 +155,32 @@ def test_an_outer_key_does_not_resend_an_inner_effect_that_has_none(ledger, inne
     with contextlib.nullcontext() if inner_window else pytest.raises(OutcomeUnknown):
         pay_and_book()
     assert desk.sent == ["pay"] * (2 if inner_window else 1)
+
+
+def test_an_outer_key_does_not_outlast_an_inner_effects(ledger):
+    pay = (desk := Desk("job", ledger)).effect("pay", sync=True, intent="pay", idempotent_for=30)
+
+    @ledger.effect(intent="pay", idempotent_for=3600, backoff=0.01)
+    def pay_and_book():
+        pay()
+        let_pass(ledger._store, 60)
+        raise TimeoutError
+
+    with pytest.raises(OutcomeUnknown):
+        pay_and_book()
+    assert desk.sent == ["pay"]
+
+
+def test_an_outer_effect_cannot_repeat_what_an_inner_one_does_once(ledger):
+    pay = (desk := Desk("job", ledger)).effect("pay", sync=True, intent="pay")
+    with left_unknown_by("the same repeat_after"):
+        ledger.effect(name="collect", intent="pay", repeat_after=60)(lambda: pay())()
+    assert desk.sent == []
+
+
+def test_two_inner_effects_with_one_intent_are_not_taken_for_each_other(ledger):
+    desk = Desk("job", ledger)
+    pay, ship = (desk.effect(name, sync=True, intent="order") for name in ("pay", "ship"))
+    with left_unknown_by("ship was not sent"):
+        ledger.effect(name="fulfil", intent="order")(lambda: [pay(), ship()])()
+    assert desk.sent == ["pay"]

@@ -3,6 +3,7 @@
 The outer effect then must not let it happen again, in this try or in its next.
 """
 
+import math
 from contextvars import ContextVar
 from typing import Any
 
@@ -12,7 +13,7 @@ from outlive.effects.errors import IntentConflict
 from outlive.effects.model import EffectState
 from outlive.errors import UsageError
 from outlive.kernel import frameworks
-from outlive.kernel.effects import outcomes
+from outlive.kernel.effects import outcomes, starting
 from outlive.kernel.effects.call import Call
 from outlive.kernel.effects.current import Merged, Sending
 from outlive.kernel.effects.sending import Body
@@ -27,15 +28,14 @@ def run(call: Call, body: Body, outer: Sending) -> Flow[Any]:
             f"{call.name} was not sent: {outer.call.name} is transactional, and a rollback would "
             "not take that back. Send it once the effect has returned."
         )
-    # The outer one's key makes a resend harmless only if the inner one's service enforces it too.
-    if outer.row.doubt and call.intent and call.policy.idempotent_for is None:
-        raise UsageError(f"{call.name} may have happened, so it was not sent again.")
+    if call.intent is not None:
+        _keep_to_its_own_policy(call, outer)
     own = Merged(call)
     # Without an intent it only shares the outer one's name, and each call is another action.
     key = (_depth.get(), call.intent or id(own))
     if (first := outer.merged.setdefault(key, own)) is not own:
-        if call.differences(first.call.args):
-            raise IntentConflict(f"This call was not sent: {call.intent} had other arguments.")
+        if call.name != first.call.name or call.differences(first.call.args):
+            raise IntentConflict(f"{call.name} was not sent again: another call has {call.intent}.")
         if not first.has_returned:
             raise UsageError(f"{call.name} may have happened, so it was not sent again.")
         return first.result
@@ -52,3 +52,16 @@ def run(call: Call, body: Body, outer: Sending) -> Flow[Any]:
         _depth.reset(token)
     own.has_returned = True
     return own.result
+
+
+def _keep_to_its_own_policy(call: Call, outer: Sending) -> None:
+    """The outer one may not send it again where it would not do so itself."""
+    row = outer.row
+    if row.doubt and not starting.key_is_enforced(call, row, row.began_at):
+        raise UsageError(f"{call.name} may have happened, so it was not sent again.")
+    own, theirs = (one.policy.span("repeat_after") or math.inf for one in (call, outer.call))
+    if theirs < own:
+        raise UsageError(
+            f"{call.name} was not sent: {outer.call.name} shares its intent, and would repeat it "
+            "sooner than it allows. Give both the same repeat_after."
+        )
