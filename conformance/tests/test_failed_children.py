@@ -3,12 +3,15 @@
 import asyncio
 import contextlib
 import contextvars
+import signal
+import subprocess
+import sys
 
 import pytest
 from desk import Desk, completed, failed
 from paying import first_attempt, work_off
 
-from outlive import current_run
+from outlive import Ledger, current_run
 from outlive_conformance.stage import let_pass
 
 pytestmark = pytest.mark.slow
@@ -249,3 +252,165 @@ def test_a_person_can_retry_the_child_and_then_its_parent(anywhere):
     anywhere.ledger.runs.retry(child.id, by="ann")
     completed(anywhere.resume(agent))
     assert anywhere.sent == ["mail", "pay card"]
+
+
+@pytest.mark.parametrize(
+    "how", ["beside a call", "left by an earlier sibling", "of the same agent"]
+)
+def test_a_child_is_not_continued_while_a_standby_may_act(anywhere, how):
+    pay, ledger, outages = anywhere.effect("pay"), anywhere.ledger, [ConnectionError()]
+
+    async def pay_by(means):
+        if means == "invoice":
+            await current_run().wait_for.aio("declined")
+        elif outages:
+            raise outages.pop()
+        await pay(means)
+
+    cashier = ledger.job(pay_by, name="cashier")
+    standby = cashier if how == "of the same agent" else ledger.job(pay_by, name="standby")
+    arm = ledger.job(lambda: standby.enqueue_sync("invoice").id, name="arm")
+
+    async def work() -> str:
+        run = current_run()
+        if how == "left by an earlier sibling":
+            await (await run.start.aio(arm)).result.aio()
+        else:
+            await run.start.aio(standby, "invoice")
+        if how == "beside a call":
+            return str(await cashier.run("card"))
+        return await (await run.start.aio(cashier, "card")).result.aio()
+
+    failed(anywhere.start(agent := anywhere.running(work)))
+    work_off(ledger, *{cashier, standby})
+    failed(anywhere.resume(agent))
+    ledger.signal("declined")
+    work_off(ledger, *{cashier, standby})
+    assert anywhere.sent == ["pay invoice"]
+
+
+def test_a_child_is_not_continued_beside_a_standby_that_has_failed_too(anywhere):
+    (cashier, declined), pay = declined_once(anywhere), anywhere.effect("pay")
+    outages = [ConnectionError()]
+
+    @anywhere.ledger.job
+    async def standby():
+        await until(declined)
+        if outages:
+            raise outages.pop()
+        await pay("invoice")
+
+    async def work() -> str:
+        children = [await current_run().start.aio(*one) for one in [(cashier, "card"), (standby,)]]
+        ends = await asyncio.gather(*(one.result.aio() for one in children), return_exceptions=True)
+        for error in filter(None, ends):
+            raise error
+        return "done"
+
+    failed(anywhere.start(agent := anywhere.running(work)))
+    failed(anywhere.resume(agent))
+    assert "pay card" not in anywhere.sent
+
+
+@pytest.mark.parametrize("is_early", [False, True])
+def test_a_parents_effect_may_be_a_fallback_once_its_child_has_begun(anywhere, is_early):
+    (cashier, _), settle = declined_once(anywhere), anywhere.effect("settle")
+
+    async def work() -> str:
+        child = await current_run().start.aio(cashier, "card")
+        if not is_early:
+            await asyncio.to_thread(contextvars.Context().run, work_off, anywhere.ledger, cashier)
+        await settle()
+        return str(await child.result.aio())
+
+    failed(anywhere.start(agent := anywhere.running(work)))
+    (completed if is_early else failed)(anywhere.resume(agent))
+    assert anywhere.sent == ["settle", *["pay card"] * is_early]
+
+
+def test_collecting_a_child_that_has_failed_meanwhile_does_not_try_it_again(anywhere):
+    cashier, _ = declined_once(anywhere)
+
+    async def work() -> str:
+        child = await current_run().start.aio(cashier, "card")
+        await current_run().ask.aio("Go on?")
+        return str(await cashier.resume(child.id))
+
+    run = anywhere.start(agent := anywhere.running(work))
+    work_off(anywhere.ledger, cashier)
+    failed(anywhere.agree(agent, run))
+    assert anywhere.sent == []
+    completed(anywhere.resume(agent))
+    assert anywhere.sent == ["pay card"]
+
+
+@pytest.mark.parametrize("has_a_handler", [False, True])
+def test_a_retry_continues_a_run_in_another_ledger_unless_its_handler_has_paid(
+    anywhere, tmp_path, has_a_handler
+):
+    with Ledger(tmp_path / "other.db") as other:
+        desk = Desk("job", other)
+        (cashier, _), pay = declined_once(desk), desk.effect("pay", sync=True)
+        if has_a_handler:
+            other.on("run.ended", name="rescue")(
+                lambda it: it.status == "failed" and pay("invoice")
+            )
+
+        async def work() -> str:
+            return str((await cashier.run("card")).status)
+
+        failed(anywhere.start(agent := anywhere.running(work)))
+        work_off(other, cashier)
+        (failed if has_a_handler else completed)(anywhere.resume(agent))
+        assert desk.sent == ["pay invoice" if has_a_handler else "pay card"]
+
+
+def test_a_child_is_not_continued_past_a_watchdog_that_outlasts_their_deadline(ledger):
+    pay = (desk := Desk("job", ledger)).effect("pay", sync=True)
+    by_card = ledger.job(lambda: [current_run().wait_for("shipped"), pay("card")], name="by_card")
+    watchdog = ledger.job(lambda: pay("invoice"), name="watchdog")
+
+    @ledger.job(deadline=60)
+    def order(_):
+        child = current_run().start(by_card)
+        watchdog.enqueue_sync(delay=200)
+        child.result()
+
+    assert desk.start(order).status == "waiting"
+    for seconds in (100, 200):
+        let_pass(ledger._store, seconds)
+        work_off(ledger, order, by_card, watchdog)
+    ledger.signal("shipped")
+    failed(desk.resume(order))
+    assert desk.sent == ["pay invoice"]
+
+
+KILLED_BEFORE_IT_HEARS = """
+import os, signal, sys
+from outlive import Ledger, current_run
+from outlive.kernel.children import Parent
+
+ledger = Ledger(sys.argv[1], lease=1)
+
+@ledger.job
+def by_card():
+    if current_run().attempt == 1:
+        raise ConnectionError
+
+@ledger.job
+def order():
+    if current_run().attempt == 1:
+        Parent.raised = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+    try:
+        return by_card.resume_sync(by_card.enqueue_sync().id).status
+    except ConnectionError:
+        return "declined"
+
+order.run_sync(run_id="r")
+"""
+
+
+def test_a_kill_gives_a_supervised_run_no_second_try(ledger, url):
+    command = [sys.executable, "-c", KILLED_BEFORE_IT_HEARS, url]
+    assert [subprocess.call(command) for _ in range(2)] == [-signal.SIGKILL, 0]
+    assert ledger.runs.get("r").output == "declined"

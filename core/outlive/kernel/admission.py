@@ -8,11 +8,11 @@ from outlive.db import Row, Store, Tx
 from outlive.errors import UsageError
 from outlive.kernel.children import Parent, Placed
 from outlive.kernel.program import Program
-from outlive.runs import acceptance, family, turns
+from outlive.runs import acceptance, failures, family, turns
 from outlive.runs.acceptance import OnWaiting
 from outlive.runs.model import ENDED, NotRetryable, Run, RunStatus, Watched
 from outlive.runs.new_rows import Request
-from outlive.runs.tables import run_key, runs
+from outlive.runs.tables import contents, run_key, runs
 from outlive.runs.views import find, is_stopped, view
 
 
@@ -96,14 +96,35 @@ class Admission:
         parent.note(tx, self._key)  # last, since a child is locked before its parent
         return run
 
-    def _revive(self, tx: Tx, run: Row) -> Row:
+    def error_of(self, tx: Tx, run: Row) -> Exception | None:
+        """Of a run that `admit` has left failed, though its caller has yet to be given that."""
+        if not (self._may_revive(run) and self._only_finds_it_failed(tx, run)):
+            return None
+        content = tx.get(contents, run=run.key)
+        outcome = self.store.unpack(content.outcome) if content and content.outcome else {}
+        return failures.thaw(outcome["raised"]) if "raised" in outcome else None
+
+    def _may_revive(self, run: Row) -> bool:
         failed = run.status == RunStatus.FAILED and self.program.serves(run)
         # A bound, or a failure in another process, raises no error that a replay could be given.
         caller = self.caller
         is_apart = caller is not None and caller.is_repeat and run.parent != caller.attempt.key
         was_seen = caller is not None and is_apart and (run.stopped_by or caller.has_gone_on)
-        if not failed or was_seen or self.placed.stays_failed or run.undo is not None:
+        return failed and not (was_seen or self.placed.stays_failed or run.undo is not None)
+
+    def _revive(self, tx: Tx, run: Row) -> Row:
+        if not self._may_revive(run) or self._only_finds_it_failed(tx, run):
             return run
         is_tied = self.parent and run.parent == self.parent.attempt.key and not run.detached
         deadline_at = self.parent.attempt.row.deadline_at if self.parent and is_tied else None
         return turns.retry(tx, self.store, run, deadline_at=deadline_at)
+
+    def _only_finds_it_failed(self, tx: Tx, run: Row) -> bool:
+        """A run that asks for another's outcome, or is replayed, does not mean to try it again."""
+        if (caller := self.caller) is None:
+            return False
+        stand_ins = caller.attempt.stand_ins
+        if run.parent == caller.attempt.key:
+            return stand_ins.is_untold(tx, run)
+        was_heard = caller.is_repeat and stand_ins.a_handler(tx, run)
+        return bool(was_heard) or not caller.asks_again_for(run)

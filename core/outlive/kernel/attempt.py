@@ -105,6 +105,7 @@ class Attempt(AttemptWaits):
         self.plan = Keeper(self.store, claim.run.key)
         self.content = claim.content
         self._settings = claim.settings
+        self._retried_at: float | None = None
         self._recorded: dict[bytes, Any] = journal.by_key(claim.journal)
 
     @property
@@ -292,6 +293,12 @@ class Attempt(AttemptWaits):
     def _recorded_at(self, key: str) -> float | None:
         """If an earlier attempt has recorded it."""
         return getattr(self._recorded.get(digest(key)), "at", None)
+
+    def _read_when_retried(self) -> Flow[None]:
+        if self._retried_at is None:
+            reasons = [RunReason.RETRY]
+            at = yield from self.store.read(lambda tx: journal.last_moved(tx, self.key, reasons))
+            self._retried_at = at or 0
 
     def is_free_for(self, key: str, request: Any) -> bool:
         """Whether nothing but this request is recorded under `key`."""

@@ -46,13 +46,14 @@ class Child(ABC):
     stop them. If a child's error failed the parent, retrying the parent continues that child too,
     unless its work may have been done another way:
 
-    - the parent has sent something after it could have heard of the failure, by a step, a tool, a
-      wait or `ledger.runs`;
-    - a sibling of another agent, or a handler that was told of the failure, has sent something or
-      has yet to end. Siblings of the same agent are a fan-out, and each has work of its own.
+    - since the child began, the parent or another run that it has set going has sent something;
+    - or such a run, or a handler that was told of the failure, has sent something or may yet.
 
-    The parent then fails again, and says so. Retry the child and then the parent, or give the
-    child `retries=` of its own.
+    A plain fan-out does not count: siblings of the same agent that neither wait for an event nor
+    look up other runs, and one effect that the parent sends for each of their results.
+
+    If it leaves the child failed, the parent fails again and says why. Retry the child and then the
+    parent, or give the child `retries=` of its own.
 
     If a tool fails or is interrupted, its model is told what the tool's children have sent, and
     which are still open.

@@ -18,7 +18,6 @@ from outlive.kernel.child_waits import Kin, Waiter
 from outlive.kernel.driving import drive_undo
 from outlive.kernel.entries import Codec, Entry
 from outlive.kernel.halts import inside_effect
-from outlive.kernel.stand_ins import Failed
 from outlive.kernel.trail import Spot
 from outlive.runs import failures, journal, turns
 from outlive.runs.api import Runs
@@ -210,18 +209,16 @@ class Offspring(Child):
 
     def _try_again(self, entry: Entry) -> Flow[str | None]:
         """Its failure failed the parent, so it is continued with it. Or else this says why not."""
-        attempt, parent = self._attempt, self._admission.parent
+        attempt = self._attempt
         earlier = attempt.recorded(entry.key)
         if earlier is None or earlier.detail == journal.CANCELLED:
             return None
-        start = attempt.trail.marks.get(parent.spot.key) if parent and parent.spot else None
 
         def stand_in(tx: Tx) -> str | None:
             row = tx.get(runs, key=self._kin.key)
             if row.status != RunStatus.FAILED:
                 return None
-            child = Failed(row, start, entry.key, self._kin.is_awaited)
-            return attempt.stand_ins.after_an_error(tx, child)
+            return attempt.stand_ins.after_an_error(tx, row, entry.key)
 
         if found := (yield from self._kin.store.read(stand_in)):
             return found

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from outlive import values
 from outlive.base.flow import Flow
 from outlive.base.names import digest, new_id
-from outlive.db import Store, Tx
+from outlive.db import Row, Store, Tx
 from outlive.effects.inner import Kind
 from outlive.errors import LeaseLost
 from outlive.kernel import earlier_sends, send_gate
@@ -21,6 +21,7 @@ from outlive.kernel.effects.current import open_body
 from outlive.kernel.effects.inner_sends import Asking, InnerSend
 from outlive.kernel.effects.replay_keys import spot_despite_defaults
 from outlive.kernel.entries import Entry
+from outlive.kernel.marks import CALLED
 from outlive.kernel.places import Place, tool_call_key
 from outlive.kernel.trail import Spot
 from outlive.runs import journal, undo_requests
@@ -66,6 +67,8 @@ class Parent:
             return
         yield from send_gate.note_what_is_kept(self.attempt)
         is_retry = self.attempt.has_record(self._entry.key)
+        if self.is_repeat:
+            yield from self.attempt._read_when_retried()
         yield from self._entry.recall_error()
         if is_retry or not (self.is_noted or self.attempt.has_record(child.hex())):
             yield from send_gate.hold(self.attempt, self._entry.spot)
@@ -83,6 +86,12 @@ class Parent:
     def has_gone_on(self) -> bool:
         """Whether the record goes on from this call, so that the run has acted on its outcome."""
         return bool(self.is_repeat and self.spot and self.attempt.trail.owes(self.spot.place.scope))
+
+    def asks_again_for(self, failed: Row) -> bool:
+        """Whether this call comes after that run's failure, and is not merely replayed after it."""
+        attempt = self.attempt
+        asked_at = max(attempt._retried_at or 0, attempt._recorded_at(failed.key.hex()) or 0)
+        return not self.is_repeat or asked_at >= failed.updated_at or attempt.number == 1
 
     def raised(self, error: Exception) -> Flow[None]:
         if self._entry is not None and not self.attempt.has_record(self._entry.key):
@@ -204,6 +213,8 @@ def _in_a_run(
     elif place is not None:
         spot = attempt.trail.at(place, place.key("child", run_id), label)
     if spot is not None:
+        if asked.verb == "run" and asked.is_tied:
+            spot = dataclasses.replace(spot, follows=(*spot.follows, CALLED))
         attempt.trail.meet(spot.key)
         for each in spot.place.and_outers():
             each.met_run = True

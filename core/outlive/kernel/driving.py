@@ -109,6 +109,7 @@ class Driver:
         self._admission, self._emit = admission, emit
         self._deadline = None if timeout is None else time.monotonic() + timeout
         self._key = b""
+        self._left_failed: Exception | None = None
         self.accepted = False
         self.answered = asyncio.Event()
         """Set once the run has been accepted or refused."""
@@ -137,6 +138,8 @@ class Driver:
             if run and run.status is not RunStatus.QUEUED and not is_parked_on_children:
                 return run
         await self._finish_undo(found)
+        if self._left_failed is not None:
+            raise self._left_failed
         if found.status is not RunStatus.COMPLETED or found.removed:
             return found
         return found.model_copy(
@@ -190,6 +193,8 @@ class Driver:
     def _claim(self, tx: Tx) -> Claim | Run | _Due | Idle:
         run = tx.get(runs, key=self._key) if self.accepted else self._admission.admit(tx)
         self._key = run.key
+        if not self.accepted:
+            self._left_failed = self._admission.error_of(tx, run)
         target = self._next(tx, run)
         if isinstance(target, Run | Idle):
             return target

@@ -262,7 +262,7 @@ class Execution:
         elif isinstance(result, OutOfBounds):
             outcome = pack_outcome(store, error=str(result))
         elif result is not None:
-            raised = failures.freeze(result) if attempt.row.parent else None
+            raised = failures.freeze(result)
             text, frames = failures.describe(result), await _traceback_of(result)
             outcome = pack_outcome(store, error=text, raised=raised, traceback=frames)
 

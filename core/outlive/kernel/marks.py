@@ -105,6 +105,8 @@ class Mark:
 
 LOOKED = "looked"
 """Among a trace's `follows`: code has read other runs or effects, and may know of any failure."""
+CALLED = "called"
+"""Likewise, in that of a child's start: its caller has no handle on it, and waits for it."""
 
 
 def told_of(child: bytes) -> str:

@@ -1,123 +1,199 @@
-"""What may have been sent in place of a failed child, whose parent's retry then leaves it failed.
+"""What may have been sent in place of a failed run, which its caller's retry then leaves failed.
 
 Code can learn of a failure in ways that leave no record, such as a table of its own. So this does
-not ask what code has learnt, but whether it has had the chance.
+not ask what code has learnt, but whether it has had the chance. Two things are let through, since
+hardly a parent could recover otherwise:
+
+- A fan-out: children of one agent, which neither look runs up nor wait for an event, and one effect
+  that their parent sends for each result.
+- Children that are called, and not started. Their errors are judged as those of concurrent steps.
 """
 
+import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from outlive.db import Row, Tx
 from outlive.effects.model import EffectState
 from outlive.effects.tables import calls, effects
-from outlive.kernel.marks import LOOKED, Mark, label_of, told_of
-from outlive.runs import journal
-from outlive.runs.model import ENDED, StepKind
+from outlive.kernel.marks import CALLED, LOOKED, Mark, Trace, label_of, told_of
+from outlive.runs import family, journal
+from outlive.runs.model import ENDED, RunStatus, StepKind
 from outlive.runs.tables import runs, steps
 from outlive.waits.model import WaitKind
 
 _MESSAGES = {label_of(StepKind.WAIT, kind) for kind in (WaitKind.EVENT, WaitKind.QUESTION)}
-_MODEL = label_of(StepKind.MODEL, "")[:-2]
+_A_START = label_of(StepKind.NOTE, journal.CHILD)
+_A_MODEL = f"{StepKind.MODEL} "
 
 
-class Failed(NamedTuple):
-    row: Row
-    start: Mark | None
-    """Its parent's mark of starting it."""
-    asking: str
-    """The key under which its parent is now asking for its end."""
-    is_awaited: bool
-    """Its parent has no handle on it, and gets its error as it would a step's."""
+class _Started(NamedTuple):
+    row: Row | None
+    """None if it is in another ledger, or a schedule has yet to make it."""
+    trace: Trace | None
+
+    @property
+    def is_called(self) -> bool:
+        return self.trace is None or CALLED in self.trace.follows
 
 
 class StandIns:
-    """For one attempt of a parent, which may ask about a thousand children."""
+    """For one attempt of a run, which may ask about a thousand children."""
 
-    def __init__(self, parent: bytes, marks: dict[str, Mark]) -> None:
-        self._parent, self._marks = parent, marks
-        self._started: list[Row] | None = None
+    def __init__(self, run: bytes, marks: dict[str, Mark]) -> None:
+        self._run, self._marks = run, marks
+        self._started: dict[bytes, _Started] = {}
         """As they were before this attempt had continued any."""
-        self._acts: dict[bytes, bool] = {}
-        self._sent_at: dict[float, float] = {}
+        self._starts_read: int | None = None
+        self._last_acts: dict[bytes, float] = {}
+        self._own_effects: list[tuple[str | None, float]] | None = None
+        self._quiet: dict[bytes, bool] = {}
+        self._last_sends: dict[float, float] = {}
 
-    def after_an_error(self, tx: Tx, child: Failed) -> str | None:
-        """What it has found, in words for whoever retries the parent."""
-        if self._started is None:
-            self._started = list(_started_by(tx, self._parent))
-        row = child.row
-        # Runs of one agent are a fan-out, in which each has work of its own.
-        peers = {told_of(one.key) for one in self._started if one.agent == row.agent}
-        if (mark := self._sent_on_news(child, peers)) is not None:
-            return f"its parent has since come to {mark.label}"
-        others = () if child.is_awaited else (x for x in self._started if x.agent != row.agent)
-        for other in (*others, *_told_of_the_end(tx, row)):
-            is_earlier = other.status in ENDED and other.updated_at < row.created_at
-            if not is_earlier and self._may_act(tx, other):
-                return f"a run of {other.agent!r} has sent something, or may yet"
+    def is_untold(self, tx: Tx, child: Row) -> bool:
+        """Whether the run has started this child, and has yet to hear how it ended."""
+        own, told = _started_by(tx, self._run, child.key).get(child.key), told_of(child.key)
+        was_told = any(mark.trace.anywhere == told for mark in tuple(self._marks.values()))
+        return not (own is None or own.is_called or was_told)
+
+    def a_handler(self, tx: Tx, failed: Row) -> str | None:
+        """Like the next: what it has found, in words for whoever retries the run."""
+        notices = (x for x in tx.find(runs, about=failed.key) if x.created_at >= failed.updated_at)
+        for notice in notices:
+            if notice.key != self._run and self._last_act(tx, notice) > 0:
+                return f"the handler {notice.agent!r} has sent something, or may yet"
         return None
 
+    def after_an_error(self, tx: Tx, child: Row, asking: str) -> str | None:
+        """`asking` is the key under which the run is now asking for its child's end."""
+        started = self._siblings(tx)
+        own = started.get(child.key) or _Started(child, None)
+        since = journal.first_ran(tx, child.key) or child.created_at
+        peers = set()
+        for key, (row, _) in started.items():
+            if key == child.key:
+                continue
+            is_started = row and row.parent == self._run and not started[key].is_called
+            if own.is_called and not is_started:
+                continue
+            if row is None:
+                return "a run elsewhere may send something"
+            if row.agent == child.agent and self._is_quiet(tx, row):
+                peers.add(told_of(key))
+            elif self._last_act(tx, row) >= since:
+                return f"a run of {row.agent!r} has sent something, or may yet"
+        if self._own_effects is None:
+            self._own_effects = list(_effects(tx, self._run))
+        early = {key for key, at in self._own_effects if key and at < since}
+        if (mark := self._sent_on_news(own, child, asking, peers, early)) is not None:
+            return f"its parent has since come to {mark.label}"
+        return self.a_handler(tx, child)
+
     def after_a_bound(self, tx: Tx, child: Row, until: float) -> bool:
-        """Nobody can tell of a bound ahead of time, and the parent's has stopped all at `until`."""
-        if any(self._may_act(tx, notice) for notice in _told_of_the_end(tx, child)):
-            return True
-        if until not in self._sent_at:
-            family = _with_all_started(tx, tx.get(runs, key=self._parent))
-            times = (at for run in family for at in _sends(tx, run.key, starts=True))
-            self._sent_at[until] = max((at for at in times if at <= until), default=0)
-        return bool(self._sent_at[until] >= child.updated_at)
+        """Nobody can foretell a bound, and at `until` the run's own has stopped its tree."""
+        if until not in self._last_sends:
+            tree = {row.key for row in family.attached(tx, self._run)}
+            times = [at for key in tree for at in _sends(tx, key, starts=True) if at <= until]
+            for run in tree:
+                for key, (row, _) in _started_by(tx, run).items():
+                    is_peer = row and row.agent == child.agent and self._is_quiet(tx, row)
+                    if not (key in tree or is_peer):
+                        times.append(self._last_act(tx, row))
+            self._last_sends[until] = max(times, default=0)
+        return self._last_sends[until] >= child.updated_at or bool(self.a_handler(tx, child))
 
-    def _sent_on_news(self, child: Failed, peers: set[str]) -> Mark | None:
-        marks, own = tuple(self._marks.values()), told_of(child.row.key)
+    def _siblings(self, tx: Tx) -> dict[bytes, _Started]:
+        count = sum(mark.label == _A_START for mark in tuple(self._marks.values()))
+        if count != self._starts_read:
+            self._started, self._starts_read = _started_by(tx, self._run) | self._started, count
+        return self._started
 
-        def is_news(mark: Mark) -> bool:
+    def _sent_on_news(
+        self, own: _Started, child: Row, asking: str, peers: set[str], early: set[str]
+    ) -> Mark | None:
+        """`early` has the keys of what the run had sent before its child began."""
+        since, told = own.trace.order if own.trace else (0, 0), told_of(child.key)
+        marks = (mark for mark in tuple(self._marks.values()) if mark.trace.order > since)
+        starts = {one.trace.key for one in self._started.values() if one.trace}
+        has_news, has_a_result, for_each = False, False, None
+        for mark in sorted(marks, key=lambda mark: mark.trace.order):
             trace = mark.trace
-            if trace.key == child.asking or (child.start and trace.order <= child.start.first):
-                return False
-            if trace.anywhere == own or LOOKED in trace.follows or mark.label in _MESSAGES:
-                return True
-            is_read = (mark.result or mark.error) and not (mark.sent or mark.soft)
-            is_about_others = trace.anywhere in peers or mark.label.startswith(_MODEL)
-            return is_read and not (is_about_others or child.is_awaited)
+            only_collects = mark.label == _A_START and trace.key not in starts
+            if trace.key == asking or trace.key in early or only_collects:
+                continue
+            has_news |= trace.anywhere == told or LOOKED in trace.follows or mark.label in _MESSAGES
+            if mark.sent or mark.once:
+                if has_a_result and mark.label != _A_START:
+                    for_each = for_each or mark.label
+                if has_news or not (own.is_called or mark.label in (_A_START, for_each)):
+                    return mark
+            elif trace.anywhere in peers:
+                has_a_result = True
+            elif (mark.result or mark.error) and not (mark.soft or own.is_called):
+                has_news |= not mark.label.startswith(_A_MODEL)
+        return None
 
-        seen = min((mark.trace.order for mark in marks if is_news(mark)), default=None)
-        later = (mark for mark in marks if seen is not None and mark.trace.order >= seen)
-        return next((mark for mark in later if mark.sent or mark.once), None)
+    def _last_act(self, tx: Tx, run: Row | None) -> float:
+        """When it or a run that it led to last sent. Infinite if one may yet, or is elsewhere."""
+        if run is None:
+            return math.inf
+        if run.key not in self._last_acts:
+            times = [0.0]
+            for one in _with_all_started(tx, run):
+                if one is None or one.status not in ENDED:
+                    times.append(math.inf)
+                    break
+                # One that has failed may be continued too, and one that was removed has no record.
+                is_unsure = one.status == RunStatus.FAILED or one.request is None
+                times += [one.updated_at] if is_unsure else _sends(tx, one.key)
+            self._last_acts[run.key] = max(times)
+        return self._last_acts[run.key]
 
-    def _may_act(self, tx: Tx, run: Row) -> bool:
-        """One that was removed may have done anything."""
-        if run.key not in self._acts:
-            self._acts[run.key] = any(
-                one.status not in ENDED or one.request is None or any(_sends(tx, one.key))
-                for one in _with_all_started(tx, run)
+    def _is_quiet(self, tx: Tx, run: Row) -> bool:
+        if run.key not in self._quiet:
+            entries = tx.find(steps, run=run.key)
+            traces = (row.trace for row in (*entries, *tx.find(calls, run=run.key)) if row.trace)
+            self._quiet[run.key] = not (
+                any(row.kind == StepKind.WAIT and row.name == WaitKind.EVENT for row in entries)
+                or any(LOOKED in Trace.unpack(trace).follows for trace in traces)
             )
-        return self._acts[run.key]
+        return self._quiet[run.key]
 
 
-def _told_of_the_end(tx: Tx, run: Row) -> list[Row]:
-    return [
-        notice for notice in tx.find(runs, about=run.key) if notice.created_at >= run.updated_at
-    ]
+def _started_by(tx: Tx, run: bytes, only: bytes | None = None) -> dict[bytes, _Started]:
+    """By key, its children and the runs that it has enqueued, scheduled or waited for."""
+    where: dict[str, Any] = {"detail": only.hex()} if only else {}
+    notes = tx.find(steps, run=run, kind=StepKind.NOTE, name=journal.CHILD, **where)
+    latest_first = sorted(notes, key=lambda note: -note.seq)
+    traces = {bytes.fromhex(note.detail): note.trace for note in latest_first}
+    rows = {row.key: row for row in tx.among(runs, traces)}
+    return {
+        key: _Started(rows.get(key), Trace.unpack(trace) if trace else None)
+        for key, trace in traces.items()
+    }
 
 
-def _started_by(tx: Tx, run: bytes) -> Iterator[Row]:
-    """Its children, and the runs that it has enqueued or waited for."""
-    notes = tx.find(steps, run=run, kind=StepKind.NOTE, name=journal.CHILD)
-    yield from tx.among(runs, {bytes.fromhex(note.detail) for note in notes})
-
-
-def _with_all_started(tx: Tx, run: Row) -> Iterator[Row]:
-    left, met = [run], {run.key}
+def _with_all_started(tx: Tx, run: Row) -> Iterator[Row | None]:
+    left: list[Row | None] = [run]
+    met = {run.key}
     while left:
         yield (one := left.pop())
-        new = [row for row in _started_by(tx, one.key) if row.key not in met]
-        met.update(row.key for row in new)
-        left += new
+        started = _started_by(tx, one.key) if one is not None else {}
+        left += (row for key, (row, _) in started.items() if key not in met)
+        met.update(started)
 
 
-def _sends(tx: Tx, run: bytes, *, starts: bool = False) -> Iterator[float]:
+def _effects(tx: Tx, run: bytes) -> Iterator[tuple[str | None, float]]:
+    """The key of each call whose effect may have happened, and when that last began."""
+    links = tx.find(calls, run=run)
+    met = {row.key: row for row in tx.among(effects, {link.effect for link in links})}
+    for link in links:
+        if (effect := met.get(link.effect)) and effect.state != EffectState.FAILED:
+            yield link.trace and Trace.unpack(link.trace).key, effect.began_at
+
+
+def _sends(tx: Tx, run: bytes, *, starts: bool = False) -> list[float]:
     """When the run has sent anything. With `starts`, a run that it has started counts too."""
-    met = tx.among(effects, {call.effect for call in tx.find(calls, run=run)})
-    yield from (effect.began_at for effect in met if effect.state != EffectState.FAILED)
-    for note in tx.find(steps, run=run, kind=StepKind.NOTE):
-        if note.name in journal.WRITES or (starts and note.name == journal.CHILD):
-            yield note.at
+    names = (*journal.WRITES, *([journal.CHILD] if starts else []))
+    notes = (note for note in tx.find(steps, run=run, kind=StepKind.NOTE) if note.name in names)
+    return [*(at for _, at in _effects(tx, run)), *(note.at for note in notes)]

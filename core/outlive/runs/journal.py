@@ -10,7 +10,7 @@ from outlive.db import Clock, Query, Row, Store, Tx
 from outlive.db.damage import Damage
 from outlive.db.records import moment
 from outlive.plans import changes
-from outlive.runs.model import PROGRESS, Step, StepKind
+from outlive.runs.model import PROGRESS, RunStatus, Step, StepKind
 from outlive.runs.tables import runs, steps
 
 CHILD = "child run"
@@ -185,6 +185,11 @@ def last_moved(tx: Tx, run: bytes, reasons: Collection[str]) -> float | None:
     """When its status last changed for one of these reasons."""
     moves = steps.c.run == run, steps.c.kind == StepKind.STATUS, steps.c.detail.in_(reasons)
     return tx.scalar(select(func.max(steps.c.at)).where(*moves))  # type: ignore[no-any-return]
+
+
+def first_ran(tx: Tx, run: bytes) -> float | None:
+    claims = steps.c.run == run, steps.c.kind == StepKind.STATUS, steps.c.name == RunStatus.RUNNING
+    return tx.scalar(select(func.min(steps.c.at)).where(*claims))  # type: ignore[no-any-return]
 
 
 def doubt(tx: Tx, run: bytes, details: Mapping[str, str]) -> None:

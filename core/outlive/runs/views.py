@@ -31,7 +31,7 @@ def pack_outcome(
     raised: dict[str, Any] | None = None,
     traceback: str | None = None,
 ) -> bytes:
-    """`raised` is a child's frozen exception, for its parent."""
+    """`raised` is the frozen exception, for a run that asks for the outcome later."""
     outcome = {"text": text, "output": output, "error": error}
     beside = {"raised": raised, "traceback": traceback}
     return store.pack(
