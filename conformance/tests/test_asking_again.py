@@ -573,6 +573,29 @@ def test_a_retry_goes_on_to_the_other_questions_but_not_to_the_next(
     assert len(anywhere.sent) == 1 + is_asked_at_once
 
 
+def test_a_signal_that_a_deploy_has_put_in_a_step_is_not_sent_again(anywhere, impatient):
+    ledger, ship = anywhere.ledger, anywhere.effect("ship", sync=True)
+
+    @ledger.job
+    def warehouse():
+        while True:
+            ship(current_run().wait_for("ship"))
+
+    async def work() -> str:
+        send = functools.partial(ledger.signal.aio, "ship", "17")
+        await (send() if first_attempt() else current_run().step.aio("dispatch", send))
+        return await current_run().wait_for.aio("delivered")
+
+    warehouse.run_sync()
+    anywhere.start(agent := anywhere.running(work))
+    ledger.signal("delivered", "done")
+    failed(anywhere.resume(agent), "diverged")
+    ledger.runs.retry("r1", allow_divergence=True, by="ann")
+    completed(anywhere.resume(agent))
+    work_off(ledger, warehouse)
+    assert anywhere.sent == ["ship 17"]
+
+
 # From outside the run's own ledger, path or code
 
 

@@ -183,7 +183,7 @@ def test_a_child_is_not_continued_past_a_fallback_that_rests_on_no_record(anywhe
 
     agent = anywhere.running(work)
     failed(anywhere.start(agent))
-    assert "retry the child" in failed(anywhere.resume(agent)).error
+    assert "was not continued" in failed(anywhere.resume(agent)).error
     work_off(ledger, cashier, rescue)
     assert anywhere.sent == ["pay invoice"]
 
@@ -255,7 +255,8 @@ def test_a_person_can_retry_the_child_and_then_its_parent(anywhere):
 
 
 @pytest.mark.parametrize(
-    "how", ["beside a call", "left by an earlier sibling", "of the same agent"]
+    "how",
+    ["beside a call", "enqueued beside a call", "left by an earlier sibling", "of the same agent"],
 )
 def test_a_child_is_not_continued_while_a_standby_may_act(anywhere, how):
     pay, ledger, outages = anywhere.effect("pay"), anywhere.ledger, [ConnectionError()]
@@ -275,9 +276,11 @@ def test_a_child_is_not_continued_while_a_standby_may_act(anywhere, how):
         run = current_run()
         if how == "left by an earlier sibling":
             await (await run.start.aio(arm)).result.aio()
+        elif how == "enqueued beside a call":
+            await standby.enqueue("invoice")
         else:
             await run.start.aio(standby, "invoice")
-        if how == "beside a call":
+        if how.endswith("beside a call"):
             return str(await cashier.run("card"))
         return await (await run.start.aio(cashier, "card")).result.aio()
 
@@ -383,6 +386,73 @@ def test_a_child_is_not_continued_past_a_watchdog_that_outlasts_their_deadline(l
     ledger.signal("shipped")
     failed(desk.resume(order))
     assert desk.sent == ["pay invoice"]
+
+
+@pytest.mark.parametrize("how", ["asks", "has a child that waits"])
+def test_a_sibling_that_listens_is_no_part_of_a_plain_fan_out(anywhere, how):
+    pay, ledger, outages = anywhere.effect("pay"), anywhere.ledger, [ConnectionError()]
+    listen = ledger.job(lambda: current_run().wait_for("declined"), name="listen")
+
+    @ledger.job
+    async def cashier(means):
+        if means == "invoice":
+            await (current_run().ask.aio("Instead?") if how == "asks" else listen.run())
+        elif outages:
+            raise outages.pop()
+        await pay(means)
+
+    async def work() -> str:
+        await current_run().start.aio(cashier, "invoice")
+        return await (await current_run().start.aio(cashier, "card")).result.aio()
+
+    failed(anywhere.start(agent := anywhere.running(work)))
+    work_off(ledger, cashier, listen)
+    failed(anywhere.resume(agent))
+    assert anywhere.sent == []
+
+
+@pytest.mark.parametrize("pauses", [False, True])
+@pytest.mark.parametrize("falls_back", [False, True])
+def test_a_streamed_child_is_continued_as_a_called_one_is(anywhere, pauses, falls_back):
+    pay, outages = anywhere.effect("pay"), [ConnectionError()]
+
+    @anywhere.ledger.job
+    async def by_card():
+        if pauses:
+            await current_run().sleep.aio(0.002)
+        if outages:
+            raise outages.pop()
+        await pay("card")
+
+    async def work() -> str:
+        try:
+            assert [event async for event in by_card.stream()] == []
+        except ConnectionError:
+            if not falls_back:
+                raise
+            await pay("invoice")
+            await current_run().ask.aio("Close?")
+        return "done"
+
+    run = anywhere.start(agent := anywhere.running(work))
+    completed(anywhere.agree(agent, run) if falls_back else anywhere.resume(agent, failed(run).id))
+    assert anywhere.sent == ["pay invoice" if falls_back else "pay card"]
+
+
+def test_collecting_an_enqueued_run_does_not_try_it_again_past_its_handler(anywhere):
+    (cashier, _), ledger = declined_once(anywhere), anywhere.ledger
+    pay = anywhere.effect("pay", sync=True)
+    ledger.on("run.ended", name="rescue")(lambda it: it.run.agent == "cashier" and pay("invoice"))
+
+    async def work() -> str:
+        queued = await cashier.enqueue("card")
+        await current_run().ask.aio("Go on?")
+        return str(await cashier.resume(queued.id))
+
+    run = anywhere.start(agent := anywhere.running(work))
+    work_off(ledger, cashier)
+    assert "was not continued" in failed(anywhere.agree(agent, run)).error
+    assert anywhere.sent == ["pay invoice"]
 
 
 KILLED_BEFORE_IT_HEARS = """

@@ -8,6 +8,7 @@ from desk import Desk, completed
 from paying import left_unknown_by
 
 from outlive import (
+    IntentConflict,
     OutcomeUnknown,
     TryAgain,
     UsageError,
@@ -184,3 +185,28 @@ def test_two_inner_effects_with_one_intent_are_not_taken_for_each_other(ledger):
     with left_unknown_by("ship was not sent"):
         ledger.effect(name="fulfil", intent="order")(lambda: [pay(), ship()])()
     assert desk.sent == ["pay"]
+
+
+def test_an_outer_key_does_not_resend_an_inner_namesake(ledger):
+    mail = (desk := Desk("job", ledger)).effect("refund", sync=True)
+
+    @ledger.effect(intent="refund", idempotent_for=60, backoff=0.01)
+    def refund():
+        mail()
+        raise TimeoutError
+
+    with pytest.raises(OutcomeUnknown):
+        refund()
+    assert desk.sent == ["refund"]
+
+
+@pytest.mark.parametrize("repeat_after", [None, 60])
+def test_another_effect_frees_only_an_intent_that_was_to_be_repeated(ledger, repeat_after):
+    desk = Desk("job", ledger)
+    mail = desk.effect("mail", sync=True, intent="remind", repeat_after=repeat_after)
+    text = desk.effect("text", sync=True, intent="remind", repeat_after=60)
+    mail()
+    let_pass(ledger._store, 100)
+    with contextlib.nullcontext() if repeat_after else pytest.raises(IntentConflict):
+        text()
+    assert desk.sent == ["mail", *["text"] * bool(repeat_after)]

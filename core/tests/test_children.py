@@ -23,6 +23,7 @@ from outlive import (
 )
 from outlive.base import flow
 from outlive.kernel import child_waits
+from outlive.kernel.child_records import Offspring
 from outlive.runs.tables import runs
 
 pytestmark = pytest.mark.slow
@@ -180,6 +181,32 @@ async def test_children_are_replayed_in_the_order_in_which_they_ended(
         answer(ledger, question)
         run = await parent.resume("p")
     assert (run.output, sent) == ("cab", ["c", "c seen", "a", "ca seen", "b", "cab seen"])
+
+
+async def test_a_slow_read_does_not_change_the_order_of_replayed_children(
+    ledger, asking, monkeypatch
+):
+    @ledger.job
+    async def parent():
+        calls = asyncio.as_completed([asking.run(what) for what in "ab"])
+        order = [(await call).output[0] for call in calls]
+        await current_run().ask.aio("end")
+        return order
+
+    await parent.run(run_id="p")
+    for question in "ba":
+        answer(ledger, question)
+        await parent.resume("p")
+    read = Offspring._read
+
+    def slowly(child):
+        found = yield from read(child)
+        yield from flow.sleep(0.2 if found[0].output[0] == "b" else 0)
+        return found
+
+    monkeypatch.setattr(Offspring, "_read", slowly)
+    answer(ledger, "end")
+    assert (await parent.resume("p")).output == ["b", "a"]
 
 
 async def test_a_child_that_waits_does_not_cut_off_the_work_on_its_siblings_result(

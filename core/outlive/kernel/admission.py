@@ -8,6 +8,7 @@ from outlive.db import Row, Store, Tx
 from outlive.errors import UsageError
 from outlive.kernel.children import Parent, Placed
 from outlive.kernel.program import Program
+from outlive.kernel.stand_ins import LEFT_FAILED
 from outlive.runs import acceptance, failures, family, turns
 from outlive.runs.acceptance import OnWaiting
 from outlive.runs.model import ENDED, NotRetryable, Run, RunStatus, Watched
@@ -44,7 +45,10 @@ class Admission:
         return run_key(self.store.tenant, self.run_id)
 
     def hold(self) -> Flow[None]:
-        return self.placed.hold(self._key)
+        """Call before `admit`."""
+        yield from self.placed.hold(self._key)
+        if self.caller is not None and self.caller.is_repeat:
+            yield from self.caller.attempt._read_when_retried()
 
     def admit(self, tx: Tx) -> Row:
         """Like `accept`, and a failed run is queued again."""
@@ -58,7 +62,7 @@ class Admission:
         return run
 
     def enqueue(self) -> Flow[Run]:
-        yield from self.hold()
+        yield from self.placed.hold(self._key)
 
         def enqueue(tx: Tx) -> Run:
             return view(tx, self.store, self.accept(tx, will_wait=False))
@@ -98,11 +102,20 @@ class Admission:
 
     def error_of(self, tx: Tx, run: Row) -> Exception | None:
         """Of a run that `admit` has left failed, though its caller has yet to be given that."""
-        if not (self._may_revive(run) and self._only_finds_it_failed(tx, run)):
+        if self.is_own_child(run) or not self._may_revive(run):
+            return None
+        if not self._only_finds_it_failed(tx, run):
             return None
         content = tx.get(contents, run=run.key)
         outcome = self.store.unpack(content.outcome) if content and content.outcome else {}
-        return failures.thaw(outcome["raised"]) if "raised" in outcome else None
+        error = failures.thaw(outcome["raised"]) if "raised" in outcome else None
+        if error and self.caller and (found := self.caller.attempt.stand_ins.a_handler(tx, run)):
+            failures.advise(error, LEFT_FAILED.format(run.id, found))
+        return error
+
+    def is_own_child(self, run: Row) -> bool:
+        """Then `child_records.py` records how it has ended, and decides about another try."""
+        return bool(self.parent and self.parent.spot and run.parent == self.parent.attempt.key)
 
     def _may_revive(self, run: Row) -> bool:
         failed = run.status == RunStatus.FAILED and self.program.serves(run)
@@ -125,6 +138,7 @@ class Admission:
             return False
         stand_ins = caller.attempt.stand_ins
         if run.parent == caller.attempt.key:
-            return stand_ins.is_untold(tx, run)
-        was_heard = caller.is_repeat and stand_ins.a_handler(tx, run)
+            return caller.is_repeat or stand_ins.is_untold(tx, run)
+        is_its_own = caller.is_repeat or caller.attempt.has_record(run.key.hex())
+        was_heard = is_its_own and stand_ins.a_handler(tx, run)
         return bool(was_heard) or not caller.asks_again_for(run)

@@ -49,7 +49,7 @@ class Child(ABC):
     - since the child began, the parent or another run that it has set going has sent something;
     - or such a run, or a handler that was told of the failure, has sent something or may yet.
 
-    A plain fan-out does not count: siblings of the same agent that neither wait for an event nor
+    A plain fan-out does not count: siblings of the same agent that do not ask, wait for an event or
     look up other runs, and one effect that the parent sends for each of their results.
 
     If it leaves the child failed, the parent fails again and says why. Retry the child and then the

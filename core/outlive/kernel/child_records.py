@@ -18,6 +18,7 @@ from outlive.kernel.child_waits import Kin, Waiter
 from outlive.kernel.driving import drive_undo
 from outlive.kernel.entries import Codec, Entry
 from outlive.kernel.halts import inside_effect
+from outlive.kernel.stand_ins import LEFT_FAILED
 from outlive.kernel.trail import Spot
 from outlive.runs import failures, journal, turns
 from outlive.runs.api import Runs
@@ -35,10 +36,6 @@ from outlive.runs.tables import contents, run_key, runs
 from outlive.runs.views import is_stopped, view
 
 _BOUNDS = (RunReason.DEADLINE, RunReason.BUDGET)
-_LEFT_FAILED = (
-    "Child {!r} was not continued, because its work may have been done another way: {}. If that is "
-    "not so, retry the child, and then its parent."
-)
 
 
 class _Verdict(Codec[Any]):
@@ -195,13 +192,19 @@ class Offspring(Child):
                 return run.raise_for_status() if insists else run
             except Exception as failure:
                 if stand_in:
-                    failures.advise(failure, _LEFT_FAILED.format(self.id, stand_in))
+                    failures.advise(failure, LEFT_FAILED.format(self.id, stand_in))
                 raise
 
+        # Read first: once the record has had its turn, nothing may let a later one overtake it.
+        now, earlier = None, attempt.recorded(entry.key)
+        if earlier is not None and earlier.kind is StepKind.STEP:
+            attempt.children.ended.setdefault(self._kin.key, None)
+            with attempt.children.working():
+                now, _ = yield from self._read()
         found = yield from recorded(entry, work(), _Verdict())
         if not isinstance(found, Run):
-            attempt.children.ended.setdefault(self._kin.key, None)
-            found = (yield from self._read())[0].model_copy(update=found)
+            assert now is not None
+            found = now.model_copy(update=found)
         if insists and found.removed:
             raise UsageError(f"Run {self.id!r} was erased, so it has no result.")
         # A tool may hand it to a model, and a replay would find another try's.

@@ -67,8 +67,6 @@ class Parent:
             return
         yield from send_gate.note_what_is_kept(self.attempt)
         is_retry = self.attempt.has_record(self._entry.key)
-        if self.is_repeat:
-            yield from self.attempt._read_when_retried()
         yield from self._entry.recall_error()
         if is_retry or not (self.is_noted or self.attempt.has_record(child.hex())):
             yield from send_gate.hold(self.attempt, self._entry.spot)

@@ -14,7 +14,7 @@ from outlive.effects.declared import Declared
 from outlive.kernel import audience, undo_run
 from outlive.kernel.admission import Admission
 from outlive.kernel.children import Placed
-from outlive.kernel.execution import Execution, outside_any_run
+from outlive.kernel.execution import Ending, Execution, outside_any_run
 from outlive.kernel.program import Program
 from outlive.runs import claims
 from outlive.runs.able_workers import AbleWorkers
@@ -131,7 +131,11 @@ class Driver:
             run, error = await execution.perform()
             await self._finish_undo(run)
             if error is not None:
-                raise error
+                if run is None or not self._admission.is_own_child(found.run):
+                    raise error
+                assert self._admission.parent is not None
+                self._admission.parent.attempt.children.ended[self._key] = Ending(run, error)
+                return run
             is_parked_on_children = (
                 run and run.status not in ENDED and execution.attempt.children.awaited
             )

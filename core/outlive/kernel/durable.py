@@ -38,7 +38,7 @@ from outlive.kernel.tools import declare_tools
 from outlive.kernel.undo import finish_earlier, undo_so_far
 from outlive.runs.acceptance import OnWaiting
 from outlive.runs.limits import Limit, check_for_shards
-from outlive.runs.model import ENDED, Run, Watched
+from outlive.runs.model import ENDED, Run, RunStatus, Watched
 from outlive.runs.new_rows import Request
 from outlive.runs.terms import Terms
 from outlive.schedules import api as schedules
@@ -459,6 +459,9 @@ async def _see_through(admission: Admission, run: Run) -> Run:
     if not (parent and parent.spot and run.parent == parent.attempt.run_id):
         return run
     child = Offspring(admission, is_awaited=True)
-    if run.status in ENDED:
-        parent.attempt.children.ended[child._key] = Ending(run)
+    ended = parent.attempt.children.ended
+    if run.status is RunStatus.COMPLETED:
+        ended[child._key] = Ending(run)
+    elif run.status in ENDED:
+        ended.setdefault(child._key, None)
     return await flow.arun(child.as_called(None))

@@ -107,6 +107,8 @@ def _in_a_run(store: Store, once: Once, op: OnceOp[T], attempt: Attempt, place: 
     elif not attempt.has_record(key):
         key = (yield from _varied(attempt, spot, asked.likeness, unmet)) or key
     unmet.pop(key, None)
+    if not attempt.has_record(key) and may_vary:
+        yield from _check_it_has_not_moved(attempt, spot, asked.likeness)
     trail.meet(key)
     if once.taken_back_by is not None and _was_taken_back(attempt, place, key, once.taken_back_by):
         raise UsageError(_TAKEN_BACK.format(name))
@@ -217,6 +219,19 @@ def _unmet(attempt: Attempt, spot: Spot) -> dict[str, Mark]:
     if hint not in place.unmet:
         place.unmet.setdefault(hint, {mark.trace.key: mark for mark in trail.hinted(place, hint)})
     return place.unmet[hint]
+
+
+def _check_it_has_not_moved(attempt: Attempt, spot: Spot, asked: Likeness) -> Flow[None]:
+    """As when a deploy wraps it in a step. Outside one, a replay need not come to it."""
+
+    def is_equal(mark: Mark) -> bool:
+        theirs = likeness_of(mark)
+        return mark.first[0] > attempt.trail.record.allowed and bool(theirs and asked.fits(theirs))
+
+    for outer in list(spot.place.and_outers())[1:]:
+        unmet = _unmet(attempt, dataclasses.replace(spot, place=outer))
+        if (yield from send_gate.stays_unmet(attempt, outer, unmet, is_equal)):
+            attempt.diverged(f"it came to a {spot.label} that it had sent from another place")
 
 
 def _check_sequel(attempt: Attempt, spot: Spot, since: float, unmet: dict[str, Mark]) -> Flow[None]:

@@ -4,9 +4,10 @@ Code can learn of a failure in ways that leave no record, such as a table of its
 not ask what code has learnt, but whether it has had the chance. Two things are let through, since
 hardly a parent could recover otherwise:
 
-- A fan-out: children of one agent, which neither look runs up nor wait for an event, and one effect
-  that their parent sends for each result.
-- Children that are called, and not started. Their errors are judged as those of concurrent steps.
+- A fan-out: children of one agent, which do not look runs up, ask or wait for an event, and one
+  effect that their parent sends for each result.
+- Beside a child that is called, and not started: such runs of any agent that are called or
+  enqueued. Its error is judged as that of a step among concurrent ones.
 """
 
 import math
@@ -22,7 +23,12 @@ from outlive.runs.model import ENDED, RunStatus, StepKind
 from outlive.runs.tables import runs, steps
 from outlive.waits.model import WaitKind
 
+LEFT_FAILED = (
+    "Run {!r} was not continued, because its work may have been done another way: {}. If that is "
+    "not so, retry it, and then the run that has asked for it."
+)
 _MESSAGES = {label_of(StepKind.WAIT, kind) for kind in (WaitKind.EVENT, WaitKind.QUESTION)}
+_EVENTS = (WaitKind.EVENT,)
 _A_START = label_of(StepKind.NOTE, journal.CHILD)
 _A_MODEL = f"{StepKind.MODEL} "
 
@@ -74,7 +80,7 @@ class StandIns:
             if key == child.key:
                 continue
             is_started = row and row.parent == self._run and not started[key].is_called
-            if own.is_called and not is_started:
+            if own.is_called and not is_started and (row is None or self._is_quiet(tx, row)):
                 continue
             if row is None:
                 return "a run elsewhere may send something"
@@ -96,7 +102,7 @@ class StandIns:
             times = [at for key in tree for at in _sends(tx, key, starts=True) if at <= until]
             for run in tree:
                 for key, (row, _) in _started_by(tx, run).items():
-                    is_peer = row and row.agent == child.agent and self._is_quiet(tx, row)
+                    is_peer = row and row.agent == child.agent and not _listens(tx, row, _EVENTS)
                     if not (key in tree or is_peer):
                         times.append(self._last_act(tx, row))
             self._last_sends[until] = max(times, default=0)
@@ -151,13 +157,22 @@ class StandIns:
 
     def _is_quiet(self, tx: Tx, run: Row) -> bool:
         if run.key not in self._quiet:
-            entries = tx.find(steps, run=run.key)
-            traces = (row.trace for row in (*entries, *tx.find(calls, run=run.key)) if row.trace)
-            self._quiet[run.key] = not (
-                any(row.kind == StepKind.WAIT and row.name == WaitKind.EVENT for row in entries)
-                or any(LOOKED in Trace.unpack(trace).follows for trace in traces)
-            )
+            self._quiet[run.key] = not _listens(tx, run, (*_EVENTS, WaitKind.QUESTION))
         return self._quiet[run.key]
+
+
+def _listens(tx: Tx, run: Row, waits: tuple[WaitKind, ...]) -> bool:
+    """Whether it, or a run that it led to, has had one of these waits or has looked runs up."""
+    for one in _with_all_started(tx, run):
+        if one is None:
+            continue
+        entries = tx.find(steps, run=one.key)
+        if any(row.kind == StepKind.WAIT and row.name in waits for row in entries):
+            return True
+        traces = (row.trace for row in (*entries, *tx.find(calls, run=one.key)) if row.trace)
+        if any(LOOKED in Trace.unpack(trace).follows for trace in traces):
+            return True
+    return False
 
 
 def _started_by(tx: Tx, run: bytes, only: bytes | None = None) -> dict[bytes, _Started]:

@@ -28,7 +28,7 @@ def run(call: Call, body: Body, outer: Sending) -> Flow[Any]:
             f"{call.name} was not sent: {outer.call.name} is transactional, and a rollback would "
             "not take that back. Send it once the effect has returned."
         )
-    if call.intent is not None:
+    if call.intent is not None or outer.is_a_function:
         _keep_to_its_own_policy(call, outer)
     own = Merged(call)
     # Without an intent it only shares the outer one's name, and each call is another action.
@@ -60,7 +60,7 @@ def _keep_to_its_own_policy(call: Call, outer: Sending) -> None:
     if row.doubt and not starting.key_is_enforced(call, row, row.began_at):
         raise UsageError(f"{call.name} may have happened, so it was not sent again.")
     own, theirs = (one.policy.span("repeat_after") or math.inf for one in (call, outer.call))
-    if theirs < own:
+    if call.intent is not None and theirs < own:
         raise UsageError(
             f"{call.name} was not sent: {outer.call.name} shares its intent, and would repeat it "
             "sooner than it allows. Give both the same repeat_after."

@@ -165,6 +165,7 @@ def _lock(tx: Tx, call: Call, is_first_look: bool) -> tuple[Row | None, bool]:
         repeat_after is not None
         and row.state == EffectState.COMPLETED
         and row.updated_at + repeat_after <= tx.now
+        and (row.name == call.name or not row.for_good)
     ):
         tx.change(effects, row, **states.freed(row))
         return None, False
@@ -275,6 +276,7 @@ def _start_afresh(
         "within": call.within,
         "undo": None,
         "instant": call.instant,
+        "for_good": (call.intent is not None and call.policy.repeat_after is None) or None,
     }
     if failed is not None:
         if failed.user_key != columns["user_key"]:
