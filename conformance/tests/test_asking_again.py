@@ -164,10 +164,12 @@ def test_concurrent_signals_that_differ_in_their_ids_are_sent_once_in_whichever_
 
     async def work() -> str:
         await asyncio.gather(tell(ids[0], 0.05), *([] if first_attempt() else [tell(ids[1], 0)]))
-        return await confirm()
+        if first_attempt():
+            raise ConnectionError
+        return "told"
 
-    agent = anywhere.running(work)
-    completed(anywhere.agree(agent, anywhere.start(agent)))
+    failed(anywhere.start(agent := anywhere.running(work)))
+    completed(anywhere.resume(agent))
     assert [numbers[id] for id in ids] == [1, 2]
 
 
@@ -594,6 +596,60 @@ def test_a_signal_that_a_deploy_has_put_in_a_step_is_not_sent_again(anywhere, im
     completed(anywhere.resume(agent))
     work_off(ledger, warehouse)
     assert anywhere.sent == ["ship 17"]
+
+
+@pytest.mark.parametrize("instead", ["another signal", "an effect"])
+def test_a_signal_is_part_of_the_path(anywhere, impatient, instead):
+    ledger, ship = anywhere.ledger, anywhere.effect("ship")
+
+    async def work() -> str:
+        if first_attempt():
+            await ledger.signal.aio("by air")
+            raise ConnectionError
+        return str(await (ship() if instead == "an effect" else ledger.signal.aio("by road")))
+
+    failed(anywhere.start(agent := anywhere.running(work)))
+    failed(anywhere.resume(agent), "diverged")
+    assert (anywhere.sent, ledger.signal("last")) == ([], 2)
+
+
+def test_a_loop_that_polls_may_skip_its_signal(anywhere, impatient):
+    async def work() -> str:
+        while first_attempt():
+            await anywhere.ledger.signal.aio("hurry")
+            await current_run().sleep.aio(60)
+        return await anywhere.effect("ship")()
+
+    agent = anywhere.running(work)
+    assert anywhere.start(agent).status == "waiting"
+    let_pass(anywhere.ledger._store, 100)
+    completed(anywhere.resume(agent))
+
+
+@pytest.mark.parametrize("by", ["effect", "signal", "child"])
+@pytest.mark.parametrize("is_equal", [False, True])
+def test_code_that_skips_by_its_plan_does_not_take_one_steps_send_for_the_next(
+    anywhere, impatient, by, is_equal
+):
+    ledger, cashier = anywhere.ledger, paying_job(anywhere)
+    signal = functools.partial(ledger.signal.aio, "pay")
+    send = {"effect": anywhere.effect("pay"), "signal": signal, "child": cashier.run}[by]
+
+    async def work() -> str:
+        plan = current_run().plan
+        for step in (await plan.get.aio() or await plan.set.aio("Pay", ["jan", "feb"])).steps:
+            if not step.finished:
+                await send("rent" if is_equal else step.id)
+                await plan.mark.aio(step.id, "done")
+                if first_attempt():
+                    raise ConnectionError
+        return "paid"
+
+    failed(anywhere.start(agent := anywhere.running(work)))
+    run = anywhere.resume(agent)
+    failed(run, "diverged") if is_equal else completed(run)
+    count = ledger.signal("last") - 1 if by == "signal" else len(anywhere.sent)
+    assert count == (1 if is_equal else 2)
 
 
 # From outside the run's own ledger, path or code

@@ -455,6 +455,38 @@ def test_collecting_an_enqueued_run_does_not_try_it_again_past_its_handler(anywh
     assert anywhere.sent == ["pay invoice"]
 
 
+def test_a_called_child_is_not_continued_past_a_delayed_watchdog(anywhere):
+    (cashier, _), ledger = declined_once(anywhere), anywhere.ledger
+    pay = anywhere.effect("pay", sync=True)
+    watchdog = ledger.job(lambda: pay("invoice"), name="watchdog")
+
+    async def work() -> str:
+        await watchdog.enqueue(delay=60)
+        return str(await cashier.run("card"))
+
+    failed(anywhere.start(agent := anywhere.running(work)))
+    let_pass(ledger._store, 100)
+    work_off(ledger, watchdog)
+    failed(anywhere.resume(agent))
+    assert anywhere.sent == ["pay invoice"]
+
+
+@pytest.mark.parametrize("falls_back", [False, True])
+def test_a_repeated_message_does_not_continue_a_run_past_its_handler(anywhere, falls_back):
+    pay, ledger = anywhere.effect("pay", sync=True), anywhere.ledger
+    ledger.on("run.ended", name="rescue")(lambda _: falls_back and pay("invoice"))
+
+    def work() -> str:
+        if first_attempt():
+            raise ConnectionError
+        return pay("card")
+
+    failed(anywhere.start(agent := anywhere.running(work)))
+    work_off(ledger, agent)
+    (failed if falls_back else completed)(anywhere.start(agent))
+    assert anywhere.sent == ["pay invoice" if falls_back else "pay card"]
+
+
 KILLED_BEFORE_IT_HEARS = """
 import os, signal, sys
 from outlive import Ledger, current_run

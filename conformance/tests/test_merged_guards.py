@@ -4,10 +4,11 @@ import asyncio
 import contextlib
 
 import pytest
-from desk import Desk, completed
+from desk import Desk, completed, use
 from paying import left_unknown_by
 
 from outlive import (
+    EffectPolicy,
     IntentConflict,
     OutcomeUnknown,
     TryAgain,
@@ -200,13 +201,63 @@ def test_an_outer_key_does_not_resend_an_inner_namesake(ledger):
     assert desk.sent == ["refund"]
 
 
-@pytest.mark.parametrize("repeat_after", [None, 60])
+@pytest.mark.parametrize("repeat_after", [None, 60, 6000])
 def test_another_effect_frees_only_an_intent_that_was_to_be_repeated(ledger, repeat_after):
     desk = Desk("job", ledger)
     mail = desk.effect("mail", sync=True, intent="remind", repeat_after=repeat_after)
     text = desk.effect("text", sync=True, intent="remind", repeat_after=60)
     mail()
     let_pass(ledger._store, 100)
-    with contextlib.nullcontext() if repeat_after else pytest.raises(IntentConflict):
+    with contextlib.nullcontext() if repeat_after == 60 else pytest.raises(IntentConflict):
         text()
-    assert desk.sent == ["mail", *["text"] * bool(repeat_after)]
+    assert desk.sent == ["mail", *["text"] * (repeat_after == 60)]
+
+
+def test_a_keyed_undo_does_not_resend_an_inner_namesake(ledger):
+    mail = (desk := Desk("job", ledger)).effect("refund", sync=True)
+
+    @ledger.effect(idempotent_for=60, backoff=0.01)
+    def refund(effect):
+        mail()
+        raise TimeoutError
+
+    charge = desk.effect("charge", sync=True, undo=refund)
+    ledger.job(lambda: charge(), name="order").run_sync(run_id="r")
+    ledger.runs.undo("r", by="ann")
+    assert desk.sent == ["charge", "refund"]
+
+
+def test_a_tool_that_returns_to_ask_does_not_resend_what_shares_its_intent(ledger):
+    from google.adk.tools import ToolContext
+
+    pay = (desk := Desk("adk", ledger)).effect("pay", intent="pay")
+
+    @ledger.effect(intent="pay")
+    async def settle(tool_context: ToolContext) -> str:
+        """Pay, and ask."""
+        receipt = await pay()
+        if not tool_context.tool_confirmation:
+            tool_context.request_confirmation(hint="Close the ticket?")
+        return receipt
+
+    run = desk.start(agent := desk.agent(settle), use("settle"))
+    desk.agree(agent, run)
+    assert desk.sent == ["pay"]
+
+
+def test_a_tool_that_raises_to_ask_does_not_resend_what_is_in_doubt(ledger):
+    from pydantic_ai import ApprovalRequired, RunContext
+
+    pay = (desk := Desk("pydantic-ai", ledger)).effect("pay", intent="pay", raises=TimeoutError())
+
+    async def settle(context: RunContext) -> str:
+        """Pay, and ask."""
+        with contextlib.suppress(TimeoutError):
+            await pay()
+        if not context.tool_call_approved:
+            raise ApprovalRequired
+        return "delayed"
+
+    agent = desk.agent(settle, effects={"settle": EffectPolicy(intent="pay")})
+    desk.agree(agent, desk.start(agent, use("settle")))
+    assert desk.sent == ["pay"]

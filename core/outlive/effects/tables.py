@@ -64,7 +64,7 @@ effects = Table(
     Column("folded_user", LargeBinary),  # only outside a run, whose thread has it otherwise
     Column("expected", Payload),  # an `Expected`; NULL once the call has given its own result
     Column("instant", LargeBinary),  # if its intent tells the local time: digest of that in UTC
-    Column("for_good", Boolean),  # it had no `repeat_after`, so another effect's does not free it
+    Column("spent_for", Double),  # its `repeat_after`, which another effect's cannot shorten
     one_of("state", EffectState),
     CheckConstraint("(state = 'started') = (owner IS NOT NULL)", name="owner"),
     CheckConstraint("state = 'started' OR doubt = (state = 'unknown')", name="doubt"),

@@ -8,7 +8,7 @@ from outlive.db import Row, Store, Tx
 from outlive.errors import UsageError
 from outlive.kernel.children import Parent, Placed
 from outlive.kernel.program import Program
-from outlive.kernel.stand_ins import LEFT_FAILED
+from outlive.kernel.stand_ins import LEFT_FAILED, StandIns
 from outlive.runs import acceptance, failures, family, turns
 from outlive.runs.acceptance import OnWaiting
 from outlive.runs.model import ENDED, NotRetryable, Run, RunStatus, Watched
@@ -43,6 +43,10 @@ class Admission:
     @property
     def _key(self) -> bytes:
         return run_key(self.store.tenant, self.run_id)
+
+    @property
+    def _stand_ins(self) -> StandIns:
+        return self.caller.attempt.stand_ins if self.caller else StandIns(b"", {})
 
     def hold(self) -> Flow[None]:
         """Call before `admit`."""
@@ -109,7 +113,7 @@ class Admission:
         content = tx.get(contents, run=run.key)
         outcome = self.store.unpack(content.outcome) if content and content.outcome else {}
         error = failures.thaw(outcome["raised"]) if "raised" in outcome else None
-        if error and self.caller and (found := self.caller.attempt.stand_ins.a_handler(tx, run)):
+        if error and (found := self._stand_ins.a_handler(tx, run)):
             failures.advise(error, LEFT_FAILED.format(run.id, found))
         return error
 
@@ -134,11 +138,11 @@ class Admission:
 
     def _only_finds_it_failed(self, tx: Tx, run: Row) -> bool:
         """A run that asks for another's outcome, or is replayed, does not mean to try it again."""
-        if (caller := self.caller) is None:
-            return False
-        stand_ins = caller.attempt.stand_ins
+        stand_ins = self._stand_ins
+        if (caller := self.caller) is None:  # a message may be delivered twice
+            return self.request is not None and bool(stand_ins.a_handler(tx, run))
         if run.parent == caller.attempt.key:
             return caller.is_repeat or stand_ins.is_untold(tx, run)
         is_its_own = caller.is_repeat or caller.attempt.has_record(run.key.hex())
-        was_heard = is_its_own and stand_ins.a_handler(tx, run)
+        was_heard = (is_its_own or self.request is not None) and stand_ins.a_handler(tx, run)
         return bool(was_heard) or not caller.asks_again_for(run)

@@ -50,7 +50,9 @@ class Child(ABC):
     - or such a run, or a handler that was told of the failure, has sent something or may yet.
 
     A plain fan-out does not count: siblings of the same agent that do not ask, wait for an event or
-    look up other runs, and one effect that the parent sends for each of their results.
+    look up other runs, and one effect that the parent sends for each of their results. Beside
+    a child that is awaited with `run`, such runs of any agent do not count if they are awaited too
+    or enqueued without a delay, and the parent's own sends count as they do for a failed step.
 
     If it leaves the child failed, the parent fails again and says why. Retry the child and then the
     parent, or give the child `retries=` of its own.

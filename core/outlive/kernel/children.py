@@ -21,7 +21,7 @@ from outlive.kernel.effects.current import open_body
 from outlive.kernel.effects.inner_sends import Asking, InnerSend
 from outlive.kernel.effects.replay_keys import spot_despite_defaults
 from outlive.kernel.entries import Entry
-from outlive.kernel.marks import CALLED
+from outlive.kernel.marks import CALLED, DELAYED
 from outlive.kernel.places import Place, tool_call_key
 from outlive.kernel.trail import Spot
 from outlive.runs import journal, undo_requests
@@ -157,6 +157,7 @@ class Asked:
     name: str | None = None
     is_tied: bool = True
     """An undo of the calling run takes it back too."""
+    is_delayed: bool = False
 
     def likeness(self, agent: str) -> Likeness:
         to, data = digest_of([agent, self.whom]).hex(), values.canonical(self.data)
@@ -213,6 +214,8 @@ def _in_a_run(
     if spot is not None:
         if asked.verb == "run" and asked.is_tied:
             spot = dataclasses.replace(spot, follows=(*spot.follows, CALLED))
+        elif asked.is_delayed:
+            spot = dataclasses.replace(spot, follows=(*spot.follows, DELAYED))
         attempt.trail.meet(spot.key)
         for each in spot.place.and_outers():
             each.met_run = True

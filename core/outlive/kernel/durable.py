@@ -352,7 +352,8 @@ class Durable(ABC):
         packed = store.pack(prepared, "input", tight=True)
         verb, name = ("start", started_as[0]) if started_as else ("run", None)
         whom, is_tied = [store.tenant, thread, user], is_child and not detached
-        about = Asked(verb, whom, prepared, to.get("data"), name, is_tied)
+        is_delayed = bool(to.get("delay") or to.get("at"))
+        about = Asked(verb, whom, prepared, to.get("data"), name, is_tied, is_delayed)
         data = store.pack(to.get("data"), "data")
         placed = place_run(store, self.name, given, about)
         run_id, parent = placed.run_id, placed.parent

@@ -112,7 +112,7 @@ class Entry:
         """The path had left this result behind, and has come to it after all. So it gets a turn."""
         attempt, trail = self.attempt, self.attempt.trail
         trail.carry_excuses(self.key)
-        trace = trail.trace(self.spot)
+        trace = trail.trace(self.spot)._replace(anywhere=trail.marks[self.key].trace.anywhere)
 
         def write(tx: Tx) -> None:
             attempt.check(tx)

@@ -1,6 +1,8 @@
 """What a run has recorded, as marks along its path: where each was made, and in which order."""
 
+import itertools
 import json
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple, Self, TypeAlias
 
@@ -107,11 +109,16 @@ LOOKED = "looked"
 """Among a trace's `follows`: code has read other runs or effects, and may know of any failure."""
 CALLED = "called"
 """Likewise, in that of a child's start: its caller has no handle on it, and waits for it."""
+DELAYED = "delayed"
+"""Likewise, in that of a run which is to start later, as a watchdog is."""
+MAY_POLL = "may poll"
+"""Likewise, in that of a signal outside a step."""
+TOLD_OF = "told of "
 
 
 def told_of(child: bytes) -> str:
     """As a trace's `anywhere`: code has been told that this child has ended."""
-    return f"told of {child.hex()[:16]}"
+    return TOLD_OF + child.hex()[:16]
 
 
 def label_of(kind: StepKind, name: str) -> str:
@@ -120,6 +127,10 @@ def label_of(kind: StepKind, name: str) -> str:
     if kind is StepKind.WAIT:
         return f"the wait for an {name}" if name[0] in "ae" else f"the wait for a {name}"
     return repr(name) if kind in (*ERRORS, StepKind.NOTE) else f"{kind} {name!r}"
+
+
+A_START = label_of(StepKind.NOTE, journal.CHILD)
+_A_TIMER = label_of(StepKind.WAIT, WaitKind.TIMER)
 
 
 class Record:
@@ -153,6 +164,7 @@ class Record:
         for key, mark in self.marks.items():
             last = mark.trace.order
             mark.excused = last < self._excused.get(key, last) or last[0] <= self.allowed
+        _let_polls_skip(self.marks.values())
         self.settled_errors = _untraced_errors_that_stand(claim)
 
     def distrust_untraced(self, since: float) -> None:
@@ -198,6 +210,15 @@ class Record:
             mark.once = True
         else:
             mark.result, mark.soft = True, kind is StepKind.NOTE
+
+
+def _let_polls_skip(marks: Iterable[Mark]) -> None:
+    """A loop that signals and sleeps until something is ready may find it ready at once."""
+    in_order = sorted(marks, key=lambda mark: (mark.trace.path, mark.first))
+    for mark, following in itertools.pairwise(in_order):
+        is_a_poll = following.label == _A_TIMER and following.trace.path == mark.trace.path
+        if is_a_poll and MAY_POLL in mark.trace.follows:
+            mark.trace = mark.trace._replace(request=None)
 
 
 def _allows(row: Row) -> bool:

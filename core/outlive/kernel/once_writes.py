@@ -23,7 +23,7 @@ from outlive.kernel.effects import moved_sends
 from outlive.kernel.effects.current import open_body
 from outlive.kernel.effects.inner_sends import Asking
 from outlive.kernel.entries import Entry
-from outlive.kernel.marks import ERRORS, Mark
+from outlive.kernel.marks import ERRORS, MAY_POLL, Mark
 from outlive.kernel.places import Place
 from outlive.kernel.trail import Spot
 from outlive.runs import journal
@@ -88,16 +88,18 @@ def write(store: Store, once: Once, op: OnceOp[T]) -> Flow[T]:
 def _in_a_run(store: Store, once: Once, op: OnceOp[T], attempt: Attempt, place: Place) -> Flow[T]:
     trail, asked, name = attempt.trail, _Asked.of(once), once.name
     spot = trail.at(place, place.key("once", name, asked.about), name)
-    # A step or a task that comes back with other arguments has another place to write from.
-    # What tells of an error need not come again, though, since the next try may succeed.
+    # What tells of an error need not come again, since the next try may succeed.
     tells_of_an_error = not once.is_held and sys.exception() not in (None, place.handling)
     may_vary = once.group is not None and once.possible_since is None
-    is_claimed = may_vary and _is_in_a_step(place) and not tells_of_an_error
+    # A step or a task that comes back with other arguments has another place to write from.
+    is_claimed = may_vary and (not once.is_held or _is_in_a_step(place)) and not tells_of_an_error
     binds = (once.binds or is_claimed) and place is not attempt.unplaced
     anywhere = asked.likeness.pack()
     spot = dataclasses.replace(
         spot, request=anywhere if binds else None, hint=asked.hint, anywhere=anywhere
     )
+    if is_claimed and not _is_in_a_step(place):
+        spot = dataclasses.replace(spot, follows=(*spot.follows, MAY_POLL))
     for each in place.and_outers():
         each.met_run = True
     unmet = _unmet(attempt, spot)
@@ -222,7 +224,7 @@ def _unmet(attempt: Attempt, spot: Spot) -> dict[str, Mark]:
 
 
 def _check_it_has_not_moved(attempt: Attempt, spot: Spot, asked: Likeness) -> Flow[None]:
-    """As when a deploy wraps it in a step. Outside one, a replay need not come to it."""
+    """Into a step, from where a replay need not come to it, as a deploy may move it."""
 
     def is_equal(mark: Mark) -> bool:
         theirs = likeness_of(mark)

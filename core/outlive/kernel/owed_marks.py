@@ -29,6 +29,8 @@ class OwedMarks:
         """Set by whoever says what it skips. A `Durable` that uses no `Replay` does not."""
         self.planned_until: Order = (0, 0)
         """Code that has read its plan may skip the signals and schedules up to here."""
+        self.last_met: Mark | None = None
+        """What the code has last asked for, unless that was new."""
         self.has_expected = False
         """Whether anything has been owed at all. In most first attempts nothing is."""
         self.served: dict[str, object] = {}
@@ -102,7 +104,8 @@ class OwedMarks:
 
     def meet(self, key: str, *, answered: bool = False) -> None:
         """The replay has come to `key`. If it is `answered` from the record, call `passed` too."""
-        if (mark := self.marks.get(key)) is not None:
+        self.last_met = mark = self.marks.get(key)
+        if mark is not None:
             self._release(mark, queued=answered)
 
     def passed(self, key: str) -> None:

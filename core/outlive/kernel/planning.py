@@ -1,6 +1,7 @@
 """`current_run().plan`. Each change is committed as it is made, and not again on replay."""
 
 import copy
+import operator
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -10,13 +11,14 @@ from outlive.db.records import member
 from outlive.kernel import send_gate
 from outlive.kernel.attempt import Attempt
 from outlive.kernel.entries import Entry
-from outlive.kernel.marks import label_of
+from outlive.kernel.marks import A_START, TOLD_OF, label_of
 from outlive.kernel.places import Place, at
 from outlive.plans import changes
 from outlive.plans.model import Plan, PlanStepStatus
 from outlive.runs.model import StepKind
 
 _CHANGE = label_of(StepKind.PLAN, "")
+_FIRST = operator.attrgetter("first")
 
 
 class Planner:
@@ -61,6 +63,7 @@ class Planner:
         if place is None:
             return
         trail.enter(place)
+        trail.last_met = None
         is_first_look = self._attempt.number > 1 and trail.planned_until == (0, 0)
         if trail.owes(place.scope) or is_first_look:
             changes = (mark.first for mark in trail.under(place.scope) if mark.label == _CHANGE)
@@ -69,7 +72,7 @@ class Planner:
             done = (
                 mark
                 for mark in trail.owed(place.scope)
-                if mark.result or mark.error or not mark.pins
+                if mark.result or mark.error or mark.once or not mark.pins or mark.label == A_START
             )
             trail.excuse(mark for mark in done if mark.first <= last)
 
@@ -144,6 +147,7 @@ class Planner:
         if attempt.has_record(spot.key):
             attempt.trail.meet(spot.key)
             return changes.existing((yield from self._load()))
+        self._check_it_has_done_it(place, spot.key)
         with attempt.needing("The plan"):
             changed = yield from Entry(attempt, spot, StepKind.PLAN, name).keep.flow(
                 changes.as_entry(name, values.plain(about), given),
@@ -151,3 +155,20 @@ class Planner:
             )
         # Another task of this attempt may have recorded the same change meanwhile.
         return changes.existing(keeper.keep(changed) if changed else (yield from self._load()))
+
+    def _check_it_has_done_it(self, place: Place, key: str) -> None:
+        """Code that has skipped a step is given that one's send if the next step's is equal."""
+        trail = self._attempt.trail
+        met = trail.last_met
+        if met is None or met.first > trail.planned_until or met.trace.path != place.path:
+            return
+        is_a_send = (met.sent or met.once) and met.trace.request is not None
+        if not (is_a_send or (met.trace.anywhere or "").startswith(TOLD_OF)):
+            return
+        later = (m for m in trail.under(place.id) if m.first > met.first)
+        after = min((m for m in later if m.trace.path == place.path), key=_FIRST, default=None)
+        if after is not None and after.label == _CHANGE and after.trace.key != key:
+            self._attempt.diverged(
+                f"for a new step of its plan it took {met.label} from a finished one. Name the "
+                "step in what is sent, or use plan.do"
+            )

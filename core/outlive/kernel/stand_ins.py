@@ -7,7 +7,7 @@ hardly a parent could recover otherwise:
 - A fan-out: children of one agent, which do not look runs up, ask or wait for an event, and one
   effect that their parent sends for each result.
 - Beside a child that is called, and not started: such runs of any agent that are called or
-  enqueued. Its error is judged as that of a step among concurrent ones.
+  enqueued for now. Its error is judged as that of a step among concurrent ones.
 """
 
 import math
@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 from outlive.db import Row, Tx
 from outlive.effects.model import EffectState
 from outlive.effects.tables import calls, effects
-from outlive.kernel.marks import CALLED, LOOKED, Mark, Trace, label_of, told_of
+from outlive.kernel.marks import A_START, CALLED, DELAYED, LOOKED, Mark, Trace, label_of, told_of
 from outlive.runs import family, journal
 from outlive.runs.model import ENDED, RunStatus, StepKind
 from outlive.runs.tables import runs, steps
@@ -25,11 +25,10 @@ from outlive.waits.model import WaitKind
 
 LEFT_FAILED = (
     "Run {!r} was not continued, because its work may have been done another way: {}. If that is "
-    "not so, retry it, and then the run that has asked for it."
+    "not so, retry it by its id, and then any run that waits for it."
 )
 _MESSAGES = {label_of(StepKind.WAIT, kind) for kind in (WaitKind.EVENT, WaitKind.QUESTION)}
 _EVENTS = (WaitKind.EVENT,)
-_A_START = label_of(StepKind.NOTE, journal.CHILD)
 _A_MODEL = f"{StepKind.MODEL} "
 
 
@@ -76,10 +75,11 @@ class StandIns:
         own = started.get(child.key) or _Started(child, None)
         since = journal.first_ran(tx, child.key) or child.created_at
         peers = set()
-        for key, (row, _) in started.items():
+        for key, (row, trace) in started.items():
             if key == child.key:
                 continue
             is_started = row and row.parent == self._run and not started[key].is_called
+            is_started = is_started or (trace and DELAYED in trace.follows)
             if own.is_called and not is_started and (row is None or self._is_quiet(tx, row)):
                 continue
             if row is None:
@@ -109,7 +109,7 @@ class StandIns:
         return self._last_sends[until] >= child.updated_at or bool(self.a_handler(tx, child))
 
     def _siblings(self, tx: Tx) -> dict[bytes, _Started]:
-        count = sum(mark.label == _A_START for mark in tuple(self._marks.values()))
+        count = sum(mark.label == A_START for mark in tuple(self._marks.values()))
         if count != self._starts_read:
             self._started, self._starts_read = _started_by(tx, self._run) | self._started, count
         return self._started
@@ -124,14 +124,14 @@ class StandIns:
         has_news, has_a_result, for_each = False, False, None
         for mark in sorted(marks, key=lambda mark: mark.trace.order):
             trace = mark.trace
-            only_collects = mark.label == _A_START and trace.key not in starts
+            only_collects = mark.label == A_START and trace.key not in starts
             if trace.key == asking or trace.key in early or only_collects:
                 continue
             has_news |= trace.anywhere == told or LOOKED in trace.follows or mark.label in _MESSAGES
             if mark.sent or mark.once:
-                if has_a_result and mark.label != _A_START:
+                if has_a_result and mark.label != A_START:
                     for_each = for_each or mark.label
-                if has_news or not (own.is_called or mark.label in (_A_START, for_each)):
+                if has_news or not (own.is_called or mark.label in (A_START, for_each)):
                     return mark
             elif trace.anywhere in peers:
                 has_a_result = True

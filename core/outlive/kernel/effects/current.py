@@ -84,7 +84,8 @@ class Sending:
     @property
     def may_have_acted(self) -> bool:
         """By way of an inner guard that counts as this one."""
-        return any(one.has_returned or self.is_a_function for one in tuple(self.merged.values()))
+        merged = tuple(self.merged.values())
+        return any(one.has_returned or one.call.intent or self.is_a_function for one in merged)
 
     @functools.cached_property
     def inner(self) -> InnerSends:

@@ -106,6 +106,7 @@ def _guard_for(
         undo=None,
     )
     vars(policy)["_fingerprint"] = declared and declared._fingerprint  # its client is used by now
+    vars(policy)["_returns"] = declared._returns if declared else {}
     return policy, name, parameter, undo
 
 

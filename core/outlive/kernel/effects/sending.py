@@ -18,7 +18,7 @@ from outlive.effects import states
 from outlive.effects.errors import WaitFor
 from outlive.effects.model import EffectState
 from outlive.effects.tables import effects
-from outlive.errors import DatabaseError, DatabaseUnavailable
+from outlive.errors import DatabaseError, DatabaseUnavailable, UsageError
 from outlive.kernel import context, frameworks, send_gate
 from outlive.kernel.effects import late_outcomes, outcomes, starting
 from outlive.kernel.effects.call import Call
@@ -92,9 +92,13 @@ def send(call: Call, start: starting.Start, body: Body, args: dict[str, Any]) ->
         if now.handed_over:
             return Sent(row, value, failure, passes=True, handed_over=True)
         # A tool that returns only to ask has not acted. One that pauses afterwards has.
-        is_pause = failure is not None and frameworks.is_pause(failure) and not now.may_have_acted
-        if watch.paused() if failure is None else is_pause:
+        is_pause = failure is not None and frameworks.is_pause(failure)
+        is_pause = watch.paused() if failure is None else is_pause
+        if is_pause and not now.may_have_acted:
             outcome = outcomes.PAUSED
+        elif is_pause and failure is None:
+            failure = UsageError(f"{call.name} asked after it had acted. Ask before you act.")
+            outcome = outcomes.of_error(call, failure, has_acted=True)
         elif failure is None:
             outcome = outcomes.of_result(call, value, watch.changes())
         else:

@@ -23,6 +23,8 @@ from outlive.runs.model import RunStatus
 from outlive.runs.tables import runs
 from outlive.waits import signals
 
+_FOR_GOOD = 1e12
+
 
 class Found(Enum):
     SEND = auto()
@@ -165,7 +167,7 @@ def _lock(tx: Tx, call: Call, is_first_look: bool) -> tuple[Row | None, bool]:
         repeat_after is not None
         and row.state == EffectState.COMPLETED
         and row.updated_at + repeat_after <= tx.now
-        and (row.name == call.name or not row.for_good)
+        and (row.name == call.name or row.updated_at + (row.spent_for or 0) <= tx.now)
     ):
         tx.change(effects, row, **states.freed(row))
         return None, False
@@ -276,7 +278,7 @@ def _start_afresh(
         "within": call.within,
         "undo": None,
         "instant": call.instant,
-        "for_good": (call.intent is not None and call.policy.repeat_after is None) or None,
+        "spent_for": call.intent and (call.policy.span("repeat_after") or _FOR_GOOD),
     }
     if failed is not None:
         if failed.user_key != columns["user_key"]:

@@ -36,7 +36,7 @@ _COLUMNS: dict[str, dict[str, type[sa.types.TypeEngine]]] = {  # type: ignore[ty
         "within": sa.LargeBinary,
         "expected": sa.LargeBinary,
         "instant": sa.LargeBinary,
-        "for_good": sa.Boolean,
+        "spent_for": sa.Double,
     },
     "outlive_runs": {
         "parent": sa.LargeBinary,
