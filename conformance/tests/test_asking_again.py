@@ -613,6 +613,28 @@ def test_a_signal_is_part_of_the_path(anywhere, impatient, instead):
     assert (anywhere.sent, ledger.signal("last")) == ([], 2)
 
 
+@pytest.mark.parametrize("how", ["a recurring schedule", "a signal in a handler"])
+def test_what_a_run_has_set_going_before_an_event_is_part_of_the_path(anywhere, impatient, how):
+    cashier, pay = paying_job(anywhere), anywhere.effect("pay")
+
+    async def work() -> str:
+        try:
+            if not first_attempt():
+                await pay("in advance")
+            elif how == "a recurring schedule":
+                await cashier.schedule("monthly", name="ann", cron="@monthly")
+            else:
+                raise ConnectionError
+        except ConnectionError:
+            await anywhere.ledger.signal.aio("pay by hand")
+        return await current_run().wait_for.aio("verified")
+
+    anywhere.start(agent := anywhere.running(work))
+    anywhere.ledger.signal("verified", "yes")
+    failed(anywhere.resume(agent), "diverged")
+    assert anywhere.sent == []
+
+
 def test_a_loop_that_polls_may_skip_its_signal(anywhere, impatient):
     async def work() -> str:
         while first_attempt():

@@ -487,6 +487,18 @@ def test_a_repeated_message_does_not_continue_a_run_past_its_handler(anywhere, f
     assert anywhere.sent == ["pay invoice" if falls_back else "pay card"]
 
 
+def test_a_started_child_is_not_continued_beside_a_schedule_of_its_parents(anywhere):
+    cashier, _ = declined_once(anywhere)
+
+    async def work() -> str:
+        await cashier.schedule("invoice", name="watchdog", every=3600)
+        return await (await current_run().start.aio(cashier, "card")).result.aio()
+
+    failed(anywhere.start(agent := anywhere.running(work)))
+    assert "has made a schedule" in failed(anywhere.resume(agent)).error
+    assert anywhere.sent == []
+
+
 KILLED_BEFORE_IT_HEARS = """
 import os, signal, sys
 from outlive import Ledger, current_run

@@ -47,6 +47,11 @@ class Once(NamedTuple):
     leads_to: Callable[[Any], bytes | None] = lambda _: None
     """Given its result: the key of the one run that it makes, now or later."""
 
+    @property
+    def may_vary(self) -> bool:
+        """Whether code makes up what it holds, so that a replay might make it up otherwise."""
+        return self.group is not None and self.possible_since is None
+
 
 class WriteOnce(Protocol):
     """The kernel has it, and hands it down."""

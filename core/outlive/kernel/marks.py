@@ -113,6 +113,8 @@ DELAYED = "delayed"
 """Likewise, in that of a run which is to start later, as a watchdog is."""
 MAY_POLL = "may poll"
 """Likewise, in that of a signal outside a step."""
+OF_AN_ERROR = "of an error"
+"""Likewise, in that of a signal that was sent while an exception was being handled."""
 TOLD_OF = "told of "
 
 
@@ -164,7 +166,7 @@ class Record:
         for key, mark in self.marks.items():
             last = mark.trace.order
             mark.excused = last < self._excused.get(key, last) or last[0] <= self.allowed
-        _let_polls_skip(self.marks.values())
+        _judge_signals(self.marks.values())
         self.settled_errors = _untraced_errors_that_stand(claim)
 
     def distrust_untraced(self, since: float) -> None:
@@ -212,13 +214,19 @@ class Record:
             mark.result, mark.soft = True, kind is StepKind.NOTE
 
 
-def _let_polls_skip(marks: Iterable[Mark]) -> None:
-    """A loop that signals and sleeps until something is ready may find it ready at once."""
+def _judge_signals(marks: Iterable[Mark]) -> None:
+    """Whether a replay has to come to a signal shows in what its code did next."""
     in_order = sorted(marks, key=lambda mark: (mark.trace.path, mark.first))
     for mark, following in itertools.pairwise(in_order):
-        is_a_poll = following.label == _A_TIMER and following.trace.path == mark.trace.path
-        if is_a_poll and MAY_POLL in mark.trace.follows:
-            mark.trace = mark.trace._replace(request=None)
+        trace, is_same_attempt = mark.trace, following.first[0] == mark.first[0]
+        if following.trace.path != trace.path:
+            continue
+        # A loop that signals and sleeps until something is ready may find it ready at once.
+        if following.label == _A_TIMER and MAY_POLL in trace.follows:
+            mark.trace = trace._replace(request=None)
+        # Code that goes on has fallen back, and not merely told of what fails it.
+        elif OF_AN_ERROR in {*trace.follows} - {*following.trace.follows} and is_same_attempt:
+            mark.trace = trace._replace(request=trace.anywhere)
 
 
 def _allows(row: Row) -> bool:

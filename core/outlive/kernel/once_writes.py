@@ -23,7 +23,7 @@ from outlive.kernel.effects import moved_sends
 from outlive.kernel.effects.current import open_body
 from outlive.kernel.effects.inner_sends import Asking
 from outlive.kernel.entries import Entry
-from outlive.kernel.marks import ERRORS, MAY_POLL, Mark
+from outlive.kernel.marks import ERRORS, MAY_POLL, OF_AN_ERROR, Mark
 from outlive.kernel.places import Place
 from outlive.kernel.trail import Spot
 from outlive.runs import journal
@@ -90,16 +90,17 @@ def _in_a_run(store: Store, once: Once, op: OnceOp[T], attempt: Attempt, place: 
     spot = trail.at(place, place.key("once", name, asked.about), name)
     # What tells of an error need not come again, since the next try may succeed.
     tells_of_an_error = not once.is_held and sys.exception() not in (None, place.handling)
-    may_vary = once.group is not None and once.possible_since is None
-    # A step or a task that comes back with other arguments has another place to write from.
-    is_claimed = may_vary and (not once.is_held or _is_in_a_step(place)) and not tells_of_an_error
+    is_claimed = once.may_vary and not tells_of_an_error
     binds = (once.binds or is_claimed) and place is not attempt.unplaced
     anywhere = asked.likeness.pack()
     spot = dataclasses.replace(
         spot, request=anywhere if binds else None, hint=asked.hint, anywhere=anywhere
     )
-    if is_claimed and not _is_in_a_step(place):
-        spot = dataclasses.replace(spot, follows=(*spot.follows, MAY_POLL))
+    if once.may_vary and not once.is_held and place is not attempt.unplaced:
+        # A step or a task that comes back with other arguments has another place to write from.
+        tags = [] if _is_in_a_step(place) else [MAY_POLL]
+        tags += [OF_AN_ERROR] if tells_of_an_error else []
+        spot = dataclasses.replace(spot, follows=(*spot.follows, *tags))
     for each in place.and_outers():
         each.met_run = True
     unmet = _unmet(attempt, spot)
@@ -109,7 +110,7 @@ def _in_a_run(store: Store, once: Once, op: OnceOp[T], attempt: Attempt, place: 
     elif not attempt.has_record(key):
         key = (yield from _varied(attempt, spot, asked.likeness, unmet)) or key
     unmet.pop(key, None)
-    if not attempt.has_record(key) and may_vary:
+    if not attempt.has_record(key) and once.may_vary:
         yield from _check_it_has_not_moved(attempt, spot, asked.likeness)
     trail.meet(key)
     if once.taken_back_by is not None and _was_taken_back(attempt, place, key, once.taken_back_by):

@@ -29,6 +29,7 @@ LEFT_FAILED = (
 )
 _MESSAGES = {label_of(StepKind.WAIT, kind) for kind in (WaitKind.EVENT, WaitKind.QUESTION)}
 _EVENTS = (WaitKind.EVENT,)
+_A_SCHEDULE = label_of(StepKind.NOTE, "schedule")
 _A_MODEL = f"{StepKind.MODEL} "
 
 
@@ -88,6 +89,8 @@ class StandIns:
                 peers.add(told_of(key))
             elif self._last_act(tx, row) >= since:
                 return f"a run of {row.agent!r} has sent something, or may yet"
+        if not own.is_called and any(m.label == _A_SCHEDULE for m in tuple(self._marks.values())):
+            return "its parent has made a schedule, whose runs may send something"
         if self._own_effects is None:
             self._own_effects = list(_effects(tx, self._run))
         early = {key for key, at in self._own_effects if key and at < since}
@@ -146,7 +149,7 @@ class StandIns:
         if run.key not in self._last_acts:
             times = [0.0]
             for one in _with_all_started(tx, run):
-                if one is None or one.status not in ENDED:
+                if one is None or one.status not in ENDED or _has_scheduled(tx, one):
                     times.append(math.inf)
                     break
                 # One that has failed may be continued too, and one that was removed has no record.
@@ -173,6 +176,10 @@ def _listens(tx: Tx, run: Row, waits: tuple[WaitKind, ...]) -> bool:
         if any(LOOKED in Trace.unpack(trace).follows for trace in traces):
             return True
     return False
+
+
+def _has_scheduled(tx: Tx, run: Row) -> bool:
+    return bool(tx.find(steps, run=run.key, kind=StepKind.NOTE, name="schedule"))
 
 
 def _started_by(tx: Tx, run: bytes, only: bytes | None = None) -> dict[bytes, _Started]:
