@@ -237,8 +237,12 @@ def test_a_fan_out_recovers_beside_runs_that_have_sent_nothing(anywhere):
 
 
 def test_a_person_can_retry_the_child_and_then_its_parent(anywhere):
-    (cashier, _), mail = declined_once(anywhere), anywhere.effect("mail", sync=True)
-    postman = anywhere.ledger.job(lambda: mail(), name="postman")
+    (cashier, declined), mail = declined_once(anywhere), anywhere.effect("mail")
+
+    @anywhere.ledger.job
+    async def postman():
+        await until(declined)  # what is sent before a child has begun is no fallback
+        await mail()
 
     async def work() -> str:
         child = await current_run().start.aio(cashier, "card")
