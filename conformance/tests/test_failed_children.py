@@ -532,3 +532,28 @@ def test_a_kill_gives_a_supervised_run_no_second_try(ledger, url):
     command = [sys.executable, "-c", KILLED_BEFORE_IT_HEARS, url]
     assert [subprocess.call(command) for _ in range(2)] == [-signal.SIGKILL, 0]
     assert ledger.runs.get("r").output == "declined"
+
+
+def test_one_childs_fan_out_does_not_excuse_a_watchdog_for_another_child(ledger):
+    pay = (desk := Desk("job", ledger)).effect("pay", sync=True)
+    by_card = ledger.job(lambda: [current_run().wait_for("shipped"), pay("card")], name="by_card")
+
+    @ledger.job
+    def clerk(task):
+        return pay("invoice") if task == "watch" else current_run().wait_for("shipped")
+
+    @ledger.job(deadline=60)
+    def order(_):
+        children = current_run().start(clerk, "file"), current_run().start(by_card)
+        clerk.enqueue_sync("watch", delay=200)
+        for child in children:
+            child.result()
+
+    assert desk.start(order).status == "waiting"
+    for seconds in (100, 200):
+        let_pass(ledger._store, seconds)
+        work_off(ledger, order, by_card, clerk)
+    ledger.signal("shipped")
+    run = desk.resume(order)
+    assert desk.sent == ["pay invoice"]
+    failed(run)

@@ -54,7 +54,7 @@ class StandIns:
         self._last_acts: dict[bytes, float] = {}
         self._own_effects: list[tuple[str | None, float]] | None = None
         self._quiet: dict[bytes, bool] = {}
-        self._last_sends: dict[float, float] = {}
+        self._last_sends: dict[tuple[float, str], float] = {}
 
     def is_untold(self, tx: Tx, child: Row) -> bool:
         """Whether the run has started this child, and has yet to hear how it ended."""
@@ -100,7 +100,8 @@ class StandIns:
 
     def after_a_bound(self, tx: Tx, child: Row, until: float) -> bool:
         """Nobody can foretell a bound, and at `until` the run's own has stopped its tree."""
-        if until not in self._last_sends:
+        asked = until, child.agent  # its agent says which runs are its fan-out
+        if asked not in self._last_sends:
             tree = {row.key for row in family.attached(tx, self._run)}
             times = [at for key in tree for at in _sends(tx, key, starts=True) if at <= until]
             for run in tree:
@@ -108,8 +109,8 @@ class StandIns:
                     is_peer = row and row.agent == child.agent and not _listens(tx, row, _EVENTS)
                     if not (key in tree or is_peer):
                         times.append(self._last_act(tx, row))
-            self._last_sends[until] = max(times, default=0)
-        return self._last_sends[until] >= child.updated_at or bool(self.a_handler(tx, child))
+            self._last_sends[asked] = max(times, default=0)
+        return self._last_sends[asked] >= child.updated_at or bool(self.a_handler(tx, child))
 
     def _siblings(self, tx: Tx) -> dict[bytes, _Started]:
         count = sum(mark.label == A_START for mark in tuple(self._marks.values()))
