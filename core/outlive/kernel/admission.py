@@ -112,7 +112,7 @@ class Admission:
             return None
         content = tx.get(contents, run=run.key)
         outcome = self.store.unpack(content.outcome) if content and content.outcome else {}
-        error = failures.thaw(outcome["raised"]) if "raised" in outcome else None
+        error = failures.raised_in(outcome)
         if error and (found := self._stand_ins.a_handler(tx, run)):
             failures.advise(error, LEFT_FAILED.format(run.id, found))
         return error

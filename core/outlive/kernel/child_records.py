@@ -294,7 +294,7 @@ class Offspring(Child):
         except UnreadableValue as error:
             self._attempt.stop(error)
         if run.status is not RunStatus.COMPLETED:
-            return run, failures.thaw(outcome["raised"]) if "raised" in outcome else None
+            return run, failures.raised_in(outcome)
         run = run.model_copy(
             update={"output": store.unpack(content.outcome, strict=False)["output"]}
         )

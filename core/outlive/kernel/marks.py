@@ -166,7 +166,8 @@ class Record:
         for key, mark in self.marks.items():
             last = mark.trace.order
             mark.excused = last < self._excused.get(key, last) or last[0] <= self.allowed
-        _judge_signals(self.marks.values())
+        if any(mark.once for mark in self.marks.values()):
+            _judge_signals(self.marks.values())
         self.settled_errors = _untraced_errors_that_stand(claim)
 
     def distrust_untraced(self, since: float) -> None:

@@ -1,7 +1,6 @@
 """`current_run().plan`. Each change is committed as it is made, and not again on replay."""
 
 import copy
-import operator
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -18,7 +17,6 @@ from outlive.plans.model import Plan, PlanStepStatus
 from outlive.runs.model import StepKind
 
 _CHANGE = label_of(StepKind.PLAN, "")
-_FIRST = operator.attrgetter("first")
 
 
 class Planner:
@@ -165,8 +163,8 @@ class Planner:
         is_a_send = (met.sent or met.once) and met.trace.request is not None
         if not (is_a_send or (met.trace.anywhere or "").startswith(TOLD_OF)):
             return
-        later = (m for m in trail.under(place.id) if m.first > met.first)
-        after = min((m for m in later if m.trace.path == place.path), key=_FIRST, default=None)
+        here = (mark for mark in trail.under(place.id) if mark.trace.path == place.path)
+        after = min((m for m in here if m.first > met.first), key=lambda m: m.first, default=None)
         if after is not None and after.label == _CHANGE and after.trace.key != key:
             self._attempt.diverged(
                 f"for a new step of its plan it took {met.label} from a finished one. Name the "

@@ -63,7 +63,7 @@ class StandIns:
         return not (own is None or own.is_called or was_told)
 
     def a_handler(self, tx: Tx, failed: Row) -> str | None:
-        """Like the next: what it has found, in words for whoever retries the run."""
+        """What it has found, in words for whoever retries the run."""
         notices = (x for x in tx.find(runs, about=failed.key) if x.created_at >= failed.updated_at)
         for notice in notices:
             if notice.key != self._run and self._last_act(tx, notice) > 0:
@@ -71,7 +71,7 @@ class StandIns:
         return None
 
     def after_an_error(self, tx: Tx, child: Row, asking: str) -> str | None:
-        """`asking` is the key under which the run is now asking for its child's end."""
+        """Likewise. `asking` is the key under which the run is now asking for its child's end."""
         started = self._siblings(tx)
         own = started.get(child.key) or _Started(child, None)
         since = journal.first_ran(tx, child.key) or child.created_at

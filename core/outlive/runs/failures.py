@@ -66,6 +66,11 @@ def freeze(error: Exception) -> dict[str, Any]:
     return {"text": describe(error), "error": salvage(error)}
 
 
+def raised_in(outcome: dict[str, Any]) -> Exception | None:
+    """The exception in a run's stored outcome. A bound leaves none."""
+    return thaw(outcome["raised"]) if "raised" in outcome else None
+
+
 def thaw(frozen: dict[str, Any]) -> Exception:
     """An exception like the one that was frozen. Its own `__init__` does not run.
 

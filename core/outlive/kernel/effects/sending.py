@@ -92,8 +92,7 @@ def send(call: Call, start: starting.Start, body: Body, args: dict[str, Any]) ->
         if now.handed_over:
             return Sent(row, value, failure, passes=True, handed_over=True)
         # A tool that returns only to ask has not acted. One that pauses afterwards has.
-        is_pause = failure is not None and frameworks.is_pause(failure)
-        is_pause = watch.paused() if failure is None else is_pause
+        is_pause = watch.paused() if failure is None else frameworks.is_pause(failure)
         if is_pause and not now.may_have_acted:
             outcome = outcomes.PAUSED
         elif is_pause and failure is None:
