@@ -286,6 +286,44 @@ def test_a_signal_that_tells_of_an_error_does_not_keep_it_from_being_retried(any
     completed(anywhere.resume(agent))
 
 
+@pytest.mark.parametrize("where", ["the run", "a step", "a called child", "a started child"])
+def test_an_error_that_was_signalled_is_not_retried_unasked(anywhere, where):
+    pay, outages = anywhere.effect("pay"), [ConnectionError()]
+
+    async def charge() -> str:
+        try:
+            if outages:
+                raise outages.pop()
+            return await pay("card")
+        except ConnectionError:
+            await anywhere.ledger.signal.aio("send an invoice")
+            raise
+
+    cashier = anywhere.ledger.job(charge)
+
+    async def work() -> str:
+        if where == "a started child":
+            return await (await current_run().start.aio(cashier)).result.aio()
+        if where == "a called child":
+            return str(await cashier.run())
+        return await (current_run().step.aio("charge", charge) if where == "a step" else charge())
+
+    run = failed(anywhere.start(anywhere.running(work, retries=2, backoff=0)))
+    assert "a signal was sent while the error was handled" in run.error
+    assert anywhere.sent == []
+
+
+def test_an_error_is_retried_although_another_one_was_signalled(anywhere):
+    async def work() -> str:
+        try:
+            raise ConnectionError
+        except ConnectionError:
+            await anywhere.ledger.signal.aio("trouble")
+        return str(1 // (not first_attempt()))
+
+    completed(anywhere.start(anywhere.running(work, retries=1, backoff=0)))
+
+
 @pytest.mark.parametrize("fails_in_the_handler", [False, True])
 def test_a_handled_error_stands_once_a_signal_has_followed_it(anywhere, fails_in_the_handler):
     refusals = [Refused("Declined.")]

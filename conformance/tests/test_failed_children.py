@@ -491,6 +491,24 @@ def test_a_repeated_message_does_not_continue_a_run_past_its_handler(anywhere, f
     assert anywhere.sent == ["pay invoice" if falls_back else "pay card"]
 
 
+@pytest.mark.parametrize("is_due", [False, True])
+def test_a_repeated_message_does_not_continue_a_run_past_its_watchdog(anywhere, is_due):
+    pay, ledger = anywhere.effect("pay", sync=True), anywhere.ledger
+    watchdog = ledger.job(lambda: anywhere.sent or pay("invoice"), name="watchdog")
+
+    def work() -> str:
+        watchdog.enqueue_sync(delay=60)
+        if first_attempt():
+            raise ConnectionError
+        return pay("card")
+
+    failed(anywhere.start(agent := anywhere.running(work)))
+    let_pass(ledger._store, 100 * is_due)
+    work_off(ledger, watchdog)
+    (failed if is_due else completed)(anywhere.start(agent))
+    assert anywhere.sent == ["pay invoice" if is_due else "pay card"]
+
+
 def test_a_started_child_is_not_continued_beside_a_schedule_of_its_parents(anywhere):
     cashier, _ = declined_once(anywhere)
 

@@ -16,6 +16,7 @@ from outlive.adapter import (
     Attempt,
     Finished,
     Halt,
+    Place,
     Replay,
     Store,
     ToolPolicies,
@@ -44,6 +45,13 @@ class _Watcher(GraphCallbackHandler):
     run_inline = True
     interrupted = False
 
+    def __init__(self, attempt: Attempt, saver: RunSaver) -> None:
+        self._attempt, self._saver = attempt, saver
+
+    def on_chain_end(self, *_: Any, parent_run_id: object = None, **__: Any) -> None:
+        if parent_run_id is None:
+            self._attempt.occasion = Place(f"the graph's end at {self._saver.head}")
+
     def on_interrupt(self, event: GraphInterruptEvent) -> None:
         self.interrupted = self.interrupted or current_scope() is None
 
@@ -70,7 +78,7 @@ class Invocation:
         run = Running(attempt, self._saver, wired.store, wired.policies, answer, refusals)
         self._replay = Replay(attempt)
         self._bound = tasks.bound_to(GraphCall(run, self._replay, wired.graph), checkpointed=True)
-        self._watcher = _Watcher()
+        self._watcher = _Watcher(attempt, self._saver)
         self._control = _Control()
         self._thread = {"thread_id": attempt.thread, private.CHECKPOINTER: self._saver}
         if attempt.user is not None:
@@ -125,6 +133,7 @@ class Invocation:
         attempt, options = self._attempt, dict(self._options)
         attempt.proceed()
         self._watcher.interrupted = False
+        attempt.occasion = Place("the graph's start")  # until it has read its checkpoint
         config = merge_configs(self._config, self._at(fork))
         options.update(durability="sync", control=self._control)
         if attempt.emit is None:

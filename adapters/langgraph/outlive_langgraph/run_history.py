@@ -214,6 +214,7 @@ class RunSaver(OutliveSaver):
             if namespace and "checkpoint_map" in settings(config):
                 _resume_only_this_call(config, found)
         if OWN in settings(config) and current_attempt() is self._attempt:
+            self._attempt.occasion = None
             self._go_on_from(config, found)
         return found
 

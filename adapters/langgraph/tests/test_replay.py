@@ -600,3 +600,58 @@ def test_a_retry_does_not_signal_again(ledger, impatient, where):
         with contextlib.suppress(ZeroDivisionError, ReplayDiverged):
             agent.run_sync("Go", run_id="r")
     assert ledger.signal("next") == 2
+
+
+@pytest.mark.parametrize("when", ["start", "end"])
+def test_a_callback_of_the_graph_does_not_send_again_what_varies(ledger, caplog, when):
+    mailer, outages = ledger.job(lambda _: None, name="mailer"), [ConnectionError()]
+
+    class Telling(BaseCallbackHandler):
+        def __init__(self, send):
+            self.send = send
+
+        def on_chain_start(self, *_, run_id, parent_run_id=None, **__):
+            if parent_run_id is None and when == "start":
+                self.send(str(run_id))
+
+        def on_chain_end(self, *_, run_id, parent_run_id=None, **__):
+            if parent_run_id is None and when == "end":
+                self.send(str(run_id))
+
+    class Failing(BaseCallbackHandler):
+        raise_error = True
+
+        def on_chain_end(self, *_, parent_run_id=None, **__):
+            if parent_run_id is None and outages:
+                while ledger.runs.list(agent="mailer") == [] or not signalled:
+                    threading.Event().wait(0.01)
+                raise outages.pop()
+
+    signalled = []
+    tell = [mailer.enqueue_sync, lambda id: signalled.append(ledger.signal("news", id))]
+    graph = StateGraph(State).add_node("work", lambda _: {}).add_edge(START, "work").compile()
+    callbacks = [*map(Telling, tell), Failing()]
+    agent = durable(
+        graph.with_config(callbacks=callbacks), ledger, name="shop", retries=1, backoff=0
+    )
+    run = agent.run_sync({})
+    assert (run.status, run.attempt) == ("completed", 2)
+    assert (len(ledger.runs.list(agent="mailer")), ledger.signal("next")) == (1, 2)
+    assert "this callback runs again" in caplog.text
+
+
+def test_a_callback_tells_of_the_graphs_end_although_it_has_told_of_its_pause(ledger):
+    mailer = ledger.job(lambda: None, name="mailer")
+
+    class Telling(BaseCallbackHandler):
+        def on_chain_end(self, outputs, *, parent_run_id=None, **__):
+            if parent_run_id is None:
+                ledger.signal("look")
+                mailer.enqueue_sync()
+
+    graph = StateGraph(State).add_node("ask", lambda _: interrupt("?")).add_edge(START, "ask")
+    agent = durable(graph.compile().with_config(callbacks=[Telling()]), ledger, name="shop")
+    (question,) = agent.run_sync({}, run_id="r").waits
+    ledger.waits.answer(question, {}, by="ann")
+    assert agent.resume_sync("r").status == "completed"
+    assert (len(ledger.runs.list(agent="mailer")), ledger.signal("next")) == (2, 3)

@@ -113,7 +113,7 @@ class Admission:
         content = tx.get(contents, run=run.key)
         outcome = self.store.unpack(content.outcome) if content and content.outcome else {}
         error = failures.raised_in(outcome)
-        if error and (found := self._stand_ins.a_handler(tx, run)):
+        if error and (found := self._stand_ins.on_its_failure(tx, run)):
             failures.advise(error, LEFT_FAILED.format(run.id, found))
         return error
 
@@ -140,9 +140,9 @@ class Admission:
         """A run that asks for another's outcome, or is replayed, does not mean to try it again."""
         stand_ins = self._stand_ins
         if (caller := self.caller) is None:  # a message may be delivered twice
-            return self.request is not None and bool(stand_ins.a_handler(tx, run))
+            return self.request is not None and bool(stand_ins.on_its_failure(tx, run))
         if run.parent == caller.attempt.key:
             return caller.is_repeat or stand_ins.is_untold(tx, run)
         is_its_own = caller.is_repeat or caller.attempt.has_record(run.key.hex())
-        was_heard = (is_its_own or self.request is not None) and stand_ins.a_handler(tx, run)
+        was_heard = (is_its_own or self.request is not None) and stand_ins.on_its_failure(tx, run)
         return bool(was_heard) or not caller.asks_again_for(run)

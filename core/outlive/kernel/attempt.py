@@ -93,8 +93,11 @@ class Attempt(AttemptWaits):
         self.trail = Trail(claim)
         self.earlier_sends = EarlierSends(self.trail, self.has_record, self.diverged)
         self.stand_ins = StandIns(claim.run.key, self.trail.marks)
-        self.unplaced = Place("unplaced")
-        """Counts the runs, signals and schedules that come from outside any place."""
+        self._unplaced = Place("unplaced")
+        self.occasion: Place | None = None
+        """Set while callbacks run that a later attempt calls again: see `occasions.py`."""
+        self.signalled_errors: list[BaseException] = []
+        """Those that code was handling when it sent a signal."""
         self.way_up: list[Row] | None = None
         """Once `second_tries.py` has read them: its run's row, and those of its ancestors."""
         self.given_up = {k for k, mark in self.trail.marks.items() if mark.sent and mark.doubtful}
@@ -168,6 +171,11 @@ class Attempt(AttemptWaits):
         finally:
             inside_effect.reset(inside)
             current_fence.reset(fence)
+
+    @property
+    def unplaced(self) -> Place:
+        """Counts the runs, signals and schedules that come from outside any place."""
+        return self.occasion or self._unplaced
 
     def require_place(self, what: str) -> Place:
         place = self.locate()

@@ -13,7 +13,7 @@ from outlive.base.names import digest, new_id
 from outlive.db import Row, Store, Tx
 from outlive.effects.inner import Kind
 from outlive.errors import LeaseLost
-from outlive.kernel import earlier_sends, send_gate
+from outlive.kernel import earlier_sends, occasions, send_gate
 from outlive.kernel.attempt import Attempt, current_attempt, digest_of
 from outlive.kernel.earlier_sends import Likeness
 from outlive.kernel.effects import moved_sends
@@ -21,7 +21,7 @@ from outlive.kernel.effects.current import open_body
 from outlive.kernel.effects.inner_sends import Asking, InnerSend
 from outlive.kernel.effects.replay_keys import spot_despite_defaults
 from outlive.kernel.entries import Entry
-from outlive.kernel.marks import CALLED, DELAYED
+from outlive.kernel.marks import Tag
 from outlive.kernel.places import Place, tool_call_key
 from outlive.kernel.trail import Spot
 from outlive.runs import journal, undo_requests
@@ -64,6 +64,8 @@ class Parent:
     def hold(self, child: bytes, *, is_bounded: bool = True) -> Flow[None]:
         """Raises what the child raised before, if that stands: asking again would continue it."""
         if self._entry is None:
+            if self.made_the_id:
+                yield from occasions.check_it_is_no_repeat(self.attempt, "a run", child.hex())
             return
         yield from send_gate.note_what_is_kept(self.attempt)
         is_retry = self.attempt.has_record(self._entry.key)
@@ -213,9 +215,9 @@ def _in_a_run(
         spot = attempt.trail.at(place, place.key("child", run_id), label)
     if spot is not None:
         if asked.verb == "run" and asked.is_tied:
-            spot = dataclasses.replace(spot, follows=(*spot.follows, CALLED))
+            spot = dataclasses.replace(spot, tags=(Tag.CALLED,))
         elif asked.is_delayed:
-            spot = dataclasses.replace(spot, follows=(*spot.follows, DELAYED))
+            spot = dataclasses.replace(spot, tags=(Tag.DELAYED,))
         attempt.trail.meet(spot.key)
         for each in spot.place.and_outers():
             each.met_run = True

@@ -80,7 +80,11 @@ class DurableSettings(TypedDict, total=False):
     "supersede" cancels the waiting one. `enqueue` and schedules always queue.
     """
     retries: int
-    """How often a run that raises is tried again before it fails. By default 0."""
+    """How often a run that raises is tried again before it fails. By default 0.
+
+    An error is not tried again if a signal was sent while it was being handled, since that may have
+    set a fallback going. To tell others of a failure, use a `run.ended` handler.
+    """
     retry_on: Errors
     """The exception classes that are retried, by default all. An error raised `from` one counts."""
     backoff: timedelta | float

@@ -19,7 +19,7 @@ from outlive.kernel.current import CurrentRun
 from outlive.kernel.effects.current import sending
 from outlive.kernel.places import Place, at
 from outlive.kernel.program import Finished, Program
-from outlive.kernel.retries import dead_end, errors_to_retry
+from outlive.kernel.retries import SIGNALLED, dead_end, errors_to_retry, was_signalled
 from outlive.runs import failures, journal, turns
 from outlive.runs.claims import Claim
 from outlive.runs.model import (
@@ -250,6 +250,9 @@ class Execution:
         attempt, store, halts = self.attempt, self.attempt.store, self.attempt.halts
         if isinstance(result, Exception) and not attempt.halted:
             halts.fault = dead_end(attempt, result)
+            may_be_retried = self._program.retries.limit or attempt.row.parent
+            if may_be_retried and was_signalled(attempt, result):
+                failures.advise(result, SIGNALLED)
         if halts.pauses and not halts.is_over:
             halts.fault = attempt.bounds.overdue()
         if attempt.halted:
@@ -326,7 +329,7 @@ class Execution:
             run = tx.change(runs, run, watched=None)
         if attempt.halts.fault is None:
             journal.doubt(tx, run.key, errors_to_retry(attempt, error))
-            if retries.allow(error, failed):
+            if retries.allow(error, failed) and not was_signalled(attempt, error):
                 return turns.back_off(tx, run, backoff(retries.backoff, failed), outcome)
         reason: RunReason | None = None if retries.is_final(error) else RunReason.ERROR
         if isinstance(error, ReplayDiverged):

@@ -4,6 +4,7 @@ import itertools
 import json
 from collections.abc import Iterable
 from dataclasses import dataclass
+from enum import StrEnum
 from typing import NamedTuple, Self, TypeAlias
 
 from outlive.db import Row
@@ -22,6 +23,21 @@ _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 IDLE = (WaitKind.TIMER, WaitKind.EVENT)
 _MAY_HAVE_HAPPENED = (EffectState.STARTED, EffectState.UNKNOWN, EffectState.COMPLETED)
+
+
+class Tag(StrEnum):
+    """How a mark came about."""
+
+    LOOKED = "looked"
+    """Code has read other runs or effects, and may know of any failure."""
+    CALLED = "called"
+    """Of a child's start: its caller has no handle on it, and waits for it."""
+    DELAYED = "delayed"
+    """Of a run that is to start later, as a watchdog is."""
+    MAY_POLL = "may poll"
+    """Of a signal outside a step."""
+    OF_AN_ERROR = "of an error"
+    """Of a signal that was sent while an exception was being handled."""
 
 
 class Trace(NamedTuple):
@@ -46,6 +62,8 @@ class Trace(NamedTuple):
     """The keys of the latest errors that its own task or thread had seen."""
     anywhere: str | None = None
     """What a send asked for, in whichever place. See `earlier_sends.py`."""
+    tags: tuple[str, ...] = ()
+    """Of `Tag`."""
 
     def pack(self) -> str:
         return _encode(self)
@@ -105,16 +123,6 @@ class Mark:
             self.trace = trace
 
 
-LOOKED = "looked"
-"""Among a trace's `follows`: code has read other runs or effects, and may know of any failure."""
-CALLED = "called"
-"""Likewise, in that of a child's start: its caller has no handle on it, and waits for it."""
-DELAYED = "delayed"
-"""Likewise, in that of a run which is to start later, as a watchdog is."""
-MAY_POLL = "may poll"
-"""Likewise, in that of a signal outside a step."""
-OF_AN_ERROR = "of an error"
-"""Likewise, in that of a signal that was sent while an exception was being handled."""
 TOLD_OF = "told of "
 
 
@@ -223,10 +231,10 @@ def _judge_signals(marks: Iterable[Mark]) -> None:
         if following.trace.path != trace.path:
             continue
         # A loop that signals and sleeps until something is ready may find it ready at once.
-        if following.label == _A_TIMER and MAY_POLL in trace.follows:
+        if following.label == _A_TIMER and Tag.MAY_POLL in trace.tags:
             mark.trace = trace._replace(request=None)
         # Code that goes on has fallen back, and not merely told of what fails it.
-        elif OF_AN_ERROR in {*trace.follows} - {*following.trace.follows} and is_same_attempt:
+        elif Tag.OF_AN_ERROR in {*trace.tags} - {*following.trace.tags} and is_same_attempt:
             mark.trace = trace._replace(request=trace.anywhere)
 
 

@@ -16,14 +16,14 @@ from outlive.db import Row, Store, Tx
 from outlive.db.once import Once, OnceOp, Token, write_plainly
 from outlive.effects.inner import Kind
 from outlive.errors import DatabaseError, LeaseLost, OutliveError, UsageError
-from outlive.kernel import send_gate
+from outlive.kernel import occasions, send_gate
 from outlive.kernel.attempt import Attempt, current_attempt
 from outlive.kernel.earlier_sends import Likeness, likeness_of
 from outlive.kernel.effects import moved_sends
 from outlive.kernel.effects.current import open_body
 from outlive.kernel.effects.inner_sends import Asking
 from outlive.kernel.entries import Entry
-from outlive.kernel.marks import ERRORS, MAY_POLL, OF_AN_ERROR, Mark
+from outlive.kernel.marks import ERRORS, Mark, Tag
 from outlive.kernel.places import Place
 from outlive.kernel.trail import Spot
 from outlive.runs import journal
@@ -90,6 +90,8 @@ def _in_a_run(store: Store, once: Once, op: OnceOp[T], attempt: Attempt, place: 
     spot = trail.at(place, place.key("once", name, asked.about), name)
     # What tells of an error need not come again, since the next try may succeed.
     tells_of_an_error = not once.is_held and sys.exception() not in (None, place.handling)
+    if tells_of_an_error and once.may_vary:
+        attempt.signalled_errors.append(cast(BaseException, sys.exception()))
     is_claimed = once.may_vary and not tells_of_an_error
     binds = (once.binds or is_claimed) and place is not attempt.unplaced
     anywhere = asked.likeness.pack()
@@ -98,9 +100,9 @@ def _in_a_run(store: Store, once: Once, op: OnceOp[T], attempt: Attempt, place: 
     )
     if once.may_vary and not once.is_held and place is not attempt.unplaced:
         # A step or a task that comes back with other arguments has another place to write from.
-        tags = [] if _is_in_a_step(place) else [MAY_POLL]
-        tags += [OF_AN_ERROR] if tells_of_an_error else []
-        spot = dataclasses.replace(spot, follows=(*spot.follows, *tags))
+        tags = [] if _is_in_a_step(place) else [Tag.MAY_POLL]
+        tags += [Tag.OF_AN_ERROR] if tells_of_an_error else []
+        spot = dataclasses.replace(spot, tags=tuple(tags))
     for each in place.and_outers():
         each.met_run = True
     unmet = _unmet(attempt, spot)
@@ -112,6 +114,8 @@ def _in_a_run(store: Store, once: Once, op: OnceOp[T], attempt: Attempt, place: 
     unmet.pop(key, None)
     if not attempt.has_record(key) and once.may_vary:
         yield from _check_it_has_not_moved(attempt, spot, asked.likeness)
+    if place is attempt.unplaced and once.may_vary:
+        yield from occasions.check_it_is_no_repeat(attempt, f"a {name}", key)
     trail.meet(key)
     if once.taken_back_by is not None and _was_taken_back(attempt, place, key, once.taken_back_by):
         raise UsageError(_TAKEN_BACK.format(name))

@@ -8,6 +8,11 @@ from outlive.runs import failures, journal
 from outlive.runs.model import ReplayDiverged
 from outlive.values.exceptions import own
 
+SIGNALLED = (
+    "`retries=` does not try this again, because a signal was sent while the error was handled, "
+    "and may have had the work done another way. If it has not, retry the run yourself."
+)
+
 
 @dataclass(frozen=True)
 class Retries:
@@ -35,6 +40,13 @@ def _behind(error: BaseException, *, contexts: bool) -> list[BaseException]:
             left += [own(one, "__cause__"), own(one, "__context__") if contexts else None]
             left += one.exceptions if isinstance(one, BaseExceptionGroup) else ()
     return list(found.values())
+
+
+def was_signalled(attempt: Attempt, failure: Exception) -> bool:
+    """By this run, or by a child whose error it is. Only a person can tell a fallback from news."""
+    own = set(map(id, attempt.signalled_errors))
+    chain = _behind(failure, contexts=True)
+    return any(id(one) in own or failures.has_advice(one, SIGNALLED) for one in chain)
 
 
 def errors_to_retry(attempt: Attempt, failure: BaseException) -> dict[str, str]:

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 from outlive.db import Row, Tx
 from outlive.effects.model import EffectState
 from outlive.effects.tables import calls, effects
-from outlive.kernel.marks import A_START, CALLED, DELAYED, LOOKED, Mark, Trace, label_of, told_of
+from outlive.kernel.marks import A_START, Mark, Tag, Trace, label_of, told_of
 from outlive.runs import family, journal
 from outlive.runs.model import ENDED, RunStatus, StepKind
 from outlive.runs.tables import runs, steps
@@ -40,7 +40,11 @@ class _Started(NamedTuple):
 
     @property
     def is_called(self) -> bool:
-        return self.trace is None or CALLED in self.trace.follows
+        return self.trace is None or Tag.CALLED in self.trace.tags
+
+    @property
+    def is_delayed(self) -> bool:
+        return self.trace is not None and Tag.DELAYED in self.trace.tags
 
 
 class StandIns:
@@ -62,12 +66,16 @@ class StandIns:
         was_told = any(mark.trace.anywhere == told for mark in tuple(self._marks.values()))
         return not (own is None or own.is_called or was_told)
 
-    def a_handler(self, tx: Tx, failed: Row) -> str | None:
-        """What it has found, in words for whoever retries the run."""
+    def on_its_failure(self, tx: Tx, failed: Row) -> str | None:
+        """A handler, or a watchdog of the run's own. In words for whoever retries the run."""
         notices = (x for x in tx.find(runs, about=failed.key) if x.created_at >= failed.updated_at)
         for notice in notices:
             if notice.key != self._run and self._last_act(tx, notice) > 0:
                 return f"the handler {notice.agent!r} has sent something, or may yet"
+        for one in _started_by(tx, failed.key).values():
+            # One that has yet to begin will see for itself whether the work has been done.
+            if one.is_delayed and one.row and one.row.attempt and self._last_act(tx, one.row) > 0:
+                return f"the delayed run of {one.row.agent!r} has sent something, or may yet"
         return None
 
     def after_an_error(self, tx: Tx, child: Row, asking: str) -> str | None:
@@ -76,11 +84,12 @@ class StandIns:
         own = started.get(child.key) or _Started(child, None)
         since = journal.first_ran(tx, child.key) or child.created_at
         peers = set()
-        for key, (row, trace) in started.items():
+        for key, other in started.items():
+            row = other.row
             if key == child.key:
                 continue
-            is_started = row and row.parent == self._run and not started[key].is_called
-            is_started = is_started or (trace and DELAYED in trace.follows)
+            is_started = row and row.parent == self._run and not other.is_called
+            is_started = is_started or other.is_delayed
             if own.is_called and not is_started and (row is None or self._is_quiet(tx, row)):
                 continue
             if row is None:
@@ -96,7 +105,7 @@ class StandIns:
         early = {key for key, at in self._own_effects if key and at < since}
         if (mark := self._sent_on_news(own, child, asking, peers, early)) is not None:
             return f"its parent has since come to {mark.label}"
-        return self.a_handler(tx, child)
+        return self.on_its_failure(tx, child)
 
     def after_a_bound(self, tx: Tx, child: Row, until: float) -> bool:
         """Nobody can foretell a bound, and at `until` the run's own has stopped its tree."""
@@ -110,7 +119,7 @@ class StandIns:
                     if not (key in tree or is_peer):
                         times.append(self._last_act(tx, row))
             self._last_sends[asked] = max(times, default=0)
-        return self._last_sends[asked] >= child.updated_at or bool(self.a_handler(tx, child))
+        return self._last_sends[asked] >= child.updated_at or bool(self.on_its_failure(tx, child))
 
     def _siblings(self, tx: Tx) -> dict[bytes, _Started]:
         count = sum(mark.label == A_START for mark in tuple(self._marks.values()))
@@ -131,7 +140,9 @@ class StandIns:
             only_collects = mark.label == A_START and trace.key not in starts
             if trace.key == asking or trace.key in early or only_collects:
                 continue
-            has_news |= trace.anywhere == told or LOOKED in trace.follows or mark.label in _MESSAGES
+            has_news |= (
+                trace.anywhere == told or Tag.LOOKED in trace.tags or mark.label in _MESSAGES
+            )
             if mark.sent or mark.once:
                 if has_a_result and mark.label != A_START:
                     for_each = for_each or mark.label
@@ -174,7 +185,7 @@ def _listens(tx: Tx, run: Row, waits: tuple[WaitKind, ...]) -> bool:
         if any(row.kind == StepKind.WAIT and row.name in waits for row in entries):
             return True
         traces = (row.trace for row in (*entries, *tx.find(calls, run=one.key)) if row.trace)
-        if any(LOOKED in Trace.unpack(trace).follows for trace in traces):
+        if any(Tag.LOOKED in Trace.unpack(trace).tags for trace in traces):
             return True
     return False
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
-from outlive.kernel.marks import IDLE, LOOKED, Mark, Order, Record, Trace
+from outlive.kernel.marks import IDLE, Mark, Order, Record, Tag, Trace
 from outlive.kernel.owed_marks import OwedMarks
 from outlive.kernel.places import Place, place_id
 from outlive.runs.claims import Claim
@@ -36,6 +36,7 @@ class Spot:
     hint: str | None = None
     anywhere: str | None = None
     follows: tuple[str, ...] = field(default_factory=_errors_seen.get)
+    tags: tuple[Tag, ...] = ()
 
     def raised(self) -> None:
         """Call it in the task or thread that its error is raised to."""
@@ -199,8 +200,9 @@ class Trail(OwedMarks):
             spot.hint,
             place.claims,
             pending,
-            (*spot.follows, LOOKED) if self.has_looked else spot.follows,
+            spot.follows,
             spot.anywhere,
+            (*spot.tags, Tag.LOOKED) if self.has_looked else spot.tags,
         )
 
     def excuses_alone(self) -> Trace | None:

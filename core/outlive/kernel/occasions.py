@@ -1,0 +1,33 @@
+"""What a framework's callback sends at a moment that comes again when its run is continued.
+
+LangGraph, for one, tells its callbacks of a graph's start each time that it goes on. They see other
+arguments then, so they cannot be held to a path. But what they send anew would be a repeat.
+"""
+
+from typing import Any
+
+from outlive.base.flow import Flow
+from outlive.errors import UsageError
+from outlive.kernel.attempt import Attempt
+from outlive.runs.model import StepKind
+
+
+def check_it_is_no_repeat(attempt: Attempt, label: str, key: str) -> Flow[None]:
+    """For a send from outside any place, which is about to be recorded under `key`."""
+    if attempt.occasion is None:
+        return
+    position = attempt.occasion.key("occasion", label)
+    if attempt.has_record(key):
+        return
+    earlier = attempt.recorded(position)
+    if earlier is not None and attempt.has_record(earlier.value):
+        raise UsageError(
+            f"Outlive has not sent {label}: this callback runs again when its run is continued, "
+            "and has sent another one here before. Send it from a node, or leave out what varies."
+        )
+    about: dict[str, Any] = {
+        "kind": StepKind.NOTE,
+        "name": "callback",
+        "replaces": earlier is not None,
+    }
+    yield from attempt.record.flow(position, key, **about)
