@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import contextvars
 import functools
+import threading
 import uuid
 from datetime import UTC, datetime
 
@@ -302,6 +303,46 @@ def test_a_signal_that_has_moved_to_a_child_is_not_sent_again(ledger, impatient)
 
     go_another_way(Desk("job", ledger), tell, ledger.job(tell).run)
     assert numbers == [1, 1]
+
+
+@pytest.mark.parametrize("how", ["is running", "is under an enqueued run", "signals"])
+def test_a_child_that_was_left_behind_does_not_send_after_the_new_path_has(
+    anywhere, impatient, how
+):
+    ledger, pay = anywhere.ledger, anywhere.effect("pay", sync=True)
+    is_in_its_step, may_go_on = threading.Event(), threading.Event()
+    send = functools.partial(ledger.signal if how == "signals" else pay, "17")
+
+    @ledger.job
+    def cashier():
+        if how == "is running":
+            current_run().step("check", lambda: [is_in_its_step.set(), may_go_on.wait(30)])
+        else:
+            current_run().wait_for("checked")
+        send()
+
+    billing = ledger.job(lambda: current_run().start(cashier).result(), name="billing")
+
+    def work() -> str:
+        if not first_attempt():
+            return str(send())
+        billing.enqueue_sync() if "enqueued" in how else current_run().start(cashier)
+        return current_run().wait_for("go")
+
+    anywhere.start(agent := anywhere.running(work))
+    (worker := threading.Thread(target=work_off, args=(ledger, cashier, billing))).start()
+    is_in_its_step.wait(30) if how == "is running" else worker.join()
+    ledger.signal("go", "")
+    failed(anywhere.resume(agent), "diverged")
+    ledger.runs.retry("r1", allow_divergence=True, by="ann")
+    completed(anywhere.resume(agent))
+    may_go_on.set()
+    ledger.signal("checked")
+    worker.join()
+    work_off(ledger, cashier, billing)
+    completed(*ledger.runs.list(agent="cashier"))
+    signalled = ledger.signal("last") - 3
+    assert (anywhere.sent, signalled) == (([], 1) if how == "signals" else (["pay 17"], 0))
 
 
 def test_an_edited_effect_that_has_moved_to_a_child_is_not_asked_for_again(ledger, impatient):

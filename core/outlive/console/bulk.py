@@ -12,6 +12,7 @@ from outlive.operating import steering
 from outlive.runs.model import ENDED, Run, RunStatus
 
 MOST = 200
+_COVERED = "Its work may have been done another way: {}. To retry it anyway, tick it."
 
 
 class Outcome(NamedTuple):
@@ -58,6 +59,12 @@ def review(visit: Visit) -> Response:
     else:
         found = {id: _find(visit, id) for id in _chosen(visit)}
     outcomes = [Outcome(id, run, _why_not(verb, run, scope)) for id, run in found.items()]
+    if (verb, scope) == ("retry", "all"):  # nobody has looked at each
+        covered = steering.stand_ins_for(visit.ledger, [x.id for x in outcomes if not x.refusal])
+        outcomes = [
+            x._replace(refusal=_COVERED.format(covered[x.id])) if x.id in covered else x
+            for x in outcomes
+        ]
     return visit.render("bulk", verb=verb, outcomes=outcomes, has_more=has_more, is_done=False)
 
 

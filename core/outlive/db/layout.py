@@ -27,7 +27,8 @@ These differ in a sharded ledger:
 - A run reaches another tenant as it would another ledger, whichever shard that is in. A run that it
   calls or enqueues there starts once, but is not its child, and `run.start(..., tenant=)` is
   refused. That it still owns its run is checked just before a write there, and not in the same
-  transaction.
+  transaction. Pruning the other tenant does not wait for the caller, and after an allowed new path
+  only an effect with an intent can be told from what the other side has sent.
 - Among runs of equal priority, shards take turns, and then the tenants within each.
 
 **Citus** 12 and later places each new schema on a node. Give a `schema=`, or the first shard is

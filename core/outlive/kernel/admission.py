@@ -53,6 +53,16 @@ class Admission:
         yield from self.placed.hold(self._key)
         if self.caller is not None and self.caller.is_repeat:
             yield from self.caller.attempt._read_when_retried()
+        if (caller := self.placed.apart) is not None and caller.is_repeat and self.request:
+            yield from self._look_for_a_stand_in(caller)
+
+    def _look_for_a_stand_in(self, caller: Parent) -> Flow[None]:
+        """As for a child, though the two runs cannot be read in one transaction."""
+        run = yield from self.store.read(lambda tx: tx.get(runs, key=self._key))
+        if run is not None and run.status == RunStatus.FAILED and (spot := caller.spot):
+            caller.stand_in = yield from caller.attempt.store.read(
+                lambda tx: self._stand_ins.after_an_error(tx, run, spot.key)
+            )
 
     def admit(self, tx: Tx) -> Row:
         """Like `accept`, and a failed run is queued again."""
@@ -113,7 +123,8 @@ class Admission:
         content = tx.get(contents, run=run.key)
         outcome = self.store.unpack(content.outcome) if content and content.outcome else {}
         error = failures.raised_in(outcome)
-        if error and (found := self._stand_ins.on_its_failure(tx, run)):
+        found = self.caller and self.caller.stand_in
+        if error and (found := found or self._stand_ins.on_its_failure(tx, run)):
             failures.advise(error, LEFT_FAILED.format(run.id, found))
         return error
 
@@ -145,4 +156,4 @@ class Admission:
             return caller.is_repeat or stand_ins.is_untold(tx, run)
         is_its_own = caller.is_repeat or caller.attempt.has_record(run.key.hex())
         was_heard = (is_its_own or self.request is not None) and stand_ins.on_its_failure(tx, run)
-        return bool(was_heard) or not caller.asks_again_for(run)
+        return bool(was_heard or caller.stand_in) or not caller.asks_again_for(run)

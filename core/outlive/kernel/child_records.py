@@ -10,7 +10,7 @@ from outlive.base import background, flow
 from outlive.base.flow import Flow
 from outlive.db import Row, Tx
 from outlive.errors import UnreadableValue, UsageError
-from outlive.kernel import child_waits, citations, earlier_sends, send_gate
+from outlive.kernel import child_waits, citations, earlier_sends, removed_results, send_gate
 from outlive.kernel.admission import Admission
 from outlive.kernel.attempt import Attempt
 from outlive.kernel.child import Child, recorded
@@ -206,9 +206,11 @@ class Offspring(Child):
             assert now is not None
             found = now.model_copy(update=found)
         if insists and found.removed:
+            removed_results.check_it_is_there(attempt, found)
             raise UsageError(f"Run {self.id!r} was erased, so it has no result.")
         # A tool may hand it to a model, and a replay would find another try's.
-        return found.model_copy(update={"traceback": None}) if found.traceback else found
+        found = found.model_copy(update={"traceback": None}) if found.traceback else found
+        return removed_results.guarded(attempt, found)
 
     def _try_again(self, entry: Entry) -> Flow[str | None]:
         """Its failure failed the parent, so it is continued with it. Or else this says why not."""

@@ -8,18 +8,28 @@ from enum import Enum, auto
 from typing import Any
 
 from outlive.base import background, flow
+from outlive.base.flow import Flow
 from outlive.db import Row, Store, Tx
 from outlive.db.database import Database
 from outlive.effects.declared import Declared
+from outlive.errors import DatabaseError
 from outlive.kernel import audience, undo_run
 from outlive.kernel.admission import Admission
-from outlive.kernel.children import Placed
+from outlive.kernel.children import Parent, Placed
 from outlive.kernel.execution import Ending, Execution, outside_any_run
 from outlive.kernel.program import Program
-from outlive.runs import claims
+from outlive.runs import claims, journal
 from outlive.runs.able_workers import AbleWorkers
 from outlive.runs.claims import Claim
-from outlive.runs.model import ENDED, Run, RunReason, RunStatus, RunTimeout, VersionMismatch
+from outlive.runs.model import (
+    ENDED,
+    Run,
+    RunReason,
+    RunStatus,
+    RunTimeout,
+    StepKind,
+    VersionMismatch,
+)
 from outlive.runs.outlook import Outlook, ahead_of, is_delayed, is_due, outlook
 from outlive.runs.tables import run_key, runs
 from outlive.runs.views import view
@@ -110,20 +120,44 @@ class Driver:
         self._deadline = None if timeout is None else time.monotonic() + timeout
         self._key = b""
         self._left_failed: Exception | None = None
-        self.accepted = False
+        self._has_failed = self.accepted = False
         self.answered = asyncio.Event()
         """Set once the run has been accepted or refused."""
 
     async def outcome(self) -> Run:
         key = run_key(self._store.tenant, self._admission.run_id)
         heard = self._emit and audience.listening(self._store.database, key, self._emit)
+        caller = self._admission.caller
         try:
             with heard or contextlib.nullcontext():
-                return await self._outcome()
+                run = await self._outcome()
         except Exception as error:
-            if (caller := self._admission.caller) is not None:
-                await flow.arun(caller.raised(error))
+            if caller is not None:
+                await flow.arun(self._before_raising(caller, error))
             raise
+        if caller is None:
+            return run
+        if run.status is RunStatus.FAILED:
+            await flow.arun(self._note_that_a_run_knows(caller))
+        return await flow.arun(caller.as_it_was(run))
+
+    def _before_raising(self, caller: Parent, error: Exception) -> Flow[None]:
+        is_shared = self._store.database.is_same(caller.attempt.store.database)
+        if self._has_failed or error is self._left_failed:
+            yield from self._note_that_a_run_knows(caller)
+        elif isinstance(error, DatabaseError) and (self.accepted or is_shared):
+            # The run goes on once the database is back, so its caller must not take it for failed.
+            caller.attempt.lose(error)
+        yield from caller.raised(error)
+
+    def _note_that_a_run_knows(self, caller: Parent) -> Flow[None]:
+        def note(tx: Tx) -> None:
+            run = tx.get(runs, key=self._key, lock=True)
+            if run.request is not None and run.parent is None:
+                run = tx.change(runs, run, last_seq=run.last_seq + 1)
+                journal.add(tx, run.key, run, StepKind.NOTE, journal.KNOWN)
+
+        return self._store.write_for(caller.attempt, note)
 
     async def _outcome(self) -> Run:
         while isinstance(found := await self.own(), Claim):
@@ -131,6 +165,7 @@ class Driver:
             run, error = await execution.perform()
             await self._finish_undo(run)
             if error is not None:
+                self._has_failed = run is not None and run.status is RunStatus.FAILED
                 if run is None or not self._admission.is_own_child(found.run):
                     raise error
                 assert self._admission.parent is not None

@@ -362,8 +362,8 @@ class Durable(ABC):
         placed = place_run(store, self.name, given, about)
         run_id, parent = placed.run_id, placed.parent
         inherited = parent.inheritance(is_child=is_child, detached=detached) if parent else {}
-        if placed.apart is not None and (heard := placed.apart.attempt.row.heard):
-            inherited = {"heard": heard}
+        if placed.apart is not None:
+            inherited = placed.apart.inheritance(is_child=False)
         above = parent.attempt.row if parent and "parent" in inherited else None
         heir = (
             above.user_id if above and above.tenant == store.tenant and "user" not in to else None

@@ -15,7 +15,7 @@ from outlive.base.names import digest, new_id
 from outlive.db import Row, Store, Tx
 from outlive.db.once import Once, OnceOp, Token, write_plainly
 from outlive.effects.inner import Kind
-from outlive.errors import DatabaseError, LeaseLost, OutliveError, UsageError
+from outlive.errors import OutliveError, UsageError
 from outlive.kernel import occasions, send_gate
 from outlive.kernel.attempt import Attempt, current_attempt
 from outlive.kernel.earlier_sends import Likeness, likeness_of
@@ -119,20 +119,30 @@ def _in_a_run(store: Store, once: Once, op: OnceOp[T], attempt: Attempt, place: 
     trail.meet(key)
     if once.taken_back_by is not None and _was_taken_back(attempt, place, key, once.taken_back_by):
         raise UsageError(_TAKEN_BACK.format(name))
-    entry = Entry(attempt, spot, StepKind.STEP, name)
+    entry = Entry(attempt, dataclasses.replace(spot, key=key), StepKind.STEP, name)
     if (found := attempt.recorded(key)) is not None and found.kind in ERRORS:
         yield from entry.recall_error()
-    if (found := attempt.recorded(key)) is None:
-        try:
-            return (yield from _make(store, once, op, attempt, spot, asked))
-        except OutliveError as error:  # a refusal, which the run may act on
-            if not (isinstance(error, DatabaseError | LeaseLost) or attempt.has_record(key)):
-                yield from entry.keep_error.flow(error)
-            raise
-    trail.skipped.add(spot.key)  # so it is still on the path
-    if found.detail == _BEGUN:
-        return (yield from _finish_apart(store, once, op, attempt, key, found.value))
+    if (found := attempt.recorded(key)) is not None:
+        trail.skipped.add(spot.key)  # so it is still on the path
+    try:
+        if found is None:
+            return (yield from _make(store, once, op, attempt, entry.spot, asked))
+        if found.detail == _BEGUN:
+            return (yield from _finish_apart(store, once, op, attempt, key, found.value))
+    except OutliveError as error:
+        yield from _keep_refusal(entry, error)
+        raise
     return cast(T, found.value)
+
+
+def _keep_refusal(entry: Entry, error: OutliveError) -> Flow[None]:
+    """The run may act on it. An outage of the run's own database has ended the attempt instead."""
+    noted = entry.attempt.recorded(entry.key)
+    if noted is None or noted.detail == _BEGUN:
+        entry.replaces = noted is not None
+        yield from entry.keep_error.flow(error)
+        if (mark := entry.attempt.trail.marks.get(entry.key)) is not None and mark.error:
+            mark.once = False
 
 
 def _is_in_a_step(place: Place) -> bool:
@@ -154,17 +164,18 @@ def _make(
         attempt._note(tx, spot.key, once.name, value, trace, detail)
         tx.once_committed.append(lambda: setattr(attempt.trail.add(spot, trace), "once", True))
 
-    if moved_sends.may_have_moved(attempt, spot.place):
+    may_have_moved = moved_sends.may_have_moved(attempt, spot.place)
+    if may_have_moved:
         yield from send_gate.note_what_is_kept(attempt)
 
-        def take(tx: Tx) -> Row | None:
-            theirs = moved_sends.written_by_another_run(tx, attempt, spot, asked.likeness)
-            if theirs is not None:
-                note(tx, attempt.store.unpack(theirs.value), moved_sends.source_of(theirs))
-            return theirs
+    def take(tx: Tx) -> Row | None:
+        theirs = moved_sends.written_by_another_run(tx, attempt, spot, asked.likeness)
+        if theirs is not None:
+            note(tx, attempt.store.unpack(theirs.value), moved_sends.source_of(theirs))
+        return theirs
 
-        if (theirs := (yield from attempt.store.write_for(attempt, take))) is not None:
-            return cast(T, attempt.store.unpack(theirs.value))
+    if may_have_moved and (theirs := (yield from attempt.store.write_for(attempt, take))):
+        return cast(T, attempt.store.unpack(theirs.value))
     own = digest(attempt.key.hex(), spot.key)
     shared = yield from asked.token_in_a_body(once, spot.key, own)
     token = Token(shared or own, attempt.key)
@@ -174,6 +185,8 @@ def _make(
 
     def both(tx: Tx) -> T:
         attempt.check(tx)
+        if may_have_moved and (theirs := take(tx)):  # both sides may be at work
+            return cast(T, attempt.store.unpack(theirs.value))
         result = _unless_made(tx, store, op, token) if shared else op(tx, token)
         note(tx, result)
         if (run := once.leads_to(result)) is not None:

@@ -208,13 +208,7 @@ def _started_by(tx: Tx, run: bytes, only: bytes | None = None) -> dict[bytes, _S
 
 
 def _with_all_started(tx: Tx, run: Row) -> Iterator[Row | None]:
-    left: list[Row | None] = [run]
-    met = {run.key}
-    while left:
-        yield (one := left.pop())
-        started = _started_by(tx, one.key) if one is not None else {}
-        left += (row for key, (row, _) in started.items() if key not in met)
-        met.update(started)
+    return (tx.get(runs, key=key) for key in family.led_to(tx, run.key))
 
 
 def _effects(tx: Tx, run: bytes) -> Iterator[tuple[str | None, float]]:

@@ -1,6 +1,7 @@
 """An operator's actions. Unlike the library's calls, they fail when they did not do as asked."""
 
 import re
+from collections.abc import Sequence
 from typing import Any
 
 from sqlalchemy import Column, select
@@ -15,12 +16,14 @@ from outlive.effects import states
 from outlive.effects.model import Effect, Undo
 from outlive.effects.tables import effects
 from outlive.errors import InvalidInput, OutliveError, UsageError
+from outlive.kernel.stand_ins import StandIns
 from outlive.kernel.undo import Undoer
 from outlive.ledger import Ledger
 from outlive.operating.tallies import awaited_events
 from outlive.operating.undos import previewer
-from outlive.runs import views
-from outlive.runs.model import ENDED, NotRetryable, Run, RunError, RunStatus
+from outlive.runs import journal, views
+from outlive.runs.model import ENDED, NotRetryable, Run, RunError, RunStatus, StepKind
+from outlive.runs.tables import run_key, runs, steps
 from outlive.waits.model import Wait
 from outlive.waits.tables import waits
 
@@ -30,6 +33,22 @@ SHORT_ID = 12
 
 class StalePreview(OutliveError):
     """An undo would no longer do what its preview showed."""
+
+
+def stand_ins_for(ledger: Ledger, ids: Sequence[str]) -> dict[str, str]:
+    """By id, the failed runs whose work may have been done another way, and how."""
+    keys = {run_key(ledger.tenant, id): id for id in ids}
+
+    def read(tx: Tx) -> dict[str, str]:
+        found, stand_ins = {}, StandIns(b"", {})
+        for run in tx.among(runs, keys):
+            if tx.find(steps, run=run.key, kind=StepKind.NOTE, name=journal.KNOWN):
+                found[keys[run.key]] = "another run has waited for it, and has seen it fail"
+            elif how := stand_ins.on_its_failure(tx, run):
+                found[keys[run.key]] = how
+        return found
+
+    return flow.run(ledger._store.read(read))
 
 
 def find_effect(ledger: Ledger, id: str) -> Effect:

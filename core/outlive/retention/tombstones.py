@@ -3,6 +3,9 @@
 That holds a digest of its id or intent, its agent or tool, its state and its times, and nothing
 about anyone. The same `run_id` then returns a run with `removed=True`, and the same intent raises
 [`ResultUnavailable`][outlive.ResultUnavailable].
+
+A run that has called the removed one stops as diverged if its replay reads the lost `output` or
+`text`. Retrying it with `allow_divergence` gives it None for those.
 """
 
 from collections.abc import Callable, Container

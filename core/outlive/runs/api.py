@@ -13,6 +13,7 @@ from outlive.db import Store, Tx
 from outlive.db.damage import whole
 from outlive.db.once import Once, WriteOnce, steer, write_plainly
 from outlive.db.records import INT32, PAGE_SIZE, Page, ordinal, read_page, stamp
+from outlive.db.store import current_fence
 from outlive.decisions.deciding import Decider, Subject
 from outlive.decisions.model import Action
 from outlive.errors import UsageError
@@ -142,12 +143,13 @@ class Runs:
         if allow_divergence and by is None:
             raise UsageError('Say who allows it, as in allow_divergence=True, by="ann".')
         action = Action.ALLOW_DIVERGENCE if allow_divergence else Action.RETRY
+        asker = getattr(current_fence.get(), "key", None)
 
         def retry(tx: Tx) -> Run:
             _, run = turns.lock(tx, found := find(tx, tenant, id))
             is_spent = run.status != RunStatus.FAILED
             decider.check(tx, "run", id, repeats=is_spent or (Action.UNDO,))
-            retried = turns.retry(tx, store, found, by if allow_divergence else None)
+            retried = turns.retry(tx, store, found, by if allow_divergence else None, asker=asker)
             if run.status == RunStatus.FAILED:
                 decider.note(tx, action, Subject.of_run(run))
             return view(tx, store, retried)

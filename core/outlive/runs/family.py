@@ -1,14 +1,15 @@
 """A run's children, and theirs."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 from sqlalchemy import CTE, bindparam, literal_column, select
 
 from outlive.db import Query, Row, Tx
-from outlive.runs.model import ENDED, RunStatus
-from outlive.runs.tables import runs
+from outlive.runs import journal
+from outlive.runs.model import ENDED, RunStatus, StepKind
+from outlive.runs.tables import runs, steps
 
 
 def tree_of(run: Any, *, detached: bool = True) -> CTE:
@@ -33,12 +34,33 @@ _OPEN_CHILDREN = Query(
     .where(runs.c.parent == bindparam("run"), runs.c.status.not_in(sorted(ENDED)))
     .order_by(runs.c.created_at)
 )
+_STARTED = Query(
+    select(steps.c.detail).where(
+        steps.c.run == bindparam("run"),
+        steps.c.kind == StepKind.NOTE,
+        steps.c.name == journal.CHILD,
+    )
+)
 _TAG = 8
 
 
 def attached(tx: Tx, run: bytes) -> list[Row]:
     """The run, and then its descendants that are not detached, by their depth."""
     return tx.all(_ATTACHED, run=run)
+
+
+def led_to(tx: Tx, top: bytes, but: Collection[bytes] = ()) -> Iterator[bytes]:
+    """The run, and all that it has started or asked for, as its children or not, and so on.
+
+    A key has no row if its run is in another shard or ledger, or a schedule has yet to make it.
+    """
+    seen, left = {top, *but}, [top]
+    while left:
+        yield (run := left.pop())
+        for (detail,) in tx.tuples(_STARTED, run=run):
+            if (key := bytes.fromhex(detail)) not in seen:
+                seen.add(key)
+                left.append(key)
 
 
 def ancestors(tx: Tx, run: Row) -> Iterator[Row]:

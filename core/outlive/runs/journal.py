@@ -19,6 +19,8 @@ ALLOWED = "divergence allowed"
 """The name of a note whose detail is who let the run leave its path."""
 KEPT = "still on the path"
 """The name of a note whose detail is the key of a send that the new path has not left behind."""
+KNOWN = "known to have failed"
+"""The name of a note on a run that is no child. Another has waited for it, and may fall back."""
 WRITES = (
     "signal",
     "schedule",

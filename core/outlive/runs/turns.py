@@ -20,7 +20,7 @@ from outlive.runs.model import ENDED, NotRetryable, RunReason, RunStatus, StepKi
 from outlive.runs.new_rows import NO_PLACE
 from outlive.runs.outlook import Outlook, next_look, outlook
 from outlive.runs.status import make_due, move
-from outlive.runs.tables import contents, runs, steps, turns
+from outlive.runs.tables import contents, runs, turns
 from outlive.runs.views import view
 from outlive.waits import asking
 
@@ -167,12 +167,17 @@ def cancel_alone(tx: Tx, run: Row, reason: RunReason | None, may_undo: bool) -> 
 
 
 def retry(
-    tx: Tx, store: Store, run: Row, allowed_by: str | None = None, deadline_at: float | None = None
+    tx: Tx,
+    store: Store,
+    run: Row,
+    allowed_by: str | None = None,
+    deadline_at: float | None = None,
+    asker: bytes | None = None,
 ) -> Row:
     """Queue a failed run again. One that is already on its way is left as it is.
 
     With `allowed_by`, its replay may leave the path that it has taken so far. Its own deadline
-    starts afresh, and `deadline_at` is its parent's.
+    starts afresh, and `deadline_at` is its parent's. `asker` is the run that asks, if one does.
     """
     turn, run = lock(tx, run)
     if run.status not in ENDED:
@@ -197,13 +202,7 @@ def retry(
             *_, root = run, *family.ancestors(tx, run)
             run = tx.change(runs, run, last_seq=run.last_seq + 1, new_path=root.key)
             journal.add(tx, run.key, run, StepKind.NOTE, journal.ALLOWED, allowed_by)
-            # What it no longer sends, the new code of one of these may.
-            started = tx.find(steps, run=run.key, kind=StepKind.NOTE, name=journal.CHILD)
-            asked = (tx.get(runs, key=bytes.fromhex(note.detail)) for note in started)
-            for kin in (*family.attached(tx, root.key), *filter(None, asked)):
-                is_over = kin.status in (RunStatus.COMPLETED, RunStatus.CANCELLED)
-                if not is_over and kin.new_path != root.key and kin.key != run.key:
-                    tx.update(runs, {"key": kin.key}, new_path=root.key)
+            _tell_of_a_new_path(tx, run, root.key, asker)
         counts: dict[str, Any] = {
             "deaths": 0,
             "deaths_alone": 0,
@@ -212,3 +211,17 @@ def retry(
         }
         return move(tx, run, RunStatus.QUEUED, RunReason.RETRY, due_at=tx.now, **counts)
     raise NotRetryable(f"Run {run.id!r} {why}", view(tx, store, run))
+
+
+def _tell_of_a_new_path(tx: Tx, run: Row, root: bytes, asker: bytes | None) -> None:
+    """What the run no longer sends, the new code of one of its kin may, and the other way round."""
+    keys = {kin.key for kin in family.attached(tx, root)} | set(family.led_to(tx, run.key))
+    over = (RunStatus.COMPLETED, RunStatus.CANCELLED)
+    for seen in tx.among(runs, keys - {run.key}):
+        if seen.status not in over and seen.new_path != root:
+            kin = tx.get(runs, key=seen.key, lock=True)
+            if kin.status == RunStatus.RUNNING and kin.key != asker:
+                # An attempt reads its row once, so this one has to make way for another.
+                move(tx, kin, RunStatus.QUEUED, RunReason.HANDED_BACK, due_at=tx.now, new_path=root)
+            else:
+                tx.update(runs, {"key": kin.key}, new_path=root)

@@ -119,7 +119,20 @@ def occurrence_id(name: str, due: datetime) -> str:
 
 
 def _steer(store: Store, write_once: WriteOnce, once: Once, op: OnceOp[Row]) -> Flow[Schedule]:
-    return write_once(store, once, lambda tx, token: _view(store, op(tx, token)))
+    """A run's note leaves out the input and the data, which may be another user's or tenant's."""
+    done: list[Schedule] = []
+
+    def write(tx: Tx, token: Token | None) -> Schedule:
+        done[:] = [_view(store, op(tx, token))]
+        return done[0].model_copy(update={"input": None, "data": None})
+
+    noted = yield from write_once(store, once, write)
+    if done:
+        return done[0]
+    key = _key(noted.tenant, noted.name)
+    row = yield from store.read(lambda tx: tx.get(schedules, key=key))
+    now = noted if row is None else _view(store, row)
+    return noted.model_copy(update={"input": now.input, "data": now.data})
 
 
 def occur(tx: Tx, store: Store, row: Row, run_id: str, code: Code) -> Row:

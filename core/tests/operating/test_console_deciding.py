@@ -1,5 +1,7 @@
 """Deciding in the console, without script."""
 
+import asyncio
+import contextlib
 import re
 from decimal import Decimal
 from typing import Annotated, Literal
@@ -289,6 +291,30 @@ def test_retrying_all_leaves_out_a_child_that_its_parent_may_have_replaced(ann, 
     parent.run_sync()
     review = words(submit(ann, "/ops/runs?status=failed", "review", do="retry all"))
     assert "Retry the parent" in review and "Retry 1 run?" not in review
+    assert "Retry 1 run?" in words(submit(ann, "/ops/runs", "review", do="retry", run=["c"]))
+
+
+@on_sqlite
+@pytest.mark.parametrize("who", ["a handler", "a run that has waited for it", "nobody"])
+def test_retrying_all_leaves_out_a_run_that_another_may_have_replaced(ann, ledger, who):
+    charge, invoice = (
+        ledger.job(lambda: 1 / 0, name="charge"),
+        ledger.effect(name="bill")(lambda order: order),
+    )
+    ledger.on("run.ended", name="rescue")(lambda _: who == "a handler" and invoice("17"))
+
+    @ledger.job
+    def order():
+        charge.enqueue_sync(run_id="c")
+        if who == "a run that has waited for it":
+            with contextlib.suppress(ZeroDivisionError):
+                charge.resume_sync("c")
+
+    order.run_sync()
+    asyncio.run(ledger.worker(charge, poll=0.01).run(until_idle=True))
+    review = words(submit(ann, "/ops/runs?status=failed", "review", do="retry all"))
+    assert ("done another way" in review) == (who != "nobody")
+    assert ("Retry 1 run?" in review) == (who == "nobody")
     assert "Retry 1 run?" in words(submit(ann, "/ops/runs", "review", do="retry", run=["c"]))
 
 

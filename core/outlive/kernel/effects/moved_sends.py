@@ -86,7 +86,7 @@ def _old_paths(tx: Tx, attempt: Attempt, place: Place) -> Iterator[_OldPath]:
 
 def _failed_try(tx: Tx, top: bytes, keys: set[str]) -> _OldPath:
     started = _started_under(tx.all(_NOTES, run=top), keys)
-    left = {run for child in started for run in _started_by(tx, child, {top})}
+    left = {run for child in started for run in family.led_to(tx, child, {top})}
     return _OldPath(top, math.inf, lambda trace: trace.key not in keys, left, is_a_try=True)
 
 
@@ -98,7 +98,7 @@ def _allowed(tx: Tx, top: bytes) -> _OldPath | None:
     later = [note for note in notes if note.seq > allowed.seq]
     kept = {note.detail for note in later if note.name == journal.KEPT}
     met = {bytes.fromhex(note.detail) for note in later if note.name == journal.CHILD}
-    left = set(_started_by(tx, top, met | _started_under(notes, kept))) - {top}
+    left = set(family.led_to(tx, top, met | _started_under(notes, kept))) - {top}
 
     def is_kept(trace: Trace) -> bool:
         return trace.order[0] > allowed.attempt or trace.key in kept
@@ -120,7 +120,7 @@ def _started_under(notes: list[Row], keys: set[str]) -> set[bytes]:
 def _other_side(tx: Tx, asker: Row, path: _OldPath) -> Iterator[tuple[bytes, float, float]]:
     """The runs that may have sent what the asker is about to, and between which times."""
     if asker.key in path.left:
-        for run in _started_by(tx, path.top, path.left):
+        for run in family.led_to(tx, path.top, path.left):
             yield run, path.until, math.inf
         return
     if asker.key != path.top:
@@ -166,10 +166,23 @@ def sent_by_a_twin(tx: Tx, call: Call) -> Row | None:
 
 
 def has_lost_track(tx: Tx, call: Call) -> bool:
-    """Deleting its thread removes a run that pruning would have kept."""
+    """Whether a run that may have sent it is in another shard or ledger, or has been removed.
+
+    Deleting its thread removes a run that pruning would have kept.
+    """
     assert call.attempt is not None and call.spot is not None
-    left = (path.left for path in _old_paths(tx, call.attempt, call.spot.place))
-    return any(run.request is None and run.attempt for run in tx.among(runs, set().union(*left)))
+    attempt, place = call.attempt, call.spot.place
+    tops = {bytes.fromhex(top) for top, _ in failed_tries(attempt, place)} | {attempt.row.new_path}
+    if any(top and tx.get(runs, key=top) is None for top in tops):
+        return True
+    left = {key for path in _old_paths(tx, attempt, place) for key in path.left}
+    found = list(tx.among(runs, left))
+    if any(run.request is None and run.attempt for run in found):
+        return True
+    about: dict[str, Any] = {"kind": StepKind.NOTE, "name": journal.CHILD}
+    missing = left - {run.key for run in found}
+    # The note of a run that a schedule has yet to make has no trace.
+    return any(note.trace for key in missing for note in tx.find(steps, detail=key.hex(), **about))
 
 
 def _reads_more(call: Call) -> bool:
@@ -204,6 +217,7 @@ def _unclaimed(tx: Tx, call: Call) -> Iterator[tuple[Row, list[Row]]]:
 
 def written_by_another_run(tx: Tx, attempt: Attempt, spot: Spot, asked: Likeness) -> Row | None:
     """The note of the write that one of `once_writes.py` stands for. Each stands for one."""
+    tx.lock(digest("moved", attempt.tenant, spot.label))
     alike: dict[str, Any] = {"kind": StepKind.NOTE, "name": spot.label}
     taken = {note.detail for note in tx.find(steps, run=attempt.key, **alike)}
     for path in _old_paths(tx, attempt, spot.place):
@@ -212,9 +226,9 @@ def written_by_another_run(tx: Tx, attempt: Attempt, spot: Spot, asked: Likeness
                 # One with a detail has not made a write itself, or not yet.
                 if note.detail is None and since <= note.at <= until:
                     trace = Trace.unpack(note.trace)
-                    is_free = source_of(note) not in taken and not (
-                        run == path.top and path.is_kept(trace)
-                    )
+                    # For a run that was left behind, the present path is the other side.
+                    is_ours = attempt.key not in path.left and run == path.top
+                    is_free = source_of(note) not in taken and not (is_ours and path.is_kept(trace))
                     if is_free and asked.fits(Likeness.unpack(trace.anywhere or "?")):
                         return note
     return None
@@ -223,14 +237,3 @@ def written_by_another_run(tx: Tx, attempt: Attempt, spot: Spot, asked: Likeness
 def source_of(note: Row) -> str:
     """The detail of the note that stands for this one."""
     return f"{note.run.hex()} {note.seq}"
-
-
-def _started_by(tx: Tx, top: bytes, but: set[bytes]) -> Iterator[bytes]:
-    """The run, and all that it has started, as its children or not."""
-    seen, left = {top, *but}, [top]
-    while left:
-        yield (run := left.pop())
-        for note in tx.all(_NOTES, run=run):
-            if note.name == journal.CHILD and (key := bytes.fromhex(note.detail)) not in seen:
-                seen.add(key)
-                left.append(key)

@@ -194,7 +194,8 @@ class Pursuit:
         if start.found is Found.UNTRACEABLE and call.attempt is not None:
             why = (
                 f"{call.name} was not sent: a run of the earlier path may have sent it, and has "
-                "been removed. If you know that it has not, give the effect an intent."
+                "been removed or is in another shard or ledger. If you know that it has not, give "
+                "the effect an intent."
             )
             call.attempt.stop(UsageError(why))
         if start.found is Found.PARTLY_DONE:

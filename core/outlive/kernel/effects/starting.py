@@ -39,7 +39,7 @@ class Found(Enum):
     OUT_OF_BOUNDS = auto()
     BEING_UNDONE = auto()
     UNTRACEABLE = auto()
-    """A run that may have sent it has been removed."""
+    """A run that may have sent it is out of sight."""
     PARTLY_DONE = auto()
     """It has failed after its body had sent something, and the record of that is gone."""
     SPENT_BY_AN_UNDO = auto()
