@@ -27,6 +27,7 @@ from outlive import (
     StaleVerdict,
     current_run,
 )
+from outlive.adapter import Halt
 from outlive.operating import timeline
 from outlive_conformance.stage import let_pass
 
@@ -286,7 +287,10 @@ def test_a_signal_that_tells_of_an_error_does_not_keep_it_from_being_retried(any
     completed(anywhere.resume(agent))
 
 
-@pytest.mark.parametrize("where", ["the run", "a step", "a called child", "a started child"])
+@pytest.mark.parametrize(
+    "where",
+    ["the run", "a gathered step", "a gathered child", "a started child", "an enqueued run"],
+)
 def test_an_error_that_was_signalled_is_not_retried_unasked(anywhere, where):
     pay, outages = anywhere.effect("pay"), [ConnectionError()]
 
@@ -304,13 +308,56 @@ def test_an_error_that_was_signalled_is_not_retried_unasked(anywhere, where):
     async def work() -> str:
         if where == "a started child":
             return await (await current_run().start.aio(cashier)).result.aio()
-        if where == "a called child":
-            return str(await cashier.run())
-        return await (current_run().step.aio("charge", charge) if where == "a step" else charge())
+        if where == "an enqueued run":
+            return str(await cashier.resume((await cashier.enqueue()).id))
+        if where == "the run":
+            return await charge()
+        step = current_run().step.aio
+        stock = step("stock", lambda: 1 // (not first_attempt()))
+        paying = cashier.run() if where == "a gathered child" else step("charge", charge)
+        for outcome in await asyncio.gather(stock, paying, return_exceptions=True):
+            if isinstance(outcome, Exception):
+                raise outcome
+        return "paid"
 
-    run = failed(anywhere.start(anywhere.running(work, retries=2, backoff=0)))
+    run = failed(anywhere.start(agent := anywhere.running(work, retries=2, backoff=0)))
     assert "a signal was sent while the error was handled" in run.error
+    if where == "the run":  # nor by a message that is delivered again
+        failed(anywhere.start(agent))
     assert anywhere.sent == []
+
+
+def test_a_signal_in_place_of_what_has_failed_is_part_of_the_path(anywhere, impatient):
+    pay, outages = anywhere.effect("pay"), [ConnectionError()]
+
+    async def work() -> str:
+        try:
+            if outages:
+                raise outages.pop()
+            return await pay("card")
+        except ConnectionError:
+            await anywhere.ledger.signal.aio("send an invoice")
+        raise TimeoutError
+
+    failed(anywhere.start(anywhere.running(work, retries=1, backoff=0)), "diverged")
+    assert anywhere.sent == []
+
+
+def test_a_pause_is_no_ending_for_code_that_sends_at_the_end(anywhere):
+    cashier, ledger = paying_job(anywhere), anywhere.ledger
+
+    async def work() -> str:
+        try:
+            return await confirm()
+        finally:
+            with contextlib.suppress(Halt):
+                await ledger.signal.aio("over")
+            await cashier.enqueue("ann")
+
+    run = anywhere.start(agent := anywhere.running(work))
+    assert (ledger.runs.list(agent="cashier"), ledger.signal("first")) == ([], 1)
+    completed(anywhere.agree(agent, run))
+    assert (len(ledger.runs.list(agent="cashier")), ledger.signal("last")) == (1, 3)
 
 
 def test_an_error_is_retried_although_another_one_was_signalled(anywhere):

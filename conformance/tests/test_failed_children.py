@@ -491,13 +491,32 @@ def test_a_repeated_message_does_not_continue_a_run_past_its_handler(anywhere, f
     assert anywhere.sent == ["pay invoice" if falls_back else "pay card"]
 
 
-@pytest.mark.parametrize("is_due", [False, True])
-def test_a_repeated_message_does_not_continue_a_run_past_its_watchdog(anywhere, is_due):
+@pytest.mark.parametrize("falls_back", [False, True])
+def test_a_repeated_message_does_not_continue_a_run_past_its_supervisor(anywhere, falls_back):
+    (cashier, _), pay = declined_once(anywhere), anywhere.effect("pay")
+
+    async def work() -> str:
+        with contextlib.suppress(ConnectionError):
+            await cashier.resume("message")
+        return await pay("invoice") if falls_back else "noted"
+
+    cashier.enqueue_sync("card", run_id="message")
+    completed(anywhere.start(anywhere.running(work)))
+    with contextlib.suppress(ConnectionError):
+        cashier.run_sync("card", run_id="message")
+    assert anywhere.sent == ["pay invoice" if falls_back else "pay card"]
+
+
+@pytest.mark.parametrize(("is_due", "by_a_child"), [(False, False), (True, False), (True, True)])
+def test_a_repeated_message_does_not_continue_a_run_past_its_watchdog(anywhere, is_due, by_a_child):
     pay, ledger = anywhere.effect("pay", sync=True), anywhere.ledger
     watchdog = ledger.job(lambda: anywhere.sent or pay("invoice"), name="watchdog")
 
-    def work() -> str:
+    def watch():
         watchdog.enqueue_sync(delay=60)
+
+    def work() -> str:
+        ledger.job(watch).run_sync() if by_a_child else watch()
         if first_attempt():
             raise ConnectionError
         return pay("card")

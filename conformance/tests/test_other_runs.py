@@ -5,12 +5,13 @@ Another tenant of a sharded ledger is reached as another ledger is.
 
 import contextlib
 import os
+import sqlite3
 
 import pytest
 from desk import Desk, completed, failed
 from paying import confirm, first_attempt, paying_job, work_off
 
-from outlive import DatabaseError, Ledger, NotFound, current_run
+from outlive import DatabaseError, EffectError, Ledger, NotFound, current_run
 
 pytestmark = pytest.mark.slow
 
@@ -48,6 +49,30 @@ def test_an_outage_of_a_called_run_is_not_taken_for_its_failure(anywhere, tmp_pa
     assert anywhere.ledger.runs.get("r1").status == "queued"
 
 
+@pytest.mark.parametrize("how", ["run", "enqueue"])
+def test_a_replay_does_not_take_an_outage_for_the_refusal_of_what_it_has_had(
+    anywhere, tmp_path, how
+):
+    with Ledger(tmp_path / "other.db", timeout=0.2) as other:
+        cashier, invoice = paying_job(anywhere, other), anywhere.effect("invoice")
+
+        async def work() -> str:
+            try:
+                await getattr(cashier, how)("17")
+            except DatabaseError:
+                await invoice()
+            return await current_run().wait_for.aio("shipped")
+
+        anywhere.start(agent := anywhere.running(work))
+        anywhere.ledger.signal("shipped", "yes")
+        with contextlib.closing(sqlite3.connect(tmp_path / "other.db")) as blocker:
+            blocker.execute("BEGIN IMMEDIATE")
+            with pytest.raises(DatabaseError):
+                anywhere.resume(agent)
+        work_off(other, cashier)
+    assert anywhere.sent == ["pay 17"]
+
+
 def test_a_called_run_that_fails_by_a_database_error_of_its_own_has_failed(anywhere, other):
     @other.job
     def charge():
@@ -61,7 +86,7 @@ def test_a_called_run_that_fails_by_a_database_error_of_its_own_has_failed(anywh
     completed(anywhere.start(anywhere.running(work)))
 
 
-@pytest.mark.parametrize("how", ["called", "started", "elsewhere"])
+@pytest.mark.parametrize("how", ["called", "started", "elsewhere", "dumped"])
 def test_a_replay_does_not_take_a_removed_result_for_none(anywhere, other, how):
     ledger = other if how == "elsewhere" else anywhere.ledger
     cashier, invoice = paying_job(anywhere, ledger), anywhere.effect("invoice")
@@ -72,7 +97,8 @@ def test_a_replay_does_not_take_a_removed_result_for_none(anywhere, other, how):
                 child = await current_run().start.aio(cashier, "17", thread="pay")
                 receipt = await child.result.aio()
             else:
-                receipt = (await cashier.run("17", thread="pay")).output
+                paid = await cashier.run("17", thread="pay")
+                receipt = paid.model_dump()["output"] if how == "dumped" else paid.output
             await confirm()
             if receipt:
                 return receipt
@@ -82,6 +108,26 @@ def test_a_replay_does_not_take_a_removed_result_for_none(anywhere, other, how):
     ledger.threads.delete("pay")
     assert "has been removed" in failed(anywhere.agree(agent, run), "diverged").error
     assert anywhere.sent == ["pay 17"]
+
+
+def test_a_replay_is_not_given_an_error_for_an_effect_whose_result_it_has_had(anywhere):
+    pay, invoice = anywhere.effect("pay", intent=True), anywhere.effect("invoice")
+    anywhere.ledger.job(pay, name="chat").run_sync("17", user="bob")
+
+    async def work() -> str:
+        try:
+            await pay("17")
+        except EffectError:
+            await invoice()
+        return await current_run().wait_for.aio("shipped")
+
+    anywhere.start(agent := anywhere.running(work), user=None)
+    anywhere.ledger.erase(user="bob")
+    anywhere.ledger.signal("shipped", "yes")
+    assert "has been removed" in failed(anywhere.resume(agent), "diverged").error
+    assert anywhere.sent == ["pay 17"]
+    anywhere.ledger.runs.retry("r1", allow_divergence=True, by="ann")
+    completed(anywhere.resume(agent))
 
 
 def test_a_replay_goes_on_without_a_removed_result_that_it_does_not_read(anywhere):

@@ -20,6 +20,7 @@ from outlive.adapter import (
     Replay,
     Store,
     ToolPolicies,
+    current_place,
     flow,
     inside_effect,
 )
@@ -51,6 +52,12 @@ class _Watcher(GraphCallbackHandler):
     def on_chain_end(self, *_: Any, parent_run_id: object = None, **__: Any) -> None:
         if parent_run_id is None:
             self._attempt.occasion = Place(f"the graph's end at {self._saver.head}")
+
+    def on_chain_error(self, error: BaseException, **_: Any) -> None:
+        if isinstance(error, Halt):  # so that the other callbacks send nothing for a pause
+            current_place.set(None)
+
+    on_tool_error = on_llm_error = on_chain_error
 
     def on_interrupt(self, event: GraphInterruptEvent) -> None:
         self.interrupted = self.interrupted or current_scope() is None

@@ -655,3 +655,19 @@ def test_a_callback_tells_of_the_graphs_end_although_it_has_told_of_its_pause(le
     ledger.waits.answer(question, {}, by="ann")
     assert agent.resume_sync("r").status == "completed"
     assert (len(ledger.runs.list(agent="mailer")), ledger.signal("next")) == (2, 3)
+
+
+def test_an_error_callback_sends_nothing_for_a_pause(ledger):
+    mailer = ledger.job(lambda: None, name="mailer")
+
+    class Alarm(BaseCallbackHandler):
+        def on_chain_error(self, *_, **__):
+            mailer.enqueue_sync()
+
+    graph = (
+        StateGraph(State).add_node("ask", lambda _: current_run().ask("?")).add_edge(START, "ask")
+    )
+    agent = durable(graph.compile().with_config(callbacks=[Alarm()]), ledger, name="shop")
+    (question,) = agent.run_sync({}, run_id="r").waits
+    ledger.waits.answer(question, {}, by="ann")
+    assert (agent.resume_sync("r").status, ledger.runs.list(agent="mailer")) == ("completed", [])

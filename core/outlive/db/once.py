@@ -73,4 +73,4 @@ def steer(
         done[:] = [] if is_repeat(token) else [act(tx)]
 
     yield from write_once(store, once, op)
-    return done[0] if done else (yield from store.read(look))
+    return done[0] if done else (yield from store.reread(look))

@@ -89,6 +89,10 @@ class Store:
         """Run `op` on one snapshot. Pass `single` if it has only one statement."""
         return _perform(Read(self.database, op, single, self.where), self._fence())
 
+    def reread(self, op: Op[T]) -> Flow[T]:
+        """For what a run may have had before. An outage ends its attempt, in whichever ledger."""
+        return _guarded(self.read(op), current_fence.get())
+
     def write(self, op: Op[T], *, fenced: bool = True) -> Flow[T]:
         """Run `op` in a transaction. Inside a run, it commits only while this process owns it."""
         if not fenced or (fence := self._fence()) is None:

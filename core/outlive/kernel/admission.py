@@ -46,7 +46,7 @@ class Admission:
 
     @property
     def _stand_ins(self) -> StandIns:
-        return self.caller.attempt.stand_ins if self.caller else StandIns(b"", {})
+        return self.caller.attempt.stand_ins if self.caller else StandIns()
 
     def hold(self) -> Flow[None]:
         """Call before `admit`."""
@@ -58,7 +58,7 @@ class Admission:
 
     def _look_for_a_stand_in(self, caller: Parent) -> Flow[None]:
         """As for a child, though the two runs cannot be read in one transaction."""
-        run = yield from self.store.read(lambda tx: tx.get(runs, key=self._key))
+        run = yield from self.store.reread(lambda tx: tx.get(runs, key=self._key))
         if run is not None and run.status == RunStatus.FAILED and (spot := caller.spot):
             caller.stand_in = yield from caller.attempt.store.read(
                 lambda tx: self._stand_ins.after_an_error(tx, run, spot.key)
@@ -87,6 +87,7 @@ class Admission:
             return (yield from self.store.write(enqueue))
         except Exception as error:
             if self.caller is not None:
+                self.caller.met_outage(error)
                 yield from self.caller.raised(error)
             raise
 

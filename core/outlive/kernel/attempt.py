@@ -92,7 +92,9 @@ class Attempt(AttemptWaits):
         self.bounds = Bounds(claim.run)
         self.trail = Trail(claim)
         self.earlier_sends = EarlierSends(self.trail, self.has_record, self.diverged)
-        self.stand_ins = StandIns(claim.run.key, self.trail.marks)
+        self.stand_ins = StandIns(
+            claim.run.key, self.trail.marks, is_unasked=claim.run.failures > 0
+        )
         self._unplaced = Place("unplaced")
         self.occasion: Place | None = None
         """Set while callbacks run that a later attempt calls again: see `occasions.py`."""

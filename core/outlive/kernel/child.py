@@ -48,7 +48,8 @@ class Child(ABC):
 
     - since the child began, the parent or another run that it has set going has sent something;
     - or such a run, or a handler that was told of the failure, has sent something or may yet;
-    - or a run that the child itself had enqueued with a delay has begun to.
+    - or a run that the child had enqueued with a delay has begun to;
+    - or the child has signalled while it handled its error, and either has `retries=`.
 
     A plain fan-out does not count: siblings of the same agent that do not ask, wait for an event or
     look up other runs, and one effect that the parent sends for each of their results. Beside

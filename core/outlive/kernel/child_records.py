@@ -205,12 +205,12 @@ class Offspring(Child):
         if not isinstance(found, Run):
             assert now is not None
             found = now.model_copy(update=found)
-        if insists and found.removed:
-            removed_results.check_it_is_there(attempt, found)
-            raise UsageError(f"Run {self.id!r} was erased, so it has no result.")
         # A tool may hand it to a model, and a replay would find another try's.
         found = found.model_copy(update={"traceback": None}) if found.traceback else found
-        return removed_results.guarded(attempt, found)
+        run = yield from removed_results.guarded(attempt, self._kin.key, found)
+        if insists and run.removed and run.output is None:
+            raise UsageError(f"Run {self.id!r} was erased, so it has no result.")
+        return run
 
     def _try_again(self, entry: Entry) -> Flow[str | None]:
         """Its failure failed the parent, so it is continued with it. Or else this says why not."""

@@ -12,8 +12,8 @@ from outlive.base.flow import Flow
 from outlive.base.names import digest, new_id
 from outlive.db import Row, Store, Tx
 from outlive.effects.inner import Kind
-from outlive.errors import LeaseLost
-from outlive.kernel import earlier_sends, occasions, removed_results, send_gate
+from outlive.errors import DatabaseError, LeaseLost, WriteInDoubt
+from outlive.kernel import earlier_sends, occasions, send_gate
 from outlive.kernel.attempt import Attempt, current_attempt, digest_of
 from outlive.kernel.earlier_sends import Likeness
 from outlive.kernel.effects import moved_sends
@@ -25,7 +25,7 @@ from outlive.kernel.marks import Tag
 from outlive.kernel.places import Place, tool_call_key
 from outlive.kernel.trail import Spot
 from outlive.runs import journal, undo_requests
-from outlive.runs.model import Run, StepKind
+from outlive.runs.model import StepKind
 from outlive.runs.tables import run_key
 from outlive.values import freshness
 
@@ -44,6 +44,7 @@ class Parent:
         mark = spot and self.attempt.trail.marks.get(spot.key)
         self.is_repeat = bool(mark and mark.sent)
         """Whether the run has been asked for before, on whichever path."""
+        self._answers_a_halt = occasions.answers_a_halt(self.attempt)
         self.stand_in: str | None = None
         """For a failed run in another shard or ledger: what may have done its work here."""
 
@@ -65,6 +66,8 @@ class Parent:
 
     def hold(self, child: bytes, *, is_bounded: bool = True) -> Flow[None]:
         """Raises what the child raised before, if that stands: asking again would continue it."""
+        if self._answers_a_halt and not self.attempt.has_record(child.hex()):
+            raise self.attempt.halts.halt(self.spot.place if self.spot else None)
         if self._entry is None:
             if self.made_the_id:
                 yield from occasions.check_it_is_no_repeat(self.attempt, "a run", child.hex())
@@ -95,14 +98,12 @@ class Parent:
         asked_at = max(attempt._retried_at or 0, attempt._recorded_at(failed.key.hex()) or 0)
         return not self.is_repeat or asked_at >= failed.updated_at or attempt.number == 1
 
-    def as_it_was(self, run: Run) -> Flow[Run]:
-        """A run that was gone when this call first came to it has no result to miss."""
-        if not run.removed or self.spot is None:
-            return run
-        note = f"{self.spot.key} was gone"
-        if not self.is_repeat:
-            yield from self.attempt.record.flow(note, None, kind=StepKind.NOTE, name="gone")
-        return run if self.attempt.has_record(note) else removed_results.guarded(self.attempt, run)
+    def met_outage(self, error: Exception, *, is_accepted: bool = False) -> None:
+        """A run that exists goes on once its database is back, so nobody may take it for failed."""
+        is_recalled = self._entry is not None and self.attempt.has_record(self._entry.key)
+        may_exist = is_accepted or self.is_repeat or isinstance(error, WriteInDoubt)
+        if isinstance(error, DatabaseError) and may_exist and not is_recalled:
+            self.attempt.lose(error)
 
     def raised(self, error: Exception) -> Flow[None]:
         if self._entry is not None and not self.attempt.has_record(self._entry.key):

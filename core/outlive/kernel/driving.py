@@ -12,8 +12,7 @@ from outlive.base.flow import Flow
 from outlive.db import Row, Store, Tx
 from outlive.db.database import Database
 from outlive.effects.declared import Declared
-from outlive.errors import DatabaseError
-from outlive.kernel import audience, undo_run
+from outlive.kernel import audience, removed_results, undo_run
 from outlive.kernel.admission import Admission
 from outlive.kernel.children import Parent, Placed
 from outlive.kernel.execution import Ending, Execution, outside_any_run
@@ -27,7 +26,6 @@ from outlive.runs.model import (
     RunReason,
     RunStatus,
     RunTimeout,
-    StepKind,
     VersionMismatch,
 )
 from outlive.runs.outlook import Outlook, ahead_of, is_delayed, is_due, outlook
@@ -139,23 +137,22 @@ class Driver:
             return run
         if run.status is RunStatus.FAILED:
             await flow.arun(self._note_that_a_run_knows(caller))
-        return await flow.arun(caller.as_it_was(run))
+        is_new = not caller.is_repeat
+        return await flow.arun(removed_results.guarded(caller.attempt, key, run, is_new=is_new))
 
     def _before_raising(self, caller: Parent, error: Exception) -> Flow[None]:
         is_shared = self._store.database.is_same(caller.attempt.store.database)
         if self._has_failed or error is self._left_failed:
             yield from self._note_that_a_run_knows(caller)
-        elif isinstance(error, DatabaseError) and (self.accepted or is_shared):
-            # The run goes on once the database is back, so its caller must not take it for failed.
-            caller.attempt.lose(error)
+        else:
+            caller.met_outage(error, is_accepted=self.accepted or is_shared)
         yield from caller.raised(error)
 
     def _note_that_a_run_knows(self, caller: Parent) -> Flow[None]:
         def note(tx: Tx) -> None:
             run = tx.get(runs, key=self._key, lock=True)
             if run.request is not None and run.parent is None:
-                run = tx.change(runs, run, last_seq=run.last_seq + 1)
-                journal.add(tx, run.key, run, StepKind.NOTE, journal.KNOWN)
+                journal.append(tx, run, journal.KNOWN, caller.attempt.key.hex())
 
         return self._store.write_for(caller.attempt, note)
 

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from outlive.base import background, flow, telemetry
+from outlive.base.names import digest
 from outlive.base.telemetry import log
 from outlive.db import Row, Store, Tx, leases
 from outlive.db.damage import MALFORMED, unreadable
@@ -250,8 +251,7 @@ class Execution:
         attempt, store, halts = self.attempt, self.attempt.store, self.attempt.halts
         if isinstance(result, Exception) and not attempt.halted:
             halts.fault = dead_end(attempt, result)
-            may_be_retried = self._program.retries.limit or attempt.row.parent
-            if may_be_retried and was_signalled(attempt, result):
+            if self._program.retries.limit and was_signalled(attempt, result):
                 failures.advise(result, SIGNALLED)
         if halts.pauses and not halts.is_over:
             halts.fault = attempt.bounds.overdue()
@@ -329,7 +329,11 @@ class Execution:
             run = tx.change(runs, run, watched=None)
         if attempt.halts.fault is None:
             journal.doubt(tx, run.key, errors_to_retry(attempt, error))
-            if retries.allow(error, failed) and not was_signalled(attempt, error):
+            if was_signalled(attempt, error):
+                key = digest("signalled", run.attempt)
+                how = "has retries" if retries.limit else None
+                run = journal.append(tx, run, journal.SIGNALLED, how, key)
+            elif retries.allow(error, failed):
                 return turns.back_off(tx, run, backoff(retries.backoff, failed), outcome)
         reason: RunReason | None = None if retries.is_final(error) else RunReason.ERROR
         if isinstance(error, ReplayDiverged):

@@ -38,6 +38,8 @@ class Tag(StrEnum):
     """Of a signal outside a step."""
     OF_AN_ERROR = "of an error"
     """Of a signal that was sent while an exception was being handled."""
+    IN_A_BODY = "in a body"
+    """Of a signal that an effect's body has sent."""
 
 
 class Trace(NamedTuple):
@@ -175,7 +177,9 @@ class Record:
             last = mark.trace.order
             mark.excused = last < self._excused.get(key, last) or last[0] <= self.allowed
         if any(mark.once for mark in self.marks.values()):
-            _judge_signals(self.marks.values())
+            notes = (row for row in claim.journal if row.kind == StepKind.NOTE)
+            failed = {row.attempt for row in notes if row.name == journal.SIGNALLED}
+            _judge_signals(self.marks.values(), failed)
         self.settled_errors = _untraced_errors_that_stand(claim)
 
     def distrust_untraced(self, since: float) -> None:
@@ -223,19 +227,24 @@ class Record:
             mark.result, mark.soft = True, kind is StepKind.NOTE
 
 
-def _judge_signals(marks: Iterable[Mark]) -> None:
-    """Whether a replay has to come to a signal shows in what its code did next."""
+def _judge_signals(marks: Iterable[Mark], failed: set[int]) -> None:
+    """Whether a replay has to come to a signal shows in what its code did next.
+
+    `failed` has the attempts that an error has failed which a signal had told of.
+    """
     in_order = sorted(marks, key=lambda mark: (mark.trace.path, mark.first))
-    for mark, following in itertools.pairwise(in_order):
-        trace, is_same_attempt = mark.trace, following.first[0] == mark.first[0]
-        if following.trace.path != trace.path:
-            continue
+    for mark, after in itertools.zip_longest(in_order, in_order[1:]):
+        trace, attempt = mark.trace, mark.first[0]
+        following = after if after and after.trace.path == trace.path else None
         # A loop that signals and sleeps until something is ready may find it ready at once.
-        if following.label == _A_TIMER and Tag.MAY_POLL in trace.tags:
+        if following and following.label == _A_TIMER and Tag.MAY_POLL in trace.tags:
             mark.trace = trace._replace(request=None)
-        # Code that goes on has fallen back, and not merely told of what fails it.
-        elif Tag.OF_AN_ERROR in {*trace.tags} - {*following.trace.tags} and is_same_attempt:
-            mark.trace = trace._replace(request=trace.anywhere)
+        elif Tag.OF_AN_ERROR in trace.tags:
+            # Code that goes on has fallen back, and not merely told of what fails it.
+            is_next = following and following.first[0] == attempt
+            goes_on = following and is_next and Tag.OF_AN_ERROR not in following.trace.tags
+            if goes_on or not (attempt in failed or Tag.IN_A_BODY in trace.tags):
+                mark.trace = trace._replace(request=trace.anywhere)
 
 
 def _allows(row: Row) -> bool:

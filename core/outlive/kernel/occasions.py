@@ -1,15 +1,21 @@
-"""What a framework's callback sends at a moment that comes again when its run is continued.
+"""What code sends at a moment that an undisturbed run has once or never, such as a pause.
 
-LangGraph, for one, tells its callbacks of a graph's start each time that it goes on. They see other
+LangGraph tells its callbacks of a graph's start each time that it goes on. They see other
 arguments then, so they cannot be held to a path. But what they send anew would be a repeat.
 """
 
+import sys
 from typing import Any
 
 from outlive.base.flow import Flow
 from outlive.errors import UsageError
 from outlive.kernel.attempt import Attempt
-from outlive.runs.model import StepKind
+from outlive.runs.model import Halt, StepKind
+
+
+def answers_a_halt(attempt: Attempt) -> bool:
+    """Whether this code, such as a `finally` or an error callback, takes a pause for an ending."""
+    return isinstance(sys.exception(), Halt) or (attempt.halted and attempt.locate() is None)
 
 
 def check_it_is_no_repeat(attempt: Attempt, label: str, key: str) -> Flow[None]:

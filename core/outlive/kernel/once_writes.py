@@ -15,7 +15,7 @@ from outlive.base.names import digest, new_id
 from outlive.db import Row, Store, Tx
 from outlive.db.once import Once, OnceOp, Token, write_plainly
 from outlive.effects.inner import Kind
-from outlive.errors import OutliveError, UsageError
+from outlive.errors import DatabaseError, OutliveError, UsageError, WriteInDoubt
 from outlive.kernel import occasions, send_gate
 from outlive.kernel.attempt import Attempt, current_attempt
 from outlive.kernel.earlier_sends import Likeness, likeness_of
@@ -102,6 +102,7 @@ def _in_a_run(store: Store, once: Once, op: OnceOp[T], attempt: Attempt, place: 
         # A step or a task that comes back with other arguments has another place to write from.
         tags = [] if _is_in_a_step(place) else [Tag.MAY_POLL]
         tags += [Tag.OF_AN_ERROR] if tells_of_an_error else []
+        tags += [Tag.IN_A_BODY] if open_body() else []
         spot = dataclasses.replace(spot, tags=tuple(tags))
     for each in place.and_outers():
         each.met_run = True
@@ -114,6 +115,8 @@ def _in_a_run(store: Store, once: Once, op: OnceOp[T], attempt: Attempt, place: 
     unmet.pop(key, None)
     if not attempt.has_record(key) and once.may_vary:
         yield from _check_it_has_not_moved(attempt, spot, asked.likeness)
+    if not attempt.has_record(key) and occasions.answers_a_halt(attempt):
+        raise attempt.halts.halt(place)
     if place is attempt.unplaced and once.may_vary:
         yield from occasions.check_it_is_no_repeat(attempt, f"a {name}", key)
     trail.meet(key)
@@ -130,6 +133,8 @@ def _in_a_run(store: Store, once: Once, op: OnceOp[T], attempt: Attempt, place: 
         if found.detail == _BEGUN:
             return (yield from _finish_apart(store, once, op, attempt, key, found.value))
     except OutliveError as error:
+        if isinstance(error, DatabaseError if found else WriteInDoubt):
+            attempt.lose(error)  # it may have been made, so the run must not do without it
         yield from _keep_refusal(entry, error)
         raise
     return cast(T, found.value)

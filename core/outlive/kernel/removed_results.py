@@ -4,19 +4,22 @@ from typing import Any
 
 from pydantic import PrivateAttr
 
+from outlive.base import flow
+from outlive.base.flow import Flow
 from outlive.kernel.attempt import Attempt
 from outlive.runs.model import Run, RunStatus
 
 
-def check_it_is_there(attempt: Attempt, run: Run) -> None:
-    """Code that took a missing result for none might do the work another way."""
-    if run.removed and run.status is RunStatus.COMPLETED and not attempt.trail.record.allowed:
-        attempt.diverged(f"it needs the result of run {run.id!r}, which has been removed")
+def guarded(attempt: Attempt, key: bytes, run: Run, *, is_new: bool = False) -> Flow[Run]:
+    """Code that took a missing result for none might do the work another way, so reading it stops.
 
-
-def guarded(attempt: Attempt, run: Run) -> Run:
-    """Many callers never read the result, and those go on."""
-    if not run.removed:
+    Many callers never read it, and those go on. So does a call that `is_new`: it has missed none.
+    """
+    if not run.removed or run.status is not RunStatus.COMPLETED:
+        return run
+    now = flow.call(lambda: 0 if is_new else attempt.number, inline=True)
+    since = yield from attempt.first_seen(f"removed {key.hex()}", "removed", now)
+    if since <= attempt.trail.record.allowed:
         return run
     gone = _Removed.model_construct(**dict(run))
     gone._attempt = attempt
@@ -27,6 +30,8 @@ class _Removed(Run):
     _attempt: Attempt | None = PrivateAttr(default=None)
 
     def __getattribute__(self, name: str) -> Any:
-        if name in ("output", "text") and self._attempt is not None:
-            check_it_is_there(self._attempt, self)
+        if name in ("output", "text", "__dict__") and self._attempt is not None:
+            self._attempt.diverged(
+                f"it needs the result of run {self.id!r}, which has been removed"
+            )
         return super().__getattribute__(name)

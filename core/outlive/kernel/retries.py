@@ -43,10 +43,11 @@ def _behind(error: BaseException, *, contexts: bool) -> list[BaseException]:
 
 
 def was_signalled(attempt: Attempt, failure: Exception) -> bool:
-    """By this run, or by a child whose error it is. Only a person can tell a fallback from news."""
-    own = set(map(id, attempt.signalled_errors))
-    chain = _behind(failure, contexts=True)
-    return any(id(one) in own or failures.has_advice(one, SIGNALLED) for one in chain)
+    """Whether a retry would try again what a signal has told of, or has had done another way."""
+    if not (signalled := set(map(id, attempt.signalled_errors))):
+        return False
+    again = [failure, *(attempt.raised[key][0] for key in errors_to_retry(attempt, failure))]
+    return any(id(one) in signalled for error in again for one in _behind(error, contexts=True))
 
 
 def errors_to_retry(attempt: Attempt, failure: BaseException) -> dict[str, str]:

@@ -50,8 +50,12 @@ class _Started(NamedTuple):
 class StandIns:
     """For one attempt of a run, which may ask about a thousand children."""
 
-    def __init__(self, run: bytes, marks: dict[str, Mark]) -> None:
-        self._run, self._marks = run, marks
+    def __init__(
+        self, run: bytes = b"", marks: dict[str, Mark] | None = None, *, is_unasked: bool = False
+    ) -> None:
+        """With `is_unasked`, nobody has chosen this retry: it is automatic, or one of many."""
+        self._run, self._is_unasked = run, is_unasked
+        self._marks = {} if marks is None else marks
         self._started: dict[bytes, _Started] = {}
         """As they were before this attempt had continued any."""
         self._starts_read: int | None = None
@@ -67,15 +71,22 @@ class StandIns:
         return not (own is None or own.is_called or was_told)
 
     def on_its_failure(self, tx: Tx, failed: Row) -> str | None:
-        """A handler, or a watchdog of the run's own. In words for whoever retries the run."""
+        """Whoever has heard of it or watches over it. In words for whoever retries the run."""
         notices = (x for x in tx.find(runs, about=failed.key) if x.created_at >= failed.updated_at)
         for notice in notices:
             if notice.key != self._run and self._last_act(tx, notice) > 0:
                 return f"the handler {notice.agent!r} has sent something, or may yet"
-        for one in _started_by(tx, failed.key).values():
+        for note in [] if self._run else _notes(tx, failed.key, journal.KNOWN):
+            if self._last_act(tx, tx.get(runs, key=bytes.fromhex(note.detail))) >= note.at:
+                return "a run that has seen it fail has sent something, or may yet"
+        for run in filter(None, _with_all_started(tx, failed)):
+            told = _notes(tx, run.key, journal.SIGNALLED) if run.status == RunStatus.FAILED else []
+            if any(x.attempt == run.attempt and (x.detail or self._is_unasked) for x in told):
+                return "a signal was sent while the error was handled"
+            delayed = (one.row for one in _started_by(tx, run.key).values() if one.is_delayed)
             # One that has yet to begin will see for itself whether the work has been done.
-            if one.is_delayed and one.row and one.row.attempt and self._last_act(tx, one.row) > 0:
-                return f"the delayed run of {one.row.agent!r} has sent something, or may yet"
+            if any((row is None or row.attempt) and self._last_act(tx, row) > 0 for row in delayed):
+                return "a run that it had enqueued with a delay has sent something, or may have"
         return None
 
     def after_an_error(self, tx: Tx, child: Row, asking: str) -> str | None:
@@ -191,7 +202,11 @@ def _listens(tx: Tx, run: Row, waits: tuple[WaitKind, ...]) -> bool:
 
 
 def _has_scheduled(tx: Tx, run: Row) -> bool:
-    return bool(tx.find(steps, run=run.key, kind=StepKind.NOTE, name="schedule"))
+    return bool(_notes(tx, run.key, "schedule"))
+
+
+def _notes(tx: Tx, run: bytes, name: str) -> list[Row]:
+    return tx.find(steps, run=run, kind=StepKind.NOTE, name=name)
 
 
 def _started_by(tx: Tx, run: bytes, only: bytes | None = None) -> dict[bytes, _Started]:

@@ -21,9 +21,9 @@ from outlive.kernel.undo import Undoer
 from outlive.ledger import Ledger
 from outlive.operating.tallies import awaited_events
 from outlive.operating.undos import previewer
-from outlive.runs import journal, views
-from outlive.runs.model import ENDED, NotRetryable, Run, RunError, RunStatus, StepKind
-from outlive.runs.tables import run_key, runs, steps
+from outlive.runs import views
+from outlive.runs.model import ENDED, NotRetryable, Run, RunError, RunStatus
+from outlive.runs.tables import run_key, runs
 from outlive.waits.model import Wait
 from outlive.waits.tables import waits
 
@@ -40,13 +40,9 @@ def stand_ins_for(ledger: Ledger, ids: Sequence[str]) -> dict[str, str]:
     keys = {run_key(ledger.tenant, id): id for id in ids}
 
     def read(tx: Tx) -> dict[str, str]:
-        found, stand_ins = {}, StandIns(b"", {})
-        for run in tx.among(runs, keys):
-            if tx.find(steps, run=run.key, kind=StepKind.NOTE, name=journal.KNOWN):
-                found[keys[run.key]] = "another run has waited for it, and has seen it fail"
-            elif how := stand_ins.on_its_failure(tx, run):
-                found[keys[run.key]] = how
-        return found
+        stand_ins = StandIns(is_unasked=True)
+        found = {keys[run.key]: stand_ins.on_its_failure(tx, run) for run in tx.among(runs, keys)}
+        return {id: how for id, how in found.items() if how}
 
     return flow.run(ledger._store.read(read))
 

@@ -4,8 +4,8 @@ That holds a digest of its id or intent, its agent or tool, its state and its ti
 about anyone. The same `run_id` then returns a run with `removed=True`, and the same intent raises
 [`ResultUnavailable`][outlive.ResultUnavailable].
 
-A run that has called the removed one stops as diverged if its replay reads the lost `output` or
-`text`. Retrying it with `allow_divergence` gives it None for those.
+Another run that has had the result stops as diverged if its replay needs it again. Retrying that
+one with `allow_divergence` gives it None as the run's output, or the effect's error.
 """
 
 from collections.abc import Callable, Container

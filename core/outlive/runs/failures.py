@@ -55,10 +55,6 @@ def advise(error: BaseException, advice: str) -> None:
             error.add_note(_ADVICE + advice)
 
 
-def has_advice(error: BaseException, advice: str) -> bool:
-    return _ADVICE + advice in _advice_on(error)
-
-
 def _advice_on(error: BaseException) -> list[str]:
     notes = own(error, "__dict__").get("__notes__")
     listed = notes if isinstance(notes, list) else ()

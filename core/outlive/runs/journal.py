@@ -20,7 +20,11 @@ ALLOWED = "divergence allowed"
 KEPT = "still on the path"
 """The name of a note whose detail is the key of a send that the new path has not left behind."""
 KNOWN = "known to have failed"
-"""The name of a note on a run that is no child. Another has waited for it, and may fall back."""
+"""The name of a note whose detail is the key of a run that has seen this one fail, and is not its
+parent."""
+SIGNALLED = "error signalled"
+"""The name of a note: a signal was sent while an error that failed this attempt was being handled.
+It has a detail if the run has `retries=`."""
 WRITES = (
     "signal",
     "schedule",
@@ -152,6 +156,13 @@ def add(
         trace=trace,
         said=said,
     )
+
+
+def append(tx: Tx, run: Row, name: str, detail: str | None = None, key: bytes | None = None) -> Row:
+    """Add a note for a run whose row is locked, and return that row as it is now."""
+    run = tx.change(runs, run, last_seq=run.last_seq + 1)
+    add(tx, run.key, run, StepKind.NOTE, name, detail, key)
+    return run
 
 
 def for_replay(tx: Tx, run: bytes) -> list[Row]:

@@ -16,7 +16,7 @@ from outlive.db import Query, Row, Store, Tx
 from outlive.effects import states as effects
 from outlive.notices import outbox
 from outlive.runs import corrections, family, journal, undo_requests
-from outlive.runs.model import ENDED, NotRetryable, RunReason, RunStatus, StepKind
+from outlive.runs.model import ENDED, NotRetryable, RunReason, RunStatus
 from outlive.runs.new_rows import NO_PLACE
 from outlive.runs.outlook import Outlook, next_look, outlook
 from outlive.runs.status import make_due, move
@@ -200,8 +200,8 @@ def retry(
         corrections.reopen_steps(tx, run.key)
         if allowed_by is not None:
             *_, root = run, *family.ancestors(tx, run)
-            run = tx.change(runs, run, last_seq=run.last_seq + 1, new_path=root.key)
-            journal.add(tx, run.key, run, StepKind.NOTE, journal.ALLOWED, allowed_by)
+            run = tx.change(runs, run, new_path=root.key)
+            run = journal.append(tx, run, journal.ALLOWED, allowed_by)
             _tell_of_a_new_path(tx, run, root.key, asker)
         counts: dict[str, Any] = {
             "deaths": 0,

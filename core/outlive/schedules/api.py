@@ -130,7 +130,7 @@ def _steer(store: Store, write_once: WriteOnce, once: Once, op: OnceOp[Row]) -> 
     if done:
         return done[0]
     key = _key(noted.tenant, noted.name)
-    row = yield from store.read(lambda tx: tx.get(schedules, key=key))
+    row = yield from store.reread(lambda tx: tx.get(schedules, key=key))
     now = noted if row is None else _view(store, row)
     return noted.model_copy(update={"input": now.input, "data": now.data})
 
@@ -286,7 +286,7 @@ class Schedules:
         id = yield from self._write_once(store, once, run_now)
         if queued:
             return queued[-1]
-        return (yield from store.read(lambda tx: view(tx, store, find(tx, tenant, id))))
+        return (yield from store.reread(lambda tx: view(tx, store, find(tx, tenant, id))))
 
     @operation
     def delete(self, name: str, *, by: str | None = None) -> Flow[bool]:

@@ -164,7 +164,7 @@ class Waits:
         once = Once("answer", [tenant, wait_id, str(status), said])
         # What a wait shows never changes, so a long check need hold no lock.
         try:
-            first, seen = yield from store.read(look)
+            first, seen = yield from store.reread(look)
         except NotFound:
             return (yield from steer(store, self._write_once, once, lambda tx: look(tx)[1], recall))
         is_form = status is WaitStatus.ANSWERED and checking.fills_in(seen, given)

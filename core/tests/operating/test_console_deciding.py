@@ -309,6 +309,7 @@ def test_retrying_all_leaves_out_a_run_that_another_may_have_replaced(ann, ledge
         if who == "a run that has waited for it":
             with contextlib.suppress(ZeroDivisionError):
                 charge.resume_sync("c")
+            invoice("17")
 
     order.run_sync()
     asyncio.run(ledger.worker(charge, poll=0.01).run(until_idle=True))

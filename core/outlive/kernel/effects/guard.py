@@ -143,7 +143,8 @@ class _Guard(Pursuit):
             yield from entry.recall.flow()
             mark = trail.marks.get(spot.key)
             self._is_done = was_done = mark is not None and mark.result
-            if was_done:
+            if mark is not None and was_done:
+                self._had_its_result = not (mark.error or mark.excused)
                 trail.skip(spot.key)
             elif not self._may_give_way(attempt, spot):
                 yield from send_gate.hold(attempt, spot, lambda: self.abandoned)

@@ -42,7 +42,7 @@ _CLASHES = {
 class Pursuit:
     def __init__(self, call: Call, body: Body) -> None:
         self._call, self._body = call, body
-        self._is_done = self._has_given_way = self._has_looked = False
+        self._is_done = self._has_given_way = self._has_looked = self._had_its_result = False
         self._sends = 0
         self._cause: BaseException | None = None
         self._asked_about: set[int] = set()
@@ -228,6 +228,8 @@ class Pursuit:
     def _replay(self, row: Row) -> Flow[Any]:
         call = self._call
         if row.result is None:
+            if row.call is None and self._had_its_result and call.attempt is not None:
+                call.attempt.diverged(f"it needs the result of {call.name}, which has been removed")
             effect = states.view(call.store, row)
             why = effect.error or "It was removed."
             raise ResultUnavailable(
