@@ -321,10 +321,45 @@ def test_an_error_that_was_signalled_is_not_retried_unasked(anywhere, where):
         return "paid"
 
     run = failed(anywhere.start(agent := anywhere.running(work, retries=2, backoff=0)))
-    assert "a signal was sent while the error was handled" in run.error
+    assert "was sent while the error was handled" in run.error
     if where == "the run":  # nor by a message that is delivered again
         failed(anywhere.start(agent))
     assert anywhere.sent == []
+
+
+@pytest.mark.parametrize("how", ["an answer", "a schedule"])
+def test_a_standby_that_was_woken_before_the_error_left_stops_its_retries(anywhere, how):
+    ledger, pay = anywhere.ledger, anywhere.effect("pay")
+    standby = ledger.job(lambda: current_run().ask("Take over?"), name="standby")
+    (question,) = standby.run_sync().waits
+    ledger.schedules.pause(standby.schedule_sync(name="later", cron="@yearly").name)
+
+    async def work() -> str:
+        try:
+            return await pay(str(1 // (not first_attempt())))
+        except ZeroDivisionError:
+            if how == "an answer":
+                await ledger.waits.answer.aio(question, "yes", by="clerk")
+            else:
+                await ledger.schedules.resume.aio("later")
+            raise
+
+    run = failed(anywhere.start(anywhere.running(work, retries=2, backoff=0)))
+    assert (run.attempt, anywhere.sent) == (1, [])
+
+
+def test_a_replay_has_its_fork_although_the_source_has_gone(desk):
+    threads = desk.ledger.threads
+    completed(desk.start(desk.agent(confirm), text="Hello", thread="source", run_id="r0"))
+
+    @desk.ledger.job
+    def move(_):
+        fork = threads.fork("source")
+        threads.delete("source")
+        return [fork.id, current_run().ask("Done?")]
+
+    run = completed(desk.agree(move, desk.start(move)))
+    assert threads.messages(run.output[0])
 
 
 def test_a_signal_in_place_of_what_has_failed_is_part_of_the_path(anywhere, impatient):
@@ -343,12 +378,17 @@ def test_a_signal_in_place_of_what_has_failed_is_part_of_the_path(anywhere, impa
     assert anywhere.sent == []
 
 
-def test_a_pause_is_no_ending_for_code_that_sends_at_the_end(anywhere):
+@pytest.mark.parametrize("in_a_group", [False, True])
+def test_a_pause_is_no_ending_for_code_that_sends_at_the_end(anywhere, in_a_group):
     cashier, ledger = paying_job(anywhere), anywhere.ledger
 
     async def work() -> str:
         try:
-            return await confirm()
+            if not in_a_group:
+                return await confirm()
+            async with asyncio.TaskGroup() as group:
+                asking = group.create_task(confirm())
+            return asking.result()
         finally:
             with contextlib.suppress(Halt):
                 await ledger.signal.aio("over")

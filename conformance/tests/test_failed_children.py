@@ -388,6 +388,7 @@ def test_a_child_is_not_continued_past_a_watchdog_that_outlasts_their_deadline(l
         let_pass(ledger._store, seconds)
         work_off(ledger, order, by_card, watchdog)
     ledger.signal("shipped")
+    ledger.runs.retry("r1")
     failed(desk.resume(order))
     assert desk.sent == ["pay invoice"]
 
@@ -471,6 +472,7 @@ def test_a_called_child_is_not_continued_past_a_delayed_watchdog(anywhere):
     failed(anywhere.start(agent := anywhere.running(work)))
     let_pass(ledger._store, 100)
     work_off(ledger, watchdog)
+    ledger.runs.retry("r1")
     failed(anywhere.resume(agent))
     assert anywhere.sent == ["pay invoice"]
 
@@ -488,19 +490,25 @@ def test_a_repeated_message_does_not_continue_a_run_past_its_handler(anywhere, f
     failed(anywhere.start(agent := anywhere.running(work)))
     work_off(ledger, agent)
     (failed if falls_back else completed)(anywhere.start(agent))
+    (failed if falls_back else completed)(anywhere.resume(agent))
     assert anywhere.sent == ["pay invoice" if falls_back else "pay card"]
 
 
-@pytest.mark.parametrize("falls_back", [False, True])
-def test_a_repeated_message_does_not_continue_a_run_past_its_supervisor(anywhere, falls_back):
+@pytest.mark.parametrize("who", ["nobody", "a supervisor", "its parent", "a helper's parent"])
+def test_a_repeated_message_does_not_continue_a_run_past_its_supervisor(anywhere, who):
     (cashier, _), pay = declined_once(anywhere), anywhere.effect("pay")
+    falls_back = who != "nobody"
+
+    async def look():
+        with contextlib.suppress(ConnectionError):
+            await cashier.run("card", run_id="message")
 
     async def work() -> str:
-        with contextlib.suppress(ConnectionError):
-            await cashier.resume("message")
+        await (anywhere.ledger.job(look).run() if who == "a helper's parent" else look())
         return await pay("invoice") if falls_back else "noted"
 
-    cashier.enqueue_sync("card", run_id="message")
+    if who != "its parent":
+        cashier.enqueue_sync("card", run_id="message")
     completed(anywhere.start(anywhere.running(work)))
     with contextlib.suppress(ConnectionError):
         cashier.run_sync("card", run_id="message")
@@ -591,6 +599,7 @@ def test_one_childs_fan_out_does_not_excuse_a_watchdog_for_another_child(ledger)
         let_pass(ledger._store, seconds)
         work_off(ledger, order, by_card, clerk)
     ledger.signal("shipped")
+    ledger.runs.retry("r1")
     run = desk.resume(order)
     assert desk.sent == ["pay invoice"]
     failed(run)

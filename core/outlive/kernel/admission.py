@@ -124,10 +124,15 @@ class Admission:
         content = tx.get(contents, run=run.key)
         outcome = self.store.unpack(content.outcome) if content and content.outcome else {}
         error = failures.raised_in(outcome)
-        found = self.caller and self.caller.stand_in
-        if error and (found := found or self._stand_ins.on_its_failure(tx, run)):
+        if error and (found := self._stand_in(tx, run)):
             failures.advise(error, LEFT_FAILED.format(run.id, found))
         return error
+
+    def _stand_in(self, tx: Tx, run: Row) -> str | None:
+        if self.caller is None and self.request is not None:
+            return self._stand_ins.for_no_run(tx, run)
+        elsewhere = self.caller.stand_in if self.caller else None
+        return elsewhere or self._stand_ins.on_its_failure(tx, run)
 
     def is_own_child(self, run: Row) -> bool:
         """Then `child_records.py` records how it has ended, and decides about another try."""
@@ -151,8 +156,8 @@ class Admission:
     def _only_finds_it_failed(self, tx: Tx, run: Row) -> bool:
         """A run that asks for another's outcome, or is replayed, does not mean to try it again."""
         stand_ins = self._stand_ins
-        if (caller := self.caller) is None:  # a message may be delivered twice
-            return self.request is not None and bool(stand_ins.on_its_failure(tx, run))
+        if (caller := self.caller) is None:  # a message or an answer may be delivered twice
+            return self._stand_in(tx, run) is not None
         if run.parent == caller.attempt.key:
             return caller.is_repeat or stand_ins.is_untold(tx, run)
         is_its_own = caller.is_repeat or caller.attempt.has_record(run.key.hex())

@@ -99,7 +99,7 @@ class Attempt(AttemptWaits):
         self.occasion: Place | None = None
         """Set while callbacks run that a later attempt calls again: see `occasions.py`."""
         self.signalled_errors: list[BaseException] = []
-        """Those that code was handling when it sent a signal."""
+        """Those that code was handling when it set another run going, as by a signal."""
         self.way_up: list[Row] | None = None
         """Once `second_tries.py` has read them: its run's row, and those of its ancestors."""
         self.given_up = {k for k, mark in self.trail.marks.items() if mark.sent and mark.doubtful}

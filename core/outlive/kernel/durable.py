@@ -82,8 +82,8 @@ class DurableSettings(TypedDict, total=False):
     retries: int
     """How often a run that raises is tried again before it fails. By default 0.
 
-    An error is not tried again if a signal was sent while it was being handled, since that may have
-    set a fallback going. To tell others of a failure, use a `run.ended` handler.
+    An error is not tried again if a signal or an answer was sent while it was being handled, since
+    that may have set a fallback going. To tell others of a failure, use a `run.ended` handler.
     """
     retry_on: Errors
     """The exception classes that are retried, by default all. An error raised `from` one counts."""
@@ -261,6 +261,9 @@ class Durable(ABC):
         self, run_id: str, *, tenant: str | None = None, timeout: timedelta | float | None = None
     ) -> Run:
         """Continue a run that died, failed or has had its answer, or return its outcome.
+
+        A failed run stays failed if a handler or a delayed run may have done its work, since an
+        answer can be delivered twice. `ledger.runs.retry` continues it anyway.
 
         Inside a run, it waits for a child that was started elsewhere, such as in an earlier tool
         call.

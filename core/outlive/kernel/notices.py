@@ -41,8 +41,8 @@ class Notice(Record):
     told that a handler's own run has ended.
 
     A handler that is told of a failed run may do its work another way. So while it is open, or once
-    it has sent something, neither a parent's retry nor a repeated message continues that run, and
-    nor does a `resume` by the run that has enqueued it. `ledger.runs.retry` does.
+    it has sent something, a parent's retry, a repeated message and a `resume` all leave that run
+    failed. `ledger.runs.retry` continues it.
 
     `run`, `wait` and `effect` are read at the handler's first try, so a wait may have been answered
     by then. Each is None if it does not apply.

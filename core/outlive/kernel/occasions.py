@@ -10,12 +10,17 @@ from typing import Any
 from outlive.base.flow import Flow
 from outlive.errors import UsageError
 from outlive.kernel.attempt import Attempt
+from outlive.kernel.halts import inside_effect
 from outlive.runs.model import Halt, StepKind
 
 
 def answers_a_halt(attempt: Attempt) -> bool:
     """Whether this code, such as a `finally` or an error callback, takes a pause for an ending."""
-    return isinstance(sys.exception(), Halt) or (attempt.halted and attempt.locate() is None)
+    # A task group wraps a halt in a group, and cancels the other tasks for it.
+    error = sys.exception()
+    is_unwinding = error is not None and not isinstance(error, Exception)
+    is_spared = inside_effect.get() and not isinstance(error, Halt)  # a body is left to finish
+    return attempt.halted and not is_spared and (is_unwinding or attempt.locate() is None)
 
 
 def check_it_is_no_repeat(attempt: Attempt, label: str, key: str) -> Flow[None]:

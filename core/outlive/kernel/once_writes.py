@@ -89,9 +89,10 @@ def _in_a_run(store: Store, once: Once, op: OnceOp[T], attempt: Attempt, place: 
     trail, asked, name = attempt.trail, _Asked.of(once), once.name
     spot = trail.at(place, place.key("once", name, asked.about), name)
     # What tells of an error need not come again, since the next try may succeed.
-    tells_of_an_error = not once.is_held and sys.exception() not in (None, place.handling)
-    if tells_of_an_error and once.may_vary:
-        attempt.signalled_errors.append(cast(BaseException, sys.exception()))
+    handled = None if sys.exception() is place.handling else sys.exception()
+    tells_of_an_error = handled is not None and not once.is_held
+    if handled is not None and name in journal.WRITES:
+        attempt.signalled_errors.append(handled)
     is_claimed = once.may_vary and not tells_of_an_error
     binds = (once.binds or is_claimed) and place is not attempt.unplaced
     anywhere = asked.likeness.pack()

@@ -9,8 +9,9 @@ from outlive.runs.model import ReplayDiverged
 from outlive.values.exceptions import own
 
 SIGNALLED = (
-    "`retries=` does not try this again, because a signal was sent while the error was handled, "
-    "and may have had the work done another way. If it has not, retry the run yourself."
+    "`retries=` does not try this again, because a signal, an answer or the like was sent while "
+    "the error was handled, and may have had the work done another way. If it has not, use "
+    "`runs.retry`."
 )
 
 

@@ -25,7 +25,7 @@ from outlive.waits.model import WaitKind
 
 LEFT_FAILED = (
     "Run {!r} was not continued, because its work may have been done another way: {}. If that is "
-    "not so, retry it by its id, and then any run that waits for it."
+    "not so, use `runs.retry` on it, and then on any run that waits for it."
 )
 _MESSAGES = {label_of(StepKind.WAIT, kind) for kind in (WaitKind.EVENT, WaitKind.QUESTION)}
 _EVENTS = (WaitKind.EVENT,)
@@ -76,18 +76,23 @@ class StandIns:
         for notice in notices:
             if notice.key != self._run and self._last_act(tx, notice) > 0:
                 return f"the handler {notice.agent!r} has sent something, or may yet"
-        for note in [] if self._run else _notes(tx, failed.key, journal.KNOWN):
-            if self._last_act(tx, tx.get(runs, key=bytes.fromhex(note.detail))) >= note.at:
-                return "a run that has seen it fail has sent something, or may yet"
         for run in filter(None, _with_all_started(tx, failed)):
             told = _notes(tx, run.key, journal.SIGNALLED) if run.status == RunStatus.FAILED else []
             if any(x.attempt == run.attempt and (x.detail or self._is_unasked) for x in told):
-                return "a signal was sent while the error was handled"
+                return "a signal or an answer was sent while the error was handled"
             delayed = (one.row for one in _started_by(tx, run.key).values() if one.is_delayed)
             # One that has yet to begin will see for itself whether the work has been done.
             if any((row is None or row.attempt) and self._last_act(tx, row) > 0 for row in delayed):
                 return "a run that it had enqueued with a delay has sent something, or may have"
         return None
+
+    def for_no_run(self, tx: Tx, failed: Row) -> str | None:
+        """Likewise, if no run asks for it. Then those that have seen it fail count too."""
+        keys = {bytes.fromhex(note.detail) for note in _notes(tx, failed.key, journal.KNOWN)}
+        for key in keys | ({failed.parent} if failed.parent else set()):
+            if _has_gone_on(tx, tx.get(runs, key=key), failed):
+                return "a run that has seen it fail has sent something, or may yet"
+        return self.on_its_failure(tx, failed)
 
     def after_an_error(self, tx: Tx, child: Row, asking: str) -> str | None:
         """Likewise. `asking` is the key under which the run is now asking for its child's end."""
@@ -199,6 +204,20 @@ def _listens(tx: Tx, run: Row, waits: tuple[WaitKind, ...]) -> bool:
         if any(Tag.LOOKED in Trace.unpack(trace).tags for trace in traces):
             return True
     return False
+
+
+def _has_gone_on(tx: Tx, witness: Row | None, failed: Row) -> bool:
+    """It, or a run of its family, which it may have told."""
+    if witness is None:
+        return True
+    *_, root = witness, *family.ancestors(tx, witness)
+    kin = (tx.get(runs, key=key) for key in family.led_to(tx, root.key, {failed.key}))
+    return any(
+        run is None
+        or run.status not in ENDED
+        or max(_sends(tx, run.key), default=0) >= failed.updated_at
+        for run in kin
+    )
 
 
 def _has_scheduled(tx: Tx, run: Row) -> bool:

@@ -41,7 +41,7 @@ def stand_ins_for(ledger: Ledger, ids: Sequence[str]) -> dict[str, str]:
 
     def read(tx: Tx) -> dict[str, str]:
         stand_ins = StandIns(is_unasked=True)
-        found = {keys[run.key]: stand_ins.on_its_failure(tx, run) for run in tx.among(runs, keys)}
+        found = {keys[run.key]: stand_ins.for_no_run(tx, run) for run in tx.among(runs, keys)}
         return {id: how for id, how in found.items() if how}
 
     return flow.run(ledger._store.read(read))

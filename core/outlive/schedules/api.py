@@ -257,7 +257,8 @@ class Schedules:
             due_at = rule_of(row).first(tx.now) if row.paused else None
             return tx.change(schedules, row, paused=None, due_at=due_at)
 
-        return _steer(store, self._write_once, Once("schedule resumed", [tenant, name]), resume)
+        once = Once("schedule resumed", [tenant, name], binds=True)
+        return _steer(store, self._write_once, once, resume)
 
     @operation
     def run_now(self, name: str, *, by: str | None = None) -> Flow[Run]:

@@ -2,6 +2,7 @@
 
 import builtins
 import contextlib
+import functools
 
 from outlive.base.flow import Flow, operation
 from outlive.base.names import check_name, check_optional_name, new_id
@@ -116,8 +117,12 @@ class Threads:
             to: The fork's id, by default a new one. One that is taken raises `ThreadExists`.
         """
         store, name = self._scoped(), new_id() if to is None else check_name(to, "to")
-        source = yield from _find(store, thread, user)
-        write = yield from forking.prepare(store, source, check_optional_name(at, "at"), name, by)
+        at = check_optional_name(at, "at")
+        try:
+            source = yield from _find(store, thread, user)
+            write = yield from forking.prepare(store, source, at, name, by)
+        except NotFound as error:  # a replay has its fork, though the source has gone since
+            write = functools.partial(_raise, error)
 
         def fork(tx: Tx, token: Token | None) -> str:
             if to is None or not is_repeat(token):
@@ -174,6 +179,10 @@ class Threads:
 
     def _scoped(self) -> Store:
         return Store(self._store.database, self._store.tenant)
+
+
+def _raise(error: Exception, _: Tx) -> None:
+    raise error
 
 
 def _find(store: Store, thread: str, user: str | None) -> Flow[Found]:
