@@ -362,6 +362,25 @@ def test_a_replay_has_its_fork_although_the_source_has_gone(desk):
     assert threads.messages(run.output[0])
 
 
+def test_a_replay_that_fails_short_of_its_effect_signals_no_fallback(anywhere, impatient):
+    pay, outages = anywhere.effect("pay"), []
+
+    async def work() -> str:
+        try:
+            if outages:
+                raise outages.pop()
+            await pay("card")
+        except ConnectionError:
+            await anywhere.ledger.signal.aio("send an invoice")
+        return await confirm()
+
+    run = anywhere.start(agent := anywhere.running(work))
+    outages.append(ConnectionError())
+    failed(anywhere.agree(agent, run), "diverged")
+    completed(anywhere.resume(agent))
+    assert (anywhere.sent, anywhere.ledger.signal("first")) == (["pay card"], 1)
+
+
 def test_a_signal_in_place_of_what_has_failed_is_part_of_the_path(anywhere, impatient):
     pay, outages = anywhere.effect("pay"), [ConnectionError()]
 

@@ -9,9 +9,9 @@ import sys
 
 import pytest
 from desk import Desk, completed, failed
-from paying import first_attempt, work_off
+from paying import confirm, first_attempt, work_off
 
-from outlive import Ledger, current_run
+from outlive import Ledger, ReplayDiverged, current_run
 from outlive_conformance.stage import let_pass
 
 pytestmark = pytest.mark.slow
@@ -494,7 +494,17 @@ def test_a_repeated_message_does_not_continue_a_run_past_its_handler(anywhere, f
     assert anywhere.sent == ["pay invoice" if falls_back else "pay card"]
 
 
-@pytest.mark.parametrize("who", ["nobody", "a supervisor", "its parent", "a helper's parent"])
+@pytest.mark.parametrize(
+    "who",
+    [
+        "nobody",
+        "a supervisor",
+        "its parent",
+        "a helper's parent",
+        "a deleted run",
+        "its parent's handler",
+    ],
+)
 def test_a_repeated_message_does_not_continue_a_run_past_its_supervisor(anywhere, who):
     (cashier, _), pay = declined_once(anywhere), anywhere.effect("pay")
     falls_back = who != "nobody"
@@ -505,13 +515,23 @@ def test_a_repeated_message_does_not_continue_a_run_past_its_supervisor(anywhere
 
     async def work() -> str:
         await (anywhere.ledger.job(look).run() if who == "a helper's parent" else look())
-        return await pay("invoice") if falls_back else "noted"
+        return "noted" if who in ("nobody", "its parent's handler") else await pay("invoice")
 
-    if who != "its parent":
+    @anywhere.ledger.on("run.ended")
+    async def rescue(notice):
+        if who == "its parent's handler" and notice.run.id == "r1":
+            await pay("invoice")
+
+    if not who.startswith("its parent"):
         cashier.enqueue_sync("card", run_id="message")
     completed(anywhere.start(anywhere.running(work)))
+    work_off(anywhere.ledger, cashier)
+    if who == "a deleted run":
+        anywhere.ledger.threads.delete("t1")
     with contextlib.suppress(ConnectionError):
         cashier.run_sync("card", run_id="message")
+    with contextlib.suppress(ConnectionError):
+        cashier.resume_sync("message")
     assert anywhere.sent == ["pay invoice" if falls_back else "pay card"]
 
 
@@ -534,6 +554,35 @@ def test_a_repeated_message_does_not_continue_a_run_past_its_watchdog(anywhere, 
     work_off(ledger, watchdog)
     (failed if is_due else completed)(anywhere.start(agent))
     assert anywhere.sent == ["pay invoice" if is_due else "pay card"]
+
+
+def test_a_childs_replay_does_not_give_its_parent_an_error_from_before_what_it_has_sent(
+    anywhere, impatient
+):
+    ledger, pay, outages = anywhere.ledger, anywhere.effect("pay"), []
+
+    async def charge() -> str:
+        if outages:
+            raise outages.pop()
+        return await pay("card") + await confirm()
+
+    cashier = anywhere.running(charge)
+
+    @ledger.job
+    def order():
+        try:
+            return cashier.run_sync("Go").status
+        except ReplayDiverged:
+            raise
+        except Exception:  # the outage, in whatever its framework wraps it
+            return anywhere.effect("invoice", sync=True)()
+
+    (question,) = order.run_sync(run_id="r").waits
+    ledger.waits.answer(question, "yes", by="ann")
+    outages.append(ConnectionError("The gateway is down."))
+    assert "The gateway is down" in failed(anywhere.resume(order, "r"), "diverged").error
+    completed(anywhere.resume(order, "r"))
+    assert anywhere.sent == ["pay card"]
 
 
 def test_a_started_child_is_not_continued_beside_a_schedule_of_its_parents(anywhere):

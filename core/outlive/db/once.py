@@ -37,7 +37,7 @@ class Once(NamedTuple):
     group: tuple[str, ...] | None = None
     """Two of one group may be one write, whose `about` holds something that is made afresh."""
     is_held: bool = True
-    """A new one waits until the replay has met its record, also if it only tells of an error."""
+    """A new one waits until the replay has met its record, also if it is no part of the path."""
     binds: bool = False
     """It starts one run, so a replay has to come to it as to a child."""
     possible_since: float | None = None

@@ -129,10 +129,9 @@ class Admission:
         return error
 
     def _stand_in(self, tx: Tx, run: Row) -> str | None:
-        if self.caller is None and self.request is not None:
+        if self.caller is None:
             return self._stand_ins.for_no_run(tx, run)
-        elsewhere = self.caller.stand_in if self.caller else None
-        return elsewhere or self._stand_ins.on_its_failure(tx, run)
+        return self.caller.stand_in or self._stand_ins.on_its_failure(tx, run)
 
     def is_own_child(self, run: Row) -> bool:
         """Then `child_records.py` records how it has ended, and decides about another try."""

@@ -59,6 +59,9 @@ class Child(ABC):
     If it leaves the child failed, the parent fails again and says why. Retry the child and then the
     parent, or give the child `retries=` of its own.
 
+    If a child's replay raises before it has come to what it had sent, as in an outage, the parent
+    gets `ReplayDiverged` from that error, and does not take the work for undone. A retry goes on.
+
     If a tool fails or is interrupted, its model is told what the tool's children have sent, and
     which are still open.
     """

@@ -158,7 +158,8 @@ class Driver:
 
     async def _outcome(self) -> Run:
         while isinstance(found := await self.own(), Claim):
-            execution = Execution(self._agent, self._store, found, is_patient=True)
+            how = {"is_patient": True, "is_called_by_a_run": self._admission.caller is not None}
+            execution = Execution(self._agent, self._store, found, **how)
             run, error = await execution.perform()
             await self._finish_undo(run)
             if error is not None:

@@ -20,7 +20,13 @@ from outlive.kernel.current import CurrentRun
 from outlive.kernel.effects.current import sending
 from outlive.kernel.places import Place, at
 from outlive.kernel.program import Finished, Program
-from outlive.kernel.retries import SIGNALLED, dead_end, errors_to_retry, was_signalled
+from outlive.kernel.retries import (
+    SIGNALLED,
+    dead_end,
+    errors_to_retry,
+    short_of_its_record,
+    was_signalled,
+)
 from outlive.runs import failures, journal, turns
 from outlive.runs.claims import Claim
 from outlive.runs.model import (
@@ -101,6 +107,7 @@ class Execution:
         claim: Claim,
         *,
         is_patient: bool = False,
+        is_called_by_a_run: bool = False,
     ) -> None:
         """It `is_patient` if a caller waits for it, so that it holds no worker's slot."""
         attempt = _attempt_at(store, claim, program)
@@ -108,6 +115,7 @@ class Execution:
         attempt.undo, self._has_caller = program.undo, is_patient
         attempt.children.is_patient = is_patient and not claim.run.has_slots
         self.attempt, self._program = attempt, program
+        self._is_called_by_a_run = is_called_by_a_run
         self._work: asyncio.Task[Finished] | None = None
         self._started_by: str | None = claim.content and claim.content.traceparent
         self._failure: BaseException | None = None
@@ -251,6 +259,9 @@ class Execution:
         attempt, store, halts = self.attempt, self.attempt.store, self.attempt.halts
         if isinstance(result, Exception) and not attempt.halted:
             halts.fault = dead_end(attempt, result)
+            is_last = not self._program.retries.allow(result, attempt.row.failures + 1)
+            if is_last and (attempt.row.parent or self._is_called_by_a_run):
+                halts.fault = halts.fault or short_of_its_record(attempt, result)
             if self._program.retries.limit and was_signalled(attempt, result):
                 failures.advise(result, SIGNALLED)
         if halts.pauses and not halts.is_over:

@@ -160,7 +160,7 @@ def _is_in_a_step(place: Place) -> bool:
 def _make(
     store: Store, once: Once, op: OnceOp[T], attempt: Attempt, spot: Spot, asked: _Asked
 ) -> Flow[T]:
-    if spot.request or once.is_held:
+    if spot.request or once.is_held or Tag.OF_AN_ERROR in spot.tags:
         yield from send_gate.hold(attempt, spot)
     trace = attempt.trail.trace(spot, excuses=False)
 

@@ -72,6 +72,21 @@ def errors_to_retry(attempt: Attempt, failure: BaseException) -> dict[str, str]:
     }
 
 
+def short_of_its_record(attempt: Attempt, failure: Exception) -> ReplayDiverged | None:
+    """A caller would conclude from this error that what comes after it has not been sent."""
+    chain, trail = set(map(id, _behind(failure, contexts=True))), attempt.trail
+    if any(id(error) in chain for error, _, _ in tuple(attempt.raised.values())):
+        return None  # it is on record, so it has come before
+    for mark in tuple(trail.marks.values()):
+        has_not_begun = mark.trace.sequential and not trail.has_entered(mark.trace.path[0])
+        if (mark.owed or has_not_begun) and mark.binds and (mark.sent or mark.once):
+            why = f"{failures.describe(failure):.200}"
+            error = attempt.divergence(f"it failed before it came to {mark.label} again ({why})")
+            error.__cause__ = failure
+            return error
+    return None
+
+
 def dead_end(attempt: Attempt, failure: Exception) -> ReplayDiverged | None:
     """If an error that may not be tried again has failed the run, every retry would end alike."""
     chain = set(map(id, _behind(failure, contexts=False)))

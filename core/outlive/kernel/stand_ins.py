@@ -90,9 +90,24 @@ class StandIns:
         """Likewise, if no run asks for it. Then those that have seen it fail count too."""
         keys = {bytes.fromhex(note.detail) for note in _notes(tx, failed.key, journal.KNOWN)}
         for key in keys | ({failed.parent} if failed.parent else set()):
-            if _has_gone_on(tx, tx.get(runs, key=key), failed):
+            if self._has_gone_on(tx, tx.get(runs, key=key), failed):
                 return "a run that has seen it fail has sent something, or may yet"
         return self.on_its_failure(tx, failed)
+
+    def _has_gone_on(self, tx: Tx, witness: Row | None, failed: Row) -> bool:
+        """It, a run of its family, which it may have told, or a handler of theirs."""
+        if witness is None:
+            return True
+        *_, root = witness, *family.ancestors(tx, witness)
+        for key in family.led_to(tx, root.key, {failed.key}):
+            run = tx.get(runs, key=key)
+            if run is None or run.status not in ENDED:
+                return True
+            acts = [run.updated_at] if run.request is None else _sends(tx, key)
+            acts += [self._last_act(tx, notice) for notice in tx.find(runs, about=key)]
+            if max(acts, default=0) >= failed.updated_at:
+                return True
+        return False
 
     def after_an_error(self, tx: Tx, child: Row, asking: str) -> str | None:
         """Likewise. `asking` is the key under which the run is now asking for its child's end."""
@@ -204,20 +219,6 @@ def _listens(tx: Tx, run: Row, waits: tuple[WaitKind, ...]) -> bool:
         if any(Tag.LOOKED in Trace.unpack(trace).tags for trace in traces):
             return True
     return False
-
-
-def _has_gone_on(tx: Tx, witness: Row | None, failed: Row) -> bool:
-    """It, or a run of its family, which it may have told."""
-    if witness is None:
-        return True
-    *_, root = witness, *family.ancestors(tx, witness)
-    kin = (tx.get(runs, key=key) for key in family.led_to(tx, root.key, {failed.key}))
-    return any(
-        run is None
-        or run.status not in ENDED
-        or max(_sends(tx, run.key), default=0) >= failed.updated_at
-        for run in kin
-    )
 
 
 def _has_scheduled(tx: Tx, run: Row) -> bool:
