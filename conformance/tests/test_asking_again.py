@@ -381,6 +381,58 @@ def test_a_replay_that_fails_short_of_its_effect_signals_no_fallback(anywhere, i
     assert (anywhere.sent, anywhere.ledger.signal("first")) == (["pay card"], 1)
 
 
+@pytest.mark.parametrize("how", ["enqueue", "signal"])
+def test_a_pause_that_is_gathered_as_a_value_sets_no_fallback_going(anywhere, how):
+    pay, cashier = anywhere.effect("card", approval=True), paying_job(anywhere)
+
+    async def work() -> str:
+        (end,) = await asyncio.gather(pay(), return_exceptions=True)
+        if isinstance(end, BaseException):
+            await (cashier.enqueue if how == "enqueue" else anywhere.ledger.signal.aio)("cheque")
+        return "paid"
+
+    completed(anywhere.agree(agent := anywhere.running(work), anywhere.start(agent)))
+    work_off(anywhere.ledger, cashier)
+    assert (anywhere.sent, anywhere.ledger.signal("first")) == (["card"], 1)
+
+
+def test_a_task_beside_a_pause_can_ask_for_what_ends_it(anywhere):
+    async def request(listening):
+        await asyncio.wait([listening])
+        await anywhere.ledger.signal.aio("request")
+
+    async def work() -> str:
+        listening = asyncio.ensure_future(current_run().wait_for.aio("reply"))
+        return str(await asyncio.gather(listening, request(listening), return_exceptions=True))
+
+    assert anywhere.start(anywhere.running(work)).status == "waiting"
+    assert anywhere.ledger.signal("next") == 2
+
+
+def test_retries_do_not_go_past_a_signal_that_has_followed_a_refusal(anywhere):
+    refusals = [Refused("Declined.")]
+
+    @anywhere.ledger.effect
+    async def pay():
+        if refusals:
+            raise refusals.pop()
+        anywhere.sent.append("card")
+
+    async def work() -> str:
+        try:
+            return str(await pay())
+        except EffectFailed as error:
+            refusal = error
+        await anywhere.ledger.signal.aio("send an invoice")
+        await current_run().sleep.aio(60)
+        raise ConnectionError from refusal
+
+    anywhere.start(agent := anywhere.running(work, retries=1, backoff=0))
+    let_pass(anywhere.ledger._store, 100)
+    failed(anywhere.resume(agent))
+    assert anywhere.sent == []
+
+
 def test_a_signal_in_place_of_what_has_failed_is_part_of_the_path(anywhere, impatient):
     pay, outages = anywhere.effect("pay"), [ConnectionError()]
 

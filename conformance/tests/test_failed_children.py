@@ -556,17 +556,21 @@ def test_a_repeated_message_does_not_continue_a_run_past_its_watchdog(anywhere, 
     assert anywhere.sent == ["pay invoice" if is_due else "pay card"]
 
 
+@pytest.mark.parametrize("where", ["its code", "its options"])
 def test_a_childs_replay_does_not_give_its_parent_an_error_from_before_what_it_has_sent(
-    anywhere, impatient
+    anywhere, impatient, where
 ):
     ledger, pay, outages = anywhere.ledger, anywhere.effect("pay"), []
 
-    async def charge() -> str:
+    def connect(_=None):
         if outages:
             raise outages.pop()
+
+    async def charge() -> str:
+        connect()
         return await pay("card") + await confirm()
 
-    cashier = anywhere.running(charge)
+    cashier = anywhere.running(charge, options=connect if where == "its options" else None)
 
     @ledger.job
     def order():

@@ -16,11 +16,14 @@ from outlive.runs.model import Halt, StepKind
 
 def answers_a_halt(attempt: Attempt) -> bool:
     """Whether this code, such as a `finally` or an error callback, takes a pause for an ending."""
+    error, place = sys.exception(), attempt.locate()
+    if not attempt.halted or (inside_effect.get() and not isinstance(error, Halt)):
+        return False  # an effect's body is left to finish
     # A task group wraps a halt in a group, and cancels the other tasks for it.
-    error = sys.exception()
-    is_unwinding = error is not None and not isinstance(error, Exception)
-    is_spared = inside_effect.get() and not isinstance(error, Halt)  # a body is left to finish
-    return attempt.halted and not is_spared and (is_unwinding or attempt.locate() is None)
+    if place is None or (error is not None and not isinstance(error, Exception)):
+        return True
+    # `gather` can hand it over as a value. The tasks beside it go on, as they may bring its answer.
+    return place.halted and (attempt.halts.was_swallowed or place._is_its_own_code)
 
 
 def check_it_is_no_repeat(attempt: Attempt, label: str, key: str) -> Flow[None]:

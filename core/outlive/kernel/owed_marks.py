@@ -44,6 +44,7 @@ class OwedMarks:
         self.skipped: set[str] = set()
         """After an allowed divergence, the keys of the marks in finished work that it has met."""
         self._lock = threading.RLock()
+        self._has_met = False
         self._entered: set[str] = set()
         self._owed: Counter[str] = Counter()
         self._under: dict[str, list[Mark]] = defaultdict(list)
@@ -78,6 +79,11 @@ class OwedMarks:
     def has_entered(self, id: str) -> bool:
         return id in self._entered or not self.checks_path
 
+    @property
+    def is_untouched(self) -> bool:
+        """Whether the attempt has yet to come to any place or any mark."""
+        return not (self._entered or self._has_met)
+
     def under(self, id: str) -> list[Mark]:
         return self._under.get(id, [])
 
@@ -104,6 +110,7 @@ class OwedMarks:
 
     def meet(self, key: str, *, answered: bool = False) -> None:
         """The replay has come to `key`. If it is `answered` from the record, call `passed` too."""
+        self._has_met = True
         self.last_met = mark = self.marks.get(key)
         if mark is not None:
             self._release(mark, queued=answered)

@@ -75,6 +75,8 @@ class Place:
         """What earlier executions recorded here is expected."""
         self.halted = False
         """The attempt halted in here, so whatever its code returns or raises is not its outcome."""
+        self._owner: object = None
+        """The task or thread that runs its code, as opposed to those which that code starts."""
         self.repeats: bool = outer is not None and outer.repeats
         """Its code has finished before, and runs again only to rebuild what it held in memory."""
         self.is_a_body = False
@@ -95,6 +97,14 @@ class Place:
     def sequential(self) -> bool:
         """Whether this is the one task or thread whose order is the same on every replay."""
         return self._main is not None and self._main is strand()
+
+    @property
+    def _is_its_own_code(self) -> bool:
+        """Whether this is its `_owner`, or a task that a framework has made for that to wait on."""
+        task, current = self._owner, strand()
+        while task is not current and isinstance(task, asyncio.Task):
+            task = getattr(task, "_fut_waiter", None)  # asyncio has no public name for it
+        return task is current or self._owner is None
 
     @property
     def in_order(self) -> bool:
@@ -142,6 +152,8 @@ current_place: ContextVar[Place | None] = ContextVar("outlive_place", default=No
 @scopes.scope
 def at(place: Place | None) -> Iterator[None]:
     token = current_place.set(place)
+    if place is not None:
+        place._owner = strand()
     try:
         yield
     finally:

@@ -74,12 +74,13 @@ def errors_to_retry(attempt: Attempt, failure: BaseException) -> dict[str, str]:
 
 def short_of_its_record(attempt: Attempt, failure: Exception) -> ReplayDiverged | None:
     """A caller would conclude from this error that what comes after it has not been sent."""
-    chain, trail = set(map(id, _behind(failure, contexts=True))), attempt.trail
+    chain, trail = set(map(id, _behind(failure, contexts=False))), attempt.trail
     if any(id(error) in chain for error, _, _ in tuple(attempt.raised.values())):
         return None  # it is on record, so it has come before
     for mark in tuple(trail.marks.values()):
         has_not_begun = mark.trace.sequential and not trail.has_entered(mark.trace.path[0])
-        if (mark.owed or has_not_begun) and mark.binds and (mark.sent or mark.once):
+        is_unmet = mark.owed or has_not_begun or trail.is_untouched
+        if is_unmet and mark.binds and (mark.sent or mark.once):
             why = f"{failures.describe(failure):.200}"
             error = attempt.divergence(f"it failed before it came to {mark.label} again ({why})")
             error.__cause__ = failure

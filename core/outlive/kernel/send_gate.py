@@ -333,8 +333,9 @@ def rests_on(
     trail, place = attempt.trail, spot.place
     around = place.path[0] if (yield from flow.can_wait()) else place.scope
     after = [m for m in trail.under(around) if m.trace.order > seen and m.trace.key != spot.key]
-    # A signal after an error that failed the run may only have told of it.
-    acts = (mark for mark in after if mark.pins or (mark.once and was_handled))
+    # A signal after an error that failed the run may only have told of it, as a person can judge.
+    heeds_signals = was_handled or attempt.row.failures > 0
+    acts = (mark for mark in after if mark.pins or (mark.once and heeds_signals))
     if any(spot.key in mark.trace.follows for mark in acts):
         return True
     later = [mark for mark in after if mark.owed]
