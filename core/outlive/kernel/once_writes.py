@@ -91,7 +91,9 @@ def _in_a_run(store: Store, once: Once, op: OnceOp[T], attempt: Attempt, place: 
     # What tells of an error need not come again, since the next try may succeed.
     handled = None if sys.exception() is place.handling else sys.exception()
     tells_of_an_error = handled is not None and not once.is_held
-    if handled is not None and name in journal.WRITES:
+    is_its_own_answer = once.possible_since is not None and not once.is_held
+    sets_others_going = name in journal.WRITES and not is_its_own_answer
+    if handled is not None and sets_others_going:
         attempt.signalled_errors.append(handled)
     is_claimed = once.may_vary and not tells_of_an_error
     binds = (once.binds or is_claimed) and place is not attempt.unplaced
@@ -116,7 +118,7 @@ def _in_a_run(store: Store, once: Once, op: OnceOp[T], attempt: Attempt, place: 
     unmet.pop(key, None)
     if not attempt.has_record(key) and once.may_vary:
         yield from _check_it_has_not_moved(attempt, spot, asked.likeness)
-    if not attempt.has_record(key) and occasions.answers_a_halt(attempt):
+    if sets_others_going and not attempt.has_record(key) and occasions.answers_a_halt(attempt):
         raise attempt.halts.halt(place)
     if place is attempt.unplaced and once.may_vary:
         yield from occasions.check_it_is_no_repeat(attempt, f"a {name}", key)
