@@ -130,7 +130,7 @@ class Admission:
 
     def _stand_in(self, tx: Tx, run: Row) -> str | None:
         if self.caller is None:
-            return self._stand_ins.for_no_run(tx, run)
+            return self._stand_ins.for_no_run(tx, run, is_resumed=self.request is None)
         return self.caller.stand_in or self._stand_ins.on_its_failure(tx, run)
 
     def is_own_child(self, run: Row) -> bool:

@@ -86,22 +86,25 @@ class StandIns:
                 return "a run that it had enqueued with a delay has sent something, or may have"
         return None
 
-    def for_no_run(self, tx: Tx, failed: Row) -> str | None:
-        """Likewise, if no run asks for it. Then those that have seen it fail count too."""
+    def for_no_run(self, tx: Tx, failed: Row, *, is_resumed: bool = False) -> str | None:
+        """Likewise, if no run asks for it. Then those that have seen it fail count too.
+
+        One of them may be waiting for a person to mend it. So a `resume` heeds only what is sent.
+        """
         keys = {bytes.fromhex(note.detail) for note in _notes(tx, failed.key, journal.KNOWN)}
         for key in keys | ({failed.parent} if failed.parent else set()):
-            if self._has_gone_on(tx, tx.get(runs, key=key), failed):
+            if self._has_gone_on(tx, tx.get(runs, key=key), failed, is_resumed):
                 return "a run that has seen it fail has sent something, or may yet"
         return self.on_its_failure(tx, failed)
 
-    def _has_gone_on(self, tx: Tx, witness: Row | None, failed: Row) -> bool:
+    def _has_gone_on(self, tx: Tx, witness: Row | None, failed: Row, is_resumed: bool) -> bool:
         """It, a run of its family, which it may have told, or a handler of theirs."""
         if witness is None:
             return True
         *_, root = witness, *family.ancestors(tx, witness)
         for key in family.led_to(tx, root.key, {failed.key}):
             run = tx.get(runs, key=key)
-            if run is None or run.status not in ENDED:
+            if run is None or not (run.status in ENDED or is_resumed):
                 return True
             acts = [run.updated_at] if run.request is None else _sends(tx, key)
             acts += [self._last_act(tx, notice) for notice in tx.find(runs, about=key)]
