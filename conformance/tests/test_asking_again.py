@@ -34,6 +34,18 @@ from outlive_conformance.stage import let_pass
 pytestmark = pytest.mark.slow
 
 
+def refused_once(desk):
+    refusals = [Refused("Declined.")]
+
+    @desk.ledger.effect
+    async def pay():
+        if refusals:
+            raise refusals.pop()
+        desk.sent.append("card")
+
+    return pay
+
+
 def test_children_that_differ_only_in_their_data_are_not_taken_for_each_other(anywhere):
     cashier = by_data(anywhere)
 
@@ -410,13 +422,7 @@ def test_a_task_beside_a_pause_can_ask_for_what_ends_it(anywhere):
 
 
 def test_retries_do_not_go_past_a_signal_that_has_followed_a_refusal(anywhere):
-    refusals = [Refused("Declined.")]
-
-    @anywhere.ledger.effect
-    async def pay():
-        if refusals:
-            raise refusals.pop()
-        anywhere.sent.append("card")
+    pay = refused_once(anywhere)
 
     async def work() -> str:
         try:
@@ -484,13 +490,7 @@ def test_an_error_is_retried_although_another_one_was_signalled(anywhere):
 
 @pytest.mark.parametrize("fails_in_the_handler", [False, True])
 def test_a_handled_error_stands_once_a_signal_has_followed_it(anywhere, fails_in_the_handler):
-    refusals = [Refused("Declined.")]
-
-    @anywhere.ledger.effect
-    async def pay():
-        if refusals:
-            raise refusals.pop()
-        anywhere.sent.append("card")
+    pay = refused_once(anywhere)
 
     async def work() -> str:
         try:

@@ -37,6 +37,11 @@ class Fence(Protocol):
 current_fence: ContextVar[Fence | None] = ContextVar("outlive_fence", default=None)
 
 
+def current_run_key() -> bytes | None:
+    """Of the run that the calling code belongs to, for the layers that know no attempt."""
+    return getattr(current_fence.get(), "key", None)
+
+
 @dataclass(frozen=True)
 class Store:
     database: Database

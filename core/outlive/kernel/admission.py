@@ -154,11 +154,10 @@ class Admission:
 
     def _only_finds_it_failed(self, tx: Tx, run: Row) -> bool:
         """A run that asks for another's outcome, or is replayed, does not mean to try it again."""
-        stand_ins = self._stand_ins
         if (caller := self.caller) is None:  # a message or an answer may be delivered twice
             return self._stand_in(tx, run) is not None
         if run.parent == caller.attempt.key:
-            return caller.is_repeat or stand_ins.is_untold(tx, run)
+            return caller.is_repeat or self._stand_ins.is_untold(tx, run)
         is_its_own = caller.is_repeat or caller.attempt.has_record(run.key.hex())
-        was_heard = (is_its_own or self.request is not None) and stand_ins.on_its_failure(tx, run)
-        return bool(was_heard or caller.stand_in) or not caller.asks_again_for(run)
+        was_heard = (is_its_own or self.request is not None) and self._stand_in(tx, run)
+        return bool(was_heard) or not caller.asks_again_for(run)

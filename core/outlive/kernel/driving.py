@@ -20,14 +20,7 @@ from outlive.kernel.program import Program
 from outlive.runs import claims, journal
 from outlive.runs.able_workers import AbleWorkers
 from outlive.runs.claims import Claim
-from outlive.runs.model import (
-    ENDED,
-    Run,
-    RunReason,
-    RunStatus,
-    RunTimeout,
-    VersionMismatch,
-)
+from outlive.runs.model import ENDED, Run, RunReason, RunStatus, RunTimeout, VersionMismatch
 from outlive.runs.outlook import Outlook, ahead_of, is_delayed, is_due, outlook
 from outlive.runs.tables import run_key, runs
 from outlive.runs.views import view

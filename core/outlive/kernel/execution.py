@@ -21,7 +21,7 @@ from outlive.kernel.effects.current import sending
 from outlive.kernel.places import Place, at
 from outlive.kernel.program import Finished, Program
 from outlive.kernel.retries import (
-    SIGNALLED,
+    NOT_RETRIED,
     dead_end,
     errors_to_retry,
     short_of_its_record,
@@ -263,7 +263,7 @@ class Execution:
             if is_last and (attempt.row.parent or self._is_called_by_a_run):
                 halts.fault = halts.fault or short_of_its_record(attempt, result)
             if self._program.retries.limit and was_signalled(attempt, result):
-                failures.advise(result, SIGNALLED)
+                failures.advise(result, NOT_RETRIED)
         if halts.pauses and not halts.is_over:
             halts.fault = attempt.bounds.overdue()
         if attempt.halted:

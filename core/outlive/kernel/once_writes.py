@@ -88,8 +88,8 @@ def write(store: Store, once: Once, op: OnceOp[T]) -> Flow[T]:
 def _in_a_run(store: Store, once: Once, op: OnceOp[T], attempt: Attempt, place: Place) -> Flow[T]:
     trail, asked, name = attempt.trail, _Asked.of(once), once.name
     spot = trail.at(place, place.key("once", name, asked.about), name)
-    # What tells of an error need not come again, since the next try may succeed.
     handled = None if sys.exception() is place.handling else sys.exception()
+    # What tells of an error need not come again, since the next try may succeed.
     tells_of_an_error = handled is not None and not once.is_held
     is_its_own_answer = once.possible_since is not None and not once.is_held
     sets_others_going = name in journal.WRITES and not is_its_own_answer
@@ -182,7 +182,9 @@ def _make(
             note(tx, attempt.store.unpack(theirs.value), moved_sends.source_of(theirs))
         return theirs
 
-    if may_have_moved and (theirs := (yield from attempt.store.write_for(attempt, take))):
+    # A body's note, or one for another ledger, is committed before the write can look.
+    looks_first = may_have_moved and (open_body() or not store.can_join(attempt.store))
+    if looks_first and (theirs := (yield from attempt.store.write_for(attempt, take))):
         return cast(T, attempt.store.unpack(theirs.value))
     own = digest(attempt.key.hex(), spot.key)
     shared = yield from asked.token_in_a_body(once, spot.key, own)

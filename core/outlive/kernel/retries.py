@@ -8,7 +8,7 @@ from outlive.runs import failures, journal
 from outlive.runs.model import ReplayDiverged
 from outlive.values.exceptions import own
 
-SIGNALLED = (
+NOT_RETRIED = (
     "`retries=` does not try this again, because a signal, an answer or the like was sent while "
     "the error was handled, and may have had the work done another way. If it has not, use "
     "`runs.retry`."

@@ -13,7 +13,7 @@ from outlive.db import Store, Tx
 from outlive.db.damage import whole
 from outlive.db.once import Once, WriteOnce, steer, write_plainly
 from outlive.db.records import INT32, PAGE_SIZE, Page, ordinal, read_page, stamp
-from outlive.db.store import current_fence
+from outlive.db.store import current_run_key
 from outlive.decisions.deciding import Decider, Subject
 from outlive.decisions.model import Action
 from outlive.errors import UsageError
@@ -143,7 +143,7 @@ class Runs:
         if allow_divergence and by is None:
             raise UsageError('Say who allows it, as in allow_divergence=True, by="ann".')
         action = Action.ALLOW_DIVERGENCE if allow_divergence else Action.RETRY
-        asker = getattr(current_fence.get(), "key", None)
+        asker = current_run_key()
 
         def retry(tx: Tx) -> Run:
             _, run = turns.lock(tx, found := find(tx, tenant, id))

@@ -12,7 +12,7 @@ from outlive.db import Row, Store, Tx
 from outlive.db.damage import whole
 from outlive.db.once import Once, Token, WriteOnce, steer, write_plainly
 from outlive.db.records import PAGE_SIZE, Page, member, merge_pages, moment, read_page
-from outlive.db.store import current_fence
+from outlive.db.store import current_run_key
 from outlive.decisions.deciding import Decider, Subject
 from outlive.decisions.model import Action
 from outlive.errors import InvalidInput, NotFound, UnstorableValue, UsageError
@@ -199,7 +199,7 @@ class Waits:
             return closed
 
         # It sets another run going, as a send does. A run's own wait lies ahead in its record.
-        is_own = getattr(current_fence.get(), "key", None) == first.run
+        is_own = current_run_key() == first.run
         once = once._replace(
             is_held=not is_own, group=(tenant, first.run_id), possible_since=first.created_at
         )
