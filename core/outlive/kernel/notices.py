@@ -42,7 +42,7 @@ class Notice(Record):
 
     A handler that is told of a failed run may do its work another way. So while it is open, or once
     it has sent something, a parent's retry, a repeated message and a `resume` all leave that run
-    failed. `ledger.runs.retry` continues it.
+    failed. `ledger.runs.retry` continues it, and so does a first `resume` by an unrelated run.
 
     `run`, `wait` and `effect` are read at the handler's first try, so a wait may have been answered
     by then. Each is None if it does not apply.
